@@ -1,0 +1,91 @@
+//! What each composite means, in core ops.
+
+use super::lstm;
+use crate::window::tap_count;
+use crate::{Builder, Composite, DType, Op, Reduction, Result, Unary, Val, bail};
+
+/// `x` less its row's maximum, so that no exponential overflows.
+fn shifted(x: Val<'_>) -> Val<'_> {
+    x - x.reduce(Reduction::Max, &[x.last_axis()]).apply(Op::StopGradient)
+}
+
+fn row_sum(x: Val<'_>) -> Val<'_> {
+    x.sum(&[x.last_axis()])
+}
+
+fn row_mean(x: Val<'_>) -> Val<'_> {
+    x.mean(&[x.last_axis()])
+}
+
+fn softmax(x: Val<'_>) -> Val<'_> {
+    let exponentials = shifted(x).apply(Unary::Exp);
+    exponentials / row_sum(exponentials)
+}
+
+fn log_softmax(x: Val<'_>) -> Val<'_> {
+    let shifted = shifted(x);
+    shifted - row_sum(shifted.apply(Unary::Exp)).apply(Unary::Log)
+}
+
+fn one_hot<'b>(logits: Val<'b>, labels: Val<'b>) -> Val<'b> {
+    labels.equal(logits.builder.positions(&logits.shape(), logits.last_axis()))
+}
+
+impl Composite {
+    /// Adds core ops that compute this composite of `inputs`, and returns their outputs.
+    pub fn decompose<'b>(&self, b: &'b Builder, inputs: &[Val<'b>]) -> Result<Vec<Val<'b>>> {
+        Ok(match (self, inputs) {
+            (Self::Activation(function), &[x]) => vec![function.value(x)],
+            (Self::ActivationGrad(function), &[saved, dy]) => vec![function.gradient(saved, dy)],
+            (Self::Softmax, &[x]) => vec![softmax(x)],
+            (Self::SoftmaxGrad, &[y, dy]) => vec![y * (dy - row_sum(y * dy))],
+            (Self::LogSoftmax, &[x]) => vec![log_softmax(x)],
+            (Self::LayerNorm { epsilon }, &[x, scale, bias]) => {
+                let mean = row_mean(x);
+                let centred = x - mean;
+                let inverse = 1.0 / (row_mean(centred * centred) + epsilon.0).apply(Unary::Sqrt);
+                vec![centred * inverse * scale + bias, mean, inverse]
+            }
+            (Self::LayerNormGrad, &[x, scale, mean, inverse, dy]) => {
+                let (normal, dnormal) = ((x - mean) * inverse, dy * scale);
+                let dx =
+                    inverse * (dnormal - row_mean(dnormal) - normal * row_mean(dnormal * normal));
+                vec![dx, (dy * normal).sum_to(&scale.shape()), dy.sum_to(&scale.shape())]
+            }
+            (Self::CrossEntropy, &[logits, labels]) => {
+                vec![row_sum(one_hot(logits, labels).select(-log_softmax(logits), 0.0))]
+            }
+            (Self::CrossEntropyGrad, &[logits, labels, dloss]) => {
+                let counted = !labels.less(0.0) & labels.less(logits.dim(logits.last_axis()));
+                let target = one_hot(logits, labels).cast(logits.dtype());
+                vec![counted.select((softmax(logits) - target) * dloss, 0.0)]
+            }
+            (Self::MaxPool(window), &[x]) => {
+                let fill = f64::NEG_INFINITY.into();
+                let taps = x.apply(Op::Unfold { window: window.clone(), fill });
+                let best = taps.apply(Op::ArgMax(2)).cast(DType::I32);
+                vec![taps.reduce(Reduction::Max, &[2]).squeeze(&[2]), best.squeeze(&[2])]
+            }
+            (Self::MaxPoolGrad { window, shape }, &[best, dy]) => {
+                let mut unfolded = dy.shape();
+                unfolded.insert(2, tap_count(window));
+                let chosen = best.cast(DType::I64).unsqueeze(2).equal(b.positions(&unfolded, 2));
+                let fold = Op::Fold { window: window.clone(), shape: shape.clone() };
+                vec![chosen.select(dy.unsqueeze(2), 0.0).apply(fold)]
+            }
+            (Self::Lstm, &[x, recurrence, h0, c0]) => lstm::forward(x, recurrence, h0, c0)?,
+            (Self::LstmGrad, &[dhs, dcs, gates, cs, c0, recurrence]) => {
+                lstm::backward(dhs, dcs, gates, cs, c0, recurrence)?
+            }
+            (Self::Adam, &[w, m, v, gradient, coefficients]) => {
+                let [rate1, rate2, epsilon, step_size, correction, decay] =
+                    coefficients.chunks(0).map(|coefficient| coefficient.reshape(&[]));
+                let m = m + (gradient - m) * rate1;
+                let v = v + (gradient * gradient - v) * rate2;
+                let step = step_size * m / (v.apply(Unary::Sqrt) * correction + epsilon);
+                vec![w * decay - step, m, v]
+            }
+            _ => bail!(Internal, "{self:?} cannot take {} inputs", inputs.len()),
+        })
+    }
+}

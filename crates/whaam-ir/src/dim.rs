@@ -1,0 +1,453 @@
+//! Symbolic dimensions: interned polynomials over input sizes.
+//!
+//! There is no prover. Polynomials are kept in one normal form, and interval bounds settle the
+//! comparisons that they can. What stays open is an opaque factor, evaluated when shapes are bound.
+
+use std::collections::{BTreeMap, HashMap};
+use std::{cmp, fmt, ops};
+
+use internment::Intern;
+
+use crate::{Result, error};
+
+/// No axis is longer than this, which lets `min(n, i64::MAX)` become `n`.
+const LONGEST_AXIS: i64 = 1 << 48;
+
+/// An integer that is either known or follows from the inputs' shapes. Arithmetic saturates.
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+pub struct Dim(Repr);
+
+#[derive(Clone, Copy, PartialEq, Eq, Hash, PartialOrd, Ord)]
+enum Repr {
+    Known(i64),
+    Symbolic(Intern<Polynomial>),
+}
+
+/// Sorted factors and the coefficient of their product.
+type Term = (Vec<Factor>, i64);
+
+#[derive(PartialEq, Eq, Hash, PartialOrd, Ord)]
+struct Polynomial {
+    terms: Vec<Term>,
+    bounds: (i64, i64),
+}
+
+#[derive(Clone, Copy, PartialEq, Eq, Hash, PartialOrd, Ord)]
+enum Factor {
+    /// The length of an input's axis.
+    Size(Intern<String>),
+    /// An element of an integer input.
+    Element(Intern<String>, usize),
+    Call(Function, Dim, Dim),
+}
+
+#[derive(Clone, Copy, PartialEq, Eq, Hash, PartialOrd, Ord)]
+enum Function {
+    FloorDiv,
+    Min,
+    Max,
+    Broadcast,
+}
+
+impl Dim {
+    /// The number 0.
+    pub const ZERO: Self = Self(Repr::Known(0));
+    /// The number 1.
+    pub const ONE: Self = Self(Repr::Known(1));
+
+    /// The length of an input's axis, by name.
+    pub fn symbol(name: &str) -> Self {
+        Self::of(Factor::Size(Intern::from_ref(name)))
+    }
+
+    /// The value of one element of an integer input.
+    pub fn element(input: &str, index: usize) -> Self {
+        Self::of(Factor::Element(Intern::from_ref(input), index))
+    }
+
+    /// The number, if it is known.
+    pub fn known(self) -> Option<i64> {
+        match self.0 {
+            Repr::Known(value) => Some(value),
+            Repr::Symbolic(_) => None,
+        }
+    }
+
+    /// The number, if it is known and not negative.
+    pub fn size(self) -> Option<usize> {
+        self.known().and_then(|value| value.try_into().ok())
+    }
+
+    /// Whether this is a bare [`symbol`](Self::symbol).
+    pub fn is_symbol(self) -> bool {
+        matches!(self.lone_factor(), Some(Factor::Size(_)))
+    }
+
+    /// Whether both are known and differ.
+    pub fn contradicts(self, other: Self) -> bool {
+        self != other && self.known().is_some() && other.known().is_some()
+    }
+
+    /// Whether this cannot be below zero.
+    pub fn is_non_negative(self) -> bool {
+        self.bounds().0 >= 0
+    }
+
+    /// Division that rounds down. Dividing by zero gives zero.
+    pub fn floor_div(self, divisor: Self) -> Self {
+        match (self.known(), divisor.known()) {
+            (_, Some(0)) | (Some(0), _) => Self::ZERO,
+            (Some(a), Some(b)) => {
+                let inexact_negative = a.wrapping_rem(b) != 0 && (a < 0) != (b < 0);
+                (a.saturating_div(b) - i64::from(inexact_negative)).into()
+            }
+            (None, Some(b)) if b > 0 => {
+                let (whole, rest): (Vec<_>, Vec<_>) =
+                    self.terms().into_iter().partition(|term| term.1 % b == 0);
+                let whole = Self::sum(whole.into_iter().map(|(factors, c)| (factors, c / b)));
+                let rest = Self::sum(rest);
+                match rest.known() {
+                    Some(_) => whole + rest.floor_div(divisor),
+                    None => whole + Self::call(Function::FloorDiv, rest, divisor),
+                }
+            }
+            _ => self
+                .exact_quotient(divisor)
+                .unwrap_or_else(|| Self::call(Function::FloorDiv, self, divisor)),
+        }
+    }
+
+    /// Division by a positive number that rounds up.
+    pub fn ceil_div(self, divisor: i64) -> Self {
+        (self + (divisor - 1)).floor_div(divisor.into())
+    }
+
+    /// The smaller of the two.
+    pub fn minimum(self, other: Self) -> Self {
+        match self.ordered(other) {
+            Some((smaller, _)) => smaller,
+            None => Self::symmetric_call(Function::Min, self, other),
+        }
+    }
+
+    /// The larger of the two.
+    pub fn maximum(self, other: Self) -> Self {
+        match self.ordered(other) {
+            Some((_, larger)) => larger,
+            None => Self::symmetric_call(Function::Max, self, other),
+        }
+    }
+
+    /// 1 if this is less than `other`, else 0.
+    pub fn less(self, other: Self) -> Self {
+        (other - self).maximum(Self::ZERO).minimum(Self::ONE)
+    }
+
+    /// 1 if this equals `other`, else 0.
+    pub fn equal(self, other: Self) -> Self {
+        Self::ONE - self.less(other) - other.less(self)
+    }
+
+    /// `then` where this is 1, and `otherwise` where it is 0.
+    pub fn select(self, then: Self, otherwise: Self) -> Self {
+        match then == otherwise {
+            true => then,
+            false => self * then + (Self::ONE - self) * otherwise,
+        }
+    }
+
+    /// The length that both stretch to, or `None` if they certainly clash.
+    pub fn broadcast(self, other: Self) -> Option<Self> {
+        match (self.known(), other.known()) {
+            _ if self == other => Some(self),
+            (Some(1), _) => Some(other),
+            (_, Some(1)) => Some(self),
+            (Some(_), Some(_)) => None,
+            (Some(_), None) => Some(self),
+            (None, Some(_)) => Some(other),
+            _ if self.absorbs(other) => Some(self),
+            _ if other.absorbs(self) => Some(other),
+            _ => Some(Self::symmetric_call(Function::Broadcast, self, other)),
+        }
+    }
+
+    /// Whether every valid broadcast of the two gives `self`. Position tables are sliced to
+    /// `min(n, 512)` rows and then added to `n` rows; that must not turn `n` into something opaque.
+    fn absorbs(self, other: Self) -> bool {
+        let caps = |limit: Self, dim: Self| limit.bounds().0 > 1 && dim == self;
+        matches!(other.lone_factor(), Some(Factor::Call(Function::Min, a, b)) if caps(a, b))
+            || matches!(self.lone_factor(), Some(Factor::Call(Function::Broadcast, a, b))
+                if a == other || b == other)
+    }
+
+    /// The two in ascending order, if their bounds settle it.
+    fn ordered(self, other: Self) -> Option<(Self, Self)> {
+        let at_most = |a: Self, b: Self| {
+            a.bounds().1 <= b.bounds().0
+                || (a.known().or(b.known()).is_none() && (b - a).is_non_negative())
+        };
+        [(self, other), (other, self)].into_iter().find(|&(a, b)| at_most(a, b))
+    }
+
+    /// The quotient, where `divisor` is one term that divides all of ours, or the quotient is one term.
+    fn exact_quotient(self, divisor: Self) -> Option<Self> {
+        let leading = divisor.terms().pop()?;
+        let quotients = self.terms().into_iter().filter_map(|term| divide_term(term, &leading));
+        let quotients: Vec<Term> = quotients.collect();
+        let candidates = quotients.iter().map(|term| Self::sum([term.clone()]));
+        std::iter::once(Self::sum(quotients.clone()))
+            .chain(candidates)
+            .find(|&q| q * divisor == self)
+    }
+
+    fn of(factor: Factor) -> Self {
+        Self::sum([(vec![factor], 1)])
+    }
+
+    fn call(function: Function, a: Self, b: Self) -> Self {
+        Self::of(Factor::Call(function, a, b))
+    }
+
+    /// Numbers sort first.
+    fn symmetric_call(function: Function, a: Self, b: Self) -> Self {
+        Self::call(function, cmp::min(a, b), cmp::max(a, b))
+    }
+
+    fn lone_factor(self) -> Option<Factor> {
+        let Repr::Symbolic(polynomial) = self.0 else { return None };
+        match polynomial.terms.as_slice() {
+            [(factors, 1)] if factors.len() == 1 => Some(factors[0]),
+            _ => None,
+        }
+    }
+
+    fn terms(self) -> Vec<Term> {
+        match self.0 {
+            Repr::Known(value) => vec![(Vec::new(), value)],
+            Repr::Symbolic(polynomial) => polynomial.terms.clone(),
+        }
+    }
+
+    fn bounds(self) -> (i64, i64) {
+        match self.0 {
+            Repr::Known(value) => (value, value),
+            Repr::Symbolic(polynomial) => polynomial.bounds,
+        }
+    }
+
+    /// Brings a sum of terms into normal form.
+    fn sum(terms: impl IntoIterator<Item = Term>) -> Self {
+        let mut merged = BTreeMap::<Vec<Factor>, i64>::new();
+        for (factors, coefficient) in terms {
+            let total = merged.entry(factors).or_default();
+            *total = total.saturating_add(coefficient);
+        }
+        let terms: Vec<Term> = merged.into_iter().filter(|term| term.1 != 0).collect();
+        let bounds = terms.iter().map(term_bounds).fold((0, 0), |sum: (i128, i128), term| {
+            (sum.0 + i128::from(term.0), sum.1 + i128::from(term.1))
+        });
+        let narrow = |bound: i128| bound.clamp(i64::MIN.into(), i64::MAX.into()) as i64;
+        let bounds = (narrow(bounds.0), narrow(bounds.1));
+        match bounds.0 == bounds.1 {
+            true => bounds.0.into(),
+            false => Self(Repr::Symbolic(Intern::new(Polynomial { terms, bounds }))),
+        }
+    }
+}
+
+fn divide_term((mut factors, coefficient): Term, divisor: &Term) -> Option<Term> {
+    for factor in &divisor.0 {
+        factors.remove(factors.iter().position(|own| own == factor)?);
+    }
+    (coefficient.checked_rem(divisor.1)? == 0).then(|| (factors, coefficient / divisor.1))
+}
+
+fn term_bounds((factors, coefficient): &Term) -> (i64, i64) {
+    factors.iter().fold((*coefficient, *coefficient), |(low, high), factor| {
+        let (a, b) = factor.bounds();
+        let corners = [(low, a), (low, b), (high, a), (high, b)].map(|(x, y)| x.saturating_mul(y));
+        (corners.into_iter().fold(i64::MAX, i64::min), corners.into_iter().fold(i64::MIN, i64::max))
+    })
+}
+
+impl Factor {
+    fn bounds(self) -> (i64, i64) {
+        const ANY: (i64, i64) = (i64::MIN, i64::MAX);
+        match self {
+            Self::Size(_) | Self::Call(Function::Broadcast, ..) => (0, LONGEST_AXIS),
+            Self::Element(..) => ANY,
+            Self::Call(function, a, b) => match (function, a.bounds(), b.bounds()) {
+                (Function::Min, a, b) => (a.0.min(b.0), a.1.min(b.1)),
+                (Function::Max, a, b) => (a.0.max(b.0), a.1.max(b.1)),
+                (_, a, b) if b.0 == b.1 && b.0 > 0 => (a.0.div_euclid(b.0), a.1.div_euclid(b.0)),
+                (_, a, b) if b.0 >= 0 => (a.0.min(0), a.1.max(0)),
+                _ => ANY,
+            },
+        }
+    }
+}
+
+impl Ord for Dim {
+    /// An arbitrary order that is the same in every process, for sorting into normal form.
+    fn cmp(&self, other: &Self) -> cmp::Ordering {
+        if self == other { cmp::Ordering::Equal } else { self.0.cmp(&other.0) }
+    }
+}
+
+impl PartialOrd for Dim {
+    fn partial_cmp(&self, other: &Self) -> Option<cmp::Ordering> {
+        Some(self.cmp(other))
+    }
+}
+
+impl From<i64> for Dim {
+    fn from(value: i64) -> Self {
+        Self(Repr::Known(value))
+    }
+}
+
+impl From<usize> for Dim {
+    fn from(value: usize) -> Self {
+        i64::try_from(value).unwrap_or(i64::MAX).into()
+    }
+}
+
+impl From<i32> for Dim {
+    fn from(value: i32) -> Self {
+        i64::from(value).into()
+    }
+}
+
+impl<T: Into<Dim>> ops::Add<T> for Dim {
+    type Output = Self;
+
+    fn add(self, other: T) -> Self {
+        let other = other.into();
+        match (self.known(), other.known()) {
+            (Some(a), Some(b)) => a.saturating_add(b).into(),
+            _ => Self::sum(self.terms().into_iter().chain(other.terms())),
+        }
+    }
+}
+
+impl<T: Into<Dim>> ops::Sub<T> for Dim {
+    type Output = Self;
+
+    fn sub(self, other: T) -> Self {
+        self + other.into() * -1
+    }
+}
+
+impl<T: Into<Dim>> ops::Mul<T> for Dim {
+    type Output = Self;
+
+    fn mul(self, other: T) -> Self {
+        let other = other.into();
+        if let (Some(a), Some(b)) = (self.known(), other.known()) {
+            return a.saturating_mul(b).into();
+        }
+        let (left, right) = (self.terms(), other.terms());
+        Self::sum(left.iter().flat_map(|a| {
+            right.iter().map(move |b| {
+                let mut factors = [a.0.as_slice(), &b.0].concat();
+                factors.sort();
+                (factors, a.1.saturating_mul(b.1))
+            })
+        }))
+    }
+}
+
+impl fmt::Display for Factor {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Size(name) => f.write_str(name),
+            Self::Element(input, index) => write!(f, "{input}#{index}"),
+            Self::Call(Function::FloorDiv, a, b) => write!(f, "div({a};{b})"),
+            Self::Call(Function::Min, a, b) => write!(f, "min({a};{b})"),
+            Self::Call(Function::Max, a, b) => write!(f, "max({a};{b})"),
+            Self::Call(Function::Broadcast, a, b) => write!(f, "broadcast({a};{b})"),
+        }
+    }
+}
+
+impl fmt::Display for Dim {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        for (position, (factors, coefficient)) in self.terms().iter().rev().enumerate() {
+            match (*coefficient < 0, position) {
+                (true, _) => f.write_str("-")?,
+                (false, 0) => {}
+                (false, _) => f.write_str("+")?,
+            }
+            let shown = coefficient.unsigned_abs() != 1 || factors.is_empty();
+            let coefficient = shown.then(|| coefficient.unsigned_abs().to_string());
+            let parts = coefficient.into_iter().chain(factors.iter().map(Factor::to_string));
+            f.write_str(&parts.collect::<Vec<_>>().join("*"))?;
+        }
+        Ok(())
+    }
+}
+
+impl fmt::Debug for Dim {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        fmt::Display::fmt(self, f)
+    }
+}
+
+/// The values of the symbols for one set of inputs.
+#[derive(Clone, Debug, Default)]
+pub struct Bindings {
+    values: HashMap<Dim, i64>,
+    /// The elements of integer inputs that were needed, so that a cached plan can be guarded by them.
+    elements_read: Vec<(String, usize)>,
+}
+
+impl Bindings {
+    /// Gives a value to a [`Dim::symbol`] or [`Dim::element`].
+    pub fn bind(&mut self, symbol: Dim, value: i64) {
+        self.values.insert(symbol, value);
+    }
+
+    /// The value that `symbol` was given.
+    pub fn get(&self, symbol: Dim) -> Option<i64> {
+        self.values.get(&symbol).copied()
+    }
+
+    /// The input name and index of each element that [`eval`](Self::eval) has read.
+    pub fn elements_read(&self) -> &[(String, usize)] {
+        &self.elements_read
+    }
+
+    /// The known dimension that `dim` stands for.
+    pub fn eval(&mut self, dim: Dim) -> Result<Dim> {
+        let Repr::Symbolic(polynomial) = dim.0 else { return Ok(dim) };
+        if let Some(Factor::Element(input, index)) = dim.lone_factor() {
+            self.elements_read.push((input.to_string(), index));
+        }
+        if let Some(value) = self.get(dim) {
+            return Ok(value.into());
+        }
+        let value = match dim.lone_factor() {
+            Some(Factor::Call(function, a, b)) => {
+                let (a, b) = (self.eval(a)?, self.eval(b)?);
+                match function {
+                    Function::FloorDiv => a.floor_div(b),
+                    Function::Min => a.minimum(b),
+                    Function::Max => a.maximum(b),
+                    // A clash is reported by the Broadcast node, which can name the shapes.
+                    Function::Broadcast => a.broadcast(b).unwrap_or(a),
+                }
+            }
+            Some(symbol) => return Err(error!(Internal, "no input gives a value to {symbol}")),
+            None => {
+                polynomial.terms.iter().try_fold(Dim::ZERO, |sum, (factors, coefficient)| {
+                    let mut factors = factors.iter().map(|&factor| self.eval(Dim::of(factor)));
+                    let product =
+                        factors.try_fold(Dim::from(*coefficient), |p, f| f.map(|f| p * f));
+                    product.map(|product| sum + product)
+                })?
+            }
+        };
+        self.values.extend(value.known().map(|value| (dim, value)));
+        Ok(value)
+    }
+}

@@ -1,0 +1,94 @@
+//! The one error type of all inner crates.
+
+use std::fmt;
+
+/// What kind of thing went wrong.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum ErrorKind {
+    /// A file could not be read or written.
+    Io,
+    /// The model is not valid ONNX.
+    Model,
+    /// The model is valid, but uses something that whaam lacks.
+    Unsupported,
+    /// An input is missing, or has the wrong shape, type or values.
+    Input,
+    /// A data file is malformed or does not fit the model.
+    Data,
+    /// An option has a value that cannot be used.
+    Options,
+    /// The loss or the weights stopped being finite.
+    Diverged,
+    /// The memory that the job needs is not available.
+    Memory,
+    /// A bug in whaam.
+    Internal,
+}
+
+/// A failure, with a message that names its cause.
+#[derive(Clone, Debug)]
+pub struct Error {
+    kind: ErrorKind,
+    message: String,
+}
+
+/// A result that fails with [`Error`].
+pub type Result<T, E = Error> = std::result::Result<T, E>;
+
+impl Error {
+    /// What kind of thing went wrong.
+    pub fn kind(&self) -> ErrorKind {
+        self.kind
+    }
+
+    #[doc(hidden)]
+    pub fn new(kind: ErrorKind, message: impl fmt::Display) -> Self {
+        Self { kind, message: message.to_string() }
+    }
+
+    /// Says where the failure happened: in which file, node or input.
+    #[doc(hidden)]
+    pub fn within(self, place: impl fmt::Display) -> Self {
+        Self { kind: self.kind, message: format!("{place}: {}", self.message) }
+    }
+
+    /// Blames someone else: a shape clash is the model's fault at import and the input's later.
+    #[doc(hidden)]
+    pub fn with_kind(self, kind: ErrorKind) -> Self {
+        Self { kind, ..self }
+    }
+}
+
+impl fmt::Display for Error {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&self.message)
+    }
+}
+
+impl std::error::Error for Error {}
+
+/// Makes an [`Error`] from the name of an [`ErrorKind`] and format arguments.
+#[macro_export]
+macro_rules! error {
+    ($kind:ident, $($message:tt)+) => {
+        $crate::Error::new($crate::ErrorKind::$kind, format_args!($($message)+))
+    };
+}
+
+/// Returns early with an [`error!`].
+#[macro_export]
+macro_rules! bail {
+    ($($error:tt)+) => { return Err($crate::error!($($error)+).into()) };
+}
+
+/// Returns early with an [`error!`] unless the condition holds.
+#[macro_export]
+macro_rules! ensure {
+    ($condition:expr, $($error:tt)+) => {
+        match $condition {
+            true => {}
+            false => $crate::bail!($($error)+),
+        }
+    };
+}

@@ -1,0 +1,235 @@
+//! Graphs: SSA values defined by nodes in topological order.
+
+use std::fmt;
+use std::sync::Arc;
+
+use crate::{Bindings, Builder, Error, ErrorKind, Op, Result, TensorType};
+
+/// A value in one graph.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
+pub struct ValueId(pub(crate) u32);
+
+impl ValueId {
+    /// The position of this value in side tables of [`Graph::value_count`] entries.
+    pub fn index(self) -> usize {
+        self.0 as usize
+    }
+}
+
+/// A graph nested in a node. It sees nothing but its own inputs, so captures are explicit.
+pub type Region = Arc<Graph>;
+
+/// The part of a training step that a node belongs to.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum Phase {
+    /// The model and its loss.
+    #[default]
+    Forward,
+    /// The gradients.
+    Backward,
+    /// The optimiser.
+    Update,
+}
+
+/// Something that the user knows by name: an ONNX node, the loss or the optimiser.
+#[derive(Debug, PartialEq, Eq)]
+pub struct Source {
+    /// The name.
+    pub name: String,
+    /// The ONNX op type, if this is an ONNX node.
+    pub op_type: Option<String>,
+}
+
+/// Where a node came from. Rewrites and gradients inherit it.
+#[derive(Clone, Debug, Default)]
+pub struct Origin {
+    /// What the node computes a part of.
+    pub source: Option<Arc<Source>>,
+    /// The part of the step.
+    pub phase: Phase,
+}
+
+impl Origin {
+    /// The origin of nodes that come from no ONNX node.
+    pub fn named(name: &str, phase: Phase) -> Self {
+        Self { source: Some(Arc::new(Source { name: name.into(), op_type: None })), phase }
+    }
+
+    /// Adds this origin to the message of `error`.
+    pub fn blame(&self, error: Error) -> Error {
+        match &self.source {
+            Some(source) => error.within(source),
+            None => error,
+        }
+    }
+}
+
+impl fmt::Display for Source {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match &self.op_type {
+            Some(op_type) => write!(f, "node '{}' ({op_type})", self.name),
+            None => f.write_str(&self.name),
+        }
+    }
+}
+
+/// One application of an op.
+#[derive(Clone, Debug)]
+pub struct Node {
+    /// What it computes.
+    pub op: Op,
+    /// The values that it reads.
+    pub inputs: Vec<ValueId>,
+    /// The values that it defines.
+    pub outputs: Vec<ValueId>,
+    /// The graphs nested in it.
+    pub regions: Vec<Region>,
+    /// Where it came from.
+    pub origin: Origin,
+}
+
+impl Node {
+    /// The distinct sources of this node and of the nodes nested in it.
+    pub fn sources(&self) -> Vec<Arc<Source>> {
+        let nested = self.regions.iter().flat_map(|region| region.nodes()).flat_map(Self::sources);
+        let mut sources = Vec::new();
+        for source in nested.chain(self.origin.source.clone()) {
+            if !sources.contains(&source) {
+                sources.push(source);
+            }
+        }
+        sources
+    }
+}
+
+#[derive(Clone, Debug)]
+struct Value {
+    ty: TensorType,
+    producer: Option<u32>,
+}
+
+/// A pure function from inputs to outputs. Nothing in it mutates.
+#[derive(Clone, Debug, Default)]
+pub struct Graph {
+    values: Vec<Value>,
+    nodes: Vec<Node>,
+    /// The values that the caller gives.
+    pub inputs: Vec<ValueId>,
+    /// The values that the caller gets.
+    pub outputs: Vec<ValueId>,
+}
+
+impl Graph {
+    /// The nodes, each after all that it reads from.
+    pub fn nodes(&self) -> &[Node] {
+        &self.nodes
+    }
+
+    /// The length of a side table with one entry per value.
+    pub fn value_count(&self) -> usize {
+        self.values.len()
+    }
+
+    /// The type of `value`.
+    pub fn ty(&self, value: ValueId) -> &TensorType {
+        &self.values[value.index()].ty
+    }
+
+    /// The position of the node that defines `value`, unless it is an input.
+    pub fn producer_index(&self, value: ValueId) -> Option<usize> {
+        self.values[value.index()].producer.map(|index| index as usize)
+    }
+
+    /// The node that defines `value`, unless it is an input.
+    pub fn producer(&self, value: ValueId) -> Option<&Node> {
+        self.producer_index(value).map(|index| &self.nodes[index])
+    }
+
+    /// How often each value is read, by a node or as an output.
+    pub fn use_counts(&self) -> Vec<usize> {
+        let mut counts = vec![0; self.value_count()];
+        for value in self.nodes.iter().flat_map(|node| &node.inputs).chain(&self.outputs) {
+            counts[value.index()] += 1;
+        }
+        counts
+    }
+
+    /// The part of this graph that `outputs` need. All inputs stay.
+    pub fn sliced(&self, outputs: &[ValueId]) -> Self {
+        let mut needed = vec![false; self.value_count()];
+        outputs.iter().for_each(|output| needed[output.index()] = true);
+        let mut order = Vec::new();
+        for (index, node) in self.nodes.iter().enumerate().rev() {
+            if node.outputs.iter().any(|output| needed[output.index()]) {
+                node.inputs.iter().for_each(|input| needed[input.index()] = true);
+                order.push(index);
+            }
+        }
+        order.reverse();
+        self.reordered(&order, outputs)
+    }
+
+    /// A graph of the nodes at these positions, which must be in a topological order.
+    pub fn reordered(&self, order: &[usize], outputs: &[ValueId]) -> Self {
+        let mut graph = Self::default();
+        let mut renamed = vec![ValueId(u32::MAX); self.value_count()];
+        for &input in &self.inputs {
+            renamed[input.index()] = graph.push_input(self.ty(input).clone());
+        }
+        for node in order.iter().map(|&index| &self.nodes[index]) {
+            let inputs = node.inputs.iter().map(|input| renamed[input.index()]).collect();
+            let types = node.outputs.iter().map(|&output| self.ty(output).clone()).collect();
+            let outputs = graph.push_node(Node { inputs, ..node.clone() }, types);
+            node.outputs.iter().zip(outputs).for_each(|(old, &new)| renamed[old.index()] = new);
+        }
+        graph.outputs = outputs.iter().map(|output| renamed[output.index()]).collect();
+        graph
+    }
+
+    /// This graph with a number for every dimension, checked again by the type rules.
+    ///
+    /// A branch that does not fit these sizes fails here, even if it would not be taken.
+    pub fn bound(&self, bindings: &mut Bindings) -> Result<Self> {
+        let builder = Builder::default();
+        let mut inputs = Vec::new();
+        for &input in &self.inputs {
+            let mut ty = self.ty(input).clone();
+            for dim in &mut ty.shape {
+                *dim = bindings.eval(*dim)?;
+            }
+            inputs.push(builder.input(ty));
+        }
+        let outputs = builder.replay(self, &inputs, |node, inputs| {
+            let mut op = node.op.clone();
+            for dim in op.dims_mut() {
+                *dim = bindings.eval(*dim)?;
+            }
+            let regions = node.regions.iter().map(|region| region.bound(bindings).map(Arc::new));
+            Ok(builder.node(op, inputs, regions.collect::<Result<_>>()?))
+        });
+        outputs.and_then(|outputs| builder.finish(&outputs)).map_err(|error| match error.kind() {
+            ErrorKind::Model => error.with_kind(ErrorKind::Input),
+            _ => error,
+        })
+    }
+
+    pub(crate) fn push_input(&mut self, ty: TensorType) -> ValueId {
+        let value = self.push_value(ty, None);
+        self.inputs.push(value);
+        value
+    }
+
+    /// Appends `node` with fresh outputs of the given types.
+    pub(crate) fn push_node(&mut self, mut node: Node, types: Vec<TensorType>) -> &[ValueId] {
+        let index = self.nodes.len();
+        node.outputs =
+            types.into_iter().map(|ty| self.push_value(ty, Some(index as u32))).collect();
+        self.nodes.push(node);
+        &self.nodes[index].outputs
+    }
+
+    fn push_value(&mut self, ty: TensorType, producer: Option<u32>) -> ValueId {
+        self.values.push(Value { ty, producer });
+        ValueId(self.values.len() as u32 - 1)
+    }
+}

@@ -1,0 +1,286 @@
+//! The core ops. Every ONNX op lowers to these, and gradient rules emit only these.
+
+use serde::{Deserialize, Serialize};
+
+use crate::{Composite, DType, Dim, ErrorKind, Result, Shape, Tensor, Window};
+
+/// A number that an op holds; unlike `f64` it can be hashed.
+pub type Real = ordered_float::OrderedFloat<f64>;
+
+/// What a node computes. Operands of elementwise ops have equal shapes: broadcasts are explicit.
+#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[expect(missing_docs, reason = "each variant's comment covers its fields")]
+pub enum Op {
+    /// A constant.
+    Const(Tensor),
+    /// An int64 constant whose elements are known once shapes are bound.
+    Dims { shape: Vec<usize>, values: Vec<Dim> },
+    /// The int64 vector `0, 1, ...` of this length.
+    Iota(Dim),
+
+    /// `f(x)` for each element.
+    Unary(Unary),
+    /// `f(x, y)` for each element.
+    Binary(Binary),
+    /// Converts each element.
+    Cast(DType),
+    /// `(condition, x, y)`: x where the condition holds, else y.
+    Select,
+
+    /// The same elements in row-major order under another shape.
+    Reshape(Shape),
+    /// Output axis `i` is input axis `permutation[i]`.
+    Permute(Vec<usize>),
+    /// Stretches the input by NumPy's rules.
+    Broadcast(Shape),
+    /// Evenly spaced positions along one axis.
+    Slice(Span),
+
+    /// Joins the inputs along this axis.
+    Concat(usize),
+    /// `(x, update)`: x with the update combined into the span.
+    UpdateSlice(Span, Combine),
+    /// Fails unless each int64 index is valid for an axis of `len`, and resolves negative ones.
+    CheckIndex { len: Dim, kind: IndexKind },
+    /// `(x, indices)`: the indices' shape replaces this axis. An index outside it gives zeros.
+    Gather(usize),
+    /// `(x, indices, updates)`: x plus the transpose of [`Op::Gather`] applied to the updates.
+    ScatterAdd(usize),
+    /// `[n, c, spatial...]` to `[n, c, taps, positions...]`, with `fill` in the padding.
+    Unfold { window: Window, fill: Real },
+    /// The transpose of [`Op::Unfold`]: adds each tap back into a tensor of `shape`.
+    Fold { window: Window, shape: Shape },
+
+    /// Reduces these ascending axes to length 1.
+    Reduce(Reduction, Vec<usize>),
+    /// The transpose of [`Op::Broadcast`]: sums down to this shape.
+    SumTo(Shape),
+    /// The int64 position of the first maximum along this axis, which keeps length 1.
+    ArgMax(usize),
+    /// The running sum along this axis.
+    CumSum(usize),
+
+    /// `(a, b, addend?)`: `[batch..., m, k]` times `[batch..., k, n]` or a shared `[k, n]`.
+    MatMul,
+    /// `(x, w, addend?)`: `[n, c, spatial...]` correlated with `[out, c / groups, taps...]`.
+    Conv { window: Window, groups: usize },
+    /// `(dy, w, addend?)`: the gradient of a convolution's input, which has `shape`.
+    ConvInputGrad { window: Window, groups: usize, shape: Shape },
+    /// `(x, dy)`: the gradient of a convolution's weight.
+    ConvWeightGrad { window: Window, groups: usize },
+
+    /// `(condition, captures...)`: runs the first or the second region on the captures.
+    If,
+    /// `(carried..., captures...)`: runs its region `count` times on `(iteration, carried...,
+    /// captures...)`. The region gives the next carried values, then values that are stacked.
+    Loop { count: Dim, carried: usize },
+    /// Runs its region once on the inputs; a back end makes one kernel of it.
+    Fused,
+
+    /// The input, through which no gradient passes.
+    StopGradient,
+    /// `(x, condition)`: x, or a failure unless the condition holds everywhere.
+    Assert { diverged: bool, message: String },
+
+    /// An op that is defined by its decomposition into core ops.
+    #[serde(rename = "Call")]
+    Composite(Composite),
+}
+
+/// A function of one element.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[expect(missing_docs, reason = "the variants are the functions' usual names")]
+pub enum Unary {
+    Neg,
+    Abs,
+    Sign,
+    Floor,
+    Ceil,
+    /// Halves round to the even neighbour.
+    Round,
+    Sqrt,
+    Exp,
+    Expm1,
+    Log,
+    Log1p,
+    Sin,
+    Cos,
+    Tanh,
+    Erf,
+    Not,
+}
+
+/// A function of two elements of one type.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[expect(missing_docs, reason = "the variants are the functions' usual names")]
+pub enum Binary {
+    Add,
+    Sub,
+    Mul,
+    /// Integers round towards zero.
+    Div,
+    /// The remainder with the dividend's sign.
+    Rem,
+    Pow,
+    /// NaN if either is NaN.
+    Min,
+    /// NaN if either is NaN.
+    Max,
+    Equal,
+    Less,
+    LessEqual,
+    And,
+    Or,
+}
+
+impl Binary {
+    /// Whether the result is a bool whatever the operands are.
+    pub fn is_comparison(self) -> bool {
+        matches!(self, Self::Equal | Self::Less | Self::LessEqual)
+    }
+}
+
+/// How [`Op::Reduce`] combines elements.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[expect(missing_docs, reason = "the variants are the functions' usual names")]
+pub enum Reduction {
+    Sum,
+    Max,
+    Min,
+    Product,
+}
+
+/// What [`Op::UpdateSlice`] does with the elements that are already there.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub enum Combine {
+    /// Overwrites them.
+    Replace,
+    /// Adds to them.
+    Add,
+}
+
+/// What the indices of [`Op::CheckIndex`] are.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub enum IndexKind {
+    /// Positions, of which negative ones count from the end.
+    Position,
+    /// Class labels, of which only [`IGNORED_LABEL`](crate::IGNORED_LABEL) may be negative.
+    Label,
+}
+
+impl IndexKind {
+    /// The index that `index` stands for on an axis of `len`.
+    pub fn resolve(self, index: i64, len: i64) -> Result<i64> {
+        match self {
+            _ if (0..len).contains(&index) => Ok(index),
+            Self::Position if (-len..0).contains(&index) => Ok(index + len),
+            Self::Label if index == crate::IGNORED_LABEL => Ok(index),
+            Self::Position => {
+                crate::bail!(Input, "index {index} is out of range for an axis of length {len}")
+            }
+            Self::Label => crate::bail!(
+                Input,
+                "label {index} is out of range: the model has {len} classes, so expected 0 to {}",
+                len - 1
+            ),
+        }
+    }
+}
+
+/// The positions `start, start + step, ...` along one axis.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub struct Span {
+    /// The axis.
+    pub axis: usize,
+    /// The first position.
+    pub start: Dim,
+    /// The number of positions.
+    pub len: Dim,
+    /// The distance between positions, which may be negative.
+    pub step: i64,
+}
+
+impl Span {
+    /// `len` neighbouring positions.
+    pub fn new(axis: usize, start: impl Into<Dim>, len: impl Into<Dim>) -> Self {
+        Self { axis, start: start.into(), len: len.into(), step: 1 }
+    }
+}
+
+impl Op {
+    /// Whether each output element depends only on the operands' elements at the same position.
+    pub fn is_elementwise(&self) -> bool {
+        matches!(
+            self,
+            Self::Unary(_)
+                | Self::Binary(_)
+                | Self::Cast(_)
+                | Self::Select
+                | Self::Composite(Composite::Activation(_) | Composite::ActivationGrad(_))
+        )
+    }
+
+    /// Whether the output is the first input seen another way, so that it may share its memory.
+    pub fn is_view(&self) -> bool {
+        matches!(
+            self,
+            Self::Reshape(_)
+                | Self::Permute(_)
+                | Self::Broadcast(_)
+                | Self::Slice(_)
+                | Self::StopGradient
+                | Self::Assert { .. }
+        )
+    }
+
+    /// Whether the op checks the values of its inputs, and so may stop a run.
+    pub fn is_check(&self) -> bool {
+        matches!(self, Self::CheckIndex { .. } | Self::Assert { .. })
+    }
+
+    /// The op's name without its attributes.
+    pub fn name(&self) -> String {
+        let text = match self {
+            Self::Const(_) => return "Const".into(),
+            Self::Unary(function) => format!("{function:?}"),
+            Self::Binary(function) => format!("{function:?}"),
+            Self::Reduce(reduction, _) => format!("Reduce{reduction:?}"),
+            Self::Composite(Composite::Activation(function)) => format!("{function:?}"),
+            Self::Composite(composite) => format!("{composite:?}"),
+            _ => format!("{self:?}"),
+        };
+        text.chars().take_while(char::is_ascii_alphanumeric).collect()
+    }
+
+    /// The error of an [`Op::Assert`] whose condition does not hold.
+    pub fn assertion_failure(diverged: bool, message: &str) -> crate::Error {
+        crate::Error::new(if diverged { ErrorKind::Diverged } else { ErrorKind::Input }, message)
+    }
+
+    /// Every dimension among the op's attributes.
+    pub fn dims_mut(&mut self) -> Vec<&mut Dim> {
+        fn pads(window: &mut Window) -> impl Iterator<Item = &mut Dim> {
+            window.iter_mut().flat_map(|axis| [&mut axis.pads.0, &mut axis.pads.1])
+        }
+        match self {
+            Self::Dims { values: dims, .. }
+            | Self::Reshape(dims)
+            | Self::Broadcast(dims)
+            | Self::SumTo(dims) => dims.iter_mut().collect(),
+            Self::Iota(dim) | Self::CheckIndex { len: dim, .. } | Self::Loop { count: dim, .. } => {
+                vec![dim]
+            }
+            Self::Slice(span) | Self::UpdateSlice(span, _) => vec![&mut span.start, &mut span.len],
+            Self::Unfold { window, .. }
+            | Self::Conv { window, .. }
+            | Self::ConvWeightGrad { window, .. }
+            | Self::Composite(Composite::MaxPool(window)) => pads(window).collect(),
+            Self::Fold { window, shape }
+            | Self::ConvInputGrad { window, shape, .. }
+            | Self::Composite(Composite::MaxPoolGrad { window, shape }) => {
+                pads(window).chain(shape).collect()
+            }
+            _ => Vec::new(),
+        }
+    }
+}

@@ -1,0 +1,341 @@
+//! Handles of values under construction, with NumPy-like operators.
+
+use std::ops;
+
+use crate::{
+    Activation, Binary, Builder, Combine, Composite, DType, Dim, Op, Reduction, Shape, Span,
+    TensorType, Unary, ValueId, broadcast_shapes, element_count,
+};
+
+/// A value in a [`Builder`]. Binary operations broadcast, and take numbers as operands.
+#[derive(Clone, Copy)]
+pub struct Val<'b> {
+    /// The builder that holds it.
+    pub builder: &'b Builder,
+    /// Its id there.
+    pub id: ValueId,
+}
+
+/// A value, or a number that takes the element type of the other operand.
+pub trait Operand<'b> {
+    /// The value to combine with `other`.
+    fn beside(self, other: Val<'b>) -> Val<'b>;
+}
+
+impl<'b> Operand<'b> for Val<'b> {
+    fn beside(self, _: Val<'b>) -> Val<'b> {
+        self
+    }
+}
+
+impl<'b> Operand<'b> for f64 {
+    fn beside(self, other: Val<'b>) -> Val<'b> {
+        other.builder.scalar(other.dtype(), self)
+    }
+}
+
+impl<'b> Operand<'b> for Dim {
+    fn beside(self, other: Val<'b>) -> Val<'b> {
+        match self.known() {
+            Some(value) if other.dtype().is_float() => (value as f64).beside(other),
+            _ => other.builder.dim_value(self).cast(other.dtype()),
+        }
+    }
+}
+
+impl PartialEq for Val<'_> {
+    fn eq(&self, other: &Self) -> bool {
+        self.id == other.id
+    }
+}
+
+/// What a value is.
+impl<'b> Val<'b> {
+    /// The element type and shape.
+    pub fn ty(self) -> TensorType {
+        self.builder.graph().ty(self.id).clone()
+    }
+
+    /// The element type.
+    pub fn dtype(self) -> DType {
+        self.builder.graph().ty(self.id).dtype
+    }
+
+    /// The length of each axis.
+    pub fn shape(self) -> Shape {
+        self.ty().shape
+    }
+
+    /// The number of axes.
+    pub fn rank(self) -> usize {
+        self.builder.graph().ty(self.id).rank()
+    }
+
+    /// The last axis, or 0 for a scalar.
+    pub fn last_axis(self) -> usize {
+        self.rank().saturating_sub(1)
+    }
+
+    /// The length of `axis`, or 1 if there is no such axis.
+    pub fn dim(self, axis: usize) -> Dim {
+        self.builder.graph().ty(self.id).shape.get(axis).copied().unwrap_or(Dim::ONE)
+    }
+
+    /// The op and operands of the node whose first output this is.
+    pub fn definition(self) -> Option<(Op, Vec<Self>)> {
+        let graph = self.builder.graph();
+        let node = graph.producer(self.id).filter(|node| node.outputs[0] == self.id)?;
+        Some((node.op.clone(), node.inputs.iter().map(|&id| self.builder.val(id)).collect()))
+    }
+
+    /// The operands, if this is the first output of `op`.
+    pub fn operands_of<const N: usize>(self, op: impl Into<Op>) -> Option<[Self; N]> {
+        let (own, operands) = self.definition()?;
+        if own == op.into() { operands.try_into().ok() } else { None }
+    }
+
+    /// The number, if this is one float constant repeated.
+    pub fn as_number(self) -> Option<f64> {
+        match self.definition()? {
+            (Op::Const(tensor), _) if tensor.count() == 1 && tensor.dtype().is_float() => {
+                Some(tensor.floats()[0])
+            }
+            (Op::Broadcast(_) | Op::Reshape(_), operands) => operands[0].as_number(),
+            _ => None,
+        }
+    }
+
+    /// Applies an op that has this as its only input.
+    pub fn apply(self, op: impl Into<Op>) -> Self {
+        self.builder.op(op, &[self])
+    }
+}
+
+/// Elementwise operations.
+impl<'b> Val<'b> {
+    /// `function(self, other)`.
+    pub fn binary(self, function: Binary, other: impl Operand<'b>) -> Self {
+        self.elementwise(function.into(), [self, other.beside(self)])
+    }
+
+    /// `self < other`.
+    pub fn less(self, other: impl Operand<'b>) -> Self {
+        self.binary(Binary::Less, other)
+    }
+
+    /// `self > other`.
+    pub fn greater(self, other: impl Operand<'b>) -> Self {
+        other.beside(self).less(self)
+    }
+
+    /// `self == other`.
+    pub fn equal(self, other: impl Operand<'b>) -> Self {
+        self.binary(Binary::Equal, other)
+    }
+
+    /// The larger of the two.
+    pub fn max(self, other: impl Operand<'b>) -> Self {
+        self.binary(Binary::Max, other)
+    }
+
+    /// The smaller of the two.
+    pub fn min(self, other: impl Operand<'b>) -> Self {
+        self.binary(Binary::Min, other)
+    }
+
+    /// `then` where this holds, else `otherwise`.
+    pub fn select(self, then: Self, otherwise: impl Operand<'b>) -> Self {
+        self.elementwise(Op::Select, [self, then, otherwise.beside(then)])
+    }
+
+    /// Converts each element.
+    pub fn cast(self, dtype: DType) -> Self {
+        if dtype == self.dtype() { self } else { self.apply(Op::Cast(dtype)) }
+    }
+
+    /// Zeros of the same type and shape.
+    pub fn zeros_like(self) -> Self {
+        self.builder.full(&self.ty(), 0.0)
+    }
+
+    fn elementwise<const N: usize>(self, op: Op, operands: [Self; N]) -> Self {
+        let shape =
+            operands.iter().try_fold(Shape::new(), |shape, x| broadcast_shapes(&shape, &x.shape()));
+        match shape {
+            Ok(shape) => self.builder.op(op, &operands.map(|x| x.broadcast(&shape))),
+            Err(error) => self.builder.fail(error),
+        }
+    }
+}
+
+/// Views and data movement. A view that changes nothing adds no node.
+impl<'b> Val<'b> {
+    /// The same elements under another shape.
+    pub fn reshape(self, shape: &[Dim]) -> Self {
+        if shape == self.shape() { self } else { self.apply(Op::Reshape(shape.to_vec())) }
+    }
+
+    /// Stretches to `shape`.
+    pub fn broadcast(self, shape: &[Dim]) -> Self {
+        if shape == self.shape() { self } else { self.apply(Op::Broadcast(shape.to_vec())) }
+    }
+
+    /// Axis `i` of the result is axis `axes[i]`.
+    pub fn permute(self, axes: &[usize]) -> Self {
+        match axes.iter().copied().eq(0..self.rank()) {
+            true => self,
+            false => self.apply(Op::Permute(axes.to_vec())),
+        }
+    }
+
+    /// Moves axis `from` to position `to`.
+    pub fn move_axis(self, from: usize, to: usize) -> Self {
+        let mut axes: Vec<_> = (0..self.rank()).filter(|&axis| axis != from).collect();
+        axes.insert(to.min(axes.len()), from);
+        self.permute(&axes)
+    }
+
+    /// Swaps the last two axes.
+    pub fn transpose(self) -> Self {
+        self.move_axis(self.last_axis(), self.rank().saturating_sub(2))
+    }
+
+    /// Inserts an axis of length 1.
+    pub fn unsqueeze(self, axis: usize) -> Self {
+        let mut shape = self.shape();
+        shape.insert(axis.min(shape.len()), Dim::ONE);
+        self.reshape(&shape)
+    }
+
+    /// Removes these axes, which have length 1.
+    pub fn squeeze(self, axes: &[usize]) -> Self {
+        let kept = (0..self.rank()).filter(|axis| !axes.contains(axis));
+        self.reshape(&kept.map(|axis| self.dim(axis)).collect::<Shape>())
+    }
+
+    /// A matrix whose rows are the axes before `axis`, and whose columns are the rest.
+    pub fn flatten(self, axis: usize) -> Self {
+        let shape = self.shape();
+        let (rows, columns) = shape.split_at(axis.min(shape.len()));
+        self.reshape(&[element_count(rows), element_count(columns)])
+    }
+
+    /// The positions of `span`.
+    pub fn slice(self, span: Span) -> Self {
+        match span.axis < self.rank() && span == Span::new(span.axis, 0, self.dim(span.axis)) {
+            true => self,
+            false => self.apply(Op::Slice(span)),
+        }
+    }
+
+    /// Reverses `axis`.
+    pub fn flip(self, axis: usize) -> Self {
+        self.slice(Span { axis, start: self.dim(axis) - 1, len: self.dim(axis), step: -1 })
+    }
+
+    /// Splits `axis` into `N` equal parts.
+    pub fn chunks<const N: usize>(self, axis: usize) -> [Self; N] {
+        let len = self.dim(axis).floor_div(N.into());
+        std::array::from_fn(|part| self.slice(Span::new(axis, len * part, len)))
+    }
+
+    /// This with `update` combined into `span`.
+    pub fn update_slice(self, span: Span, combine: Combine, update: Self) -> Self {
+        self.builder.op(Op::UpdateSlice(span, combine), &[self, update])
+    }
+
+    /// See [`Op::Gather`].
+    pub fn gather(self, axis: usize, indices: Self) -> Self {
+        self.builder.op(Op::Gather(axis), &[self, indices])
+    }
+}
+
+/// Reductions and products.
+impl<'b> Val<'b> {
+    /// Reduces the ascending `axes` to length 1.
+    pub fn reduce(self, reduction: Reduction, axes: &[usize]) -> Self {
+        if axes.is_empty() { self } else { self.apply(Op::Reduce(reduction, axes.to_vec())) }
+    }
+
+    /// Sums the ascending `axes` to length 1.
+    pub fn sum(self, axes: &[usize]) -> Self {
+        self.reduce(Reduction::Sum, axes)
+    }
+
+    /// Averages the ascending `axes` to length 1.
+    pub fn mean(self, axes: &[usize]) -> Self {
+        self.sum(axes) / axes.iter().fold(Dim::ONE, |count, &axis| count * self.dim(axis))
+    }
+
+    /// Undoes a broadcast from `shape` by summing.
+    pub fn sum_to(self, shape: &[Dim]) -> Self {
+        if shape == self.shape() { self } else { self.apply(Op::SumTo(shape.to_vec())) }
+    }
+
+    /// See [`Op::MatMul`].
+    pub fn matmul(self, other: Self) -> Self {
+        self.builder.op(Op::MatMul, &[self, other])
+    }
+}
+
+macro_rules! operators {
+    ($($operator:ident $method:ident $function:ident),+) => {$(
+        impl<'b, T: Operand<'b>> ops::$operator<T> for Val<'b> {
+            type Output = Self;
+
+            fn $method(self, other: T) -> Self {
+                self.binary(Binary::$function, other)
+            }
+        }
+
+        impl<'b> ops::$operator<Val<'b>> for f64 {
+            type Output = Val<'b>;
+
+            fn $method(self, other: Val<'b>) -> Val<'b> {
+                self.beside(other).binary(Binary::$function, other)
+            }
+        }
+    )+};
+}
+
+operators!(Add add Add, Sub sub Sub, Mul mul Mul, Div div Div, BitAnd bitand And, BitOr bitor Or);
+
+impl ops::Neg for Val<'_> {
+    type Output = Self;
+
+    fn neg(self) -> Self {
+        self.apply(Unary::Neg)
+    }
+}
+
+impl ops::Not for Val<'_> {
+    type Output = Self;
+
+    fn not(self) -> Self {
+        self.apply(Unary::Not)
+    }
+}
+
+impl From<Unary> for Op {
+    fn from(function: Unary) -> Self {
+        Self::Unary(function)
+    }
+}
+
+impl From<Binary> for Op {
+    fn from(function: Binary) -> Self {
+        Self::Binary(function)
+    }
+}
+
+impl From<Composite> for Op {
+    fn from(composite: Composite) -> Self {
+        Self::Composite(composite)
+    }
+}
+
+impl From<Activation> for Op {
+    fn from(function: Activation) -> Self {
+        Composite::Activation(function).into()
+    }
+}

@@ -1,0 +1,107 @@
+//! Functions of single elements.
+
+use std::num::Wrapping;
+
+use whaam_ir::{Binary, DType, Result, Tensor, Unary, bail};
+
+use crate::number::Number;
+
+pub(crate) fn unary(function: Unary, x: &Tensor) -> Result<Tensor> {
+    if !x.dtype().is_float() {
+        let results = x.integers().into_iter().map(|x| match function {
+            Unary::Neg => -x,
+            Unary::Abs => x.abs(),
+            Unary::Not => 1 - x,
+            _ => x.signum(),
+        });
+        return Tensor::from_integers(x.dtype(), x.shape(), results);
+    }
+    let results = x.floats().into_iter().map(|x| match function {
+        Unary::Neg => -x,
+        Unary::Abs => x.abs(),
+        Unary::Sign if x == 0.0 => x,
+        Unary::Sign => x.signum(),
+        Unary::Floor => x.floor(),
+        Unary::Ceil => x.ceil(),
+        Unary::Round => x.round_ties_even(),
+        Unary::Sqrt => x.sqrt(),
+        Unary::Exp => x.exp(),
+        Unary::Expm1 => x.exp_m1(),
+        Unary::Log => x.ln(),
+        Unary::Log1p => x.ln_1p(),
+        Unary::Sin => x.sin(),
+        Unary::Cos => x.cos(),
+        Unary::Tanh => x.tanh(),
+        Unary::Erf => libm::erf(x),
+        Unary::Not => f64::from(x == 0.0),
+    });
+    Tensor::from_floats(x.dtype(), x.shape(), results)
+}
+
+fn float_binary(function: Binary, x: f64, y: f64) -> f64 {
+    match function {
+        Binary::Add => x + y,
+        Binary::Sub => x - y,
+        Binary::Mul => x * y,
+        Binary::Div => x / y,
+        Binary::Rem => x % y,
+        Binary::Pow => x.powf(y),
+        Binary::Min | Binary::And => Number::minimum(x, y),
+        Binary::Max | Binary::Or => Number::maximum(x, y),
+        Binary::Equal => f64::from(x == y),
+        Binary::Less => f64::from(x < y),
+        Binary::LessEqual => f64::from(x <= y),
+    }
+}
+
+fn integer_power(base: i128, exponent: i128) -> i128 {
+    if exponent < 0 {
+        return if base.abs() == 1 { integer_power(base, -exponent) } else { 0 };
+    }
+    let bits = (0..64).rev().map(|bit| exponent >> bit & 1 == 1);
+    let times = |set: bool| Wrapping(if set { base } else { 1 });
+    bits.fold(Wrapping(1), |power, set| power * power * times(set)).0
+}
+
+fn integer_binary(function: Binary, x: i128, y: i128) -> Result<i128> {
+    Ok(match function {
+        Binary::Div | Binary::Rem if y == 0 => bail!(Input, "an integer is divided by zero"),
+        Binary::Add => x + y,
+        Binary::Sub => x - y,
+        Binary::Mul => x.wrapping_mul(y),
+        Binary::Div => x / y,
+        Binary::Rem => x % y,
+        Binary::Pow => integer_power(x, y),
+        Binary::Min | Binary::And => x.min(y),
+        Binary::Max | Binary::Or => x.max(y),
+        Binary::Equal => i128::from(x == y),
+        Binary::Less => i128::from(x < y),
+        Binary::LessEqual => i128::from(x <= y),
+    })
+}
+
+pub(crate) fn binary(function: Binary, x: &Tensor, y: &Tensor, dtype: DType) -> Result<Tensor> {
+    if x.dtype().is_float() {
+        let pairs = x.floats().into_iter().zip(y.floats());
+        return Tensor::from_floats(
+            dtype,
+            x.shape(),
+            pairs.map(|(x, y)| float_binary(function, x, y)),
+        );
+    }
+    let pairs = x.integers().into_iter().zip(y.integers());
+    let results = pairs.map(|(x, y)| integer_binary(function, x, y)).collect::<Result<Vec<_>>>()?;
+    Tensor::from_integers(dtype, x.shape(), results)
+}
+
+pub(crate) fn select(condition: &Tensor, x: &Tensor, y: &Tensor) -> Result<Tensor> {
+    let size = x.dtype().size();
+    let mut result = y.clone();
+    let pairs = result.bytes_mut()?.chunks_exact_mut(size).zip(x.bytes().chunks_exact(size));
+    for ((result, x), holds) in pairs.zip(condition.integers()) {
+        if holds != 0 {
+            result.copy_from_slice(x);
+        }
+    }
+    Ok(result)
+}

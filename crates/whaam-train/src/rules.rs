@@ -1,0 +1,192 @@
+//! The gradient rules. They emit only core ops and composites, so gradients have gradients.
+//!
+//! A rule gives the gradient of every input; those that nothing needs are removed as dead code.
+//! Masks select and never multiply, so that an infinite gradient does not become NaN.
+
+use std::f64::consts::FRAC_2_SQRT_PI;
+
+use whaam_ir::{Binary, Combine, Composite, Dim, Op, Reduction, Span, Unary, Val};
+
+use crate::autodiff::Gradient;
+
+/// The gradients of the leading inputs, or `None` if `op` must be differentiated another way.
+pub(crate) fn gradients<'b>(
+    op: &Op,
+    inputs: &[Val<'b>],
+    outputs: &[Val<'b>],
+    incoming: &[Gradient<'b>],
+) -> Option<Vec<Gradient<'b>>> {
+    match (op, incoming) {
+        (Op::Composite(Composite::Lstm), &[dhs, dcs, None]) => {
+            Some(lstm(inputs, outputs, dhs, dcs))
+        }
+        (_, [Some(g), others @ ..]) if others.iter().all(Option::is_none) => match op {
+            Op::Composite(op) => composite(op, inputs, outputs, *g),
+            _ => core(op, inputs, outputs[0], *g),
+        },
+        _ => None,
+    }
+}
+
+fn all<'b>(terms: impl IntoIterator<Item = Val<'b>>) -> Vec<Gradient<'b>> {
+    terms.into_iter().map(Some).collect()
+}
+
+fn core<'b>(op: &Op, inputs: &[Val<'b>], y: Val<'b>, g: Val<'b>) -> Option<Vec<Gradient<'b>>> {
+    let b = g.builder;
+    Some(match (op.clone(), inputs) {
+        (Op::Unary(function), &[x]) => vec![unary(function, x, y, g)],
+        (Op::Binary(function), &[left, right]) => binary(function, left, right, y, g),
+        (Op::Cast(_), &[x]) => all([g.cast(x.dtype())]),
+        (Op::Select, &[c, ..]) => {
+            vec![None, Some(c.select(g, 0.0)), Some(c.select(g.zeros_like(), g))]
+        }
+        (Op::Assert { .. }, _) => all([g]),
+
+        (Op::Reshape(_), &[x]) => all([g.reshape(&x.shape())]),
+        (Op::Permute(axes), _) => all([g.permute(&whaam_ir::inverse_permutation(&axes))]),
+        (Op::Broadcast(_), &[x]) => all([g.sum_to(&x.shape())]),
+        (Op::SumTo(_), &[x]) => all([g.broadcast(&x.shape())]),
+        (Op::Slice(span), &[x]) => all([x.zeros_like().update_slice(span, Combine::Add, g)]),
+        (Op::UpdateSlice(span, Combine::Add), _) => all([g, g.slice(span)]),
+        (Op::UpdateSlice(span, Combine::Replace), &[_, update]) => {
+            all([g.update_slice(span, Combine::Replace, update.zeros_like()), g.slice(span)])
+        }
+        (Op::Concat(axis), parts) => all(parts.iter().scan(Dim::ZERO, |end, part| {
+            let start = std::mem::replace(end, *end + part.dim(axis));
+            Some(g.slice(Span::new(axis, start, part.dim(axis))))
+        })),
+        (Op::Gather(axis), &[x, at]) => all([b.op(Op::ScatterAdd(axis), &[x.zeros_like(), at, g])]),
+        (Op::ScatterAdd(axis), &[_, at, _]) => vec![Some(g), None, Some(g.gather(axis, at))],
+        (Op::Unfold { window, .. }, &[x]) => all([g.apply(Op::Fold { window, shape: x.shape() })]),
+        (Op::Fold { window, .. }, _) => all([g.apply(Op::Unfold { window, fill: 0.0.into() })]),
+
+        (Op::Reduce(reduction, axes), &[x]) => all([reduce(reduction, &axes, x, y, g)]),
+        (Op::CumSum(axis), _) => all([g.flip(axis).apply(Op::CumSum(axis)).flip(axis)]),
+
+        // In each product the third gradient is the addend's, if there is one.
+        (Op::MatMul, &[left, right, ..]) => {
+            let rows = |x: Val<'b>| if right.rank() == 2 { x.flatten(x.last_axis()) } else { x };
+            let dright = rows(left).transpose().matmul(rows(g));
+            all([g.matmul(right.transpose()), dright, g])
+        }
+        (Op::Conv { window, groups }, &[x, w, ..]) => {
+            let dw = b.op(Op::ConvWeightGrad { window: window.clone(), groups }, &[x, g]);
+            all([b.op(Op::ConvInputGrad { window, groups, shape: x.shape() }, &[g, w]), dw, g])
+        }
+        (Op::ConvInputGrad { window, groups, .. }, &[dy, w, ..]) => {
+            let dw = b.op(Op::ConvWeightGrad { window: window.clone(), groups }, &[g, dy]);
+            all([b.op(Op::Conv { window, groups }, &[g, w]), dw, g])
+        }
+        (Op::ConvWeightGrad { window, groups }, &[x, dy]) => all([
+            b.op(Op::ConvInputGrad { window: window.clone(), groups, shape: x.shape() }, &[dy, g]),
+            b.op(Op::Conv { window, groups }, &[x, g]),
+        ]),
+        _ => return None,
+    })
+}
+
+fn unary<'b>(function: Unary, x: Val<'b>, y: Val<'b>, g: Val<'b>) -> Gradient<'b> {
+    Some(match function {
+        Unary::Sign | Unary::Floor | Unary::Ceil | Unary::Round | Unary::Not => return None,
+        Unary::Neg => -g,
+        Unary::Abs => g * x.apply(Unary::Sign),
+        Unary::Sqrt => g / (y * 2.0),
+        Unary::Exp => g * y,
+        Unary::Expm1 => g * (y + 1.0),
+        Unary::Log => g / x,
+        Unary::Log1p => g / (x + 1.0),
+        Unary::Sin => g * x.apply(Unary::Cos),
+        Unary::Cos => -(g * x.apply(Unary::Sin)),
+        Unary::Tanh => g * (1.0 - y * y),
+        Unary::Erf => g * (-(x * x)).apply(Unary::Exp) * FRAC_2_SQRT_PI,
+    })
+}
+
+fn binary<'b>(
+    function: Binary,
+    a: Val<'b>,
+    b: Val<'b>,
+    y: Val<'b>,
+    g: Val<'b>,
+) -> Vec<Gradient<'b>> {
+    // Equal operands share the gradient, as in PyTorch.
+    let share = |wins: Val<'b>| a.equal(b).select(g * 0.5, wins.select(g, 0.0));
+    match function {
+        Binary::Add => all([g, g]),
+        Binary::Sub => all([g, -g]),
+        Binary::Mul => all([g * b, g * a]),
+        Binary::Div => all([g / b, -(g * y / b)]),
+        Binary::Rem => all([g, -(g * ((a - y) / b).apply(Unary::Round))]),
+        Binary::Pow => all([
+            (!b.equal(0.0)).select(g * b * a.binary(Binary::Pow, b - 1.0), 0.0),
+            (!a.equal(0.0)).select(g * y * a.apply(Unary::Log), 0.0),
+        ]),
+        Binary::Min => all([share(a.less(b)), share(b.less(a))]),
+        Binary::Max => all([share(b.less(a)), share(a.less(b))]),
+        Binary::Equal | Binary::Less | Binary::LessEqual | Binary::And | Binary::Or => Vec::new(),
+    }
+}
+
+fn reduce<'b>(reduction: Reduction, axes: &[usize], x: Val<'b>, y: Val<'b>, g: Val<'b>) -> Val<'b> {
+    let count = |mask: Val<'b>| mask.cast(x.dtype()).sum(axes);
+    match reduction {
+        Reduction::Sum => g.broadcast(&x.shape()),
+        Reduction::Max | Reduction::Min => {
+            let wins = x.equal(y);
+            wins.select(g / count(wins), 0.0)
+        }
+        // The product of the other elements, without dividing by a zero.
+        Reduction::Product => {
+            let is_zero = x.equal(0.0);
+            let factors = (!is_zero).select(x, 1.0);
+            let others = factors.reduce(Reduction::Product, axes) / factors;
+            count(is_zero).equal(is_zero.cast(x.dtype())).select(g * others, 0.0)
+        }
+    }
+}
+
+fn composite<'b>(
+    op: &Composite,
+    inputs: &[Val<'b>],
+    outputs: &[Val<'b>],
+    g: Val<'b>,
+) -> Option<Vec<Gradient<'b>>> {
+    let b = g.builder;
+    Some(match (op.clone(), inputs, outputs) {
+        (Composite::Activation(function), &[x], &[y]) => {
+            let saved = if function.saves_output() { y } else { x };
+            all([b.op(Composite::ActivationGrad(function), &[saved, g])])
+        }
+        (Composite::Softmax, _, &[y]) => all([b.op(Composite::SoftmaxGrad, &[y, g])]),
+        (Composite::LogSoftmax, _, &[y]) => {
+            all([g - y.apply(Unary::Exp) * g.sum(&[g.last_axis()])])
+        }
+        (Composite::LayerNorm { .. }, &[x, scale, _], &[_, mean, inverse]) => {
+            all(b.ops::<3>(Composite::LayerNormGrad, &[x, scale, mean, inverse, g]))
+        }
+        (Composite::CrossEntropy, &[logits, labels], _) => {
+            all([b.op(Composite::CrossEntropyGrad, &[logits, labels, g])])
+        }
+        (Composite::MaxPool(window), &[x], &[_, taps]) => {
+            all([b.op(Composite::MaxPoolGrad { window, shape: x.shape() }, &[taps, g])])
+        }
+        _ => return None,
+    })
+}
+
+/// The recurrence's gradient is one product after the loop, not one in each step.
+fn lstm<'b>(
+    inputs: &[Val<'b>],
+    outputs: &[Val<'b>],
+    dhs: Gradient<'b>,
+    dcs: Gradient<'b>,
+) -> Vec<Gradient<'b>> {
+    let (recurrence, h0, c0) = (inputs[1], inputs[2], inputs[3]);
+    let (hs, cs, gates) = (outputs[0], outputs[1], outputs[2]);
+    let b = hs.builder;
+    let [dhs, dcs] = [dhs, dcs].map(|g| g.unwrap_or_else(|| hs.zeros_like()));
+    let [dx, dh0, dc0] = b.ops(Composite::LstmGrad, &[dhs, dcs, gates, cs, c0, recurrence]);
+    let earlier = b.concat(&[h0.unsqueeze(0), hs], 0).slice(Span::new(0, 0, hs.dim(0)));
+    all([dx, dx.flatten(2).transpose().matmul(earlier.flatten(2)), dh0, dc0])
+}
