@@ -1,0 +1,1 @@
+"""Slow checks of whaam on real models, against PyTorch and ONNX Runtime."""

@@ -1,0 +1,41 @@
+"""PyTorch training of the file's twin: channels-last, BatchNorm folded, fused AdamW."""
+
+from collections.abc import Callable
+
+import torch
+
+from bench import twin
+from bench.job import LEARNING_RATE, Batch, Job, Step, inputs_of
+
+
+def train_eager(job: Job, batch: Batch) -> Step:
+    """Train op by op."""
+    return train(job, batch, twin.loss)
+
+
+def train_compiled(job: Job, batch: Batch) -> Step:
+    """Compile the model together with its loss."""
+    return train(job, batch, torch.compile(twin.loss))
+
+
+def train(job: Job, batch: Batch, loss_of: Callable[..., torch.Tensor]) -> Step:
+    """Build the twin and its optimiser around a loss function."""
+    torch.set_num_threads(job.threads)
+    module = twin.build(job.workload).to(memory_format=torch.channels_last)
+    optimizer = torch.optim.AdamW(module.parameters(), lr=LEARNING_RATE, fused=True)
+    inputs = [channels_last(torch.from_numpy(array)) for array in inputs_of(batch).values()]
+    labels = torch.from_numpy(batch["labels"])
+
+    def step() -> float:
+        optimizer.zero_grad()
+        loss = loss_of(module, inputs, labels)
+        loss.backward()
+        optimizer.step()
+        return float(loss.detach())
+
+    return step
+
+
+def channels_last(tensor: torch.Tensor) -> torch.Tensor:
+    """Lay out images as the convolutions' weights are."""
+    return tensor.to(memory_format=torch.channels_last) if tensor.ndim == 4 else tensor

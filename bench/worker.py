@@ -1,0 +1,76 @@
+"""Measure one engine on one job: ``python -m bench.worker MODULE:FUNCTION JOB RESULT``.
+
+Memory is that of the whole process, so this imports nothing large but NumPy and the engine.
+"""
+
+import pickle
+import pkgutil
+import statistics
+import sys
+import time
+from pathlib import Path
+
+import numpy as np
+
+from bench.job import Failure, Job, Measurement, Outcome
+
+# The first step compiles, and some engines lay out their memory in the second.
+WARM_UP_STEPS = 2
+FEWEST_TIMED_STEPS = 3
+
+
+def memory_mb(field: str) -> float:
+    """Read Linux's own count; ``getrusage`` would include the parent's peak."""
+    lines = Path("/proc/self/status").read_text().splitlines()
+    kibibytes = next(line.split()[1] for line in lines if line.startswith(f"{field}:"))
+    return int(kibibytes) * 1024 / 1e6
+
+
+def measure(entry: str, job: Job) -> Measurement:
+    """Warm up, then repeat the step on one batch until the job's time is spent."""
+    start_engine = pkgutil.resolve_name(entry)
+    imports_mb = memory_mb("VmRSS")
+    batch = dict(np.load(job.batch))
+
+    started = time.perf_counter()
+    step = start_engine(job, batch)
+    answers = [np.array(step())]
+    first_step_s = time.perf_counter() - started
+
+    def timed_step() -> float:
+        before = time.perf_counter()
+        answer = step()
+        elapsed = time.perf_counter() - before
+        if job.mode == "training" and len(answers) < WARM_UP_STEPS + FEWEST_TIMED_STEPS:
+            answers.append(np.array(answer))
+        return elapsed
+
+    for _ in range(WARM_UP_STEPS - 1):
+        timed_step()
+    times: list[float] = []
+    deadline = time.perf_counter() + job.seconds
+    while len(times) < FEWEST_TIMED_STEPS or time.perf_counter() < deadline:
+        times.append(timed_step())
+
+    return Measurement(
+        step_ms=statistics.median(times) * 1e3,
+        timed_steps=len(times),
+        first_step_s=first_step_s,
+        imports_mb=imports_mb,
+        peak_mb=memory_mb("VmHWM"),
+        answer=np.ravel(answers) if job.mode == "training" else answers[0],
+    )
+
+
+def main(entry: str, job_file: str, result_file: str) -> None:
+    """Write the outcome of the pickled job."""
+    outcome: Outcome
+    try:
+        outcome = measure(entry, pickle.loads(Path(job_file).read_bytes()))
+    except Exception as error:
+        outcome = Failure(" ".join(f"{type(error).__name__}: {error}".split()))
+    Path(result_file).write_bytes(pickle.dumps(outcome))
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])
