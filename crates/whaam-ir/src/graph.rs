@@ -1,5 +1,6 @@
 //! Graphs: SSA values defined by nodes in topological order.
 
+use std::collections::HashMap;
 use std::fmt;
 use std::sync::Arc;
 
@@ -171,18 +172,30 @@ impl Graph {
 
     /// A graph of the nodes at these positions, which must be in a topological order.
     pub fn reordered(&self, order: &[usize], outputs: &[ValueId]) -> Self {
+        self.extract(&self.inputs, order, outputs)
+    }
+
+    /// Like [`reordered`](Self::reordered), with any values as the inputs.
+    pub fn extract(&self, inputs: &[ValueId], order: &[usize], outputs: &[ValueId]) -> Self {
         let mut graph = Self::default();
-        let mut renamed = vec![ValueId(u32::MAX); self.value_count()];
-        for &input in &self.inputs {
-            renamed[input.index()] = graph.push_input(self.ty(input).clone());
+        let mut renamed = HashMap::with_capacity(inputs.len() + order.len());
+        // A value that is not defined stays so, for the verifier to report.
+        let look_up = |renamed: &HashMap<ValueId, ValueId>, values: &[ValueId]| {
+            values
+                .iter()
+                .map(|old| renamed.get(old).copied().unwrap_or(ValueId(u32::MAX)))
+                .collect()
+        };
+        for &input in inputs {
+            renamed.insert(input, graph.push_input(self.ty(input).clone()));
         }
         for node in order.iter().map(|&index| &self.nodes[index]) {
-            let inputs = node.inputs.iter().map(|input| renamed[input.index()]).collect();
             let types = node.outputs.iter().map(|&output| self.ty(output).clone()).collect();
-            let outputs = graph.push_node(Node { inputs, ..node.clone() }, types);
-            node.outputs.iter().zip(outputs).for_each(|(old, &new)| renamed[old.index()] = new);
+            let copy = Node { inputs: look_up(&renamed, &node.inputs), ..node.clone() };
+            let outputs = graph.push_node(copy, types);
+            renamed.extend(node.outputs.iter().copied().zip(outputs.iter().copied()));
         }
-        graph.outputs = outputs.iter().map(|output| renamed[output.index()]).collect();
+        graph.outputs = look_up(&renamed, outputs);
         graph
     }
 

@@ -22,6 +22,15 @@ use crate::number::Integer;
 
 /// Runs a graph whose dimensions are all known.
 pub fn run(graph: &Graph, inputs: &[Tensor]) -> Result<Vec<Tensor>> {
+    run_observed(graph, inputs, &mut || {})
+}
+
+/// Like [`run`], and calls `after_node` after each node of `graph`.
+pub fn run_observed(
+    graph: &Graph,
+    inputs: &[Tensor],
+    after_node: &mut dyn FnMut(),
+) -> Result<Vec<Tensor>> {
     let mut values: Vec<Option<Tensor>> = vec![None; graph.value_count()];
     let mut reads_left = graph.use_counts();
     for (input, tensor) in graph.inputs.iter().zip(inputs) {
@@ -43,6 +52,7 @@ pub fn run(graph: &Graph, inputs: &[Tensor]) -> Result<Vec<Tensor>> {
         for (output, result) in node.outputs.iter().zip(results) {
             values[output.index()] = Some(result);
         }
+        after_node();
     }
     graph.outputs.iter().map(|output| read(&mut values, output.index())).collect()
 }

@@ -1,0 +1,96 @@
+//! What a device must provide.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use whaam_ir::{DType, Graph, Node, Phase, Result, Source, Tensor, TensorView};
+
+use crate::{AxisOrder, Schedule};
+
+/// What the passes need to know about a device's kernels. Answers may not depend on sizes.
+pub trait KernelSet {
+    /// Whether `node` has a tuned kernel. A composite without one is decomposed, and a core op
+    /// without one runs on the reference interpreter.
+    fn has_kernel(&self, graph: &Graph, node: &Node) -> bool;
+
+    /// The layout in which the kernel of `node` would like its input at `position`.
+    fn preferred_order(&self, _graph: &Graph, _node: &Node, _position: usize) -> Option<AxisOrder> {
+        None
+    }
+}
+
+/// A program's state during one run.
+pub enum State<'a, Buffer> {
+    /// For an entry without updates, which may run beside others.
+    Shared(&'a [Buffer]),
+    /// For an entry with updates.
+    Exclusive(&'a mut [Buffer]),
+}
+
+/// A device that runs schedules.
+pub trait Backend: KernelSet + Send + Sync + 'static {
+    /// A tensor of state in the device's memory.
+    type Buffer: Send + Sync;
+    /// Kernels and memory offsets for one set of input shapes.
+    type Plan: Send + Sync;
+
+    /// Allocates zeros, in the layout `order`.
+    fn zeros(&self, dtype: DType, shape: &[usize], order: &AxisOrder) -> Result<Self::Buffer>;
+
+    /// Moves a tensor to the device, in the layout `order`.
+    fn upload(&self, tensor: Tensor, order: &AxisOrder) -> Result<Self::Buffer>;
+
+    /// The inverse of [`upload`](Self::upload). Later updates do not change the result.
+    fn download(&self, buffer: &Self::Buffer, order: &AxisOrder) -> Result<Tensor>;
+
+    /// Chooses kernels and offsets for a schedule whose dimensions are all known.
+    fn bind(&self, schedule: Schedule, orders: &[AxisOrder]) -> Result<Self::Plan>;
+
+    /// Describes a plan without running it.
+    fn describe(&self, plan: &Self::Plan) -> PlanInfo;
+
+    /// Runs a plan, and appends each kernel's time to `timings`. A failure leaves `state` as it was.
+    fn run(
+        &self,
+        plan: &Self::Plan,
+        feeds: &[TensorView<'_>],
+        state: State<'_, Self::Buffer>,
+        timings: Option<&mut Vec<Duration>>,
+    ) -> Result<Vec<Tensor>>;
+}
+
+/// What a plan runs and how much memory it takes.
+#[derive(Clone, Debug, Default)]
+pub struct PlanInfo {
+    /// The size of the weights and the optimiser's state.
+    pub state_bytes: usize,
+    /// The size of everything else that one run needs.
+    pub workspace_bytes: usize,
+    /// The kernels, in order.
+    pub kernels: Vec<KernelInfo>,
+}
+
+/// One kernel of a plan.
+#[derive(Clone, Debug)]
+pub struct KernelInfo {
+    /// What it does. It starts with `reference:` if it is not tuned.
+    pub name: String,
+    /// The user's nodes that it computes a part of.
+    pub sources: Vec<Arc<Source>>,
+    /// The part of the step that it belongs to.
+    pub phase: Phase,
+    /// The floating-point operations of its products.
+    pub flops: u64,
+}
+
+impl KernelInfo {
+    /// Describes a kernel that computes `node`, or a step towards it.
+    pub fn new(name: impl Into<String>, node: &Node) -> Self {
+        Self { name: name.into(), sources: node.sources(), phase: node.origin.phase, flops: 0 }
+    }
+
+    /// Describes `node` on the reference interpreter.
+    pub fn reference(node: &Node) -> Self {
+        Self::new(format!("reference:{}", node.op.name()), node)
+    }
+}

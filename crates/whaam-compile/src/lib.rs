@@ -1,0 +1,24 @@
+//! Turns a program into schedules, binds them to shapes and runs them on a back end.
+//!
+//! Internal to whaam; only the crate `whaam` is a stable interface.
+
+#![forbid(unsafe_code)]
+
+mod backend;
+mod feeds;
+mod fuse;
+mod layout;
+pub mod memory;
+mod passes;
+mod patterns;
+mod reference;
+mod runtime;
+mod schedule;
+
+pub use backend::{Backend, KernelInfo, KernelSet, PlanInfo, State};
+pub use fuse::{MAX_FUSED_INPUTS, MAX_FUSED_NODES};
+pub use layout::AxisOrder;
+pub use passes::Passes;
+pub use reference::ReferenceBackend;
+pub use runtime::{Engine, Runtime};
+pub use schedule::Schedule;

@@ -1,0 +1,98 @@
+//! Rewrites of reshapes, transposes and broadcasts.
+
+use whaam_ir::{Dim, Op, Shape, Val, broadcast_shapes, element_count};
+
+use super::Site;
+
+/// What `x` is a broadcast of.
+pub(super) fn unbroadcast(x: Val<'_>) -> Option<Val<'_>> {
+    match x.definition()? {
+        (Op::Broadcast(_), operands) => Some(operands[0]),
+        _ => None,
+    }
+}
+
+/// Whether `x` is one row, repeated.
+pub(super) fn repeats_a_row(x: Val<'_>) -> bool {
+    let is_row = |row: Val<'_>| element_count(&row.shape()[..row.last_axis()]) == Dim::ONE;
+    unbroadcast(x).is_some_and(is_row)
+}
+
+/// Two views of one kind are one view.
+pub(super) fn merge<'b>(site: &Site<'_, 'b>) -> Option<Val<'b>> {
+    let (inner, operands) = site.inputs.first().filter(|_| site.op.is_view())?.definition()?;
+    match (site.op, inner) {
+        (Op::Reshape(shape), Op::Reshape(_)) => Some(operands[0].reshape(shape)),
+        (Op::Broadcast(shape), Op::Broadcast(_)) => Some(operands[0].broadcast(shape)),
+        (Op::Permute(outer), Op::Permute(inner)) => {
+            Some(operands[0].permute(&outer.iter().map(|&axis| inner[axis]).collect::<Vec<_>>()))
+        }
+        (Op::Reshape(shape), Op::Broadcast(from)) => {
+            let keeps_rows = repeats_a_row(site.inputs[0]) && from.last() == shape.last();
+            let row = operands[0];
+            keeps_rows.then(|| row.reshape(&[row.dim(row.last_axis())]).broadcast(shape))
+        }
+        (Op::Reshape(shape), Op::Permute(axes)) => {
+            transpose_between_reshapes(shape, &axes, operands[0])
+        }
+        _ => None,
+    }
+}
+
+/// PyTorch transposes the last two axes by merging the batch axes first and splitting them after.
+fn transpose_between_reshapes<'b>(
+    shape: &[Dim],
+    axes: &[usize],
+    merged: Val<'b>,
+) -> Option<Val<'b>> {
+    let (Op::Reshape(inner), operands) = merged.definition()? else { return None };
+    let (source, mut expected) = (operands[0], operands[0].shape());
+    let rows = expected.len().checked_sub(2)?;
+    let keeps_matrices = axes == [0, 2, 1] && inner[1..] == expected[rows..];
+    expected.swap(rows, rows + 1);
+    (keeps_matrices && expected == shape).then(|| source.transpose())
+}
+
+/// An elementwise op on broadcasts is the broadcast of a smaller op.
+pub(super) fn delay_broadcast<'b>(site: &Site<'_, 'b>) -> Option<Val<'b>> {
+    let full = site.inputs.first().filter(|_| site.op.is_elementwise())?.shape();
+    let sources: Vec<_> = site.inputs.iter().map(|&x| unbroadcast(x)).collect::<Option<_>>()?;
+    let joint =
+        sources.iter().try_fold(Shape::new(), |s, x| broadcast_shapes(&s, &x.shape())).ok()?;
+    let smaller = joint.len() < full.len()
+        || joint.iter().zip(&full).any(|(&part, &whole)| part == Dim::ONE && whole != Dim::ONE);
+    smaller.then(|| {
+        let operands: Vec<_> = sources.iter().map(|x| x.broadcast(&joint)).collect();
+        site.b.op(site.op.clone(), &operands).broadcast(&full)
+    })
+}
+
+/// A product can come out transposed, or with its rows regrouped, at no cost. What follows it then
+/// meets it directly, and a weight's gradient comes out in the weight's own layout.
+pub(super) fn absorb_into_matmul<'b>(site: &Site<'_, 'b>) -> Option<Val<'b>> {
+    let (Op::Permute(_) | Op::Reshape(_), &[x]) = (site.op, site.inputs) else { return None };
+    let product = |x: Val<'b>| match site.sole_definition(x)? {
+        (Op::MatMul, operands) if operands.len() == 2 => Some((operands[0], operands[1])),
+        _ => None,
+    };
+    let regroup = |(a, b): (Val<'b>, Val<'b>), shape: &[Dim]| {
+        let (&columns, rows) = shape.split_last()?;
+        let keeps_rows = !rows.is_empty() && b.rank() == 2 && columns == b.dim(1);
+        keeps_rows.then(|| a.reshape(&[rows, &[b.dim(0)]].concat()).matmul(b))
+    };
+    match (site.op, site.sole_definition(x)?) {
+        (Op::Permute(axes), _) => {
+            let (a, b) = product(x)?;
+            let rows = axes.len() - 2;
+            let swaps = axes.iter().copied().eq((0..rows).chain([rows + 1, rows]));
+            (swaps && a.rank() == b.rank()).then(|| b.transpose().matmul(a.transpose()))
+        }
+        (Op::Reshape(shape), (sum @ Op::Binary(whaam_ir::Binary::Add), terms))
+            if repeats_a_row(terms[1]) =>
+        {
+            Some(site.b.op(sum, &[regroup(product(terms[0])?, shape)?, terms[1].reshape(shape)]))
+        }
+        (Op::Reshape(shape), _) => regroup(product(x)?, shape),
+        _ => None,
+    }
+}

@@ -1,0 +1,178 @@
+//! Orders the nodes of one entry.
+//!
+//! Nodes keep the order in which they were built, except that each update of state runs as soon as
+//! it may: after the commit point, and after every reader of the value that it overwrites.
+
+use std::cmp::Reverse;
+use std::collections::{BinaryHeap, HashMap};
+
+use whaam_ir::{Bindings, Graph, Node, Phase, Program, Result, ValueId};
+
+use crate::{KernelSet, Passes};
+
+/// One entry of a program, with its nodes in the order in which they run.
+#[derive(Clone, Debug)]
+pub struct Schedule {
+    /// Takes the entry's feeds and then all state. Gives its outputs and then the updates.
+    pub graph: Graph,
+    /// The number of feeds.
+    pub feed_count: usize,
+    /// The slot of state that each update overwrites.
+    pub updated: Vec<usize>,
+    /// The commit point: no node from here on can fail, and none before it may write to state.
+    pub commit: usize,
+}
+
+impl Schedule {
+    /// Runs the passes on the part of `program` that `entry` needs, and orders the result.
+    pub fn compile(
+        program: &Program,
+        entry: usize,
+        passes: &Passes,
+        kernels: &dyn KernelSet,
+    ) -> Result<Self> {
+        let entry = &program.entries[entry];
+        let (updated, updates): (Vec<usize>, Vec<ValueId>) = entry.updates.iter().copied().unzip();
+        let mut graph = program.graph.clone();
+        let feeds = entry.feeds.iter().map(|&feed| &program.feeds[feed]);
+        let ports = feeds.chain(program.state.iter().map(|slot| &slot.port));
+        graph.inputs = ports.map(|port| port.value).collect();
+        let graph =
+            passes.lower(graph.sliced(&[&entry.outputs[..], &updates].concat()), kernels)?;
+
+        let mut schedule = Self { graph, feed_count: entry.feeds.len(), updated, commit: 0 };
+        let graph = &schedule.graph;
+        // The reference interpreter allocates, so it can fail too.
+        let can_fail = |node: &Node| node.op.is_check() || !kernels.has_kernel(graph, node);
+        let fallible: Vec<bool> = graph.nodes().iter().map(can_fail).collect();
+        let order = Scheduler::new(&schedule, &fallible).run();
+        schedule.commit = order.iter().rposition(|&node| fallible[node]).map_or(0, |last| last + 1);
+        schedule.graph = graph.reordered(&order, &graph.outputs);
+        if cfg!(debug_assertions) {
+            schedule.graph.verify()?;
+        }
+        Ok(schedule)
+    }
+
+    /// The number of outputs that go to the caller.
+    pub fn output_count(&self) -> usize {
+        self.graph.outputs.len() - self.updated.len()
+    }
+
+    /// Each updated slot with its next value.
+    pub fn updates(&self) -> impl Iterator<Item = (usize, ValueId)> {
+        self.updated.iter().copied().zip(self.graph.outputs[self.output_count()..].iter().copied())
+    }
+
+    /// This schedule with a number for every dimension.
+    pub fn bound(&self, bindings: &mut Bindings) -> Result<Self> {
+        Ok(Self { graph: self.graph.bound(bindings)?, updated: self.updated.clone(), ..*self })
+    }
+}
+
+/// For each node, the nodes that wait for it, and the number that it waits for.
+struct Edges {
+    followers: Vec<Vec<usize>>,
+    waiting: Vec<usize>,
+}
+
+impl Edges {
+    fn new(count: usize) -> Self {
+        Self { followers: vec![Vec::new(); count], waiting: vec![0; count] }
+    }
+
+    fn add(&mut self, before: usize, after: usize) {
+        if before != after {
+            self.followers[before].push(after);
+            self.waiting[after] += 1;
+        }
+    }
+
+    /// Marks `node` as done, and returns the nodes that waited for it.
+    fn release(&mut self, node: usize) -> Vec<usize> {
+        let followers = std::mem::take(&mut self.followers[node]);
+        followers.iter().for_each(|&follower| self.waiting[follower] -= 1);
+        followers
+    }
+}
+
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+enum Urgency {
+    Eager,
+    InOrder,
+    /// It would overwrite state too early. If nothing else is left it runs all the same, and the
+    /// back end sends its result through a temporary.
+    Held,
+}
+
+struct Scheduler<'a> {
+    nodes: &'a [Node],
+    data: Edges,
+    /// Has one more node than the graph, which stands for the commit point.
+    ordering: Edges,
+}
+
+impl<'a> Scheduler<'a> {
+    fn new(schedule: &'a Schedule, fallible: &[bool]) -> Self {
+        let (graph, nodes) = (&schedule.graph, schedule.graph.nodes());
+        let (mut data, mut ordering) = (Edges::new(nodes.len()), Edges::new(nodes.len() + 1));
+        let (commit, any_fallible) = (nodes.len(), fallible.contains(&true));
+        // The node that overwrites the memory of each value of state, and of each view of one.
+        let mut overwriter = HashMap::new();
+        for (slot, update) in schedule.updates() {
+            if let Some(writer) = graph.producer_index(update) {
+                overwriter.insert(graph.inputs[schedule.feed_count + slot], writer);
+                if any_fallible && !fallible[writer] {
+                    ordering.add(commit, writer);
+                }
+            }
+        }
+        for (index, node) in nodes.iter().enumerate() {
+            for input in &node.inputs {
+                graph.producer_index(*input).into_iter().for_each(|from| data.add(from, index));
+                overwriter.get(input).into_iter().for_each(|&writer| ordering.add(index, writer));
+            }
+            if let Some(&writer) = node.inputs.first().and_then(|input| overwriter.get(input))
+                && node.op.is_view()
+            {
+                overwriter.insert(node.outputs[0], writer);
+            }
+            if fallible[index] {
+                ordering.add(index, commit);
+            }
+        }
+        Self { nodes, data, ordering }
+    }
+
+    fn urgency(&self, node: usize) -> Urgency {
+        match (self.ordering.waiting[node], self.nodes[node].origin.phase) {
+            (1.., _) => Urgency::Held,
+            (0, Phase::Update) => Urgency::Eager,
+            (0, _) => Urgency::InOrder,
+        }
+    }
+
+    fn run(mut self) -> Vec<usize> {
+        let commit = self.nodes.len();
+        let mut done = vec![false; self.nodes.len()];
+        let (mut order, mut ready) = (Vec::new(), BinaryHeap::new());
+        let mut woken: Vec<usize> = (0..self.nodes.len()).collect();
+        loop {
+            for node in woken.into_iter().filter(|&node| self.data.waiting[node] == 0) {
+                ready.push(Reverse((self.urgency(node), node)));
+            }
+            let Some(node) =
+                std::iter::from_fn(|| ready.pop()).map(|top| top.0.1).find(|&n| !done[n])
+            else {
+                return order;
+            };
+            done[node] = true;
+            order.push(node);
+            woken = [self.data.release(node), self.ordering.release(node)].concat();
+            woken.retain(|&node| node != commit);
+            if self.ordering.waiting[commit] == 0 {
+                woken.extend(self.ordering.release(commit));
+            }
+        }
+    }
+}

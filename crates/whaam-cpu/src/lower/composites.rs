@@ -1,0 +1,183 @@
+//! Composites that have kernels of their own.
+
+use whaam_ir::{Composite, Result, bail};
+use whaam_kernels::lstm::Lstm;
+use whaam_kernels::{adam, layer_norm, softmax};
+
+use super::conv;
+use crate::binder::Binder;
+use crate::frame::Slot;
+use crate::view::{View, row_major};
+
+/// The first `N` inputs, row-major.
+fn inputs<const N: usize>(b: &mut Binder<'_>) -> [Slot; N] {
+    std::array::from_fn(|position| b.dense_input(position).slot())
+}
+
+/// Row-major memory for `N` outputs.
+fn outputs<const N: usize>(b: &mut Binder<'_>) -> (Vec<View>, [Slot; N]) {
+    let views: [View; N] = std::array::from_fn(|position| b.output(position));
+    (views.to_vec(), views.each_ref().map(View::slot))
+}
+
+/// The memory of the first output, and where the input at `position` is unless it is that memory.
+fn in_place(b: &mut Binder<'_>, position: usize) -> (Option<Slot>, View) {
+    let order = row_major(b.input(position).rank());
+    match b.overwritable(position, 0, &order).is_some() || !b.input(position).is_row_major() {
+        true => (None, b.output_holding(position, 0, &order)),
+        false => (Some(b.input(position).slot()), b.output(0)),
+    }
+}
+
+pub(super) fn lower(b: &mut Binder<'_>, composite: &Composite) -> Result<Vec<View>> {
+    Ok(match composite {
+        Composite::Softmax => vec![softmax(b)],
+        Composite::SoftmaxGrad => vec![softmax_grad(b)],
+        Composite::CrossEntropy => cross_entropy(b),
+        Composite::CrossEntropyGrad => vec![cross_entropy_grad(b)],
+        Composite::LayerNorm { epsilon } => layer_norm(b, epsilon.0 as f32),
+        Composite::LayerNormGrad => layer_norm_grad(b),
+        Composite::MaxPool(window) => conv::max_pool(b, window)?,
+        Composite::MaxPoolGrad { window, .. } => vec![conv::max_pool_grad(b, window)?],
+        Composite::Lstm => lstm(b),
+        Composite::LstmGrad => lstm_grad(b),
+        Composite::Adam => adam(b),
+        _ => bail!(Internal, "{composite:?} has no kernel"),
+    })
+}
+
+fn softmax(b: &mut Binder<'_>) -> View {
+    let (x, output) = in_place(b, 0);
+    let (width, out) = (output.width(), output.slot());
+    b.emit("Softmax", 0, move |frame, team| {
+        softmax::softmax(team, width, x.map(|x| frame.read(x)), frame.write(out));
+    });
+    output
+}
+
+fn softmax_grad(b: &mut Binder<'_>) -> View {
+    let ([y], (dy, output)) = (inputs(b), in_place(b, 1));
+    let (width, out) = (output.width(), output.slot());
+    b.emit("SoftmaxGrad", 0, move |frame, team| {
+        softmax::softmax_grad(
+            team,
+            width,
+            frame.read(y),
+            dy.map(|dy| frame.read(dy)),
+            frame.write(out),
+        );
+    });
+    output
+}
+
+fn cross_entropy(b: &mut Binder<'_>) -> Vec<View> {
+    let (width, [logits, labels], (views, [out])) = (b.input(0).width(), inputs(b), outputs(b));
+    b.emit("CrossEntropy", 0, move |frame, team| {
+        softmax::cross_entropy(
+            team,
+            width,
+            frame.read(logits),
+            frame.read(labels),
+            frame.write(out),
+        );
+    });
+    views
+}
+
+fn cross_entropy_grad(b: &mut Binder<'_>) -> View {
+    let (labels, dloss) = (b.dense_input(1).slot(), b.dense_input(2).slot());
+    let (logits, output) = in_place(b, 0);
+    let (width, out) = (output.width(), output.slot());
+    b.emit("CrossEntropyGrad", 0, move |frame, team| {
+        let logits = logits.map(|logits| frame.read(logits));
+        softmax::cross_entropy_grad(
+            team,
+            width,
+            logits,
+            frame.read(labels),
+            frame.read(dloss),
+            frame.write(out),
+        );
+    });
+    output
+}
+
+fn layer_norm(b: &mut Binder<'_>, epsilon: f32) -> Vec<View> {
+    let (operands, (views, results)) = (inputs(b), outputs(b));
+    b.emit("LayerNorm", 0, move |frame, team| {
+        layer_norm::forward(
+            team,
+            epsilon,
+            operands.map(|slot| frame.read(slot)),
+            results.map(|slot| frame.write(slot)),
+        );
+    });
+    views
+}
+
+fn layer_norm_grad(b: &mut Binder<'_>) -> Vec<View> {
+    let (operands, (dy, dx)) = (inputs(b), in_place(b, 4));
+    let temporary = b.temporary(layer_norm::temporary_len(dx.count() / dx.width(), dx.width()));
+    let views = [dx, b.output(1), b.output(2)];
+    let results = views.each_ref().map(View::slot);
+    b.emit("LayerNormGrad", 0, move |frame, team| {
+        let (operands, dy) = (operands.map(|slot| frame.read(slot)), dy.map(|dy| frame.read(dy)));
+        layer_norm::backward(
+            team,
+            operands,
+            dy,
+            frame.write(temporary),
+            results.map(|slot| frame.write(slot)),
+        );
+    });
+    views.to_vec()
+}
+
+fn lstm_plan(b: &mut Binder<'_>, states: &[usize]) -> (Lstm, Slot) {
+    let plan = Lstm { steps: states[0], batch: states[1], hidden: states[2] };
+    (plan, b.temporary(plan.temporary_len()))
+}
+
+fn lstm(b: &mut Binder<'_>) -> Vec<View> {
+    let (operands, (views, results)) = (inputs(b), outputs(b));
+    let (plan, temporary) = lstm_plan(b, &views[0].shape);
+    b.emit("Lstm", plan.flops(), move |frame, team| {
+        plan.forward(
+            team,
+            operands.map(|slot| frame.read(slot)),
+            frame.write(temporary),
+            results.map(|slot| frame.write(slot)),
+        );
+    });
+    views
+}
+
+fn lstm_grad(b: &mut Binder<'_>) -> Vec<View> {
+    let (operands, (views, results)) = (inputs(b), outputs(b));
+    let (plan, temporary) = lstm_plan(b, &b.input(0).shape);
+    b.emit("LstmGrad", plan.flops(), move |frame, team| {
+        plan.backward(
+            team,
+            operands.map(|slot| frame.read(slot)),
+            frame.write(temporary),
+            results.map(|slot| frame.write(slot)),
+        );
+    });
+    views
+}
+
+fn adam(b: &mut Binder<'_>) -> Vec<View> {
+    let order = b.input(0).order();
+    let (gradient, coefficients) = (b.dense(&b.input(3), &order).slot(), b.dense_input(4).slot());
+    let views = [0, 1, 2].map(|position| b.output_holding(position, position, &order));
+    let state = views.each_ref().map(View::slot);
+    b.emit("Adam", 0, move |frame, team| {
+        adam::update(
+            team,
+            frame.read(coefficients)[0],
+            frame.read(gradient),
+            state.map(|slot| frame.write(slot)),
+        );
+    });
+    views.to_vec()
+}

@@ -1,0 +1,130 @@
+//! Turns each node into views and kernels.
+
+mod composites;
+mod conv;
+mod elementwise;
+mod matmul;
+mod movement;
+mod reduce;
+
+use whaam_compile::{AxisOrder, KernelInfo};
+use whaam_ir::{
+    Combine, Composite, DType, Dim, Graph, Node, Op, Reduction, Result, Tensor, bail, error,
+};
+use whaam_kernels::conv::Direction;
+
+use crate::binder::Binder;
+use crate::tiled;
+use crate::view::View;
+
+/// Whether [`lower`] has a tuned kernel for `node`, or needs none.
+pub(crate) fn has_kernel(graph: &Graph, node: &Node) -> bool {
+    let is_f32 = graph.ty(node.outputs[0]).dtype == DType::F32;
+    match &node.op {
+        Op::Const(_) | Op::Dims { .. } | Op::Iota(_) | Op::Fused => true,
+        Op::Concat(_)
+        | Op::UpdateSlice(_, Combine::Replace)
+        | Op::CheckIndex { .. }
+        | Op::Gather(_) => true,
+        op if op.is_view() => true,
+        op if op.is_elementwise() => tiled::routine(graph, node).is_some(),
+        Op::UpdateSlice(..) | Op::ScatterAdd(_) | Op::MatMul => is_f32,
+        Op::SumTo(_) | Op::Reduce(Reduction::Sum | Reduction::Max, _) => is_f32,
+        Op::ArgMax(_) => graph.ty(node.inputs[0]).dtype == DType::F32,
+        Op::Conv { window, .. }
+        | Op::ConvInputGrad { window, .. }
+        | Op::ConvWeightGrad { window, .. }
+        | Op::Composite(Composite::MaxPool(window) | Composite::MaxPoolGrad { window, .. }) => {
+            is_f32 && matches!(window.len(), 1 | 2)
+        }
+        Op::Composite(composite) => is_f32 && *composite != Composite::LogSoftmax,
+        _ => false,
+    }
+}
+
+pub(crate) fn preferred_order(graph: &Graph, node: &Node, position: usize) -> Option<AxisOrder> {
+    let is_filter = matches!(node.op, Op::Conv { .. } | Op::ConvInputGrad { .. }) && position == 1;
+    (is_filter && has_kernel(graph, node))
+        .then(|| conv::weight_order(graph.ty(node.inputs[1]).rank()))
+}
+
+fn known(dim: Dim) -> Result<i64> {
+    dim.known().ok_or_else(|| error!(Internal, "the dimension {dim} was never bound"))
+}
+
+/// Adds the kernels of the binder's current node, and returns where its outputs are.
+pub(crate) fn lower(b: &mut Binder<'_>) -> Result<Vec<View>> {
+    let node = b.node;
+    let outputs = 0..node.outputs.len();
+    let is_empty = |position| b.output_shape(position).contains(&0);
+    if outputs.clone().all(is_empty) && !node.op.is_check() && node.regions.is_empty() {
+        return Ok(outputs.map(|position| b.output(position)).collect());
+    }
+    // A result from no elements at all is rare enough to be left to the reference.
+    let takes_empty = node.op.is_check()
+        || matches!(
+            node.op,
+            Op::Concat(_) | Op::UpdateSlice(..) | Op::ScatterAdd(_) | Op::MatMul | Op::Fused
+        );
+    if !has_kernel(b.graph, node)
+        || (!takes_empty && b.inputs().iter().any(|view| view.count() == 0))
+    {
+        return Ok(on_reference(b));
+    }
+    Ok(vec![match &node.op {
+        Op::Const(_) | Op::Dims { .. } | Op::Iota(_) => return known_at_binding(b),
+        Op::Fused => elementwise::fused(b, &node.regions[0])?,
+        op if op.is_elementwise() => elementwise::single(b)?,
+        Op::Reshape(_) => movement::reshape(b),
+        Op::Permute(axes) => b.input(0).permuted(axes),
+        Op::Broadcast(_) => b.input(0).broadcast(&b.output_shape(0)),
+        Op::Slice(span) => movement::slice(&b.input(0), span)?,
+        Op::StopGradient => b.input(0),
+        Op::Assert { diverged, message } => {
+            movement::assert(b, Op::assertion_failure(*diverged, message))
+        }
+        Op::Concat(axis) => movement::concat(b, *axis),
+        Op::UpdateSlice(span, combine) => movement::update_slice(b, span, *combine)?,
+        Op::CheckIndex { len, kind } => movement::check_index(b, known(*len)?, *kind),
+        Op::Gather(axis) => movement::gather(b, *axis),
+        Op::ScatterAdd(axis) => movement::scatter_add(b, *axis),
+        Op::SumTo(_) => reduce::reduce(b, Reduction::Sum),
+        Op::Reduce(reduction, _) => reduce::reduce(b, *reduction),
+        Op::ArgMax(axis) => reduce::arg_max(b, *axis),
+        Op::MatMul => matmul::matmul(b),
+        Op::Conv { window, groups } => conv::conv(b, window, *groups, Direction::Forward)?,
+        Op::ConvInputGrad { window, groups, .. } => {
+            conv::conv(b, window, *groups, Direction::InputGrad)?
+        }
+        Op::ConvWeightGrad { window, groups } => {
+            conv::conv(b, window, *groups, Direction::WeightGrad)?
+        }
+        Op::Composite(composite) => return composites::lower(b, composite),
+        op => bail!(Internal, "{} has no lowering", op.name()),
+    }])
+}
+
+fn known_at_binding(b: &mut Binder<'_>) -> Result<Vec<View>> {
+    let tensors = whaam_reference::evaluate(&b.node.op, &[], &[])?;
+    Ok(tensors.into_iter().map(|tensor| b.constant(tensor)).collect())
+}
+
+/// Runs the node on the reference interpreter, inside the plan.
+fn on_reference(b: &mut Binder<'_>) -> Vec<View> {
+    let node = b.node.clone();
+    let inputs: Vec<_> = (0..node.inputs.len()).map(|position| b.dense_input(position)).collect();
+    let outputs: Vec<_> = (0..node.outputs.len()).map(|position| b.output(position)).collect();
+    let targets: Vec<_> = outputs.iter().map(View::slot).collect();
+    b.emit_fallible(KernelInfo::reference(&node), move |frame, _| {
+        let read =
+            |view: &View| Tensor::from_bytes(view.dtype, &view.shape, frame.read(view.slot()));
+        let inputs = inputs.iter().map(read).collect::<Result<Vec<_>>>()?;
+        for (result, &target) in
+            whaam_reference::evaluate(&node.op, &node.regions, &inputs)?.iter().zip(&targets)
+        {
+            frame.write(target).copy_from_slice(result.bytes());
+        }
+        Ok(())
+    });
+    outputs
+}

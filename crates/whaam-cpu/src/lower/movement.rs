@@ -1,0 +1,117 @@
+//! Views, copies, gathers and checks.
+
+use whaam_compile::KernelInfo;
+use whaam_ir::{Binary, Combine, Error, IndexKind, Result, Span};
+use whaam_kernels::gather;
+
+use super::{elementwise, known};
+use crate::binder::Binder;
+use crate::view::{View, row_major};
+
+pub(super) fn reshape(b: &mut Binder<'_>) -> View {
+    reshaped(b, &b.input(0), &b.output_shape(0))
+}
+
+/// `view` under `shape`, copied if strides cannot express that.
+pub(super) fn reshaped(b: &mut Binder<'_>, view: &View, shape: &[usize]) -> View {
+    view.reshaped(shape).unwrap_or_else(|| {
+        View::row_major(b.copied(view, &row_major(view.rank())).buffer, view.dtype, shape)
+    })
+}
+
+pub(super) fn slice(view: &View, span: &Span) -> Result<View> {
+    Ok(view.sliced(
+        span.axis,
+        known(span.start)? as usize,
+        known(span.len)? as usize,
+        span.step as isize,
+    ))
+}
+
+/// The layout of the largest of `views` that is not a broadcast.
+fn leading_order(views: &[View]) -> Vec<usize> {
+    let largest =
+        views.iter().rev().filter(|view| !view.is_broadcast()).max_by_key(|view| view.count());
+    largest.map_or_else(|| row_major(views[0].rank()), View::order)
+}
+
+pub(super) fn concat(b: &mut Binder<'_>, axis: usize) -> View {
+    let parts = b.inputs();
+    let output = b.output_in(0, &leading_order(&parts));
+    let mut start = 0;
+    for part in &parts {
+        b.copy(part, &output.sliced(axis, start, part.shape[axis], 1));
+        start += part.shape[axis];
+    }
+    output
+}
+
+pub(super) fn update_slice(b: &mut Binder<'_>, span: &Span, combine: Combine) -> Result<View> {
+    let update = b.input(1);
+    let output = b.output_holding(0, 0, &leading_order(&b.inputs()));
+    let window = slice(&output, span)?;
+    match combine {
+        Combine::Replace => b.copy(&update, &window),
+        Combine::Add => {
+            let terms = [window.clone(), update];
+            elementwise::emit(
+                b,
+                &elementwise::group_of(&Binary::Add.into(), &terms)?,
+                &terms,
+                &window,
+            )?;
+        }
+    }
+    Ok(output)
+}
+
+pub(super) fn assert(b: &mut Binder<'_>, failure: Error) -> View {
+    let condition = b.dense_input(1).slot();
+    b.emit_fallible(KernelInfo::new("Assert", b.node), move |frame, _| {
+        if frame.read::<u8>(condition).contains(&0) { Err(failure.clone()) } else { Ok(()) }
+    });
+    b.input(0)
+}
+
+pub(super) fn check_index(b: &mut Binder<'_>, len: i64, kind: IndexKind) -> View {
+    let (indices, output) = (b.dense_input(0).slot(), b.output(0));
+    let resolved = output.slot();
+    b.emit_fallible(KernelInfo::new("CheckIndex", b.node), move |frame, _| {
+        for (resolved, &index) in frame.write(resolved).iter_mut().zip(frame.read(indices)) {
+            *resolved = kind.resolve(index, len)?;
+        }
+        Ok(())
+    });
+    output
+}
+
+/// The numbers of elements before, along and after `axis`.
+fn around(shape: &[usize], axis: usize) -> [usize; 3] {
+    [shape[..axis].iter().product(), shape[axis], shape[axis + 1..].iter().product()]
+}
+
+pub(super) fn gather(b: &mut Binder<'_>, axis: usize) -> View {
+    let (x, indices, output) = (b.dense_input(0), b.dense_input(1).slot(), b.output(0));
+    let [_, len, inner] = around(&x.shape, axis);
+    let (sizes, x, out) = ([len, inner * x.dtype.size()], x.slot(), output.slot());
+    b.emit("Gather", 0, move |frame, team| {
+        gather::gather(team, sizes, frame.read(x), frame.read(indices), frame.write(out));
+    });
+    output
+}
+
+pub(super) fn scatter_add(b: &mut Binder<'_>, axis: usize) -> View {
+    let (indices, updates) = (b.dense_input(1).slot(), b.dense_input(2).slot());
+    let output = b.output_holding(0, 0, &row_major(b.input(0).rank()));
+    let (sizes, out) = (around(&output.shape, axis), output.slot());
+    b.emit("ScatterAdd", 0, move |frame, team| {
+        gather::scatter_add(
+            team,
+            sizes,
+            frame.read(indices),
+            frame.read(updates),
+            frame.write(out),
+        );
+    });
+    output
+}

@@ -1,0 +1,254 @@
+//! Runs a group of elementwise ops one cache-sized tile at a time.
+//!
+//! Each value of the group has a register, which holds one tile. Inputs that are already laid out
+//! like a register are read where they lie, and the last op writes straight to the output.
+
+mod routine;
+
+use bytemuck::{cast_slice, cast_slice_mut};
+use whaam_compile::{MAX_FUSED_INPUTS, MAX_FUSED_NODES};
+use whaam_ir::{DType, Graph, Result, error};
+use whaam_kernels::{Disjoint, Isa, SCRATCH_LEN, Team, Walk};
+
+use self::routine::Routine;
+pub(crate) use self::routine::routine;
+use crate::frame::{Frame, Slot};
+use crate::view::View;
+
+const TILE: usize = 1024;
+const TILES_PER_TASK: usize = 16;
+/// The extra line keeps registers from meeting in one set of the cache.
+const REGISTER_BYTES: usize = TILE * size_of::<i64>() + 64;
+const _: () = assert!(
+    (MAX_FUSED_INPUTS + MAX_FUSED_NODES) * REGISTER_BYTES <= SCRATCH_LEN * size_of::<f32>()
+);
+
+/// The size of one element of `dtype` in a register.
+fn lane_size(dtype: DType) -> usize {
+    if dtype.is_integer() { size_of::<i64>() } else { size_of::<f32>() }
+}
+
+/// Elements in memory, in the order in which the group visits them.
+struct Stream {
+    slot: Slot,
+    walk: Walk,
+    dtype: DType,
+    /// Where they start, if they are laid out as in a register.
+    direct: Option<usize>,
+}
+
+#[derive(Clone, Copy)]
+enum Place {
+    Input(usize),
+    Register(usize),
+}
+
+struct Instruction {
+    routine: Routine,
+    /// Each with the size of its elements.
+    operands: Vec<(Place, usize)>,
+    register: usize,
+    lane_size: usize,
+}
+
+/// A group, ready to run. Input `i` is loaded into register `i`.
+pub(crate) struct Tiled {
+    inputs: Vec<Stream>,
+    instructions: Vec<Instruction>,
+    output: Stream,
+}
+
+impl Tiled {
+    /// An input may share a buffer with the output only if it is the very same view.
+    pub fn new(group: &Graph, inputs: &[View], output: &View) -> Result<Self> {
+        let order = output.order();
+        let stream = |view: &View, may_be_direct: bool| {
+            let (walk, dtype) = (view.permuted(&order).walk(), view.dtype);
+            let direct =
+                walk.contiguous().filter(|_| may_be_direct && dtype.size() == lane_size(dtype));
+            Stream { slot: view.whole_buffer(), walk, dtype, direct }
+        };
+        let shares = |input: &View| input.buffer == output.buffer;
+        assert!(inputs.iter().all(|input| !shares(input) || input.coincides(output)));
+        let inputs: Vec<_> = inputs.iter().map(|input| stream(input, !shares(input))).collect();
+        let output = stream(output, true);
+        assert!(output.walk.is_injective());
+        Ok(Self { instructions: assign_registers(group, &inputs)?, inputs, output })
+    }
+
+    pub fn run(&self, frame: &Frame<'_>, team: &mut Team<'_>) {
+        let mut sources = [None; MAX_FUSED_INPUTS];
+        for (source, input) in sources.iter_mut().zip(&self.inputs) {
+            *source =
+                (input.slot.buffer != self.output.slot.buffer).then(|| frame.read(input.slot));
+        }
+        let target = match self.output.dtype {
+            DType::F32 => Target::Floats(Disjoint::new(frame.write(self.output.slot))),
+            DType::I64 => Target::Integers(Disjoint::new(frame.write(self.output.slot))),
+            _ => Target::Truths(Disjoint::new(frame.write(self.output.slot))),
+        };
+        let (isa, count) = (team.isa, self.output.walk.count());
+        team.for_each(count.div_ceil(TILE * TILES_PER_TASK), &|task, scratch| {
+            let start = task * TILE * TILES_PER_TASK;
+            for first in (start..count.min(start + TILE * TILES_PER_TASK)).step_by(TILE) {
+                let tile = Tile {
+                    first,
+                    len: TILE.min(count - first),
+                    sources: &sources,
+                    target: &target,
+                };
+                tile.run(isa, self, first == start, cast_slice_mut(scratch));
+            }
+        });
+    }
+}
+
+/// Gives each result a register that no live value has, preferring one that is still in cache.
+fn assign_registers(group: &Graph, inputs: &[Stream]) -> Result<Vec<Instruction>> {
+    let mut places = vec![Place::Register(0); group.value_count()];
+    for (position, (value, input)) in group.inputs.iter().zip(inputs).enumerate() {
+        places[value.index()] =
+            if input.direct.is_some() { Place::Input(position) } else { Place::Register(position) };
+    }
+    let mut free: Vec<usize> = (inputs.len()..inputs.len() + group.nodes().len()).rev().collect();
+    let (mut reads_left, mut instructions) = (group.use_counts(), Vec::new());
+    for node in group.nodes() {
+        let missing = || error!(Internal, "{} cannot be part of a fused group", node.op.name());
+        let (routine, register) = routine(group, node).zip(free.pop()).ok_or_else(missing)?;
+        let size = |value| lane_size(group.ty(value).dtype);
+        let operands =
+            node.inputs.iter().map(|&input| (places[input.index()], size(input))).collect();
+        instructions.push(Instruction {
+            routine,
+            operands,
+            register,
+            lane_size: size(node.outputs[0]),
+        });
+        places[node.outputs[0].index()] = Place::Register(register);
+        for input in &node.inputs {
+            reads_left[input.index()] -= 1;
+            match places[input.index()] {
+                Place::Register(done) if done >= inputs.len() && reads_left[input.index()] == 0 => {
+                    free.push(done)
+                }
+                _ => {}
+            }
+        }
+    }
+    Ok(instructions)
+}
+
+/// The output's buffer, of which each tile touches only its own elements.
+enum Target<'a> {
+    Floats(Disjoint<'a, f32>),
+    Integers(Disjoint<'a, i64>),
+    Truths(Disjoint<'a, u8>),
+}
+
+/// The elements `first..first + len`, which no other tile has.
+struct Tile<'a> {
+    first: usize,
+    len: usize,
+    /// Each input's buffer, unless that is the output's.
+    sources: &'a [Option<&'a [u8]>],
+    target: &'a Target<'a>,
+}
+
+impl Tile<'_> {
+    fn run(&self, isa: Isa, group: &Tiled, is_first: bool, registers: &mut [u8]) {
+        for (position, input) in group.inputs.iter().enumerate() {
+            // An input that is the same everywhere stays in its register for the whole task.
+            if input.direct.is_none() && (is_first || !input.walk.is_constant()) {
+                let register = &mut registers[position * REGISTER_BYTES..]
+                    [..self.len * lane_size(input.dtype)];
+                match self.sources[position] {
+                    Some(source) => self.load(input, source, register),
+                    None => self.exchange(&input.walk, register, false),
+                }
+            }
+        }
+        for (index, instruction) in group.instructions.iter().enumerate() {
+            let (below, rest) = registers.split_at_mut(instruction.register * REGISTER_BYTES);
+            let (register, above) = rest.split_at_mut(REGISTER_BYTES);
+            let mut operands = [&[][..]; 3];
+            for (operand, &(place, size)) in operands.iter_mut().zip(&instruction.operands) {
+                *operand = &match place {
+                    Place::Input(position) => {
+                        let start = group.inputs[position].direct.unwrap_or_default() + self.first;
+                        &self.sources[position].unwrap_or_default()[start * size..]
+                    }
+                    Place::Register(own) if own < instruction.register => {
+                        &below[own * REGISTER_BYTES..]
+                    }
+                    Place::Register(own) => {
+                        &above[(own - instruction.register - 1) * REGISTER_BYTES..]
+                    }
+                }[..self.len * size];
+            }
+            let register = &mut register[..self.len * instruction.lane_size];
+            let is_last = index + 1 == group.instructions.len();
+            match (group.output.direct.filter(|_| is_last), self.target) {
+                (Some(start), Target::Floats(target)) => {
+                    // SAFETY: these are this tile's elements, and no operand is read from them.
+                    let out = unsafe { target.part(start + self.first, self.len) };
+                    instruction.routine.apply(isa, operands, cast_slice_mut(out));
+                }
+                _ => {
+                    instruction.routine.apply(isa, operands, register);
+                    if is_last {
+                        self.exchange(&group.output.walk, register, true);
+                    }
+                }
+            }
+        }
+    }
+
+    fn load(&self, input: &Stream, source: &[u8], register: &mut [u8]) {
+        let (walk, first) = (&input.walk, self.first);
+        match input.dtype {
+            DType::F32 => {
+                walk.read(cast_slice(source), first, cast_slice_mut(register), |x: f32| x)
+            }
+            DType::I64 => {
+                walk.read(cast_slice(source), first, cast_slice_mut(register), |x: i64| x)
+            }
+            DType::I32 => {
+                walk.read(cast_slice::<_, i32>(source), first, cast_slice_mut(register), i64::from)
+            }
+            DType::U8 => walk.read(source, first, cast_slice_mut(register), i64::from),
+            _ => walk.read(source, first, cast_slice_mut(register), |x| f32::from(x.min(1))),
+        }
+    }
+
+    /// Moves this tile between a register and the output.
+    fn exchange(&self, walk: &Walk, register: &mut [u8], store: bool) {
+        let first = self.first;
+        // SAFETY: `walk` is the output's, which keeps this tile's elements apart from all others.
+        unsafe {
+            match (self.target, store) {
+                (Target::Floats(out), true) => {
+                    walk.exchange(out, first, cast_slice_mut(register), |o, r| *o = *r)
+                }
+                (Target::Floats(out), false) => {
+                    walk.exchange(out, first, cast_slice_mut(register), |o, r| *r = *o)
+                }
+                (Target::Integers(out), true) => {
+                    walk.exchange(out, first, cast_slice_mut(register), |o, r| *o = *r)
+                }
+                (Target::Integers(out), false) => {
+                    walk.exchange(out, first, cast_slice_mut(register), |o, r| *r = *o)
+                }
+                (Target::Truths(out), true) => {
+                    walk.exchange(out, first, cast_slice_mut(register), |o, r: &mut f32| {
+                        *o = u8::from(*r != 0.0)
+                    });
+                }
+                (Target::Truths(out), false) => {
+                    walk.exchange(out, first, cast_slice_mut(register), |o, r| {
+                        *r = f32::from((*o).min(1))
+                    });
+                }
+            }
+        }
+    }
+}

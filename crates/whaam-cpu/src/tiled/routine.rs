@@ -1,0 +1,142 @@
+//! The routine that computes each elementwise op on one tile.
+//!
+//! A tile holds `f32` for floats and truth values, and `i64` for integers.
+
+use whaam_ir::{Activation, Binary, Composite, DType, Graph, Node, Op, Unary};
+use whaam_kernels::elementwise as vector;
+
+#[derive(Clone, Copy)]
+pub(crate) enum Routine {
+    Unary(vector::Unary),
+    Binary(vector::Binary),
+    Select,
+    IntegerBinary(fn(i64, i64) -> i64),
+    IntegerComparison(fn(&i64, &i64) -> bool),
+    IntegerSelect,
+    FromInteger(fn(i64) -> f32),
+    ToInteger,
+    /// A cast that loading has already done.
+    Move,
+}
+
+fn unary(function: Unary) -> vector::Unary {
+    use vector::Unary as V;
+    match function {
+        Unary::Neg => V::Neg,
+        Unary::Abs => V::Abs,
+        Unary::Sqrt => V::Sqrt,
+        Unary::Exp => V::Exp,
+        Unary::Tanh => V::Tanh,
+        Unary::Erf => V::Erf,
+        Unary::Not => V::Not,
+        Unary::Sign => V::Scalar(|x| if x == 0.0 { x } else { x.signum() }),
+        Unary::Floor => V::Scalar(f32::floor),
+        Unary::Ceil => V::Scalar(f32::ceil),
+        Unary::Round => V::Scalar(f32::round_ties_even),
+        Unary::Expm1 => V::Scalar(f32::exp_m1),
+        Unary::Log => V::Scalar(f32::ln),
+        Unary::Log1p => V::Scalar(f32::ln_1p),
+        Unary::Sin => V::Scalar(f32::sin),
+        Unary::Cos => V::Scalar(f32::cos),
+    }
+}
+
+fn binary(function: Binary) -> vector::Binary {
+    use vector::Binary as V;
+    match function {
+        Binary::Add => V::Add,
+        Binary::Sub => V::Sub,
+        Binary::Mul | Binary::And => V::Mul,
+        Binary::Div => V::Div,
+        Binary::Min => V::Min,
+        Binary::Max | Binary::Or => V::Max,
+        Binary::Equal => V::Equal,
+        Binary::Less => V::Less,
+        Binary::LessEqual => V::LessEqual,
+        Binary::Rem => V::Scalar(|x, y| x % y),
+        Binary::Pow => V::Scalar(f32::powf),
+    }
+}
+
+/// Division can fail, so it is left to the reference.
+fn integer_binary(function: Binary) -> Option<Routine> {
+    Some(match function {
+        Binary::Add => Routine::IntegerBinary(i64::wrapping_add),
+        Binary::Sub => Routine::IntegerBinary(i64::wrapping_sub),
+        Binary::Mul => Routine::IntegerBinary(i64::wrapping_mul),
+        Binary::Min => Routine::IntegerBinary(i64::min),
+        Binary::Max => Routine::IntegerBinary(i64::max),
+        Binary::Equal => Routine::IntegerComparison(i64::eq),
+        Binary::Less => Routine::IntegerComparison(i64::lt),
+        Binary::LessEqual => Routine::IntegerComparison(i64::le),
+        _ => return None,
+    })
+}
+
+/// The function and its gradient.
+fn activation(function: Activation) -> (vector::Unary, vector::Binary) {
+    use vector::{Binary as B, Unary as U};
+    match function {
+        Activation::Relu => (U::Clamp(0.0, f32::INFINITY), B::ReluGrad),
+        Activation::Clamp(low, high) => {
+            (U::Clamp(low.0 as f32, high.0 as f32), B::ClampGrad(low.0 as f32, high.0 as f32))
+        }
+        Activation::Sigmoid => (U::Sigmoid, B::SigmoidGrad),
+        Activation::Silu => (U::Silu, B::SiluGrad),
+        Activation::Gelu => (U::Gelu, B::GeluGrad),
+        Activation::GeluTanh => (U::GeluTanh, B::GeluTanhGrad),
+    }
+}
+
+/// The routine for an elementwise node, if its types have one.
+pub(crate) fn routine(graph: &Graph, node: &Node) -> Option<Routine> {
+    use DType::{Bool, F32, I32, I64, U8};
+    Some(match (&node.op, graph.ty(*node.inputs.last()?).dtype) {
+        (Op::Unary(function), F32 | Bool) => Routine::Unary(unary(*function)),
+        (Op::Binary(function), F32 | Bool) => Routine::Binary(binary(*function)),
+        (Op::Binary(function), I64) => integer_binary(*function)?,
+        (Op::Select, F32 | Bool) => Routine::Select,
+        (Op::Select, I64) => Routine::IntegerSelect,
+        (Op::Cast(F32), Bool) | (Op::Cast(I64), I32 | U8) => Routine::Move,
+        (Op::Cast(Bool), F32) => Routine::Unary(vector::Unary::Scalar(|x| f32::from(x != 0.0))),
+        (Op::Cast(F32), I64 | I32 | U8) => Routine::FromInteger(|x| x as f32),
+        (Op::Cast(Bool), I64 | I32 | U8) => Routine::FromInteger(|x| f32::from(x != 0)),
+        (Op::Cast(I64), F32 | Bool) => Routine::ToInteger,
+        (Op::Composite(Composite::Activation(function)), F32) => {
+            Routine::Unary(activation(*function).0)
+        }
+        (Op::Composite(Composite::ActivationGrad(function)), F32) => {
+            Routine::Binary(activation(*function).1)
+        }
+        _ => return None,
+    })
+}
+
+impl Routine {
+    /// Computes `out` from `operands`. All are the bytes of equally many elements.
+    pub(super) fn apply(self, isa: whaam_kernels::Isa, [a, b, c]: [&[u8]; 3], out: &mut [u8]) {
+        use bytemuck::{cast_slice as view, cast_slice_mut as view_mut};
+        fn fill<T: bytemuck::Pod>(out: &mut [u8], value: impl Fn(usize) -> T) {
+            view_mut(out).iter_mut().enumerate().for_each(|(at, slot)| *slot = value(at));
+        }
+        let integer = |operand: &[u8], at: usize| view::<_, i64>(operand)[at];
+        let float = |operand: &[u8], at: usize| view::<_, f32>(operand)[at];
+        match self {
+            Self::Unary(function) => function.apply(isa, view(a), view_mut(out)),
+            Self::Binary(function) => function.apply(isa, view(a), view(b), view_mut(out)),
+            Self::Select => vector::select(isa, view(a), view(b), view(c), view_mut(out)),
+            Self::IntegerBinary(function) => {
+                fill(out, |at| function(integer(a, at), integer(b, at)))
+            }
+            Self::IntegerComparison(holds) => {
+                fill(out, |at| f32::from(holds(&integer(a, at), &integer(b, at))))
+            }
+            Self::IntegerSelect => {
+                fill(out, |at| integer(if float(a, at) == 0.0 { c } else { b }, at))
+            }
+            Self::FromInteger(convert) => fill(out, |at| convert(integer(a, at))),
+            Self::ToInteger => fill(out, |at| float(a, at) as i64),
+            Self::Move => out.copy_from_slice(a),
+        }
+    }
+}

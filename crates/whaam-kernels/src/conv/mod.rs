@@ -1,0 +1,140 @@
+//! Two-dimensional convolutions and pools, with their gradients.
+//!
+//! Images are `[batch, height, width, channels]`, and weights are
+//! `[taps down, taps across, input channels of a group, output channels]`.
+
+mod dense;
+mod depthwise;
+mod patches;
+mod pool;
+mod stencil;
+
+use dense::Dense;
+use depthwise::Depthwise;
+pub use pool::MaxPool;
+
+use crate::gemm::Addend;
+use crate::{Isa, Team};
+
+/// How a window slides along one axis.
+#[derive(Clone, Copy, Debug)]
+pub struct Axis {
+    /// The length of the input.
+    pub input: usize,
+    /// The length of the output.
+    pub output: usize,
+    /// The number of taps.
+    pub size: usize,
+    /// The distance between two positions of the window.
+    pub stride: usize,
+    /// The distance between two taps.
+    pub dilation: usize,
+    /// The padding before the input.
+    pub pad: isize,
+}
+
+impl Axis {
+    /// An axis that is not there, which makes a one-dimensional window two-dimensional.
+    pub const ABSENT: Self = Self { input: 1, output: 1, size: 1, stride: 1, dilation: 1, pad: 0 };
+
+    /// Where `tap` reads at the first position.
+    fn shift(&self, tap: usize) -> isize {
+        (tap * self.dilation) as isize - self.pad
+    }
+}
+
+/// The sizes of a convolution or a pool.
+#[derive(Clone, Copy, Debug)]
+pub struct Geometry {
+    /// The number of images.
+    pub batch: usize,
+    /// The vertical and the horizontal axis.
+    pub axes: [Axis; 2],
+    /// The channels of the input.
+    pub in_channels: usize,
+    /// The channels of the output.
+    pub out_channels: usize,
+    /// The number of groups that the channels are split into.
+    pub groups: usize,
+}
+
+impl Geometry {
+    fn taps(&self) -> usize {
+        self.axes[0].size * self.axes[1].size
+    }
+
+    fn output_pixels(&self) -> usize {
+        self.batch * self.axes[0].output * self.axes[1].output
+    }
+
+    /// The number of floating-point operations of a convolution, and of either gradient.
+    pub fn flops(&self) -> u64 {
+        let sizes =
+            [self.output_pixels(), self.taps(), self.in_channels / self.groups, self.out_channels];
+        sizes.iter().fold(2, |flops: u64, &len| flops.saturating_mul(len as u64))
+    }
+}
+
+/// What a convolution kernel computes, from which two operands.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Direction {
+    /// y from x and w.
+    Forward,
+    /// dx from dy and w.
+    InputGrad,
+    /// dw from x and dy.
+    WeightGrad,
+}
+
+/// A convolution or one of its gradients, by the algorithm that suits its sizes.
+#[derive(Clone, Debug)]
+pub struct Convolution(Algorithm);
+
+#[derive(Clone, Debug)]
+enum Algorithm {
+    Dense(Dense),
+    Depthwise(Depthwise),
+}
+
+impl Convolution {
+    /// Plans the convolution for a team of `threads`.
+    pub fn new(geometry: Geometry, direction: Direction, isa: Isa, threads: usize) -> Self {
+        let Geometry { in_channels, out_channels, groups, .. } = geometry;
+        Self(match groups > 1 && groups == in_channels && groups == out_channels {
+            true => Algorithm::Depthwise(Depthwise::new(geometry, direction)),
+            false => Algorithm::Dense(Dense::new(geometry, direction, isa, threads)),
+        })
+    }
+
+    /// The name of the algorithm.
+    pub fn algorithm(&self) -> &'static str {
+        match self.0 {
+            Algorithm::Dense(_) => "dense",
+            Algorithm::Depthwise(_) => "depthwise",
+        }
+    }
+
+    /// The number of floats of temporary memory that [`run`](Self::run) needs.
+    pub fn temporary_len(&self) -> usize {
+        match &self.0 {
+            Algorithm::Dense(plan) => plan.temporary_len(),
+            Algorithm::Depthwise(plan) => plan.temporary_len(),
+        }
+    }
+
+    /// Computes `out` from the two operands that [`Direction`] names. The weight's gradient takes
+    /// no addend.
+    pub fn run(
+        &self,
+        team: &mut Team<'_>,
+        operands: [&[f32]; 2],
+        addend: Addend<'_>,
+        temporary: &mut [f32],
+        out: &mut [f32],
+    ) {
+        match &self.0 {
+            Algorithm::Dense(plan) => plan.run(team, operands, addend, temporary, out),
+            Algorithm::Depthwise(plan) => plan.run(team, operands, addend, temporary, out),
+        }
+    }
+}

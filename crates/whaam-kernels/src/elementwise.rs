@@ -1,0 +1,148 @@
+//! Vector routines over runs of floats. Truth values are 0 and 1.
+
+use fearless_simd::prelude::*;
+
+use crate::isa::Target;
+use crate::{Isa, math};
+
+/// A function of one float.
+#[derive(Clone, Copy, Debug)]
+#[expect(missing_docs, reason = "the variants are the functions' usual names")]
+pub enum Unary {
+    Neg,
+    Abs,
+    Sqrt,
+    Exp,
+    Tanh,
+    Erf,
+    Not,
+    Clamp(f32, f32),
+    Sigmoid,
+    Silu,
+    Gelu,
+    GeluTanh,
+    /// A function too rare to have a vector routine.
+    Scalar(fn(f32) -> f32),
+}
+
+/// A function of two floats. A gradient takes what its function saved, then the incoming gradient.
+#[derive(Clone, Copy, Debug)]
+#[expect(missing_docs, reason = "the variants are the functions' usual names")]
+pub enum Binary {
+    Add,
+    Sub,
+    Mul,
+    Div,
+    Min,
+    Max,
+    Equal,
+    Less,
+    LessEqual,
+    /// Takes the output.
+    ReluGrad,
+    /// Takes the output.
+    ClampGrad(f32, f32),
+    /// Takes the output.
+    SigmoidGrad,
+    SiluGrad,
+    GeluGrad,
+    GeluTanhGrad,
+    /// A function too rare to have a vector routine.
+    Scalar(fn(f32, f32) -> f32),
+}
+
+/// Stores `$result` for each vector of the named slices.
+macro_rules! map {
+    ($t:ident, $out:ident, |$($x:ident),+| $result:expr) => {{
+        $(let $x = &$x[..$out.len()];)+
+        for_vectors!(T, $out.len(), |at, lanes| {
+            $(let $x = $t.load($x, at, lanes);)+
+            $t.store($result, $out, at, lanes)
+        })
+    }};
+}
+
+impl Unary {
+    /// `out = f(x)`.
+    pub fn apply(self, isa: Isa, x: &[f32], out: &mut [f32]) {
+        vectorized!(isa, |t| self.apply_with(t, x, out));
+    }
+
+    #[inline(always)]
+    fn apply_with<T: Target>(self, t: T, x: &[f32], out: &mut [f32]) {
+        match self {
+            Self::Neg => map!(t, out, |x| -x),
+            Self::Abs => map!(t, out, |x| x.abs()),
+            Self::Sqrt => map!(t, out, |x| x.sqrt()),
+            Self::Exp => map!(t, out, |x| math::exp(t, x)),
+            Self::Tanh => map!(t, out, |x| math::tanh(t, x)),
+            Self::Erf => map!(t, out, |x| math::erf(t, x)),
+            Self::Not => map!(t, out, |x| t.splat(1.0) - x),
+            Self::Clamp(low, high) => map!(t, out, |x| {
+                let x = x.simd_lt(low).select(t.splat(low), x);
+                x.simd_gt(high).select(t.splat(high), x)
+            }),
+            Self::Sigmoid => map!(t, out, |x| math::sigmoid(t, x)),
+            Self::Silu => map!(t, out, |x| x * math::sigmoid(t, x)),
+            Self::Gelu => map!(t, out, |x| x * math::gelu_gate(t, x).0),
+            Self::GeluTanh => map!(t, out, |x| x * math::gelu_tanh_gate(t, x).0),
+            Self::Scalar(function) => {
+                out.iter_mut().zip(x).for_each(|(out, &x)| *out = function(x))
+            }
+        }
+    }
+}
+
+impl Binary {
+    /// `out = f(x, y)`.
+    pub fn apply(self, isa: Isa, x: &[f32], y: &[f32], out: &mut [f32]) {
+        vectorized!(isa, |t| self.apply_with(t, x, y, out));
+    }
+
+    #[inline(always)]
+    fn apply_with<T: Target>(self, t: T, x: &[f32], y: &[f32], out: &mut [f32]) {
+        let (zero, one) = (t.splat(0.0), t.splat(1.0));
+        match self {
+            Self::Add => map!(t, out, |x, y| x + y),
+            Self::Sub => map!(t, out, |x, y| x - y),
+            Self::Mul => map!(t, out, |x, y| x * y),
+            Self::Div => map!(t, out, |x, y| x / y),
+            Self::Min => map!(t, out, |x, y| (x.simd_le(y) | x.is_nan()).select(x, y)),
+            Self::Max => map!(t, out, |x, y| math::maximum::<T>(x, y)),
+            Self::Equal => map!(t, out, |x, y| x.simd_eq(y).select(one, zero)),
+            Self::Less => map!(t, out, |x, y| x.simd_lt(y).select(one, zero)),
+            Self::LessEqual => map!(t, out, |x, y| x.simd_le(y).select(one, zero)),
+            Self::ReluGrad => map!(t, out, |x, y| x.simd_gt(zero).select(y, zero)),
+            Self::ClampGrad(low, high) => {
+                map!(t, out, |x, y| (x.simd_gt(low) & x.simd_lt(high)).select(y, zero));
+            }
+            Self::SigmoidGrad => map!(t, out, |x, y| y * x * (one - x)),
+            Self::SiluGrad => map!(t, out, |x, y| {
+                let gate = math::sigmoid(t, x);
+                y * gate * x.mul_add(one - gate, one)
+            }),
+            Self::GeluGrad => map!(t, out, |x, y| {
+                let (gate, slope) = math::gelu_gate(t, x);
+                y * x.mul_add(slope, gate)
+            }),
+            Self::GeluTanhGrad => map!(t, out, |x, y| {
+                let (gate, slope) = math::gelu_tanh_gate(t, x);
+                y * x.mul_add(slope, gate)
+            }),
+            Self::Scalar(function) => {
+                out.iter_mut()
+                    .zip(x.iter().zip(y))
+                    .for_each(|(out, (&x, &y))| *out = function(x, y));
+            }
+        }
+    }
+}
+
+/// `out = condition ? x : y`.
+pub fn select(isa: Isa, condition: &[f32], x: &[f32], y: &[f32], out: &mut [f32]) {
+    #[inline(always)]
+    fn select_with<T: Target>(t: T, condition: &[f32], x: &[f32], y: &[f32], out: &mut [f32]) {
+        map!(t, out, |condition, x, y| condition.simd_eq(0.0).select(y, x));
+    }
+    vectorized!(isa, |t| select_with(t, condition, x, y, out));
+}

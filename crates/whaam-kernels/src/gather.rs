@@ -1,0 +1,48 @@
+//! Gathers and scatters along the middle axis of `[outer, len, inner]`.
+
+use crate::team::{MAX_PARTS, TASK_ELEMENTS};
+use crate::{Disjoint, Team};
+
+fn position(index: i64, len: usize) -> Option<usize> {
+    usize::try_from(index).ok().filter(|&position| position < len)
+}
+
+/// Copies the indexed rows of `inner` bytes. An index outside the axis gives zeros.
+pub fn gather(
+    team: &mut Team<'_>,
+    [len, inner]: [usize; 2],
+    x: &[u8],
+    indices: &[i64],
+    out: &mut [u8],
+) {
+    team.for_rows(out, inner, |row, out| match position(indices[row % indices.len()], len) {
+        Some(position) => {
+            out.copy_from_slice(&x[(row / indices.len() * len + position) * inner..][..inner]);
+        }
+        None => out.fill(0),
+    });
+}
+
+/// Adds each row of `updates` to the indexed row of `out`, in order. Indices outside are skipped.
+pub fn scatter_add(
+    team: &mut Team<'_>,
+    [outer, len, inner]: [usize; 3],
+    indices: &[i64],
+    updates: &[f32],
+    out: &mut [f32],
+) {
+    // Tasks split the destination, and each reads all indices, which pays only for long rows.
+    let parts = (indices.len() * inner / TASK_ELEMENTS).min(inner / 8).clamp(1, MAX_PARTS);
+    let out = Disjoint::new(out);
+    team.for_each(outer * parts, &|task, _| {
+        let (group, part) = (task / parts, task % parts);
+        let own = len * part / parts..len * (part + 1) / parts;
+        for (row, &index) in (group * indices.len()..).zip(indices) {
+            if let Some(position) = position(index, len).filter(|position| own.contains(position)) {
+                // SAFETY: this row of this group is in no other task's range.
+                let sums = unsafe { out.part((group * len + position) * inner, inner) };
+                sums.iter_mut().zip(&updates[row * inner..]).for_each(|(sum, term)| *sum += term);
+            }
+        }
+    });
+}

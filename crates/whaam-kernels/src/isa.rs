@@ -1,0 +1,214 @@
+//! Instruction sets. Each kernel is written once over [`Target`] and compiled for every one.
+
+use fearless_simd::prelude::*;
+use fearless_simd::{Fallback, Level};
+
+/// An instruction set that this processor is known to have.
+#[derive(Clone, Copy, Debug)]
+pub struct Isa(pub(crate) Token);
+
+#[derive(Clone, Copy, Debug)]
+pub(crate) enum Token {
+    #[cfg(target_arch = "x86_64")]
+    Avx512(fearless_simd::Avx512),
+    #[cfg(target_arch = "x86_64")]
+    Avx2(fearless_simd::Avx2),
+    #[cfg(target_arch = "aarch64")]
+    Neon(fearless_simd::Neon),
+    Portable(Fallback),
+    #[cfg(feature = "emulate-wide")]
+    Wide(Wide),
+}
+
+/// Evaluates `$body`, compiled for the instruction set of `$isa`, with `$t` as its [`Target`].
+/// All that the body calls with `$t` must be `#[inline(always)]`, closures too, or it is compiled
+/// without that instruction set.
+macro_rules! vectorized {
+    ($isa:expr, |$t:ident| $body:expr) => {{
+        use fearless_simd::Simd as _;
+        use $crate::isa::Token;
+        match $isa.0 {
+            #[cfg(target_arch = "x86_64")]
+            Token::Avx512($t) => $t.vectorize(
+                #[inline(always)]
+                || $body,
+            ),
+            #[cfg(target_arch = "x86_64")]
+            Token::Avx2($t) => $t.vectorize(
+                #[inline(always)]
+                || $body,
+            ),
+            #[cfg(target_arch = "aarch64")]
+            Token::Neon($t) => $body,
+            Token::Portable($t) => $body,
+            #[cfg(feature = "emulate-wide")]
+            Token::Wide($t) => $body,
+        }
+    }};
+}
+
+/// Runs `$body` for each vector of `$len` elements, with `$at` its start and `$lanes` its length.
+macro_rules! for_vectors {
+    ($T:ident, $len:expr, |$at:ident, $lanes:ident| $body:expr) => {{
+        let (len, mut $at): (usize, usize) = ($len, 0);
+        while $at + $T::LANES <= len {
+            let $lanes = $T::LANES;
+            $body;
+            $at += $T::LANES;
+        }
+        if $at < len {
+            let $lanes = len - $at;
+            $body;
+        }
+    }};
+}
+
+impl Isa {
+    /// The instruction sets of this processor, best first.
+    pub fn available() -> Vec<Self> {
+        let tokens = [
+            #[cfg(target_arch = "x86_64")]
+            Level::new().as_avx512().map(Token::Avx512),
+            #[cfg(target_arch = "x86_64")]
+            Level::new().as_avx2().map(Token::Avx2),
+            #[cfg(target_arch = "aarch64")]
+            Level::new().as_neon().map(Token::Neon),
+            Some(Token::Portable(Fallback::new())),
+            #[cfg(feature = "emulate-wide")]
+            Some(Token::Wide(Wide)),
+        ];
+        tokens.into_iter().flatten().map(Self).collect()
+    }
+
+    /// The best instruction set, or the one that the environment variable `WHAAM_ISA` names.
+    pub fn detect() -> Result<Self, String> {
+        let available = Self::available();
+        let wanted = std::env::var("WHAAM_ISA").unwrap_or_default();
+        let found = available.iter().find(|isa| wanted.is_empty() || isa.name() == wanted);
+        found.copied().ok_or_else(|| {
+            let names: Vec<_> = available.iter().map(|isa| isa.name()).collect();
+            format!("WHAAM_ISA is '{wanted}', but this processor has {}", names.join(", "))
+        })
+    }
+
+    /// The name that `WHAAM_ISA` knows it by.
+    pub fn name(self) -> &'static str {
+        vectorized!(self, |t| t.name())
+    }
+
+    /// The width of a tile of a matrix product.
+    pub(crate) fn tile_columns(self) -> usize {
+        vectorized!(self, |t| t.tile_columns())
+    }
+}
+
+/// The vectors of one instruction set.
+pub(crate) trait Target: Copy {
+    type Simd: Simd;
+    type Vector: SimdFloat<Self::Simd, Element = f32, Bits: SimdInt<Self::Simd, Element = u32>>;
+
+    const LANES: usize = Self::Vector::LEN;
+    /// The width of a tile in vectors, so that six rows of accumulators fit the registers.
+    const TILE_VECTORS: usize;
+
+    fn name(self) -> &'static str;
+
+    fn simd(self) -> Self::Simd;
+
+    fn tile_columns(self) -> usize {
+        Self::LANES * Self::TILE_VECTORS
+    }
+
+    #[inline(always)]
+    fn splat(self, value: f32) -> Self::Vector {
+        Self::Vector::splat(self.simd(), value)
+    }
+
+    /// The `lanes` elements from `at`, followed by zeros.
+    #[inline(always)]
+    fn load(self, source: &[f32], at: usize, lanes: usize) -> Self::Vector {
+        self.load_or(source, at, lanes, 0.0)
+    }
+
+    /// The `lanes` elements from `at`, followed by `fill`.
+    #[inline(always)]
+    fn load_or(self, source: &[f32], at: usize, lanes: usize, fill: f32) -> Self::Vector {
+        if lanes == Self::LANES {
+            return Self::Vector::from_slice(self.simd(), &source[at..at + Self::LANES]);
+        }
+        let mut padded = [fill; 16];
+        padded[..lanes].copy_from_slice(&source[at..at + lanes]);
+        Self::Vector::from_slice(self.simd(), &padded[..Self::LANES])
+    }
+
+    /// Writes the first `lanes` elements of `vector` from `at` on.
+    #[inline(always)]
+    fn store(self, vector: Self::Vector, target: &mut [f32], at: usize, lanes: usize) {
+        if lanes == Self::LANES {
+            return vector.store_slice(&mut target[at..at + Self::LANES]);
+        }
+        let mut padded = [0.0; 16];
+        vector.store_slice(&mut padded[..Self::LANES]);
+        target[at..at + lanes].copy_from_slice(&padded[..lanes]);
+    }
+}
+
+macro_rules! target {
+    ($token:ident, $name:literal, $vector:ident, $tile_vectors:literal) => {
+        impl Target for fearless_simd::$token {
+            type Simd = Self;
+            type Vector = fearless_simd::$vector<Self>;
+            const TILE_VECTORS: usize = $tile_vectors;
+
+            fn name(self) -> &'static str {
+                $name
+            }
+
+            #[inline(always)]
+            fn simd(self) -> Self {
+                self
+            }
+        }
+    };
+}
+
+#[cfg(target_arch = "x86_64")]
+target!(Avx512, "avx512", f32x16, 4);
+#[cfg(target_arch = "x86_64")]
+target!(Avx2, "avx2", f32x8, 2);
+#[cfg(target_arch = "aarch64")]
+target!(Neon, "neon", f32x4, 4);
+target!(Fallback, "portable", f32x4, 2);
+
+/// Lets a processor without AVX-512 test the code paths that its width takes.
+#[cfg(feature = "emulate-wide")]
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Wide;
+
+#[cfg(feature = "emulate-wide")]
+impl Target for Wide {
+    type Simd = Fallback;
+    type Vector = fearless_simd::f32x16<Fallback>;
+    const TILE_VECTORS: usize = 4;
+
+    fn name(self) -> &'static str {
+        "emulated-wide"
+    }
+
+    #[inline(always)]
+    fn simd(self) -> Fallback {
+        Fallback::new()
+    }
+}
+
+/// Asks for the cache line at `address`, which need not be valid.
+#[inline(always)]
+pub(crate) fn prefetch(address: *const f32) {
+    #[cfg(target_arch = "x86_64")]
+    // SAFETY: SSE is part of x86-64, and a prefetch never faults or reads for the program.
+    unsafe {
+        std::arch::x86_64::_mm_prefetch::<{ std::arch::x86_64::_MM_HINT_T0 }>(address.cast());
+    }
+    #[cfg(not(target_arch = "x86_64"))]
+    let _ = address;
+}

@@ -1,0 +1,126 @@
+//! Layer normalisation over rows as wide as `scale`, and its gradient.
+
+use fearless_simd::prelude::*;
+
+use crate::isa::Target;
+use crate::reduce::{Kind, sum_parts};
+use crate::softmax::row_of;
+use crate::team::{MAX_PARTS, TASK_ELEMENTS};
+use crate::{Disjoint, Team};
+
+/// The mean of `x` and the inverse of its deviation.
+#[inline(always)]
+fn statistics<T: Target>(t: T, x: &[f32], epsilon: f32) -> (f32, f32) {
+    let mean = Kind::Sum.of_row(t, x) / x.len() as f32;
+    // A second pass over the centred values stays accurate where the mean dwarfs the deviation.
+    let (mut residue, mut squares) = (t.splat(0.0), t.splat(0.0));
+    for_vectors!(T, x.len(), |at, lanes| {
+        let centred = t.load_or(x, at, lanes, mean) - mean;
+        residue += centred;
+        squares = centred.mul_add(centred, squares)
+    });
+    let residue = residue.reduce_sum() / x.len() as f32;
+    let variance = squares.reduce_sum() / x.len() as f32 - residue * residue;
+    (mean + residue, 1.0 / (variance + epsilon).sqrt())
+}
+
+/// Writes `[y, mean, inverse deviation]`.
+pub fn forward(
+    team: &mut Team<'_>,
+    epsilon: f32,
+    [x, scale, bias]: [&[f32]; 3],
+    outputs: [&mut [f32]; 3],
+) {
+    #[inline(always)]
+    fn row<T: Target>(
+        t: T,
+        epsilon: f32,
+        [x, scale, bias]: [&[f32]; 3],
+        y: &mut [f32],
+    ) -> (f32, f32) {
+        let (mean, inverse) = statistics(t, x, epsilon);
+        for_vectors!(T, y.len(), |at, lanes| {
+            let normal = (t.load(x, at, lanes) - mean) * inverse;
+            t.store(normal.mul_add(t.load(scale, at, lanes), t.load(bias, at, lanes)), y, at, lanes)
+        });
+        (mean, inverse)
+    }
+    let (isa, width, [y, means, inverses]) = (team.isa, scale.len(), outputs);
+    let (means, inverses) = (Disjoint::new(means), Disjoint::new(inverses));
+    team.for_rows(y, width, |index, y| {
+        let x = &x[index * width..][..width];
+        let (mean, inverse) = vectorized!(isa, |t| row(t, epsilon, [x, scale, bias], y));
+        // SAFETY: each row is visited once.
+        unsafe { (means.part(index, 1)[0], inverses.part(index, 1)[0]) = (mean, inverse) };
+    });
+}
+
+fn part_count(rows: usize, width: usize) -> usize {
+    (rows * width / TASK_ELEMENTS).min(rows / 16).clamp(1, MAX_PARTS)
+}
+
+/// The number of floats of temporary memory that [`backward`] needs.
+pub fn temporary_len(rows: usize, width: usize) -> usize {
+    2 * part_count(rows, width) * width
+}
+
+/// Writes one row of dx, and adds its terms to the gradients of the scale and the bias.
+#[inline(always)]
+fn backward_row<T: Target>(
+    t: T,
+    [x, scale]: [&[f32]; 2],
+    (mean, inverse): (f32, f32),
+    dy: Option<&[f32]>,
+    [dx, dscale, dbias]: [&mut [f32]; 3],
+) {
+    let (mut sum, mut weighted) = (t.splat(0.0), t.splat(0.0));
+    for_vectors!(T, x.len(), |at, lanes| {
+        let normal = (t.load_or(x, at, lanes, mean) - mean) * inverse;
+        let dy = t.load(dy.unwrap_or(dx), at, lanes);
+        let dnormal = dy * t.load(scale, at, lanes);
+        sum += dnormal;
+        weighted = dnormal.mul_add(normal, weighted);
+        t.store(dy.mul_add(normal, t.load(dscale, at, lanes)), dscale, at, lanes);
+        t.store(dy + t.load(dbias, at, lanes), dbias, at, lanes)
+    });
+    let (shift, slope) =
+        (sum.reduce_sum() / x.len() as f32, weighted.reduce_sum() / x.len() as f32);
+    for_vectors!(T, x.len(), |at, lanes| {
+        let normal = (t.load(x, at, lanes) - mean) * inverse;
+        let dnormal = t.load(dy.unwrap_or(dx), at, lanes) * t.load(scale, at, lanes);
+        t.store(normal.mul_add(-slope, dnormal - shift) * inverse, dx, at, lanes)
+    });
+}
+
+/// Writes `[dx, dscale, dbias]`. If `dy` is `None`, it is found in dx.
+pub fn backward(
+    team: &mut Team<'_>,
+    [x, scale, means, inverses]: [&[f32]; 4],
+    dy: Option<&[f32]>,
+    temporary: &mut [f32],
+    [dx, dscale, dbias]: [&mut [f32]; 3],
+) {
+    let (isa, rows, width) = (team.isa, means.len(), scale.len());
+    let parts = part_count(rows, width);
+    temporary.fill(0.0);
+    let (dx, partials) = (Disjoint::new(dx), Disjoint::new(temporary));
+    team.for_each(parts, &|part, _| {
+        for index in rows * part / parts..rows * (part + 1) / parts {
+            // SAFETY: each part has its own rows of dx, and its own row in each half of the partials.
+            let outputs = unsafe {
+                let partial = |half: usize| partials.part((half * parts + part) * width, width);
+                [dx.part(index * width, width), partial(0), partial(1)]
+            };
+            let (x, statistics) = (&x[index * width..][..width], (means[index], inverses[index]));
+            vectorized!(isa, |t| backward_row(
+                t,
+                [x, scale],
+                statistics,
+                row_of(dy, index, width),
+                outputs
+            ));
+        }
+    });
+    sum_parts(team, temporary, parts, dscale);
+    sum_parts(team, &temporary[parts * width..], parts, dbias);
+}

@@ -1,0 +1,132 @@
+//! Softmax, cross-entropy and their gradients, over rows of `width`.
+//!
+//! Where an input is `None`, it is found in `out` and overwritten.
+
+use fearless_simd::prelude::*;
+
+use crate::isa::Target;
+use crate::reduce::Kind;
+use crate::team::TASK_ELEMENTS;
+use crate::{Team, math};
+
+/// One row of `input`, unless the input is in the output.
+pub(crate) fn row_of(input: Option<&[f32]>, index: usize, width: usize) -> Option<&[f32]> {
+    input.map(|input| &input[index * width..][..width])
+}
+
+/// Writes `exp(x - max(x))` and returns its sum.
+#[inline(always)]
+fn exponentiate<T: Target>(t: T, x: Option<&[f32]>, out: &mut [f32]) -> f32 {
+    let largest = Kind::Max.of_row(t, x.unwrap_or(out));
+    let mut sum = t.splat(0.0);
+    for_vectors!(T, out.len(), |at, lanes| {
+        let x = t.load_or(x.unwrap_or(out), at, lanes, f32::NEG_INFINITY);
+        let weight = math::exp_weight(t, x - largest);
+        sum += weight;
+        t.store(weight, out, at, lanes)
+    });
+    sum.reduce_sum()
+}
+
+/// Writes `softmax(x) * factor`.
+#[inline(always)]
+fn scaled_softmax<T: Target>(t: T, x: Option<&[f32]>, factor: f32, out: &mut [f32]) {
+    let scale = factor / exponentiate(t, x, out);
+    for_vectors!(T, out.len(), |at, lanes| t.store(t.load(out, at, lanes) * scale, out, at, lanes));
+}
+
+/// `log(sum(exp(x)))`, as the maximum of `x` and the rest.
+#[inline(always)]
+fn log_sum_exp<T: Target>(t: T, x: &[f32]) -> (f32, f32) {
+    let (largest, mut sum) = (Kind::Max.of_row(t, x), t.splat(0.0));
+    for_vectors!(T, x.len(), |at, lanes| {
+        sum += math::exp_weight(t, t.load_or(x, at, lanes, f32::NEG_INFINITY) - largest)
+    });
+    (largest, sum.reduce_sum().ln())
+}
+
+/// `out = softmax(x)`.
+pub fn softmax(team: &mut Team<'_>, width: usize, x: Option<&[f32]>, out: &mut [f32]) {
+    let isa = team.isa;
+    team.for_rows(out, width, |index, out| {
+        vectorized!(isa, |t| scaled_softmax(t, row_of(x, index, width), 1.0, out));
+    });
+}
+
+/// `out = y * (dy - sum(y * dy))`.
+pub fn softmax_grad(
+    team: &mut Team<'_>,
+    width: usize,
+    y: &[f32],
+    dy: Option<&[f32]>,
+    out: &mut [f32],
+) {
+    #[inline(always)]
+    fn row<T: Target>(t: T, y: &[f32], dy: Option<&[f32]>, out: &mut [f32]) {
+        let mut dot = t.splat(0.0);
+        for_vectors!(T, y.len(), |at, lanes| {
+            dot = t.load(y, at, lanes).mul_add(t.load(dy.unwrap_or(out), at, lanes), dot)
+        });
+        let dot = dot.reduce_sum();
+        for_vectors!(T, y.len(), |at, lanes| {
+            t.store(
+                t.load(y, at, lanes) * (t.load(dy.unwrap_or(out), at, lanes) - dot),
+                out,
+                at,
+                lanes,
+            )
+        });
+    }
+    let isa = team.isa;
+    team.for_rows(out, width, |index, out| {
+        vectorized!(isa, |t| row(t, &y[index * width..][..width], row_of(dy, index, width), out));
+    });
+}
+
+fn class(label: i64, width: usize) -> Option<usize> {
+    usize::try_from(label).ok().filter(|&class| class < width)
+}
+
+/// The loss of each row. A label that names no class gives zero.
+pub fn cross_entropy(
+    team: &mut Team<'_>,
+    width: usize,
+    logits: &[f32],
+    labels: &[i64],
+    out: &mut [f32],
+) {
+    let isa = team.isa;
+    team.for_chunks(out, TASK_ELEMENTS.div_ceil(width.max(1)), |first, out| {
+        for (index, loss) in (first..).zip(out) {
+            let row = &logits[index * width..][..width];
+            *loss = class(labels[index], width).map_or(0.0, |class| {
+                let (largest, rest) = vectorized!(isa, |t| log_sum_exp(t, row));
+                rest - (row[class] - largest)
+            });
+        }
+    });
+}
+
+/// `out = (softmax(logits) - one_hot(labels)) * dloss`.
+pub fn cross_entropy_grad(
+    team: &mut Team<'_>,
+    width: usize,
+    logits: Option<&[f32]>,
+    labels: &[i64],
+    dloss: &[f32],
+    out: &mut [f32],
+) {
+    let isa = team.isa;
+    team.for_rows(out, width, |index, out| match class(labels[index], width) {
+        Some(class) => {
+            vectorized!(isa, |t| scaled_softmax(
+                t,
+                row_of(logits, index, width),
+                dloss[index],
+                out
+            ));
+            out[class] -= dloss[index];
+        }
+        None => out.fill(0.0),
+    });
+}
