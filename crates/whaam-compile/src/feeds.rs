@@ -13,7 +13,11 @@ pub(crate) fn arrange<'a>(
     given: &[(&str, TensorView<'a>)],
 ) -> Result<Vec<TensorView<'a>>> {
     let expected = || {
-        let names: Vec<_> = ports.iter().map(|port| format!("'{}'", port.name)).collect();
+        let names: Vec<_> = ports
+            .iter()
+            .filter(|port| !port.name.is_empty())
+            .map(|port| format!("'{}'", port.name))
+            .collect();
         names.join(", ")
     };
     for (position, (name, _)) in given.iter().enumerate() {

@@ -148,6 +148,13 @@ impl<'b> Val<'b> {
         self.elementwise(Op::Select, [self, then, otherwise.beside(then)])
     }
 
+    /// `log(1 + exp(x))`, in a form that cannot overflow and has the right gradient at 0.
+    pub fn softplus(self) -> Self {
+        let positive = self.greater(0.0);
+        positive.select(self, 0.0)
+            + positive.select(-self, self).apply(Unary::Exp).apply(Unary::Log1p)
+    }
+
     /// Converts each element.
     pub fn cast(self, dtype: DType) -> Self {
         if dtype == self.dtype() { self } else { self.apply(Op::Cast(dtype)) }

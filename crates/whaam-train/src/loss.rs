@@ -2,7 +2,7 @@
 
 use whaam_ir::{
     Activation, Composite, DType, Dim, IGNORED_LABEL, IndexKind, Op, Result, Tensor, TensorType,
-    Unary, Val, ensure, error,
+    Val, ensure, error,
 };
 
 /// What to minimise.
@@ -44,6 +44,7 @@ pub(crate) struct Judgement<'b> {
     pub count: Val<'b>,
     /// How many predictions were right, and how many there were.
     pub hits: Option<[Val<'b>; 2]>,
+    pub class_count: Option<usize>,
 }
 
 fn total(x: Val<'_>) -> Val<'_> {
@@ -72,7 +73,7 @@ impl LossKind {
         Ok(match self {
             Self::Sum => {
                 let count = b.scalar(output.dtype(), 1.0);
-                Judgement { labels: None, sum: total(output), count, hits: None }
+                Judgement { labels: None, sum: total(output), count, hits: None, class_count: None }
             }
             Self::CrossEntropy { axis, weight, label_smoothing } => {
                 cross_entropy(output, *axis, weight.as_deref(), *label_smoothing)?
@@ -82,7 +83,7 @@ impl LossKind {
                 let labels = b.input(output.ty());
                 let error = output - labels;
                 let (sum, count) = (total(error * error), element_count(output));
-                Judgement { labels: Some(labels), sum, count, hits: None }
+                Judgement { labels: Some(labels), sum, count, hits: None, class_count: None }
             }
         })
     }
@@ -143,6 +144,7 @@ fn cross_entropy<'b>(
         sum: total(losses),
         count: total(shares),
         hits: Some(hits),
+        class_count: classes.size(),
     })
 }
 
@@ -156,12 +158,14 @@ fn binary_cross_entropy(output: Val<'_>) -> Judgement<'_> {
     let in_range = at_most(zero, labels) & at_most(labels, one);
     let targets = b.op(Op::Assert { diverged: false, message }, &[labels, in_range]);
 
-    // log(1 + exp(x)) - x * target, in a form that cannot overflow and is smooth at 0.
-    let positive = logits.greater(0.0);
-    let softplus = positive.select(logits, 0.0)
-        + positive.select(-logits, logits).apply(Unary::Exp).apply(Unary::Log1p);
     let count = element_count(logits);
-    let right = positive.equal(targets.greater(0.5)).cast(logits.dtype());
-    let sum = total(softplus - logits * targets);
-    Judgement { labels: Some(labels), sum, count, hits: Some([total(right), count]) }
+    let right = logits.greater(0.0).equal(targets.greater(0.5)).cast(logits.dtype());
+    let sum = total(logits.softplus() - logits * targets);
+    Judgement {
+        labels: Some(labels),
+        sum,
+        count,
+        hits: Some([total(right), count]),
+        class_count: Some(2),
+    }
 }

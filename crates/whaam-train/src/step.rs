@@ -28,7 +28,12 @@ pub struct TrainingStep {
     pub program: Program,
     /// The state slots that a gradient reaches.
     pub trained: Vec<usize>,
+    /// How many values a label can take, if the loss is one for a fixed number of classes.
+    pub class_count: Option<usize>,
 }
+
+/// The name of the step's input for the optimiser's settings. No ONNX input has an empty name.
+pub const HYPERPARAMETERS: &str = "";
 
 const DIVERGED: &str = "it is NaN or infinite, so the weights were left as they were. Try a lower \
     learning rate, and check the data for NaN and for very large values";
@@ -76,12 +81,11 @@ pub fn training_step(
     let gradients = backpropagate(&b, &[(mean, b.scalar(mean.dtype(), 1.0))], &weights)?;
     let reached = trainable.iter().zip(gradients).filter_map(|(&slot, g)| Some((slot, g?)));
     let (trained, gradients): (Vec<usize>, Vec<Val<'_>>) = reached.unzip();
-    ensure!(!trained.is_empty(), Options, "no trainable parameter affects '{}'", loss.output);
 
     b.set_origin(Origin::named("the optimiser", Phase::Update));
     let hyperparameters = optimizer.hyperparameters().len();
     let packed = b.input(TensorType::known(DType::F32, &[hyperparameters]));
-    feeds.push(port("hyperparameters", packed));
+    feeds.push(port(HYPERPARAMETERS, packed));
     let updates = optimize(optimizer, packed, &mut state, &trained, &gradients);
 
     let ids = |values: &[Val<'_>]| values.iter().map(|value| value.id).collect();
@@ -91,7 +95,11 @@ pub fn training_step(
     entries.push(judging(ids(&gradients)));
     let outputs = ids(&[checked, judgement.count]);
     entries.push(Entry { feeds: (0..feeds.len()).collect(), outputs, updates });
-    Ok(TrainingStep { program: Program { graph: b.finish(&[])?, feeds, state, entries }, trained })
+    Ok(TrainingStep {
+        program: Program { graph: b.finish(&[])?, feeds, state, entries },
+        trained,
+        class_count: judgement.class_count,
+    })
 }
 
 /// Adds the optimiser's own state, and returns the next value of every slot that changes.

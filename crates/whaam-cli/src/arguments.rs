@@ -1,0 +1,157 @@
+//! The command's arguments.
+
+use std::num::NonZeroUsize;
+use std::path::{Path, PathBuf};
+
+use clap::{Args, Parser, Subcommand, ValueEnum};
+use whaam::internal::LossName;
+use whaam::{Data, Device, Options};
+
+/// Trains and runs ONNX models.
+#[derive(Parser)]
+#[command(name = "whaam", bin_name = "whaam", version)]
+pub(crate) struct Cli {
+    #[command(subcommand)]
+    pub command: Command,
+    /// Print the result as one JSON object
+    #[arg(long, global = true)]
+    pub json: bool,
+}
+
+#[derive(Subcommand)]
+pub(crate) enum Command {
+    /// Show a model's inputs, outputs and ops, and what would train
+    Inspect(Inspect),
+    /// Train a model, and write it with its new weights
+    Train(Train),
+    /// Measure a model's loss and accuracy
+    Eval(Eval),
+    /// Compute a model's outputs
+    Run(Run),
+}
+
+#[derive(Args)]
+pub(crate) struct Inspect {
+    /// The ONNX file
+    pub model: PathBuf,
+}
+
+/// What every command that computes takes.
+#[derive(Args)]
+pub(crate) struct Common {
+    /// The ONNX file
+    pub model: PathBuf,
+    /// A CSV or TSV table with a header row, or an .npz of arrays named after the inputs
+    #[arg(long, value_name = "PATH")]
+    pub data: PathBuf,
+    /// The column or array with the labels; repeat it for several columns [default: label, labels]
+    #[arg(long, value_name = "NAME")]
+    label: Vec<String>,
+    /// The columns that feed the model, in order [default: as trained, or all but the label]
+    #[arg(long, value_name = "NAMES", value_delimiter = ',')]
+    columns: Option<Vec<String>>,
+    /// The encoding of a table that is not UTF-8, such as windows-1252
+    #[arg(long, value_name = "NAME")]
+    encoding: Option<String>,
+    /// The number of examples in a batch [default: 32, or the model's fixed size]
+    #[arg(long, value_name = "N")]
+    pub batch_size: Option<NonZeroUsize>,
+    /// The number of threads [default: one for each available core]
+    #[arg(long, value_name = "N")]
+    threads: Option<NonZeroUsize>,
+    /// Where to compute: cpu or reference
+    #[arg(long, value_name = "NAME", default_value = "cpu")]
+    device: Device,
+}
+
+#[derive(Args)]
+pub(crate) struct Eval {
+    #[command(flatten)]
+    pub common: Common,
+    /// The tensor that the loss judges [default: the only output, or logits]
+    #[arg(long, value_name = "NAME")]
+    pub output: Option<String>,
+    /// cross-entropy, binary-cross-entropy or mse [default: what the labels call for]
+    #[arg(long, value_name = "NAME")]
+    pub loss: Option<LossName>,
+}
+
+#[derive(Args)]
+pub(crate) struct Train {
+    #[command(flatten)]
+    pub task: Eval,
+    /// Where to write the trained model
+    #[arg(long, value_name = "FILE")]
+    pub out: PathBuf,
+    /// Data to evaluate on after each epoch, or the share of --data to hold out for that
+    #[arg(long, value_name = "PATH|FRACTION", value_parser = validation)]
+    pub validation: Option<Validation>,
+    /// The number of passes over the data [default: 3, or 1,000 steps for a small model]
+    #[arg(long, value_name = "N")]
+    pub epochs: Option<NonZeroUsize>,
+    /// The optimiser
+    #[arg(long, value_name = "NAME", ignore_case = true, default_value = "adamw")]
+    pub optimizer: OptimizerChoice,
+    /// The peak learning rate [default: 1e-3 under two million parameters, else 5e-5]
+    #[arg(long, value_name = "X", value_parser = rate, allow_negative_numbers = true)]
+    pub lr: Option<f64>,
+    /// The seed for shuffling and for holding data out
+    #[arg(long, value_name = "N", default_value_t = 0)]
+    pub seed: u64,
+}
+
+#[derive(Args)]
+pub(crate) struct Run {
+    #[command(flatten)]
+    pub common: Common,
+    /// An .npz or CSV file for the outputs [default: CSV on standard output]
+    #[arg(long, value_name = "FILE")]
+    pub out: Option<PathBuf>,
+}
+
+#[derive(Clone, Copy, ValueEnum)]
+pub(crate) enum OptimizerChoice {
+    Sgd,
+    Adam,
+    Adamw,
+}
+
+#[derive(Clone)]
+pub(crate) enum Validation {
+    Path(PathBuf),
+    Fraction(f64),
+}
+
+fn validation(text: &str) -> Result<Validation, &'static str> {
+    match text.parse::<f64>() {
+        Ok(share) if share > 0.0 && share < 1.0 => Ok(Validation::Fraction(share)),
+        Ok(_) if !Path::new(text).exists() => Err("a fraction must be above 0 and below 1"),
+        _ => Ok(Validation::Path(text.into())),
+    }
+}
+
+fn rate(text: &str) -> Result<f64, &'static str> {
+    text.parse()
+        .ok()
+        .filter(|rate: &f64| rate.is_finite() && *rate >= 0.0)
+        .ok_or("expected a number, at least 0")
+}
+
+impl Common {
+    /// The data at `path`, read as the arguments say.
+    pub fn data_at(&self, path: &Path) -> Data {
+        let data = self.label.iter().fold(Data::from_path(path), Data::label);
+        let data = self
+            .columns
+            .iter()
+            .fold(data, |data, names| data.columns(names.iter().map(|name| name.trim())));
+        self.encoding.iter().fold(data, Data::encoding)
+    }
+
+    pub fn options(&self) -> Options {
+        self.threads
+            .map(usize::from)
+            .into_iter()
+            .fold(Options::new().device(self.device), Options::threads)
+    }
+}

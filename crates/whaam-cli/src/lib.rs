@@ -1,0 +1,44 @@
+//! The `whaam` command, as a library so that the Python package can ship it too.
+//!
+//! Only the command is a stable interface.
+
+#![forbid(unsafe_code)]
+
+mod arguments;
+mod inspect;
+mod output;
+mod progress;
+mod run;
+mod task;
+mod train;
+
+use std::ffi::OsString;
+
+use clap::Parser;
+
+use crate::arguments::{Cli, Command};
+
+/// Runs the command and returns its exit status: 0, 1 for a failure, or 2 for wrong usage.
+pub fn main(arguments: impl IntoIterator<Item = OsString>) -> u8 {
+    let Cli { command, json } = match Cli::try_parse_from(arguments) {
+        Ok(cli) => cli,
+        Err(message) => {
+            // There is nowhere left to report that printing failed.
+            let _ = message.print();
+            return message.exit_code() as u8;
+        }
+    };
+    let result = match command {
+        Command::Inspect(arguments) => inspect::inspect(&arguments, json),
+        Command::Train(arguments) => train::train(&arguments, json),
+        Command::Eval(arguments) => task::evaluate(&arguments, json),
+        Command::Run(arguments) => run::run(&arguments, json),
+    };
+    result.map_or_else(
+        |error| {
+            output::note(format_args!("error: {error}"));
+            1
+        },
+        |()| 0,
+    )
+}

@@ -1,0 +1,125 @@
+//! NumPy's `.npz` archives.
+
+use std::fs::File;
+use std::io::{self, BufReader, Read, Seek, Write};
+use std::path::Path;
+
+use npyz::{Endianness, NpyFile, Order, TypeChar, WriterBuilder};
+use whaam_ir::{DType, Result, Tensor, bail, ensure, error};
+use zip::write::SimpleFileOptions;
+use zip::{CompressionMethod, ZipArchive, ZipWriter};
+
+use crate::Array;
+
+/// An open archive.
+pub struct Archive(ZipArchive<BufReader<File>>);
+
+impl Archive {
+    /// Opens the archive at `path`.
+    pub fn open(path: &Path) -> Result<Self> {
+        let file = File::open(path).map_err(|why| error!(Io, "cannot read it: {why}"))?;
+        let archive = ZipArchive::new(BufReader::new(file));
+        archive.map(Self).map_err(|why| {
+            error!(Data, "not a whole .npz archive ({why}); write one with numpy.savez")
+        })
+    }
+
+    /// The names of the arrays.
+    pub fn names(&self) -> Vec<String> {
+        self.0
+            .file_names()
+            .flatten()
+            .filter_map(|name| name.strip_suffix(".npy").map(String::from))
+            .collect()
+    }
+
+    /// Reads one array.
+    pub fn read(&mut self, name: &str) -> Result<Array> {
+        let names = self.names();
+        ensure!(
+            names.iter().any(|own| own == name),
+            Data,
+            "there is no array '{name}'; found {names:?}"
+        );
+        let entry = self.0.by_name(&format!("{name}.npy")).map_err(|why| error!(Data, "{why}"));
+        entry
+            .and_then(|entry| read_array(entry.size(), entry))
+            .map_err(|error| error.within(format!("array '{name}'")))
+    }
+}
+
+fn read_array(stored_bytes: u64, reader: impl Read) -> Result<Array> {
+    let damaged = |why: io::Error| error!(Data, "it is damaged: {why}");
+    let file = NpyFile::new(reader).map_err(damaged)?;
+    let npyz::DType::Plain(ty) = file.dtype() else {
+        bail!(Data, "structured arrays are not supported")
+    };
+    ensure!(
+        !ty.uses_pickled_array(),
+        Data,
+        "it holds pickled Python objects; convert it to numbers or str first"
+    );
+    let mut shape: Vec<usize> = file.shape().iter().map(|&len| len as usize).collect();
+    let needed = file
+        .shape()
+        .iter()
+        .fold(ty.num_bytes().unwrap_or(0).max(1) as u64, |n, &len| n.saturating_mul(len));
+    ensure!(
+        needed <= stored_bytes,
+        Data,
+        "shape {shape:?} needs {needed} bytes, found {stored_bytes}"
+    );
+    let bits = 8 * ty.size_field();
+    let name = match ty.type_char() {
+        TypeChar::UnicodeStr | TypeChar::ByteStr if shape.iter().skip(1).all(|&len| len == 1) => {
+            return file.into_vec().map(Array::Text).map_err(damaged);
+        }
+        TypeChar::Bool => "bool".into(),
+        TypeChar::Int => format!("int{bits}"),
+        TypeChar::Uint => format!("uint{bits}"),
+        TypeChar::Float => format!("float{bits}"),
+        _ => String::new(),
+    };
+    let dtype = DType::from_name(&name)
+        .ok_or_else(|| error!(Data, "arrays of type '{ty}' are not supported"))?;
+    let is_column_major = file.order() == Order::Fortran;
+    if is_column_major {
+        shape.reverse();
+    }
+    let (mut tensor, mut reader) = (Tensor::zeros(dtype, &shape)?, file.into_inner());
+    // The archive's checksum is only compared at the end of the entry.
+    reader
+        .read_exact(tensor.bytes_mut()?)
+        .and_then(|()| io::copy(&mut reader, &mut io::sink()))
+        .map_err(damaged)?;
+    if ty.endianness() == Endianness::Big {
+        tensor.bytes_mut()?.chunks_exact_mut(dtype.size()).for_each(<[u8]>::reverse);
+    }
+    if is_column_major {
+        tensor = whaam_reference::permute(&tensor, &(0..shape.len()).rev().collect::<Vec<_>>())?;
+    }
+    Ok(Array::Numbers(tensor))
+}
+
+/// Writes an archive. NumPy has no bfloat16, so that is written as float32.
+pub fn write(writer: impl Write + Seek, arrays: &[(String, Tensor)]) -> io::Result<()> {
+    let mut archive = ZipWriter::new(writer);
+    let options =
+        SimpleFileOptions::default().compression_method(CompressionMethod::Stored).large_file(true);
+    for (name, tensor) in arrays {
+        let widened = (tensor.dtype() == DType::BF16).then(|| tensor.view().cast(DType::F32));
+        let tensor = widened.unwrap_or_else(|| Ok(tensor.clone())).map_err(io::Error::other)?;
+        // NumPy's code for a type is the first letter of its name, and its size.
+        let code = format!("<{}{}", &tensor.dtype().name()[..1], tensor.dtype().size());
+        let dtype = npyz::DType::Plain(code.parse().map_err(io::Error::other)?);
+        let shape: Vec<u64> = tensor.shape().iter().map(|&len| len as u64).collect();
+        archive.start_file(format!("{name}.npy"), options)?;
+        npyz::WriteOptions::new_header_only()
+            .dtype(dtype)
+            .shape(&shape)
+            .writer(&mut archive)
+            .write_header_only()?;
+        archive.write_all(tensor.bytes())?;
+    }
+    archive.finish().map(drop).map_err(io::Error::from)
+}

@@ -1,0 +1,64 @@
+//! Tables as people save them give the clean table's numbers, or a message that names the cause.
+
+use whaam_data::{Array, Table};
+use whaam_ir::Result;
+
+fn read(bytes: &[u8], encoding: Option<&str>) -> Result<(Vec<f64>, Array)> {
+    let table = Table::parse(bytes, encoding)?;
+    let numbers = table.numbers(&[table.column("größe")?, table.column("net weight")?])?;
+    Ok((numbers.floats(), table.numbers_or_text(table.column("label")?)?))
+}
+
+#[test]
+fn every_dialect_gives_the_same_table() {
+    let clean = "größe,net weight,label\n1.5,-2,cat\n1234,0.125,dog\n";
+    let utf16: Vec<u8> =
+        format!("\u{feff}{clean}").encode_utf16().flat_map(u16::to_le_bytes).collect();
+    let latin1: Vec<u8> = clean.chars().map(|character| character as u8).collect();
+    let texts = [
+        clean,
+        "\u{feff}größe,net weight,label\r\n1.5,-2,cat\r\n1234,0.125,dog",
+        "größe,net weight,label\r1.5,-2,cat\r1234,0.125,dog\r",
+        "größe;net weight;label\n1,5;-2;cat\n1234;0,125;dog\n",
+        "sep=;\ngröße;net weight;label;\n1,5;\u{2212}2;cat;\n1234;1,25E-1;dog;\n",
+        "größe\tnet weight\tlabel\n1.5\t-2\tcat\n1234\t.125\tdog\n",
+        "Animals,,\n,,\n Größe , Net  Weight ,LABEL\n\n\"1,5\", -2 ,cat\n,,\n1234,\"0,125\", dog\n",
+        ",label,net weight,größe\n0,cat,-2,1.5\n1,dog,0.125,1234\n",
+    ];
+    let others = [(&utf16[..], None), (&latin1[..], Some("windows-1252"))];
+    for (bytes, encoding) in texts.map(|text| (text.as_bytes(), None)).into_iter().chain(others) {
+        let (numbers, labels) = read(bytes, encoding).unwrap();
+        assert_eq!(numbers, [1.5, -2.0, 1234.0, 0.125]);
+        assert!(matches!(labels, Array::Text(labels) if labels == ["cat", "dog"]));
+    }
+}
+
+#[test]
+fn what_cannot_be_read_is_named() {
+    let cases = [
+        ("\r\r1,,0\r", "line 3, column 'net weight': the cell is empty"),
+        (
+            "\r\n1,2,0\r\n1,NaN,0",
+            "line 3, column 'net weight': expected a finite number, found 'NaN'",
+        ),
+        ("\n\"1,234\",2,0", "'1,234' is ambiguous"),
+        ("\n1.234,\"2,5\",0", "'1.234' is ambiguous"),
+        ("\n1,2,0\n1,2,0\n1,2", "line 4 has 2 cells, but the header has 3"),
+        ("\n1,2,0\n1,2,1\n1,2,n/a", "line 4, column 'label'"),
+        ("\n", "a header but no rows"),
+    ];
+    for (rows, expected) in cases {
+        let message =
+            read(format!("größe,net weight,label{rows}").as_bytes(), None).unwrap_err().to_string();
+        assert!(message.contains(expected), "{message}");
+    }
+    let whole_files: [(&[u8], _); 4] = [
+        (b"", "empty"),
+        (b"1,2\n3,4", "header"),
+        (b"gr\xf6\xdfe\n1", "encoding"),
+        (b"a,b\n1,2", "no column"),
+    ];
+    for (bytes, expected) in whole_files {
+        assert!(read(bytes, None).unwrap_err().to_string().contains(expected));
+    }
+}

@@ -1,0 +1,217 @@
+//! An ONNX file in memory: its structure as it was, and its weights in aligned memory.
+
+use std::collections::{BTreeMap, HashSet};
+use std::path::Path;
+use std::sync::Arc;
+
+use buffa::{DecodeError, DecodeOptions};
+use bytes::Bytes;
+use whaam_ir::{DType, Error, Result, Tensor, ensure, error};
+
+use crate::external::External;
+use crate::proto::{GraphProto, ModelProto, NodeProto, TensorProto, ValueInfoProto, entry, text};
+use crate::tensor::dtype;
+
+/// How files that people mistake for a model begin, and what to tell them.
+const IMPOSTORS: [(&[u8], &str); 6] = [
+    (b"\x1f\x8b", "it is gzip-compressed; unpack it first"),
+    (b"PK\x03\x04", "it is a zip archive, perhaps a PyTorch checkpoint; export the model to ONNX"),
+    (b"version https://git-lfs", "it is a Git LFS pointer; fetch the model with 'git lfs pull'"),
+    (b"<", "it is an HTML or XML page, perhaps saved by a failed download"),
+    (b"\x80", "it is a Python pickle, perhaps a PyTorch checkpoint; export the model to ONNX"),
+    (b"\x89HDF", "it is an HDF5 file, perhaps from Keras; export the model to ONNX"),
+];
+
+/// An ONNX model. Clones share their memory.
+#[derive(Clone)]
+pub struct Document {
+    /// The model, in which the initializers that are in `weights` have no data.
+    pub(crate) model: Arc<ModelProto>,
+    /// For each initializer of the main graph, its value, if whaam has its element type.
+    pub(crate) weights: Vec<Option<Tensor>>,
+    /// Entries to add to the model's metadata, or to replace there.
+    pub(crate) added_metadata: BTreeMap<String, String>,
+}
+
+/// An input or output as the file declares it.
+#[derive(Clone, Debug)]
+pub struct Declared {
+    /// The name.
+    pub name: String,
+    /// The element type, unless it is no tensor or whaam lacks the type.
+    pub dtype: Option<DType>,
+    /// The axes, unless the rank is left open.
+    pub shape: Option<Vec<DeclaredDim>>,
+}
+
+/// One axis of a [`Declared`] shape.
+#[derive(Clone, Debug)]
+pub enum DeclaredDim {
+    /// A fixed length.
+    Fixed(usize),
+    /// Any length, the same wherever the name appears.
+    Named(String),
+    /// Any length.
+    Unnamed,
+}
+
+impl Declared {
+    pub(crate) fn of(info: &ValueInfoProto) -> Self {
+        let tensor = &info.r#type.tensor_type;
+        let dim = |dim: &crate::proto::DimensionProto| match (dim.dim_value, text(&dim.dim_param)) {
+            (Some(len @ 0..), _) => DeclaredDim::Fixed(len as usize),
+            // Converters write these for axes that have nothing to do with each other.
+            (_, "" | "?" | "None" | "-1") => DeclaredDim::Unnamed,
+            (_, name) => DeclaredDim::Named(name.into()),
+        };
+        Self {
+            name: text(&info.name).into(),
+            dtype: tensor.elem_type.and_then(|code| dtype(code.into()).ok()),
+            shape: tensor.shape.as_option().map(|shape| shape.dim.iter().map(dim).collect()),
+        }
+    }
+}
+
+fn not_a_model(bytes: &[u8], why: Option<DecodeError>) -> Error {
+    let impostor = IMPOSTORS.iter().find(|(start, _)| bytes.trim_ascii_start().starts_with(start));
+    match (impostor, why) {
+        _ if bytes.is_empty() => error!(Model, "not an ONNX model: it is empty"),
+        (Some((_, what)), _) => error!(Model, "not an ONNX model: {what}"),
+        (_, Some(DecodeError::UnexpectedEof)) => {
+            error!(
+                Model,
+                "the model is truncated, or no ONNX model: it ends in the middle of a field"
+            )
+        }
+        (_, Some(why)) => error!(Model, "not an ONNX model: {why}"),
+        (_, None) => error!(Model, "not an ONNX model: it has no graph"),
+    }
+}
+
+fn naming(tensor: &TensorProto) -> impl FnOnce(Error) -> Error + use<> {
+    let place = format!("tensor '{}'", text(&tensor.name));
+    move |error| error.within(place)
+}
+
+/// Gives `tensor` its own copy of its data, so that no file needs to stay in memory or on disk.
+fn embed(tensor: &mut TensorProto, path: Option<&Path>) -> Result<()> {
+    let external =
+        External::open(tensor, path).and_then(|found| found.map(External::into_bytes).transpose());
+    match external.map_err(naming(tensor))? {
+        Some(bytes) => {
+            tensor.clear_data();
+            tensor.raw_data = Some(bytes.into());
+        }
+        None => tensor.raw_data = tensor.raw_data.as_deref().map(Bytes::copy_from_slice),
+    }
+    Ok(())
+}
+
+fn embed_attributes(nodes: &mut [NodeProto], path: Option<&Path>) -> Result<()> {
+    for attribute in nodes.iter_mut().flat_map(|node| &mut node.attribute) {
+        attribute.t.as_option_mut().map_or(Ok(()), |tensor| embed(tensor, path))?;
+        if let Some(graph) = attribute.g.as_option_mut() {
+            graph.initializer.iter_mut().try_for_each(|tensor| embed(tensor, path))?;
+            embed_attributes(&mut graph.node, path)?;
+        }
+    }
+    Ok(())
+}
+
+fn take_weight(tensor: &mut TensorProto, path: Option<&Path>) -> Result<Option<Tensor>> {
+    if tensor.dtype().is_err() {
+        return embed(tensor, path).map(|()| None);
+    }
+    let weight = External::open(tensor, path)
+        .and_then(|found| found.map_or_else(|| tensor.decode(), |file| file.into_tensor(tensor)));
+    let weight = weight.map_err(naming(tensor))?;
+    tensor.clear_data();
+    Ok(Some(weight))
+}
+
+impl Document {
+    /// Reads a model and its external data.
+    pub fn open(path: &Path) -> Result<Self> {
+        let bytes = std::fs::read(path).map_err(|why| error!(Io, "cannot read it: {why}"));
+        bytes
+            .and_then(|bytes| Self::parse(bytes.into(), Some(path)))
+            .map_err(|error| error.within(path.display()))
+    }
+
+    /// Reads a model that has no external data.
+    pub fn from_bytes(bytes: &[u8]) -> Result<Self> {
+        Self::parse(Bytes::copy_from_slice(bytes), None)
+    }
+
+    fn parse(bytes: Bytes, path: Option<&Path>) -> Result<Self> {
+        // Decoded nodes are many times larger than their encoding, and real graphs have very many.
+        let options = DecodeOptions::new()
+            .with_element_memory_limit(bytes.len().saturating_mul(256).saturating_add(1 << 20))
+            .with_unknown_field_limit(bytes.len());
+        let decoded = options.decode::<ModelProto>(&mut bytes.clone());
+        let mut model = decoded.map_err(|why| not_a_model(&bytes, Some(why)))?;
+        let graph = model.graph.as_option_mut().ok_or_else(|| not_a_model(&bytes, None))?;
+        let weights = graph.initializer.iter_mut().map(|tensor| take_weight(tensor, path));
+        let weights = weights.collect::<Result<_>>()?;
+        let mut names = HashSet::new();
+        for name in graph.initializer.iter().map(|tensor| text(&tensor.name)) {
+            ensure!(names.insert(name), Model, "two initializers are called '{name}'");
+        }
+        embed_attributes(&mut graph.node, path)?;
+        model
+            .functions
+            .iter_mut()
+            .try_for_each(|function| embed_attributes(&mut function.node, path))?;
+        Ok(Self { model: Arc::new(model), weights, added_metadata: BTreeMap::new() })
+    }
+
+    pub(crate) fn graph(&self) -> &GraphProto {
+        &self.model.graph
+    }
+
+    /// The inputs that a caller must give. Old files also list their initializers as inputs.
+    pub(crate) fn input_protos(&self) -> impl Iterator<Item = &ValueInfoProto> {
+        let stored: HashSet<_> =
+            self.graph().initializer.iter().map(|tensor| text(&tensor.name)).collect();
+        self.graph().input.iter().filter(move |input| !stored.contains(text(&input.name)))
+    }
+
+    /// The inputs that a caller must give.
+    pub fn inputs(&self) -> Vec<Declared> {
+        self.input_protos().map(Declared::of).collect()
+    }
+
+    /// The outputs.
+    pub fn outputs(&self) -> Vec<Declared> {
+        self.graph().output.iter().map(Declared::of).collect()
+    }
+
+    /// The version of the standard operator set.
+    pub fn opset(&self) -> Option<i64> {
+        let mut imports = self.model.opset_import.iter();
+        imports.find(|import| matches!(text(&import.domain), "" | "ai.onnx"))?.version
+    }
+
+    /// How many nodes of each op type the main graph has.
+    pub fn op_counts(&self) -> BTreeMap<&str, usize> {
+        let mut counts = BTreeMap::new();
+        self.graph()
+            .node
+            .iter()
+            .for_each(|node| *counts.entry(text(&node.op_type)).or_default() += 1);
+        counts
+    }
+
+    /// An entry of the model's metadata.
+    pub fn metadata(&self, key: &str) -> Option<&str> {
+        self.added_metadata
+            .get(key)
+            .map(String::as_str)
+            .or_else(|| entry(&self.model.metadata_props, key))
+    }
+
+    /// Adds an entry to the model's metadata, or replaces it.
+    pub fn set_metadata(&mut self, key: &str, value: String) {
+        self.added_metadata.insert(key.into(), value);
+    }
+}

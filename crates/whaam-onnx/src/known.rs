@@ -1,0 +1,184 @@
+//! Tracks the small tensors that shapes are computed from, as constants or as symbolic dimensions.
+
+use std::collections::HashMap;
+
+use whaam_ir::{Binary, Builder, DType, Dim, Node, Op, Reduction, Tensor, Unary, Val, ValueId};
+
+/// Only tensors up to this many elements are tracked.
+const TRACKED_ELEMENTS: usize = 1024;
+/// Values of inputs are followed through this many arithmetic ops. They are usually data, not
+/// sizes, and their polynomials would grow without end.
+const INPUT_ARITHMETIC: usize = 8;
+
+/// What is known of a tensor before the model runs.
+#[derive(Clone)]
+pub(crate) enum Known {
+    Constant(Tensor),
+    /// Integers or truth values that follow from the inputs' shapes.
+    Sizes(Vec<Dim>),
+    /// Integers that follow from the values of inputs, through this many arithmetic ops.
+    InputValues(Vec<Dim>, usize),
+}
+
+impl Known {
+    /// The elements, unless they are floats.
+    pub fn dims(&self) -> Option<Vec<Dim>> {
+        match self {
+            Self::Constant(tensor) if tensor.dtype().is_float() => None,
+            Self::Constant(tensor) => tensor
+                .integers()
+                .into_iter()
+                .map(|x| i64::try_from(x).ok().map(Dim::from))
+                .collect(),
+            Self::Sizes(dims) | Self::InputValues(dims, _) => Some(dims.clone()),
+        }
+    }
+}
+
+/// What is known of each value of one builder.
+#[derive(Default)]
+pub(crate) struct Knowledge {
+    values: HashMap<ValueId, Known>,
+    nodes_seen: usize,
+}
+
+impl Knowledge {
+    pub fn declare(&mut self, value: Val<'_>, known: Known) {
+        self.values.insert(value.id, known);
+    }
+
+    pub fn get(&mut self, value: Val<'_>) -> Option<Known> {
+        let graph = value.builder.graph();
+        for node in &graph.nodes()[self.nodes_seen..] {
+            let shape = node.outputs.first().and_then(|&output| graph.ty(output).sizes().ok());
+            let is_small = |shape: &Vec<usize>| {
+                shape.iter().fold(1_usize, |n, &len| n.saturating_mul(len)) <= TRACKED_ELEMENTS
+            };
+            if let Some(known) = shape.filter(is_small).and_then(|_| self.evaluate(&graph, node)) {
+                self.values.insert(node.outputs[0], known);
+            }
+        }
+        self.nodes_seen = graph.nodes().len();
+        self.values.get(&value.id).cloned()
+    }
+
+    /// `value`, or a node without inputs that stands for it.
+    pub fn folded<'b>(&mut self, b: &'b Builder, value: Val<'b>) -> Val<'b> {
+        match (self.get(value), value.ty().sizes()) {
+            (Some(Known::Constant(tensor)), _) => b.constant(tensor),
+            (Some(Known::Sizes(values)), Ok(shape)) => {
+                b.op(Op::Dims { shape, values }, &[]).cast(value.dtype())
+            }
+            _ => value,
+        }
+    }
+
+    fn evaluate(&self, graph: &whaam_ir::Graph, node: &Node) -> Option<Known> {
+        let inputs: Vec<&Known> =
+            node.inputs.iter().map(|input| self.values.get(input)).collect::<Option<_>>()?;
+        let constant = |known: &&Known| {
+            if let Known::Constant(tensor) = known { Some(tensor.clone()) } else { None }
+        };
+        let constants: Option<Vec<_>> = inputs.iter().map(constant).collect();
+        // A failure is left for the run to report, since the node may be in a branch never taken.
+        if let Some(Ok(mut outputs)) = constants
+            .filter(|_| node.regions.is_empty())
+            .map(|x| whaam_reference::evaluate(&node.op, &[], &x))
+        {
+            return Some(Known::Constant(outputs.swap_remove(0)));
+        }
+        let shapes: Vec<_> =
+            node.inputs.iter().map(|&input| graph.ty(input).sizes().ok()).collect::<Option<_>>()?;
+        let ty = graph.ty(node.outputs[0]);
+        let followed =
+            |known: &&Known| if let Known::InputValues(_, ops) = known { Some(*ops) } else { None };
+        let arithmetic = inputs
+            .iter()
+            .filter_map(followed)
+            .max()
+            .map(|ops| ops + usize::from(node.op.is_elementwise()));
+        if !matches!(ty.dtype, DType::I64 | DType::I32 | DType::Bool)
+            || arithmetic > Some(INPUT_ARITHMETIC)
+        {
+            return None;
+        }
+        let operands: Vec<_> = inputs.iter().map(|known| known.dims()).collect::<Option<_>>()?;
+        let dims = symbolic(&node.op, &operands, &shapes)?;
+        let numbers: Option<Vec<_>> = dims.iter().map(|dim| dim.known().map(i128::from)).collect();
+        Some(match (arithmetic, numbers) {
+            (Some(ops), _) => Known::InputValues(dims, ops),
+            (None, Some(numbers)) => {
+                Known::Constant(Tensor::from_integers(ty.dtype, &ty.sizes().ok()?, numbers).ok()?)
+            }
+            (None, None) => Known::Sizes(dims),
+        })
+    }
+}
+
+fn symbolic_binary(function: Binary, a: Dim, b: Dim) -> Option<Dim> {
+    // Division rounds towards zero, which is down only for a dividend that is not negative.
+    let quotient = || {
+        let divides = b.is_non_negative() && b != Dim::ZERO;
+        divides.then(|| a.less(Dim::ZERO).select((a * -1).floor_div(b) * -1, a.floor_div(b)))
+    };
+    Some(match function {
+        Binary::Add => a + b,
+        Binary::Sub => a - b,
+        Binary::Mul | Binary::And => a * b,
+        Binary::Div => quotient()?,
+        Binary::Rem => a - quotient()? * b,
+        Binary::Min => a.minimum(b),
+        Binary::Max | Binary::Or => a.maximum(b),
+        Binary::Equal => a.equal(b),
+        Binary::Less => a.less(b),
+        Binary::LessEqual => Dim::ONE - b.less(a),
+        Binary::Pow => return None,
+    })
+}
+
+fn symbolic(op: &Op, operands: &[Vec<Dim>], shapes: &[Vec<usize>]) -> Option<Vec<Dim>> {
+    match (op, operands) {
+        (Op::Dims { values, .. }, []) => Some(values.clone()),
+        (Op::Cast(DType::Bool), [x]) => {
+            Some(x.iter().map(|x| Dim::ONE - x.equal(Dim::ZERO)).collect())
+        }
+        (Op::Cast(_), [x]) => Some(x.clone()),
+        (Op::Unary(Unary::Neg), [x]) => Some(x.iter().map(|&x| x * -1).collect()),
+        (Op::Unary(Unary::Not), [x]) => Some(x.iter().map(|&x| Dim::ONE - x).collect()),
+        (Op::Binary(function), [x, y]) => {
+            x.iter().zip(y).map(|(&x, &y)| symbolic_binary(*function, x, y)).collect()
+        }
+        (Op::Select, [c, x, y]) => {
+            Some((0..c.len()).map(|at| c[at].select(x[at], y[at])).collect())
+        }
+        (Op::Reduce(Reduction::Product, _), [x]) if shapes[0].len() == 1 => {
+            Some(vec![whaam_ir::element_count(x)])
+        }
+        (Op::Reshape(_) | Op::Permute(_) | Op::Broadcast(_) | Op::Slice(_) | Op::Concat(_), _) => {
+            moved(op, operands, shapes, &[])
+        }
+        (Op::Gather(_), [_, indices]) => {
+            let indices: Vec<_> =
+                indices.iter().map(|index| index.known()).collect::<Option<_>>()?;
+            moved(op, &operands[..1], shapes, &[Tensor::new(&indices, &shapes[1]).ok()?])
+        }
+        _ => None,
+    }
+}
+
+/// Applies an op that only moves elements, by letting the reference move their serial numbers.
+fn moved(
+    op: &Op,
+    operands: &[Vec<Dim>],
+    shapes: &[Vec<usize>],
+    others: &[Tensor],
+) -> Option<Vec<Dim>> {
+    let (mut table, mut inputs) = (vec![Dim::ZERO], Vec::new());
+    for (operand, shape) in operands.iter().zip(shapes) {
+        let numbers = (table.len() as i128..).take(operand.len());
+        inputs.push(Tensor::from_integers(DType::I64, shape, numbers).ok()?);
+        table.extend(operand);
+    }
+    let result = whaam_reference::evaluate(op, &[], &[&inputs, others].concat()).ok()?;
+    Some(result[0].integers().into_iter().map(|number| table[number as usize]).collect())
+}

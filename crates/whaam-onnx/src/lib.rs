@@ -1,0 +1,22 @@
+//! Reads ONNX files, lowers them to core ops, and writes weights back.
+//!
+//! Internal to whaam; only the crate `whaam` is a stable interface.
+
+#![forbid(unsafe_code)]
+
+mod document;
+mod external;
+mod import;
+mod known;
+mod node;
+mod ops;
+mod order;
+mod parameters;
+mod proto;
+mod save;
+mod tensor;
+
+pub use document::{Declared, DeclaredDim, Document};
+pub use import::import;
+pub use parameters::{Parameter, ParameterTable};
+pub use save::write_atomically;

@@ -1,0 +1,87 @@
+//! Finds the nodes that some tensors need, in an order in which they can run.
+
+use std::cmp::Reverse;
+use std::collections::{BTreeSet, BinaryHeap, HashMap};
+
+use whaam_ir::{Result, bail, ensure};
+
+use crate::proto::{GraphProto, NodeProto, text};
+
+impl NodeProto {
+    /// The node's name, or else that of its first output.
+    pub(crate) fn label(&self) -> &str {
+        match text(&self.name) {
+            "" => self.output.first().map_or("", String::as_str),
+            name => name,
+        }
+    }
+
+    /// The names that the node's subgraphs read from outside.
+    pub(crate) fn captures(&self) -> BTreeSet<&str> {
+        self.subgraphs().flat_map(free_names).collect()
+    }
+
+    fn reads(&self) -> impl Iterator<Item = &str> {
+        self.input.iter().map(String::as_str).chain(self.captures()).filter(|name| !name.is_empty())
+    }
+}
+
+fn free_names(graph: &GraphProto) -> BTreeSet<&str> {
+    let outputs = graph.output.iter().map(|output| text(&output.name));
+    let mut names: BTreeSet<_> =
+        graph.node.iter().flat_map(NodeProto::reads).chain(outputs).collect();
+    let inputs = graph.input.iter().map(|input| text(&input.name));
+    let stored = graph.initializer.iter().map(|tensor| text(&tensor.name));
+    let computed = graph.node.iter().flat_map(|node| &node.output).map(String::as_str);
+    inputs.chain(stored).chain(computed).for_each(|name| _ = names.remove(name));
+    names
+}
+
+/// The nodes that `wanted` need, in the file's order as far as that is a valid one.
+pub(crate) fn needed_nodes<'g>(
+    graph: &'g GraphProto,
+    wanted: &[&str],
+) -> Result<Vec<&'g NodeProto>> {
+    let mut producers = HashMap::new();
+    for (index, node) in graph.node.iter().enumerate() {
+        for name in node.output.iter().filter(|name| !name.is_empty()) {
+            ensure!(
+                producers.insert(name.as_str(), index).is_none(),
+                Model,
+                "two nodes both define '{name}'"
+            );
+        }
+    }
+    // For each needed node, how many of its reads are of nodes that have not run.
+    let mut waiting: Vec<Option<usize>> = vec![None; graph.node.len()];
+    let mut readers = vec![Vec::new(); graph.node.len()];
+    let mut unvisited: Vec<usize> =
+        wanted.iter().filter_map(|name| producers.get(name).copied()).collect();
+    while let Some(index) = unvisited.pop() {
+        if waiting[index].is_none() {
+            let sources: Vec<_> =
+                graph.node[index].reads().filter_map(|name| producers.get(name).copied()).collect();
+            sources.iter().for_each(|&source| readers[source].push(index));
+            waiting[index] = Some(sources.len());
+            unvisited.extend(sources);
+        }
+    }
+    let mut ready: BinaryHeap<_> =
+        (0..waiting.len()).filter(|&index| waiting[index] == Some(0)).map(Reverse).collect();
+    let mut order = Vec::new();
+    while let Some(Reverse(index)) = ready.pop() {
+        order.push(&graph.node[index]);
+        for &reader in &readers[index] {
+            waiting[reader] = waiting[reader].map(|count| count - 1);
+            ready.extend((waiting[reader] == Some(0)).then_some(Reverse(reader)));
+        }
+    }
+    match waiting.iter().position(|count| count.is_some_and(|count| count > 0)) {
+        Some(stuck) => bail!(
+            Model,
+            "the graph has a cycle, so node '{}' can never run",
+            graph.node[stuck].label()
+        ),
+        None => Ok(order),
+    }
+}

@@ -1,0 +1,29 @@
+//! The native module of the Python package. `python/whaam` gives it its public, typed form.
+
+mod config;
+mod error;
+mod model;
+mod session;
+mod tensor;
+mod trainer;
+
+use std::ffi::OsString;
+
+use pyo3::prelude::*;
+
+/// Runs the `whaam` command and returns its exit status.
+#[pyfunction]
+fn main(py: Python<'_>, arguments: Vec<OsString>) -> u8 {
+    py.detach(|| whaam_cli::main(arguments))
+}
+
+#[pymodule]
+fn _native(module: &Bound<'_, PyModule>) -> PyResult<()> {
+    module.add("__version__", env!("CARGO_PKG_VERSION"))?;
+    module.add_function(wrap_pyfunction!(main, module)?)?;
+    module.add_class::<model::Model>()?;
+    module.add_class::<session::Session>()?;
+    module.add_class::<trainer::Trainer>()?;
+    module.add_class::<trainer::Fitting>()?;
+    module.add_class::<tensor::Tensor>()
+}

@@ -1,0 +1,69 @@
+//! `whaam.Model`.
+
+use std::path::PathBuf;
+
+use pyo3::prelude::*;
+use whaam::{Dimension, TensorInfo};
+
+use crate::error::compute;
+
+#[pyclass(frozen, module = "whaam._native")]
+pub(crate) struct Model(pub whaam::Model);
+
+#[derive(IntoPyObject)]
+enum Axis {
+    Fixed(usize),
+    Named(String),
+}
+
+type Info = (String, Option<&'static str>, Option<Vec<Option<Axis>>>);
+type Parameter = (String, Option<String>, Vec<usize>, &'static str, bool, String);
+
+fn info(TensorInfo { name, dtype, shape, .. }: TensorInfo) -> Info {
+    let axis = |dimension| match dimension {
+        Dimension::Fixed(len) => Some(Axis::Fixed(len)),
+        Dimension::Named(name) => Some(Axis::Named(name)),
+        _ => None,
+    };
+    (name, dtype.map(whaam::DType::name), shape.map(|shape| shape.into_iter().map(axis).collect()))
+}
+
+#[pymethods]
+impl Model {
+    #[staticmethod]
+    fn load(py: Python<'_>, path: PathBuf) -> PyResult<Self> {
+        compute(py, || whaam::Model::load(path).map(Self))
+    }
+
+    #[staticmethod]
+    fn from_bytes(py: Python<'_>, bytes: &[u8]) -> PyResult<Self> {
+        compute(py, || whaam::Model::from_bytes(bytes).map(Self))
+    }
+
+    fn inputs(&self) -> Vec<Info> {
+        self.0.inputs().into_iter().map(info).collect()
+    }
+
+    fn outputs(&self) -> Vec<Info> {
+        self.0.outputs().into_iter().map(info).collect()
+    }
+
+    fn parameters(&self) -> Vec<Parameter> {
+        let fields = |p: whaam::Parameter| {
+            (p.name, p.origin, p.shape, p.dtype.name(), p.trainable, p.reason)
+        };
+        self.0.parameters().into_iter().map(fields).collect()
+    }
+
+    fn classes(&self) -> Option<Vec<String>> {
+        self.0.classes()
+    }
+
+    fn save(&self, py: Python<'_>, path: PathBuf) -> PyResult<()> {
+        compute(py, || self.0.save(path))
+    }
+
+    fn to_bytes(&self, py: Python<'_>) -> PyResult<Vec<u8>> {
+        compute(py, || self.0.to_bytes())
+    }
+}

@@ -1,0 +1,63 @@
+//! `whaam.Session`.
+
+use pyo3::prelude::*;
+
+use crate::config;
+use crate::error::compute;
+use crate::model::Model;
+use crate::tensor::{Input, Outputs, feed, outputs};
+
+#[derive(IntoPyObject)]
+struct Kernel {
+    name: String,
+    nodes: Vec<String>,
+    flops: u64,
+    seconds: Option<f64>,
+}
+
+#[derive(IntoPyObject)]
+pub(crate) struct Plan {
+    state_bytes: usize,
+    workspace_bytes: usize,
+    kernels: Vec<Kernel>,
+}
+
+impl From<whaam::Plan> for Plan {
+    fn from(plan: whaam::Plan) -> Self {
+        let kernel = |k: whaam::Kernel| Kernel {
+            name: k.name,
+            nodes: k.nodes,
+            flops: k.info.flops,
+            seconds: k.time.map(|time| time.as_secs_f64()),
+        };
+        Self {
+            state_bytes: plan.state_bytes,
+            workspace_bytes: plan.workspace_bytes,
+            kernels: plan.kernels.into_iter().map(kernel).collect(),
+        }
+    }
+}
+
+#[pyclass(frozen, module = "whaam._native")]
+pub(crate) struct Session(whaam::Session);
+
+#[pymethods]
+impl Session {
+    #[new]
+    fn new(py: Python<'_>, model: &Model, options: &Bound<'_, PyAny>) -> PyResult<Self> {
+        let options = config::options(options)?;
+        compute(py, || whaam::Session::with_options(&model.0, &options).map(Self))
+    }
+
+    fn run(&self, py: Python<'_>, inputs: Vec<Input>) -> PyResult<Outputs> {
+        compute(py, || self.0.run(&feed(&inputs)?).map(outputs))
+    }
+
+    fn plan(&self, py: Python<'_>, inputs: Vec<Input>) -> PyResult<Plan> {
+        compute(py, || self.0.plan(&feed(&inputs)?).map(Plan::from))
+    }
+
+    fn profile(&self, py: Python<'_>, inputs: Vec<Input>) -> PyResult<Plan> {
+        compute(py, || self.0.profile(&feed(&inputs)?).map(Plan::from))
+    }
+}

@@ -1,0 +1,173 @@
+//! An ONNX model.
+
+use std::fmt;
+use std::path::{Path, PathBuf};
+
+use whaam_ir::Program;
+use whaam_onnx::{Declared, DeclaredDim, Document, ParameterTable};
+
+use crate::{DType, Error, ErrorKind, Result};
+
+/// The keys in a model's metadata under which lists of names are kept, as JSON.
+pub(crate) const CLASSES_KEY: &str = "whaam.classes";
+pub(crate) const COLUMNS_KEY: &str = "whaam.columns";
+
+/// An ONNX model, held in memory so that its file may be overwritten. Cloning one is cheap.
+#[derive(Clone)]
+pub struct Model {
+    pub(crate) document: Document,
+    pub(crate) table: ParameterTable,
+    path: Option<PathBuf>,
+}
+
+/// An input or output, as the model declares it.
+#[derive(Clone, Debug, PartialEq)]
+#[non_exhaustive]
+pub struct TensorInfo {
+    /// The name.
+    pub name: String,
+    /// The element type, unless whaam does not support it.
+    pub dtype: Option<DType>,
+    /// The axes, unless the model leaves the rank open.
+    pub shape: Option<Vec<Dimension>>,
+}
+
+/// The length of one axis of an input or output.
+#[derive(Clone, Debug, PartialEq)]
+#[non_exhaustive]
+pub enum Dimension {
+    /// Always this length.
+    Fixed(usize),
+    /// Any length, the same for all inputs that use the name.
+    Named(String),
+    /// Any length.
+    Unnamed,
+}
+
+/// A float tensor that a model stores.
+#[derive(Clone, Debug, PartialEq)]
+#[non_exhaustive]
+pub struct Parameter {
+    /// The initializer's name in the file.
+    pub name: String,
+    /// Its dotted name in the source model, where the file shows it.
+    pub origin: Option<String>,
+    /// The length of each axis.
+    pub shape: Vec<usize>,
+    /// The element type.
+    pub dtype: DType,
+    /// Whether training changes it.
+    pub trainable: bool,
+    /// Why it does or does not train.
+    pub reason: String,
+}
+
+impl fmt::Display for Dimension {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Fixed(len) => len.fmt(f),
+            Self::Named(name) => name.fmt(f),
+            Self::Unnamed => f.pad("?"),
+        }
+    }
+}
+
+fn describe(Declared { name, dtype, shape }: Declared) -> TensorInfo {
+    let dimension = |dim| match dim {
+        DeclaredDim::Fixed(len) => Dimension::Fixed(len),
+        DeclaredDim::Named(name) => Dimension::Named(name),
+        DeclaredDim::Unnamed => Dimension::Unnamed,
+    };
+    TensorInfo { name, dtype, shape: shape.map(|shape| shape.into_iter().map(dimension).collect()) }
+}
+
+impl Model {
+    /// Reads a model, with any external data in its folder.
+    pub fn load(path: impl AsRef<Path>) -> Result<Self> {
+        Ok(Self::new(Document::open(path.as_ref())?, Some(path.as_ref().into())))
+    }
+
+    /// Reads a model that has no external data.
+    pub fn from_bytes(bytes: &[u8]) -> Result<Self> {
+        Ok(Self::new(Document::from_bytes(bytes)?, None))
+    }
+
+    fn new(document: Document, path: Option<PathBuf>) -> Self {
+        Self { table: ParameterTable::of(&document), document, path }
+    }
+
+    /// The inputs that a run needs.
+    pub fn inputs(&self) -> Vec<TensorInfo> {
+        self.document.inputs().into_iter().map(describe).collect()
+    }
+
+    /// The outputs.
+    pub fn outputs(&self) -> Vec<TensorInfo> {
+        self.document.outputs().into_iter().map(describe).collect()
+    }
+
+    /// Every stored float tensor, and whether it trains.
+    pub fn parameters(&self) -> Vec<Parameter> {
+        let describe = |parameter: &whaam_onnx::Parameter| Parameter {
+            name: parameter.name.clone(),
+            origin: parameter.origin.clone(),
+            shape: parameter.ty.sizes().unwrap_or_default(),
+            dtype: parameter.ty.dtype,
+            trainable: parameter.trainable,
+            reason: parameter.reason.into(),
+        };
+        self.table.parameters.iter().map(describe).collect()
+    }
+
+    /// The names of the classes in the order of the output, if it was trained on named ones.
+    pub fn classes(&self) -> Option<Vec<String>> {
+        self.names(CLASSES_KEY)
+    }
+
+    /// Writes the model atomically. Weights over 2 GB go to a second file beside it.
+    pub fn save(&self, path: impl AsRef<Path>) -> Result<()> {
+        self.document.save(path.as_ref())
+    }
+
+    /// The model as the bytes of one file.
+    pub fn to_bytes(&self) -> Result<Vec<u8>> {
+        self.document.to_bytes()
+    }
+
+    pub(crate) fn names(&self, key: &str) -> Option<Vec<String>> {
+        serde_json::from_str(self.document.metadata(key)?).ok()
+    }
+
+    pub(crate) fn set_names(&mut self, key: &str, names: &[String]) {
+        self.document.set_metadata(key, serde_json::Value::from(names).to_string());
+    }
+
+    pub(crate) fn output_names(&self) -> Vec<String> {
+        self.outputs().into_iter().map(|output| output.name).collect()
+    }
+
+    #[doc(hidden)]
+    pub fn document(&self) -> &Document {
+        &self.document
+    }
+
+    /// The program that computes `outputs`.
+    #[doc(hidden)]
+    pub fn import(&self, outputs: &[String]) -> Result<Program> {
+        let outputs: Vec<_> = outputs.iter().map(String::as_str).collect();
+        let name_file = |error: Error| match (&self.path, error.kind()) {
+            (Some(path), ErrorKind::Model | ErrorKind::Unsupported) => error.within(path.display()),
+            _ => error,
+        };
+        whaam_onnx::import(&self.document, &self.table, &outputs).map_err(name_file)
+    }
+}
+
+impl fmt::Debug for Model {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Model")
+            .field("inputs", &self.inputs())
+            .field("outputs", &self.outputs())
+            .finish_non_exhaustive()
+    }
+}

@@ -1,0 +1,103 @@
+//! How a model is compiled and where it runs.
+
+use std::str::FromStr;
+
+use whaam_compile::{Engine, Passes, ReferenceBackend, Runtime};
+use whaam_cpu::CpuBackend;
+use whaam_ir::{Program, bail};
+
+use crate::{Error, Model, Result};
+
+/// Where a model runs.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Device {
+    /// Tuned kernels on this machine's cores.
+    #[default]
+    Cpu,
+    /// A slow, plain interpreter that computes in double precision, to check results against.
+    Reference,
+}
+
+impl FromStr for Device {
+    type Err = Error;
+
+    fn from_str(name: &str) -> Result<Self> {
+        match name {
+            "cpu" => Ok(Self::Cpu),
+            "reference" => Ok(Self::Reference),
+            _ => bail!(Options, "there is no device '{name}'; expected cpu or reference"),
+        }
+    }
+}
+
+/// The options of a [`Session`](crate::Session) or a [`Trainer`](crate::Trainer).
+#[derive(Clone, Debug, Default)]
+#[must_use]
+pub struct Options {
+    device: Device,
+    threads: Option<usize>,
+    outputs: Option<Vec<String>>,
+    skips_optional_passes: bool,
+    passes: Vec<(String, bool)>,
+    pub(crate) seed: u64,
+}
+
+impl Options {
+    /// The defaults: the CPU, all available cores, the model's own outputs and a seed of 0.
+    pub fn new() -> Self {
+        Self::default()
+    }
+
+    /// Where to run.
+    pub fn device(self, device: Device) -> Self {
+        Self { device, ..self }
+    }
+
+    /// How many threads to compute with. Results do not depend on it.
+    pub fn threads(self, threads: usize) -> Self {
+        Self { threads: Some(threads), ..self }
+    }
+
+    /// The tensors that `run` returns, which may be any in the model.
+    pub fn outputs(self, names: impl IntoIterator<Item = impl Into<String>>) -> Self {
+        Self { outputs: Some(names.into_iter().map(Into::into).collect()), ..self }
+    }
+
+    /// The seed from which training shuffles its data.
+    pub fn seed(self, seed: u64) -> Self {
+        Self { seed, ..self }
+    }
+
+    /// Switches all optional compiler passes on or off.
+    pub fn optional_passes(self, enabled: bool) -> Self {
+        Self { skips_optional_passes: !enabled, ..self }
+    }
+
+    /// Switches one compiler pass on or off. The names may change between releases.
+    pub fn pass(mut self, name: impl Into<String>, enabled: bool) -> Self {
+        self.passes.push((name.into(), enabled));
+        self
+    }
+
+    pub(crate) fn output_names(&self, model: &Model) -> Vec<String> {
+        self.outputs.clone().unwrap_or_else(|| model.output_names())
+    }
+
+    /// Imports the part of `model` that gives `outputs`, lets `extend` add to it, and compiles that.
+    pub(crate) fn engine(
+        &self,
+        model: &Model,
+        outputs: &[String],
+        extend: impl FnOnce(Program) -> Result<Program>,
+    ) -> Result<Box<dyn Engine>> {
+        let mut passes =
+            if self.skips_optional_passes { Passes::none() } else { Passes::default() };
+        self.passes.iter().try_for_each(|(name, enabled)| passes.set(name, *enabled))?;
+        let program = extend(passes.prepare(model.import(outputs)?)?)?;
+        Ok(match self.device {
+            Device::Cpu => Box::new(Runtime::new(CpuBackend::new(self.threads)?, program, passes)?),
+            Device::Reference => Box::new(Runtime::new(ReferenceBackend, program, passes)?),
+        })
+    }
+}

@@ -1,0 +1,316 @@
+//! Training, one step at a time.
+
+use std::fmt;
+use std::path::Path;
+use std::time::Duration;
+
+use whaam_compile::Engine;
+use whaam_ir::{Port, Program, ensure, error};
+use whaam_train::{EntryPoint, HYPERPARAMETERS, LossKind, training_step};
+
+use crate::tensor::{inner_feed, named};
+use crate::{DType, Feed, Loss, Model, Optimizer, Options, Plan, Result, Tensor, Tensors, labels};
+
+/// A model compiled for training, with its current weights and its optimiser's state.
+///
+/// A batch holds the model's inputs and the loss's labels. A step that fails changes nothing.
+pub struct Trainer {
+    pub(crate) engine: Box<dyn Engine>,
+    /// The model without the weights that train, which live in the engine.
+    pub(crate) model: Model,
+    pub(crate) loss: whaam_train::Loss,
+    optimizer: whaam_train::Optimizer,
+    outputs: Vec<String>,
+    /// The slots of state of the trainable parameters, and of those that a gradient reaches.
+    trainable: Vec<usize>,
+    trained: Vec<usize>,
+    /// How many values a label can take, if the loss is one for classes.
+    pub(crate) class_count: Option<usize>,
+    pub(crate) shuffler: fastrand::Rng,
+}
+
+/// How well a model did on some examples.
+#[derive(Clone, Copy, Debug, PartialEq)]
+#[non_exhaustive]
+pub struct Metrics {
+    /// The mean loss.
+    pub loss: f64,
+    /// The share of right predictions, when a classifier is evaluated.
+    pub accuracy: Option<f64>,
+}
+
+/// What [`Metrics`] are computed from, in a form that adds up over batches.
+#[derive(Clone, Copy, Default)]
+pub(crate) struct Tally {
+    loss_sum: f64,
+    loss_count: f64,
+    right: f64,
+    predictions: f64,
+}
+
+impl Tally {
+    fn of(outputs: &[whaam_ir::Tensor]) -> Self {
+        let number =
+            |position: usize| outputs.get(position).map_or(0.0, |tensor| tensor.floats()[0]);
+        Self {
+            loss_sum: number(0) * number(1),
+            loss_count: number(1),
+            right: number(2),
+            predictions: number(3),
+        }
+    }
+
+    pub fn add(&mut self, other: Self) {
+        self.loss_sum += other.loss_sum;
+        self.loss_count += other.loss_count;
+        self.right += other.right;
+        self.predictions += other.predictions;
+    }
+
+    pub fn metrics(self) -> Metrics {
+        let loss =
+            if self.loss_count > 0.0 { self.loss_sum / self.loss_count } else { self.loss_sum };
+        Metrics { loss, accuracy: (self.predictions > 0.0).then(|| self.right / self.predictions) }
+    }
+}
+
+impl Trainer {
+    /// Compiles `model` with the default options.
+    pub fn new(
+        model: &Model,
+        loss: impl Into<Loss>,
+        optimizer: impl Into<Optimizer>,
+    ) -> Result<Self> {
+        Self::with_options(model, loss, optimizer, &Options::new())
+    }
+
+    /// Compiles `model`.
+    pub fn with_options(
+        model: &Model,
+        loss: impl Into<Loss>,
+        optimizer: impl Into<Optimizer>,
+        options: &Options,
+    ) -> Result<Self> {
+        let trainer = Self::for_evaluation(model, loss.into(), optimizer.into(), options)?;
+        let output = &trainer.loss.output;
+        ensure!(
+            !trainer.trained.is_empty(),
+            Options,
+            "there is nothing to train: no trainable parameter affects '{output}'"
+        );
+        Ok(trainer)
+    }
+
+    /// Like [`with_options`](Self::with_options), but the model may have nothing to train.
+    #[doc(hidden)]
+    pub fn for_evaluation(
+        model: &Model,
+        Loss(loss): Loss,
+        Optimizer(optimizer): Optimizer,
+        options: &Options,
+    ) -> Result<Self> {
+        let (outputs, mut skeleton) = (options.output_names(model), model.clone());
+        let (mut trainable, mut trained, mut class_count) = (Vec::new(), Vec::new(), None);
+        let needed = [&outputs[..], std::slice::from_ref(&loss.output)].concat();
+        let engine = options.engine(model, &needed, |program: Program| {
+            // Slots are in the order of their parameters.
+            let mut slots = program.state.iter().enumerate();
+            for parameter in model.table.parameters.iter().filter(|parameter| parameter.trainable) {
+                trainable.extend(
+                    slots.find(|(_, slot)| slot.port.name == parameter.name).map(|found| found.0),
+                );
+                skeleton.document.release(parameter);
+            }
+            let step = training_step(program, &trainable, &loss, &optimizer)?;
+            (trained, class_count) = (step.trained, step.class_count);
+            Ok(step.program)
+        })?;
+        let shuffler = fastrand::Rng::with_seed(options.seed);
+        Ok(Self {
+            engine,
+            model: skeleton,
+            loss,
+            optimizer,
+            outputs,
+            trainable,
+            trained,
+            class_count,
+            shuffler,
+        })
+    }
+
+    /// Updates the weights once, and returns the loss from before the update.
+    pub fn step(&mut self, batch: &Feed<'_>) -> Result<Metrics> {
+        Ok(self.tally(EntryPoint::Step, batch, 1.0)?.metrics())
+    }
+
+    /// The loss, and for classes the accuracy, without an update.
+    pub fn evaluate(&self, batch: &Feed<'_>) -> Result<Metrics> {
+        Ok(self.tally(EntryPoint::Evaluate, batch, 1.0)?.metrics())
+    }
+
+    /// The model's outputs with the current weights. Labels are allowed and ignored.
+    pub fn run(&self, inputs: &Feed<'_>) -> Result<Tensors> {
+        let mut feed = inner_feed(inputs);
+        feed.retain(|(name, _)| self.labels_port().is_none_or(|labels| labels.name != *name));
+        Ok(named(&self.outputs, self.engine.run(EntryPoint::Run as usize, &feed, None)?))
+    }
+
+    /// The gradient of the loss for each parameter that affects it, without an update.
+    pub fn gradients(&self, batch: &Feed<'_>) -> Result<Tensors> {
+        let gradients = self.call(EntryPoint::Gradients, batch, 1.0, None)?;
+        Ok(named(self.trained.iter().map(|&slot| self.slot_name(slot)), gradients))
+    }
+
+    /// Describes what [`step`](Self::step) would do, without running it.
+    pub fn plan(&self, batch: &Feed<'_>) -> Result<Plan> {
+        self.timed_plan(batch, Vec::new())
+    }
+
+    /// Takes a step, and describes it with each kernel's time.
+    #[doc(hidden)]
+    pub fn profile(&mut self, batch: &Feed<'_>) -> Result<Plan> {
+        let mut timings = Vec::new();
+        self.call(EntryPoint::Step, batch, 1.0, Some(&mut timings))?;
+        self.timed_plan(batch, timings)
+    }
+
+    /// The learning rate.
+    pub fn lr(&self) -> f64 {
+        *{ self.optimizer }.lr_mut()
+    }
+
+    /// Sets the learning rate of the steps that follow.
+    pub fn set_lr(&mut self, lr: f64) -> Result<()> {
+        let mut optimizer = self.optimizer;
+        *optimizer.lr_mut() = lr;
+        optimizer.validate().map(|()| self.optimizer = optimizer)
+    }
+
+    /// The current value of each trainable parameter.
+    pub fn weights(&self) -> Result<Tensors> {
+        let read = |&slot: &usize| {
+            Ok((self.slot_name(slot).clone(), Tensor(self.engine.read_state(slot)?)))
+        };
+        self.trainable.iter().map(read).collect()
+    }
+
+    /// Overwrites the named parameters, and leaves the optimiser's state as it is.
+    pub fn set_weights(&mut self, weights: &Feed<'_>) -> Result<()> {
+        let values = weights.iter().map(|(name, value)| {
+            let slot = self.trainable.iter().find(|&&slot| self.slot_name(slot) == name);
+            Ok((
+                *slot.ok_or_else(|| error!(Input, "there is no trainable parameter '{name}'"))?,
+                value.0.to_tensor()?,
+            ))
+        });
+        self.engine.write_state(values.collect::<Result<_>>()?)
+    }
+
+    /// The user's own graph with the current weights. Fails if training has made one NaN.
+    pub fn to_model(&self) -> Result<Model> {
+        let mut model = self.model.clone();
+        let parameters = self.model.table.parameters.iter().filter(|parameter| parameter.trainable);
+        for (parameter, &slot) in parameters.zip(&self.trainable) {
+            let weight = self.engine.read_state(slot)?;
+            let has_nan = match weight.as_slice::<f32>() {
+                Ok(values) => values.iter().any(|value| value.is_nan()),
+                Err(_) => weight.floats().into_iter().any(f64::is_nan),
+            };
+            ensure!(
+                !has_nan,
+                Diverged,
+                "the weight '{}' has turned NaN. Try a lower learning rate",
+                parameter.name
+            );
+            model.document.write(parameter, &weight)?;
+        }
+        Ok(model)
+    }
+
+    /// Saves [`to_model`](Self::to_model) atomically.
+    pub fn export(&self, path: impl AsRef<Path>) -> Result<()> {
+        self.to_model()?.save(path)
+    }
+
+    fn slot_name(&self, slot: usize) -> &String {
+        &self.engine.program().state[slot].port.name
+    }
+
+    /// The model's own inputs.
+    pub(crate) fn input_ports(&self) -> &[Port] {
+        let program = self.engine.program();
+        &program.feeds[..program.entries[EntryPoint::Run as usize].feeds.len()]
+    }
+
+    pub(crate) fn labels_port(&self) -> Option<&Port> {
+        let has_labels = !matches!(self.loss.kind, LossKind::Sum);
+        has_labels.then(|| &self.engine.program().feeds[self.input_ports().len()])
+    }
+
+    /// `lr_factor` scales the learning rate of this one step.
+    pub(crate) fn tally(
+        &self,
+        entry: EntryPoint,
+        batch: &Feed<'_>,
+        lr_factor: f64,
+    ) -> Result<Tally> {
+        Ok(Tally::of(&self.call(entry, batch, lr_factor, None)?))
+    }
+
+    fn call(
+        &self,
+        entry: EntryPoint,
+        batch: &Feed<'_>,
+        lr_factor: f64,
+        timings: Option<&mut Vec<Duration>>,
+    ) -> Result<Vec<whaam_ir::Tensor>> {
+        self.with_feed(entry, batch, lr_factor, |feed| {
+            self.engine.run(entry as usize, feed, timings)
+        })
+    }
+
+    fn timed_plan(&self, batch: &Feed<'_>, timings: Vec<Duration>) -> Result<Plan> {
+        let info = self.with_feed(EntryPoint::Step, batch, 1.0, |feed| {
+            self.engine.plan(EntryPoint::Step as usize, feed)
+        })?;
+        Ok(Plan::new(info, timings))
+    }
+
+    /// Completes `batch` for `entry`: labels get the loss's type, and a step its hyperparameters.
+    fn with_feed<R>(
+        &self,
+        entry: EntryPoint,
+        batch: &Feed<'_>,
+        lr_factor: f64,
+        consume: impl FnOnce(&[(&str, whaam_ir::TensorView<'_>)]) -> Result<R>,
+    ) -> Result<R> {
+        let given = self
+            .labels_port()
+            .and_then(|port| Some((port, batch.iter().position(|input| input.0 == port.name)?)));
+        let labels = given
+            .map(|(port, at)| labels::conform(&batch[at].1.0, port).map(|labels| (at, labels)))
+            .transpose()?;
+        let mut optimizer = self.optimizer;
+        *optimizer.lr_mut() *= lr_factor;
+        let values = optimizer.hyperparameters();
+        let hyperparameters = whaam_ir::Tensor::from_floats(DType::F32, &[values.len()], values)?;
+        let mut feed = inner_feed(batch);
+        if let Some((position, labels)) = &labels {
+            feed[*position].1 = labels.view();
+        }
+        if matches!(entry, EntryPoint::Step) {
+            feed.push((HYPERPARAMETERS, hyperparameters.view()));
+        }
+        consume(&feed)
+    }
+}
+
+impl fmt::Debug for Trainer {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Trainer")
+            .field("loss", &self.loss)
+            .field("optimizer", &self.optimizer)
+            .finish_non_exhaustive()
+    }
+}

@@ -1,0 +1,28 @@
+"""Trains and runs ONNX models."""
+
+from whaam._data import Data
+from whaam._errors import Error
+from whaam._losses import MSE, BinaryCrossEntropy, CrossEntropy
+from whaam._model import Model, Parameter, TensorInfo, load
+from whaam._native import __version__
+from whaam._optimizers import SGD, Adam, AdamW
+from whaam._session import Session
+from whaam._trainer import Trainer
+
+__all__ = [
+    "MSE",
+    "SGD",
+    "Adam",
+    "AdamW",
+    "BinaryCrossEntropy",
+    "CrossEntropy",
+    "Data",
+    "Error",
+    "Model",
+    "Parameter",
+    "Session",
+    "TensorInfo",
+    "Trainer",
+    "__version__",
+    "load",
+]

@@ -1,0 +1,112 @@
+"""ONNX models."""
+
+import os
+from dataclasses import dataclass
+from typing import Any, Protocol, TypeAlias
+
+import numpy as np
+
+from whaam import _native
+from whaam._arrays import numpy_dtype
+from whaam._errors import OptionError, checking_options
+
+StrPath: TypeAlias = str | os.PathLike[str]
+
+
+class ModelProto(Protocol):
+    """What is used of ``onnx.ModelProto``, so that ``onnx`` need not be installed."""
+
+    def SerializeToString(self) -> bytes: ...
+
+
+@dataclass(frozen=True)
+class TensorInfo:
+    """An input or output, as the model declares it.
+
+    A symbolic dimension is a string, and one without a name is ``None``. So is the whole shape if
+    the rank is open, and the type if whaam does not support it.
+    """
+
+    name: str
+    dtype: np.dtype[Any] | None
+    shape: tuple[int | str | None, ...] | None
+
+
+@dataclass(frozen=True)
+class Parameter:
+    """A float tensor that a model stores, and why it does or does not train.
+
+    ``origin`` is its dotted name in the source model, where the file shows it.
+    """
+
+    name: str
+    origin: str | None
+    shape: tuple[int, ...]
+    dtype: np.dtype[Any]
+    trainable: bool
+    reason: str
+
+
+def _info(name: str, dtype: str | None, shape: list[int | str | None] | None) -> TensorInfo:
+    return TensorInfo(
+        name, numpy_dtype(dtype) if dtype else None, None if shape is None else tuple(shape)
+    )
+
+
+class Model:
+    """An ONNX model, held in memory so that its file may be overwritten. ``load`` makes one."""
+
+    def __init__(self, native: _native.Model, /) -> None:
+        self._native = native
+
+    @property
+    def inputs(self) -> list[TensorInfo]:
+        """The inputs that a run needs."""
+        return [_info(*fields) for fields in self._native.inputs()]
+
+    @property
+    def outputs(self) -> list[TensorInfo]:
+        """The outputs."""
+        return [_info(*fields) for fields in self._native.outputs()]
+
+    @property
+    def parameters(self) -> list[Parameter]:
+        """Every stored float tensor."""
+        return [
+            Parameter(name, origin, tuple(shape), numpy_dtype(dtype), trainable, reason)
+            for name, origin, shape, dtype, trainable, reason in self._native.parameters()
+        ]
+
+    @property
+    def classes(self) -> list[str] | None:
+        """The names of the classes in the order of the output, if it was trained on named ones."""
+        return self._native.classes()
+
+    def save(self, path: StrPath) -> None:
+        """Write the model atomically. Weights over 2 GB go to a second file beside it."""
+        with checking_options():
+            self._native.save(path)
+
+    def to_bytes(self) -> bytes:
+        """The model as the bytes of one file."""
+        return self._native.to_bytes()
+
+    def __repr__(self) -> str:
+        inputs, outputs = ([info.name for info in side] for side in (self.inputs, self.outputs))
+        return f"<whaam.Model from {inputs} to {outputs}>"
+
+
+ModelLike: TypeAlias = Model | StrPath | bytes | bytearray | memoryview | ModelProto
+
+
+def load(model: ModelLike) -> Model:
+    """Read a model from a path, from bytes or from an ``onnx.ModelProto``."""
+    if isinstance(model, Model):
+        return model
+    if isinstance(model, str | os.PathLike):
+        return Model(_native.Model.load(model))
+    if isinstance(model, bytes | bytearray | memoryview):
+        return Model(_native.Model.from_bytes(bytes(model)))
+    if hasattr(model, "SerializeToString"):
+        return load(model.SerializeToString())
+    raise OptionError(f"expected a path, bytes or an onnx.ModelProto, found {type(model).__name__}")

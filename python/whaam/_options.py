@@ -1,0 +1,24 @@
+"""The options that sessions and trainers share."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, TypeAlias
+
+Passes: TypeAlias = Mapping[str, bool] | bool
+
+
+@dataclass(frozen=True)
+class Options:
+    """The native module reads these by name."""
+
+    device: str
+    threads: int | None
+    passes: Passes
+    outputs: Sequence[str] | None
+    seed: int = 0
+
+
+def public_plan(plan: dict[str, Any]) -> dict[str, Any]:
+    """A native plan without the fields that only profiles use."""
+    kernels = [{"name": kernel["name"], "nodes": kernel["nodes"]} for kernel in plan["kernels"]]
+    return plan | {"kernels": kernels}

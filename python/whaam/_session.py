@@ -1,0 +1,40 @@
+"""Inference."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from whaam import _native
+from whaam._arrays import Array, Feed, pack, unpack
+from whaam._errors import checking_options
+from whaam._model import ModelLike, load
+from whaam._options import Options, Passes, public_plan
+
+
+class Session:
+    """A model compiled for inference. Any number of threads may run it at once.
+
+    ``outputs`` selects any tensors of the model. ``device`` is "cpu" or "reference". ``threads``
+    defaults to the available cores, and does not change results. ``passes`` switches optional
+    compiler passes, by name or all at once.
+    """
+
+    def __init__(
+        self,
+        model: ModelLike,
+        *,
+        outputs: Sequence[str] | None = None,
+        device: str = "cpu",
+        threads: int | None = None,
+        passes: Passes = True,
+    ) -> None:
+        options = Options(device, threads, passes, outputs)
+        with checking_options():
+            self._native = _native.Session(load(model)._native, options)
+
+    def run(self, feed: Feed) -> dict[str, Array]:
+        """Compute the outputs. Symbolic dimensions may differ from call to call."""
+        return unpack(self._native.run(pack(feed)))
+
+    def plan(self, feed: Feed) -> dict[str, Any]:
+        """Describe a run without running it: ``state_bytes``, ``workspace_bytes``, ``kernels``."""
+        return public_plan(self._native.plan(pack(feed)))
