@@ -41,13 +41,13 @@ def pack(feed: Feed) -> list[Packed]:
 
 def numpy_dtype(name: str) -> np.dtype[Any]:
     """NumPy's type for an element type of the native module."""
-    if name != "bfloat16":
-        return np.dtype(name)
-    try:
-        import ml_dtypes
-    except ImportError:
-        raise UnsupportedError("bfloat16 tensors need the package ml_dtypes") from None
-    return np.dtype(ml_dtypes.bfloat16)
+    if name == "bfloat16":
+        try:
+            # Importing it teaches NumPy the name.
+            import ml_dtypes  # noqa: F401
+        except ImportError:
+            raise UnsupportedError("bfloat16 tensors need the package ml_dtypes") from None
+    return np.dtype(name)
 
 
 def unpack(tensors: list[tuple[str, _native.Tensor]]) -> dict[str, Array]:

@@ -117,7 +117,12 @@ fn infer_control(op: &Op, inputs: &[&TensorType], regions: &[Region]) -> Result<
             let (outputs, others) = (call(then, captures)?, call(otherwise, captures)?);
             ensure!(outputs.len() == others.len(), Model, "the branches' output counts differ");
             for (output, other) in outputs.iter().zip(&others) {
-                expect(other, output).map_err(|error| error.within("the second branch"))?;
+                let agree = expect(other, output).is_ok();
+                ensure!(
+                    agree,
+                    Unsupported,
+                    "branches that give {output} and {other} are not supported"
+                );
             }
             Ok(outputs)
         }

@@ -22,9 +22,12 @@ fn softmax(x: Val<'_>) -> Val<'_> {
     exponentials / row_sum(exponentials)
 }
 
+/// The maximum's term of 1 is kept out of the sum, where it would swamp a near-certain class's rest.
 fn log_softmax(x: Val<'_>) -> Val<'_> {
     let shifted = shifted(x);
-    shifted - row_sum(shifted.apply(Unary::Exp)).apply(Unary::Log)
+    let is_top = shifted.equal(0.0);
+    let rest = row_sum(is_top.select(shifted.apply(Unary::Expm1), shifted.apply(Unary::Exp)));
+    shifted - (rest + (row_sum(is_top.cast(x.dtype())) - 1.0)).apply(Unary::Log1p)
 }
 
 fn one_hot<'b>(logits: Val<'b>, labels: Val<'b>) -> Val<'b> {

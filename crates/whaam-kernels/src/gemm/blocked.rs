@@ -104,7 +104,7 @@ impl Blocking {
         let regions =
             batches.saturating_mul(rows.div_ceil(STRIP_ROWS)).saturating_mul(columns.div_ceil(128));
         let parts =
-            if fills_output { (MAX_PARTS / regions.max(1)).min(depth / 2048).max(1) } else { 1 };
+            if fills_output { (MAX_PARTS / regions.max(1)).min(depth / 1024).max(1) } else { 1 };
         let block_depth = depth.div_ceil(depth.div_ceil(BLOCK_DEPTH).max(1)).max(BLOCK_DEPTH / 8);
         let block_depth = if parts > 1 { BLOCK_DEPTH } else { block_depth };
         let widest = BLOCK_LEN / block_depth / isa.tile_columns() * isa.tile_columns();

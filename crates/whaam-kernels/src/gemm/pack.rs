@@ -36,17 +36,12 @@ pub(crate) struct Strip<'a> {
 }
 
 /// A transposed panel keeps its rows in this many floats, so that one vector move fills them.
-const SLOT: usize = 8;
+pub(super) const SLOT: usize = 8;
 
 impl<'a> Strip<'a> {
     /// Reads `matrix` where it lies.
     pub fn direct(Matrix { data, row_stride, column_stride }: Matrix<'a>) -> Self {
         Self { data, row_stride, depth_stride: column_stride, panel_stride: ROWS * row_stride }
-    }
-
-    /// A strip that [`put_column`] has filled.
-    pub fn transposed(data: &'a [f32], depth: usize) -> Self {
-        Self { data, row_stride: 1, depth_stride: SLOT, panel_stride: panel_stride(depth) }
     }
 
     /// Makes a strip of the first `rows` and `depth` columns of `matrix`. One whose columns are
@@ -61,37 +56,42 @@ impl<'a> Strip<'a> {
         if matrix.row_stride != 1 || matrix.column_stride <= SLOT {
             return Self::direct(matrix);
         }
-        vectorized!(isa, |_t| for step in 0..depth {
-            let column = &matrix.data[step * matrix.column_stride..];
-            for line in (0..rows + 15).step_by(16) {
-                prefetch(column.as_ptr().wrapping_add(8 * matrix.column_stride + line));
-            }
-            put_column(column, rows, step, depth, scratch);
-        });
-        Self::transposed(scratch, depth)
+        // The extra line keeps panels from meeting in one set of the cache.
+        let panel_stride = depth * SLOT + 16;
+        vectorized!(isa, |_t| transpose(matrix, [rows, depth], panel_stride, scratch));
+        Self { data: scratch, row_stride: 1, depth_stride: SLOT, panel_stride }
     }
 }
 
-/// The extra line keeps panels from meeting in one set of the cache.
-fn panel_stride(depth: usize) -> usize {
-    depth * SLOT + 16
-}
-
-/// Puts the first `rows` elements of `column` into a transposed strip, as its column `step`.
+/// Copies a band of contiguous columns at a time, while the next band is on its way from memory.
 #[inline(always)]
-pub(crate) fn put_column(
-    column: &[f32],
-    rows: usize,
-    step: usize,
-    depth: usize,
+fn transpose(
+    matrix: Matrix<'_>,
+    [rows, depth]: [usize; 2],
+    panel_stride: usize,
     strip: &mut [f32],
 ) {
-    for panel in 0..rows.div_ceil(ROWS) {
-        let slot = &mut strip[panel * panel_stride(depth) + step * SLOT..][..SLOT];
-        let source = &column[panel * ROWS..];
-        match source.first_chunk::<SLOT>() {
-            Some(whole) => slot.copy_from_slice(whole),
-            None => slot[..source.len()].copy_from_slice(source),
+    const BAND: usize = 16;
+    let stride = matrix.column_stride;
+    for band in (0..depth).step_by(BAND) {
+        let steps = BAND.min(depth - band);
+        for (panel, row) in (0..rows).step_by(ROWS).enumerate() {
+            let source = &matrix.data[band * stride + row..];
+            let slots = strip[panel * panel_stride + band * SLOT..][..steps * SLOT]
+                .as_chunks_mut::<SLOT>()
+                .0;
+            if source.len() < (steps - 1) * stride + SLOT {
+                for (slot, column) in slots.iter_mut().zip(source.chunks(stride)) {
+                    slot.iter_mut().zip(column).for_each(|(slot, &value)| *slot = value);
+                }
+                continue;
+            }
+            for (step, slot) in slots.iter_mut().enumerate() {
+                let column = source.as_ptr().wrapping_add(step * stride);
+                prefetch(column.wrapping_add(BAND * stride + ROWS));
+                // SAFETY: the test above shows that a whole slot can be read at the last step.
+                *slot = unsafe { column.cast::<[f32; SLOT]>().read() };
+            }
         }
     }
 }
@@ -130,7 +130,9 @@ fn pack_rows<T: Target>(
                 }
                 let target = &mut packed[column * depth + row * width..][..width];
                 if columns - column >= width {
-                    target.copy_from_slice(&source[..width]);
+                    for at in (0..width).step_by(T::LANES) {
+                        t.store(t.load(source, at, T::LANES), target, at, T::LANES);
+                    }
                 } else {
                     target.fill(0.0);
                     target[..columns - column].copy_from_slice(&source[..columns - column]);

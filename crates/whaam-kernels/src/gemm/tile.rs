@@ -2,7 +2,7 @@
 
 use fearless_simd::prelude::*;
 
-use super::pack::Strip;
+use super::pack::{SLOT, Strip};
 use crate::Isa;
 use crate::isa::{Target, prefetch};
 
@@ -64,6 +64,11 @@ unsafe fn sweep<T: Target, const M: usize>(
 ) {
     let (rows, width) = (&mut rows[..M], t.tile_columns());
     let columns = rows[0].0.len();
+    // If the compiler sees that the rows are evenly spaced, it steps from one to the next in a chain
+    // of additions that is as long as the arithmetic.
+    let starts: [_; M] =
+        std::array::from_fn(|row| left.data.as_ptr().wrapping_add(row * left.row_stride));
+    let starts = (std::hint::black_box(starts), left.depth_stride);
     for column in (0..columns).step_by(width) {
         let right = packed.as_ptr().wrapping_add(column * depth);
         for (row, (out, start)) in rows.iter().enumerate() {
@@ -82,20 +87,20 @@ unsafe fn sweep<T: Target, const M: usize>(
         // SAFETY: the caller vouches for `left`, and for a whole tile at `right`.
         unsafe {
             if columns - column >= width && T::TILE_VECTORS == 2 {
-                store(t, products::<T, M, 2>(t, left, right, depth), rows, column, width);
+                store(t, products::<T, M, 2>(t, starts, right, depth), rows, column, width);
             } else if columns - column >= width {
-                store(t, products::<T, M, 4>(t, left, right, depth), rows, column, width);
+                store(t, products::<T, M, 4>(t, starts, right, depth), rows, column, width);
             } else {
                 let len = columns - column;
                 match len.div_ceil(T::LANES) {
-                    1 => store(t, products::<T, M, 1>(t, left, right, depth), rows, column, len),
+                    1 => store(t, products::<T, M, 1>(t, starts, right, depth), rows, column, len),
                     3 if T::TILE_VECTORS > 2 => {
-                        store(t, products::<T, M, 3>(t, left, right, depth), rows, column, len)
+                        store(t, products::<T, M, 3>(t, starts, right, depth), rows, column, len)
                     }
                     4 if T::TILE_VECTORS > 2 => {
-                        store(t, products::<T, M, 4>(t, left, right, depth), rows, column, len)
+                        store(t, products::<T, M, 4>(t, starts, right, depth), rows, column, len)
                     }
-                    _ => store(t, products::<T, M, 2>(t, left, right, depth), rows, column, len),
+                    _ => store(t, products::<T, M, 2>(t, starts, right, depth), rows, column, len),
                 }
             }
         }
@@ -106,34 +111,67 @@ unsafe fn sweep<T: Target, const M: usize>(
 ///
 /// # Safety
 ///
-/// `left` must hold `M` rows of `depth`, and `right` point to `depth` rows of a tile's width.
+/// Each of `left` must point to `depth` floats that are `stride` apart, and `right` to `depth` rows
+/// of a tile's width.
 #[inline(always)]
 unsafe fn products<T: Target, const M: usize, const N: usize>(
     t: T,
-    left: &Strip<'_>,
-    mut right: *const f32,
+    (left, stride): ([*const f32; M], usize),
+    right: *const f32,
     depth: usize,
 ) -> [[T::Vector; N]; M] {
-    let mut sums = [[t.splat(0.0); N]; M];
-    let mut column = left.data.as_ptr();
-    for _ in 0..depth {
-        // SAFETY: `right` has advanced by fewer than `depth` rows, and `N` vectors fit in one.
-        let row = unsafe { std::slice::from_raw_parts(right, N * T::LANES) };
-        let mut vectors = [t.splat(0.0); N];
-        for (index, vector) in vectors.iter_mut().enumerate() {
-            *vector = t.load(row, index * T::LANES, T::LANES);
+    let (mut sums, mut done) = ([[t.splat(0.0); N]; M], 0);
+    // Whole tiles are unrolled for the two usual strides, which leaves no arithmetic on addresses.
+    let is_whole = M == ROWS && N == T::TILE_VECTORS;
+    let row = |step: usize| right.wrapping_add(step * t.tile_columns());
+    // SAFETY: every step is below `depth`.
+    unsafe {
+        macro_rules! unrolled {
+            ($stride:expr) => {
+                while is_whole && stride == $stride && done + 4 <= depth {
+                    accumulate(t, &mut sums, left, done * $stride, row(done));
+                    accumulate(t, &mut sums, left, (done + 1) * $stride, row(done + 1));
+                    accumulate(t, &mut sums, left, (done + 2) * $stride, row(done + 2));
+                    accumulate(t, &mut sums, left, (done + 3) * $stride, row(done + 3));
+                    done += 4;
+                }
+            };
         }
-        for (index, sums) in sums.iter_mut().enumerate() {
-            // SAFETY: `column` has advanced by fewer than `depth` steps, and `index` is below `M`.
-            let factor = t.splat(unsafe { *column.add(index * left.row_stride) });
-            for (sum, vector) in sums.iter_mut().zip(vectors) {
-                *sum = vector.mul_add(factor, *sum);
-            }
+        unrolled!(1);
+        unrolled!(SLOT);
+        for step in done..depth {
+            accumulate(t, &mut sums, left, step * stride, row(step));
         }
-        column = column.wrapping_add(left.depth_stride);
-        right = right.wrapping_add(T::LANES * T::TILE_VECTORS);
     }
     sums
+}
+
+/// Adds the outer product of one column and one row.
+///
+/// # Safety
+///
+/// Each of `left` must be readable at `offset`, and `right` for `N` vectors.
+#[inline(always)]
+unsafe fn accumulate<T: Target, const M: usize, const N: usize>(
+    t: T,
+    sums: &mut [[T::Vector; N]; M],
+    left: [*const f32; M],
+    offset: usize,
+    right: *const f32,
+) {
+    // SAFETY: the caller vouches for it.
+    let row = unsafe { std::slice::from_raw_parts(right, N * T::LANES) };
+    let mut vectors = [t.splat(0.0); N];
+    for (index, vector) in vectors.iter_mut().enumerate() {
+        *vector = t.load(row, index * T::LANES, T::LANES);
+    }
+    for (sums, left) in sums.iter_mut().zip(left) {
+        // SAFETY: the caller vouches for it.
+        let factor = t.splat(unsafe { *left.add(offset) });
+        for (sum, vector) in sums.iter_mut().zip(vectors) {
+            *sum = vector.mul_add(factor, *sum);
+        }
+    }
 }
 
 /// Writes the first `len` columns of a tile.

@@ -85,7 +85,11 @@ pub(super) fn pad<'b>(n: &Node<'_, 'b>) -> Result<Val<'b>> {
         let [cut_before, cut_after] = [before, after].map(|pad| (pad * -1).maximum(Dim::ZERO));
         let mut shape = x.shape();
         shape[axis] = shape[axis] + before + after;
-        x = x.slice(Span::new(axis, cut_before, x.dim(axis) - cut_before - cut_after));
+        x = x.slice(Span::new(
+            axis,
+            cut_before,
+            (x.dim(axis) - cut_before - cut_after).maximum(Dim::ZERO),
+        ));
         if shape != x.shape() {
             let window = Span::new(axis, before.maximum(Dim::ZERO), x.dim(axis));
             x = fill.broadcast(&shape).update_slice(window, Combine::Replace, x);

@@ -4,9 +4,12 @@ use whaam_ir::{Dim, Result, Val, broadcast_shapes, ensure};
 
 use crate::node::Node;
 
-/// Brings every NumPy rank and broadcast into the core's form.
 pub(super) fn matmul<'b>(n: &Node<'_, 'b>) -> Result<Val<'b>> {
-    let (left, right) = (n.input_of_rank(0, 1)?, n.input_of_rank(1, 1)?);
+    product(n.input_of_rank(0, 1)?, n.input_of_rank(1, 1)?)
+}
+
+/// Brings every NumPy rank and broadcast into the core's form.
+fn product<'b>(left: Val<'b>, right: Val<'b>) -> Result<Val<'b>> {
     let a = if left.rank() == 1 { left.unsqueeze(0) } else { left };
     let b = if right.rank() == 1 { right.unsqueeze(1) } else { right };
     let (a_shape, b_shape) = (a.shape(), b.shape());
@@ -25,14 +28,14 @@ pub(super) fn matmul<'b>(n: &Node<'_, 'b>) -> Result<Val<'b>> {
 }
 
 pub(super) fn gemm<'b>(n: &Node<'_, 'b>) -> Result<Val<'b>> {
-    let operand = |position: usize, transposed: &'static str| -> Result<Val<'b>> {
-        let x = n.input(position)?;
-        ensure!(x.rank() == 2, Model, "expected a matrix as input {position}, found {}", x.ty());
-        Ok(if n.flag(transposed, false)? { x.transpose() } else { x })
-    };
+    let (a, b) = (n.input_of_rank(0, 1)?, n.input(1)?);
+    let fits = b.rank() == 2 && (a.rank() == 2 || n.opset >= 29);
+    ensure!(fits, Model, "expected matrices, found {} and {}", a.ty(), b.ty());
+    let oriented =
+        |x: Val<'b>, flag| n.flag(flag, false).map(|set| if set { x.transpose() } else { x });
     let scaled = |x: Val<'b>, factor: f64| if factor == 1.0 { x } else { x * factor };
-    let product =
-        scaled(operand(0, "transA")?.matmul(operand(1, "transB")?), n.float("alpha", 1.0)?);
+    let product = product(oriented(a, "transA")?, oriented(b, "transB")?)?;
+    let product = scaled(product, n.float("alpha", 1.0)?);
     Ok(match (n.optional(2), n.float("beta", 1.0)?) {
         (None, _) | (_, 0.0) => product,
         (Some(addend), beta) => product + scaled(addend, beta).broadcast(&product.shape()),

@@ -1,0 +1,194 @@
+//! Each pass, with text in and text out. `cargo insta test --accept` rewrites the expected text.
+
+use insta::assert_snapshot;
+use whaam_compile::{KernelSet, Passes, Schedule};
+use whaam_ir::{Entry, Graph, Node, Port, Program, StateSlot};
+
+struct Everything;
+
+impl KernelSet for Everything {
+    fn has_kernel(&self, _: &Graph, node: &Node) -> bool {
+        node.op.name() != "Silu"
+    }
+}
+
+/// The last `updated` inputs are state, and the last `updated` outputs their next values.
+fn program(text: &str, updated: usize) -> Program {
+    let graph: Graph = text.parse().unwrap();
+    let port = |&value| Port { name: format!("{value:?}"), ty: graph.ty(value).clone(), value };
+    let (feeds, state) = graph.inputs.split_at(graph.inputs.len() - updated);
+    let (outputs, updates) = graph.outputs.split_at(graph.outputs.len() - updated);
+    let updates = updates.iter().copied().enumerate().collect();
+    Program {
+        entries: vec![Entry {
+            feeds: (0..feeds.len()).collect(),
+            outputs: outputs.to_vec(),
+            updates,
+        }],
+        feeds: feeds.iter().map(port).collect(),
+        state: state
+            .iter()
+            .map(|value| StateSlot { port: port(value), initial: None, layout_of: None })
+            .collect(),
+        graph,
+    }
+}
+
+/// The nodes that are left, without their types.
+fn nodes(graph: &Graph) -> String {
+    let text = graph.to_string();
+    let lines = text.lines().filter(|line| !line.starts_with("input"));
+    lines.map(|line| line.split(" : ").next().unwrap()).collect::<Vec<_>>().join("\n")
+}
+
+fn only(names: &[&str]) -> Passes {
+    let mut passes = Passes::none();
+    names.iter().for_each(|name| passes.set(name, true).unwrap());
+    passes
+}
+
+fn before_autodiff(names: &[&str], text: &str) -> String {
+    nodes(&only(names).prepare(program(text, 0)).unwrap().graph)
+}
+
+fn after_autodiff(names: &[&str], text: &str) -> String {
+    nodes(&only(names).lower(text.parse().unwrap(), &Everything).unwrap())
+}
+
+#[test]
+fn views_merge_and_duplicates_go() {
+    let text = r#"
+        input %x: float32[b, 2, s, 4]
+        %merged = Reshape(["2*b","s",4]) %x
+        %swapped = Permute([0,2,1]) %merged
+        %split = Reshape(["b",2,4,"s"]) %swapped
+        %again = Permute([0,1,3,2]) %x
+        %back = Permute([0,1,3,2]) %again
+        return %split %again %back"#;
+    assert_snapshot!(before_autodiff(&["merge-views", "merge-duplicates"], text), @r#"
+    %1 = Permute([0,1,3,2]) %0
+    return %1 %1 %0
+    "#);
+}
+
+#[test]
+fn arithmetic_moves_before_broadcasts_and_folds() {
+    let text = r#"
+        input %x: float32[n]
+        %one = Const("float32[] 1")
+        %ones = Broadcast(["n"]) %one
+        %twos = Binary(Add) %ones %ones
+        %square = Binary(Pow) %x %twos
+        %y = Binary(Mul) %ones %square
+        return %y"#;
+    let passes = ["delay-broadcasts", "fold-constants", "simplify-arithmetic"];
+    assert_snapshot!(before_autodiff(&passes, text), @r#"
+    %1 = Binary(Mul) %0 %0
+    return %1
+    "#);
+}
+
+#[test]
+fn gelu_is_recognised_only_with_its_own_constants() {
+    let text = r#"
+        input %x: float32[]
+        %root = Const("float32[] 1.4142135")
+        %one = Const("float32[] 1")
+        %half = Const("float32[] 0.5")
+        %scaled = Binary(Div) %x %root
+        %erf = Unary(Erf) %scaled
+        %gate = Binary(Add) %erf %one
+        %gated = Binary(Mul) %x %gate
+        %y = Binary(Mul) %gated %half
+        return %y"#;
+    assert_snapshot!(before_autodiff(&["recognize-activations"], text), @r#"
+    %1 = Call(Activation(Gelu)) %0
+    return %1
+    "#);
+    assert!(
+        !before_autodiff(&["recognize-activations"], &text.replace("1.4142135", "1.41"))
+            .contains("Gelu")
+    );
+}
+
+#[test]
+fn pooling_goes_before_a_relu() {
+    let text = "
+        input %x: float32[n, 3, 8]
+        %relu = Call(Activation(Relu)) %x
+        %y %taps = Call(MaxPool([(size:2,stride:2,dilation:1,pads:(0,0))])) %relu
+        return %y";
+    assert_snapshot!(before_autodiff(&["pool-first"], text), @r#"
+    %1 %2 = Call(MaxPool([(size:2,stride:2,dilation:1,pads:(0,0))])) %0
+    %3 = Call(Activation(Relu)) %1
+    return %3
+    "#);
+}
+
+#[test]
+fn a_tied_table_gets_one_gradient_buffer() {
+    let text = r#"
+        input %h: float32[4, n]
+        input %dy: float32[n, 9]
+        input %ids: int64[n]
+        input %rows: float32[n, 4]
+        %product = MatMul %h %dy
+        %dense = Permute([1,0]) %product
+        %zero = Const("float32[] 0")
+        %zeros = Broadcast([9,4]) %zero
+        %sparse = ScatterAdd(0) %zeros %ids %rows
+        %sum = Binary(Add) %dense %sparse
+        return %sum"#;
+    assert_snapshot!(after_autodiff(&["absorb-matmul-views", "accumulate"], text), @r#"
+    %4 = Permute([1,0]) %1
+    %5 = Permute([1,0]) %0
+    %6 = MatMul %4 %5
+    %7 = ScatterAdd(0) %6 %2 %3
+    return %7
+    "#);
+}
+
+#[test]
+fn a_composite_without_a_kernel_is_decomposed_and_fused() {
+    let text = "
+        input %x: float32[]
+        %y = Call(Activation(Silu)) %x
+        return %y";
+    assert_snapshot!(after_autodiff(&["fuse-elementwise"], text), @r#"
+    %1 = Const("float32[] 1.0")
+    %2 = Const("float32[] 1.0")
+    %3 = Fused %0 %1 %2 {
+      input %0: float32[]
+      input %1: float32[]
+      input %2: float32[]
+      %3 = Unary(Neg) %0
+      %4 = Unary(Exp) %3
+      %5 = Binary(Add) %4 %1
+      %6 = Binary(Div) %2 %5
+      %7 = Binary(Mul) %0 %6
+      return %7
+    }
+    return %3
+    "#);
+}
+
+#[test]
+fn an_update_waits_for_its_readers_and_for_every_check() {
+    let text = "
+        input %ids: int64[2]
+        input %w: float32[3, 3]
+        %next = Unary(Neg) %w
+        %view = Permute([1,0]) %w
+        %checked = CheckIndex(len:3,kind:Position) %ids
+        %rows = Gather(0) %view %checked
+        return %rows %next";
+    let schedule = Schedule::compile(&program(text, 1), 0, &Passes::none(), &Everything).unwrap();
+    assert_eq!(schedule.commit, 2);
+    assert_snapshot!(nodes(&schedule.graph), @r#"
+    %2 = Permute([1,0]) %1
+    %3 = CheckIndex(len:3,kind:Position) %0
+    %4 = Gather(0) %2 %3
+    %5 = Unary(Neg) %1
+    return %4 %5
+    "#);
+}

@@ -1,0 +1,83 @@
+"""The cases under ``cases/``, whose README describes them."""
+
+import json
+from pathlib import Path
+
+import numpy as np
+import onnx
+import pytest
+import whaam
+from helpers import store_inputs
+from whaam._errors import UnsupportedError
+
+CASES = Path(__file__).parent / "cases"
+
+# Each needs an op or a mode that whaam lacks, and must say so.
+UNSUPPORTED = {
+    "grad-atan",
+    "grad-convtranspose-groups",
+    "grad-cross-entropy-all-ignored-mean",
+    "grad-cross-entropy-all-ignored-sum",
+    "grad-cross-entropy-huge-logits",
+    "grad-cross-entropy-ignore-index",
+    "grad-dequantize-frozen-weight",
+    "grad-einsum-lone-summed-label",
+    "grad-gridsample",
+    "grad-gru",
+    "grad-local-function-called-twice",
+    "grad-loop-shared-weight",
+    "grad-pad-reflect",
+    "grad-resize-linear",
+    "grad-scan-recurrence",
+    "grad-scatternd-overwrite",
+    "grad-topk-values",
+}
+
+
+def named(*kinds):
+    return sorted(path.name for kind in kinds for path in CASES.glob(f"{kind}-*"))
+
+
+def read(name):
+    case = json.loads((CASES / name / "case.json").read_text())
+    with np.load(CASES / name / "data.npz") as data:
+        for part in ("in", "out", "grad"):
+            keys = [key for key in data if key.startswith(f"{part}/")]
+            case[part] = {key.removeprefix(f"{part}/"): data[key] for key in keys}
+    return CASES / name / "model.onnx", case
+
+
+def assert_match(got, case, part):
+    for name, want in case[part].items():
+        assert (got[name].dtype, got[name].shape) == (want.dtype, want.shape), name
+        np.testing.assert_allclose(got[name], want, case["rtol"], case["atol"], err_msg=name)
+
+
+@pytest.mark.parametrize("passes", [True, False])
+@pytest.mark.parametrize("name", sorted(set(named("run", "grad")) - UNSUPPORTED))
+def test_outputs_and_gradients(name, passes):
+    path, case = read(name)
+    session = whaam.Session(path, passes=passes)
+    for _ in range(2):
+        assert_match(session.run(case["in"]), case, "out")
+    if case["kind"] == "grad":
+        stored = {key: case["in"].pop(key) for key in case["wrt"] if key in case["in"]}
+        model = store_inputs(onnx.load(path), stored)
+        trainer = whaam.Trainer(model, loss=case["of"], passes=passes)
+        for _ in range(2):
+            assert_match(trainer.gradients(case["in"]), case, "grad")
+
+
+@pytest.mark.parametrize("name", sorted(UNSUPPORTED))
+def test_what_is_missing_is_named(name):
+    with pytest.raises(UnsupportedError, match=r"node '.+' \(\w+\).*not supported"):
+        whaam.Session(read(name)[0])
+
+
+@pytest.mark.parametrize("name", named("refuse"))
+def test_refusals(name):
+    path, case = read(name)
+    with pytest.raises(whaam.Error) as refusal:
+        whaam.Session(path).run(case["in"])
+    message = str(refusal.value).replace(str(path.parent), "").lower()
+    assert any(word in message for word in case["message_has_any"]), message
