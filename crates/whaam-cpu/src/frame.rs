@@ -105,8 +105,8 @@ impl<'m> Frame<'m> {
     pub fn write<T: Pod>(&self, slot: Slot) -> &mut [T] {
         match self.lend(slot, true) {
             (_, 0) => &mut [],
-            // SAFETY: the range is inside memory borrowed mutably for `'m`, and no loan overlaps it.
             (start, len) => {
+                // SAFETY: the range is inside memory borrowed mutably for `'m`, and no loan overlaps it.
                 bytemuck::cast_slice_mut(unsafe { std::slice::from_raw_parts_mut(start, len) })
             }
         }

@@ -17,7 +17,7 @@ fn look_up<'b>(names: &HashMap<&str, Val<'b>>, list: &str) -> Result<Vec<Val<'b>
 }
 
 /// Reads lines up to and including a `return`.
-fn read_graph<'t>(lines: &mut dyn Iterator<Item = &'t str>) -> Result<Graph> {
+fn read_graph(lines: &mut dyn Iterator<Item = &str>) -> Result<Graph> {
     let builder = Builder::default();
     let mut names = HashMap::new();
     while let Some(line) = lines.next() {
