@@ -4,10 +4,8 @@ import json
 from pathlib import Path
 
 import numpy as np
-import onnx
 import pytest
 import whaam
-from helpers import store_inputs
 from whaam._errors import UnsupportedError
 
 CASES = Path(__file__).parent / "cases"
@@ -61,11 +59,11 @@ def test_outputs_and_gradients(name, passes):
     for _ in range(2):
         assert_match(session.run(case["in"]), case, "out")
     if case["kind"] == "grad":
-        stored = {key: case["in"].pop(key) for key in case["wrt"] if key in case["in"]}
-        model = store_inputs(onnx.load(path), stored)
-        trainer = whaam.Trainer(model, loss=case["of"], passes=passes)
+        session = whaam.Session(whaam.grad(path, of=case["of"], wrt=case["wrt"]), passes=passes)
         for _ in range(2):
-            assert_match(trainer.gradients(case["in"]), case, "grad")
+            outputs = session.run(case["in"])
+            assert_match(outputs, case, "out")
+            assert_match({key: outputs[f"grad/{key}"] for key in case["wrt"]}, case, "grad")
 
 
 @pytest.mark.parametrize("name", sorted(UNSUPPORTED))

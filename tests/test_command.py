@@ -2,6 +2,7 @@
 
 import csv
 import io
+import itertools
 import json
 import re
 import subprocess
@@ -174,3 +175,29 @@ def test_the_python_in_the_docs_runs(page, tmp_path, monkeypatch):
     for block in re.findall(r"```python\n(.*?)```", (root / page).read_text(), re.DOTALL):
         exec(block, {})
     onnx.checker.check_model("digits.onnx")
+
+
+def test_accumulation_clipping_and_a_limit_reach_the_trainer(small):
+    def loss(*arguments):
+        return json.loads(small(CLASSES, "--epochs", 1, "--lr", 0.5, "--json", *arguments).stdout)[
+            "loss"
+        ]
+
+    plain = ["--optimizer", "sgd", "--batch-size", 90]
+    assert (
+        loss(*plain, "--memory-limit", "1MiB") == loss(*plain) < loss(*plain, "--clip-norm", 0.01)
+    )
+    assert loss("--accumulate", 2) != loss()
+    assert "smallest limit" in small(CLASSES, "--memory-limit", "100", status=1).stderr
+
+
+def test_profile_names_the_users_nodes_and_writes_a_trace(tmp_path):
+    assert "GFLOP/s" in call("profile", MODEL).stdout
+    kernels = result("profile", MODEL, "--training", "--trace", tmp_path / "trace.json")["kernels"]
+    convolutions = [k for k in kernels if "conv2" in k["nodes"] and k["flops"]]
+    assert [k["phase"] for k in convolutions] == ["forward", "backward", "backward"]
+    assert all(k["seconds"] > 0 and k["live_bytes"] > 0 for k in convolutions)
+    events = json.loads((tmp_path / "trace.json").read_text())["traceEvents"]
+    slices = [event for event in events if event["ph"] == "X"]
+    assert len(slices) == len(kernels)
+    assert all(a["ts"] + a["dur"] <= b["ts"] for a, b in itertools.pairwise(slices))

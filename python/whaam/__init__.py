@@ -3,7 +3,7 @@
 from whaam._data import Data
 from whaam._errors import Error
 from whaam._losses import MSE, BinaryCrossEntropy, CrossEntropy
-from whaam._model import Model, Parameter, TensorInfo, load
+from whaam._model import Model, Parameter, TensorInfo, grad, load
 from whaam._native import __version__
 from whaam._optimizers import SGD, Adam, AdamW
 from whaam._session import Session
@@ -24,5 +24,6 @@ __all__ = [
     "TensorInfo",
     "Trainer",
     "__version__",
+    "grad",
     "load",
 ]

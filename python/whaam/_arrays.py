@@ -41,12 +41,12 @@ def pack(feed: Feed) -> list[Packed]:
 
 def numpy_dtype(name: str) -> np.dtype[Any]:
     """NumPy's type for an element type of the native module."""
-    if name == "bfloat16":
+    if name.startswith(("bfloat16", "float8")):
         try:
             # Importing it teaches NumPy the name.
             import ml_dtypes  # noqa: F401
         except ImportError:
-            raise UnsupportedError("bfloat16 tensors need the package ml_dtypes") from None
+            raise UnsupportedError(f"{name} tensors need the package ml_dtypes") from None
     return np.dtype(name)
 
 

@@ -1,6 +1,7 @@
 """ONNX models."""
 
 import os
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol, TypeAlias
 
@@ -110,3 +111,15 @@ def load(model: ModelLike) -> Model:
     if hasattr(model, "SerializeToString"):
         return load(model.SerializeToString())
     raise OptionError(f"expected a path, bytes or an onnx.ModelProto, found {type(model).__name__}")
+
+
+def grad(model: ModelLike, *, of: str, wrt: Sequence[str], cotangent: str | None = None) -> Model:
+    """Return ``model`` with an output ``grad/x`` for each float tensor ``x`` in ``wrt``.
+
+    That is the gradient of the sum of the tensor ``of``. With ``cotangent``, a new input of that
+    name weights the sum. Where ``grad/x`` is taken, the output is ``grad/grad/x``.
+    """
+    if not isinstance(of, str):
+        raise OptionError(f"expected the name of a tensor to differentiate, found {of!r}")
+    with checking_options():
+        return Model(load(model)._native.grad(of, wrt, cotangent))

@@ -15,7 +15,11 @@ class Options:
     threads: int | None
     passes: Passes
     outputs: Sequence[str] | None
+    memory_limit: int | None
     seed: int = 0
+    accumulate: int = 1
+    clip_norm: float | None = None
+    recompute: bool = False
 
 
 def public_plan(plan: dict[str, Any]) -> dict[str, Any]:

@@ -15,7 +15,8 @@ class Session:
 
     ``outputs`` selects any tensors of the model. ``device`` is "cpu" or "reference". ``threads``
     defaults to the available cores, and does not change results. ``passes`` switches optional
-    compiler passes, by name or all at once.
+    compiler passes, by name or all at once. ``memory_limit`` is the most bytes that state and
+    workspace may take together.
     """
 
     def __init__(
@@ -26,8 +27,9 @@ class Session:
         device: str = "cpu",
         threads: int | None = None,
         passes: Passes = True,
+        memory_limit: int | None = None,
     ) -> None:
-        options = Options(device, threads, passes, outputs)
+        options = Options(device, threads, passes, outputs, memory_limit)
         with checking_options():
             self._native = _native.Session(load(model)._native, options)
 

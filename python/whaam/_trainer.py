@@ -48,7 +48,9 @@ class Trainer:
     """A model compiled for training, with its current weights and its optimiser's state.
 
     ``loss`` is a loss object, or the name of a tensor to sum. ``seed`` decides how ``fit``
-    shuffles. The other options are those of ``Session``.
+    shuffles. With ``accumulate=n``, every nth step updates as one large batch would. ``clip_norm``
+    bounds the joint norm of the gradients. ``recompute`` keeps only each block's input for the
+    backward pass. The other options are those of ``Session``.
 
     A batch holds the model's inputs and the loss's labels. A step that fails changes nothing.
     """
@@ -63,14 +65,20 @@ class Trainer:
         device: str = "cpu",
         threads: int | None = None,
         passes: Passes = True,
+        memory_limit: int | None = None,
         seed: int = 0,
+        accumulate: int = 1,
+        clip_norm: float | None = None,
+        recompute: bool = False,
     ) -> None:
         optimizer = AdamW() if optimizer is None else optimizer
         if not isinstance(loss, Loss | str):
             raise OptionError(f"expected a loss such as CrossEntropy('logits'), found {loss!r}")
         if not isinstance(optimizer, Optimizer):
             raise OptionError(f"expected an optimizer such as AdamW(), found {optimizer!r}")
-        options = Options(device, threads, passes, outputs, seed)
+        options = Options(
+            device, threads, passes, outputs, memory_limit, seed, accumulate, clip_norm, recompute
+        )
         with checking_options():
             self._native = _native.Trainer(load(model)._native, loss, optimizer, options)
 
@@ -85,7 +93,7 @@ class Trainer:
             self._native.set_lr(lr)
 
     def step(self, batch: Feed) -> dict[str, float]:
-        """Update the weights once, and return the ``loss`` from before the update."""
+        """Update the weights, or accumulate towards that, and return the ``loss`` from before."""
         return _metrics(*self._native.step(pack(batch)))
 
     def evaluate(self, batch: Feed) -> dict[str, float]:

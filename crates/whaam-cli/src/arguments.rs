@@ -28,6 +28,8 @@ pub(crate) enum Command {
     Eval(Eval),
     /// Compute a model's outputs
     Run(Run),
+    /// Show the time, rate and memory of each kernel, on made-up inputs
+    Profile(Profile),
 }
 
 #[derive(Args)]
@@ -56,12 +58,44 @@ pub(crate) struct Common {
     /// The number of examples in a batch [default: 32, or the model's fixed size]
     #[arg(long, value_name = "N")]
     pub batch_size: Option<NonZeroUsize>,
+    #[command(flatten)]
+    pub machine: Machine,
+}
+
+#[derive(Args)]
+pub(crate) struct Machine {
     /// The number of threads [default: one for each available core]
     #[arg(long, value_name = "N")]
     threads: Option<NonZeroUsize>,
     /// Where to compute: cpu or reference
     #[arg(long, value_name = "NAME", default_value = "cpu")]
     device: Device,
+    /// The most memory for weights, optimiser state and workspace, such as 800MB or 2GiB
+    #[arg(long, value_name = "SIZE", value_parser = |text: &str| parse_size::parse_size(text))]
+    memory_limit: Option<u64>,
+}
+
+#[derive(Args)]
+pub(crate) struct Profile {
+    /// The ONNX file
+    pub model: PathBuf,
+    /// Profile a training step with AdamW instead of inference
+    #[arg(long)]
+    pub training: bool,
+    /// The tensor that the loss judges [default: the only output, or logits]
+    #[arg(long, value_name = "NAME", requires = "training")]
+    pub output: Option<String>,
+    /// The length of the inputs' first axis, where it is open [default: 1, or 32 for training]
+    #[arg(long, value_name = "N")]
+    pub batch_size: Option<NonZeroUsize>,
+    /// The length of every other open axis
+    #[arg(long, value_name = "N", default_value = "128")]
+    pub length: NonZeroUsize,
+    /// Also write a trace that Perfetto opens
+    #[arg(long, value_name = "FILE")]
+    pub trace: Option<PathBuf>,
+    #[command(flatten)]
+    pub machine: Machine,
 }
 
 #[derive(Args)]
@@ -95,6 +129,12 @@ pub(crate) struct Train {
     /// The peak learning rate [default: 1e-3 under two million parameters, else 5e-5]
     #[arg(long, value_name = "X", value_parser = rate, allow_negative_numbers = true)]
     pub lr: Option<f64>,
+    /// The number of batches whose gradients make one update
+    #[arg(long, value_name = "N", default_value = "1")]
+    pub accumulate: NonZeroUsize,
+    /// Scale the gradients down where their joint norm is above this
+    #[arg(long, value_name = "X", value_parser = rate, allow_negative_numbers = true)]
+    pub clip_norm: Option<f64>,
     /// The seed for shuffling and for holding data out
     #[arg(long, value_name = "N", default_value_t = 0)]
     pub seed: u64,
@@ -147,11 +187,17 @@ impl Common {
             .fold(data, |data, names| data.columns(names.iter().map(|name| name.trim())));
         self.encoding.iter().fold(data, Data::encoding)
     }
+}
 
+impl Machine {
     pub fn options(&self) -> Options {
-        self.threads
+        let options = self
+            .threads
             .map(usize::from)
             .into_iter()
-            .fold(Options::new().device(self.device), Options::threads)
+            .fold(Options::new().device(self.device), Options::threads);
+        self.memory_limit.iter().fold(options, |options, &bytes| {
+            options.memory_limit(bytes.try_into().unwrap_or(usize::MAX))
+        })
     }
 }

@@ -7,6 +7,7 @@
 mod arguments;
 mod inspect;
 mod output;
+mod profile;
 mod progress;
 mod run;
 mod task;
@@ -32,6 +33,7 @@ pub fn main(arguments: impl IntoIterator<Item = OsString>) -> u8 {
         Command::Inspect(arguments) => inspect::inspect(&arguments, json),
         Command::Train(arguments) => train::train(&arguments, json),
         Command::Eval(arguments) => task::evaluate(&arguments, json),
+        Command::Profile(arguments) => profile::profile(&arguments, json),
         Command::Run(arguments) => run::run(&arguments, json),
     };
     result.map_or_else(

@@ -3,7 +3,7 @@
 use std::io::{self, Write};
 
 use serde_json::{Map, Value, json};
-use whaam::internal::ir::{Activation, Program, Tensor, ensure};
+use whaam::internal::ir::{Activation, Program, Tensor};
 use whaam::internal::{Examples, npz, write_atomically};
 use whaam::{DType, Model, Result, Session, TensorView};
 
@@ -19,7 +19,7 @@ pub(crate) fn run(arguments: &Run, json: bool) -> Result<()> {
     let names: Vec<_> = model.outputs().into_iter().map(|output| output.name).collect();
     let program = model.import(&names)?;
     let examples = common.data_at(&common.data).load(&model, &program.feeds, None)?;
-    let session = Session::with_options(&model, &common.options())?;
+    let session = Session::with_options(&model, &common.machine.options())?;
     let tensors = match is_batched(&program) {
         true => run_in_batches(&session, &names, &examples, batch_size(common, &program.feeds))?,
         false => run_once(&session, &names, &examples)?,
@@ -84,7 +84,7 @@ fn run_in_batches(
     size: usize,
 ) -> Result<Vec<Tensor>> {
     let (count, mut joined) = (examples.count()?, Vec::new());
-    ensure!(size > 0, Options, "the batch size must be at least 1");
+
     for first in (0..count).step_by(size) {
         let batch =
             examples.select(&Vec::from_iter(first..count.min(first.saturating_add(size))))?;

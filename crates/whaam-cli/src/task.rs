@@ -23,7 +23,7 @@ pub(crate) fn batch_size(arguments: &Common, inputs: &[Port]) -> usize {
     arguments.batch_size.map(usize::from).or(fixed).unwrap_or(32)
 }
 
-fn judged_output(model: &Model) -> Result<String> {
+pub(crate) fn judged_output(model: &Model) -> Result<String> {
     let names: Vec<_> = model.outputs().into_iter().map(|output| output.name).collect();
     match &names[..] {
         [only] => Ok(only.clone()),
@@ -73,7 +73,7 @@ pub(crate) fn evaluate(arguments: &Eval, json: bool) -> Result<()> {
         task.examples.count()?,
         task.describe_loss()
     ));
-    let options = arguments.common.options().outputs([&task.output]);
+    let options = arguments.common.machine.options().outputs([&task.output]);
     let trainer = Trainer::for_evaluation(&task.model, task.loss(), SGD::new().into(), &options)?;
     let metrics = trainer.evaluate_data(&Data::from_examples(task.examples), task.batch_size)?;
     if json { output::print(metrics_json(metrics)) } else { output::print(metrics_text(metrics)) }

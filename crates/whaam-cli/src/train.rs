@@ -6,7 +6,7 @@ use indicatif::HumanCount;
 use serde_json::json;
 use whaam::internal::Fitting;
 use whaam::internal::ir::ensure;
-use whaam::{Adam, AdamW, Data, Fit, Metrics, Optimizer, Result, SGD, Trainer};
+use whaam::{Adam, AdamW, Data, Fit, Metrics, Optimizer, Options, Result, SGD, Trainer};
 
 use crate::arguments::{OptimizerChoice, Train, Validation};
 use crate::inspect::trainable_count;
@@ -64,7 +64,13 @@ pub(crate) fn train(arguments: &Train, json: bool) -> Result<()> {
         if is_small { SMALL_MODEL_STEPS.div_ceil(count.div_ceil(batch_size)) } else { 0 };
     let epochs = arguments.epochs.map_or(fewest_epochs.max(3), usize::from);
     let (optimizer, optimizer_name) = optimizer(arguments.optimizer, lr);
-    let options = common.options().seed(seed).outputs([&task.output]);
+    let options = common
+        .machine
+        .options()
+        .seed(seed)
+        .outputs([&task.output])
+        .accumulate(arguments.accumulate.get());
+    let options = arguments.clip_norm.into_iter().fold(options, Options::clip_norm);
     let mut trainer = Trainer::with_options(&task.model, task.loss(), optimizer, &options)?;
     let fit = validation
         .into_iter()

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use whaam_ir::{DType, Graph, Node, Phase, Result, Source, Tensor, TensorView};
 
-use crate::{AxisOrder, Schedule};
+use crate::{AxisOrder, Proposal, Schedule};
 
 /// What the passes need to know about a device's kernels. Answers may not depend on sizes.
 pub trait KernelSet {
@@ -14,7 +14,7 @@ pub trait KernelSet {
     fn has_kernel(&self, graph: &Graph, node: &Node) -> bool;
 
     /// The layout in which the kernel of `node` would like its input at `position`.
-    fn preferred_order(&self, _graph: &Graph, _node: &Node, _position: usize) -> Option<AxisOrder> {
+    fn preferred_order(&self, _graph: &Graph, _node: &Node, _position: usize) -> Option<Proposal> {
         None
     }
 }
@@ -81,12 +81,23 @@ pub struct KernelInfo {
     pub phase: Phase,
     /// The floating-point operations of its products.
     pub flops: u64,
+    /// The size of its operands and results.
+    pub bytes: usize,
+    /// How much of the workspace is in use while it runs.
+    pub live_bytes: usize,
 }
 
 impl KernelInfo {
     /// Describes a kernel that computes `node`, or a step towards it.
     pub fn new(name: impl Into<String>, node: &Node) -> Self {
-        Self { name: name.into(), sources: node.sources(), phase: node.origin.phase, flops: 0 }
+        Self {
+            name: name.into(),
+            sources: node.sources(),
+            phase: node.origin.phase,
+            flops: 0,
+            bytes: 0,
+            live_bytes: 0,
+        }
     }
 
     /// Describes `node` on the reference interpreter.

@@ -2,14 +2,16 @@
 
 use std::collections::{BTreeSet, HashMap};
 
-use whaam_ir::{Builder, Graph, Op, Program, Result, Val, ValueId, bail, ensure};
+use whaam_ir::{Builder, Graph, Op, Phase, Program, Result, Val, ValueId, bail, ensure};
 
 use crate::patterns::{self, PATTERNS, Stage};
-use crate::{KernelSet, fuse};
+use crate::{KernelSet, Savings, fuse, recompute, split, tile};
 
 const MERGE_DUPLICATES: &str = "merge-duplicates";
 const FUSE_ELEMENTWISE: &str = "fuse-elementwise";
-const MANDATORY: [&str; 2] = ["decompose", "schedule"];
+const SPLIT_MATMULS: &str = "split-matmuls";
+/// Import does the first, which brings every product into one form.
+const MANDATORY: [&str; 3] = ["canonical-matmul", "decompose", "schedule"];
 
 /// Patterns only ever shrink or canonicalise, so real graphs settle in a few rounds. Stopping early
 /// costs speed and nothing else.
@@ -24,7 +26,11 @@ pub struct Passes {
 impl Passes {
     /// The names of the optional passes.
     pub fn names() -> impl Iterator<Item = &'static str> {
-        PATTERNS.iter().map(|pattern| pattern.name).chain([MERGE_DUPLICATES, FUSE_ELEMENTWISE])
+        PATTERNS.iter().map(|pattern| pattern.name).chain([
+            MERGE_DUPLICATES,
+            SPLIT_MATMULS,
+            FUSE_ELEMENTWISE,
+        ])
     }
 
     /// Only the mandatory passes.
@@ -69,10 +75,32 @@ impl Passes {
         Ok(Program { graph, ..program })
     }
 
-    /// Makes the graph of one entry ready to be scheduled for a device.
-    pub fn lower(&self, graph: Graph, kernels: &dyn KernelSet) -> Result<Graph> {
-        let graph = verified("decompose", decompose(&graph, kernels)?)?;
-        let graph = self.run_patterns(graph, Stage::Entry)?;
+    /// Makes the graph of one entry ready to be scheduled for a device. Its first `feed_count`
+    /// inputs are feeds, and the others state.
+    pub fn lower(
+        &self,
+        graph: &Graph,
+        kernels: &dyn KernelSet,
+        savings: &Savings,
+        feed_count: usize,
+    ) -> Result<Graph> {
+        let mut graph = verified("decompose", decompose(graph, kernels)?)?;
+        if *savings != Savings::default() {
+            graph = self.run_patterns(graph, Stage::Saving)?;
+            graph = verified(
+                "recompute",
+                recompute::recompute(&graph, savings.recompute, feed_count)?,
+            )?;
+            graph = verified(
+                "micro-batches",
+                tile::micro_batches(graph, savings.micro_batches, feed_count)?,
+            )?;
+            graph = verified("chunked-loss", tile::chunk_losses(graph, savings.loss_chunks)?)?;
+        }
+        graph = self.run_patterns(graph, Stage::Entry)?;
+        if self.enabled(SPLIT_MATMULS) {
+            graph = verified(SPLIT_MATMULS, split::split_matmuls(graph)?)?;
+        }
         match self.enabled(FUSE_ELEMENTWISE) {
             true => verified(FUSE_ELEMENTWISE, fuse::fuse_elementwise(&graph, kernels)?),
             false => Ok(graph),
@@ -117,12 +145,14 @@ fn decompose(graph: &Graph, kernels: &dyn KernelSet) -> Result<Graph> {
 /// Computes each op on the same inputs once.
 fn merge_duplicates(graph: &Graph) -> Result<Graph> {
     let b = Builder::default();
-    let mut seen = HashMap::<(Op, Vec<ValueId>), Vec<Val<'_>>>::new();
+    let mut seen = HashMap::<(Op, Vec<ValueId>, bool), Vec<Val<'_>>>::new();
     let outputs = b.replay(graph, &b.inputs_like(graph), |node, inputs| {
         if !node.regions.is_empty() {
             return Ok(b.copy(node, inputs));
         }
-        let key = (node.op.clone(), inputs.iter().map(|input| input.id).collect());
+        // What is recomputed on purpose stays apart from the first computation.
+        let is_repeat = node.origin.phase == Phase::Recompute;
+        let key = (node.op.clone(), inputs.iter().map(|input| input.id).collect(), is_repeat);
         Ok(seen.entry(key).or_insert_with(|| b.copy(node, inputs)).clone())
     })?;
     b.finish(&outputs)

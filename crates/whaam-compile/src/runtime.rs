@@ -3,9 +3,9 @@
 use std::sync::{Arc, Mutex, OnceLock, PoisonError, RwLock, RwLockReadGuard, RwLockWriteGuard};
 use std::time::Duration;
 
-use whaam_ir::{Port, Program, Result, Tensor, TensorView, ensure};
+use whaam_ir::{Port, Program, Result, StateSlot, Tensor, TensorView, ensure};
 
-use crate::{AxisOrder, Backend, Passes, PlanInfo, Schedule, State, feeds, layout};
+use crate::{AxisOrder, Backend, Budget, Passes, PlanInfo, Schedule, State, feeds, layout};
 
 /// How many sets of input shapes keep their plans.
 const CACHED_PLANS: usize = 64;
@@ -55,6 +55,8 @@ pub struct Runtime<B: Backend> {
     backend: B,
     program: Program,
     passes: Passes,
+    budget: Budget,
+    state_bytes: usize,
     orders: Vec<AxisOrder>,
     schedules: Vec<OnceLock<Result<Schedule>>>,
     /// The most recently used is last.
@@ -64,7 +66,11 @@ pub struct Runtime<B: Backend> {
 
 impl<B: Backend> Runtime<B> {
     /// Moves the state of `program` to the device.
-    pub fn new(backend: B, mut program: Program, passes: Passes) -> Result<Self> {
+    pub fn new(backend: B, mut program: Program, passes: Passes, budget: Budget) -> Result<Self> {
+        let slot_bytes = |slot: &StateSlot| {
+            Ok(slot.port.ty.sizes()?.iter().product::<usize>() * slot.port.ty.dtype.size())
+        };
+        let state_bytes = program.state.iter().map(slot_bytes).sum::<Result<_>>()?;
         let orders = layout::state_orders(&program, &backend);
         let state =
             program.state.iter_mut().zip(&orders).map(|(slot, order)| match slot.initial.take() {
@@ -73,7 +79,17 @@ impl<B: Backend> Runtime<B> {
             });
         let state = RwLock::new(state.collect::<Result<_>>()?);
         let schedules = program.entries.iter().map(|_| OnceLock::new()).collect();
-        Ok(Self { backend, program, passes, orders, schedules, plans: Mutex::default(), state })
+        Ok(Self {
+            backend,
+            program,
+            passes,
+            budget,
+            state_bytes,
+            orders,
+            schedules,
+            plans: Mutex::default(),
+            state,
+        })
     }
 
     fn state(&self) -> RwLockReadGuard<'_, Vec<B::Buffer>> {
@@ -111,10 +127,25 @@ impl<B: Backend> Runtime<B> {
         ports: &[&Port],
         feeds: &[TensorView<'_>],
     ) -> Result<CachedPlan<B::Plan>> {
-        let compile = || Schedule::compile(&self.program, entry, &self.passes, &self.backend);
+        let compile = || {
+            Schedule::of(&self.program, entry).compiled(
+                &self.passes,
+                &self.backend,
+                &self.budget.least_savings(),
+            )
+        };
         let schedule = self.schedules[entry].get_or_init(compile).as_ref().map_err(Clone::clone)?;
         let mut bindings = feeds::bind(ports, feeds)?;
-        let plan = self.backend.bind(schedule.bound(&mut bindings)?, &self.orders)?;
+        let mut plan = self.backend.bind(schedule.bound(&mut bindings)?, &self.orders)?;
+        if !self.budget.allows(self.state_bytes, || self.backend.describe(&plan)) {
+            let source = Schedule::of(&self.program, entry).bound(&mut bindings)?;
+            plan = self.budget.cheapest_fit(self.state_bytes, &source, |savings| {
+                let plan = self
+                    .backend
+                    .bind(source.compiled(&self.passes, &self.backend, savings)?, &self.orders)?;
+                Ok((self.backend.describe(&plan), plan))
+            })?;
+        }
         let was_read =
             |port: &Port| bindings.elements_read().iter().any(|read| read.0 == port.name);
         let guards = (0..feeds.len()).filter(|&position| was_read(ports[position]));
@@ -148,12 +179,10 @@ impl<B: Backend> Engine for Runtime<B> {
     }
 
     fn plan(&self, entry: usize, feeds: &[(&str, TensorView<'_>)]) -> Result<PlanInfo> {
-        let mut info = self.backend.describe(&self.prepare(entry, feeds)?.0);
-        for slot in &self.program.state {
-            let ty = &slot.port.ty;
-            info.state_bytes += ty.sizes()?.iter().product::<usize>() * ty.dtype.size();
-        }
-        Ok(info)
+        Ok(PlanInfo {
+            state_bytes: self.state_bytes,
+            ..self.backend.describe(&self.prepare(entry, feeds)?.0)
+        })
     }
 
     fn read_state(&self, slot: usize) -> Result<Tensor> {

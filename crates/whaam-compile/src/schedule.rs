@@ -1,14 +1,16 @@
 //! Orders the nodes of one entry.
 //!
-//! Nodes keep the order in which they were built, except that each update of state runs as soon as
-//! it may: after the commit point, and after every reader of the value that it overwrites.
+//! Nodes keep the order in which they were built, with two exceptions that lower the peak of memory.
+//! A node that frees more than it allocates runs as soon as it can. So does each update of state:
+//! after the commit point, and after every reader of the value that it overwrites.
 
 use std::cmp::Reverse;
-use std::collections::{BinaryHeap, HashMap};
+use std::collections::{BTreeSet, BinaryHeap, HashMap};
 
 use whaam_ir::{Bindings, Graph, Node, Phase, Program, Result, ValueId};
 
-use crate::{KernelSet, Passes};
+use crate::sizes::Sizes;
+use crate::{KernelSet, Passes, Savings};
 
 /// One entry of a program, with its nodes in the order in which they run.
 #[derive(Clone, Debug)]
@@ -24,23 +26,27 @@ pub struct Schedule {
 }
 
 impl Schedule {
-    /// Runs the passes on the part of `program` that `entry` needs, and orders the result.
-    pub fn compile(
-        program: &Program,
-        entry: usize,
-        passes: &Passes,
-        kernels: &dyn KernelSet,
-    ) -> Result<Self> {
+    /// The part of `program` that `entry` needs, yet to be [`compiled`](Self::compiled).
+    pub fn of(program: &Program, entry: usize) -> Self {
         let entry = &program.entries[entry];
         let (updated, updates): (Vec<usize>, Vec<ValueId>) = entry.updates.iter().copied().unzip();
         let mut graph = program.graph.clone();
         let feeds = entry.feeds.iter().map(|&feed| &program.feeds[feed]);
         let ports = feeds.chain(program.state.iter().map(|slot| &slot.port));
         graph.inputs = ports.map(|port| port.value).collect();
-        let graph =
-            passes.lower(graph.sliced(&[&entry.outputs[..], &updates].concat()), kernels)?;
+        let graph = graph.sliced(&[&entry.outputs[..], &updates].concat());
+        Self { commit: graph.nodes().len(), graph, feed_count: entry.feeds.len(), updated }
+    }
 
-        let mut schedule = Self { graph, feed_count: entry.feeds.len(), updated, commit: 0 };
+    /// Runs the passes, and orders the result.
+    pub fn compiled(
+        &self,
+        passes: &Passes,
+        kernels: &dyn KernelSet,
+        savings: &Savings,
+    ) -> Result<Self> {
+        let graph = passes.lower(&self.graph, kernels, savings, self.feed_count)?;
+        let mut schedule = Self { graph, updated: self.updated.clone(), ..*self };
         let graph = &schedule.graph;
         // The reference interpreter allocates, so it can fail too.
         let can_fail = |node: &Node| node.op.is_check() || !kernels.has_kernel(graph, node);
@@ -107,6 +113,9 @@ enum Urgency {
 
 struct Scheduler<'a> {
     nodes: &'a [Node],
+    sizes: Sizes,
+    /// For each value that owns memory, the nodes still to run that read it or a view of it.
+    readers: Vec<Vec<usize>>,
     data: Edges,
     /// Has one more node than the graph, which stands for the commit point.
     ordering: Edges,
@@ -141,13 +150,46 @@ impl<'a> Scheduler<'a> {
                 ordering.add(index, commit);
             }
         }
-        Self { nodes, data, ordering }
+        let (sizes, mut readers) = (Sizes::of(graph), vec![Vec::new(); graph.value_count()]);
+        let reads = nodes.iter().enumerate().filter(|(_, node)| !node.op.is_view());
+        let reads =
+            reads.flat_map(|(index, node)| node.inputs.iter().map(move |&input| (index, input)));
+        // Inputs and outputs get a reader that never runs.
+        for (index, value) in
+            reads.chain(graph.inputs.iter().chain(&graph.outputs).map(|&value| (commit, value)))
+        {
+            readers[sizes.owner(value).index()].push(index);
+        }
+        readers.iter_mut().for_each(|readers| readers.reverse());
+        Self { nodes, sizes, readers, data, ordering }
+    }
+
+    fn frees_memory(&self, index: usize) -> bool {
+        let node = &self.nodes[index];
+        let owners: BTreeSet<_> =
+            node.inputs.iter().map(|&input| self.sizes.owner(input)).collect();
+        let is_last_read =
+            |owner: &ValueId| self.readers[owner.index()].iter().all(|&reader| reader == index);
+        !node.op.is_view()
+            && self.sizes.total(owners.into_iter().filter(is_last_read))
+                > self.sizes.total(node.outputs.iter().copied())
+    }
+
+    /// Marks the reads of `index` as done, and returns the nodes that are now the last to read something.
+    fn finish_reads(&mut self, index: usize) -> Vec<usize> {
+        let finish = |&input: &ValueId| {
+            let readers = &mut self.readers[self.sizes.owner(input).index()];
+            readers.remove(readers.iter().rposition(|&reader| reader == index)?);
+            readers.last().copied().filter(|last| readers.first() == Some(last))
+        };
+        self.nodes[index].inputs.iter().filter_map(finish).collect()
     }
 
     fn urgency(&self, node: usize) -> Urgency {
         match (self.ordering.waiting[node], self.nodes[node].origin.phase) {
             (1.., _) => Urgency::Held,
             (0, Phase::Update) => Urgency::Eager,
+            (0, _) if self.frees_memory(node) => Urgency::Eager,
             (0, _) => Urgency::InOrder,
         }
     }
@@ -168,7 +210,8 @@ impl<'a> Scheduler<'a> {
             };
             done[node] = true;
             order.push(node);
-            woken = [self.data.release(node), self.ordering.release(node)].concat();
+            woken = [self.data.release(node), self.ordering.release(node), self.finish_reads(node)]
+                .concat();
             woken.retain(|&node| node != commit);
             if self.ordering.waiting[commit] == 0 {
                 woken.extend(self.ordering.release(commit));

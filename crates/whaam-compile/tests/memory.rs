@@ -1,6 +1,6 @@
 //! Buffers that are alive together never share memory.
 
-use whaam_compile::memory::{ALIGNMENT, Lifetime, pack};
+use whaam_compile::memory::{ALIGNMENT, Lifetime, live_bytes, pack};
 
 #[test]
 fn random_lifetimes_never_overlap() {
@@ -28,4 +28,17 @@ fn a_chain_needs_two_buffers() {
     let chain: Vec<_> =
         (0..100).map(|first| Lifetime { bytes: 640, first, last: first + 1 }).collect();
     assert_eq!(pack(&chain).bytes, 1280);
+}
+
+#[test]
+fn packing_stays_near_the_live_peak() {
+    let mut rng = fastrand::Rng::with_seed(2);
+    // As in training: results kept until the way back, and short-lived ones in between.
+    let buffer = |first: usize| match rng.u8(..3) {
+        0 if first < 300 => Lifetime { bytes: 64 * rng.usize(1..400), first, last: 600 - first },
+        _ => Lifetime { bytes: 64 * rng.usize(1..900), first, last: first + rng.usize(1..5) },
+    };
+    let buffers: Vec<_> = (0..600).map(buffer).collect();
+    let peak = live_bytes(&buffers, 605).into_iter().max().unwrap();
+    assert!(pack(&buffers).bytes <= peak + peak / 20);
 }

@@ -1,59 +1,10 @@
-//! Each pass, with text in and text out. `cargo insta test --accept` rewrites the expected text.
+//! Each general pass, with text in and text out.
+
+mod support;
 
 use insta::assert_snapshot;
-use whaam_compile::{KernelSet, Passes, Schedule};
-use whaam_ir::{Entry, Graph, Node, Port, Program, StateSlot};
-
-struct Everything;
-
-impl KernelSet for Everything {
-    fn has_kernel(&self, _: &Graph, node: &Node) -> bool {
-        node.op.name() != "Silu"
-    }
-}
-
-/// The last `updated` inputs are state, and the last `updated` outputs their next values.
-fn program(text: &str, updated: usize) -> Program {
-    let graph: Graph = text.parse().unwrap();
-    let port = |&value| Port { name: format!("{value:?}"), ty: graph.ty(value).clone(), value };
-    let (feeds, state) = graph.inputs.split_at(graph.inputs.len() - updated);
-    let (outputs, updates) = graph.outputs.split_at(graph.outputs.len() - updated);
-    let updates = updates.iter().copied().enumerate().collect();
-    Program {
-        entries: vec![Entry {
-            feeds: (0..feeds.len()).collect(),
-            outputs: outputs.to_vec(),
-            updates,
-        }],
-        feeds: feeds.iter().map(port).collect(),
-        state: state
-            .iter()
-            .map(|value| StateSlot { port: port(value), initial: None, layout_of: None })
-            .collect(),
-        graph,
-    }
-}
-
-/// The nodes that are left, without their types.
-fn nodes(graph: &Graph) -> String {
-    let text = graph.to_string();
-    let lines = text.lines().filter(|line| !line.starts_with("input"));
-    lines.map(|line| line.split(" : ").next().unwrap()).collect::<Vec<_>>().join("\n")
-}
-
-fn only(names: &[&str]) -> Passes {
-    let mut passes = Passes::none();
-    names.iter().for_each(|name| passes.set(name, true).unwrap());
-    passes
-}
-
-fn before_autodiff(names: &[&str], text: &str) -> String {
-    nodes(&only(names).prepare(program(text, 0)).unwrap().graph)
-}
-
-fn after_autodiff(names: &[&str], text: &str) -> String {
-    nodes(&only(names).lower(text.parse().unwrap(), &Everything).unwrap())
-}
+use support::{Everything, after_autodiff, before_autodiff, nodes, program};
+use whaam_compile::{Passes, Savings, Schedule};
 
 #[test]
 fn views_merge_and_duplicates_go() {
@@ -132,7 +83,7 @@ fn a_tied_table_gets_one_gradient_buffer() {
         input %dy: float32[n, 9]
         input %ids: int64[n]
         input %rows: float32[n, 4]
-        %product = MatMul %h %dy
+        %product = MatMul(None) %h %dy
         %dense = Permute([1,0]) %product
         %zero = Const("float32[] 0")
         %zeros = Broadcast([9,4]) %zero
@@ -142,7 +93,7 @@ fn a_tied_table_gets_one_gradient_buffer() {
     assert_snapshot!(after_autodiff(&["absorb-matmul-views", "accumulate"], text), @r#"
     %4 = Permute([1,0]) %1
     %5 = Permute([1,0]) %0
-    %6 = MatMul %4 %5
+    %6 = MatMul(None) %4 %5
     %7 = ScatterAdd(0) %6 %2 %3
     return %7
     "#);
@@ -182,7 +133,9 @@ fn an_update_waits_for_its_readers_and_for_every_check() {
         %checked = CheckIndex(len:3,kind:Position) %ids
         %rows = Gather(0) %view %checked
         return %rows %next";
-    let schedule = Schedule::compile(&program(text, 1), 0, &Passes::none(), &Everything).unwrap();
+    let schedule = Schedule::of(&program(text, 1), 0)
+        .compiled(&Passes::none(), &Everything, &Savings::default())
+        .unwrap();
     assert_eq!(schedule.commit, 2);
     assert_snapshot!(nodes(&schedule.graph), @r#"
     %2 = Permute([1,0]) %1
@@ -190,5 +143,45 @@ fn an_update_waits_for_its_readers_and_for_every_check() {
     %4 = Gather(0) %2 %3
     %5 = Unary(Neg) %1
     return %4 %5
+    "#);
+}
+
+#[test]
+fn a_node_that_frees_memory_runs_first() {
+    let text = "
+        input %x: float32[99]
+        %a = Unary(Exp) %x
+        %b = Unary(Sin) %x
+        %small_b = SumTo([]) %b
+        %small_a = SumTo([]) %a
+        return %small_a %small_b";
+    let schedule = Schedule::of(&program(text, 0), 0).compiled(
+        &Passes::none(),
+        &Everything,
+        &Savings::default(),
+    );
+    assert_snapshot!(nodes(&schedule.unwrap().graph), @r#"
+    %1 = Unary(Exp) %0
+    %2 = SumTo([]) %1
+    %3 = Unary(Sin) %0
+    %4 = SumTo([]) %3
+    return %2 %4
+    "#);
+}
+
+#[test]
+fn a_guard_against_nan_joins_its_softmax() {
+    let text = r#"
+        input %x: float32[2]
+        %p = Call(Softmax) %x
+        %same = Binary(Equal) %p %p
+        %nan = Unary(Not) %same
+        %zero = Const("float32[] 0")
+        %zeros = Broadcast([2]) %zero
+        %y = Select %nan %zeros %p
+        return %y"#;
+    assert_snapshot!(before_autodiff(&["simplify-arithmetic", "guard-softmax"], text), @r#"
+    %1 = Call(GuardedSoftmax) %0
+    return %1
     "#);
 }

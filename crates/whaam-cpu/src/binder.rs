@@ -1,6 +1,6 @@
 //! Gives each value a view of a buffer, and decides which buffers are overwritten in place.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 
 use whaam_compile::memory::{self, Lifetime};
 use whaam_compile::{AxisOrder, KernelInfo, Schedule};
@@ -107,8 +107,11 @@ impl<'s> Binder<'s> {
     /// Keeps the node's inputs, and all that it allocates, alive for all of its kernels.
     fn visit(&mut self, node: &'s Node, lower: impl FnOnce(&mut Self) -> Result<()>) -> Result<()> {
         self.node = node;
-        let first_new = self.buffers.len();
+        let (first_new, first_step) = (self.buffers.len(), self.steps.len());
         lower(self)?;
+        let touched = node.inputs.iter().chain(&node.outputs).map(|&value| self.view(value));
+        let bytes = touched.filter(|view| !view.is_broadcast()).map(|view| view.bytes()).sum();
+        self.steps[first_step..].last_mut().into_iter().for_each(|step| step.info.bytes = bytes);
         let read: Vec<_> = self.inputs().iter().map(|view| view.buffer).collect();
         read.iter().for_each(|&buffer| self.buffers[buffer].reads_left -= 1);
         for buffer in read.into_iter().chain(first_new..self.buffers.len()) {
@@ -152,19 +155,17 @@ impl<'s> Binder<'s> {
         (view.dtype, view.shape)
     }
 
-    /// Copies the next values of state that were not computed in place. One that is itself a view of
-    /// state goes through a temporary, since another of these copies may overwrite it.
+    /// Copies the next values of state that were not computed in place. One goes through a
+    /// temporary only if it is a view of state that one of these copies overwrites.
     fn write_back(&mut self, updates: impl Iterator<Item = (ValueId, View)>) {
-        let mut copies = Vec::new();
-        for (value, target) in updates {
-            let source = self.view(value);
-            if !source.coincides(&target) {
-                let is_state = self.buffers[source.buffer].storage == Storage::State;
-                copies.push((
-                    if is_state { self.copied(&source, &target.order()) } else { source },
-                    target,
-                ));
-            }
+        let mut copies: Vec<_> =
+            updates.map(|(value, target)| (self.view(value), target)).collect();
+        copies.retain(|(source, target)| !source.coincides(target));
+        let overwritten: HashSet<_> = copies.iter().map(|(_, target)| target.buffer).collect();
+        for (source, target) in
+            copies.iter_mut().filter(|(source, _)| overwritten.contains(&source.buffer))
+        {
+            *source = self.copied(source, &target.order());
         }
         copies.iter().for_each(|(source, target)| self.copy(source, target));
     }
@@ -180,8 +181,10 @@ impl<'s> Binder<'s> {
             .iter_mut()
             .filter(|b| matches!(b.storage, Storage::Arena { .. }))
             .collect();
-        let arena =
-            memory::pack(&in_arena.iter().map(|buffer| buffer.lifetime).collect::<Vec<_>>());
+        let lifetimes: Vec<_> = in_arena.iter().map(|buffer| buffer.lifetime).collect();
+        let (arena, live) =
+            (memory::pack(&lifetimes), memory::live_bytes(&lifetimes, self.steps.len()));
+        self.steps.iter_mut().zip(live).for_each(|(step, live)| step.info.live_bytes = live);
         for (buffer, offset) in in_arena.iter_mut().zip(arena.offsets) {
             buffer.storage = Storage::Arena { offset, bytes: buffer.lifetime.bytes };
         }
@@ -251,13 +254,14 @@ impl Binder<'_> {
         self.allocate(DType::F32, &[len], &[0]).slot()
     }
 
-    /// New memory for an output, in the layout `order`.
+    /// Memory for an output in the layout `order`: the state that it updates, or else new.
     pub fn output_in(&mut self, position: usize, order: &[usize]) -> View {
         let dtype = self.graph.ty(self.node.outputs[position]).dtype;
-        self.allocate(dtype, &self.output_shape(position), order)
+        let destination = self.free_destination(position, order);
+        destination.unwrap_or_else(|| self.allocate(dtype, &self.output_shape(position), order))
     }
 
-    /// New row-major memory for an output.
+    /// Row-major memory for an output.
     pub fn output(&mut self, position: usize) -> View {
         self.output_in(position, &row_major(self.output_shape(position).len()))
     }
@@ -265,6 +269,12 @@ impl Binder<'_> {
     /// Where the state lives whose next value this output is.
     pub fn destination(&self, output: usize) -> Option<&View> {
         self.destinations.get(&self.node.outputs[output])
+    }
+
+    /// That state, if it has the layout `order` and may be written because nothing reads it any more.
+    pub fn free_destination(&self, output: usize, order: &[usize]) -> Option<View> {
+        let is_free = |state: &&View| self.committed && self.buffers[state.buffer].reads_left == 0;
+        self.destination(output).filter(is_free).filter(|state| state.is_dense_in(order)).cloned()
     }
 
     /// An input's view, if the output may overwrite it in the layout `order`. Nothing else may read

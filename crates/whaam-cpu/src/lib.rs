@@ -15,7 +15,7 @@ mod view;
 
 use std::time::Duration;
 
-use whaam_compile::{AxisOrder, Backend, KernelSet, PlanInfo, Schedule, State};
+use whaam_compile::{AxisOrder, Backend, KernelSet, PlanInfo, Proposal, Schedule, State};
 use whaam_ir::{DType, Graph, Node, Result, Tensor, TensorView, error, inverse_permutation};
 pub use whaam_kernels::Isa;
 
@@ -61,7 +61,7 @@ impl KernelSet for CpuBackend {
         lower::has_kernel(graph, node)
     }
 
-    fn preferred_order(&self, graph: &Graph, node: &Node, position: usize) -> Option<AxisOrder> {
+    fn preferred_order(&self, graph: &Graph, node: &Node, position: usize) -> Option<Proposal> {
         lower::preferred_order(graph, node, position)
     }
 }

@@ -9,7 +9,9 @@ use support::{program, random, runtime};
 use whaam_compile::{Engine, Passes};
 use whaam_cpu::Isa;
 use whaam_ir::{Activation, Builder, Composite, Op, StateSlot, Tensor, WindowAxis};
-use whaam_train::{EntryPoint, HYPERPARAMETERS, Loss, LossKind, Optimizer, training_step};
+use whaam_train::{
+    EntryPoint, HYPERPARAMETERS, Loss, LossKind, Optimizer, Updating, training_step,
+};
 
 struct Counting;
 
@@ -65,7 +67,13 @@ fn allocations(layers: usize) -> usize {
         weight_decay: 0.1,
         decoupled: true,
     };
-    let step = training_step(model, &[0, 1, 2], &loss, &adam).unwrap();
+    let step = training_step(
+        model,
+        &[0, 1, 2],
+        &loss,
+        &Updating { optimizer: adam, accumulates: false, clip_norm: Some(1.0) },
+    )
+    .unwrap();
     let engine = runtime(step.program, Isa::available()[0], 1, &Passes::default());
     let settings = adam.hyperparameters();
     let settings = Tensor::from_floats(tensors[0].dtype(), &[settings.len()], settings).unwrap();

@@ -254,6 +254,7 @@ fn softmax_and_cross_entropy() {
             vec![
                 y,
                 x[0].greater(0.0).select(x[0], f64::NEG_INFINITY).apply(Composite::Softmax),
+                x[0].greater(1.98).select(x[0], f64::NEG_INFINITY).apply(Composite::GuardedSoftmax),
                 b.op(Composite::SoftmaxGrad, &[y, x[0]]),
                 b.op(Composite::SoftmaxGrad, &[y, -x[0]]),
                 b.op(Composite::CrossEntropy, &[huge, x[1]]),

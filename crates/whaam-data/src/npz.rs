@@ -101,13 +101,14 @@ fn read_array(stored_bytes: u64, reader: impl Read) -> Result<Array> {
     Ok(Array::Numbers(tensor))
 }
 
-/// Writes an archive. NumPy has no bfloat16, so that is written as float32.
+/// Writes an archive. NumPy has no bfloat16 or 8-bit floats, so those are written as float32.
 pub fn write(writer: impl Write + Seek, arrays: &[(String, Tensor)]) -> io::Result<()> {
     let mut archive = ZipWriter::new(writer);
     let options =
         SimpleFileOptions::default().compression_method(CompressionMethod::Stored).large_file(true);
     for (name, tensor) in arrays {
-        let widened = (tensor.dtype() == DType::BF16).then(|| tensor.view().cast(DType::F32));
+        let widened = (tensor.dtype() == DType::BF16 || tensor.dtype().largest_float8().is_some())
+            .then(|| tensor.view().cast(DType::F32));
         let tensor = widened.unwrap_or_else(|| Ok(tensor.clone())).map_err(io::Error::other)?;
         // NumPy's code for a type is the first letter of its name, and its size.
         let code = format!("<{}{}", &tensor.dtype().name()[..1], tensor.dtype().size());

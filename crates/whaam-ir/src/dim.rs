@@ -399,9 +399,16 @@ pub struct Bindings {
     values: HashMap<Dim, i64>,
     /// The elements of integer inputs that were needed, so that a cached plan can be guarded by them.
     elements_read: Vec<(String, usize)>,
+    /// The value of any symbol that has none.
+    assumed: Option<i64>,
 }
 
 impl Bindings {
+    /// Bindings that give every symbol this value, to compare sizes before they are known.
+    pub fn assuming(value: i64) -> Self {
+        Self { assumed: Some(value), ..Self::default() }
+    }
+
     /// Gives a value to a [`Dim::symbol`] or [`Dim::element`].
     pub fn bind(&mut self, symbol: Dim, value: i64) {
         self.values.insert(symbol, value);
@@ -437,7 +444,10 @@ impl Bindings {
                     Function::Broadcast => a.broadcast(b).unwrap_or(a),
                 }
             }
-            Some(symbol) => return Err(error!(Internal, "no input gives a value to {symbol}")),
+            Some(symbol) => self
+                .assumed
+                .ok_or_else(|| error!(Internal, "no input gives a value to {symbol}"))?
+                .into(),
             None => {
                 polynomial.terms.iter().try_fold(Dim::ZERO, |sum, (factors, coefficient)| {
                     let mut factors = factors.iter().map(|&factor| self.eval(Dim::of(factor)));

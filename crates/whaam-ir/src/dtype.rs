@@ -5,10 +5,12 @@ use std::fmt;
 use half::{bf16, f16};
 use serde::{Deserialize, Serialize};
 
+use crate::float8::Float8;
+
 /// The type of a tensor's elements. It displays as NumPy names it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 #[non_exhaustive]
-#[expect(missing_docs, reason = "the variants are Rust's names for the types")]
+#[expect(missing_docs, reason = "the variants are the types' usual names")]
 pub enum DType {
     Bool,
     U8,
@@ -23,10 +25,14 @@ pub enum DType {
     BF16,
     F32,
     F64,
+    F8E4M3FN,
+    F8E4M3FNUZ,
+    F8E5M2,
+    F8E5M2FNUZ,
 }
 
 /// Each type with its NumPy name and its size in bytes, in the order of the variants.
-const FACTS: [(DType, &str, usize); 13] = [
+const FACTS: [(DType, &str, usize); 17] = [
     (DType::Bool, "bool", 1),
     (DType::U8, "uint8", 1),
     (DType::U16, "uint16", 2),
@@ -40,6 +46,10 @@ const FACTS: [(DType, &str, usize); 13] = [
     (DType::BF16, "bfloat16", 2),
     (DType::F32, "float32", 4),
     (DType::F64, "float64", 8),
+    (DType::F8E4M3FN, "float8_e4m3fn", 1),
+    (DType::F8E4M3FNUZ, "float8_e4m3fnuz", 1),
+    (DType::F8E5M2, "float8_e5m2", 1),
+    (DType::F8E5M2FNUZ, "float8_e5m2fnuz", 1),
 ];
 
 impl DType {
@@ -60,7 +70,13 @@ impl DType {
 
     /// Whether this is a floating-point type.
     pub fn is_float(self) -> bool {
-        matches!(self, Self::F16 | Self::BF16 | Self::F32 | Self::F64)
+        matches!(self, Self::F16 | Self::BF16 | Self::F32 | Self::F64) || Float8::of(self).is_some()
+    }
+
+    /// The largest finite number, if this is an 8-bit float.
+    #[doc(hidden)]
+    pub fn largest_float8(self) -> Option<f64> {
+        Float8::of(self).map(Float8::largest)
     }
 
     /// Whether this is a signed or unsigned integer type.

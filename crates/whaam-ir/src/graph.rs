@@ -26,6 +26,8 @@ pub enum Phase {
     /// The model and its loss.
     #[default]
     Forward,
+    /// Parts of the model that are computed again, so that their results need not be kept.
+    Recompute,
     /// The gradients.
     Backward,
     /// The optimiser.

@@ -54,6 +54,30 @@ fn gather(x: &TensorType, indices: &TensorType, axis: usize) -> Result<TensorTyp
     with_axis(x, axis, &indices.shape)
 }
 
+fn dynamic_window(
+    x: &TensorType,
+    starts: &TensorType,
+    axes: &[usize],
+    sizes: &[Dim],
+) -> Result<TensorType> {
+    expect(starts, &TensorType::known(DType::I64, &[axes.len()]))?;
+    let are_distinct = (0..axes.len()).all(|at| !axes[..at].contains(&axes[at]));
+    ensure!(
+        are_distinct && sizes.len() == axes.len(),
+        Model,
+        "expected distinct axes and a size for each"
+    );
+    axes.iter().zip(sizes).try_fold(x.clone(), |window, (&axis, &size)| {
+        let window = with_axis(&window, axis, &[size])?;
+        ensure!(
+            x.shape[axis].less(size) != Dim::ONE,
+            Model,
+            "a window of {size} does not fit axis {axis} of {x}"
+        );
+        Ok(window)
+    })
+}
+
 fn unfold(x: &TensorType, window: &Window) -> Result<TensorType> {
     let mut shape = slide(window, &x.shape, None)?;
     shape.insert(2, tap_count(window));
@@ -209,6 +233,13 @@ fn infer_single(op: &Op, inputs: &[&TensorType]) -> Result<TensorType> {
             expect(update, &slice(x, span)?)?;
             (*x).clone()
         }
+        (Op::DynamicSlice { axes, sizes }, [x, starts]) => dynamic_window(x, starts, axes, sizes)?,
+        (Op::DynamicUpdate { axes, .. }, [x, starts, update]) => {
+            let sizes: Shape =
+                axes.iter().filter_map(|&axis| update.shape.get(axis).copied()).collect();
+            expect(update, &dynamic_window(x, starts, axes, &sizes)?)?;
+            (*x).clone()
+        }
         (Op::CheckIndex { .. }, [indices]) => {
             expect(indices, &TensorType::new(DType::I64, indices.shape.clone()))?;
             (*indices).clone()
@@ -237,7 +268,7 @@ fn infer_single(op: &Op, inputs: &[&TensorType]) -> Result<TensorType> {
             expect_axis(x, axis)?;
             (*x).clone()
         }
-        (Op::MatMul, [a, b, addend @ ..]) => with_addend(matmul(a, b)?, addend)?,
+        (Op::MatMul(_), [a, b, addend @ ..]) => with_addend(matmul(a, b)?, addend)?,
         (Op::Conv { window, groups }, [x, w, addend @ ..]) => {
             with_addend(conv(x, w, window, *groups)?, addend)?
         }

@@ -40,6 +40,12 @@ pub enum Op {
     Concat(usize),
     /// `(x, update)`: x with the update combined into the span.
     UpdateSlice(Span, Combine),
+    /// `(x, starts)`: the window of `sizes` along `axes`, from one int64 start for each. It wraps
+    /// around the ends.
+    DynamicSlice { axes: Vec<usize>, sizes: Shape },
+    /// `(x, starts, update)`: x with the update combined into such a window. With `overlaps` false,
+    /// nothing is meant to depend on what is replaced, and x's gradient passes unchanged.
+    DynamicUpdate { axes: Vec<usize>, combine: Combine, overlaps: bool },
     /// Fails unless each int64 index is valid for an axis of `len`, and resolves negative ones.
     CheckIndex { len: Dim, kind: IndexKind },
     /// `(x, indices)`: the indices' shape replaces this axis. An index outside it gives zeros.
@@ -61,7 +67,8 @@ pub enum Op {
     CumSum(usize),
 
     /// `(a, b, addend?)`: `[batch..., m, k]` times `[batch..., k, n]` or a shared `[k, n]`.
-    MatMul,
+    MatMul(Option<Split>),
+
     /// `(x, w, addend?)`: `[n, c, spatial...]` correlated with `[out, c / groups, taps...]`.
     Conv { window: Window, groups: usize },
     /// `(dy, w, addend?)`: the gradient of a convolution's input, which has `shape`.
@@ -150,7 +157,7 @@ pub enum Reduction {
     Product,
 }
 
-/// What [`Op::UpdateSlice`] does with the elements that are already there.
+/// What an update does with the elements that are already there.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub enum Combine {
     /// Overwrites them.
@@ -166,6 +173,39 @@ pub enum IndexKind {
     Position,
     /// Class labels, of which only [`IGNORED_LABEL`](crate::IGNORED_LABEL) may be negative.
     Label,
+    /// Starts of windows, of which none may be negative.
+    Start,
+}
+
+/// One of the three sizes of a matrix product.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub enum ProductAxis {
+    /// The rows of the result.
+    Rows,
+    /// The axis that is summed over.
+    Depth,
+    /// The columns of the result.
+    Columns,
+}
+
+/// Asks for a product to be computed in this many pieces along one axis.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub struct Split(pub ProductAxis, pub usize);
+
+impl Split {
+    /// The same cut, for a product in which the axes `a` and `b` have changed places.
+    pub fn swapping(self, a: ProductAxis, b: ProductAxis) -> Self {
+        Self(
+            if self.0 == a {
+                b
+            } else if self.0 == b {
+                a
+            } else {
+                self.0
+            },
+            self.1,
+        )
+    }
 }
 
 impl IndexKind {
@@ -175,7 +215,7 @@ impl IndexKind {
             _ if (0..len).contains(&index) => Ok(index),
             Self::Position if (-len..0).contains(&index) => Ok(index + len),
             Self::Label if index == crate::IGNORED_LABEL => Ok(index),
-            Self::Position => {
+            Self::Position | Self::Start => {
                 crate::bail!(Input, "index {index} is out of range for an axis of length {len}")
             }
             Self::Label => crate::bail!(
@@ -264,6 +304,7 @@ impl Op {
         }
         match self {
             Self::Dims { values: dims, .. }
+            | Self::DynamicSlice { sizes: dims, .. }
             | Self::Reshape(dims)
             | Self::Broadcast(dims)
             | Self::SumTo(dims) => dims.iter_mut().collect(),

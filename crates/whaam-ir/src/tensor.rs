@@ -6,6 +6,7 @@ use std::sync::Arc;
 
 use half::{bf16, f16};
 
+use crate::float8::Float8;
 use crate::{Buffer, DType, Element, Result, TensorType, ensure, error};
 
 /// An owned tensor. Clones share their memory until one of them is written to.
@@ -107,6 +108,9 @@ impl<'a> TensorView<'a> {
 
     /// Every element as an `f64`, which holds any float exactly.
     pub fn floats(&self) -> Vec<f64> {
+        if let Some(format) = Float8::of(self.dtype) {
+            return self.each().map(|code| format.decode(code)).collect();
+        }
         match self.dtype {
             DType::F16 => self.each().map(f16::to_f64).collect(),
             DType::BF16 => self.each().map(bf16::to_f64).collect(),
@@ -166,6 +170,9 @@ impl Tensor {
         values: impl IntoIterator<Item = f64>,
     ) -> Result<Self> {
         let values = values.into_iter();
+        if let Some(format) = Float8::of(dtype) {
+            return Ok(Self { dtype, ..Self::collect(shape, values.map(|x| format.encode(x)))? });
+        }
         match dtype {
             DType::Bool => Self::collect(shape, values.map(|x| x != 0.0)),
             DType::F16 => Self::collect(shape, values.map(f16::from_f64)),

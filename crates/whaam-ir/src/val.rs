@@ -3,7 +3,7 @@
 use std::ops;
 
 use crate::{
-    Activation, Binary, Builder, Combine, Composite, DType, Dim, Op, Reduction, Shape, Span,
+    Activation, Binary, Builder, Combine, Composite, DType, Dim, Op, Reduction, Shape, Span, Split,
     TensorType, Unary, ValueId, broadcast_shapes, element_count,
 };
 
@@ -281,7 +281,12 @@ impl<'b> Val<'b> {
 
     /// See [`Op::MatMul`].
     pub fn matmul(self, other: Self) -> Self {
-        self.builder.op(Op::MatMul, &[self, other])
+        self.split_matmul(other, None)
+    }
+
+    /// A product that is to be computed in pieces.
+    pub fn split_matmul(self, other: Self, split: Option<Split>) -> Self {
+        self.builder.op(Op::MatMul(split), &[self, other])
     }
 }
 

@@ -43,7 +43,8 @@ fn binding_gives_numbers_or_blames_the_input() {
 
 #[test]
 fn type_rules_name_what_they_found() {
-    let text = "input %a: float32[2, 3]\ninput %b: float32[4, 5]\n%c = MatMul %a %b\nreturn %c";
+    let text =
+        "input %a: float32[2, 3]\ninput %b: float32[4, 5]\n%c = MatMul(None) %a %b\nreturn %c";
     let message = text.parse::<Graph>().unwrap_err().to_string();
     assert!(message.contains("cannot multiply float32[2, 3] by float32[4, 5]"), "{message}");
 }

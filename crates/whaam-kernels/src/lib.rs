@@ -22,6 +22,7 @@ pub mod reduce;
 pub mod softmax;
 mod team;
 mod walk;
+pub mod window;
 
 pub use disjoint::Disjoint;
 pub use isa::Isa;

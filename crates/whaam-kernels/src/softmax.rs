@@ -45,11 +45,21 @@ fn log_sum_exp<T: Target>(t: T, x: &[f32]) -> (f32, f32) {
     (largest, sum.reduce_sum().ln())
 }
 
-/// `out = softmax(x)`.
-pub fn softmax(team: &mut Team<'_>, width: usize, x: Option<&[f32]>, out: &mut [f32]) {
+/// `out = softmax(x)`. If it `is_guarded`, a row of NaN becomes zeros.
+pub fn softmax(
+    team: &mut Team<'_>,
+    width: usize,
+    is_guarded: bool,
+    x: Option<&[f32]>,
+    out: &mut [f32],
+) {
     let isa = team.isa;
     team.for_rows(out, width, |index, out| {
         vectorized!(isa, |t| scaled_softmax(t, row_of(x, index, width), 1.0, out));
+        // A NaN anywhere reaches the whole row through its sum.
+        if is_guarded && out[0].is_nan() {
+            out.fill(0.0);
+        }
     });
 }
 

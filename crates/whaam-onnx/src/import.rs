@@ -1,20 +1,23 @@
 //! Lowers an ONNX graph to a program.
 
 use std::cell::RefCell;
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 use std::ops::RangeInclusive;
 use std::sync::Arc;
 
 use whaam_ir::{
-    Builder, Dim, Entry, Origin, Phase, Port, Program, Result, Source, StateSlot, TensorType, Val,
-    bail, ensure, error,
+    Builder, Dim, Entry, Op, Origin, Phase, Port, Program, Result, Source, StateSlot, TensorType,
+    Val, bail, ensure, error,
 };
 
 use crate::known::{Knowledge, Known};
 use crate::node::Node;
 use crate::proto::{GraphProto, NodeProto, TensorProto, ValueInfoProto, text};
 use crate::tensor::{self, MAX_RANK};
-use crate::{Declared, DeclaredDim, Document, Parameter, ParameterTable, ops, order};
+use crate::{
+    Declared, DeclaredDim, Differentiate, Document, Parameter, ParameterTable, gradient, ops,
+    order, variables,
+};
 
 const OPSETS: RangeInclusive<i64> = 7..=29;
 /// Integer inputs up to this many elements may decide shapes.
@@ -26,24 +29,33 @@ const LARGEST_CONSTANT: usize = 1024;
 pub(crate) struct Scope<'g, 'b> {
     pub b: &'b Builder,
     pub opset: i64,
+    pub differentiate: Differentiate,
+    pub is_main: bool,
     pub knowledge: RefCell<Knowledge>,
     names: HashMap<&'g str, Val<'b>>,
     /// Initializers that become constants when they are first read.
     stored: HashMap<&'g str, &'g TensorProto>,
+    /// The names that gradients are taken with respect to.
+    watched: HashSet<&'g str>,
 }
 
 impl<'g, 'b> Scope<'g, 'b> {
-    pub fn new(b: &'b Builder, opset: i64) -> Self {
-        Self {
-            b,
-            opset,
-            knowledge: RefCell::default(),
-            names: HashMap::new(),
-            stored: HashMap::new(),
-        }
+    fn new(b: &'b Builder, opset: i64, differentiate: Differentiate) -> Self {
+        let (knowledge, names, stored, watched) = Default::default();
+        Self { b, opset, differentiate, is_main: false, knowledge, names, stored, watched }
     }
 
-    pub fn define(&mut self, name: &'g str, value: Val<'b>, known: Option<Known>) {
+    /// An empty scope for a subgraph.
+    pub fn nested<'h, 'c>(&self, b: &'c Builder) -> Scope<'h, 'c> {
+        Scope::new(b, self.opset, self.differentiate)
+    }
+
+    pub fn define(&mut self, name: &'g str, mut value: Val<'b>, known: Option<Known>) {
+        if self.watched.contains(name) && value.dtype().is_float() {
+            // It gets a node of its own, which no other name shares and nothing folds away.
+            value = value.apply(Op::Reshape(value.shape()));
+            self.knowledge.get_mut().forget(value);
+        }
         self.names.insert(name, value);
         known.into_iter().for_each(|known| self.knowledge.get_mut().declare(value, known));
     }
@@ -95,7 +107,8 @@ impl<'g, 'b> Scope<'g, 'b> {
                 bail!(Unsupported, "output {position}, '{name}', is not supported");
             };
             ensure!(value.rank() <= MAX_RANK, Model, "'{name}' has more than {MAX_RANK} axes");
-            self.names.insert(name, self.knowledge.get_mut().folded(self.b, value));
+            let value = self.knowledge.get_mut().folded(self.b, value);
+            self.define(name, value, None);
         }
         Ok(())
     }
@@ -136,7 +149,7 @@ fn declare_parameter<'g>(
     parameter: &Parameter,
 ) -> Result<Option<StateSlot>> {
     let initial = document.read(parameter)?;
-    let is_state = parameter.trainable || initial.count() > LARGEST_CONSTANT;
+    let is_state = parameter.changes() || initial.count() > LARGEST_CONSTANT;
     let value =
         if is_state { scope.b.input(initial.ty()) } else { scope.b.constant(initial.clone()) };
     for site in &parameter.sites {
@@ -147,9 +160,15 @@ fn declare_parameter<'g>(
     Ok(is_state.then_some(StateSlot { port, initial: Some(initial), layout_of: None }))
 }
 
-/// A program with one entry, which gives the tensors called `outputs`. Its slots of state have the
+/// A program with one entry, which gives the tensors called `outputs` and updates all variables.
+/// Its slots of state have the
 /// names of their parameters.
-pub fn import(document: &Document, table: &ParameterTable, outputs: &[&str]) -> Result<Program> {
+pub fn import(
+    document: &Document,
+    table: &ParameterTable,
+    outputs: &[&str],
+    differentiate: Differentiate,
+) -> Result<Program> {
     let (graph, (oldest, newest)) = (document.graph(), OPSETS.into_inner());
     let opset = document.opset().unwrap_or(newest);
     ensure!(
@@ -163,7 +182,8 @@ pub fn import(document: &Document, table: &ParameterTable, outputs: &[&str]) -> 
         "it names no opset, so it may be truncated"
     );
     let b = Builder::default();
-    let mut scope = Scope::new(&b, opset);
+    let watched = graph.node.iter().flat_map(|node| gradient::names(node, "xs")).collect();
+    let mut scope = Scope { is_main: true, watched, ..Scope::new(&b, opset, differentiate) };
     let feeds = document
         .input_protos()
         .map(|input| declare_feed(&mut scope, input))
@@ -173,7 +193,9 @@ pub fn import(document: &Document, table: &ParameterTable, outputs: &[&str]) -> 
         state.extend(declare_parameter(&mut scope, document, parameter)?);
     }
     for (proto, weight) in graph.initializer.iter().zip(&document.weights) {
-        if let Some(weight) = weight.as_ref().filter(|weight| !weight.dtype().is_float()) {
+        if let Some(weight) =
+            weight.as_ref().filter(|_| !scope.names.contains_key(text(&proto.name)))
+        {
             scope.define(text(&proto.name), b.constant(weight.clone()), None);
         }
     }
@@ -185,7 +207,16 @@ pub fn import(document: &Document, table: &ParameterTable, outputs: &[&str]) -> 
             || document.outputs().into_iter().map(|output| output.name).collect::<Vec<_>>();
         ensure!(is_known, Options, "there is no tensor '{name}'; the outputs are {:?}", declared());
     }
-    let outputs = scope.lower(graph, outputs)?.iter().map(|output| output.id).collect();
-    let entry = Entry { feeds: (0..feeds.len()).collect(), outputs, updates: Vec::new() };
+    let (variables, last_values): (Vec<_>, Vec<_>) =
+        variables::last_values(graph)?.into_iter().unzip();
+    let mut outputs: Vec<_> = scope
+        .lower(graph, &[outputs, &last_values].concat())?
+        .iter()
+        .map(|value| value.id)
+        .collect();
+    let slot = |name: &str| state.iter().position(|slot| slot.port.name == name);
+    let updates = variables.iter().zip(outputs.split_off(outputs.len() - variables.len()));
+    let updates = updates.filter_map(|(name, value)| Some((slot(name)?, value))).collect();
+    let entry = Entry { feeds: (0..feeds.len()).collect(), outputs, updates };
     Ok(Program { graph: b.finish(&[])?, feeds, state, entries: vec![entry] })
 }

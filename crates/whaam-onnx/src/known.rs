@@ -47,6 +47,11 @@ impl Knowledge {
         self.values.insert(value.id, known);
     }
 
+    pub fn forget(&mut self, value: Val<'_>) {
+        self.get(value);
+        self.values.remove(&value.id);
+    }
+
     pub fn get(&mut self, value: Val<'_>) -> Option<Known> {
         let graph = value.builder.graph();
         for node in &graph.nodes()[self.nodes_seen..] {

@@ -6,6 +6,7 @@
 
 mod document;
 mod external;
+mod gradient;
 mod import;
 mod known;
 mod node;
@@ -15,8 +16,10 @@ mod parameters;
 mod proto;
 mod save;
 mod tensor;
+mod variables;
 
 pub use document::{Declared, DeclaredDim, Document};
+pub use gradient::Differentiate;
 pub use import::import;
 pub use parameters::{Parameter, ParameterTable};
 pub use save::write_atomically;

@@ -12,12 +12,12 @@ use crate::proto::{AttributeProto, GraphProto, NodeProto, text};
 type AttributeType = (i32, &'static str);
 const FLOAT: AttributeType = (1, "a float");
 const INT: AttributeType = (2, "an integer");
-const STRING: AttributeType = (3, "a string");
+pub(crate) const STRING: AttributeType = (3, "a string");
 const TENSOR: AttributeType = (4, "a tensor");
 const GRAPH: AttributeType = (5, "a graph");
 const FLOATS: AttributeType = (6, "a list of floats");
 const INTS: AttributeType = (7, "a list of integers");
-const STRINGS: AttributeType = (8, "a list of strings");
+pub(crate) const STRINGS: AttributeType = (8, "a list of strings");
 
 pub(crate) struct Node<'n, 'b> {
     pub b: &'b Builder,
@@ -178,17 +178,15 @@ impl<'n, 'b> Node<'n, 'b> {
         Ok(strings.map(|bytes| String::from_utf8_lossy(bytes).into()).collect())
     }
 
+    pub fn string(&self, name: &'static str) -> Result<Option<String>> {
+        let bytes = self.attribute(name, STRING)?.and_then(|attribute| attribute.s.as_deref());
+        Ok(bytes.map(|bytes| String::from_utf8_lossy(bytes).into()))
+    }
+
     /// A string attribute that must be one of `supported`, of which the first is the default.
     pub fn choice(&self, name: &'static str, supported: &[&'static str]) -> Result<&'static str> {
-        let Some(found) =
-            self.attribute(name, STRING)?.and_then(|attribute| attribute.s.as_deref())
-        else {
-            return Ok(supported[0]);
-        };
-        let (chosen, found) = (
-            supported.iter().find(|option| option.as_bytes() == found),
-            String::from_utf8_lossy(found),
-        );
+        let Some(found) = self.string(name)? else { return Ok(supported[0]) };
+        let chosen = supported.iter().find(|option| option.eq_ignore_ascii_case(&found));
         chosen.copied().ok_or_else(|| {
             error!(Unsupported, "{name} '{found}' is not supported; expected one of {supported:?}")
         })

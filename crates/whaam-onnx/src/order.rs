@@ -5,6 +5,7 @@ use std::collections::{BTreeSet, BinaryHeap, HashMap};
 
 use whaam_ir::{Result, bail, ensure};
 
+use crate::gradient;
 use crate::proto::{GraphProto, NodeProto, text};
 
 impl NodeProto {
@@ -22,7 +23,8 @@ impl NodeProto {
     }
 
     fn reads(&self) -> impl Iterator<Item = &str> {
-        self.input.iter().map(String::as_str).chain(self.captures()).filter(|name| !name.is_empty())
+        let named = self.captures().into_iter().chain(gradient::names(self, "y"));
+        self.input.iter().map(String::as_str).chain(named).filter(|name| !name.is_empty())
     }
 }
 

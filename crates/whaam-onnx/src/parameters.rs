@@ -1,11 +1,11 @@
 //! The parameter table: the model's logical parameters, and where the file stores each.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 
-use whaam_ir::{DType, Result, Tensor, TensorType, error};
+use whaam_ir::{Result, Tensor, TensorType, error};
 
-use crate::Document;
 use crate::proto::{GraphProto, NodeProto, entry, text};
+use crate::{Document, variables};
 
 /// The key under which PyTorch's exporter says whether a value is a parameter or a buffer.
 const KIND_KEY: &str = "pkg.torch.export.graph_signature.InputSpec.kind";
@@ -26,7 +26,7 @@ impl Site {
     }
 }
 
-/// A float tensor that the model stores.
+/// A float tensor that the model stores, or a variable of any type.
 #[derive(Clone, Debug)]
 pub struct Parameter {
     /// Its name in the file.
@@ -37,10 +37,19 @@ pub struct Parameter {
     pub ty: TensorType,
     /// Whether it trains.
     pub trainable: bool,
-    /// Why it does or does not.
+    /// Whether the model overwrites it when it runs.
+    pub is_variable: bool,
+    /// Why it does or does not train.
     pub reason: &'static str,
     /// The first site is read, and all are written.
     pub(crate) sites: Vec<Site>,
+}
+
+impl Parameter {
+    /// Whether training gives it new values.
+    pub fn changes(&self) -> bool {
+        self.trainable || self.is_variable
+    }
 }
 
 /// Import reads weights through this table and export writes them through it.
@@ -86,14 +95,18 @@ impl ParameterTable {
         let kinds: HashMap<_, _> = infos
             .filter_map(|info| Some((text(&info.name), entry(&info.metadata_props, KIND_KEY)?)))
             .collect();
+        let updates = graph.node.iter().filter(|node| variables::is_update(node));
+        let variables: HashSet<_> =
+            updates.filter_map(|node| node.input.first()).map(String::as_str).collect();
         let describe = |(initializer, weight): (usize, &Option<Tensor>)| {
-            let ty = weight.as_ref().filter(|weight| weight.dtype().is_float())?.ty();
             let name = text(&graph.initializer[initializer].name);
+            let is_variable = variables.contains(name);
+            let ty =
+                weight.as_ref().filter(|weight| weight.dtype().is_float() || is_variable)?.ty();
             let (trainable, reason) = match (roles.get(name), kinds.get(name)) {
                 (None, _) => (false, "no node reads it"),
-                _ if matches!(ty.dtype, DType::F16 | DType::BF16) => {
-                    (false, "half-precision weights cannot be trained")
-                }
+                _ if is_variable => (false, "a variable that the model overwrites"),
+                _ if ty.dtype.size() < 4 => (false, "weights of under 32 bits cannot be trained"),
                 (_, Some(&"PARAMETER")) => (true, "the exporter marks it as a parameter"),
                 (_, Some(_)) => (false, "the exporter marks it as a buffer or a constant"),
                 (Some(Some(role)), _) => (false, *role),
@@ -104,7 +117,7 @@ impl ParameterTable {
                 name.contains('.') && name.chars().all(|c| c.is_alphanumeric() || "._".contains(c));
             let (origin, sites) =
                 (is_dotted.then(|| name.into()), vec![Site { initializer, transposed: false }]);
-            Some(Parameter { name: name.into(), origin, ty, trainable, reason, sites })
+            Some(Parameter { name: name.into(), origin, ty, trainable, is_variable, reason, sites })
         };
         Self { parameters: document.weights.iter().enumerate().filter_map(describe).collect() }
     }

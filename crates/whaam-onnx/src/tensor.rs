@@ -9,26 +9,39 @@ const _: () = assert!(cfg!(target_endian = "little"), "raw tensor data is little
 /// The most axes that a tensor may have, which is also NumPy's limit.
 pub(crate) const MAX_RANK: usize = 64;
 
+const CODES: [(i32, DType); 17] = [
+    (1, DType::F32),
+    (2, DType::U8),
+    (3, DType::I8),
+    (4, DType::U16),
+    (5, DType::I16),
+    (6, DType::I32),
+    (7, DType::I64),
+    (9, DType::Bool),
+    (10, DType::F16),
+    (11, DType::F64),
+    (12, DType::U32),
+    (13, DType::U64),
+    (16, DType::BF16),
+    (17, DType::F8E4M3FN),
+    (18, DType::F8E4M3FNUZ),
+    (19, DType::F8E5M2),
+    (20, DType::F8E5M2FNUZ),
+];
+
 /// The element type with this ONNX code.
 pub(crate) fn dtype(code: i64) -> Result<DType> {
-    Ok(match code {
-        1 => DType::F32,
-        2 => DType::U8,
-        3 => DType::I8,
-        4 => DType::U16,
-        5 => DType::I16,
-        6 => DType::I32,
-        7 => DType::I64,
-        9 => DType::Bool,
-        10 => DType::F16,
-        11 => DType::F64,
-        12 => DType::U32,
-        13 => DType::U64,
-        16 => DType::BF16,
-        8 => bail!(Unsupported, "string tensors are not supported"),
-        ..=0 => bail!(Model, "the element type is not set"),
-        _ => bail!(Unsupported, "ONNX element type {code} is not supported"),
-    })
+    match CODES.iter().find(|known| i64::from(known.0) == code) {
+        Some(known) => Ok(known.1),
+        None if code == 8 => bail!(Unsupported, "string tensors are not supported"),
+        None if code <= 0 => bail!(Model, "the element type is not set"),
+        None => bail!(Unsupported, "ONNX element type {code} is not supported"),
+    }
+}
+
+/// The inverse of [`dtype`].
+pub(crate) fn code(dtype: DType) -> Option<i32> {
+    CODES.iter().find(|known| known.1 == dtype).map(|known| known.0)
 }
 
 impl TensorProto {

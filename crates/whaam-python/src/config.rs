@@ -26,6 +26,13 @@ pub(crate) fn options(object: &Bound<'_, PyAny>) -> PyResult<Options> {
     let options = field::<Option<Vec<String>>>(object, "outputs")?
         .into_iter()
         .fold(options, Options::outputs);
+    let options =
+        options.accumulate(field(object, "accumulate")?).recompute(field(object, "recompute")?);
+    let options =
+        field::<Option<f64>>(object, "clip_norm")?.into_iter().fold(options, Options::clip_norm);
+    let options = field::<Option<usize>>(object, "memory_limit")?
+        .into_iter()
+        .fold(options, Options::memory_limit);
     if let Ok(enabled) = field(object, "passes") {
         return Ok(options.optional_passes(enabled));
     }

@@ -3,7 +3,7 @@
 use std::path::PathBuf;
 
 use pyo3::prelude::*;
-use whaam::{Dimension, TensorInfo};
+use whaam::{Dimension, Grad, TensorInfo};
 
 use crate::error::compute;
 
@@ -38,6 +38,17 @@ impl Model {
     #[staticmethod]
     fn from_bytes(py: Python<'_>, bytes: &[u8]) -> PyResult<Self> {
         compute(py, || whaam::Model::from_bytes(bytes).map(Self))
+    }
+
+    fn grad(
+        &self,
+        py: Python<'_>,
+        of: String,
+        wrt: Vec<String>,
+        cotangent: Option<String>,
+    ) -> PyResult<Self> {
+        let gradients = cotangent.into_iter().fold(Grad::new(of, wrt), Grad::cotangent);
+        compute(py, || whaam::grad(&self.0, &gradients).map(Self))
     }
 
     fn inputs(&self) -> Vec<Info> {

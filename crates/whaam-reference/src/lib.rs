@@ -98,6 +98,12 @@ fn evaluate_single(op: &Op, inputs: &[Tensor], ty: &TensorType) -> Result<Tensor
         (Op::UpdateSlice(span, combine), [x, update]) => {
             movement::update_slice(x, span, *combine, update)
         }
+        (Op::DynamicSlice { axes, .. }, [x, starts]) => {
+            movement::dynamic_slice(x, axes, starts, shape)
+        }
+        (Op::DynamicUpdate { axes, combine, .. }, [x, starts, update]) => {
+            movement::dynamic_update(x, axes, starts, *combine, update)
+        }
         (Op::CheckIndex { len, kind }, [indices]) => movement::check_index(indices, *len, *kind),
         (Op::Gather(axis), [x, indices]) => movement::gather(x, *axis, indices, shape),
         (Op::Unfold { window, fill }, [x]) => movement::unfold(x, window, fill.0, shape),
@@ -123,7 +129,7 @@ fn arithmetic<T: number::Number>(op: &Op, inputs: &[Tensor], shape: &[usize]) ->
             linear::scatter_add(x, *axis, indices, updates)
         }
         (Op::Fold { window, .. }, [taps]) => linear::fold(taps, window, shape)?,
-        (Op::MatMul, [a, b, addend @ ..]) => linear::matmul(a, b, addend.first(), shape),
+        (Op::MatMul(_), [a, b, addend @ ..]) => linear::matmul(a, b, addend.first(), shape),
         (Op::Conv { window, groups }, [x, w, addend @ ..]) => {
             linear::conv(window, *groups, x, w, addend.first(), shape)?
         }

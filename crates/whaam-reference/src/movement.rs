@@ -72,19 +72,61 @@ pub(crate) fn concat(parts: &[Tensor], axis: usize, shape: &[usize]) -> Result<T
     Ok(result)
 }
 
+fn combined(
+    combine: Combine,
+    old: impl FnOnce() -> Result<Tensor>,
+    update: &Tensor,
+) -> Result<Tensor> {
+    match combine {
+        Combine::Replace => Ok(update.clone()),
+        Combine::Add => elementwise::binary(Binary::Add, &old()?, update, update.dtype()),
+    }
+}
+
 pub(crate) fn update_slice(
     x: &Tensor,
     span: &Span,
     combine: Combine,
     update: &Tensor,
 ) -> Result<Tensor> {
-    let update = match combine {
-        Combine::Replace => update.clone(),
-        Combine::Add => {
-            elementwise::binary(Binary::Add, &slice(x, span, update.shape())?, update, x.dtype())?
-        }
-    };
+    let update = combined(combine, || slice(x, span, update.shape()), update)?;
     place(x.clone(), &update, span.axis, index::known(span.start)?, span.step)
+}
+
+/// The offset in a tensor of `shape` of the element at `index` of a window that wraps around.
+fn window_offset(shape: &[usize], axes: &[usize], starts: &[i128], index: &[usize]) -> usize {
+    let start = |axis| axes.iter().position(|&listed| listed == axis).map_or(0, |at| starts[at]);
+    let position =
+        |axis: usize| (start(axis) + index[axis] as i128).rem_euclid(shape[axis] as i128) as usize;
+    index::offset(shape, (0..shape.len()).map(position))
+}
+
+pub(crate) fn dynamic_slice(
+    x: &Tensor,
+    axes: &[usize],
+    starts: &Tensor,
+    shape: &[usize],
+) -> Result<Tensor> {
+    let starts = starts.integers();
+    pick(Tensor::zeros(x.dtype(), shape)?, x, |index| {
+        Some(window_offset(x.shape(), axes, &starts, index))
+    })
+}
+
+pub(crate) fn dynamic_update(
+    x: &Tensor,
+    axes: &[usize],
+    starts: &Tensor,
+    combine: Combine,
+    update: &Tensor,
+) -> Result<Tensor> {
+    let update = combined(combine, || dynamic_slice(x, axes, starts, update.shape()), update)?;
+    let (mut result, starts) = (x.clone(), starts.integers());
+    let bytes = result.bytes_mut()?;
+    for_each(update.shape(), |from, index| {
+        copy_element(bytes, window_offset(x.shape(), axes, &starts, index), &update, from)
+    });
+    Ok(result)
 }
 
 pub(crate) fn check_index(indices: &Tensor, len: Dim, kind: IndexKind) -> Result<Tensor> {

@@ -14,4 +14,4 @@ mod step;
 pub use autodiff::backpropagate;
 pub use loss::{Loss, LossKind};
 pub use optimizer::Optimizer;
-pub use step::{EntryPoint, HYPERPARAMETERS, TrainingStep, training_step};
+pub use step::{EntryPoint, HYPERPARAMETERS, TrainingStep, Updating, training_step};

@@ -5,6 +5,7 @@
 
 use std::f64::consts::FRAC_2_SQRT_PI;
 
+use whaam_ir::ProductAxis::{Columns, Depth, Rows};
 use whaam_ir::{Binary, Combine, Composite, Dim, Op, Reduction, Span, Unary, Val};
 
 use crate::autodiff::Gradient;
@@ -52,6 +53,17 @@ fn core<'b>(op: &Op, inputs: &[Val<'b>], y: Val<'b>, g: Val<'b>) -> Option<Vec<G
         (Op::UpdateSlice(span, Combine::Replace), &[_, update]) => {
             all([g.update_slice(span, Combine::Replace, update.zeros_like()), g.slice(span)])
         }
+        (Op::DynamicSlice { axes, .. }, &[x, starts]) => all([b.op(
+            Op::DynamicUpdate { axes, combine: Combine::Add, overlaps: true },
+            &[x.zeros_like(), starts, g],
+        )]),
+        (Op::DynamicUpdate { axes, combine, overlaps }, &[_, starts, update]) => {
+            let sizes = axes.iter().map(|&axis| update.dim(axis)).collect();
+            let dupdate = b.op(Op::DynamicSlice { axes, sizes }, &[g, starts]);
+            let hides = combine == Combine::Replace && overlaps;
+            let dx = if hides { b.op(op.clone(), &[g, starts, update.zeros_like()]) } else { g };
+            vec![Some(dx), None, Some(dupdate)]
+        }
         (Op::Concat(axis), parts) => all(parts.iter().scan(Dim::ZERO, |end, part| {
             let start = std::mem::replace(end, *end + part.dim(axis));
             Some(g.slice(Span::new(axis, start, part.dim(axis))))
@@ -65,10 +77,11 @@ fn core<'b>(op: &Op, inputs: &[Val<'b>], y: Val<'b>, g: Val<'b>) -> Option<Vec<G
         (Op::CumSum(axis), _) => all([g.flip(axis).apply(Op::CumSum(axis)).flip(axis)]),
 
         // In each product the third gradient is the addend's, if there is one.
-        (Op::MatMul, &[left, right, ..]) => {
+        (Op::MatMul(split), &[left, right, ..]) => {
             let rows = |x: Val<'b>| if right.rank() == 2 { x.flatten(x.last_axis()) } else { x };
-            let dright = rows(left).transpose().matmul(rows(g));
-            all([g.matmul(right.transpose()), dright, g])
+            let swapped = |a, b| split.map(|split| split.swapping(a, b));
+            let dright = rows(left).transpose().split_matmul(rows(g), swapped(Rows, Depth));
+            all([g.split_matmul(right.transpose(), swapped(Depth, Columns)), dright, g])
         }
         (Op::Conv { window, groups }, &[x, w, ..]) => {
             let dw = b.op(Op::ConvWeightGrad { window: window.clone(), groups }, &[x, g]);
@@ -158,7 +171,9 @@ fn composite<'b>(
             let saved = if function.saves_output() { y } else { x };
             all([b.op(Composite::ActivationGrad(function), &[saved, g])])
         }
-        (Composite::Softmax, _, &[y]) => all([b.op(Composite::SoftmaxGrad, &[y, g])]),
+        (Composite::Softmax | Composite::GuardedSoftmax, _, &[y]) => {
+            all([b.op(Composite::SoftmaxGrad, &[y, g])])
+        }
         (Composite::LogSoftmax, _, &[y]) => {
             all([g - y.apply(Unary::Exp) * g.sum(&[g.last_axis()])])
         }

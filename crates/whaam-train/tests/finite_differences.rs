@@ -132,6 +132,22 @@ fn views_and_movement() {
 }
 
 #[test]
+fn windows_that_wrap_around() {
+    check("DynamicSlice", &[&[3, 2, 4]], |b, x| {
+        vec![b.op(
+            Op::DynamicSlice { axes: vec![2, 0], sizes: dims(&[3, 2]) },
+            &[x[0], indices(b, &[2, 2], &[2])],
+        )]
+    });
+    for combine in [Combine::Add, Combine::Replace] {
+        check("DynamicUpdate", &[&[3, 2, 4], &[2, 2, 3]], |b, x| {
+            let op = Op::DynamicUpdate { axes: vec![2, 0], combine, overlaps: true };
+            vec![b.op(op, &[x[0], indices(b, &[2, 2], &[2]), x[1]])]
+        });
+    }
+}
+
+#[test]
 fn reductions() {
     for reduction in [Reduction::Sum, Reduction::Max, Reduction::Min, Reduction::Product] {
         check_op(Op::Reduce(reduction, vec![0, 2]), &[&[2, 3, 2]]);
@@ -151,9 +167,9 @@ fn a_product_with_zeros_has_a_gradient() {
 
 #[test]
 fn products() {
-    check_op(Op::MatMul, &[&[2, 3], &[3, 2], &[2, 2]]);
-    check_op(Op::MatMul, &[&[2, 2, 3], &[3, 2]]);
-    check_op(Op::MatMul, &[&[2, 1, 3], &[2, 3, 2]]);
+    check_op(Op::MatMul(None), &[&[2, 3], &[3, 2], &[2, 2]]);
+    check_op(Op::MatMul(None), &[&[2, 2, 3], &[3, 2]]);
+    check_op(Op::MatMul(None), &[&[2, 1, 3], &[2, 3, 2]]);
     let (x, w, y): (&[usize], &[usize], &[usize]) = (&[1, 2, 4, 5], &[4, 1, 3, 2], &[1, 4, 2, 4]);
     check_op(Op::Conv { window: window(), groups: 2 }, &[x, w, y]);
     check_op(Op::ConvInputGrad { window: window(), groups: 2, shape: dims(x) }, &[y, w, x]);
@@ -167,6 +183,7 @@ fn composites() {
         check_op(function, &[&[8]]);
     }
     check_op(Composite::Softmax, &[&[2, 4]]);
+    check_op(Composite::GuardedSoftmax, &[&[2, 4]]);
     check_op(Composite::LogSoftmax, &[&[2, 4]]);
     check_op(Composite::MaxPool(window()), &[&[1, 2, 4, 5]]);
     check("CrossEntropy", &[&[3, 4]], |b, x| {

@@ -3,11 +3,10 @@
 use std::ops::ControlFlow;
 
 use whaam_ir::{Tensor, ensure};
-use whaam_train::EntryPoint;
 
 use crate::examples::{Examples, select_rows};
 use crate::trainer::Tally;
-use crate::{Data, Metrics, Result, TensorView, Trainer};
+use crate::{Data, Feed, Metrics, Result, TensorView, Trainer};
 
 /// The options of [`Trainer::fit`].
 #[derive(Clone, Debug)]
@@ -128,12 +127,10 @@ impl Batches {
         self.order.len().div_ceil(self.size)
     }
 
-    fn tally(
+    fn with_batch(
         &self,
-        trainer: &Trainer,
-        entry: EntryPoint,
         batch: usize,
-        lr_factor: f64,
+        consume: impl FnOnce(&Feed<'_>) -> Result<Tally>,
     ) -> Result<Tally> {
         let positions = self.order.chunks(self.size).nth(batch).unwrap_or_default();
         let rows = self
@@ -147,13 +144,13 @@ impl Batches {
             .zip(&rows)
             .map(|((name, _), rows)| (name.as_str(), TensorView(rows.view())))
             .collect();
-        trainer.tally(entry, &feed, lr_factor)
+        consume(&feed)
     }
 
     fn evaluate(&self, trainer: &Trainer) -> Result<Metrics> {
         let mut total = Tally::default();
         for batch in 0..self.count() {
-            total.add(self.tally(trainer, EntryPoint::Evaluate, batch, 1.0)?);
+            total.add(self.with_batch(batch, |feed| trainer.tally(feed))?);
         }
         Ok(total.metrics())
     }
@@ -219,7 +216,9 @@ impl Fitting {
             trainer.shuffler.shuffle(&mut self.training.order);
         }
         let step = self.steps_taken + 1;
-        let tally = self.training.tally(trainer, EntryPoint::Step, batch, self.lr_factor());
+        let tally = self.training.with_batch(batch, |feed| {
+            trainer.advance(feed, self.lr_factor(), step == self.total_steps())
+        });
         let tally = tally.map_err(|error| error.within(format_args!("step {step}")))?;
         self.open_epoch.get_or_insert_default().add(tally);
         self.steps_taken = step;

@@ -22,6 +22,7 @@
 mod data;
 mod examples;
 mod fit;
+mod grad;
 mod labels;
 mod loss;
 mod model;
@@ -34,6 +35,7 @@ mod trainer;
 
 pub use data::Data;
 pub use fit::{Epoch, Fit, Progress};
+pub use grad::{Grad, grad};
 pub use loss::{BinaryCrossEntropy, CrossEntropy, Loss, MSE};
 pub use model::{Dimension, Model, Parameter, TensorInfo};
 pub use optimizer::{Adam, AdamW, Optimizer, SGD};

@@ -159,7 +159,8 @@ impl Model {
             (Some(path), ErrorKind::Model | ErrorKind::Unsupported) => error.within(path.display()),
             _ => error,
         };
-        whaam_onnx::import(&self.document, &self.table, &outputs).map_err(name_file)
+        whaam_onnx::import(&self.document, &self.table, &outputs, whaam_train::backpropagate)
+            .map_err(name_file)
     }
 }
 

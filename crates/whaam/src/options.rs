@@ -2,7 +2,7 @@
 
 use std::str::FromStr;
 
-use whaam_compile::{Engine, Passes, ReferenceBackend, Runtime};
+use whaam_compile::{Budget, Engine, Passes, ReferenceBackend, Runtime};
 use whaam_cpu::CpuBackend;
 use whaam_ir::{Program, bail};
 
@@ -41,6 +41,9 @@ pub struct Options {
     skips_optional_passes: bool,
     passes: Vec<(String, bool)>,
     pub(crate) seed: u64,
+    pub(crate) accumulate: Option<usize>,
+    pub(crate) clip_norm: Option<f64>,
+    budget: Budget,
 }
 
 impl Options {
@@ -67,6 +70,29 @@ impl Options {
     /// The seed from which training shuffles its data.
     pub fn seed(self, seed: u64) -> Self {
         Self { seed, ..self }
+    }
+
+    /// Makes a trainer update on every `steps`th step, as if from one large batch.
+    pub fn accumulate(self, steps: usize) -> Self {
+        Self { accumulate: Some(steps), ..self }
+    }
+
+    /// Makes a trainer scale all gradients down where their joint norm is above `norm`.
+    pub fn clip_norm(self, norm: f64) -> Self {
+        Self { clip_norm: Some(norm), ..self }
+    }
+
+    /// Makes a trainer keep only each block's input, and compute the rest again for the gradients.
+    pub fn recompute(mut self, recompute: bool) -> Self {
+        self.budget.recompute = recompute;
+        self
+    }
+
+    /// The most bytes that weights, optimiser state and workspace may take together. The compiler
+    /// picks the fastest plan that fits, or else fails before it runs and names the smallest limit.
+    pub fn memory_limit(mut self, bytes: usize) -> Self {
+        self.budget.limit = Some(bytes);
+        self
     }
 
     /// Switches all optional compiler passes on or off.
@@ -96,8 +122,15 @@ impl Options {
         self.passes.iter().try_for_each(|(name, enabled)| passes.set(name, *enabled))?;
         let program = extend(passes.prepare(model.import(outputs)?)?)?;
         Ok(match self.device {
-            Device::Cpu => Box::new(Runtime::new(CpuBackend::new(self.threads)?, program, passes)?),
-            Device::Reference => Box::new(Runtime::new(ReferenceBackend, program, passes)?),
+            Device::Cpu => Box::new(Runtime::new(
+                CpuBackend::new(self.threads)?,
+                program,
+                passes,
+                self.budget,
+            )?),
+            Device::Reference => {
+                Box::new(Runtime::new(ReferenceBackend, program, passes, self.budget)?)
+            }
         })
     }
 }

@@ -8,6 +8,8 @@ use crate::tensor::{inner_feed, named};
 use crate::{Feed, Model, Options, Plan, Result, Tensors};
 
 /// A model compiled for inference. Any number of threads may run it at once.
+///
+/// It keeps the values of the model's variables from run to run. Runs of such a model take turns.
 pub struct Session {
     pub(crate) engine: Box<dyn Engine>,
     pub(crate) outputs: Vec<String>,

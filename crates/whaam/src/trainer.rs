@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use whaam_compile::Engine;
 use whaam_ir::{Port, Program, ensure, error};
-use whaam_train::{EntryPoint, HYPERPARAMETERS, LossKind, training_step};
+use whaam_train::{EntryPoint, HYPERPARAMETERS, LossKind, Updating, training_step};
 
 use crate::tensor::{inner_feed, named};
 use crate::{DType, Feed, Loss, Model, Optimizer, Options, Plan, Result, Tensor, Tensors, labels};
@@ -27,6 +27,9 @@ pub struct Trainer {
     /// How many values a label can take, if the loss is one for classes.
     pub(crate) class_count: Option<usize>,
     pub(crate) shuffler: fastrand::Rng,
+    /// How many steps make one update, and how many have been taken since the last.
+    accumulate: usize,
+    accumulated: usize,
 }
 
 /// How well a model did on some examples.
@@ -74,6 +77,17 @@ impl Tally {
     }
 }
 
+/// The parameters that training gives new values, each with its slot. Both are in the same order.
+fn changing<'m>(model: &'m Model, program: &Program) -> Vec<(&'m whaam_onnx::Parameter, usize)> {
+    let mut slots = program.state.iter().enumerate();
+    let parameters = model.table.parameters.iter().filter(|parameter| parameter.changes());
+    parameters
+        .filter_map(|parameter| {
+            Some((parameter, slots.find(|slot| slot.1.port.name == parameter.name)?.0))
+        })
+        .collect()
+}
+
 impl Trainer {
     /// Compiles `model` with the default options.
     pub fn new(
@@ -111,17 +125,17 @@ impl Trainer {
     ) -> Result<Self> {
         let (outputs, mut skeleton) = (options.output_names(model), model.clone());
         let (mut trainable, mut trained, mut class_count) = (Vec::new(), Vec::new(), None);
+        let accumulate = options.accumulate.unwrap_or(1);
+        ensure!(accumulate > 0, Options, "accumulate must be at least 1");
+        let updating =
+            Updating { optimizer, accumulates: accumulate > 1, clip_norm: options.clip_norm };
         let needed = [&outputs[..], std::slice::from_ref(&loss.output)].concat();
         let engine = options.engine(model, &needed, |program: Program| {
-            // Slots are in the order of their parameters.
-            let mut slots = program.state.iter().enumerate();
-            for parameter in model.table.parameters.iter().filter(|parameter| parameter.trainable) {
-                trainable.extend(
-                    slots.find(|(_, slot)| slot.port.name == parameter.name).map(|found| found.0),
-                );
+            for (parameter, slot) in changing(model, &program) {
+                trainable.extend(parameter.trainable.then_some(slot));
                 skeleton.document.release(parameter);
             }
-            let step = training_step(program, &trainable, &loss, &optimizer)?;
+            let step = training_step(program, &trainable, &loss, &updating)?;
             (trained, class_count) = (step.trained, step.class_count);
             Ok(step.program)
         })?;
@@ -136,17 +150,19 @@ impl Trainer {
             trained,
             class_count,
             shuffler,
+            accumulate,
+            accumulated: 0,
         })
     }
 
-    /// Updates the weights once, and returns the loss from before the update.
+    /// Updates the weights once, or accumulates towards that, and returns the loss from before.
     pub fn step(&mut self, batch: &Feed<'_>) -> Result<Metrics> {
-        Ok(self.tally(EntryPoint::Step, batch, 1.0)?.metrics())
+        Ok(self.advance(batch, 1.0, false)?.metrics())
     }
 
     /// The loss, and for classes the accuracy, without an update.
     pub fn evaluate(&self, batch: &Feed<'_>) -> Result<Metrics> {
-        Ok(self.tally(EntryPoint::Evaluate, batch, 1.0)?.metrics())
+        Ok(self.tally(batch)?.metrics())
     }
 
     /// The model's outputs with the current weights. Labels are allowed and ignored.
@@ -210,15 +226,14 @@ impl Trainer {
     /// The user's own graph with the current weights. Fails if training has made one NaN.
     pub fn to_model(&self) -> Result<Model> {
         let mut model = self.model.clone();
-        let parameters = self.model.table.parameters.iter().filter(|parameter| parameter.trainable);
-        for (parameter, &slot) in parameters.zip(&self.trainable) {
+        for (parameter, slot) in changing(&self.model, self.engine.program()) {
             let weight = self.engine.read_state(slot)?;
             let has_nan = match weight.as_slice::<f32>() {
                 Ok(values) => values.iter().any(|value| value.is_nan()),
                 Err(_) => weight.floats().into_iter().any(f64::is_nan),
             };
             ensure!(
-                !has_nan,
+                !has_nan || parameter.is_variable,
                 Diverged,
                 "the weight '{}' has turned NaN. Try a lower learning rate",
                 parameter.name
@@ -248,14 +263,27 @@ impl Trainer {
         has_labels.then(|| &self.engine.program().feeds[self.input_ports().len()])
     }
 
-    /// `lr_factor` scales the learning rate of this one step.
-    pub(crate) fn tally(
-        &self,
-        entry: EntryPoint,
+    pub(crate) fn tally(&self, batch: &Feed<'_>) -> Result<Tally> {
+        Ok(Tally::of(&self.call(EntryPoint::Evaluate, batch, 1.0, None)?))
+    }
+
+    /// One step, whose rate is scaled by `lr_factor`. The last of a run updates with whatever has
+    /// accumulated.
+    pub(crate) fn advance(
+        &mut self,
         batch: &Feed<'_>,
         lr_factor: f64,
+        is_last: bool,
     ) -> Result<Tally> {
-        Ok(Tally::of(&self.call(entry, batch, lr_factor, None)?))
+        let updates = is_last || self.accumulated + 1 == self.accumulate;
+        let outputs = self.call(
+            if updates { EntryPoint::Step } else { EntryPoint::Accumulate },
+            batch,
+            lr_factor,
+            None,
+        )?;
+        self.accumulated = if updates { 0 } else { self.accumulated + 1 };
+        Ok(Tally::of(&outputs))
     }
 
     fn call(

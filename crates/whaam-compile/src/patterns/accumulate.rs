@@ -15,14 +15,18 @@ pub(super) fn into_destination<'b>(site: &Site<'_, 'b>) -> Option<Val<'b>> {
 }
 
 fn sparse<'b>(site: &Site<'_, 'b>, term: Val<'b>, rest: Val<'b>) -> Option<Val<'b>> {
-    let (op, mut operands) = site.sole_definition(term)?;
-    let op = match op {
-        Op::ScatterAdd(_) => op,
-        Op::UpdateSlice(span, _) => Op::UpdateSlice(span, Combine::Add),
+    let (mut op, mut operands) = site.sole_definition(term)?;
+    let starts_empty = operands.first()?.as_number() == Some(0.0);
+    match &mut op {
+        // Where the destination holds something, the sum moves there, towards what can absorb it.
+        Op::ScatterAdd(_) => {}
+        Op::UpdateSlice(_, combine) | Op::DynamicUpdate { combine, .. } if starts_empty => {
+            *combine = Combine::Add
+        }
         _ => return None,
-    };
-    let destination = std::mem::replace(&mut operands[0], rest);
-    (destination.as_number() == Some(0.0)).then(|| site.b.op(op, &operands))
+    }
+    operands[0] = if starts_empty { rest } else { operands[0] + rest };
+    Some(site.b.op(op, &operands))
 }
 
 /// Whether `x` repeats one number for each channel.
@@ -36,7 +40,7 @@ fn repeats_channels(x: Val<'_>) -> bool {
 fn product<'b>(site: &Site<'_, 'b>, term: Val<'b>, rest: Val<'b>) -> Option<Val<'b>> {
     let (op, operands) = site.sole_definition(term)?;
     let is_bias = match op {
-        Op::MatMul => repeats_a_row(rest),
+        Op::MatMul(_) => repeats_a_row(rest),
         Op::Conv { .. } | Op::ConvInputGrad { .. } => repeats_channels(rest),
         _ => return None,
     };

@@ -92,3 +92,12 @@ pub(super) fn pool_first<'b>(site: &Site<'_, 'b>) -> Option<Val<'b>> {
     (rises && reaches_input && !site.reads_extra_outputs)
         .then(|| operands[0].apply(site.op.clone()).apply(function))
 }
+
+/// Exporters follow attention's softmax with a guard against NaN. Apart, both results would be saved.
+pub(super) fn guard_softmax<'b>(site: &Site<'_, 'b>) -> Option<Val<'b>> {
+    let (Op::Select, &[is_number, y, otherwise]) = (site.op, site.inputs) else { return None };
+    let [x] = y.operands_of(Composite::Softmax)?;
+    let is_guard =
+        is_number.operands_of(Binary::Equal) == Some([y, y]) && otherwise.as_number() == Some(0.0);
+    is_guard.then(|| x.apply(Composite::GuardedSoftmax))
+}

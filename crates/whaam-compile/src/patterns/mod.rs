@@ -16,6 +16,8 @@ use whaam_ir::{Builder, Graph, Op, Result, Val, ValueId};
 pub(crate) enum Stage {
     /// On the model, before autodiff.
     Model,
+    /// On an entry, before it is rewritten to save memory.
+    Saving,
     /// On each entry, where nothing will be differentiated any more.
     Entry,
 }
@@ -26,7 +28,7 @@ pub(crate) struct Pattern {
     rewrite: for<'b> fn(&Site<'_, 'b>) -> Option<Val<'b>>,
 }
 
-const ALWAYS: &[Stage] = &[Stage::Model, Stage::Entry];
+const ALWAYS: &[Stage] = &[Stage::Model, Stage::Saving, Stage::Entry];
 
 pub(crate) const PATTERNS: &[Pattern] = &[
     Pattern { name: "fold-constants", stages: ALWAYS, rewrite: algebra::fold_constants },
@@ -38,6 +40,8 @@ pub(crate) const PATTERNS: &[Pattern] = &[
         stages: &[Stage::Model],
         rewrite: activations::recognize,
     },
+    Pattern { name: "tied-gather", stages: &[Stage::Model], rewrite: views::gather_from_source },
+    Pattern { name: "guard-softmax", stages: &[Stage::Model], rewrite: activations::guard_softmax },
     Pattern { name: "pool-first", stages: &[Stage::Model], rewrite: activations::pool_first },
     Pattern { name: "absorb-matmul-views", stages: ALWAYS, rewrite: views::absorb_into_matmul },
     Pattern { name: "accumulate", stages: &[Stage::Entry], rewrite: accumulate::into_destination },

@@ -1,6 +1,8 @@
 //! Rewrites of reshapes, transposes and broadcasts.
 
-use whaam_ir::{Dim, Op, Shape, Val, broadcast_shapes, element_count};
+use std::cmp::Ordering;
+
+use whaam_ir::{Dim, Op, ProductAxis, Shape, Val, broadcast_shapes, element_count};
 
 use super::Site;
 
@@ -72,20 +74,24 @@ pub(super) fn delay_broadcast<'b>(site: &Site<'_, 'b>) -> Option<Val<'b>> {
 pub(super) fn absorb_into_matmul<'b>(site: &Site<'_, 'b>) -> Option<Val<'b>> {
     let (Op::Permute(_) | Op::Reshape(_), &[x]) = (site.op, site.inputs) else { return None };
     let product = |x: Val<'b>| match site.sole_definition(x)? {
-        (Op::MatMul, operands) if operands.len() == 2 => Some((operands[0], operands[1])),
+        (Op::MatMul(split), operands) if operands.len() == 2 => {
+            Some((operands[0], operands[1], split))
+        }
         _ => None,
     };
-    let regroup = |(a, b): (Val<'b>, Val<'b>), shape: &[Dim]| {
+    let regroup = |(a, b, split): (Val<'b>, Val<'b>, _), shape: &[Dim]| {
         let (&columns, rows) = shape.split_last()?;
         let keeps_rows = !rows.is_empty() && b.rank() == 2 && columns == b.dim(1);
-        keeps_rows.then(|| a.reshape(&[rows, &[b.dim(0)]].concat()).matmul(b))
+        keeps_rows.then(|| a.reshape(&[rows, &[b.dim(0)]].concat()).split_matmul(b, split))
     };
     match (site.op, site.sole_definition(x)?) {
         (Op::Permute(axes), _) => {
-            let (a, b) = product(x)?;
+            let (a, b, split) = product(x)?;
+            let split = split.map(|split| split.swapping(ProductAxis::Rows, ProductAxis::Columns));
             let rows = axes.len() - 2;
             let swaps = axes.iter().copied().eq((0..rows).chain([rows + 1, rows]));
-            (swaps && a.rank() == b.rank()).then(|| b.transpose().matmul(a.transpose()))
+            (swaps && a.rank() == b.rank())
+                .then(|| b.transpose().split_matmul(a.transpose(), split))
         }
         (Op::Reshape(shape), (sum @ Op::Binary(whaam_ir::Binary::Add), terms))
             if repeats_a_row(terms[1]) =>
@@ -95,4 +101,22 @@ pub(super) fn absorb_into_matmul<'b>(site: &Site<'_, 'b>) -> Option<Val<'b>> {
         (Op::Reshape(shape), _) => regroup(product(x)?, shape),
         _ => None,
     }
+}
+
+/// A lookup in a transposed table is a lookup in the table itself. Its gradient then has the table's
+/// own shape, and can share a buffer with that of a product.
+pub(super) fn gather_from_source<'b>(site: &Site<'_, 'b>) -> Option<Val<'b>> {
+    let (&Op::Gather(axis), &[table, indices]) = (site.op, site.inputs) else { return None };
+    let (Op::Permute(axes), operands) = table.definition()? else { return None };
+    let (source_axis, added) = (axes[axis], indices.rank());
+    let positions = |&own: &usize| match own.cmp(&source_axis) {
+        Ordering::Less => own..own + 1,
+        Ordering::Equal => own..own + added,
+        Ordering::Greater => own + added - 1..own + added,
+    };
+    Some(
+        operands[0]
+            .gather(source_axis, indices)
+            .permute(&axes.iter().flat_map(positions).collect::<Vec<_>>()),
+    )
 }

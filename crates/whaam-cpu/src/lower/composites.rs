@@ -31,7 +31,8 @@ fn in_place(b: &mut Binder<'_>, position: usize) -> (Option<Slot>, View) {
 
 pub(super) fn lower(b: &mut Binder<'_>, composite: &Composite) -> Result<Vec<View>> {
     Ok(match composite {
-        Composite::Softmax => vec![softmax(b)],
+        Composite::Softmax => vec![softmax(b, false)],
+        Composite::GuardedSoftmax => vec![softmax(b, true)],
         Composite::SoftmaxGrad => vec![softmax_grad(b)],
         Composite::CrossEntropy => cross_entropy(b),
         Composite::CrossEntropyGrad => vec![cross_entropy_grad(b)],
@@ -46,11 +47,11 @@ pub(super) fn lower(b: &mut Binder<'_>, composite: &Composite) -> Result<Vec<Vie
     })
 }
 
-fn softmax(b: &mut Binder<'_>) -> View {
+fn softmax(b: &mut Binder<'_>, is_guarded: bool) -> View {
     let (x, output) = in_place(b, 0);
     let (width, out) = (output.width(), output.slot());
     b.emit("Softmax", 0, move |frame, team| {
-        softmax::softmax(team, width, x.map(|x| frame.read(x)), frame.write(out));
+        softmax::softmax(team, width, is_guarded, x.map(|x| frame.read(x)), frame.write(out));
     });
     output
 }

@@ -6,8 +6,9 @@ mod elementwise;
 mod matmul;
 mod movement;
 mod reduce;
+mod window;
 
-use whaam_compile::{AxisOrder, KernelInfo};
+use whaam_compile::{KernelInfo, Proposal};
 use whaam_ir::{
     Combine, Composite, DType, Dim, Graph, Node, Op, Reduction, Result, Tensor, bail, error,
 };
@@ -26,9 +27,12 @@ pub(crate) fn has_kernel(graph: &Graph, node: &Node) -> bool {
         | Op::UpdateSlice(_, Combine::Replace)
         | Op::CheckIndex { .. }
         | Op::Gather(_) => true,
+        Op::DynamicSlice { .. } | Op::DynamicUpdate { combine: Combine::Replace, .. } => true,
         op if op.is_view() => true,
         op if op.is_elementwise() => tiled::routine(graph, node).is_some(),
-        Op::UpdateSlice(..) | Op::ScatterAdd(_) | Op::MatMul => is_f32,
+        Op::UpdateSlice(..) | Op::DynamicUpdate { .. } | Op::ScatterAdd(_) | Op::MatMul(_) => {
+            is_f32
+        }
         Op::SumTo(_) | Op::Reduce(Reduction::Sum | Reduction::Max, _) => is_f32,
         Op::ArgMax(_) => graph.ty(node.inputs[0]).dtype == DType::F32,
         Op::Conv { window, .. }
@@ -42,10 +46,17 @@ pub(crate) fn has_kernel(graph: &Graph, node: &Node) -> bool {
     }
 }
 
-pub(crate) fn preferred_order(graph: &Graph, node: &Node, position: usize) -> Option<AxisOrder> {
-    let is_filter = matches!(node.op, Op::Conv { .. } | Op::ConvInputGrad { .. }) && position == 1;
-    (is_filter && has_kernel(graph, node))
-        .then(|| conv::weight_order(graph.ty(node.inputs[1]).rank()))
+/// A convolution needs its layout. A product reads any, and would rather that nothing were moved.
+/// A gather would like whole rows, but is the smallest cost of the three.
+pub(crate) fn preferred_order(graph: &Graph, node: &Node, position: usize) -> Option<Proposal> {
+    let rank = graph.ty(node.inputs[position]).rank();
+    let (order, priority) = match (&node.op, position) {
+        (Op::Conv { .. } | Op::ConvInputGrad { .. }, 1) => (conv::weight_order(rank), 1),
+        (Op::MatMul(_), 0 | 1) => (Vec::new(), 0),
+        (&Op::Gather(axis), 0) => (movement::rows_first(rank, axis), -1),
+        _ => return None,
+    };
+    has_kernel(graph, node).then_some(Proposal { order, priority })
 }
 
 fn known(dim: Dim) -> Result<i64> {
@@ -64,7 +75,7 @@ pub(crate) fn lower(b: &mut Binder<'_>) -> Result<Vec<View>> {
     let takes_empty = node.op.is_check()
         || matches!(
             node.op,
-            Op::Concat(_) | Op::UpdateSlice(..) | Op::ScatterAdd(_) | Op::MatMul | Op::Fused
+            Op::Concat(_) | Op::UpdateSlice(..) | Op::ScatterAdd(_) | Op::MatMul(_) | Op::Fused
         );
     if !has_kernel(b.graph, node)
         || (!takes_empty && b.inputs().iter().any(|view| view.count() == 0))
@@ -85,13 +96,15 @@ pub(crate) fn lower(b: &mut Binder<'_>) -> Result<Vec<View>> {
         }
         Op::Concat(axis) => movement::concat(b, *axis),
         Op::UpdateSlice(span, combine) => movement::update_slice(b, span, *combine)?,
+        Op::DynamicSlice { axes, .. } => window::slice(b, axes),
+        Op::DynamicUpdate { axes, combine, .. } => window::update(b, axes, *combine),
         Op::CheckIndex { len, kind } => movement::check_index(b, known(*len)?, *kind),
         Op::Gather(axis) => movement::gather(b, *axis),
         Op::ScatterAdd(axis) => movement::scatter_add(b, *axis),
         Op::SumTo(_) => reduce::reduce(b, Reduction::Sum),
         Op::Reduce(reduction, _) => reduce::reduce(b, *reduction),
         Op::ArgMax(axis) => reduce::arg_max(b, *axis),
-        Op::MatMul => matmul::matmul(b),
+        Op::MatMul(_) => matmul::matmul(b),
         Op::Conv { window, groups } => conv::conv(b, window, *groups, Direction::Forward)?,
         Op::ConvInputGrad { window, groups, .. } => {
             conv::conv(b, window, *groups, Direction::InputGrad)?

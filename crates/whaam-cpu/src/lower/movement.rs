@@ -29,7 +29,7 @@ pub(super) fn slice(view: &View, span: &Span) -> Result<View> {
 }
 
 /// The layout of the largest of `views` that is not a broadcast.
-fn leading_order(views: &[View]) -> Vec<usize> {
+pub(super) fn leading_order(views: &[View]) -> Vec<usize> {
     let largest =
         views.iter().rev().filter(|view| !view.is_broadcast()).max_by_key(|view| view.count());
     largest.map_or_else(|| row_major(views[0].rank()), View::order)
@@ -85,15 +85,35 @@ pub(super) fn check_index(b: &mut Binder<'_>, len: i64, kind: IndexKind) -> View
     output
 }
 
-/// The numbers of elements before, along and after `axis`.
-fn around(shape: &[usize], axis: usize) -> [usize; 3] {
-    [shape[..axis].iter().product(), shape[axis], shape[axis + 1..].iter().product()]
+/// The layout in which the elements at one position of `axis` lie together.
+pub(super) fn rows_first(rank: usize, axis: usize) -> Vec<usize> {
+    std::iter::once(axis).chain((0..rank).filter(|&other| other != axis)).collect()
 }
 
+/// For a table in the layout `order`: the numbers of its elements before, along and after `axis`,
+/// and the matching layout of what is gathered with indices of rank `added`.
+fn gathering(
+    shape: &[usize],
+    order: &[usize],
+    axis: usize,
+    added: usize,
+) -> ([usize; 3], Vec<usize>) {
+    let (before, rest) = order.split_at(order.iter().position(|&own| own == axis).unwrap_or(0));
+    let count = |axes: &[usize]| axes.iter().map(|&axis| shape[axis]).product();
+    let moved = |&own: &usize| if own > axis { own + added - 1 } else { own };
+    let gathered =
+        before.iter().map(moved).chain(axis..axis + added).chain(rest[1..].iter().map(moved));
+    ([count(before), shape[axis], count(&rest[1..])], gathered.collect())
+}
+
+/// The table is read in whatever layout it has, so that a product may choose that.
 pub(super) fn gather(b: &mut Binder<'_>, axis: usize) -> View {
-    let (x, indices, output) = (b.dense_input(0), b.dense_input(1).slot(), b.output(0));
-    let [_, len, inner] = around(&x.shape, axis);
-    let (sizes, x, out) = ([len, inner * x.dtype.size()], x.slot(), output.slot());
+    let (order, indices) = (b.input(0).order(), b.dense_input(1));
+    let x = b.dense(&b.input(0), &order);
+    let ([_, len, inner], gathered) = gathering(&x.shape, &order, axis, indices.rank());
+    let output = b.output_in(0, &gathered);
+    let (sizes, x, indices, out) =
+        ([len, inner * x.dtype.size()], x.slot(), indices.slot(), output.slot());
     b.emit("Gather", 0, move |frame, team| {
         gather::gather(team, sizes, frame.read(x), frame.read(indices), frame.write(out));
     });
@@ -101,9 +121,12 @@ pub(super) fn gather(b: &mut Binder<'_>, axis: usize) -> View {
 }
 
 pub(super) fn scatter_add(b: &mut Binder<'_>, axis: usize) -> View {
-    let (indices, updates) = (b.dense_input(1).slot(), b.dense_input(2).slot());
-    let output = b.output_holding(0, 0, &row_major(b.input(0).rank()));
-    let (sizes, out) = (around(&output.shape, axis), output.slot());
+    let (base, indices) = (b.input(0), b.dense_input(1));
+    let order = if base.is_broadcast() { rows_first(base.rank(), axis) } else { base.order() };
+    let (sizes, gathered) = gathering(&base.shape, &order, axis, indices.rank());
+    let (updates, output) =
+        (b.dense(&b.input(2), &gathered).slot(), b.output_holding(0, 0, &order));
+    let (indices, out) = (indices.slot(), output.slot());
     b.emit("ScatterAdd", 0, move |frame, team| {
         gather::scatter_add(
             team,

@@ -2,7 +2,7 @@
 
 #![allow(dead_code, reason = "each test binary uses a part")]
 
-use whaam_compile::{Engine, Passes, Runtime};
+use whaam_compile::{Budget, Engine, Passes, Runtime};
 use whaam_cpu::{CpuBackend, Isa};
 use whaam_ir::{Builder, DType, Dim, Entry, Graph, Port, Program, Tensor, Val};
 
@@ -33,7 +33,8 @@ pub fn program(graph: &Graph) -> Program {
 
 pub fn runtime(program: Program, isa: Isa, threads: usize, passes: &Passes) -> Runtime<CpuBackend> {
     let backend = CpuBackend::with_isa(isa, Some(threads)).unwrap();
-    Runtime::new(backend, passes.prepare(program).unwrap(), passes.clone()).unwrap()
+    Runtime::new(backend, passes.prepare(program).unwrap(), passes.clone(), Budget::default())
+        .unwrap()
 }
 
 pub fn with_feeds<R>(

@@ -41,6 +41,10 @@ impl Composite {
             (Self::Activation(function), &[x]) => vec![function.value(x)],
             (Self::ActivationGrad(function), &[saved, dy]) => vec![function.gradient(saved, dy)],
             (Self::Softmax, &[x]) => vec![softmax(x)],
+            (Self::GuardedSoftmax, &[x]) => {
+                let y = softmax(x);
+                vec![y.equal(y).select(y, 0.0)]
+            }
             (Self::SoftmaxGrad, &[y, dy]) => vec![y * (dy - row_sum(y * dy))],
             (Self::LogSoftmax, &[x]) => vec![log_softmax(x)],
             (Self::LayerNorm { epsilon }, &[x, scale, bias]) => {

@@ -27,6 +27,8 @@ pub enum Composite {
     ActivationGrad(Activation),
     /// `x -> y` over rows.
     Softmax,
+    /// [`Self::Softmax`] with zeros in place of NaN, as for a row that is masked entirely.
+    GuardedSoftmax,
     /// `(y, dy) -> dx`.
     SoftmaxGrad,
     /// `x -> y` over rows.
@@ -91,7 +93,9 @@ impl Composite {
         Ok(match self {
             Self::Activation(_) => (copies(1), copies(1)),
             Self::ActivationGrad(_) => (copies(2), copies(1)),
-            Self::Softmax | Self::LogSoftmax => per_row(x).map(|_| (copies(1), copies(1)))?,
+            Self::Softmax | Self::GuardedSoftmax | Self::LogSoftmax => {
+                per_row(x).map(|_| (copies(1), copies(1)))?
+            }
             Self::SoftmaxGrad => per_row(x).map(|_| (copies(2), copies(1)))?,
             Self::LayerNorm { .. } => {
                 (vec![x.clone(), one_row(x), one_row(x)], vec![x.clone(), per_row(x)?, per_row(x)?])

@@ -10,12 +10,12 @@ use crate::proto::{GraphProto, text};
 /// Lowers a subgraph into `b`, where the outer values called `names` are `captures`.
 fn lower_body<'b>(
     b: &'b Builder,
-    opset: i64,
+    outer: &Scope<'_, '_>,
     body: &GraphProto,
     names: &[(&str, Option<Known>)],
     captures: &[Val<'b>],
 ) -> Result<Vec<Val<'b>>> {
-    let mut scope = Scope::new(b, opset);
+    let mut scope = outer.nested(b);
     names
         .iter()
         .zip(captures)
@@ -36,10 +36,10 @@ pub(super) fn branch<'b>(n: &Node<'_, 'b>) -> Result<Vec<Val<'b>>> {
         n.proto.captures().into_iter().zip(captures.iter().map(|&value| n.known(value))).collect();
     // Exporters branch on shapes, often between results of different ranks. Only one side is valid.
     if let Some(holds) = n.number(condition) {
-        return lower_body(n.b, n.opset, branches[usize::from(holds == 0.0)], &names, &captures);
+        return lower_body(n.b, n.scope, branches[usize::from(holds == 0.0)], &names, &captures);
     }
     let region = |body| {
-        n.b.region(captures.iter().map(|x| x.ty()), |b, x| lower_body(b, n.opset, body, &names, x))
+        n.b.region(captures.iter().map(|x| x.ty()), |b, x| lower_body(b, n.scope, body, &names, x))
     };
     let regions = branches.into_iter().map(region).collect::<Result<_>>()?;
     Ok(n.b.node(Op::If, &[&[condition], &captures[..]].concat(), regions))

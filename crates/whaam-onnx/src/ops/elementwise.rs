@@ -41,14 +41,16 @@ pub(super) fn power<'b>(n: &Node<'_, 'b>) -> Result<Val<'b>> {
 }
 
 pub(super) fn cast<'b>(n: &Node<'_, 'b>) -> Result<Val<'b>> {
-    // Both concern only 8-bit floats, which are refused as types.
-    n.flag("saturate", true)?;
+    // It concerns only a type that is refused.
     n.choice("round_mode", &["up", "down", "nearest"])?;
     let dtype = match n.op_type() {
         "CastLike" => n.input(1)?.dtype(),
         _ => tensor::dtype(required(n.optional_int("to")?, "to")?)?,
     };
-    Ok(n.input(0)?.cast(dtype))
+    Ok(match (n.input(0)?, n.flag("saturate", true)?, dtype.largest_float8()) {
+        (x, true, Some(largest)) => x.cast(DType::F64).max(-largest).min(largest).cast(dtype),
+        (x, ..) => x.cast(dtype),
+    })
 }
 
 pub(super) fn relu(x: Val<'_>) -> Val<'_> {

@@ -1,15 +1,92 @@
 //! Matrix products.
 
-use whaam_ir::{Dim, Result, Val, broadcast_shapes, ensure};
+use whaam_ir::{
+    Binary, DType, Dim, Op, ProductAxis, Result, Split, Val, broadcast_shapes, element_count,
+    ensure,
+};
 
 use crate::node::Node;
 
+/// Each piece of a split product is a node.
+const MOST_PIECES: i64 = 1024;
+
 pub(super) fn matmul<'b>(n: &Node<'_, 'b>) -> Result<Val<'b>> {
-    product(n.input_of_rank(0, 1)?, n.input_of_rank(1, 1)?)
+    product(n, n.input_of_rank(0, 1)?, n.input_of_rank(1, 1)?)
+}
+
+/// The split that PopART's annotations ask for.
+fn split(n: &Node<'_, '_>, [rows, depth, columns]: [Dim; 3]) -> Result<Option<Split>> {
+    // Partial sums are always kept in the accumulator's type, which is the more precise choice.
+    n.flag("__serialize_matmul_precision", false)?;
+    let factor = n.int("__serialize_matmul_factor", 1)?;
+    let (axis, len) = match n.choice(
+        "__serialize_matmul_mode",
+        &["none", "input_channels", "reducing_dim", "output_channels"],
+    )? {
+        "input_channels" => (ProductAxis::Rows, rows),
+        "reducing_dim" => (ProductAxis::Depth, depth),
+        "output_channels" => (ProductAxis::Columns, columns),
+        _ => return Ok(None),
+    };
+    let divides =
+        (1..=MOST_PIECES).contains(&factor) && len.known().is_none_or(|len| len % factor == 0);
+    ensure!(
+        divides,
+        Model,
+        "the serialisation factor must divide {len} and be at most {MOST_PIECES}; found {factor}"
+    );
+    Ok((factor > 1).then_some(Split(axis, factor as usize)))
+}
+
+/// The type that PopART's annotation `name` asks for.
+fn annotated_type(n: &Node<'_, '_>, name: &'static str) -> Result<Option<DType>> {
+    Ok(match n.choice(name, &["", "float", "half", "float16"])? {
+        "" => None,
+        "float" => Some(DType::F32),
+        _ => Some(DType::F16),
+    })
+}
+
+/// Multiplies in the accumulator's type and converts the result. The conversions and any scale are
+/// nodes of their own, so gradients inherit them and no rewrite of the product can lose them.
+fn product<'b>(n: &Node<'_, 'b>, left: Val<'b>, right: Val<'b>) -> Result<Val<'b>> {
+    let (dtype, is_float8) =
+        (left.dtype(), [left, right].map(|x| x.dtype().largest_float8().is_some()) == [true; 2]);
+    ensure!(
+        is_float8 || dtype == right.dtype(),
+        Model,
+        "cannot multiply {} by {}",
+        left.ty(),
+        right.ty()
+    );
+    let partials = annotated_type(n, "__partials_type")?.filter(|_| dtype == DType::F16);
+    let accumulator =
+        partials.unwrap_or(if dtype.is_float() && dtype.size() < 4 { DType::F32 } else { dtype });
+    let mut y = grouped(n, left.cast(accumulator), right.cast(accumulator))?;
+    if let Some(log2_scale) = n.optional(2).filter(|_| n.op_type() == "MatMul") {
+        ensure!(
+            is_float8 && log2_scale.dtype().is_integer(),
+            Model,
+            "a log2Scale must be an integer, and needs 8-bit float operands"
+        );
+        let exponent = log2_scale.reshape(&[]).cast(DType::F32);
+        let check = Op::Assert {
+            diverged: false,
+            message: "log2Scale is out of range; expected -32 to 31".into(),
+        };
+        let exponent = n.b.op(check, &[exponent, exponent.greater(-33.0) & exponent.less(32.0)]);
+        y = y * n.b.scalar(DType::F32, 2.0).binary(Binary::Pow, exponent);
+    }
+    let y = y.cast(annotated_type(n, "__output_type")?.unwrap_or(if is_float8 {
+        DType::F16
+    } else {
+        dtype
+    }));
+    Ok(if is_float8 { y.apply(Op::StopGradient) } else { y })
 }
 
 /// Brings every NumPy rank and broadcast into the core's form.
-fn product<'b>(left: Val<'b>, right: Val<'b>) -> Result<Val<'b>> {
+fn grouped<'b>(n: &Node<'_, 'b>, left: Val<'b>, right: Val<'b>) -> Result<Val<'b>> {
     let a = if left.rank() == 1 { left.unsqueeze(0) } else { left };
     let b = if right.rank() == 1 { right.unsqueeze(1) } else { right };
     let (a_shape, b_shape) = (a.shape(), b.shape());
@@ -21,7 +98,10 @@ fn product<'b>(left: Val<'b>, right: Val<'b>) -> Result<Val<'b>> {
         true => b.reshape(b_matrix),
         false => b.broadcast(&[&batch, b_matrix].concat()),
     };
-    let product = a.broadcast(&[&batch, a_matrix].concat()).matmul(b);
+    let rows = if b.rank() == 2 { element_count(&batch) * a_matrix[0] } else { a_matrix[0] };
+    let product = a
+        .broadcast(&[&batch, a_matrix].concat())
+        .split_matmul(b, split(n, [rows, a_matrix[1], b_matrix[1]])?);
     let added =
         [(left.rank() == 1).then_some(batch.len()), (right.rank() == 1).then_some(batch.len() + 1)];
     Ok(product.squeeze(&added.into_iter().flatten().collect::<Vec<_>>()))
@@ -34,9 +114,9 @@ pub(super) fn gemm<'b>(n: &Node<'_, 'b>) -> Result<Val<'b>> {
     let oriented =
         |x: Val<'b>, flag| n.flag(flag, false).map(|set| if set { x.transpose() } else { x });
     let scaled = |x: Val<'b>, factor: f64| if factor == 1.0 { x } else { x * factor };
-    let product = product(oriented(a, "transA")?, oriented(b, "transB")?)?;
+    let product = product(n, oriented(a, "transA")?, oriented(b, "transB")?)?;
     let product = scaled(product, n.float("alpha", 1.0)?);
-    Ok(match (n.optional(2), n.float("beta", 1.0)?) {
+    Ok(match (n.optional(2).map(|addend| addend.cast(product.dtype())), n.float("beta", 1.0)?) {
         (None, _) | (_, 0.0) => product,
         (Some(addend), beta) => product + scaled(addend, beta).broadcast(&product.shape()),
     })

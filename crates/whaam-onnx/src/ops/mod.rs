@@ -2,6 +2,7 @@
 
 mod control;
 mod elementwise;
+mod graphcore;
 mod index;
 mod linear;
 mod normalize;
@@ -12,6 +13,7 @@ mod window;
 
 use whaam_ir::{Activation, Binary, Reduction, Result, Unary, Val, bail};
 
+use crate::gradient;
 use crate::node::Node;
 use crate::proto::text;
 
@@ -19,6 +21,8 @@ use crate::proto::text;
 pub(crate) fn lower<'b>(n: &Node<'_, 'b>) -> Result<Vec<Val<'b>>> {
     match text(&n.proto.domain) {
         "" | "ai.onnx" => standard(n),
+        "ai.graphcore" => Ok(vec![graphcore::lower(n)?]),
+        gradient::DOMAIN => gradient::lower(n),
         domain => {
             bail!(Unsupported, "the op {} of the domain '{domain}' is not supported", n.op_type())
         }

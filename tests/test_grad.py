@@ -1,0 +1,52 @@
+"""Models that compute gradients."""
+
+import numpy as np
+import onnx
+import pytest
+import whaam
+from helpers import make_model, normal
+
+GRAPH = """(float[n] x, int64[n] i) => (float[n] y) {
+    alias = Identity(x)
+    s = Sin(alias)
+    k = Exp(c)
+    scaled = Mul(s, k)
+    y = Mul(scaled, x) }"""
+MODEL, X = make_model(GRAPH, c=np.float32(0.5)), normal(4)
+FEED, K = {"x": X, "i": np.arange(4)}, np.exp(0.5)
+
+
+def test_inputs_constants_and_intermediate_tensors_have_gradients():
+    model = whaam.grad(MODEL, of="y", wrt=["x", "c", "s", "alias"])
+    assert [output.name for output in model.outputs][:2] == ["y", "grad/x"]
+    onnx.checker.check_model(onnx.load_from_string(model.to_bytes()))
+    got = whaam.Session(model.to_bytes()).run(FEED)
+    expected = {
+        "x": K * (np.sin(X) + X * np.cos(X)),
+        "c": np.sum(K * X * np.sin(X)),
+        "s": K * X,
+        "alias": K * X * np.cos(X),
+    }
+    for name, want in expected.items():
+        np.testing.assert_allclose(got[f"grad/{name}"], want, rtol=1e-5)
+
+
+def test_a_gradient_can_be_weighted_and_differentiated_again():
+    first = whaam.grad(MODEL, of="y", wrt=["x"])
+    second = whaam.grad(first, of="grad/x", wrt=["x"], cotangent="v")
+    got = whaam.Session(second).run(FEED | {"v": X + 1})["grad/grad/x"]
+    np.testing.assert_allclose(got, (X + 1) * K * (2 * np.cos(X) - X * np.sin(X)), rtol=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ({"wrt": ["i"]}, "only floats have gradients, and 'i' is int64"),
+        ({"wrt": ["typo"]}, "no tensor 'typo'"),
+        ({"wrt": []}, "at least one"),
+        ({"wrt": ["x"], "cotangent": "s"}, "'s' is taken"),
+    ],
+)
+def test_bad_arguments_are_named(arguments, message):
+    with pytest.raises(whaam.Error, match=message):
+        whaam.grad(MODEL, of="y", **arguments)

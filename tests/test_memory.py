@@ -1,0 +1,135 @@
+"""Ways to train in less memory give the results of the plain way."""
+
+import re
+
+import numpy as np
+import pytest
+import whaam
+from helpers import DIGITS, digits, linear, make_model, normal
+
+WIDTH, WORDS = 16, 400
+
+
+def language_model(layers=6, mixing="Identity(x{i})"):
+    """Residual blocks between a tied embedding and its logits."""
+    block = f"""m{{i}} = {mixing}
+        n{{i}} = LayerNormalization(m{{i}}, scale{{i}})
+        h{{i}} = MatMul(n{{i}}, up{{i}})
+        g{{i}} = Gelu(h{{i}})
+        d{{i}} = MatMul(g{{i}}, down{{i}})
+        x{{j}} = Add(x{{i}}, d{{i}})"""
+    blocks = "\n".join(block.format(i=i, j=i + 1) for i in range(layers))
+    graph = f"""(int64[n, t] ids) => (float[n, t, {WORDS}] y) {{
+        x0 = Gather(table, ids) {blocks} head = Transpose(table) y = MatMul(x{layers}, head) }}"""
+    shapes = {"scale": (WIDTH,), "up": (WIDTH, 8 * WIDTH), "down": (8 * WIDTH, WIDTH)}
+    weights = {f"{k}{i}": normal(*s, seed=i) / 8 for k, s in shapes.items() for i in range(layers)}
+    return make_model(graph, table=normal(WORDS, WIDTH) / 4, **weights)
+
+
+def tokens(rows, length=48):
+    ids = np.random.default_rng(0).integers(WORDS, size=(rows, length + 1))
+    return {"ids": ids[:, :-1], "labels": np.where(ids[:, 1:] % 5, ids[:, 1:], -100)}
+
+
+def trainer_of(model, output="y", **options):
+    optimizer = whaam.SGD(lr=0.1, momentum=0.9)
+    return whaam.Trainer(model, loss=whaam.CrossEntropy(output), optimizer=optimizer, **options)
+
+
+def assert_same_training(plain, other, batch):
+    for _ in range(3):
+        assert other.step(batch)["loss"] == pytest.approx(plain.step(batch)["loss"], rel=1e-5)
+    assert_same_weights(plain, other)
+
+
+def assert_same_weights(plain, other):
+    weights = other.weights()
+    for name, want in plain.weights().items():
+        np.testing.assert_allclose(weights[name], want, rtol=1e-4, atol=1e-5)
+
+
+def total(plan):
+    return plan["state_bytes"] + plan["workspace_bytes"]
+
+
+def smallest_limit(model, batch, output="y"):
+    with pytest.raises(whaam.Error, match="smallest limit") as refusal:
+        trainer_of(model, output, memory_limit=1).step(batch)
+    return int(re.search(r"would work is (\d+) bytes", str(refusal.value))[1])
+
+
+def test_recomputation_gives_the_same_bits_in_less_memory():
+    model, batch = language_model(12), tokens(4)
+    plain, thrifty = trainer_of(model), trainer_of(model, recompute=True)
+    assert thrifty.plan(batch)["workspace_bytes"] < 0.4 * plain.plan(batch)["workspace_bytes"]
+    np.testing.assert_equal(thrifty.gradients(batch), plain.gradients(batch))
+
+
+@pytest.mark.parametrize("rows", [1, 7])
+@pytest.mark.parametrize("share", [0.9, 0.6, 0.35])
+def test_a_limit_is_kept_with_the_same_results(rows, share):
+    model, batch = language_model(), tokens(rows, 336 // rows)
+    plain = trainer_of(model)
+    free = plain.plan(batch)
+    limit = free["state_bytes"] + int(share * free["workspace_bytes"])
+    limited = trainer_of(model, memory_limit=limit)
+    assert total(limited.plan(batch)) <= limit
+    assert_same_training(plain, limited, batch)
+
+
+def test_a_limit_that_is_already_met_changes_nothing():
+    model, batch = language_model(), tokens(4)
+    free = trainer_of(model).plan(batch)
+    assert trainer_of(model, memory_limit=total(free)).plan(batch) == free
+
+
+@pytest.mark.parametrize(
+    ("model", "output", "batch"),
+    [
+        (language_model(2), "y", tokens(3)),
+        (language_model(2, "Softmax <axis = 0> (x{i})"), "y", tokens(3)),
+        (DIGITS / "model.onnx", "logits", {key: x[:6] for key, x in digits("test").items()}),
+    ],
+    ids=["separate examples", "examples that interact", "convolutions"],
+)
+def test_the_smallest_limit_is_named_and_works(model, output, batch):
+    limit = smallest_limit(model, batch, output)
+    with pytest.raises(whaam.Error, match=f"would work is {limit} bytes"):
+        trainer_of(model, output, memory_limit=limit - 1).plan(batch)
+    plain = trainer_of(model, output)
+    assert limit < total(plain.plan(batch))
+    assert_same_training(plain, trainer_of(model, output, memory_limit=limit), batch)
+
+
+def test_a_session_keeps_a_limit():
+    path, feed = DIGITS / "model.onnx", {"pixels": digits("test")["pixels"]}
+    plain = whaam.Session(path)
+    limited = whaam.Session(path, memory_limit=total(plain.plan(feed)) // 4)
+    np.testing.assert_allclose(limited.run(feed)["logits"], plain.run(feed)["logits"], atol=1e-5)
+
+
+@pytest.mark.parametrize("options", [{}, {"clip_norm": 0.1}, {"passes": False}])
+def test_accumulated_steps_update_as_one_large_batch(options):
+    model, batch = language_model(2), tokens(6)
+    batch["labels"][:1] = -100
+    whole, parts = trainer_of(model, **options), trainer_of(model, accumulate=3, **options)
+    for _ in range(2):
+        before = parts.weights()
+        for rows in (slice(0, 1), slice(1, 4), slice(4, 6)):
+            np.testing.assert_equal(parts.weights(), before)
+            with pytest.raises(whaam.Error, match="out of range"):
+                parts.step(batch | {"labels": batch["labels"] + WORDS})
+            parts.step({key: array[rows] for key, array in batch.items()})
+        whole.step(batch)
+        assert_same_weights(whole, parts)
+
+
+@pytest.mark.parametrize("largest", [0.01, 100])
+def test_gradients_are_clipped_by_their_joint_norm(largest):
+    batch = {"x": normal(5, 4), "labels": np.arange(5) % 3}
+    trainer = trainer_of(linear(), clip_norm=largest)
+    before, gradients = trainer.weights(), trainer.gradients(batch)
+    factor = min(1, largest / np.sqrt(sum(np.sum(g * g) for g in gradients.values())))
+    trainer.step(batch)
+    for name, after in trainer.weights().items():
+        np.testing.assert_allclose(after, before[name] - 0.1 * factor * gradients[name], atol=1e-6)
