@@ -38,6 +38,8 @@ def section(mode: str, engines: list[str], comparisons: list[Comparison]) -> str
         caption = "Each time over whaam's; above 1, whaam is faster"
         parts.append(table(caption, ratio_rows(peers, comparisons)))
     parts.append(table("Peak MB of the whole process (and MB after its imports)", memory))
+    if shares := memory_rows(comparisons):
+        parts.append(table("whaam's peak memory over a peer's; below 1, whaam needs less", shares))
     parts.append(table("Seconds from loading the model to the end of the first step", first_steps))
     parts.append("\n".join(f"- {row.workload}: {n}" for row in comparisons for n in notes(row)))
     return "\n\n".join(parts).strip()
@@ -66,6 +68,20 @@ def ratio_rows(peers: list[str], comparisons: list[Comparison]) -> list[dict[str
             coverage = f" ({len(known)} of {len(by_model)})" if len(known) < len(by_model) else ""
             rows["Geometric mean"][column] = f"{geometric_mean(known.values()):.2f}{coverage}"
     return list(rows.values())
+
+
+def memory_rows(comparisons: list[Comparison]) -> list[dict[str, str]]:
+    """Compare whole processes with the lowest peer's, and with PyTorch's without the imports."""
+    rows = []
+    for row in comparisons:
+        peers = dict(row.measured)
+        if (own := peers.pop("whaam", None)) and peers:
+            lowest = min(peer.peak_mb for peer in peers.values())
+            rows.append({"Model": row.workload, "Lowest peer": f"{own.peak_mb / lowest:.2f}"})
+            if torch := peers.get("pytorch"):
+                share = (own.peak_mb - own.imports_mb) / (torch.peak_mb - torch.imports_mb)
+                rows[-1]["pytorch, without imports"] = f"{share:.2f}"
+    return rows
 
 
 def notes(row: Comparison) -> list[str]:

@@ -14,10 +14,6 @@ CASES = Path(__file__).parent / "cases"
 UNSUPPORTED = {
     "grad-atan",
     "grad-convtranspose-groups",
-    "grad-cross-entropy-all-ignored-mean",
-    "grad-cross-entropy-all-ignored-sum",
-    "grad-cross-entropy-huge-logits",
-    "grad-cross-entropy-ignore-index",
     "grad-dequantize-frozen-weight",
     "grad-einsum-lone-summed-label",
     "grad-gridsample",

@@ -201,3 +201,11 @@ def test_profile_names_the_users_nodes_and_writes_a_trace(tmp_path):
     slices = [event for event in events if event["ph"] == "X"]
     assert len(slices) == len(kernels)
     assert all(a["ts"] + a["dur"] <= b["ts"] for a, b in itertools.pairwise(slices))
+
+
+def test_too_few_names_for_a_model_without_any_are_ambiguous(tmp_path):
+    onnx.save(linear(), tmp_path / "model.onnx")
+    write_table(tmp_path / "data.csv", [*"abcd", "label"], *FEATURES[:2].T, ["wren", "crow"])
+    done = call("eval", tmp_path / "model.onnx", "--data", tmp_path / "data.csv", status=1)
+    assert "in the order a, b, c, d" in done.stderr
+    assert "2 names cannot be matched to its 3 outputs" in done.stderr

@@ -4,7 +4,7 @@ import numpy as np
 import onnx
 import pytest
 import whaam
-from helpers import make_model, normal
+from helpers import linear, make_model, normal
 
 GRAPH = """(float[n] x, int64[n] i) => (float[n] y) {
     alias = Identity(x)
@@ -50,3 +50,20 @@ def test_a_gradient_can_be_weighted_and_differentiated_again():
 def test_bad_arguments_are_named(arguments, message):
     with pytest.raises(whaam.Error, match=message):
         whaam.grad(MODEL, of="y", **arguments)
+
+
+@pytest.mark.parametrize(
+    ("head", "loss", "labels"),
+    [
+        ("Identity", whaam.MSE("y"), normal(4, 3)),
+        ("Sigmoid", whaam.BinaryCrossEntropy("y"), np.abs(np.tanh(normal(4, 3)))),
+        ("Softmax", whaam.CrossEntropy("y", weight=[1, 2, 3]), np.array([0, -100, 2, 1])),
+        ("Identity", whaam.CrossEntropy("y", axis=0), np.array([3, 0, 1])),
+    ],
+)
+def test_a_loss_gives_the_trainers_gradient(head, loss, labels):
+    model, batch = linear(head=head), {"x": normal(4, 4), "labels": labels}
+    gradients = whaam.grad(model, of=loss, wrt=["w"])
+    onnx.checker.check_model(onnx.load_from_string(gradients.to_bytes()))
+    want = whaam.Trainer(model, loss=loss).gradients(batch)["w"]
+    np.testing.assert_allclose(whaam.Session(gradients).run(batch)["grad/w"], want, atol=1e-6)

@@ -20,6 +20,12 @@ def model(workload: str, request: pytest.FixtureRequest) -> Path:
 
 
 @pytest.fixture
+def model_file() -> Callable[[str], Path]:
+    """For test files that also run as a child process, and so must not import PyTorch."""
+    return workloads.model_file
+
+
+@pytest.fixture
 def show(request: pytest.FixtureRequest) -> Callable[[str], None]:
     """Add a measured figure to the end of the run's output, whether or not the test passes."""
     figures = request.config.stash.setdefault(FIGURES, [])

@@ -10,6 +10,7 @@ import numpy as np
 from whaam import _native
 from whaam._arrays import numpy_dtype
 from whaam._errors import OptionError, checking_options
+from whaam._losses import Loss
 
 StrPath: TypeAlias = str | os.PathLike[str]
 
@@ -113,13 +114,15 @@ def load(model: ModelLike) -> Model:
     raise OptionError(f"expected a path, bytes or an onnx.ModelProto, found {type(model).__name__}")
 
 
-def grad(model: ModelLike, *, of: str, wrt: Sequence[str], cotangent: str | None = None) -> Model:
+def grad(
+    model: ModelLike, *, of: Loss | str, wrt: Sequence[str], cotangent: str | None = None
+) -> Model:
     """Return ``model`` with an output ``grad/x`` for each float tensor ``x`` in ``wrt``.
 
-    That is the gradient of the sum of the tensor ``of``. With ``cotangent``, a new input of that
-    name weights the sum. Where ``grad/x`` is taken, the output is ``grad/grad/x``.
+    That is the gradient of a loss, or of a named tensor's sum. With ``cotangent``, a new input
+    of that name weights it. Where ``grad/x`` is taken, the output is ``grad/grad/x``.
     """
-    if not isinstance(of, str):
-        raise OptionError(f"expected the name of a tensor to differentiate, found {of!r}")
+    if not isinstance(of, Loss | str):
+        raise OptionError(f"expected a loss or the name of a tensor, found {of!r}")
     with checking_options():
         return Model(load(model)._native.grad(of, wrt, cotangent))

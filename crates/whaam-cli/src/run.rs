@@ -25,10 +25,13 @@ pub(crate) fn run(arguments: &Run, json: bool) -> Result<()> {
         false => run_once(&session, &names, &examples)?,
     };
     let outputs: Vec<_> = names.into_iter().zip(tensors).collect();
-    let classes = model
-        .classes()
-        .filter(|_| outputs.len() == 1)
-        .and_then(|classes| predictions(&outputs[0].1, &classes, ends_in_sigmoid(&program)));
+    let classes = model.classes().filter(|_| outputs.len() == 1).and_then(|classes| {
+        predictions(
+            &outputs[0].1,
+            &classes,
+            program.graph.comes_from(program.entries[0].outputs[0], &Activation::Sigmoid.into()),
+        )
+    });
     let Some(path) = out else {
         let entry = |(name, tensor): &(String, Tensor)| {
             (name.clone(), nested(&cells(tensor), tensor.shape()))
@@ -57,14 +60,6 @@ fn is_batched(program: &Program) -> bool {
                 && !ty.shape[1..].iter().any(|dim| dim == batch && dim.known().is_none())
         })
     })
-}
-
-fn ends_in_sigmoid(program: &Program) -> bool {
-    let producer = |value| program.graph.producer(value);
-    let mut nodes = std::iter::successors(producer(program.entries[0].outputs[0]), |node| {
-        producer(*node.inputs.first()?)
-    });
-    nodes.find(|node| !node.op.is_view()).is_some_and(|node| node.op == Activation::Sigmoid.into())
 }
 
 fn run_once(session: &Session, names: &[String], examples: &Examples) -> Result<Vec<Tensor>> {

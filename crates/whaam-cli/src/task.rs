@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use serde_json::{Value, json};
-use whaam::internal::ir::{Port, bail};
+use whaam::internal::ir::{Port, bail, ensure};
 use whaam::internal::{Examples, LossName};
 use whaam::{Data, Loss, Metrics, Model, Result, SGD, Trainer};
 
@@ -15,6 +15,8 @@ pub(crate) struct Task {
     pub examples: Arc<Examples>,
     pub batch_size: usize,
     pub output: String,
+    /// The length of the output's last axis.
+    width: Option<usize>,
     loss: LossName,
 }
 
@@ -39,9 +41,31 @@ impl Task {
         let output = output.clone().map_or_else(|| judged_output(&model), Ok)?;
         let program = model.import(std::slice::from_ref(&output))?;
         let examples = common.data_at(&common.data).load(&model, &program.feeds, Some("labels"))?;
+        if let Some(columns) = &examples.columns {
+            // Only their order ties columns to a model that has not recorded their names.
+            let shown = if columns.len() > 8 {
+                [&columns[..4], &["...".into()], &columns[columns.len() - 2..]].concat()
+            } else {
+                columns.clone()
+            };
+            output::note(format_args!(
+                "Feeding {} columns in the order {}",
+                columns.len(),
+                shown.join(", ")
+            ));
+        }
         let suited = || examples.suited_loss(program.graph.ty(program.entries[0].outputs[0]));
         let loss = loss.map_or_else(suited, Ok)?;
-        Ok(Self { batch_size: batch_size(common, &program.feeds), model, examples, output, loss })
+        let width =
+            program.graph.ty(program.entries[0].outputs[0]).shape.last().and_then(|dim| dim.size());
+        Ok(Self {
+            width,
+            batch_size: batch_size(common, &program.feeds),
+            model,
+            examples,
+            output,
+            loss,
+        })
     }
 
     pub fn loss(&self) -> Loss {
@@ -67,7 +91,19 @@ pub(crate) fn metrics_json(metrics: Metrics) -> Value {
 
 pub(crate) fn evaluate(arguments: &Eval, json: bool) -> Result<()> {
     let mut task = Task::load(arguments)?;
+    let has_classes = task.model.classes().is_some();
     task.examples.describe_in(&mut task.model);
+    if let (false, Some(classes), Some(width)) = (has_classes, task.model.classes(), task.width) {
+        let (data, found) = (arguments.common.data.display(), classes.len());
+        ensure!(
+            found >= width,
+            Data,
+            "{data}: the model has no class names, and {found} names cannot be matched to its {width} outputs; give class numbers"
+        );
+        output::note(format_args!(
+            "The model has no class names, so taking them to be {classes:?}"
+        ));
+    }
     output::note(format_args!(
         "Evaluating {} examples with {}",
         task.examples.count()?,

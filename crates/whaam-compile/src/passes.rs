@@ -5,10 +5,11 @@ use std::collections::{BTreeSet, HashMap};
 use whaam_ir::{Builder, Graph, Op, Phase, Program, Result, Val, ValueId, bail, ensure};
 
 use crate::patterns::{self, PATTERNS, Stage};
-use crate::{KernelSet, Savings, fuse, recompute, split, tile};
+use crate::{KernelSet, Recompute, Savings, fuse, recompute, split, tile};
 
 const MERGE_DUPLICATES: &str = "merge-duplicates";
 const FUSE_ELEMENTWISE: &str = "fuse-elementwise";
+const RECOMPUTE_NORMS: &str = "recompute-norms";
 const SPLIT_MATMULS: &str = "split-matmuls";
 /// Import does the first, which brings every product into one form.
 const MANDATORY: [&str; 3] = ["canonical-matmul", "decompose", "schedule"];
@@ -28,6 +29,7 @@ impl Passes {
     pub fn names() -> impl Iterator<Item = &'static str> {
         PATTERNS.iter().map(|pattern| pattern.name).chain([
             MERGE_DUPLICATES,
+            RECOMPUTE_NORMS,
             SPLIT_MATMULS,
             FUSE_ELEMENTWISE,
         ])
@@ -87,10 +89,14 @@ impl Passes {
         let mut graph = verified("decompose", decompose(graph, kernels)?)?;
         if *savings != Savings::default() {
             graph = self.run_patterns(graph, Stage::Saving)?;
-            graph = verified(
-                "recompute",
-                recompute::recompute(&graph, savings.recompute, feed_count)?,
-            )?;
+        }
+        if let Recompute::Blocks { eighths } = savings.recompute {
+            graph =
+                verified("recompute", recompute::recompute_blocks(&graph, eighths, feed_count)?)?;
+        } else if self.enabled(RECOMPUTE_NORMS) {
+            graph = verified(RECOMPUTE_NORMS, recompute::recompute_norms(&graph, feed_count)?)?;
+        }
+        if savings.micro_batches > 1 || savings.loss_chunks > 1 {
             graph = verified(
                 "micro-batches",
                 tile::micro_batches(graph, savings.micro_batches, feed_count)?,

@@ -1,10 +1,9 @@
 //! Drops activations after the forward pass, and computes them again when a gradient needs them.
 
-use std::collections::HashMap;
+use std::collections::{BTreeSet, HashMap};
 
 use whaam_ir::{Builder, Composite, Graph, Node, Op, Origin, Phase, Result, Val, ValueId};
 
-use crate::Recompute;
 use crate::sizes::{Sizes, dependents};
 
 /// The most blocks that a forward pass is cut into.
@@ -55,12 +54,21 @@ impl<'g> Activations<'g> {
 
     /// After each node: the bytes saved so far, and the bytes that later forward nodes still read.
     fn profile(&self) -> Vec<(u64, u64)> {
+        // Logits are left out. No cut helps with them, and beside them every block would look small.
+        let is_loss = |node: &&&Node| node.op == Op::Composite(Composite::CrossEntropy);
+        let logits: Vec<_> = self
+            .nodes
+            .iter()
+            .filter(is_loss)
+            .map(|loss| self.sizes.owner(loss.inputs[0]))
+            .collect();
         let (mut saved, mut live, mut dying) = (0_u64, 0_u64, vec![0_u64; self.nodes.len()]);
         let after = |(position, node): (usize, &&'g Node)| {
             for output in self.owned_outputs(node) {
                 // Capped, so that sums of absurd sizes cannot overflow.
                 let bytes = self.sizes.bytes(output).min(1 << 40);
-                saved += if self.saved[output.index()] { bytes } else { 0 };
+                saved +=
+                    if self.saved[output.index()] && !logits.contains(&output) { bytes } else { 0 };
                 live += bytes;
                 dying[self.last_read[output.index()].max(position)] += bytes;
             }
@@ -99,10 +107,9 @@ impl<'g> Activations<'g> {
         (1..=MOST_BLOCKS).map(cut_into).min_by_key(peak).unwrap_or_default()
     }
 
-    /// Which values the backward pass computes again.
-    fn dropped(&self, eighths: usize) -> Vec<bool> {
-        let mut cuts = self.cuts();
-        cuts.truncate((cuts.len() * eighths).div_ceil(8));
+    /// Which values the backward pass computes again: all inside the blocks that end at `cuts`, and
+    /// after those, the results of cheap ops on values that are at hand.
+    fn dropped(&self, cuts: &[usize], is_cheap: fn(&Op) -> bool) -> Vec<bool> {
         let mut dropped = vec![false; self.graph.value_count()];
         for (position, node) in self.nodes.iter().enumerate() {
             let is_at_hand = |input: &ValueId| {
@@ -123,20 +130,31 @@ impl<'g> Activations<'g> {
     }
 }
 
+fn is_norm(op: &Op) -> bool {
+    matches!(op, Op::Composite(Composite::LayerNorm { .. }))
+}
+
 /// Whether the op costs about one pass over memory.
 fn is_cheap(op: &Op) -> bool {
     op.is_elementwise()
-        || matches!(
-            op,
-            Op::Composite(
-                Composite::LayerNorm { .. } | Composite::Softmax | Composite::GuardedSoftmax
-            )
-        )
+        || is_norm(op)
+        || matches!(op, Op::Composite(Composite::Softmax | Composite::GuardedSoftmax))
 }
 
-pub(crate) fn recompute(graph: &Graph, amount: Recompute, feed_count: usize) -> Result<Graph> {
-    let Recompute::Blocks { eighths } = amount else { return Ok(graph.clone()) };
-    let dropped = Activations::of(graph, feed_count).dropped(eighths);
+/// A norm's gradient keeps its input anyway. Keeping its result too would take a tenth of a
+/// transformer's workspace to save a few thousandths of its time.
+pub(crate) fn recompute_norms(graph: &Graph, feed_count: usize) -> Result<Graph> {
+    repeat(graph, &Activations::of(graph, feed_count).dropped(&[], is_norm))
+}
+
+/// Recomputes this many eighths of the blocks, and cheap results in the others.
+pub(crate) fn recompute_blocks(graph: &Graph, eighths: usize, feed_count: usize) -> Result<Graph> {
+    let activations = Activations::of(graph, feed_count);
+    let cuts = activations.cuts();
+    repeat(graph, &activations.dropped(&cuts[..(cuts.len() * eighths).div_ceil(8)], is_cheap))
+}
+
+fn repeat(graph: &Graph, dropped: &[bool]) -> Result<Graph> {
     let b = Builder::default();
     let (mut first, mut again) =
         (HashMap::<ValueId, Val<'_>>::new(), HashMap::<ValueId, Val<'_>>::new());
@@ -146,7 +164,7 @@ pub(crate) fn recompute(graph: &Graph, amount: Recompute, feed_count: usize) -> 
             return Ok(b.copy(node, inputs));
         }
         // The nodes behind the dropped operands go right before their first reader, in their order.
-        let (mut missing, mut unvisited) = (std::collections::BTreeSet::new(), node.inputs.clone());
+        let (mut missing, mut unvisited) = (BTreeSet::new(), node.inputs.clone());
         while let Some(value) = unvisited.pop() {
             let producer = graph
                 .producer_index(value)

@@ -7,7 +7,7 @@ use crate::{PlanInfo, Schedule};
 /// How much of the forward pass is computed again for the backward pass.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
 pub enum Recompute {
-    /// Nothing.
+    /// Nothing beyond what the passes choose.
     #[default]
     Nothing,
     /// The first blocks, which keep only their inputs. In the others, only results that take one
@@ -58,7 +58,8 @@ fn cost(info: &PlanInfo) -> f64 {
 }
 
 fn describe(bytes: usize) -> String {
-    format!("{bytes} bytes ({:.1} MiB)", bytes as f64 / f64::from(1 << 20))
+    // Rounded up, so that the figure works as a limit too.
+    format!("{bytes} bytes ({} MiB)", bytes.div_ceil(1 << 20))
 }
 
 impl Budget {

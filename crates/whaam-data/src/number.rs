@@ -16,7 +16,18 @@ fn plain(cell: &str) -> Option<f64> {
 }
 
 fn with_comma(cell: &str) -> Option<f64> {
-    plain(&cell.replacen(',', ".", 1))
+    plain(&ungrouped(cell).as_deref().unwrap_or(cell).replacen(',', ".", 1))
+}
+
+/// `cell` without separators between its thousands, where they can be nothing else: they are spaces,
+/// or the other mark follows them.
+fn ungrouped(cell: &str) -> Option<String> {
+    let separator = cell.chars().find(|character| " \u{a0}\u{202f},.".contains(*character))?;
+    let fraction = cell.rfind([',', '.']).filter(|&at| !cell[at..].starts_with(separator));
+    let (whole, rest) =
+        cell.split_at(fraction.or(separator.is_whitespace().then_some(cell.len()))?);
+    let mut groups = whole.split(separator).skip(1);
+    groups.all(|group| group.len() == 3).then(|| whole.replace(separator, "") + rest)
 }
 
 /// Whether `mark` in `cell` could just as well separate thousands, as in `1,234`.
@@ -35,7 +46,9 @@ impl DecimalMark {
     /// A comma, if any of `cells` can only be a number with a decimal comma.
     pub fn of<'c>(mut cells: impl Iterator<Item = &'c str>) -> Self {
         let proves_comma = |cell: &str| {
-            cell.contains(',') && with_comma(cell).is_some() && !could_group(cell, ',')
+            cell.rfind(',') > cell.rfind('.')
+                && with_comma(cell).is_some()
+                && !could_group(cell, ',')
         };
         if cells.any(proves_comma) { Self::Comma } else { Self::Point }
     }

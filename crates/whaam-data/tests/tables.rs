@@ -23,6 +23,9 @@ fn every_dialect_gives_the_same_table() {
         "sep=;\ngröße;net weight;label;\n1,5;\u{2212}2;cat;\n1234;1,25E-1;dog;\n",
         "größe\tnet weight\tlabel\n1.5\t-2\tcat\n1234\t.125\tdog\n",
         "Animals,,\n,,\n Größe , Net  Weight ,LABEL\n\n\"1,5\", -2 ,cat\n,,\n1234,\"0,125\", dog\n",
+        "größe,net weight,label\n1.5,-2,cat\n\"1,234.0\",0.125,dog\n",
+        "größe;net weight;label\n1,5;-2;cat\n1.234,00;0,125;dog\n",
+        "größe;net weight;label\n1,5;-2;cat\n1\u{a0}234;0,125;dog\n",
         ",label,net weight,größe\n0,cat,-2,1.5\n1,dog,0.125,1234\n",
     ];
     let others = [(&utf16[..], None), (&latin1[..], Some("windows-1252"))];
@@ -43,6 +46,7 @@ fn what_cannot_be_read_is_named() {
         ),
         ("\n\"1,234\",2,0", "'1,234' is ambiguous"),
         ("\n1.234,\"2,5\",0", "'1.234' is ambiguous"),
+        ("\n1 23,2,0", "found '1 23'"),
         ("\n1,2,0\n1,2,0\n1,2", "line 4 has 2 cells, but the header has 3"),
         ("\n1,2,0\n1,2,1\n1,2,n/a", "line 4, column 'label'"),
         ("\n", "a header but no rows"),

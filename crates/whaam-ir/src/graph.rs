@@ -148,6 +148,14 @@ impl Graph {
         self.producer_index(value).map(|index| &self.nodes[index])
     }
 
+    /// Whether `value` is a result of `op`, or a view of one.
+    pub fn comes_from(&self, value: ValueId, op: &Op) -> bool {
+        let mut nodes = std::iter::successors(self.producer(value), |node| {
+            self.producer(*node.inputs.first()?)
+        });
+        nodes.find(|node| !node.op.is_view()).is_some_and(|node| node.op == *op)
+    }
+
     /// How often each value is read, by a node or as an output.
     pub fn use_counts(&self) -> Vec<usize> {
         let mut counts = vec![0; self.value_count()];

@@ -173,7 +173,7 @@ pub enum IndexKind {
     Position,
     /// Class labels, of which only [`IGNORED_LABEL`](crate::IGNORED_LABEL) may be negative.
     Label,
-    /// Starts of windows, of which none may be negative.
+    /// Positions of which none may be negative, such as the starts of windows.
     Start,
 }
 

@@ -35,14 +35,18 @@ fn scaled_softmax<T: Target>(t: T, x: Option<&[f32]>, factor: f32, out: &mut [f3
     for_vectors!(T, out.len(), |at, lanes| t.store(t.load(out, at, lanes) * scale, out, at, lanes));
 }
 
-/// `log(sum(exp(x)))`, as the maximum of `x` and the rest.
+/// `log(sum(exp(x)))`, as the maximum of `x` and the rest. The maximum's term of 1 is kept out of
+/// the sum, where it would swamp a small loss.
 #[inline(always)]
 fn log_sum_exp<T: Target>(t: T, x: &[f32]) -> (f32, f32) {
-    let (largest, mut sum) = (Kind::Max.of_row(t, x), t.splat(0.0));
+    let (largest, zero) = (Kind::Max.of_row(t, x), t.splat(0.0));
+    let (mut sum, mut maxima) = (zero, zero);
     for_vectors!(T, x.len(), |at, lanes| {
-        sum += math::exp_weight(t, t.load_or(x, at, lanes, f32::NEG_INFINITY) - largest)
+        let shifted = t.load_or(x, at, lanes, f32::NEG_INFINITY) - largest;
+        sum += shifted.simd_eq(zero).select(zero, math::exp_weight(t, shifted));
+        maxima += shifted.simd_eq(zero).select(t.splat(1.0), zero)
     });
-    (largest, sum.reduce_sum().ln())
+    (largest, (sum.reduce_sum() + (maxima.reduce_sum() - 1.0)).ln_1p())
 }
 
 /// `out = softmax(x)`. If it `is_guarded`, a row of NaN becomes zeros.

@@ -202,6 +202,17 @@ impl Document {
         counts
     }
 
+    /// The first input of the node of type `op_type` whose output is `name`.
+    pub fn input_of(&self, name: &str, op_type: &str) -> Result<String> {
+        let mut nodes = self.graph().node.iter().filter(|node| text(&node.op_type) == op_type);
+        let input = nodes
+            .find(|node| node.output.iter().any(|output| output == name))
+            .and_then(|node| node.input.first());
+        input.cloned().ok_or_else(|| {
+            error!(Unsupported, "'{name}' is a rearranged {op_type}; name the tensor before that")
+        })
+    }
+
     /// An entry of the model's metadata.
     pub fn metadata(&self, key: &str) -> Option<&str> {
         self.added_metadata

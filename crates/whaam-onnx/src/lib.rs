@@ -5,6 +5,7 @@
 #![forbid(unsafe_code)]
 
 mod document;
+mod edit;
 mod external;
 mod gradient;
 mod import;
@@ -19,6 +20,7 @@ mod tensor;
 mod variables;
 
 pub use document::{Declared, DeclaredDim, Document};
+pub use edit::{Attribute, Editor};
 pub use gradient::Differentiate;
 pub use import::import;
 pub use parameters::{Parameter, ParameterTable};

@@ -9,14 +9,14 @@ use crate::known::Known;
 use crate::proto::{AttributeProto, GraphProto, NodeProto, text};
 
 /// ONNX's codes for the types of attributes, with their names.
-type AttributeType = (i32, &'static str);
+pub(crate) type AttributeType = (i32, &'static str);
 const FLOAT: AttributeType = (1, "a float");
-const INT: AttributeType = (2, "an integer");
+pub(crate) const INT: AttributeType = (2, "an integer");
 pub(crate) const STRING: AttributeType = (3, "a string");
 const TENSOR: AttributeType = (4, "a tensor");
 const GRAPH: AttributeType = (5, "a graph");
-const FLOATS: AttributeType = (6, "a list of floats");
-const INTS: AttributeType = (7, "a list of integers");
+pub(crate) const FLOATS: AttributeType = (6, "a list of floats");
+pub(crate) const INTS: AttributeType = (7, "a list of integers");
 pub(crate) const STRINGS: AttributeType = (8, "a list of strings");
 
 pub(crate) struct Node<'n, 'b> {

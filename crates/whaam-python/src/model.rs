@@ -43,11 +43,12 @@ impl Model {
     fn grad(
         &self,
         py: Python<'_>,
-        of: String,
+        of: &Bound<'_, PyAny>,
         wrt: Vec<String>,
         cotangent: Option<String>,
     ) -> PyResult<Self> {
-        let gradients = cotangent.into_iter().fold(Grad::new(of, wrt), Grad::cotangent);
+        let gradients =
+            cotangent.into_iter().fold(Grad::new(crate::config::loss(of)?, wrt), Grad::cotangent);
         compute(py, || whaam::grad(&self.0, &gradients).map(Self))
     }
 

@@ -231,7 +231,7 @@ fn split_columns(
     ensure!(
         needed == found,
         Data,
-        "expected {needed} columns beside the label, for {}; found {found}",
+        "expected {needed} columns beside the label, for {}; found {found}. Name the columns to use",
         described()
     );
     let take = |(port, shape): (&Port, Vec<usize>)| {

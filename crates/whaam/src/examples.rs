@@ -17,9 +17,10 @@ pub struct Examples {
     /// The model's inputs, in its order and types.
     pub inputs: Vec<(String, Tensor)>,
     pub(crate) labels: Option<Array>,
-    /// For a table, the line of each example and the columns that feed the model.
+    /// For a table, the line of each example.
     pub(crate) lines: Option<Vec<usize>>,
-    pub(crate) columns: Option<Vec<String>>,
+    /// For a table, the columns that feed the model.
+    pub columns: Option<Vec<String>>,
 }
 
 /// The rows of `tensor` at `positions`.

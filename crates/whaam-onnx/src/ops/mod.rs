@@ -5,6 +5,7 @@ mod elementwise;
 mod graphcore;
 mod index;
 mod linear;
+mod loss;
 mod normalize;
 mod recurrent;
 mod reduce;
@@ -124,6 +125,7 @@ fn standard<'b>(n: &Node<'_, 'b>) -> Result<Vec<Val<'b>>> {
         "LayerNormalization" => return normalize::layer_norm(n),
         "LogSoftmax" => normalize::over_rows(n, whaam_ir::Composite::LogSoftmax)?,
         "Softmax" => normalize::over_rows(n, whaam_ir::Composite::Softmax)?,
+        "SoftmaxCrossEntropyLoss" => return loss::softmax_cross_entropy(n),
         "LSTM" => return recurrent::lstm(n),
         "If" => return control::branch(n),
         other => bail!(Unsupported, "the op {other} is not supported"),
