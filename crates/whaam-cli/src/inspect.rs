@@ -16,7 +16,7 @@ pub(crate) fn trainable_count(model: &Model) -> usize {
 
 pub(crate) fn inspect(arguments: &Inspect, json: bool) -> Result<()> {
     let model = Model::load(&arguments.model)?;
-    let outputs: Vec<_> = model.outputs().into_iter().map(|output| output.name).collect();
+    let outputs = model.output_names();
     // A valid model is worth describing even if it cannot run.
     let unsupported = match model.import(&outputs) {
         Err(error) if error.kind() != ErrorKind::Unsupported => return Err(error),

@@ -41,7 +41,7 @@ fn measure(arguments: &Profile) -> Result<Plan> {
     let model = Model::load(&arguments.model)?;
     let outputs = match arguments.training {
         true => vec![arguments.output.clone().map_or_else(|| judged_output(&model), Ok)?],
-        false => model.outputs().into_iter().map(|output| output.name).collect(),
+        false => model.output_names(),
     };
     let program = model.import(&outputs)?;
     let batch_size =

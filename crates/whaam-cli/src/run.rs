@@ -16,7 +16,7 @@ pub(crate) fn run(arguments: &Run, json: bool) -> Result<()> {
     out.iter()
         .try_for_each(|out| output::check_destination(out, &[&common.model, &common.data]))?;
     let model = Model::load(&common.model)?;
-    let names: Vec<_> = model.outputs().into_iter().map(|output| output.name).collect();
+    let names = model.output_names();
     let program = model.import(&names)?;
     let examples = common.data_at(&common.data).load(&model, &program.feeds, None)?;
     let session = Session::with_options(&model, &common.machine.options())?;

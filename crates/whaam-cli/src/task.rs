@@ -26,7 +26,7 @@ pub(crate) fn batch_size(arguments: &Common, inputs: &[Port]) -> usize {
 }
 
 pub(crate) fn judged_output(model: &Model) -> Result<String> {
-    let names: Vec<_> = model.outputs().into_iter().map(|output| output.name).collect();
+    let names = model.output_names();
     match &names[..] {
         [only] => Ok(only.clone()),
         _ if names.iter().any(|name| name == "logits") => Ok("logits".into()),

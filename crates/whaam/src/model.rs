@@ -142,7 +142,8 @@ impl Model {
         self.document.set_metadata(key, serde_json::Value::from(names).to_string());
     }
 
-    pub(crate) fn output_names(&self) -> Vec<String> {
+    #[doc(hidden)]
+    pub fn output_names(&self) -> Vec<String> {
         self.outputs().into_iter().map(|output| output.name).collect()
     }
 
