@@ -1,4 +1,4 @@
-"""Compare whaam with other engines on nine real models, in f32.
+"""Compare whaam with other engines on real models.
 
 Each engine runs in its own process, one at a time, with the same number of threads and the same
 batch. A training step is the forward pass, mean cross-entropy, the backward pass and AdamW. The
@@ -17,9 +17,9 @@ import tempfile
 from dataclasses import asdict
 from pathlib import Path
 
-from bench import report
+from bench import chart, report
 from bench.comparison import Comparison, compare
-from bench.engines import ENGINES
+from bench.engines import BF16_ENGINES, ENGINES
 from bench.job import Mode
 
 # Training batch size and sequence length. Inference uses a batch of one, at the same length.
@@ -34,6 +34,7 @@ SIZES = {
     "vit": (4, 0),
     "lstm": (32, 64),
 }
+OTHER_SIZES = {"efficientnet_b0": (8, 0), "smollm2": (2, 128), "gru": (32, 64)}
 ENGINE_NAMES = list(dict.fromkeys(name for engines in ENGINES.values() for name in engines))
 
 
@@ -53,20 +54,29 @@ def parse_arguments() -> argparse.Namespace:
         allow_abbrev=False,
     )
     add = parser.add_argument
-    add("names", nargs="*", metavar="NAME", help=f"default: all of {', '.join(SIZES)}")
+    models = f"default: all of {', '.join(SIZES)}; there are also {', '.join(OTHER_SIZES)}"
+    add("names", nargs="*", metavar="NAME", help=models)
     add("--mode", choices=[*ENGINES, "both"], default="both")
     add("--engines", default=",".join(ENGINE_NAMES), help="default: %(default)s")
+    add("--precision", choices=["f32", "bf16"], default="f32", help="bf16 is training only")
     add("--threads", type=positive, default=len(os.sched_getaffinity(0)), help="default: all cores")
     add("--batch", type=positive, help="instead of each model's own batch size")
     add("--sequence", type=positive, help="instead of each text model's own length")
     add("--seconds", type=float, default=3, help="to time each engine on each model (default: 3)")
     add("--json", type=Path, metavar="FILE", help="also write the results here")
+    add("--chart", type=Path, metavar="FILE", help="also draw the results, as .svg or .png")
     args = parser.parse_intermixed_args()
 
     chosen = args.engines.split(",")
-    for kind, given, known in [("model", args.names, SIZES), ("engine", chosen, ENGINE_NAMES)]:
+    for kind, given, known in [
+        ("model", args.names, [*SIZES, *OTHER_SIZES]),
+        ("engine", chosen, ENGINE_NAMES),
+    ]:
         if unknown := [name for name in given if name not in known]:
             parser.error(f"unknown {kind} {unknown[0]!r}; expected one of {', '.join(known)}")
+    if args.precision == "bf16":
+        chosen = [name for name in chosen if name in BF16_ENGINES]
+        args.mode = "training"
     args.engines_by_mode = {
         mode: names
         for mode, engines in ENGINES.items()
@@ -74,8 +84,9 @@ def parse_arguments() -> argparse.Namespace:
     }
     if not args.engines_by_mode:
         parser.error(f"none of the engines {args.engines} does {args.mode}")
-    if args.json and not args.json.parent.is_dir():
-        parser.error(f"--json: there is no folder {args.json.parent}")
+    for path in filter(None, [args.json, args.chart]):
+        if not path.parent.is_dir():
+            parser.error(f"there is no folder {path.parent}")
     return args
 
 
@@ -87,15 +98,17 @@ def processor_name() -> str:
 
 def run_mode(mode: Mode, engines: list[str], args: argparse.Namespace) -> list[Comparison]:
     """Compare the engines on each chosen model."""
+    sizes = SIZES | OTHER_SIZES
     return [
         compare(
             name,
             mode,
             engines,
-            size=args.batch or (SIZES[name][0] if mode == "training" else 1),
-            sequence=args.sequence or SIZES[name][1],
+            size=args.batch or (sizes[name][0] if mode == "training" else 1),
+            sequence=args.sequence or sizes[name][1],
             threads=args.threads,
             seconds=args.seconds,
+            precision=args.precision,
         )
         for name in args.names or SIZES
     ]
@@ -126,10 +139,14 @@ def main() -> int:
             rows = run_mode(mode, engines, args)
             sections.append(report.section(mode, engines, rows))
             comparisons += rows
-    machine = f"{processor_name()} ({comparisons[0].peak.isa}), threads: {args.threads}"
+    machine = (
+        f"{processor_name()} ({comparisons[0].peak.isa}), threads: {args.threads}, {args.precision}"
+    )
     print(machine, *sections, sep="\n\n")
     if args.json:
         write_json(args.json, args.threads, comparisons)
+    if args.chart:
+        chart.draw(args.chart, machine, comparisons)
     return int(any(row.disagreements or "whaam" in row.failed for row in comparisons))
 
 

@@ -36,6 +36,7 @@ def compare(
     sequence: int,
     threads: int,
     seconds: float,
+    precision: str,
 ) -> Comparison:
     """Give each engine the same file and the same batch."""
     model = workloads.model_file(workload)
@@ -43,7 +44,7 @@ def compare(
     work, peak = floor.count_work(model, batch), floor.measure_peak(threads)
     measured, failed = {}, {}
     with tempfile.TemporaryDirectory() as scratch:
-        job = Job(workload, mode, model, Path(scratch, "batch.npz"), threads, seconds)
+        job = Job(workload, mode, model, Path(scratch, "batch.npz"), threads, seconds, precision)
         np.savez(job.batch, allow_pickle=False, **batch)
         for engine in engines:
             print(f"{mode} {workload} {engine}: ", end="", file=sys.stderr, flush=True)
@@ -63,5 +64,5 @@ def compare(
         floor_ms=floor.floor_ms(mode, work, peak),
         measured=measured,
         failed=failed,
-        disagreements=list(agreement.disagreements(mode, measured)),
+        disagreements=list(agreement.disagreements(mode, measured, precision)),
     )

@@ -19,7 +19,7 @@ from bench.weights import weights_of
 
 # AdamW reads and writes each weight and its two moments.
 OPTIMISER_BYTES_PER_PARAMETER = 24
-PRODUCTS = ("MatMul", "Gemm", "Conv", "LSTM")
+PRODUCTS = ("MatMul", "Gemm", "Conv", "LSTM", "GRU")
 
 
 @dataclass(frozen=True)

@@ -30,6 +30,7 @@ class Job:
     batch: Path
     threads: int
     seconds: float
+    precision: str
 
 
 @dataclass(frozen=True)

@@ -5,7 +5,7 @@ import sys
 from pathlib import Path
 
 from bench.job import ROOT, Batch
-from bench.zoo import ZOO
+from bench.zoo import MODELS
 
 EXPORTERS = ("default", "legacy")
 
@@ -22,6 +22,6 @@ def model_file(workload: str, exporter: str = "default") -> Path:
 
 def make_batch(workload: str, size: int, sequence: int, seed: int = 0) -> Batch:
     """Return the model's inputs, in the order its twin takes them, and ``labels``."""
-    inputs, labels = ZOO[workload].example(size, sequence, seed)
-    names = [*ZOO[workload].input_names, "labels"]
+    inputs, labels = MODELS[workload].example(size, sequence, seed)
+    names = [*MODELS[workload].input_names, "labels"]
     return {name: tensor.numpy() for name, tensor in zip(names, [*inputs, labels], strict=True)}

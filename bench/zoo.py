@@ -1,7 +1,7 @@
 """Real models, exported to ONNX the way ordinary PyTorch users export them.
 
 Run ``python zoo.py OUT [NAME...] [--legacy]`` to write ``OUT/NAME.onnx``; files that
-already exist are kept. Import ``ZOO`` for the PyTorch twin of a file and seeded data.
+already exist are kept. Import ``MODELS`` for the PyTorch twin of a file and seeded data.
 """
 
 import argparse
@@ -190,6 +190,23 @@ ZOO: dict[str, Workload] = {
     ),
 }
 
+# Models that no tuning was aimed at, to show whether the speed carries over.
+OTHERS: dict[str, Workload] = {
+    "efficientnet_b0": Workload(lambda: untrained("efficientnet_b0"), IMAGENET, {"x": BATCH}),
+    "smollm2": text(
+        "ForCausalLM",
+        "HuggingFaceTB/SmolLM2-135M-Instruct",
+        tokens(49_152, 49_152, per_token=True),
+        use_cache=False,
+    ),
+    "gru": Workload(
+        lambda: Tagger(nn.GRU),
+        tokens(10_000, 17, per_token=True, masked=False),
+        {"input_ids": SEQUENCE},
+    ),
+}
+MODELS = ZOO | OTHERS
+
 
 def export(workload: Workload, path: Path, *, legacy: bool = False) -> None:
     """Write ``path`` and its external data, leaving nothing behind on failure."""
@@ -239,4 +256,4 @@ def main(zoo: Mapping[str, Workload]) -> int:
 
 
 if __name__ == "__main__":
-    sys.exit(main(ZOO))
+    sys.exit(main(MODELS))

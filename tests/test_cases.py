@@ -17,7 +17,6 @@ UNSUPPORTED = {
     "grad-dequantize-frozen-weight",
     "grad-einsum-lone-summed-label",
     "grad-gridsample",
-    "grad-gru",
     "grad-local-function-called-twice",
     "grad-loop-shared-weight",
     "grad-pad-reflect",

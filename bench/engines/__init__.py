@@ -63,3 +63,4 @@ ENGINES: dict[Mode, dict[str, Engine]] = {
         "openvino": Engine("openvino:infer"),
     },
 }
+BF16_ENGINES = ("whaam", "pytorch", "torch-compile")

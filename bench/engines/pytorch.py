@@ -28,7 +28,8 @@ def train(job: Job, batch: Batch, loss_of: Callable[..., torch.Tensor]) -> Step:
 
     def step() -> float:
         optimizer.zero_grad()
-        loss = loss_of(module, inputs, labels)
+        with torch.autocast("cpu", torch.bfloat16, enabled=job.precision == "bf16"):
+            loss = loss_of(module, inputs, labels)
         loss.backward()
         optimizer.step()
         return float(loss.detach())

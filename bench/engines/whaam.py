@@ -12,6 +12,7 @@ def train(job: Job, batch: Batch) -> Step:
         loss=whaam.CrossEntropy("logits"),
         optimizer=whaam.AdamW(lr=LEARNING_RATE),
         threads=job.threads,
+        precision=job.precision,
     )
     return lambda: trainer.step(batch)["loss"]
 

@@ -1,6 +1,7 @@
 """Moves arrays to and from the native module."""
 
 from collections.abc import Mapping
+from functools import cache
 from typing import Any
 
 import numpy as np
@@ -14,8 +15,10 @@ Feed = Mapping[str, ArrayLike]
 Packed = tuple[str, str, tuple[int, ...], NDArray[np.uint8]]
 
 
-def _bytes_of(array: Array) -> NDArray[np.uint8]:
-    return array.reshape(-1).view(np.uint8)
+@cache
+def _type_name(dtype: np.dtype[Any]) -> str:
+    """NumPy takes microseconds to work it out, which a small model would notice."""
+    return dtype.name
 
 
 def _pack_one(name: str, value: Any) -> Packed:
@@ -28,8 +31,9 @@ def _pack_one(name: str, value: Any) -> Packed:
         raise InputError(f"input '{name}' is not an array: {error}") from error
     if array.dtype.kind in "OSUMm":
         raise InputError(f"input '{name}': expected numbers, found an array of {array.dtype}")
-    array = np.require(array, array.dtype.newbyteorder("="), ["C_CONTIGUOUS", "ALIGNED"])
-    return name, array.dtype.name, array.shape, _bytes_of(array)
+    if not (array.flags.c_contiguous and array.flags.aligned and array.dtype.isnative):
+        array = array.astype(array.dtype.newbyteorder("="), order="C")
+    return name, _type_name(array.dtype), array.shape, array.reshape(-1).view(np.uint8)
 
 
 def pack(feed: Feed) -> list[Packed]:
@@ -51,11 +55,8 @@ def numpy_dtype(name: str) -> np.dtype[Any]:
 
 
 def unpack(tensors: list[tuple[str, _native.Tensor]]) -> dict[str, Array]:
-    """Copy each result into an array of its own, freeing each as soon as it is copied."""
-    arrays = {}
-    tensors.reverse()
-    while tensors:
-        name, tensor = tensors.pop()
-        arrays[name] = np.empty(tensor.shape, numpy_dtype(tensor.dtype))
-        tensor.copy_to(_bytes_of(arrays[name]))
-    return arrays
+    """Make each result an array that shares its memory with nothing else."""
+    return {
+        name: np.ndarray(tensor.shape, numpy_dtype(tensor.dtype), np.asarray(tensor))
+        for name, tensor in tensors
+    }

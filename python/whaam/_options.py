@@ -12,6 +12,7 @@ class Options:
     """The native module reads these by name."""
 
     device: str
+    precision: str
     threads: int | None
     passes: Passes
     outputs: Sequence[str] | None

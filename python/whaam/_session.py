@@ -14,9 +14,10 @@ class Session:
     """A model compiled for inference. Any number of threads may run it at once.
 
     ``outputs`` selects any tensors of the model. ``device`` is "cpu" or "reference". ``threads``
-    defaults to the available cores, and does not change results. ``passes`` switches optional
-    compiler passes, by name or all at once. ``memory_limit`` is the most bytes that state and
-    workspace may take together.
+    defaults to the available cores, and does not change results. With ``precision="bf16"``, large
+    products round their operands to bf16 where the processor has such instructions, and elsewhere
+    there is a warning. ``passes`` switches optional compiler passes, by name or all at once.
+    ``memory_limit`` is the most bytes that state and workspace may take together.
     """
 
     def __init__(
@@ -26,10 +27,11 @@ class Session:
         outputs: Sequence[str] | None = None,
         device: str = "cpu",
         threads: int | None = None,
+        precision: str = "f32",
         passes: Passes = True,
         memory_limit: int | None = None,
     ) -> None:
-        options = Options(device, threads, passes, outputs, memory_limit)
+        options = Options(device, precision, threads, passes, outputs, memory_limit)
         with checking_options():
             self._native = _native.Session(load(model)._native, options)
 

@@ -64,6 +64,7 @@ class Trainer:
         outputs: Sequence[str] | None = None,
         device: str = "cpu",
         threads: int | None = None,
+        precision: str = "f32",
         passes: Passes = True,
         memory_limit: int | None = None,
         seed: int = 0,
@@ -77,7 +78,16 @@ class Trainer:
         if not isinstance(optimizer, Optimizer):
             raise OptionError(f"expected an optimizer such as AdamW(), found {optimizer!r}")
         options = Options(
-            device, threads, passes, outputs, memory_limit, seed, accumulate, clip_norm, recompute
+            device,
+            precision,
+            threads,
+            passes,
+            outputs,
+            memory_limit,
+            seed,
+            accumulate,
+            clip_norm,
+            recompute,
         )
         with checking_options():
             self._native = _native.Trainer(load(model)._native, loss, optimizer, options)

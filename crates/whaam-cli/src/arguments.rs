@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 
 use clap::{Args, Parser, Subcommand, ValueEnum};
 use whaam::internal::LossName;
-use whaam::{Data, Device, Options};
+use whaam::{Data, Device, Options, Precision};
 
 /// Trains and runs ONNX models.
 #[derive(Parser)]
@@ -67,6 +67,9 @@ pub(crate) struct Machine {
     /// The number of threads [default: one for each available core]
     #[arg(long, value_name = "N")]
     threads: Option<NonZeroUsize>,
+    /// The type that large products compute in: f32 or bf16
+    #[arg(long, value_name = "NAME", default_value = "f32")]
+    precision: Precision,
     /// Where to compute: cpu or reference
     #[arg(long, value_name = "NAME", default_value = "cpu")]
     device: Device,
@@ -195,7 +198,8 @@ impl Machine {
             .threads
             .map(usize::from)
             .into_iter()
-            .fold(Options::new().device(self.device), Options::threads);
+            .fold(Options::new().device(self.device).precision(self.precision), Options::threads);
+        options.warnings().iter().for_each(|warning| eprintln!("warning: {warning}"));
         self.memory_limit.iter().fold(options, |options, &bytes| {
             options.memory_limit(bytes.try_into().unwrap_or(usize::MAX))
         })

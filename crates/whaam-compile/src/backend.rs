@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use whaam_ir::{DType, Graph, Node, Phase, Result, Source, Tensor, TensorView};
 
-use crate::{AxisOrder, Proposal, Schedule};
+use crate::{Layout, PackedUse, Proposal, Schedule};
 
 /// What the passes need to know about a device's kernels. Answers may not depend on sizes.
 pub trait KernelSet {
@@ -15,6 +15,11 @@ pub trait KernelSet {
 
     /// The layout in which the kernel of `node` would like its input at `position`.
     fn preferred_order(&self, _graph: &Graph, _node: &Node, _position: usize) -> Option<Proposal> {
+        None
+    }
+
+    /// Whether the kernel of `node` could read its input at `position` in a packed form.
+    fn packed_use(&self, _graph: &Graph, _node: &Node, _position: usize) -> Option<PackedUse> {
         None
     }
 }
@@ -34,17 +39,17 @@ pub trait Backend: KernelSet + Send + Sync + 'static {
     /// Kernels and memory offsets for one set of input shapes.
     type Plan: Send + Sync;
 
-    /// Allocates zeros, in the layout `order`.
-    fn zeros(&self, dtype: DType, shape: &[usize], order: &AxisOrder) -> Result<Self::Buffer>;
+    /// Allocates zeros.
+    fn zeros(&self, dtype: DType, shape: &[usize], layout: &Layout) -> Result<Self::Buffer>;
 
-    /// Moves a tensor to the device, in the layout `order`.
-    fn upload(&self, tensor: Tensor, order: &AxisOrder) -> Result<Self::Buffer>;
+    /// Moves a tensor to the device.
+    fn upload(&self, tensor: Tensor, layout: &Layout) -> Result<Self::Buffer>;
 
     /// The inverse of [`upload`](Self::upload). Later updates do not change the result.
-    fn download(&self, buffer: &Self::Buffer, order: &AxisOrder) -> Result<Tensor>;
+    fn download(&self, buffer: &Self::Buffer, layout: &Layout) -> Result<Tensor>;
 
     /// Chooses kernels and offsets for a schedule whose dimensions are all known.
-    fn bind(&self, schedule: Schedule, orders: &[AxisOrder]) -> Result<Self::Plan>;
+    fn bind(&self, schedule: Schedule, layouts: &[Layout]) -> Result<Self::Plan>;
 
     /// Describes a plan without running it.
     fn describe(&self, plan: &Self::Plan) -> PlanInfo;

@@ -4,9 +4,6 @@ use std::collections::HashMap;
 
 use whaam_ir::{Bindings, Dim, Port, Result, TensorView, bail, ensure};
 
-/// Integer inputs up to this many elements may decide shapes.
-const LONGEST_SHAPE_INPUT: usize = 64;
-
 /// The caller's tensors in the order of `ports`.
 pub(crate) fn arrange<'a>(
     ports: &[&Port],
@@ -50,7 +47,7 @@ pub(crate) fn bind(ports: &[&Port], feeds: &[TensorView<'_>]) -> Result<Bindings
             }
         }
         if feed.dtype().is_integer()
-            && feed.bytes().len() <= LONGEST_SHAPE_INPUT * feed.dtype().size()
+            && feed.bytes().len() <= Dim::MOST_ELEMENTS * feed.dtype().size()
         {
             for (index, value) in feed.integers().into_iter().enumerate() {
                 bindings.bind(Dim::element(&port.name, index), value as i64);

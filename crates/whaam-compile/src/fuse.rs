@@ -1,11 +1,11 @@
-//! Groups elementwise nodes, so that the values between them never reach memory.
+//! Groups elementwise nodes and reductions of short rows, so that the values between them never reach memory.
 //!
 //! A node joins a group when all that reads it is in that group. So a group has one result and
 //! cannot be part of a cycle.
 
 use std::collections::HashMap;
 
-use whaam_ir::{Builder, Graph, Op, Result, Val, ValueId};
+use whaam_ir::{Builder, DType, Dim, Graph, Node, Op, Reduction, Result, Val, ValueId};
 
 use crate::KernelSet;
 
@@ -13,6 +13,9 @@ use crate::KernelSet;
 pub const MAX_FUSED_NODES: usize = 32;
 /// The most inputs of one group.
 pub const MAX_FUSED_INPUTS: usize = 16;
+
+/// The longest rows that a group reduces.
+pub const MAX_FUSED_WIDTH: usize = 1024;
 
 #[derive(Clone, Copy, PartialEq)]
 enum Readers {
@@ -27,6 +30,7 @@ struct Group {
     /// From the last node to the first.
     members: Vec<usize>,
     inputs: Vec<ValueId>,
+    width: Option<usize>,
 }
 
 impl Group {
@@ -36,8 +40,12 @@ impl Group {
         inputs.retain(|input| !node.outputs.contains(input));
         inputs.sort();
         inputs.dedup();
-        let fits = self.members.len() < MAX_FUSED_NODES && inputs.len() <= MAX_FUSED_INPUTS;
+        let width = row_width(graph, node);
+        let fits = self.members.len() < MAX_FUSED_NODES
+            && inputs.len() <= MAX_FUSED_INPUTS
+            && width.zip(self.width).is_none_or(|(new, old)| new == old);
         if fits {
+            self.width = self.width.or(width);
             self.members.push(index);
             self.inputs = inputs;
         }
@@ -45,19 +53,50 @@ impl Group {
     }
 }
 
+/// The width of the rows that `node` reduces to one element each, or fills from one each.
+fn row_width(graph: &Graph, node: &Node) -> Option<usize> {
+    let (from, to) = (graph.ty(*node.inputs.first()?), graph.ty(node.outputs[0]));
+    let (wide, narrow) = match node.op {
+        Op::Reduce(Reduction::Sum | Reduction::Max, _) | Op::SumTo(_) => (from, to),
+        Op::Broadcast(_) => (to, from),
+        _ => return None,
+    };
+    let (width, rows) = wide.shape.split_last()?;
+    let fits = wide.dtype == DType::F32 && narrow.shape == [rows, &[Dim::ONE]].concat();
+    width.size().filter(|width| fits && (2..=MAX_FUSED_WIDTH).contains(width))
+}
+
+/// For each node, whether it is a row reduction, or fills rows with what follows from one.
+fn row_nodes(graph: &Graph) -> Vec<bool> {
+    let mut is_reduced = vec![false; graph.value_count()];
+    let classify = |node: &Node| {
+        let follows = node.inputs.iter().any(|input| is_reduced[input.index()]);
+        let (has_rows, fills) =
+            (row_width(graph, node).is_some(), matches!(node.op, Op::Broadcast(_)));
+        is_reduced[node.outputs[0].index()] =
+            (has_rows && !fills) || (follows && node.op.is_elementwise());
+        has_rows && (follows || !fills)
+    };
+    graph.nodes().iter().map(classify).collect()
+}
+
 /// The groups of more than one node, by their last node.
 fn find_groups(graph: &Graph, kernels: &dyn KernelSet) -> HashMap<usize, Group> {
-    let mut groups = HashMap::<usize, Group>::new();
+    let (mut groups, has_rows) = (HashMap::<usize, Group>::new(), row_nodes(graph));
     let mut readers = vec![Readers::None; graph.value_count()];
     graph.outputs.iter().for_each(|output| readers[output.index()] = Readers::Mixed);
     for (index, node) in graph.nodes().iter().enumerate().rev() {
         let mut own = Readers::Mixed;
-        if node.op.is_elementwise() && kernels.has_kernel(graph, node) {
+        if (node.op.is_elementwise() || has_rows[index]) && kernels.has_kernel(graph, node) {
             own = readers[node.outputs[0].index()];
             let mut join = |last: usize| groups.entry(last).or_default().try_add(graph, index);
             if !matches!(own, Readers::Group(last) if join(last)) {
-                join(index);
-                own = Readers::Group(index);
+                // On its own, a broadcast is free.
+                own = if !node.op.is_view() && join(index) {
+                    Readers::Group(index)
+                } else {
+                    Readers::Mixed
+                };
             }
         }
         for input in &node.inputs {

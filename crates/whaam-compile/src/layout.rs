@@ -2,7 +2,7 @@
 
 use std::collections::HashMap;
 
-use whaam_ir::{Op, Program};
+use whaam_ir::{Op, Program, StateSlot};
 
 use crate::KernelSet;
 
@@ -18,8 +18,58 @@ pub struct Proposal {
     pub priority: i32,
 }
 
+/// How a kernel could read an operand that is kept only in the back end's own packed form.
+#[derive(Clone, Debug)]
+pub struct PackedUse {
+    /// The layout that the packed form stands for.
+    pub order: AxisOrder,
+    /// Whether the kernel is faster for it, and does not merely put up with it.
+    pub gains: bool,
+}
+
+/// How a tensor of state lies in memory.
+#[derive(Clone, Debug)]
+pub struct Layout {
+    /// The order of its axes.
+    pub order: AxisOrder,
+    /// Whether it is then packed. Only frozen state is, and it cannot be read back.
+    pub is_packed: bool,
+}
+
+/// A frozen slot is packed if all its readers agree on one form, and one of them gains.
+pub(crate) fn state_layouts(
+    program: &Program,
+    kernels: &dyn KernelSet,
+    packs: bool,
+) -> Vec<Layout> {
+    let (graph, mut uses) = (&program.graph, HashMap::<_, Option<PackedUse>>::new());
+    let packs = packs && program.state.iter().any(|slot| slot.is_frozen);
+    uses.extend(graph.outputs.iter().map(|&output| (output, None)));
+    for node in graph.nodes().iter().rev().filter(|_| packs) {
+        for (position, &input) in node.inputs.iter().enumerate() {
+            let wanted = match (&node.op, uses.get(&node.outputs[0])) {
+                (Op::Permute(axes), Some(Some(PackedUse { order, gains }))) => Some(PackedUse {
+                    order: order.iter().map(|&axis| axes[axis]).collect(),
+                    gains: *gains,
+                }),
+                _ => kernels.packed_use(graph, node, position),
+            };
+            let agreed = uses.entry(input).or_insert_with(|| wanted.clone());
+            let both = agreed.take().zip(wanted).filter(|(old, new)| old.order == new.order);
+            *agreed = both.map(|(old, new)| PackedUse { gains: old.gains || new.gains, ..old });
+        }
+    }
+    let layout = |(slot, order): (&StateSlot, _)| match uses.remove(&slot.port.value).flatten() {
+        Some(PackedUse { order, gains: true }) if slot.is_frozen => {
+            Layout { order, is_packed: true }
+        }
+        _ => Layout { order, is_packed: false },
+    };
+    program.state.iter().zip(state_orders(program, kernels)).map(layout).collect()
+}
+
 /// Each slot gets the best proposal for it or for a transpose of it. Moments follow their weight.
-pub(crate) fn state_orders(program: &Program, kernels: &dyn KernelSet) -> Vec<AxisOrder> {
+fn state_orders(program: &Program, kernels: &dyn KernelSet) -> Vec<AxisOrder> {
     let graph = &program.graph;
     let mut proposals = HashMap::<_, Proposal>::new();
     for node in graph.nodes().iter().rev() {

@@ -5,7 +5,9 @@
 #![forbid(unsafe_code)]
 
 mod backend;
+mod dead;
 mod feeds;
+mod frozen;
 mod fuse;
 mod layout;
 pub mod memory;
@@ -17,13 +19,14 @@ mod runtime;
 mod savings;
 mod schedule;
 mod sizes;
+mod sparse;
 mod split;
 mod tile;
 
 pub use backend::{Backend, KernelInfo, KernelSet, PlanInfo, State};
-pub use fuse::{MAX_FUSED_INPUTS, MAX_FUSED_NODES};
-pub use layout::{AxisOrder, Proposal};
-pub use passes::Passes;
+pub use fuse::{MAX_FUSED_INPUTS, MAX_FUSED_NODES, MAX_FUSED_WIDTH};
+pub use layout::{AxisOrder, Layout, PackedUse, Proposal};
+pub use passes::{Passes, Techniques};
 pub use reference::ReferenceBackend;
 pub use runtime::{Engine, Runtime};
 pub use savings::{Budget, Recompute, Savings};

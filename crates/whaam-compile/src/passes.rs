@@ -5,8 +5,16 @@ use std::collections::{BTreeSet, HashMap};
 use whaam_ir::{Builder, Graph, Op, Phase, Program, Result, Val, ValueId, bail, ensure};
 
 use crate::patterns::{self, PATTERNS, Stage};
-use crate::{KernelSet, Recompute, Savings, fuse, recompute, split, tile};
+use crate::{KernelSet, Recompute, Savings, dead, fuse, recompute, sparse, split, tile};
 
+const DEAD_TOKENS: &str = "dead-tokens";
+const DEAD_ROWS: &str = "dead-rows";
+pub(crate) const FOLD_FROZEN: &str = "fold-frozen";
+pub(crate) const PREPACK_WEIGHTS: &str = "prepack-weights";
+const SPARSE_UPDATES: &str = "sparse-updates";
+const FUSE_EPILOGUES: &str = "fuse-epilogues";
+const WINOGRAD: &str = "winograd";
+const SKIP_ZERO_ROWS: &str = "skip-zero-rows";
 const MERGE_DUPLICATES: &str = "merge-duplicates";
 const FUSE_ELEMENTWISE: &str = "fuse-elementwise";
 const RECOMPUTE_NORMS: &str = "recompute-norms";
@@ -17,6 +25,17 @@ const MANDATORY: [&str; 3] = ["canonical-matmul", "decompose", "schedule"];
 /// Patterns only ever shrink or canonicalise, so real graphs settle in a few rounds. Stopping early
 /// costs speed and nothing else.
 const MAX_ROUNDS: usize = 16;
+
+/// The optional passes that need sizes or strides, and so happen when a back end binds.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Techniques {
+    /// Whether products and convolutions take over the elementwise work and the update after them.
+    pub epilogues: bool,
+    /// Whether convolutions may use Winograd's algorithm.
+    pub winograd: bool,
+    /// Whether the backward pass's products look for rows of zeros and skip them.
+    pub zero_rows: bool,
+}
 
 /// Which optional passes run. By default all do.
 #[derive(Clone, Debug, Default)]
@@ -29,9 +48,17 @@ impl Passes {
     pub fn names() -> impl Iterator<Item = &'static str> {
         PATTERNS.iter().map(|pattern| pattern.name).chain([
             MERGE_DUPLICATES,
+            DEAD_TOKENS,
+            DEAD_ROWS,
+            FOLD_FROZEN,
+            PREPACK_WEIGHTS,
             RECOMPUTE_NORMS,
             SPLIT_MATMULS,
+            SPARSE_UPDATES,
             FUSE_ELEMENTWISE,
+            FUSE_EPILOGUES,
+            WINOGRAD,
+            SKIP_ZERO_ROWS,
         ])
     }
 
@@ -57,24 +84,35 @@ impl Passes {
         Ok(())
     }
 
-    fn enabled(&self, name: &str) -> bool {
+    pub(crate) fn enabled(&self, name: &str) -> bool {
         !self.disabled.contains(name)
     }
 
     /// Simplifies a model and recognises composites in it, which must precede autodiff.
-    pub fn prepare(&self, mut program: Program) -> Result<Program> {
-        let mut wanted: Vec<&mut ValueId> = Vec::new();
-        for entry in &mut program.entries {
-            wanted
-                .extend(entry.outputs.iter_mut().chain(entry.updates.iter_mut().map(|u| &mut u.1)));
+    pub fn prepare(&self, program: Program) -> Result<Program> {
+        program.rewritten(|graph| {
+            let graph = self.run_patterns(graph, Stage::Model)?;
+            let graph = self.optional(DEAD_TOKENS, graph, dead::dead_tokens)?;
+            self.run_patterns(self.optional(DEAD_ROWS, graph, dead::dead_rows)?, Stage::Model)
+        })
+    }
+
+    /// The switches that a back end obeys.
+    pub(crate) fn techniques(&self) -> Techniques {
+        Techniques {
+            epilogues: self.enabled(FUSE_EPILOGUES),
+            winograd: self.enabled(WINOGRAD),
+            zero_rows: self.enabled(SKIP_ZERO_ROWS),
         }
-        let outputs: Vec<_> = wanted.iter().map(|value| **value).collect();
-        let graph = self.run_patterns(program.graph.sliced(&outputs), Stage::Model)?;
-        wanted.into_iter().zip(&graph.outputs).for_each(|(old, &new)| *old = new);
-        let renamed: HashMap<_, _> = program.graph.inputs.iter().zip(&graph.inputs).collect();
-        let state = program.state.iter_mut().map(|slot| &mut slot.port);
-        program.feeds.iter_mut().chain(state).for_each(|port| port.value = *renamed[&port.value]);
-        Ok(Program { graph, ..program })
+    }
+
+    fn optional(
+        &self,
+        name: &str,
+        graph: Graph,
+        pass: impl FnOnce(Graph) -> Result<Graph>,
+    ) -> Result<Graph> {
+        if self.enabled(name) { verified(name, pass(graph)?) } else { Ok(graph) }
     }
 
     /// Makes the graph of one entry ready to be scheduled for a device. Its first `feed_count`
@@ -104,13 +142,10 @@ impl Passes {
             graph = verified("chunked-loss", tile::chunk_losses(graph, savings.loss_chunks)?)?;
         }
         graph = self.run_patterns(graph, Stage::Entry)?;
-        if self.enabled(SPLIT_MATMULS) {
-            graph = verified(SPLIT_MATMULS, split::split_matmuls(graph)?)?;
-        }
-        match self.enabled(FUSE_ELEMENTWISE) {
-            true => verified(FUSE_ELEMENTWISE, fuse::fuse_elementwise(&graph, kernels)?),
-            false => Ok(graph),
-        }
+        graph = self.optional(SPLIT_MATMULS, graph, split::split_matmuls)?;
+        graph =
+            self.optional(SPARSE_UPDATES, graph, |graph| sparse::sparse_updates(graph, kernels))?;
+        self.optional(FUSE_ELEMENTWISE, graph, |graph| fuse::fuse_elementwise(&graph, kernels))
     }
 
     fn run_patterns(&self, mut graph: Graph, stage: Stage) -> Result<Graph> {

@@ -4,7 +4,7 @@ use std::time::{Duration, Instant};
 
 use whaam_ir::{DType, Graph, Node, Result, Tensor, TensorView};
 
-use crate::{AxisOrder, Backend, KernelInfo, KernelSet, PlanInfo, Schedule, State};
+use crate::{Backend, KernelInfo, KernelSet, Layout, PlanInfo, Schedule, State};
 
 /// Runs whole schedules on the reference interpreter. It proposes no layout, so all are row-major.
 pub struct ReferenceBackend;
@@ -19,19 +19,19 @@ impl Backend for ReferenceBackend {
     type Buffer = Tensor;
     type Plan = Schedule;
 
-    fn zeros(&self, dtype: DType, shape: &[usize], _: &AxisOrder) -> Result<Tensor> {
+    fn zeros(&self, dtype: DType, shape: &[usize], _: &Layout) -> Result<Tensor> {
         Tensor::zeros(dtype, shape)
     }
 
-    fn upload(&self, tensor: Tensor, _: &AxisOrder) -> Result<Tensor> {
+    fn upload(&self, tensor: Tensor, _: &Layout) -> Result<Tensor> {
         Ok(tensor)
     }
 
-    fn download(&self, buffer: &Tensor, _: &AxisOrder) -> Result<Tensor> {
+    fn download(&self, buffer: &Tensor, _: &Layout) -> Result<Tensor> {
         Ok(buffer.clone())
     }
 
-    fn bind(&self, schedule: Schedule, _: &[AxisOrder]) -> Result<Schedule> {
+    fn bind(&self, schedule: Schedule, _: &[Layout]) -> Result<Schedule> {
         Ok(schedule)
     }
 

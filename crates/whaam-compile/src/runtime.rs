@@ -3,9 +3,12 @@
 use std::sync::{Arc, Mutex, OnceLock, PoisonError, RwLock, RwLockReadGuard, RwLockWriteGuard};
 use std::time::Duration;
 
-use whaam_ir::{Port, Program, Result, StateSlot, Tensor, TensorView, ensure};
+use whaam_ir::{Graph, Port, Program, Result, Tensor, TensorView, ensure};
 
-use crate::{AxisOrder, Backend, Budget, Passes, PlanInfo, Schedule, State, feeds, layout};
+use crate::passes::{FOLD_FROZEN, PREPACK_WEIGHTS};
+use crate::{
+    Backend, Budget, Layout, Passes, PlanInfo, Savings, Schedule, State, feeds, frozen, layout,
+};
 
 /// How many sets of input shapes keep their plans.
 const CACHED_PLANS: usize = 64;
@@ -50,6 +53,22 @@ impl<Plan> CachedPlan<Plan> {
     }
 }
 
+/// Runs `graph`, whose sizes are all known, once.
+fn evaluate(
+    backend: &impl Backend,
+    passes: &Passes,
+    graph: Graph,
+    inputs: &[Tensor],
+) -> Result<Vec<Tensor>> {
+    let schedule = Schedule::new(graph, inputs.len(), Vec::new()).compiled(
+        passes,
+        backend,
+        &Savings::default(),
+    )?;
+    let feeds: Vec<_> = inputs.iter().map(Tensor::view).collect();
+    backend.run(&backend.bind(schedule, &[])?, &feeds, State::Shared(&[]), None)
+}
+
 /// An immutable program plus its state. Each entry is compiled when it is first used.
 pub struct Runtime<B: Backend> {
     backend: B,
@@ -57,7 +76,7 @@ pub struct Runtime<B: Backend> {
     passes: Passes,
     budget: Budget,
     state_bytes: usize,
-    orders: Vec<AxisOrder>,
+    layouts: Vec<Layout>,
     schedules: Vec<OnceLock<Result<Schedule>>>,
     /// The most recently used is last.
     plans: Mutex<Vec<CachedPlan<B::Plan>>>,
@@ -67,17 +86,27 @@ pub struct Runtime<B: Backend> {
 impl<B: Backend> Runtime<B> {
     /// Moves the state of `program` to the device.
     pub fn new(backend: B, mut program: Program, passes: Passes, budget: Budget) -> Result<Self> {
-        let slot_bytes = |slot: &StateSlot| {
-            Ok(slot.port.ty.sizes()?.iter().product::<usize>() * slot.port.ty.dtype.size())
-        };
-        let state_bytes = program.state.iter().map(slot_bytes).sum::<Result<_>>()?;
-        let orders = layout::state_orders(&program, &backend);
-        let state =
-            program.state.iter_mut().zip(&orders).map(|(slot, order)| match slot.initial.take() {
-                Some(tensor) => backend.upload(tensor, order),
-                None => backend.zeros(slot.port.ty.dtype, &slot.port.ty.sizes()?, order),
+        if passes.enabled(FOLD_FROZEN) {
+            program = frozen::fold_frozen(program, |graph, inputs| {
+                evaluate(&backend, &passes, graph, inputs)
+            })?;
+        }
+        let layouts = layout::state_layouts(&program, &backend, passes.enabled(PREPACK_WEIGHTS));
+        let (reads, mut state, mut state_bytes) = (program.graph.use_counts(), Vec::new(), 0);
+        for (slot, layout) in program.state.iter_mut().zip(&layouts) {
+            let (dtype, mut shape) = (slot.port.ty.dtype, slot.port.ty.sizes()?);
+            // What was folded into something else is let go.
+            let is_spent = slot.is_frozen
+                && passes.enabled(FOLD_FROZEN)
+                && reads[slot.port.value.index()] == 0;
+            shape.iter_mut().filter(|_| is_spent).for_each(|len| *len = 0);
+            state_bytes += shape.iter().product::<usize>() * dtype.size();
+            state.push(match slot.initial.take().filter(|_| !is_spent) {
+                Some(tensor) => backend.upload(tensor, layout)?,
+                None => backend.zeros(dtype, &shape, layout)?,
             });
-        let state = RwLock::new(state.collect::<Result<_>>()?);
+        }
+        let state = RwLock::new(state);
         let schedules = program.entries.iter().map(|_| OnceLock::new()).collect();
         Ok(Self {
             backend,
@@ -85,7 +114,7 @@ impl<B: Backend> Runtime<B> {
             passes,
             budget,
             state_bytes,
-            orders,
+            layouts,
             schedules,
             plans: Mutex::default(),
             state,
@@ -108,10 +137,18 @@ impl<B: Backend> Runtime<B> {
         let ports = self.program.entries[entry].feeds.iter().map(|&feed| &self.program.feeds[feed]);
         let ports: Vec<_> = ports.collect();
         let feeds = feeds::arrange(&ports, given)?;
-        let mut plans = self.plans.lock().unwrap_or_else(PoisonError::into_inner);
+        let lock = || self.plans.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut plans = lock();
         let cached = match plans.iter().rposition(|cached| cached.fits(entry, &feeds)) {
             Some(position) => plans.remove(position),
-            None => self.bind(entry, &ports, &feeds)?,
+            None => {
+                // Runs with other shapes go on meanwhile.
+                drop(plans);
+                let bound = self.bind(entry, &ports, &feeds)?;
+                plans = lock();
+                plans.retain(|cached| !cached.fits(entry, &feeds));
+                bound
+            }
         };
         if plans.len() == CACHED_PLANS {
             plans.remove(0);
@@ -136,13 +173,13 @@ impl<B: Backend> Runtime<B> {
         };
         let schedule = self.schedules[entry].get_or_init(compile).as_ref().map_err(Clone::clone)?;
         let mut bindings = feeds::bind(ports, feeds)?;
-        let mut plan = self.backend.bind(schedule.bound(&mut bindings)?, &self.orders)?;
+        let mut plan = self.backend.bind(schedule.bound(&mut bindings)?, &self.layouts)?;
         if !self.budget.allows(self.state_bytes, || self.backend.describe(&plan)) {
             let source = Schedule::of(&self.program, entry).bound(&mut bindings)?;
             plan = self.budget.cheapest_fit(self.state_bytes, &source, |savings| {
                 let plan = self
                     .backend
-                    .bind(source.compiled(&self.passes, &self.backend, savings)?, &self.orders)?;
+                    .bind(source.compiled(&self.passes, &self.backend, savings)?, &self.layouts)?;
                 Ok((self.backend.describe(&plan), plan))
             })?;
         }
@@ -186,7 +223,7 @@ impl<B: Backend> Engine for Runtime<B> {
     }
 
     fn read_state(&self, slot: usize) -> Result<Tensor> {
-        self.backend.download(&self.state()[slot], &self.orders[slot])
+        self.backend.download(&self.state()[slot], &self.layouts[slot])
     }
 
     fn write_state(&self, values: Vec<(usize, Tensor)>) -> Result<()> {
@@ -194,7 +231,7 @@ impl<B: Backend> Engine for Runtime<B> {
         for (slot, tensor) in values {
             let Port { name, ty, .. } = &self.program.state[slot].port;
             ensure!(tensor.ty() == *ty, Input, "'{name}': expected {ty}, found {}", tensor.ty());
-            uploaded.push((slot, self.backend.upload(tensor, &self.orders[slot])?));
+            uploaded.push((slot, self.backend.upload(tensor, &self.layouts[slot])?));
         }
         let mut state = self.state_mut();
         uploaded.into_iter().for_each(|(slot, buffer)| state[slot] = buffer);

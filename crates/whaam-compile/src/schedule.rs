@@ -1,16 +1,17 @@
 //! Orders the nodes of one entry.
 //!
-//! Nodes keep the order in which they were built, with two exceptions that lower the peak of memory.
+//! Nodes keep the order in which they were built, with three exceptions.
 //! A node that frees more than it allocates runs as soon as it can. So does each update of state:
-//! after the commit point, and after every reader of the value that it overwrites.
+//! after the commit point, and after every reader of the value that it overwrites. And what can
+//! be the epilogue of a product runs right after it.
 
 use std::cmp::Reverse;
 use std::collections::{BTreeSet, BinaryHeap, HashMap};
 
-use whaam_ir::{Bindings, Graph, Node, Phase, Program, Result, ValueId};
+use whaam_ir::{Bindings, Composite, Graph, Node, Op, Phase, Program, Result, ValueId};
 
 use crate::sizes::Sizes;
-use crate::{KernelSet, Passes, Savings};
+use crate::{KernelSet, Passes, Savings, Techniques};
 
 /// One entry of a program, with its nodes in the order in which they run.
 #[derive(Clone, Debug)]
@@ -23,6 +24,8 @@ pub struct Schedule {
     pub updated: Vec<usize>,
     /// The commit point: no node from here on can fail, and none before it may write to state.
     pub commit: usize,
+    /// What the back end may do when it binds.
+    pub techniques: Techniques,
 }
 
 impl Schedule {
@@ -35,7 +38,17 @@ impl Schedule {
         let ports = feeds.chain(program.state.iter().map(|slot| &slot.port));
         graph.inputs = ports.map(|port| port.value).collect();
         let graph = graph.sliced(&[&entry.outputs[..], &updates].concat());
-        Self { commit: graph.nodes().len(), graph, feed_count: entry.feeds.len(), updated }
+        Self::new(graph, entry.feeds.len(), updated)
+    }
+
+    pub(crate) fn new(graph: Graph, feed_count: usize, updated: Vec<usize>) -> Self {
+        Self {
+            commit: graph.nodes().len(),
+            graph,
+            feed_count,
+            updated,
+            techniques: Techniques::default(),
+        }
     }
 
     /// Runs the passes, and orders the result.
@@ -46,7 +59,8 @@ impl Schedule {
         savings: &Savings,
     ) -> Result<Self> {
         let graph = passes.lower(&self.graph, kernels, savings, self.feed_count)?;
-        let mut schedule = Self { graph, updated: self.updated.clone(), ..*self };
+        let mut schedule =
+            Self { graph, updated: self.updated.clone(), techniques: passes.techniques(), ..*self };
         let graph = &schedule.graph;
         // The reference interpreter allocates, so it can fail too.
         let can_fail = |node: &Node| node.op.is_check() || !kernels.has_kernel(graph, node);
@@ -104,6 +118,8 @@ impl Edges {
 
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 enum Urgency {
+    /// It costs nothing, or the product before it may take it over.
+    Immediate,
     Eager,
     InOrder,
     /// It would overwrite state too early. If nothing else is left it runs all the same, and the
@@ -111,9 +127,34 @@ enum Urgency {
     Held,
 }
 
+fn is_product(op: &Op) -> bool {
+    matches!(
+        op,
+        Op::MatMul(_)
+            | Op::Conv { .. }
+            | Op::ConvInputGrad { .. }
+            | Op::ConvWeightGrad { .. }
+            | Op::Composite(Composite::LiveMatMul)
+    )
+}
+
+/// Whether the op may be part of an epilogue.
+fn may_follow(op: &Op) -> bool {
+    op.is_elementwise()
+        || matches!(
+            op,
+            Op::Fused | Op::Reshape(_) | Op::Permute(_) | Op::Composite(Composite::Adam)
+        )
+}
+
 struct Scheduler<'a> {
     nodes: &'a [Node],
     sizes: Sizes,
+    /// Whether each node is a constant or a view of one or of an input, if epilogues need those early.
+    is_free: Vec<bool>,
+    /// Whether the node that ran last is a product, or a possible part of one's epilogue.
+    is_open: bool,
+    fuses: bool,
     /// For each value that owns memory, the nodes still to run that read it or a view of it.
     readers: Vec<Vec<usize>>,
     data: Edges,
@@ -126,20 +167,41 @@ impl<'a> Scheduler<'a> {
         let (graph, nodes) = (&schedule.graph, schedule.graph.nodes());
         let (mut data, mut ordering) = (Edges::new(nodes.len()), Edges::new(nodes.len() + 1));
         let (commit, any_fallible) = (nodes.len(), fallible.contains(&true));
+        let (sizes, reads) = (Sizes::of(graph), graph.use_counts());
+        // The product of a weight's gradient waits as long as the update that will be its epilogue.
+        let wait_for = |ordering: &mut Edges, before: usize, writer: usize| {
+            ordering.add(before, writer);
+            if nodes[writer].op == Op::Composite(Composite::Adam)
+                && schedule.techniques.epilogues
+                && before != writer
+            {
+                let gradient = sizes.owner(nodes[writer].inputs[3]);
+                let product = graph
+                    .producer_index(gradient)
+                    .filter(|&at| is_product(&nodes[at].op) && !fallible[at]);
+                product
+                    .filter(|_| reads[gradient.index()] == 1)
+                    .into_iter()
+                    .for_each(|at| ordering.add(before, at));
+            }
+        };
         // The node that overwrites the memory of each value of state, and of each view of one.
         let mut overwriter = HashMap::new();
         for (slot, update) in schedule.updates() {
             if let Some(writer) = graph.producer_index(update) {
                 overwriter.insert(graph.inputs[schedule.feed_count + slot], writer);
                 if any_fallible && !fallible[writer] {
-                    ordering.add(commit, writer);
+                    wait_for(&mut ordering, commit, writer);
                 }
             }
         }
         for (index, node) in nodes.iter().enumerate() {
             for input in &node.inputs {
                 graph.producer_index(*input).into_iter().for_each(|from| data.add(from, index));
-                overwriter.get(input).into_iter().for_each(|&writer| ordering.add(index, writer));
+                overwriter
+                    .get(input)
+                    .into_iter()
+                    .for_each(|&writer| wait_for(&mut ordering, index, writer));
             }
             if let Some(&writer) = node.inputs.first().and_then(|input| overwriter.get(input))
                 && node.op.is_view()
@@ -150,7 +212,14 @@ impl<'a> Scheduler<'a> {
                 ordering.add(index, commit);
             }
         }
-        let (sizes, mut readers) = (Sizes::of(graph), vec![Vec::new(); graph.value_count()]);
+        let is_free = |node: &Node| {
+            let source = graph.producer(sizes.owner(node.outputs[0]));
+            schedule.techniques.epilogues
+                && !node.op.is_check()
+                && source.is_none_or(|source| source.inputs.is_empty())
+        };
+        let is_free = nodes.iter().map(is_free).collect();
+        let mut readers = vec![Vec::new(); graph.value_count()];
         let reads = nodes.iter().enumerate().filter(|(_, node)| !node.op.is_view());
         let reads =
             reads.flat_map(|(index, node)| node.inputs.iter().map(move |&input| (index, input)));
@@ -161,7 +230,16 @@ impl<'a> Scheduler<'a> {
             readers[sizes.owner(value).index()].push(index);
         }
         readers.iter_mut().for_each(|readers| readers.reverse());
-        Self { nodes, sizes, readers, data, ordering }
+        Self {
+            nodes,
+            sizes,
+            is_free,
+            is_open: false,
+            fuses: schedule.techniques.epilogues,
+            readers,
+            data,
+            ordering,
+        }
     }
 
     fn frees_memory(&self, index: usize) -> bool {
@@ -188,6 +266,7 @@ impl<'a> Scheduler<'a> {
     fn urgency(&self, node: usize) -> Urgency {
         match (self.ordering.waiting[node], self.nodes[node].origin.phase) {
             (1.., _) => Urgency::Held,
+            (0, _) if self.is_free[node] => Urgency::Immediate,
             (0, Phase::Update) => Urgency::Eager,
             (0, _) if self.frees_memory(node) => Urgency::Eager,
             (0, _) => Urgency::InOrder,
@@ -210,8 +289,19 @@ impl<'a> Scheduler<'a> {
             };
             done[node] = true;
             order.push(node);
-            woken = [self.data.release(node), self.ordering.release(node), self.finish_reads(node)]
-                .concat();
+            let followers = self.data.release(node);
+            self.is_open = self.fuses
+                && (is_product(&self.nodes[node].op)
+                    || (self.is_open && may_follow(&self.nodes[node].op)));
+            for &follower in followers
+                .iter()
+                .filter(|&&follower| self.is_open && may_follow(&self.nodes[follower].op))
+            {
+                if self.data.waiting[follower] == 0 && self.ordering.waiting[follower] == 0 {
+                    ready.push(Reverse((Urgency::Immediate, follower)));
+                }
+            }
+            woken = [followers, self.ordering.release(node), self.finish_reads(node)].concat();
             woken.retain(|&node| node != commit);
             if self.ordering.waiting[commit] == 0 {
                 woken.extend(self.ordering.release(commit));

@@ -1,28 +1,32 @@
 //! Gives each value a view of a buffer, and decides which buffers are overwritten in place.
 
 use std::collections::{HashMap, HashSet};
+use std::sync::Arc;
 
 use whaam_compile::memory::{self, Lifetime};
-use whaam_compile::{AxisOrder, KernelInfo, Schedule};
+use whaam_compile::{KernelInfo, Layout, Schedule, Techniques};
 use whaam_ir::{DType, Graph, Node, Op, Origin, Phase, Result, Tensor, ValueId, ensure};
+use whaam_kernels::epilogue::Epilogue;
+use whaam_kernels::gemm::Prepacked;
 use whaam_kernels::{Isa, Team};
 
+use crate::epilogue::{FunctionSlots, OpenProduct};
 use crate::frame::{Frame, Slot};
 use crate::lower;
+use crate::machine::{PARALLEL_BYTES, PARALLEL_FLOPS};
 use crate::plan::{Plan, Step, Storage};
 use crate::view::{View, row_major};
 
 /// No tensor may be larger, which also keeps all arithmetic on offsets from overflowing.
 const LARGEST_TENSOR_BYTES: f64 = (1_u64 << 46) as f64;
 
-/// Below this many operations and bytes, a run is over before another thread would be awake.
-const PARALLEL_FROM: (u64, usize) = (4 << 20, 1 << 20);
-
 struct Buffer {
     storage: Storage,
     lifetime: Lifetime,
     /// How many reads of views of it are still to come, the current node's included.
     reads_left: usize,
+    /// Its sizes if it is packed, in which case its views describe what it stands for.
+    packed: Option<Prepacked>,
 }
 
 /// The state of binding, as lowering one node sees it.
@@ -31,6 +35,7 @@ pub(crate) struct Binder<'s> {
     pub node: &'s Node,
     pub isa: Isa,
     pub threads: usize,
+    pub techniques: Techniques,
     views: Vec<Option<View>>,
     use_counts: Vec<usize>,
     buffers: Vec<Buffer>,
@@ -38,12 +43,13 @@ pub(crate) struct Binder<'s> {
     /// For each next value of state, where the state lives.
     destinations: HashMap<ValueId, View>,
     committed: bool,
+    open_product: Option<OpenProduct>,
 }
 
 /// Chooses the kernels and the memory for a schedule whose dimensions are all known.
 pub(crate) fn bind(
     schedule: &Schedule,
-    orders: &[AxisOrder],
+    layouts: &[Layout],
     isa: Isa,
     threads: usize,
 ) -> Result<Plan> {
@@ -61,6 +67,8 @@ pub(crate) fn bind(
         node: &epilogue,
         isa,
         threads,
+        techniques: schedule.techniques,
+        open_product: None,
         views: vec![None; graph.value_count()],
         use_counts: graph.use_counts(),
         buffers: Vec::new(),
@@ -68,7 +76,7 @@ pub(crate) fn bind(
         destinations: HashMap::new(),
         committed: false,
     };
-    let state = binder.bind_inputs(schedule.feed_count, orders)?;
+    let state = binder.bind_inputs(schedule.feed_count, layouts)?;
     binder.destinations =
         schedule.updates().map(|(slot, value)| (value, state[slot].clone())).collect();
     for (index, node) in graph.nodes().iter().enumerate() {
@@ -89,15 +97,19 @@ pub(crate) fn bind(
 /// The walk over a schedule.
 impl<'s> Binder<'s> {
     /// Returns where each slot of state lives.
-    fn bind_inputs(&mut self, feed_count: usize, orders: &[AxisOrder]) -> Result<Vec<View>> {
+    fn bind_inputs(&mut self, feed_count: usize, layouts: &[Layout]) -> Result<Vec<View>> {
         let mut views = Vec::new();
         for (position, &input) in self.graph.inputs.iter().enumerate() {
             let ty = self.graph.ty(input);
             let (storage, order) = match position.checked_sub(feed_count) {
-                Some(slot) => (Storage::State, orders[slot].clone()),
+                Some(slot) => (Storage::State, layouts[slot].order.clone()),
                 None => (Storage::Feed, row_major(ty.rank())),
             };
             let view = self.add_buffer(storage, ty.dtype, &ty.sizes()?, &order);
+            if position.checked_sub(feed_count).is_some_and(|slot| layouts[slot].is_packed) {
+                self.buffers[view.buffer].packed =
+                    Some(lower::prepacked::matrix(&view.shape, &order));
+            }
             views.push(view.clone());
             self.assign(input, view);
         }
@@ -108,7 +120,9 @@ impl<'s> Binder<'s> {
     fn visit(&mut self, node: &'s Node, lower: impl FnOnce(&mut Self) -> Result<()>) -> Result<()> {
         self.node = node;
         let (first_new, first_step) = (self.buffers.len(), self.steps.len());
+        let unpacked = self.unpack_inputs();
         lower(self)?;
+        unpacked.into_iter().for_each(|(value, view)| self.views[value.index()] = Some(view));
         let touched = node.inputs.iter().chain(&node.outputs).map(|&value| self.view(value));
         let bytes = touched.filter(|view| !view.is_broadcast()).map(|view| view.bytes()).sum();
         self.steps[first_step..].last_mut().into_iter().for_each(|step| step.info.bytes = bytes);
@@ -119,6 +133,28 @@ impl<'s> Binder<'s> {
             lifetime.last = lifetime.last.max(self.steps.len().saturating_sub(1));
         }
         Ok(())
+    }
+
+    /// Gives the node a plain copy of each packed weight that it cannot read, and returns the views
+    /// that those stand in for. Layouts are chosen so that only a late rewrite makes this necessary.
+    fn unpack_inputs(&mut self) -> Vec<(ValueId, View)> {
+        let mut replaced = Vec::new();
+        for (position, &value) in self.node.inputs.iter().enumerate() {
+            let Some(packed) = self
+                .packed(position)
+                .filter(|&packed| !lower::prepacked::reads_packed(self, position, packed))
+            else {
+                continue;
+            };
+            let (view, plain) = (self.view(value), self.temporary(packed.depth * packed.columns));
+            let source = view.whole_buffer();
+            self.emit("Unpack", 0, move |frame, team| {
+                packed.unpack(team, frame.read(source), frame.write(plain))
+            });
+            self.views[value.index()] = Some(View { buffer: plain.buffer, ..view.clone() });
+            replaced.push((value, view));
+        }
+        replaced
     }
 
     fn lower(&mut self) -> Result<()> {
@@ -194,7 +230,7 @@ impl<'s> Binder<'s> {
             arena_bytes: arena.bytes,
             outputs,
             updated,
-            parallel: flops >= PARALLEL_FROM.0 || bytes >= PARALLEL_FROM.1,
+            parallel: flops >= PARALLEL_FLOPS || bytes >= PARALLEL_BYTES,
         }
     }
 
@@ -208,7 +244,7 @@ impl<'s> Binder<'s> {
         let view = View::dense(self.buffers.len(), dtype, shape, order);
         let lifetime =
             Lifetime { bytes: view.bytes(), first: self.steps.len(), last: self.steps.len() };
-        self.buffers.push(Buffer { storage, lifetime, reads_left: 0 });
+        self.buffers.push(Buffer { storage, lifetime, reads_left: 0, packed: None });
         view
     }
 
@@ -233,6 +269,11 @@ impl Binder<'_> {
 
     pub fn inputs(&self) -> Vec<View> {
         self.node.inputs.iter().map(|&input| self.view(input)).collect()
+    }
+
+    /// The sizes of an input that is a packed weight.
+    pub fn packed(&self, position: usize) -> Option<Prepacked> {
+        self.buffers[self.views[self.node.inputs[position].index()].as_ref()?.buffer].packed
     }
 
     pub fn output_shape(&self, position: usize) -> Vec<usize> {
@@ -325,6 +366,73 @@ impl Binder<'_> {
         });
     }
 
+    /// Adds a product that reads the node's inputs and `operands`, and leaves it open for an epilogue.
+    pub fn emit_product(
+        &mut self,
+        name: &str,
+        flops: u64,
+        (operands, result): ([Slot; 2], &View),
+        kernel: impl Fn(&Frame<'_>, &mut Team<'_>, &Epilogue<'_>) + Send + Sync + 'static,
+    ) {
+        let read = self
+            .inputs()
+            .into_iter()
+            .map(|view| view.buffer)
+            .chain(operands.map(|slot| slot.buffer))
+            .collect();
+        let product = OpenProduct {
+            kernel: Arc::new(kernel),
+            result: result.clone(),
+            stages: Vec::new(),
+            read,
+            written: vec![result.buffer],
+        };
+        let info = KernelInfo { flops, ..KernelInfo::new(name, self.node) };
+        self.steps.push(Step {
+            info,
+            origin: self.node.origin.clone(),
+            kernel: product.to_kernel(),
+        });
+        self.open_product = Some(product).filter(|_| self.techniques.epilogues);
+    }
+
+    pub fn open_product(&self) -> Option<&OpenProduct> {
+        self.open_product.as_ref()
+    }
+
+    /// Makes the current node part of the open product. Its result goes to `target`, which is new, or
+    /// else over the running value.
+    pub fn extend_product(
+        &mut self,
+        name: &str,
+        functions: &[FunctionSlots],
+        target: Option<&View>,
+    ) {
+        let (inputs, last) = (self.inputs(), self.steps.len() - 1);
+        let (product, step) =
+            (self.open_product.as_mut().expect("a product is open"), &mut self.steps[last]);
+        let mut slot = target.map(View::slot);
+        product.stages.extend(functions.iter().map(|&function| (function, slot.take())));
+        product.read.extend(inputs.iter().map(|view| view.buffer));
+        if let Some(target) = target {
+            product.written.push(target.buffer);
+            product.result = target.clone();
+            self.buffers[target.buffer].lifetime.first = last;
+            self.buffers[target.buffer].lifetime.last = last;
+        }
+        step.kernel = product.to_kernel();
+        step.info.name = format!("{}+{name}", step.info.name);
+        step.info.sources.extend(
+            self.node
+                .sources()
+                .into_iter()
+                .filter(|source| !step.info.sources.contains(source))
+                .collect::<Vec<_>>(),
+        );
+        // What the update writes must not be read by a later stage.
+        self.open_product.take_if(|_| matches!(functions, [FunctionSlots::Adam { .. }]));
+    }
+
     /// Adds a kernel that cannot fail.
     pub fn emit(
         &mut self,
@@ -346,6 +454,7 @@ impl Binder<'_> {
         info: KernelInfo,
         kernel: impl Fn(&Frame<'_>, &mut Team<'_>) -> Result<()> + Send + Sync + 'static,
     ) {
+        self.open_product = None;
         self.steps.push(Step { info, origin: self.node.origin.clone(), kernel: Box::new(kernel) });
     }
 }

@@ -6,6 +6,7 @@
 //! Internal to whaam; only the crate `whaam` is a stable interface.
 
 mod binder;
+mod epilogue;
 mod frame;
 mod lower;
 mod machine;
@@ -15,11 +16,13 @@ mod view;
 
 use std::time::Duration;
 
-use whaam_compile::{AxisOrder, Backend, KernelSet, PlanInfo, Proposal, Schedule, State};
-use whaam_ir::{DType, Graph, Node, Result, Tensor, TensorView, error, inverse_permutation};
+use whaam_compile::{Backend, KernelSet, Layout, PackedUse, PlanInfo, Proposal, Schedule, State};
+use whaam_ir::{
+    DType, Graph, Node, Result, Tensor, TensorView, ensure, error, inverse_permutation,
+};
 pub use whaam_kernels::Isa;
 
-use crate::machine::Machine;
+use crate::machine::{Machine, PARALLEL_BYTES};
 pub use crate::plan::Plan;
 use crate::view::View;
 
@@ -39,6 +42,32 @@ impl CpuBackend {
         Ok(Self { machine: Machine::new(isa, threads)? })
     }
 
+    /// Makes large products round their operands to bf16, if this processor can.
+    pub fn with_bf16(mut self) -> Self {
+        self.machine.isa = self.machine.isa.with_bf16().unwrap_or(self.machine.isa);
+        self
+    }
+
+    /// `tensor` as the matrix of `order`, packed.
+    fn packed(&self, mut tensor: Tensor, order: &[usize]) -> Result<Tensor> {
+        let matrix = lower::prepacked::matrix(tensor.shape(), order);
+        let source = View::row_major(0, tensor.dtype(), tensor.shape()).permuted(order);
+        let strides = match source.reshaped(&[matrix.depth, matrix.columns]) {
+            Some(view) => [0, 1].map(|axis| view.strides[axis] as usize),
+            None => {
+                tensor = self.permuted(tensor, order)?;
+                [matrix.columns, 1]
+            }
+        };
+        let mut result = Tensor::zeros(DType::F32, &[matrix.len(self.machine.isa)])?;
+        let target = bytemuck::cast_slice_mut(result.bytes_mut()?);
+        self.machine.run(0, tensor.bytes().len() >= PARALLEL_BYTES, |_, team| {
+            matrix.pack(team, tensor.as_slice()?, strides, target);
+            Ok(())
+        })?;
+        Ok(result)
+    }
+
     /// `tensor` with its axes in memory in the order `axes`.
     fn permuted(&self, tensor: Tensor, axes: &[usize]) -> Result<Tensor> {
         let source = View::row_major(0, tensor.dtype(), tensor.shape()).permuted(axes);
@@ -48,7 +77,7 @@ impl CpuBackend {
         let mut result = Tensor::zeros(tensor.dtype(), &source.shape)?;
         let (from, to) = (source.walk(), View::row_major(0, tensor.dtype(), &source.shape).walk());
         let bytes = result.bytes_mut()?;
-        self.machine.run(0, false, |_, team| {
+        self.machine.run(0, bytes.len() >= PARALLEL_BYTES, |_, team| {
             from.copy(team, tensor.dtype().size(), tensor.bytes(), &to, bytes);
             Ok(())
         })?;
@@ -64,27 +93,36 @@ impl KernelSet for CpuBackend {
     fn preferred_order(&self, graph: &Graph, node: &Node, position: usize) -> Option<Proposal> {
         lower::preferred_order(graph, node, position)
     }
+
+    fn packed_use(&self, graph: &Graph, node: &Node, position: usize) -> Option<PackedUse> {
+        lower::prepacked::packed_use(graph, node, position)
+    }
 }
 
 impl Backend for CpuBackend {
-    /// A row-major tensor whose axes are the logical ones in their order in memory.
+    /// A row-major tensor whose axes are the logical ones in their order in memory, or a packed one.
     type Buffer = Tensor;
     type Plan = Plan;
 
-    fn zeros(&self, dtype: DType, shape: &[usize], order: &AxisOrder) -> Result<Tensor> {
-        Tensor::zeros(dtype, &order.iter().map(|&axis| shape[axis]).collect::<Vec<_>>())
+    fn zeros(&self, dtype: DType, shape: &[usize], layout: &Layout) -> Result<Tensor> {
+        Tensor::zeros(dtype, &layout.order.iter().map(|&axis| shape[axis]).collect::<Vec<_>>())
     }
 
-    fn upload(&self, tensor: Tensor, order: &AxisOrder) -> Result<Tensor> {
-        self.permuted(tensor, order)
+    fn upload(&self, tensor: Tensor, layout: &Layout) -> Result<Tensor> {
+        if layout.is_packed {
+            self.packed(tensor, &layout.order)
+        } else {
+            self.permuted(tensor, &layout.order)
+        }
     }
 
-    fn download(&self, buffer: &Tensor, order: &AxisOrder) -> Result<Tensor> {
-        self.permuted(buffer.clone(), &inverse_permutation(order))
+    fn download(&self, buffer: &Tensor, layout: &Layout) -> Result<Tensor> {
+        ensure!(!layout.is_packed, Internal, "frozen state cannot be read back");
+        self.permuted(buffer.clone(), &inverse_permutation(&layout.order))
     }
 
-    fn bind(&self, schedule: Schedule, orders: &[AxisOrder]) -> Result<Plan> {
-        binder::bind(&schedule, orders, self.machine.isa, self.machine.threads)
+    fn bind(&self, schedule: Schedule, layouts: &[Layout]) -> Result<Plan> {
+        binder::bind(&schedule, layouts, self.machine.isa, self.machine.threads)
     }
 
     fn describe(&self, plan: &Plan) -> PlanInfo {

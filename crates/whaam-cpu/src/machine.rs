@@ -2,17 +2,20 @@
 
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
-use rayon::{ThreadPool, ThreadPoolBuilder};
 use whaam_ir::{Buffer, Result, ensure, error};
-use whaam_kernels::{Isa, SCRATCH_LEN, Team};
+use whaam_kernels::{Crew, Isa, SCRATCH_LEN, Team};
 
 const MAX_THREADS: usize = 1024;
+
+/// Below this many operations and bytes, a job is over before it pays to share it.
+pub(crate) const PARALLEL_FLOPS: u64 = 2 << 20;
+pub(crate) const PARALLEL_BYTES: usize = 1 << 20;
 
 pub(crate) struct Machine {
     pub isa: Isa,
     pub threads: usize,
-    /// The pool, with the process that its threads live in.
-    pool: Mutex<Option<(u32, Arc<ThreadPool>)>>,
+    /// The helpers, with the process that they live in.
+    crew: Mutex<Option<(u32, Arc<Crew>)>>,
     /// One for each run that has ever been under way at the same time.
     idle_workspaces: Mutex<Vec<Buffer>>,
 }
@@ -27,16 +30,15 @@ impl Machine {
             threads.unwrap_or_else(|| std::thread::available_parallelism().map_or(1, usize::from));
         let valid = (1..=MAX_THREADS).contains(&threads);
         ensure!(valid, Options, "threads must be from 1 to {MAX_THREADS}, found {threads}");
-        Ok(Self { isa, threads, pool: Mutex::default(), idle_workspaces: Mutex::default() })
+        Ok(Self { isa, threads, crew: Mutex::default(), idle_workspaces: Mutex::default() })
     }
 
-    /// Calls `job` with an arena of `arena_bytes` and a team. A `parallel` job runs wholly inside the
-    /// pool, where handing a task to another thread is several times cheaper than from outside.
+    /// Calls `job` with an arena of `arena_bytes` and a team, which has helpers if it is `parallel`.
     pub fn run(
         &self,
         arena_bytes: usize,
         parallel: bool,
-        job: impl FnOnce(&mut [u8], &mut Team<'_>) -> Result<()> + Send,
+        job: impl FnOnce(&mut [u8], &mut Team<'_>) -> Result<()>,
     ) -> Result<()> {
         let workers = if parallel { self.threads } else { 1 };
         let scratch_bytes = workers * SCRATCH_LEN * size_of::<f32>();
@@ -45,33 +47,34 @@ impl Machine {
         let idle = lock(&self.idle_workspaces).pop().filter(|workspace| workspace.len() >= needed);
         let mut workspace = idle.map_or_else(|| Buffer::zeroed(needed), Ok)?;
         let (scratch, arena) = workspace.split_at_mut(scratch_bytes);
-        let job = || job(arena, &mut Team::new(self.isa, bytemuck::cast_slice_mut(scratch)));
-        let result = if workers > 1 { self.pool()?.install(job) } else { job() };
+        let crew = (workers > 1).then(|| self.crew()).transpose()?;
+        let result = job(
+            arena,
+            &mut Team::new(self.isa, bytemuck::cast_slice_mut(scratch), crew.as_deref()),
+        );
         lock(&self.idle_workspaces).push(workspace);
         result
     }
 
-    fn pool(&self) -> Result<Arc<ThreadPool>> {
-        let mut slot = lock(&self.pool);
+    fn crew(&self) -> Result<Arc<Crew>> {
+        let mut slot = lock(&self.crew);
         abandon_if_inherited(&mut slot);
-        if let Some((_, pool)) = &*slot {
-            return Ok(Arc::clone(pool));
+        if let Some((_, crew)) = &*slot {
+            return Ok(Arc::clone(crew));
         }
-        let builder = ThreadPoolBuilder::new().num_threads(self.threads);
-        let pool = builder.thread_name(|index| format!("whaam-{index}")).build();
-        let pool =
-            pool.map_err(|why| error!(Memory, "cannot start {} threads: {why}", self.threads))?;
-        Ok(Arc::clone(&slot.insert((std::process::id(), Arc::new(pool))).1))
+        let crew = Crew::new(self.threads)
+            .map_err(|why| error!(Memory, "cannot start {} threads: {why}", self.threads))?;
+        Ok(Arc::clone(&slot.insert((std::process::id(), Arc::new(crew))).1))
     }
 }
 
-/// After a fork the pool's threads are gone and its locks may be held, so it is not even dropped.
-fn abandon_if_inherited(slot: &mut Option<(u32, Arc<ThreadPool>)>) {
+/// After a fork the helpers are gone and their locks may be held, so they are not even dropped.
+fn abandon_if_inherited(slot: &mut Option<(u32, Arc<Crew>)>) {
     std::mem::forget(slot.take_if(|(process, _)| *process != std::process::id()));
 }
 
 impl Drop for Machine {
     fn drop(&mut self) {
-        abandon_if_inherited(&mut lock(&self.pool));
+        abandon_if_inherited(&mut lock(&self.crew));
     }
 }

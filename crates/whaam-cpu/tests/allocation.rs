@@ -49,12 +49,17 @@ fn allocations(layers: usize) -> usize {
             .apply(Activation::Gelu);
         x = x.apply(Composite::MaxPool(window.clone())).matmul(matrix).apply(Composite::Softmax)
             + x;
-        x = b.op(Composite::LayerNorm { epsilon: 1e-5.into() }, &[x, scale, scale]);
+        x = b.op(Composite::LayerNorm { epsilon: 1e-5.into(), centred: true }, &[x, scale, scale]);
     }
     let mut model = program(&b.finish(&[x]).unwrap());
     let weights = model.feeds.drain(1..).zip(&tensors[1..]);
     model.state = weights
-        .map(|(port, tensor)| StateSlot { port, initial: Some(tensor.clone()), layout_of: None })
+        .map(|(port, tensor)| StateSlot {
+            port,
+            initial: Some(tensor.clone()),
+            layout_of: None,
+            is_frozen: false,
+        })
         .collect();
     model.entries[0].feeds.truncate(1);
 

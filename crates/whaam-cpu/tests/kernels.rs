@@ -3,16 +3,11 @@
 mod support;
 
 use fastrand::Rng;
-use support::{check, dims, random};
+use support::{check, dims, random, randoms};
 use whaam_ir::{
     Activation, Binary, Combine, Composite, DType, IndexKind, Op, Reduction, Span, Tensor, Unary,
     Window, WindowAxis,
 };
-
-fn randoms(shapes: &[&[usize]]) -> Vec<Tensor> {
-    let mut rng = Rng::with_seed(3);
-    shapes.iter().map(|shape| random(&mut rng, shape)).collect()
-}
 
 fn check_op(op: impl Into<Op>, shapes: &[&[usize]]) {
     let op = op.into();
@@ -195,6 +190,11 @@ fn convolutions_and_their_gradients() {
     check_conv(&mut rng, &square(3, 1), &[1, 35, 6, 5], 33, 1);
     check_conv(&mut rng, &square(3, 1), &[3, 2, 45, 47], 3, 1);
     check_conv(&mut rng, &square(3, 1), &[3, 17, 31, 29], 17, 17);
+    for (size, stride) in [(3, 2), (5, 1), (5, 3)] {
+        let window =
+            square(size, 2).into_iter().map(|axis| WindowAxis { stride, ..axis }).collect();
+        check_conv(&mut rng, &window, &[1, 41, 7, 33], 41, 41);
+    }
 }
 
 #[test]
@@ -267,11 +267,13 @@ fn softmax_and_cross_entropy() {
 
 #[test]
 fn layer_norm_and_its_gradient() {
-    for (rows, width) in [(1, 3), (7, 33), (1203, 77)] {
+    for (rows, width, centred) in [(1, 3, true), (7, 33, true), (1203, 77, true), (40, 21, false)] {
         check(&randoms(&[&[rows, width], &[width], &[width], &[rows, width]]), |b, x| {
-            let [y, mean, inverse] = b.ops(Composite::LayerNorm { epsilon: 1e-5.into() }, &x[..3]);
-            let gradients = [x[3], -x[3]]
-                .map(|dy| b.ops::<3>(Composite::LayerNormGrad, &[x[0], x[1], mean, inverse, dy]));
+            let [y, mean, inverse] =
+                b.ops(Composite::LayerNorm { epsilon: 1e-5.into(), centred }, &x[..3]);
+            let gradients = [x[3], -x[3]].map(|dy| {
+                b.ops::<3>(Composite::LayerNormGrad { centred }, &[x[0], x[1], mean, inverse, dy])
+            });
             [&[y, mean, inverse], gradients.as_flattened()].concat()
         });
     }
@@ -340,4 +342,55 @@ fn gathers_scatters_and_windows() {
         ]
     });
     check_op(Op::Permute(vec![3, 1, 0, 2]), &[&[5, 31, 7, 301]]);
+}
+
+#[test]
+fn groups_with_row_reductions() {
+    for (rows, width) in [(1, 2), (67, 37), (19, 1024), (3, 1025)] {
+        check(&randoms(&[&[3, rows, width], &[width, rows, 3], &[rows, 1]]), |_, x| {
+            let turned = x[1].permute(&[2, 1, 0]);
+            let length = ((x[0] * x[0]).sum(&[2]) + x[2].apply(Unary::Abs)).apply(Unary::Sqrt);
+            let largest = (turned * x[2]).reduce(Reduction::Max, &[2]);
+            let scaled = -x[0] * 3.0;
+            vec![
+                turned / length,
+                largest * 2.0,
+                scaled - (scaled * turned).sum_to(&largest.shape()) / width as f64,
+            ]
+        });
+    }
+}
+
+#[test]
+fn gru_and_its_gradient() {
+    for (steps, batch, hidden) in [(1, 1, 1), (4, 7, 19), (2, 50, 67), (3, 2, 130)] {
+        check(
+            &randoms(&[
+                &[steps, batch, 4 * hidden],
+                &[3 * hidden, hidden],
+                &[batch, hidden],
+                &[steps, batch, hidden],
+            ]),
+            |b, x| {
+                let recurrence = x[1] / (hidden as f64).sqrt();
+                let [hs, terms] = b.ops(Composite::Gru, &[x[0], recurrence, x[2]]);
+                [[hs, terms], b.ops(Composite::GruGrad, &[x[3], terms, hs, x[2], recurrence])]
+                    .concat()
+            },
+        );
+    }
+}
+
+#[test]
+fn adam_on_some_rows_of_a_table() {
+    let mut rng = Rng::with_seed(9);
+    for (rows, width) in [(5, 3), (400, 101), (3, 20_001)] {
+        let mut inputs = randoms(&[&[rows, width], &[rows, width], &[rows, width], &[2, 9, width]]);
+        inputs.push(integers(&mut rng, &[2, 9], -1..rows as i64 + 1));
+        inputs.push(Tensor::new(&[0.1_f32, 0.001, 1e-8, 0.01, 3.0, 0.99], &[6]).unwrap());
+        check(&inputs, |b, x| {
+            b.ops::<3>(Composite::SparseAdam, &[x[0], x[1], x[2] * x[2] + 0.1, x[4], x[3], x[5]])
+                .to_vec()
+        });
+    }
 }

@@ -6,7 +6,7 @@ mod support;
 
 use fastrand::Rng;
 use support::{assert_close, dims, program, random, runtime, with_feeds};
-use whaam_compile::{Backend, Engine, Passes, Recompute, Savings, Schedule, State};
+use whaam_compile::{Backend, Engine, Layout, Passes, Recompute, Savings, Schedule, State};
 use whaam_cpu::{CpuBackend, Isa};
 use whaam_ir::{
     Binary, Builder, Combine, Composite, DType, Graph, IndexKind, Op, Origin, Phase, ProductAxis,
@@ -182,6 +182,7 @@ fn with_variables(graph: &Graph, inputs: &[Tensor]) -> Program {
         port,
         initial: Some(initial.clone()),
         layout_of: None,
+        is_frozen: false,
     };
     program.state = program.feeds.drain(FEEDS..).zip(&inputs[FEEDS..]).map(slot).collect();
     let entry = &mut program.entries[0];
@@ -246,7 +247,8 @@ fn saving_memory_changes_no_result() {
             .compiled(&Passes::default(), &backend, &savings)
             .unwrap();
         // Each variable lives in another layout.
-        let orders = [vec![0, 1, 2], vec![2, 0, 1], vec![1, 0, 2]];
+        let orders = [vec![0, 1, 2], vec![2, 0, 1], vec![1, 0, 2]]
+            .map(|order| Layout { order, is_packed: false });
         let plan = backend.bind(schedule, &orders).unwrap();
         let mut state: Vec<_> = inputs[FEEDS..]
             .iter()

@@ -73,6 +73,14 @@ impl Dim {
         }
     }
 
+    /// The number, for a dimension that must have been bound.
+    pub fn bound(self) -> Result<i64> {
+        self.known().ok_or_else(|| crate::error!(Internal, "the dimension {self} was never bound"))
+    }
+
+    /// Integer inputs up to this many elements may decide shapes, through [`Self::element`].
+    pub const MOST_ELEMENTS: usize = 64;
+
     /// The number, if it is known and not negative.
     pub fn size(self) -> Option<usize> {
         self.known().and_then(|value| value.try_into().ok())

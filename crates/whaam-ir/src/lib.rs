@@ -24,7 +24,7 @@ mod window;
 
 pub use buffer::Buffer;
 pub use builder::Builder;
-pub use composite::{Activation, Composite, IGNORED_LABEL};
+pub use composite::{Activation, Attention, Composite, IGNORED_LABEL};
 pub use dim::{Bindings, Dim};
 pub use dtype::{DType, Element};
 pub use error::{Error, ErrorKind, Result};

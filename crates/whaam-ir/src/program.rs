@@ -1,6 +1,8 @@
 //! A graph over named state, with its entry points.
 
-use crate::{Graph, Tensor, TensorType, ValueId};
+use std::collections::HashMap;
+
+use crate::{Graph, Result, Tensor, TensorType, ValueId};
 
 /// A named input.
 #[derive(Clone, Debug)]
@@ -22,6 +24,8 @@ pub struct StateSlot {
     pub initial: Option<Tensor>,
     /// The earlier slot whose memory layout it shares, as a moment does its weight's.
     pub layout_of: Option<usize>,
+    /// Whether it keeps its first value and is never read back, so that it may be kept in any form.
+    pub is_frozen: bool,
 }
 
 /// One way to call a program.
@@ -46,4 +50,29 @@ pub struct Program {
     pub state: Vec<StateSlot>,
     /// The ways to call it.
     pub entries: Vec<Entry>,
+}
+
+impl Program {
+    /// All that the entries give and update.
+    fn results_mut(&mut self) -> impl Iterator<Item = &mut ValueId> {
+        self.entries.iter_mut().flat_map(|entry| {
+            entry.outputs.iter_mut().chain(entry.updates.iter_mut().map(|update| &mut update.1))
+        })
+    }
+
+    /// Lets `rewrite` replace the part of the graph that the entries need, with their results as its outputs.
+    pub fn rewritten(mut self, rewrite: impl FnOnce(Graph) -> Result<Graph>) -> Result<Self> {
+        let results: Vec<_> = self.results_mut().map(|value| *value).collect();
+        let graph = rewrite(self.graph.sliced(&results))?;
+        Ok(self.with_graph(graph))
+    }
+
+    /// This program on a graph with the same inputs, whose outputs are the entries' results.
+    pub fn with_graph(mut self, graph: Graph) -> Self {
+        self.results_mut().zip(&graph.outputs).for_each(|(old, &new)| *old = new);
+        let renamed: HashMap<_, _> = self.graph.inputs.iter().zip(&graph.inputs).collect();
+        let state = self.state.iter_mut().map(|slot| &mut slot.port);
+        self.feeds.iter_mut().chain(state).for_each(|port| port.value = *renamed[&port.value]);
+        Self { graph, ..self }
+    }
 }

@@ -175,8 +175,8 @@ impl Tensor {
         }
         match dtype {
             DType::Bool => Self::collect(shape, values.map(|x| x != 0.0)),
-            DType::F16 => Self::collect(shape, values.map(f16::from_f64)),
-            DType::BF16 => Self::collect(shape, values.map(bf16::from_f64)),
+            DType::F16 => Self::collect(shape, values.map(|x| f16::from_f32(rounded_to_odd(x)))),
+            DType::BF16 => Self::collect(shape, values.map(|x| bf16::from_f32(rounded_to_odd(x)))),
             DType::F32 => Self::collect(shape, values.map(|x| x as f32)),
             DType::F64 => Self::collect(shape, values),
             _ => Self::from_wrapped(dtype, shape, values.map(|x| x as i128)),
@@ -306,4 +306,15 @@ impl fmt::Debug for Tensor {
             _ => Ok(()),
         }
     }
+}
+
+/// `x` in single precision, with the last bit set if any was lost, so that rounding it further gives
+/// the nearest value. The crate `half` drops low bits of a double, and then sees ties that are none.
+fn rounded_to_odd(x: f64) -> f32 {
+    let nearest = x as f32;
+    if f64::from(nearest) == x || !nearest.is_finite() {
+        return nearest;
+    }
+    let truncated = nearest.to_bits() - u32::from(f64::from(nearest).abs() > x.abs());
+    f32::from_bits(truncated | 1)
 }

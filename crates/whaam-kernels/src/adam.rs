@@ -4,7 +4,7 @@ use fearless_simd::prelude::*;
 
 use crate::isa::Target;
 use crate::team::TASK_ELEMENTS;
-use crate::{Disjoint, Team};
+use crate::{Disjoint, Isa, Team};
 
 /// Moments that get no gradient decay for ever. Below this they are flushed to zero, long after they
 /// stopped mattering and before they turn denormal, which would slow every later step.
@@ -27,6 +27,15 @@ fn sweep<T: Target>(t: T, coefficients: [f32; 6], gradient: &[f32], [w, m, v]: [
     });
 }
 
+pub(crate) fn update_run(
+    isa: Isa,
+    coefficients: [f32; 6],
+    gradient: &[f32],
+    state: [&mut [f32]; 3],
+) {
+    vectorized!(isa, |t| sweep(t, coefficients, gradient, state));
+}
+
 /// Updates `[weight, first moment, second moment]` in place. The coefficients are 1 - beta1,
 /// 1 - beta2, epsilon, the corrected step size, 1 / sqrt(second correction), and the decay factor.
 pub fn update(
@@ -41,6 +50,43 @@ pub fn update(
         // SAFETY: the moments are cut into the same chunks as the weight.
         let state = unsafe { [m.part(at, w.len()), v.part(at, w.len())] };
         let [m, v] = state;
-        vectorized!(isa, |t| sweep(t, coefficients, gradient, [w, m, v]));
+        update_run(isa, coefficients, gradient, [w, m, v]);
+    });
+}
+
+/// Like [`update`] for a table whose gradient is zero but for the `rows` that are added at `indices`.
+/// `order` has room for one number for each index. One outside the table is skipped.
+pub fn update_rows(
+    team: &mut Team<'_>,
+    coefficients: [f32; 6],
+    (indices, rows, width): (&[i64], &[f32], usize),
+    order: &mut [u32],
+    state: [&mut [f32]; 3],
+) {
+    order.iter_mut().zip(0..).for_each(|(slot, position)| *slot = position);
+    order.sort_unstable_by_key(|&position| (indices[position as usize], position));
+    let (isa, len, state) = (team.isa, state[0].len(), state.map(Disjoint::new));
+    team.for_each(len.div_ceil(TASK_ELEMENTS), &|task, scratch| {
+        let own = task * TASK_ELEMENTS..len.min((task + 1) * TASK_ELEMENTS);
+        let before =
+            |row: usize| order.partition_point(|&position| indices[position as usize] < row as i64);
+        let gradient = &mut scratch[..own.len()];
+        gradient.fill(0.0);
+        for &position in &order[before(own.start / width)..before(own.end.div_ceil(width))] {
+            let row = indices[position as usize] as usize * width;
+            let (first, end) = (row.max(own.start), own.end.min(row + width));
+            let terms = &rows[position as usize * width + first - row..][..end - first];
+            gradient[first - own.start..]
+                .iter_mut()
+                .zip(terms)
+                .for_each(|(sum, term)| *sum += term);
+        }
+        // SAFETY: each task has its own elements.
+        update_run(
+            isa,
+            coefficients,
+            gradient,
+            state.each_ref().map(|tensor| unsafe { tensor.part(own.start, own.len()) }),
+        );
     });
 }

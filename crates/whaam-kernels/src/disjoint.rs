@@ -18,6 +18,26 @@ impl<'a, T> Disjoint<'a, T> {
         Self { start: slice.as_mut_ptr(), len: slice.len(), borrow: PhantomData }
     }
 
+    pub(crate) fn len(&self) -> usize {
+        self.len
+    }
+
+    pub(crate) fn start(&self) -> *mut T {
+        self.start
+    }
+
+    /// Like [`part`](Self::part), for elements that several tasks read.
+    ///
+    /// # Safety
+    ///
+    /// While the result is in use, nothing may write to it.
+    #[inline(always)]
+    pub(crate) unsafe fn read(&self, at: usize, len: usize) -> &[T] {
+        assert!(at <= self.len && len <= self.len - at, "a kernel reaches outside its output");
+        // SAFETY: the range is inside the borrowed slice, and nothing writes to it.
+        unsafe { std::slice::from_raw_parts(self.start.add(at), len) }
+    }
+
     /// The `len` elements from `at`. Panics if they are not all inside the slice.
     ///
     /// # Safety

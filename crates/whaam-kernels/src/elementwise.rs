@@ -1,5 +1,9 @@
 //! Vector routines over runs of floats. Truth values are 0 and 1.
 
+use std::cell::Cell;
+use std::marker::PhantomData;
+use std::slice::{from_raw_parts, from_raw_parts_mut};
+
 use fearless_simd::prelude::*;
 
 use crate::isa::Target;
@@ -51,25 +55,65 @@ pub enum Binary {
     Scalar(fn(f32, f32) -> f32),
 }
 
-/// Stores `$result` for each vector of the named slices.
+/// A run of floats that may be an operand and the result at once.
+type Run = [Cell<f32>];
+
+fn writable(values: &mut [f32]) -> &Run {
+    Cell::from_mut(values).as_slice_of_cells()
+}
+
+/// An operand, which is either read-only or the result itself.
+#[derive(Clone, Copy)]
+struct Source<'a>(*const f32, usize, PhantomData<&'a [f32]>);
+
+impl<'a> Source<'a> {
+    fn of(values: &'a [f32]) -> Self {
+        Self(values.as_ptr(), values.len(), PhantomData)
+    }
+
+    fn same_as(out: &'a Run) -> Self {
+        Self(out.as_ptr().cast(), out.len(), PhantomData)
+    }
+}
+
+/// Stores `$result` for each vector of the named sources.
 macro_rules! map {
     ($t:ident, $out:ident, |$($x:ident),+| $result:expr) => {{
-        $(let $x = &$x[..$out.len()];)+
+        assert!($($x.1 >= $out.len())&&+);
         for_vectors!(T, $out.len(), |at, lanes| {
-            $(let $x = $t.load($x, at, lanes);)+
-            $t.store($result, $out, at, lanes)
+            // SAFETY: the length was checked, and each slice is gone before anything is written.
+            $(let $x = $t.load(unsafe { from_raw_parts($x.0.add(at), lanes) }, 0, lanes);)+
+            let result = $result;
+            // SAFETY: cells may be written through a shared reference, and no other slice is in use.
+            let out = unsafe { from_raw_parts_mut($out.as_ptr().cast::<f32>().cast_mut().add(at), lanes) };
+            $t.store(result, out, 0, lanes)
         })
     }};
 }
 
+#[inline(always)]
+fn each_lane<T: Target>(
+    t: T,
+    operands: [T::Vector; 2],
+    function: impl Fn(f32, f32) -> f32,
+) -> T::Vector {
+    let (mut x, mut y) = ([0.0; 16], [0.0; 16]);
+    t.store(operands[0], &mut x, 0, T::LANES);
+    t.store(operands[1], &mut y, 0, T::LANES);
+    x[..T::LANES].iter_mut().zip(y).for_each(|(x, y)| *x = function(*x, y));
+    t.load(&x, 0, T::LANES)
+}
+
 impl Unary {
-    /// `out = f(x)`.
-    pub fn apply(self, isa: Isa, x: &[f32], out: &mut [f32]) {
+    /// `out = f(x)`, where `None` stands for what `out` holds.
+    pub fn apply(self, isa: Isa, x: Option<&[f32]>, out: &mut [f32]) {
+        let (x, out) = (x.map(Source::of), writable(out));
+        let x = x.unwrap_or(Source::same_as(out));
         vectorized!(isa, |t| self.apply_with(t, x, out));
     }
 
     #[inline(always)]
-    fn apply_with<T: Target>(self, t: T, x: &[f32], out: &mut [f32]) {
+    fn apply_with<T: Target>(self, t: T, x: Source<'_>, out: &Run) {
         match self {
             Self::Neg => map!(t, out, |x| -x),
             Self::Abs => map!(t, out, |x| x.abs()),
@@ -86,21 +130,21 @@ impl Unary {
             Self::Silu => map!(t, out, |x| x * math::sigmoid(t, x)),
             Self::Gelu => map!(t, out, |x| x * math::gelu_gate(t, x).0),
             Self::GeluTanh => map!(t, out, |x| x * math::gelu_tanh_gate(t, x).0),
-            Self::Scalar(function) => {
-                out.iter_mut().zip(x).for_each(|(out, &x)| *out = function(x))
-            }
+            Self::Scalar(function) => map!(t, out, |x| each_lane(t, [x, x], |x, _| function(x))),
         }
     }
 }
 
 impl Binary {
-    /// `out = f(x, y)`.
-    pub fn apply(self, isa: Isa, x: &[f32], y: &[f32], out: &mut [f32]) {
+    /// `out = f(x, y)`, where `None` stands for what `out` holds.
+    pub fn apply(self, isa: Isa, operands: [Option<&[f32]>; 2], out: &mut [f32]) {
+        let out = writable(out);
+        let [x, y] = operands.map(|x| x.map_or(Source::same_as(out), Source::of));
         vectorized!(isa, |t| self.apply_with(t, x, y, out));
     }
 
     #[inline(always)]
-    fn apply_with<T: Target>(self, t: T, x: &[f32], y: &[f32], out: &mut [f32]) {
+    fn apply_with<T: Target>(self, t: T, x: Source<'_>, y: Source<'_>, out: &Run) {
         let (zero, one) = (t.splat(0.0), t.splat(1.0));
         match self {
             Self::Add => map!(t, out, |x, y| x + y),
@@ -129,11 +173,7 @@ impl Binary {
                 let (gate, slope) = math::gelu_tanh_gate(t, x);
                 y * x.mul_add(slope, gate)
             }),
-            Self::Scalar(function) => {
-                out.iter_mut()
-                    .zip(x.iter().zip(y))
-                    .for_each(|(out, (&x, &y))| *out = function(x, y));
-            }
+            Self::Scalar(function) => map!(t, out, |x, y| each_lane(t, [x, y], function)),
         }
     }
 }
@@ -141,8 +181,8 @@ impl Binary {
 /// `out = condition ? x : y`.
 pub fn select(isa: Isa, condition: &[f32], x: &[f32], y: &[f32], out: &mut [f32]) {
     #[inline(always)]
-    fn select_with<T: Target>(t: T, condition: &[f32], x: &[f32], y: &[f32], out: &mut [f32]) {
+    fn select_with<T: Target>(t: T, [condition, x, y]: [Source<'_>; 3], out: &Run) {
         map!(t, out, |condition, x, y| condition.simd_eq(0.0).select(y, x));
     }
-    vectorized!(isa, |t| select_with(t, condition, x, y, out));
+    vectorized!(isa, |t| select_with(t, [condition, x, y].map(Source::of), writable(out)));
 }

@@ -3,7 +3,8 @@
 use crate::team::{MAX_PARTS, TASK_ELEMENTS};
 use crate::{Disjoint, Team};
 
-fn position(index: i64, len: usize) -> Option<usize> {
+/// The place that `index` names on an axis of `len`, if any.
+pub(crate) fn position(index: i64, len: usize) -> Option<usize> {
     usize::try_from(index).ok().filter(|&position| position < len)
 }
 

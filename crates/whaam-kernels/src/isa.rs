@@ -5,7 +5,11 @@ use fearless_simd::{Fallback, Level};
 
 /// An instruction set that this processor is known to have.
 #[derive(Clone, Copy, Debug)]
-pub struct Isa(pub(crate) Token);
+pub struct Isa {
+    pub(crate) token: Token,
+    /// Whether large products round their operands to bf16.
+    pub(crate) uses_bf16: bool,
+}
 
 #[derive(Clone, Copy, Debug)]
 pub(crate) enum Token {
@@ -27,7 +31,7 @@ macro_rules! vectorized {
     ($isa:expr, |$t:ident| $body:expr) => {{
         use fearless_simd::Simd as _;
         use $crate::isa::Token;
-        match $isa.0 {
+        match $isa.token {
             #[cfg(target_arch = "x86_64")]
             Token::Avx512($t) => $t.vectorize(
                 #[inline(always)]
@@ -77,7 +81,7 @@ impl Isa {
             #[cfg(feature = "emulate-wide")]
             Some(Token::Wide(Wide)),
         ];
-        tokens.into_iter().flatten().map(Self).collect()
+        tokens.into_iter().flatten().map(|token| Self { token, uses_bf16: false }).collect()
     }
 
     /// The best instruction set, or the one that the environment variable `WHAAM_ISA` names.
@@ -96,9 +100,25 @@ impl Isa {
         vectorized!(self, |t| t.name())
     }
 
+    /// The same instruction set with large products in bf16, if it has such dot products.
+    pub fn with_bf16(self) -> Option<Self> {
+        crate::gemm::bf16::is_available(self).then_some(Self { uses_bf16: true, ..self })
+    }
+
     /// The width of a tile of a matrix product.
+    #[inline(always)]
     pub(crate) fn tile_columns(self) -> usize {
-        vectorized!(self, |t| t.tile_columns())
+        match self.token {
+            #[cfg(target_arch = "x86_64")]
+            Token::Avx512(t) => t.tile_columns(),
+            #[cfg(target_arch = "x86_64")]
+            Token::Avx2(t) => t.tile_columns(),
+            #[cfg(target_arch = "aarch64")]
+            Token::Neon(t) => t.tile_columns(),
+            Token::Portable(t) => t.tile_columns(),
+            #[cfg(feature = "emulate-wide")]
+            Token::Wide(t) => t.tile_columns(),
+        }
     }
 }
 
@@ -124,6 +144,12 @@ pub(crate) trait Target: Copy {
         Self::Vector::splat(self.simd(), value)
     }
 
+    /// The step of a product's sum.
+    #[inline(always)]
+    fn accumulate(self, a: Self::Vector, b: Self::Vector, sum: Self::Vector) -> Self::Vector {
+        a.mul_add(b, sum)
+    }
+
     /// The `lanes` elements from `at`, followed by zeros.
     #[inline(always)]
     fn load(self, source: &[f32], at: usize, lanes: usize) -> Self::Vector {
@@ -139,6 +165,28 @@ pub(crate) trait Target: Copy {
         let mut padded = [fill; 16];
         padded[..lanes].copy_from_slice(&source[at..at + lanes]);
         Self::Vector::from_slice(self.simd(), &padded[..Self::LANES])
+    }
+
+    /// A whole vector, without a check.
+    ///
+    /// # Safety
+    ///
+    /// It must be readable at `source`.
+    #[inline(always)]
+    unsafe fn read(self, source: *const f32) -> Self::Vector {
+        // SAFETY: the caller vouches for it.
+        self.load(unsafe { std::slice::from_raw_parts(source, Self::LANES) }, 0, Self::LANES)
+    }
+
+    /// The inverse of [`read`](Self::read).
+    ///
+    /// # Safety
+    ///
+    /// A whole vector must be writable at `target`.
+    #[inline(always)]
+    unsafe fn write(self, vector: Self::Vector, target: *mut f32) {
+        // SAFETY: the caller vouches for it.
+        vector.store_slice(unsafe { std::slice::from_raw_parts_mut(target, Self::LANES) });
     }
 
     /// Writes the first `lanes` elements of `vector` from `at` on.
@@ -180,7 +228,7 @@ target!(Avx2, "avx2", f32x8, 2);
 target!(Neon, "neon", f32x4, 4);
 target!(Fallback, "portable", f32x4, 2);
 
-/// Lets a processor without AVX-512 test the code paths that its width takes.
+/// Lets a processor without AVX-512 test the code paths that its width and its bf16 take.
 #[cfg(feature = "emulate-wide")]
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Wide;
@@ -209,6 +257,28 @@ pub(crate) fn prefetch(address: *const f32) {
     unsafe {
         std::arch::x86_64::_mm_prefetch::<{ std::arch::x86_64::_MM_HINT_T0 }>(address.cast());
     }
-    #[cfg(not(target_arch = "x86_64"))]
+    #[cfg(target_arch = "aarch64")]
+    // SAFETY: a prefetch never faults or reads for the program.
+    unsafe {
+        std::arch::asm!("prfm pldl1keep, [{}]", in(reg) address, options(nostack, readonly, preserves_flags));
+    }
+    let _ = address;
+}
+
+/// Like [`prefetch`], for a line that is not needed soon and should stay out of the first level.
+#[inline(always)]
+pub(crate) fn prefetch_far(address: usize) {
+    #[cfg(target_arch = "x86_64")]
+    // SAFETY: as in `prefetch`.
+    unsafe {
+        std::arch::x86_64::_mm_prefetch::<{ std::arch::x86_64::_MM_HINT_T1 }>(
+            std::ptr::without_provenance(address),
+        );
+    }
+    #[cfg(target_arch = "aarch64")]
+    // SAFETY: as in `prefetch`.
+    unsafe {
+        std::arch::asm!("prfm pldl2keep, [{}]", in(reg) address, options(nostack, readonly, preserves_flags));
+    }
     let _ = address;
 }

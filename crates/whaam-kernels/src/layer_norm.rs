@@ -1,4 +1,5 @@
-//! Layer normalisation over rows as wide as `scale`, and its gradient.
+//! Layer normalisation over rows as wide as `scale`, and its gradient. Where it is not centred, the
+//! mean counts as zero, which makes it RMS normalisation.
 
 use fearless_simd::prelude::*;
 
@@ -10,8 +11,8 @@ use crate::{Disjoint, Team};
 
 /// The mean of `x` and the inverse of its deviation.
 #[inline(always)]
-fn statistics<T: Target>(t: T, x: &[f32], epsilon: f32) -> (f32, f32) {
-    let mean = Kind::Sum.of_row(t, x) / x.len() as f32;
+fn statistics<T: Target>(t: T, x: &[f32], (epsilon, is_centred): (f32, bool)) -> (f32, f32) {
+    let mean = if is_centred { Kind::Sum.of_row(t, x) / x.len() as f32 } else { 0.0 };
     // A second pass over the centred values stays accurate where the mean dwarfs the deviation.
     let (mut residue, mut squares) = (t.splat(0.0), t.splat(0.0));
     for_vectors!(T, x.len(), |at, lanes| {
@@ -19,7 +20,7 @@ fn statistics<T: Target>(t: T, x: &[f32], epsilon: f32) -> (f32, f32) {
         residue += centred;
         squares = centred.mul_add(centred, squares)
     });
-    let residue = residue.reduce_sum() / x.len() as f32;
+    let residue = if is_centred { residue.reduce_sum() / x.len() as f32 } else { 0.0 };
     let variance = squares.reduce_sum() / x.len() as f32 - residue * residue;
     (mean + residue, 1.0 / (variance + epsilon).sqrt())
 }
@@ -27,18 +28,18 @@ fn statistics<T: Target>(t: T, x: &[f32], epsilon: f32) -> (f32, f32) {
 /// Writes `[y, mean, inverse deviation]`.
 pub fn forward(
     team: &mut Team<'_>,
-    epsilon: f32,
+    (epsilon, is_centred): (f32, bool),
     [x, scale, bias]: [&[f32]; 3],
     outputs: [&mut [f32]; 3],
 ) {
     #[inline(always)]
     fn row<T: Target>(
         t: T,
-        epsilon: f32,
+        form: (f32, bool),
         [x, scale, bias]: [&[f32]; 3],
         y: &mut [f32],
     ) -> (f32, f32) {
-        let (mean, inverse) = statistics(t, x, epsilon);
+        let (mean, inverse) = statistics(t, x, form);
         for_vectors!(T, y.len(), |at, lanes| {
             let normal = (t.load(x, at, lanes) - mean) * inverse;
             t.store(normal.mul_add(t.load(scale, at, lanes), t.load(bias, at, lanes)), y, at, lanes)
@@ -49,7 +50,8 @@ pub fn forward(
     let (means, inverses) = (Disjoint::new(means), Disjoint::new(inverses));
     team.for_rows(y, width, |index, y| {
         let x = &x[index * width..][..width];
-        let (mean, inverse) = vectorized!(isa, |t| row(t, epsilon, [x, scale, bias], y));
+        let (mean, inverse) =
+            vectorized!(isa, |t| row(t, (epsilon, is_centred), [x, scale, bias], y));
         // SAFETY: each row is visited once.
         unsafe { (means.part(index, 1)[0], inverses.part(index, 1)[0]) = (mean, inverse) };
     });
@@ -69,7 +71,7 @@ pub fn temporary_len(rows: usize, width: usize) -> usize {
 fn backward_row<T: Target>(
     t: T,
     [x, scale]: [&[f32]; 2],
-    (mean, inverse): (f32, f32),
+    (mean, inverse, is_centred): (f32, f32, bool),
     dy: Option<&[f32]>,
     [dx, dscale, dbias]: [&mut [f32]; 3],
 ) {
@@ -83,8 +85,10 @@ fn backward_row<T: Target>(
         t.store(dy.mul_add(normal, t.load(dscale, at, lanes)), dscale, at, lanes);
         t.store(dy + t.load(dbias, at, lanes), dbias, at, lanes)
     });
-    let (shift, slope) =
-        (sum.reduce_sum() / x.len() as f32, weighted.reduce_sum() / x.len() as f32);
+    let (shift, slope) = (
+        if is_centred { sum.reduce_sum() / x.len() as f32 } else { 0.0 },
+        weighted.reduce_sum() / x.len() as f32,
+    );
     for_vectors!(T, x.len(), |at, lanes| {
         let normal = (t.load(x, at, lanes) - mean) * inverse;
         let dnormal = t.load(dy.unwrap_or(dx), at, lanes) * t.load(scale, at, lanes);
@@ -95,6 +99,7 @@ fn backward_row<T: Target>(
 /// Writes `[dx, dscale, dbias]`. If `dy` is `None`, it is found in dx.
 pub fn backward(
     team: &mut Team<'_>,
+    is_centred: bool,
     [x, scale, means, inverses]: [&[f32]; 4],
     dy: Option<&[f32]>,
     temporary: &mut [f32],
@@ -111,7 +116,8 @@ pub fn backward(
                 let partial = |half: usize| partials.part((half * parts + part) * width, width);
                 [dx.part(index * width, width), partial(0), partial(1)]
             };
-            let (x, statistics) = (&x[index * width..][..width], (means[index], inverses[index]));
+            let (x, statistics) =
+                (&x[index * width..][..width], (means[index], inverses[index], is_centred));
             vectorized!(isa, |t| backward_row(
                 t,
                 [x, scale],

@@ -9,21 +9,26 @@
 mod isa;
 
 pub mod adam;
+pub mod attention;
 pub mod conv;
+mod crew;
 mod disjoint;
 pub mod elementwise;
+pub mod epilogue;
 pub mod gather;
 pub mod gemm;
 pub mod layer_norm;
-pub mod lstm;
+
 mod math;
 pub mod peak;
+pub mod recurrent;
 pub mod reduce;
 pub mod softmax;
 mod team;
 mod walk;
 pub mod window;
 
+pub use crew::Crew;
 pub use disjoint::Disjoint;
 pub use isa::Isa;
 pub use team::{SCRATCH_LEN, Team};

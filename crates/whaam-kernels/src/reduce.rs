@@ -4,7 +4,7 @@ use fearless_simd::prelude::*;
 
 use crate::isa::Target;
 use crate::team::{MAX_PARTS, TASK_ELEMENTS};
-use crate::{Disjoint, Team, math};
+use crate::{Disjoint, Isa, Team, math};
 
 /// How many columns one task takes, so that its running results stay in the first-level cache.
 const TASK_COLUMNS: usize = 2048;
@@ -49,6 +49,15 @@ impl Kind {
             Self::Max if result.is_nan().any_true() => f32::NAN,
             Self::Max => result.reduce_max(),
         }
+    }
+
+    /// Reduces each of the equally long rows of `x` to one element of `out`.
+    pub fn of_rows(self, isa: Isa, x: &[f32], out: &mut [f32]) {
+        let rows = x.chunks_exact(x.len() / out.len());
+        vectorized!(isa, |t| for (row, out) in rows.zip(out) {
+            *out =
+                if self == Self::Sum { Self::Sum.of_row(t, row) } else { Self::Max.of_row(t, row) };
+        });
     }
 
     /// Reduces `count` rows, `stride` apart, into `out`.

@@ -4,6 +4,7 @@
 
 use fearless_simd::prelude::*;
 
+use crate::gather::position;
 use crate::isa::Target;
 use crate::reduce::Kind;
 use crate::team::TASK_ELEMENTS;
@@ -97,10 +98,6 @@ pub fn softmax_grad(
     });
 }
 
-fn class(label: i64, width: usize) -> Option<usize> {
-    usize::try_from(label).ok().filter(|&class| class < width)
-}
-
 /// The loss of each row. A label that names no class gives zero.
 pub fn cross_entropy(
     team: &mut Team<'_>,
@@ -113,7 +110,7 @@ pub fn cross_entropy(
     team.for_chunks(out, TASK_ELEMENTS.div_ceil(width.max(1)), |first, out| {
         for (index, loss) in (first..).zip(out) {
             let row = &logits[index * width..][..width];
-            *loss = class(labels[index], width).map_or(0.0, |class| {
+            *loss = position(labels[index], width).map_or(0.0, |class| {
                 let (largest, rest) = vectorized!(isa, |t| log_sum_exp(t, row));
                 rest - (row[class] - largest)
             });
@@ -131,7 +128,7 @@ pub fn cross_entropy_grad(
     out: &mut [f32],
 ) {
     let isa = team.isa;
-    team.for_rows(out, width, |index, out| match class(labels[index], width) {
+    team.for_rows(out, width, |index, out| match position(labels[index], width) {
         Some(class) => {
             vectorized!(isa, |t| scaled_softmax(
                 t,

@@ -1,11 +1,9 @@
-//! Spreads a kernel's tasks over the threads of the current pool.
+//! Spreads a kernel's tasks over threads.
 
-use std::sync::atomic::{AtomicUsize, Ordering};
-
-use crate::{Disjoint, Isa};
+use crate::{Crew, Disjoint, Isa};
 
 /// The number of floats of scratch memory that each worker has.
-pub const SCRATCH_LEN: usize = 160 * 1024;
+pub const SCRATCH_LEN: usize = 256 * 1024;
 
 /// Elementwise tasks have about this many elements, which outweighs handing one to another thread.
 pub(crate) const TASK_ELEMENTS: usize = 16 * 1024;
@@ -18,24 +16,34 @@ pub struct Team<'a> {
     /// The instruction set that kernels use.
     pub isa: Isa,
     scratch: &'a mut [f32],
+    crew: Option<&'a Crew>,
 }
 
 type Task<'t> = dyn Fn(usize, &mut [f32]) + Sync + 't;
 
 impl<'a> Team<'a> {
-    /// A team with one worker for each [`SCRATCH_LEN`] floats. With more than one, it should be
-    /// used from inside a rayon pool.
-    pub fn new(isa: Isa, scratch: &'a mut [f32]) -> Self {
+    /// A team with one worker for each [`SCRATCH_LEN`] floats. More than one need a crew that large.
+    pub fn new(isa: Isa, scratch: &'a mut [f32], crew: Option<&'a Crew>) -> Self {
         assert!(scratch.len() >= SCRATCH_LEN);
-        Self { isa, scratch }
+        Self { isa, scratch, crew }
+    }
+
+    /// The number of workers. It may decide who does what, but never the order of a sum.
+    pub(crate) fn workers(&self) -> usize {
+        self.scratch.len() / SCRATCH_LEN
     }
 
     /// Calls `task` once with each number below `count`, and with a worker's scratch memory.
     pub fn for_each(&mut self, count: usize, task: &Task<'_>) {
-        let workers = count.min(self.scratch.len() / SCRATCH_LEN);
-        if workers > 0 {
-            work(&mut self.scratch[..workers * SCRATCH_LEN], &AtomicUsize::new(0), count, task);
-        }
+        let workers = count.min(self.workers());
+        let Some(crew) = self.crew.filter(|_| workers > 1) else {
+            return (0..count).for_each(|index| task(index, &mut self.scratch[..SCRATCH_LEN]));
+        };
+        let scratch = Disjoint::new(self.scratch);
+        crew.run(workers, count, &|worker, index| {
+            // SAFETY: no two tasks at one time have the same worker.
+            task(index, unsafe { scratch.part(worker * SCRATCH_LEN, SCRATCH_LEN) });
+        });
     }
 
     /// Calls `task` with the start and the elements of each chunk of `out`.
@@ -66,22 +74,5 @@ impl<'a> Team<'a> {
                 .zip(at / width..)
                 .for_each(|(row, index)| task(index, row));
         });
-    }
-}
-
-/// Splits into one worker for each share of `scratch`. Each takes tasks until none is left, so a
-/// thread that is slow or starts late holds nobody up.
-fn work(scratch: &mut [f32], next: &AtomicUsize, count: usize, task: &Task<'_>) {
-    let workers = scratch.len() / SCRATCH_LEN;
-    if workers > 1 {
-        let (left, right) = scratch.split_at_mut(workers / 2 * SCRATCH_LEN);
-        rayon::join(|| work(left, next, count, task), || work(right, next, count, task));
-        return;
-    }
-    loop {
-        match next.fetch_add(1, Ordering::Relaxed) {
-            index if index < count => task(index, scratch),
-            _ => return,
-        }
     }
 }

@@ -20,8 +20,6 @@ use crate::{
 };
 
 const OPSETS: RangeInclusive<i64> = 7..=29;
-/// Integer inputs up to this many elements may decide shapes.
-const LONGEST_SHAPE_INPUT: usize = 64;
 /// A parameter that does not train is a constant up to this many elements, so that it can be folded.
 const LARGEST_CONSTANT: usize = 1024;
 
@@ -134,7 +132,7 @@ fn declare_feed<'g>(scope: &mut Scope<'g, '_>, input: &'g ValueInfoProto) -> Res
     let ty = input_type(input).map_err(|error| error.within(format!("input '{name}'")))?;
     let count = whaam_ir::element_count(&ty.shape).size();
     let count = count
-        .filter(|&count| count <= LONGEST_SHAPE_INPUT && ty.rank() <= 1 && ty.dtype.is_integer());
+        .filter(|&count| count <= Dim::MOST_ELEMENTS && ty.rank() <= 1 && ty.dtype.is_integer());
     let known = count
         .map(|count| Known::InputValues((0..count).map(|at| Dim::element(name, at)).collect(), 0));
     let value = scope.b.input(ty.clone());
@@ -157,7 +155,12 @@ fn declare_parameter<'g>(
         scope.define(name, if site.transposed { value.transpose() } else { value }, None);
     }
     let port = Port { name: parameter.name.clone(), ty: initial.ty(), value: value.id };
-    Ok(is_state.then_some(StateSlot { port, initial: Some(initial), layout_of: None }))
+    Ok(is_state.then_some(StateSlot {
+        port,
+        initial: Some(initial),
+        layout_of: None,
+        is_frozen: !parameter.is_variable,
+    }))
 }
 
 /// A program with one entry, which gives the tensors called `outputs` and updates all variables.

@@ -1,9 +1,11 @@
 //! Reads the package's dataclasses by their attributes.
 
 use std::collections::BTreeMap;
+use std::ffi::CString;
 use std::path::PathBuf;
+use std::str::FromStr;
 
-use pyo3::exceptions::PyTypeError;
+use pyo3::exceptions::{PyTypeError, PyUserWarning};
 use pyo3::prelude::*;
 use whaam::{
     Adam, AdamW, BinaryCrossEntropy, CrossEntropy, Data, Loss, MSE, Optimizer, Options, SGD,
@@ -16,11 +18,24 @@ fn field<'py, T: FromPyObjectOwned<'py>>(object: &Bound<'py, PyAny>, name: &str)
     value.extract().map_err(|_| PyTypeError::new_err(format!("{name} cannot be {value:?}")))
 }
 
+fn named<T: FromStr<Err = whaam::Error>>(object: &Bound<'_, PyAny>, name: &str) -> PyResult<T> {
+    field::<String>(object, name)?.parse().map_err(|error| crate::error::raise(object.py(), &error))
+}
+
 pub(crate) fn options(object: &Bound<'_, PyAny>) -> PyResult<Options> {
-    let device = field::<String>(object, "device")?
-        .parse()
-        .map_err(|error| crate::error::raise(object.py(), &error))?;
-    let options = Options::new().device(device).seed(field(object, "seed")?);
+    let options = Options::new()
+        .device(named(object, "device")?)
+        .precision(named(object, "precision")?)
+        .seed(field(object, "seed")?);
+    for warning in options.warnings() {
+        // Two levels up is the caller of the package's constructor.
+        PyErr::warn(
+            object.py(),
+            &object.py().get_type::<PyUserWarning>(),
+            &CString::new(warning)?,
+            2,
+        )?;
+    }
     let options =
         field::<Option<usize>>(object, "threads")?.into_iter().fold(options, Options::threads);
     let options = field::<Option<Vec<String>>>(object, "outputs")?

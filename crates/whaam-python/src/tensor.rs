@@ -1,7 +1,9 @@
 //! Tensors cross the boundary as a type name, a shape and a buffer of bytes.
 
 use pyo3::buffer::PyBuffer;
+use pyo3::intern;
 use pyo3::prelude::*;
+use pyo3::types::PyDict;
 use whaam::internal::ir::{self, ensure, error};
 use whaam::{DType, Result, TensorView};
 
@@ -29,8 +31,8 @@ pub(crate) fn feed(inputs: &[Input]) -> Result<Vec<(&str, TensorView<'_>)>> {
     inputs.iter().map(Input::view).collect()
 }
 
-/// A result, which Python copies into an array of its own.
-#[pyclass(frozen, module = "whaam._native")]
+/// The bytes of a result, which NumPy takes over without a copy.
+#[pyclass(module = "whaam._native")]
 pub(crate) struct Tensor(ir::Tensor);
 
 #[pymethods]
@@ -45,8 +47,17 @@ impl Tensor {
         self.0.shape().to_vec()
     }
 
-    fn copy_to(&self, py: Python<'_>, target: PyBuffer<u8>) -> PyResult<()> {
-        target.copy_from_slice(py, self.0.bytes())
+    /// An array made from this keeps it alive. Bytes that a weight still shares are copied first, and
+    /// nothing else can reach them afterwards.
+    #[getter]
+    fn __array_interface__<'py>(&mut self, py: Python<'py>) -> PyResult<Bound<'py, PyDict>> {
+        let bytes = self.0.bytes_mut().map_err(|error| crate::error::raise(py, &error))?;
+        let interface = PyDict::new(py);
+        interface.set_item(intern!(py, "version"), 3)?;
+        interface.set_item(intern!(py, "typestr"), intern!(py, "|u1"))?;
+        interface.set_item(intern!(py, "shape"), (bytes.len(),))?;
+        interface.set_item(intern!(py, "data"), (bytes.as_mut_ptr().expose_provenance(), false))?;
+        Ok(interface)
     }
 }
 

@@ -1,13 +1,9 @@
 //! Walks over the positions of row-major tensors.
 
-use whaam_ir::{Dim, Result, Window, error};
-
-pub(crate) fn known(dim: Dim) -> Result<i64> {
-    dim.known().ok_or_else(|| error!(Internal, "the dimension {dim} was never bound"))
-}
+use whaam_ir::{Dim, Result, Window};
 
 pub(crate) fn size(dim: Dim) -> Result<usize> {
-    known(dim).map(|len| len.max(0) as usize)
+    dim.bound().map(|len| len.max(0) as usize)
 }
 
 pub(crate) fn count(shape: &[usize]) -> usize {
@@ -69,7 +65,7 @@ pub(crate) fn window_reads(
     spatial: &[usize],
     positions: &[usize],
 ) -> Result<Vec<Vec<Option<usize>>>> {
-    let pads = window.iter().map(|axis| known(axis.pads.0)).collect::<Result<Vec<_>>>()?;
+    let pads = window.iter().map(|axis| axis.pads.0.bound()).collect::<Result<Vec<_>>>()?;
     let mut reads = Vec::new();
     for_each(&window.iter().map(|axis| axis.size).collect::<Vec<_>>(), |_, tap| {
         let mut tap_reads = Vec::new();

@@ -82,7 +82,7 @@ fn evaluate_single(op: &Op, inputs: &[Tensor], ty: &TensorType) -> Result<Tensor
     match (op, inputs) {
         (Op::Const(tensor), []) => Ok(tensor.clone()),
         (Op::Dims { values, .. }, []) => {
-            let values = values.iter().map(|&dim| index::known(dim).map(i128::from));
+            let values = values.iter().map(|&dim| dim.bound().map(i128::from));
             Tensor::from_integers(ty.dtype, shape, values.collect::<Result<Vec<_>>>()?)
         }
         (Op::Iota(_), []) => Tensor::from_integers(ty.dtype, shape, 0..shape[0] as i128),

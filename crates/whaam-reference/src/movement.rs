@@ -55,7 +55,7 @@ pub(crate) fn broadcast(x: &Tensor, shape: &[usize]) -> Result<Tensor> {
 }
 
 pub(crate) fn slice(x: &Tensor, span: &Span, shape: &[usize]) -> Result<Tensor> {
-    let start = index::known(span.start)?;
+    let start = span.start.bound()?;
     pick(Tensor::zeros(x.dtype(), shape)?, x, |index| {
         let position = start + index[span.axis] as i64 * span.step;
         Some(index::offset_with(x.shape(), index, span.axis, position as usize))
@@ -90,7 +90,7 @@ pub(crate) fn update_slice(
     update: &Tensor,
 ) -> Result<Tensor> {
     let update = combined(combine, || slice(x, span, update.shape()), update)?;
-    place(x.clone(), &update, span.axis, index::known(span.start)?, span.step)
+    place(x.clone(), &update, span.axis, span.start.bound()?, span.step)
 }
 
 /// The offset in a tensor of `shape` of the element at `index` of a window that wraps around.
@@ -130,7 +130,7 @@ pub(crate) fn dynamic_update(
 }
 
 pub(crate) fn check_index(indices: &Tensor, len: Dim, kind: IndexKind) -> Result<Tensor> {
-    let len = index::known(len)?;
+    let len = len.bound()?;
     let resolved = indices.as_slice::<i64>()?.iter().map(|&index| kind.resolve(index, len));
     Tensor::new(&resolved.collect::<Result<Vec<_>>>()?, indices.shape())
 }

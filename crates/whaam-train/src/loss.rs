@@ -109,8 +109,10 @@ fn cross_entropy<'b>(
         output.ty()
     );
 
-    // A LogSoftmax needs no undoing: a second one changes nothing.
-    let logits = before(output, &Composite::Softmax.into()).unwrap_or(output).move_axis(axis, last);
+    let rows = output.move_axis(axis, last);
+    // Undoing a LogSoftmax only saves time, and is right only if it is over the same axis.
+    let logits = before(output, &Composite::Softmax.into()).map(|x| x.move_axis(axis, last));
+    let logits = logits.or(rows.operands_of(Composite::LogSoftmax).map(|[x]| x)).unwrap_or(rows);
     let labels = b.input(TensorType::new(DType::I64, &logits.shape()[..last]));
     let checked =
         labels.apply(Op::CheckIndex { len: classes, kind: IndexKind::Label }).unsqueeze(last);

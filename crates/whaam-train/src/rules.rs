@@ -177,8 +177,21 @@ fn composite<'b>(
         (Composite::LogSoftmax, _, &[y]) => {
             all([g - y.apply(Unary::Exp) * g.sum(&[g.last_axis()])])
         }
-        (Composite::LayerNorm { .. }, &[x, scale, _], &[_, mean, inverse]) => {
-            all(b.ops::<3>(Composite::LayerNormGrad, &[x, scale, mean, inverse, g]))
+        (Composite::LayerNorm { centred, .. }, &[x, scale, _], &[_, mean, inverse]) => {
+            all(b.ops::<3>(Composite::LayerNormGrad { centred }, &[x, scale, mean, inverse, g]))
+        }
+        (Composite::Attention(form), &[q, k, v, mask], &[y, statistics]) => {
+            let [dq, dk, dv] =
+                b.ops(Composite::AttentionGrad(form), &[q, k, v, mask, y, statistics, g]);
+            all([dq, dk, dv, form.gradients([q, k, v, mask], g)[3]])
+        }
+        (Composite::LiveMatMul, &[x, w, _], &[y]) => {
+            core(&Op::MatMul(None), &[x, w], y, g)?[..2].to_vec()
+        }
+        (Composite::Gru, &[_, recurrence, h0], &[hs, terms]) => {
+            let [dx, dh0] = b.ops(Composite::GruGrad, &[g, terms, hs, h0, recurrence]);
+            let multiplied = dx.slice(Span::new(2, 0, recurrence.dim(0)));
+            all([dx, recurrence_gradient(multiplied, hs, h0), dh0])
         }
         (Composite::CrossEntropy, &[logits, labels], _) => {
             all([b.op(Composite::CrossEntropyGrad, &[logits, labels, g])])
@@ -191,6 +204,10 @@ fn composite<'b>(
 }
 
 /// The recurrence's gradient is one product after the loop, not one in each step.
+fn recurrence_gradient<'b>(dproducts: Val<'b>, hs: Val<'b>, h0: Val<'b>) -> Val<'b> {
+    dproducts.flatten(2).transpose().matmul(hs.one_step_earlier(h0).flatten(2))
+}
+
 fn lstm<'b>(
     inputs: &[Val<'b>],
     outputs: &[Val<'b>],
@@ -202,6 +219,5 @@ fn lstm<'b>(
     let b = hs.builder;
     let [dhs, dcs] = [dhs, dcs].map(|g| g.unwrap_or_else(|| hs.zeros_like()));
     let [dx, dh0, dc0] = b.ops(Composite::LstmGrad, &[dhs, dcs, gates, cs, c0, recurrence]);
-    let earlier = b.concat(&[h0.unsqueeze(0), hs], 0).slice(Span::new(0, 0, hs.dim(0)));
-    all([dx, dx.flatten(2).transpose().matmul(earlier.flatten(2)), dh0, dc0])
+    all([dx, recurrence_gradient(dx, hs, h0), dh0, dc0])
 }

@@ -81,7 +81,12 @@ impl<'b> Slots<'b> {
     }
 
     fn add(&mut self, name: String, ty: TensorType, layout_of: Option<usize>) -> usize {
-        self.state.push(StateSlot { port: port(name, self.b.input(ty)), initial: None, layout_of });
+        self.state.push(StateSlot {
+            port: port(name, self.b.input(ty)),
+            initial: None,
+            layout_of,
+            is_frozen: false,
+        });
         self.state.len() - 1
     }
 
@@ -160,7 +165,8 @@ pub fn training_step(
     let Updating { optimizer, accumulates, clip_norm } = updating;
     optimizer.validate()?;
     ensure!(clip_norm.is_none_or(|norm| norm > 0.0), Options, "clip_norm must be above 0");
-    let Program { graph, mut feeds, state, mut entries } = model;
+    let Program { graph, mut feeds, mut state, mut entries } = model;
+    trainable.iter().for_each(|&slot| state[slot].is_frozen = false);
     let b = Builder::extending(graph);
     let (mut slots, variables) = (Slots { b: &b, state }, std::mem::take(&mut entries[0].updates));
     let judged =

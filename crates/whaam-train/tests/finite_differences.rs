@@ -190,14 +190,43 @@ fn composites() {
         vec![b.op(Composite::CrossEntropy, &[x[0], indices(b, &[3, -100, 0], &[3, 1])])]
     });
     // With only the leading outputs in use, the rule applies; with all, the decomposition does.
-    for used in [1, 3] {
+    for (used, centred) in [(1, true), (3, true), (1, false)] {
         check("LayerNorm", &[&[2, 4], &[4], &[4]], |b, x| {
-            b.ops::<3>(Composite::LayerNorm { epsilon: 1e-3.into() }, x)[..used].to_vec()
+            b.ops::<3>(Composite::LayerNorm { epsilon: 1e-3.into(), centred }, x)[..used].to_vec()
         });
     }
     check("LayerNorm of one value twice", &[&[4], &[4]], |b, x| {
-        b.ops::<3>(Composite::LayerNorm { epsilon: 1e-3.into() }, &[x[0], x[1], x[1]]).to_vec()
+        b.ops::<3>(
+            Composite::LayerNorm { epsilon: 1e-3.into(), centred: true },
+            &[x[0], x[1], x[1]],
+        )
+        .to_vec()
     });
+}
+
+#[test]
+fn attention_with_shared_heads_and_a_learned_mask() {
+    for (heads, guarded) in [(2, false), (1, true)] {
+        check(
+            "Attention",
+            &[&[1, 2, 2, 3], &[1, heads, 3, 3], &[1, heads, 3, 2], &[1, 2, 2, 3]],
+            |b, x| {
+                vec![b.op(
+                    Composite::Attention(whaam_ir::Attention { scale: 0.7.into(), guarded }),
+                    x,
+                )]
+            },
+        );
+    }
+}
+
+#[test]
+fn gru() {
+    for used in 1..=2 {
+        check("Gru", &[&[2, 1, 8], &[6, 2], &[1, 2]], |b, x| {
+            b.ops::<2>(Composite::Gru, x)[..used].to_vec()
+        });
+    }
 }
 
 #[test]

@@ -39,7 +39,7 @@ pub use grad::{Grad, grad};
 pub use loss::{BinaryCrossEntropy, CrossEntropy, Loss, MSE};
 pub use model::{Dimension, Model, Parameter, TensorInfo};
 pub use optimizer::{Adam, AdamW, Optimizer, SGD};
-pub use options::{Device, Options};
+pub use options::{Device, Options, Precision};
 pub use plan::{Kernel, Plan};
 pub use session::Session;
 pub use tensor::{Feed, Tensor, TensorView, Tensors};

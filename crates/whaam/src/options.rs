@@ -3,7 +3,7 @@
 use std::str::FromStr;
 
 use whaam_compile::{Budget, Engine, Passes, ReferenceBackend, Runtime};
-use whaam_cpu::CpuBackend;
+use whaam_cpu::{CpuBackend, Isa};
 use whaam_ir::{Program, bail};
 
 use crate::{Error, Model, Result};
@@ -31,11 +31,36 @@ impl FromStr for Device {
     }
 }
 
+/// The type that products compute in. Weights, moments and all results keep their own types.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Precision {
+    /// Every tensor's own type.
+    #[default]
+    F32,
+    /// Large products and convolutions round their f32 operands to bf16, and sum in f32. A device
+    /// without such instructions computes in f32, which [`Options::warnings`] says.
+    Bf16,
+}
+
+impl FromStr for Precision {
+    type Err = Error;
+
+    fn from_str(name: &str) -> Result<Self> {
+        match name {
+            "f32" => Ok(Self::F32),
+            "bf16" => Ok(Self::Bf16),
+            _ => bail!(Options, "there is no precision '{name}'; expected f32 or bf16"),
+        }
+    }
+}
+
 /// The options of a [`Session`](crate::Session) or a [`Trainer`](crate::Trainer).
 #[derive(Clone, Debug, Default)]
 #[must_use]
 pub struct Options {
     device: Device,
+    precision: Precision,
     threads: Option<usize>,
     outputs: Option<Vec<String>>,
     skips_optional_passes: bool,
@@ -55,6 +80,11 @@ impl Options {
     /// Where to run.
     pub fn device(self, device: Device) -> Self {
         Self { device, ..self }
+    }
+
+    /// The type that products compute in.
+    pub fn precision(self, precision: Precision) -> Self {
+        Self { precision, ..self }
     }
 
     /// How many threads to compute with. Results do not depend on it.
@@ -110,6 +140,19 @@ impl Options {
         self.outputs.clone().unwrap_or_else(|| model.output_names())
     }
 
+    /// What a user should know before running with these options on this machine.
+    pub fn warnings(&self) -> Vec<String> {
+        let has_bf16 =
+            self.device == Device::Cpu && Isa::detect().is_ok_and(|isa| isa.with_bf16().is_some());
+        let message = "precision bf16 will be no faster here: it needs a processor with AVX-512 BF16, so whaam computes in f32";
+        Vec::from_iter((self.precision == Precision::Bf16 && !has_bf16).then(|| message.into()))
+    }
+
+    fn cpu(&self) -> Result<CpuBackend> {
+        let backend = CpuBackend::new(self.threads)?;
+        Ok(if self.precision == Precision::Bf16 { backend.with_bf16() } else { backend })
+    }
+
     /// Imports the part of `model` that gives `outputs`, lets `extend` add to it, and compiles that.
     pub(crate) fn engine(
         &self,
@@ -122,12 +165,7 @@ impl Options {
         self.passes.iter().try_for_each(|(name, enabled)| passes.set(name, *enabled))?;
         let program = extend(passes.prepare(model.import(outputs)?)?)?;
         Ok(match self.device {
-            Device::Cpu => Box::new(Runtime::new(
-                CpuBackend::new(self.threads)?,
-                program,
-                passes,
-                self.budget,
-            )?),
+            Device::Cpu => Box::new(Runtime::new(self.cpu()?, program, passes, self.budget)?),
             Device::Reference => {
                 Box::new(Runtime::new(ReferenceBackend, program, passes, self.budget)?)
             }

@@ -4,23 +4,11 @@ use std::f64::consts::FRAC_1_SQRT_2;
 
 use whaam_ir::{Activation, Binary, Composite, DType, Op, Unary, Val};
 
-use super::Site;
+use super::{Site, both_ways, scaled};
 
 /// Equal up to the rounding of a constant to single precision.
 fn close(found: f64, expected: f64) -> bool {
     (found - expected).abs() <= 2e-7 * expected.abs()
-}
-
-fn both_ways<T: Copy>([a, b]: [T; 2]) -> [(T, T); 2] {
-    [(a, b), (b, a)]
-}
-
-/// `x` as a number times a value.
-fn scaled(x: Val<'_>) -> (f64, Val<'_>) {
-    let product = x.operands_of(Binary::Mul).into_iter().flat_map(both_ways);
-    let product = product.filter_map(|(value, factor)| Some((factor.as_number()?, value)));
-    let quotient = x.operands_of(Binary::Div).and_then(|[v, d]| Some((1.0 / d.as_number()?, v)));
-    product.chain(quotient).next().unwrap_or((1.0, x))
 }
 
 fn is_multiple(value: Val<'_>, factor: f64, of: impl Fn(Val<'_>) -> bool) -> bool {

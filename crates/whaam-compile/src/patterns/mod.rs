@@ -5,11 +5,13 @@
 mod accumulate;
 mod activations;
 mod algebra;
+mod attention;
+mod norms;
 mod views;
 
 use std::collections::HashMap;
 
-use whaam_ir::{Builder, Graph, Op, Result, Val, ValueId};
+use whaam_ir::{Binary, Builder, Graph, Op, Result, Val, ValueId};
 
 /// When a pattern runs.
 #[derive(Clone, Copy, PartialEq)]
@@ -42,6 +44,10 @@ pub(crate) const PATTERNS: &[Pattern] = &[
     },
     Pattern { name: "tied-gather", stages: &[Stage::Model], rewrite: views::gather_from_source },
     Pattern { name: "guard-softmax", stages: &[Stage::Model], rewrite: activations::guard_softmax },
+    Pattern { name: "recognize-norms", stages: &[Stage::Model], rewrite: norms::recognize },
+    Pattern { name: "recognize-attention", stages: &[Stage::Model], rewrite: attention::recognize },
+    Pattern { name: "share-heads", stages: &[Stage::Model], rewrite: attention::share_heads },
+    Pattern { name: "gather-as-slice", stages: &[Stage::Model], rewrite: views::gather_as_slice },
     Pattern { name: "pool-first", stages: &[Stage::Model], rewrite: activations::pool_first },
     Pattern { name: "absorb-matmul-views", stages: ALWAYS, rewrite: views::absorb_into_matmul },
     Pattern { name: "accumulate", stages: &[Stage::Entry], rewrite: accumulate::into_destination },
@@ -63,6 +69,18 @@ impl<'b> Site<'_, 'b> {
     fn sole_definition(&self, x: Val<'b>) -> Option<(Op, Vec<Val<'b>>)> {
         x.definition().filter(|_| self.reads.get(&x.id) == Some(&1))
     }
+}
+
+fn both_ways<T: Copy>([a, b]: [T; 2]) -> [(T, T); 2] {
+    [(a, b), (b, a)]
+}
+
+/// `x` as a number times a value.
+fn scaled(x: Val<'_>) -> (f64, Val<'_>) {
+    let product = x.operands_of(Binary::Mul).into_iter().flat_map(both_ways);
+    let product = product.filter_map(|(value, factor)| Some((factor.as_number()?, value)));
+    let quotient = x.operands_of(Binary::Div).and_then(|[v, d]| Some((1.0 / d.as_number()?, v)));
+    product.chain(quotient).next().unwrap_or((1.0, x))
 }
 
 /// One round of `patterns` over all nodes, or `None` if none applied.

@@ -2,7 +2,9 @@
 
 use std::cmp::Ordering;
 
-use whaam_ir::{Dim, Op, ProductAxis, Shape, Val, broadcast_shapes, element_count};
+use whaam_ir::{
+    Dim, IndexKind, Op, ProductAxis, Shape, Span, Val, broadcast_shapes, element_count,
+};
 
 use super::Site;
 
@@ -33,6 +35,25 @@ pub(super) fn merge<'b>(site: &Site<'_, 'b>) -> Option<Val<'b>> {
             let keeps_rows = repeats_a_row(site.inputs[0]) && from.last() == shape.last();
             let row = operands[0];
             keeps_rows.then(|| row.reshape(&[row.dim(row.last_axis())]).broadcast(shape))
+        }
+        (&Op::Slice(span), Op::Broadcast(mut shape)) => {
+            let own = (span.axis + operands[0].rank())
+                .checked_sub(shape.len())
+                .filter(|&own| operands[0].dim(own) != Dim::ONE);
+            let source = match own {
+                Some(axis) if operands[0].dim(axis) == shape[span.axis] => {
+                    operands[0].slice(Span { axis, ..span })
+                }
+                // Unless it is certainly inside, the slice stays, to be checked when sizes are known.
+                None if shape[span.axis].less(span.start + span.len) == Dim::ZERO
+                    || span == Span::new(span.axis, 0, 1) =>
+                {
+                    operands[0]
+                }
+                _ => return None,
+            };
+            shape[span.axis] = span.len;
+            Some(source.broadcast(&shape))
         }
         (Op::Reshape(shape), Op::Permute(axes)) => {
             transpose_between_reshapes(shape, &axes, operands[0])
@@ -119,4 +140,20 @@ pub(super) fn gather_from_source<'b>(site: &Site<'_, 'b>) -> Option<Val<'b>> {
             .gather(source_axis, indices)
             .permute(&axes.iter().flat_map(positions).collect::<Vec<_>>()),
     )
+}
+
+/// A lookup of one constant position is a slice, which is free and shows that the rest is dead.
+pub(super) fn gather_as_slice<'b>(site: &Site<'_, 'b>) -> Option<Val<'b>> {
+    let (&Op::Gather(axis), &[x, checked]) = (site.op, site.inputs) else { return None };
+    let len = x.dim(axis);
+    let [index] = checked.operands_of(Op::CheckIndex { len, kind: IndexKind::Position })?;
+    let (Op::Const(index), _) = index.definition()? else { return None };
+    let index = index.as_slice::<i64>().ok().filter(|values| values.len() == 1)?[0];
+    // Where it might be out of range, only the lookup gives the right error.
+    let is_inside = len.known().map_or(matches!(index, 0 | -1), |len| (-len..len).contains(&index));
+    let shape = [&x.shape()[..axis], &checked.shape(), &x.shape()[axis + 1..]].concat();
+    is_inside.then(|| {
+        x.slice(Span::new(axis, if index < 0 { len + index } else { index.into() }, 1))
+            .reshape(&shape)
+    })
 }

@@ -98,7 +98,13 @@ pub(super) fn find(
             (Composite::LstmGrad, 0..4) if axis == 1 => {
                 rule(&[own, own, own, own, Some(0), None], &[Along(1), Along(0), Along(0)])
             }
+            (Composite::Gru, 0) if axis == 1 => rule(&[own, None, Some(0)], &[Along(1); 2]),
+            (Composite::GruGrad, 0..3) if axis == 1 => {
+                rule(&[own, own, own, Some(0), None], &[Along(1), Along(0)])
+            }
+            (Composite::Attention(_) | Composite::AttentionGrad(_), _) if axis == 0 => uniform(),
             _ if axis + 1 == shape.len() => None,
+            (Composite::LiveMatMul, 0 | 2) => rule(&[own, None, own], &[Along(axis)]),
             (
                 Composite::Softmax
                 | Composite::GuardedSoftmax
@@ -108,7 +114,7 @@ pub(super) fn find(
                 _,
             ) => uniform(),
             (Composite::LayerNorm { .. }, _) => rule(&[own, None, None], &[Along(axis); 3]),
-            (Composite::LayerNormGrad, _) => {
+            (Composite::LayerNormGrad { .. }, _) => {
                 rule(&[own, None, own, own, own], &[Along(axis), Summed, Summed])
             }
             _ => None,

@@ -29,7 +29,12 @@ pub fn program(text: &str, updated: usize) -> Program {
         feeds: feeds.iter().map(port).collect(),
         state: state
             .iter()
-            .map(|value| StateSlot { port: port(value), initial: None, layout_of: None })
+            .map(|value| StateSlot {
+                port: port(value),
+                initial: None,
+                layout_of: None,
+                is_frozen: false,
+            })
             .collect(),
         graph,
     }

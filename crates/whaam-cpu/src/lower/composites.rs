@@ -1,10 +1,10 @@
 //! Composites that have kernels of their own.
 
 use whaam_ir::{Composite, Result, bail};
-use whaam_kernels::lstm::Lstm;
+use whaam_kernels::recurrent::{Cell, Recurrent};
 use whaam_kernels::{adam, layer_norm, softmax};
 
-use super::conv;
+use super::{attention, conv, epilogue};
 use crate::binder::Binder;
 use crate::frame::Slot;
 use crate::view::{View, row_major};
@@ -36,13 +36,18 @@ pub(super) fn lower(b: &mut Binder<'_>, composite: &Composite) -> Result<Vec<Vie
         Composite::SoftmaxGrad => vec![softmax_grad(b)],
         Composite::CrossEntropy => cross_entropy(b),
         Composite::CrossEntropyGrad => vec![cross_entropy_grad(b)],
-        Composite::LayerNorm { epsilon } => layer_norm(b, epsilon.0 as f32),
-        Composite::LayerNormGrad => layer_norm_grad(b),
+        &Composite::LayerNorm { epsilon, centred } => layer_norm(b, (epsilon.0 as f32, centred)),
+        &Composite::LayerNormGrad { centred } => layer_norm_grad(b, centred),
+        &Composite::Attention(form) => attention::forward(b, form),
+        &Composite::AttentionGrad(form) => attention::backward(b, form),
         Composite::MaxPool(window) => conv::max_pool(b, window)?,
         Composite::MaxPoolGrad { window, .. } => vec![conv::max_pool_grad(b, window)?],
         Composite::Lstm => lstm(b),
         Composite::LstmGrad => lstm_grad(b),
-        Composite::Adam => adam(b),
+        Composite::Gru => gru(b),
+        Composite::GruGrad => gru_grad(b),
+        Composite::Adam => epilogue::adam(b).unwrap_or_else(|| adam(b)),
+        Composite::SparseAdam => sparse_adam(b),
         _ => bail!(Internal, "{composite:?} has no kernel"),
     })
 }
@@ -103,12 +108,12 @@ fn cross_entropy_grad(b: &mut Binder<'_>) -> View {
     output
 }
 
-fn layer_norm(b: &mut Binder<'_>, epsilon: f32) -> Vec<View> {
+fn layer_norm(b: &mut Binder<'_>, form: (f32, bool)) -> Vec<View> {
     let (operands, (views, results)) = (inputs(b), outputs(b));
     b.emit("LayerNorm", 0, move |frame, team| {
         layer_norm::forward(
             team,
-            epsilon,
+            form,
             operands.map(|slot| frame.read(slot)),
             results.map(|slot| frame.write(slot)),
         );
@@ -116,7 +121,7 @@ fn layer_norm(b: &mut Binder<'_>, epsilon: f32) -> Vec<View> {
     views
 }
 
-fn layer_norm_grad(b: &mut Binder<'_>) -> Vec<View> {
+fn layer_norm_grad(b: &mut Binder<'_>, is_centred: bool) -> Vec<View> {
     let (operands, (dy, dx)) = (inputs(b), in_place(b, 4));
     let temporary = b.temporary(layer_norm::temporary_len(dx.count() / dx.width(), dx.width()));
     let views = [dx, b.output(1), b.output(2)];
@@ -125,6 +130,7 @@ fn layer_norm_grad(b: &mut Binder<'_>) -> Vec<View> {
         let (operands, dy) = (operands.map(|slot| frame.read(slot)), dy.map(|dy| frame.read(dy)));
         layer_norm::backward(
             team,
+            is_centred,
             operands,
             dy,
             frame.write(temporary),
@@ -134,14 +140,14 @@ fn layer_norm_grad(b: &mut Binder<'_>) -> Vec<View> {
     views.to_vec()
 }
 
-fn lstm_plan(b: &mut Binder<'_>, states: &[usize]) -> (Lstm, Slot) {
-    let plan = Lstm { steps: states[0], batch: states[1], hidden: states[2] };
+fn recurrent(b: &mut Binder<'_>, cell: Cell, states: &[usize]) -> (Recurrent, Slot) {
+    let plan = Recurrent { cell, steps: states[0], batch: states[1], hidden: states[2] };
     (plan, b.temporary(plan.temporary_len()))
 }
 
 fn lstm(b: &mut Binder<'_>) -> Vec<View> {
     let (operands, (views, results)) = (inputs(b), outputs(b));
-    let (plan, temporary) = lstm_plan(b, &views[0].shape);
+    let (plan, temporary) = recurrent(b, Cell::Lstm, &views[0].shape);
     b.emit("Lstm", plan.flops(), move |frame, team| {
         plan.forward(
             team,
@@ -155,7 +161,7 @@ fn lstm(b: &mut Binder<'_>) -> Vec<View> {
 
 fn lstm_grad(b: &mut Binder<'_>) -> Vec<View> {
     let (operands, (views, results)) = (inputs(b), outputs(b));
-    let (plan, temporary) = lstm_plan(b, &b.input(0).shape);
+    let (plan, temporary) = recurrent(b, Cell::Lstm, &b.input(0).shape);
     b.emit("LstmGrad", plan.flops(), move |frame, team| {
         plan.backward(
             team,
@@ -165,6 +171,53 @@ fn lstm_grad(b: &mut Binder<'_>) -> Vec<View> {
         );
     });
     views
+}
+
+fn gru(b: &mut Binder<'_>) -> Vec<View> {
+    let (operands, (views, results)) = (inputs(b), outputs(b));
+    let (plan, temporary) = recurrent(b, Cell::Gru, &views[0].shape);
+    b.emit("Gru", plan.flops(), move |frame, team| {
+        let ([x, recurrence, h0], [hs, terms]) =
+            (operands.map(|slot| frame.read(slot)), results.map(|slot| frame.write(slot)));
+        plan.forward(team, [x, recurrence, h0, &[]], frame.write(temporary), [hs, &mut [], terms]);
+    });
+    views
+}
+
+fn gru_grad(b: &mut Binder<'_>) -> Vec<View> {
+    let (operands, (views, results)) = (inputs(b), outputs(b));
+    let (plan, temporary) = recurrent(b, Cell::Gru, &b.input(0).shape);
+    b.emit("GruGrad", plan.flops(), move |frame, team| {
+        let ([dhs, terms, hs, h0, recurrence], [dx, dh0]) =
+            (operands.map(|slot| frame.read(slot)), results.map(|slot| frame.write(slot)));
+        plan.backward(
+            team,
+            [dhs, &[], terms, hs, h0, recurrence],
+            frame.write(temporary),
+            [dx, dh0, &mut []],
+        );
+    });
+    views
+}
+
+fn sparse_adam(b: &mut Binder<'_>) -> Vec<View> {
+    let ([indices, rows, coefficients], table) =
+        ([3, 4, 5].map(|position| b.dense_input(position).slot()), b.input(0));
+    let (width, order) = (table.count() / table.shape[0], b.temporary(b.input(3).count()));
+    let views =
+        [0, 1, 2].map(|position| b.output_holding(position, position, &row_major(table.rank())));
+    let state = views.each_ref().map(View::slot);
+    b.emit("SparseAdam", 0, move |frame, team| {
+        let gradient = (frame.read(indices), frame.read(rows), width);
+        adam::update_rows(
+            team,
+            frame.read(coefficients)[0],
+            gradient,
+            frame.write(order),
+            state.map(|slot| frame.write(slot)),
+        );
+    });
+    views.to_vec()
 }
 
 fn adam(b: &mut Binder<'_>) -> Vec<View> {

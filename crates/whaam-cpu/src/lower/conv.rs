@@ -2,9 +2,8 @@
 
 use whaam_compile::AxisOrder;
 use whaam_ir::{Result, Window};
-use whaam_kernels::conv::{Axis, Convolution, Direction, Geometry, MaxPool};
+use whaam_kernels::conv::{Axis, Choices, Convolution, Direction, Geometry, MaxPool};
 
-use super::known;
 use super::matmul::AddendSlot;
 use crate::binder::Binder;
 use crate::view::View;
@@ -28,7 +27,7 @@ fn geometry(window: &Window, groups: usize, x: &[usize], y: &[usize]) -> Result<
             size,
             stride,
             dilation,
-            pad: known(slide.pads.0)? as isize,
+            pad: slide.pads.0.bound()? as isize,
         };
     }
     Ok(Geometry { batch: x[0], axes, in_channels: x[1], out_channels: y[1], groups })
@@ -48,14 +47,24 @@ pub(super) fn conv(
         Direction::WeightGrad => (&first.shape, &second.shape, &images, &weights),
     };
     let geometry = geometry(window, groups, x, y)?;
-    let plan = Convolution::new(geometry, direction, b.isa, b.threads);
+    let choices =
+        Choices { may_transform: b.techniques.winograd, is_prepacked: b.packed(1).is_some() };
+    let plan = Convolution::new(geometry, direction, choices, b.isa, b.threads);
     let name = format!("{} {} {x:?} to {y:?}", b.node.op.name(), plan.algorithm());
-    let operands = [b.dense(&first, &images).slot(), b.dense(&second, second_order).slot()];
+    let second = if choices.is_prepacked {
+        second.whole_buffer()
+    } else {
+        b.dense(&second, second_order).slot()
+    };
+    let operands = [b.dense(&first, &images).slot(), second];
     let (addend, output) = AddendSlot::with_output(b, result_order);
     let (temporary, out) = (b.temporary(plan.temporary_len()), output.slot());
-    b.emit(&name, geometry.flops(), move |frame, team| {
-        let operands = operands.map(|slot| frame.read(slot));
-        plan.run(team, operands, addend.read(frame), frame.write(temporary), frame.write(out));
+    b.emit_product(&name, geometry.flops(), (operands, &output), move |frame, team, epilogue| {
+        plan.run(
+            team,
+            operands.map(|slot| frame.read(slot)),
+            addend.output(frame, epilogue, [temporary, out]),
+        );
     });
     Ok(output)
 }

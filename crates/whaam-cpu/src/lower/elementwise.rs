@@ -3,7 +3,7 @@
 use whaam_ir::{Builder, Graph, Op, Result, TensorType};
 
 use crate::binder::Binder;
-use crate::tiled::Tiled;
+use crate::tiled::{Tiled, visiting_order};
 use crate::view::{View, row_major};
 
 /// The group that consists of just `op`.
@@ -41,12 +41,16 @@ fn by_precedence(group: &Graph) -> Vec<usize> {
 /// The result is laid out like the state that it updates, or else like the first operand that is not
 /// a broadcast. It goes straight into that state where it may, or else over an operand.
 pub(super) fn fused(b: &mut Binder<'_>, group: &Graph) -> Result<View> {
+    if let Some(output) = super::epilogue::elementwise(b, group) {
+        return Ok(output);
+    }
     let inputs = b.inputs();
     let mut ranked = by_precedence(group);
     ranked.retain(|&at| !inputs[at].is_broadcast());
     ranked.sort_by_key(|&at| !b.destination(0).is_some_and(|state| state.coincides(&inputs[at])));
     let leader = b.destination(0).or(ranked.first().map(|&at| &inputs[at]));
-    let order = leader.map_or_else(|| row_major(inputs[0].rank()), View::order);
+    let order =
+        leader.map_or_else(|| row_major(inputs[0].rank()), |leader| visiting_order(group, leader));
     let reused = b
         .free_destination(0, &order)
         .or_else(|| ranked.iter().find_map(|&at| b.overwritable(at, 0, &order)));
@@ -55,14 +59,17 @@ pub(super) fn fused(b: &mut Binder<'_>, group: &Graph) -> Result<View> {
     Ok(output)
 }
 
+pub(super) fn name(group: &Graph) -> String {
+    group.nodes().iter().map(|node| node.op.name()).collect::<Vec<_>>().join("+")
+}
+
 pub(super) fn emit(
     b: &mut Binder<'_>,
     group: &Graph,
     inputs: &[View],
     output: &View,
 ) -> Result<()> {
-    let name = group.nodes().iter().map(|node| node.op.name()).collect::<Vec<_>>().join("+");
     let tiled = Tiled::new(group, inputs, output)?;
-    b.emit(&name, 0, move |frame, team| tiled.run(frame, team));
+    b.emit(&name(group), 0, move |frame, team| tiled.run(frame, team));
     Ok(())
 }

@@ -1,12 +1,25 @@
 //! Matrix products, and the addends that they share with convolutions.
 
+use whaam_ir::{Composite, Op, Phase};
 use whaam_kernels::Walk;
-use whaam_kernels::gemm::{Addend, Layout, MatMul, Sizes};
+use whaam_kernels::epilogue::Epilogue;
+use whaam_kernels::gemm::{Addend, Layout, MatMul, Output, Sizes, Skip};
 
 use super::movement::reshaped;
 use crate::binder::Binder;
 use crate::frame::{Frame, Slot};
 use crate::view::{View, row_major};
+
+/// Looking for a row of zeros costs a miss in the cache, so it must stand for this many multiply-adds.
+const SMALLEST_SKIPPED: usize = 16 * 1024;
+
+/// What a product looks for, to leave it out.
+#[derive(Clone, Copy)]
+enum Sparsity {
+    DeadRows(Slot),
+    ZeroRows,
+    ZeroSteps,
+}
 
 /// Where a product's [`Addend`] is.
 #[derive(Clone, Copy)]
@@ -20,7 +33,7 @@ pub(super) enum AddendSlot {
 impl AddendSlot {
     /// Chooses the memory of the output, in the layout `order`, and finds the addend.
     pub fn with_output(b: &mut Binder<'_>, order: &[usize]) -> (Self, View) {
-        if b.node.inputs.len() < 3 {
+        if b.node.inputs.len() < 3 || b.node.op == Op::Composite(Composite::LiveMatMul) {
             return (Self::Zero, b.output_in(0, order));
         }
         if let Some(addend) = b.overwritable(2, 0, order) {
@@ -34,13 +47,19 @@ impl AddendSlot {
         (slot, b.output_in(0, order))
     }
 
-    pub fn read<'f>(self, frame: &'f Frame<'_>) -> Addend<'f> {
-        match self {
+    pub fn output<'f>(
+        self,
+        frame: &'f Frame<'_>,
+        epilogue: &'f Epilogue<'f>,
+        [temporary, out]: [Slot; 2],
+    ) -> Output<'f> {
+        let addend = match self {
             Self::Zero => Addend::Zero,
             Self::Bias(slot) => Addend::Bias(frame.read(slot)),
             Self::Tensor(slot) => Addend::Tensor(frame.read(slot)),
             Self::Output => Addend::Output,
-        }
+        };
+        Output { addend, epilogue, temporary: frame.write(temporary), out: frame.write(out) }
     }
 }
 
@@ -57,6 +76,29 @@ fn operand(b: &mut Binder<'_>, view: View) -> (Slot, Layout) {
     )
 }
 
+/// Padded tokens and ignored labels leave rows of zeros in a gradient. Returns the room for a list too.
+fn sparsity(
+    b: &mut Binder<'_>,
+    plan: &MatMul,
+    Sizes { rows, columns, depth, .. }: Sizes,
+) -> Option<(Sparsity, Slot)> {
+    let [skips_rows, skips_steps] = plan.can_skip();
+    let looks = b.techniques.zero_rows && b.node.origin.phase == Phase::Backward;
+    let (sparsity, len) = match b.node.op {
+        Op::Composite(Composite::LiveMatMul) if skips_rows => {
+            (Sparsity::DeadRows(b.dense_input(2).slot()), rows)
+        }
+        _ if looks && skips_rows && depth * columns >= SMALLEST_SKIPPED => {
+            (Sparsity::ZeroRows, rows)
+        }
+        _ if looks && skips_steps && rows * columns >= SMALLEST_SKIPPED => {
+            (Sparsity::ZeroSteps, depth)
+        }
+        _ => return None,
+    };
+    Some((sparsity, b.temporary(len)))
+}
+
 pub(super) fn matmul(b: &mut Binder<'_>) -> View {
     let (mut left, right) = (b.input(0), b.input(1));
     let (rank, depth) = (left.rank(), left.width());
@@ -67,13 +109,25 @@ pub(super) fn matmul(b: &mut Binder<'_>) -> View {
     let sizes =
         Sizes { batches: batch.iter().product(), rows: matrix[0], columns: right.width(), depth };
     let ((left, left_layout), (right, right_layout)) = (operand(b, left), operand(b, right));
-    let plan = MatMul::new(sizes, [left_layout, right_layout], b.isa, b.threads);
+    let plan =
+        MatMul::new(sizes, [left_layout, right_layout], b.packed(1).is_some(), b.isa, b.threads);
+
+    let sparsity = sparsity(b, &plan, sizes);
     let (addend, output) = AddendSlot::with_output(b, &row_major(rank));
     let (temporary, out) = (b.temporary(plan.temporary_len()), output.slot());
     let name = format!("MatMul {}x{}x{}x{}", sizes.batches, sizes.rows, sizes.depth, sizes.columns);
-    b.emit(&name, sizes.flops(), move |frame, team| {
-        let operands = [frame.read(left), frame.read(right)];
-        plan.run(team, operands, addend.read(frame), frame.write(temporary), frame.write(out));
+    b.emit_product(&name, sizes.flops(), ([left, right], &output), move |frame, team, epilogue| {
+        let (operands, output) = (
+            [frame.read(left), frame.read(right)],
+            addend.output(frame, epilogue, [temporary, out]),
+        );
+        let Some((sparsity, list)) = sparsity else { return plan.run(team, operands, output) };
+        let skip = match sparsity {
+            Sparsity::DeadRows(flags) => Skip::DeadRows(frame.read(flags)),
+            Sparsity::ZeroRows => Skip::ZeroRows,
+            Sparsity::ZeroSteps => Skip::ZeroSteps,
+        };
+        plan.run_sparse(team, operands, (skip, frame.write(list)), output);
     });
     output
 }

@@ -1,17 +1,19 @@
 //! Turns each node into views and kernels.
 
+mod attention;
 mod composites;
 mod conv;
 mod elementwise;
+mod epilogue;
 mod matmul;
 mod movement;
+pub(crate) mod prepacked;
 mod reduce;
 mod window;
 
 use whaam_compile::{KernelInfo, Proposal};
-use whaam_ir::{
-    Combine, Composite, DType, Dim, Graph, Node, Op, Reduction, Result, Tensor, bail, error,
-};
+use whaam_ir::{Combine, Composite, DType, Graph, Node, Op, Reduction, Result, Tensor, bail};
+use whaam_kernels::attention::MAX_WIDTH;
 use whaam_kernels::conv::Direction;
 
 use crate::binder::Binder;
@@ -41,6 +43,14 @@ pub(crate) fn has_kernel(graph: &Graph, node: &Node) -> bool {
         | Op::Composite(Composite::MaxPool(window) | Composite::MaxPoolGrad { window, .. }) => {
             is_f32 && matches!(window.len(), 1 | 2)
         }
+        Op::Composite(Composite::Attention(_) | Composite::AttentionGrad(_)) => {
+            let fits = |position: usize| {
+                graph.ty(node.inputs[position]).shape[3]
+                    .size()
+                    .is_some_and(|width| width <= MAX_WIDTH)
+            };
+            is_f32 && fits(0) && fits(2)
+        }
         Op::Composite(composite) => is_f32 && *composite != Composite::LogSoftmax,
         _ => false,
     }
@@ -52,15 +62,11 @@ pub(crate) fn preferred_order(graph: &Graph, node: &Node, position: usize) -> Op
     let rank = graph.ty(node.inputs[position]).rank();
     let (order, priority) = match (&node.op, position) {
         (Op::Conv { .. } | Op::ConvInputGrad { .. }, 1) => (conv::weight_order(rank), 1),
-        (Op::MatMul(_), 0 | 1) => (Vec::new(), 0),
+        (Op::MatMul(_) | Op::Composite(Composite::LiveMatMul), 0 | 1) => (Vec::new(), 0),
         (&Op::Gather(axis), 0) => (movement::rows_first(rank, axis), -1),
         _ => return None,
     };
     has_kernel(graph, node).then_some(Proposal { order, priority })
-}
-
-fn known(dim: Dim) -> Result<i64> {
-    dim.known().ok_or_else(|| error!(Internal, "the dimension {dim} was never bound"))
 }
 
 /// Adds the kernels of the binder's current node, and returns where its outputs are.
@@ -98,13 +104,16 @@ pub(crate) fn lower(b: &mut Binder<'_>) -> Result<Vec<View>> {
         Op::UpdateSlice(span, combine) => movement::update_slice(b, span, *combine)?,
         Op::DynamicSlice { axes, .. } => window::slice(b, axes),
         Op::DynamicUpdate { axes, combine, .. } => window::update(b, axes, *combine),
-        Op::CheckIndex { len, kind } => movement::check_index(b, known(*len)?, *kind),
-        Op::Gather(axis) => movement::gather(b, *axis),
+        Op::CheckIndex { len, kind } => movement::check_index(b, len.bound()?, *kind),
+        Op::Gather(axis) => match b.packed(0) {
+            Some(packed) => prepacked::gather(b, *axis, packed),
+            None => movement::gather(b, *axis),
+        },
         Op::ScatterAdd(axis) => movement::scatter_add(b, *axis),
         Op::SumTo(_) => reduce::reduce(b, Reduction::Sum),
         Op::Reduce(reduction, _) => reduce::reduce(b, *reduction),
         Op::ArgMax(axis) => reduce::arg_max(b, *axis),
-        Op::MatMul(_) => matmul::matmul(b),
+        Op::MatMul(_) | Op::Composite(Composite::LiveMatMul) => matmul::matmul(b),
         Op::Conv { window, groups } => conv::conv(b, window, *groups, Direction::Forward)?,
         Op::ConvInputGrad { window, groups, .. } => {
             conv::conv(b, window, *groups, Direction::InputGrad)?

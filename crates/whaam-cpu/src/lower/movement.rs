@@ -4,7 +4,7 @@ use whaam_compile::KernelInfo;
 use whaam_ir::{Binary, Combine, Error, IndexKind, Result, Span};
 use whaam_kernels::gather;
 
-use super::{elementwise, known};
+use super::elementwise;
 use crate::binder::Binder;
 use crate::view::{View, row_major};
 
@@ -22,8 +22,8 @@ pub(super) fn reshaped(b: &mut Binder<'_>, view: &View, shape: &[usize]) -> View
 pub(super) fn slice(view: &View, span: &Span) -> Result<View> {
     Ok(view.sliced(
         span.axis,
-        known(span.start)? as usize,
-        known(span.len)? as usize,
+        span.start.bound()? as usize,
+        span.len.bound()? as usize,
         span.step as isize,
     ))
 }

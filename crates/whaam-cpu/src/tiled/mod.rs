@@ -1,21 +1,21 @@
 //! Runs a group of elementwise ops one cache-sized tile at a time.
 //!
 //! Each value of the group has a register, which holds one tile. Inputs that are already laid out
-//! like a register are read where they lie, and the last op writes straight to the output.
+//! like a register are read where they lie, and the last op writes straight to the output. In a
+//! group with row reductions, a tile is whole rows, and some values have one element for each.
 
 mod routine;
 
 use bytemuck::{cast_slice, cast_slice_mut};
-use whaam_compile::{MAX_FUSED_INPUTS, MAX_FUSED_NODES};
-use whaam_ir::{DType, Graph, Result, error};
+use whaam_compile::{MAX_FUSED_INPUTS, MAX_FUSED_NODES, MAX_FUSED_WIDTH};
+use whaam_ir::{DType, Graph, Result, ValueId, error};
 use whaam_kernels::{Disjoint, Isa, SCRATCH_LEN, Team, Walk};
 
-use self::routine::Routine;
-pub(crate) use self::routine::routine;
+pub(crate) use self::routine::{Routine, routine};
 use crate::frame::{Frame, Slot};
 use crate::view::View;
 
-const TILE: usize = 1024;
+const TILE: usize = MAX_FUSED_WIDTH;
 const TILES_PER_TASK: usize = 16;
 /// The extra line keeps registers from meeting in one set of the cache.
 const REGISTER_BYTES: usize = TILE * size_of::<i64>() + 64;
@@ -33,6 +33,8 @@ struct Stream {
     slot: Slot,
     walk: Walk,
     dtype: DType,
+    /// The number of elements in each row.
+    width: usize,
     /// Where they start, if they are laid out as in a register.
     direct: Option<usize>,
 }
@@ -45,10 +47,10 @@ enum Place {
 
 struct Instruction {
     routine: Routine,
-    /// Each with the size of its elements.
+    /// Each with the size of one of its rows.
     operands: Vec<(Place, usize)>,
     register: usize,
-    lane_size: usize,
+    row_size: usize,
 }
 
 /// A group, ready to run. Input `i` is loaded into register `i`.
@@ -56,24 +58,44 @@ pub(crate) struct Tiled {
     inputs: Vec<Stream>,
     instructions: Vec<Instruction>,
     output: Stream,
+    /// The length of the longest rows, which is 1 in a group without reductions.
+    width: usize,
+}
+
+fn has_rows(group: &Graph) -> bool {
+    group.nodes().iter().any(|node| !node.op.is_elementwise())
+}
+
+fn row_width(group: &Graph, value: ValueId) -> usize {
+    group.ty(value).shape.last().filter(|_| has_rows(group)).and_then(|dim| dim.size()).unwrap_or(1)
+}
+
+/// The layout of `leader`, but with whole rows if the group needs them.
+pub(crate) fn visiting_order(group: &Graph, leader: &View) -> Vec<usize> {
+    let mut order = leader.order();
+    order.sort_by_key(|&axis| has_rows(group) && axis + 1 == leader.rank());
+    order
 }
 
 impl Tiled {
     /// An input may share a buffer with the output only if it is the very same view.
     pub fn new(group: &Graph, inputs: &[View], output: &View) -> Result<Self> {
-        let order = output.order();
+        let order = visiting_order(group, output);
+        let width_of = |view: &View| if has_rows(group) { view.width() } else { 1 };
+        let values = group.inputs.iter().chain(group.nodes().iter().flat_map(|node| &node.outputs));
+        let width = values.map(|&value| row_width(group, value)).max().unwrap_or(1);
         let stream = |view: &View, may_be_direct: bool| {
             let (walk, dtype) = (view.permuted(&order).walk(), view.dtype);
             let direct =
                 walk.contiguous().filter(|_| may_be_direct && dtype.size() == lane_size(dtype));
-            Stream { slot: view.whole_buffer(), walk, dtype, direct }
+            Stream { slot: view.whole_buffer(), walk, dtype, width: width_of(view), direct }
         };
         let shares = |input: &View| input.buffer == output.buffer;
         assert!(inputs.iter().all(|input| !shares(input) || input.coincides(output)));
         let inputs: Vec<_> = inputs.iter().map(|input| stream(input, !shares(input))).collect();
         let output = stream(output, true);
         assert!(output.walk.is_injective());
-        Ok(Self { instructions: assign_registers(group, &inputs)?, inputs, output })
+        Ok(Self { instructions: assign_registers(group, &inputs)?, inputs, output, width })
     }
 
     pub fn run(&self, frame: &Frame<'_>, team: &mut Team<'_>) {
@@ -87,13 +109,14 @@ impl Tiled {
             DType::I64 => Target::Integers(Disjoint::new(frame.write(self.output.slot))),
             _ => Target::Truths(Disjoint::new(frame.write(self.output.slot))),
         };
-        let (isa, count) = (team.isa, self.output.walk.count());
-        team.for_each(count.div_ceil(TILE * TILES_PER_TASK), &|task, scratch| {
-            let start = task * TILE * TILES_PER_TASK;
-            for first in (start..count.min(start + TILE * TILES_PER_TASK)).step_by(TILE) {
+        let (isa, count) = (team.isa, self.output.walk.count() / self.output.width);
+        let rows = TILE / self.width;
+        team.for_each(count.div_ceil(rows * TILES_PER_TASK), &|task, scratch| {
+            let start = task * rows * TILES_PER_TASK;
+            for first in (start..count.min(start + rows * TILES_PER_TASK)).step_by(rows) {
                 let tile = Tile {
                     first,
-                    len: TILE.min(count - first),
+                    len: rows.min(count - first),
                     sources: &sources,
                     target: &target,
                 };
@@ -115,14 +138,14 @@ fn assign_registers(group: &Graph, inputs: &[Stream]) -> Result<Vec<Instruction>
     for node in group.nodes() {
         let missing = || error!(Internal, "{} cannot be part of a fused group", node.op.name());
         let (routine, register) = routine(group, node).zip(free.pop()).ok_or_else(missing)?;
-        let size = |value| lane_size(group.ty(value).dtype);
+        let size = |value| lane_size(group.ty(value).dtype) * row_width(group, value);
         let operands =
             node.inputs.iter().map(|&input| (places[input.index()], size(input))).collect();
         instructions.push(Instruction {
             routine,
             operands,
             register,
-            lane_size: size(node.outputs[0]),
+            row_size: size(node.outputs[0]),
         });
         places[node.outputs[0].index()] = Place::Register(register);
         for input in &node.inputs {
@@ -145,7 +168,7 @@ enum Target<'a> {
     Truths(Disjoint<'a, u8>),
 }
 
-/// The elements `first..first + len`, which no other tile has.
+/// The rows `first..first + len`, which no other tile has.
 struct Tile<'a> {
     first: usize,
     len: usize,
@@ -160,10 +183,10 @@ impl Tile<'_> {
             // An input that is the same everywhere stays in its register for the whole task.
             if input.direct.is_none() && (is_first || !input.walk.is_constant()) {
                 let register = &mut registers[position * REGISTER_BYTES..]
-                    [..self.len * lane_size(input.dtype)];
+                    [..self.len * input.width * lane_size(input.dtype)];
                 match self.sources[position] {
                     Some(source) => self.load(input, source, register),
-                    None => self.exchange(&input.walk, register, false),
+                    None => self.exchange(input, register, false),
                 }
             }
         }
@@ -174,8 +197,10 @@ impl Tile<'_> {
             for (operand, &(place, size)) in operands.iter_mut().zip(&instruction.operands) {
                 *operand = &match place {
                     Place::Input(position) => {
-                        let start = group.inputs[position].direct.unwrap_or_default() + self.first;
-                        &self.sources[position].unwrap_or_default()[start * size..]
+                        let Stream { direct, dtype, .. } = group.inputs[position];
+                        let start =
+                            direct.unwrap_or_default() * lane_size(dtype) + self.first * size;
+                        &self.sources[position].unwrap_or_default()[start..]
                     }
                     Place::Register(own) if own < instruction.register => {
                         &below[own * REGISTER_BYTES..]
@@ -185,18 +210,19 @@ impl Tile<'_> {
                     }
                 }[..self.len * size];
             }
-            let register = &mut register[..self.len * instruction.lane_size];
+            let register = &mut register[..self.len * instruction.row_size];
             let is_last = index + 1 == group.instructions.len();
             match (group.output.direct.filter(|_| is_last), self.target) {
                 (Some(start), Target::Floats(target)) => {
+                    let width = group.output.width;
                     // SAFETY: these are this tile's elements, and no operand is read from them.
-                    let out = unsafe { target.part(start + self.first, self.len) };
+                    let out = unsafe { target.part(start + self.first * width, self.len * width) };
                     instruction.routine.apply(isa, operands, cast_slice_mut(out));
                 }
                 _ => {
                     instruction.routine.apply(isa, operands, register);
                     if is_last {
-                        self.exchange(&group.output.walk, register, true);
+                        self.exchange(&group.output, register, true);
                     }
                 }
             }
@@ -204,7 +230,7 @@ impl Tile<'_> {
     }
 
     fn load(&self, input: &Stream, source: &[u8], register: &mut [u8]) {
-        let (walk, first) = (&input.walk, self.first);
+        let (walk, first) = (&input.walk, self.first * input.width);
         match input.dtype {
             DType::F32 => {
                 walk.read(cast_slice(source), first, cast_slice_mut(register), |x: f32| x)
@@ -221,8 +247,8 @@ impl Tile<'_> {
     }
 
     /// Moves this tile between a register and the output.
-    fn exchange(&self, walk: &Walk, register: &mut [u8], store: bool) {
-        let first = self.first;
+    fn exchange(&self, stream: &Stream, register: &mut [u8], store: bool) {
+        let (walk, first) = (&stream.walk, self.first * stream.width);
         // SAFETY: `walk` is the output's, which keeps this tile's elements apart from all others.
         unsafe {
             match (self.target, store) {

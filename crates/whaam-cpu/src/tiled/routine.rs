@@ -2,14 +2,18 @@
 //!
 //! A tile holds `f32` for floats and truth values, and `i64` for integers.
 
-use whaam_ir::{Activation, Binary, Composite, DType, Graph, Node, Op, Unary};
+use whaam_ir::{Activation, Binary, Composite, DType, Graph, Node, Op, Reduction, Unary};
 use whaam_kernels::elementwise as vector;
+use whaam_kernels::reduce::Kind;
 
 #[derive(Clone, Copy)]
 pub(crate) enum Routine {
     Unary(vector::Unary),
     Binary(vector::Binary),
     Select,
+    ReduceRows(Kind),
+    /// Repeats each element for a whole row.
+    FillRows,
     IntegerBinary(fn(i64, i64) -> i64),
     IntegerComparison(fn(&i64, &i64) -> bool),
     IntegerSelect,
@@ -88,7 +92,7 @@ fn activation(function: Activation) -> (vector::Unary, vector::Binary) {
     }
 }
 
-/// The routine for an elementwise node, if its types have one.
+/// The routine for a node of a group, if its types have one.
 pub(crate) fn routine(graph: &Graph, node: &Node) -> Option<Routine> {
     use DType::{Bool, F32, I32, I64, U8};
     Some(match (&node.op, graph.ty(*node.inputs.last()?).dtype) {
@@ -96,6 +100,9 @@ pub(crate) fn routine(graph: &Graph, node: &Node) -> Option<Routine> {
         (Op::Binary(function), F32 | Bool) => Routine::Binary(binary(*function)),
         (Op::Binary(function), I64) => integer_binary(*function)?,
         (Op::Select, F32 | Bool) => Routine::Select,
+        (Op::Reduce(Reduction::Sum, _) | Op::SumTo(_), F32) => Routine::ReduceRows(Kind::Sum),
+        (Op::Reduce(Reduction::Max, _), F32) => Routine::ReduceRows(Kind::Max),
+        (Op::Broadcast(_), F32) => Routine::FillRows,
         (Op::Select, I64) => Routine::IntegerSelect,
         (Op::Cast(F32), Bool) | (Op::Cast(I64), I32 | U8) => Routine::Move,
         (Op::Cast(Bool), F32) => Routine::Unary(vector::Unary::Scalar(|x| f32::from(x != 0.0))),
@@ -113,7 +120,7 @@ pub(crate) fn routine(graph: &Graph, node: &Node) -> Option<Routine> {
 }
 
 impl Routine {
-    /// Computes `out` from `operands`. All are the bytes of equally many elements.
+    /// Computes `out` from `operands`. All are the bytes of equally many rows.
     pub(super) fn apply(self, isa: whaam_kernels::Isa, [a, b, c]: [&[u8]; 3], out: &mut [u8]) {
         use bytemuck::{cast_slice as view, cast_slice_mut as view_mut};
         fn fill<T: bytemuck::Pod>(out: &mut [u8], value: impl Fn(usize) -> T) {
@@ -122,8 +129,18 @@ impl Routine {
         let integer = |operand: &[u8], at: usize| view::<_, i64>(operand)[at];
         let float = |operand: &[u8], at: usize| view::<_, f32>(operand)[at];
         match self {
-            Self::Unary(function) => function.apply(isa, view(a), view_mut(out)),
-            Self::Binary(function) => function.apply(isa, view(a), view(b), view_mut(out)),
+            Self::Unary(function) => function.apply(isa, Some(view(a)), view_mut(out)),
+            Self::Binary(function) => {
+                function.apply(isa, [a, b].map(|x| Some(view(x))), view_mut(out))
+            }
+            Self::ReduceRows(kind) => kind.of_rows(isa, view(a), view_mut(out)),
+            Self::FillRows => {
+                let width = out.len() / a.len();
+                view_mut::<_, f32>(out)
+                    .chunks_exact_mut(width)
+                    .zip(view(a))
+                    .for_each(|(row, &value)| row.fill(value));
+            }
             Self::Select => vector::select(isa, view(a), view(b), view(c), view_mut(out)),
             Self::IntegerBinary(function) => {
                 fill(out, |at| function(integer(a, at), integer(b, at)))

@@ -11,6 +11,11 @@ pub fn random(rng: &mut fastrand::Rng, shape: &[usize]) -> Tensor {
     Tensor::from_floats(DType::F32, shape, values).unwrap()
 }
 
+pub fn randoms(shapes: &[&[usize]]) -> Vec<Tensor> {
+    let mut rng = fastrand::Rng::with_seed(3);
+    shapes.iter().map(|shape| random(&mut rng, shape)).collect()
+}
+
 pub fn dims(shape: &[usize]) -> Vec<Dim> {
     shape.iter().map(|&len| len.into()).collect()
 }
@@ -67,9 +72,25 @@ pub fn check(
     inputs: &[Tensor],
     function: impl for<'b> Fn(&'b Builder, &[Val<'b>]) -> Vec<Val<'b>>,
 ) {
+    check_within(3e-6, inputs, function);
+}
+
+pub fn graph_of(
+    inputs: &[Tensor],
+    function: impl for<'b> Fn(&'b Builder, &[Val<'b>]) -> Vec<Val<'b>>,
+) -> Graph {
     let b = Builder::default();
     let x: Vec<_> = inputs.iter().map(|input| b.input(input.ty())).collect();
-    let graph = b.finish(&function(&b, &x)).unwrap();
+    b.finish(&function(&b, &x)).unwrap()
+}
+
+/// Like [`check`], and returns the names of the kernels.
+pub fn check_within(
+    tolerance: f64,
+    inputs: &[Tensor],
+    function: impl for<'b> Fn(&'b Builder, &[Val<'b>]) -> Vec<Val<'b>>,
+) -> Vec<String> {
+    let (graph, mut names) = (graph_of(inputs, function), Vec::new());
     let want = whaam_reference::run(&graph, inputs).unwrap();
     for isa in Isa::available() {
         let [alone, shared] =
@@ -77,16 +98,20 @@ pub fn check(
         with_feeds(inputs, |feeds| {
             let got = alone.run(0, feeds, None).unwrap();
             let context = format!("{} on {}", describe(&graph), isa.name());
-            assert_close(&got, &want, 3e-6, &context);
+            assert_close(&got, &want, tolerance, &context);
             assert!(got == alone.run(0, feeds, None).unwrap(), "a second run differs: {context}");
             assert!(got == shared.run(0, feeds, None).unwrap(), "threads change bits: {context}");
-            let kernels = alone.plan(0, feeds).unwrap().kernels;
-            assert!(
-                kernels.iter().all(|kernel| !kernel.name.starts_with("reference:")),
-                "{context}"
-            );
+            names = alone
+                .plan(0, feeds)
+                .unwrap()
+                .kernels
+                .into_iter()
+                .map(|kernel| kernel.name)
+                .collect();
+            assert!(names.iter().all(|name| !name.starts_with("reference:")), "{context}");
         });
     }
+    names
 }
 
 fn describe(graph: &Graph) -> String {

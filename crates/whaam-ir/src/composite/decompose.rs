@@ -1,6 +1,6 @@
 //! What each composite means, in core ops.
 
-use super::lstm;
+use super::recurrent;
 use crate::window::tap_count;
 use crate::{Builder, Composite, DType, Op, Reduction, Result, Unary, Val, bail};
 
@@ -9,7 +9,7 @@ fn shifted(x: Val<'_>) -> Val<'_> {
     x - x.reduce(Reduction::Max, &[x.last_axis()]).apply(Op::StopGradient)
 }
 
-fn row_sum(x: Val<'_>) -> Val<'_> {
+pub(super) fn row_sum(x: Val<'_>) -> Val<'_> {
     x.sum(&[x.last_axis()])
 }
 
@@ -17,7 +17,7 @@ fn row_mean(x: Val<'_>) -> Val<'_> {
     x.mean(&[x.last_axis()])
 }
 
-fn softmax(x: Val<'_>) -> Val<'_> {
+pub(super) fn softmax(x: Val<'_>) -> Val<'_> {
     let exponentials = shifted(x).apply(Unary::Exp);
     exponentials / row_sum(exponentials)
 }
@@ -47,16 +47,16 @@ impl Composite {
             }
             (Self::SoftmaxGrad, &[y, dy]) => vec![y * (dy - row_sum(y * dy))],
             (Self::LogSoftmax, &[x]) => vec![log_softmax(x)],
-            (Self::LayerNorm { epsilon }, &[x, scale, bias]) => {
-                let mean = row_mean(x);
+            (&Self::LayerNorm { epsilon, centred }, &[x, scale, bias]) => {
+                let mean = if centred { row_mean(x) } else { row_mean(x).zeros_like() };
                 let centred = x - mean;
                 let inverse = 1.0 / (row_mean(centred * centred) + epsilon.0).apply(Unary::Sqrt);
                 vec![centred * inverse * scale + bias, mean, inverse]
             }
-            (Self::LayerNormGrad, &[x, scale, mean, inverse, dy]) => {
+            (&Self::LayerNormGrad { centred }, &[x, scale, mean, inverse, dy]) => {
                 let (normal, dnormal) = ((x - mean) * inverse, dy * scale);
-                let dx =
-                    inverse * (dnormal - row_mean(dnormal) - normal * row_mean(dnormal * normal));
+                let shifted = if centred { dnormal - row_mean(dnormal) } else { dnormal };
+                let dx = inverse * (shifted - normal * row_mean(dnormal * normal));
                 vec![dx, (dy * normal).sum_to(&scale.shape()), dy.sum_to(&scale.shape())]
             }
             (Self::CrossEntropy, &[logits, labels]) => {
@@ -80,9 +80,22 @@ impl Composite {
                 let fold = Op::Fold { window: window.clone(), shape: shape.clone() };
                 vec![chosen.select(dy.unsqueeze(2), 0.0).apply(fold)]
             }
-            (Self::Lstm, &[x, recurrence, h0, c0]) => lstm::forward(x, recurrence, h0, c0)?,
+            (Self::Lstm, &[x, recurrence, h0, c0]) => recurrent::lstm(x, recurrence, h0, c0)?,
             (Self::LstmGrad, &[dhs, dcs, gates, cs, c0, recurrence]) => {
-                lstm::backward(dhs, dcs, gates, cs, c0, recurrence)?
+                recurrent::lstm_grad(dhs, dcs, gates, cs, c0, recurrence)?
+            }
+            (Self::Gru, &[x, recurrence, h0]) => recurrent::gru(x, recurrence, h0)?,
+            (Self::GruGrad, &[dhs, terms, hs, h0, recurrence]) => {
+                recurrent::gru_grad(dhs, terms, hs, h0, recurrence)?
+            }
+            (Self::Attention(form), &[q, k, v, mask]) => form.forward([q, k, v, mask]),
+            (Self::AttentionGrad(form), &[q, k, v, mask, _, _, dy]) => {
+                form.gradients([q, k, v, mask], dy)[..3].to_vec()
+            }
+            (Self::LiveMatMul, &[x, w, _]) => vec![x.matmul(w)],
+            (Self::SparseAdam, &[w, m, v, indices, rows, coefficients]) => {
+                let gradient = b.op(Op::ScatterAdd(0), &[w.zeros_like(), indices, rows]);
+                Self::Adam.decompose(b, &[w, m, v, gradient, coefficients])?
             }
             (Self::Adam, &[w, m, v, gradient, coefficients]) => {
                 let [rate1, rate2, epsilon, step_size, correction, decay] =

@@ -1,16 +1,18 @@
 //! Composites: ops defined by a decomposition, which a gradient rule or a kernel may stand in for.
 
 mod activation;
+mod attention;
 mod decompose;
-mod lstm;
+mod recurrent;
 
 use serde::{Deserialize, Serialize};
 
 pub use activation::Activation;
+pub use attention::Attention;
 
 use crate::infer::expect;
 use crate::window::slide;
-use crate::{DType, Dim, Real, Result, Shape, TensorType, Window, bail, ensure};
+use crate::{DType, Dim, Op, Real, Result, Shape, TensorType, Window, bail, ensure};
 
 /// The class label that a loss skips.
 pub const IGNORED_LABEL: i64 = -100;
@@ -33,10 +35,18 @@ pub enum Composite {
     SoftmaxGrad,
     /// `x -> y` over rows.
     LogSoftmax,
-    /// `(x, scale, bias) -> (y, mean, 1 / deviation)` over rows.
-    LayerNorm { epsilon: Real },
+    /// `(x, scale, bias) -> (y, mean, 1 / deviation)` over rows. Unless it is `centred`, the mean
+    /// counts as zero, which makes it an RMS norm.
+    LayerNorm { epsilon: Real, centred: bool },
     /// `(x, scale, mean, 1 / deviation, dy) -> (dx, dscale, dbias)`.
-    LayerNormGrad,
+    LayerNormGrad { centred: bool },
+    /// `(q, k, v, mask) -> (y, each query's largest score and 1 / the sum of its weights)`.
+    Attention(Attention),
+    /// `(q, k, v, mask, y, statistics, dy) -> (dq, dk, dv)`.
+    AttentionGrad(Attention),
+    /// `(x, w, live) -> x * w`, with one truth value for each row. Nothing depends on the rows that
+    /// are not live, so a kernel may give them any finite values.
+    LiveMatMul,
     /// `(logits, labels) -> loss`, with one label per row. A label that names no class gives zero.
     CrossEntropy,
     /// `(logits, labels, dloss) -> dlogits`.
@@ -50,9 +60,17 @@ pub enum Composite {
     Lstm,
     /// `(dhs, dcs, gates, cs, c0, recurrence) -> (dinputs, dh0, dc0)`.
     LstmGrad,
+    /// `(inputs [t, n, 4h], recurrence [3h, h], h0) -> (hs, activated terms)`. The terms are z, r, the
+    /// part of the candidate that r multiplies, and its other part. The first three get the product.
+    Gru,
+    /// `(dhs, terms, hs, h0, recurrence) -> (dinputs, dh0)`.
+    GruGrad,
     /// `(w, m, v, gradient, coefficients [6]) -> (w, m, v)`. The coefficients are 1 - beta1,
     /// 1 - beta2, epsilon, the corrected step size, 1 / sqrt(second correction), and w's decay factor.
     Adam,
+    /// `(w, m, v, indices, rows, coefficients) -> (w, m, v)`: [`Self::Adam`] for a gradient that is zero
+    /// but for the rows that are added at the indices.
+    SparseAdam,
 }
 
 fn per_row(x: &TensorType) -> Result<TensorType> {
@@ -68,14 +86,14 @@ fn retyped(x: &TensorType, dtype: DType) -> TensorType {
     TensorType::new(dtype, x.shape.clone())
 }
 
-/// The types of an LSTM's sequence of states, of one state and of its recurrence.
-fn lstm_types(gates: &TensorType) -> Result<[TensorType; 3]> {
+/// The types of a recurrent layer's sequence of states, of one state and of its recurrence.
+fn recurrent_types(gates: &TensorType, products: usize) -> Result<[TensorType; 3]> {
     let [steps, batch, width] = gates.shape[..] else {
         bail!(Model, "expected gates of rank 3, found {gates}");
     };
     let hidden = width.floor_div(4.into());
     ensure!(!width.contradicts(hidden * 4), Model, "{width} does not divide into four gates");
-    let shapes = [vec![steps, batch, hidden], vec![batch, hidden], vec![width, hidden]];
+    let shapes = [vec![steps, batch, hidden], vec![batch, hidden], vec![hidden * products, hidden]];
     Ok(shapes.map(|shape| gates.with_shape(shape)))
 }
 
@@ -83,7 +101,7 @@ impl Composite {
     /// The types that the inputs must have, and those of the outputs.
     fn signature(&self, inputs: &[&TensorType]) -> Result<(Vec<TensorType>, Vec<TensorType>)> {
         let lead = match self {
-            Self::MaxPoolGrad { .. } => inputs.get(1),
+            Self::MaxPoolGrad { .. } | Self::GruGrad => inputs.get(1),
             Self::LstmGrad => inputs.get(2),
             _ => inputs.first(),
         };
@@ -100,7 +118,7 @@ impl Composite {
             Self::LayerNorm { .. } => {
                 (vec![x.clone(), one_row(x), one_row(x)], vec![x.clone(), per_row(x)?, per_row(x)?])
             }
-            Self::LayerNormGrad => (
+            Self::LayerNormGrad { .. } => (
                 vec![x.clone(), one_row(x), per_row(x)?, per_row(x)?, x.clone()],
                 vec![x.clone(), one_row(x), one_row(x)],
             ),
@@ -119,16 +137,53 @@ impl Composite {
                 (vec![retyped(&y, DType::I32), y], vec![x.with_shape(shape.clone())])
             }
             Self::Lstm => {
-                let [states, state, recurrence] = lstm_types(x)?;
+                let [states, state, recurrence] = recurrent_types(x, 4)?;
                 let outputs = vec![states.clone(), states, x.clone()];
                 (vec![x.clone(), recurrence, state.clone(), state], outputs)
             }
             Self::LstmGrad => {
-                let [states, state, recurrence] = lstm_types(x)?;
+                let [states, state, recurrence] = recurrent_types(x, 4)?;
                 let outputs = vec![x.clone(), state.clone(), state.clone()];
                 (
                     vec![states.clone(), states.clone(), x.clone(), states, state, recurrence],
                     outputs,
+                )
+            }
+            Self::Attention(_) => {
+                let (operands, results) = attention::types(inputs)?;
+                (operands.into(), results.into())
+            }
+            Self::AttentionGrad(_) => {
+                let (operands, results) = attention::types(inputs)?;
+                ([&operands[..], &results, &results[..1]].concat(), operands[..3].to_vec())
+            }
+            Self::LiveMatMul => {
+                let Some(&w) = inputs.get(1).filter(|w| w.rank() == 2) else {
+                    bail!(Model, "expected a matrix")
+                };
+                (
+                    vec![x.clone(), w.clone(), retyped(&per_row(x)?, DType::Bool)],
+                    Op::MatMul(None).infer(&[x, w], &[])?,
+                )
+            }
+            Self::Gru => {
+                let [states, state, recurrence] = recurrent_types(x, 3)?;
+                (vec![x.clone(), recurrence, state], vec![states, x.clone()])
+            }
+            Self::GruGrad => {
+                let [states, state, recurrence] = recurrent_types(x, 3)?;
+                (
+                    vec![states.clone(), x.clone(), states, state.clone(), recurrence],
+                    vec![x.clone(), state],
+                )
+            }
+            Self::SparseAdam => {
+                let Some(&indices) = inputs.get(3) else { bail!(Model, "too few inputs") };
+                let rows = Op::Gather(0).infer(&[x, indices], &[])?;
+                (
+                    [copies(3), vec![indices.clone()], rows, vec![x.with_shape([6.into()])]]
+                        .concat(),
+                    copies(3),
                 )
             }
             Self::Adam => ([copies(4), vec![x.with_shape([6.into()])]].concat(), copies(3)),

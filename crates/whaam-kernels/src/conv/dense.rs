@@ -2,11 +2,11 @@
 
 use std::ops::Range;
 
-use super::patches::{Patches, Reads};
+use super::patches::{Patches, Reads, SLACK};
 use super::{Direction, Geometry};
-use crate::gemm::blocked::{BLOCK_DEPTH, Blocking, Operands, STRIP_ROWS};
-use crate::gemm::pack::{self, Matrix, Strip};
-use crate::gemm::{Addend, Sizes};
+use crate::gemm::blocked::{Blocking, Operands};
+use crate::gemm::pack::{self, Matrix, Packed, Strip};
+use crate::gemm::{Output, Sizes};
 use crate::{Isa, Team};
 
 /// One product for each group.
@@ -27,7 +27,13 @@ pub(super) struct Dense {
 }
 
 impl Dense {
-    pub fn new(geometry: Geometry, direction: Direction, isa: Isa, threads: usize) -> Self {
+    pub fn new(
+        geometry: Geometry,
+        direction: Direction,
+        is_prepacked: bool,
+        isa: Isa,
+        threads: usize,
+    ) -> Self {
         let Geometry { batch, axes, in_channels, out_channels, groups } = geometry;
         let backward = direction == Direction::InputGrad;
         let phases = axes.map(|axis| if backward { axis.stride.min(axis.input) } else { 1 });
@@ -50,7 +56,13 @@ impl Dense {
             let sizes = Sizes { batches: groups, rows, columns: written / groups, depth };
             let copies_left = direction == Direction::WeightGrad || !patches.is_pointwise();
             Product {
-                blocking: Blocking::new(sizes, isa, threads, copies_left, phases == [1, 1]),
+                blocking: Blocking::new(
+                    sizes,
+                    isa,
+                    threads,
+                    [copies_left, !is_prepacked],
+                    phases == [1, 1],
+                ),
                 patches,
                 phase,
             }
@@ -68,18 +80,13 @@ impl Dense {
         &self,
         team: &mut Team<'_>,
         [image, right]: [&[f32]; 2],
-        addend: Addend<'_>,
-        temporary: &mut [f32],
-        out: &mut [f32],
+        is_prepacked: bool,
+        output: Output<'_>,
     ) {
+        let Output { addend, epilogue, temporary, out } = output;
         for product in &self.products {
-            product.blocking.run(
-                team,
-                &Implicit { conv: self, product, image, right },
-                addend,
-                temporary,
-                out,
-            );
+            let operands = Implicit { conv: self, product, image, right, is_prepacked };
+            product.blocking.run(team, &operands, Output { addend, epilogue, temporary, out });
         }
     }
 }
@@ -89,9 +96,29 @@ struct Implicit<'a> {
     product: &'a Product,
     image: &'a [f32],
     right: &'a [f32],
+    is_prepacked: bool,
 }
 
-impl Implicit<'_> {
+impl<'a> Implicit<'a> {
+    fn image(&self, group: usize) -> &'a [f32] {
+        self.image.get(group * self.product.patches.channels..).unwrap_or_default()
+    }
+
+    /// The left operand, if the image is that matrix already.
+    fn pointwise(&self, group: usize) -> Option<Matrix<'a>> {
+        let patches = &self.product.patches;
+        let matrix = Matrix::row_major(self.image(group), patches.pixel_stride);
+        patches.is_pointwise().then(|| {
+            if self.conv.direction == Direction::WeightGrad { matrix.transposed() } else { matrix }
+        })
+    }
+
+    /// The weight, or for its gradient dy.
+    fn plain_right(&self, group: usize) -> Matrix<'a> {
+        Matrix::row_major(self.right, self.conv.geometry.out_channels)
+            .from(0, self.bias_offset(group))
+    }
+
     /// Packs the weight with its two channel axes swapped, one tap at a time.
     fn pack_transposed_weight(
         &self,
@@ -129,52 +156,52 @@ unsafe impl Operands for Implicit<'_> {
         group: usize,
         rows: Range<usize>,
         depth: Range<usize>,
-        scratch: &'s mut [f32],
+        room: &'s mut [f32],
     ) -> Strip<'s> {
-        let patches = &self.product.patches;
-        let image = self.image.get(group * patches.channels..).unwrap_or_default();
-        let transposed = self.conv.direction == Direction::WeightGrad;
-        if patches.is_pointwise() {
-            let (row_stride, column_stride) =
-                if transposed { (1, patches.pixel_stride) } else { (patches.pixel_stride, 1) };
-            let matrix =
-                Matrix { data: image, row_stride, column_stride }.from(rows.start, depth.start);
-            return Strip::of(isa, matrix, rows.len(), depth.len(), scratch);
+        let (patches, sizes) = (&self.product.patches, [rows.len(), depth.len()]);
+        if let Some(matrix) = self.pointwise(group) {
+            return Strip::of(isa, matrix.from(rows.start, depth.start), sizes, room);
         }
-        let (staged, scratch) = scratch.split_at_mut(STRIP_ROWS * BLOCK_DEPTH + 16);
-        if transposed {
-            vectorized!(isa, |_t| patches.read(
-                image,
-                depth.clone(),
-                rows.clone(),
-                staged,
-                rows.len()
-            ));
-            let matrix = Matrix { data: staged, row_stride: 1, column_stride: rows.len() };
-            return Strip::of(isa, matrix, rows.len(), depth.len(), scratch);
+        let (image, is_transposed) =
+            (self.image(group), self.conv.direction == Direction::WeightGrad);
+        let (pixels, columns) = if is_transposed { (depth, rows) } else { (rows, depth) };
+        let stride = columns.len() + SLACK;
+        let (staged, room) = room.split_at_mut(pixels.len() * stride);
+        vectorized!(isa, |_t| patches.read(image, pixels, columns, staged, stride));
+        let matrix = Matrix::row_major(staged, stride);
+        // Read where it lies, a narrow matrix wastes little of each line.
+        match is_transposed {
+            true if stride <= 32 && !isa.uses_bf16 => Strip::direct(matrix.transposed()),
+            true => Strip::of(isa, matrix.transposed(), sizes, room),
+            false => Strip::direct(matrix),
         }
-        vectorized!(isa, |_t| patches.read(image, rows, depth.clone(), staged, depth.len()));
-        Strip::direct(Matrix { data: staged, row_stride: depth.len(), column_stride: 1 })
     }
 
-    fn pack_right(
-        &self,
+    fn right<'s>(
+        &'s self,
         isa: Isa,
         group: usize,
         depth: Range<usize>,
         columns: Range<usize>,
-        packed: &mut [f32],
-    ) {
-        if self.conv.direction == Direction::InputGrad {
-            return self.pack_transposed_weight(isa, group, depth, columns, packed);
+        room: &'s mut [f32],
+    ) -> Packed<'s> {
+        if self.is_prepacked {
+            return Packed::new(isa, self.right, self.product.blocking.sizes.depth).from(
+                isa,
+                depth.start,
+                columns.start,
+            );
         }
-        let matrix = Matrix {
-            data: self.right,
-            row_stride: self.conv.geometry.out_channels,
-            column_stride: 1,
-        };
-        let matrix = matrix.from(depth.start, self.bias_offset(group) + columns.start);
-        pack::pack_right(isa, matrix, [depth.len(), columns.len()], depth.len(), packed);
+        if self.conv.direction == Direction::InputGrad {
+            self.pack_transposed_weight(isa, group, depth.clone(), columns, room);
+            return Packed::new(isa, room, depth.len());
+        }
+        Packed::of(
+            isa,
+            self.plain_right(group).from(depth.start, columns.start),
+            [depth.len(), columns.len()],
+            room,
+        )
     }
 
     fn row_offset(&self, group: usize, row: usize) -> usize {

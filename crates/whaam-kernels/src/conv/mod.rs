@@ -8,12 +8,14 @@ mod depthwise;
 mod patches;
 mod pool;
 mod stencil;
+mod winograd;
 
 use dense::Dense;
 use depthwise::Depthwise;
 pub use pool::MaxPool;
+use winograd::Winograd;
 
-use crate::gemm::Addend;
+use crate::gemm::Output;
 use crate::{Isa, Team};
 
 /// How a window slides along one axis.
@@ -86,55 +88,77 @@ pub enum Direction {
     WeightGrad,
 }
 
+/// What a plan depends on besides the sizes.
+#[derive(Clone, Copy, Debug)]
+pub struct Choices {
+    /// Whether Winograd's algorithm is allowed.
+    pub may_transform: bool,
+    /// Whether the weight is [`Prepacked`](crate::gemm::Prepacked), with its output channels as the
+    /// columns. That needs the forward direction and one group.
+    pub is_prepacked: bool,
+}
+
 /// A convolution or one of its gradients, by the algorithm that suits its sizes.
 #[derive(Clone, Debug)]
-pub struct Convolution(Algorithm);
+pub struct Convolution {
+    algorithm: Algorithm,
+    is_prepacked: bool,
+}
 
 #[derive(Clone, Debug)]
 enum Algorithm {
     Dense(Dense),
     Depthwise(Depthwise),
+    Winograd(Box<Winograd>),
 }
 
 impl Convolution {
     /// Plans the convolution for a team of `threads`.
-    pub fn new(geometry: Geometry, direction: Direction, isa: Isa, threads: usize) -> Self {
+    pub fn new(
+        geometry: Geometry,
+        direction: Direction,
+        Choices { may_transform, is_prepacked }: Choices,
+        isa: Isa,
+        threads: usize,
+    ) -> Self {
         let Geometry { in_channels, out_channels, groups, .. } = geometry;
-        Self(match groups > 1 && groups == in_channels && groups == out_channels {
-            true => Algorithm::Depthwise(Depthwise::new(geometry, direction)),
-            false => Algorithm::Dense(Dense::new(geometry, direction, isa, threads)),
-        })
+        let algorithm = match Winograd::new(geometry, direction, isa, threads)
+            .filter(|_| may_transform)
+        {
+            Some(plan) => Algorithm::Winograd(plan.into()),
+            None if groups > 1 && groups == in_channels && groups == out_channels => {
+                Algorithm::Depthwise(Depthwise::new(geometry, direction))
+            }
+            None => Algorithm::Dense(Dense::new(geometry, direction, is_prepacked, isa, threads)),
+        };
+        Self { algorithm, is_prepacked }
     }
 
     /// The name of the algorithm.
     pub fn algorithm(&self) -> &'static str {
-        match self.0 {
+        match self.algorithm {
             Algorithm::Dense(_) => "dense",
             Algorithm::Depthwise(_) => "depthwise",
+            Algorithm::Winograd(_) => "winograd",
         }
     }
 
     /// The number of floats of temporary memory that [`run`](Self::run) needs.
     pub fn temporary_len(&self) -> usize {
-        match &self.0 {
+        match &self.algorithm {
             Algorithm::Dense(plan) => plan.temporary_len(),
             Algorithm::Depthwise(plan) => plan.temporary_len(),
+            Algorithm::Winograd(plan) => plan.temporary_len(),
         }
     }
 
-    /// Computes `out` from the two operands that [`Direction`] names. The weight's gradient takes
-    /// no addend.
-    pub fn run(
-        &self,
-        team: &mut Team<'_>,
-        operands: [&[f32]; 2],
-        addend: Addend<'_>,
-        temporary: &mut [f32],
-        out: &mut [f32],
-    ) {
-        match &self.0 {
-            Algorithm::Dense(plan) => plan.run(team, operands, addend, temporary, out),
-            Algorithm::Depthwise(plan) => plan.run(team, operands, addend, temporary, out),
+    /// Computes the result from the two operands that [`Direction`] names. The weight's gradient
+    /// takes no addend.
+    pub fn run(&self, team: &mut Team<'_>, operands: [&[f32]; 2], output: Output<'_>) {
+        match &self.algorithm {
+            Algorithm::Dense(plan) => plan.run(team, operands, self.is_prepacked, output),
+            Algorithm::Depthwise(plan) => plan.run(team, operands, output),
+            Algorithm::Winograd(plan) => plan.run(team, operands, self.is_prepacked, output),
         }
     }
 }

@@ -4,6 +4,9 @@ use std::ops::Range;
 
 use super::Axis;
 
+/// Runs are copied in whole units of this many floats, so a row needs as many to spare.
+pub(super) const SLACK: usize = 8;
+
 /// Where a window reads along one axis.
 #[derive(Clone, Debug)]
 pub(super) struct Reads {
@@ -105,15 +108,28 @@ impl Patches {
                 let count = (across.positions - x).min(rows.end - row);
                 let source_y =
                     (y * down.stride).checked_add_signed(run.shift[0]).filter(|&y| y < down.len);
-                let line = source_y.map_or(&[][..], |y| {
-                    let rest = &image[(batch * down.len + y) * line_len..];
-                    &rest[..rest.len().min(line_len)]
+                let start = |step: usize| {
+                    (((x + step) * across.stride) as isize + run.shift[1])
+                        * self.pixel_stride as isize
+                        + run.skip as isize
+                };
+                let (line, rest) = source_y.map_or((0, &[][..]), |y| {
+                    (line_len, &image[(batch * down.len + y) * line_len..])
                 });
+                let target = &mut target[(row - rows.start) * stride + column - columns.start..];
+                let padded = run.len.next_multiple_of(SLACK);
                 for step in 0..count {
-                    let pixel = ((x + step) * across.stride) as isize + run.shift[1];
-                    let start = pixel * self.pixel_stride as isize + run.skip as isize;
-                    let at = (row + step - rows.start) * stride + column - columns.start;
-                    copy_padded(line, start, &mut target[at..at + run.len]);
+                    let (start, target) = (start(step), &mut target[step * stride..][..padded]);
+                    match usize::try_from(start) {
+                        Ok(start) if start + run.len <= line && start + padded <= rest.len() => {
+                            copy_whole(&rest[start..], target)
+                        }
+                        _ => copy_padded(
+                            &rest[..line.min(rest.len())],
+                            start,
+                            &mut target[..run.len],
+                        ),
+                    }
                 }
                 row += count;
             }
@@ -125,35 +141,22 @@ impl Patches {
 /// Fills `target` from `line` at `start`, with zeros for whatever lies outside the line.
 #[inline(always)]
 fn copy_padded(line: &[f32], start: isize, target: &mut [f32]) {
-    let inside =
-        usize::try_from(start).ok().and_then(|start| line.get(start..start + target.len()));
-    match inside {
-        Some(source) => copy_short(source, target),
-        None => {
-            target.fill(0.0);
-            let (before, first) = (start.min(0).unsigned_abs(), start.max(0) as usize);
-            if let (Some(target), Some(source)) = (target.get_mut(before..), line.get(first..)) {
-                let len = target.len().min(source.len());
-                target[..len].copy_from_slice(&source[..len]);
-            }
-        }
+    target.fill(0.0);
+    let (before, first) = (start.min(0).unsigned_abs(), start.max(0) as usize);
+    if let (Some(target), Some(source)) = (target.get_mut(before..), line.get(first..)) {
+        let len = target.len().min(source.len());
+        target[..len].copy_from_slice(&source[..len]);
     }
 }
 
 /// A first layer's runs are a few floats long, too short to pay for a call to `memcpy`.
 #[inline(always)]
-fn copy_short(source: &[f32], target: &mut [f32]) {
-    #[inline(always)]
-    fn ends<const N: usize>(source: &[f32], target: &mut [f32]) {
-        let last = source.len() - N;
-        target[..N].copy_from_slice(&source[..N]);
-        target[last..last + N].copy_from_slice(&source[last..]);
-    }
-    match source.len() {
-        2..4 => ends::<2>(source, target),
-        4..8 => ends::<4>(source, target),
-        8..16 => ends::<8>(source, target),
-        16..=32 => ends::<16>(source, target),
-        _ => target.copy_from_slice(source),
+fn copy_whole(source: &[f32], target: &mut [f32]) {
+    match target.len() / SLACK {
+        1 => target[..SLACK].copy_from_slice(&source[..SLACK]),
+        2 => target[..2 * SLACK].copy_from_slice(&source[..2 * SLACK]),
+        3 => target[..3 * SLACK].copy_from_slice(&source[..3 * SLACK]),
+        4 => target[..4 * SLACK].copy_from_slice(&source[..4 * SLACK]),
+        _ => target.copy_from_slice(&source[..target.len()]),
     }
 }

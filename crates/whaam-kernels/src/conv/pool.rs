@@ -39,7 +39,7 @@ impl MaxPool {
     fn forward_row<T: Target>(&self, t: T, row: usize, x: &[f32], y: &mut [f32], taps: &mut [f32]) {
         let (channels, (image, down)) = (self.0.channels, self.0.rows_read(row));
         for (column, across) in self.0.across.iter().enumerate() {
-            for_channel_blocks!(T, channels, |at, N, lanes| {
+            for_channel_blocks!(T, channels, 4, |at, N, lanes| {
                 let (mut best, mut winners) = ([t.splat(f32::NEG_INFINITY); N], [t.splat(0.0); N]);
                 for &(line, first_tap) in down {
                     for &(offset, tap) in across {
@@ -64,7 +64,7 @@ impl MaxPool {
     fn backward_row<T: Target>(&self, t: T, row: usize, taps: &[f32], dy: &[f32], dx: &mut [f32]) {
         let (channels, (image, down)) = (self.0.channels, self.0.rows_read(row));
         for (column, across) in self.0.across.iter().enumerate() {
-            for_channel_blocks!(T, channels, |at, N, lanes| {
+            for_channel_blocks!(T, channels, 4, |at, N, lanes| {
                 let mut sums = [t.splat(0.0); N];
                 for &(line, first_tap) in down {
                     for &(offset, tap) in across {

@@ -27,7 +27,7 @@ pub(super) struct Stencil {
     /// For each written column, the offsets within a row that it reads, and their taps.
     pub across: Vec<Vec<(usize, usize)>>,
     /// The number of floats in one image that is read.
-    image_len: usize,
+    pub image_len: usize,
 }
 
 impl Stencil {
@@ -62,16 +62,17 @@ impl Stencil {
     }
 }
 
-/// Runs `$body` over `$channels`, from channel `$at`, with `$N` vectors of `$lanes` each time.
+/// Runs `$body` over `$channels`, from channel `$at`, with `$N` vectors of `$lanes` each time:
+/// `$most` where they fit, and then one.
 /// Several vectors share the cost of walking the taps, and hide each other's latency.
 macro_rules! for_channel_blocks {
-    ($T:ident, $channels:expr, |$at:ident, $N:ident, $lanes:ident| $body:expr) => {{
+    ($T:ident, $channels:expr, $most:literal, |$at:ident, $N:ident, $lanes:ident| $body:expr) => {{
         let mut $at = 0;
-        while $at + 4 * $T::LANES <= $channels {
-            const $N: usize = 4;
+        while $at + $most * $T::LANES <= $channels {
+            const $N: usize = $most;
             let $lanes = $T::LANES;
             $body;
-            $at += 4 * $T::LANES;
+            $at += $most * $T::LANES;
         }
         const $N: usize = 1;
         let first = $at;

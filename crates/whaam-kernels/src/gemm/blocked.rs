@@ -1,13 +1,12 @@
-//! Cuts a product into tasks, and each task into blocks that fit the caches.
-//!
-//! A task packs one block of the right operand into its own scratch memory, where it stays in the
-//! second-level cache while rows of the left operand stream past. Tasks share nothing but inputs.
+//! Cuts a batch of products into tasks.
 
 use std::ops::Range;
 
-use super::Addend;
-use super::pack::Strip;
-use super::tile::{self, ROWS, Start};
+use super::pack::{Packed, Strip};
+use super::task::Task;
+use super::tile::ROWS;
+use super::{Addend, Output};
+use crate::epilogue::Epilogue;
 use crate::reduce::sum_parts;
 use crate::team::MAX_PARTS;
 use crate::{Disjoint, Isa, Team};
@@ -15,7 +14,7 @@ use crate::{Disjoint, Isa, Team};
 /// The most rows of the right operand in one block.
 pub(crate) const BLOCK_DEPTH: usize = 256;
 /// The most floats in one block.
-const BLOCK_LEN: usize = 64 * 1024;
+pub(super) const BLOCK_LEN: usize = 64 * 1024;
 /// The most rows of the left operand that are prepared at once.
 pub(crate) const STRIP_ROWS: usize = 16 * ROWS;
 
@@ -25,25 +24,30 @@ pub(crate) const STRIP_ROWS: usize = 16 * ROWS;
 ///
 /// The rows that [`row_offset`](Self::row_offset) gives must not overlap.
 pub(crate) unsafe trait Operands: Sync {
-    /// These rows and columns of the left operand, in `scratch` if they must be copied.
+    /// These rows and columns of the left operand, in `room` if they must be copied.
     fn left<'s>(
         &'s self,
         isa: Isa,
         batch: usize,
         rows: Range<usize>,
         depth: Range<usize>,
-        scratch: &'s mut [f32],
+        room: &'s mut [f32],
     ) -> Strip<'s>;
 
-    /// Packs these rows and columns of the right operand.
-    fn pack_right(
-        &self,
+    /// Where the strip that starts at row `first` ends, at the latest at `end`.
+    fn strip_end(&self, first: usize, end: usize) -> usize {
+        end.min(first + STRIP_ROWS)
+    }
+
+    /// These rows and columns of the right operand, in `room` if they must be packed.
+    fn right<'s>(
+        &'s self,
         isa: Isa,
         batch: usize,
         depth: Range<usize>,
         columns: Range<usize>,
-        packed: &mut [f32],
-    );
+        room: &'s mut [f32],
+    ) -> Packed<'s>;
 
     /// Where a row of the result starts in the output.
     fn row_offset(&self, batch: usize, row: usize) -> usize;
@@ -84,6 +88,7 @@ pub(crate) struct Blocking {
     parts: usize,
     task_rows: usize,
     task_columns: usize,
+    uses_bf16: bool,
 }
 
 /// `len` cut into `count` nearly equal pieces that are multiples of `unit`.
@@ -97,7 +102,7 @@ impl Blocking {
         sizes: Sizes,
         isa: Isa,
         threads: usize,
-        copies_left: bool,
+        [copies_left, copies_right]: [bool; 2],
         fills_output: bool,
     ) -> Self {
         let Sizes { batches, rows, columns, depth } = sizes;
@@ -105,21 +110,21 @@ impl Blocking {
             batches.saturating_mul(rows.div_ceil(STRIP_ROWS)).saturating_mul(columns.div_ceil(128));
         let parts =
             if fills_output { (MAX_PARTS / regions.max(1)).min(depth / 1024).max(1) } else { 1 };
-        let block_depth = depth.div_ceil(depth.div_ceil(BLOCK_DEPTH).max(1)).max(BLOCK_DEPTH / 8);
-        let block_depth = if parts > 1 { BLOCK_DEPTH } else { block_depth };
+        let block_depth = depth.clamp(BLOCK_DEPTH / 8, BLOCK_DEPTH);
         let widest = BLOCK_LEN / block_depth / isa.tile_columns() * isa.tile_columns();
 
         // The time of the slowest thread, in multiply-adds. Packing an element costs about as
         // much as a dozen, and threads end on average a fraction of a task apart.
+        let price = |is_copied: bool| if is_copied { 12.0 } else { 4.0 };
         let cost = |task_rows: usize, task_columns: usize| {
             let tasks = (parts * batches) as f64
                 * (rows.div_ceil(task_rows) as f64)
                 * columns.div_ceil(task_columns) as f64;
             let (m, n) = (task_rows.min(rows) as f64, task_columns.min(columns) as f64);
-            let task = (m * n + 12.0 * n + if copies_left { 12.0 } else { 3.0 } * m)
-                * (depth / parts) as f64;
+            let task =
+                (m * n + price(copies_right) * n + price(copies_left) * m) * (depth / parts) as f64;
             let rounds = (tasks / threads as f64).ceil() + if threads > 1 { 0.2 } else { 0.0 };
-            (task + 2e3) * rounds + if tasks > 1.0 { 1e5 } else { 0.0 }
+            (task + 2e3) * rounds + if tasks > 1.0 { 3e4 } else { 0.0 }
         };
         let fewest = columns.div_ceil(widest).max(1);
         let counts =
@@ -131,7 +136,9 @@ impl Blocking {
         });
         let best = candidates.min_by(|a, b| cost(a.0, a.1).total_cmp(&cost(b.0, b.1)));
         let (task_rows, task_columns) = best.expect("there are candidates");
-        Self { sizes, parts, task_rows, task_columns }
+        // Rounding the operands pays only if each element is used many times.
+        let uses_bf16 = isa.uses_bf16 && rows.min(columns).min(depth) >= 24;
+        Self { sizes, parts, task_rows, task_columns, uses_bf16 }
     }
 
     /// The number of floats of temporary memory that [`run`](Self::run) needs.
@@ -140,20 +147,26 @@ impl Blocking {
         if self.parts == 1 { 0 } else { self.parts * batches * rows * columns }
     }
 
-    pub fn run(
-        &self,
-        team: &mut Team<'_>,
-        operands: &impl Operands,
-        addend: Addend<'_>,
-        temporary: &mut [f32],
-        out: &mut [f32],
-    ) {
+    /// The same number of tasks for fewer rows.
+    pub fn with_rows(self, rows: usize) -> Self {
+        let task_rows = piece(rows, self.sizes.rows.div_ceil(self.task_rows).max(1), ROWS);
+        Self { sizes: Sizes { rows, ..self.sizes }, task_rows, ..self }
+    }
+
+    /// The same tasks for shorter sums.
+    pub fn with_depth(self, depth: usize) -> Self {
+        Self { sizes: Sizes { depth, ..self.sizes }, ..self }
+    }
+
+    pub fn run(&self, team: &mut Team<'_>, operands: &impl Operands, output: Output<'_>) {
+        let Output { addend, epilogue, temporary, out } = output;
         if self.parts == 1 {
-            return self.run_parts(team, operands, addend, out);
+            return self.run_parts(team, operands, addend, epilogue, out);
         }
         let addend = if matches!(addend, Addend::Output) { Addend::Tensor(out) } else { addend };
-        self.run_parts(team, operands, addend, temporary);
+        self.run_parts(team, operands, addend, &Epilogue::default(), temporary);
         sum_parts(team, temporary, self.parts, out);
+        epilogue.apply_to_all(team, out);
     }
 
     /// Writes one whole result for each part. Only the first gets the addend.
@@ -162,9 +175,11 @@ impl Blocking {
         team: &mut Team<'_>,
         operands: &impl Operands,
         addend: Addend<'_>,
+        epilogue: &Epilogue<'_>,
         out: &mut [f32],
     ) {
-        let (Sizes { batches, rows, columns, depth }, isa) = (self.sizes, team.isa);
+        let Sizes { batches, rows, columns, depth } = self.sizes;
+        let isa = Isa { uses_bf16: self.uses_bf16, ..team.isa };
         let (down, across) = (rows.div_ceil(self.task_rows), columns.div_ceil(self.task_columns));
         let out = Disjoint::new(out);
         team.for_each(self.parts * batches * down * across, &|index, scratch| {
@@ -175,6 +190,7 @@ impl Blocking {
                 isa,
                 operands,
                 out: &out,
+                epilogue,
                 base: part * batches * rows * columns,
                 batch: product % batches,
                 rows: span(index / across % down, self.task_rows, rows),
@@ -183,74 +199,5 @@ impl Blocking {
             let addend = if part == 0 { addend } else { Addend::Zero };
             task.run(depth * part / self.parts..depth * (part + 1) / self.parts, addend, scratch);
         });
-    }
-}
-
-/// A rectangle of the output that no other task touches.
-struct Task<'t, O> {
-    isa: Isa,
-    operands: &'t O,
-    out: &'t Disjoint<'t, f32>,
-    base: usize,
-    batch: usize,
-    rows: Range<usize>,
-    columns: Range<usize>,
-}
-
-impl<O: Operands> Task<'_, O> {
-    fn run(&self, depth: Range<usize>, mut addend: Addend<'_>, scratch: &mut [f32]) {
-        let (packed, strip_scratch) = scratch.split_at_mut(BLOCK_LEN);
-        let blocks = depth.len().div_ceil(BLOCK_DEPTH).max(1);
-        for block in 0..blocks {
-            let [start, end] =
-                [block, block + 1].map(|edge| depth.start + depth.len() * edge / blocks);
-            self.operands.pack_right(
-                self.isa,
-                self.batch,
-                start..end,
-                self.columns.clone(),
-                packed,
-            );
-            for first in self.rows.clone().step_by(STRIP_ROWS) {
-                let rows = first..self.rows.end.min(first + STRIP_ROWS);
-                let strip = self.operands.left(
-                    self.isa,
-                    self.batch,
-                    rows.clone(),
-                    start..end,
-                    strip_scratch,
-                );
-                for (panel, first) in rows.clone().step_by(ROWS).enumerate() {
-                    let count = ROWS.min(rows.end - first);
-                    let mut targets: [_; ROWS] =
-                        std::array::from_fn(|_| (&mut [][..], Start::Zero));
-                    for (row, target) in (first..).zip(&mut targets[..count]) {
-                        let (offset, len) = (
-                            self.operands.row_offset(self.batch, row) + self.columns.start,
-                            self.columns.len(),
-                        );
-                        // SAFETY: rows do not overlap, and these columns of this one are this task's.
-                        target.0 = unsafe { self.out.part(self.base + offset, len) };
-                        target.1 = match addend {
-                            Addend::Zero => Start::Zero,
-                            Addend::Output => Start::Output,
-                            Addend::Tensor(tensor) => Start::Row(&tensor[offset..]),
-                            Addend::Bias(bias) => Start::Row(
-                                &bias[self.operands.bias_offset(self.batch) + self.columns.start..],
-                            ),
-                        };
-                    }
-                    tile::multiply(
-                        self.isa,
-                        &strip,
-                        panel,
-                        packed,
-                        end - start,
-                        &mut targets[..count],
-                    );
-                }
-            }
-            addend = Addend::Output;
-        }
     }
 }

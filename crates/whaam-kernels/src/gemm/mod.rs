@@ -1,15 +1,22 @@
 //! Matrix products.
 
+pub(crate) mod bf16;
 pub(crate) mod blocked;
 pub(crate) mod pack;
+mod prepack;
+mod sparse;
+mod task;
 pub(crate) mod tile;
 
 use std::ops::Range;
 
 pub use blocked::Sizes;
 use blocked::{Blocking, Operands};
-use pack::{Matrix, Strip};
+use pack::{Matrix, Packed, Strip};
+pub use prepack::Prepacked;
+pub use sparse::Skip;
 
+use crate::epilogue::Epilogue;
 use crate::{Isa, Team, Walk};
 
 /// What a product is added to.
@@ -25,6 +32,18 @@ pub enum Addend<'a> {
     Output,
 }
 
+/// Where a product or a convolution goes: `out = epilogue(product + addend)`.
+pub struct Output<'a> {
+    /// What the product is added to.
+    pub addend: Addend<'a>,
+    /// What is done to the sum.
+    pub epilogue: &'a Epilogue<'a>,
+    /// As much memory as the plan asks for.
+    pub temporary: &'a mut [f32],
+    /// The result.
+    pub out: &'a mut [f32],
+}
+
 /// Where the matrices of one operand are.
 #[derive(Clone, Debug)]
 pub struct Layout {
@@ -36,25 +55,47 @@ pub struct Layout {
     pub column_stride: usize,
 }
 
-impl Layout {
-    fn matrix<'a>(&self, data: &'a [f32], batch: usize) -> Matrix<'a> {
-        let data = data.get(self.batches.offset(batch)..).unwrap_or_default();
-        Matrix { data, row_stride: self.row_stride, column_stride: self.column_stride }
-    }
-}
-
 /// A batch of products of strided matrices, whose result is dense and row-major.
 #[derive(Clone, Debug)]
 pub struct MatMul {
     blocking: Blocking,
     layouts: [Layout; 2],
+    /// The distance between two results.
+    result_stride: usize,
+    is_prepacked: bool,
 }
 
 impl MatMul {
-    /// Plans the products for a team of `threads`.
-    pub fn new(sizes: Sizes, layouts: [Layout; 2], isa: Isa, threads: usize) -> Self {
-        let copies_left = layouts[0].column_stride != 1;
-        Self { blocking: Blocking::new(sizes, isa, threads, copies_left, true), layouts }
+    /// Plans the products for a team of `threads`. The right operands may be [`Prepacked`].
+    pub fn new(
+        sizes: Sizes,
+        layouts: [Layout; 2],
+        is_prepacked: bool,
+        isa: Isa,
+        threads: usize,
+    ) -> Self {
+        let blocking = Blocking::new(
+            sizes,
+            isa,
+            threads,
+            [layouts[0].column_stride != 1, !is_prepacked],
+            true,
+        );
+        Self { blocking, layouts, result_stride: sizes.rows * sizes.columns, is_prepacked }
+    }
+
+    /// The same for packed right operands, with gaps between the results and no temporary memory.
+    pub(crate) fn spaced(
+        sizes: Sizes,
+        layouts: [Layout; 2],
+        result_stride: usize,
+        isa: Isa,
+        threads: usize,
+    ) -> Self {
+        assert!(result_stride >= sizes.rows * sizes.columns);
+        let blocking =
+            Blocking::new(sizes, isa, threads, [layouts[0].column_stride != 1, false], false);
+        Self { blocking, layouts, result_stride, is_prepacked: true }
     }
 
     /// The number of floats of temporary memory that [`run`](Self::run) needs.
@@ -62,22 +103,33 @@ impl MatMul {
         self.blocking.temporary_len()
     }
 
-    /// `out = left * right + addend`.
-    pub fn run(
-        &self,
-        team: &mut Team<'_>,
-        operands: [&[f32]; 2],
-        addend: Addend<'_>,
-        temporary: &mut [f32],
-        out: &mut [f32],
-    ) {
-        self.blocking.run(team, &Strided { plan: self, operands }, addend, temporary, out);
+    /// Multiplies the left operand by the right one.
+    pub fn run(&self, team: &mut Team<'_>, operands: [&[f32]; 2], output: Output<'_>) {
+        self.blocking.run(team, &Strided { plan: self, operands }, output);
     }
 }
 
+#[derive(Clone, Copy)]
 struct Strided<'a> {
     plan: &'a MatMul,
     operands: [&'a [f32]; 2],
+}
+
+impl<'a> Strided<'a> {
+    fn matrix(&self, side: usize, batch: usize) -> Matrix<'a> {
+        let Layout { ref batches, row_stride, column_stride } = self.plan.layouts[side];
+        Matrix {
+            data: self.operands[side].get(batches.offset(batch)..).unwrap_or_default(),
+            row_stride,
+            column_stride,
+        }
+    }
+
+    fn prepacked(&self, isa: Isa, batch: usize) -> Option<Packed<'a>> {
+        self.plan
+            .is_prepacked
+            .then(|| Packed::new(isa, self.matrix(1, batch).data, self.plan.blocking.sizes.depth))
+    }
 }
 
 // SAFETY: the rows of the result follow one another.
@@ -88,27 +140,36 @@ unsafe impl Operands for Strided<'_> {
         batch: usize,
         rows: Range<usize>,
         depth: Range<usize>,
-        scratch: &'s mut [f32],
+        room: &'s mut [f32],
     ) -> Strip<'s> {
-        let matrix = self.plan.layouts[0].matrix(self.operands[0], batch);
-        Strip::of(isa, matrix.from(rows.start, depth.start), rows.len(), depth.len(), scratch)
+        Strip::of(
+            isa,
+            self.matrix(0, batch).from(rows.start, depth.start),
+            [rows.len(), depth.len()],
+            room,
+        )
     }
 
-    fn pack_right(
-        &self,
+    fn right<'s>(
+        &'s self,
         isa: Isa,
         batch: usize,
         depth: Range<usize>,
         columns: Range<usize>,
-        packed: &mut [f32],
-    ) {
-        let matrix =
-            self.plan.layouts[1].matrix(self.operands[1], batch).from(depth.start, columns.start);
-        pack::pack_right(isa, matrix, [depth.len(), columns.len()], depth.len(), packed);
+        room: &'s mut [f32],
+    ) -> Packed<'s> {
+        match self.prepacked(isa, batch) {
+            Some(packed) => packed.from(isa, depth.start, columns.start),
+            None => Packed::of(
+                isa,
+                self.matrix(1, batch).from(depth.start, columns.start),
+                [depth.len(), columns.len()],
+                room,
+            ),
+        }
     }
 
     fn row_offset(&self, batch: usize, row: usize) -> usize {
-        let sizes = &self.plan.blocking.sizes;
-        (batch * sizes.rows + row) * sizes.columns
+        batch * self.plan.result_stride + row * self.plan.blocking.sizes.columns
     }
 }

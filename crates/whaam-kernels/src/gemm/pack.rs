@@ -18,7 +18,15 @@ pub(crate) struct Matrix<'a> {
     pub column_stride: usize,
 }
 
-impl Matrix<'_> {
+impl<'a> Matrix<'a> {
+    pub fn row_major(data: &'a [f32], row_stride: usize) -> Self {
+        Self { data, row_stride, column_stride: 1 }
+    }
+
+    pub fn transposed(self) -> Self {
+        Self { data: self.data, row_stride: self.column_stride, column_stride: self.row_stride }
+    }
+
     /// The part that starts at this row and column.
     pub fn from(self, row: usize, column: usize) -> Self {
         let start = row * self.row_stride + column * self.column_stride;
@@ -44,22 +52,85 @@ impl<'a> Strip<'a> {
         Self { data, row_stride, depth_stride: column_stride, panel_stride: ROWS * row_stride }
     }
 
-    /// Makes a strip of the first `rows` and `depth` columns of `matrix`. One whose columns are
+    /// Makes a strip of the first `rows` and `depth` columns of `matrix`. One whose rows are not
     /// contiguous is copied, since reading it where it lies would take a cache line for each step.
     pub fn of(
         isa: Isa,
         matrix: Matrix<'a>,
-        rows: usize,
-        depth: usize,
-        scratch: &'a mut [f32],
+        [rows, depth]: [usize; 2],
+        room: &'a mut [f32],
     ) -> Self {
-        if matrix.row_stride != 1 || matrix.column_stride <= SLOT {
-            return Self::direct(matrix);
+        match matrix {
+            Matrix { column_stride: 1, .. } => Self::direct(matrix),
+            Matrix { row_stride: 1, column_stride: 1.., .. } => {
+                Self::transposed(isa, [(matrix, depth)], [rows, depth], room)
+            }
+            Matrix { data, row_stride, column_stride } => {
+                for row in 0..rows {
+                    for step in 0..depth {
+                        room[row * depth + step] = data[row * row_stride + step * column_stride];
+                    }
+                }
+                Self::direct(Matrix::row_major(room, depth))
+            }
         }
+    }
+
+    /// Joins matrices with contiguous columns, each of which gives some steps of the depth.
+    pub fn transposed<'m>(
+        isa: Isa,
+        pieces: impl IntoIterator<Item = (Matrix<'m>, usize)>,
+        [rows, depth]: [usize; 2],
+        room: &'a mut [f32],
+    ) -> Self {
         // The extra line keeps panels from meeting in one set of the cache.
-        let panel_stride = depth * SLOT + 16;
-        vectorized!(isa, |_t| transpose(matrix, [rows, depth], panel_stride, scratch));
-        Self { data: scratch, row_stride: 1, depth_stride: SLOT, panel_stride }
+        let (panel_stride, mut done) = (depth * SLOT + 16, 0);
+        for (matrix, steps) in pieces {
+            vectorized!(isa, |_t| transpose(
+                matrix,
+                [rows, steps],
+                panel_stride,
+                &mut room[done * SLOT..]
+            ));
+            done += steps;
+        }
+        Self { data: room, row_stride: 1, depth_stride: SLOT, panel_stride }
+    }
+
+    pub fn panel(self, index: usize) -> Matrix<'a> {
+        let data = self.data.get(index * self.panel_stride..).unwrap_or_default();
+        Matrix { data, row_stride: self.row_stride, column_stride: self.depth_stride }
+    }
+}
+
+/// A packed right operand, or a part of one.
+#[derive(Clone, Copy)]
+pub(crate) struct Packed<'a> {
+    pub data: &'a [f32],
+    pub tile_stride: usize,
+}
+
+impl<'a> Packed<'a> {
+    /// Tiles of `depth` rows that follow one another.
+    pub fn new(isa: Isa, data: &'a [f32], depth: usize) -> Self {
+        Self { data, tile_stride: depth * isa.tile_columns() }
+    }
+
+    /// Packs the first `depth` rows and `columns` of `matrix` into `room`.
+    pub fn of(
+        isa: Isa,
+        matrix: Matrix<'_>,
+        [depth, columns]: [usize; 2],
+        room: &'a mut [f32],
+    ) -> Self {
+        pack_right(isa, matrix, [depth, columns], depth, room);
+        Self::new(isa, room, depth)
+    }
+
+    /// The part that starts at this row, and at this column, which is the first of a tile.
+    pub fn from(self, isa: Isa, row: usize, column: usize) -> Self {
+        let start = column / isa.tile_columns() * self.tile_stride + row * isa.tile_columns();
+        Self { data: self.data.get(start..).unwrap_or_default(), ..self }
     }
 }
 

@@ -1,13 +1,32 @@
 //! The micro-kernel: up to six rows of a product, one register tile at a time.
 
-use fearless_simd::prelude::*;
+use std::ptr::{null, null_mut};
 
-use super::pack::{SLOT, Strip};
+use super::pack::{Matrix, Packed, SLOT};
 use crate::Isa;
 use crate::isa::{Target, prefetch};
 
 /// The height of a tile.
 pub(crate) const ROWS: usize = 6;
+
+/// The height of the next panel, with this many rows left. Two or fewer would leave units idle.
+pub(crate) fn panel_height(rows_left: usize) -> usize {
+    if matches!(rows_left, 7 | 8) { 4 } else { rows_left.min(ROWS) }
+}
+
+/// Up to [`ROWS`] rows of a product, with all its operands checked to be large enough.
+pub(crate) struct Panel<'a> {
+    left: Matrix<'a>,
+    right: Packed<'a>,
+    depth: usize,
+    columns: usize,
+    rows: usize,
+    /// Whether the output may be far from the core, and is worth fetching early.
+    is_cold: bool,
+    out: [*mut f32; ROWS],
+    /// What each row is added to. Either all are null or none is.
+    addends: [*const f32; ROWS],
+}
 
 /// What one row of a product is added to.
 #[derive(Clone, Copy)]
@@ -18,187 +37,196 @@ pub(crate) enum Start<'a> {
     Row(&'a [f32]),
 }
 
-/// The rows that one call computes, each with what it starts from. All are equally long.
-pub(crate) type Rows<'r, 'a> = &'r mut [(&'a mut [f32], Start<'a>)];
-
-/// Multiplies panel number `panel` of `left` by `packed`, which has `depth` rows.
-pub(crate) fn multiply(
-    isa: Isa,
-    left: &Strip<'_>,
-    panel: usize,
-    packed: &[f32],
-    depth: usize,
-    rows: Rows<'_, '_>,
-) {
-    let Strip { data, row_stride, depth_stride, panel_stride } = *left;
-    let data = data.get(panel * panel_stride..).unwrap_or_default();
-    let left = &Strip { data, ..*left };
-    let columns = rows[0].0.len().next_multiple_of(isa.tile_columns());
-    let last = (rows.len() - 1) * row_stride + depth.saturating_sub(1) * depth_stride;
-    assert!(depth == 0 || (last < data.len() && columns * depth <= packed.len()));
-    // SAFETY: the assertion above is what `sweep` asks for.
-    unsafe {
-        match rows.len() {
-            1 => vectorized!(isa, |t| sweep::<_, 1>(t, left, packed, depth, rows)),
-            2 => vectorized!(isa, |t| sweep::<_, 2>(t, left, packed, depth, rows)),
-            3 => vectorized!(isa, |t| sweep::<_, 3>(t, left, packed, depth, rows)),
-            4 => vectorized!(isa, |t| sweep::<_, 4>(t, left, packed, depth, rows)),
-            5 => vectorized!(isa, |t| sweep::<_, 5>(t, left, packed, depth, rows)),
-            _ => vectorized!(isa, |t| sweep::<_, ROWS>(t, left, packed, depth, rows)),
+impl<'a> Panel<'a> {
+    /// `target` gives each row of the output and what it starts from.
+    #[inline(always)]
+    pub fn new(
+        isa: Isa,
+        (left, right): (Matrix<'a>, Packed<'a>),
+        [rows, depth, columns]: [usize; 3],
+        mut target: impl FnMut(usize) -> (&'a mut [f32], Start<'a>),
+    ) -> Self {
+        if depth > 0 && columns > 0 {
+            let last = (rows - 1) * left.row_stride + (depth - 1) * left.column_stride;
+            let width = isa.tile_columns();
+            let end = (columns - 1) / width * right.tile_stride + depth * width;
+            assert!(last < left.data.len() && end <= right.data.len());
         }
-    }
-}
-
-/// Computes `M` rows from left to right.
-///
-/// # Safety
-///
-/// `left` must hold `M` rows of `depth`, and `packed` whole tiles for all columns of `rows`.
-#[inline(always)]
-unsafe fn sweep<T: Target, const M: usize>(
-    t: T,
-    left: &Strip<'_>,
-    packed: &[f32],
-    depth: usize,
-    rows: Rows<'_, '_>,
-) {
-    let (rows, width) = (&mut rows[..M], t.tile_columns());
-    let columns = rows[0].0.len();
-    // If the compiler sees that the rows are evenly spaced, it steps from one to the next in a chain
-    // of additions that is as long as the arithmetic.
-    let starts: [_; M] =
-        std::array::from_fn(|row| left.data.as_ptr().wrapping_add(row * left.row_stride));
-    let starts = (std::hint::black_box(starts), left.depth_stride);
-    for column in (0..columns).step_by(width) {
-        let right = packed.as_ptr().wrapping_add(column * depth);
-        for (row, (out, start)) in rows.iter().enumerate() {
-            for line in (column..column + width).step_by(16) {
-                prefetch(out.as_ptr().wrapping_add(line));
-                if let Start::Row(addend) = start {
-                    prefetch(addend.as_ptr().wrapping_add(line));
-                }
-                if line < depth && left.depth_stride == 1 {
-                    prefetch(
-                        left.data.as_ptr().wrapping_add((ROWS + row) * left.row_stride + line),
-                    );
-                }
-            }
-        }
-        // SAFETY: the caller vouches for `left`, and for a whole tile at `right`.
-        unsafe {
-            if columns - column >= width && T::TILE_VECTORS == 2 {
-                store(t, products::<T, M, 2>(t, starts, right, depth), rows, column, width);
-            } else if columns - column >= width {
-                store(t, products::<T, M, 4>(t, starts, right, depth), rows, column, width);
-            } else {
-                let len = columns - column;
-                match len.div_ceil(T::LANES) {
-                    1 => store(t, products::<T, M, 1>(t, starts, right, depth), rows, column, len),
-                    3 if T::TILE_VECTORS > 2 => {
-                        store(t, products::<T, M, 3>(t, starts, right, depth), rows, column, len)
-                    }
-                    4 if T::TILE_VECTORS > 2 => {
-                        store(t, products::<T, M, 4>(t, starts, right, depth), rows, column, len)
-                    }
-                    _ => store(t, products::<T, M, 2>(t, starts, right, depth), rows, column, len),
-                }
-            }
-        }
-    }
-}
-
-/// One tile of `M` rows and `N` vectors.
-///
-/// # Safety
-///
-/// Each of `left` must point to `depth` floats that are `stride` apart, and `right` to `depth` rows
-/// of a tile's width.
-#[inline(always)]
-unsafe fn products<T: Target, const M: usize, const N: usize>(
-    t: T,
-    (left, stride): ([*const f32; M], usize),
-    right: *const f32,
-    depth: usize,
-) -> [[T::Vector; N]; M] {
-    let (mut sums, mut done) = ([[t.splat(0.0); N]; M], 0);
-    // Whole tiles are unrolled for the two usual strides, which leaves no arithmetic on addresses.
-    let is_whole = M == ROWS && N == T::TILE_VECTORS;
-    let row = |step: usize| right.wrapping_add(step * t.tile_columns());
-    // SAFETY: every step is below `depth`.
-    unsafe {
-        macro_rules! unrolled {
-            ($stride:expr) => {
-                while is_whole && stride == $stride && done + 4 <= depth {
-                    accumulate(t, &mut sums, left, done * $stride, row(done));
-                    accumulate(t, &mut sums, left, (done + 1) * $stride, row(done + 1));
-                    accumulate(t, &mut sums, left, (done + 2) * $stride, row(done + 2));
-                    accumulate(t, &mut sums, left, (done + 3) * $stride, row(done + 3));
-                    done += 4;
-                }
+        let (mut out, mut addends) = ([null_mut(); ROWS], [null(); ROWS]);
+        for row in 0..rows {
+            let (values, start) = target(row);
+            out[row] = values[..columns].as_mut_ptr();
+            addends[row] = match start {
+                Start::Zero => null(),
+                Start::Output => out[row].cast_const(),
+                Start::Row(addend) => addend[..columns].as_ptr(),
             };
+            assert!(addends[row].is_null() == addends[0].is_null());
         }
-        unrolled!(1);
-        unrolled!(SLOT);
-        for step in done..depth {
-            accumulate(t, &mut sums, left, step * stride, row(step));
+        Self { left, right, depth, columns, rows, is_cold: true, out, addends }
+    }
+
+    pub fn multiply(&self, isa: Isa) {
+        vectorized!(isa, |t| self.multiply_with(t));
+    }
+
+    #[inline(always)]
+    pub(super) fn multiply_with<T: Target>(&self, t: T) {
+        match self.rows {
+            0 => {}
+            1 => self.sweep::<T, 1>(t),
+            2 => self.sweep::<T, 2>(t),
+            3 => self.sweep::<T, 3>(t),
+            4 => self.sweep::<T, 4>(t),
+            5 => self.sweep::<T, 5>(t),
+            _ => self.sweep::<T, ROWS>(t),
         }
     }
-    sums
+
+    /// Computes the `M` rows from left to right.
+    #[inline(always)]
+    fn sweep<T: Target, const M: usize>(&self, t: T) {
+        let width = t.tile_columns();
+        // If the compiler sees that the rows are evenly spaced, it steps from one to the next in a
+        // chain of additions that is as long as the arithmetic.
+        let left: [_; M] = std::hint::black_box(std::array::from_fn(|row| {
+            self.left.data.as_ptr().wrapping_add(row * self.left.row_stride)
+        }));
+        let (mut right, mut column) = (self.right.data.as_ptr(), 0);
+        // So few rows would wait for their own sums and for memory, unless they take several tiles.
+        while M == 1 && column + 8 * T::LANES <= self.columns {
+            self.tile::<T, M, 8>(t, left, right, column, 8 * T::LANES);
+            (right, column) = (
+                right.wrapping_add(8 / T::TILE_VECTORS * self.right.tile_stride),
+                column + 8 * T::LANES,
+            );
+        }
+        while M == 2 && column + 4 * T::LANES <= self.columns {
+            self.tile::<T, M, 4>(t, left, right, column, 4 * T::LANES);
+            (right, column) = (
+                right.wrapping_add(4 / T::TILE_VECTORS * self.right.tile_stride),
+                column + 4 * T::LANES,
+            );
+        }
+        while column < self.columns {
+            for row in (0..M).filter(|_| self.is_cold) {
+                for line in (0..width).step_by(16) {
+                    prefetch(self.out[row].wrapping_add(column + line));
+                    if !self.addends[0].is_null() {
+                        prefetch(self.addends[row].wrapping_add(column + line));
+                    }
+                }
+            }
+            let len = width.min(self.columns - column);
+            match len.div_ceil(T::LANES) {
+                _ if len == width && T::TILE_VECTORS == 2 => {
+                    self.tile::<T, M, 2>(t, left, right, column, width)
+                }
+                _ if len == width => self.tile::<T, M, 4>(t, left, right, column, width),
+                1 => self.tile::<T, M, 1>(t, left, right, column, len),
+                3 if T::TILE_VECTORS > 2 => self.tile::<T, M, 3>(t, left, right, column, len),
+                4 if T::TILE_VECTORS > 2 => self.tile::<T, M, 4>(t, left, right, column, len),
+                _ => self.tile::<T, M, 2>(t, left, right, column, len),
+            }
+            (right, column) = (right.wrapping_add(self.right.tile_stride), column + width);
+        }
+    }
+
+    /// Computes `len` columns, which take `N` vectors.
+    #[inline(always)]
+    fn tile<T: Target, const M: usize, const N: usize>(
+        &self,
+        t: T,
+        left: [*const f32; M],
+        right: *const f32,
+        column: usize,
+        len: usize,
+    ) {
+        let (mut sums, mut done) = ([[t.splat(0.0); N]; M], 0);
+        let (depth, stride) = (self.depth, self.left.column_stride);
+        let row =
+            |step: usize| (right.wrapping_add(step * t.tile_columns()), self.right.tile_stride);
+        // SAFETY: every step is below `depth`, for which `new` has checked both operands.
+        unsafe {
+            // Unrolled for the two usual strides, which leaves no arithmetic on addresses.
+            macro_rules! unrolled {
+                ($stride:expr) => {
+                    while M > 3 && N == T::TILE_VECTORS && stride == $stride && done + 4 <= depth {
+                        accumulate(t, &mut sums, left, done * $stride, row(done));
+                        accumulate(t, &mut sums, left, (done + 1) * $stride, row(done + 1));
+                        accumulate(t, &mut sums, left, (done + 2) * $stride, row(done + 2));
+                        accumulate(t, &mut sums, left, (done + 3) * $stride, row(done + 3));
+                        done += 4;
+                    }
+                };
+            }
+            unrolled!(1);
+            unrolled!(SLOT);
+            for step in done..depth {
+                accumulate(t, &mut sums, left, step * stride, row(step));
+            }
+        }
+        let lanes = |index: usize| if index + 1 < N { T::LANES } else { len - index * T::LANES };
+        if !self.addends[0].is_null() {
+            for (sums, addend) in sums.iter_mut().zip(self.addends) {
+                // SAFETY: `new` has checked the length, and this ends before the row is written.
+                let addend = unsafe { std::slice::from_raw_parts(addend.add(column), len) };
+                for (index, sum) in sums.iter_mut().enumerate() {
+                    *sum += t.load(addend, index * T::LANES, lanes(index));
+                }
+            }
+        }
+        for (sums, out) in sums.into_iter().zip(self.out) {
+            // SAFETY: `new` has checked the length, and the row is borrowed for as long as `self`.
+            let out = unsafe { std::slice::from_raw_parts_mut(out.add(column), len) };
+            for (index, sum) in sums.into_iter().enumerate() {
+                t.store(sum, out, index * T::LANES, lanes(index));
+            }
+        }
+    }
 }
 
 /// Adds the outer product of one column and one row.
 ///
 /// # Safety
 ///
-/// Each of `left` must be readable at `offset`, and `right` for `N` vectors.
+/// Each of `left` must be readable at `offset`, and `right` for `N` vectors of its tiles.
 #[inline(always)]
 unsafe fn accumulate<T: Target, const M: usize, const N: usize>(
     t: T,
     sums: &mut [[T::Vector; N]; M],
     left: [*const f32; M],
     offset: usize,
-    right: *const f32,
+    (right, tile_stride): (*const f32, usize),
 ) {
-    // SAFETY: the caller vouches for it.
-    let row = unsafe { std::slice::from_raw_parts(right, N * T::LANES) };
     let mut vectors = [t.splat(0.0); N];
     for (index, vector) in vectors.iter_mut().enumerate() {
-        *vector = t.load(row, index * T::LANES, T::LANES);
+        let at = index / T::TILE_VECTORS * tile_stride + index % T::TILE_VECTORS * T::LANES;
+        // SAFETY: the caller vouches for it.
+        *vector = unsafe { t.read(right.add(at)) };
     }
     for (sums, left) in sums.iter_mut().zip(left) {
         // SAFETY: the caller vouches for it.
         let factor = t.splat(unsafe { *left.add(offset) });
         for (sum, vector) in sums.iter_mut().zip(vectors) {
-            *sum = vector.mul_add(factor, *sum);
+            *sum = t.accumulate(vector, factor, *sum);
         }
     }
 }
 
-/// Writes the first `len` columns of a tile.
+/// A product of operands that are in cache already, into the rows that `target` gives.
 #[inline(always)]
-fn store<T: Target, const M: usize, const N: usize>(
-    t: T,
-    sums: [[T::Vector; N]; M],
-    rows: Rows<'_, '_>,
-    column: usize,
-    len: usize,
+pub(crate) fn multiply_cached<'a>(
+    isa: Isa,
+    (left, right): (Matrix<'a>, Packed<'a>),
+    [rows, depth, columns]: [usize; 3],
+    mut target: impl FnMut(usize) -> (&'a mut [f32], Start<'a>),
 ) {
-    for (sums, (out, start)) in sums.into_iter().zip(rows) {
-        let out = &mut out[column..column + len];
-        let addend = match *start {
-            Start::Zero => None,
-            Start::Output => Some(&*out),
-            Start::Row(addend) => Some(&addend[column..column + len]),
-        };
-        let lanes = |index: usize| if index + 1 < N { T::LANES } else { len - index * T::LANES };
-        let mut sums = sums;
-        if let Some(addend) = addend {
-            for (index, sum) in sums.iter_mut().enumerate() {
-                *sum += t.load(addend, index * T::LANES, lanes(index));
-            }
-        }
-        for (index, sum) in sums.into_iter().enumerate() {
-            t.store(sum, out, index * T::LANES, lanes(index));
-        }
+    let mut first = 0;
+    while first < rows {
+        let sizes = [panel_height(rows - first), depth, columns];
+        let panel = Panel::new(isa, (left.from(first, 0), right), sizes, |row| target(first + row));
+        Panel { is_cold: false, ..panel }.multiply(isa);
+        first += sizes[0];
     }
 }

@@ -127,6 +127,7 @@ fn standard<'b>(n: &Node<'_, 'b>) -> Result<Vec<Val<'b>>> {
         "Softmax" => normalize::over_rows(n, whaam_ir::Composite::Softmax)?,
         "SoftmaxCrossEntropyLoss" => return loss::softmax_cross_entropy(n),
         "LSTM" => return recurrent::lstm(n),
+        "GRU" => return recurrent::gru(n),
         "If" => return control::branch(n),
         other => bail!(Unsupported, "the op {other} is not supported"),
     }])

@@ -44,8 +44,10 @@ pub(super) fn layer_norm<'b>(n: &Node<'_, 'b>) -> Result<Vec<Val<'b>>> {
     };
     let inputs =
         [x.cast(wide).reshape(&[outer, &[width]].concat()), row(scale, 1.0), row(bias, 0.0)];
-    let [y, mean, inverse] =
-        n.b.ops(Composite::LayerNorm { epsilon: n.float("epsilon", 1e-5)?.into() }, &inputs);
+    let [y, mean, inverse] = n.b.ops(
+        Composite::LayerNorm { epsilon: n.float("epsilon", 1e-5)?.into(), centred: true },
+        &inputs,
+    );
     let (y, kept) =
         (y.reshape(&shape).cast(x.dtype()), [outer, &vec![Dim::ONE; inner.len()]].concat());
     let [mean, inverse] =

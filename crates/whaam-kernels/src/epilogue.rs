@@ -1,0 +1,117 @@
+//! Elementwise work on a product's result, done while each part of it is still in cache.
+
+use arrayvec::ArrayVec;
+
+use crate::elementwise::{Binary, Unary};
+use crate::team::TASK_ELEMENTS;
+use crate::{Disjoint, Isa, Team, adam};
+
+/// The most stages in one epilogue.
+pub const MAX_STAGES: usize = 6;
+
+/// The most elements that pass through the stages at once.
+const CHUNK: usize = 1024;
+/// The number of floats of scratch memory that an epilogue needs.
+pub(crate) const SCRATCH: usize = CHUNK;
+
+/// What one stage computes from the running value.
+pub enum Function<'a> {
+    /// A function of the value alone.
+    Unary(Unary),
+    /// A function of the value and of another operand.
+    Binary {
+        /// The function.
+        function: Binary,
+        /// The other operand in the result's layout. It repeats if it is shorter, as a bias does.
+        other: &'a [f32],
+        /// Whether the running value is the function's first argument.
+        value_first: bool,
+    },
+    /// Takes the value as the gradient for [`adam::update`], and leaves it as it is.
+    Adam([f32; 6], [Disjoint<'a, f32>; 3]),
+}
+
+/// One step of an [`Epilogue`].
+pub struct Stage<'a> {
+    /// What it computes.
+    pub function: Function<'a>,
+    /// Where the running value lives from here on, if the earlier one must be kept.
+    pub target: Option<Disjoint<'a, f32>>,
+}
+
+/// A chain of stages.
+#[derive(Default)]
+pub struct Epilogue<'a>(pub ArrayVec<Stage<'a>, MAX_STAGES>);
+
+/// The elements `offset..offset + len` of `pattern` repeated for ever.
+fn repeated<'s>(pattern: &'s [f32], offset: usize, room: &'s mut [f32]) -> &'s [f32] {
+    let start = if offset < pattern.len() { offset } else { offset % pattern.len() };
+    match pattern {
+        _ if start + room.len() <= pattern.len() => return &pattern[start..][..room.len()],
+        &[number] => room.fill(number),
+        _ => {
+            let (head, rest) = room.split_at_mut(pattern.len() - start);
+            head.copy_from_slice(&pattern[start..]);
+            rest.chunks_mut(pattern.len())
+                .for_each(|run| run.copy_from_slice(&pattern[..run.len()]));
+        }
+    }
+    room
+}
+
+impl Epilogue<'_> {
+    pub(crate) fn is_empty(&self) -> bool {
+        self.0.is_empty()
+    }
+
+    /// Finishes `values`, which are the result's elements from `offset` on.
+    ///
+    /// # Safety
+    ///
+    /// No other call that is under way may have any of these offsets.
+    pub(crate) unsafe fn apply(
+        &self,
+        isa: Isa,
+        offset: usize,
+        values: &mut [f32],
+        scratch: &mut [f32],
+    ) {
+        for (index, mut values) in values.chunks_mut(CHUNK).enumerate() {
+            let (at, len) = (offset + index * CHUNK, values.len());
+            for Stage { function, target } in &self.0 {
+                if let Function::Adam(coefficients, state) = function {
+                    // SAFETY: the caller has these offsets to itself.
+                    let state = state.each_ref().map(|tensor| unsafe { tensor.part(at, len) });
+                    adam::update_run(isa, *coefficients, values, state);
+                    continue;
+                }
+                // SAFETY: as above.
+                let target = target.as_ref().map(|target| unsafe { target.part(at, len) });
+                let x = target.map(|target| &*std::mem::replace(&mut values, target));
+                match *function {
+                    Function::Unary(function) => function.apply(isa, x, values),
+                    Function::Binary { function, other, value_first } => {
+                        let other = Some(repeated(other, at, &mut scratch[..len]));
+                        function.apply(
+                            isa,
+                            if value_first { [x, other] } else { [other, x] },
+                            values,
+                        );
+                    }
+                    Function::Adam(..) => {}
+                }
+            }
+        }
+    }
+
+    /// Finishes a whole result, in a pass of its own.
+    pub(crate) fn apply_to_all(&self, team: &mut Team<'_>, out: &mut [f32]) {
+        let (isa, len, out) =
+            (team.isa, if self.is_empty() { 0 } else { out.len() }, Disjoint::new(out));
+        team.for_each(len.div_ceil(TASK_ELEMENTS), &|task, scratch| {
+            let at = task * TASK_ELEMENTS;
+            // SAFETY: each task has its own offsets.
+            unsafe { self.apply(isa, at, out.part(at, TASK_ELEMENTS.min(len - at)), scratch) };
+        });
+    }
+}

@@ -1,0 +1,235 @@
+"""Each technique fires on the forms that exporters write, and changes no result."""
+
+import warnings
+
+import numpy as np
+import pytest
+import whaam
+from helpers import linear, make_model, normal, run_in_onnxruntime
+
+LOWEST = np.finfo(np.float32).min
+
+
+def kernel_names(plan):
+    return [kernel["name"] for kernel in plan["kernels"]]
+
+
+def count(names, start):
+    return sum(name.split("+")[0].split()[0] == start for name in names)
+
+
+def check(model, feed):
+    """Outputs against ONNX Runtime, and gradients against the reference without passes."""
+    expected = run_in_onnxruntime(model, feed)["y"]
+    np.testing.assert_allclose(whaam.Session(model).run(feed)["y"], expected, rtol=1e-4, atol=1e-5)
+    batch = feed | {"labels": normal(*expected.shape, seed=1)}
+    tuned, plain = (
+        whaam.Trainer(model, loss=whaam.MSE("y"), **options)
+        for options in [{}, {"device": "reference", "passes": False}]
+    )
+    found, wanted = tuned.gradients(batch), plain.gradients(batch)
+    assert found.keys() == wanted.keys()
+    scale = max(np.abs(gradient).max() for gradient in wanted.values())
+    for name, gradient in wanted.items():
+        np.testing.assert_allclose(
+            found[name], gradient, rtol=1e-3, atol=2e-5 * scale, err_msg=name
+        )
+    return kernel_names(tuned.plan(batch))
+
+
+SCORES = {
+    "unmasked": "z = Div(s, root)",
+    "added": "t = Mul(half, s) z = Add(additive, t)",
+    "learned": "t = Add(additive, bias) z = Add(s, t)",
+    "filled": "t = Div(s, root) z = Where(open, t, lowest)",
+    "inverted": "shut = Not(open) z = Where(shut, billion, s)",
+}
+
+
+@pytest.mark.parametrize("form", SCORES)
+def test_attention(form):
+    model = make_model(
+        f"""(float[n, 2, t, 4] x, bool[n, 1, t, t] open) => (float[n, 2, t, 4] y)
+        <float root = {{2}}, float half = {{0.5}}, float zero = {{0}}, float billion = {{-1e10}}> {{
+            q = MatMul(x, wq) k = MatMul(x, wk) kt = Transpose<perm = [0, 1, 3, 2]>(k)
+            s = MatMul(q, kt) additive = Where(open, zero, lowest) {SCORES[form]}
+            p = Softmax(z) y = MatMul(p, x)
+        }}""",
+        wq=normal(4, 4),
+        wk=normal(4, 4, seed=1),
+        bias=normal(2, 7, 7),
+        lowest=LOWEST,
+    )
+    mask = normal(3, 1, 7, 7) > 0
+    mask[1, 0, 2] = False
+    if form == "learned":
+        mask[..., 0] = True
+    names = check(model, {"x": normal(3, 2, 7, 4), "open": mask})
+    assert (count(names, "Attention"), count(names, "AttentionGrad")) == (1, 1)
+
+
+def test_grouped_heads_are_not_copied():
+    model = make_model(
+        """(float[1, 6, 5, 4] q, float[1, 2, 5, 4] x) => (float[1, 6, 5, 4] y)
+        <int64[1] two = {2}, int64[5] wide = {1, 2, 3, 5, 4}, int64[4] flat = {1, 6, 5, 4}> {
+            a = MatMul(x, w) b = Unsqueeze(a, two) c = Expand(b, wide) k = Reshape(c, flat)
+            kt = Transpose<perm = [0, 1, 3, 2]>(k) s = MatMul(q, kt) p = Softmax(s) y = MatMul(p, k)
+        }""",
+        w=normal(4, 4),
+    )
+    feed = {"q": normal(1, 6, 5, 4), "x": normal(1, 2, 5, 4)}
+    assert count(check(model, feed), "Attention") == 1
+    names = kernel_names(whaam.Session(model).plan(feed))
+    assert names[1] == "Attention"
+
+
+NORMS = {
+    "layer": "m = ReduceMean(h, last) c = Sub(h, m) p = Pow(c, two) v = ReduceMean(p, last)"
+    " e = Add(v, eps) d = Sqrt(e) u = Div(c, d) g = Mul(u, scale) y = Add(g, bias)",
+    "rms": "p = Pow(h, two) v = ReduceMean(p, last) e = Add(v, eps) d = Sqrt(e)"
+    " r = Reciprocal(d) u = Mul(h, r) y = Mul(scale, u)",
+}
+
+
+@pytest.mark.parametrize("form", [*NORMS, "softmax"])
+def test_decomposed_norms_and_softmax(form):
+    softmax = "m = ReduceMax(h, last) c = Sub(h, m) e = Exp(c) s = ReduceSum(e, last) y = Div(e, s)"
+    model = make_model(
+        f"""(float[n, 3, 4] x) => (float[n, 3, 9] y)
+        <int64[1] last = {{-1}}, float two = {{2}}, float eps = {{1e-5}}>
+        {{ h = MatMul(x, w) {NORMS.get(form, softmax)} }}""",
+        w=normal(4, 9),
+        scale=normal(9),
+        bias=normal(9, seed=1),
+    )
+    feed = {"x": normal(2, 3, 4)}
+    check(model, feed)
+    names = kernel_names(whaam.Session(model).plan(feed))
+    assert names[-1] == ("LayerNorm" if form in NORMS else "Softmax")
+    assert [name for name in names if name != "Copy"][1:] == names[-1:]
+
+
+HEADS = {
+    "first": "r = Gather<axis = 1>(h2, origin)",
+    "last": "r = Gather<axis = 1>(h2, end)",
+    "mean": "u = Unsqueeze(mask, two) f = Cast<to = 1>(u) p = Mul(h2, f)"
+    " r = ReduceSum<keepdims = 0>(p, one)",
+    "all": "r = ReduceSum<keepdims = 0>(h2, one)",
+}
+
+
+def encoder(head):
+    """Two layers of attention over padded tokens, and then ``head``."""
+    layers = " ".join(
+        f"""q{i} = MatMul(h{i}, wq) k{i} = MatMul(h{i}, wk) v{i} = MatMul(h{i}, wv)
+        t{i} = Transpose<perm = [0, 2, 1]>(k{i}) s{i} = MatMul(q{i}, t{i}) m{i} = Add(s{i}, additive)
+        p{i} = Softmax(m{i}) a{i} = MatMul(p{i}, v{i}) b{i} = Add(a{i}, h{i})
+        n{i} = LayerNormalization(b{i}, scale) f{i} = MatMul(n{i}, wf) h{i + 1} = Tanh(f{i})"""
+        for i in range(2)
+    )
+    weights = {name: normal(8, 8, seed=i) / 3 for i, name in enumerate(["wq", "wk", "wv", "wf"])}
+    return make_model(
+        f"""(int64[n, t] ids, int64[n, t] mask) => (float[n, 8] y)
+        <int64 origin = {{0}}, int64 end = {{-1}}, int64[1] one = {{1}}, int64[1] two = {{2}},
+         float zero = {{0}}> {{
+            h0 = Gather(table, ids) wide = Unsqueeze(mask, one) open = Cast<to = 9>(wide)
+            additive = Where(open, zero, lowest) {layers} {HEADS[head]} y = Identity(r)
+        }}""",
+        table=normal(11, 8),
+        scale=normal(8),
+        lowest=LOWEST,
+        **weights,
+    )
+
+
+PADDED = {
+    "ids": np.random.default_rng(0).integers(11, size=(4, 6)),
+    # Right padding, left padding, none, and nothing but padding.
+    "mask": np.array([[1, 1, 1, 0, 0, 0], [0, 0, 1, 1, 1, 1], [1] * 6, [0] * 6]),
+}
+
+
+@pytest.mark.parametrize("head", HEADS)
+def test_dead_rows_and_padding_change_nothing(head):
+    names = check(encoder(head), PADDED)
+    computes_one_token = any(name.startswith("MatMul 1x4x8x8") for name in names)
+    assert computes_one_token == (head in ("first", "last"))
+    assert count(names, "SparseAdam") == 1
+
+
+def test_padded_tokens_are_skipped_only_where_they_are_dead():
+    def finds_live_tokens(model, **options):
+        names = kernel_names(whaam.Session(model, **options).plan(PADDED))
+        return any("Less" in name for name in names)
+
+    assert finds_live_tokens(encoder("mean"))
+    assert not finds_live_tokens(encoder("mean"), passes={"dead-tokens": False})
+    wanted = whaam.Session(encoder("mean"), outputs=["y", "k1", "f0"], passes=False).run(PADDED)
+    found = whaam.Session(encoder("mean"), outputs=["y", "k1", "f0"]).run(PADDED)
+    for name, values in wanted.items():
+        np.testing.assert_allclose(found[name], values, atol=1e-5)
+
+
+def test_updates_in_epilogues_and_on_rows_are_the_plain_ones():
+    batch = PADDED | {"labels": normal(4, 8)}
+    model = make_model(
+        """(int64[n, t] ids, int64[n, t] mask) => (float[n, 8] y) <int64[1] one = {1}> {
+            e = Gather(table, ids) a = MatMul(e, w) b = Relu(a) c = MatMul(b, v)
+            y = ReduceSum<keepdims = 0>(c, one)
+        }""",
+        table=normal(11, 8),
+        w=normal(8, 20),
+        v=normal(20, 8),
+    )
+    tuned, plain = (whaam.Trainer(model, loss=whaam.MSE("y"), passes=p) for p in (True, False))
+    assert sum(name.endswith("+Adam") for name in kernel_names(tuned.plan(batch))) == 2
+    for _ in range(3):
+        assert tuned.step(batch)["loss"] == pytest.approx(plain.step(batch)["loss"], rel=1e-5)
+    for name, weight in plain.weights().items():
+        np.testing.assert_allclose(tuned.weights()[name], weight, atol=1e-6)
+
+
+def test_nothing_is_differentiated_before_the_first_trained_layer():
+    model = make_model(
+        "(float[n, 4] x) => (float[n, 3] y) { a = MatMul(x, c) b = Tanh(a) y = MatMul(b, w) }",
+        w=normal(5, 3),
+    )
+    frozen = make_model("() => (float[4, 5] c) { c = Constant<value = float {0}>() }").graph.node[0]
+    frozen.attribute[0].t.CopyFrom(make_model("() => () {}", c=normal(4, 5)).graph.initializer[0])
+    model.graph.node.insert(0, frozen)
+    assert count(check(model, {"x": normal(6, 4)}), "MatMul") == 3
+
+
+@pytest.mark.parametrize("linear_before_reset", [0, 1])
+def test_gru(linear_before_reset):
+    model = make_model(
+        f"""(float[t, n, 3] x) => (float[t, 2, n, 5] y) {{ y = GRU<hidden_size = 5,
+            direction = "bidirectional", linear_before_reset = {linear_before_reset}>(x, w, r, b) }}""",
+        w=normal(2, 15, 3),
+        r=normal(2, 15, 5) / 2,
+        b=normal(2, 30),
+    )
+    assert count(check(model, {"x": normal(4, 2, 3)}), "GruGrad") == 2 * linear_before_reset
+
+
+def test_bf16_tracks_f32_or_says_that_it_cannot_help(monkeypatch):
+    model = make_model(
+        "(float[n, 40] x) => (float[n, 30] y) { a = MatMul(x, w) b = Tanh(a) y = MatMul(b, v) }",
+        w=normal(40, 50) / 6,
+        v=normal(50, 30) / 7,
+    )
+    batch = {"x": normal(64, 40), "labels": normal(64, 30)}
+
+    def losses(precision):
+        trainer = whaam.Trainer(model, loss=whaam.MSE("y"), precision=precision)
+        return [trainer.step(batch)["loss"] for _ in range(40)]
+
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        np.testing.assert_allclose(losses("bf16"), losses("f32"), rtol=2e-3)
+    monkeypatch.setenv("WHAAM_ISA", "portable")
+    with pytest.warns(UserWarning, match="no faster") as caught:
+        assert losses("bf16") == losses("f32")
+    assert caught[0].filename == __file__
+    with pytest.raises(whaam.Error, match="expected f32 or bf16"):
+        whaam.Session(linear(), precision="fp8")
