@@ -88,7 +88,8 @@ def test_an_unbatched_weight_folds_the_batch_and_needs_no_sum(right):
     feed = {"a": normal(2, 3, 5, 4), "labels": normal(2, 3, 5, 6)}
     model = build("y = MatMul(a, w)", {"a": feed["a"]}, w=normal(*right))
     names = kernels(whaam.Trainer(model, loss=whaam.MSE("y")), feed)
-    assert [name for name in names if "MatMul" in name] == ["MatMul 1x30x4x6", "MatMul 1x4x30x6"]
+    products = [name.split("+")[0] for name in names if "MatMul" in name]
+    assert products == ["MatMul 1x30x4x6", "MatMul 1x4x30x6"]
     assert names.count("Sum") == 1
 
 

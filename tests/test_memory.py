@@ -88,7 +88,7 @@ def test_a_limit_that_is_already_met_changes_nothing():
     [
         (language_model(2), "y", tokens(3)),
         (language_model(2, "Softmax <axis = 0> (x{i})"), "y", tokens(3)),
-        (DIGITS / "model.onnx", "logits", {key: x[:6] for key, x in digits("test").items()}),
+        (DIGITS / "model.onnx", "logits", {key: x[:48] for key, x in digits("test").items()}),
     ],
     ids=["separate examples", "examples that interact", "convolutions"],
 )

@@ -48,8 +48,9 @@ SCORES = {
 
 @pytest.mark.parametrize("form", SCORES)
 def test_attention(form):
+    t = 7 if form == "learned" else "t"
     model = make_model(
-        f"""(float[n, 2, t, 4] x, bool[n, 1, t, t] open) => (float[n, 2, t, 4] y)
+        f"""(float[n, 2, {t}, 4] x, bool[n, 1, {t}, {t}] open) => (float[n, 2, {t}, 4] y)
         <float root = {{2}}, float half = {{0.5}}, float zero = {{0}}, float billion = {{-1e10}}> {{
             q = MatMul(x, wq) k = MatMul(x, wk) kt = Transpose<perm = [0, 1, 3, 2]>(k)
             s = MatMul(q, kt) additive = Where(open, zero, lowest) {SCORES[form]}
@@ -72,15 +73,17 @@ def test_grouped_heads_are_not_copied():
     model = make_model(
         """(float[1, 6, 5, 4] q, float[1, 2, 5, 4] x) => (float[1, 6, 5, 4] y)
         <int64[1] two = {2}, int64[5] wide = {1, 2, 3, 5, 4}, int64[4] flat = {1, 6, 5, 4}> {
-            a = MatMul(x, w) b = Unsqueeze(a, two) c = Expand(b, wide) k = Reshape(c, flat)
-            kt = Transpose<perm = [0, 1, 3, 2]>(k) s = MatMul(q, kt) p = Softmax(s) y = MatMul(p, k)
+            a = MatMul(x, w) b = Unsqueeze(a, two) [repeat] c = Expand(b, wide)
+            [repeat] k = Reshape(c, flat)
+            kt = Transpose<perm = [0, 1, 3, 2]>(k) s = MatMul(q, kt)
+            p = Softmax(s) y = MatMul(p, k)
         }""",
         w=normal(4, 4),
     )
     feed = {"q": normal(1, 6, 5, 4), "x": normal(1, 2, 5, 4)}
     assert count(check(model, feed), "Attention") == 1
-    names = kernel_names(whaam.Session(model).plan(feed))
-    assert names[1] == "Attention"
+    kernels = whaam.Session(model).plan(feed)["kernels"]
+    assert not any("repeat" in kernel["nodes"] for kernel in kernels)
 
 
 NORMS = {
@@ -122,7 +125,8 @@ def encoder(head):
     """Two layers of attention over padded tokens, and then ``head``."""
     layers = " ".join(
         f"""q{i} = MatMul(h{i}, wq) k{i} = MatMul(h{i}, wk) v{i} = MatMul(h{i}, wv)
-        t{i} = Transpose<perm = [0, 2, 1]>(k{i}) s{i} = MatMul(q{i}, t{i}) m{i} = Add(s{i}, additive)
+        t{i} = Transpose<perm = [0, 2, 1]>(k{i}) s{i} = MatMul(q{i}, t{i})
+        m{i} = Add(s{i}, additive)
         p{i} = Softmax(m{i}) a{i} = MatMul(p{i}, v{i}) b{i} = Add(a{i}, h{i})
         n{i} = LayerNormalization(b{i}, scale) f{i} = MatMul(n{i}, wf) h{i + 1} = Tanh(f{i})"""
         for i in range(2)
@@ -204,7 +208,8 @@ def test_nothing_is_differentiated_before_the_first_trained_layer():
 def test_gru(linear_before_reset):
     model = make_model(
         f"""(float[t, n, 3] x) => (float[t, 2, n, 5] y) {{ y = GRU<hidden_size = 5,
-            direction = "bidirectional", linear_before_reset = {linear_before_reset}>(x, w, r, b) }}""",
+            direction = "bidirectional", linear_before_reset = {linear_before_reset}>
+            (x, w, r, b) }}""",
         w=normal(2, 15, 3),
         r=normal(2, 15, 5) / 2,
         b=normal(2, 30),

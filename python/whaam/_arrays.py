@@ -14,6 +14,9 @@ Array = NDArray[Any]
 Feed = Mapping[str, ArrayLike]
 Packed = tuple[str, str, tuple[int, ...], NDArray[np.uint8]]
 
+# A result of this many bytes keeps the native memory, as a copy would take noticeable time.
+_BORROWED_FROM = 1 << 20
+
 
 @cache
 def _type_name(dtype: np.dtype[Any]) -> str:
@@ -54,9 +57,11 @@ def numpy_dtype(name: str) -> np.dtype[Any]:
     return np.dtype(name)
 
 
+def _unpack_one(tensor: _native.Tensor) -> Array:
+    array: Array = np.ndarray(tensor.shape, numpy_dtype(tensor.dtype), np.asarray(tensor))
+    return array.copy() if array.nbytes < _BORROWED_FROM else array
+
+
 def unpack(tensors: list[tuple[str, _native.Tensor]]) -> dict[str, Array]:
     """Make each result an array that shares its memory with nothing else."""
-    return {
-        name: np.ndarray(tensor.shape, numpy_dtype(tensor.dtype), np.asarray(tensor))
-        for name, tensor in tensors
-    }
+    return {name: _unpack_one(tensor) for name, tensor in tensors}

@@ -1,9 +1,6 @@
 from collections.abc import Sequence
 from typing import Any, TypeAlias
 
-import numpy as np
-from numpy.typing import NDArray
-
 from whaam._arrays import Packed
 from whaam._data import Data
 from whaam._losses import Loss

@@ -162,8 +162,14 @@ pub(crate) trait Target: Copy {
         if lanes == Self::LANES {
             return Self::Vector::from_slice(self.simd(), &source[at..at + Self::LANES]);
         }
+        self.load_part(&source[at..at + lanes], fill)
+    }
+
+    /// Fewer elements than a vector has, followed by `fill`.
+    #[inline(always)]
+    fn load_part(self, source: &[f32], fill: f32) -> Self::Vector {
         let mut padded = [fill; 16];
-        padded[..lanes].copy_from_slice(&source[at..at + lanes]);
+        padded[..source.len()].copy_from_slice(source);
         Self::Vector::from_slice(self.simd(), &padded[..Self::LANES])
     }
 
@@ -195,14 +201,20 @@ pub(crate) trait Target: Copy {
         if lanes == Self::LANES {
             return vector.store_slice(&mut target[at..at + Self::LANES]);
         }
+        self.store_part(vector, &mut target[at..at + lanes]);
+    }
+
+    /// The inverse of [`load_part`](Self::load_part).
+    #[inline(always)]
+    fn store_part(self, vector: Self::Vector, target: &mut [f32]) {
         let mut padded = [0.0; 16];
         vector.store_slice(&mut padded[..Self::LANES]);
-        target[at..at + lanes].copy_from_slice(&padded[..lanes]);
+        target.copy_from_slice(&padded[..target.len()]);
     }
 }
 
 macro_rules! target {
-    ($token:ident, $name:literal, $vector:ident, $tile_vectors:literal) => {
+    ($token:ident, $name:literal, $vector:ident, $tile_vectors:literal $(, $own:item)*) => {
         impl Target for fearless_simd::$token {
             type Simd = Self;
             type Vector = fearless_simd::$vector<Self>;
@@ -216,12 +228,29 @@ macro_rules! target {
             fn simd(self) -> Self {
                 self
             }
+
+            $(#[inline(always)] $own)*
         }
     };
 }
 
 #[cfg(target_arch = "x86_64")]
-target!(Avx512, "avx512", f32x16, 4);
+target!(
+    Avx512,
+    "avx512",
+    f32x16,
+    4,
+    fn load_part(self, source: &[f32], fill: f32) -> Self::Vector {
+        let (mask, fill) = (((1_u32 << source.len().min(16)) - 1) as u16, self.splat(fill));
+        // SAFETY: the token proves the feature, and only lanes inside the slice are touched.
+        unsafe { std::arch::x86_64::_mm512_mask_loadu_ps(fill.into(), mask, source.as_ptr()) }.simd_into(self)
+    },
+    fn store_part(self, vector: Self::Vector, target: &mut [f32]) {
+        let mask = ((1_u32 << target.len().min(16)) - 1) as u16;
+        // SAFETY: as above.
+        unsafe { std::arch::x86_64::_mm512_mask_storeu_ps(target.as_mut_ptr(), mask, vector.into()) }
+    }
+);
 #[cfg(target_arch = "x86_64")]
 target!(Avx2, "avx2", f32x8, 2);
 #[cfg(target_arch = "aarch64")]

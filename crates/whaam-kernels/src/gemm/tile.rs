@@ -167,19 +167,20 @@ impl<'a> Panel<'a> {
             }
         }
         let lanes = |index: usize| if index + 1 < N { T::LANES } else { len - index * T::LANES };
+        // Iterators that take these arrays by value would move them through memory.
         if !self.addends[0].is_null() {
-            for (sums, addend) in sums.iter_mut().zip(self.addends) {
+            for (row, sums) in sums.iter_mut().enumerate() {
                 // SAFETY: `new` has checked the length, and this ends before the row is written.
-                let addend = unsafe { std::slice::from_raw_parts(addend.add(column), len) };
+                let addend = unsafe { std::slice::from_raw_parts(self.addends[row].add(column), len) };
                 for (index, sum) in sums.iter_mut().enumerate() {
                     *sum += t.load(addend, index * T::LANES, lanes(index));
                 }
             }
         }
-        for (sums, out) in sums.into_iter().zip(self.out) {
+        for (row, sums) in sums.iter().enumerate() {
             // SAFETY: `new` has checked the length, and the row is borrowed for as long as `self`.
-            let out = unsafe { std::slice::from_raw_parts_mut(out.add(column), len) };
-            for (index, sum) in sums.into_iter().enumerate() {
+            let out = unsafe { std::slice::from_raw_parts_mut(self.out[row].add(column), len) };
+            for (index, &sum) in sums.iter().enumerate() {
                 t.store(sum, out, index * T::LANES, lanes(index));
             }
         }
@@ -205,10 +206,10 @@ unsafe fn accumulate<T: Target, const M: usize, const N: usize>(
         // SAFETY: the caller vouches for it.
         *vector = unsafe { t.read(right.add(at)) };
     }
-    for (sums, left) in sums.iter_mut().zip(left) {
+    for (sums, left) in sums.iter_mut().zip(&left) {
         // SAFETY: the caller vouches for it.
         let factor = t.splat(unsafe { *left.add(offset) });
-        for (sum, vector) in sums.iter_mut().zip(vectors) {
+        for (sum, &vector) in sums.iter_mut().zip(&vectors) {
             *sum = t.accumulate(vector, factor, *sum);
         }
     }
