@@ -64,6 +64,24 @@ impl Epilogue<'_> {
         self.0.is_empty()
     }
 
+    /// How many bytes from `out` each tensor lies that is read or written at the same offsets.
+    pub(crate) fn distances(&self, out: &Disjoint<'_, f32>) -> ArrayVec<usize, { 3 * MAX_STAGES }> {
+        let (mut addresses, address) =
+            (ArrayVec::new(), |tensor: &Disjoint<'_, f32>| tensor.start().addr());
+        for Stage { function, target } in &self.0 {
+            match function {
+                Function::Adam(_, state) => addresses.extend(state.iter().map(address)),
+                Function::Binary { other, .. } if other.len() == out.len() => {
+                    addresses.push(other.as_ptr().addr())
+                }
+                _ => {}
+            }
+            addresses.extend(target.as_ref().map(address));
+        }
+        addresses.iter_mut().for_each(|own| *own = own.wrapping_sub(address(out)));
+        addresses
+    }
+
     /// Finishes `values`, which are the result's elements from `offset` on.
     ///
     /// # Safety

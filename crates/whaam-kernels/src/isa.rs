@@ -243,12 +243,15 @@ target!(
     fn load_part(self, source: &[f32], fill: f32) -> Self::Vector {
         let (mask, fill) = (((1_u32 << source.len().min(16)) - 1) as u16, self.splat(fill));
         // SAFETY: the token proves the feature, and only lanes inside the slice are touched.
-        unsafe { std::arch::x86_64::_mm512_mask_loadu_ps(fill.into(), mask, source.as_ptr()) }.simd_into(self)
+        unsafe { std::arch::x86_64::_mm512_mask_loadu_ps(fill.into(), mask, source.as_ptr()) }
+            .simd_into(self)
     },
     fn store_part(self, vector: Self::Vector, target: &mut [f32]) {
         let mask = ((1_u32 << target.len().min(16)) - 1) as u16;
         // SAFETY: as above.
-        unsafe { std::arch::x86_64::_mm512_mask_storeu_ps(target.as_mut_ptr(), mask, vector.into()) }
+        unsafe {
+            std::arch::x86_64::_mm512_mask_storeu_ps(target.as_mut_ptr(), mask, vector.into())
+        }
     }
 );
 #[cfg(target_arch = "x86_64")]

@@ -3,7 +3,7 @@
 use crate::{Crew, Disjoint, Isa};
 
 /// The number of floats of scratch memory that each worker has.
-pub const SCRATCH_LEN: usize = 256 * 1024;
+pub const SCRATCH_LEN: usize = 320 * 1024;
 
 /// Elementwise tasks have about this many elements, which outweighs handing one to another thread.
 pub(crate) const TASK_ELEMENTS: usize = 16 * 1024;

@@ -194,7 +194,7 @@ impl Depthwise {
                 }
             }
         }
-        for (pixel, mut sums) in sums.into_iter().enumerate() {
+        for (pixel, sums) in sums.iter_mut().enumerate() {
             let start: [T::Vector; N] = match addend {
                 Addend::Zero => [t.splat(0.0); N],
                 Addend::Bias(bias) => load_block(t, bias, at, lanes),
@@ -204,7 +204,7 @@ impl Depthwise {
             for index in 0..N {
                 sums[index] += start[index];
             }
-            store_block(t, sums, out, place(pixel), lanes);
+            store_block(t, *sums, out, place(pixel), lanes);
         }
     }
 
@@ -287,7 +287,7 @@ impl Depthwise {
                 }
             }
         }
-        for (sums, (_, first_tap)) in sums.into_iter().zip(lines) {
+        for (&sums, (_, first_tap)) in sums.iter().zip(lines) {
             store_block(t, sums, dw, (first_tap + tap) * channels + at, lanes);
         }
     }

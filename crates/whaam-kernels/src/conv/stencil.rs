@@ -110,7 +110,7 @@ pub(super) fn store_block<T: Target, const N: usize>(
     lanes: usize,
 ) {
     let target = &mut target[at..at + (N - 1) * T::LANES + lanes];
-    for (index, vector) in block.into_iter().enumerate() {
+    for (index, &vector) in block.iter().enumerate() {
         t.store(vector, target, index * T::LANES, lanes);
     }
 }

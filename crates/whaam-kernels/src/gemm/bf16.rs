@@ -22,11 +22,25 @@ fn rounded<T: Target>(t: T, x: T::Vector) -> <T::Vector as SimdFloat<T::Simd>>::
 #[inline(always)]
 fn pair<T: Target>(t: T, source: &[f32], out: &mut [f32]) {
     let (first, second) = source.split_at(out.len());
+    let whole = second.len() / T::LANES * T::LANES;
+    for at in (0..whole).step_by(T::LANES) {
+        t.store(
+            both(t, t.load(first, at, T::LANES), t.load(second, at, T::LANES)),
+            out,
+            at,
+            T::LANES,
+        );
+    }
+    let (first, second, out) = (&first[whole..], &second[whole..], &mut out[whole..]);
     for_vectors!(T, out.len(), |at, lanes| {
         let high = t.load(second, at.min(second.len()), lanes.min(second.len().saturating_sub(at)));
-        let both = rounded(t, high) | (rounded(t, t.load(first, at, lanes)) >> 16);
-        t.store(T::Vector::from_bits(both), out, at, lanes)
+        t.store(both(t, t.load(first, at, lanes), high), out, at, lanes)
     });
+}
+
+#[inline(always)]
+fn both<T: Target>(t: T, low: T::Vector, high: T::Vector) -> T::Vector {
+    T::Vector::from_bits(rounded(t, high) | (rounded(t, low) >> 16))
 }
 
 /// Pairs the steps of `count` runs, which are `stride` apart and have `unit` floats in each step.

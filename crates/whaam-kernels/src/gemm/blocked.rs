@@ -14,7 +14,7 @@ use crate::{Disjoint, Isa, Team};
 /// The most rows of the right operand in one block.
 pub(crate) const BLOCK_DEPTH: usize = 256;
 /// The most floats in one block.
-pub(super) const BLOCK_LEN: usize = 64 * 1024;
+pub(super) const BLOCK_LEN: usize = 128 * 1024;
 /// The most rows of the left operand that are prepared at once.
 pub(crate) const STRIP_ROWS: usize = 16 * ROWS;
 
@@ -111,7 +111,9 @@ impl Blocking {
         let parts =
             if fills_output { (MAX_PARTS / regions.max(1)).min(depth / 1024).max(1) } else { 1 };
         let block_depth = depth.clamp(BLOCK_DEPTH / 8, BLOCK_DEPTH);
-        let widest = BLOCK_LEN / block_depth / isa.tile_columns() * isa.tile_columns();
+        // Processors with AVX-512 have a second-level cache of at least 1 MiB, and others often half that.
+        let block_len = if isa.tile_columns() >= 64 { BLOCK_LEN } else { BLOCK_LEN / 2 };
+        let widest = block_len / block_depth / isa.tile_columns() * isa.tile_columns();
 
         // The time of the slowest thread, in multiply-adds. Packing an element costs about as
         // much as a dozen, and threads end on average a fraction of a task apart.

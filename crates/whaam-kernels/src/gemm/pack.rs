@@ -232,14 +232,14 @@ fn pack_columns<T: Target>(
             for row in (0..done).step_by(4) {
                 prefetch(source[row / 4 % 4].as_ptr().wrapping_add(4 * column_stride + row));
                 let mut block = [f32x4::splat(t.simd(), 0.0); 4];
-                for (vector, source) in block.iter_mut().zip(source) {
+                for (vector, source) in block.iter_mut().zip(&source) {
                     *vector = f32x4::from_slice(t.simd(), &source[row..row + 4]);
                 }
                 let ((a, b), (c, d)) =
                     (block[0].interleave(block[2]), block[1].interleave(block[3]));
                 let ((a, c), (b, d)) = (a.interleave(c), b.interleave(d));
                 let target = &mut target[row * width..][..3 * width + 4];
-                for (index, vector) in [a, c, b, d].into_iter().enumerate() {
+                for (index, vector) in [a, c, b, d].iter().enumerate() {
                     vector.store_slice(&mut target[index * width..][..4]);
                 }
             }

@@ -40,6 +40,8 @@ struct Pass<'p> {
     addend: Addend<'p>,
     is_paired: bool,
     finishes: bool,
+    /// See [`Panel::fetching`].
+    beside_output: &'p [usize],
 }
 
 impl<O: Operands> Task<'_, O> {
@@ -52,6 +54,7 @@ impl<O: Operands> Task<'_, O> {
         let blocks = depth.len().div_ceil(BLOCK_DEPTH).max(1);
         let edge = |block: usize| depth.start + depth.len() * block / blocks;
         let strip_at = |first: usize| first..operands.strip_end(first, self.rows.end);
+        let distances = self.epilogue.distances(self.out);
         for block in 0..blocks {
             let steps = edge(block)..edge(block + 1);
             let mut pass = Pass {
@@ -60,6 +63,7 @@ impl<O: Operands> Task<'_, O> {
                 addend: if block == 0 { addend } else { Addend::Output },
                 is_paired: isa.uses_bf16 && !steps.is_empty(),
                 finishes: block + 1 == blocks && !self.epilogue.is_empty(),
+                beside_output: if block + 1 == blocks { &distances } else { &[] },
             };
             if pass.is_paired {
                 let sizes = [steps.len(), columns.len()];
@@ -102,7 +106,8 @@ impl<O: Operands> Task<'_, O> {
                 (strip.panel(index), pass.right),
                 [count, pass.depth, width],
                 target,
-            );
+            )
+            .fetching(pass.beside_output);
             if pass.is_paired {
                 bf16::multiply(isa, &panel)
             } else {

@@ -4,7 +4,7 @@ use std::ptr::{null, null_mut};
 
 use super::pack::{Matrix, Packed, SLOT};
 use crate::Isa;
-use crate::isa::{Target, prefetch};
+use crate::isa::{Target, prefetch, prefetch_far};
 
 /// The height of a tile.
 pub(crate) const ROWS: usize = 6;
@@ -21,8 +21,8 @@ pub(crate) struct Panel<'a> {
     depth: usize,
     columns: usize,
     rows: usize,
-    /// Whether the output may be far from the core, and is worth fetching early.
-    is_cold: bool,
+    /// Unless the output is in cache, what to fetch besides it.
+    beside_output: Option<&'a [usize]>,
     out: [*mut f32; ROWS],
     /// What each row is added to. Either all are null or none is.
     addends: [*const f32; ROWS],
@@ -63,7 +63,31 @@ impl<'a> Panel<'a> {
             };
             assert!(addends[row].is_null() == addends[0].is_null());
         }
-        Self { left, right, depth, columns, rows, is_cold: true, out, addends }
+        Self { left, right, depth, columns, rows, beside_output: None, out, addends }
+    }
+
+    /// Makes each tile fetch its output early, and the memory at these distances in bytes from it.
+    pub fn fetching(self, distances: &'a [usize]) -> Self {
+        Self { beside_output: Some(distances), ..self }
+    }
+
+    #[inline(always)]
+    fn fetch<const M: usize>(&self, distances: &[usize], column: usize, width: usize) {
+        for row in 0..M {
+            for line in (column..column + width).step_by(16) {
+                prefetch(self.out[row].wrapping_add(line));
+                if !self.addends[0].is_null() {
+                    prefetch(self.addends[row].wrapping_add(line));
+                }
+            }
+        }
+        for &distance in distances {
+            for row in 0..M {
+                for line in (column..column + width).step_by(16) {
+                    prefetch_far(self.out[row].wrapping_add(line).addr().wrapping_add(distance));
+                }
+            }
+        }
     }
 
     pub fn multiply(&self, isa: Isa) {
@@ -109,13 +133,8 @@ impl<'a> Panel<'a> {
             );
         }
         while column < self.columns {
-            for row in (0..M).filter(|_| self.is_cold) {
-                for line in (0..width).step_by(16) {
-                    prefetch(self.out[row].wrapping_add(column + line));
-                    if !self.addends[0].is_null() {
-                        prefetch(self.addends[row].wrapping_add(column + line));
-                    }
-                }
+            if let Some(distances) = self.beside_output {
+                self.fetch::<M>(distances, column, width);
             }
             let len = width.min(self.columns - column);
             match len.div_ceil(T::LANES) {
@@ -171,7 +190,8 @@ impl<'a> Panel<'a> {
         if !self.addends[0].is_null() {
             for (row, sums) in sums.iter_mut().enumerate() {
                 // SAFETY: `new` has checked the length, and this ends before the row is written.
-                let addend = unsafe { std::slice::from_raw_parts(self.addends[row].add(column), len) };
+                let addend =
+                    unsafe { std::slice::from_raw_parts(self.addends[row].add(column), len) };
                 for (index, sum) in sums.iter_mut().enumerate() {
                     *sum += t.load(addend, index * T::LANES, lanes(index));
                 }
@@ -226,8 +246,8 @@ pub(crate) fn multiply_cached<'a>(
     let mut first = 0;
     while first < rows {
         let sizes = [panel_height(rows - first), depth, columns];
-        let panel = Panel::new(isa, (left.from(first, 0), right), sizes, |row| target(first + row));
-        Panel { is_cold: false, ..panel }.multiply(isa);
+        Panel::new(isa, (left.from(first, 0), right), sizes, |row| target(first + row))
+            .multiply(isa);
         first += sizes[0];
     }
 }
