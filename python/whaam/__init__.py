@@ -1,5 +1,9 @@
 """Trains and runs ONNX models."""
 
+import importlib
+from types import ModuleType
+
+from whaam._custom import CustomOp
 from whaam._data import Data
 from whaam._errors import Error
 from whaam._losses import MSE, BinaryCrossEntropy, CrossEntropy
@@ -16,6 +20,7 @@ __all__ = [
     "AdamW",
     "BinaryCrossEntropy",
     "CrossEntropy",
+    "CustomOp",
     "Data",
     "Error",
     "Model",
@@ -27,3 +32,10 @@ __all__ = [
     "grad",
     "load",
 ]
+
+
+def __getattr__(name: str) -> ModuleType:
+    # It needs the package onnx, which is optional.
+    if name == "backend":
+        return importlib.import_module("whaam.backend")
+    raise AttributeError(f"module 'whaam' has no attribute '{name}'")

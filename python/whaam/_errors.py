@@ -42,6 +42,10 @@ class OutOfMemoryError(Error):
     """The memory that the job needs is not available."""
 
 
+class CustomOpError(Error):
+    """A function of a custom op failed."""
+
+
 class InternalError(Error):
     """A bug in whaam."""
 
@@ -55,6 +59,7 @@ _BY_KIND: dict[str, type[Error]] = {
     "Options": OptionError,
     "Diverged": DivergedError,
     "Memory": OutOfMemoryError,
+    "CustomOp": CustomOpError,
 }
 
 

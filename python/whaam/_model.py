@@ -121,6 +121,9 @@ def grad(
 
     That is the gradient of a loss, or of a named tensor's sum. With ``cotangent``, a new input
     of that name weights it. Where ``grad/x`` is taken, the output is ``grad/grad/x``.
+
+    The result is saved in standard ops. Where those cannot compute it, there is a warning, and the
+    file has the Gradient op of ``ai.onnx.preview.training``.
     """
     if not isinstance(of, Loss | str):
         raise OptionError(f"expected a loss or the name of a tensor, found {of!r}")

@@ -4,6 +4,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
+from whaam._custom import CustomOp
+
 Passes: TypeAlias = Mapping[str, bool] | bool
 
 
@@ -17,7 +19,8 @@ class Options:
     passes: Passes
     outputs: Sequence[str] | None
     memory_limit: int | None
-    seed: int = 0
+    ops: Sequence[CustomOp]
+    seed: int
     accumulate: int = 1
     clip_norm: float | None = None
     recompute: bool = False

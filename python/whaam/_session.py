@@ -4,7 +4,8 @@ from collections.abc import Sequence
 from typing import Any
 
 from whaam import _native
-from whaam._arrays import Array, Feed, pack, unpack
+from whaam._arrays import Feed, pack, unpack
+from whaam._custom import CustomOp
 from whaam._errors import checking_options
 from whaam._model import ModelLike, load
 from whaam._options import Options, Passes, public_plan
@@ -17,7 +18,8 @@ class Session:
     defaults to the available cores, and does not change results. With ``precision="bf16"``, large
     products round their operands to bf16 where the processor has such instructions, and elsewhere
     there is a warning. ``passes`` switches optional compiler passes, by name or all at once.
-    ``memory_limit`` is the most bytes that state and workspace may take together.
+    ``memory_limit`` is the most bytes that state and workspace may take together. ``ops`` are your
+    own. ``seed`` starts the random ops.
     """
 
     def __init__(
@@ -30,15 +32,26 @@ class Session:
         precision: str = "f32",
         passes: Passes = True,
         memory_limit: int | None = None,
+        ops: Sequence[CustomOp] = (),
+        seed: int = 0,
     ) -> None:
-        options = Options(device, precision, threads, passes, outputs, memory_limit)
+        options = Options(device, precision, threads, passes, outputs, memory_limit, ops, seed)
+        native = load(model)._native
+        self._containers = dict(native.containers())
         with checking_options():
-            self._native = _native.Session(load(model)._native, options)
+            self._native = _native.Session(native, options)
 
-    def run(self, feed: Feed) -> dict[str, Array]:
-        """Compute the outputs. Symbolic dimensions may differ from call to call."""
-        return unpack(self._native.run(pack(feed)))
+    def run(self, feed: Feed) -> dict[str, Any]:
+        """Compute the outputs. Symbolic dimensions may differ from call to call.
+
+        Sequences are lists, maps are dicts, an empty optional is ``None``, and strings come in
+        arrays of objects.
+        """
+        return unpack(self._native.run(pack(feed, self._containers)))
 
     def plan(self, feed: Feed) -> dict[str, Any]:
-        """Describe a run without running it: ``state_bytes``, ``workspace_bytes``, ``kernels``."""
-        return public_plan(self._native.plan(pack(feed)))
+        """Describe a run: ``state_bytes``, ``workspace_bytes`` and ``kernels``.
+
+        It computes nothing, unless data decides a shape, a branch or a loop.
+        """
+        return public_plan(self._native.plan(pack(feed, self._containers)))

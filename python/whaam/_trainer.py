@@ -9,6 +9,7 @@ import numpy as np
 
 from whaam import _native
 from whaam._arrays import Array, Feed, Packed, pack, unpack
+from whaam._custom import CustomOp
 from whaam._data import Data
 from whaam._errors import DataError, OptionError, checking_options
 from whaam._losses import Loss
@@ -47,7 +48,7 @@ def _stops(callback: Callback | None, epoch: int, step: int, loss: float) -> boo
 class Trainer:
     """A model compiled for training, with its current weights and its optimiser's state.
 
-    ``loss`` is a loss object, or the name of a tensor to sum. ``seed`` decides how ``fit``
+    ``loss`` is a loss object, or the name of a tensor to sum. ``seed`` also decides how ``fit``
     shuffles. With ``accumulate=n``, every nth step updates as one large batch would. ``clip_norm``
     bounds the joint norm of the gradients. ``recompute`` keeps only each block's input for the
     backward pass. The other options are those of ``Session``.
@@ -67,6 +68,7 @@ class Trainer:
         precision: str = "f32",
         passes: Passes = True,
         memory_limit: int | None = None,
+        ops: Sequence[CustomOp] = (),
         seed: int = 0,
         accumulate: int = 1,
         clip_norm: float | None = None,
@@ -84,13 +86,16 @@ class Trainer:
             passes,
             outputs,
             memory_limit,
+            ops,
             seed,
             accumulate,
             clip_norm,
             recompute,
         )
+        native = load(model)._native
+        self._containers = dict(native.containers())
         with checking_options():
-            self._native = _native.Trainer(load(model)._native, loss, optimizer, options)
+            self._native = _native.Trainer(native, loss, optimizer, options)
 
     @property
     def lr(self) -> float:
@@ -104,23 +109,23 @@ class Trainer:
 
     def step(self, batch: Feed) -> dict[str, float]:
         """Update the weights, or accumulate towards that, and return the ``loss`` from before."""
-        return _metrics(*self._native.step(pack(batch)))
+        return _metrics(*self._native.step(pack(batch, self._containers)))
 
     def evaluate(self, batch: Feed) -> dict[str, float]:
         """Return the ``loss``, and for classes the ``accuracy``, without an update."""
-        return _metrics(*self._native.evaluate(pack(batch)))
+        return _metrics(*self._native.evaluate(pack(batch, self._containers)))
 
-    def run(self, feed: Feed) -> dict[str, Array]:
+    def run(self, feed: Feed) -> dict[str, Any]:
         """Compute the model's outputs with the current weights. Labels are ignored."""
-        return unpack(self._native.run(pack(feed)))
+        return unpack(self._native.run(pack(feed, self._containers)))
 
     def gradients(self, batch: Feed) -> dict[str, Array]:
         """Return the gradient for each parameter that affects the loss, without an update."""
-        return unpack(self._native.gradients(pack(batch)))
+        return unpack(self._native.gradients(pack(batch, self._containers)))
 
     def plan(self, batch: Feed) -> dict[str, Any]:
         """Describe a step without taking it, as ``Session.plan`` does a run."""
-        return public_plan(self._native.plan(pack(batch)))
+        return public_plan(self._native.plan(pack(batch, self._containers)))
 
     def weights(self) -> dict[str, Array]:
         """Return a copy of each trainable parameter."""

@@ -28,6 +28,8 @@ pub(crate) enum Command {
     Eval(Eval),
     /// Compute a model's outputs
     Run(Run),
+    /// Write a model that also computes gradients
+    Grad(Grad),
     /// Show the time, rate and memory of each kernel, on made-up inputs
     Profile(Profile),
 }
@@ -36,6 +38,24 @@ pub(crate) enum Command {
 pub(crate) struct Inspect {
     /// The ONNX file
     pub model: PathBuf,
+}
+
+#[derive(Args)]
+pub(crate) struct Grad {
+    /// The ONNX file
+    pub model: PathBuf,
+    /// The tensor to differentiate, summed if it is no scalar
+    #[arg(long, value_name = "NAME")]
+    pub of: String,
+    /// The inputs, parameters or intermediate tensors that get an output grad/NAME
+    #[arg(long, value_name = "NAME", num_args = 1.., required = true)]
+    pub wrt: Vec<String>,
+    /// The name of a new input that weights the sum
+    #[arg(long, value_name = "NAME")]
+    pub cotangent: Option<String>,
+    /// Where to write the model
+    #[arg(long, value_name = "FILE")]
+    pub out: PathBuf,
 }
 
 /// What every command that computes takes.

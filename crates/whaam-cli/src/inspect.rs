@@ -4,7 +4,9 @@ use std::io::{self, Write};
 
 use indicatif::HumanCount;
 use serde_json::{Value, json};
-use whaam::{Dimension, ErrorKind, Model, Parameter, Result, TensorInfo};
+use whaam::internal::Survey;
+use whaam::internal::ir::ensure;
+use whaam::{Dimension, Model, Parameter, Result, TensorInfo};
 
 use crate::arguments::Inspect;
 use crate::output;
@@ -16,20 +18,32 @@ pub(crate) fn trainable_count(model: &Model) -> usize {
 
 pub(crate) fn inspect(arguments: &Inspect, json: bool) -> Result<()> {
     let model = Model::load(&arguments.model)?;
-    let outputs = model.output_names();
     // A valid model is worth describing even if it cannot run.
-    let unsupported = match model.import(&outputs) {
-        Err(error) if error.kind() != ErrorKind::Unsupported => return Err(error),
-        result => result.err(),
-    };
+    let survey = model.survey()?;
     match json {
-        true => output::print(as_json(&model, unsupported.as_ref().map(ToString::to_string)))?,
-        false => output::write_result(|out| write_text(out, &model))?,
+        true => output::print(as_json(&model, &survey))?,
+        false => {
+            output::write_result(|out| write_text(out, &model).and(write_survey(out, &survey)))?
+        }
     }
-    unsupported.map_or(Ok(()), Err)
+    let (path, reasons) = (arguments.model.display(), survey.unsupported.join("; "));
+    ensure!(reasons.is_empty(), Unsupported, "{path}: {reasons}");
+    Ok(())
 }
 
-fn as_json(model: &Model, unsupported: Option<String>) -> Value {
+fn write_survey(out: &mut dyn Write, survey: &Survey) -> io::Result<()> {
+    let sections = [
+        ("Gradients stop at", &survey.gradient_stops),
+        ("No gradient reaches", &survey.unreached),
+        ("Unsupported", &survey.unsupported),
+    ];
+    sections
+        .iter()
+        .filter(|section| !section.1.is_empty())
+        .try_for_each(|(heading, lines)| writeln!(out, "{heading}\n  {}", lines.join("\n  ")))
+}
+
+fn as_json(model: &Model, survey: &Survey) -> Value {
     let dimension = |dimension: &Dimension| match dimension {
         Dimension::Fixed(len) => json!(len),
         Dimension::Named(name) => json!(name),
@@ -49,7 +63,9 @@ fn as_json(model: &Model, unsupported: Option<String>) -> Value {
         "classes": model.classes(),
         "parameters": model.parameters().iter().map(parameter).collect::<Vec<_>>(),
         "trainable_count": trainable_count(model),
-        "unsupported": Vec::from_iter(unsupported),
+        "gradient_stops": survey.gradient_stops,
+        "unreached": survey.unreached,
+        "unsupported": survey.unsupported,
     })
 }
 

@@ -5,6 +5,7 @@
 #![forbid(unsafe_code)]
 
 mod arguments;
+mod grad;
 mod inspect;
 mod output;
 mod profile;
@@ -33,6 +34,7 @@ pub fn main(arguments: impl IntoIterator<Item = OsString>) -> u8 {
         Command::Inspect(arguments) => inspect::inspect(&arguments, json),
         Command::Train(arguments) => train::train(&arguments, json),
         Command::Eval(arguments) => task::evaluate(&arguments, json),
+        Command::Grad(arguments) => grad::grad(&arguments, json),
         Command::Profile(arguments) => profile::profile(&arguments, json),
         Command::Run(arguments) => run::run(&arguments, json),
     };

@@ -30,9 +30,9 @@ fn median_run(mut run: impl FnMut() -> Result<Plan>) -> Result<Plan> {
     let mut plan = run()?;
     let runs = (0..RUNS).map(|_| run()).collect::<Result<Vec<_>>>()?;
     for (position, kernel) in plan.kernels.iter_mut().enumerate() {
-        let mut times: Vec<_> = runs.iter().map(|run| run.kernels[position].time).collect();
+        let mut times: Vec<_> = runs.iter().map(|run| run.kernels[position].info.time).collect();
         times.sort();
-        kernel.time = times[RUNS / 2];
+        kernel.info.time = times[RUNS / 2];
     }
     Ok(plan)
 }
@@ -99,7 +99,7 @@ pub(crate) fn profile(arguments: &Profile, json: bool) -> Result<()> {
 }
 
 fn seconds(kernel: &Kernel) -> f64 {
-    kernel.time.as_ref().map_or(0.0, Duration::as_secs_f64)
+    kernel.info.time.as_ref().map_or(0.0, Duration::as_secs_f64)
 }
 
 fn phase(kernel: &Kernel) -> String {
@@ -145,7 +145,7 @@ fn write_table(out: &mut dyn Write, plan: &Plan) -> io::Result<()> {
         "ms", "share", "rate", "in use", "phase"
     )?;
     let mut kernels: Vec<_> = plan.kernels.iter().collect();
-    kernels.sort_by_key(|kernel| std::cmp::Reverse(kernel.time));
+    kernels.sort_by_key(|kernel| std::cmp::Reverse(kernel.info.time));
     for kernel in kernels {
         let (time, info) = (seconds(kernel).max(1e-9), &kernel.info);
         let rate = match (info.flops, info.bytes) {

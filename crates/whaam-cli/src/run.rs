@@ -3,7 +3,7 @@
 use std::io::{self, Write};
 
 use serde_json::{Map, Value, json};
-use whaam::internal::ir::{Activation, Program, Tensor};
+use whaam::internal::ir::{Activation, Program, Tensor, ensure};
 use whaam::internal::{Examples, npz, write_atomically};
 use whaam::{DType, Model, Result, Session, TensorView};
 
@@ -24,7 +24,11 @@ pub(crate) fn run(arguments: &Run, json: bool) -> Result<()> {
         true => run_in_batches(&session, &names, &examples, batch_size(common, &program.feeds))?,
         false => run_once(&session, &names, &examples)?,
     };
-    let outputs: Vec<_> = names.into_iter().zip(tensors).collect();
+    let mut outputs = Vec::new();
+    names
+        .into_iter()
+        .zip(&tensors)
+        .try_for_each(|(name, tensor)| flatten(name, tensor, &mut outputs))?;
     let classes = model.classes().filter(|_| outputs.len() == 1).and_then(|classes| {
         predictions(
             &outputs[0].1,
@@ -34,7 +38,7 @@ pub(crate) fn run(arguments: &Run, json: bool) -> Result<()> {
     });
     let Some(path) = out else {
         let entry = |(name, tensor): &(String, Tensor)| {
-            (name.clone(), nested(&cells(tensor), tensor.shape()))
+            (name.clone(), nested(&json_cells(tensor), tensor.shape()))
         };
         return match json {
             true => output::print(Value::Object(outputs.iter().map(entry).collect::<Map<_, _>>())),
@@ -49,14 +53,62 @@ pub(crate) fn run(arguments: &Run, json: bool) -> Result<()> {
     if json { output::print(json!({"out": path.to_string_lossy()})) } else { Ok(()) }
 }
 
-/// Whether all inputs and outputs have one row for each example.
+/// Appends the plain tensors in `value`. A sequence of maps with the same keys, which is how classifiers
+/// give probabilities, becomes one vector for each key.
+fn flatten(name: String, value: &Tensor, plain: &mut Vec<(String, Tensor)>) -> Result<()> {
+    let items: Vec<_> = value.items().iter().flatten().collect();
+    let part = |map: &Tensor, position: usize| {
+        map.items().get(position).cloned().flatten().filter(|_| map.dtype() == DType::Map)
+    };
+    let keys = items
+        .first()
+        .and_then(|first| part(first, 0))
+        .filter(|keys| items.iter().all(|item| part(item, 0).as_ref() == Some(keys)));
+    match (value.dtype(), keys) {
+        (DType::Sequence, Some(keys)) => {
+            let rows: Vec<_> = items.iter().filter_map(|item| part(item, 1)).collect();
+            let (dtype, rows): (_, Vec<_>) =
+                (rows[0].dtype(), rows.iter().map(|row| row.floats()).collect());
+            for (at, key) in keys.view().cast(DType::String)?.texts().enumerate() {
+                plain.push((
+                    format!("{name}_{key}"),
+                    Tensor::from_floats(
+                        dtype,
+                        &[rows.len()],
+                        rows.iter().filter_map(|row| row.get(at).copied()),
+                    )?,
+                ));
+            }
+        }
+        (DType::Optional, _) => {
+            items.iter().try_for_each(|item| flatten(name.clone(), item, plain))?
+        }
+        (dtype, _) if dtype.is_container() => items
+            .iter()
+            .enumerate()
+            .try_for_each(|(at, item)| flatten(format!("{name}_{at}"), item, plain))?,
+        (dtype, _) => {
+            ensure!(
+                dtype.is_plain() || dtype == DType::String,
+                Unsupported,
+                "output '{name}' is {dtype}, which only the libraries can return"
+            );
+            plain.push((name, value.clone()));
+        }
+    }
+    Ok(())
+}
+
+/// Whether all inputs and outputs are numbers with one row for each example.
 fn is_batched(program: &Program) -> bool {
     let outputs = program.entries[0].outputs.iter().map(|&output| program.graph.ty(output));
     let first = program.feeds.first().and_then(|port| port.ty.shape.first());
     let mut types = program.feeds.iter().map(|port| &port.ty).chain(outputs);
     first.is_some_and(|batch| {
         types.all(|ty| {
-            ty.shape.first() == Some(batch)
+            ty.dtype.is_plain()
+                && ty.shape.first() == Some(batch)
+                && ty.shape.iter().all(|dim| dim.newest_measurement().is_none())
                 && !ty.shape[1..].iter().any(|dim| dim == batch && dim.known().is_none())
         })
     })
@@ -98,6 +150,7 @@ fn run_in_batches(
 /// Each element in the fewest digits that read back as the same number.
 fn cells(tensor: &Tensor) -> Vec<String> {
     match tensor.dtype() {
+        DType::String => tensor.texts().map(inert).collect(),
         DType::F64 => tensor.floats().iter().map(|value| format!("{value:?}")).collect(),
         dtype if dtype.is_float() => {
             tensor.floats().iter().map(|&value| format!("{:?}", value as f32)).collect()
@@ -107,9 +160,16 @@ fn cells(tensor: &Tensor) -> Vec<String> {
 }
 
 /// JSON has no NaN or infinity, so those become null.
-fn nested(cells: &[String], shape: &[usize]) -> Value {
+fn json_cells(tensor: &Tensor) -> Vec<Value> {
+    match tensor.dtype() {
+        DType::String => tensor.texts().map(Value::from).collect(),
+        _ => cells(tensor).iter().map(|cell| cell.parse().unwrap_or_default()).collect(),
+    }
+}
+
+fn nested(cells: &[Value], shape: &[usize]) -> Value {
     let Some((&len, inner)) = shape.split_first() else {
-        return cells[0].parse().unwrap_or_default();
+        return cells[0].clone();
     };
     let width: usize = inner.iter().product();
     (0..len).map(|row| nested(&cells[row * width..], inner)).collect()

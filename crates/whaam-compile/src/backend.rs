@@ -3,7 +3,7 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use whaam_ir::{DType, Graph, Node, Phase, Result, Source, Tensor, TensorView};
+use whaam_ir::{DType, Graph, Node, Op, Phase, Result, Source, Tensor, TensorView};
 
 use crate::{Layout, PackedUse, Proposal, Schedule};
 
@@ -34,8 +34,8 @@ pub enum State<'a, Buffer> {
 
 /// A device that runs schedules.
 pub trait Backend: KernelSet + Send + Sync + 'static {
-    /// A tensor of state in the device's memory.
-    type Buffer: Send + Sync;
+    /// A tensor of state in the device's memory. A clone shares that memory.
+    type Buffer: Clone + Send + Sync;
     /// Kernels and memory offsets for one set of input shapes.
     type Plan: Send + Sync;
 
@@ -90,6 +90,8 @@ pub struct KernelInfo {
     pub bytes: usize,
     /// How much of the workspace is in use while it runs.
     pub live_bytes: usize,
+    /// How long it took, in a profile.
+    pub time: Option<Duration>,
 }
 
 impl KernelInfo {
@@ -102,11 +104,13 @@ impl KernelInfo {
             flops: 0,
             bytes: 0,
             live_bytes: 0,
+            time: None,
         }
     }
 
     /// Describes `node` on the reference interpreter.
     pub fn reference(node: &Node) -> Self {
-        Self::new(format!("reference:{}", node.op.name()), node)
+        let place = if matches!(node.op, Op::Host(_)) { "host" } else { "reference" };
+        Self::new(format!("{place}:{}", node.op.name()), node)
     }
 }

@@ -2,7 +2,7 @@
 
 use std::collections::HashMap;
 
-use whaam_ir::{Bindings, Dim, Port, Result, TensorView, bail, ensure};
+use whaam_ir::{Bindings, Port, Result, TensorView, bail, ensure};
 
 /// The caller's tensors in the order of `ports`.
 pub(crate) fn arrange<'a>(
@@ -40,19 +40,12 @@ pub(crate) fn bind(ports: &[&Port], feeds: &[TensorView<'_>]) -> Result<Bindings
     let mut bindings = Bindings::default();
     let mut bound_by = HashMap::new();
     for (port, feed) in ports.iter().zip(feeds) {
-        for (&dim, &len) in port.ty.shape.iter().zip(feed.shape()) {
-            if dim.is_symbol() && bindings.get(dim).is_none() {
-                bindings.bind(dim, len as i64);
-                bound_by.insert(dim, &port.name);
-            }
-        }
-        if feed.dtype().is_integer()
-            && feed.bytes().len() <= Dim::MOST_ELEMENTS * feed.dtype().size()
-        {
-            for (index, value) in feed.integers().into_iter().enumerate() {
-                bindings.bind(Dim::element(&port.name, index), value as i64);
-            }
-        }
+        bindings.observe(port, feed);
+        port.ty
+            .shape
+            .iter()
+            .filter(|dim| dim.is_symbol())
+            .for_each(|&dim| _ = bound_by.entry(dim).or_insert(&port.name));
     }
     for (port, feed) in ports.iter().zip(feeds) {
         for (&dim, &len) in port.ty.shape.iter().zip(feed.shape()) {

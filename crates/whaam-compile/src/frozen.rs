@@ -3,10 +3,11 @@
 use std::collections::HashMap;
 
 use whaam_ir::{
-    Builder, Graph, Node, Port, Program, Result, StateSlot, Tensor, ValueId, element_count,
+    Builder, Graph, Node, Op, Port, Program, Result, StateSlot, Tensor, ValueId, element_count,
 };
 
 use crate::sizes::{Sizes, dependents};
+use crate::stages::is_cut;
 
 /// A result up to this size is kept even if it is larger than what it is made from.
 const SMALL_BYTES: u64 = 64 << 10;
@@ -23,6 +24,8 @@ fn foldable(program: &Program) -> Vec<ValueId> {
         let is_bound = |dim: &mut whaam_ir::Dim| dim.known().is_some();
         node.inputs.iter().all(|input| is_fixed[input.index()])
             && !node.op.is_check()
+            && !matches!(node.op, Op::IsTraining | Op::Host(_))
+            && !is_cut(graph, node)
             && node.regions.is_empty()
             && node.op.clone().dims_mut().into_iter().all(is_bound)
             && node

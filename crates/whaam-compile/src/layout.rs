@@ -2,7 +2,7 @@
 
 use std::collections::HashMap;
 
-use whaam_ir::{Op, Program, StateSlot};
+use whaam_ir::{Graph, Node, Op, Program, StateSlot, ValueId};
 
 use crate::KernelSet;
 
@@ -36,29 +36,60 @@ pub struct Layout {
     pub is_packed: bool,
 }
 
-/// A frozen slot is packed if all its readers agree on one form, and one of them gains.
-pub(crate) fn state_layouts(
-    program: &Program,
-    kernels: &dyn KernelSet,
-    packs: bool,
-) -> Vec<Layout> {
-    let (graph, mut uses) = (&program.graph, HashMap::<_, Option<PackedUse>>::new());
-    let packs = packs && program.state.iter().any(|slot| slot.is_frozen);
-    uses.extend(graph.outputs.iter().map(|&output| (output, None)));
-    for node in graph.nodes().iter().rev().filter(|_| packs) {
+/// For each input of `node` that its regions capture, what each of them says of it in `tables`.
+fn captured<'n, T>(
+    node: &'n Node,
+    tables: &'n [HashMap<ValueId, T>],
+    position: usize,
+) -> impl Iterator<Item = &'n T> {
+    let first = match node.op {
+        Op::Loop { carried, .. } | Op::While { carried, .. } => carried,
+        _ => 1,
+    };
+    let inner = node.regions.iter().zip(tables).filter(move |_| position >= first);
+    inner.filter_map(move |(region, table)| {
+        table.get(&region.inputs[region.inputs.len() + position - node.inputs.len()])
+    })
+}
+
+fn agreed(old: Option<PackedUse>, new: Option<PackedUse>) -> Option<PackedUse> {
+    let (old, new) = old.zip(new).filter(|(old, new)| old.order == new.order)?;
+    Some(PackedUse { gains: old.gains || new.gains, ..old })
+}
+
+/// The packed form that all readers of each value agree on.
+fn packed_uses(graph: &Graph, kernels: &dyn KernelSet) -> HashMap<ValueId, Option<PackedUse>> {
+    let mut uses: HashMap<_, Option<PackedUse>> =
+        graph.outputs.iter().map(|&output| (output, None)).collect();
+    for node in graph.nodes().iter().rev() {
+        let inner: Vec<_> =
+            node.regions.iter().map(|region| packed_uses(region, kernels)).collect();
         for (position, &input) in node.inputs.iter().enumerate() {
             let wanted = match (&node.op, uses.get(&node.outputs[0])) {
                 (Op::Permute(axes), Some(Some(PackedUse { order, gains }))) => Some(PackedUse {
                     order: order.iter().map(|&axis| axes[axis]).collect(),
                     gains: *gains,
                 }),
+                _ if !inner.is_empty() => {
+                    captured(node, &inner, position).cloned().reduce(agreed).flatten()
+                }
                 _ => kernels.packed_use(graph, node, position),
             };
-            let agreed = uses.entry(input).or_insert_with(|| wanted.clone());
-            let both = agreed.take().zip(wanted).filter(|(old, new)| old.order == new.order);
-            *agreed = both.map(|(old, new)| PackedUse { gains: old.gains || new.gains, ..old });
+            let own = uses.entry(input).or_insert_with(|| wanted.clone());
+            *own = agreed(own.take(), wanted);
         }
     }
+    uses
+}
+
+/// A frozen slot is packed if all its readers agree on one form, and one of them gains.
+pub(crate) fn state_layouts(
+    program: &Program,
+    kernels: &dyn KernelSet,
+    packs: bool,
+) -> Vec<Layout> {
+    let packs = packs && program.state.iter().any(|slot| slot.is_frozen);
+    let mut uses = if packs { packed_uses(&program.graph, kernels) } else { HashMap::new() };
     let layout = |(slot, order): (&StateSlot, _)| match uses.remove(&slot.port.value).flatten() {
         Some(PackedUse { order, gains: true }) if slot.is_frozen => {
             Layout { order, is_packed: true }
@@ -68,27 +99,35 @@ pub(crate) fn state_layouts(
     program.state.iter().zip(state_orders(program, kernels)).map(layout).collect()
 }
 
-/// Each slot gets the best proposal for it or for a transpose of it. Moments follow their weight.
-fn state_orders(program: &Program, kernels: &dyn KernelSet) -> Vec<AxisOrder> {
-    let graph = &program.graph;
-    let mut proposals = HashMap::<_, Proposal>::new();
+/// The best proposal for each value, or for a transpose of it.
+fn proposals(graph: &Graph, kernels: &dyn KernelSet) -> HashMap<ValueId, Proposal> {
+    let mut best = HashMap::<_, Proposal>::new();
     for node in graph.nodes().iter().rev() {
+        let inner: Vec<_> = node.regions.iter().map(|region| proposals(region, kernels)).collect();
         for (position, &input) in node.inputs.iter().enumerate() {
-            let proposal = match (&node.op, proposals.get(&node.outputs[0])) {
+            let proposal = match (&node.op, best.get(&node.outputs[0])) {
                 (Op::Permute(axes), Some(Proposal { order, priority })) => Some(Proposal {
                     order: order.iter().map(|&axis| axes[axis]).collect(),
                     priority: *priority,
                 }),
+                _ if !inner.is_empty() => {
+                    captured(node, &inner, position).max_by_key(|own| own.priority).cloned()
+                }
                 _ => kernels.preferred_order(graph, node, position),
             };
-            let wins = |new: &Proposal| {
-                proposals.get(&input).is_none_or(|old| new.priority >= old.priority)
-            };
+            let wins =
+                |new: &Proposal| best.get(&input).is_none_or(|old| new.priority >= old.priority);
             if let Some(proposal) = proposal.filter(wins) {
-                proposals.insert(input, proposal);
+                best.insert(input, proposal);
             }
         }
     }
+    best
+}
+
+/// Moments follow their weight.
+fn state_orders(program: &Program, kernels: &dyn KernelSet) -> Vec<AxisOrder> {
+    let proposals = proposals(&program.graph, kernels);
     let order = |slot: usize| {
         let port = &program.state[program.state[slot].layout_of.unwrap_or(slot)].port;
         let best = proposals.get(&port.value).filter(|best| !best.order.is_empty());

@@ -5,10 +5,13 @@
 #![forbid(unsafe_code)]
 
 mod backend;
+mod cache;
 mod dead;
+mod decompose;
 mod feeds;
 mod frozen;
 mod fuse;
+mod interrupt;
 mod layout;
 pub mod memory;
 mod passes;
@@ -21,10 +24,13 @@ mod schedule;
 mod sizes;
 mod sparse;
 mod split;
+mod stages;
 mod tile;
 
 pub use backend::{Backend, KernelInfo, KernelSet, PlanInfo, State};
+pub use cache::Recent;
 pub use fuse::{MAX_FUSED_INPUTS, MAX_FUSED_NODES, MAX_FUSED_WIDTH};
+pub use interrupt::set_interrupt_check;
 pub use layout::{AxisOrder, Layout, PackedUse, Proposal};
 pub use passes::{Passes, Techniques};
 pub use reference::ReferenceBackend;

@@ -4,6 +4,7 @@ use std::collections::{BTreeSet, HashMap};
 
 use whaam_ir::{Builder, Graph, Op, Phase, Program, Result, Val, ValueId, bail, ensure};
 
+use crate::decompose::decompose;
 use crate::patterns::{self, PATTERNS, Stage};
 use crate::{KernelSet, Recompute, Savings, dead, fuse, recompute, sparse, split, tile};
 
@@ -90,11 +91,14 @@ impl Passes {
 
     /// Simplifies a model and recognises composites in it, which must precede autodiff.
     pub fn prepare(&self, program: Program) -> Result<Program> {
-        program.rewritten(|graph| {
-            let graph = self.run_patterns(graph, Stage::Model)?;
-            let graph = self.optional(DEAD_TOKENS, graph, dead::dead_tokens)?;
-            self.run_patterns(self.optional(DEAD_ROWS, graph, dead::dead_rows)?, Stage::Model)
-        })
+        program.rewritten(|graph| self.prepare_graph(graph))
+    }
+
+    fn prepare_graph(&self, graph: Graph) -> Result<Graph> {
+        let graph = graph.with_bodies(|body| self.prepare_graph(body.sliced(&body.outputs)))?;
+        let graph = self.run_patterns(graph, Stage::Model)?;
+        let graph = self.optional(DEAD_TOKENS, graph, dead::dead_tokens)?;
+        self.run_patterns(self.optional(DEAD_ROWS, graph, dead::dead_rows)?, Stage::Model)
     }
 
     /// The switches that a back end obeys.
@@ -170,17 +174,6 @@ fn verified(pass: &str, graph: Graph) -> Result<Graph> {
         graph.verify().map_err(|error| error.within(format_args!("after the pass '{pass}'")))?;
     }
     Ok(graph.sliced(&graph.outputs))
-}
-
-/// Replaces each composite that has no kernel by what it stands for.
-fn decompose(graph: &Graph, kernels: &dyn KernelSet) -> Result<Graph> {
-    let b = Builder::default();
-    let outputs = b.replay(graph, &b.inputs_like(graph), |node, inputs| match &node.op {
-        Op::Composite(op) if !kernels.has_kernel(graph, node) => op.decompose(&b, inputs),
-        Op::StopGradient => Ok(inputs.to_vec()),
-        _ => Ok(b.copy(node, inputs)),
-    })?;
-    b.finish(&outputs)
 }
 
 /// Computes each op on the same inputs once.

@@ -33,6 +33,7 @@ impl<'g> Activations<'g> {
                 && on_feeds[output]
                 && on_state[output]
                 && !node.op.is_check()
+                && node.op.measures().is_empty()
         };
         let nodes: Vec<_> = graph.nodes().iter().filter(is_activation).collect();
         let (mut contains, mut last_read) =

@@ -1,32 +1,31 @@
 //! A compiled program with its state on a device.
 
-use std::sync::{Arc, Mutex, OnceLock, PoisonError, RwLock, RwLockReadGuard, RwLockWriteGuard};
-use std::time::Duration;
+use std::sync::{Arc, OnceLock, PoisonError, RwLock, RwLockReadGuard, RwLockWriteGuard};
 
 use whaam_ir::{Graph, Port, Program, Result, Tensor, TensorView, ensure};
 
+use crate::cache::Plans;
 use crate::passes::{FOLD_FROZEN, PREPACK_WEIGHTS};
+use crate::stages::{Cutter, Device, Report, Routine, needs_stages};
 use crate::{
     Backend, Budget, Layout, Passes, PlanInfo, Savings, Schedule, State, feeds, frozen, layout,
 };
-
-/// How many sets of input shapes keep their plans.
-const CACHED_PLANS: usize = 64;
 
 /// A [`Runtime`] on any device.
 pub trait Engine: Send + Sync {
     /// The program, without the first values of its state.
     fn program(&self) -> &Program;
 
-    /// Runs an entry. Calls that update the state take turns; others run side by side.
+    /// Runs an entry, and describes that in `profile` with each kernel's time. Calls that update the
+    /// state take turns; others run side by side.
     fn run(
         &self,
         entry: usize,
         feeds: &[(&str, TensorView<'_>)],
-        timings: Option<&mut Vec<Duration>>,
+        profile: Option<&mut PlanInfo>,
     ) -> Result<Vec<Tensor>>;
 
-    /// Describes what [`run`](Self::run) would do.
+    /// Describes what [`run`](Self::run) would do. Where that depends on data, it runs all but updates.
     fn plan(&self, entry: usize, feeds: &[(&str, TensorView<'_>)]) -> Result<PlanInfo>;
 
     /// The value of a slot of state.
@@ -42,7 +41,13 @@ struct CachedPlan<Plan> {
     shapes: Vec<Vec<usize>>,
     /// The inputs whose values decided a shape, by position.
     guards: Vec<(usize, Vec<u8>)>,
-    plan: Arc<Plan>,
+    plan: Plan,
+}
+
+/// An entry after its passes.
+enum Compiled<Plan> {
+    Whole(Schedule),
+    Staged(Routine<Plan>),
 }
 
 impl<Plan> CachedPlan<Plan> {
@@ -66,7 +71,19 @@ fn evaluate(
         &Savings::default(),
     )?;
     let feeds: Vec<_> = inputs.iter().map(Tensor::view).collect();
-    backend.run(&backend.bind(schedule, &[])?, &feeds, State::Shared(&[]), None)
+    let device = Device {
+        backend,
+        layouts: &[],
+        state: State::Shared(&[]),
+        state_bytes: 0,
+        budget: Budget::default(),
+    };
+    Cutter { passes, kernels: backend }.entry(schedule)?.run(
+        device,
+        &feeds,
+        Default::default(),
+        None,
+    )
 }
 
 /// An immutable program plus its state. Each entry is compiled when it is first used.
@@ -77,9 +94,8 @@ pub struct Runtime<B: Backend> {
     budget: Budget,
     state_bytes: usize,
     layouts: Vec<Layout>,
-    schedules: Vec<OnceLock<Result<Schedule>>>,
-    /// The most recently used is last.
-    plans: Mutex<Vec<CachedPlan<B::Plan>>>,
+    entries: Vec<OnceLock<Result<Compiled<B::Plan>>>>,
+    plans: Plans<CachedPlan<B::Plan>>,
     state: RwLock<Vec<B::Buffer>>,
 }
 
@@ -107,7 +123,7 @@ impl<B: Backend> Runtime<B> {
             });
         }
         let state = RwLock::new(state);
-        let schedules = program.entries.iter().map(|_| OnceLock::new()).collect();
+        let entries = program.entries.iter().map(|_| OnceLock::new()).collect();
         Ok(Self {
             backend,
             program,
@@ -115,8 +131,8 @@ impl<B: Backend> Runtime<B> {
             budget,
             state_bytes,
             layouts,
-            schedules,
-            plans: Mutex::default(),
+            entries,
+            plans: Plans::default(),
             state,
         })
     }
@@ -129,53 +145,102 @@ impl<B: Backend> Runtime<B> {
         self.state.write().unwrap_or_else(PoisonError::into_inner)
     }
 
-    fn prepare<'a>(
-        &self,
-        entry: usize,
-        given: &[(&str, TensorView<'a>)],
-    ) -> Result<(Arc<B::Plan>, Vec<TensorView<'a>>)> {
-        let ports = self.program.entries[entry].feeds.iter().map(|&feed| &self.program.feeds[feed]);
-        let ports: Vec<_> = ports.collect();
-        let feeds = feeds::arrange(&ports, given)?;
-        let lock = || self.plans.lock().unwrap_or_else(PoisonError::into_inner);
-        let mut plans = lock();
-        let cached = match plans.iter().rposition(|cached| cached.fits(entry, &feeds)) {
-            Some(position) => plans.remove(position),
-            None => {
-                // Runs with other shapes go on meanwhile.
-                drop(plans);
-                let bound = self.bind(entry, &ports, &feeds)?;
-                plans = lock();
-                plans.retain(|cached| !cached.fits(entry, &feeds));
-                bound
+    fn ports(&self, entry: usize) -> Vec<&Port> {
+        self.program.entries[entry].feeds.iter().map(|&feed| &self.program.feeds[feed]).collect()
+    }
+
+    fn compiled(&self, entry: usize) -> Result<&Compiled<B::Plan>> {
+        let compile = || {
+            let schedule = Schedule::of(&self.program, entry)?.compiled(
+                &self.passes,
+                &self.backend,
+                &self.budget.least_savings(),
+            )?;
+            match needs_stages(&schedule.graph) {
+                true => Cutter { passes: &self.passes, kernels: &self.backend }
+                    .entry(schedule)
+                    .map(Compiled::Staged),
+                false => Ok(Compiled::Whole(schedule)),
             }
         };
-        if plans.len() == CACHED_PLANS {
-            plans.remove(0);
+        self.entries[entry].get_or_init(compile).as_ref().map_err(Clone::clone)
+    }
+
+    fn cached_plan(
+        &self,
+        entry: usize,
+        schedule: &Schedule,
+        feeds: &[TensorView<'_>],
+    ) -> Result<Arc<CachedPlan<B::Plan>>> {
+        self.plans
+            .get_or_make(|cached| cached.fits(entry, feeds), || self.bind(entry, schedule, feeds))
+    }
+
+    fn call(
+        &self,
+        entry: usize,
+        given: &[(&str, TensorView<'_>)],
+        mut report: Option<Report<'_>>,
+    ) -> Result<Vec<Tensor>> {
+        let feeds = feeds::arrange(&self.ports(entry), given)?;
+        let (compiled, is_dry) =
+            (self.compiled(entry)?, report.as_ref().is_some_and(|report| report.is_dry));
+        let with_state =
+            |run: &mut dyn FnMut(State<'_, B::Buffer>) -> Result<Vec<Tensor>>| match is_dry
+                || self.program.entries[entry].updates.is_empty()
+            {
+                true => run(State::Shared(&self.state())),
+                false => run(State::Exclusive(&mut self.state_mut())),
+            };
+        let schedule = match compiled {
+            Compiled::Whole(schedule) => schedule,
+            Compiled::Staged(routine) => {
+                let Self { ref backend, ref layouts, state_bytes, budget, .. } = *self;
+                return with_state(&mut |state| {
+                    let report = report.as_mut().map(|report| Report { info: report.info, is_dry });
+                    routine.run(
+                        Device { backend, layouts, state, state_bytes, budget },
+                        &feeds,
+                        feeds::bind(&self.ports(entry), &feeds)?,
+                        report,
+                    )
+                });
+            }
+        };
+        let (cached, mut timings) = (self.cached_plan(entry, schedule, &feeds)?, Vec::new());
+        let outputs = match is_dry {
+            true => Vec::new(),
+            false => with_state(&mut |state| {
+                self.backend.run(
+                    &cached.plan,
+                    &feeds,
+                    state,
+                    report.is_some().then_some(&mut timings),
+                )
+            })?,
+        };
+        if let Some(Report { info, .. }) = report {
+            *info =
+                PlanInfo { state_bytes: info.state_bytes, ..self.backend.describe(&cached.plan) };
+            info.kernels
+                .iter_mut()
+                .zip(timings)
+                .for_each(|(kernel, time)| kernel.time = Some(time));
         }
-        let plan = Arc::clone(&cached.plan);
-        plans.push(cached);
-        Ok((plan, feeds))
+        Ok(outputs)
     }
 
     fn bind(
         &self,
         entry: usize,
-        ports: &[&Port],
+        schedule: &Schedule,
         feeds: &[TensorView<'_>],
     ) -> Result<CachedPlan<B::Plan>> {
-        let compile = || {
-            Schedule::of(&self.program, entry).compiled(
-                &self.passes,
-                &self.backend,
-                &self.budget.least_savings(),
-            )
-        };
-        let schedule = self.schedules[entry].get_or_init(compile).as_ref().map_err(Clone::clone)?;
+        let ports = &self.ports(entry);
         let mut bindings = feeds::bind(ports, feeds)?;
         let mut plan = self.backend.bind(schedule.bound(&mut bindings)?, &self.layouts)?;
         if !self.budget.allows(self.state_bytes, || self.backend.describe(&plan)) {
-            let source = Schedule::of(&self.program, entry).bound(&mut bindings)?;
+            let source = Schedule::of(&self.program, entry)?.bound(&mut bindings)?;
             plan = self.budget.cheapest_fit(self.state_bytes, &source, |savings| {
                 let plan = self
                     .backend
@@ -190,7 +255,7 @@ impl<B: Backend> Runtime<B> {
             entry,
             shapes: feeds.iter().map(|feed| feed.shape().to_vec()).collect(),
             guards: guards.map(|position| (position, feeds[position].bytes().to_vec())).collect(),
-            plan: Arc::new(plan),
+            plan,
         })
     }
 }
@@ -204,22 +269,18 @@ impl<B: Backend> Engine for Runtime<B> {
         &self,
         entry: usize,
         feeds: &[(&str, TensorView<'_>)],
-        timings: Option<&mut Vec<Duration>>,
+        profile: Option<&mut PlanInfo>,
     ) -> Result<Vec<Tensor>> {
-        let (plan, feeds) = self.prepare(entry, feeds)?;
-        match self.program.entries[entry].updates.is_empty() {
-            true => self.backend.run(&plan, &feeds, State::Shared(&self.state()), timings),
-            false => {
-                self.backend.run(&plan, &feeds, State::Exclusive(&mut self.state_mut()), timings)
-            }
-        }
+        let report = profile.map(|info| {
+            *info = PlanInfo { state_bytes: self.state_bytes, ..PlanInfo::default() };
+            Report { info, is_dry: false }
+        });
+        self.call(entry, feeds, report)
     }
 
     fn plan(&self, entry: usize, feeds: &[(&str, TensorView<'_>)]) -> Result<PlanInfo> {
-        Ok(PlanInfo {
-            state_bytes: self.state_bytes,
-            ..self.backend.describe(&self.prepare(entry, feeds)?.0)
-        })
+        let mut info = PlanInfo { state_bytes: self.state_bytes, ..PlanInfo::default() };
+        self.call(entry, feeds, Some(Report { info: &mut info, is_dry: true })).map(|_| info)
     }
 
     fn read_state(&self, slot: usize) -> Result<Tensor> {

@@ -1,6 +1,6 @@
 //! Finds the cheapest way to stay under a memory limit.
 
-use whaam_ir::{Composite, Op, Phase, Result, error};
+use whaam_ir::{Composite, Op, Phase, Result, ensure, error};
 
 use crate::{PlanInfo, Schedule};
 
@@ -71,6 +71,19 @@ impl Budget {
 
     pub(crate) fn allows(&self, state_bytes: usize, info: impl FnOnce() -> PlanInfo) -> bool {
         self.limit.is_none_or(|limit| state_bytes.saturating_add(info().workspace_bytes) <= limit)
+    }
+
+    /// Fails if a stage of a run needs more than the limit.
+    pub(crate) fn admit(&self, bytes: usize) -> Result<()> {
+        let limit = self.limit.unwrap_or(usize::MAX);
+        ensure!(
+            bytes <= limit,
+            Memory,
+            "a stage needs {} against a memory limit of {}; a model with loops, branches or sizes that depend on data is not rearranged to fit",
+            describe(bytes),
+            describe(limit)
+        );
+        Ok(())
     }
 
     /// The amounts of recomputation worth trying, from the least.

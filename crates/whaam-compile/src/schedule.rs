@@ -11,6 +11,7 @@ use std::collections::{BTreeSet, BinaryHeap, HashMap};
 use whaam_ir::{Bindings, Composite, Graph, Node, Op, Phase, Program, Result, ValueId};
 
 use crate::sizes::Sizes;
+use crate::stages::is_cut;
 use crate::{KernelSet, Passes, Savings, Techniques};
 
 /// One entry of a program, with its nodes in the order in which they run.
@@ -30,7 +31,7 @@ pub struct Schedule {
 
 impl Schedule {
     /// The part of `program` that `entry` needs, yet to be [`compiled`](Self::compiled).
-    pub fn of(program: &Program, entry: usize) -> Self {
+    pub fn of(program: &Program, entry: usize) -> Result<Self> {
         let entry = &program.entries[entry];
         let (updated, updates): (Vec<usize>, Vec<ValueId>) = entry.updates.iter().copied().unzip();
         let mut graph = program.graph.clone();
@@ -38,7 +39,7 @@ impl Schedule {
         let ports = feeds.chain(program.state.iter().map(|slot| &slot.port));
         graph.inputs = ports.map(|port| port.value).collect();
         let graph = graph.sliced(&[&entry.outputs[..], &updates].concat());
-        Self::new(graph, entry.feeds.len(), updated)
+        Ok(Self::new(graph.with_mode(!entry.evaluates)?, entry.feeds.len(), updated))
     }
 
     pub(crate) fn new(graph: Graph, feed_count: usize, updated: Vec<usize>) -> Self {
@@ -59,11 +60,18 @@ impl Schedule {
         savings: &Savings,
     ) -> Result<Self> {
         let graph = passes.lower(&self.graph, kernels, savings, self.feed_count)?;
-        let mut schedule =
-            Self { graph, updated: self.updated.clone(), techniques: passes.techniques(), ..*self };
+        Self { graph, updated: self.updated.clone(), techniques: passes.techniques(), ..*self }
+            .ordered(kernels)
+    }
+
+    /// Orders the nodes, and finds the commit point.
+    pub(crate) fn ordered(self, kernels: &dyn KernelSet) -> Result<Self> {
+        let mut schedule = self;
         let graph = &schedule.graph;
         // The reference interpreter allocates, so it can fail too.
-        let can_fail = |node: &Node| node.op.is_check() || !kernels.has_kernel(graph, node);
+        let can_fail = |node: &Node| {
+            node.op.is_check() || !kernels.has_kernel(graph, node) || is_cut(graph, node)
+        };
         let fallible: Vec<bool> = graph.nodes().iter().map(can_fail).collect();
         let order = Scheduler::new(&schedule, &fallible).run();
         schedule.commit = order.iter().rposition(|&node| fallible[node]).map_or(0, |last| last + 1);
@@ -195,7 +203,15 @@ impl<'a> Scheduler<'a> {
                 }
             }
         }
+        let mut measurers = HashMap::new();
         for (index, node) in nodes.iter().enumerate() {
+            if !measurers.is_empty() {
+                node.measurements()
+                    .iter()
+                    .filter_map(|symbol| measurers.get(symbol))
+                    .for_each(|&from| data.add(from, index));
+            }
+            measurers.extend(node.op.measures().iter().map(|&symbol| (symbol, index)));
             for input in &node.inputs {
                 graph.producer_index(*input).into_iter().for_each(|from| data.add(from, index));
                 overwriter
@@ -216,7 +232,7 @@ impl<'a> Scheduler<'a> {
             let source = graph.producer(sizes.owner(node.outputs[0]));
             schedule.techniques.epilogues
                 && !node.op.is_check()
-                && source.is_none_or(|source| source.inputs.is_empty())
+                && source.is_none_or(|source| source.inputs.is_empty() && source.regions.is_empty())
         };
         let is_free = nodes.iter().map(is_free).collect();
         let mut readers = vec![Vec::new(); graph.value_count()];

@@ -101,17 +101,38 @@ fn read_array(stored_bytes: u64, reader: impl Read) -> Result<Array> {
     Ok(Array::Numbers(tensor))
 }
 
-/// Writes an archive. NumPy has no bfloat16 or 8-bit floats, so those are written as float32.
+/// NumPy's code for the elements of `tensor`, and their bytes. Types that NumPy lacks are widened.
+fn encoded(tensor: &Tensor) -> Result<(String, Tensor)> {
+    let tensor = match tensor.dtype() {
+        DType::String => {
+            let width = tensor.texts().map(|text| text.chars().count()).max().unwrap_or(0).max(1);
+            let padded = tensor.texts().flat_map(|text| {
+                text.chars().map(u32::from).chain(std::iter::repeat(0)).take(width)
+            });
+            let characters = Tensor::from_integers(
+                DType::U32,
+                &[tensor.count(), width],
+                padded.map(i128::from),
+            )?;
+            return Ok((format!("<U{width}"), characters));
+        }
+        dtype if dtype == DType::BF16 || (dtype.is_float() && dtype.size() == 1) => {
+            tensor.view().cast(DType::F32)?
+        }
+        dtype if dtype.bits() < 8 => tensor.view().cast(DType::I8)?,
+        _ => tensor.clone(),
+    };
+    // The code is the first letter of the type's name, and its size.
+    Ok((format!("<{}{}", &tensor.dtype().name()[..1], tensor.dtype().size()), tensor))
+}
+
+/// Writes an archive of numbers and strings.
 pub fn write(writer: impl Write + Seek, arrays: &[(String, Tensor)]) -> io::Result<()> {
     let mut archive = ZipWriter::new(writer);
     let options =
         SimpleFileOptions::default().compression_method(CompressionMethod::Stored).large_file(true);
     for (name, tensor) in arrays {
-        let widened = (tensor.dtype() == DType::BF16 || tensor.dtype().largest_float8().is_some())
-            .then(|| tensor.view().cast(DType::F32));
-        let tensor = widened.unwrap_or_else(|| Ok(tensor.clone())).map_err(io::Error::other)?;
-        // NumPy's code for a type is the first letter of its name, and its size.
-        let code = format!("<{}{}", &tensor.dtype().name()[..1], tensor.dtype().size());
+        let (code, elements) = encoded(tensor).map_err(io::Error::other)?;
         let dtype = npyz::DType::Plain(code.parse().map_err(io::Error::other)?);
         let shape: Vec<u64> = tensor.shape().iter().map(|&len| len as u64).collect();
         archive.start_file(format!("{name}.npy"), options)?;
@@ -120,7 +141,7 @@ pub fn write(writer: impl Write + Seek, arrays: &[(String, Tensor)]) -> io::Resu
             .shape(&shape)
             .writer(&mut archive)
             .write_header_only()?;
-        archive.write_all(tensor.bytes())?;
+        archive.write_all(elements.bytes())?;
     }
     archive.finish().map(drop).map_err(io::Error::from)
 }

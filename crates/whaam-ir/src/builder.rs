@@ -102,9 +102,14 @@ impl Builder {
         self.op(Op::Const(tensor), &[])
     }
 
-    /// Adds a constant of rank 0.
+    /// Adds a constant of rank 0. One that is no real number is zero or empty.
     pub fn scalar(&self, dtype: DType, value: f64) -> Val<'_> {
-        match Tensor::from_floats(dtype, &[], [value]) {
+        let tensor = if dtype.is_plain() {
+            Tensor::from_floats(dtype, &[], [value])
+        } else {
+            Tensor::zeros(dtype, &[])
+        };
+        match tensor {
             Ok(tensor) => self.constant(tensor),
             Err(error) => self.fail(error),
         }
@@ -122,9 +127,7 @@ impl Builder {
 
     /// The int64 positions along `axis`, shaped to broadcast against `shape`.
     pub fn positions(&self, shape: &[Dim], axis: usize) -> Val<'_> {
-        let mut column = vec![Dim::ONE; shape.len() - axis];
-        column[0] = shape[axis];
-        self.op(Op::Iota(shape[axis]), &[]).reshape(&column)
+        self.iota(shape.get(axis).copied().unwrap_or(Dim::ONE)).along(axis, shape.len())
     }
 
     /// Joins `parts` along `axis`.
@@ -184,6 +187,11 @@ impl Builder {
         }
         self.set_origin(outer);
         look_up(&renamed, &graph.outputs)
+    }
+
+    /// Returns the first failure so far, and forgets it.
+    pub fn take_failure(&self) -> Result<()> {
+        self.failure.take().map_or(Ok(()), Err)
     }
 
     /// Records a failure and returns a placeholder.

@@ -22,6 +22,10 @@ pub enum ErrorKind {
     Diverged,
     /// The memory that the job needs is not available.
     Memory,
+    /// A function of a custom op failed.
+    CustomOp,
+    /// The user stopped the run.
+    Interrupted,
     /// A bug in whaam.
     Internal,
 }
@@ -31,6 +35,7 @@ pub enum ErrorKind {
 pub struct Error {
     kind: ErrorKind,
     message: String,
+    awaits_inputs: bool,
 }
 
 /// A result that fails with [`Error`].
@@ -44,16 +49,33 @@ impl Error {
 
     #[doc(hidden)]
     pub fn new(kind: ErrorKind, message: impl fmt::Display) -> Self {
-        Self { kind, message: message.to_string() }
+        Self { kind, message: message.to_string(), awaits_inputs: false }
     }
 
     /// Says where the failure happened: in which file, node or input.
     #[doc(hidden)]
     pub fn within(self, place: impl fmt::Display) -> Self {
-        Self { kind: self.kind, message: format!("{place}: {}", self.message) }
+        Self { message: format!("{place}: {}", self.message), ..self }
     }
 
-    /// Blames someone else: a shape clash is the model's fault at import and the input's later.
+    /// Marks a model that can be compiled only once its inputs have been seen.
+    #[doc(hidden)]
+    pub fn awaiting_inputs(self) -> Self {
+        Self { awaits_inputs: true, ..self }
+    }
+
+    #[doc(hidden)]
+    pub fn awaits_inputs(&self) -> bool {
+        self.awaits_inputs
+    }
+
+    /// A shape clash is the model's fault at import, and the input's later.
+    #[doc(hidden)]
+    pub fn blaming_inputs(self) -> Self {
+        if self.kind == ErrorKind::Model { self.with_kind(ErrorKind::Input) } else { self }
+    }
+
+    /// Blames someone else.
     #[doc(hidden)]
     pub fn with_kind(self, kind: ErrorKind) -> Self {
         Self { kind, ..self }

@@ -1,10 +1,10 @@
 //! Graphs: SSA values defined by nodes in topological order.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 use std::fmt;
 use std::sync::Arc;
 
-use crate::{Bindings, Builder, Error, ErrorKind, Op, Result, TensorType};
+use crate::{Bindings, Builder, Dim, Error, Op, Result, TensorType};
 
 /// A value in one graph.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
@@ -92,16 +92,30 @@ pub struct Node {
 }
 
 impl Node {
+    /// The dimensions among the attributes of this node and of the nodes nested in it.
+    pub fn dims(&self) -> Vec<Dim> {
+        let mut dims: Vec<_> = self.op.clone().dims_mut().into_iter().map(|dim| *dim).collect();
+        dims.extend(self.regions.iter().flat_map(|region| region.nodes()).flat_map(Self::dims));
+        dims
+    }
+
+    /// The measured symbols that it mentions. It depends on their nodes as it does on its inputs.
+    pub fn measurements(&self) -> Vec<Dim> {
+        let is_measured = |dim: &Dim| dim.newest_measurement().is_some();
+        Dim::symbols_in(self.dims().into_iter().filter(is_measured))
+            .into_iter()
+            .filter(is_measured)
+            .collect()
+    }
+
     /// The distinct sources of this node and of the nodes nested in it.
     pub fn sources(&self) -> Vec<Arc<Source>> {
         let nested = self.regions.iter().flat_map(|region| region.nodes()).flat_map(Self::sources);
-        let mut sources = Vec::new();
-        for source in nested.chain(self.origin.source.clone()) {
-            if !sources.contains(&source) {
-                sources.push(source);
-            }
-        }
-        sources
+        let mut seen = HashSet::new();
+        nested
+            .chain(self.origin.source.clone())
+            .filter(|source| seen.insert(Arc::as_ptr(source)))
+            .collect()
     }
 }
 
@@ -165,19 +179,65 @@ impl Graph {
         counts
     }
 
-    /// The part of this graph that `outputs` need. All inputs stay.
-    pub fn sliced(&self, outputs: &[ValueId]) -> Self {
-        let mut needed = vec![false; self.value_count()];
+    /// Whether one of its own nodes measures a symbol.
+    pub fn measures(&self) -> bool {
+        self.nodes.iter().any(|node| !node.op.measures().is_empty())
+    }
+
+    /// This graph with `rewrite` applied to the branches and loop bodies of its own nodes.
+    pub fn with_bodies(mut self, mut rewrite: impl FnMut(Self) -> Result<Self>) -> Result<Self> {
+        for region in self
+            .nodes
+            .iter_mut()
+            .filter(|node| node.op != Op::Fused)
+            .flat_map(|node| &mut node.regions)
+        {
+            *region = rewrite(Self::clone(region))?.into();
+        }
+        Ok(self)
+    }
+
+    /// This graph with [`Op::IsTraining`] as a constant, in its regions too.
+    pub fn with_mode(mut self, is_training: bool) -> Result<Self> {
+        for node in self.nodes.iter_mut().filter(|node| node.op == Op::IsTraining) {
+            node.op = Op::Const(crate::Tensor::new(&[is_training], &[])?);
+        }
+        self.with_bodies(|body| body.with_mode(is_training))
+    }
+
+    /// The positions of the nodes that `outputs` need, and for each value whether they do.
+    fn requirements(&self, outputs: &[ValueId]) -> (Vec<usize>, Vec<bool>) {
+        let (mut needed, mut is_input) =
+            (vec![false; self.value_count()], vec![false; self.value_count()]);
         outputs.iter().for_each(|output| needed[output.index()] = true);
-        let mut order = Vec::new();
+        self.inputs.iter().for_each(|input| is_input[input.index()] = true);
+        let (mut order, mut symbols, measures) = (Vec::new(), HashSet::new(), self.measures());
         for (index, node) in self.nodes.iter().enumerate().rev() {
-            if node.outputs.iter().any(|output| needed[output.index()]) {
+            let supplies =
+                node.op.measures().iter().filter(|&symbol| symbols.remove(symbol)).count() > 0;
+            if supplies
+                || node
+                    .outputs
+                    .iter()
+                    .any(|output| needed[output.index()] && !is_input[output.index()])
+            {
+                symbols.extend(measures.then(|| node.measurements()).into_iter().flatten());
                 node.inputs.iter().for_each(|input| needed[input.index()] = true);
                 order.push(index);
             }
         }
         order.reverse();
-        self.reordered(&order, outputs)
+        (order, needed)
+    }
+
+    /// For each value, whether `outputs` need it.
+    pub fn needed(&self, outputs: &[ValueId]) -> Vec<bool> {
+        self.requirements(outputs).1
+    }
+
+    /// The part of this graph that `outputs` need. All inputs stay, even those that a node defines.
+    pub fn sliced(&self, outputs: &[ValueId]) -> Self {
+        self.reordered(&self.requirements(outputs).0, outputs)
     }
 
     /// A graph of the nodes at these positions, which must be in a topological order.
@@ -210,8 +270,6 @@ impl Graph {
     }
 
     /// This graph with a number for every dimension, checked again by the type rules.
-    ///
-    /// A branch that does not fit these sizes fails here, even if it would not be taken.
     pub fn bound(&self, bindings: &mut Bindings) -> Result<Self> {
         let builder = Builder::default();
         let mut inputs = Vec::new();
@@ -230,10 +288,7 @@ impl Graph {
             let regions = node.regions.iter().map(|region| region.bound(bindings).map(Arc::new));
             Ok(builder.node(op, inputs, regions.collect::<Result<_>>()?))
         });
-        outputs.and_then(|outputs| builder.finish(&outputs)).map_err(|error| match error.kind() {
-            ErrorKind::Model => error.with_kind(ErrorKind::Input),
-            _ => error,
-        })
+        outputs.and_then(|outputs| builder.finish(&outputs)).map_err(Error::blaming_inputs)
     }
 
     pub(crate) fn push_input(&mut self, ty: TensorType) -> ValueId {

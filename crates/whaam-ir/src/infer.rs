@@ -150,12 +150,13 @@ fn infer_control(op: &Op, inputs: &[&TensorType], regions: &[Region]) -> Result<
             }
             Ok(outputs)
         }
-        (&Op::Loop { count, carried }, _, [body]) => {
+        (&Op::Loop { count, carried } | &Op::While { count, carried }, _, [body]) => {
             let iteration = TensorType::new(DType::I64, []);
             let mut outputs = call(body, &[&[&iteration], inputs].concat())?;
             ensure!(carried <= inputs.len().min(outputs.len()), Model, "too few carried values");
-            for (output, input) in outputs.iter().zip(&inputs[..carried]) {
+            for (output, &input) in outputs.iter_mut().zip(&inputs[..carried]) {
                 expect(output, input)?;
+                output.clone_from(input);
             }
             outputs[carried..].iter_mut().for_each(|stacked| stacked.shape.insert(0, count));
             Ok(outputs)
@@ -169,21 +170,44 @@ fn infer_elementwise(op: &Op, inputs: &[&TensorType]) -> Result<TensorType> {
         ensure!(accepted, Model, "{} is not defined for {}", op.name(), x.dtype);
         Ok(x.clone())
     };
+    let is_number = |x: &TensorType| x.dtype.is_float() || x.dtype.is_integer();
     match (op, inputs) {
         (Op::Unary(Unary::Not), [x]) => accepts(x, x.dtype == DType::Bool),
-        (Op::Unary(Unary::Neg | Unary::Abs | Unary::Sign), [x]) => {
-            accepts(x, x.dtype != DType::Bool)
-        }
+        (Op::Unary(Unary::Neg | Unary::Abs | Unary::Sign), [x]) => accepts(x, is_number(x)),
         (Op::Unary(_), [x]) => accepts(x, x.dtype.is_float()),
         (Op::Binary(function), [x, y]) => {
             expect(y, x)?;
             match function {
-                _ if function.is_comparison() => Ok(TensorType::new(DType::Bool, x.shape.clone())),
-                Binary::And | Binary::Or => accepts(x, x.dtype == DType::Bool),
-                _ => accepts(x, x.dtype != DType::Bool),
+                _ if function.is_comparison() => {
+                    accepts(
+                        x,
+                        x.dtype.is_plain()
+                            || (x.dtype == DType::String && *function == Binary::Equal),
+                    )?;
+                    Ok(TensorType::new(DType::Bool, x.shape.clone()))
+                }
+                Binary::And | Binary::Or | Binary::Xor => {
+                    accepts(x, x.dtype == DType::Bool || x.dtype.is_integer())
+                }
+                Binary::ShiftLeft | Binary::ShiftRight => accepts(x, x.dtype.is_integer()),
+                Binary::Philox => accepts(x, x.dtype == DType::I64),
+                // The gradients of lists add up item by item.
+                Binary::Add => {
+                    accepts(x, is_number(x) || (x.dtype.is_container() && x.rank() == 0))
+                }
+                _ => accepts(x, is_number(x)),
             }
         }
-        (Op::Cast(dtype), [x]) => Ok(TensorType::new(*dtype, x.shape.clone())),
+        (&Op::Cast(dtype) | &Op::BitCast(dtype), [x]) => {
+            let fits = match op {
+                Op::Cast(_) => {
+                    [x.dtype, dtype].iter().all(|&own| own.is_plain() || own == DType::String)
+                }
+                _ => dtype.bits() == x.dtype.bits() && !dtype.is_object() && !x.dtype.is_object(),
+            };
+            ensure!(fits, Model, "cannot cast {} to {dtype}", x.dtype);
+            Ok(TensorType::new(dtype, x.shape.clone()))
+        }
         (Op::Select, [condition, x, y]) => {
             expect(condition, &TensorType::new(DType::Bool, x.shape.clone()))?;
             expect(y, x)?;
@@ -193,9 +217,49 @@ fn infer_elementwise(op: &Op, inputs: &[&TensorType]) -> Result<TensorType> {
     }
 }
 
+/// Whether an op that is not elementwise needs real numbers.
+fn computes(op: &Op) -> bool {
+    use Op::*;
+    matches!(
+        op,
+        ScatterAdd(_)
+            | Scatter(_)
+            | Unfold { .. }
+            | Fold { .. }
+            | Reduce(..)
+            | SumTo(_)
+            | ArgMax(_)
+            | TopK { .. }
+            | CumSum(_)
+            | MatMul(_)
+    ) || matches!(op, Conv { .. } | ConvInputGrad { .. } | ConvWeightGrad { .. })
+}
+
 fn infer_single(op: &Op, inputs: &[&TensorType]) -> Result<TensorType> {
+    if let Some(x) = inputs.first().filter(|_| computes(op)) {
+        ensure!(x.dtype.is_plain(), Model, "{} is not defined for {}", op.name(), x.dtype);
+    }
     Ok(match (op, inputs) {
         (Op::Const(tensor), []) => tensor.ty(),
+        (Op::IsTraining, []) => TensorType::new(DType::Bool, []),
+        (Op::Measure(symbols), [x]) => {
+            expect(x, &TensorType::known(DType::I64, &[symbols.len()]))?;
+            (*x).clone()
+        }
+        (Op::List(op), _) => op.infer(inputs)?,
+        (&Op::TopK { axis, count, .. }, [x]) => {
+            let shape = with_axis(x, axis, &[count])?.shape;
+            ensure!(
+                x.shape[axis].less(count) != Dim::ONE,
+                Model,
+                "axis {axis} of {x} has no {count} elements"
+            );
+            TensorType::new(DType::I64, shape)
+        }
+        (Op::Scatter(_), [x, indices, updates]) => {
+            expect(updates, &gather(x, indices, 0)?)?;
+            (*x).clone()
+        }
         (Op::Dims { shape, values }, []) => {
             ensure!(shape.iter().product::<usize>() == values.len(), Model, "wrong value count");
             TensorType::known(DType::I64, shape)
@@ -296,7 +360,10 @@ impl Op {
     /// The types of the outputs, or why the op cannot take these inputs.
     pub fn infer(&self, inputs: &[&TensorType], regions: &[Region]) -> Result<Vec<TensorType>> {
         let outputs = match self {
-            Self::If | Self::Loop { .. } | Self::Fused => infer_control(self, inputs, regions)?,
+            Self::If | Self::Loop { .. } | Self::While { .. } | Self::Fused => {
+                infer_control(self, inputs, regions)?
+            }
+            Self::Host(op) => op.outputs.clone(),
             Self::Composite(composite) => composite.infer(inputs)?,
             _ => vec![infer_single(self, inputs)?],
         };

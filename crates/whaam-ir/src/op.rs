@@ -2,7 +2,7 @@
 
 use serde::{Deserialize, Serialize};
 
-use crate::{Composite, DType, Dim, ErrorKind, Result, Shape, Tensor, Window};
+use crate::{Composite, DType, Dim, ErrorKind, HostOp, ListOp, Result, Shape, Tensor, Window};
 
 /// A number that an op holds; unlike `f64` it can be hashed.
 pub type Real = ordered_float::OrderedFloat<f64>;
@@ -17,6 +17,10 @@ pub enum Op {
     Dims { shape: Vec<usize>, values: Vec<Dim> },
     /// The int64 vector `0, 1, ...` of this length.
     Iota(Dim),
+    /// A truth value: false in the entries that evaluate a model which is being trained.
+    IsTraining,
+    /// The int64 input, whose elements these [measured](Dim::measured) symbols stand for from here on.
+    Measure(Vec<Dim>),
 
     /// `f(x)` for each element.
     Unary(Unary),
@@ -24,6 +28,8 @@ pub enum Op {
     Binary(Binary),
     /// Converts each element.
     Cast(DType),
+    /// The same bits as another type.
+    BitCast(DType),
     /// `(condition, x, y)`: x where the condition holds, else y.
     Select,
 
@@ -52,6 +58,8 @@ pub enum Op {
     Gather(usize),
     /// `(x, indices, updates)`: x plus the transpose of [`Op::Gather`] applied to the updates.
     ScatterAdd(usize),
+    /// The same along the first axis, with another reduction than the sum.
+    Scatter(Reduction),
     /// `[n, c, spatial...]` to `[n, c, taps, positions...]`, with `fill` in the padding.
     Unfold { window: Window, fill: Real },
     /// The transpose of [`Op::Unfold`]: adds each tap back into a tensor of `shape`.
@@ -63,6 +71,9 @@ pub enum Op {
     SumTo(Shape),
     /// The int64 position of the first maximum along this axis, which keeps length 1.
     ArgMax(usize),
+    /// The int64 positions of the `count` largest or smallest along `axis`, in order, and of equal
+    /// ones the first first. NaN is the largest.
+    TopK { axis: usize, count: Dim, largest: bool },
     /// The running sum along this axis.
     CumSum(usize),
 
@@ -81,6 +92,9 @@ pub enum Op {
     /// `(carried..., captures...)`: runs its region `count` times on `(iteration, carried...,
     /// captures...)`. The region gives the next carried values, then values that are stacked.
     Loop { count: Dim, carried: usize },
+    /// A [`Op::Loop`] that goes on while its first carried value, a truth value, holds. The
+    /// [measured](Dim::measured) symbol `count` then stands for the number of iterations.
+    While { count: Dim, carried: usize },
     /// Runs its region once on the inputs; a back end makes one kernel of it.
     Fused,
 
@@ -88,6 +102,12 @@ pub enum Op {
     StopGradient,
     /// `(x, condition)`: x, or a failure unless the condition holds everywhere.
     Assert { diverged: bool, message: String },
+
+    /// An op on a sequence, an optional or a map.
+    List(ListOp),
+    /// A function of whole tensors.
+    #[serde(skip_deserializing)]
+    Host(HostOp),
 
     /// An op that is defined by its decomposition into core ops.
     #[serde(rename = "Call")]
@@ -105,6 +125,8 @@ pub enum Unary {
     Ceil,
     /// Halves round to the even neighbour.
     Round,
+    /// [`Self::Round`], whose gradient passes straight through.
+    RoundThrough,
     Sqrt,
     Exp,
     Expm1,
@@ -112,6 +134,15 @@ pub enum Unary {
     Log1p,
     Sin,
     Cos,
+    Tan,
+    Asin,
+    Acos,
+    Atan,
+    Sinh,
+    Cosh,
+    Asinh,
+    Acosh,
+    Atanh,
     Tanh,
     Erf,
     Not,
@@ -124,7 +155,7 @@ pub enum Binary {
     Add,
     Sub,
     Mul,
-    /// Integers round towards zero.
+    /// Integers round towards zero, and give zero when divided by it.
     Div,
     /// The remainder with the dividend's sign.
     Rem,
@@ -136,8 +167,18 @@ pub enum Binary {
     Equal,
     Less,
     LessEqual,
+    /// Of truth values, or of each bit of integers.
     And,
+    /// Likewise.
     Or,
+    /// Likewise.
+    Xor,
+    /// A negative amount counts as a huge one.
+    ShiftLeft,
+    /// Likewise. It keeps the sign.
+    ShiftRight,
+    /// [`philox`](crate::philox) of an int64 key and counter.
+    Philox,
 }
 
 impl Binary {
@@ -275,13 +316,24 @@ impl Op {
 
     /// Whether the op checks the values of its inputs, and so may stop a run.
     pub fn is_check(&self) -> bool {
-        matches!(self, Self::CheckIndex { .. } | Self::Assert { .. })
+        matches!(self, Self::CheckIndex { .. } | Self::Assert { .. } | Self::Measure(_))
+    }
+
+    /// The symbols that get their values when this op runs.
+    pub fn measures(&self) -> &[Dim] {
+        match self {
+            Self::Measure(symbols) => symbols,
+            Self::While { count, .. } => std::slice::from_ref(count),
+            _ => &[],
+        }
     }
 
     /// The op's name without its attributes.
     pub fn name(&self) -> String {
         let text = match self {
             Self::Const(_) => return "Const".into(),
+            Self::Host(op) => return op.name.to_string(),
+            Self::List(op) => format!("List{op:?}"),
             Self::Unary(function) => format!("{function:?}"),
             Self::Binary(function) => format!("{function:?}"),
             Self::Reduce(reduction, _) => format!("Reduce{reduction:?}"),
@@ -297,7 +349,7 @@ impl Op {
         crate::Error::new(if diverged { ErrorKind::Diverged } else { ErrorKind::Input }, message)
     }
 
-    /// Every dimension among the op's attributes.
+    /// Every dimension among the op's attributes, but for those that it [measures](Self::measures).
     pub fn dims_mut(&mut self) -> Vec<&mut Dim> {
         fn pads(window: &mut Window) -> impl Iterator<Item = &mut Dim> {
             window.iter_mut().flat_map(|axis| [&mut axis.pads.0, &mut axis.pads.1])
@@ -308,9 +360,13 @@ impl Op {
             | Self::Reshape(dims)
             | Self::Broadcast(dims)
             | Self::SumTo(dims) => dims.iter_mut().collect(),
-            Self::Iota(dim) | Self::CheckIndex { len: dim, .. } | Self::Loop { count: dim, .. } => {
-                vec![dim]
-            }
+            Self::Iota(dim)
+            | Self::CheckIndex { len: dim, .. }
+            | Self::Loop { count: dim, .. }
+            | Self::TopK { count: dim, .. }
+            | Self::List(ListOp::Lens { count: dim, .. }) => vec![dim],
+            Self::List(ListOp::At(ty) | ListOp::Join { ty, .. }) => ty.shape.iter_mut().collect(),
+            Self::Host(op) => op.outputs.iter_mut().flat_map(|ty| &mut ty.shape).collect(),
             Self::Slice(span) | Self::UpdateSlice(span, _) => vec![&mut span.start, &mut span.len],
             Self::Unfold { window, .. }
             | Self::Conv { window, .. }

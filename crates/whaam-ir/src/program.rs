@@ -37,6 +37,8 @@ pub struct Entry {
     pub outputs: Vec<ValueId>,
     /// Positions in [`Program::state`], each with its next value.
     pub updates: Vec<(usize, ValueId)>,
+    /// Whether [`Op::IsTraining`](crate::Op::IsTraining) is false here.
+    pub evaluates: bool,
 }
 
 /// A model, or a whole training step, as one graph. Each entry runs the slice of it that it needs.

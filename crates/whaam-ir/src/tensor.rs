@@ -6,15 +6,17 @@ use std::sync::Arc;
 
 use half::{bf16, f16};
 
-use crate::float8::Float8;
-use crate::{Buffer, DType, Element, Result, TensorType, ensure, error};
+use crate::minifloat::Minifloat;
+use crate::{Buffer, DType, Element, Object, Result, TensorType, ensure, error};
 
 /// An owned tensor. Clones share their memory until one of them is written to.
 #[derive(Clone)]
 pub struct Tensor {
     dtype: DType,
     shape: Vec<usize>,
+    /// For objects it holds one unused byte each.
     data: Arc<Buffer>,
+    objects: Option<Arc<[Object]>>,
 }
 
 /// A tensor that borrows its elements.
@@ -23,6 +25,7 @@ pub struct TensorView<'a> {
     dtype: DType,
     shape: Vec<usize>,
     bytes: &'a [u8],
+    objects: Option<&'a Arc<[Object]>>,
 }
 
 /// How many elements apart the neighbours along each axis of a row-major tensor are.
@@ -69,12 +72,15 @@ impl<'a> TensorView<'a> {
             Input,
             "shape {shape:?} needs {needed} elements, found {found}"
         );
+        ensure!(!dtype.is_object(), Input, "a {dtype} tensor cannot be made from bytes");
         ensure!(
-            bytes.is_empty() || bytes.as_ptr().addr().is_multiple_of(dtype.size()),
+            bytes.is_empty()
+                || !dtype.is_plain()
+                || bytes.as_ptr().addr().is_multiple_of(dtype.size()),
             Input,
             "the memory of a {dtype} tensor is not aligned"
         );
-        Ok(Self { dtype, shape: shape.to_vec(), bytes })
+        Ok(Self { dtype, shape: shape.to_vec(), bytes, objects: None })
     }
 
     /// The element type.
@@ -99,7 +105,15 @@ impl<'a> TensorView<'a> {
 
     /// Copies the elements into an owned tensor.
     pub fn to_tensor(&self) -> Result<Tensor> {
-        Tensor::from_bytes(self.dtype, &self.shape, self.bytes)
+        Ok(Tensor {
+            objects: self.objects.cloned(),
+            ..Tensor::from_bytes(self.dtype, &self.shape, self.bytes)?
+        })
+    }
+
+    /// The elements of a tensor of strings or containers, and nothing for any other.
+    pub fn objects(&self) -> &'a [Object] {
+        self.objects.map_or(&[], |objects| objects)
     }
 
     fn each<T: bytemuck::Pod>(&self) -> impl Iterator<Item = T> {
@@ -108,7 +122,7 @@ impl<'a> TensorView<'a> {
 
     /// Every element as an `f64`, which holds any float exactly.
     pub fn floats(&self) -> Vec<f64> {
-        if let Some(format) = Float8::of(self.dtype) {
+        if let Some(format) = Minifloat::of(self.dtype) {
             return self.each().map(|code| format.decode(code)).collect();
         }
         match self.dtype {
@@ -120,12 +134,15 @@ impl<'a> TensorView<'a> {
         }
     }
 
-    /// Every element as an `i128`, which holds any integer exactly. Floats are truncated.
+    /// Every element as an `i128`, which holds any integer exactly. Floats are truncated, and what is
+    /// no real number gives nothing.
     pub fn integers(&self) -> Vec<i128> {
         with_integer_type!(self.dtype, T => self.each::<T>().map(i128::from).collect(), {
             match self.dtype {
                 DType::Bool => self.bytes.iter().map(|&byte| i128::from(byte != 0)).collect(),
-                _ => self.floats().into_iter().map(|x| x as i128).collect(),
+                dtype if dtype.is_integer() => self.each::<u8>().map(|code| wrapped(dtype, code.into())).collect(),
+                dtype if dtype.is_float() => self.floats().into_iter().map(|x| x as i128).collect(),
+                _ => Vec::new(),
             }
         })
     }
@@ -134,6 +151,8 @@ impl<'a> TensorView<'a> {
     pub fn cast(&self, dtype: DType) -> Result<Tensor> {
         if dtype == self.dtype {
             self.to_tensor()
+        } else if self.dtype == DType::String || dtype == DType::String {
+            crate::object::cast_text(self, dtype)
         } else if self.dtype.is_float() {
             Tensor::from_floats(dtype, &self.shape, self.floats())
         } else {
@@ -143,10 +162,32 @@ impl<'a> TensorView<'a> {
 }
 
 impl Tensor {
-    /// A tensor of zeros.
+    /// A tensor of zeros, of empty strings or of empty containers.
     pub fn zeros(dtype: DType, shape: &[usize]) -> Result<Self> {
         let data = Arc::new(Buffer::zeroed(byte_count(dtype, shape))?);
-        Ok(Self { dtype, shape: shape.to_vec(), data })
+        let objects = dtype.is_object().then(|| {
+            // Asked for in a way that may fail, as the list itself cannot.
+            Buffer::zeroed(data.len().saturating_mul(size_of::<Object>()))?;
+            Ok(std::iter::repeat_n(Object::empty(dtype), data.len()).collect())
+        });
+        Ok(Self { dtype, shape: shape.to_vec(), objects: objects.transpose()?, data })
+    }
+
+    /// A tensor of strings or containers.
+    pub fn from_objects(dtype: DType, shape: &[usize], objects: Arc<[Object]>) -> Result<Self> {
+        let (needed, found) = (byte_count(dtype, shape), objects.len());
+        ensure!(needed == found, Input, "shape {shape:?} needs {needed} elements, found {found}");
+        Ok(Self {
+            dtype,
+            shape: shape.to_vec(),
+            data: Buffer::zeroed(found)?.into(),
+            objects: Some(objects),
+        })
+    }
+
+    /// See [`TensorView::objects`].
+    pub fn objects(&self) -> &[Object] {
+        self.objects.as_deref().unwrap_or_default()
     }
 
     /// Copies native-endian `bytes`, which may be unaligned.
@@ -170,7 +211,7 @@ impl Tensor {
         values: impl IntoIterator<Item = f64>,
     ) -> Result<Self> {
         let values = values.into_iter();
-        if let Some(format) = Float8::of(dtype) {
+        if let Some(format) = Minifloat::of(dtype) {
             return Ok(Self { dtype, ..Self::collect(shape, values.map(|x| format.encode(x)))? });
         }
         match dtype {
@@ -201,7 +242,9 @@ impl Tensor {
         values: impl Iterator<Item = i128>,
     ) -> Result<Self> {
         with_integer_type!(dtype, T => Self::collect(shape, values.map(|x| x as T)), {
-            Err(error!(Internal, "{dtype} is no integer type"))
+            ensure!(dtype.is_integer(), Model, "expected real numbers, found {dtype}");
+            let codes = values.map(|x| x as u8 & ((1 << dtype.bits()) - 1));
+            Ok(Self { dtype, ..Self::collect(shape, codes)? })
         })
     }
 
@@ -258,7 +301,12 @@ impl Tensor {
 
     /// Borrows the tensor.
     pub fn view(&self) -> TensorView<'_> {
-        TensorView { dtype: self.dtype, shape: self.shape.clone(), bytes: self.bytes() }
+        TensorView {
+            dtype: self.dtype,
+            shape: self.shape.clone(),
+            bytes: self.bytes(),
+            objects: self.objects.as_ref(),
+        }
     }
 
     /// See [`TensorView::floats`].
@@ -269,6 +317,12 @@ impl Tensor {
     /// See [`TensorView::integers`].
     pub fn integers(&self) -> Vec<i128> {
         self.view().integers()
+    }
+
+    /// The same bits as another type of their size.
+    pub fn reinterpreted(&self, dtype: DType) -> Self {
+        assert!(dtype.size() == self.dtype.size() && self.objects.is_none() && !dtype.is_object());
+        Self { dtype, ..self.clone() }
     }
 
     /// The same elements under another shape.
@@ -285,7 +339,10 @@ const HASHED_BYTES: usize = 4096;
 impl PartialEq for Tensor {
     fn eq(&self, other: &Self) -> bool {
         let same_bytes = Arc::ptr_eq(&self.data, &other.data) || self.bytes() == other.bytes();
-        self.dtype == other.dtype && self.shape == other.shape && same_bytes
+        self.dtype == other.dtype
+            && self.shape == other.shape
+            && same_bytes
+            && self.objects == other.objects
     }
 }
 
@@ -302,6 +359,7 @@ impl fmt::Debug for Tensor {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "{}", self.ty())?;
         match self.count() {
+            ..=16 if self.dtype.is_object() => write!(f, " {:?}", self.objects()),
             ..=16 => write!(f, " {:?}", self.floats()),
             _ => Ok(()),
         }
@@ -317,4 +375,10 @@ fn rounded_to_odd(x: f64) -> f32 {
     }
     let truncated = nearest.to_bits() - u32::from(f64::from(nearest).abs() > x.abs());
     f32::from_bits(truncated | 1)
+}
+
+/// The value of `dtype` that has the low bits of `x`.
+fn wrapped(dtype: DType, x: i128) -> i128 {
+    let (low, high) = dtype.integer_range();
+    ((x - low) & (high - low)) + low
 }

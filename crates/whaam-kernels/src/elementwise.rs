@@ -15,6 +15,9 @@ use crate::{Isa, math};
 pub enum Unary {
     Neg,
     Abs,
+    Floor,
+    Ceil,
+    Round,
     Sqrt,
     Exp,
     Tanh,
@@ -117,6 +120,9 @@ impl Unary {
         match self {
             Self::Neg => map!(t, out, |x| -x),
             Self::Abs => map!(t, out, |x| x.abs()),
+            Self::Floor => map!(t, out, |x| x.floor()),
+            Self::Ceil => map!(t, out, |x| x.ceil()),
+            Self::Round => map!(t, out, |x| x.round_ties_even()),
             Self::Sqrt => map!(t, out, |x| x.sqrt()),
             Self::Exp => map!(t, out, |x| math::exp(t, x)),
             Self::Tanh => map!(t, out, |x| math::tanh(t, x)),

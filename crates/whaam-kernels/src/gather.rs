@@ -16,11 +16,36 @@ pub fn gather(
     indices: &[i64],
     out: &mut [u8],
 ) {
+    match inner {
+        1 => return gather_elements::<1>(team, len, x, indices, out),
+        4 => return gather_elements::<4>(team, len, x, indices, out),
+        8 => return gather_elements::<8>(team, len, x, indices, out),
+        _ => {}
+    }
     team.for_rows(out, inner, |row, out| match position(indices[row % indices.len()], len) {
         Some(position) => {
             out.copy_from_slice(&x[(row / indices.len() * len + position) * inner..][..inner]);
         }
         None => out.fill(0),
+    });
+}
+
+/// Rows of one element are too short to pay for a division and a call to `memcpy` each.
+fn gather_elements<const SIZE: usize>(
+    team: &mut Team<'_>,
+    len: usize,
+    x: &[u8],
+    indices: &[i64],
+    out: &mut [u8],
+) {
+    let x = x.as_chunks::<SIZE>().0;
+    team.for_chunks(out.as_chunks_mut::<SIZE>().0, TASK_ELEMENTS, |at, out| {
+        let (mut start, mut next) = (at / indices.len() * len, at % indices.len());
+        for out in out {
+            *out = position(indices[next], len).map_or([0; SIZE], |position| x[start + position]);
+            (start, next) =
+                if next + 1 == indices.len() { (start + len, 0) } else { (start, next + 1) };
+        }
     });
 }
 

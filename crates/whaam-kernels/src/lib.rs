@@ -23,6 +23,7 @@ mod math;
 pub mod peak;
 pub mod recurrent;
 pub mod reduce;
+pub mod sequential;
 pub mod softmax;
 mod team;
 mod walk;

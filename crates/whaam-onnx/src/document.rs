@@ -6,11 +6,14 @@ use std::sync::Arc;
 
 use buffa::{DecodeError, DecodeOptions};
 use bytes::Bytes;
-use whaam_ir::{DType, Error, Result, Tensor, ensure, error};
+use whaam_ir::{Error, Result, Tensor, ensure, error};
 
+use crate::Declared;
 use crate::external::External;
-use crate::proto::{GraphProto, ModelProto, NodeProto, TensorProto, ValueInfoProto, entry, text};
-use crate::tensor::dtype;
+use crate::proto::{
+    GraphProto, ModelProto, NodeProto, SparseTensorProto, TensorProto, ValueInfoProto, entry,
+    standard_opset, text,
+};
 
 /// How files that people mistake for a model begin, and what to tell them.
 const IMPOSTORS: [(&[u8], &str); 6] = [
@@ -31,45 +34,6 @@ pub struct Document {
     pub(crate) weights: Vec<Option<Tensor>>,
     /// Entries to add to the model's metadata, or to replace there.
     pub(crate) added_metadata: BTreeMap<String, String>,
-}
-
-/// An input or output as the file declares it.
-#[derive(Clone, Debug)]
-pub struct Declared {
-    /// The name.
-    pub name: String,
-    /// The element type, unless it is no tensor or whaam lacks the type.
-    pub dtype: Option<DType>,
-    /// The axes, unless the rank is left open.
-    pub shape: Option<Vec<DeclaredDim>>,
-}
-
-/// One axis of a [`Declared`] shape.
-#[derive(Clone, Debug)]
-pub enum DeclaredDim {
-    /// A fixed length.
-    Fixed(usize),
-    /// Any length, the same wherever the name appears.
-    Named(String),
-    /// Any length.
-    Unnamed,
-}
-
-impl Declared {
-    pub(crate) fn of(info: &ValueInfoProto) -> Self {
-        let tensor = &info.r#type.tensor_type;
-        let dim = |dim: &crate::proto::DimensionProto| match (dim.dim_value, text(&dim.dim_param)) {
-            (Some(len @ 0..), _) => DeclaredDim::Fixed(len as usize),
-            // Converters write these for axes that have nothing to do with each other.
-            (_, "" | "?" | "None" | "-1") => DeclaredDim::Unnamed,
-            (_, name) => DeclaredDim::Named(name.into()),
-        };
-        Self {
-            name: text(&info.name).into(),
-            dtype: tensor.elem_type.and_then(|code| dtype(code.into()).ok()),
-            shape: tensor.shape.as_option().map(|shape| shape.dim.iter().map(dim).collect()),
-        }
-    }
 }
 
 fn not_a_model(bytes: &[u8], why: Option<DecodeError>) -> Error {
@@ -107,10 +71,25 @@ fn embed(tensor: &mut TensorProto, path: Option<&Path>) -> Result<()> {
     Ok(())
 }
 
+fn embed_sparse(sparse: &mut SparseTensorProto, path: Option<&Path>) -> Result<()> {
+    [&mut sparse.values, &mut sparse.indices]
+        .into_iter()
+        .filter_map(|part| part.as_option_mut())
+        .try_for_each(|part| embed(part, path))
+}
+
 fn embed_attributes(nodes: &mut [NodeProto], path: Option<&Path>) -> Result<()> {
     for attribute in nodes.iter_mut().flat_map(|node| &mut node.attribute) {
         attribute.t.as_option_mut().map_or(Ok(()), |tensor| embed(tensor, path))?;
+        attribute
+            .sparse_tensor
+            .as_option_mut()
+            .map_or(Ok(()), |sparse| embed_sparse(sparse, path))?;
         if let Some(graph) = attribute.g.as_option_mut() {
+            graph
+                .sparse_initializer
+                .iter_mut()
+                .try_for_each(|sparse| embed_sparse(sparse, path))?;
             graph.initializer.iter_mut().try_for_each(|tensor| embed(tensor, path))?;
             embed_attributes(&mut graph.node, path)?;
         }
@@ -157,6 +136,7 @@ impl Document {
         for name in graph.initializer.iter().map(|tensor| text(&tensor.name)) {
             ensure!(names.insert(name), Model, "two initializers are called '{name}'");
         }
+        graph.sparse_initializer.iter_mut().try_for_each(|sparse| embed_sparse(sparse, path))?;
         embed_attributes(&mut graph.node, path)?;
         model
             .functions
@@ -171,8 +151,7 @@ impl Document {
 
     /// The inputs that a caller must give. Old files also list their initializers as inputs.
     pub(crate) fn input_protos(&self) -> impl Iterator<Item = &ValueInfoProto> {
-        let stored: HashSet<_> =
-            self.graph().initializer.iter().map(|tensor| text(&tensor.name)).collect();
+        let stored: HashSet<_> = self.graph().stored_names().collect();
         self.graph().input.iter().filter(move |input| !stored.contains(text(&input.name)))
     }
 
@@ -186,10 +165,24 @@ impl Document {
         self.graph().output.iter().map(Declared::of).collect()
     }
 
+    /// What the file says of the tensor called `name`.
+    pub fn declared(&self, name: &str) -> Option<Declared> {
+        let graph = self.graph();
+        let mut stored = graph
+            .initializer
+            .iter()
+            .zip(&self.weights)
+            .filter(|stored| text(&stored.0.name) == name);
+        let stored =
+            stored.find_map(|stored| Some(ValueInfoProto::of(name, &stored.1.as_ref()?.ty())));
+        let mut infos =
+            stored.iter().chain(&graph.input).chain(&graph.output).chain(&graph.value_info);
+        infos.find(|info| text(&info.name) == name).map(Declared::of)
+    }
+
     /// The version of the standard operator set.
     pub fn opset(&self) -> Option<i64> {
-        let mut imports = self.model.opset_import.iter();
-        imports.find(|import| matches!(text(&import.domain), "" | "ai.onnx"))?.version
+        standard_opset(&self.model.opset_import)
     }
 
     /// How many nodes of each op type the main graph has.

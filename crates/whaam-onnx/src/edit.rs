@@ -3,55 +3,10 @@
 use std::collections::HashSet;
 use std::sync::Arc;
 
-use whaam_ir::{Dim, Result, TensorType, ensure};
+use whaam_ir::{Result, TensorType, ensure};
 
-use crate::proto::{
-    AttributeProto, DimensionProto, GraphProto, NodeProto, OperatorSetIdProto, ValueInfoProto, text,
-};
-use crate::{Document, node, tensor};
-
-/// The value of an attribute of a new node.
-#[expect(missing_docs, reason = "the variants are ONNX's types of attributes")]
-pub enum Attribute {
-    Int(i64),
-    Ints(Vec<i64>),
-    Floats(Vec<f32>),
-    Text(String),
-    Texts(Vec<String>),
-}
-
-impl Attribute {
-    fn named(self, name: &str) -> AttributeProto {
-        let typed = |(code, _): node::AttributeType| AttributeProto {
-            name: Some(name.into()),
-            r#type: Some(code),
-            ..Default::default()
-        };
-        match self {
-            Self::Int(value) => AttributeProto { i: Some(value), ..typed(node::INT) },
-            Self::Ints(ints) => AttributeProto { ints, ..typed(node::INTS) },
-            Self::Floats(floats) => AttributeProto { floats, ..typed(node::FLOATS) },
-            Self::Text(text) => AttributeProto { s: Some(text.into()), ..typed(node::STRING) },
-            Self::Texts(texts) => AttributeProto {
-                strings: texts.into_iter().map(Into::into).collect(),
-                ..typed(node::STRINGS)
-            },
-        }
-    }
-}
-
-fn value_info(name: &str, ty: &TensorType) -> ValueInfoProto {
-    let mut info = ValueInfoProto { name: Some(name.into()), ..Default::default() };
-    let tensor = info.r#type.get_or_insert_default().tensor_type.get_or_insert_default();
-    tensor.elem_type = tensor::code(ty.dtype);
-    let dim = |dim: &Dim| DimensionProto {
-        dim_value: dim.known(),
-        dim_param: dim.is_symbol().then(|| dim.to_string()),
-        ..Default::default()
-    };
-    tensor.shape.get_or_insert_default().dim = ty.shape.iter().map(dim).collect();
-    info
-}
+use crate::proto::{GraphProto, NodeProto, OperatorSetIdProto, ValueInfoProto, text};
+use crate::{Attribute, Document};
 
 /// A document that is being added to.
 pub struct Editor {
@@ -93,12 +48,12 @@ impl Editor {
             Options,
             "a new input needs a new name, and '{name}' is taken"
         );
-        self.graph().input.push(value_info(name, ty));
+        self.graph().input.push(ValueInfoProto::of(name, ty));
         Ok(())
     }
 
     pub(crate) fn output(&mut self, name: &str, ty: &TensorType) {
-        self.graph().output.push(value_info(name, ty));
+        self.graph().output.push(ValueInfoProto::of(name, ty));
     }
 
     /// Adds a standard op with one output, and returns that output's name.

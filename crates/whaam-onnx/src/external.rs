@@ -74,13 +74,21 @@ impl External {
     }
 
     pub fn into_bytes(mut self) -> Result<Vec<u8>> {
-        let mut bytes = vec![0; self.len as usize];
+        let mut bytes = Vec::new();
+        bytes
+            .try_reserve_exact(self.len as usize)
+            .map_err(|_| error!(Memory, "there is no memory for '{}'", self.location))?;
+        bytes.resize(self.len as usize, 0);
         self.fill(&mut bytes).map(|()| bytes)
     }
 
     /// Reads straight into aligned memory.
     pub fn into_tensor(mut self, proto: &TensorProto) -> Result<Tensor> {
         let (dtype, shape) = (proto.dtype()?, proto.shape()?);
+        if dtype.bits() < 8 || dtype.is_object() {
+            return TensorProto { raw_data: Some(self.into_bytes()?.into()), ..proto.clone() }
+                .decode();
+        }
         let needed =
             shape.iter().fold(dtype.size(), |bytes, &len| bytes.saturating_mul(len)) as u64;
         let has_length = entry(&proto.external_data, "length").is_some();

@@ -1,177 +1,262 @@
-//! Lowers an ONNX graph to a program.
+//! Lowers an ONNX model to a program.
 
 use std::cell::RefCell;
-use std::collections::{HashMap, HashSet};
 use std::ops::RangeInclusive;
-use std::sync::Arc;
 
 use whaam_ir::{
-    Builder, Dim, Entry, Op, Origin, Phase, Port, Program, Result, Source, StateSlot, TensorType,
-    Val, bail, ensure, error,
+    Bindings, Builder, Dim, Entry, Error, Port, Program, Result, StateSlot, Tensor, TensorType,
+    TensorView, Val, ValueId, bail, ensure, error,
 };
 
-use crate::known::{Knowledge, Known};
-use crate::node::Node;
-use crate::proto::{GraphProto, NodeProto, TensorProto, ValueInfoProto, text};
-use crate::tensor::{self, MAX_RANK};
+use crate::declared::unnamed_axis;
+use crate::form::Form;
+use crate::functions::{Frame, Functions};
+use crate::known::Known;
+use crate::proto::{ValueInfoProto, text};
+use crate::scope::{Context, Named, Scope};
 use crate::{
-    Declared, DeclaredDim, Differentiate, Document, Parameter, ParameterTable, gradient, ops,
-    order, variables,
+    CustomOp, Declared, Differentiate, Document, Parameter, ParameterTable, gradient, ops,
+    variables,
 };
 
-const OPSETS: RangeInclusive<i64> = 7..=29;
-/// A parameter that does not train is a constant up to this many elements, so that it can be folded.
+pub(crate) const OPSETS: RangeInclusive<i64> = 1..=29;
+/// A tensor that does not train is a constant up to this many elements, so that it can be folded.
 const LARGEST_CONSTANT: usize = 1024;
 
-/// The names that the nodes of one graph can read.
-pub(crate) struct Scope<'g, 'b> {
-    pub b: &'b Builder,
-    pub opset: i64,
+/// What import may take for granted where a rank or an axis depends on the inputs.
+#[derive(Clone, Copy)]
+pub enum Foresight<'a> {
+    /// Nothing, so that it fails with an error that [awaits inputs](Error::awaits_inputs).
+    None,
+    /// That open lengths are no special cases, such as 1.
+    Typical,
+    /// What these inputs show.
+    Inputs(&'a [(&'a str, TensorView<'a>)]),
+}
+
+/// What import needs besides the model.
+pub struct Settings<'a> {
+    /// Lowers the Gradient op.
     pub differentiate: Differentiate,
-    pub is_main: bool,
-    pub knowledge: RefCell<Knowledge>,
-    names: HashMap<&'g str, Val<'b>>,
-    /// Initializers that become constants when they are first read.
-    stored: HashMap<&'g str, &'g TensorProto>,
-    /// The names that gradients are taken with respect to.
-    watched: HashSet<&'g str>,
+    /// The user's own ops, which come before all others.
+    pub ops: &'a [CustomOp],
+    /// Where the random ops start.
+    pub seed: u64,
+    /// What may be taken for granted.
+    pub foresight: Foresight<'a>,
 }
 
-impl<'g, 'b> Scope<'g, 'b> {
-    fn new(b: &'b Builder, opset: i64, differentiate: Differentiate) -> Self {
-        let (knowledge, names, stored, watched) = Default::default();
-        Self { b, opset, differentiate, is_main: false, knowledge, names, stored, watched }
-    }
+/// A program with one entry, which gives the tensors that were asked for and updates all variables.
+pub struct Imported {
+    /// The program. Its slots of state have the names of their initializers.
+    pub program: Program,
+    /// What it took for granted.
+    pub guards: Guards,
+    /// The value of each name in the main graph.
+    pub(crate) names: Vec<(String, ValueId)>,
+}
 
-    /// An empty scope for a subgraph.
-    pub fn nested<'h, 'c>(&self, b: &'c Builder) -> Scope<'h, 'c> {
-        Scope::new(b, self.opset, self.differentiate)
-    }
+/// What the inputs of a program must have in common with those that it was imported for.
+pub struct Guards {
+    ports: Vec<Port>,
+    /// The forms of the inputs whose declarations left a rank open.
+    forms: Vec<(String, Form)>,
+    values: Vec<(Dim, i64)>,
+}
 
-    pub fn define(&mut self, name: &'g str, mut value: Val<'b>, known: Option<Known>) {
-        if self.watched.contains(name) && value.dtype().is_float() {
-            // It gets a node of its own, which no other name shares and nothing folds away.
-            value = value.apply(Op::Reshape(value.shape()));
-            self.knowledge.get_mut().forget(value);
-        }
-        self.names.insert(name, value);
-        known.into_iter().for_each(|known| self.knowledge.get_mut().declare(value, known));
-    }
-
-    pub fn look_up(&self, name: &str) -> Result<Val<'b>> {
-        match (self.names.get(name), self.stored.get(name)) {
-            (Some(&value), _) => Ok(value),
-            (_, Some(stored)) => Ok(self
-                .b
-                .constant(stored.decode().map_err(|e| e.within(format!("tensor '{name}'")))?)),
-            _ => bail!(Model, "no input, initializer or node defines '{name}'"),
-        }
-    }
-
-    /// Lowers the nodes of `graph` that `wanted` need, and returns those values.
-    pub fn lower(&mut self, graph: &'g GraphProto, wanted: &[&str]) -> Result<Vec<Val<'b>>> {
-        ensure!(
-            graph.sparse_initializer.is_empty(),
-            Unsupported,
-            "sparse initializers are not supported"
-        );
-        self.stored.extend(graph.initializer.iter().map(|tensor| (text(&tensor.name), tensor)));
-        let outer = self.b.origin();
-        for proto in order::needed_nodes(graph, wanted)? {
-            let source =
-                Source { name: proto.label().into(), op_type: Some(text(&proto.op_type).into()) };
-            let origin = Origin { source: Some(Arc::new(source)), phase: Phase::Forward };
-            self.b.set_origin(origin.clone());
-            let lowered = self.lower_node(proto);
-            // The builder's failure came first, and any other follows from it.
-            self.b.check()?;
-            lowered.map_err(|error| origin.blame(error))?;
-        }
-        self.b.set_origin(outer);
-        wanted.iter().map(|name| self.look_up(name)).collect()
-    }
-
-    fn lower_node(&mut self, proto: &'g NodeProto) -> Result<()> {
-        let inputs = proto
-            .input
+impl Guards {
+    /// Whether they hold for `feeds`.
+    pub fn hold(&self, feeds: &[(&str, TensorView<'_>)]) -> bool {
+        let mut bindings = Bindings::default();
+        self.ports.iter().for_each(|port| {
+            find(feeds, &port.name).into_iter().for_each(|feed| bindings.observe(port, feed))
+        });
+        self.forms
             .iter()
-            .map(|name| (!name.is_empty()).then(|| self.look_up(name)).transpose());
-        let node = Node::new(self, proto, inputs.collect::<Result<_>>()?);
-        let outputs = ops::lower(&node)?;
-        node.refuse_other_attributes()?;
-        for (position, name) in proto.output.iter().enumerate().filter(|(_, name)| !name.is_empty())
-        {
-            let Some(&value) = outputs.get(position) else {
-                bail!(Unsupported, "output {position}, '{name}', is not supported");
-            };
-            ensure!(value.rank() <= MAX_RANK, Model, "'{name}' has more than {MAX_RANK} axes");
-            let value = self.knowledge.get_mut().folded(self.b, value);
-            self.define(name, value, None);
-        }
-        Ok(())
+            .all(|(name, form)| find(feeds, name).is_some_and(|feed| observed(feed) == *form))
+            && self
+                .values
+                .iter()
+                .all(|&(dim, value)| bindings.eval(dim).is_ok_and(|found| found == value.into()))
     }
 }
 
-fn input_type(input: &ValueInfoProto) -> Result<TensorType> {
-    ensure!(input.r#type.tensor_type.is_set(), Unsupported, "only tensors are supported as inputs");
-    let dtype = tensor::dtype(input.r#type.tensor_type.elem_type.unwrap_or_default().into())?;
-    let Declared { name, shape, .. } = Declared::of(input);
-    let shape = shape
-        .ok_or_else(|| error!(Unsupported, "an input that declares no rank is not supported"))?;
-    ensure!(shape.len() <= MAX_RANK, Model, "it has more than {MAX_RANK} axes");
-    let dim = |(axis, dim): (usize, DeclaredDim)| match dim {
-        DeclaredDim::Fixed(len) => len.into(),
-        DeclaredDim::Named(name) => Dim::symbol(&name),
-        DeclaredDim::Unnamed => Dim::symbol(&format!("{name}.shape[{axis}]")),
-    };
-    Ok(TensorType::new(dtype, shape.into_iter().enumerate().map(dim).collect::<Vec<_>>()))
+fn find<'f>(feeds: &'f [(&str, TensorView<'f>)], name: &str) -> Option<&'f TensorView<'f>> {
+    feeds.iter().find(|feed| feed.0 == name).map(|feed| &feed.1)
 }
 
-fn declare_feed<'g>(scope: &mut Scope<'g, '_>, input: &'g ValueInfoProto) -> Result<Port> {
-    let name = text(&input.name);
-    let ty = input_type(input).map_err(|error| error.within(format!("input '{name}'")))?;
-    let count = whaam_ir::element_count(&ty.shape).size();
-    let count = count
-        .filter(|&count| count <= Dim::MOST_ELEMENTS && ty.rank() <= 1 && ty.dtype.is_integer());
-    let known = count
-        .map(|count| Known::InputValues((0..count).map(|at| Dim::element(name, at)).collect(), 0));
-    let value = scope.b.input(ty.clone());
-    scope.define(name, value, known);
-    Ok(Port { name: name.into(), ty, value: value.id })
+/// The ranks that `feed` has.
+fn observed(feed: &TensorView<'_>) -> Form {
+    let items = feed.items().iter().flatten().map(|item| observed(&item.view()));
+    let item = items.reduce(|all, own| all.join(&own).unwrap_or(all));
+    Form { item: item.map(Box::new), ..Form::tensor(feed.dtype(), vec![None; feed.shape().len()]) }
 }
 
-/// Makes `parameter` readable under the name of each of its sites. Returns its slot, if it needs one.
-fn declare_parameter<'g>(
+fn is_open(form: &Form) -> bool {
+    form.axes.is_none() || form.item.as_deref().is_some_and(is_open)
+}
+
+/// `declared` with the ranks that it leaves open taken from `seen`.
+fn completed(declared: Form, seen: Option<Form>) -> Form {
+    let (axes, item) = seen.map_or((None, None), |seen| (seen.axes, seen.item));
+    Form {
+        axes: declared.axes.or(axes),
+        item: declared.item.map(|own| completed(*own, item.map(|item| *item)).into()),
+        ..declared
+    }
+}
+
+fn declare_feed<'g>(
     scope: &mut Scope<'g, '_>,
-    document: &'g Document,
-    parameter: &Parameter,
-) -> Result<Option<StateSlot>> {
-    let initial = document.read(parameter)?;
-    let is_state = parameter.changes() || initial.count() > LARGEST_CONSTANT;
-    let value =
-        if is_state { scope.b.input(initial.ty()) } else { scope.b.constant(initial.clone()) };
-    for site in &parameter.sites {
-        let name = text(&document.graph().initializer[site.initializer].name);
-        scope.define(name, if site.transposed { value.transpose() } else { value }, None);
+    input: &'g ValueInfoProto,
+    forms: &mut Vec<(String, Form)>,
+) -> Result<Port> {
+    let (name, mut form) = (text(&input.name), input.r#type.form()?);
+    let seen = if let Foresight::Inputs(feeds) = scope.context.settings.foresight {
+        Some(find(feeds, name))
+    } else {
+        None
+    };
+    match seen.filter(|_| is_open(&form)) {
+        Some(Some(feed)) => {
+            forms.push((name.into(), observed(feed)));
+            form = completed(form, Some(observed(feed)));
+        }
+        Some(None) => bail!(Input, "it is missing"),
+        None if is_open(&form) => {
+            return Err(
+                error!(Unsupported, "it declares no rank, which training needs").awaiting_inputs()
+            );
+        }
+        None => {}
     }
-    let port = Port { name: parameter.name.clone(), ty: initial.ty(), value: value.id };
-    Ok(is_state.then_some(StateSlot {
+    let open = || {
+        (0..form.axes.as_ref().map_or(0, Vec::len))
+            .map(|axis| unnamed_axis(name, axis))
+            .collect::<Vec<_>>()
+    };
+    let ty = Declared::of(input).ty().unwrap_or_else(|| TensorType::new(form.dtype, open()));
+    let value = scope.conforms(scope.b.input(ty.clone()), &form);
+    if let Some(count) = whaam_ir::element_count(&ty.shape)
+        .size()
+        .filter(|&count| ty.rank() <= 1 && Dim::follows(ty.dtype, count))
+    {
+        scope.knowledge.borrow_mut().declare(
+            value,
+            Known::InputValues((0..count).map(|at| Dim::element(name, at)).collect(), 0),
+        );
+    }
+    scope.define(name, value);
+    let port = Port { name: name.into(), ty, value: value.id };
+    seen.flatten()
+        .into_iter()
+        .for_each(|feed| scope.context.samples.borrow_mut().observe(&port, feed));
+    Ok(port)
+}
+
+/// A constant, or a slot of `state` if the tensor changes or is large.
+fn stored<'b>(
+    b: &'b Builder,
+    state: &mut Vec<StateSlot>,
+    name: &str,
+    initial: Tensor,
+    parameter: Option<&Parameter>,
+) -> Val<'b> {
+    if !parameter.is_some_and(Parameter::changes)
+        && (initial.count() <= LARGEST_CONSTANT || !initial.dtype().is_plain())
+    {
+        return b.constant(initial);
+    }
+    let value = b.input(initial.ty());
+    let port = Port { name: name.into(), ty: initial.ty(), value: value.id };
+    state.push(StateSlot {
         port,
         initial: Some(initial),
         layout_of: None,
-        is_frozen: !parameter.is_variable,
-    }))
+        is_frozen: !parameter.is_some_and(|own| own.is_variable),
+    });
+    value
 }
 
-/// A program with one entry, which gives the tensors called `outputs` and updates all variables.
-/// Its slots of state have the
-/// names of their parameters.
+fn declare_stored<'g>(
+    scope: &mut Scope<'g, '_>,
+    document: &'g Document,
+    table: &ParameterTable,
+) -> Result<Vec<StateSlot>> {
+    let (graph, mut state) = (document.graph(), Vec::new());
+    for parameter in &table.parameters {
+        let value = stored(
+            scope.b,
+            &mut state,
+            &parameter.name,
+            document.read(parameter)?,
+            Some(parameter),
+        );
+        for site in &parameter.sites {
+            scope.define(
+                text(&graph.initializer[site.initializer].name),
+                if site.transposed { value.transpose() } else { value },
+            );
+        }
+    }
+    for (proto, weight) in graph.initializer.iter().zip(&document.weights) {
+        let name = text(&proto.name);
+        if !scope.names.contains_key(name) {
+            let tensor = weight
+                .clone()
+                .map_or_else(|| proto.decode(), Ok)
+                .map_err(|error| error.within(format!("tensor '{name}'")))?;
+            scope.define(name, stored(scope.b, &mut state, name, tensor, None));
+        }
+    }
+    scope.define_sparse(graph).map(|()| state)
+}
+
+/// Adds the seed and a count of the runs to `state`, and returns their update.
+fn declare_random(
+    scope: &mut Scope<'_, '_>,
+    state: &mut Vec<StateSlot>,
+) -> Result<(usize, ValueId)> {
+    let (b, initial) = (scope.b, Tensor::new(&[scope.context.settings.seed as i64, 0], &[2])?);
+    let keys = b.input(initial.ty());
+    let port = Port { name: "random".into(), ty: initial.ty(), value: keys.id };
+    state.push(StateSlot { port, initial: Some(initial), layout_of: None, is_frozen: false });
+    scope.random_keys = Some(keys);
+    Ok((state.len() - 1, (keys + b.iota(2)).id))
+}
+
+fn check_names(document: &Document, scope: &Scope<'_, '_>, outputs: &[&str]) -> Result<()> {
+    let graph = document.graph();
+    let computed = graph.node.iter().flat_map(|node| &node.output).map(String::as_str);
+    let names: std::collections::HashSet<_> =
+        computed.chain(graph.output.iter().map(|output| text(&output.name))).collect();
+    if let Some(name) =
+        outputs.iter().find(|&name| !names.contains(name) && !scope.names.contains_key(name))
+    {
+        let declared: Vec<_> = document.outputs().into_iter().map(|output| output.name).collect();
+        bail!(Options, "there is no tensor '{name}'; the outputs are {declared:?}");
+    }
+    Ok(())
+}
+
+/// The program that gives the tensors called `outputs`.
 pub fn import(
     document: &Document,
     table: &ParameterTable,
     outputs: &[&str],
-    differentiate: Differentiate,
-) -> Result<Program> {
+    settings: &Settings<'_>,
+) -> Result<Imported> {
+    Ok(import_or_list(document, table, outputs, settings, false)?.0)
+}
+
+/// Like [`import`]. If it `lists`, it goes on past unsupported nodes, and leaves out what needs them.
+pub(crate) fn import_or_list(
+    document: &Document,
+    table: &ParameterTable,
+    outputs: &[&str],
+    settings: &Settings<'_>,
+    lists: bool,
+) -> Result<(Imported, Vec<Error>)> {
     let (graph, (oldest, newest)) = (document.graph(), OPSETS.into_inner());
     let opset = document.opset().unwrap_or(newest);
     ensure!(
@@ -184,42 +269,73 @@ pub fn import(
         Model,
         "it names no opset, so it may be truncated"
     );
-    let b = Builder::default();
-    let watched = graph.node.iter().flat_map(|node| gradient::names(node, "xs")).collect();
-    let mut scope = Scope { is_main: true, watched, ..Scope::new(&b, opset, differentiate) };
-    let feeds = document
-        .input_protos()
-        .map(|input| declare_feed(&mut scope, input))
-        .collect::<Result<Vec<_>>>()?;
-    let mut state = Vec::new();
-    for parameter in &table.parameters {
-        state.extend(declare_parameter(&mut scope, document, parameter)?);
-    }
-    for (proto, weight) in graph.initializer.iter().zip(&document.weights) {
-        if let Some(weight) =
-            weight.as_ref().filter(|_| !scope.names.contains_key(text(&proto.name)))
-        {
-            scope.define(text(&proto.name), b.constant(weight.clone()), None);
-        }
-    }
-    for name in outputs {
-        let is_known = scope.names.contains_key(name)
-            || graph.output.iter().any(|output| text(&output.name) == *name)
-            || graph.node.iter().any(|node| node.output.iter().any(|output| output == name));
-        let declared =
-            || document.outputs().into_iter().map(|output| output.name).collect::<Vec<_>>();
-        ensure!(is_known, Options, "there is no tensor '{name}'; the outputs are {:?}", declared());
-    }
-    let (variables, last_values): (Vec<_>, Vec<_>) =
-        variables::last_values(graph)?.into_iter().unzip();
-    let mut outputs: Vec<_> = scope
-        .lower(graph, &[outputs, &last_values].concat())?
+    let mut watched: Vec<_> =
+        graph.node.iter().flat_map(|node| gradient::names(node, "xs")).collect();
+    watched.sort_unstable();
+    let (samples, guards, measurements, nodes_lowered) = Default::default();
+    let (functions, problems) = (Functions::of(&document.model)?, lists.then(RefCell::default));
+    let context = Context {
+        settings,
+        functions,
+        watched,
+        samples,
+        guards,
+        measurements,
+        nodes_lowered,
+        problems,
+    };
+    let (b, frame) =
+        (Builder::default(), Frame { opset, path: String::new(), attributes: Default::default() });
+    let (knowledge, names, mut forms) = Default::default();
+    let mut scope = Scope {
+        b: &b,
+        context: &context,
+        frame: &frame,
+        knowledge,
+        random_keys: None,
+        depth: 0,
+        names,
+        parent: None,
+    };
+
+    let feed = |input| {
+        declare_feed(&mut scope, input, &mut forms)
+            .map_err(|error| error.within(format!("input '{}'", text(&input.name))))
+    };
+    let feeds = document.input_protos().map(feed).collect::<Result<Vec<_>>>()?;
+    let mut state = declare_stored(&mut scope, document, table)?;
+    let random = ops::is_random(&document.model)
+        .then(|| declare_random(&mut scope, &mut state))
+        .transpose()?;
+    check_names(document, &scope, outputs)?;
+    let variables = variables::last_values(graph)?;
+    let last_values: Vec<_> = variables.iter().map(|variable| variable.1).collect();
+    scope.lower(&graph.node, &[outputs, &last_values].concat())?;
+
+    let is_made = |name: &str| !matches!(scope.find(name), Ok(Named::Failed));
+    let outputs = outputs
         .iter()
-        .map(|value| value.id)
-        .collect();
+        .filter(|name| is_made(name))
+        .map(|name| Ok(scope.look_up(name)?.id))
+        .collect::<Result<_>>()?;
     let slot = |name: &str| state.iter().position(|slot| slot.port.name == name);
-    let updates = variables.iter().zip(outputs.split_off(outputs.len() - variables.len()));
-    let updates = updates.filter_map(|(name, value)| Some((slot(name)?, value))).collect();
-    let entry = Entry { feeds: (0..feeds.len()).collect(), outputs, updates };
-    Ok(Program { graph: b.finish(&[])?, feeds, state, entries: vec![entry] })
+    let updates = variables
+        .iter()
+        .filter_map(|(name, last)| Some((slot(name)?, scope.look_up(last).ok()?.id)));
+    // Runs that update state take turns, so keys that nothing reads stay as they are.
+    let is_drawn =
+        |&(slot, _): &(usize, ValueId)| b.graph().use_counts()[state[slot].port.value.index()] > 1;
+    let updates = updates.chain(random.filter(is_drawn)).collect();
+    let entry = Entry { feeds: (0..feeds.len()).collect(), outputs, updates, evaluates: false };
+    let names = scope
+        .names
+        .keys()
+        .filter_map(|&name| Some((name.into(), scope.look_up(name).ok()?.id)))
+        .collect();
+    let guards = Guards { ports: feeds.clone(), forms, values: context.guards.take() };
+    let program = Program { graph: b.finish(&[])?, feeds, state, entries: vec![entry] };
+    Ok((
+        Imported { program, guards, names },
+        context.problems.as_ref().map(RefCell::take).unwrap_or_default(),
+    ))
 }

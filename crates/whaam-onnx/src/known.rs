@@ -2,7 +2,12 @@
 
 use std::collections::HashMap;
 
-use whaam_ir::{Binary, Builder, DType, Dim, Node, Op, Reduction, Tensor, Unary, Val, ValueId};
+use whaam_ir::{
+    Binary, Builder, DType, Dim, Node, Op, Reduction, Result, Tensor, Unary, Val, ValueId, bail,
+};
+
+use crate::form::Form;
+use crate::scope::Scope;
 
 /// Only tensors up to this many elements are tracked.
 const TRACKED_ELEMENTS: usize = 1024;
@@ -10,13 +15,16 @@ const TRACKED_ELEMENTS: usize = 1024;
 /// sizes, and their polynomials would grow without end.
 const INPUT_ARITHMETIC: usize = 8;
 
+/// How many nodes up a size is followed in search of parts that need no measuring.
+const MEASURED_DEPTH: usize = 6;
+
 /// What is known of a tensor before the model runs.
 #[derive(Clone)]
 pub(crate) enum Known {
     Constant(Tensor),
     /// Integers or truth values that follow from the inputs' shapes.
     Sizes(Vec<Dim>),
-    /// Integers that follow from the values of inputs, through this many arithmetic ops.
+    /// Integers that follow from the values of inputs or from measurements, through this many arithmetic ops.
     InputValues(Vec<Dim>, usize),
 }
 
@@ -24,7 +32,9 @@ impl Known {
     /// The elements, unless they are floats.
     pub fn dims(&self) -> Option<Vec<Dim>> {
         match self {
-            Self::Constant(tensor) if tensor.dtype().is_float() => None,
+            Self::Constant(tensor) if tensor.dtype().is_float() || !tensor.dtype().is_plain() => {
+                None
+            }
             Self::Constant(tensor) => tensor
                 .integers()
                 .into_iter()
@@ -40,6 +50,10 @@ impl Known {
 pub(crate) struct Knowledge {
     values: HashMap<ValueId, Known>,
     nodes_seen: usize,
+    /// The form of each container's items.
+    pub items: HashMap<ValueId, Form>,
+    /// For a quantised tensor, the floats with the same values, through which gradients pass.
+    pub shadows: HashMap<ValueId, Option<ValueId>>,
 }
 
 impl Knowledge {
@@ -55,7 +69,14 @@ impl Knowledge {
     pub fn get(&mut self, value: Val<'_>) -> Option<Known> {
         let graph = value.builder.graph();
         for node in &graph.nodes()[self.nodes_seen..] {
-            let shape = node.outputs.first().and_then(|&output| graph.ty(output).sizes().ok());
+            let ty = graph.ty(node.outputs[0]);
+            let is_pure = ty.dtype.is_plain() && !matches!(node.op, Op::Host(_));
+            let shape = ty
+                .shape
+                .iter()
+                .map(|dim| dim.size())
+                .collect::<Option<Vec<_>>>()
+                .filter(|_| is_pure);
             let is_small = |shape: &Vec<usize>| {
                 shape.iter().fold(1_usize, |n, &len| n.saturating_mul(len)) <= TRACKED_ELEMENTS
             };
@@ -107,8 +128,14 @@ impl Knowledge {
         {
             return None;
         }
-        let operands: Vec<_> = inputs.iter().map(|known| known.dims()).collect::<Option<_>>()?;
-        let dims = symbolic(&node.op, &operands, &shapes)?;
+        let is_bitwise =
+            matches!(node.op, Op::Binary(Binary::And | Binary::Or)) && ty.dtype != DType::Bool;
+        let operands: Vec<_> = inputs
+            .iter()
+            .map(|known| known.dims().filter(|_| !is_bitwise))
+            .collect::<Option<_>>()?;
+        let dims = symbolic(&node.op, &operands, &shapes)
+            .filter(|dims| !dims.iter().any(|dim| dim.is_unwieldy()))?;
         let numbers: Option<Vec<_>> = dims.iter().map(|dim| dim.known().map(i128::from)).collect();
         Some(match (arithmetic, numbers) {
             (Some(ops), _) => Known::InputValues(dims, ops),
@@ -117,6 +144,86 @@ impl Knowledge {
             }
             (None, None) => Known::Sizes(dims),
         })
+    }
+}
+
+impl<'b> Scope<'_, 'b> {
+    pub fn known(&self, value: Val<'b>) -> Option<Known> {
+        self.knowledge.borrow_mut().get(value)
+    }
+
+    /// The value of a tensor that is one constant number.
+    pub fn number(&self, value: Val<'b>) -> Option<f64> {
+        match self.known(value)? {
+            Known::Constant(tensor) if tensor.count() == 1 => Some(tensor.floats()[0]),
+            _ => None,
+        }
+    }
+
+    /// New symbols for the elements of `value`, which the run will stop to read.
+    pub fn measure(&self, value: Val<'b>, are_lengths: bool) -> Result<Vec<Dim>> {
+        let count = self.settle(whaam_ir::element_count(&value.shape()), "the number of sizes")?;
+        if count as usize > TRACKED_ELEMENTS {
+            bail!(Model, "{count} numbers are too many for a shape");
+        }
+        let symbols: Vec<_> = (0..count).map(|_| self.new_symbol(are_lengths)).collect();
+        self.b.op(Op::Measure(symbols.clone()), &[value.cast(DType::I64).reshape(&[count.into()])]);
+        Ok(symbols)
+    }
+
+    /// A length that is known only at run time, unless it is a constant.
+    pub fn length(&self, value: Val<'b>) -> Result<Dim> {
+        let known = self.known(value.cast(DType::I64)).and_then(|known| known.dims()?.pop());
+        known.map_or_else(|| Ok(self.measure(value.reshape(&[]), true)?[0]), Ok)
+    }
+
+    /// The elements of an integer tensor that decides a shape.
+    pub fn dims_of(&self, value: Val<'b>) -> Result<Vec<Dim>> {
+        self.dims_within(value, MEASURED_DEPTH)
+    }
+
+    /// A shape often joins one computed length to constant ones, which stay known this way.
+    fn dims_within(&self, value: Val<'b>, depth: usize) -> Result<Vec<Dim>> {
+        if let Some(dims) = self.known(value).and_then(|known| known.dims()) {
+            return Ok(dims);
+        }
+        let is_small = |x: &Val<'b>| {
+            whaam_ir::element_count(&x.shape())
+                .size()
+                .is_some_and(|count| Dim::follows(x.dtype(), count))
+        };
+        let moves = |op: &Op| {
+            matches!(
+                op,
+                Op::Concat(_)
+                    | Op::Reshape(_)
+                    | Op::Broadcast(_)
+                    | Op::Select
+                    | Op::Binary(Binary::Equal)
+                    | Op::Cast(DType::I64)
+            )
+        };
+        let mut dims = None;
+        if let Some((op, operands)) = value.definition().filter(|(op, operands)| {
+            depth > 0 && moves(op) && is_small(&value) && operands.iter().all(is_small)
+        }) {
+            let parts = operands
+                .iter()
+                .map(|&x| self.dims_within(x, depth - 1))
+                .collect::<Result<Vec<_>>>()?;
+            dims = symbolic(
+                &op,
+                &parts,
+                &operands.iter().map(|x| x.ty().sizes()).collect::<Result<Vec<_>>>()?,
+            );
+        }
+        let dims = dims
+            .filter(|dims| !dims.iter().any(|dim| dim.is_unwieldy()))
+            .map_or_else(|| self.measure(value, false), Ok)?;
+        if value.ty().sizes().is_ok() {
+            self.knowledge.borrow_mut().declare(value, Known::InputValues(dims.clone(), 0));
+        }
+        Ok(dims)
     }
 }
 
@@ -137,7 +244,9 @@ fn symbolic_binary(function: Binary, a: Dim, b: Dim) -> Option<Dim> {
         Binary::Equal => a.equal(b),
         Binary::Less => a.less(b),
         Binary::LessEqual => Dim::ONE - b.less(a),
-        Binary::Pow => return None,
+        Binary::Pow | Binary::Xor | Binary::ShiftLeft | Binary::ShiftRight | Binary::Philox => {
+            return None;
+        }
     })
 }
 
@@ -148,6 +257,7 @@ fn symbolic(op: &Op, operands: &[Vec<Dim>], shapes: &[Vec<usize>]) -> Option<Vec
             Some(x.iter().map(|x| Dim::ONE - x.equal(Dim::ZERO)).collect())
         }
         (Op::Cast(_), [x]) => Some(x.clone()),
+        (Op::Unary(Unary::Abs), [x]) => Some(x.iter().map(|&x| x.maximum(x * -1)).collect()),
         (Op::Unary(Unary::Neg), [x]) => Some(x.iter().map(|&x| x * -1).collect()),
         (Op::Unary(Unary::Not), [x]) => Some(x.iter().map(|&x| Dim::ONE - x).collect()),
         (Op::Binary(function), [x, y]) => {

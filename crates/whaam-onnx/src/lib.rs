@@ -1,12 +1,19 @@
-//! Reads ONNX files, lowers them to core ops, and writes weights back.
+//! Reads ONNX files, lowers them to core ops, and writes weights and graphs back.
 //!
 //! Internal to whaam; only the crate `whaam` is a stable interface.
 
 #![forbid(unsafe_code)]
 
+mod attributes;
+mod captures;
+mod custom;
+mod declared;
 mod document;
 mod edit;
+mod export;
 mod external;
+mod form;
+mod functions;
 mod gradient;
 mod import;
 mod known;
@@ -16,12 +23,19 @@ mod order;
 mod parameters;
 mod proto;
 mod save;
+mod scope;
+mod survey;
 mod tensor;
 mod variables;
 
-pub use document::{Declared, DeclaredDim, Document};
-pub use edit::{Attribute, Editor};
+pub use attributes::Attribute;
+pub use custom::{Attributes, CustomOp, Definition, OpenType};
+pub use declared::{Declared, DeclaredDim};
+pub use document::Document;
+pub use edit::Editor;
+pub use export::expand_gradients;
 pub use gradient::Differentiate;
-pub use import::import;
+pub use import::{Foresight, Guards, Imported, Settings, import};
 pub use parameters::{Parameter, ParameterTable};
 pub use save::write_atomically;
+pub use survey::{Survey, survey};

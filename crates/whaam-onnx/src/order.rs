@@ -22,7 +22,7 @@ impl NodeProto {
         self.subgraphs().flat_map(free_names).collect()
     }
 
-    fn reads(&self) -> impl Iterator<Item = &str> {
+    pub(crate) fn reads(&self) -> impl Iterator<Item = &str> {
         let named = self.captures().into_iter().chain(gradient::names(self, "y"));
         self.input.iter().map(String::as_str).chain(named).filter(|name| !name.is_empty())
     }
@@ -33,7 +33,7 @@ fn free_names(graph: &GraphProto) -> BTreeSet<&str> {
     let mut names: BTreeSet<_> =
         graph.node.iter().flat_map(NodeProto::reads).chain(outputs).collect();
     let inputs = graph.input.iter().map(|input| text(&input.name));
-    let stored = graph.initializer.iter().map(|tensor| text(&tensor.name));
+    let stored = graph.stored_names();
     let computed = graph.node.iter().flat_map(|node| &node.output).map(String::as_str);
     inputs.chain(stored).chain(computed).for_each(|name| _ = names.remove(name));
     names
@@ -41,11 +41,11 @@ fn free_names(graph: &GraphProto) -> BTreeSet<&str> {
 
 /// The nodes that `wanted` need, in the file's order as far as that is a valid one.
 pub(crate) fn needed_nodes<'g>(
-    graph: &'g GraphProto,
+    nodes: &'g [NodeProto],
     wanted: &[&str],
 ) -> Result<Vec<&'g NodeProto>> {
     let mut producers = HashMap::new();
-    for (index, node) in graph.node.iter().enumerate() {
+    for (index, node) in nodes.iter().enumerate() {
         for name in node.output.iter().filter(|name| !name.is_empty()) {
             ensure!(
                 producers.insert(name.as_str(), index).is_none(),
@@ -55,14 +55,14 @@ pub(crate) fn needed_nodes<'g>(
         }
     }
     // For each needed node, how many of its reads are of nodes that have not run.
-    let mut waiting: Vec<Option<usize>> = vec![None; graph.node.len()];
-    let mut readers = vec![Vec::new(); graph.node.len()];
+    let mut waiting: Vec<Option<usize>> = vec![None; nodes.len()];
+    let mut readers = vec![Vec::new(); nodes.len()];
     let mut unvisited: Vec<usize> =
         wanted.iter().filter_map(|name| producers.get(name).copied()).collect();
     while let Some(index) = unvisited.pop() {
         if waiting[index].is_none() {
             let sources: Vec<_> =
-                graph.node[index].reads().filter_map(|name| producers.get(name).copied()).collect();
+                nodes[index].reads().filter_map(|name| producers.get(name).copied()).collect();
             sources.iter().for_each(|&source| readers[source].push(index));
             waiting[index] = Some(sources.len());
             unvisited.extend(sources);
@@ -72,18 +72,16 @@ pub(crate) fn needed_nodes<'g>(
         (0..waiting.len()).filter(|&index| waiting[index] == Some(0)).map(Reverse).collect();
     let mut order = Vec::new();
     while let Some(Reverse(index)) = ready.pop() {
-        order.push(&graph.node[index]);
+        order.push(&nodes[index]);
         for &reader in &readers[index] {
             waiting[reader] = waiting[reader].map(|count| count - 1);
             ready.extend((waiting[reader] == Some(0)).then_some(Reverse(reader)));
         }
     }
     match waiting.iter().position(|count| count.is_some_and(|count| count > 0)) {
-        Some(stuck) => bail!(
-            Model,
-            "the graph has a cycle, so node '{}' can never run",
-            graph.node[stuck].label()
-        ),
+        Some(stuck) => {
+            bail!(Model, "the graph has a cycle, so node '{}' can never run", nodes[stuck].label())
+        }
         None => Ok(order),
     }
 }

@@ -63,10 +63,16 @@ pub struct ParameterTable {
 fn role(node: &NodeProto, position: usize) -> Option<&'static str> {
     match (text(&node.op_type), position) {
         ("BatchNormalization", 3..) => Some("a running statistic of BatchNormalization"),
-        ("Resize" | "Upsample" | "Clip" | "Pow" | "Pad" | "Dropout", 1..) | ("Range", _) => {
-            Some("a setting of an op, not a weight")
-        }
-        ("QuantizeLinear" | "DequantizeLinear", 1..) => Some("a quantisation scale"),
+        ("Resize" | "Upsample" | "Clip" | "Pow" | "Pad" | "Dropout" | "OneHot", 1..)
+        | ("Range", _)
+        | ("NonMaxSuppression", 2..)
+        | ("STFT", 2) => Some("a setting of an op, not a weight"),
+        ("QuantizeLinear" | "DequantizeLinear", 1..)
+        | ("MatMulNBits" | "DynamicQuantizeMatMul" | "GatherBlockQuantized", 2 | 3)
+        | ("MatMulIntegerToFloat", 2..6)
+        | ("QAttention", 3 | 4) => Some("a quantisation scale"),
+        (op_type, _) if op_type.starts_with("QLinear") => Some("a quantisation scale"),
+        ("RotaryEmbedding", 1..) | ("GroupQueryAttention", 7 | 8) => Some("a table of rotations"),
         _ => None,
     }
 }

@@ -29,3 +29,30 @@ impl NodeProto {
         self.attribute.iter().filter_map(|attribute| attribute.g.as_option())
     }
 }
+
+impl GraphProto {
+    /// The names of the initializers, dense and sparse.
+    pub(crate) fn stored_names(&self) -> impl Iterator<Item = &str> {
+        let sparse = self.sparse_initializer.iter().map(|sparse| &*sparse.values);
+        self.initializer.iter().chain(sparse).map(|tensor| text(&tensor.name))
+    }
+}
+
+/// The standard domain has two names, of which this gives the empty one.
+pub(crate) fn domain(field: &Option<String>) -> &str {
+    if text(field) == "ai.onnx" { "" } else { text(field) }
+}
+
+pub(crate) fn standard_opset(imports: &[OperatorSetIdProto]) -> Option<i64> {
+    imports.iter().find(|import| domain(&import.domain).is_empty())?.version
+}
+
+/// `nodes` and all that are nested in them.
+pub(crate) fn all_nodes(nodes: &[NodeProto]) -> Vec<&NodeProto> {
+    let (mut all, mut next): (Vec<_>, _) = (nodes.iter().collect(), 0);
+    while let Some(&node) = all.get(next) {
+        all.extend(node.subgraphs().flat_map(|graph| &graph.node));
+        next += 1;
+    }
+    all
+}

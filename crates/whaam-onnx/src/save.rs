@@ -7,7 +7,7 @@ use std::path::Path;
 use atomic_write_file::AtomicWriteFile;
 use buffa::Message;
 use bytes::Bytes;
-use whaam_ir::{Result, Tensor, ensure, error};
+use whaam_ir::{Result, ensure, error};
 
 use crate::Document;
 use crate::external::EXTERNAL;
@@ -35,14 +35,6 @@ pub fn write_atomically(
         writer.into_inner()?.commit()
     });
     written.map_err(|why| error!(Io, "cannot write '{}': {why}", path.display()))
-}
-
-struct Shared(Tensor);
-
-impl AsRef<[u8]> for Shared {
-    fn as_ref(&self) -> &[u8] {
-        self.0.bytes()
-    }
 }
 
 fn encode(model: &ModelProto) -> Result<Vec<u8>> {
@@ -85,7 +77,7 @@ impl Document {
             model.graph.get_or_insert_default().initializer.iter_mut().zip(&self.weights)
         {
             if let Some(weight) = weight {
-                proto.raw_data = Some(Bytes::from_owner(Shared(weight.clone())));
+                proto.store(weight);
             }
         }
         model.metadata_props.retain(|entry| !self.added_metadata.contains_key(text(&entry.key)));

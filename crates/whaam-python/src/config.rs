@@ -1,11 +1,10 @@
 //! Reads the package's dataclasses by their attributes.
 
 use std::collections::BTreeMap;
-use std::ffi::CString;
 use std::path::PathBuf;
 use std::str::FromStr;
 
-use pyo3::exceptions::{PyTypeError, PyUserWarning};
+use pyo3::exceptions::PyTypeError;
 use pyo3::prelude::*;
 use whaam::{
     Adam, AdamW, BinaryCrossEntropy, CrossEntropy, Data, Loss, MSE, Optimizer, Options, SGD,
@@ -13,7 +12,10 @@ use whaam::{
 
 use crate::tensor::Input;
 
-fn field<'py, T: FromPyObjectOwned<'py>>(object: &Bound<'py, PyAny>, name: &str) -> PyResult<T> {
+pub(crate) fn field<'py, T: FromPyObjectOwned<'py>>(
+    object: &Bound<'py, PyAny>,
+    name: &str,
+) -> PyResult<T> {
     let value = object.getattr(name)?;
     value.extract().map_err(|_| PyTypeError::new_err(format!("{name} cannot be {value:?}")))
 }
@@ -27,15 +29,9 @@ pub(crate) fn options(object: &Bound<'_, PyAny>) -> PyResult<Options> {
         .device(named(object, "device")?)
         .precision(named(object, "precision")?)
         .seed(field(object, "seed")?);
-    for warning in options.warnings() {
-        // Two levels up is the caller of the package's constructor.
-        PyErr::warn(
-            object.py(),
-            &object.py().get_type::<PyUserWarning>(),
-            &CString::new(warning)?,
-            2,
-        )?;
-    }
+    crate::error::warn(object.py(), options.warnings())?;
+    let ops = field::<Vec<Bound<'_, PyAny>>>(object, "ops")?.into_iter().map(crate::custom::op);
+    let options = ops.collect::<PyResult<Vec<_>>>()?.into_iter().fold(options, Options::op);
     let options =
         field::<Option<usize>>(object, "threads")?.into_iter().fold(options, Options::threads);
     let options = field::<Option<Vec<String>>>(object, "outputs")?

@@ -1,15 +1,43 @@
 //! Turns failures into subclasses of `whaam.Error`.
 
+use std::cell::Cell;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 
+use pyo3::exceptions::PyException;
 use pyo3::prelude::*;
 use whaam::internal::ir::error;
 
+thread_local! {
+    /// What Python raised while whaam called it, until whaam's own error has come back.
+    static CAUSE: Cell<Option<PyErr>> = const { Cell::new(None) };
+}
+
+/// Keeps `cause` for [`raise`], and returns its message.
+pub(crate) fn remember(cause: PyErr) -> String {
+    let message = cause.to_string();
+    CAUSE.set(Some(cause));
+    message
+}
+
+/// Runs Python's signal handlers, and says whether one raised.
+pub(crate) fn is_interrupted() -> bool {
+    Python::attach(|py| py.check_signals().map_err(remember).is_err())
+}
+
 pub(crate) fn raise(py: Python<'_>, error: &whaam::Error) -> PyErr {
+    let is_own = |cause: &PyErr| {
+        error.kind() == whaam::ErrorKind::Interrupted || !cause.is_instance_of::<PyException>(py)
+    };
+    let cause = match CAUSE.take() {
+        Some(cause) if is_own(&cause) => return cause,
+        cause => cause,
+    };
     let arguments = (format!("{:?}", error.kind()), error.to_string());
     let made =
         py.import("whaam._errors").and_then(|module| module.call_method1("of_kind", arguments));
-    made.map_or_else(|failure| failure, PyErr::from_value)
+    let raised = made.map_or_else(|failure| failure, PyErr::from_value);
+    cause.into_iter().for_each(|cause| raised.set_cause(py, Some(cause)));
+    raised
 }
 
 /// Runs `work` without the GIL.
@@ -20,4 +48,12 @@ pub(crate) fn compute<T: Send>(
     let result = py.detach(|| catch_unwind(AssertUnwindSafe(work)));
     let panicked = |_| Err(error!(Internal, "whaam has a bug, and printed where it stopped"));
     result.unwrap_or_else(panicked).map_err(|error| raise(py, &error))
+}
+
+/// Warns the caller of the package's function, which is two levels up.
+pub(crate) fn warn(py: Python<'_>, warnings: impl IntoIterator<Item = String>) -> PyResult<()> {
+    let category = py.get_type::<pyo3::exceptions::PyUserWarning>();
+    warnings
+        .into_iter()
+        .try_for_each(|warning| PyErr::warn(py, &category, &std::ffi::CString::new(warning)?, 2))
 }

@@ -1,6 +1,7 @@
 //! The native module of the Python package. `python/whaam` gives it its public, typed form.
 
 mod config;
+mod custom;
 mod error;
 mod model;
 mod session;
@@ -19,6 +20,7 @@ fn main(py: Python<'_>, arguments: Vec<OsString>) -> u8 {
 
 #[pymodule]
 fn _native(module: &Bound<'_, PyModule>) -> PyResult<()> {
+    whaam::internal::set_interrupt_check(error::is_interrupted);
     module.add("__version__", env!("CARGO_PKG_VERSION"))?;
     module.add_function(wrap_pyfunction!(main, module)?)?;
     module.add_class::<model::Model>()?;

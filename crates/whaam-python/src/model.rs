@@ -5,27 +5,36 @@ use std::path::PathBuf;
 use pyo3::prelude::*;
 use whaam::{Dimension, Grad, TensorInfo};
 
-use crate::error::compute;
+use crate::error::{compute, warn};
 
 #[pyclass(frozen, module = "whaam._native")]
 pub(crate) struct Model(pub whaam::Model);
 
-#[derive(IntoPyObject)]
-enum Axis {
+#[derive(FromPyObject, IntoPyObject)]
+pub(crate) enum Axis {
     Fixed(usize),
     Named(String),
+}
+
+impl Axis {
+    pub fn of(dimension: Dimension) -> Option<Self> {
+        match dimension {
+            Dimension::Fixed(len) => Some(Self::Fixed(len)),
+            Dimension::Named(name) => Some(Self::Named(name)),
+            _ => None,
+        }
+    }
 }
 
 type Info = (String, Option<&'static str>, Option<Vec<Option<Axis>>>);
 type Parameter = (String, Option<String>, Vec<usize>, &'static str, bool, String);
 
 fn info(TensorInfo { name, dtype, shape, .. }: TensorInfo) -> Info {
-    let axis = |dimension| match dimension {
-        Dimension::Fixed(len) => Some(Axis::Fixed(len)),
-        Dimension::Named(name) => Some(Axis::Named(name)),
-        _ => None,
-    };
-    (name, dtype.map(whaam::DType::name), shape.map(|shape| shape.into_iter().map(axis).collect()))
+    (
+        name,
+        dtype.map(whaam::DType::name),
+        shape.map(|shape| shape.into_iter().map(Axis::of).collect()),
+    )
 }
 
 #[pymethods]
@@ -56,6 +65,19 @@ impl Model {
         self.0.inputs().into_iter().map(info).collect()
     }
 
+    /// For each input that is a container, its type and those inside it.
+    fn containers(&self) -> Vec<(String, Vec<&'static str>)> {
+        let inputs = self.0.document().inputs().into_iter().filter(|input| !input.holds.is_empty());
+        inputs
+            .map(|input| {
+                (
+                    input.name,
+                    input.dtype.into_iter().chain(input.holds).map(whaam::DType::name).collect(),
+                )
+            })
+            .collect()
+    }
+
     fn outputs(&self) -> Vec<Info> {
         self.0.outputs().into_iter().map(info).collect()
     }
@@ -72,10 +94,14 @@ impl Model {
     }
 
     fn save(&self, py: Python<'_>, path: PathBuf) -> PyResult<()> {
-        compute(py, || self.0.save(path))
+        let (document, warning) = compute(py, || self.0.to_write())?;
+        warn(py, warning)?;
+        compute(py, || document.save(&path))
     }
 
     fn to_bytes(&self, py: Python<'_>) -> PyResult<Vec<u8>> {
-        compute(py, || self.0.to_bytes())
+        let (document, warning) = compute(py, || self.0.to_write())?;
+        warn(py, warning)?;
+        compute(py, || document.to_bytes())
     }
 }

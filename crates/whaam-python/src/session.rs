@@ -28,7 +28,7 @@ impl From<whaam::Plan> for Plan {
             name: k.name,
             nodes: k.nodes,
             flops: k.info.flops,
-            seconds: k.time.map(|time| time.as_secs_f64()),
+            seconds: k.info.time.map(|time| time.as_secs_f64()),
         };
         Self {
             state_bytes: plan.state_bytes,

@@ -2,7 +2,7 @@
 
 use std::num::Wrapping;
 
-use whaam_ir::{Binary, DType, Result, Tensor, Unary, bail};
+use whaam_ir::{Binary, DType, Result, Tensor, Unary};
 
 use crate::number::Number;
 
@@ -23,7 +23,7 @@ pub(crate) fn unary(function: Unary, x: &Tensor) -> Result<Tensor> {
         Unary::Sign => x.signum(),
         Unary::Floor => x.floor(),
         Unary::Ceil => x.ceil(),
-        Unary::Round => x.round_ties_even(),
+        Unary::Round | Unary::RoundThrough => x.round_ties_even(),
         Unary::Sqrt => x.sqrt(),
         Unary::Exp => x.exp(),
         Unary::Expm1 => x.exp_m1(),
@@ -31,6 +31,15 @@ pub(crate) fn unary(function: Unary, x: &Tensor) -> Result<Tensor> {
         Unary::Log1p => x.ln_1p(),
         Unary::Sin => x.sin(),
         Unary::Cos => x.cos(),
+        Unary::Tan => x.tan(),
+        Unary::Asin => x.asin(),
+        Unary::Acos => x.acos(),
+        Unary::Atan => x.atan(),
+        Unary::Sinh => x.sinh(),
+        Unary::Cosh => x.cosh(),
+        Unary::Asinh => libm::asinh(x),
+        Unary::Acosh => libm::acosh(x),
+        Unary::Atanh => libm::atanh(x),
         Unary::Tanh => x.tanh(),
         Unary::Erf => libm::erf(x),
         Unary::Not => f64::from(x == 0.0),
@@ -46,11 +55,12 @@ fn float_binary(function: Binary, x: f64, y: f64) -> f64 {
         Binary::Div => x / y,
         Binary::Rem => x % y,
         Binary::Pow => x.powf(y),
-        Binary::Min | Binary::And => Number::minimum(x, y),
-        Binary::Max | Binary::Or => Number::maximum(x, y),
+        Binary::Min => Number::minimum(x, y),
+        Binary::Max => Number::maximum(x, y),
         Binary::Equal => f64::from(x == y),
         Binary::Less => f64::from(x < y),
         Binary::LessEqual => f64::from(x <= y),
+        _ => unreachable!("the type rule keeps floats from {function:?}"),
     }
 }
 
@@ -63,24 +73,38 @@ fn integer_power(base: i128, exponent: i128) -> i128 {
     bits.fold(Wrapping(1), |power, set| power * power * times(set)).0
 }
 
-fn integer_binary(function: Binary, x: i128, y: i128) -> Result<i128> {
-    Ok(match function {
-        Binary::Div | Binary::Rem if y == 0 => bail!(Input, "an integer is divided by zero"),
+fn integer_binary(function: Binary, x: i128, y: i128) -> i128 {
+    let shift = if (0..64).contains(&y) { y } else { 64 };
+    match function {
+        Binary::Div | Binary::Rem if y == 0 => 0,
+        Binary::And => x & y,
+        Binary::Or => x | y,
+        Binary::Xor => x ^ y,
+        Binary::ShiftLeft => x << shift,
+        Binary::ShiftRight => x >> shift,
+        Binary::Philox => whaam_ir::philox(x as i64, y as i64).into(),
         Binary::Add => x + y,
         Binary::Sub => x - y,
         Binary::Mul => x.wrapping_mul(y),
         Binary::Div => x / y,
         Binary::Rem => x % y,
         Binary::Pow => integer_power(x, y),
-        Binary::Min | Binary::And => x.min(y),
-        Binary::Max | Binary::Or => x.max(y),
+        Binary::Min => x.min(y),
+        Binary::Max => x.max(y),
         Binary::Equal => i128::from(x == y),
         Binary::Less => i128::from(x < y),
         Binary::LessEqual => i128::from(x <= y),
-    })
+    }
 }
 
 pub(crate) fn binary(function: Binary, x: &Tensor, y: &Tensor, dtype: DType) -> Result<Tensor> {
+    if x.dtype() == DType::String {
+        return Tensor::from_integers(
+            dtype,
+            x.shape(),
+            x.texts().zip(y.texts()).map(|(x, y)| (x == y).into()),
+        );
+    }
     if x.dtype().is_float() {
         let pairs = x.floats().into_iter().zip(y.floats());
         return Tensor::from_floats(
@@ -90,8 +114,7 @@ pub(crate) fn binary(function: Binary, x: &Tensor, y: &Tensor, dtype: DType) -> 
         );
     }
     let pairs = x.integers().into_iter().zip(y.integers());
-    let results = pairs.map(|(x, y)| integer_binary(function, x, y)).collect::<Result<Vec<_>>>()?;
-    Tensor::from_integers(dtype, x.shape(), results)
+    Tensor::from_integers(dtype, x.shape(), pairs.map(|(x, y)| integer_binary(function, x, y)))
 }
 
 pub(crate) fn select(condition: &Tensor, x: &Tensor, y: &Tensor) -> Result<Tensor> {

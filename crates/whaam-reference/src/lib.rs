@@ -11,14 +11,21 @@ mod control;
 mod elementwise;
 mod index;
 mod linear;
+mod lists;
 mod movement;
 mod number;
+mod objects;
 mod reduce;
 
-use whaam_ir::{Builder, Graph, Op, Region, Result, Tensor, TensorType, bail, error};
+use whaam_ir::{
+    Buffer, Builder, Graph, Op, Region, Result, Tensor, TensorType, bail, ensure, error,
+};
 
 pub use crate::movement::permute;
 use crate::number::Integer;
+
+/// The most memory that one element of a result takes while it is computed.
+const WORKING_BYTES: usize = 48;
 
 /// Runs a graph whose dimensions are all known.
 pub fn run(graph: &Graph, inputs: &[Tensor]) -> Result<Vec<Tensor>> {
@@ -71,6 +78,31 @@ pub fn evaluate(op: &Op, regions: &[Region], inputs: &[Tensor]) -> Result<Vec<Te
             let decompose = Builder::default().region(types, |b, x| composite.decompose(b, x))?;
             run(&decompose, inputs)
         }
+        Op::Host(host) => {
+            let results = (host.run)(inputs)?;
+            let found: Vec<_> = results.iter().map(Tensor::ty).collect();
+            let list = |types: &[TensorType]| {
+                types.iter().map(ToString::to_string).collect::<Vec<_>>().join(", ")
+            };
+            ensure!(
+                found == outputs,
+                Input,
+                "{} should give {}, but gave {}",
+                host.name,
+                list(&outputs),
+                list(&found)
+            );
+            Ok(results)
+        }
+        Op::List(op) => Ok(vec![lists::evaluate(op, inputs, &outputs[0])?]),
+        _ if outputs[0].dtype.is_object()
+            && !matches!(
+                op,
+                Op::Const(_) | Op::Cast(_) | Op::Reshape(_) | Op::StopGradient | Op::Assert { .. }
+            ) =>
+        {
+            Ok(vec![objects::evaluate(op, inputs, &outputs[0])?])
+        }
         _ => Ok(vec![evaluate_single(op, inputs, &outputs[0])?]),
     }
 }
@@ -78,7 +110,13 @@ pub fn evaluate(op: &Op, regions: &[Region], inputs: &[Tensor]) -> Result<Vec<Te
 fn evaluate_single(op: &Op, inputs: &[Tensor], ty: &TensorType) -> Result<Tensor> {
     let shape = &ty.sizes()?;
     // A result too large to hold is an error here, not an abort in the arithmetic below.
-    Tensor::zeros(ty.dtype, shape)?;
+    let count = shape.iter().fold(1, |count: usize, &len| count.saturating_mul(len));
+    if count.saturating_mul(WORKING_BYTES) > 1 << 24 {
+        Buffer::zeroed(count.saturating_mul(WORKING_BYTES))?;
+    }
+    if count == 0 && !op.is_check() {
+        return Tensor::zeros(ty.dtype, shape);
+    }
     match (op, inputs) {
         (Op::Const(tensor), []) => Ok(tensor.clone()),
         (Op::Dims { values, .. }, []) => {
@@ -89,6 +127,7 @@ fn evaluate_single(op: &Op, inputs: &[Tensor], ty: &TensorType) -> Result<Tensor
         (Op::Unary(function), [x]) => elementwise::unary(*function, x),
         (Op::Binary(function), [x, y]) => elementwise::binary(*function, x, y, ty.dtype),
         (Op::Cast(dtype), [x]) => x.view().cast(*dtype),
+        (Op::BitCast(dtype), [x]) => Ok(x.reinterpreted(*dtype)),
         (Op::Select, [condition, x, y]) => elementwise::select(condition, x, y),
         (Op::Reshape(_) | Op::StopGradient, [x]) => x.reshaped(shape),
         (Op::Permute(axes), [x]) => movement::permute(x, axes),
@@ -113,6 +152,9 @@ fn evaluate_single(op: &Op, inputs: &[Tensor], ty: &TensorType) -> Result<Tensor
                 false => Ok(x.clone()),
             }
         }
+        (Op::IsTraining | Op::Measure(_) | Op::While { .. }, _) => {
+            bail!(Internal, "only a program can run {}", op.name())
+        }
         _ if inputs[0].dtype().is_float() => arithmetic::<f64>(op, inputs, shape),
         _ => arithmetic::<Integer>(op, inputs, shape),
     }
@@ -122,6 +164,12 @@ fn evaluate_single(op: &Op, inputs: &[Tensor], ty: &TensorType) -> Result<Tensor
 fn arithmetic<T: number::Number>(op: &Op, inputs: &[Tensor], shape: &[usize]) -> Result<Tensor> {
     let values = match (op, inputs) {
         (Op::ArgMax(axis), [x]) => return reduce::arg_max::<T>(x, *axis, shape),
+        (&Op::TopK { axis, largest, .. }, [x]) => {
+            return reduce::top_k::<T>(x, axis, largest, shape);
+        }
+        (Op::Scatter(reduction), [x, indices, updates]) => {
+            reduce::scatter(x, *reduction, indices, updates)
+        }
         (Op::Reduce(reduction, _), [x]) => reduce::reduce::<T>(x, *reduction, shape),
         (Op::SumTo(_), [x]) => reduce::reduce(x, whaam_ir::Reduction::Sum, shape),
         (Op::CumSum(axis), [x]) => reduce::cumulative_sum(x, *axis),

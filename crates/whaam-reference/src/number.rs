@@ -60,12 +60,7 @@ impl Number for Integer {
     }
 
     fn limits(dtype: DType) -> (Self, Self) {
-        let count = 1_i128 << (8 * dtype.size());
-        let (low, high) = match dtype {
-            DType::Bool => (0, 1),
-            DType::I8 | DType::I16 | DType::I32 | DType::I64 => (-count / 2, count / 2 - 1),
-            _ => (0, count - 1),
-        };
+        let (low, high) = dtype.integer_range();
         (Wrapping(low), Wrapping(high))
     }
 }

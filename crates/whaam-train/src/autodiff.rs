@@ -2,7 +2,7 @@
 
 use std::collections::{HashMap, HashSet};
 
-use whaam_ir::{Builder, Node, Op, Origin, Phase, Result, Val, ValueId, bail};
+use whaam_ir::{Builder, Node, Op, Origin, Phase, Result, Val, ValueId, bail, error};
 
 use crate::{control, rules};
 
@@ -54,9 +54,9 @@ fn sweep<'b>(
     Ok(wrt.iter().map(|value| gradients.get(&value.id).copied()).collect())
 }
 
-/// The floats that change when `wrt` changes.
+/// The floats, and the lists, that change when `wrt` changes.
 fn varying_values(b: &Builder, nodes: &[Node], wrt: &[Val<'_>]) -> HashSet<ValueId> {
-    let is_float = |value: &ValueId| b.graph().ty(*value).dtype.is_float();
+    let is_float = |value: &ValueId| b.graph().ty(*value).dtype.is_differentiable();
     let mut varying: HashSet<_> = wrt.iter().map(|value| value.id).filter(is_float).collect();
     for node in nodes.iter().filter(|node| node.op != Op::StopGradient) {
         if node.inputs.iter().any(|input| varying.contains(input)) {
@@ -80,12 +80,15 @@ fn pull_back<'b>(
     }
     match &node.op {
         Op::If => control::branch_gradients(&node.regions, &inputs, incoming, wanted),
-        &Op::Loop { count, carried } => {
+        &Op::Loop { count, carried } | &Op::While { count, carried } => {
             control::loop_gradients(&node.regions[0], count, carried, &inputs, incoming, wanted)
         }
         Op::Fused => through(b, &inputs, incoming, wanted, |x| b.inline(&node.regions[0], x)),
         Op::Composite(composite) => {
             through(b, &inputs, incoming, wanted, |x| composite.decompose(b, x))
+        }
+        Op::Host(op) => {
+            Err(node.origin.blame(error!(Unsupported, "the op {} has no gradient", op.name)))
         }
         op => bail!(Internal, "{} has no gradient rule", op.name()),
     }

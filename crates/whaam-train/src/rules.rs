@@ -6,7 +6,7 @@
 use std::f64::consts::FRAC_2_SQRT_PI;
 
 use whaam_ir::ProductAxis::{Columns, Depth, Rows};
-use whaam_ir::{Binary, Combine, Composite, Dim, Op, Reduction, Span, Unary, Val};
+use whaam_ir::{Binary, Combine, Composite, Dim, ListOp, Op, Reduction, Span, Unary, Val};
 
 use crate::autodiff::Gradient;
 
@@ -18,11 +18,20 @@ pub(crate) fn gradients<'b>(
     incoming: &[Gradient<'b>],
 ) -> Option<Vec<Gradient<'b>>> {
     match (op, incoming) {
+        (Op::Host(op), _) => {
+            let seeds: Vec<_> = incoming
+                .iter()
+                .zip(outputs)
+                .map(|(g, y)| g.unwrap_or_else(|| y.zeros_like()))
+                .collect();
+            op.gradient.as_ref().map(|rule| rule([inputs, outputs, &seeds]))
+        }
         (Op::Composite(Composite::Lstm), &[dhs, dcs, None]) => {
             Some(lstm(inputs, outputs, dhs, dcs))
         }
         (_, [Some(g), others @ ..]) if others.iter().all(Option::is_none) => match op {
             Op::Composite(op) => composite(op, inputs, outputs, *g),
+            Op::List(op) => list(op, inputs, *g),
             _ => core(op, inputs, outputs[0], *g),
         },
         _ => None,
@@ -39,6 +48,7 @@ fn core<'b>(op: &Op, inputs: &[Val<'b>], y: Val<'b>, g: Val<'b>) -> Option<Vec<G
         (Op::Unary(function), &[x]) => vec![unary(function, x, y, g)],
         (Op::Binary(function), &[left, right]) => binary(function, left, right, y, g),
         (Op::Cast(_), &[x]) => all([g.cast(x.dtype())]),
+        (Op::BitCast(_), _) => Vec::new(),
         (Op::Select, &[c, ..]) => {
             vec![None, Some(c.select(g, 0.0)), Some(c.select(g.zeros_like(), g))]
         }
@@ -70,6 +80,7 @@ fn core<'b>(op: &Op, inputs: &[Val<'b>], y: Val<'b>, g: Val<'b>) -> Option<Vec<G
         })),
         (Op::Gather(axis), &[x, at]) => all([b.op(Op::ScatterAdd(axis), &[x.zeros_like(), at, g])]),
         (Op::ScatterAdd(axis), &[_, at, _]) => vec![Some(g), None, Some(g.gather(axis, at))],
+        (Op::Scatter(reduction), &[x, at, updates]) => scatter(reduction, [x, at, updates], y, g),
         (Op::Unfold { window, .. }, &[x]) => all([g.apply(Op::Fold { window, shape: x.shape() })]),
         (Op::Fold { window, .. }, _) => all([g.apply(Op::Unfold { window, fill: 0.0.into() })]),
 
@@ -102,6 +113,7 @@ fn core<'b>(op: &Op, inputs: &[Val<'b>], y: Val<'b>, g: Val<'b>) -> Option<Vec<G
 fn unary<'b>(function: Unary, x: Val<'b>, y: Val<'b>, g: Val<'b>) -> Gradient<'b> {
     Some(match function {
         Unary::Sign | Unary::Floor | Unary::Ceil | Unary::Round | Unary::Not => return None,
+        Unary::RoundThrough => g,
         Unary::Neg => -g,
         Unary::Abs => g * x.apply(Unary::Sign),
         Unary::Sqrt => g / (y * 2.0),
@@ -111,6 +123,15 @@ fn unary<'b>(function: Unary, x: Val<'b>, y: Val<'b>, g: Val<'b>) -> Gradient<'b
         Unary::Log1p => g / (x + 1.0),
         Unary::Sin => g * x.apply(Unary::Cos),
         Unary::Cos => -(g * x.apply(Unary::Sin)),
+        Unary::Tan => g * (y * y + 1.0),
+        Unary::Asin => g / ((1.0 - x) * (x + 1.0)).sqrt(),
+        Unary::Acos => -g / ((1.0 - x) * (x + 1.0)).sqrt(),
+        Unary::Atan => g / (x * x + 1.0),
+        Unary::Sinh => g * x.apply(Unary::Cosh),
+        Unary::Cosh => g * x.apply(Unary::Sinh),
+        Unary::Asinh => g / (x * x + 1.0).sqrt(),
+        Unary::Acosh => g / ((x - 1.0) * (x + 1.0)).sqrt(),
+        Unary::Atanh => g / ((1.0 - x) * (x + 1.0)),
         Unary::Tanh => g * (1.0 - y * y),
         Unary::Erf => g * (-(x * x)).apply(Unary::Exp) * FRAC_2_SQRT_PI,
     })
@@ -137,7 +158,15 @@ fn binary<'b>(
         ]),
         Binary::Min => all([share(a.less(b)), share(b.less(a))]),
         Binary::Max => all([share(b.less(a)), share(a.less(b))]),
-        Binary::Equal | Binary::Less | Binary::LessEqual | Binary::And | Binary::Or => Vec::new(),
+        Binary::Equal
+        | Binary::Less
+        | Binary::LessEqual
+        | Binary::And
+        | Binary::Or
+        | Binary::Xor
+        | Binary::ShiftLeft
+        | Binary::ShiftRight
+        | Binary::Philox => Vec::new(),
     }
 }
 
@@ -157,6 +186,64 @@ fn reduce<'b>(reduction: Reduction, axes: &[usize], x: Val<'b>, y: Val<'b>, g: V
             count(is_zero).equal(is_zero.cast(x.dtype())).select(g * others, 0.0)
         }
     }
+}
+
+/// Each element of `x` is reduced with its updates, and gets its gradient as in [`reduce`].
+fn scatter<'b>(
+    reduction: Reduction,
+    [x, at, updates]: [Val<'b>; 3],
+    y: Val<'b>,
+    g: Val<'b>,
+) -> Vec<Gradient<'b>> {
+    let count = |own: Val<'b>, updated: Val<'b>| {
+        own.cast(g.dtype()).scatter_add(0, at, updated.cast(g.dtype()))
+    };
+    let [dx, dupdates] = match reduction {
+        Reduction::Sum => [g, g.gather(0, at)],
+        Reduction::Max | Reduction::Min => {
+            let wins = [x.equal(y), updates.equal(y.gather(0, at))];
+            let share = g / count(wins[0], wins[1]);
+            [wins[0].select(share, 0.0), wins[1].select(share.gather(0, at), 0.0)]
+        }
+        Reduction::Product => {
+            let factors = |x: Val<'b>| (!x.equal(0.0)).select(x, 1.0);
+            let total =
+                g * g.builder.op(Op::Scatter(reduction), &[factors(x), at, factors(updates)]);
+            let zeros = count(x.equal(0.0), updates.equal(0.0));
+            let others = |x: Val<'b>, total: Val<'b>, zeros: Val<'b>| {
+                zeros.equal(x.equal(0.0).cast(g.dtype())).select(total / factors(x), 0.0)
+            };
+            [others(x, total, zeros), others(updates, total.gather(0, at), zeros.gather(0, at))]
+        }
+    };
+    vec![Some(dx), None, Some(dupdates)]
+}
+
+/// The gradient of a list is the list of its items' gradients, in which a gap means zeros.
+fn list<'b>(op: &ListOp, inputs: &[Val<'b>], g: Val<'b>) -> Option<Vec<Gradient<'b>>> {
+    let b = g.builder;
+    Some(match (op, inputs) {
+        (ListOp::Of(_), items) => all(items
+            .iter()
+            .enumerate()
+            .map(|(at, item)| g.item(b.dim_value(at.into()), item.ty()))),
+        (ListOp::Insert, &[_, at, ref item @ ..]) => {
+            vec![
+                Some(b.op(ListOp::Erase, &[g, at])),
+                None,
+                item.first().map(|item| g.item(at, item.ty())),
+            ]
+        }
+        (ListOp::Erase, &[_, at]) => all([b.op(ListOp::Insert, &[g, at])]),
+        (ListOp::At(_), &[list, at]) => all([list.zeros_like().inserted(at, g)]),
+        (&ListOp::Cut { axis, keeps }, &[x, lens]) => {
+            all([b.op(ListOp::Join { axis, keeps, ty: x.ty() }, &[g, lens])])
+        }
+        (&ListOp::Join { axis, keeps, .. }, &[_, lens]) => {
+            all([b.op(ListOp::Cut { axis, keeps }, &[g, lens])])
+        }
+        _ => return None,
+    })
 }
 
 fn composite<'b>(

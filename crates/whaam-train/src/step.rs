@@ -10,7 +10,7 @@ use crate::{Loss, Optimizer, backpropagate};
 /// The entries of a training program, in order. Each takes the model's inputs first.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum EntryPoint {
-    /// Gives the model's outputs.
+    /// Gives the model's outputs. Here and in the next, dropout is off and running statistics are used.
     Run,
     /// Also takes the labels. Gives the mean loss and its count, then for classes the number of
     /// right predictions and the number of all.
@@ -200,9 +200,9 @@ pub fn training_step(
     let metrics: Vec<_> =
         [mean, count].into_iter().chain(judgement.hits.into_iter().flatten()).collect();
     let with_labels = Entry { feeds: (0..feeds.len()).collect(), ..Entry::default() };
-    entries.extend(
-        [ids(&metrics), ids(&gradients)].map(|outputs| Entry { outputs, ..with_labels.clone() }),
-    );
+    entries[0].evaluates = true;
+    entries.push(Entry { outputs: ids(&metrics), evaluates: true, ..with_labels.clone() });
+    entries.push(Entry { outputs: ids(&gradients), ..with_labels.clone() });
 
     b.set_origin(Origin::named("the optimiser", Phase::Update));
     let (mut kept, mut cleared) = (Vec::new(), Vec::new());
@@ -224,6 +224,7 @@ pub fn training_step(
         feeds: (0..feeds.len()).collect(),
         outputs: step_outputs.clone(),
         updates,
+        evaluates: false,
     });
     if *accumulates {
         entries.push(Entry {

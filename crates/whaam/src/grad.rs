@@ -4,7 +4,7 @@ use whaam_ir::{Activation, Composite, DType, Op, Program, TensorType, ensure};
 use whaam_onnx::{Attribute, Editor};
 use whaam_train::LossKind;
 
-use crate::{Loss, Model, Result};
+use crate::{ErrorKind, Loss, Model, Result};
 
 /// Which gradients [`grad`] adds.
 #[derive(Clone, Debug)]
@@ -30,6 +30,9 @@ impl Grad {
 
 /// `model` with one more output for each gradient: `grad/x` for `x`, or `grad/grad/x` if that is
 /// taken. A loss adds its labels as an input.
+///
+/// The result is saved in standard ops. Where those cannot compute it, as through a sequence, a random
+/// op or a custom op, the file has the Gradient op of `ai.onnx.preview.training` instead.
 pub fn grad(model: &Model, gradients: &Grad) -> Result<Model> {
     let Grad { of, wrt, cotangent } = gradients;
     let is_distinct = (0..wrt.len()).all(|at| !wrt[..at].contains(&wrt[at]));
@@ -39,21 +42,35 @@ pub fn grad(model: &Model, gradients: &Grad) -> Result<Model> {
         "wrt must name at least one tensor, and each once"
     );
     let names = [std::slice::from_ref(&of.output), wrt].concat();
-    let program = model.import(&names)?;
-    let types = program.entries[0].outputs.iter().map(|&value| program.graph.ty(value));
-    let typed: Vec<_> = names.iter().map(String::as_str).zip(types).collect();
+    let (program, types): (_, Vec<_>) = match model.import(&names) {
+        Ok(program) => {
+            let types = program.entries[0]
+                .outputs
+                .iter()
+                .map(|&value| program.graph.ty(value).clone())
+                .collect();
+            (Some(program), types)
+        }
+        // A session may still run it, with custom ops or once it has seen the inputs.
+        Err(error) if error.kind() == ErrorKind::Unsupported => {
+            let declared = names.iter().map(|name| model.document.declared(name)?.ty());
+            (None, declared.collect::<Option<_>>().ok_or(error)?)
+        }
+        Err(error) => return Err(error),
+    };
+    let typed: Vec<_> = names.iter().map(String::as_str).zip(&types).collect();
     for (name, ty) in &typed {
         ensure!(ty.dtype.is_float(), Options, "only floats have gradients, and '{name}' is {ty}");
     }
     let mut editor = Editor::new(model.document.clone());
-    let (mut y, ty) = add_loss(&mut editor, of, &program)?;
+    let (mut y, ty) = add_loss(&mut editor, of, &types[0], program.as_ref())?;
     if let Some(name) = cotangent {
         editor.input(name, &ty)?;
         y = editor.op("Mul", &[&y, name], Vec::new());
     }
     editor.gradients(y, &typed[1..]);
     let mut result = model.clone();
-    result.document = editor.document;
+    (result.document, result.has_new_gradients) = (editor.document, true);
     Ok(result)
 }
 
@@ -61,15 +78,18 @@ pub fn grad(model: &Model, gradients: &Grad) -> Result<Model> {
 fn add_loss(
     editor: &mut Editor,
     loss: &whaam_train::Loss,
-    program: &Program,
+    ty: &TensorType,
+    program: Option<&Program>,
 ) -> Result<(String, TensorType)> {
-    let (ty, labels) = (program.graph.ty(program.entries[0].outputs[0]), loss.labels.as_str());
-    let logits = |editor: &Editor, op_type: &str, op: Op| match program
-        .graph
-        .comes_from(program.entries[0].outputs[0], &op)
-    {
-        true => editor.document.input_of(&loss.output, op_type),
-        false => Ok(loss.output.clone()),
+    let labels = loss.labels.as_str();
+    let logits = |editor: &Editor, op_type: &str, op: Op| {
+        let input = editor.document.input_of(&loss.output, op_type);
+        match program
+            .map_or(input.is_ok(), |own| own.graph.comes_from(own.entries[0].outputs[0], &op))
+        {
+            true => input,
+            false => Ok(loss.output.clone()),
+        }
     };
     let mean = |editor: &mut Editor, terms: &str| {
         editor.op("ReduceMean", &[terms], vec![("keepdims", Attribute::Int(0))])

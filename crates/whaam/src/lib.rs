@@ -19,6 +19,7 @@
 
 #![forbid(unsafe_code)]
 
+mod custom;
 mod data;
 mod examples;
 mod fit;
@@ -33,6 +34,7 @@ mod session;
 mod tensor;
 mod trainer;
 
+pub use custom::{Attribute, Attributes, CustomOp, Failure, TensorType};
 pub use data::Data;
 pub use fit::{Epoch, Fit, Progress};
 pub use grad::{Grad, grad};
@@ -50,9 +52,10 @@ pub use whaam_ir::{DType, Element, Error, ErrorKind, Result};
 /// release.
 #[doc(hidden)]
 pub mod internal {
+    pub use whaam_compile::set_interrupt_check;
     pub use whaam_data::npz;
     pub use whaam_ir as ir;
-    pub use whaam_onnx::write_atomically;
+    pub use whaam_onnx::{Document, Survey, write_atomically};
 
     pub use crate::examples::Examples;
     pub use crate::fit::Fitting;

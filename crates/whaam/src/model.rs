@@ -4,7 +4,9 @@ use std::fmt;
 use std::path::{Path, PathBuf};
 
 use whaam_ir::Program;
-use whaam_onnx::{Declared, DeclaredDim, Document, ParameterTable};
+use whaam_onnx::{
+    Declared, DeclaredDim, Document, Foresight, Imported, ParameterTable, Settings, Survey,
+};
 
 use crate::{DType, Error, ErrorKind, Result};
 
@@ -18,6 +20,8 @@ pub struct Model {
     pub(crate) document: Document,
     pub(crate) table: ParameterTable,
     path: Option<PathBuf>,
+    /// Whether [`grad`](crate::grad) has added Gradient ops, which are spelled out when it is written.
+    pub(crate) has_new_gradients: bool,
 }
 
 /// An input or output, as the model declares it.
@@ -72,7 +76,15 @@ impl fmt::Display for Dimension {
     }
 }
 
-fn describe(Declared { name, dtype, shape }: Declared) -> TensorInfo {
+/// For a model without custom ops, whose lengths are no special cases.
+pub(crate) const TYPICAL: Settings<'static> = Settings {
+    differentiate: whaam_train::backpropagate,
+    ops: &[],
+    seed: 0,
+    foresight: Foresight::Typical,
+};
+
+fn describe(Declared { name, dtype, shape, .. }: Declared) -> TensorInfo {
     let dimension = |dim| match dim {
         DeclaredDim::Fixed(len) => Dimension::Fixed(len),
         DeclaredDim::Named(name) => Dimension::Named(name),
@@ -93,7 +105,7 @@ impl Model {
     }
 
     fn new(document: Document, path: Option<PathBuf>) -> Self {
-        Self { table: ParameterTable::of(&document), document, path }
+        Self { table: ParameterTable::of(&document), document, path, has_new_gradients: false }
     }
 
     /// The inputs that a run needs.
@@ -126,12 +138,29 @@ impl Model {
 
     /// Writes the model atomically. Weights over 2 GB go to a second file beside it.
     pub fn save(&self, path: impl AsRef<Path>) -> Result<()> {
-        self.document.save(path.as_ref())
+        self.to_write()?.0.save(path.as_ref())
     }
 
     /// The model as the bytes of one file.
     pub fn to_bytes(&self) -> Result<Vec<u8>> {
-        self.document.to_bytes()
+        self.to_write()?.0.to_bytes()
+    }
+
+    /// The document to write, and a warning if it needs more than standard ops for its gradients.
+    #[doc(hidden)]
+    pub fn to_write(&self) -> Result<(Document, Option<String>)> {
+        let expanded = self
+            .has_new_gradients
+            .then(|| whaam_onnx::expand_gradients(&self.document, &self.table, &TYPICAL));
+        match expanded.transpose() {
+            Err(why) if why.kind() == ErrorKind::Unsupported => {
+                let warning = format!(
+                    "the model uses the Gradient op of ai.onnx.preview.training, which few runtimes have: {why}"
+                );
+                Ok((self.document.clone(), Some(warning)))
+            }
+            expanded => Ok((expanded?.unwrap_or_else(|| self.document.clone()), None)),
+        }
     }
 
     pub(crate) fn names(&self, key: &str) -> Option<Vec<String>> {
@@ -155,13 +184,30 @@ impl Model {
     /// The program that computes `outputs`.
     #[doc(hidden)]
     pub fn import(&self, outputs: &[String]) -> Result<Program> {
+        Ok(self.import_with(outputs, &TYPICAL)?.program)
+    }
+
+    pub(crate) fn import_with(
+        &self,
+        outputs: &[String],
+        settings: &Settings<'_>,
+    ) -> Result<Imported> {
         let outputs: Vec<_> = outputs.iter().map(String::as_str).collect();
-        let name_file = |error: Error| match (&self.path, error.kind()) {
+        whaam_onnx::import(&self.document, &self.table, &outputs, settings)
+            .map_err(|error| self.naming_file(error))
+    }
+
+    #[doc(hidden)]
+    pub fn survey(&self) -> Result<Survey> {
+        whaam_onnx::survey(&self.document, &self.table, &TYPICAL)
+            .map_err(|error| self.naming_file(error))
+    }
+
+    fn naming_file(&self, error: Error) -> Error {
+        match (&self.path, error.kind()) {
             (Some(path), ErrorKind::Model | ErrorKind::Unsupported) => error.within(path.display()),
             _ => error,
-        };
-        whaam_onnx::import(&self.document, &self.table, &outputs, whaam_train::backpropagate)
-            .map_err(name_file)
+        }
     }
 }
 

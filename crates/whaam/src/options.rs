@@ -6,7 +6,10 @@ use whaam_compile::{Budget, Engine, Passes, ReferenceBackend, Runtime};
 use whaam_cpu::{CpuBackend, Isa};
 use whaam_ir::{Program, bail};
 
-use crate::{Error, Model, Result};
+use whaam_onnx::{Foresight, Imported, Settings};
+
+use crate::model::TYPICAL;
+use crate::{CustomOp, Error, Model, Result};
 
 /// Where a model runs.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -69,6 +72,7 @@ pub struct Options {
     pub(crate) accumulate: Option<usize>,
     pub(crate) clip_norm: Option<f64>,
     budget: Budget,
+    ops: Vec<CustomOp>,
 }
 
 impl Options {
@@ -97,7 +101,13 @@ impl Options {
         Self { outputs: Some(names.into_iter().map(Into::into).collect()), ..self }
     }
 
-    /// The seed from which training shuffles its data.
+    /// Adds an op of your own.
+    pub fn op(mut self, op: CustomOp) -> Self {
+        self.ops.push(op);
+        self
+    }
+
+    /// The seed of random ops, dropout among them, and of the order in which training takes its data.
     pub fn seed(self, seed: u64) -> Self {
         Self { seed, ..self }
     }
@@ -153,17 +163,37 @@ impl Options {
         Ok(if self.precision == Precision::Bf16 { backend.with_bf16() } else { backend })
     }
 
-    /// Imports the part of `model` that gives `outputs`, lets `extend` add to it, and compiles that.
-    pub(crate) fn engine(
-        &self,
-        model: &Model,
-        outputs: &[String],
-        extend: impl FnOnce(Program) -> Result<Program>,
-    ) -> Result<Box<dyn Engine>> {
+    fn passes(&self) -> Result<Passes> {
         let mut passes =
             if self.skips_optional_passes { Passes::none() } else { Passes::default() };
         self.passes.iter().try_for_each(|(name, enabled)| passes.set(name, *enabled))?;
-        let program = extend(passes.prepare(model.import(outputs)?)?)?;
+        Ok(passes)
+    }
+
+    /// Fails as [`engine`](Self::engine) would for any program.
+    pub(crate) fn check(&self) -> Result<()> {
+        self.passes().and(self.cpu()).map(drop)
+    }
+
+    /// The part of `model` that gives `outputs`.
+    pub(crate) fn import(
+        &self,
+        model: &Model,
+        outputs: &[String],
+        foresight: Foresight<'_>,
+    ) -> Result<Imported> {
+        let ops: Vec<_> = self.ops.iter().map(CustomOp::inner).collect();
+        model.import_with(outputs, &Settings { ops: &ops, seed: self.seed, foresight, ..TYPICAL })
+    }
+
+    /// Prepares `program`, lets `extend` add to it, and compiles that.
+    pub(crate) fn engine(
+        &self,
+        program: Program,
+        extend: impl FnOnce(Program) -> Result<Program>,
+    ) -> Result<Box<dyn Engine>> {
+        let passes = self.passes()?;
+        let program = extend(passes.prepare(program)?)?;
         Ok(match self.device {
             Device::Cpu => Box::new(Runtime::new(self.cpu()?, program, passes, self.budget)?),
             Device::Reference => {

@@ -1,7 +1,5 @@
 //! Descriptions of compiled programs.
 
-use std::time::Duration;
-
 use whaam_compile::{KernelInfo, PlanInfo};
 
 /// What a run does for one set of input shapes, and how much memory it takes.
@@ -27,18 +25,16 @@ pub struct Kernel {
     pub nodes: Vec<String>,
     #[doc(hidden)]
     pub info: KernelInfo,
-    #[doc(hidden)]
-    pub time: Option<Duration>,
 }
 
 impl Plan {
-    pub(crate) fn new(info: PlanInfo, timings: Vec<Duration>) -> Self {
-        let kernel = |(position, info): (usize, KernelInfo)| {
+    pub(crate) fn new(info: PlanInfo) -> Self {
+        let kernel = |info: KernelInfo| {
             let nodes = info.sources.iter().filter(|source| source.op_type.is_some());
             let nodes = nodes.map(|source| source.name.clone()).collect();
-            Kernel { name: info.name.clone(), nodes, info, time: timings.get(position).copied() }
+            Kernel { name: info.name.clone(), nodes, info }
         };
-        let kernels = info.kernels.into_iter().enumerate().map(kernel).collect();
+        let kernels = info.kernels.into_iter().map(kernel).collect();
         Self { state_bytes: info.state_bytes, workspace_bytes: info.workspace_bytes, kernels }
     }
 }

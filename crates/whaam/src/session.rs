@@ -2,17 +2,25 @@
 
 use std::fmt;
 
-use whaam_compile::Engine;
+use whaam_compile::{Engine, PlanInfo, Recent};
+use whaam_onnx::{Foresight, Guards};
 
-use crate::tensor::{inner_feed, named};
+use crate::tensor::{InnerFeed, Optionals, named};
 use crate::{Feed, Model, Options, Plan, Result, Tensors};
 
 /// A model compiled for inference. Any number of threads may run it at once.
 ///
 /// It keeps the values of the model's variables from run to run. Runs of such a model take turns.
 pub struct Session {
-    pub(crate) engine: Box<dyn Engine>,
-    pub(crate) outputs: Vec<String>,
+    engines: Engines,
+    optionals: Optionals,
+    outputs: Vec<String>,
+}
+
+enum Engines {
+    One(Box<dyn Engine>),
+    /// For a model whose inputs decide a rank or an axis.
+    ByInputs(Box<(Model, Options)>, Recent<(Guards, Box<dyn Engine>), 8>),
 }
 
 impl Session {
@@ -24,25 +32,65 @@ impl Session {
     /// Compiles `model`.
     pub fn with_options(model: &Model, options: &Options) -> Result<Self> {
         let outputs = options.output_names(model);
-        Ok(Self { engine: options.engine(model, &outputs, Ok)?, outputs })
+        let engines = match options.import(model, &outputs, Foresight::None) {
+            // Variables would not survive a change of engines.
+            Err(error)
+                if error.awaits_inputs()
+                    && !model.table.parameters.iter().any(|own| own.is_variable) =>
+            {
+                options.check()?;
+                Engines::ByInputs((model.clone(), options.clone()).into(), Recent::default())
+            }
+            imported => Engines::One(options.engine(imported?.program, Ok)?),
+        };
+        Ok(Self { engines, optionals: Optionals::of(model), outputs })
     }
 
-    /// Computes the outputs. Symbolic dimensions may differ from call to call.
+    /// Computes the outputs. Symbolic dimensions may differ from call to call. An optional input is
+    /// given as its value, or left out.
     pub fn run(&self, inputs: &Feed<'_>) -> Result<Tensors> {
-        Ok(named(&self.outputs, self.engine.run(0, &inner_feed(inputs), None)?))
+        Ok(named(
+            &self.outputs,
+            self.with_engine(inputs, |engine, feed| engine.run(0, feed, None))?,
+        ))
     }
 
-    /// Describes what [`run`](Self::run) would do, without running it.
+    /// Describes what [`run`](Self::run) would do. It computes nothing, unless data decides a shape,
+    /// a branch or a loop.
     pub fn plan(&self, inputs: &Feed<'_>) -> Result<Plan> {
-        Ok(Plan::new(self.engine.plan(0, &inner_feed(inputs))?, Vec::new()))
+        self.with_engine(inputs, |engine, feed| engine.plan(0, feed)).map(Plan::new)
     }
 
     /// Runs once, and describes the run with each kernel's time.
     #[doc(hidden)]
     pub fn profile(&self, inputs: &Feed<'_>) -> Result<Plan> {
-        let (feed, mut timings) = (inner_feed(inputs), Vec::new());
-        self.engine.run(0, &feed, Some(&mut timings))?;
-        Ok(Plan::new(self.engine.plan(0, &feed)?, timings))
+        let mut info = PlanInfo::default();
+        self.with_engine(inputs, |engine, feed| engine.run(0, feed, Some(&mut info)))?;
+        Ok(Plan::new(info))
+    }
+
+    fn with_engine<R>(
+        &self,
+        inputs: &Feed<'_>,
+        consume: impl FnOnce(&dyn Engine, &InnerFeed<'_>) -> Result<R>,
+    ) -> Result<R> {
+        let optionals = self.optionals.wrap(inputs)?;
+        let feed = Optionals::merge(inputs, &optionals);
+        match &self.engines {
+            Engines::One(engine) => consume(engine.as_ref(), &feed),
+            Engines::ByInputs(source, recent) => {
+                let (model, options) = source.as_ref();
+                let compile = || {
+                    let imported =
+                        options.import(model, &self.outputs, Foresight::Inputs(&feed))?;
+                    Ok((imported.guards, options.engine(imported.program, Ok)?))
+                };
+                consume(
+                    recent.get_or_make(|engine| engine.0.hold(&feed), compile)?.1.as_ref(),
+                    &feed,
+                )
+            }
+        }
     }
 }
 

@@ -2,13 +2,13 @@
 
 use std::fmt;
 use std::path::Path;
-use std::time::Duration;
 
-use whaam_compile::Engine;
+use whaam_compile::{Engine, PlanInfo};
 use whaam_ir::{Port, Program, ensure, error};
+use whaam_onnx::Foresight;
 use whaam_train::{EntryPoint, HYPERPARAMETERS, LossKind, Updating, training_step};
 
-use crate::tensor::{inner_feed, named};
+use crate::tensor::{InnerFeed, Optionals, named};
 use crate::{DType, Feed, Loss, Model, Optimizer, Options, Plan, Result, Tensor, Tensors, labels};
 
 /// A model compiled for training, with its current weights and its optimiser's state.
@@ -20,6 +20,7 @@ pub struct Trainer {
     pub(crate) model: Model,
     pub(crate) loss: whaam_train::Loss,
     optimizer: whaam_train::Optimizer,
+    optionals: Optionals,
     outputs: Vec<String>,
     /// The slots of state of the trainable parameters, and of those that a gradient reaches.
     trainable: Vec<usize>,
@@ -130,7 +131,8 @@ impl Trainer {
         let updating =
             Updating { optimizer, accumulates: accumulate > 1, clip_norm: options.clip_norm };
         let needed = [&outputs[..], std::slice::from_ref(&loss.output)].concat();
-        let engine = options.engine(model, &needed, |program: Program| {
+        let program = options.import(model, &needed, Foresight::Typical)?.program;
+        let engine = options.engine(program, |program: Program| {
             for (parameter, slot) in changing(model, &program) {
                 trainable.extend(parameter.trainable.then_some(slot));
                 skeleton.document.release(parameter);
@@ -145,6 +147,7 @@ impl Trainer {
             model: skeleton,
             loss,
             optimizer,
+            optionals: Optionals::of(model),
             outputs,
             trainable,
             trained,
@@ -167,7 +170,8 @@ impl Trainer {
 
     /// The model's outputs with the current weights. Labels are allowed and ignored.
     pub fn run(&self, inputs: &Feed<'_>) -> Result<Tensors> {
-        let mut feed = inner_feed(inputs);
+        let optionals = self.optionals.wrap(inputs)?;
+        let mut feed = Optionals::merge(inputs, &optionals);
         feed.retain(|(name, _)| self.labels_port().is_none_or(|labels| labels.name != *name));
         Ok(named(&self.outputs, self.engine.run(EntryPoint::Run as usize, &feed, None)?))
     }
@@ -180,15 +184,18 @@ impl Trainer {
 
     /// Describes what [`step`](Self::step) would do, without running it.
     pub fn plan(&self, batch: &Feed<'_>) -> Result<Plan> {
-        self.timed_plan(batch, Vec::new())
+        self.with_feed(EntryPoint::Step, batch, 1.0, |feed| {
+            self.engine.plan(EntryPoint::Step as usize, feed)
+        })
+        .map(Plan::new)
     }
 
     /// Takes a step, and describes it with each kernel's time.
     #[doc(hidden)]
     pub fn profile(&mut self, batch: &Feed<'_>) -> Result<Plan> {
-        let mut timings = Vec::new();
-        self.call(EntryPoint::Step, batch, 1.0, Some(&mut timings))?;
-        self.timed_plan(batch, timings)
+        let mut info = PlanInfo::default();
+        self.call(EntryPoint::Step, batch, 1.0, Some(&mut info))?;
+        Ok(Plan::new(info))
     }
 
     /// The learning rate.
@@ -291,18 +298,11 @@ impl Trainer {
         entry: EntryPoint,
         batch: &Feed<'_>,
         lr_factor: f64,
-        timings: Option<&mut Vec<Duration>>,
+        profile: Option<&mut PlanInfo>,
     ) -> Result<Vec<whaam_ir::Tensor>> {
         self.with_feed(entry, batch, lr_factor, |feed| {
-            self.engine.run(entry as usize, feed, timings)
+            self.engine.run(entry as usize, feed, profile)
         })
-    }
-
-    fn timed_plan(&self, batch: &Feed<'_>, timings: Vec<Duration>) -> Result<Plan> {
-        let info = self.with_feed(EntryPoint::Step, batch, 1.0, |feed| {
-            self.engine.plan(EntryPoint::Step as usize, feed)
-        })?;
-        Ok(Plan::new(info, timings))
     }
 
     /// Completes `batch` for `entry`: labels get the loss's type, and a step its hyperparameters.
@@ -311,19 +311,20 @@ impl Trainer {
         entry: EntryPoint,
         batch: &Feed<'_>,
         lr_factor: f64,
-        consume: impl FnOnce(&[(&str, whaam_ir::TensorView<'_>)]) -> Result<R>,
+        consume: impl FnOnce(&InnerFeed<'_>) -> Result<R>,
     ) -> Result<R> {
+        let optionals = self.optionals.wrap(batch)?;
+        let mut feed = Optionals::merge(batch, &optionals);
         let given = self
             .labels_port()
-            .and_then(|port| Some((port, batch.iter().position(|input| input.0 == port.name)?)));
+            .and_then(|port| Some((port, feed.iter().position(|input| input.0 == port.name)?)));
         let labels = given
-            .map(|(port, at)| labels::conform(&batch[at].1.0, port).map(|labels| (at, labels)))
+            .map(|(port, at)| labels::conform(&feed[at].1, port).map(|labels| (at, labels)))
             .transpose()?;
         let mut optimizer = self.optimizer;
         *optimizer.lr_mut() *= lr_factor;
         let values = optimizer.hyperparameters();
         let hyperparameters = whaam_ir::Tensor::from_floats(DType::F32, &[values.len()], values)?;
-        let mut feed = inner_feed(batch);
         if let Some((position, labels)) = &labels {
             feed[*position].1 = labels.view();
         }

@@ -35,7 +35,8 @@ pub(crate) fn dead_rows(graph: Graph) -> Result<Graph> {
         let spans = needs(&graph, node, &demands);
         for (position, input) in node.inputs.iter().enumerate() {
             let wanted = match (&node.op, &spans) {
-                (&Op::Slice(span), _) => Demand::Part(span),
+                // A span cannot move ahead of the measurement that it needs.
+                (&Op::Slice(span), _) if node.measurements().is_empty() => Demand::Part(span),
                 (_, Some(spans)) => spans[position].map_or(Demand::All, Demand::Part),
                 _ => Demand::All,
             };

@@ -176,7 +176,8 @@ pub(crate) fn dead_tokens(graph: Graph) -> Result<Graph> {
             }
         }
     }
-    if products.is_empty() {
+    // Moving the masks ahead could put a size before its measurement.
+    if products.is_empty() || graph.measures() {
         return Ok(graph);
     }
     let runs_early =

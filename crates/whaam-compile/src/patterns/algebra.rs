@@ -3,6 +3,7 @@
 use whaam_ir::{Binary, Combine, Op, Unary, Val};
 
 use super::Site;
+use super::views::unbroadcast;
 
 /// Constants up to this many elements are folded; the reference interpreter is slow on more.
 const FOLDED_ELEMENTS: usize = 4096;
@@ -33,6 +34,12 @@ pub(super) fn simplify<'b>(site: &Site<'_, 'b>) -> Option<Val<'b>> {
             _ => None,
         },
         (Op::Select, &[condition, x, y]) => {
+            if let (Op::Const(holds), _) =
+                unbroadcast(condition).unwrap_or(condition).definition()?
+                && holds.count() == 1
+            {
+                return Some(if holds.bytes()[0] != 0 { x } else { y });
+            }
             let [opposite] = condition.operands_of(Unary::Not)?;
             Some(site.b.op(Op::Select, &[opposite, y, x]))
         }

@@ -25,6 +25,7 @@ pub fn program(text: &str, updated: usize) -> Program {
             feeds: (0..feeds.len()).collect(),
             outputs: outputs.to_vec(),
             updates,
+            evaluates: false,
         }],
         feeds: feeds.iter().map(port).collect(),
         state: state

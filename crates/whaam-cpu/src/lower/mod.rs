@@ -9,6 +9,7 @@ mod matmul;
 mod movement;
 pub(crate) mod prepacked;
 mod reduce;
+mod sequential;
 mod window;
 
 use whaam_compile::{KernelInfo, Proposal};
@@ -19,6 +20,20 @@ use whaam_kernels::conv::Direction;
 use crate::binder::Binder;
 use crate::tiled;
 use crate::view::View;
+
+/// Whether the op has a scalar kernel for floats and integers, if no better one.
+fn is_sequential(op: &Op) -> bool {
+    matches!(
+        op,
+        Op::SumTo(_)
+            | Op::Reduce(..)
+            | Op::CumSum(_)
+            | Op::ScatterAdd(_)
+            | Op::Scatter(_)
+            | Op::ArgMax(_)
+            | Op::TopK { .. }
+    )
+}
 
 /// Whether [`lower`] has a tuned kernel for `node`, or needs none.
 pub(crate) fn has_kernel(graph: &Graph, node: &Node) -> bool {
@@ -32,11 +47,10 @@ pub(crate) fn has_kernel(graph: &Graph, node: &Node) -> bool {
         Op::DynamicSlice { .. } | Op::DynamicUpdate { combine: Combine::Replace, .. } => true,
         op if op.is_view() => true,
         op if op.is_elementwise() => tiled::routine(graph, node).is_some(),
-        Op::UpdateSlice(..) | Op::DynamicUpdate { .. } | Op::ScatterAdd(_) | Op::MatMul(_) => {
-            is_f32
+        Op::UpdateSlice(..) | Op::DynamicUpdate { .. } | Op::MatMul(_) => is_f32,
+        op if is_sequential(op) => {
+            matches!(graph.ty(node.inputs[0]).dtype, DType::F32 | DType::I64)
         }
-        Op::SumTo(_) | Op::Reduce(Reduction::Sum | Reduction::Max, _) => is_f32,
-        Op::ArgMax(_) => graph.ty(node.inputs[0]).dtype == DType::F32,
         Op::Conv { window, .. }
         | Op::ConvInputGrad { window, .. }
         | Op::ConvWeightGrad { window, .. }
@@ -51,7 +65,9 @@ pub(crate) fn has_kernel(graph: &Graph, node: &Node) -> bool {
             };
             is_f32 && fits(0) && fits(2)
         }
-        Op::Composite(composite) => is_f32 && *composite != Composite::LogSoftmax,
+        Op::Composite(composite) => {
+            is_f32 && !matches!(composite, Composite::LogSoftmax | Composite::QuantizedMatMul(_))
+        }
         _ => false,
     }
 }
@@ -74,7 +90,10 @@ pub(crate) fn lower(b: &mut Binder<'_>) -> Result<Vec<View>> {
     let node = b.node;
     let outputs = 0..node.outputs.len();
     let is_empty = |position| b.output_shape(position).contains(&0);
-    if outputs.clone().all(is_empty) && !node.op.is_check() && node.regions.is_empty() {
+    if outputs.clone().all(is_empty)
+        && !node.op.is_check()
+        && (node.regions.is_empty() || node.op == Op::Fused)
+    {
         return Ok(outputs.map(|position| b.output(position)).collect());
     }
     // A result from no elements at all is rare enough to be left to the reference.
@@ -88,6 +107,7 @@ pub(crate) fn lower(b: &mut Binder<'_>) -> Result<Vec<View>> {
     {
         return Ok(on_reference(b));
     }
+    let is_f32 = node.inputs.first().is_some_and(|&input| b.graph.ty(input).dtype == DType::F32);
     Ok(vec![match &node.op {
         Op::Const(_) | Op::Dims { .. } | Op::Iota(_) => return known_at_binding(b),
         Op::Fused => elementwise::fused(b, &node.regions[0])?,
@@ -109,10 +129,13 @@ pub(crate) fn lower(b: &mut Binder<'_>) -> Result<Vec<View>> {
             Some(packed) => prepacked::gather(b, *axis, packed),
             None => movement::gather(b, *axis),
         },
-        Op::ScatterAdd(axis) => movement::scatter_add(b, *axis),
-        Op::SumTo(_) => reduce::reduce(b, Reduction::Sum),
-        Op::Reduce(reduction, _) => reduce::reduce(b, *reduction),
-        Op::ArgMax(axis) => reduce::arg_max(b, *axis),
+        Op::ScatterAdd(axis) if is_f32 => movement::scatter_add(b, *axis),
+        Op::SumTo(_) if is_f32 => reduce::reduce(b, Reduction::Sum),
+        Op::Reduce(reduction @ (Reduction::Sum | Reduction::Max), _) if is_f32 => {
+            reduce::reduce(b, *reduction)
+        }
+        Op::ArgMax(axis) if is_f32 => reduce::arg_max(b, *axis),
+        op if is_sequential(op) => sequential::lower(b),
         Op::MatMul(_) | Op::Composite(Composite::LiveMatMul) => matmul::matmul(b),
         Op::Conv { window, groups } => conv::conv(b, window, *groups, Direction::Forward)?,
         Op::ConvInputGrad { window, groups, .. } => {

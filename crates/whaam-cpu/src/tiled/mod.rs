@@ -4,13 +4,15 @@
 //! like a register are read where they lie, and the last op writes straight to the output. In a
 //! group with row reductions, a tile is whole rows, and some values have one element for each.
 
+mod convert;
 mod routine;
 
-use bytemuck::{cast_slice, cast_slice_mut};
+use bytemuck::cast_slice_mut;
 use whaam_compile::{MAX_FUSED_INPUTS, MAX_FUSED_NODES, MAX_FUSED_WIDTH};
 use whaam_ir::{DType, Graph, Result, ValueId, error};
-use whaam_kernels::{Disjoint, Isa, SCRATCH_LEN, Team, Walk};
+use whaam_kernels::{Isa, SCRATCH_LEN, Team, Walk};
 
+use self::convert::Target;
 pub(crate) use self::routine::{Routine, routine};
 use crate::frame::{Frame, Slot};
 use crate::view::View;
@@ -104,11 +106,7 @@ impl Tiled {
             *source =
                 (input.slot.buffer != self.output.slot.buffer).then(|| frame.read(input.slot));
         }
-        let target = match self.output.dtype {
-            DType::F32 => Target::Floats(Disjoint::new(frame.write(self.output.slot))),
-            DType::I64 => Target::Integers(Disjoint::new(frame.write(self.output.slot))),
-            _ => Target::Truths(Disjoint::new(frame.write(self.output.slot))),
-        };
+        let target = Target::new(self.output.dtype, frame.write(self.output.slot));
         let (isa, count) = (team.isa, self.output.walk.count() / self.output.width);
         let rows = TILE / self.width;
         team.for_each(count.div_ceil(rows * TILES_PER_TASK), &|task, scratch| {
@@ -161,13 +159,6 @@ fn assign_registers(group: &Graph, inputs: &[Stream]) -> Result<Vec<Instruction>
     Ok(instructions)
 }
 
-/// The output's buffer, of which each tile touches only its own elements.
-enum Target<'a> {
-    Floats(Disjoint<'a, f32>),
-    Integers(Disjoint<'a, i64>),
-    Truths(Disjoint<'a, u8>),
-}
-
 /// The rows `first..first + len`, which no other tile has.
 struct Tile<'a> {
     first: usize,
@@ -185,7 +176,9 @@ impl Tile<'_> {
                 let register = &mut registers[position * REGISTER_BYTES..]
                     [..self.len * input.width * lane_size(input.dtype)];
                 match self.sources[position] {
-                    Some(source) => self.load(input, source, register),
+                    Some(source) => {
+                        convert::load(input, self.first * input.width, source, register)
+                    }
                     None => self.exchange(input, register, false),
                 }
             }
@@ -229,52 +222,9 @@ impl Tile<'_> {
         }
     }
 
-    fn load(&self, input: &Stream, source: &[u8], register: &mut [u8]) {
-        let (walk, first) = (&input.walk, self.first * input.width);
-        match input.dtype {
-            DType::F32 => {
-                walk.read(cast_slice(source), first, cast_slice_mut(register), |x: f32| x)
-            }
-            DType::I64 => {
-                walk.read(cast_slice(source), first, cast_slice_mut(register), |x: i64| x)
-            }
-            DType::I32 => {
-                walk.read(cast_slice::<_, i32>(source), first, cast_slice_mut(register), i64::from)
-            }
-            DType::U8 => walk.read(source, first, cast_slice_mut(register), i64::from),
-            _ => walk.read(source, first, cast_slice_mut(register), |x| f32::from(x.min(1))),
-        }
-    }
-
     /// Moves this tile between a register and the output.
-    fn exchange(&self, stream: &Stream, register: &mut [u8], store: bool) {
-        let (walk, first) = (&stream.walk, self.first * stream.width);
-        // SAFETY: `walk` is the output's, which keeps this tile's elements apart from all others.
-        unsafe {
-            match (self.target, store) {
-                (Target::Floats(out), true) => {
-                    walk.exchange(out, first, cast_slice_mut(register), |o, r| *o = *r)
-                }
-                (Target::Floats(out), false) => {
-                    walk.exchange(out, first, cast_slice_mut(register), |o, r| *r = *o)
-                }
-                (Target::Integers(out), true) => {
-                    walk.exchange(out, first, cast_slice_mut(register), |o, r| *o = *r)
-                }
-                (Target::Integers(out), false) => {
-                    walk.exchange(out, first, cast_slice_mut(register), |o, r| *r = *o)
-                }
-                (Target::Truths(out), true) => {
-                    walk.exchange(out, first, cast_slice_mut(register), |o, r: &mut f32| {
-                        *o = u8::from(*r != 0.0)
-                    });
-                }
-                (Target::Truths(out), false) => {
-                    walk.exchange(out, first, cast_slice_mut(register), |o, r| {
-                        *r = f32::from((*o).min(1))
-                    });
-                }
-            }
-        }
+    fn exchange(&self, stream: &Stream, register: &mut [u8], stores: bool) {
+        // SAFETY: the stream is the output's, which keeps this tile's elements apart from all others.
+        unsafe { self.target.exchange(stream, self.first * stream.width, register, stores) };
     }
 }

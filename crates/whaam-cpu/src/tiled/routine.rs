@@ -2,6 +2,7 @@
 //!
 //! A tile holds `f32` for floats and truth values, and `i64` for integers.
 
+use half::{bf16, f16};
 use whaam_ir::{Activation, Binary, Composite, DType, Graph, Node, Op, Reduction, Unary};
 use whaam_kernels::elementwise as vector;
 use whaam_kernels::reduce::Kind;
@@ -18,7 +19,12 @@ pub(crate) enum Routine {
     IntegerComparison(fn(&i64, &i64) -> bool),
     IntegerSelect,
     FromInteger(fn(i64) -> f32),
-    ToInteger,
+    /// From floats or from integers, wrapped into the range of this type.
+    ToInteger {
+        from_float: bool,
+        range: (i64, i64),
+    },
+    IntegerUnary(fn(i64) -> i64),
     /// A cast that loading has already done.
     Move,
 }
@@ -34,20 +40,29 @@ fn unary(function: Unary) -> vector::Unary {
         Unary::Erf => V::Erf,
         Unary::Not => V::Not,
         Unary::Sign => V::Scalar(|x| if x == 0.0 { x } else { x.signum() }),
-        Unary::Floor => V::Scalar(f32::floor),
-        Unary::Ceil => V::Scalar(f32::ceil),
-        Unary::Round => V::Scalar(f32::round_ties_even),
+        Unary::Floor => V::Floor,
+        Unary::Ceil => V::Ceil,
+        Unary::Round | Unary::RoundThrough => V::Round,
         Unary::Expm1 => V::Scalar(f32::exp_m1),
         Unary::Log => V::Scalar(f32::ln),
         Unary::Log1p => V::Scalar(f32::ln_1p),
         Unary::Sin => V::Scalar(f32::sin),
         Unary::Cos => V::Scalar(f32::cos),
+        Unary::Tan => V::Scalar(f32::tan),
+        Unary::Asin => V::Scalar(f32::asin),
+        Unary::Acos => V::Scalar(f32::acos),
+        Unary::Atan => V::Scalar(f32::atan),
+        Unary::Sinh => V::Scalar(f32::sinh),
+        Unary::Cosh => V::Scalar(f32::cosh),
+        Unary::Asinh => V::Scalar(libm::asinhf),
+        Unary::Acosh => V::Scalar(libm::acoshf),
+        Unary::Atanh => V::Scalar(libm::atanhf),
     }
 }
 
-fn binary(function: Binary) -> vector::Binary {
+fn binary(function: Binary) -> Option<vector::Binary> {
     use vector::Binary as V;
-    match function {
+    Some(match function {
         Binary::Add => V::Add,
         Binary::Sub => V::Sub,
         Binary::Mul | Binary::And => V::Mul,
@@ -59,10 +74,11 @@ fn binary(function: Binary) -> vector::Binary {
         Binary::LessEqual => V::LessEqual,
         Binary::Rem => V::Scalar(|x, y| x % y),
         Binary::Pow => V::Scalar(f32::powf),
-    }
+        Binary::Xor => V::Scalar(|x, y| (x - y).abs()),
+        Binary::ShiftLeft | Binary::ShiftRight | Binary::Philox => return None,
+    })
 }
 
-/// Division can fail, so it is left to the reference.
 fn integer_binary(function: Binary) -> Option<Routine> {
     Some(match function {
         Binary::Add => Routine::IntegerBinary(i64::wrapping_add),
@@ -73,6 +89,39 @@ fn integer_binary(function: Binary) -> Option<Routine> {
         Binary::Equal => Routine::IntegerComparison(i64::eq),
         Binary::Less => Routine::IntegerComparison(i64::lt),
         Binary::LessEqual => Routine::IntegerComparison(i64::le),
+        Binary::Div => Routine::IntegerBinary(|x, y| if y == 0 { 0 } else { x.wrapping_div(y) }),
+        Binary::Rem => Routine::IntegerBinary(|x, y| x.checked_rem(y).unwrap_or(0)),
+        Binary::And => Routine::IntegerBinary(|x, y| x & y),
+        Binary::Or => Routine::IntegerBinary(|x, y| x | y),
+        Binary::Xor => Routine::IntegerBinary(|x, y| x ^ y),
+        Binary::ShiftLeft => {
+            Routine::IntegerBinary(|x, y| x.unbounded_shl(y.try_into().unwrap_or(64)))
+        }
+        Binary::ShiftRight => {
+            Routine::IntegerBinary(|x, y| x.unbounded_shr(y.try_into().unwrap_or(64)))
+        }
+        Binary::Philox => Routine::IntegerBinary(whaam_ir::philox),
+        Binary::Pow => return None,
+    })
+}
+
+/// A register holds each value exactly, so a cast only rounds or wraps.
+fn cast(from: DType, to: DType) -> Option<Routine> {
+    use DType::{BF16, Bool, F16, F32, I64};
+    let scalar = |function| Routine::Unary(vector::Unary::Scalar(function));
+    let is_integer = |dtype: DType| dtype.is_integer() && dtype != DType::U64;
+    let from_float = matches!(from, F32 | F16 | BF16 | Bool);
+    let range = (to.integer_range().0 as i64, to.integer_range().1 as i64);
+    Some(match (from_float, to) {
+        (false, _) if !is_integer(from) => return None,
+        (true, F32) | (false, I64) => Routine::Move,
+        (true, Bool) => scalar(|x| f32::from(x != 0.0)),
+        (true, F16) => scalar(|x| f16::from_f32(x).to_f32()),
+        (true, BF16) => scalar(|x| bf16::from_f32(x).to_f32()),
+        (false, F32) => Routine::FromInteger(|x| x as f32),
+        (false, Bool) => Routine::FromInteger(|x| f32::from(x != 0)),
+        (false, F16) => Routine::FromInteger(|x| f16::from_f32(x as f32).to_f32()),
+        _ if is_integer(to) && to.bits() >= 8 => Routine::ToInteger { from_float, range },
         _ => return None,
     })
 }
@@ -94,21 +143,20 @@ fn activation(function: Activation) -> (vector::Unary, vector::Binary) {
 
 /// The routine for a node of a group, if its types have one.
 pub(crate) fn routine(graph: &Graph, node: &Node) -> Option<Routine> {
-    use DType::{Bool, F32, I32, I64, U8};
+    use DType::{Bool, F32, I64};
     Some(match (&node.op, graph.ty(*node.inputs.last()?).dtype) {
         (Op::Unary(function), F32 | Bool) => Routine::Unary(unary(*function)),
-        (Op::Binary(function), F32 | Bool) => Routine::Binary(binary(*function)),
+        (Op::Binary(function), F32 | Bool) => Routine::Binary(binary(*function)?),
+        (Op::Unary(Unary::Neg), I64) => Routine::IntegerUnary(i64::wrapping_neg),
+        (Op::Unary(Unary::Abs), I64) => Routine::IntegerUnary(i64::wrapping_abs),
+        (Op::Unary(Unary::Sign), I64) => Routine::IntegerUnary(i64::signum),
         (Op::Binary(function), I64) => integer_binary(*function)?,
         (Op::Select, F32 | Bool) => Routine::Select,
         (Op::Reduce(Reduction::Sum, _) | Op::SumTo(_), F32) => Routine::ReduceRows(Kind::Sum),
         (Op::Reduce(Reduction::Max, _), F32) => Routine::ReduceRows(Kind::Max),
         (Op::Broadcast(_), F32) => Routine::FillRows,
         (Op::Select, I64) => Routine::IntegerSelect,
-        (Op::Cast(F32), Bool) | (Op::Cast(I64), I32 | U8) => Routine::Move,
-        (Op::Cast(Bool), F32) => Routine::Unary(vector::Unary::Scalar(|x| f32::from(x != 0.0))),
-        (Op::Cast(F32), I64 | I32 | U8) => Routine::FromInteger(|x| x as f32),
-        (Op::Cast(Bool), I64 | I32 | U8) => Routine::FromInteger(|x| f32::from(x != 0)),
-        (Op::Cast(I64), F32 | Bool) => Routine::ToInteger,
+        (&Op::Cast(to), from) => cast(from, to)?,
         (Op::Composite(Composite::Activation(function)), F32) => {
             Routine::Unary(activation(*function).0)
         }
@@ -152,7 +200,11 @@ impl Routine {
                 fill(out, |at| integer(if float(a, at) == 0.0 { c } else { b }, at))
             }
             Self::FromInteger(convert) => fill(out, |at| convert(integer(a, at))),
-            Self::ToInteger => fill(out, |at| float(a, at) as i64),
+            Self::IntegerUnary(function) => fill(out, |at| function(integer(a, at))),
+            Self::ToInteger { from_float, range: (low, high) } => fill(out, |at| {
+                let value = if from_float { float(a, at) as i64 } else { integer(a, at) };
+                (value.wrapping_sub(low) & high.wrapping_sub(low)).wrapping_add(low)
+            }),
             Self::Move => out.copy_from_slice(a),
         }
     }

@@ -31,7 +31,7 @@ pub fn program(graph: &Graph) -> Program {
     let entry = Entry {
         feeds: (0..feeds.len()).collect(),
         outputs: graph.outputs.clone(),
-        updates: Vec::new(),
+        ..Entry::default()
     };
     Program { graph: graph.clone(), feeds, state: Vec::new(), entries: vec![entry] }
 }

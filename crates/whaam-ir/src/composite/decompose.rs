@@ -92,6 +92,9 @@ impl Composite {
             (Self::AttentionGrad(form), &[q, k, v, mask, _, _, dy]) => {
                 form.gradients([q, k, v, mask], dy)[..3].to_vec()
             }
+            (Self::QuantizedMatMul(form), &[x, codes, scales, zeros]) => {
+                vec![form.product([x, codes, scales, zeros])]
+            }
             (Self::LiveMatMul, &[x, w, _]) => vec![x.matmul(w)],
             (Self::SparseAdam, &[w, m, v, indices, rows, coefficients]) => {
                 let gradient = b.op(Op::ScatterAdd(0), &[w.zeros_like(), indices, rows]);

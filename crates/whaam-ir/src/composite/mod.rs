@@ -3,12 +3,14 @@
 mod activation;
 mod attention;
 mod decompose;
+mod quantized;
 mod recurrent;
 
 use serde::{Deserialize, Serialize};
 
 pub use activation::Activation;
 pub use attention::Attention;
+pub use quantized::Quantized;
 
 use crate::infer::expect;
 use crate::window::slide;
@@ -47,6 +49,8 @@ pub enum Composite {
     /// `(x, w, live) -> x * w`, with one truth value for each row. Nothing depends on the rows that
     /// are not live, so a kernel may give them any finite values.
     LiveMatMul,
+    /// See [`Quantized`].
+    QuantizedMatMul(Quantized),
     /// `(logits, labels) -> loss`, with one label per row. A label that names no class gives zero.
     CrossEntropy,
     /// `(logits, labels, dloss) -> dlogits`.
@@ -157,6 +161,7 @@ impl Composite {
                 let (operands, results) = attention::types(inputs)?;
                 ([&operands[..], &results, &results[..1]].concat(), operands[..3].to_vec())
             }
+            Self::QuantizedMatMul(form) => form.signature(inputs)?,
             Self::LiveMatMul => {
                 let Some(&w) = inputs.get(1).filter(|w| w.rank() == 2) else {
                     bail!(Model, "expected a matrix")

@@ -1,6 +1,6 @@
 //! Recurrent layers and their gradients as loops.
 
-use crate::{Activation, DType, Op, Result, Span, TensorType, Unary, Val};
+use crate::{Activation, Result, Span, Unary, Val};
 
 impl<'b> Val<'b> {
     /// The state before each step, given this, the state after each step, and the first state.
@@ -16,18 +16,13 @@ impl<'b> Val<'b> {
         captures: [Self; CAPTURES],
         body: impl for<'r> FnOnce(Val<'r>, [Val<'r>; CARRIED], [Val<'r>; CAPTURES]) -> Vec<Val<'r>>,
     ) -> Result<Vec<Self>> {
-        let (b, count, inputs) = (self.builder, self.dim(0), [&carried[..], &captures].concat());
-        let types =
-            std::iter::once(TensorType::new(DType::I64, [])).chain(inputs.iter().map(|x| x.ty()));
-        let region = b.region(types, |_, x| {
+        self.builder.repeat(self.dim(0), &carried, &captures, |step, carried, captures| {
             Ok(body(
-                x[0],
-                std::array::from_fn(|at| x[1 + at]),
-                std::array::from_fn(|at| x[1 + CARRIED + at]),
+                step,
+                std::array::from_fn(|at| carried[at]),
+                std::array::from_fn(|at| captures[at]),
             ))
-        })?;
-        let outputs = b.node(Op::Loop { count, carried: CARRIED }, &inputs, vec![region]);
-        b.check().map(|()| outputs)
+        })
     }
 }
 

@@ -39,11 +39,16 @@ impl FromStr for Dim {
             let (a, b): (Self, Self) = (arguments[..at].parse()?, arguments[at + 1..].parse()?);
             return match function {
                 "div" => Ok(a.floor_div(b)),
+                "product" => Ok(a * b),
                 "min" => Ok(a.minimum(b)),
                 "max" => Ok(a.maximum(b)),
                 "broadcast" => a.broadcast(b).ok_or_else(unreadable),
                 _ => Err(unreadable()),
             };
+        }
+        if let Some(serial) = text.strip_prefix('?') {
+            let number = serial.trim_start_matches('?');
+            return Ok(Self::measured(number.parse().map_err(|_| unreadable())?, number == serial));
         }
         match text.split_once('#') {
             Some((input, index)) => {
@@ -69,7 +74,7 @@ impl FromStr for TensorType {
     }
 }
 
-/// Reads a type followed by its elements, such as `float32[2] 0.5 -1`.
+/// Reads a type followed by its elements, such as `float32[2] 0.5 -1`. Only real numbers are written.
 impl FromStr for Tensor {
     type Err = Error;
 
@@ -82,6 +87,7 @@ impl FromStr for Tensor {
         let (ty, elements) = text.split_at(text.find(']').map_or(0, |at| at + 1));
         let ty: TensorType = ty.parse()?;
         match ty.dtype.is_float() {
+            _ if !ty.dtype.is_plain() => Self::zeros(ty.dtype, &ty.sizes()?),
             true => Self::from_floats(ty.dtype, &ty.sizes()?, numbers(elements)?),
             false => Self::from_integers(ty.dtype, &ty.sizes()?, numbers(elements)?),
         }
@@ -102,6 +108,18 @@ impl Serialize for Tensor {
 }
 
 impl<'de> Deserialize<'de> for Tensor {
+    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        String::deserialize(deserializer)?.parse().map_err(de::Error::custom)
+    }
+}
+
+impl Serialize for TensorType {
+    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        serializer.collect_str(self)
+    }
+}
+
+impl<'de> Deserialize<'de> for TensorType {
     fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
         String::deserialize(deserializer)?.parse().map_err(de::Error::custom)
     }

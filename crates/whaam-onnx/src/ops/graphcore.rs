@@ -1,20 +1,20 @@
 //! PopART's domain, `ai.graphcore`.
 
-use whaam_ir::{Combine, DType, Dim, IndexKind, Op, Result, Shape, Span, Val, bail, ensure};
+use whaam_ir::{Combine, DType, Dim, IndexKind, Op, Result, Shape, Span, Val, ensure};
 
 use crate::node::{Node, axes, required};
 
-pub(super) fn lower<'b>(n: &Node<'_, 'b>) -> Result<Val<'b>> {
-    match n.op_type() {
-        "DynamicSlice" | "DynamicUpdate" | "DynamicAdd" | "DynamicZero" => dynamic_window(n),
-        "CopyVarUpdate" => copy_var_update(n),
-        other => bail!(Unsupported, "the op {other} of the domain 'ai.graphcore' is not supported"),
-    }
+operators! { n:
+    "DynamicSlice" 1 Exact => dynamic_window(n)?;
+    "DynamicUpdate" 1 Exact => dynamic_window(n)?;
+    "DynamicAdd" 1 Exact => dynamic_window(n)?;
+    "DynamicZero" 1 Exact => dynamic_window(n)?;
+    "CopyVarUpdate" 1 Exact => copy_var_update(n)?;
 }
 
 /// The result is the variable's next value. Import makes it an update of the program's state.
 fn copy_var_update<'b>(n: &Node<'_, 'b>) -> Result<Val<'b>> {
-    ensure!(n.scope.is_main, Unsupported, "a variable cannot be updated inside a subgraph");
+    ensure!(n.scope.is_main(), Unsupported, "a variable cannot be updated inside a subgraph");
     let (variable, updater) = (n.input(0)?, n.input(1)?);
     let same_size = |axis| !variable.dim(axis).contradicts(updater.dim(axis));
     let fits = variable.dtype() == updater.dtype()

@@ -1,10 +1,24 @@
 //! Slices, pads and gathers.
 
-use whaam_ir::{
-    Combine, DType, Dim, IndexKind, Op, Result, Span, TensorType, Val, bail, element_count, ensure,
-};
+use whaam_ir::{Dim, Result, Span, Val, ensure};
 
-use crate::node::{Node, axes, axis, required};
+use crate::node::{Node, axes, checked, required};
+
+operators! { n:
+    "Slice" 1 Exact => slice(n)?;
+    "Split" 1 Exact => split(n)?;
+    "Pad" 1 Exact => pad(n)?;
+    "CenterCropPad" 18 Exact => center(n)?;
+    "Gather" 1 Exact => gather(n)?;
+    "GatherElements" 11 Exact => elements(n).map(|(rows, flat)| rows.gather(0, flat))?;
+    "GatherND" 11 Exact => tuples(n, n.int("batch_dims", 0)? as usize).map(|(rows, flat)| rows.gather(0, flat))?;
+    "ReverseSequence" 10 Exact => {
+        let x = n.input_of_rank(0, 2)?;
+        let order = axes(&[n.int("time_axis", 0)?, n.int("batch_axis", 1)?], 2)?;
+        let order: Vec<_> = order.into_iter().chain(2..x.rank()).collect();
+        reverse_each(x.permute(&order), lengths(n, 1, x.dim(order[0]))?).permute(&order)
+    };
+}
 
 /// The positions that Python's `start:end:step` selects on an axis of `len`.
 fn span(axis: usize, len: Dim, start: Dim, end: Dim, step: i64) -> Span {
@@ -23,7 +37,7 @@ fn span(axis: usize, len: Dim, start: Dim, end: Dim, step: i64) -> Span {
     Span { axis, start, len: count, step }
 }
 
-pub(super) fn slice<'b>(n: &Node<'_, 'b>) -> Result<Val<'b>> {
+fn slice<'b>(n: &Node<'_, 'b>) -> Result<Val<'b>> {
     let mut x = n.input(0)?;
     let starts = required(n.dims_or_attribute(1, 10, "starts")?, "starts")?;
     let ends = required(n.dims_or_attribute(2, 10, "ends")?, "ends")?;
@@ -42,11 +56,17 @@ pub(super) fn slice<'b>(n: &Node<'_, 'b>) -> Result<Val<'b>> {
     Ok(x)
 }
 
-pub(super) fn split<'b>(n: &Node<'_, 'b>) -> Result<Vec<Val<'b>>> {
+fn split<'b>(n: &Node<'_, 'b>) -> Result<Vec<Val<'b>>> {
     let (x, parts) = (n.input(0)?, n.proto.output.len());
-    let axis = axis(n.int("axis", 0)?, x.rank())?;
+    let axis = n.axis(0, x.rank())?;
+    ensure!(parts > 0, Model, "it has no output");
     let (total, stated) = (x.dim(axis), n.int("num_outputs", parts as i64)?);
-    let lens = n.dims_or_attribute(1, 13, "split")?.unwrap_or_else(|| {
+    let given = if n.opset == 1 && n.optional(1).is_some() {
+        Some(n.scope.dims_of(n.input(1)?.cast(whaam_ir::DType::I64))?)
+    } else {
+        n.dims_or_attribute(1, 13, "split")?
+    };
+    let lens = given.unwrap_or_else(|| {
         let len = total.ceil_div(parts as i64);
         (1..parts).map(|_| len).chain([total - len * (parts - 1)]).collect()
     });
@@ -64,9 +84,15 @@ pub(super) fn split<'b>(n: &Node<'_, 'b>) -> Result<Vec<Val<'b>>> {
     Ok(lens.into_iter().map(part).collect())
 }
 
-pub(super) fn pad<'b>(n: &Node<'_, 'b>) -> Result<Val<'b>> {
-    n.choice("mode", &["constant"])?;
-    let (mut x, pads) = (n.input(0)?, required(n.dims_or_attribute(1, 11, "pads")?, "pads")?);
+fn pad<'b>(n: &Node<'_, 'b>) -> Result<Val<'b>> {
+    let mode = n.choice("mode", &["constant", "reflect", "edge", "wrap"])?;
+    let (mut x, pads) = (
+        n.input(0)?,
+        required(
+            n.dims_or_attribute(1, 11, if n.opset >= 2 { "pads" } else { "paddings" })?,
+            "pads",
+        )?,
+    );
     let named =
         n.ints_or_attribute(3, 11, "axes")?.unwrap_or_else(|| (0..x.rank() as i64).collect());
     ensure!(
@@ -81,61 +107,66 @@ pub(super) fn pad<'b>(n: &Node<'_, 'b>) -> Result<Val<'b>> {
         None => n.b.scalar(x.dtype(), n.float("value", 0.0)?),
     };
     for (at, axis) in axes(&named, x.rank())?.into_iter().enumerate() {
-        let (before, after) = (pads[at], pads[at + named.len()]);
-        let [cut_before, cut_after] = [before, after].map(|pad| (pad * -1).maximum(Dim::ZERO));
-        let mut shape = x.shape();
-        shape[axis] = shape[axis] + before + after;
-        x = x.slice(Span::new(
-            axis,
-            cut_before,
-            (x.dim(axis) - cut_before - cut_after).maximum(Dim::ZERO),
-        ));
-        if shape != x.shape() {
-            let window = Span::new(axis, before.maximum(Dim::ZERO), x.dim(axis));
-            x = fill.broadcast(&shape).update_slice(window, Combine::Replace, x);
-        }
+        let amounts = [pads[at], pads[at + named.len()]];
+        x = match mode {
+            "constant" => x.pad(axis, amounts, fill),
+            _ => repeat_edges(
+                x.pad(axis, amounts.map(|pad| pad.minimum(Dim::ZERO)), fill),
+                axis,
+                amounts.map(|pad| pad.maximum(Dim::ZERO)),
+                mode,
+            ),
+        };
     }
     Ok(x)
 }
 
-fn checked(indices: Val<'_>, len: Dim) -> Result<Val<'_>> {
-    ensure!(
-        indices.dtype().is_integer(),
-        Model,
-        "expected integer indices, found {}",
-        indices.ty()
-    );
-    Ok(indices.cast(DType::I64).apply(Op::CheckIndex { len, kind: IndexKind::Position }))
+fn repeat_edges<'b>(x: Val<'b>, axis: usize, [before, after]: [Dim; 2], mode: &str) -> Val<'b> {
+    if [before, after] == [Dim::ZERO; 2] {
+        return x;
+    }
+    let last = x.dim(axis) - 1;
+    let positions = x.builder.iota(x.dim(axis) + before + after) - before;
+    let sources = match mode {
+        "edge" => positions.max(0.0).min(last),
+        "wrap" => positions.modulo(last + 1),
+        _ => ((positions + last).modulo((last * 2).maximum(Dim::ONE)) - last).abs(),
+    };
+    x.gather(axis, checked(sources, last + 1))
 }
 
-pub(super) fn gather<'b>(n: &Node<'_, 'b>) -> Result<Val<'b>> {
-    let (x, indices) = (n.input(0)?, n.input(1)?);
-    let axis = axis(n.int("axis", 0)?, x.rank())?;
+fn center<'b>(n: &Node<'_, 'b>) -> Result<Val<'b>> {
+    let (mut x, lens) = (n.input(0)?, n.dims(1)?);
+    let named = axes(&n.ints("axes")?.unwrap_or_else(|| (0..x.rank() as i64).collect()), x.rank())?;
+    ensure!(
+        named.len() == lens.len(),
+        Model,
+        "expected {} lengths, found {}",
+        named.len(),
+        lens.len()
+    );
+    for (axis, len) in named.into_iter().zip(lens) {
+        let (added, half) =
+            (len - x.dim(axis), |total: Dim| total.maximum(Dim::ZERO).floor_div(2.into()));
+        let before = half(added) - half(added * -1);
+        x = x.pad(axis, [before, added - before], 0.0);
+    }
+    Ok(x)
+}
+
+fn gather<'b>(n: &Node<'_, 'b>) -> Result<Val<'b>> {
+    let (x, indices) = (n.input(0)?, n.integers(1)?);
+    let axis = n.axis(0, x.rank())?;
     // One constant index, as for a classifier's first token, is a view.
-    let constant =
-        n.number(indices).filter(|_| indices.rank() == 0 && indices.dtype().is_integer());
-    Ok(match constant.map(|index| index as i64) {
-        Some(index) => {
-            let start = if index < 0 { x.dim(axis) + index } else { index.into() };
-            x.slice(Span::new(axis, start, 1)).squeeze(&[axis])
-        }
-        None => x.gather(axis, checked(indices, x.dim(axis))?),
+    Ok(match n.scope.number(indices).filter(|_| indices.rank() == 0).map(|index| index as i64) {
+        Some(index) => x.layer(axis, if index < 0 { x.dim(axis) + index } else { index.into() }),
+        None => x.gather(axis, checked(indices, x.dim(axis))),
     })
 }
 
-/// Gathers with one index tensor for each leading axis of `x`. They broadcast against each other.
-fn gather_at<'b>(x: Val<'b>, indices: &[Val<'b>], shape: &[Dim]) -> Result<Val<'b>> {
-    let mut flat = x.builder.full(&TensorType::new(DType::I64, shape), 0.0);
-    for (axis, &index) in indices.iter().enumerate() {
-        flat = flat * x.dim(axis) + checked(index, x.dim(axis))?;
-    }
-    let axes = x.shape();
-    let (indexed, rest) = axes.split_at(indices.len());
-    Ok(x.reshape(&[&[element_count(indexed)], rest].concat()).gather(0, flat))
-}
-
-pub(super) fn gather_elements<'b>(n: &Node<'_, 'b>) -> Result<Val<'b>> {
-    let (x, indices) = (n.input(0)?, n.input(1)?);
+/// The data as a vector, and where each index along the node's axis points in that.
+pub(super) fn elements<'b>(n: &Node<'_, 'b>) -> Result<(Val<'b>, Val<'b>)> {
+    let (x, indices) = (n.input(0)?, n.integers(1)?);
     ensure!(
         indices.rank() == x.rank(),
         Model,
@@ -143,23 +174,49 @@ pub(super) fn gather_elements<'b>(n: &Node<'_, 'b>) -> Result<Val<'b>> {
         indices.ty(),
         x.ty()
     );
-    let (along, shape) = (axis(n.int("axis", 0)?, x.rank())?, indices.shape());
-    let index = |axis: usize| if axis == along { indices } else { n.b.positions(&shape, axis) };
-    gather_at(x, &(0..x.rank()).map(index).collect::<Vec<_>>(), &shape)
+    let (along, shape) = (n.axis(0, x.rank())?, indices.shape());
+    let index = |axis: usize| {
+        checked(if axis == along { indices } else { n.b.positions(&shape, axis) }, x.dim(axis))
+    };
+    Ok(x.indexed_by(&(0..x.rank()).map(index).collect::<Vec<_>>(), &shape))
 }
 
-pub(super) fn gather_nd<'b>(n: &Node<'_, 'b>) -> Result<Val<'b>> {
-    let (x, indices) = (n.input(0)?, n.input_of_rank(1, 1)?);
-    let (last, batch_axes) = (indices.last_axis(), n.int("batch_dims", 0)? as usize);
-    let Some(depth) = indices.dim(last).size() else {
-        bail!(Unsupported, "the last axis of the indices must have a fixed length");
-    };
-    let fits = batch_axes <= last
-        && depth <= x.rank().saturating_sub(batch_axes)
-        && batch_axes <= x.rank();
+/// The data with its indexed axes as one, and where each tuple of indices points on that.
+pub(super) fn tuples<'b>(n: &Node<'_, 'b>, batch_axes: usize) -> Result<(Val<'b>, Val<'b>)> {
+    let (x, indices) = (n.input(0)?, n.input_of_rank(1, 1).and(n.integers(1))?);
+    let last = indices.last_axis();
+    let depth = n.fixed(indices.dim(last), "the length of a tuple of indices")?;
+    let fits = batch_axes <= last.min(x.rank()) && depth <= x.rank() - batch_axes;
     ensure!(fits, Model, "indices {} do not fit {}", indices.ty(), x.ty());
     let shape = &indices.shape()[..last];
-    let batches = (0..batch_axes).map(|axis| n.b.positions(shape, axis));
-    let components = (0..depth).map(|at| indices.slice(Span::new(last, at, 1)).squeeze(&[last]));
-    gather_at(x, &batches.chain(components).collect::<Vec<_>>(), shape)
+    let components = (0..batch_axes)
+        .map(|axis| n.b.positions(shape, axis))
+        .chain((0..depth).map(|at| indices.layer(last, at)));
+    Ok(x.indexed_by(
+        &components
+            .enumerate()
+            .map(|(axis, index)| checked(index, x.dim(axis)))
+            .collect::<Vec<_>>(),
+        shape,
+    ))
+}
+
+/// An input with the length of each sequence in a batch, of which none may exceed `longest`.
+pub(super) fn lengths<'b>(n: &Node<'_, 'b>, position: usize, longest: Dim) -> Result<Val<'b>> {
+    let lens = n.integers(position)?.ravel();
+    Ok(lens.provided(
+        lens.is_within(longest + 1),
+        "a sequence's length is negative or longer than its tensor",
+    ))
+}
+
+/// Reverses the first `lens` steps of each sequence in `[steps, batch, ...]`.
+pub(super) fn reverse_each<'b>(x: Val<'b>, lens: Val<'b>) -> Val<'b> {
+    let shape = [x.dim(0), x.dim(1)];
+    let (steps, lens) = (x.builder.positions(&shape, 0), lens.reshape(&shape[1..]));
+    let (rows, flat) = x.indexed_by(
+        &[steps.less(lens).select(lens - steps - 1.0, steps), x.builder.positions(&shape, 1)],
+        &shape,
+    );
+    rows.gather(0, flat)
 }

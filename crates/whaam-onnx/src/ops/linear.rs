@@ -1,18 +1,22 @@
 //! Matrix products.
 
 use whaam_ir::{
-    Binary, DType, Dim, Op, ProductAxis, Result, Split, Val, broadcast_shapes, element_count,
-    ensure,
+    Binary, DType, Dim, IndexKind, Op, ProductAxis, Result, Split, Val, broadcast_shapes,
+    element_count, ensure,
 };
 
+use super::elementwise::in_floats;
 use crate::node::Node;
+
+operators! { n:
+    "MatMul" 1 Exact => product(n, n.input_of_rank(0, 1)?, n.input_of_rank(1, 1)?)?;
+    "Gemm" 1 Exact => gemm(n)?;
+    "GroupedMatMul" 29 Exact Wide => by_experts(n)?;
+    "Det" 11 Exact Wide => determinant(n)?;
+}
 
 /// Each piece of a split product is a node.
 const MOST_PIECES: i64 = 1024;
-
-pub(super) fn matmul<'b>(n: &Node<'_, 'b>) -> Result<Val<'b>> {
-    product(n, n.input_of_rank(0, 1)?, n.input_of_rank(1, 1)?)
-}
 
 /// The split that PopART's annotations ask for.
 fn split(n: &Node<'_, '_>, [rows, depth, columns]: [Dim; 3]) -> Result<Option<Split>> {
@@ -50,8 +54,11 @@ fn annotated_type(n: &Node<'_, '_>, name: &'static str) -> Result<Option<DType>>
 /// Multiplies in the accumulator's type and converts the result. The conversions and any scale are
 /// nodes of their own, so gradients inherit them and no rewrite of the product can lose them.
 fn product<'b>(n: &Node<'_, 'b>, left: Val<'b>, right: Val<'b>) -> Result<Val<'b>> {
-    let (dtype, is_float8) =
-        (left.dtype(), [left, right].map(|x| x.dtype().largest_float8().is_some()) == [true; 2]);
+    let (dtype, is_float8) = (
+        left.dtype(),
+        [left, right].map(|x| x.dtype().bits() == 8 && x.dtype().largest_minifloat().is_some())
+            == [true; 2],
+    );
     ensure!(
         is_float8 || dtype == right.dtype(),
         Model,
@@ -86,7 +93,7 @@ fn product<'b>(n: &Node<'_, 'b>, left: Val<'b>, right: Val<'b>) -> Result<Val<'b
 }
 
 /// Brings every NumPy rank and broadcast into the core's form.
-fn grouped<'b>(n: &Node<'_, 'b>, left: Val<'b>, right: Val<'b>) -> Result<Val<'b>> {
+pub(super) fn grouped<'b>(n: &Node<'_, 'b>, left: Val<'b>, right: Val<'b>) -> Result<Val<'b>> {
     let a = if left.rank() == 1 { left.unsqueeze(0) } else { left };
     let b = if right.rank() == 1 { right.unsqueeze(1) } else { right };
     let (a_shape, b_shape) = (a.shape(), b.shape());
@@ -113,11 +120,71 @@ pub(super) fn gemm<'b>(n: &Node<'_, 'b>) -> Result<Val<'b>> {
     ensure!(fits, Model, "expected matrices, found {} and {}", a.ty(), b.ty());
     let oriented =
         |x: Val<'b>, flag| n.flag(flag, false).map(|set| if set { x.transpose() } else { x });
-    let scaled = |x: Val<'b>, factor: f64| if factor == 1.0 { x } else { x * factor };
+    // Before opset 7 it says that the addend broadcasts, as it always may now.
+    n.ignore(&["broadcast"]);
+    let scaled =
+        |x: Val<'b>, factor: f64| if factor == 1.0 { x } else { in_floats(x, |x| x * factor) };
     let product = product(n, oriented(a, "transA")?, oriented(b, "transB")?)?;
     let product = scaled(product, n.float("alpha", 1.0)?);
     Ok(match (n.optional(2).map(|addend| addend.cast(product.dtype())), n.float("beta", 1.0)?) {
         (None, _) | (_, 0.0) => product,
         (Some(addend), beta) => product + scaled(addend, beta).broadcast(&product.shape()),
     })
+}
+
+/// Sorts the selections by expert, and multiplies each expert's rows at once.
+fn by_experts<'b>(n: &Node<'_, 'b>) -> Result<Val<'b>> {
+    let ((x, _), (weights, [experts, ..]), (_, [rows, picks])) =
+        (n.shaped::<2>(0)?, n.shaped::<3>(1)?, n.shaped(2)?);
+    let weights = if n.flag("transB", false)? { weights.transpose() } else { weights };
+    let chosen =
+        n.integers(2)?.ravel().apply(Op::CheckIndex { len: experts, kind: IndexKind::Start });
+    let order = chosen.apply(Op::TopK { axis: 0, count: rows * picks, largest: false });
+    let ones = n.b.full(&chosen.ty(), 1.0);
+    let counts = n.b.filled(DType::I64, &[experts], 0.0).scatter_add(0, chosen, ones);
+    let starts = counts.apply(Op::CumSum(0)) - counts;
+    // Each expert gets as many rows as the busiest, and those beyond its own are zeros.
+    let slots = n.b.iota(n.scope.length(counts.reduce(whaam_ir::Reduction::Max, &[0]).max(0.0))?);
+    let (is_used, selections) =
+        (slots.less(counts.unsqueeze(1)), order.gather(0, starts.unsqueeze(1) + slots));
+    let products = x.gather(0, is_used.select(selections / picks, -1.0)).matmul(weights);
+    let y = n.b.filled(x.dtype(), &[rows * picks, weights.dim(2)], 0.0).scatter_add(
+        0,
+        is_used.select(selections, -1.0),
+        products,
+    );
+    Ok(n.optional(3).map_or(y, |bias| y + bias.gather(0, chosen)).regroup(0, 1, &[rows, picks]))
+}
+
+/// Gaussian elimination with full pivoting. A zero pivot then comes last, which keeps the gradient of
+/// a singular matrix right.
+fn determinant<'b>(n: &Node<'_, 'b>) -> Result<Val<'b>> {
+    let x = n.input_of_rank(0, 2)?;
+    let (batch, size) = (&x.shape()[..x.rank() - 2], x.dim(x.rank() - 1));
+    ensure!(
+        !size.contradicts(x.dim(x.rank() - 2)),
+        Model,
+        "expected square matrices, found {}",
+        x.ty()
+    );
+    let matrices = x.reshape(&[element_count(batch), size, size]);
+    let product = n.b.filled(x.dtype(), &[matrices.dim(0), Dim::ONE, Dim::ONE], 1.0);
+    let outputs = n.b.repeat(size, &[matrices, product], &[], |step, carried, _| {
+        let (mut a, mut product) = (carried[0], carried[1]);
+        let positions = [1, 2].map(|axis| step.builder.positions(&a.shape(), axis));
+        let is_left = positions[0].at_least(step) & positions[1].at_least(step);
+        let best = is_left.select(a.abs(), -1.0).flatten(1).apply(Op::ArgMax(1)).unsqueeze(2);
+        for (axis, other) in [(1, best / size), (2, best.binary(Binary::Rem, size))] {
+            let own = positions[axis - 1];
+            let swapped = own.equal(step).select(other, own.equal(other).select(step, own));
+            (a, product) = (
+                a.take_along(axis, swapped.broadcast(&a.shape())),
+                other.equal(step).select(product, -product),
+            );
+        }
+        let (row, column) = (a.gather(1, step).unsqueeze(1), a.gather(2, step).unsqueeze(2));
+        let pivot = row.gather(2, step).unsqueeze(2);
+        Ok(vec![a - column * (row / (!pivot.equal(0.0)).select(pivot, 1.0)), product * pivot])
+    })?;
+    Ok(outputs[1].reshape(batch))
 }

@@ -1,134 +1,204 @@
-//! Lowers ONNX ops to core ops, by domain and op type.
+//! Lowers ONNX ops to core ops. Each family's file starts with its table.
 
+/// A table of [`Operator`]s. A row is the op, the first version of its domain that has it, its
+/// [`Gradient`], any [`Trait`]s, and an expression over the node `$n` that gives its leading outputs.
+macro_rules! operators {
+    ($n:ident: $($name:literal $since:literal $gradient:ident $($trait:ident)* => $lower:expr;)+) => {
+        pub(crate) const OPERATORS: &[$crate::ops::Operator] = &[$($crate::ops::Operator {
+            name: $name,
+            since: $since,
+            gradient: $crate::ops::Gradient::$gradient,
+            traits: &[$($crate::ops::Trait::$trait),*],
+            lower: |$n| Ok($crate::ops::Outputs::list($lower)),
+        }),+];
+    };
+}
+
+mod activations;
+mod attention;
+mod blocks;
+mod cast;
 mod control;
+mod conv;
+mod detection;
+mod einsum;
 mod elementwise;
 mod graphcore;
+mod images;
 mod index;
 mod linear;
+mod loops;
 mod loss;
+#[cfg(test)]
+mod manual;
+mod microsoft;
+mod ml;
 mod normalize;
+mod packing;
+mod pool;
+mod quantize;
+mod random;
 mod recurrent;
 mod reduce;
+mod resize;
+mod sampling;
+mod scatter;
+mod select;
+mod sequence;
 mod shape;
-mod window;
+mod signal;
+mod stateful;
+mod text;
+mod training;
+pub(crate) mod window;
 
-use whaam_ir::{Activation, Binary, Reduction, Result, Unary, Val, bail};
+use std::collections::HashMap;
+use std::sync::LazyLock;
 
-use crate::gradient;
+pub(crate) use random::is_random;
+use whaam_ir::{DType, Error, Result, Val, error};
+
 use crate::node::Node;
-use crate::proto::text;
+use crate::proto::{NodeProto, domain, text};
+use crate::{custom, functions, gradient};
 
-/// The node's leading outputs.
-pub(crate) fn lower<'b>(n: &Node<'_, 'b>) -> Result<Vec<Val<'b>>> {
-    match text(&n.proto.domain) {
-        "" | "ai.onnx" => standard(n),
-        "ai.graphcore" => Ok(vec![graphcore::lower(n)?]),
-        gradient::DOMAIN => gradient::lower(n),
-        domain => {
-            bail!(Unsupported, "the op {} of the domain '{domain}' is not supported", n.op_type())
+/// What the gradient of an op is.
+#[derive(Clone, Copy)]
+pub(crate) enum Gradient {
+    Exact,
+    /// Rounding counts as the identity.
+    Through,
+    /// The op is constant between its jumps.
+    Zero,
+    /// It maps no floats to floats.
+    None,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) enum Trait {
+    /// Its formula has several steps, so narrow floats are computed in f32 and rounded once.
+    Wide,
+    /// It has no tuned kernel for f32, and runs as plain code on one thread.
+    Plain,
+}
+
+pub(crate) struct Operator {
+    name: &'static str,
+    #[cfg_attr(not(test), expect(dead_code, reason = "only the manual shows it"))]
+    since: i64,
+    #[cfg_attr(not(test), expect(dead_code, reason = "only the manual shows it"))]
+    gradient: Gradient,
+    traits: &'static [Trait],
+    lower: for<'b> fn(&Node<'_, 'b>) -> Result<Vec<Val<'b>>>,
+}
+
+pub(crate) trait Outputs<'b> {
+    fn list(self) -> Vec<Val<'b>>;
+}
+
+impl<'b> Outputs<'b> for Val<'b> {
+    fn list(self) -> Vec<Val<'b>> {
+        vec![self]
+    }
+}
+
+impl<'b> Outputs<'b> for Vec<Val<'b>> {
+    fn list(self) -> Self {
+        self
+    }
+}
+
+const DOMAINS: &[(&str, &[&[Operator]])] = &[
+    (
+        "",
+        &[
+            activations::OPERATORS,
+            attention::OPERATORS,
+            blocks::OPERATORS,
+            cast::OPERATORS,
+            control::OPERATORS,
+            conv::OPERATORS,
+            detection::OPERATORS,
+            einsum::OPERATORS,
+            elementwise::OPERATORS,
+            images::OPERATORS,
+            index::OPERATORS,
+            linear::OPERATORS,
+            loss::OPERATORS,
+            normalize::OPERATORS,
+            packing::OPERATORS,
+            pool::OPERATORS,
+            quantize::OPERATORS,
+            random::OPERATORS,
+            recurrent::OPERATORS,
+            reduce::OPERATORS,
+            resize::OPERATORS,
+            sampling::OPERATORS,
+            scatter::OPERATORS,
+            select::OPERATORS,
+            sequence::OPERATORS,
+            shape::OPERATORS,
+            signal::OPERATORS,
+            stateful::OPERATORS,
+            text::OPERATORS,
+        ],
+    ),
+    ("ai.onnx.ml", ml::TABLES),
+    ("ai.onnx.preview", &[attention::preview::OPERATORS]),
+    (gradient::DOMAIN, &[training::OPERATORS]),
+    ("com.microsoft", microsoft::TABLES),
+    ("ai.graphcore", &[graphcore::OPERATORS]),
+];
+
+pub(crate) fn find(node: &NodeProto) -> Option<&'static Operator> {
+    static BY_NAME: LazyLock<HashMap<&str, HashMap<&str, &Operator>>> = LazyLock::new(|| {
+        let by_name = |tables: &[&'static [Operator]]| {
+            tables.iter().copied().flatten().map(|op| (op.name, op)).collect()
+        };
+        DOMAINS.iter().map(|&(domain, tables)| (domain, by_name(tables))).collect()
+    });
+    BY_NAME.get(domain(&node.domain))?.get(text(&node.op_type)).copied()
+}
+
+/// The error for a node that [`find`] does not know.
+pub(crate) fn refusal(node: &NodeProto) -> Error {
+    match (text(&node.op_type), domain(&node.domain)) {
+        (op, "") => error!(Unsupported, "the op {op} is not supported"),
+        (op, domain) => {
+            error!(Unsupported, "the op {op} of the domain '{domain}' is not supported")
         }
     }
 }
 
-fn standard<'b>(n: &Node<'_, 'b>) -> Result<Vec<Val<'b>>> {
-    use elementwise::{binary, unary, variadic};
-    Ok(vec![match n.op_type() {
-        "Abs" => unary(n, Unary::Abs)?,
-        "Ceil" => unary(n, Unary::Ceil)?,
-        "Cos" => unary(n, Unary::Cos)?,
-        "Erf" => unary(n, Unary::Erf)?,
-        "Exp" => unary(n, Unary::Exp)?,
-        "Floor" => unary(n, Unary::Floor)?,
-        "Log" => unary(n, Unary::Log)?,
-        "Neg" => unary(n, Unary::Neg)?,
-        "Not" => unary(n, Unary::Not)?,
-        "Round" => unary(n, Unary::Round)?,
-        "Sigmoid" => unary(n, Activation::Sigmoid)?,
-        "Sign" => unary(n, Unary::Sign)?,
-        "Sin" => unary(n, Unary::Sin)?,
-        "Sqrt" => unary(n, Unary::Sqrt)?,
-        "Tanh" => unary(n, Unary::Tanh)?,
-        "Reciprocal" => 1.0 / n.input(0)?,
-        "IsNaN" => !n.input(0)?.equal(n.input(0)?),
-        "Identity" => n.input(0)?,
-
-        "Add" => binary(n, Binary::Add)?,
-        "And" => binary(n, Binary::And)?,
-        "Div" => binary(n, Binary::Div)?,
-        "Equal" => binary(n, Binary::Equal)?,
-        "Less" => binary(n, Binary::Less)?,
-        "LessOrEqual" => binary(n, Binary::LessEqual)?,
-        "Mul" => binary(n, Binary::Mul)?,
-        "Or" => binary(n, Binary::Or)?,
-        "Sub" => binary(n, Binary::Sub)?,
-        "Greater" => n.input(1)?.less(n.input(0)?),
-        "GreaterOrEqual" => n.input(1)?.binary(Binary::LessEqual, n.input(0)?),
-        "Xor" => !binary(n, Binary::Equal)?,
-        "Mod" => elementwise::modulo(n)?,
-        "Pow" => elementwise::power(n)?,
-        "Max" => variadic(n, Binary::Max)?,
-        "Min" => variadic(n, Binary::Min)?,
-        "Sum" => variadic(n, Binary::Add)?,
-        "Mean" => variadic(n, Binary::Add)? / n.inputs.len() as f64,
-        "Where" => n.input(0)?.select(n.input(1)?, n.input(2)?),
-        "Cast" | "CastLike" => elementwise::cast(n)?,
-
-        "Clip" => elementwise::clip(n)?,
-        "Dropout" => return elementwise::dropout(n),
-        "Elu" => elementwise::elu(n)?,
-        "Gelu" => elementwise::gelu(n)?,
-        "HardSigmoid" => {
-            elementwise::hard_sigmoid(n.input(0)?, n.float("alpha", 0.2)?, n.float("beta", 0.5)?)
-        }
-        "HardSwish" => n.input(0)? * elementwise::hard_sigmoid(n.input(0)?, 1.0 / 6.0, 0.5),
-        "LeakyRelu" => elementwise::leaky(n.input(0)?, n.input(0)? * n.float("alpha", 0.01)?),
-        "PRelu" => elementwise::leaky(n.input(0)?, n.input(0)? * n.input(1)?),
-        "Relu" => elementwise::relu(n.input(0)?),
-        "Softplus" => n.input(0)?.softplus(),
-
-        "Concat" => shape::concat(n)?,
-        "Constant" => shape::constant(n)?,
-        "ConstantOfShape" => shape::constant_of_shape(n)?,
-        "Expand" => shape::expand(n)?,
-        "Flatten" => shape::flatten(n)?,
-        "Range" => shape::range(n)?,
-        "Reshape" => shape::reshape(n)?,
-        "Shape" => shape::shape(n)?,
-        "Size" => n.b.dim_value(whaam_ir::element_count(&n.input(0)?.shape())),
-        "Squeeze" => shape::squeeze(n)?,
-        "Transpose" => shape::transpose(n)?,
-        "Unsqueeze" => shape::unsqueeze(n)?,
-
-        "Gather" => index::gather(n)?,
-        "GatherElements" => index::gather_elements(n)?,
-        "GatherND" => index::gather_nd(n)?,
-        "Pad" => index::pad(n)?,
-        "Slice" => index::slice(n)?,
-        "Split" => return index::split(n),
-
-        "ArgMax" => reduce::arg_max(n)?,
-        "CumSum" => reduce::cumulative_sum(n)?,
-        "GlobalAveragePool" => reduce::global_pool(n, Val::mean)?,
-        "GlobalMaxPool" => reduce::global_pool(n, |x, axes| x.reduce(Reduction::Max, axes))?,
-        "ReduceMax" => reduce::reduce(n, 18, |x, axes| x.reduce(Reduction::Max, axes))?,
-        "ReduceMean" => reduce::reduce(n, 18, Val::mean)?,
-        "ReduceMin" => reduce::reduce(n, 18, |x, axes| x.reduce(Reduction::Min, axes))?,
-        "ReduceProd" => reduce::reduce(n, 18, |x, axes| x.reduce(Reduction::Product, axes))?,
-        "ReduceSum" => reduce::reduce(n, 13, Val::sum)?,
-
-        "Gemm" => linear::gemm(n)?,
-        "MatMul" => linear::matmul(n)?,
-        "AveragePool" => window::average_pool(n)?,
-        "Conv" => window::conv(n)?,
-        "MaxPool" => window::max_pool(n)?,
-        "BatchNormalization" => normalize::batch_norm(n)?,
-        "LayerNormalization" => return normalize::layer_norm(n),
-        "LogSoftmax" => normalize::over_rows(n, whaam_ir::Composite::LogSoftmax)?,
-        "Softmax" => normalize::over_rows(n, whaam_ir::Composite::Softmax)?,
-        "SoftmaxCrossEntropyLoss" => return loss::softmax_cross_entropy(n),
-        "LSTM" => return recurrent::lstm(n),
-        "GRU" => return recurrent::gru(n),
-        "If" => return control::branch(n),
-        other => bail!(Unsupported, "the op {other} is not supported"),
-    }])
+/// The node's leading outputs.
+pub(crate) fn lower<'b>(mut n: Node<'_, 'b>) -> Result<Vec<Val<'b>>> {
+    let (context, own_domain) = (n.scope.context, domain(&n.proto.domain));
+    let is_named = |op: &&custom::CustomOp| {
+        op.name == n.op_type() && domain(&Some(op.domain.clone())) == own_domain
+    };
+    if let Some(op) = context.settings.ops.iter().find(is_named) {
+        return custom::lower(&n, op);
+    }
+    let op = match (find(n.proto), context.functions.find(n.proto)) {
+        (Some(op), function) if function.is_none() || own_domain.is_empty() => op,
+        (_, Some(function)) => return functions::call(&n, function),
+        _ => return Err(refusal(n.proto)),
+    };
+    let narrow = n
+        .optional(0)
+        .filter(|x| op.traits.contains(&Trait::Wide) && x.dtype().is_float())
+        .map(Val::dtype);
+    if narrow.is_some() {
+        n.inputs.iter_mut().flatten().for_each(|x| *x = x.widened());
+    }
+    let outputs = (op.lower)(&n)?;
+    // A hint about memory from the first opset.
+    n.ignore(&["consumed_inputs"]);
+    n.refuse_other_attributes()?;
+    let rounded = |y: Val<'b>| {
+        narrow
+            .filter(|dtype| dtype.size() < 4 && y.dtype() == DType::F32)
+            .map_or(y, |dtype| y.cast(dtype))
+    };
+    Ok(outputs.into_iter().map(rounded).collect())
 }

@@ -1,40 +1,85 @@
 //! Constants, and ops that read or change shapes.
 
 use whaam_ir::{
-    DType, Dim, Op, Result, Tensor, Val, bail, broadcast_shapes, element_count, ensure,
+    DType, Dim, Op, Result, Tensor, Unary, Val, bail, broadcast_shapes, element_count, ensure,
 };
 
 use crate::known::Known;
 use crate::node::{Node, axes, axis, required};
 
-pub(super) fn constant<'b>(n: &Node<'_, 'b>) -> Result<Val<'b>> {
+operators! { n:
+    "Constant" 1 None => constant(n)?;
+    "ConstantOfShape" 9 None => constant_of_shape(n)?;
+    "Range" 11 Exact => range(n)?;
+    "EyeLike" 9 None => {
+        let (x, shape) = n.shaped::<2>(0)?;
+        (n.b.positions(&shape, 0) + Dim::from(n.int("k", 0)?)).equal(n.b.positions(&shape, 1)).cast(n.dtype("dtype")?.unwrap_or(x.dtype()))
+    };
+    "Shape" 1 None => shape(n)?;
+    "Size" 1 None => n.b.dim_value(element_count(&n.input(0)?.shape()));
+    "Reshape" 1 Exact => reshape(n)?;
+    "Flatten" 1 Exact => flatten(n)?;
+    "Squeeze" 1 Exact => squeeze(n)?;
+    "Unsqueeze" 1 Exact => unsqueeze(n)?;
+    "Transpose" 1 Exact => transpose(n)?;
+    "Expand" 8 Exact => expand(n)?;
+    "Concat" 1 Exact => concat(n)?;
+    "Tile" 1 Exact => tile(n)?;
+}
+
+fn constant<'b>(n: &Node<'_, 'b>) -> Result<Val<'b>> {
     let forms = [
         n.tensor("value")?.map(Ok),
         n.optional_float("value_float")?.map(|value| Tensor::new(&[value], &[])),
         n.optional_int("value_int")?.map(|value| Tensor::new(&[value], &[])),
         n.floats("value_floats")?.map(|values| Tensor::new(values, &[values.len()])),
         n.ints("value_ints")?.map(|values| Tensor::new(&values, &[values.len()])),
+        n.sparse_tensor("sparse_value")?.map(Ok),
+        n.string("value_string")?.map(|text| Tensor::from_texts(&[], [text])),
+        n.strings("value_strings").map(|texts| {
+            n.attributes()
+                .any(|own| own.0 == "value_strings")
+                .then(|| Tensor::from_texts(&[texts.len()], texts))
+        })?,
     ];
     n.refuse_other_attributes()?;
     Ok(n.b.constant(required(forms.into_iter().flatten().next(), "value")??))
 }
 
-pub(super) fn constant_of_shape<'b>(n: &Node<'_, 'b>) -> Result<Val<'b>> {
+fn constant_of_shape<'b>(n: &Node<'_, 'b>) -> Result<Val<'b>> {
     let value =
         n.tensor("value")?.map_or_else(|| n.b.scalar(DType::F32, 0.0), |value| n.b.constant(value));
     Ok(value.reshape(&[]).broadcast(&n.dims(0)?))
 }
 
-pub(super) fn range<'b>(n: &Node<'_, 'b>) -> Result<Val<'b>> {
+/// Exporters write ranges of floats over lengths that they have cast.
+fn float_count<'b>(n: &Node<'_, 'b>, [start, limit, step]: [Val<'b>; 3]) -> Result<Dim> {
+    let whole = |x: Val<'b>| match (n.scope.number(x), x.definition()) {
+        (Some(number), _) => Some(Dim::from(number as i64)).filter(|_| number.fract() == 0.0),
+        (_, Some((Op::Cast(DType::F32 | DType::F64), operands))) => {
+            n.scope.known(operands[0])?.dims()?.pop()
+        }
+        _ => None,
+    };
+    if let [Some(start), Some(limit), Some(step)] = [start, limit, step].map(whole) {
+        return Ok((start - limit).floor_div(step) * -1);
+    }
+    let count = ((limit.widened() - start.widened()) / step.widened()).apply(Unary::Ceil).max(0.0);
+    n.scope.length(
+        count.provided(count.less(f64::INFINITY), "the step is zero, or a bound is not finite"),
+    )
+}
+
+fn range<'b>(n: &Node<'_, 'b>) -> Result<Val<'b>> {
     // It asks for half-precision ranges to be computed in f32, as they are below.
     n.expect_default("stash_type", 1)?;
     let (start, limit, step) = (n.input(0)?, n.input(1)?, n.input(2)?);
-    let len = match (start.dtype().is_float(), [start, limit, step].map(|x| n.number(x))) {
+    let len = match (start.dtype().is_float(), [start, limit, step].map(|x| n.scope.number(x))) {
         (_, [_, _, Some(0.0)]) => bail!(Model, "the step is zero"),
         (true, [Some(start), Some(limit), Some(step)]) => {
             Dim::from(((limit - start) / step).ceil() as i64)
         }
-        (true, _) => bail!(Unsupported, "a range of floats must have constant bounds"),
+        (true, _) => float_count(n, [start, limit, step])?,
         // The ceiling of a quotient is minus the floor of minus it.
         (false, _) => (n.dim(0)? - n.dim(1)?).floor_div(n.dim(2)?) * -1,
     };
@@ -42,11 +87,11 @@ pub(super) fn range<'b>(n: &Node<'_, 'b>) -> Result<Val<'b>> {
         if matches!(start.dtype(), DType::F16 | DType::BF16) { DType::F32 } else { start.dtype() };
     let [first, step] = [start, step].map(|x| x.reshape(&[]).cast(wide));
     let positions = n.b.op(Op::Iota(len.maximum(Dim::ZERO)), &[]).cast(wide);
-    let is_plain = n.number(first) == Some(0.0) && n.number(step) == Some(1.0);
+    let is_plain = n.scope.number(first) == Some(0.0) && n.scope.number(step) == Some(1.0);
     Ok(if is_plain { positions } else { positions * step + first }.cast(start.dtype()))
 }
 
-pub(super) fn shape<'b>(n: &Node<'_, 'b>) -> Result<Val<'b>> {
+fn shape<'b>(n: &Node<'_, 'b>) -> Result<Val<'b>> {
     let shape = n.input(0)?.shape();
     let rank = shape.len() as i64;
     let clamp = |bound: i64| (if bound < 0 { bound + rank } else { bound }).clamp(0, rank) as usize;
@@ -57,10 +102,16 @@ pub(super) fn shape<'b>(n: &Node<'_, 'b>) -> Result<Val<'b>> {
     Ok(n.b.op(Op::Dims { shape: vec![values.len()], values }, &[]))
 }
 
-pub(super) fn reshape<'b>(n: &Node<'_, 'b>) -> Result<Val<'b>> {
-    let (x, asked, keeps_zeros) = (n.input(0)?, n.dims(1)?, n.flag("allowzero", false)?);
+fn reshape<'b>(n: &Node<'_, 'b>) -> Result<Val<'b>> {
+    let (x, asked, keeps_zeros) = (
+        n.input(0)?,
+        required(n.dims_or_attribute(1, 5, "shape")?, "shape")?,
+        n.flag("allowzero", false)?,
+    );
     // A size computed from other sizes means itself. Only a constant or an input says 0 or -1.
-    let from_input = matches!(n.known(n.input(1)?), Some(Known::InputValues(..)));
+    let from_input = n.optional(1).is_some_and(|shape| {
+        !matches!(n.scope.known(shape), Some(Known::Sizes(_) | Known::Constant(_)))
+    });
     let means = |dim: Dim, code: i64| {
         if from_input || dim.known().is_some() { dim.equal(code.into()) } else { Dim::ZERO }
     };
@@ -83,24 +134,31 @@ pub(super) fn reshape<'b>(n: &Node<'_, 'b>) -> Result<Val<'b>> {
     Ok(x.reshape(&shape))
 }
 
-pub(super) fn flatten<'b>(n: &Node<'_, 'b>) -> Result<Val<'b>> {
+fn flatten<'b>(n: &Node<'_, 'b>) -> Result<Val<'b>> {
     let (x, at) = (n.input(0)?, n.int("axis", 1)?);
     Ok(x.flatten(if at == x.rank() as i64 { x.rank() } else { axis(at, x.rank())? }))
 }
 
-/// Without axes, only those that are 1 for every input go, so that the rank stays fixed.
-pub(super) fn squeeze<'b>(n: &Node<'_, 'b>) -> Result<Val<'b>> {
+/// Without axes the rank follows from the inputs' shapes, but a length that follows from data stays.
+fn squeeze<'b>(n: &Node<'_, 'b>) -> Result<Val<'b>> {
     let x = n.input(0)?;
     let removed = match n.ints_or_attribute(1, 13, "axes")? {
         Some(named) => axes(&named, x.rank())?,
-        None => (0..x.rank()).filter(|&axis| x.dim(axis) == Dim::ONE).collect(),
+        None => {
+            let goes = |len: Dim| {
+                Ok(len.newest_measurement().is_none()
+                    && n.scope.guess(len.equal(Dim::ONE), "the rank")?)
+            };
+            let goes = x.shape().into_iter().map(goes).collect::<Result<Vec<_>>>()?;
+            (0..x.rank()).filter(|&axis| goes[axis]).collect()
+        }
     };
     let possible = removed.iter().all(|&axis| !x.dim(axis).contradicts(Dim::ONE));
     ensure!(possible, Model, "axes {removed:?} of {} are not all of length 1", x.ty());
     Ok(x.squeeze(&removed))
 }
 
-pub(super) fn unsqueeze<'b>(n: &Node<'_, 'b>) -> Result<Val<'b>> {
+fn unsqueeze<'b>(n: &Node<'_, 'b>) -> Result<Val<'b>> {
     let (x, named) = (n.input(0)?, required(n.ints_or_attribute(1, 13, "axes")?, "axes")?);
     let (mut shape, mut added) = (x.shape(), axes(&named, x.rank() + named.len())?);
     added.sort_unstable();
@@ -108,19 +166,50 @@ pub(super) fn unsqueeze<'b>(n: &Node<'_, 'b>) -> Result<Val<'b>> {
     Ok(x.reshape(&shape))
 }
 
-pub(super) fn transpose<'b>(n: &Node<'_, 'b>) -> Result<Val<'b>> {
+fn transpose<'b>(n: &Node<'_, 'b>) -> Result<Val<'b>> {
     let x = n.input(0)?;
     let order = n.ints("perm")?.unwrap_or_else(|| (0..x.rank() as i64).rev().collect());
     Ok(x.permute(&axes(&order, x.rank())?))
 }
 
-pub(super) fn expand<'b>(n: &Node<'_, 'b>) -> Result<Val<'b>> {
+fn expand<'b>(n: &Node<'_, 'b>) -> Result<Val<'b>> {
     let (x, asked) = (n.input(0)?, n.dims(1)?);
     let shape = broadcast_shapes(&x.shape(), &asked)?;
     Ok(x.broadcast(&shape))
 }
 
-pub(super) fn concat<'b>(n: &Node<'_, 'b>) -> Result<Val<'b>> {
+fn concat<'b>(n: &Node<'_, 'b>) -> Result<Val<'b>> {
     let parts = n.all_inputs()?;
-    Ok(n.b.concat(&parts, axis(required(n.optional_int("axis")?, "axis")?, parts[0].rank())?))
+    Ok(n.b.concat(
+        &parts,
+        axis(
+            if n.opset >= 4 { n.required_int("axis")? } else { n.int("axis", 1)? },
+            parts[0].rank(),
+        )?,
+    ))
+}
+
+fn tile<'b>(n: &Node<'_, 'b>) -> Result<Val<'b>> {
+    let mut x = n.input(0)?;
+    let mut repeats = vec![Dim::ONE; x.rank()];
+    if n.opset >= 6 {
+        repeats = n.dims(1)?;
+    } else {
+        let named = n.scope.settle(n.scope.length(n.input(2)?)?, "the axis")?;
+        repeats[axis(named, x.rank())?] = n.scope.length(n.input(1)?)?;
+    }
+    ensure!(
+        repeats.len() == x.rank(),
+        Model,
+        "expected {} repeats, found {}",
+        x.rank(),
+        repeats.len()
+    );
+    for (axis, &times) in repeats.iter().enumerate().filter(|repeat| *repeat.1 != Dim::ONE) {
+        let single = x.unsqueeze(axis);
+        x = single
+            .broadcast(&single.shape_with(axis, times))
+            .reshape(&x.shape_with(axis, x.dim(axis) * times));
+    }
+    Ok(x)
 }

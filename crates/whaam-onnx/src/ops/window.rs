@@ -1,15 +1,18 @@
-//! Convolutions and pools.
+//! The geometry that convolutions and pools share.
 
-use whaam_ir::{
-    Composite, Dim, Op, Result, Shape, TensorType, Val, Window, WindowAxis, ensure, error,
-};
+use whaam_ir::{Builder, DType, Dim, Result, Val, Window, WindowAxis, element_count, ensure};
 
-use crate::node::{Node, required};
+use crate::node::Node;
 
 /// The largest size, stride, dilation or pad of a window.
 const LARGEST_SETTING: i64 = 1 << 20;
 
-fn per_axis(n: &Node<'_, '_>, name: &'static str, count: usize, smallest: i64) -> Result<Vec<i64>> {
+pub(super) fn per_axis(
+    n: &Node<'_, '_>,
+    name: &'static str,
+    count: usize,
+    smallest: i64,
+) -> Result<Vec<i64>> {
     let values = n.ints(name)?.unwrap_or_else(|| vec![smallest; count]);
     let fits = values.len() == count
         && values.iter().all(|value| (smallest..=LARGEST_SETTING).contains(value));
@@ -21,8 +24,14 @@ fn per_axis(n: &Node<'_, '_>, name: &'static str, count: usize, smallest: i64) -
     Ok(values)
 }
 
-fn window(n: &Node<'_, '_>, x: Val<'_>, sizes: &[i64]) -> Result<Window> {
-    let rank = x.rank() - 2;
+/// The window with these sizes that the node's attributes slide over axes of `lens`.
+pub(super) fn sliding(n: &Node<'_, '_>, lens: &[Dim], sizes: &[i64]) -> Result<Window> {
+    let rank = lens.len();
+    ensure!(
+        sizes.iter().all(|size| (1..=LARGEST_SETTING).contains(size)),
+        Model,
+        "a window's sizes must be from 1 to {LARGEST_SETTING}, found {sizes:?}"
+    );
     let (strides, dilations) =
         (per_axis(n, "strides", rank, 1)?, per_axis(n, "dilations", rank, 1)?);
     let pads = per_axis(n, "pads", 2 * rank, 0)?;
@@ -32,7 +41,7 @@ fn window(n: &Node<'_, '_>, x: Val<'_>, sizes: &[i64]) -> Result<Window> {
             [sizes[at], strides[at], dilations[at]].map(|value| value as usize);
         let axis =
             WindowAxis { size, stride, dilation, pads: (pads[at].into(), pads[rank + at].into()) };
-        let len = x.dim(2 + at);
+        let len = lens[at];
         let total =
             ((len.ceil_div(strides[at]) - 1) * stride + axis.extent() - len).maximum(Dim::ZERO);
         let half = total.floor_div(2.into());
@@ -47,82 +56,33 @@ fn window(n: &Node<'_, '_>, x: Val<'_>, sizes: &[i64]) -> Result<Window> {
     Ok((0..rank).map(axis).collect())
 }
 
-pub(super) fn conv<'b>(n: &Node<'_, 'b>) -> Result<Val<'b>> {
-    let (x, w) = (n.input_of_rank(0, 3)?, n.input(1)?);
-    ensure!(
-        w.rank() == x.rank(),
-        Model,
-        "the weight {} does not fit an input of {}",
-        w.ty(),
-        x.ty()
-    );
-    let sizes: Option<Vec<_>> = w.shape()[2..].iter().map(|dim| dim.known()).collect();
-    let stated = n.ints("kernel_shape")?;
-    let sizes = sizes.or(stated.clone()).filter(|sizes| sizes.len() == x.rank() - 2);
-    let sizes = sizes.ok_or_else(|| error!(Unsupported, "the kernel must have a fixed size"))?;
-    ensure!(
-        stated.is_none_or(|stated| stated == sizes),
-        Model,
-        "kernel_shape differs from the weight {}",
-        w.ty()
-    );
-    let groups = usize::try_from(n.int("group", 1)?).unwrap_or(0);
-    let y = n.b.op(Op::Conv { window: window(n, x, &sizes)?, groups }, &[x, w]);
-    let per_channel = [vec![w.dim(0)], vec![Dim::ONE; sizes.len()]].concat();
-    Ok(n.optional(2).map_or(y, |bias| y + bias.reshape(&per_channel)))
-}
-
-/// A pool's window with the pads that the file states, and with those that `ceil_mode` adds.
-fn pool_windows(n: &Node<'_, '_>, x: Val<'_>) -> Result<(Window, Window)> {
-    required(n.ints("kernel_shape")?, "kernel_shape")?;
-    let stated = window(n, x, &per_axis(n, "kernel_shape", x.rank() - 2, 1)?)?;
-    let mut extended = stated.clone();
-    if n.flag("ceil_mode", false)? {
-        for (axis, &len) in extended.iter_mut().zip(&x.shape()[2..]) {
-            let (reach, stride) = (len + axis.pads.0, axis.stride as i64);
-            // A window may overhang the end, but must not start in the padding there.
-            let last = (reach + axis.pads.1 - axis.extent())
-                .ceil_div(stride)
-                .minimum(reach.ceil_div(stride) - 1);
-            axis.pads.1 = last * stride + axis.extent() - reach;
-        }
-    }
-    Ok((stated, extended))
-}
-
-pub(super) fn max_pool<'b>(n: &Node<'_, 'b>) -> Result<Val<'b>> {
-    // It concerns only the indices, which are refused as an output.
-    n.int("storage_order", 0)?;
-    let x = n.input_of_rank(0, 3)?;
-    let pool = Composite::MaxPool(pool_windows(n, x)?.1);
-    Ok(if x.dtype().is_float() {
-        x.apply(pool)
-    } else {
-        x.cast(whaam_ir::DType::F32).apply(pool).cast(x.dtype())
-    })
-}
-
-/// A depthwise convolution with ones, divided by how many elements each window covers.
-pub(super) fn average_pool<'b>(n: &Node<'_, 'b>) -> Result<Val<'b>> {
-    let x = n.input_of_rank(0, 3)?;
-    let channels = x
-        .dim(1)
-        .size()
-        .ok_or_else(|| error!(Unsupported, "the number of channels must be fixed"))?;
-    let (stated, extended) = pool_windows(n, x)?;
-    let ones = |leading: usize, rest: Shape| {
-        n.b.full(&TensorType::new(x.dtype(), [vec![leading.into(), Dim::ONE], rest].concat()), 1.0)
+/// For each axis of an image of `lens`, where each tap reads at each position, as `[taps, positions...]`.
+pub(super) fn coordinates<'b>(b: &'b Builder, window: &Window, lens: &[Dim]) -> Vec<Val<'b>> {
+    let sizes: Vec<Dim> = window.iter().map(|axis| axis.size.into()).collect();
+    let shape: Vec<_> = [element_count(&sizes)]
+        .into_iter()
+        .chain(window.iter().zip(lens).map(|(axis, &len)| axis.positions(len)))
+        .collect();
+    let coordinate = |(at, axis): (usize, &WindowAxis)| {
+        let tap = b.positions(&sizes, at).broadcast(&sizes).along(0, shape.len());
+        (tap * Dim::from(axis.dilation) + b.positions(&shape, at + 1) * Dim::from(axis.stride)
+            - axis.pads.0)
+            .broadcast(&shape)
     };
-    let sum = |x: Val<'b>, window: Window, groups: usize| {
-        let filter = ones(groups, window.iter().map(|axis| axis.size.into()).collect());
-        n.b.op(Op::Conv { window, groups }, &[x, filter])
-    };
-    let (mut counted, mut counting) = (x.shape()[2..].to_vec(), extended.clone());
-    if n.flag("count_include_pad", false)? {
-        for ((len, axis), stated) in counted.iter_mut().zip(&mut counting).zip(stated) {
-            *len = *len + stated.pads.0 + stated.pads.1;
-            axis.pads = (Dim::ZERO, axis.pads.1 - stated.pads.1);
-        }
-    }
-    Ok(sum(x, extended, channels) / sum(ones(1, counted), counting, 1))
+    window.iter().enumerate().map(coordinate).collect()
+}
+
+/// The position among all of an image's pixels that `coordinates` name, or -1 outside it.
+pub(super) fn pixel<'b>(b: &'b Builder, coordinates: &[Val<'b>], lens: &[Dim]) -> Val<'b> {
+    let start = (b.scalar(DType::I64, 0.0), b.scalar(DType::Bool, 1.0));
+    let (flat, is_inside) =
+        coordinates.iter().zip(lens).fold(start, |(flat, is_inside), (&at, &len)| {
+            (flat * len + at, is_inside & at.is_within(len))
+        });
+    is_inside.select(flat, -1.0)
+}
+
+/// The [`pixel`] of each of the [`coordinates`].
+pub(crate) fn reads<'b>(b: &'b Builder, window: &Window, lens: &[Dim]) -> Val<'b> {
+    pixel(b, &coordinates(b, window, lens), lens)
 }

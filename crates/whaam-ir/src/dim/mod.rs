@@ -3,17 +3,24 @@
 //! There is no prover. Polynomials are kept in one normal form, and interval bounds settle the
 //! comparisons that they can. What stays open is an opaque factor, evaluated when shapes are bound.
 
-use std::collections::{BTreeMap, HashMap};
+mod bindings;
+
+use std::collections::{BTreeMap, BTreeSet};
 use std::{cmp, fmt, ops};
 
 use internment::Intern;
 
-use crate::{Result, error};
+pub use self::bindings::Bindings;
+use crate::{DType, Result};
 
 /// No axis is longer than this, which lets `min(n, i64::MAX)` become `n`.
 const LONGEST_AXIS: i64 = 1 << 48;
+/// A product with more terms stays an opaque factor.
+const MOST_TERMS: usize = 64;
+/// Integer inputs up to this many elements may decide shapes, through [`Dim::element`].
+const MOST_ELEMENTS: usize = 64;
 
-/// An integer that is either known or follows from the inputs' shapes. Arithmetic saturates.
+/// An integer that is either known or follows from the inputs' shapes or from a measurement. Arithmetic saturates.
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
 pub struct Dim(Repr);
 
@@ -30,6 +37,10 @@ type Term = (Vec<Factor>, i64);
 struct Polynomial {
     terms: Vec<Term>,
     bounds: (i64, i64),
+    /// How deeply its calls nest, and how many factors it has when written out.
+    extent: (u32, u32),
+    /// The newest measurement in it.
+    newest: Option<u32>,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq, Hash, PartialOrd, Ord)]
@@ -38,11 +49,28 @@ enum Factor {
     Size(Intern<String>),
     /// An element of an integer input.
     Element(Intern<String>, usize),
-    Call(Function, Dim, Dim),
+    /// A number that a node finds at run time, and whether it is a length.
+    Measured(u32, bool),
+    Call(DimFunction, Dim, Dim),
 }
 
+/// The outermost step of what a [`Dim`] stands for.
+#[expect(missing_docs, reason = "the variants are those of the constructors")]
+pub enum Expression {
+    Known(i64),
+    /// A [`Dim::symbol`] or a [`Dim::measured`].
+    Symbol,
+    Element(String, usize),
+    Call(DimFunction, Dim, Dim),
+    /// A sum of products, each with its coefficient.
+    Sum(Vec<(Vec<Dim>, i64)>),
+}
+
+/// A function of two dimensions that stays as it is.
 #[derive(Clone, Copy, PartialEq, Eq, Hash, PartialOrd, Ord)]
-enum Function {
+#[expect(missing_docs, reason = "the variants are the methods of `Dim`")]
+pub enum DimFunction {
+    Product,
     FloorDiv,
     Min,
     Max,
@@ -78,8 +106,62 @@ impl Dim {
         self.known().ok_or_else(|| crate::error!(Internal, "the dimension {self} was never bound"))
     }
 
-    /// Integer inputs up to this many elements may decide shapes, through [`Self::element`].
-    pub const MOST_ELEMENTS: usize = 64;
+    /// Whether an input of at most one axis and this many elements has an [`element`](Self::element) each.
+    pub fn follows(dtype: DType, count: usize) -> bool {
+        (dtype.is_integer() || dtype == DType::Bool) && count <= MOST_ELEMENTS
+    }
+
+    /// The number that [`Op::Measure`](crate::Op::Measure) or a loop finds at run time.
+    pub fn measured(serial: u32, is_length: bool) -> Self {
+        Self::of(Factor::Measured(serial, is_length))
+    }
+
+    /// The highest serial number of a [`measured`](Self::measured) symbol in it.
+    pub fn newest_measurement(self) -> Option<u32> {
+        if let Repr::Symbolic(polynomial) = self.0 { polynomial.newest } else { None }
+    }
+
+    /// Whether it has grown so large that arithmetic on it would be slow, or run out of stack.
+    pub fn is_unwieldy(self) -> bool {
+        self.extent().0 > 40 || self.extent().1 > 4000
+    }
+
+    fn extent(self) -> (u32, u32) {
+        if let Repr::Symbolic(polynomial) = self.0 { polynomial.extent } else { (0, 0) }
+    }
+
+    /// Takes it apart by one step.
+    pub fn expression(self) -> Expression {
+        let product = |(factors, coefficient): Term| {
+            (factors.into_iter().map(Self::of).collect(), coefficient)
+        };
+        match (self.0, self.lone_factor()) {
+            (Repr::Known(value), _) => Expression::Known(value),
+            (_, Some(Factor::Size(_) | Factor::Measured(..))) => Expression::Symbol,
+            (_, Some(Factor::Element(input, index))) => {
+                Expression::Element(input.to_string(), index)
+            }
+            (_, Some(Factor::Call(function, a, b))) => Expression::Call(function, a, b),
+            (_, None) => Expression::Sum(self.terms().into_iter().map(product).collect()),
+        }
+    }
+
+    /// The symbols, elements and measurements that `dims` are made of.
+    pub fn symbols_in(dims: impl IntoIterator<Item = Self>) -> Vec<Self> {
+        let mut pending: Vec<_> = dims.into_iter().filter(|dim| dim.known().is_none()).collect();
+        let (mut seen, mut symbols) = (BTreeSet::new(), Vec::new());
+        while let Some(dim) = pending.pop() {
+            match seen.insert(dim).then(|| dim.expression()) {
+                Some(Expression::Symbol | Expression::Element(..)) => symbols.push(dim),
+                Some(Expression::Call(_, a, b)) => pending.extend([a, b]),
+                Some(Expression::Sum(terms)) => {
+                    pending.extend(terms.into_iter().flat_map(|term| term.0))
+                }
+                Some(Expression::Known(_)) | None => {}
+            }
+        }
+        symbols
+    }
 
     /// The number, if it is known and not negative.
     pub fn size(self) -> Option<usize> {
@@ -101,6 +183,11 @@ impl Dim {
         self.bounds().0 >= 0
     }
 
+    /// Whether `value` is within what is known of this.
+    pub fn admits(self, value: i64) -> bool {
+        (self.bounds().0..=self.bounds().1).contains(&value)
+    }
+
     /// Division that rounds down. Dividing by zero gives zero.
     pub fn floor_div(self, divisor: Self) -> Self {
         match (self.known(), divisor.known()) {
@@ -116,12 +203,12 @@ impl Dim {
                 let rest = Self::sum(rest);
                 match rest.known() {
                     Some(_) => whole + rest.floor_div(divisor),
-                    None => whole + Self::call(Function::FloorDiv, rest, divisor),
+                    None => whole + Self::call(DimFunction::FloorDiv, rest, divisor),
                 }
             }
             _ => self
                 .exact_quotient(divisor)
-                .unwrap_or_else(|| Self::call(Function::FloorDiv, self, divisor)),
+                .unwrap_or_else(|| Self::call(DimFunction::FloorDiv, self, divisor)),
         }
     }
 
@@ -134,7 +221,7 @@ impl Dim {
     pub fn minimum(self, other: Self) -> Self {
         match self.ordered(other) {
             Some((smaller, _)) => smaller,
-            None => Self::symmetric_call(Function::Min, self, other),
+            None => Self::symmetric_call(DimFunction::Min, self, other),
         }
     }
 
@@ -142,7 +229,7 @@ impl Dim {
     pub fn maximum(self, other: Self) -> Self {
         match self.ordered(other) {
             Some((_, larger)) => larger,
-            None => Self::symmetric_call(Function::Max, self, other),
+            None => Self::symmetric_call(DimFunction::Max, self, other),
         }
     }
 
@@ -175,7 +262,7 @@ impl Dim {
             (None, Some(_)) => Some(other),
             _ if self.absorbs(other) => Some(self),
             _ if other.absorbs(self) => Some(other),
-            _ => Some(Self::symmetric_call(Function::Broadcast, self, other)),
+            _ => Some(Self::symmetric_call(DimFunction::Broadcast, self, other)),
         }
     }
 
@@ -183,8 +270,8 @@ impl Dim {
     /// `min(n, 512)` rows and then added to `n` rows; that must not turn `n` into something opaque.
     fn absorbs(self, other: Self) -> bool {
         let caps = |limit: Self, dim: Self| limit.bounds().0 > 1 && dim == self;
-        matches!(other.lone_factor(), Some(Factor::Call(Function::Min, a, b)) if caps(a, b))
-            || matches!(self.lone_factor(), Some(Factor::Call(Function::Broadcast, a, b))
+        matches!(other.lone_factor(), Some(Factor::Call(DimFunction::Min, a, b)) if caps(a, b))
+            || matches!(self.lone_factor(), Some(Factor::Call(DimFunction::Broadcast, a, b))
                 if a == other || b == other)
     }
 
@@ -212,12 +299,12 @@ impl Dim {
         Self::sum([(vec![factor], 1)])
     }
 
-    fn call(function: Function, a: Self, b: Self) -> Self {
+    fn call(function: DimFunction, a: Self, b: Self) -> Self {
         Self::of(Factor::Call(function, a, b))
     }
 
     /// Numbers sort first.
-    fn symmetric_call(function: Function, a: Self, b: Self) -> Self {
+    fn symmetric_call(function: DimFunction, a: Self, b: Self) -> Self {
         Self::call(function, cmp::min(a, b), cmp::max(a, b))
     }
 
@@ -256,9 +343,27 @@ impl Dim {
         });
         let narrow = |bound: i128| bound.clamp(i64::MIN.into(), i64::MAX.into()) as i64;
         let bounds = (narrow(bounds.0), narrow(bounds.1));
+        let (mut extent, mut newest) = ((0, 0_u32), None);
+        for factor in terms.iter().flat_map(|term| &term.0) {
+            let (own, measurement) = match *factor {
+                Factor::Call(_, a, b) => {
+                    let (left, right) = (a.extent(), b.extent());
+                    (
+                        (left.0.max(right.0) + 1, left.1.saturating_add(right.1)),
+                        a.newest_measurement().max(b.newest_measurement()),
+                    )
+                }
+                Factor::Measured(serial, _) => ((0, 1), Some(serial)),
+                _ => ((0, 1), None),
+            };
+            (extent, newest) =
+                ((extent.0.max(own.0), extent.1.saturating_add(own.1)), newest.max(measurement));
+        }
         match bounds.0 == bounds.1 {
             true => bounds.0.into(),
-            false => Self(Repr::Symbolic(Intern::new(Polynomial { terms, bounds }))),
+            false => {
+                Self(Repr::Symbolic(Intern::new(Polynomial { terms, bounds, extent, newest })))
+            }
         }
     }
 }
@@ -282,11 +387,17 @@ impl Factor {
     fn bounds(self) -> (i64, i64) {
         const ANY: (i64, i64) = (i64::MIN, i64::MAX);
         match self {
-            Self::Size(_) | Self::Call(Function::Broadcast, ..) => (0, LONGEST_AXIS),
-            Self::Element(..) => ANY,
+            Self::Size(_) | Self::Measured(_, true) | Self::Call(DimFunction::Broadcast, ..) => {
+                (0, LONGEST_AXIS)
+            }
+            Self::Element(..) | Self::Measured(..) => ANY,
             Self::Call(function, a, b) => match (function, a.bounds(), b.bounds()) {
-                (Function::Min, a, b) => (a.0.min(b.0), a.1.min(b.1)),
-                (Function::Max, a, b) => (a.0.max(b.0), a.1.max(b.1)),
+                (DimFunction::Product, a, b) if a.0 >= 0 && b.0 >= 0 => {
+                    (0, a.1.saturating_mul(b.1))
+                }
+                (DimFunction::Product, ..) => ANY,
+                (DimFunction::Min, a, b) => (a.0.min(b.0), a.1.min(b.1)),
+                (DimFunction::Max, a, b) => (a.0.max(b.0), a.1.max(b.1)),
                 (_, a, b) if b.0 == b.1 && b.0 > 0 => (a.0.div_euclid(b.0), a.1.div_euclid(b.0)),
                 (_, a, b) if b.0 >= 0 => (a.0.min(0), a.1.max(0)),
                 _ => ANY,
@@ -355,6 +466,9 @@ impl<T: Into<Dim>> ops::Mul<T> for Dim {
             return a.saturating_mul(b).into();
         }
         let (left, right) = (self.terms(), other.terms());
+        if left.len().min(right.len()) > 1 && left.len() * right.len() > MOST_TERMS {
+            return Self::symmetric_call(DimFunction::Product, self, other);
+        }
         Self::sum(left.iter().flat_map(|a| {
             right.iter().map(move |b| {
                 let mut factors = [a.0.as_slice(), &b.0].concat();
@@ -370,10 +484,14 @@ impl fmt::Display for Factor {
         match self {
             Self::Size(name) => f.write_str(name),
             Self::Element(input, index) => write!(f, "{input}#{index}"),
-            Self::Call(Function::FloorDiv, a, b) => write!(f, "div({a};{b})"),
-            Self::Call(Function::Min, a, b) => write!(f, "min({a};{b})"),
-            Self::Call(Function::Max, a, b) => write!(f, "max({a};{b})"),
-            Self::Call(Function::Broadcast, a, b) => write!(f, "broadcast({a};{b})"),
+            Self::Measured(serial, is_length) => {
+                write!(f, "{}{serial}", if *is_length { "?" } else { "??" })
+            }
+            Self::Call(DimFunction::Product, a, b) => write!(f, "product({a};{b})"),
+            Self::Call(DimFunction::FloorDiv, a, b) => write!(f, "div({a};{b})"),
+            Self::Call(DimFunction::Min, a, b) => write!(f, "min({a};{b})"),
+            Self::Call(DimFunction::Max, a, b) => write!(f, "max({a};{b})"),
+            Self::Call(DimFunction::Broadcast, a, b) => write!(f, "broadcast({a};{b})"),
         }
     }
 }
@@ -398,74 +516,5 @@ impl fmt::Display for Dim {
 impl fmt::Debug for Dim {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         fmt::Display::fmt(self, f)
-    }
-}
-
-/// The values of the symbols for one set of inputs.
-#[derive(Clone, Debug, Default)]
-pub struct Bindings {
-    values: HashMap<Dim, i64>,
-    /// The elements of integer inputs that were needed, so that a cached plan can be guarded by them.
-    elements_read: Vec<(String, usize)>,
-    /// The value of any symbol that has none.
-    assumed: Option<i64>,
-}
-
-impl Bindings {
-    /// Bindings that give every symbol this value, to compare sizes before they are known.
-    pub fn assuming(value: i64) -> Self {
-        Self { assumed: Some(value), ..Self::default() }
-    }
-
-    /// Gives a value to a [`Dim::symbol`] or [`Dim::element`].
-    pub fn bind(&mut self, symbol: Dim, value: i64) {
-        self.values.insert(symbol, value);
-    }
-
-    /// The value that `symbol` was given.
-    pub fn get(&self, symbol: Dim) -> Option<i64> {
-        self.values.get(&symbol).copied()
-    }
-
-    /// The input name and index of each element that [`eval`](Self::eval) has read.
-    pub fn elements_read(&self) -> &[(String, usize)] {
-        &self.elements_read
-    }
-
-    /// The known dimension that `dim` stands for.
-    pub fn eval(&mut self, dim: Dim) -> Result<Dim> {
-        let Repr::Symbolic(polynomial) = dim.0 else { return Ok(dim) };
-        if let Some(Factor::Element(input, index)) = dim.lone_factor() {
-            self.elements_read.push((input.to_string(), index));
-        }
-        if let Some(value) = self.get(dim) {
-            return Ok(value.into());
-        }
-        let value = match dim.lone_factor() {
-            Some(Factor::Call(function, a, b)) => {
-                let (a, b) = (self.eval(a)?, self.eval(b)?);
-                match function {
-                    Function::FloorDiv => a.floor_div(b),
-                    Function::Min => a.minimum(b),
-                    Function::Max => a.maximum(b),
-                    // A clash is reported by the Broadcast node, which can name the shapes.
-                    Function::Broadcast => a.broadcast(b).unwrap_or(a),
-                }
-            }
-            Some(symbol) => self
-                .assumed
-                .ok_or_else(|| error!(Internal, "no input gives a value to {symbol}"))?
-                .into(),
-            None => {
-                polynomial.terms.iter().try_fold(Dim::ZERO, |sum, (factors, coefficient)| {
-                    let mut factors = factors.iter().map(|&factor| self.eval(Dim::of(factor)));
-                    let product =
-                        factors.try_fold(Dim::from(*coefficient), |p, f| f.map(|f| p * f));
-                    product.map(|product| sum + product)
-                })?
-            }
-        };
-        self.values.extend(value.known().map(|value| (dim, value)));
-        Ok(value)
     }
 }

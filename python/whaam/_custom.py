@@ -1,0 +1,65 @@
+"""Ops that users define."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import KW_ONLY, dataclass
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from whaam import _native
+from whaam._arrays import Value, numpy_dtype, pack_array, type_name, unpack_value
+
+_Type: TypeAlias = tuple[str, list[int | str | None]]
+
+
+def _settings(attributes: dict[str, Any]) -> dict[str, Any]:
+    return {
+        name: unpack_value(value) if isinstance(value, _native.Tensor) else value
+        for name, value in attributes.items()
+    }
+
+
+def _several(result: Any) -> Sequence[Any]:
+    return result if isinstance(result, list | tuple) else [result]
+
+
+@dataclass(frozen=True)
+class CustomOp:
+    """An op that your own functions compute, for nodes with this ``domain`` and ``name``.
+
+    Each function gets the node's attributes as keyword arguments.
+
+    ``compute(*inputs)`` returns an array, or a list of them. Equal inputs must give equal results.
+
+    ``shape(*inputs)`` gets a ``(dtype, shape)`` for each input, and returns a list of those for the
+    outputs. An axis is a number, the name of an input's axis, or ``None`` for any other length.
+    Without it there is one output, of the first input's type.
+
+    ``gradient(inputs, outputs, output_gradients)`` gets three lists, and returns for each input its
+    gradient or ``None``. Without it, a gradient through the op is an error.
+    """
+
+    domain: str
+    name: str
+    compute: Callable[..., Any]
+    _: KW_ONLY
+    shape: Callable[..., Sequence[tuple[Any, Sequence[int | str | None]]]] | None = None
+    gradient: Callable[..., Any] | None = None
+
+    def _infer(self, inputs: list[_Type], attributes: dict[str, Any]) -> list[_Type]:
+        if self.shape is None:
+            return inputs[:1]
+        types = [(numpy_dtype(dtype), tuple(shape)) for dtype, shape in inputs]
+        outputs = self.shape(*types, **_settings(attributes))
+        return [(type_name(np.dtype(dtype)), list(shape)) for dtype, shape in outputs]
+
+    def _compute(self, inputs: list[_native.Tensor], attributes: dict[str, Any]) -> list[Value]:
+        outputs = self.compute(*map(unpack_value, inputs), **_settings(attributes))
+        return [pack_array(output) for output in _several(outputs)]
+
+    def _gradient(
+        self, values: list[list[_native.Tensor]], attributes: dict[str, Any]
+    ) -> list[Value | None]:
+        arrays = [[unpack_value(tensor) for tensor in tensors] for tensors in values]
+        gradients = self.gradient(*arrays, **_settings(attributes)) if self.gradient else []
+        return [None if own is None else pack_array(own) for own in _several(gradients)]
