@@ -128,7 +128,7 @@ def resnet18() -> nn.Module:
     return timm.create_model("resnet18.a1_in1k", pretrained=True)
 
 
-def untrained(name: str) -> nn.Module:
+def untrained(name: str, **options: object) -> nn.Module:
     """A torchvision model with random weights, each BatchNorm scaled to fit its input.
 
     With the initial running variance, MobileNet's eval-mode logits are about 1e-9, and
@@ -139,7 +139,7 @@ def untrained(name: str) -> nn.Module:
     def fit(norm: nn.BatchNorm2d, args: tuple[Tensor, ...]) -> None:
         norm.running_var.fill_(args[0].square().mean())
 
-    module = torchvision.models.get_model(name).eval()
+    module = torchvision.models.get_model(name, **options).eval()
     with torch.no_grad(), ExitStack() as hooks:
         for layer in module.modules():
             if isinstance(layer, nn.BatchNorm2d):
@@ -205,7 +205,74 @@ OTHERS: dict[str, Workload] = {
         {"input_ids": SEQUENCE},
     ),
 }
-MODELS = ZOO | OTHERS
+
+
+def spoken(rng: torch.Generator, batch: int, sequence: int) -> Batch:
+    (ids,), labels = tokens(50_000, 50_000, per_token=True, masked=False)(rng, batch, sequence)
+    return (torch.randn(batch, 80, 3000, generator=rng), ids), labels
+
+
+def translated(rng: torch.Generator, batch: int, sequence: int) -> Batch:
+    (ids, mask), labels = tokens(32_000, 32_000, per_token=True)(rng, batch, sequence)
+    return (ids, mask, ids.flip(1)), labels
+
+
+def labelled_everywhere(*places: int, classes: int) -> Sampler:
+    """Sample pictures, with a label for each query or pixel."""
+
+    def sample(rng: torch.Generator, batch: int, sequence: int) -> Batch:
+        labels = torch.randint(classes, (batch, *places), generator=rng)
+        return IMAGENET(rng, batch, sequence)[0], labels
+
+    return sample
+
+
+class Segmenter(nn.Module):
+    """LR-ASPP, with the classes on the last axis."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.model = untrained("lraspp_mobilenet_v3_large", weights_backbone=None)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.model(x)["out"].permute(0, 2, 3, 1)
+
+
+def pretrained(
+    task: str, repo: str, sampler: Sampler, inputs: Mapping[str, Axes], **config: object
+) -> Workload:
+    return Workload(lambda: Logits(task, repo, *inputs, **config), sampler, inputs)
+
+
+# Kinds of model that the nine lack, to check the coverage of ops.
+KINDS: dict[str, Workload] = {
+    "detr": pretrained(
+        "ForObjectDetection",
+        "facebook/detr-resnet-50",
+        labelled_everywhere(100, classes=92),
+        {"pixel_values": BATCH},
+    ),
+    "whisper": pretrained(
+        "ForSpeechSeq2Seq",
+        "openai/whisper-tiny",
+        spoken,
+        {"input_features": BATCH, "decoder_input_ids": SEQUENCE},
+        use_cache=False,
+    ),
+    "t5": pretrained(
+        "ForSeq2SeqLM",
+        "google-t5/t5-small",
+        translated,
+        dict.fromkeys(["input_ids", "attention_mask", "decoder_input_ids"], SEQUENCE),
+        use_cache=False,
+        # PyTorch cannot export its fused attention for this model.
+        attn_implementation="eager",
+    ),
+    "smollm2": OTHERS["smollm2"],
+    "lraspp": Workload(Segmenter, labelled_everywhere(224, 224, classes=21), {"x": BATCH}),
+    "swin": Workload(lambda: untrained("swin_t"), IMAGENET, {"x": BATCH}),
+}
+MODELS = ZOO | OTHERS | KINDS
 
 
 def export(workload: Workload, path: Path, *, legacy: bool = False) -> None:

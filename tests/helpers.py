@@ -6,6 +6,8 @@ import numpy as np
 import onnx
 import onnx.parser
 import onnxruntime
+import whaam
+from node_cases import as_value, assert_same
 
 DIGITS = Path(__file__).parent.parent / "examples" / "digits"
 
@@ -16,6 +18,25 @@ def make_model(graph, opset=20, **weights):
     model = onnx.parser.parse_model(f'<ir_version: 10, opset_import: ["" : {opset}]> g {graph}')
     for name, value in weights.items():
         model.graph.initializer.append(onnx.numpy_helper.from_array(np.asarray(value), name))
+    return model
+
+
+def declare(arrays):
+    def one(name, array):
+        code = onnx.helper.np_dtype_to_tensor_dtype(array.dtype)
+        dims = f"[{', '.join(map(str, array.shape))}]" if array.ndim else ""
+        return f"{onnx.TensorProto.DataType.Name(code).lower()}{dims} {name}"
+
+    return ", ".join(one(name, np.asarray(array)) for name, array in arrays.items())
+
+
+def build(body, feed, outputs="y", opset=20, **weights):
+    """A model from ``feed`` to the named outputs, whose types it leaves open."""
+    model = make_model(f"({declare(feed)}) => () {{ {body} }}", opset, **weights)
+    model.graph.output.extend(onnx.ValueInfoProto(name=name) for name in outputs.split())
+    for domain in ("ai.graphcore", "com.microsoft", "custom"):
+        if f"{domain}." in body:
+            model.opset_import.append(onnx.helper.make_opsetid(domain, 1))
     return model
 
 
@@ -31,24 +52,28 @@ def linear(outputs=3, head="Identity"):
 
 def run_in_onnxruntime(model, feed):
     source = model.SerializeToString() if isinstance(model, onnx.ModelProto) else model
-    session = onnxruntime.InferenceSession(source, providers=["CPUExecutionProvider"])
+    options = onnxruntime.SessionOptions()
+    # Some of its rewrites trade accuracy for speed.
+    options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
+    options.log_severity_level, options.intra_op_num_threads = 4, 1
+    session = onnxruntime.InferenceSession(source, options, providers=["CPUExecutionProvider"])
     names = [output.name for output in session.get_outputs()]
     return dict(zip(names, session.run(None, feed), strict=True))
 
 
+def assert_agrees_with_onnxruntime(model, *feeds, atol=1e-5):
+    """One session for all feeds, on each device and with the optional passes on and off."""
+    expected = [run_in_onnxruntime(model, feed) for feed in feeds]
+    for options in ({}, {"passes": False}, {"device": "reference"}):
+        session = whaam.Session(model, **options)
+        for feed, outputs in zip(feeds, expected, strict=True):
+            got = session.run(feed)
+            for name, want in outputs.items():
+                assert_same(got[name], as_value(want), 1e-4, atol)
+
+
 def stored_weights(model):
     return {tensor.name: onnx.numpy_helper.to_array(tensor) for tensor in model.graph.initializer}
-
-
-def store_inputs(model, arrays):
-    """A copy of ``model`` in which these inputs are initializers."""
-    copy = onnx.ModelProto.FromString(model.SerializeToString())
-    kept = [value for value in copy.graph.input if value.name not in arrays]
-    del copy.graph.input[:]
-    copy.graph.input.extend(kept)
-    for name, array in arrays.items():
-        copy.graph.initializer.append(onnx.numpy_helper.from_array(np.asarray(array), name))
-    return copy
 
 
 def digits(name):

@@ -37,8 +37,11 @@ def expected_of(case):
 
 def assert_same(got, want, rtol, atol):
     """Compare as ONNX's own runner does."""
-    if want is None or isinstance(want, dict):
-        assert got == want
+    if want is None:
+        assert got is None
+    elif isinstance(want, dict):
+        assert sorted(got) == sorted(want)
+        np.testing.assert_allclose([got[key] for key in want], list(want.values()), rtol, atol)
     elif isinstance(want, list):
         assert isinstance(got, list)
         for pair in zip(got, want, strict=True):

@@ -6,25 +6,8 @@ from pathlib import Path
 import numpy as np
 import pytest
 import whaam
-from whaam._errors import UnsupportedError
 
 CASES = Path(__file__).parent / "cases"
-
-# Each needs an op or a mode that whaam lacks, and must say so.
-UNSUPPORTED = {
-    "grad-atan",
-    "grad-convtranspose-groups",
-    "grad-dequantize-frozen-weight",
-    "grad-einsum-lone-summed-label",
-    "grad-gridsample",
-    "grad-local-function-called-twice",
-    "grad-loop-shared-weight",
-    "grad-pad-reflect",
-    "grad-resize-linear",
-    "grad-scan-recurrence",
-    "grad-scatternd-overwrite",
-    "grad-topk-values",
-}
 
 
 def named(*kinds):
@@ -47,7 +30,7 @@ def assert_match(got, case, part):
 
 
 @pytest.mark.parametrize("passes", [True, False])
-@pytest.mark.parametrize("name", sorted(set(named("run", "grad")) - UNSUPPORTED))
+@pytest.mark.parametrize("name", named("run", "grad"))
 def test_outputs_and_gradients(name, passes):
     path, case = read(name)
     session = whaam.Session(path, passes=passes)
@@ -59,12 +42,6 @@ def test_outputs_and_gradients(name, passes):
             outputs = session.run(case["in"])
             assert_match(outputs, case, "out")
             assert_match({key: outputs[f"grad/{key}"] for key in case["wrt"]}, case, "grad")
-
-
-@pytest.mark.parametrize("name", sorted(UNSUPPORTED))
-def test_what_is_missing_is_named(name):
-    with pytest.raises(UnsupportedError, match=r"node '.+' \(\w+\).*not supported"):
-        whaam.Session(read(name)[0])
 
 
 @pytest.mark.parametrize("name", named("refuse"))

@@ -5,28 +5,12 @@ import numpy as np
 import onnx
 import pytest
 import whaam
-from helpers import make_model, normal, stored_weights
+from helpers import build, make_model, normal, stored_weights
 
 
 @pytest.fixture(params=[{}, {"passes": False}, {"device": "reference"}], ids=str)
 def options(request):
     return request.param
-
-
-def declare(arrays):
-    def one(name, array):
-        code = onnx.helper.np_dtype_to_tensor_dtype(array.dtype)
-        dims = f"[{', '.join(map(str, array.shape))}]" if array.ndim else ""
-        return f"{onnx.TensorProto.DataType.Name(code).lower()}{dims} {name}"
-
-    return ", ".join(one(name, np.asarray(array)) for name, array in arrays.items())
-
-
-def build(body, feed, **weights):
-    """A model from ``feed`` to ``y``."""
-    model = make_model(f"({declare(feed)}) => (float[] y) {{ {body} }}", **weights)
-    model.opset_import.append(onnx.helper.make_opsetid("ai.graphcore", 1))
-    return model
 
 
 def differentiate(body, feed, wrt, dy, options):

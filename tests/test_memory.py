@@ -31,6 +31,12 @@ def tokens(rows, length=48):
     return {"ids": ids[:, :-1], "labels": np.where(ids[:, 1:] % 5, ids[:, 1:], -100)}
 
 
+def speckled_digits(count):
+    """A blank background would sit exactly on ReLU's kink, where rounding decides the slope."""
+    batch = {key: x[:count] for key, x in digits("test").items()}
+    return batch | {"pixels": batch["pixels"] + normal(count, 64)}
+
+
 def trainer_of(model, output="y", **options):
     optimizer = whaam.SGD(lr=0.1, momentum=0.9)
     return whaam.Trainer(model, loss=whaam.CrossEntropy(output), optimizer=optimizer, **options)
@@ -88,7 +94,7 @@ def test_a_limit_that_is_already_met_changes_nothing():
     [
         (language_model(2), "y", tokens(3)),
         (language_model(2, "Softmax <axis = 0> (x{i})"), "y", tokens(3)),
-        (DIGITS / "model.onnx", "logits", {key: x[:48] for key, x in digits("test").items()}),
+        (DIGITS / "model.onnx", "logits", speckled_digits(48)),
     ],
     ids=["separate examples", "examples that interact", "convolutions"],
 )

@@ -1,70 +1,102 @@
-"""ONNX's own node tests: each gives the expected outputs, or is refused as unsupported."""
+"""ONNX's own node tests."""
 
+import contextlib
 import re
-import warnings
+from collections import defaultdict
 
-import numpy as np
 import onnx
 import pytest
 import whaam
-from helpers import run_in_onnxruntime, store_inputs
-from onnx.backend.test.case.node import collect_testcases
-from whaam._errors import UnsupportedError
+from helpers import run_in_onnxruntime
+from node_cases import all_cases, as_value, assert_same, expected_of, feed_of
 
-# It keeps a change from passing by refusing more.
-FEWEST_PASSING = 700
-# Its stored result pads both ends for ceil_mode, so ONNX Runtime is the judge.
-DISPUTED = "test_averagepool_3d_dilations_large_count_include_pad_is_1_ceil_mode_is_True"
-# These spell out log(1 + tiny) op by op, and still expect the tiny part to survive rounding.
-IMPOSSIBLE = re.compile(r"test_logsoftmax_small_log_probability_.*_expanded")
-
-
-def as_array(value):
-    return onnx.numpy_helper.to_array(value) if isinstance(value, onnx.TensorProto) else value
-
-
-def check(case, device):
-    inputs, expected = ([as_array(value) for value in side] for side in case.data_sets[0])
-    feed = dict(zip([value.name for value in case.model.graph.input], inputs, strict=True))
-    if case.name == DISPUTED:
-        expected = list(run_in_onnxruntime(case.model, feed).values())
-    try:
-        session = whaam.Session(case.model, device=device)
-    except UnsupportedError as refusal:
-        if "constant" not in str(refusal):
-            raise
-        # Real files store axes and steps, which these tests feed.
-        settings = {name: feed.pop(name) for name in list(feed)[1:]}
-        session = whaam.Session(store_inputs(case.model, settings), device=device)
-    outputs = session.run(feed)
-    for value, want in zip(case.model.graph.output, expected, strict=True):
-        got = outputs[value.name]
-        assert (got.dtype, got.shape) == (want.dtype, want.shape)
-        is_bfloat16 = want.dtype.name == "bfloat16"
-        if is_bfloat16:
-            got, want = got.astype(np.float32), want.astype(np.float32)
-        # ONNX's own runner allows bfloat16 two units in the last place.
-        rtol = max(case.rtol, 2**-6) if is_bfloat16 else case.rtol
-        np.testing.assert_allclose(got, want, rtol=rtol, atol=case.atol)
+EXCEPTIONS = {
+    r"bernoulli.*|training_dropout(_default)?(_mask)?": "It expects NumPy's own random stream.",
+    r"logsoftmax_small_log_probability_.*_expanded.*": (
+        "It spells out log(1 + tiny) op by op, and still expects the tiny part to survive rounding."
+    ),
+    r"dft_inverse(_opset19)?": "It expects NumPy's rounding error of 2e-7 where the result is 0.",
+    r"attention_4d_causal_fp16_expanded": (
+        "It allows one unit in the last place of float16, after many steps that each round."
+    ),
+    r"averagepool_3d_dilations_large_count_include_pad_is_1_ceil_mode_is_True": (
+        "Its stored result pads both ends for ceil_mode. ONNX Runtime and whaam pad only the far one."
+    ),
+    r"image_decoder_decode_jpeg2k_rgb": "whaam does not decode JPEG 2000.",
+}
+# These are random, use what the older opsets leave undefined, or fail in ONNX Runtime as they are.
+UNSETTLED = (
+    r"bernoulli|training_dropout|random|FLOAT8|scatter.*_mean|onehot_(negative|out_of)"
+    r"|dft_|mvn_zero|averagepool_1d_dilations_same"
+)
+VERSIONS = defaultdict(list)
+for schema in onnx.defs.get_all_schemas_with_history():
+    VERSIONS[schema.name].append(schema.since_version)
 
 
-@pytest.fixture(scope="module")
-def cases():
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore")
-        return [case for case in collect_testcases(None) if not IMPOSSIBLE.match(case.name)]
+def check(case, device, expected):
+    outputs = whaam.Session(case.model, device=device).run(feed_of(case))
+    for name, want in expected.items():
+        assert_same(outputs[name], want, case.rtol, case.atol)
 
 
 @pytest.mark.parametrize("device", ["cpu", "reference"])
-def test_node_tests(cases, device):
-    passed, failures = 0, {}
-    for case in cases:
+def test_all_pass_but_the_listed_exceptions(device):
+    failures = {}
+    for case in all_cases():
         try:
-            check(case, device)
-            passed += 1
-        except UnsupportedError:
-            pass
+            check(case, device, expected_of(case))
         except (AssertionError, whaam.Error) as failure:
-            failures[case.name] = " ".join(str(failure).split())[:300]
-    assert not failures, "\n".join(f"{name}: {why}" for name, why in failures.items())
-    assert passed >= FEWEST_PASSING
+            failures[case.name.removeprefix("test_")] = " ".join(str(failure).split())[:300]
+    assert len(failures) <= 0.02 * len(all_cases())
+    excused = re.compile("|".join(EXCEPTIONS))
+    assert not {name: why for name, why in failures.items() if not excused.fullmatch(name)}
+
+
+def test_pooling_with_ceil_mode_agrees_with_onnx_runtime():
+    cases = [case for case in all_cases() if "averagepool_3d_dilations_large" in case.name]
+    assert cases
+    for case in cases:
+        check(case, "cpu", run_in_onnxruntime(case.model, feed_of(case)))
+
+
+def test_the_backend_runs_models_and_nodes():
+    case = next(case for case in all_cases() if case.name == "test_sub")
+    inputs, (want,) = case.data_sets[0]
+    assert whaam.backend.supports_device("CPU")
+    assert not whaam.backend.supports_device("CUDA")
+    assert (whaam.backend.prepare(case.model).run(inputs)["z"] == want).all()
+    assert (whaam.backend.run_model(case.model, feed_of(case))[0] == want).all()
+    assert (whaam.backend.run_node(case.model.graph.node[0], inputs)[0] == want).all()
+
+
+def older_forms(case):
+    """The model in each earlier opset in which its op was different, and is still valid."""
+    (node,), newest = case.model.graph.node, case.model.opset_import[0].version
+    for version in VERSIONS[node.op_type]:
+        model = onnx.ModelProto.FromString(case.model.SerializeToString())
+        model.opset_import[0].version, model.ir_version = version, min(model.ir_version, 10)
+        with contextlib.suppress(onnx.checker.ValidationError):
+            onnx.checker.check_model(model)
+            yield from [model] * (version < newest)
+
+
+def test_older_opsets_agree_with_onnx_runtime():
+    compared, failures = 0, {}
+    for case in all_cases():
+        if len(case.model.graph.node) > 1 or re.search(UNSETTLED, case.name):
+            continue
+        for model in older_forms(case):
+            try:
+                expected = run_in_onnxruntime(model, feed_of(case))
+            except Exception:  # It lacks this version or type, and has no one class of errors.
+                continue
+            try:
+                outputs = whaam.Session(model).run(feed_of(case))
+                for name, want in expected.items():
+                    assert_same(outputs[name], as_value(want), 2e-3, 1e-5)
+                compared += 1
+            except (AssertionError, whaam.Error) as failure:
+                failures[case.name, model.opset_import[0].version] = " ".join(str(failure).split())
+    assert not failures
+    assert compared >= 1500

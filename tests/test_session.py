@@ -9,7 +9,7 @@ import numpy as np
 import onnx
 import pytest
 import whaam
-from helpers import DIGITS, linear, make_model, normal, run_in_onnxruntime
+from helpers import build, DIGITS, linear, make_model, normal, run_in_onnxruntime
 
 ATTENTION = """
 (int64[batch, length] ids) => (float[batch, length, 6] y) {
@@ -126,7 +126,8 @@ def test_arrays_of_any_layout_go_in_and_owned_arrays_come_out():
         ({"x": normal(2, 4), "typo": normal(1)}, "no input 'typo'; expected 'x'"),
         ({"x": normal(2, 5)}, r"'x': expected float32\[n, 4\], found float32\[2, 5\]"),
         ({"x": np.zeros((2, 4))}, r"'x': expected float32\[n, 4\], found float64\[2, 4\]"),
-        ({"x": np.array([["a"]])}, "'x': expected numbers"),
+        ({"x": np.array([["a"]])}, r"'x': expected float32\[n, 4\], found string"),
+        ({"x": np.array([[None]])}, "'x'.*expected numbers or strings, found NoneType"),
         ({"x": np.zeros((2, 4), complex)}, "'x'.*complex128"),
         ([normal(2, 4)], "expected a dict"),
     ],
@@ -210,3 +211,13 @@ def test_a_forked_process_goes_on_working():
     if (child := os.fork()) == 0:
         os._exit(int(not np.array_equal(session.run(feed)["y"], want)))
     assert os.waitpid(child, 0)[1] == 0
+
+
+def test_a_level_signal_keeps_the_small_bins_of_its_window():
+    """Kokoro takes the phase of each bin, which is NaN if one cancels to zero."""
+    window = np.hanning(21)[:20].astype(np.float32)
+    feed = {"x": np.repeat(normal(50, 1, 1), 20, axis=1)}
+    model = build("y = STFT(x, step, window)", feed, step=np.int64(5), window=window)
+    got = whaam.Session(model).run(feed)["y"][:, 0] @ [1, 1j]
+    want = np.fft.rfft(feed["x"][..., 0].astype(np.float64) * window)
+    np.testing.assert_allclose(got, want, rtol=1e-5, atol=1e-14)

@@ -74,7 +74,7 @@ def test_grouped_heads_are_not_copied():
         """(float[1, 6, 5, 4] q, float[1, 2, 5, 4] x) => (float[1, 6, 5, 4] y)
         <int64[1] two = {2}, int64[5] wide = {1, 2, 3, 5, 4}, int64[4] flat = {1, 6, 5, 4}> {
             a = MatMul(x, w) b = Unsqueeze(a, two) [repeat] c = Expand(b, wide)
-            [repeat] k = Reshape(c, flat)
+            [regroup] k = Reshape(c, flat)
             kt = Transpose<perm = [0, 1, 3, 2]>(k) s = MatMul(q, kt)
             p = Softmax(s) y = MatMul(p, k)
         }""",
@@ -83,7 +83,7 @@ def test_grouped_heads_are_not_copied():
     feed = {"q": normal(1, 6, 5, 4), "x": normal(1, 2, 5, 4)}
     assert count(check(model, feed), "Attention") == 1
     kernels = whaam.Session(model).plan(feed)["kernels"]
-    assert not any("repeat" in kernel["nodes"] for kernel in kernels)
+    assert not any({"repeat", "regroup"} & set(kernel["nodes"]) for kernel in kernels)
 
 
 NORMS = {

@@ -19,8 +19,9 @@ def twin_gradients(module: torch.nn.Module, batch: Batch) -> dict[str, Array]:
     tensors = [torch.from_numpy(array) for array in inputs_of(batch).values()]
     inputs = [tensor.double() if tensor.is_floating_point() else tensor for tensor in tensors]
     loss = twin.loss(module, inputs, torch.from_numpy(batch["labels"]))
-    gradients = torch.autograd.grad(loss, list(parameters.values()))
-    return {name: value.float().numpy() for name, value in zip(parameters, gradients, strict=True)}
+    gradients = torch.autograd.grad(loss, list(parameters.values()), allow_unused=True)
+    pairs = zip(parameters, gradients, strict=True)
+    return {name: value.float().numpy() for name, value in pairs if value is not None}
 
 
 def gradient_error(found: Array, layout: Layout, gradients: Mapping[str, Array]) -> float:

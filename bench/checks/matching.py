@@ -60,14 +60,19 @@ def same_values(stored: Array, candidate: Array) -> bool:
     )
 
 
-def stored_once(path: Path, parameters: Mapping[str, Array]) -> dict[str, Layout]:
-    """Map each initializer that an exporter neither merged nor split to its layout."""
+def stored_once(
+    path: Path, parameters: Mapping[str, Array], *, strict: bool = True
+) -> dict[str, Layout]:
+    """Map each initializer that an exporter neither merged nor split to its layout.
+
+    Unless ``strict``, the file may also hold buffers and folded constants.
+    """
     candidates = [(layout, layout.of(parameters)) for layout in layouts(parameters)]
     matches: dict[str, list[Layout]] = {}
     for tensor in weights_of(onnx.load(path)):
         stored = numpy_helper.to_array(tensor)
         matches[tensor.name] = [found for found, value in candidates if same_values(stored, value)]
-        if not matches[tensor.name]:
+        if strict and not matches[tensor.name]:
             raise LookupError(f"{path}: no parameter of the twin equals {tensor.name}")
     copies = Counter(layout.parameters for found in matches.values() for layout in found)
     return {

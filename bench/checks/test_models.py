@@ -4,6 +4,7 @@ from collections import Counter
 
 import numpy as np
 import onnx
+import onnxruntime
 import pytest
 import whaam
 
@@ -42,6 +43,11 @@ def graph_of(path):
     return onnx.load(path, load_external_data=False).graph
 
 
+def gradient_tolerance(path):
+    kinked = any(node.op_type in KINKED_OPS for node in graph_of(path).node)
+    return KINKED_GRADIENT_TOLERANCE if kinked else GRADIENT_TOLERANCE
+
+
 def unmatched_without_excuse(module, layouts):
     """Exporters delete or merge all-zero tensors and split tied ones; the rest must be matched."""
     matched = {name for layout in layouts.values() for name in layout.parameters}
@@ -74,8 +80,7 @@ def test_gradients_match_pytorch(workload, model, trainer, batches, show):
             label = f"{layout.parameters[0]} ({name}) at {shape}"
             errors[label] = gradient_error(found[name], layout, expected)
 
-    kinked = any(node.op_type in KINKED_OPS for node in graph_of(model).node)
-    tolerance = KINKED_GRADIENT_TOLERANCE if kinked else GRADIENT_TOLERANCE
+    tolerance = gradient_tolerance(model)
     compared = sum(len(layout.parameters) for layout in layouts.values())
     worst = max(errors, key=errors.get)
     show(f"{errors[worst]:.1e} for {worst}; compared {compared} of {len(parameters)} parameters")
@@ -97,6 +102,22 @@ def test_export_holds_the_trained_weights(model, trainer, batches, tmp_path, sho
     assert worst <= FORWARD_TOLERANCE
     # Otherwise the original weights could pass as the trained ones.
     assert moved > 10 * FORWARD_TOLERANCE
+
+
+@pytest.mark.filterwarnings("error")
+def test_the_gradient_model_runs_in_onnxruntime(model, trainer, batches, tmp_path, show):
+    expected, path = [trainer.gradients(batch) for batch in batches], tmp_path / "gradients.onnx"
+    whaam.grad(model, of=whaam.CrossEntropy("logits"), wrt=list(expected[0])).save(path)
+    onnx.checker.check_model(path, full_check=True)
+    session, errors = onnxruntime.InferenceSession(path), []
+    for batch, gradients in zip(batches, expected, strict=True):
+        found = session.run([f"grad/{name}" for name in gradients], batch)
+        # A gradient that is zero but for rounding is judged against the others.
+        floor = 1e-3 * np.median([np.linalg.norm(want) for want in gradients.values()])
+        for got, want in zip(found, gradients.values(), strict=True):
+            errors.append(np.linalg.norm(got - want) / max(np.linalg.norm(want), floor))
+    show(f"{np.max(errors):.1e}")
+    assert np.max(errors) <= gradient_tolerance(model)
 
 
 def test_every_kernel_of_a_step_is_tuned(trainer, batches):

@@ -24,8 +24,11 @@ fn widened<'b>(
     inputs: &[Val<'b>],
     kernels: &dyn KernelSet,
 ) -> Option<Vec<Val<'b>>> {
-    let keeps_types = matches!(node.op, Op::Cast(_) | Op::BitCast(_) | Op::List(_) | Op::Host(_))
-        || !node.regions.is_empty();
+    // A product that is split rounds between its pieces, so only those are widened.
+    let keeps_types = matches!(
+        node.op,
+        Op::MatMul(Some(_)) | Op::Cast(_) | Op::BitCast(_) | Op::List(_) | Op::Host(_)
+    ) || !node.regions.is_empty();
     if keeps_types || inputs.iter().all(|x| wider(&node.op, x.dtype()) == x.dtype()) {
         return None;
     }

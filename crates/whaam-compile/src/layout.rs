@@ -110,6 +110,15 @@ fn proposals(graph: &Graph, kernels: &dyn KernelSet) -> HashMap<ValueId, Proposa
                     order: order.iter().map(|&axis| axes[axis]).collect(),
                     priority: *priority,
                 }),
+                // Blocks of quantised codes are stored along an axis of their own.
+                (Op::Reshape(shape), Some(Proposal { order, priority }))
+                    if order == &[1, 0] && graph.ty(input).shape.first() == shape.first() =>
+                {
+                    Some(Proposal {
+                        order: (1..graph.ty(input).rank()).chain([0]).collect(),
+                        priority: *priority,
+                    })
+                }
                 _ if !inner.is_empty() => {
                     captured(node, &inner, position).max_by_key(|own| own.priority).cloned()
                 }

@@ -146,7 +146,8 @@ impl Passes {
             graph = verified("chunked-loss", tile::chunk_losses(graph, savings.loss_chunks)?)?;
         }
         graph = self.run_patterns(graph, Stage::Entry)?;
-        graph = self.optional(SPLIT_MATMULS, graph, split::split_matmuls)?;
+        graph =
+            self.optional(SPLIT_MATMULS, graph, |graph| split::split_matmuls(graph, kernels))?;
         graph =
             self.optional(SPARSE_UPDATES, graph, |graph| sparse::sparse_updates(graph, kernels))?;
         self.optional(FUSE_ELEMENTWISE, graph, |graph| fuse::fuse_elementwise(&graph, kernels))

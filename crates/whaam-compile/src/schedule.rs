@@ -142,7 +142,7 @@ fn is_product(op: &Op) -> bool {
             | Op::Conv { .. }
             | Op::ConvInputGrad { .. }
             | Op::ConvWeightGrad { .. }
-            | Op::Composite(Composite::LiveMatMul)
+            | Op::Composite(Composite::LiveMatMul | Composite::QuantizedMatMul(_))
     )
 }
 

@@ -4,6 +4,9 @@ use std::collections::HashMap;
 
 use whaam_ir::{Builder, Combine, Dim, Graph, Op, ProductAxis, Result, Span, Split, Val, ValueId};
 
+use crate::KernelSet;
+use crate::decompose::decompose;
+
 /// `axis` of `x` in `count` nearly equal pieces.
 pub(crate) fn pieces(axis: usize, len: Dim, count: usize) -> impl Iterator<Item = Span> {
     let edge = move |piece: usize| (len * piece).floor_div(count.into());
@@ -57,7 +60,7 @@ fn split_tables(graph: &Graph) -> HashMap<(ValueId, usize), usize> {
     graph.nodes().iter().filter_map(table).collect()
 }
 
-pub(crate) fn split_matmuls(graph: Graph) -> Result<Graph> {
+pub(crate) fn split_matmuls(graph: Graph, kernels: &dyn KernelSet) -> Result<Graph> {
     if !graph.nodes().iter().any(|node| matches!(node.op, Op::MatMul(Some(_)))) {
         return Ok(graph);
     }
@@ -75,5 +78,5 @@ pub(crate) fn split_matmuls(graph: Graph) -> Result<Graph> {
             _ => b.copy(node, inputs),
         })
     })?;
-    b.finish(&outputs)
+    decompose(&b.finish(&outputs)?, kernels)
 }

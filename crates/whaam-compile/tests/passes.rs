@@ -134,6 +134,7 @@ fn an_update_waits_for_its_readers_and_for_every_check() {
         %rows = Gather(0) %view %checked
         return %rows %next";
     let schedule = Schedule::of(&program(text, 1), 0)
+        .unwrap()
         .compiled(&Passes::none(), &Everything, &Savings::default())
         .unwrap();
     assert_eq!(schedule.commit, 2);
@@ -155,7 +156,7 @@ fn a_node_that_frees_memory_runs_first() {
         %small_b = SumTo([]) %b
         %small_a = SumTo([]) %a
         return %small_a %small_b";
-    let schedule = Schedule::of(&program(text, 0), 0).compiled(
+    let schedule = Schedule::of(&program(text, 0), 0).unwrap().compiled(
         &Passes::none(),
         &Everything,
         &Savings::default(),

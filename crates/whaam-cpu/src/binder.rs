@@ -367,11 +367,11 @@ impl Binder<'_> {
     }
 
     /// Adds a product that reads the node's inputs and `operands`, and leaves it open for an epilogue.
-    pub fn emit_product(
+    pub fn emit_product<const N: usize>(
         &mut self,
         name: &str,
         flops: u64,
-        (operands, result): ([Slot; 2], &View),
+        (operands, result): ([Slot; N], &View),
         kernel: impl Fn(&Frame<'_>, &mut Team<'_>, &Epilogue<'_>) + Send + Sync + 'static,
     ) {
         let read = self

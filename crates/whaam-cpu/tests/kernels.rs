@@ -51,10 +51,14 @@ fn unary_functions_on_ordinary_and_extreme_values() {
 #[test]
 fn transcendental_functions_keep_their_relative_accuracy() {
     let x: Vec<f32> = (-860..880).map(|step| step as f32 / 10.0 + 0.013).collect();
+    let angles: Vec<f32> = (-9000..9000).map(|step| step as f32 * 1.013 + 0.1).collect();
     let small: Vec<f32> = (0..400).map(|step| 3.0 * 0.9_f32.powi(step)).collect();
     for (op, x) in [
         (Unary::Exp.into(), &x),
         (Activation::Sigmoid.into(), &x),
+        (Unary::Sin.into(), &angles),
+        (Unary::Cos.into(), &angles),
+        (Unary::Sin.into(), &small),
         (Unary::Tanh.into(), &small),
         (Op::from(Unary::Erf), &small),
     ] {

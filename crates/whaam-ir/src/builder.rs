@@ -72,6 +72,7 @@ impl Builder {
         let mut graph = self.graph.borrow_mut();
         let input_types: Vec<_> = inputs.iter().map(|input| graph.ty(input.id)).collect();
         match op.infer(&input_types, &regions) {
+            Ok(types) if types.is_empty() => Vec::new(),
             Ok(types) => {
                 let inputs = inputs.iter().map(|input| input.id).collect();
                 let node = Node { op, inputs, outputs: Vec::new(), regions, origin: self.origin() };

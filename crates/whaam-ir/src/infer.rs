@@ -192,9 +192,7 @@ fn infer_elementwise(op: &Op, inputs: &[&TensorType]) -> Result<TensorType> {
                 Binary::ShiftLeft | Binary::ShiftRight => accepts(x, x.dtype.is_integer()),
                 Binary::Philox => accepts(x, x.dtype == DType::I64),
                 // The gradients of lists add up item by item.
-                Binary::Add => {
-                    accepts(x, is_number(x) || (x.dtype.is_container() && x.rank() == 0))
-                }
+                Binary::Add => accepts(x, is_number(x) || x.dtype.is_container()),
                 _ => accepts(x, is_number(x)),
             }
         }
@@ -237,7 +235,15 @@ fn computes(op: &Op) -> bool {
 
 fn infer_single(op: &Op, inputs: &[&TensorType]) -> Result<TensorType> {
     if let Some(x) = inputs.first().filter(|_| computes(op)) {
-        ensure!(x.dtype.is_plain(), Model, "{} is not defined for {}", op.name(), x.dtype);
+        // The lists that a loop has stacked get their gradients this way.
+        let adds_lists = matches!(op, Op::ScatterAdd(_)) && x.dtype.is_container();
+        ensure!(
+            x.dtype.is_plain() || adds_lists,
+            Model,
+            "{} is not defined for {}",
+            op.name(),
+            x.dtype
+        );
     }
     Ok(match (op, inputs) {
         (Op::Const(tensor), []) => tensor.ty(),

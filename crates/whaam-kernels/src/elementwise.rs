@@ -20,6 +20,8 @@ pub enum Unary {
     Round,
     Sqrt,
     Exp,
+    Sin,
+    Cos,
     Tanh,
     Erf,
     Not,
@@ -107,6 +109,17 @@ fn each_lane<T: Target>(
     t.load(&x, 0, T::LANES)
 }
 
+/// Each lane's result depends on that lane alone, however the work is split.
+#[inline(always)]
+fn wave<T: Target>(t: T, x: T::Vector, quarters: f32, exact: fn(f32) -> f32) -> T::Vector {
+    let (near, is_far) = (math::sine(t, x, quarters), x.abs().simd_gt(math::LARGEST_ANGLE));
+    if is_far.any_true() {
+        is_far.select(each_lane(t, [x, x], |x, _| exact(x)), near)
+    } else {
+        near
+    }
+}
+
 impl Unary {
     /// `out = f(x)`, where `None` stands for what `out` holds.
     pub fn apply(self, isa: Isa, x: Option<&[f32]>, out: &mut [f32]) {
@@ -125,6 +138,8 @@ impl Unary {
             Self::Round => map!(t, out, |x| x.round_ties_even()),
             Self::Sqrt => map!(t, out, |x| x.sqrt()),
             Self::Exp => map!(t, out, |x| math::exp(t, x)),
+            Self::Sin => map!(t, out, |x| wave(t, x, 0.0, f32::sin)),
+            Self::Cos => map!(t, out, |x| wave(t, x, 1.0, f32::cos)),
             Self::Tanh => map!(t, out, |x| math::tanh(t, x)),
             Self::Erf => map!(t, out, |x| math::erf(t, x)),
             Self::Not => map!(t, out, |x| t.splat(1.0) - x),

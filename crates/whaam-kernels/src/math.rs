@@ -1,6 +1,6 @@
 //! Transcendental functions of vectors, accurate to a few units in the last place. NaN stays NaN.
 
-use std::f32::consts::{FRAC_1_SQRT_2, FRAC_2_SQRT_PI, LOG2_E};
+use std::f32::consts::{FRAC_1_SQRT_2, FRAC_2_PI, FRAC_2_SQRT_PI, LOG2_E};
 
 use fearless_simd::prelude::*;
 
@@ -99,4 +99,27 @@ pub(crate) fn gelu_tanh_gate<T: Target>(t: T, x: T::Vector) -> (T::Vector, T::Ve
 #[inline(always)]
 pub(crate) fn maximum<T: Target>(a: T::Vector, b: T::Vector) -> T::Vector {
     (a.simd_ge(b) | a.is_nan()).select(a, b)
+}
+
+/// Beyond this, [`sine`] loses accuracy.
+pub(crate) const LARGEST_ANGLE: f32 = 8192.0;
+
+/// `sin(x + quarters * pi / 2)`.
+#[inline(always)]
+pub(crate) fn sine<T: Target>(t: T, x: T::Vector, quarters: f32) -> T::Vector {
+    // Pi / 2 in parts, of which the first three multiply small integers exactly.
+    const QUARTER: [f32; 4] = [1.570_312_5, 4.837_513e-4, 7.549_533_6e-8, 2.563_344e-12];
+    const SINE: [f32; 5] = [1.0, -1.0 / 6.0, 1.0 / 120.0, -1.0 / 5040.0, 1.0 / 362_880.0];
+    const COSINE: [f32; 6] =
+        [1.0, -0.5, 1.0 / 24.0, -1.0 / 720.0, 1.0 / 40_320.0, -1.0 / 3_628_800.0];
+    let (turns, mut rest) = ((x * FRAC_2_PI).round_ties_even(), x);
+    for part in &QUARTER {
+        rest = turns.mul_add(-part, rest);
+    }
+    // Adding this leaves the integer in the low bits.
+    let (quadrant, square) = ((turns + (12_582_912.0 + quarters)).to_bits(), rest * rest);
+    let is_odd = T::Vector::from_bits((quadrant & 1) << 30).simd_gt(0.0);
+    let magnitude =
+        is_odd.select(polynomial(t, square, COSINE), rest * polynomial(t, square, SINE));
+    T::Vector::from_bits(magnitude.to_bits() ^ ((quadrant & 2) << 30))
 }

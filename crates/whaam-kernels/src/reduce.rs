@@ -1,4 +1,4 @@
-//! Sums and maxima over the middle axis of `[outer, len, inner]`.
+//! Sums and extremes over the middle axis of `[outer, len, inner]`.
 
 use fearless_simd::prelude::*;
 
@@ -16,16 +16,26 @@ pub enum Kind {
     Sum,
     /// The maximum, which is NaN if any element is.
     Max,
+    /// The minimum, likewise.
+    Min,
 }
 
 impl Kind {
     fn neutral(self) -> f32 {
-        if self == Self::Sum { 0.0 } else { f32::NEG_INFINITY }
+        match self {
+            Self::Sum => 0.0,
+            Self::Max => f32::NEG_INFINITY,
+            Self::Min => f32::INFINITY,
+        }
     }
 
     #[inline(always)]
     fn combine<T: Target>(self, a: T::Vector, b: T::Vector) -> T::Vector {
-        if self == Self::Sum { a + b } else { math::maximum::<T>(a, b) }
+        match self {
+            Self::Sum => a + b,
+            Self::Max => math::maximum::<T>(a, b),
+            Self::Min => -math::maximum::<T>(-a, -b),
+        }
     }
 
     /// Reduces one run of elements.
@@ -46,8 +56,9 @@ impl Kind {
         });
         match self {
             Self::Sum => result.reduce_sum(),
-            Self::Max if result.is_nan().any_true() => f32::NAN,
+            _ if result.is_nan().any_true() => f32::NAN,
             Self::Max => result.reduce_max(),
+            Self::Min => -(-result).reduce_max(),
         }
     }
 
@@ -55,8 +66,11 @@ impl Kind {
     pub fn of_rows(self, isa: Isa, x: &[f32], out: &mut [f32]) {
         let rows = x.chunks_exact(x.len() / out.len());
         vectorized!(isa, |t| for (row, out) in rows.zip(out) {
-            *out =
-                if self == Self::Sum { Self::Sum.of_row(t, row) } else { Self::Max.of_row(t, row) };
+            *out = match self {
+                Self::Sum => Self::Sum.of_row(t, row),
+                Self::Max => Self::Max.of_row(t, row),
+                Self::Min => Self::Min.of_row(t, row),
+            };
         });
     }
 
@@ -135,6 +149,8 @@ impl Reduce {
                 vectorized!(isa, |t| match (kind, inner) {
                     (Kind::Sum, 1) => out[0] = Kind::Sum.of_row(t, &rows[..end - first]),
                     (Kind::Max, 1) => out[0] = Kind::Max.of_row(t, &rows[..end - first]),
+                    (Kind::Min, 1) => out[0] = Kind::Min.of_row(t, &rows[..end - first]),
+                    (Kind::Min, _) => Kind::Min.of_columns(t, rows, end - first, inner, out),
                     (Kind::Sum, _) => Kind::Sum.of_columns(t, rows, end - first, inner, out),
                     (Kind::Max, _) => Kind::Max.of_columns(t, rows, end - first, inner, out),
                 });

@@ -68,7 +68,7 @@ pub fn softmax(
     });
 }
 
-/// `out = y * (dy - sum(y * dy))`.
+/// `out = y * (dy - sum(y * dy))`, but zeros for a row of NaN that gets no gradient.
 pub fn softmax_grad(
     team: &mut Team<'_>,
     width: usize,
@@ -83,6 +83,9 @@ pub fn softmax_grad(
             dot = t.load(y, at, lanes).mul_add(t.load(dy.unwrap_or(out), at, lanes), dot)
         });
         let dot = dot.reduce_sum();
+        if dot.is_nan() && dy.unwrap_or(out).iter().all(|&dy| dy == 0.0) {
+            return out.fill(0.0);
+        }
         for_vectors!(T, y.len(), |at, lanes| {
             t.store(
                 t.load(y, at, lanes) * (t.load(dy.unwrap_or(out), at, lanes) - dot),

@@ -2,7 +2,9 @@
 
 use std::sync::Arc;
 
-use whaam_ir::{Binary, DType, ListOp, Op, Result, Span, Tensor, TensorType, bail, ensure, error};
+use whaam_ir::{
+    Binary, DType, ListOp, Object, Op, Result, Span, Tensor, TensorType, bail, ensure, error,
+};
 
 fn apply(op: impl Into<Op>, inputs: &[Tensor]) -> Result<Tensor> {
     Ok(crate::evaluate(&op.into(), &[], inputs)?.swap_remove(0))
@@ -114,15 +116,15 @@ pub(crate) fn evaluate(op: &ListOp, inputs: &[Tensor], ty: &TensorType) -> Resul
 }
 
 /// The sum of two gradients of one list.
-pub(crate) fn add(a: &Tensor, b: &Tensor) -> Result<Tensor> {
-    let sum =
-        |position: usize| match [a, b].map(|list| list.items().get(position).cloned().flatten()) {
-            [Some(a), Some(b)] => apply(Binary::Add, &[Tensor::clone(&a), Tensor::clone(&b)])
-                .map(|sum| Some(sum.into())),
-            [a, b] => Ok(a.or(b)),
-        };
-    Ok(Tensor::with_gaps(
-        a.dtype(),
-        (0..a.items().len().max(b.items().len())).map(sum).collect::<Result<_>>()?,
-    ))
+pub(crate) fn add(a: &Object, b: &Object) -> Result<Object> {
+    let (Object::Items(a), Object::Items(b)) = (a, b) else {
+        bail!(Internal, "expected two lists")
+    };
+    let sum = |position: usize| match [a, b].map(|items| items.get(position).cloned().flatten()) {
+        [Some(a), Some(b)] => {
+            apply(Binary::Add, &[Tensor::clone(&a), Tensor::clone(&b)]).map(|sum| Some(sum.into()))
+        }
+        [a, b] => Ok(a.or(b)),
+    };
+    (0..a.len().max(b.len())).map(sum).collect::<Result<_>>().map(Object::Items)
 }

@@ -4,7 +4,11 @@ use whaam_ir::{Binary, DType, Op, Result, Tensor, TensorType};
 
 pub(crate) fn evaluate(op: &Op, inputs: &[Tensor], ty: &TensorType) -> Result<Tensor> {
     if let (Op::Binary(Binary::Add), [a, b]) = (op, inputs) {
-        return crate::lists::add(a, b);
+        let sums = a.objects().iter().zip(b.objects()).map(|(a, b)| crate::lists::add(a, b));
+        return Tensor::from_objects(ty.dtype, a.shape(), sums.collect::<Result<_>>()?);
+    }
+    if let (&Op::ScatterAdd(axis), [x, indices, updates]) = (op, inputs) {
+        return scatter_add(x, axis, indices, updates);
     }
     let (mut table, mut numbered) = (Tensor::zeros(ty.dtype, &[])?.objects().to_vec(), Vec::new());
     for input in inputs {
@@ -21,4 +25,17 @@ pub(crate) fn evaluate(op: &Op, inputs: &[Tensor], ty: &TensorType) -> Result<Te
     let moved = &crate::evaluate(op, &[], &numbered)?[0];
     let objects = moved.as_slice::<i64>()?.iter().map(|&number| table[number as usize].clone());
     Tensor::from_objects(ty.dtype, moved.shape(), objects.collect())
+}
+
+fn scatter_add(x: &Tensor, axis: usize, indices: &Tensor, updates: &Tensor) -> Result<Tensor> {
+    let serials = Tensor::from_integers(DType::I64, x.shape(), (1..).take(x.count()))?;
+    let targets = crate::evaluate(&Op::Gather(axis), &[], &[serials, indices.clone()])?;
+    let mut sums = x.objects().to_vec();
+    for (&target, update) in
+        targets[0].as_slice::<i64>()?.iter().zip(updates.objects()).filter(|pair| *pair.0 > 0)
+    {
+        let sum = &mut sums[target as usize - 1];
+        *sum = crate::lists::add(sum, update)?;
+    }
+    Tensor::from_objects(x.dtype(), x.shape(), sums.into())
 }

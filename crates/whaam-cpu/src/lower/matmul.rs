@@ -1,9 +1,9 @@
 //! Matrix products, and the addends that they share with convolutions.
 
-use whaam_ir::{Composite, Op, Phase};
+use whaam_ir::{Composite, DType, Op, Phase, Quantized};
 use whaam_kernels::Walk;
 use whaam_kernels::epilogue::Epilogue;
-use whaam_kernels::gemm::{Addend, Layout, MatMul, Output, Sizes, Skip};
+use whaam_kernels::gemm::{Addend, Coding, Layout, MatMul, Output, QuantizedMatMul, Sizes, Skip};
 
 use super::movement::reshaped;
 use crate::binder::Binder;
@@ -129,5 +129,56 @@ pub(super) fn matmul(b: &mut Binder<'_>) -> View {
         };
         plan.run_sparse(team, operands, (skip, frame.write(list)), output);
     });
+    output
+}
+
+/// The layout of a quantised product's codes, scales and zeros, in which columns are neighbours.
+pub(super) const COLUMNS_LAST: [usize; 2] = [1, 0];
+
+pub(super) fn quantized(b: &mut Binder<'_>, form: Quantized) -> View {
+    let (left, codes) = (b.dense_input(0), b.dense(&b.input(1), &COLUMNS_LAST));
+    let sizes = Sizes {
+        batches: 1,
+        rows: left.count() / left.width(),
+        columns: codes.shape[0],
+        depth: left.width(),
+    };
+    let settings = [2, 3].map(|position| {
+        let view = b.input(position);
+        if view.strides.iter().any(|&stride| stride < 0) {
+            b.copied(&view, &COLUMNS_LAST)
+        } else {
+            view
+        }
+    });
+    let coding = Coding {
+        bits: form.bits as usize,
+        is_signed: codes.dtype == DType::I8,
+        block: form.block.unwrap_or(sizes.depth),
+        strides: settings
+            .each_ref()
+            .map(|view| COLUMNS_LAST.map(|axis| view.strides[axis] as usize)),
+        is_integral: form.is_integral,
+    };
+    let (plan, output) = (QuantizedMatMul::new(sizes, coding, b.isa, b.threads), b.output(0));
+    let (left, codes, places) =
+        (left.slot(), codes.slot(), [b.temporary(plan.temporary_len()), output.slot()]);
+    let settings = settings.map(|view| (view.whole_buffer(), view.offset));
+    let name = format!("QuantizedMatMul {}x{}x{}", sizes.rows, sizes.depth, sizes.columns);
+    b.emit_product(
+        &name,
+        sizes.flops(),
+        ([left, codes, settings[0].0, settings[1].0], &output),
+        move |frame, team, epilogue| {
+            let settings = settings.map(|(slot, offset)| &frame.read(slot)[offset..]);
+            plan.run(
+                team,
+                frame.read(left),
+                frame.read(codes),
+                settings,
+                AddendSlot::Zero.output(frame, epilogue, places),
+            );
+        },
+    );
     output
 }

@@ -65,9 +65,7 @@ pub(crate) fn has_kernel(graph: &Graph, node: &Node) -> bool {
             };
             is_f32 && fits(0) && fits(2)
         }
-        Op::Composite(composite) => {
-            is_f32 && !matches!(composite, Composite::LogSoftmax | Composite::QuantizedMatMul(_))
-        }
+        Op::Composite(composite) => is_f32 && *composite != Composite::LogSoftmax,
         _ => false,
     }
 }
@@ -79,6 +77,7 @@ pub(crate) fn preferred_order(graph: &Graph, node: &Node, position: usize) -> Op
     let (order, priority) = match (&node.op, position) {
         (Op::Conv { .. } | Op::ConvInputGrad { .. }, 1) => (conv::weight_order(rank), 1),
         (Op::MatMul(_) | Op::Composite(Composite::LiveMatMul), 0 | 1) => (Vec::new(), 0),
+        (Op::Composite(Composite::QuantizedMatMul(_)), 1..) => (matmul::COLUMNS_LAST.into(), 1),
         (&Op::Gather(axis), 0) => (movement::rows_first(rank, axis), -1),
         _ => return None,
     };
@@ -131,12 +130,13 @@ pub(crate) fn lower(b: &mut Binder<'_>) -> Result<Vec<View>> {
         },
         Op::ScatterAdd(axis) if is_f32 => movement::scatter_add(b, *axis),
         Op::SumTo(_) if is_f32 => reduce::reduce(b, Reduction::Sum),
-        Op::Reduce(reduction @ (Reduction::Sum | Reduction::Max), _) if is_f32 => {
+        Op::Reduce(reduction @ (Reduction::Sum | Reduction::Max | Reduction::Min), _) if is_f32 => {
             reduce::reduce(b, *reduction)
         }
         Op::ArgMax(axis) if is_f32 => reduce::arg_max(b, *axis),
         op if is_sequential(op) => sequential::lower(b),
         Op::MatMul(_) | Op::Composite(Composite::LiveMatMul) => matmul::matmul(b),
+        &Op::Composite(Composite::QuantizedMatMul(form)) => matmul::quantized(b, form),
         Op::Conv { window, groups } => conv::conv(b, window, *groups, Direction::Forward)?,
         Op::ConvInputGrad { window, groups, .. } => {
             conv::conv(b, window, *groups, Direction::InputGrad)?

@@ -12,8 +12,11 @@ use crate::view::View;
 pub(super) fn reduce(b: &mut Binder<'_>, reduction: Reduction) -> View {
     let (mut x, shape) = (b.input(0), b.output_shape(0));
     let target = [vec![1; x.rank() - shape.len()], shape.clone()].concat();
-    let (kind, name) =
-        if reduction == Reduction::Sum { (Kind::Sum, "Sum") } else { (Kind::Max, "Max") };
+    let (kind, name) = match reduction {
+        Reduction::Max => (Kind::Max, "Max"),
+        Reduction::Min => (Kind::Min, "Min"),
+        _ => (Kind::Sum, "Sum"),
+    };
     let order = x.order();
     while let Some(first) = order.iter().position(|&axis| x.shape[axis] != target[axis]) {
         let end = first + order[first..].iter().take_while(|&&axis| target[axis] == 1).count();

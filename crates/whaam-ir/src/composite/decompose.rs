@@ -45,7 +45,11 @@ impl Composite {
                 let y = softmax(x);
                 vec![y.equal(y).select(y, 0.0)]
             }
-            (Self::SoftmaxGrad, &[y, dy]) => vec![y * (dy - row_sum(y * dy))],
+            (Self::SoftmaxGrad, &[y, dy]) => {
+                // A row with everything masked is NaN, and models then replace it by zeros.
+                let y = (!(y.is_nan() & dy.equal(0.0))).select(y, 0.0);
+                vec![y * (dy - row_sum(y * dy))]
+            }
             (Self::LogSoftmax, &[x]) => vec![log_softmax(x)],
             (&Self::LayerNorm { epsilon, centred }, &[x, scale, bias]) => {
                 let mean = if centred { row_mean(x) } else { row_mean(x).zeros_like() };

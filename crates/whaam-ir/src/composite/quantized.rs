@@ -12,7 +12,7 @@ pub struct Quantized {
     pub bits: u32,
     /// How many codes share a scale and a zero, unless a whole row does.
     pub block: Option<usize>,
-    /// Whether both `x` and `w` hold only whole numbers of at most 8 bits and a sign.
+    /// Whether each row of `x` is bytes less one whole zero, as each row of `codes - zeros` is.
     pub is_integral: bool,
 }
 

@@ -6,7 +6,7 @@
 use fearless_simd::prelude::*;
 
 use super::pack::{Packed, Strip};
-use super::tile::{Panel, ROWS};
+use super::tile::{Panel, ROWS, with_dot_product};
 use crate::Isa;
 use crate::isa::{Target, Token};
 
@@ -89,38 +89,8 @@ pub(super) fn pair_left<'s>(
 #[cfg_attr(not(target_arch = "x86_64"), allow(dead_code, reason = "only tests have bf16 here"))]
 struct Paired<T>(T);
 
-macro_rules! paired {
-    ($inner:ty, |$t:ident, $a:ident, $b:ident, $sum:ident| $dot:expr) => {
-        impl Target for Paired<$inner> {
-            type Simd = <$inner as Target>::Simd;
-            type Vector = <$inner as Target>::Vector;
-            const TILE_VECTORS: usize = <$inner as Target>::TILE_VECTORS;
-
-            fn name(self) -> &'static str {
-                self.0.name()
-            }
-
-            #[inline(always)]
-            fn simd(self) -> Self::Simd {
-                self.0.simd()
-            }
-
-            #[inline(always)]
-            fn accumulate(
-                self,
-                $a: Self::Vector,
-                $b: Self::Vector,
-                $sum: Self::Vector,
-            ) -> Self::Vector {
-                let $t = self.0;
-                $dot
-            }
-        }
-    };
-}
-
 #[cfg(target_arch = "x86_64")]
-paired!(fearless_simd::Avx512, |t, a, b, sum| {
+with_dot_product!(Paired<fearless_simd::Avx512>, |t, a, b, sum| {
     use std::arch::x86_64::{__m512, __m512bh, _mm512_dpbf16_ps};
     // SAFETY: both are 64 plain bytes.
     let halves = |x: Self::Vector| unsafe { std::mem::transmute::<__m512, __m512bh>(x.into()) };
@@ -129,7 +99,7 @@ paired!(fearless_simd::Avx512, |t, a, b, sum| {
 });
 
 #[cfg(feature = "emulate-wide")]
-paired!(crate::isa::Wide, |_t, a, b, sum| {
+with_dot_product!(Paired<crate::isa::Wide>, |_t, a, b, sum| {
     let high = |x: Self::Vector| Self::Vector::from_bits(x.to_bits() & 0xFFFF_0000);
     let low = |x: Self::Vector| Self::Vector::from_bits(x.to_bits() << 16);
     sum + high(a) * high(b) + low(a) * low(b)

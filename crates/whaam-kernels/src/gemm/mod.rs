@@ -2,8 +2,10 @@
 
 pub(crate) mod bf16;
 pub(crate) mod blocked;
+mod integer;
 pub(crate) mod pack;
 mod prepack;
+mod quantized;
 mod sparse;
 mod task;
 pub(crate) mod tile;
@@ -14,6 +16,7 @@ pub use blocked::Sizes;
 use blocked::{Blocking, Operands};
 use pack::{Matrix, Packed, Strip};
 pub use prepack::Prepacked;
+pub use quantized::{Coding, QuantizedMatMul};
 pub use sparse::Skip;
 
 use crate::epilogue::Epilogue;

@@ -251,3 +251,37 @@ pub(crate) fn multiply_cached<'a>(
         first += sizes[0];
     }
 }
+
+/// Makes a wrapper of a target a target whose lanes hold several steps, which `$dot` sums.
+#[allow(unused_macros, reason = "not every processor has dot products")]
+macro_rules! with_dot_product {
+    ($wrapper:ident<$inner:ty>, |$t:ident, $right:ident, $left:ident, $sum:ident| $dot:expr) => {
+        impl Target for $wrapper<$inner> {
+            type Simd = <$inner as Target>::Simd;
+            type Vector = <$inner as Target>::Vector;
+            const TILE_VECTORS: usize = <$inner as Target>::TILE_VECTORS;
+
+            fn name(self) -> &'static str {
+                self.0.name()
+            }
+
+            #[inline(always)]
+            fn simd(self) -> Self::Simd {
+                self.0.simd()
+            }
+
+            #[inline(always)]
+            fn accumulate(
+                self,
+                $right: Self::Vector,
+                $left: Self::Vector,
+                $sum: Self::Vector,
+            ) -> Self::Vector {
+                let $t = self.0;
+                $dot
+            }
+        }
+    };
+}
+#[allow(unused_imports, reason = "as above")]
+pub(super) use with_dot_product;

@@ -69,6 +69,11 @@ fn cast<'b>(n: &Node<'_, 'b>, dtype: DType) -> Result<Val<'b>> {
     Ok(match dtype {
         _ if dtype == x.dtype() => x,
         DType::F8E8M0 => power_of_two(x, mode, saturates),
+        // The standard leaves open what a float out of range becomes. `ml_dtypes` makes it zero.
+        _ if dtype.is_integer() && dtype.bits() < 8 && x.dtype().is_float() => {
+            let (low, high) = dtype.integer_range();
+            (x.greater(low as f64 - 1.0) & x.less(high as f64 + 1.0)).select(x, 0.0).cast(dtype)
+        }
         _ if saturates => saturated(x, dtype),
         _ => x.cast(dtype),
     })

@@ -1,9 +1,13 @@
 //! Control flow.
 
-use whaam_ir::{DType, Dim, Op, Region, Result, TensorType, Val, ensure};
+use std::cell::RefCell;
+use std::collections::BTreeSet;
+
+use whaam_ir::{DType, Dim, ListOp, Op, Region, Result, TensorType, Val, ensure};
 
 use super::index::{lengths, reverse_each};
 use super::loops::{Body, Iteration, Step, Trips};
+use super::sequence::item;
 use crate::captures::Captures;
 use crate::form::{Form, boxed};
 use crate::node::{Node, axis};
@@ -93,15 +97,29 @@ fn repeat<'b>(n: &Node<'_, 'b>) -> Result<Vec<Val<'b>>> {
         limit: n.optional(0).map(|limit| limit.reshape(&[])),
         go: n.optional(1).map(|go| go.reshape(&[])),
     };
+    let is_bare = RefCell::new(BTreeSet::new());
     let body: &Body<'_> = &|scope, Iteration { number, carried, .. }| {
         // A body runs only while the condition holds.
         let mut outputs =
             scope.call(graph, &[&[number, scope.b.scalar(DType::Bool, 1.0)], carried].concat())?;
         ensure!(outputs.len() > carried.len(), Model, "its body gives too few outputs");
         let scanned = outputs.split_off(1 + carried.len());
-        Ok(Step { go: Some(outputs.remove(0).reshape(&[])), carried: outputs, scanned })
+        let go = Some(outputs.remove(0).reshape(&[]));
+        // A body may take an optional and give a bare value.
+        for (at, output) in outputs.iter_mut().enumerate() {
+            if carried[at].dtype() == DType::Optional && output.dtype() != DType::Optional {
+                is_bare.borrow_mut().insert(at);
+                *output = scope
+                    .holds(output.apply(ListOp::Of(DType::Optional)), Some(scope.form(*output)));
+            }
+        }
+        Ok(Step { go, carried: outputs, scanned })
     };
-    n.scope.iterate(n.proto.captures(), trips, [&initial, &[]], false, body)
+    let mut outputs = n.scope.iterate(n.proto.captures(), trips, [&initial, &[]], false, body)?;
+    for at in is_bare.take() {
+        outputs[at] = item(n.scope, outputs[at], n.b.dim_value(Dim::ZERO))?;
+    }
+    Ok(outputs)
 }
 
 /// Runs `graph` on the state and on each layer of the `extra` values.

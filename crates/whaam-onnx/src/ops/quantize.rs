@@ -162,15 +162,15 @@ pub(super) fn dequantize_linear<'b>(n: &Node<'_, 'b>) -> Result<Val<'b>> {
         _ => x,
     };
     let zero = n.optional(2).map(|zero| spread(n, zero, x)).transpose()?;
-    Ok((n.centred(x, zero, DType::F32) * spread(n, scale, x)?.cast(DType::F32)).cast(dtype))
+    let scale = spread(n, scale, x)?.widened();
+    Ok((n.centred(x, zero, DType::F32).cast(scale.dtype()) * scale).cast(dtype))
 }
 
 /// `x` as uint8, with the scale and the zero point that make its range fit.
 pub(super) fn dynamic<'b>(n: &Node<'_, 'b>, x: Val<'b>) -> [Val<'b>; 3] {
-    let largest = |x: Val<'b>| {
-        x.detach().reduce(Reduction::Max, &(0..x.rank()).collect::<Vec<_>>()).reshape(&[]).max(0.0)
-    };
-    let (high, below) = (largest(x), largest(-x));
+    let extreme =
+        |reduction| x.detach().reduce(reduction, &(0..x.rank()).collect::<Vec<_>>()).reshape(&[]);
+    let (high, below) = (extreme(Reduction::Max).max(0.0), -extreme(Reduction::Min).min(0.0));
     let scale = (high + below).greater(0.0).select((high + below) / 255.0, 1.0);
     let zero = n.rounded(below / scale, None, DType::U8);
     [n.rounded(x / scale, Some(zero), DType::U8), scale, zero]
@@ -203,7 +203,16 @@ pub(super) fn product<'b>(
         return grouped(n, x, n.centred(w, right.1, DType::F32));
     }
     let (shape, zero) = ([w.dim(1), Dim::ONE], n.real(zero(n, right, false)));
-    let form = Quantized { bits: 8, block: None, is_integral: left.0.dtype().is_integer() };
+    let is_by_row =
+        left.1.is_none_or(|zero| by_row(zero).shape().last().is_none_or(|&len| len == Dim::ONE));
+    let is_integral = is_by_row
+        && matches!(left.0.dtype(), DType::I8 | DType::U8)
+        && left
+            .1
+            .iter()
+            .chain(&right.1)
+            .all(|zero| zero.dtype().is_integer() && zero.dtype().size() == 1);
+    let form = Quantized { bits: 8, block: None, is_integral };
     Ok(n.b.op(
         Composite::QuantizedMatMul(form),
         &[

@@ -81,7 +81,7 @@ fn visible_at<'b>(
     visible(list).zip(scope.number(position).map(|position| position as usize))
 }
 
-fn item<'b>(scope: &Scope<'_, 'b>, list: Val<'b>, position: Val<'b>) -> Result<Val<'b>> {
+pub(super) fn item<'b>(scope: &Scope<'_, 'b>, list: Val<'b>, position: Val<'b>) -> Result<Val<'b>> {
     let position = resolved(list, position, 0.0);
     match visible_at(scope, list, position) {
         Some((items, position)) => Ok(items[position]),

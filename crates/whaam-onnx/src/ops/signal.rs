@@ -137,13 +137,21 @@ fn stft<'b>(n: &Node<'_, 'b>) -> Result<Val<'b>> {
         .unwrap_or(x.dim(1));
     let starts = n.b.iota(((x.dim(1) - len).floor_div(step) + 1).maximum(Dim::ZERO)) * step;
     let frames = x.gather(1, starts.unsqueeze(1) + n.b.iota(len));
-    let frames = window.map_or(frames, |window| frames * window.reshape(&[len, Dim::ONE]));
-    transform(
-        n,
-        frames,
-        if n.flag("onesided", true)? { half(len) } else { len },
-        FftDirection::Forward,
-    )
+    let bins = if n.flag("onesided", true)? { half(len) } else { len };
+    let Some(window) =
+        window.map(|window| window.reshape(&[len, Dim::ONE])).filter(|_| x.dim(2) == Dim::ONE)
+    else {
+        let frames = window.map_or(frames, |window| frames * window.reshape(&[len, Dim::ONE]));
+        return transform(n, frames, bins, FftDirection::Forward);
+    };
+    // A level frame's spectrum is the window's, which is transformed in double precision. In single,
+    // its small bins can cancel to zero, and models that take their phase then divide zero by zero.
+    let (level, spectrum) = (
+        frames.narrow(2, 0, 1),
+        fft(window.pad(1, [Dim::ZERO, Dim::ONE], 0.0), FftDirection::Forward),
+    );
+    Ok(transform(n, (frames - level) * window, bins, FftDirection::Forward)?
+        + level * spectrum.narrow(0, 0, bins))
 }
 
 fn output_type(n: &Node<'_, '_>) -> Result<DType> {

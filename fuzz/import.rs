@@ -1,0 +1,16 @@
+//! Any bytes must give a program or an error: no panic, no hang and no huge allocation.
+
+#![no_main]
+
+use whaam_onnx::{Document, Foresight, ParameterTable, Settings};
+
+libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
+    let Ok(document) = Document::from_bytes(bytes) else { return };
+    let (table, outputs) = (ParameterTable::of(&document), document.outputs());
+    let outputs: Vec<_> = outputs.iter().map(|output| output.name.as_str()).collect();
+    let (differentiate, foresight) = (whaam_train::backpropagate, Foresight::Typical);
+    let settings = Settings { differentiate, ops: &[], seed: 0, foresight };
+    if let Ok(imported) = whaam_onnx::import(&document, &table, &outputs, &settings) {
+        drop(whaam_compile::Passes::default().prepare(imported.program));
+    }
+});

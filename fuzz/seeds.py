@@ -1,0 +1,26 @@
+"""Write the tests' models into a folder, with settings stored so that import gets past them."""
+
+import sys
+from pathlib import Path
+
+import test_classical
+import test_control
+import test_microsoft
+from node_cases import all_cases, feed_of
+from onnx import ModelProto
+from test_node_gradients import with_settings_stored
+
+
+def models() -> list[ModelProto]:
+    """Each op and each kind of control flow."""
+    found = [with_settings_stored(case.model, feed_of(case)) for case in all_cases()]
+    found += [test_control.model_of(name) for name in test_control.BODIES]
+    found += [test_microsoft.model_of(node)[0] for node in test_microsoft.NODES]
+    labels = test_classical.TARGETS["named classes"]
+    fitted = [own.fit(test_classical.X, labels) for own in test_classical.CLASSIFIERS]
+    return found + [test_classical.to_onnx(own, test_classical.X) for own in fitted]
+
+
+for number, model in enumerate(models()):
+    if model.ByteSize() < 4096:
+        Path(sys.argv[1], f"{number}.onnx").write_bytes(model.SerializeToString())
