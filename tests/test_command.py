@@ -12,7 +12,7 @@ import numpy as np
 import onnx
 import pytest
 import whaam
-from helpers import DIGITS, digits, linear, make_model, normal, run_in_onnxruntime
+from helpers import DIGITS, build, digits, linear, make_model, normal, run_in_onnxruntime
 
 MODEL, TRAIN, TEST = (DIGITS / name for name in ("model.onnx", "train.csv", "test.csv"))
 
@@ -209,3 +209,24 @@ def test_too_few_names_for_a_model_without_any_are_ambiguous(tmp_path):
     done = call("eval", tmp_path / "model.onnx", "--data", tmp_path / "data.csv", status=1)
     assert "in the order a, b, c, d" in done.stderr
     assert "2 names cannot be matched to its 3 outputs" in done.stderr
+
+
+def test_grad_writes_a_model_that_other_runtimes_run(tmp_path):
+    onnx.save(linear(), tmp_path / "m.onnx")
+    call("grad", tmp_path / "m.onnx", "--of", "y", "--wrt", "x", "b", "--out", tmp_path / "g.onnx")
+    got = run_in_onnxruntime(tmp_path / "g.onnx", {"x": normal(2, 4)})
+    np.testing.assert_allclose(got["grad/x"][1], normal(4, 3).sum(1), rtol=1e-5)
+    assert (got["grad/b"] == 2).all()
+
+
+def test_inspect_lists_every_obstacle_and_where_gradients_stop(tmp_path):
+    feed, path = {"x": normal(2, 4)}, tmp_path / "m.onnx"
+    onnx.save(build("a = custom.One(x) b = custom.Two(a) c = Relu <odd = 1> (x) y = Add(b, c)", feed), path)
+    done = call("inspect", path, "--json", status=1)
+    listed = " ".join(json.loads(done.stdout)["unsupported"])
+    assert all(word in listed for word in ("One", "Two", "'odd'"))
+
+    body = "a = Mul(x, w) [wall] b = Floor(a) y = Mul(b, v)"
+    onnx.save(build(body, feed, w=normal(4), v=normal(4)), path)
+    found = result("inspect", path)
+    assert (found["gradient_stops"], found["unreached"]) == (["node 'wall' (Floor)"], ["w"])

@@ -36,10 +36,10 @@ class Session:
         seed: int = 0,
     ) -> None:
         options = Options(device, precision, threads, passes, outputs, memory_limit, ops, seed)
-        native = load(model)._native
-        self._containers = dict(native.containers())
+        only = [load(model)._native]
+        self._containers = dict(only[0].containers())
         with checking_options():
-            self._native = _native.Session(native, options)
+            self._native = _native.Session(only, options)
 
     def run(self, feed: Feed) -> dict[str, Any]:
         """Compute the outputs. Symbolic dimensions may differ from call to call.

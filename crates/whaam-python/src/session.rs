@@ -1,6 +1,7 @@
 //! `whaam.Session`.
 
 use pyo3::prelude::*;
+use pyo3::types::PyList;
 
 use crate::config;
 use crate::error::compute;
@@ -44,9 +45,11 @@ pub(crate) struct Session(whaam::Session);
 #[pymethods]
 impl Session {
     #[new]
-    fn new(py: Python<'_>, model: &Model, options: &Bound<'_, PyAny>) -> PyResult<Self> {
+    fn new(py: Python<'_>, only: &Bound<'_, PyList>, options: &Bound<'_, PyAny>) -> PyResult<Self> {
+        // Taken out of a list, a model that nothing else refers to is freed while it is compiled.
+        let model = only.call_method0("pop")?.cast::<Model>()?.get().0.clone();
         let options = config::options(options)?;
-        compute(py, || whaam::Session::with_options(&model.0, &options).map(Self))
+        compute(py, || whaam::Session::consuming(model, &options).map(Self))
     }
 
     fn run(&self, py: Python<'_>, inputs: Vec<Input>) -> PyResult<Outputs> {

@@ -31,19 +31,28 @@ impl Session {
 
     /// Compiles `model`.
     pub fn with_options(model: &Model, options: &Options) -> Result<Self> {
-        let outputs = options.output_names(model);
-        let engines = match options.import(model, &outputs, Foresight::None) {
+        Self::consuming(model.clone(), options)
+    }
+
+    /// Frees each weight as soon as it has been packed, unless another model shares it.
+    #[doc(hidden)]
+    pub fn consuming(model: Model, options: &Options) -> Result<Self> {
+        let (outputs, optionals) = (options.output_names(&model), Optionals::of(&model));
+        let engines = match options.import(&model, &outputs, Foresight::None) {
             // Variables would not survive a change of engines.
             Err(error)
                 if error.awaits_inputs()
                     && !model.table.parameters.iter().any(|own| own.is_variable) =>
             {
                 options.check()?;
-                Engines::ByInputs((model.clone(), options.clone()).into(), Recent::default())
+                Engines::ByInputs((model, options.clone()).into(), Recent::default())
             }
-            imported => Engines::One(options.engine(imported?.program, Ok)?),
+            imported => {
+                drop(model);
+                Engines::One(options.engine(imported?.program, Ok)?)
+            }
         };
-        Ok(Self { engines, optionals: Optionals::of(model), outputs })
+        Ok(Self { engines, optionals, outputs })
     }
 
     /// Computes the outputs. Symbolic dimensions may differ from call to call. An optional input is
