@@ -238,6 +238,13 @@ class Segmenter(nn.Module):
         return self.model(x)["out"].permute(0, 2, 3, 1)
 
 
+def shaken(module: nn.Module) -> nn.Module:
+    """Make all parameters differ, so that the exporter neither merges nor deletes any."""
+    for parameter in module.parameters():
+        parameter.data += torch.randn_like(parameter) / 100
+    return module
+
+
 def pretrained(
     task: str, repo: str, sampler: Sampler, inputs: Mapping[str, Axes], **config: object
 ) -> Workload:
@@ -270,7 +277,7 @@ KINDS: dict[str, Workload] = {
     ),
     "smollm2": OTHERS["smollm2"],
     "lraspp": Workload(Segmenter, labelled_everywhere(224, 224, classes=21), {"x": BATCH}),
-    "swin": Workload(lambda: untrained("swin_t"), IMAGENET, {"x": BATCH}),
+    "swin": Workload(lambda: shaken(untrained("swin_t")), IMAGENET, {"x": BATCH}),
 }
 MODELS = ZOO | OTHERS | KINDS
 

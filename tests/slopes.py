@@ -54,7 +54,7 @@ def moved(x, factor, rng):
 
 
 def check_slopes(model, feed, dtype=np.float32):
-    """Compare, for each float input and output, the slope in a random direction. Return how many."""
+    """Compare a slope in a random direction for each float input and output. Return how many."""
     model, rng = onnx.ModelProto.FromString(model.SerializeToString()), np.random.default_rng(0)
     wrt = [name for name, value in feed.items() if is_float(value)]
     exact = whaam.Session(retype(model, TensorProto.DOUBLE), device="reference")

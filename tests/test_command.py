@@ -221,7 +221,10 @@ def test_grad_writes_a_model_that_other_runtimes_run(tmp_path):
 
 def test_inspect_lists_every_obstacle_and_where_gradients_stop(tmp_path):
     feed, path = {"x": normal(2, 4)}, tmp_path / "m.onnx"
-    onnx.save(build("a = custom.One(x) b = custom.Two(a) c = Relu <odd = 1> (x) y = Add(b, c)", feed), path)
+    onnx.save(
+        build("a = custom.One(x) b = custom.Two(a) c = Relu <odd = 1> (x) y = Add(b, c)", feed),
+        path,
+    )
     done = call("inspect", path, "--json", status=1)
     listed = " ".join(json.loads(done.stdout)["unsupported"])
     assert all(word in listed for word in ("One", "Two", "'odd'"))

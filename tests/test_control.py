@@ -53,7 +53,7 @@ BODIES = {
         y = If (has) <then_branch = l () => (float[a, 3] f) { v = OptionalGetElement(some) f = MatMul(v, w) },
                       else_branch = r () => (float[b, 3] g) { g = Identity(w) }>""",
 }
-IN_STANDARD_OPS = list(BODIES)[:2] + ["a branch in a loop in a scan", "a selection by value"]
+IN_STANDARD_OPS = [*list(BODIES)[:2], "a branch in a loop in a scan", "a selection by value"]
 
 
 def model_of(name):

@@ -85,3 +85,17 @@ def main():
 threading.stack_size(512 << 10)
 threading.Thread(target=main).start()"""
     assert subprocess.check_output([sys.executable, "-c", script], cwd=tmp_path) == b"[1.]\n"
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        "y, i = MaxPool <kernel_shape = [9, 9]> (x)",
+        "z = Unsqueeze(x, two) y = MaxPool <kernel_shape = [1, 9, 9]> (z)",
+    ],
+)
+def test_lowering_survives_its_own_failure(body):
+    """After a failure, the values that follow are scalars whatever they should be."""
+    feed = {"x": np.ones((1, 1, 2, 2), np.float32)}
+    with pytest.raises(whaam.Error, match="MaxPool"):
+        whaam.Session(build(body, feed, two=np.array([2]))).run(feed)

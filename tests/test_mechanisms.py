@@ -5,7 +5,7 @@ import numpy as np
 import onnx
 import pytest
 import whaam
-from helpers import build, make_model, normal, stored_weights
+from helpers import build, normal, stored_weights
 
 
 @pytest.fixture(params=[{}, {"passes": False}, {"device": "reference"}], ids=str)

@@ -25,13 +25,13 @@ def declared(name, array):
 
 
 def with_tensors_only(case):
-    """The model, with each item of a sequence as an input or output, its feed and its float outputs."""
+    """The model and its feed, with each item of a sequence apart, and only float outputs."""
     model, feed, outputs = onnx.ModelProto(), feed_of(case), {}
     model.CopyFrom(case.model)
     graph = model.graph
     for info in list(graph.input):
         value, kind = feed[info.name], info.type.WhichOneof("value")
-        if kind == "tensor_type" or not (is_float(value) or isinstance(value, list) and value):
+        if kind == "tensor_type" or not (is_float(value) or (isinstance(value, list) and value)):
             continue
         items = value if isinstance(value, list) else [value]
         names = [f"{info.name}/{at}" for at in range(len(items))]

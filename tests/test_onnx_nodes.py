@@ -20,7 +20,7 @@ EXCEPTIONS = {
         "It allows one unit in the last place of float16, after many steps that each round."
     ),
     r"averagepool_3d_dilations_large_count_include_pad_is_1_ceil_mode_is_True": (
-        "Its stored result pads both ends for ceil_mode. ONNX Runtime and whaam pad only the far one."
+        "Its stored result pads both ends for ceil_mode. ONNX Runtime pads only the far one."
     ),
     r"image_decoder_decode_jpeg2k_rgb": "whaam does not decode JPEG 2000.",
 }

@@ -9,7 +9,7 @@ import numpy as np
 import onnx
 import pytest
 import whaam
-from helpers import build, DIGITS, linear, make_model, normal, run_in_onnxruntime
+from helpers import DIGITS, build, linear, make_model, normal, run_in_onnxruntime
 
 ATTENTION = """
 (int64[batch, length] ids) => (float[batch, length, 6] y) {

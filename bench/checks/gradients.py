@@ -42,3 +42,15 @@ def gradient_error(found: Array, layout: Layout, gradients: Mapping[str, Array])
         if scale < ZERO_SHARE * scale_per_input:
             scale = scale_per_input
     return float(np.linalg.norm(found - expected) / scale)
+
+
+def errors_beside_others(
+    found: Mapping[str, Array], expected: Mapping[str, Array]
+) -> dict[str, float]:
+    """Return each relative error. A gradient that is only rounding is judged by the others."""
+    norms = {name: np.linalg.norm(want) for name, want in expected.items()}
+    floor = 1e-3 * np.median(list(norms.values()))
+    return {
+        name: float(np.linalg.norm(found[name] - want) / max(norms[name], floor))
+        for name, want in expected.items()
+    }

@@ -5,7 +5,7 @@ import whaam
 
 from bench import twin
 from bench.agreement import FORWARD_TOLERANCE, relative_error
-from bench.checks.gradients import gradient_error, twin_gradients
+from bench.checks.gradients import errors_beside_others, twin_gradients
 from bench.checks.matching import stored_once
 from bench.checks.outputs import onnxruntime_logits
 from bench.checks.test_models import gradient_tolerance
@@ -25,11 +25,10 @@ def test_outputs_gradients_and_kernels(kind, model_file, show):
     layouts = stored_once(path, parameters, strict=False)
     trainer = whaam.Trainer(path, loss=whaam.CrossEntropy("logits"))
     found, expected = trainer.gradients(batch), twin_gradients(module, batch)
-    errors = {
-        layout.parameters[0]: gradient_error(found[name], layout, expected)
-        for name, layout in layouts.items()
-        if layout.parameters[0] in expected
+    expected = {
+        name: own.of(expected) for name, own in layouts.items() if own.parameters[0] in expected
     }
+    errors = errors_beside_others(found, expected)
     worst = max(errors, key=errors.get)
 
     trainer.step(batch)

@@ -10,7 +10,7 @@ import whaam
 
 from bench import twin
 from bench.agreement import FORWARD_TOLERANCE, relative_error
-from bench.checks.gradients import gradient_error, twin_gradients
+from bench.checks.gradients import errors_beside_others, gradient_error, twin_gradients
 from bench.checks.matching import stored_once
 from bench.checks.outputs import onnxruntime_logits
 from bench.job import inputs_of
@@ -112,10 +112,8 @@ def test_the_gradient_model_runs_in_onnxruntime(model, trainer, batches, tmp_pat
     session, errors = onnxruntime.InferenceSession(path), []
     for batch, gradients in zip(batches, expected, strict=True):
         found = session.run([f"grad/{name}" for name in gradients], batch)
-        # A gradient that is zero but for rounding is judged against the others.
-        floor = 1e-3 * np.median([np.linalg.norm(want) for want in gradients.values()])
-        for got, want in zip(found, gradients.values(), strict=True):
-            errors.append(np.linalg.norm(got - want) / max(np.linalg.norm(want), floor))
+
+        errors += errors_beside_others(dict(zip(gradients, found, strict=True)), gradients).values()
     show(f"{np.max(errors):.1e}")
     assert np.max(errors) <= gradient_tolerance(model)
 

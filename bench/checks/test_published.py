@@ -40,7 +40,7 @@ FILES = {
         },
     ),
 }
-# These magnify any rounding, so that ONNX Runtime's own optimisations change the output by percents:
+# These magnify any rounding, so ONNX Runtime's own optimisations change the output by percents:
 # a quantiser rounds to the next code, and a phase is taken of bins that hold only rounding error.
 # Each such tensor is compared, and then both engines go on from ONNX Runtime's value.
 CUTS = {"minilm_quantized": ("DynamicQuantizeLinear", "input"), "kokoro": ("STFT", "output")}

@@ -40,9 +40,8 @@ def test_a_graph_of_a_hundred_thousand_nodes(show):
         )
         middle = time.perf_counter()
         whaam.Trainer(model, loss=f"x{blocks}").step(feed)
-        show(
-            f"{4 * blocks} nodes: {middle - start:.2f} s to run, {time.perf_counter() - middle:.2f} s to train"
-        )
+        end = time.perf_counter()
+        show(f"{4 * blocks} nodes: {middle - start:.2f} s to run, {end - middle:.2f} s to train")
 
 
 def test_a_file_over_two_gigabytes_goes_in_and_out(tmp_path):

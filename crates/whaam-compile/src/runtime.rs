@@ -44,6 +44,8 @@ struct CachedPlan<Plan> {
     plan: Plan,
 }
 
+type Runner<'r, Buffer> = dyn FnMut(State<'_, Buffer>) -> Result<Vec<Tensor>> + 'r;
+
 /// An entry after its passes.
 enum Compiled<Plan> {
     Whole(Schedule),
@@ -185,13 +187,12 @@ impl<B: Backend> Runtime<B> {
         let feeds = feeds::arrange(&self.ports(entry), given)?;
         let (compiled, is_dry) =
             (self.compiled(entry)?, report.as_ref().is_some_and(|report| report.is_dry));
-        let with_state =
-            |run: &mut dyn FnMut(State<'_, B::Buffer>) -> Result<Vec<Tensor>>| match is_dry
-                || self.program.entries[entry].updates.is_empty()
-            {
-                true => run(State::Shared(&self.state())),
-                false => run(State::Exclusive(&mut self.state_mut())),
-            };
+        let with_state = |run: &mut Runner<'_, B::Buffer>| match is_dry
+            || self.program.entries[entry].updates.is_empty()
+        {
+            true => run(State::Shared(&self.state())),
+            false => run(State::Exclusive(&mut self.state_mut())),
+        };
         let schedule = match compiled {
             Compiled::Whole(schedule) => schedule,
             Compiled::Staged(routine) => {

@@ -143,7 +143,7 @@ fn a_variable_is_read_before_its_next_value_is_computed_over_it() {
         %next_a = Unary(Neg) %b
         %old_a = Unary(Exp) %a
         return %old_a %next_a %a";
-    let schedule = Schedule::of(&program(text, 2), 0).compiled(
+    let schedule = Schedule::of(&program(text, 2), 0).unwrap().compiled(
         &Passes::none(),
         &Everything,
         &Savings::default(),

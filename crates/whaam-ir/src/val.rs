@@ -81,6 +81,12 @@ impl<'b> Val<'b> {
         self.builder.graph().ty(self.id).shape.get(axis).copied().unwrap_or(Dim::ONE)
     }
 
+    /// The lengths of the axes from `first` on. Like [`dim`](Self::dim), it puts up with the scalar that
+    /// stands in for a value after a failure.
+    pub fn dims_from(self, first: usize) -> Vec<Dim> {
+        self.shape().into_iter().skip(first).collect()
+    }
+
     /// The op and operands of the node whose first output this is.
     pub fn definition(self) -> Option<(Op, Vec<Self>)> {
         let graph = self.builder.graph();

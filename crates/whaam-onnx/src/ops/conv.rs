@@ -27,11 +27,11 @@ pub(super) fn kernel(n: &Node<'_, '_>, x: Val<'_>, w: Val<'_>) -> Result<(Vec<i6
         x.ty()
     );
     let own = || {
-        w.shape()[2..].iter().map(|&size| n.scope.settle(size, "the size of the kernel")).collect()
+        w.dims_from(2).iter().map(|&size| n.scope.settle(size, "the size of the kernel")).collect()
     };
     let sizes: Vec<i64> = n.ints("kernel_shape")?.map_or_else(own, Ok)?;
     let fits = sizes.len() + 2 == w.rank()
-        && sizes.iter().zip(&w.shape()[2..]).all(|(&size, own)| !own.contradicts(size.into()));
+        && sizes.iter().zip(&w.dims_from(2)).all(|(&size, own)| !own.contradicts(size.into()));
     ensure!(fits, Model, "kernel_shape differs from the weight {}", w.ty());
     Ok((sizes, n.count("group", Some(1))? as usize))
 }
@@ -104,14 +104,14 @@ fn spread<'b>(
 /// The convolution that the node's attributes describe.
 pub(super) fn conv<'b>(n: &Node<'_, 'b>, x: Val<'b>, w: Val<'b>) -> Result<Val<'b>> {
     let (sizes, groups) = kernel(n, x, w)?;
-    Ok(convolve(x, w, sliding(n, &x.shape()[2..], &sizes)?, groups))
+    Ok(convolve(x, w, sliding(n, &x.dims_from(2), &sizes)?, groups))
 }
 
 fn transposed<'b>(n: &Node<'_, 'b>) -> Result<Val<'b>> {
     let (x, w) = (n.input(0)?, n.input(1)?);
     let (sizes, groups) = kernel(n, x, w)?;
     let (mut window, extra) =
-        (sliding(n, &x.shape()[2..], &sizes)?, per_axis(n, "output_padding", sizes.len(), 0)?);
+        (sliding(n, &x.dims_from(2), &sizes)?, per_axis(n, "output_padding", sizes.len(), 0)?);
     let (mode, asked) = (n.string("auto_pad")?.unwrap_or_default(), n.ints("output_shape")?);
     let asked = asked.as_ref().map(|asked| &asked[asked.len().saturating_sub(sizes.len())..]);
     ensure!(

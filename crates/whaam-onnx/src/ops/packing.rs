@@ -182,8 +182,10 @@ fn with_minima<'b>(
     scaled(scaled(x.half(at), scales), codes) - each_run(scaled(x.half(at + 2), minima), codes)
 }
 
+type Decoder = for<'b> fn(Blocks<'b>) -> Val<'b>;
+
 /// The elements and the bytes in a block of `format`, and how to decode it.
-fn format(name: &str) -> Option<(i64, i64, for<'b> fn(Blocks<'b>) -> Val<'b>)> {
+fn format(name: &str) -> Option<(i64, i64, Decoder)> {
     Some(match name.strip_prefix("gguf:")? {
         "q1_0" => (128, 18, |x| scaled(x.half(0), x.planes(2..18, 1, 1) * 2.0 - 1.0)),
         "q2_0" => (64, 18, |x| scaled(x.half(0), x.planes(2..18, 2, 1) - 1.0)),

@@ -32,10 +32,10 @@ fn order(n: &Node<'_, '_>) -> Result<f64> {
 /// A pool's window with the pads that the file states, and with those that `ceil_mode` adds.
 fn pool_windows(n: &Node<'_, '_>, x: Val<'_>) -> Result<(Window, Window)> {
     required(n.ints("kernel_shape")?, "kernel_shape")?;
-    let stated = sliding(n, &x.shape()[2..], &per_axis(n, "kernel_shape", x.rank() - 2, 1)?)?;
+    let stated = sliding(n, &x.dims_from(2), &per_axis(n, "kernel_shape", x.rank() - 2, 1)?)?;
     let mut extended = stated.clone();
     if n.flag("ceil_mode", false)? {
-        for (axis, &len) in extended.iter_mut().zip(&x.shape()[2..]) {
+        for (axis, &len) in extended.iter_mut().zip(&x.dims_from(2)) {
             let (reach, stride) = (len + axis.pads.0, axis.stride as i64);
             // A window may overhang the end, but must not start in the padding there.
             let last = (reach + axis.pads.1 - axis.extent())
@@ -53,7 +53,7 @@ fn largest(x: Val<'_>, window: Window) -> Val<'_> {
     let layers = by_layers(x, |x| largest(x, vec![height, width]));
     let single =
         whaam_ir::WindowAxis { size: 1, stride: 1, dilation: 1, pads: (Dim::ZERO, Dim::ZERO) };
-    let area = &layers.shape()[3..];
+    let area = &layers.dims_from(3);
     largest(layers.regroup(3, 2, &[element_count(area)]), vec![depth, single]).regroup(3, 1, area)
 }
 
@@ -66,7 +66,7 @@ fn max_pool<'b>(n: &Node<'_, 'b>) -> Result<Vec<Val<'b>>> {
     if !n.wants(1) {
         return Ok(vec![restored(largest(x, window))]);
     }
-    let mut lens = x.shape()[2..].to_vec();
+    let mut lens = x.dims_from(2);
     let mut places = coordinates(n.b, &window, &lens);
     if is_column_major {
         places.reverse();
@@ -79,7 +79,7 @@ fn max_pool<'b>(n: &Node<'_, 'b>) -> Result<Vec<Val<'b>>> {
         .chain((2..y.rank()).map(|axis| b.positions(&shape, axis)))
         .collect();
     let (pixels, chosen) = pixel(b, &places, &lens).indexed_by(&indices, &shape);
-    let channel = b.positions(&shape, 0) * shape[1] + b.positions(&shape, 1);
+    let channel = b.positions(&shape, 0) * y.dim(1) + b.positions(&shape, 1);
     Ok(vec![restored(y), channel * element_count(&lens) + pixels.gather(0, chosen)])
 }
 
@@ -88,7 +88,7 @@ fn unpool<'b>(n: &Node<'_, 'b>) -> Result<Val<'b>> {
     let window = pool_windows(n, x)?.0;
     let lens = window
         .iter()
-        .zip(&x.shape()[2..])
+        .zip(&x.dims_from(2))
         .map(|(axis, &len)| (len - 1) * axis.stride + axis.extent() - axis.pads.0 - axis.pads.1)
         .collect::<Vec<_>>();
     let shape =
@@ -102,7 +102,7 @@ fn unpool<'b>(n: &Node<'_, 'b>) -> Result<Val<'b>> {
 /// A depthwise convolution with ones.
 fn sum_pool(x: Val<'_>, window: Window) -> Val<'_> {
     let Some(channels) = x.dim(1).size().filter(|&channels| channels > 0) else {
-        let (own, merged) = (&x.shape()[..2], [x.dim(0) * x.dim(1), Dim::ONE]);
+        let (own, merged) = (&[x.dim(0), x.dim(1)], [x.dim(0) * x.dim(1), Dim::ONE]);
         return sum_pool(x.regroup(0, 2, &merged), window).regroup(0, 2, own);
     };
     let shape: Vec<_> = [channels, 1]
@@ -116,7 +116,7 @@ fn sum_pool(x: Val<'_>, window: Window) -> Val<'_> {
 /// The sum, divided by how many elements each window covers.
 fn average<'b>(n: &Node<'_, 'b>, x: Val<'b>) -> Result<Val<'b>> {
     let (stated, extended) = pool_windows(n, x)?;
-    let (mut counted, mut counting) = (x.shape()[2..].to_vec(), extended.clone());
+    let (mut counted, mut counting) = (x.dims_from(2), extended.clone());
     if n.flag("count_include_pad", false)? {
         for ((len, axis), stated) in counted.iter_mut().zip(&mut counting).zip(stated) {
             *len = *len + stated.pads.0 + stated.pads.1;

@@ -79,7 +79,7 @@ fn running<'b>(
     combine: for<'r> fn(Val<'r>, Val<'r>) -> Val<'r>,
 ) -> Result<Val<'b>> {
     let layers = x.move_axis(axis, 0);
-    let first = x.builder.filled(x.dtype(), &layers.shape()[1..], neutral);
+    let first = x.builder.filled(x.dtype(), &layers.dims_from(1), neutral);
     let outputs = layers.recur([first], [layers], |step, [total], [layers]| {
         vec![combine(total, layers.gather(0, step)); 2]
     })?;

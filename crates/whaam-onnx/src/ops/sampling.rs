@@ -33,7 +33,7 @@ pub(super) fn linear_taps(at: Val<'_>) -> Taps<'_> {
 /// Each choice of one tap for each axis, as its weighted pixels `[samples..., channels]` of `images`.
 /// `which` is each sample's image. Outside the image there are zeros.
 pub(super) fn corners<'b>(images: Val<'b>, which: Val<'b>, taps: &[Taps<'b>]) -> Vec<Val<'b>> {
-    let (b, lens) = (images.builder, &images.shape()[2..]);
+    let (b, lens) = (images.builder, &images.dims_from(2));
     let rows = images.move_axis(1, images.last_axis()).flatten(images.last_axis());
     let mut choices = vec![(Vec::new(), b.scalar(images.dtype(), 1.0))];
     for axis in taps {
@@ -152,9 +152,9 @@ fn deformable_conv<'b>(n: &Node<'_, 'b>) -> Result<Val<'b>> {
         sizes.len()
     );
     let (lens, shifts, groups) =
-        (&x.shape()[2..], Dim::from(n.count("offset_group", Some(1))?), Dim::from(groups));
+        (&x.dims_from(2), Dim::from(n.count("offset_group", Some(1))?), Dim::from(groups));
     let places = coordinates(n.b, &sliding(n, lens, &sizes)?, lens);
-    let (batch, taps, positions) = (x.dim(0), places[0].dim(0), &places[0].shape()[1..]);
+    let (batch, taps, positions) = (x.dim(0), places[0].dim(0), &places[0].dims_from(1));
     // Each group of channels that shares its offsets is an image of its own.
     let samples = [batch * shifts, taps, element_count(positions)];
     let offsets = n.input(2)?.reshape(&[samples[0], taps, sizes.len().into(), samples[2]]);
@@ -177,5 +177,5 @@ fn deformable_conv<'b>(n: &Node<'_, 'b>) -> Result<Val<'b>> {
         matrices[1],
     ]);
     let y = y.matmul(patches.move_axis(3, 1).reshape(&[batch, groups, matrices[1], samples[2]]));
-    Ok(with_bias(y.reshape(&[&[batch, w.dim(0)], positions].concat()), n.optional(3)))
+    Ok(with_bias(y.reshape(&[&[batch, w.dim(0)], &positions[..]].concat()), n.optional(3)))
 }

@@ -24,7 +24,7 @@ pub(super) fn overwrite<'b>(rows: Val<'b>, indices: Val<'b>, updates: Val<'b>) -
 }
 
 fn scatter<'b>(n: &Node<'_, 'b>, (rows, flat): (Val<'b>, Val<'b>)) -> Result<Val<'b>> {
-    let (shape, updates) = ([&flat.shape(), &rows.shape()[1..]].concat(), n.input(2)?);
+    let (shape, updates) = ([flat.shape(), rows.dims_from(1)].concat(), n.input(2)?);
     let fits = updates.rank() == shape.len()
         && updates.shape().iter().zip(&shape).all(|(a, &b)| !a.contradicts(b));
     ensure!(fits, Model, "expected updates of shape {shape:?}, found {}", updates.ty());

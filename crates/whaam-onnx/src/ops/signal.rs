@@ -54,6 +54,7 @@ fn transform<'b>(
     bins: Dim,
     direction: FftDirection,
 ) -> Result<Val<'b>> {
+    n.b.check()?;
     let (axis, parts) =
         (x.rank() - 2, n.fixed(x.dim(x.rank() - 1), "whether the signal is complex")?);
     ensure!(matches!(parts, 1 | 2), Model, "the last axis of {} must have length 1 or 2", x.ty());

@@ -142,7 +142,7 @@ fn coupled(pairs: Val<'_>, size: usize) -> Result<Val<'_>> {
     let (b, shape) = (pairs.builder, pairs.shape());
     let is_diagonal = b.positions(&shape, 1).equal(b.positions(&shape, 2));
     let q = is_diagonal.select((pairs * pairs).sum(&[1]), -(pairs * pairs.transpose()));
-    let even = b.filled(q.dtype(), &[shape[0], shape[1], Dim::ONE], 1.0 / size as f64);
+    let even = b.filled(q.dtype(), &[pairs.dim(0), pairs.dim(1), Dim::ONE], 1.0 / size as f64);
     let outputs = b.repeat(size.max(100).into(), &[even], &[q], |_, start, q| {
         fn residuals<'r>(q: Val<'r>, p: Val<'r>) -> Val<'r> {
             (p * q.matmul(p)).sum(&[1]) - q.matmul(p)
