@@ -244,6 +244,7 @@ fn saving_memory_changes_no_result() {
         };
         let savings = Savings { recompute, micro_batches: 1 + (seed % 3) as usize, loss_chunks: 1 };
         let schedule = Schedule::of(&with_variables(&graph, &inputs), 0)
+            .unwrap()
             .compiled(&Passes::default(), &backend, &savings)
             .unwrap();
         // Each variable lives in another layout.
