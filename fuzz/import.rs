@@ -2,14 +2,16 @@
 
 #![no_main]
 
-use whaam_onnx::{Document, Foresight, ParameterTable, Settings};
+use whaam_onnx::{Document, Foresight, Repair, Repaired, Settings};
 
 libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
     let Ok(document) = Document::from_bytes(bytes) else { return };
-    let (table, outputs) = (ParameterTable::of(&document), document.outputs());
+    let Ok(Repaired { document, table, .. }) = document.repaired(Repair::All) else { return };
+ drop((document.layers(), document.class_labels()));
+ let outputs = document.outputs();
     let outputs: Vec<_> = outputs.iter().map(|output| output.name.as_str()).collect();
     let (differentiate, foresight) = (whaam_train::backpropagate, Foresight::Typical);
-    let settings = Settings { differentiate, ops: &[], seed: 0, foresight };
+    let settings = Settings { differentiate, judge: whaam_train::mean_loss, widens: bytes.len() % 2 == 0, ops: &[], seed: 0, foresight };
     if let Ok(imported) = whaam_onnx::import(&document, &table, &outputs, &settings) {
         drop(whaam_compile::Passes::default().prepare(imported.program));
     }

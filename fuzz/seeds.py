@@ -24,3 +24,5 @@ def models() -> list[ModelProto]:
 for number, model in enumerate(models()):
     if model.ByteSize() < 4096:
         Path(sys.argv[1], f"{number}.onnx").write_bytes(model.SerializeToString())
+for export in Path("tests/pytorch").glob("*.onnx"):
+    Path(sys.argv[1], export.name).write_bytes(export.read_bytes())

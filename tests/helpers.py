@@ -1,5 +1,9 @@
 """Small models, and ONNX Runtime as the judge of what they compute."""
 
+import csv
+import json
+import subprocess
+import sys
 from pathlib import Path
 
 import numpy as np
@@ -79,3 +83,24 @@ def stored_weights(model):
 def digits(name):
     table = np.loadtxt(DIGITS / f"{name}.csv", delimiter=",", skiprows=1, dtype=np.float32)
     return {"pixels": table[:, :-1], "labels": table[:, -1].astype(np.int64)}
+
+
+def call(*arguments, status=0):
+    command = [sys.executable, "-m", "whaam", *map(str, arguments)]
+    done = subprocess.run(command, capture_output=True, text=True, check=False)
+    assert done.returncode == status, done.stderr
+    return done
+
+
+def result(*arguments):
+    return json.loads(call(*arguments, "--json").stdout)
+
+
+def write_table(path, header, *columns):
+    with path.open("w", newline="") as file:
+        csv.writer(file).writerows([header, *zip(*columns, strict=True)])
+    return path
+
+
+def rows(*arguments):
+    return list(csv.DictReader(call(*arguments).stdout.splitlines(keepends=True)))

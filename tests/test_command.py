@@ -5,33 +5,26 @@ import io
 import itertools
 import json
 import re
-import subprocess
-import sys
 
 import numpy as np
 import onnx
 import pytest
 import whaam
-from helpers import DIGITS, build, digits, linear, make_model, normal, run_in_onnxruntime
+from helpers import (
+    DIGITS,
+    build,
+    call,
+    digits,
+    linear,
+    make_model,
+    normal,
+    result,
+    rows,
+    run_in_onnxruntime,
+    write_table,
+)
 
 MODEL, TRAIN, TEST = (DIGITS / name for name in ("model.onnx", "train.csv", "test.csv"))
-
-
-def call(*arguments, status=0):
-    command = [sys.executable, "-m", "whaam", *map(str, arguments)]
-    done = subprocess.run(command, capture_output=True, text=True, check=False)
-    assert done.returncode == status, done.stderr
-    return done
-
-
-def result(*arguments):
-    return json.loads(call(*arguments, "--json").stdout)
-
-
-def write_table(path, header, *columns):
-    with path.open("w", newline="") as file:
-        csv.writer(file).writerows([header, *zip(*columns, strict=True)])
-    return path
 
 
 @pytest.fixture
@@ -60,9 +53,12 @@ def test_the_digits_train(tmp_path):
     assert np.mean(logits.argmax(1) == test["labels"]) == trained["accuracy"]
     assert result("eval", out, "--data", TEST).items() <= trained.items()
 
-    table = np.loadtxt(
-        io.StringIO(call("run", out, "--data", TEST).stdout), delimiter=",", skiprows=1
-    )
+    written = rows("run", out, "--data", TEST)
+    table = [[float(row[f"logits_{at}"]) for at in range(10)] for row in written]
+    assert [int(row["label"]) for row in written] == list(test["labels"])
+    assert [int(row["class"]) for row in written] == list(logits.argmax(1))
+    sevens = np.exp(logits[:, 7]) / np.exp(logits).sum(1)
+    np.testing.assert_allclose([float(row["probability_7"]) for row in written], sevens, atol=1e-4)
     call("run", out, "--data", TEST, "--out", tmp_path / "out.npz")
     for got in (
         table,

@@ -3,34 +3,59 @@
 import importlib
 from types import ModuleType
 
+from whaam import schedule
+from whaam._builder import Builder
 from whaam._custom import CustomOp
 from whaam._data import Data
 from whaam._errors import Error
-from whaam._losses import MSE, BinaryCrossEntropy, CrossEntropy
+from whaam._losses import (
+    CTC,
+    L1,
+    MSE,
+    BinaryCrossEntropy,
+    CrossEntropy,
+    Huber,
+    KLDivergence,
+    NextToken,
+)
 from whaam._model import Model, Parameter, TensorInfo, grad, load
 from whaam._native import __version__
-from whaam._optimizers import SGD, Adam, AdamW
+from whaam._optimizers import SGD, Adadelta, Adagrad, Adam, Adamax, AdamW, Lamb, RMSprop
+from whaam._options import LoRA
 from whaam._session import Session
 from whaam._trainer import Trainer
 
 __all__ = [
+    "CTC",
+    "L1",
     "MSE",
     "SGD",
+    "Adadelta",
+    "Adagrad",
     "Adam",
     "AdamW",
+    "Adamax",
     "BinaryCrossEntropy",
+    "Builder",
     "CrossEntropy",
     "CustomOp",
     "Data",
     "Error",
+    "Huber",
+    "KLDivergence",
+    "Lamb",
+    "LoRA",
     "Model",
+    "NextToken",
     "Parameter",
+    "RMSprop",
     "Session",
     "TensorInfo",
     "Trainer",
     "__version__",
     "grad",
     "load",
+    "schedule",
 ]
 
 

@@ -8,11 +8,15 @@ from whaam._model import StrPath
 
 @dataclass(frozen=True)
 class Data:
-    """A CSV or TSV table with a header row, or an ``.npz`` of arrays named after the inputs.
+    """A table (CSV, TSV, Excel, JSON Lines, Parquet), an ``.npz``, or a folder of images by class.
 
     ``label`` names the column or array with the labels, or several columns. ``columns`` feed the
-    model, in order: by default those that it was trained on, or else all but the labels.
-    ``encoding`` is needed for a table that is not UTF-8 and has no byte-order mark.
+    model, in order: by default all but the labels. ``encoding`` is needed for a table that is not
+    UTF-8 and has no byte-order mark.
+
+    ``tokenizer`` and ``preprocess`` name Hugging Face's own files or their folder. ``max_length``
+    is the most tokens in an example. ``flip`` and ``crop`` change the images that train at random.
+    Whatever is not set is taken from the model, if whaam trained it.
     """
 
     path: StrPath
@@ -20,3 +24,8 @@ class Data:
     label: str | Sequence[str] | None = None
     columns: Sequence[str] | None = None
     encoding: str | None = None
+    tokenizer: StrPath | None = None
+    max_length: int | None = None
+    preprocess: StrPath | None = None
+    flip: bool = False
+    crop: bool = False

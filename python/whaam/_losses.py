@@ -4,15 +4,24 @@ from collections.abc import Sequence
 from dataclasses import KW_ONLY, dataclass
 from typing import ClassVar
 
+from whaam._value import Value
+
 
 @dataclass(frozen=True)
 class Loss:
-    """Judges the tensor called ``output`` against a new input called ``labels``."""
+    """Judges the tensor called ``output`` against a new input called ``labels``.
+
+    In a ``Builder``, either may be a value.
+    """
 
     _kind: ClassVar[str]
-    output: str
+    output: str | Value
     _: KW_ONLY
-    labels: str = "labels"
+    labels: str | Value = "labels"
+
+    @property
+    def _operands(self) -> tuple[str, ...]:
+        return tuple(x._name if isinstance(x, Value) else x for x in (self.output, self.labels))
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -42,3 +51,50 @@ class MSE(Loss):
     """The mean squared error."""
 
     _kind = "MSE"
+
+
+class L1(Loss):
+    """The mean absolute error."""
+
+    _kind = "L1"
+
+
+@dataclass(frozen=True, kw_only=True)
+class Huber(Loss):
+    """The mean of half the squared error, which from ``delta`` on grows in a straight line."""
+
+    _kind = "Huber"
+    delta: float = 1.0
+
+
+@dataclass(frozen=True, kw_only=True)
+class KLDivergence(Loss):
+    """The mean over rows of the divergence from the labels' softmax to the output's.
+
+    Both are logits, and are divided by ``temperature``. The result is multiplied by its square.
+    """
+
+    _kind = "KLDivergence"
+    temperature: float = 1.0
+
+
+class NextToken(Loss):
+    """The mean cross-entropy of each position's logits against the label at the next.
+
+    A batch without labels learns all of ``input_ids`` that ``attention_mask`` keeps.
+    """
+
+    _kind = "NextToken"
+
+
+@dataclass(frozen=True, kw_only=True)
+class CTC(Loss):
+    """Connectionist temporal classification of logits of ``[batch, frames, classes]``.
+
+    The rows of labels are padded with -100, and each example's loss is divided by their number.
+    ``lengths`` names a further input, with each example's number of frames.
+    """
+
+    _kind = "CTC"
+    blank: int = 0
+    lengths: str | None = None

@@ -73,7 +73,7 @@ class Model:
 
     @property
     def parameters(self) -> list[Parameter]:
-        """Every stored float tensor."""
+        """Every stored float tensor, after the repairs that the file attests."""
         return [
             Parameter(name, origin, tuple(shape), numpy_dtype(dtype), trainable, reason)
             for name, origin, shape, dtype, trainable, reason in self._native.parameters()
@@ -81,8 +81,25 @@ class Model:
 
     @property
     def classes(self) -> list[str] | None:
-        """The names of the classes in the order of the output, if it was trained on named ones."""
+        """The names of the classes in the order of the output, if it has named ones."""
         return self._native.classes()
+
+    def with_head(
+        self,
+        tensor: str = "auto",
+        *,
+        classes: int | Sequence[str] | None = None,
+        pool: str = "mean",
+        mask: str | None = None,
+    ) -> "Model":
+        """Return this model with a new linear layer on ``tensor``, whose output is ``logits``.
+
+        ``"auto"`` replaces the final linear layer, or else uses the first output. ``classes`` is a
+        count or names; without it the output is the pooled ``embedding``. ``pool`` is "mean",
+        "first" or "last", over ``mask``, which is by default ``attention_mask`` if there is one.
+        """
+        with checking_options():
+            return Model(self._native.with_head(tensor, classes, pool, mask))
 
     def save(self, path: StrPath) -> None:
         """Write the model atomically. Weights over 2 GB go to a second file beside it."""
@@ -123,7 +140,7 @@ def grad(
     of that name weights it. Where ``grad/x`` is taken, the output is ``grad/grad/x``.
 
     The result is saved in standard ops. Where those cannot compute it, there is a warning, and the
-    file has the Gradient op of ``ai.onnx.preview.training``.
+    file has the Gradient op of ``ai.onnx.preview.training``, which needs ``of`` to be a name.
     """
     if not isinstance(of, Loss | str):
         raise OptionError(f"expected a loss or the name of a tensor, found {of!r}")

@@ -1,16 +1,48 @@
 """Optimisers, with PyTorch's argument names, defaults and formulas."""
 
-from dataclasses import dataclass
-from typing import ClassVar
+from collections.abc import Mapping
+from dataclasses import dataclass, fields
+from numbers import Real
+from typing import Any, ClassVar, TypeAlias
+
+import numpy as np
+
+Settings: TypeAlias = list[tuple[str, float]]
+
+
+def _flat(arguments: Mapping[str, Any]) -> Settings:
+    flat = dict(arguments)
+    if "betas" in flat:
+        if np.shape(flat["betas"]) != (2,):
+            raise TypeError(f"betas cannot be {flat['betas']!r}")
+        flat["beta1"], flat["beta2"] = flat.pop("betas")
+    for name, value in flat.items():
+        if not isinstance(value, Real | np.bool_):
+            raise TypeError(f"{name} cannot be {value!r}")
+    return [(name, float(value)) for name, value in flat.items()]
 
 
 @dataclass(frozen=True, kw_only=True)
 class Optimizer:
-    """What all optimisers have."""
+    """What all optimisers have.
+
+    ``groups`` gives other arguments to the parameters that match a glob, as in
+    ``{"*.bias": {"weight_decay": 0}}``. The first group that matches a parameter wins.
+    """
 
     _kind: ClassVar[str]
     lr: float = 1e-3
     weight_decay: float = 0.0
+    groups: Mapping[str, Mapping[str, Any]] | None = None
+
+    def _settings(self) -> tuple[Settings, list[tuple[str, Settings]]]:
+        own = {field.name: getattr(self, field.name) for field in fields(self)}
+        groups = own.pop("groups") or {}
+        if not isinstance(groups, Mapping) or not all(
+            isinstance(x, Mapping) for x in groups.values()
+        ):
+            raise TypeError(f"groups cannot be {groups!r}; expected a dict for each pattern")
+        return _flat(own), [(pattern, _flat(group)) for pattern, group in groups.items()]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -30,6 +62,7 @@ class Adam(Optimizer):
     _kind = "Adam"
     betas: tuple[float, float] = (0.9, 0.999)
     eps: float = 1e-8
+    amsgrad: bool = False
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -38,3 +71,56 @@ class AdamW(Adam):
 
     _kind = "AdamW"
     weight_decay: float = 1e-2
+
+
+@dataclass(frozen=True, kw_only=True)
+class Adamax(Optimizer):
+    """Adam with the infinity norm."""
+
+    _kind = "Adamax"
+    lr: float = 2e-3
+    betas: tuple[float, float] = (0.9, 0.999)
+    eps: float = 1e-8
+
+
+@dataclass(frozen=True, kw_only=True)
+class RMSprop(Optimizer):
+    """Steps that are divided by a running root mean square."""
+
+    _kind = "RMSprop"
+    lr: float = 1e-2
+    alpha: float = 0.99
+    eps: float = 1e-8
+    momentum: float = 0.0
+    centered: bool = False
+
+
+@dataclass(frozen=True, kw_only=True)
+class Adagrad(Optimizer):
+    """Steps that are divided by the root of all squared gradients so far."""
+
+    _kind = "Adagrad"
+    lr: float = 1e-2
+    lr_decay: float = 0.0
+    initial_accumulator_value: float = 0.0
+    eps: float = 1e-10
+
+
+@dataclass(frozen=True, kw_only=True)
+class Adadelta(Optimizer):
+    """Steps whose size follows that of earlier ones."""
+
+    _kind = "Adadelta"
+    lr: float = 1.0
+    rho: float = 0.9
+    eps: float = 1e-6
+
+
+@dataclass(frozen=True, kw_only=True)
+class Lamb(Optimizer):
+    """Adam whose step is scaled to the norm of each weight (You et al., 2020)."""
+
+    _kind = "Lamb"
+    weight_decay: float = 1e-2
+    betas: tuple[float, float] = (0.9, 0.999)
+    eps: float = 1e-6

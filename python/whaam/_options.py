@@ -1,12 +1,40 @@
-"""The options that sessions and trainers share."""
+"""The options of sessions and trainers."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
+from whaam._arrays import Packed
 from whaam._custom import CustomOp
+from whaam.schedule import Schedule
 
 Passes: TypeAlias = Mapping[str, bool] | bool
+Patterns: TypeAlias = str | Sequence[str] | None
+
+
+def listed(patterns: Patterns) -> list[str]:
+    """One glob or several, as a list."""
+    if patterns is not None and len(patterns) == 0:
+        raise TypeError("expected a pattern, or None for the default")
+    return [patterns] if isinstance(patterns, str) else list(patterns or ())
+
+
+@dataclass(frozen=True, kw_only=True)
+class LoRA:
+    """Low-rank adapters, scaled by ``alpha / rank``, which is 1 by default.
+
+    ``targets`` are globs on the names or origins of linear layers' weights: by default all but
+    those that give an output. An export adds the adapters to float weights, and keeps them as
+    a side branch beside quantised ones.
+    """
+
+    rank: int = 8
+    alpha: float | None = None
+    targets: Patterns = None
+
+    @property
+    def _patterns(self) -> list[str]:
+        return listed(self.targets)
 
 
 @dataclass(frozen=True)
@@ -21,9 +49,22 @@ class Options:
     memory_limit: int | None
     ops: Sequence[CustomOp]
     seed: int
-    accumulate: int = 1
-    clip_norm: float | None = None
-    recompute: bool = False
+
+
+@dataclass(frozen=True, kw_only=True)
+class TrainingOptions:
+    """Those that only a trainer has."""
+
+    train: list[str]
+    freeze: list[str]
+    lora: LoRA | None
+    repair: str
+    batch_norm: str
+    fixed: list[Packed]
+    schedule: Schedule | None
+    accumulate: int
+    clip_norm: float | None
+    recompute: bool
 
 
 def public_plan(plan: dict[str, Any]) -> dict[str, Any]:

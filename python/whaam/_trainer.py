@@ -1,7 +1,9 @@
 """Training."""
 
+import logging
 import os
-from collections.abc import Callable, Iterable, Mapping, Sequence
+import warnings
+from collections.abc import Callable, Iterable, Mapping, Sequence, Sized
 from statistics import fmean
 from typing import Any, TypeAlias
 
@@ -9,29 +11,31 @@ import numpy as np
 
 from whaam import _native
 from whaam._arrays import Array, Feed, Packed, pack, unpack
+from whaam._builder import Builder, trace
 from whaam._custom import CustomOp
 from whaam._data import Data
 from whaam._errors import DataError, OptionError, checking_options
 from whaam._losses import Loss
 from whaam._model import ModelLike, StrPath, load
 from whaam._optimizers import AdamW, Optimizer
-from whaam._options import Options, Passes, public_plan
+from whaam._options import LoRA, Options, Passes, Patterns, TrainingOptions, listed, public_plan
+from whaam._value import Value
+from whaam.schedule import Schedule
 
 DataSet: TypeAlias = Feed | StrPath | Data
 Callback: TypeAlias = Callable[[dict[str, float]], bool | None]
 
 
-def _metrics(loss: float, accuracy: float | None, prefix: str = "") -> dict[str, float]:
+Scores: TypeAlias = list[tuple[str, float]]
+
+
+def _metrics(scores: Scores, prefix: str = "") -> dict[str, float]:
     # NumPy's float64 is a Python float that also acts as an array.
-    values = {"loss": loss, "accuracy": accuracy}
-    return {prefix + key: np.float64(value) for key, value in values.items() if value is not None}
+    return {prefix + name: np.float64(value) for name, value in scores}
 
 
-def _epoch(
-    number: int, loss: float, validation: tuple[float, float | None] | None
-) -> dict[str, float]:
-    held_out = _metrics(*validation, prefix="validation_") if validation else {}
-    return {"epoch": number, "loss": loss, **held_out}
+def _epoch(number: int, loss: float, validation: Scores | None) -> dict[str, float]:
+    return {"epoch": number, "loss": loss, **_metrics(validation or [], "validation_")}
 
 
 def _native_data(data: DataSet) -> Data | list[Packed]:
@@ -48,10 +52,16 @@ def _stops(callback: Callback | None, epoch: int, step: int, loss: float) -> boo
 class Trainer:
     """A model compiled for training, with its current weights and its optimiser's state.
 
-    ``loss`` is a loss object, or the name of a tensor to sum. ``seed`` also decides how ``fit``
-    shuffles. With ``accumulate=n``, every nth step updates as one large batch would. ``clip_norm``
-    bounds the joint norm of the gradients. ``recompute`` keeps only each block's input for the
-    backward pass. The other options are those of ``Session``.
+    ``loss`` is a loss object, the name of a tensor to sum, or a function of a ``Builder``.
+
+    ``train`` and ``freeze`` are globs on the parameters' names or origins, and ``freeze`` wins.
+    ``lora`` trains adapters instead. ``repair`` is "proven", "all" or "none"; each repair goes to
+    the logger ``whaam``. ``batch_norm`` is "file", "update" or "freeze". ``fixed`` has the values
+    of inputs that batches lack. A decoder's cache and positions need none.
+
+    ``seed`` also decides how ``fit`` shuffles. With ``accumulate=n``, every nth step updates as one
+    large batch would. ``clip_norm`` bounds the joint norm of the gradients. ``recompute`` keeps
+    only each block's input for the backward pass. The other options are those of ``Session``.
 
     A batch holds the model's inputs and the loss's labels. A step that fails changes nothing.
     """
@@ -60,8 +70,15 @@ class Trainer:
         self,
         model: ModelLike,
         *,
-        loss: Loss | str,
+        loss: Loss | str | Callable[[Builder], Value | Loss],
         optimizer: Optimizer | None = None,
+        schedule: Schedule | None = None,
+        train: Patterns = None,
+        freeze: Patterns = None,
+        lora: LoRA | None = None,
+        repair: str = "proven",
+        batch_norm: str = "file",
+        fixed: Feed | None = None,
         outputs: Sequence[str] | None = None,
         device: str = "cpu",
         threads: int | None = None,
@@ -75,31 +92,41 @@ class Trainer:
         recompute: bool = False,
     ) -> None:
         optimizer = AdamW() if optimizer is None else optimizer
-        if not isinstance(loss, Loss | str):
+        if isinstance(loss, type) or not (isinstance(loss, Loss | str) or callable(loss)):
             raise OptionError(f"expected a loss such as CrossEntropy('logits'), found {loss!r}")
         if not isinstance(optimizer, Optimizer):
             raise OptionError(f"expected an optimizer such as AdamW(), found {optimizer!r}")
-        options = Options(
-            device,
-            precision,
-            threads,
-            passes,
-            outputs,
-            memory_limit,
-            ops,
-            seed,
-            accumulate,
-            clip_norm,
-            recompute,
-        )
-        native = load(model)._native
-        self._containers = dict(native.containers())
+        if not isinstance(schedule, Schedule | None) or not isinstance(lora, LoRA | None):
+            raise OptionError("expected a schedule from whaam.schedule, and a whaam.LoRA as lora")
+        loaded = load(model)
+        self._containers = dict(loaded._native.containers())
+        traced = trace(loss, model, loaded) if callable(loss) else loss
+        options = Options(device, precision, threads, passes, outputs, memory_limit, ops, seed)
         with checking_options():
-            self._native = _native.Trainer(native, loss, optimizer, options)
+            training = TrainingOptions(
+                train=listed(train),
+                freeze=listed(freeze or None),
+                lora=lora,
+                repair=repair,
+                batch_norm=batch_norm,
+                fixed=pack({} if fixed is None else fixed, self._containers),
+                schedule=schedule,
+                accumulate=accumulate,
+                clip_norm=clip_norm,
+                recompute=recompute,
+            )
+            self._native = _native.Trainer(loaded._native, traced, optimizer, options, training)
+        for line in self._native.repairs():
+            logging.getLogger("whaam").info("Repair: %s", line)
+        self._warn()
+
+    def _warn(self) -> None:
+        for warning in self._native.take_warnings():
+            warnings.warn(warning, stacklevel=3)
 
     @property
     def lr(self) -> float:
-        """The learning rate, which may be set between steps."""
+        """The learning rate before any schedule. If it is set, groups keep their ratio to it."""
         return self._native.lr()
 
     @lr.setter
@@ -109,11 +136,11 @@ class Trainer:
 
     def step(self, batch: Feed) -> dict[str, float]:
         """Update the weights, or accumulate towards that, and return the ``loss`` from before."""
-        return _metrics(*self._native.step(pack(batch, self._containers)))
+        return _metrics([("loss", self._native.step(pack(batch, self._containers), None))])
 
     def evaluate(self, batch: Feed) -> dict[str, float]:
-        """Return the ``loss``, and for classes the ``accuracy``, without an update."""
-        return _metrics(*self._native.evaluate(pack(batch, self._containers)))
+        """Return the ``loss``, and where they apply ``accuracy``, ``f1`` and ``perplexity``."""
+        return _metrics(self._native.evaluate(pack(batch, self._containers)))
 
     def run(self, feed: Feed) -> dict[str, Any]:
         """Compute the model's outputs with the current weights. Labels are ignored."""
@@ -140,6 +167,36 @@ class Trainer:
         with checking_options():
             self._native.export(path)
 
+    def save_checkpoint(self, path: StrPath) -> None:
+        """Atomically write all that is needed to go on, the position in the data included."""
+        with checking_options():
+            self._native.save_checkpoint(path)
+
+    def load_checkpoint(self, path: StrPath) -> None:
+        """Restore a checkpoint. If it is from the middle of a ``fit``, the same call goes on."""
+        with checking_options():
+            self._native.load_checkpoint(path)
+
+    def save_adapter(self, path: StrPath) -> None:
+        """Atomically write all that a run with LoRA has trained, a new head included."""
+        with checking_options():
+            self._native.save_adapter(path)
+
+    def load_adapter(self, path: StrPath) -> None:
+        """Restore an adapter for the same model, head and LoRA."""
+        with checking_options():
+            self._native.load_adapter(path)
+
+    def save_weights(self, path: StrPath) -> None:
+        """Atomically write the weights and running statistics that change, as safetensors."""
+        with checking_options():
+            self._native.save_weights(path)
+
+    def load_weights(self, path: StrPath) -> None:
+        """Overwrite the parameters that a safetensors file names."""
+        with checking_options():
+            self._native.load_weights(path)
+
     def fit(
         self,
         data: DataSet | Iterable[Feed],
@@ -148,21 +205,26 @@ class Trainer:
         batch_size: int = 32,
         validation: DataSet | None = None,
         shuffle: bool = True,
+        patience: int | None = None,
         callback: Callback | None = None,
     ) -> list[dict[str, float]]:
         """Train on a dict of arrays, a path, a ``Data``, or an iterable of ready batches.
 
         ``callback`` gets the ``epoch``, ``step`` and ``loss`` of each step, and stops the run by
         returning ``False``. The result has each epoch's ``epoch`` and mean ``loss``, and with
-        ``validation`` its ``validation_loss`` and, for classes, ``validation_accuracy``.
+        ``validation`` what ``evaluate`` gives, as ``validation_loss`` and so on. With ``patience``
+        it stops after that many epochs without a lower one, and ends with the best weights.
         """
         held_out = None if validation is None else _native_data(validation)
         if not isinstance(data, Mapping | str | os.PathLike | Data):
+            if patience is not None:
+                raise OptionError("patience needs arrays, a path or a Data, and not ready batches")
             return self._fit_batches(data, epochs, batch_size, held_out, callback)
         with checking_options():
             fitting = _native.Fitting(
-                self._native, _native_data(data), epochs, batch_size, shuffle, held_out
+                self._native, _native_data(data), epochs, batch_size, shuffle, held_out, patience
             )
+        self._warn()
         while progress := fitting.advance(self._native):
             if _stops(callback, *progress):
                 break
@@ -180,10 +242,12 @@ class Trainer:
         if not isinstance(batches, Iterable):
             raise OptionError(f"expected arrays, a path or batches, found {type(batches).__name__}")
         history, step, stopped = [], 0, False
+        with checking_options():
+            run = self._native.run_of(len(batches) * epochs) if isinstance(batches, Sized) else None
         for epoch in range(1, epochs + 1):
             losses = []
             for batch in batches:
-                losses.append(self.step(batch)["loss"])
+                losses.append(self._native.step(pack(batch, self._containers), run))
                 step += 1
                 if stopped := _stops(callback, epoch, step, losses[-1]):
                     break

@@ -4,8 +4,8 @@ use std::num::NonZeroUsize;
 use std::path::{Path, PathBuf};
 
 use clap::{Args, Parser, Subcommand, ValueEnum};
-use whaam::internal::LossName;
-use whaam::{Data, Device, Options, Precision};
+use whaam::internal::{LossName, Rule};
+use whaam::{BatchNorm, Data, Device, Options, Pool, Precision, Repair, Tensor};
 
 /// Trains and runs ONNX models.
 #[derive(Parser)]
@@ -23,7 +23,7 @@ pub(crate) enum Command {
     /// Show a model's inputs, outputs and ops, and what would train
     Inspect(Inspect),
     /// Train a model, and write it with its new weights
-    Train(Train),
+    Train(Box<Train>),
     /// Measure a model's loss and accuracy
     Eval(Eval),
     /// Compute a model's outputs
@@ -38,6 +38,9 @@ pub(crate) enum Command {
 pub(crate) struct Inspect {
     /// The ONNX file
     pub model: PathBuf,
+    /// Show the parameters after this much repair: proven, all or none
+    #[arg(long, value_name = "LEVEL", default_value = "proven")]
+    pub repair: Repair,
 }
 
 #[derive(Args)]
@@ -63,7 +66,7 @@ pub(crate) struct Grad {
 pub(crate) struct Common {
     /// The ONNX file
     pub model: PathBuf,
-    /// A CSV or TSV table with a header row, or an .npz of arrays named after the inputs
+    /// A table (CSV, TSV, Excel, JSON Lines, Parquet), an .npz, or a folder of images by class
     #[arg(long, value_name = "PATH")]
     pub data: PathBuf,
     /// The column or array with the labels; repeat it for several columns [default: label, labels]
@@ -75,6 +78,18 @@ pub(crate) struct Common {
     /// The encoding of a table that is not UTF-8, such as windows-1252
     #[arg(long, value_name = "NAME")]
     encoding: Option<String>,
+    /// Hugging Face's tokenizer.json or its folder, for columns of text [default: as trained]
+    #[arg(long, value_name = "PATH")]
+    tokenizer: Option<PathBuf>,
+    /// The most tokens in an example [default: as trained, or 512, or the tokenizer's lower limit]
+    #[arg(long, value_name = "N")]
+    max_length: Option<NonZeroUsize>,
+    /// preprocessor_config.json, timm's config.json or their folder, for images [default: as trained]
+    #[arg(long, value_name = "PATH")]
+    preprocess: Option<PathBuf>,
+    /// The value of an input that the data lacks: a number, true, false, or a list such as 0.5,1
+    #[arg(long = "set", value_name = "INPUT=VALUE", value_parser = fixed)]
+    pub fixed: Vec<(String, Tensor)>,
     /// The number of examples in a batch [default: 32, or the model's fixed size]
     #[arg(long, value_name = "N")]
     pub batch_size: Option<NonZeroUsize>,
@@ -128,7 +143,8 @@ pub(crate) struct Eval {
     /// The tensor that the loss judges [default: the only output, or logits]
     #[arg(long, value_name = "NAME")]
     pub output: Option<String>,
-    /// cross-entropy, binary-cross-entropy or mse [default: what the labels call for]
+    /// cross-entropy, binary-cross-entropy, mse, l1, huber, ctc, kl-divergence or next-token
+    /// [default: as trained, or what the labels call for]
     #[arg(long, value_name = "NAME")]
     pub loss: Option<LossName>,
 }
@@ -146,10 +162,17 @@ pub(crate) struct Train {
     /// The number of passes over the data [default: 3, or 1,000 steps for a small model]
     #[arg(long, value_name = "N")]
     pub epochs: Option<NonZeroUsize>,
-    /// The optimiser
-    #[arg(long, value_name = "NAME", ignore_case = true, default_value = "adamw")]
-    pub optimizer: OptimizerChoice,
-    /// The peak learning rate [default: 1e-3 under two million parameters, else 5e-5]
+    /// adamw, adam, sgd, adamax, rmsprop, adagrad, adadelta or lamb
+    #[arg(long, value_name = "NAME", default_value = "adamw")]
+    pub optimizer: Rule,
+    /// How the rate falls after its warm-up
+    #[arg(long, value_name = "NAME", ignore_case = true, default_value = "linear")]
+    pub schedule: Decay,
+    /// The number of updates over which the rate rises [default: a twentieth of the run]
+    #[arg(long, value_name = "STEPS")]
+    pub warmup: Option<u64>,
+    /// The peak learning rate [default: 1e-3 for adapters, a new head and under two million
+    /// parameters, else 5e-5]
     #[arg(long, value_name = "X", value_parser = rate, allow_negative_numbers = true)]
     pub lr: Option<f64>,
     /// The number of batches whose gradients make one update
@@ -158,9 +181,65 @@ pub(crate) struct Train {
     /// Scale the gradients down where their joint norm is above this
     #[arg(long, value_name = "X", value_parser = rate, allow_negative_numbers = true)]
     pub clip_norm: Option<f64>,
-    /// The seed for shuffling and for holding data out
+    /// The seed for shuffling, holding data out, dropout, flips, crops and adapters
     #[arg(long, value_name = "N", default_value_t = 0)]
     pub seed: u64,
+    /// Random changes to the images that train
+    #[arg(long, value_name = "NAMES", value_delimiter = ',')]
+    pub augment: Vec<Augment>,
+    /// Stop after this many epochs without a lower validation loss, and export the best
+    #[arg(long, value_name = "EPOCHS", requires = "validation")]
+    pub patience: Option<NonZeroUsize>,
+    /// Write an HTML page with the curves, the confusion matrix and the settings
+    #[arg(long, value_name = "FILE")]
+    pub report: Option<PathBuf>,
+    #[command(flatten)]
+    pub choice: Choice,
+    #[command(flatten)]
+    pub saving: Saving,
+}
+
+#[derive(Args)]
+#[command(next_help_heading = "What trains")]
+pub(crate) struct Choice {
+    /// Train only the parameters whose name or origin matches; may be repeated
+    #[arg(long, value_name = "GLOB")]
+    pub train: Vec<String>,
+    /// Keep the parameters that match as they are; may be repeated
+    #[arg(long, value_name = "GLOB")]
+    pub freeze: Vec<String>,
+    /// Train adapters of this rank in place of the model's own weights
+    #[arg(long, value_name = "RANK")]
+    pub lora: Option<NonZeroUsize>,
+    /// The weights that get adapters; may be repeated [default: all linear layers but the last]
+    #[arg(long, value_name = "GLOB", requires = "lora")]
+    pub lora_targets: Vec<String>,
+    /// Put a new head on this tensor. auto replaces the final linear layer, or uses the first output
+    #[arg(long, value_name = "TENSOR", conflicts_with = "output")]
+    pub head: Option<String>,
+    /// How the head pools a sequence: mean, first or last
+    #[arg(long, value_name = "NAME", default_value = "mean", requires = "head")]
+    pub pool: Pool,
+    /// How much of an exporter's damage to undo: proven, all or none
+    #[arg(long, value_name = "LEVEL", default_value = "proven")]
+    pub repair: Repair,
+    /// What BatchNorm's running statistics do: file, update or freeze
+    #[arg(long, value_name = "MODE", default_value = "file")]
+    pub batch_norm: BatchNorm,
+}
+
+#[derive(Args)]
+#[command(next_help_heading = "Checkpoints")]
+pub(crate) struct Saving {
+    /// Keep a checkpoint in this folder [default: FILE.checkpoint, on Ctrl-C]
+    #[arg(long, value_name = "DIR")]
+    pub checkpoint: Option<PathBuf>,
+    /// The number of steps between checkpoints [default: an epoch, or 500 if that is fewer]
+    #[arg(long, value_name = "STEPS")]
+    pub checkpoint_every: Option<NonZeroUsize>,
+    /// Go on from the checkpoint, if there is one
+    #[arg(long)]
+    pub resume: bool,
 }
 
 #[derive(Args)]
@@ -173,10 +252,23 @@ pub(crate) struct Run {
 }
 
 #[derive(Clone, Copy, ValueEnum)]
-pub(crate) enum OptimizerChoice {
-    Sgd,
-    Adam,
-    Adamw,
+pub(crate) enum Decay {
+    /// To 0 in a straight line
+    Linear,
+    /// To 0 along half a cosine
+    Cosine,
+    /// To a tenth after each third of the run
+    Step,
+    /// Not at all
+    Constant,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, ValueEnum)]
+pub(crate) enum Augment {
+    /// Mirror half of them
+    Flip,
+    /// Take a random part of each
+    Crop,
 }
 
 #[derive(Clone)]
@@ -191,6 +283,17 @@ fn validation(text: &str) -> Result<Validation, &'static str> {
         Ok(_) if !Path::new(text).exists() => Err("a fraction must be above 0 and below 1"),
         _ => Ok(Validation::Path(text.into())),
     }
+}
+
+fn fixed(text: &str) -> Result<(String, Tensor), &'static str> {
+    let (name, value) = text.rsplit_once('=').ok_or("expected INPUT=VALUE")?;
+    let number = |text: &str| {
+        let truth = text.trim().to_lowercase().parse::<bool>().ok().map(f64::from);
+        truth.or(text.trim().parse().ok()).filter(|number| !number.is_nan())
+    };
+    let numbers: Option<Vec<_>> = value.trim_matches(['[', ']']).split(',').map(number).collect();
+    let tensor = numbers.and_then(|numbers| Tensor::new(&numbers, &[numbers.len()]).ok());
+    Ok((name.into(), tensor.ok_or("expected a number, true, false, or a list such as 0.5,1")?))
 }
 
 fn rate(text: &str) -> Result<f64, &'static str> {
@@ -208,7 +311,17 @@ impl Common {
             .columns
             .iter()
             .fold(data, |data, names| data.columns(names.iter().map(|name| name.trim())));
+        let data = self.tokenizer.iter().fold(data, Data::tokenizer);
+        let data = self.max_length.map(usize::from).into_iter().fold(data, Data::max_length);
+        let data = self.preprocess.iter().fold(data, Data::preprocess);
         self.encoding.iter().fold(data, Data::encoding)
+    }
+
+    pub fn options(&self) -> Options {
+        self.fixed
+            .iter()
+            .cloned()
+            .fold(self.machine.options(), |options, (name, value)| options.fixed(name, value))
     }
 }
 
@@ -219,7 +332,7 @@ impl Machine {
             .map(usize::from)
             .into_iter()
             .fold(Options::new().device(self.device).precision(self.precision), Options::threads);
-        options.warnings().iter().for_each(|warning| eprintln!("warning: {warning}"));
+        crate::output::warn(options.warnings());
         self.memory_limit.iter().fold(options, |options, &bytes| {
             options.memory_limit(bytes.try_into().unwrap_or(usize::MAX))
         })

@@ -20,7 +20,7 @@ pub(crate) fn grad(arguments: &Grad, json: bool) -> Result<()> {
     }
     let (document, warning) = result.to_write()?;
     document.save(out)?;
-    warning.iter().for_each(|warning| output::note(format_args!("warning: {warning}")));
+    output::warn(warning);
     let added = result.output_names().split_off(model.outputs().len());
     output::note(format_args!(
         "Wrote {}, with the new outputs {}",

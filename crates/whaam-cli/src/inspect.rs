@@ -11,28 +11,29 @@ use whaam::{Dimension, Model, Parameter, Result, TensorInfo};
 use crate::arguments::Inspect;
 use crate::output;
 
-pub(crate) fn trainable_count(model: &Model) -> usize {
-    let parameters = model.parameters().into_iter().filter(|parameter| parameter.trainable);
+pub(crate) fn trainable_count(parameters: &[Parameter]) -> usize {
+    let parameters = parameters.iter().filter(|parameter| parameter.trainable);
     parameters.map(|parameter| parameter.shape.iter().product::<usize>()).sum()
 }
 
 pub(crate) fn inspect(arguments: &Inspect, json: bool) -> Result<()> {
-    let model = Model::load(&arguments.model)?;
+    let (model, repairs) = Model::load(&arguments.model)?.repaired(arguments.repair)?;
     // A valid model is worth describing even if it cannot run.
     let survey = model.survey()?;
     match json {
-        true => output::print(as_json(&model, &survey))?,
-        false => {
-            output::write_result(|out| write_text(out, &model).and(write_survey(out, &survey)))?
-        }
+        true => output::print(as_json(&model, &survey, &repairs))?,
+        false => output::write_result(|out| {
+            write_text(out, &model).and(write_survey(out, &survey, &repairs))
+        })?,
     }
     let (path, reasons) = (arguments.model.display(), survey.unsupported.join("; "));
     ensure!(reasons.is_empty(), Unsupported, "{path}: {reasons}");
     Ok(())
 }
 
-fn write_survey(out: &mut dyn Write, survey: &Survey) -> io::Result<()> {
-    let sections = [
+fn write_survey(out: &mut dyn Write, survey: &Survey, repairs: &[String]) -> io::Result<()> {
+    let sections: [(_, &[_]); _] = [
+        ("Repairs", repairs),
         ("Gradients stop at", &survey.gradient_stops),
         ("No gradient reaches", &survey.unreached),
         ("Unsupported", &survey.unsupported),
@@ -43,7 +44,8 @@ fn write_survey(out: &mut dyn Write, survey: &Survey) -> io::Result<()> {
         .try_for_each(|(heading, lines)| writeln!(out, "{heading}\n  {}", lines.join("\n  ")))
 }
 
-fn as_json(model: &Model, survey: &Survey) -> Value {
+fn as_json(model: &Model, survey: &Survey, repairs: &[String]) -> Value {
+    let parameters = model.stored_parameters();
     let dimension = |dimension: &Dimension| match dimension {
         Dimension::Fixed(len) => json!(len),
         Dimension::Named(name) => json!(name),
@@ -61,8 +63,9 @@ fn as_json(model: &Model, survey: &Survey) -> Value {
         "outputs": model.outputs().iter().map(tensor).collect::<Vec<_>>(),
         "ops": model.document().op_counts(),
         "classes": model.classes(),
-        "parameters": model.parameters().iter().map(parameter).collect::<Vec<_>>(),
-        "trainable_count": trainable_count(model),
+        "repairs": repairs,
+        "parameters": parameters.iter().map(parameter).collect::<Vec<_>>(),
+        "trainable_count": trainable_count(&parameters),
         "gradient_stops": survey.gradient_stops,
         "unreached": survey.unreached,
         "unsupported": survey.unsupported,
@@ -91,17 +94,29 @@ fn write_text(out: &mut dyn Write, model: &Model) -> io::Result<()> {
     let opset =
         model.document().opset().map(|opset| format!(" (opset {opset})")).unwrap_or_default();
     writeln!(out, "Ops{opset}\n  {}", ops.join(", "))?;
-    writeln!(out, "Parameters ({} trainable values)", HumanCount(trainable_count(model) as u64))?;
-    let parameters = model.parameters();
+    let parameters = model.stored_parameters();
+    writeln!(
+        out,
+        "Parameters ({} trainable values)",
+        HumanCount(trainable_count(&parameters) as u64)
+    )?;
     let width = parameters
         .iter()
         .map(|parameter| parameter.name.chars().count())
         .max()
         .unwrap_or(0)
         .min(80);
-    for Parameter { name, dtype, shape, trainable, reason, .. } in parameters {
+    for Parameter { name, origin, dtype, shape, trainable, reason, .. } in parameters {
+        let origin = origin
+            .filter(|own| *own != name)
+            .map(|own| format!("; from {own}"))
+            .unwrap_or_default();
         let verdict = if trainable { "trains" } else { "fixed" };
-        writeln!(out, "  {name:width$}  {:26}  {verdict}: {reason}", format!("{dtype}{shape:?}"))?;
+        writeln!(
+            out,
+            "  {name:width$}  {:26}  {verdict}: {reason}{origin}",
+            format!("{dtype}{shape:?}")
+        )?;
     }
     Ok(())
 }

@@ -10,7 +10,10 @@ mod inspect;
 mod output;
 mod profile;
 mod progress;
+mod report;
 mod run;
+mod safety;
+mod settings;
 mod task;
 mod train;
 

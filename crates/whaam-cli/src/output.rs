@@ -12,6 +12,14 @@ pub(crate) fn note(message: impl Display) {
     let _ = writeln!(io::stderr(), "{message}");
 }
 
+pub(crate) fn warn(warnings: impl IntoIterator<Item = String>) {
+    warnings.into_iter().for_each(|warning| note(format_args!("warning: {warning}")));
+}
+
+pub(crate) fn folder_of(path: &Path) -> &Path {
+    path.parent().filter(|folder| !folder.as_os_str().is_empty()).unwrap_or(Path::new("."))
+}
+
 /// Writes a result. A reader that has seen enough, such as `head`, is no failure.
 pub(crate) fn write_result(write: impl FnOnce(&mut dyn Write) -> io::Result<()>) -> Result<()> {
     let mut out = io::BufWriter::new(io::stdout().lock());
@@ -41,9 +49,7 @@ pub(crate) fn check_destination(path: &Path, kept: &[&Path]) -> Result<()> {
         Options,
         "cannot write '{shown}': that would overwrite an input"
     );
-    let folder =
-        path.parent().filter(|folder| !folder.as_os_str().is_empty()).unwrap_or(Path::new("."));
-    tempfile::tempfile_in(folder)
+    tempfile::tempfile_in(folder_of(path))
         .map(drop)
         .map_err(|why| error!(Io, "cannot write '{shown}': {}", why.kind()))
 }

@@ -20,11 +20,11 @@ pub(crate) struct Display {
 }
 
 impl Display {
-    pub fn new(total_steps: usize, epochs: usize, examples: usize) -> Self {
+    pub fn new(first_step: usize, total_steps: usize, epochs: usize, examples: usize) -> Self {
         let style = ProgressStyle::with_template("{prefix} {wide_bar} {msg}")
             .expect("the template is valid");
         let examples_per_step = examples as f64 * epochs as f64 / total_steps as f64;
-        let bar = ProgressBar::new(total_steps as u64).with_style(style);
+        let bar = ProgressBar::new((total_steps - first_step) as u64).with_style(style);
         Self { bar, epochs, examples_per_step, loss: None, last_line: Instant::now() }
     }
 
@@ -39,7 +39,7 @@ impl Display {
         let loss = *self
             .loss
             .insert(self.loss.map_or(progress.loss, |mean| 0.9 * mean + 0.1 * progress.loss));
-        self.bar.set_position(progress.step as u64);
+        self.bar.inc(1);
         let (place, status) = (
             format!("epoch {}/{}", progress.epoch, self.epochs),
             format!("loss {loss:.4}, {}", self.pace()),

@@ -1,22 +1,21 @@
 //! `whaam train`.
 
+use std::sync::atomic::Ordering;
 use std::time::Instant;
 
 use indicatif::HumanCount;
 use serde_json::json;
-use whaam::internal::Fitting;
-use whaam::internal::ir::ensure;
-use whaam::{Adam, AdamW, Data, Fit, Metrics, Optimizer, Options, Result, SGD, Trainer};
+use whaam::internal::ir::{bail, ensure};
+use whaam::internal::{Fitting, Key, LossName};
+use whaam::{Data, Fit, Head, Result, Trainer};
 
-use crate::arguments::{OptimizerChoice, Train, Validation};
-use crate::inspect::trainable_count;
+use crate::arguments::{Augment, Train, Validation};
 use crate::output::{self, note};
 use crate::progress::Display;
+use crate::report::Report;
+use crate::safety::{Checkpoints, check_room, interrupt_flag};
+use crate::settings::Settings;
 use crate::task::{Task, metrics_json, metrics_text};
-
-/// Larger models are nearly always pretrained, and want a gentler and shorter run.
-const SMALL_MODEL: usize = 2_000_000;
-const SMALL_MODEL_STEPS: usize = 1000;
 
 /// The data to train on, its number of examples, and the data to validate on.
 fn split(task: &Task, arguments: &Train) -> Result<(Data, usize, Option<Data>)> {
@@ -31,92 +30,163 @@ fn split(task: &Task, arguments: &Train) -> Result<(Data, usize, Option<Data>)> 
                 Data,
                 "holding out {share} of {count} examples leaves none to train on"
             );
-            let mut order: Vec<_> = (0..count).collect();
-            fastrand::Rng::with_seed(arguments.seed).shuffle(&mut order);
-            let part = |positions| task.examples.select(positions).map(Data::from_examples);
-            (part(&order[held..])?, count - held, Some(part(&order[..held])?))
+            let [rest, held_out] =
+                task.examples.split(held, arguments.seed).map(Data::from_examples);
+            (rest, count - held, Some(held_out))
         }
     })
 }
 
-fn optimizer(choice: OptimizerChoice, lr: f64) -> (Optimizer, &'static str) {
-    match choice {
-        OptimizerChoice::Sgd => (SGD::new().lr(lr).into(), "SGD"),
-        OptimizerChoice::Adam => (Adam::new().lr(lr).into(), "Adam"),
-        OptimizerChoice::Adamw => (AdamW::new().lr(lr).into(), "AdamW"),
+fn check_destinations(arguments: &Train) -> Result<()> {
+    let common = &arguments.task.common;
+    let validation =
+        if let Some(Validation::Path(path)) = &arguments.validation { path } else { &common.data };
+    output::check_destination(&arguments.out, &[&common.data, validation])?;
+    let Some(report) = &arguments.report else { return Ok(()) };
+    output::check_destination(report, &[&common.data, validation, &common.model])?;
+    let [report, out] = [report, &arguments.out]
+        .map(|path| (output::folder_of(path).canonicalize().ok(), path.file_name()));
+    ensure!(report != out, Options, "--report and --out name the same file");
+    Ok(())
+}
+
+fn load(arguments: &Train) -> Result<Task> {
+    let (common, has) = (&arguments.task.common, |own| arguments.augment.contains(&own));
+    let data = common.data_at(&common.data).flip(has(Augment::Flip)).crop(has(Augment::Crop));
+    let head =
+        arguments.choice.head.as_ref().map(|tensor| Head::new(tensor).pool(arguments.choice.pool));
+    let mut task = Task::load(&arguments.task, &data, head)?;
+    task.examples.describe_in(&mut task.model)?;
+    task.model.record(Key::Loss, &(task.loss.name(), &task.output));
+    if let Some(classes) = task.model.classes() {
+        let rest = if classes.len() > 20 { ", ..." } else { "" };
+        note(format_args!(
+            "{} classes: {}{rest}",
+            classes.len(),
+            classes[..classes.len().min(20)].join(", ")
+        ));
     }
+    check_room(
+        &arguments.out,
+        task.model.document().stored().map(|own| own.1.bytes().len() as u64).sum(),
+    )?;
+    Ok(task)
+}
+
+fn run_to_the_end(
+    trainer: &mut Trainer,
+    fitting: &mut Fitting,
+    checkpoints: &Checkpoints,
+    mut display: Display,
+) -> Result<()> {
+    let is_interrupted = interrupt_flag()?;
+    while let Some(progress) = fitting.advance(trainer)? {
+        display.step(&progress);
+        fitting.epoch(progress.epoch).iter().for_each(|ended| display.epoch(ended));
+        if is_interrupted.load(Ordering::Relaxed) {
+            checkpoints.save(trainer)?;
+            let (step, path) = (progress.step, checkpoints.path.display());
+            bail!(
+                Interrupted,
+                "stopped after step {step}, and saved '{path}'; repeat the command with --resume to go on"
+            );
+        }
+    }
+    Ok(())
 }
 
 pub(crate) fn train(arguments: &Train, json: bool) -> Result<()> {
-    let (start, common) = (Instant::now(), &arguments.task.common);
-    let validation_path =
-        if let Some(Validation::Path(path)) = &arguments.validation { path } else { &common.data };
-    output::check_destination(&arguments.out, &[&common.data, validation_path])?;
-    let mut task = Task::load(&arguments.task)?;
-    task.examples.describe_in(&mut task.model);
+    let start = Instant::now();
+    check_destinations(arguments)?;
+    let (checkpoints, task) = (Checkpoints::new(arguments)?, load(arguments)?);
     let (data, count, validation) = split(&task, arguments)?;
-
-    let (parameters, batch_size, seed) =
-        (trainable_count(&task.model), task.batch_size, arguments.seed);
-    let is_small = parameters < SMALL_MODEL;
-    let lr = arguments.lr.unwrap_or(if is_small { 1e-3 } else { 5e-5 });
-    let fewest_epochs =
-        if is_small { SMALL_MODEL_STEPS.div_ceil(count.div_ceil(batch_size)) } else { 0 };
-    let epochs = arguments.epochs.map_or(fewest_epochs.max(3), usize::from);
-    let (optimizer, optimizer_name) = optimizer(arguments.optimizer, lr);
-    let options = common
-        .machine
-        .options()
-        .seed(seed)
-        .outputs([&task.output])
-        .accumulate(arguments.accumulate.get());
-    let options = arguments.clip_norm.into_iter().fold(options, Options::clip_norm);
+    let Settings { epochs, optimizer, options, mut listed, summary } =
+        Settings::new(arguments, &task, count)?;
     let mut trainer = Trainer::with_options(&task.model, task.loss(), optimizer, &options)?;
-    let fit = validation
-        .into_iter()
-        .fold(Fit::new().epochs(epochs).batch_size(batch_size), Fit::validation);
-    let mut fitting = Fitting::new(&mut trainer, &data, &fit.warm_up_and_decay())?;
-    let steps = fitting.total_steps();
-    note(format_args!(
-        "Training {} parameters on {} examples with {}\n\
-         {epochs} epochs of batches of {batch_size} ({steps} steps), seed {seed}\n\
-         {optimizer_name} at a rate that warms up to {lr:e} and decays linearly",
-        HumanCount(parameters as u64),
-        HumanCount(count as u64),
-        task.describe_loss(),
-    ));
+    trainer.repairs().iter().for_each(|repair| note(format_args!("Repair: {repair}")));
+    let (batch_size, classes, has_classes) = (
+        task.batch_size,
+        task.model.classes(),
+        matches!(task.loss, LossName::CrossEntropy | LossName::BinaryCrossEntropy),
+    );
     // The first weights need no longer be kept beside those that train.
     drop(task);
 
-    let metrics = run_to_the_end(&mut trainer, &mut fitting, Display::new(steps, epochs, count))?;
-    let judged_on = if metrics.is_some() { "validation" } else { "training" };
-    let metrics = metrics.map_or_else(|| trainer.evaluate_data(&data, batch_size), Ok)?;
+    let fit = Fit::new().epochs(epochs).batch_size(batch_size);
+    let fit = fit.insisting_on(listed.iter().map(|own| (own.0.into(), own.1.clone())).collect());
+    let fit = arguments
+        .patience
+        .map(usize::from)
+        .into_iter()
+        .fold(validation.into_iter().fold(fit, Fit::validation), Fit::patience);
+    let every = checkpoints.prepare(&trainer, count.div_ceil(batch_size))?;
+    let fit = every.into_iter().fold(fit, |fit, every| fit.checkpoint(&checkpoints.path, every));
+    if checkpoints.resumes {
+        trainer.load_checkpoint(&checkpoints.path)?;
+    }
+    let (mut fitting, trained) =
+        (Fitting::new(&mut trainer, &data, &fit)?, HumanCount(trainer.trained_count() as u64));
+    output::warn(trainer.take_warnings());
+    note(format_args!("Training {trained} parameters on {summary}"));
+    if checkpoints.resumes {
+        note(format_args!("Resuming after step {}", fitting.steps()));
+    }
+    let display = Display::new(fitting.steps(), fitting.total_steps(), epochs, count);
+    run_to_the_end(&mut trainer, &mut fitting, &checkpoints, display)?;
+
+    let history = fitting.finish(&mut trainer)?;
+    let kept = fitting.best_epoch().unwrap_or(history.len());
+    let validated = fitting.epoch(kept).and_then(|epoch| epoch.validation);
+    let judged_on = if validated.is_some() { "validation" } else { "training" };
+    let known = validated.filter(|_| arguments.report.is_none() || !has_classes);
+    let (metrics, confusion) = known
+        .map_or_else(|| fitting.evaluate(&trainer), |known| Ok((known, Default::default())))?;
     ensure!(
         metrics.loss.is_finite(),
         Diverged,
         "the last step made the loss NaN or infinite. Try a lower learning rate"
     );
     trainer.export(&arguments.out)?;
+    let (out, seconds) = (arguments.out.display(), start.elapsed().as_secs_f64());
+    let which = fitting
+        .best_epoch()
+        .map(|best| format!(" with the weights of epoch {best}, the best of {},", history.len()));
+    note(format_args!("Wrote {out}{} after {seconds:.1} s", which.unwrap_or_default()));
 
-    let seconds = start.elapsed().as_secs_f64();
-    note(format_args!("Wrote {} after {seconds:.1} s", arguments.out.display()));
+    if let Some(path) = &arguments.report {
+        let common = &arguments.task.common;
+        let about = [
+            ("model", common.model.display().to_string()),
+            ("data", common.data.display().to_string()),
+            ("examples", HumanCount(count as u64).to_string()),
+            ("parameters trained", trained.to_string()),
+            ("epochs", epochs.to_string()),
+            ("batch size", batch_size.to_string()),
+        ];
+        listed.splice(..0, about);
+        let (confusion, curve, repairs) =
+            (has_classes.then_some(confusion), fitting.curve(), trainer.repairs());
+        Report {
+            title: out.to_string(),
+            judged_on,
+            metrics,
+            history: &history,
+            kept,
+            steps_in_epoch: count.div_ceil(batch_size),
+            curve,
+            confusion,
+            classes,
+            settings: listed,
+            repairs,
+        }
+        .write(path)?;
+        note(format_args!("Wrote {}", path.display()));
+    }
     if !json {
         return output::print(format_args!("{judged_on} {}", metrics_text(metrics)));
     }
     let mut result = metrics_json(metrics);
-    (result["epochs"], result["steps"]) = (json!(epochs), json!(steps));
+    (result["epochs"], result["steps"]) = (json!(history.len()), json!(fitting.steps()));
+    fitting.best_epoch().into_iter().for_each(|best| result["best_epoch"] = json!(best));
     output::print(result)
-}
-
-/// Returns the last epoch's validation.
-fn run_to_the_end(
-    trainer: &mut Trainer,
-    fitting: &mut Fitting,
-    mut display: Display,
-) -> Result<Option<Metrics>> {
-    while let Some(progress) = fitting.advance(trainer)? {
-        display.step(&progress);
-        fitting.history.get(progress.epoch - 1).into_iter().for_each(|ended| display.epoch(ended));
-    }
-    Ok(fitting.history.last().and_then(|epoch| epoch.validation))
 }

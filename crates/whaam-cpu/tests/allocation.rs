@@ -10,7 +10,7 @@ use whaam_compile::{Engine, Passes};
 use whaam_cpu::Isa;
 use whaam_ir::{Activation, Builder, Composite, Op, StateSlot, Tensor, WindowAxis};
 use whaam_train::{
-    EntryPoint, HYPERPARAMETERS, Loss, LossKind, Optimizer, Updating, training_step,
+    EntryPoint, HYPERPARAMETERS, Loss, LossKind, Optimizer, Rule, Updating, training_step,
 };
 
 struct Counting;
@@ -65,22 +65,16 @@ fn allocations(layers: usize) -> usize {
 
     let kind = LossKind::CrossEntropy { axis: -1, weight: None, label_smoothing: 0.0 };
     let loss = Loss { output: "x".into(), labels: "labels".into(), kind };
-    let adam = Optimizer::Adam {
-        lr: 0.1,
-        betas: (0.9, 0.9),
-        eps: 0.1,
-        weight_decay: 0.1,
-        decoupled: true,
+    let adam = Optimizer::new(Rule::AdamW);
+    let updating = Updating {
+        groups: vec![adam.clone()],
+        trainable: vec![(0, 0), (1, 0), (2, 0)],
+        accumulates: false,
+        clip_norm: Some(1.0),
     };
-    let step = training_step(
-        model,
-        &[0, 1, 2],
-        &loss,
-        &Updating { optimizer: adam, accumulates: false, clip_norm: Some(1.0) },
-    )
-    .unwrap();
+    let step = training_step(model, 1, &loss, &updating).unwrap();
     let engine = runtime(step.program, Isa::available()[0], 1, &Passes::default());
-    let settings = adam.hyperparameters();
+    let settings = Vec::from_iter(adam.hyperparameters(0.1));
     let settings = Tensor::from_floats(tensors[0].dtype(), &[settings.len()], settings).unwrap();
     let labels = Tensor::new(&[1_i64; 30], &[2, 3, 5]).unwrap();
     let feed =

@@ -4,17 +4,36 @@
 
 #![forbid(unsafe_code)]
 
+mod column;
+#[cfg(feature = "images")]
+pub mod images;
 pub mod npz;
 mod number;
+mod order;
+mod records;
+pub mod safetensors;
 mod table;
+#[cfg(feature = "text")]
+pub mod text;
 
+use std::io;
+
+pub use column::{Array, Column, Cut, Sequences};
+pub use order::{Order, mix, prefetched, shuffled};
 pub use table::Table;
+use whaam_ir::{Error, error};
 
-/// One named part of a data set, with a row for each example.
-#[derive(Clone, Debug)]
-pub enum Array {
-    /// Numbers.
-    Numbers(whaam_ir::Tensor),
-    /// One piece of text for each example.
-    Text(Vec<String>),
+fn unreadable(why: io::Error) -> Error {
+    error!(Io, "cannot read it: {why}")
+}
+
+/// The JSON in the file at `path`.
+#[cfg(any(feature = "images", feature = "text"))]
+fn read_json(path: &std::path::Path) -> whaam_ir::Result<serde_json::Value> {
+    let parse = |text: String| {
+        serde_json::from_str(text.trim_start_matches('\u{feff}'))
+            .map_err(|why| error!(Data, "it is not JSON: {why}"))
+    };
+    let parsed = std::fs::read_to_string(path).map_err(unreadable).and_then(parse);
+    parsed.map_err(|error| error.within(path.display()))
 }

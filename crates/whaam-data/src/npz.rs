@@ -3,6 +3,7 @@
 use std::fs::File;
 use std::io::{self, BufReader, Read, Seek, Write};
 use std::path::Path;
+use std::sync::Arc;
 
 use npyz::{Endianness, NpyFile, Order, TypeChar, WriterBuilder};
 use whaam_ir::{DType, Result, Tensor, bail, ensure, error};
@@ -10,6 +11,8 @@ use zip::write::SimpleFileOptions;
 use zip::{CompressionMethod, ZipArchive, ZipWriter};
 
 use crate::Array;
+use crate::column::Stored;
+use crate::records::{SPOOLED, Writer};
 
 /// An open archive.
 pub struct Archive(ZipArchive<BufReader<File>>);
@@ -17,7 +20,7 @@ pub struct Archive(ZipArchive<BufReader<File>>);
 impl Archive {
     /// Opens the archive at `path`.
     pub fn open(path: &Path) -> Result<Self> {
-        let file = File::open(path).map_err(|why| error!(Io, "cannot read it: {why}"))?;
+        let file = File::open(path).map_err(crate::unreadable)?;
         let archive = ZipArchive::new(BufReader::new(file));
         archive.map(Self).map_err(|why| {
             error!(Data, "not a whole .npz archive ({why}); write one with numpy.savez")
@@ -71,8 +74,9 @@ fn read_array(stored_bytes: u64, reader: impl Read) -> Result<Array> {
     );
     let bits = 8 * ty.size_field();
     let name = match ty.type_char() {
-        TypeChar::UnicodeStr | TypeChar::ByteStr if shape.iter().skip(1).all(|&len| len == 1) => {
-            return file.into_vec().map(Array::Text).map_err(damaged);
+        TypeChar::UnicodeStr | TypeChar::ByteStr if file.order() == Order::C => {
+            let texts: Vec<String> = file.into_vec().map_err(damaged)?;
+            return Ok(Arc::new(Tensor::from_texts(&shape, texts)?));
         }
         TypeChar::Bool => "bool".into(),
         TypeChar::Int => format!("int{bits}"),
@@ -86,19 +90,29 @@ fn read_array(stored_bytes: u64, reader: impl Read) -> Result<Array> {
     if is_column_major {
         shape.reverse();
     }
-    let (mut tensor, mut reader) = (Tensor::zeros(dtype, &shape)?, file.into_inner());
+    let mut reader = BufReader::new(file.into_inner());
+    let mut fill = |bytes: &mut [u8]| {
+        reader.read_exact(bytes).map_err(damaged)?;
+        if ty.endianness() == Endianness::Big {
+            bytes.chunks_exact_mut(dtype.size()).for_each(<[u8]>::reverse);
+        }
+        Ok::<_, whaam_ir::Error>(())
+    };
+    let array: Array = if is_column_major || needed <= SPOOLED as u64 {
+        let mut tensor = Tensor::zeros(dtype, &shape)?;
+        fill(tensor.bytes_mut()?)?;
+        let axes: Vec<_> = (0..shape.len()).rev().collect();
+        Arc::new(if is_column_major { whaam_reference::permute(&tensor, &axes)? } else { tensor })
+    } else {
+        let (mut writer, mut row) = (Writer::default(), Tensor::zeros(dtype, &shape[1..])?);
+        for _ in 0..shape[0] {
+            fill(row.bytes_mut()?)?;
+            writer.push(row.bytes())?;
+        }
+        Arc::new(Stored { dtype, row: shape[1..].into(), padding: None, records: writer.finish()? })
+    };
     // The archive's checksum is only compared at the end of the entry.
-    reader
-        .read_exact(tensor.bytes_mut()?)
-        .and_then(|()| io::copy(&mut reader, &mut io::sink()))
-        .map_err(damaged)?;
-    if ty.endianness() == Endianness::Big {
-        tensor.bytes_mut()?.chunks_exact_mut(dtype.size()).for_each(<[u8]>::reverse);
-    }
-    if is_column_major {
-        tensor = whaam_reference::permute(&tensor, &(0..shape.len()).rev().collect::<Vec<_>>())?;
-    }
-    Ok(Array::Numbers(tensor))
+    io::copy(&mut reader, &mut io::sink()).map(|_| array).map_err(damaged)
 }
 
 /// NumPy's code for the elements of `tensor`, and their bytes. Types that NumPy lacks are widened.

@@ -53,6 +53,11 @@ impl DecimalMark {
         if cells.any(proves_comma) { Self::Comma } else { Self::Point }
     }
 
+    /// Whether `cell` is a number with either mark.
+    pub fn is_number(cell: &str) -> bool {
+        Self::Point.read(cell).is_ok() || Self::Comma.read(cell).is_ok()
+    }
+
     /// The number in `cell`, or what is wrong with it.
     pub fn read(self, cell: &str) -> Result<f64, String> {
         match (self, plain(cell)) {

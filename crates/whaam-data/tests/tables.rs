@@ -1,12 +1,15 @@
 //! Tables as people save them give the clean table's numbers, or a message that names the cause.
 
-use whaam_data::{Array, Table};
-use whaam_ir::Result;
+use whaam_data::Table;
+use whaam_ir::{Result, Tensor};
 
-fn read(bytes: &[u8], encoding: Option<&str>) -> Result<(Vec<f64>, Array)> {
+fn read(bytes: &[u8], encoding: Option<&str>) -> Result<(Vec<f64>, Tensor)> {
     let table = Table::parse(bytes, encoding)?;
-    let numbers = table.numbers(&[table.column("größe")?, table.column("net weight")?])?;
-    Ok((numbers.floats(), table.numbers_or_text(table.column("label")?)?))
+    let numbers = table.numbers(&[table.column("größe")?, table.column("net weight")?], None)?;
+    let label = table.column("label")?;
+    let labels =
+        if table.is_numeric(label)? { table.numbers(&[label], None) } else { table.text(label) };
+    Ok((numbers.whole()?.floats(), labels?.whole()?))
 }
 
 #[test]
@@ -32,7 +35,7 @@ fn every_dialect_gives_the_same_table() {
     for (bytes, encoding) in texts.map(|text| (text.as_bytes(), None)).into_iter().chain(others) {
         let (numbers, labels) = read(bytes, encoding).unwrap();
         assert_eq!(numbers, [1.5, -2.0, 1234.0, 0.125]);
-        assert!(matches!(labels, Array::Text(labels) if labels == ["cat", "dog"]));
+        assert_eq!(Vec::from_iter(labels.texts()), ["cat", "dog"]);
     }
 }
 
@@ -50,6 +53,8 @@ fn what_cannot_be_read_is_named() {
         ("\n1,2,0\n1,2,0\n1,2", "line 4 has 2 cells, but the header has 3"),
         ("\n1,2,0\n1,2,1\n1,2,n/a", "line 4, column 'label'"),
         ("\n", "a header but no rows"),
+        ("\n1,2,a\n1,2,\"b\n1,2,a\n", "line 3 opens a quote that is never closed"),
+        ("\n[1],2,a\n\"[1, 2]\",2,a", "line 3, column 'größe': expected 1 numbers"),
     ];
     for (rows, expected) in cases {
         let message =

@@ -32,8 +32,8 @@ pub struct Document {
     pub(crate) model: Arc<ModelProto>,
     /// For each initializer of the main graph, its value, if whaam has its element type.
     pub(crate) weights: Vec<Option<Tensor>>,
-    /// Entries to add to the model's metadata, or to replace there.
-    pub(crate) added_metadata: BTreeMap<String, String>,
+    /// Entries of the model's metadata that are added, replaced or removed.
+    pub(crate) added_metadata: BTreeMap<String, Option<String>>,
 }
 
 fn not_a_model(bytes: &[u8], why: Option<DecodeError>) -> Error {
@@ -195,27 +195,25 @@ impl Document {
         counts
     }
 
-    /// The first input of the node of type `op_type` whose output is `name`.
-    pub fn input_of(&self, name: &str, op_type: &str) -> Result<String> {
-        let mut nodes = self.graph().node.iter().filter(|node| text(&node.op_type) == op_type);
-        let input = nodes
-            .find(|node| node.output.iter().any(|output| output == name))
-            .and_then(|node| node.input.first());
-        input.cloned().ok_or_else(|| {
-            error!(Unsupported, "'{name}' is a rearranged {op_type}; name the tensor before that")
-        })
-    }
-
     /// An entry of the model's metadata.
     pub fn metadata(&self, key: &str) -> Option<&str> {
         self.added_metadata
             .get(key)
-            .map(String::as_str)
-            .or_else(|| entry(&self.model.metadata_props, key))
+            .map_or_else(|| entry(&self.model.metadata_props, key), Option::as_deref)
     }
 
-    /// Adds an entry to the model's metadata, or replaces it.
-    pub fn set_metadata(&mut self, key: &str, value: String) {
+    /// Adds an entry to the model's metadata, replaces it, or removes it.
+    pub fn set_metadata(&mut self, key: &str, value: Option<String>) {
         self.added_metadata.insert(key.into(), value);
+    }
+
+    /// The main graph's initializers, but for those that were released.
+    pub fn stored(&self) -> impl Iterator<Item = (&str, &Tensor)> {
+        let all = self.graph().initializer.iter().zip(&self.weights);
+        all.filter_map(|(proto, weight)| Some((text(&proto.name), weight.as_ref()?)))
+    }
+
+    pub(crate) fn graph_mut(&mut self) -> &mut GraphProto {
+        Arc::make_mut(&mut self.model).graph.get_or_insert_default()
     }
 }

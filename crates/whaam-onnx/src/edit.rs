@@ -1,36 +1,59 @@
-//! Appends inputs, nodes and outputs to a document's graph.
+//! Adds inputs, initializers, nodes and outputs to a document's graph.
 
 use std::collections::HashSet;
 use std::sync::Arc;
 
-use whaam_ir::{Result, TensorType, ensure};
+use whaam_ir::{Result, Tensor, TensorType, ensure};
 
-use crate::proto::{GraphProto, NodeProto, OperatorSetIdProto, ValueInfoProto, text};
-use crate::{Attribute, Document};
+use crate::proto::{
+    NodeProto, OperatorSetIdProto, TensorProto, ValueInfoProto, all_nodes, domain, text,
+};
+use crate::{Attribute, Document, tensor};
 
-/// A document that is being added to.
+/// A document that is being changed.
 pub struct Editor {
     /// The document so far.
     pub document: Document,
-    taken: HashSet<String>,
+    pub(crate) taken: HashSet<String>,
+}
+
+impl NodeProto {
+    pub(crate) fn of(
+        (domain, op_type): (&str, &str),
+        inputs: &[impl AsRef<str>],
+        outputs: &[impl AsRef<str>],
+        attributes: Vec<(&str, Attribute)>,
+    ) -> Self {
+        Self {
+            domain: Some(domain.into()),
+            op_type: Some(op_type.into()),
+            input: inputs.iter().map(|name| name.as_ref().into()).collect(),
+            output: outputs.iter().map(|name| name.as_ref().into()).collect(),
+            attribute: attributes.into_iter().map(|(name, value)| value.named(name)).collect(),
+            ..Self::default()
+        }
+    }
+}
+
+impl OperatorSetIdProto {
+    pub(crate) fn of(domain: &str, version: i64) -> Self {
+        Self { domain: Some(domain.into()), version: Some(version), ..Self::default() }
+    }
 }
 
 impl Editor {
     /// Starts from `document`.
     pub fn new(document: Document) -> Self {
-        let graph = document.graph();
-        let inputs = graph.input.iter().map(|input| text(&input.name));
-        let stored = graph.initializer.iter().map(|tensor| text(&tensor.name));
-        let taken = inputs
-            .chain(stored)
+        let (graph, nodes) = (document.graph(), all_nodes(&document.graph().node));
+        let graphs = nodes.iter().flat_map(|node| node.subgraphs()).chain([graph]);
+        let given = graphs.flat_map(|graph| {
+            graph.input.iter().map(|input| text(&input.name)).chain(graph.stored_names())
+        });
+        let taken = given
             .map(String::from)
-            .chain(graph.node.iter().flat_map(|node| node.output.clone()))
+            .chain(nodes.iter().flat_map(|node| node.output.clone()))
             .collect();
         Self { document, taken }
-    }
-
-    fn graph(&mut self) -> &mut GraphProto {
-        Arc::make_mut(&mut self.document.model).graph.get_or_insert_default()
     }
 
     /// `prefix/name`, with the prefix repeated until nothing else has that name.
@@ -41,19 +64,57 @@ impl Editor {
         names.find(|name| self.taken.insert(name.clone())).unwrap_or_default()
     }
 
+    /// `name`, or if that is taken, `name` with a number.
+    pub(crate) fn unique(&mut self, name: &str) -> String {
+        let mut names = [name.to_string()]
+            .into_iter()
+            .chain((self.taken.len()..).map(|number| format!("{name}_{number}")));
+        names.find(|name| self.taken.insert(name.clone())).unwrap_or_default()
+    }
+
     /// Adds an input.
     pub fn input(&mut self, name: &str, ty: &TensorType) -> Result<()> {
+        self.declare_input(ValueInfoProto::of(name, ty))
+    }
+
+    pub(crate) fn declare_input(&mut self, info: ValueInfoProto) -> Result<()> {
+        let name = text(&info.name);
         ensure!(
             !name.is_empty() && self.taken.insert(name.into()),
             Options,
             "a new input needs a new name, and '{name}' is taken"
         );
-        self.graph().input.push(ValueInfoProto::of(name, ty));
+        self.document.graph_mut().input.push(info);
         Ok(())
     }
 
     pub(crate) fn output(&mut self, name: &str, ty: &TensorType) {
-        self.graph().output.push(ValueInfoProto::of(name, ty));
+        self.document.graph_mut().output.push(ValueInfoProto::of(name, ty));
+    }
+
+    /// Adds an initializer. An input of that name is no longer one.
+    pub fn store(&mut self, name: &str, value: Tensor) {
+        let dims = value.shape().iter().map(|&len| len as i64).collect();
+        let proto = TensorProto {
+            name: Some(name.into()),
+            dims,
+            data_type: tensor::code(value.dtype()),
+            ..Default::default()
+        };
+        // Until version 4 of the format, each initializer is listed as an input too.
+        let listed = (self.document.model.ir_version < Some(4))
+            .then(|| ValueInfoProto::of(name, &value.ty()));
+        let graph = self.document.graph_mut();
+        graph.input.extend(listed);
+        graph.initializer.push(proto);
+        self.document.weights.push(Some(value));
+    }
+
+    /// Adds an initializer under a name like `name`, and returns that.
+    pub fn store_new(&mut self, name: &str, value: Tensor) -> String {
+        let name = self.unique(name);
+        self.store(&name, value);
+        name
     }
 
     /// Adds a standard op with one output, and returns that output's name.
@@ -63,41 +124,22 @@ impl Editor {
         inputs: &[&str],
         attributes: Vec<(&str, Attribute)>,
     ) -> String {
-        let output =
-            self.fresh("added", &format!("{op_type}_{}", self.document.graph().node.len()));
-        self.node(
-            ("", op_type),
-            inputs.iter().map(|&name| name.into()).collect(),
-            vec![output.clone()],
-            attributes,
-        );
+        let output = self.unique(&format!("added/{op_type}"));
+        self.push(NodeProto::of(("", op_type), inputs, &[&output], attributes));
         output
     }
 
-    /// A domain that is new to the model is imported at version 1.
-    pub(crate) fn node(
-        &mut self,
-        (domain, op_type): (&str, &str),
-        input: Vec<String>,
-        output: Vec<String>,
-        attributes: Vec<(&str, Attribute)>,
-    ) {
-        let attribute = attributes.into_iter().map(|(name, value)| value.named(name)).collect();
-        self.graph().node.push(NodeProto {
-            domain: Some(domain.into()),
-            op_type: Some(op_type.into()),
-            input,
-            output,
-            attribute,
-            ..Default::default()
-        });
-        let imports = &mut Arc::make_mut(&mut self.document.model).opset_import;
-        if !domain.is_empty() && imports.iter().all(|import| text(&import.domain) != domain) {
-            imports.push(OperatorSetIdProto {
-                domain: Some(domain.into()),
-                version: Some(1),
-                ..Default::default()
-            });
+    pub(crate) fn constant(&mut self, value: Tensor) -> String {
+        self.op("Constant", &[], vec![("value", Attribute::Tensor(value))])
+    }
+
+    /// A domain that is new to the model is imported at version 1, and the standard one at 13.
+    pub(crate) fn push(&mut self, node: NodeProto) {
+        let (own, imports) =
+            (domain(&node.domain), &mut Arc::make_mut(&mut self.document.model).opset_import);
+        if imports.iter().all(|import| domain(&import.domain) != own) {
+            imports.push(OperatorSetIdProto::of(own, if own.is_empty() { 13 } else { 1 }));
         }
+        self.document.graph_mut().node.push(node);
     }
 }

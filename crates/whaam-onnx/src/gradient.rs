@@ -61,6 +61,6 @@ impl Editor {
         outputs.iter().zip(wrt).for_each(|(name, x)| self.output(name, x.1));
         let mut attributes = vec![("y", Attribute::Text(y)), ("xs", Attribute::Texts(xs.clone()))];
         attributes.extend((!zs.is_empty()).then(|| ("zs", Attribute::Texts(zs.clone()))));
-        self.node((DOMAIN, "Gradient"), [xs, zs].concat(), outputs, attributes);
+        self.push(NodeProto::of((DOMAIN, "Gradient"), &[xs, zs].concat(), &outputs, attributes));
     }
 }

@@ -4,18 +4,19 @@ use std::cell::RefCell;
 use std::ops::RangeInclusive;
 
 use whaam_ir::{
-    Bindings, Builder, Dim, Entry, Error, Port, Program, Result, StateSlot, Tensor, TensorType,
-    TensorView, Val, ValueId, bail, ensure, error,
+    Bindings, Builder, DType, Dim, Entry, Error, Port, Program, Result, StateSlot, Tensor,
+    TensorType, TensorView, Val, ValueId, bail, ensure, error,
 };
 
 use crate::declared::unnamed_axis;
 use crate::form::Form;
 use crate::functions::{Frame, Functions};
 use crate::known::Known;
+use crate::parameters::Place;
 use crate::proto::{ValueInfoProto, text};
 use crate::scope::{Context, Named, Scope};
 use crate::{
-    CustomOp, Declared, Differentiate, Document, Parameter, ParameterTable, gradient, ops,
+    CustomOp, Declared, Differentiate, Document, Judge, Parameter, ParameterTable, gradient, ops,
     variables,
 };
 
@@ -38,12 +39,23 @@ pub enum Foresight<'a> {
 pub struct Settings<'a> {
     /// Lowers the Gradient op.
     pub differentiate: Differentiate,
+    /// Lowers the losses that an [`Editor`](crate::Editor) adds.
+    pub judge: Judge,
+    /// Whether f16 and bf16 tensors, weights included, become f32.
+    pub widens: bool,
     /// The user's own ops, which come before all others.
     pub ops: &'a [CustomOp],
     /// Where the random ops start.
     pub seed: u64,
     /// What may be taken for granted.
     pub foresight: Foresight<'a>,
+}
+
+impl Settings<'_> {
+    /// The type that stands for `dtype` in the program.
+    pub(crate) fn computes(&self, dtype: DType) -> DType {
+        if self.widens && matches!(dtype, DType::F16 | DType::BF16) { DType::F32 } else { dtype }
+    }
 }
 
 /// A program with one entry, which gives the tensors that were asked for and updates all variables.
@@ -156,16 +168,18 @@ fn declare_feed<'g>(
 
 /// A constant, or a slot of `state` if the tensor changes or is large.
 fn stored<'b>(
-    b: &'b Builder,
+    scope: &Scope<'_, 'b>,
     state: &mut Vec<StateSlot>,
     name: &str,
     initial: Tensor,
     parameter: Option<&Parameter>,
-) -> Val<'b> {
+) -> Result<Val<'b>> {
+    let (b, dtype) = (scope.b, scope.context.settings.computes(initial.dtype()));
+    let initial = if dtype == initial.dtype() { initial } else { initial.view().cast(dtype)? };
     if !parameter.is_some_and(Parameter::changes)
         && (initial.count() <= LARGEST_CONSTANT || !initial.dtype().is_plain())
     {
-        return b.constant(initial);
+        return Ok(b.constant(initial));
     }
     let value = b.input(initial.ty());
     let port = Port { name: name.into(), ty: initial.ty(), value: value.id };
@@ -175,28 +189,24 @@ fn stored<'b>(
         layout_of: None,
         is_frozen: !parameter.is_some_and(|own| own.is_variable),
     });
-    value
+    Ok(value)
 }
 
 fn declare_stored<'g>(
     scope: &mut Scope<'g, '_>,
     document: &'g Document,
-    table: &ParameterTable,
+    table: &'g ParameterTable,
 ) -> Result<Vec<StateSlot>> {
     let (graph, mut state) = (document.graph(), Vec::new());
     for parameter in &table.parameters {
-        let value = stored(
-            scope.b,
-            &mut state,
-            &parameter.name,
-            document.read(parameter)?,
-            Some(parameter),
-        );
+        let value =
+            stored(scope, &mut state, &parameter.name, document.read(parameter)?, Some(parameter))?;
         for site in &parameter.sites {
-            scope.define(
-                text(&graph.initializer[site.initializer].name),
-                if site.transposed { value.transpose() } else { value },
-            );
+            let name = match site.place {
+                Place::Initializer(position) => text(&graph.initializer[position].name),
+                Place::Attribute(..) => &parameter.name,
+            };
+            scope.define(name, if site.transposed { value.transpose() } else { value });
         }
     }
     for (proto, weight) in graph.initializer.iter().zip(&document.weights) {
@@ -206,7 +216,7 @@ fn declare_stored<'g>(
                 .clone()
                 .map_or_else(|| proto.decode(), Ok)
                 .map_err(|error| error.within(format!("tensor '{name}'")))?;
-            scope.define(name, stored(scope.b, &mut state, name, tensor, None));
+            scope.define(name, stored(scope, &mut state, name, tensor, None)?);
         }
     }
     scope.define_sparse(graph).map(|()| state)

@@ -12,7 +12,7 @@ impl NodeProto {
     /// The node's name, or else that of its first output.
     pub(crate) fn label(&self) -> &str {
         match text(&self.name) {
-            "" => self.output.first().map_or("", String::as_str),
+            "" => self.result(),
             name => name,
         }
     }

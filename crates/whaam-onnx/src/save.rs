@@ -81,9 +81,11 @@ impl Document {
             }
         }
         model.metadata_props.retain(|entry| !self.added_metadata.contains_key(text(&entry.key)));
-        model
-            .metadata_props
-            .extend(self.added_metadata.iter().map(|(key, value)| Entry::of(key, value)));
+        model.metadata_props.extend(
+            self.added_metadata
+                .iter()
+                .filter_map(|(key, value)| Some(Entry::of(key, value.as_ref()?))),
+        );
         model
     }
 

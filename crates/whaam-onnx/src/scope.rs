@@ -83,7 +83,8 @@ impl<'g, 'b> Scope<'g, 'b> {
         })
     }
 
-    pub fn define(&mut self, name: &'g str, mut value: Val<'b>) {
+    pub fn define(&mut self, name: &'g str, value: Val<'b>) {
+        let mut value = value.cast(self.context.settings.computes(value.dtype()));
         if self.is_main()
             && value.dtype().is_float()
             && self.context.watched.binary_search(&name).is_ok()

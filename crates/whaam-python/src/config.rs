@@ -7,9 +7,12 @@ use std::str::FromStr;
 use pyo3::exceptions::PyTypeError;
 use pyo3::prelude::*;
 use whaam::{
-    Adam, AdamW, BinaryCrossEntropy, CrossEntropy, Data, Loss, MSE, Optimizer, Options, SGD,
+    BinaryCrossEntropy, CTC, CrossEntropy, Data, Huber, KLDivergence, L1, LoRA, Loss, MSE,
+    NextToken, Optimizer, Options, Schedule, Value,
 };
 
+use crate::builder::Builder;
+use crate::error::compute;
 use crate::tensor::Input;
 
 pub(crate) fn field<'py, T: FromPyObjectOwned<'py>>(
@@ -37,10 +40,6 @@ pub(crate) fn options(object: &Bound<'_, PyAny>) -> PyResult<Options> {
     let options = field::<Option<Vec<String>>>(object, "outputs")?
         .into_iter()
         .fold(options, Options::outputs);
-    let options =
-        options.accumulate(field(object, "accumulate")?).recompute(field(object, "recompute")?);
-    let options =
-        field::<Option<f64>>(object, "clip_norm")?.into_iter().fold(options, Options::clip_norm);
     let options = field::<Option<usize>>(object, "memory_limit")?
         .into_iter()
         .fold(options, Options::memory_limit);
@@ -51,14 +50,78 @@ pub(crate) fn options(object: &Bound<'_, PyAny>) -> PyResult<Options> {
     Ok(passes.into_iter().fold(options, |options, (name, enabled)| options.pass(name, enabled)))
 }
 
+fn owned(py: Python<'_>, inputs: &[Input]) -> PyResult<Vec<(String, whaam::Tensor)>> {
+    let own = |input: &Input| {
+        let (name, view) = input.view()?;
+        Ok((name.to_string(), whaam::Tensor(view.0.to_tensor()?)))
+    };
+    compute(py, || inputs.iter().map(own).collect())
+}
+
+fn lora(object: &Bound<'_, PyAny>) -> PyResult<LoRA> {
+    let lora = field::<Option<f64>>(object, "alpha")?
+        .into_iter()
+        .fold(LoRA::new(field(object, "rank")?), LoRA::alpha);
+    Ok(field::<Vec<String>>(object, "_patterns")?.into_iter().fold(lora, LoRA::target))
+}
+
+fn schedule(object: &Bound<'_, PyAny>) -> PyResult<Schedule> {
+    let schedule = match field::<String>(object, "_kind")?.as_str() {
+        "linear" => Schedule::linear(),
+        "cosine" => Schedule::cosine(),
+        _ => Schedule::step(field(object, "every")?, field(object, "gamma")?),
+    };
+    Ok(field::<Option<u64>>(object, "steps")?
+        .into_iter()
+        .fold(schedule.warmup(field(object, "warmup")?), Schedule::steps))
+}
+
+/// Adds the options that only a trainer has.
+pub(crate) fn training(object: &Bound<'_, PyAny>, options: Options) -> PyResult<Options> {
+    let nested = |name| field::<Option<Bound<'_, PyAny>>>(object, name);
+    let options =
+        options.accumulate(field(object, "accumulate")?).recompute(field(object, "recompute")?);
+    let options = options.repair(named(object, "repair")?).batch_norm(named(object, "batch_norm")?);
+    let options =
+        field::<Option<f64>>(object, "clip_norm")?.into_iter().fold(options, Options::clip_norm);
+    let options = field::<Vec<String>>(object, "train")?.into_iter().fold(options, Options::train);
+    let options =
+        field::<Vec<String>>(object, "freeze")?.into_iter().fold(options, Options::freeze);
+    let options =
+        nested("lora")?.as_ref().map(lora).transpose()?.into_iter().fold(options, Options::lora);
+    let options = nested("schedule")?
+        .as_ref()
+        .map(schedule)
+        .transpose()?
+        .into_iter()
+        .fold(options, Options::schedule);
+    let fixed = owned(object.py(), &field::<Vec<Input>>(object, "fixed")?)?;
+    Ok(fixed.into_iter().fold(options, |options, (name, value)| options.fixed(name, value)))
+}
+
+/// Takes a name, a loss object, or a builder with the name of its result.
 pub(crate) fn loss(object: &Bound<'_, PyAny>) -> PyResult<Loss> {
     if let Ok(tensor) = object.extract::<String>() {
         return Ok(tensor.as_str().into());
     }
-    let (output, labels): (String, String) = (field(object, "output")?, field(object, "labels")?);
+    if let Ok((builder, result)) = object.extract::<(PyRef<'_, Builder>, String)>() {
+        return Ok(builder.0.clone().finish(&Value::named(result)));
+    }
+    let (output, labels): (String, String) = field(object, "_operands")?;
     Ok(match field::<String>(object, "_kind")?.as_str() {
         "MSE" => MSE::new(output).labels(labels).into(),
+        "L1" => L1::new(output).labels(labels).into(),
+        "NextToken" => NextToken::new(output).labels(labels).into(),
         "BinaryCrossEntropy" => BinaryCrossEntropy::new(output).labels(labels).into(),
+        "Huber" => Huber::new(output).labels(labels).delta(field(object, "delta")?).into(),
+        "KLDivergence" => KLDivergence::new(output)
+            .labels(labels)
+            .temperature(field(object, "temperature")?)
+            .into(),
+        "CTC" => {
+            let loss = CTC::new(output).labels(labels).blank(field(object, "blank")?);
+            field::<Option<String>>(object, "lengths")?.into_iter().fold(loss, CTC::lengths).into()
+        }
         _ => {
             let loss = CrossEntropy::new(output).labels(labels).axis(field(object, "axis")?);
             let loss = loss.label_smoothing(field(object, "label_smoothing")?);
@@ -71,33 +134,14 @@ pub(crate) fn loss(object: &Bound<'_, PyAny>) -> PyResult<Loss> {
 }
 
 pub(crate) fn optimizer(object: &Bound<'_, PyAny>) -> PyResult<Optimizer> {
-    let (lr, decay) = (field(object, "lr")?, field(object, "weight_decay")?);
-    let kind: String = field(object, "_kind")?;
-    if kind == "SGD" {
-        let sgd = SGD::new().lr(lr).weight_decay(decay).momentum(field(object, "momentum")?);
-        return Ok(sgd
-            .dampening(field(object, "dampening")?)
-            .nesterov(field(object, "nesterov")?)
-            .into());
-    }
-    let (betas, eps) = (field::<[f64; 2]>(object, "betas")?.into(), field(object, "eps")?);
-    Ok(match kind.as_str() {
-        "Adam" => Adam::new().lr(lr).weight_decay(decay).betas(betas).eps(eps).into(),
-        _ => AdamW::new().lr(lr).weight_decay(decay).betas(betas).eps(eps).into(),
-    })
+    let (settings, groups) = object.call_method0("_settings")?.extract()?;
+    Ok(Optimizer::of(named(object, "_kind")?, settings, groups))
 }
 
 /// Takes a list of arrays or a `whaam.Data`.
 pub(crate) fn data(object: &Bound<'_, PyAny>) -> PyResult<Data> {
     if let Ok(inputs) = object.extract::<Vec<Input>>() {
-        let owned = |input: &Input| {
-            let (name, view) = input.view()?;
-            Ok((name.to_string(), whaam::Tensor(view.0.to_tensor()?)))
-        };
-        let tensors = crate::error::compute(object.py(), || {
-            inputs.iter().map(owned).collect::<whaam::Result<Vec<_>>>()
-        })?;
-        return Ok(Data::from_tensors(tensors));
+        return Ok(Data::from_tensors(owned(object.py(), &inputs)?));
     }
     let data = Data::from_path(field::<PathBuf>(object, "path")?);
     let labels = field(object, "label").map(|label| vec![label]).or_else(|_| {
@@ -106,5 +150,12 @@ pub(crate) fn data(object: &Bound<'_, PyAny>) -> PyResult<Data> {
     let data = labels.into_iter().fold(data, Data::label);
     let data =
         field::<Option<Vec<String>>>(object, "columns")?.into_iter().fold(data, Data::columns);
+    let data =
+        field::<Option<PathBuf>>(object, "tokenizer")?.into_iter().fold(data, Data::tokenizer);
+    let data =
+        field::<Option<usize>>(object, "max_length")?.into_iter().fold(data, Data::max_length);
+    let data =
+        field::<Option<PathBuf>>(object, "preprocess")?.into_iter().fold(data, Data::preprocess);
+    let data = data.flip(field(object, "flip")?).crop(field(object, "crop")?);
     Ok(field::<Option<String>>(object, "encoding")?.into_iter().fold(data, Data::encoding))
 }

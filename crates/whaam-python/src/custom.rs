@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use pyo3::call::PyCallArgs;
 use pyo3::prelude::*;
-use whaam::{Attribute, Attributes, CustomOp, DType, Dimension, Failure, TensorType};
+use whaam::{Attribute, Attributes, CustomOp, DType, Failure, TensorType};
 
 use crate::config::field;
 use crate::error::remember;
@@ -63,15 +63,10 @@ fn infer(
         .collect();
     let outputs: Vec<(String, Vec<Option<Axis>>)> =
         call(op, "_infer", (inputs, settings(attributes)))?;
-    let dimension = |axis| match axis {
-        Some(Axis::Fixed(len)) => Dimension::Fixed(len),
-        Some(Axis::Named(name)) => Dimension::Named(name),
-        None => Dimension::Unnamed,
-    };
     let ty = |(dtype, shape): (String, Vec<_>)| {
         Ok((
             DType::from_name(&dtype).ok_or(format!("{dtype} is not supported"))?,
-            shape.into_iter().map(dimension).collect(),
+            shape.into_iter().map(Axis::dimension).collect(),
         ))
     };
     outputs.into_iter().map(ty).collect()

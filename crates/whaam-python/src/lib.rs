@@ -1,5 +1,6 @@
 //! The native module of the Python package. `python/whaam` gives it its public, typed form.
 
+mod builder;
 mod config;
 mod custom;
 mod error;
@@ -23,6 +24,7 @@ fn _native(module: &Bound<'_, PyModule>) -> PyResult<()> {
     whaam::internal::set_interrupt_check(error::is_interrupted);
     module.add("__version__", env!("CARGO_PKG_VERSION"))?;
     module.add_function(wrap_pyfunction!(main, module)?)?;
+    module.add_class::<builder::Builder>()?;
     module.add_class::<model::Model>()?;
     module.add_class::<session::Session>()?;
     module.add_class::<trainer::Trainer>()?;

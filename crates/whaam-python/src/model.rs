@@ -3,7 +3,7 @@
 use std::path::PathBuf;
 
 use pyo3::prelude::*;
-use whaam::{Dimension, Grad, TensorInfo};
+use whaam::{Dimension, Grad, Head, TensorInfo};
 
 use crate::error::{compute, warn};
 
@@ -17,6 +17,14 @@ pub(crate) enum Axis {
 }
 
 impl Axis {
+    pub fn dimension(axis: Option<Self>) -> Dimension {
+        match axis {
+            Some(Self::Fixed(len)) => Dimension::Fixed(len),
+            Some(Self::Named(name)) => Dimension::Named(name),
+            None => Dimension::Unnamed,
+        }
+    }
+
     pub fn of(dimension: Dimension) -> Option<Self> {
         match dimension {
             Dimension::Fixed(len) => Some(Self::Fixed(len)),
@@ -24,6 +32,12 @@ impl Axis {
             _ => None,
         }
     }
+}
+
+#[derive(FromPyObject)]
+enum Classes {
+    Count(usize),
+    Names(Vec<String>),
 }
 
 type Info = (String, Option<&'static str>, Option<Vec<Option<Axis>>>);
@@ -59,6 +73,23 @@ impl Model {
         let gradients =
             cotangent.into_iter().fold(Grad::new(crate::config::loss(of)?, wrt), Grad::cotangent);
         compute(py, || whaam::grad(&self.0, &gradients).map(Self))
+    }
+
+    fn with_head(
+        &self,
+        py: Python<'_>,
+        tensor: String,
+        classes: Option<Classes>,
+        pool: &str,
+        mask: Option<String>,
+    ) -> PyResult<Self> {
+        let head = mask.into_iter().fold(Head::new(tensor), Head::mask);
+        let head = match classes {
+            Some(Classes::Count(count)) => head.classes(count),
+            Some(Classes::Names(names)) => head.class_names(names),
+            None => head,
+        };
+        compute(py, || self.0.with_head(&head.pool(pool.parse()?)).map(Self))
     }
 
     fn inputs(&self) -> Vec<Info> {

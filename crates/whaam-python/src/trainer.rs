@@ -1,7 +1,7 @@
 //! `whaam.Trainer`.
 
 use std::path::PathBuf;
-use std::sync::{PoisonError, RwLock, RwLockReadGuard, RwLockWriteGuard};
+use std::sync::{Mutex, PoisonError, RwLock, RwLockReadGuard, RwLockWriteGuard};
 
 use pyo3::prelude::*;
 use whaam::{Fit, Metrics};
@@ -16,11 +16,17 @@ use crate::tensor::{Input, Outputs, feed, outputs};
 #[pyclass(frozen, module = "whaam._native")]
 pub(crate) struct Trainer(RwLock<whaam::Trainer>);
 
-/// The loss and the accuracy.
-type Scores = (f64, Option<f64>);
+/// Each metric that there is, by name.
+type Scores = Vec<(&'static str, f64)>;
 
 fn scores(metrics: Metrics) -> Scores {
-    (metrics.loss, metrics.accuracy)
+    let all = [
+        ("loss", Some(metrics.loss)),
+        ("accuracy", metrics.accuracy),
+        ("f1", metrics.f1),
+        ("perplexity", metrics.perplexity),
+    ];
+    all.into_iter().filter_map(|(name, value)| Some((name, value?))).collect()
 }
 
 impl Trainer {
@@ -42,16 +48,32 @@ impl Trainer {
         loss: &Bound<'_, PyAny>,
         optimizer: &Bound<'_, PyAny>,
         options: &Bound<'_, PyAny>,
+        training: &Bound<'_, PyAny>,
     ) -> PyResult<Self> {
-        let (loss, optimizer, options) =
-            (config::loss(loss)?, config::optimizer(optimizer)?, config::options(options)?);
+        let (loss, optimizer, options) = (
+            config::loss(loss)?,
+            config::optimizer(optimizer)?,
+            config::training(training, config::options(options)?)?,
+        );
         compute(py, || {
             Ok(Self(whaam::Trainer::with_options(&model.0, loss, optimizer, &options)?.into()))
         })
     }
 
-    fn step(&self, py: Python<'_>, batch: Vec<Input>) -> PyResult<Scores> {
-        compute(py, || self.write().step(&feed(&batch)?).map(scores))
+    fn repairs(&self, py: Python<'_>) -> Vec<String> {
+        py.detach(|| self.read().repairs().into())
+    }
+
+    fn take_warnings(&self, py: Python<'_>) -> Vec<String> {
+        py.detach(|| self.write().take_warnings())
+    }
+
+    fn run_of(&self, py: Python<'_>, steps: usize) -> (u64, u64) {
+        py.detach(|| self.read().run_of(steps))
+    }
+
+    fn step(&self, py: Python<'_>, batch: Vec<Input>, run: Option<(u64, u64)>) -> PyResult<f64> {
+        compute(py, || Ok(self.write().step_within(&feed(&batch)?, run)?.loss))
     }
 
     fn evaluate(&self, py: Python<'_>, batch: Vec<Input>) -> PyResult<Scores> {
@@ -103,11 +125,41 @@ impl Trainer {
     fn export(&self, py: Python<'_>, path: PathBuf) -> PyResult<()> {
         compute(py, || self.read().export(path))
     }
+
+    fn save_checkpoint(&self, py: Python<'_>, path: PathBuf) -> PyResult<()> {
+        compute(py, || self.read().save_checkpoint(path))
+    }
+
+    fn load_checkpoint(&self, py: Python<'_>, path: PathBuf) -> PyResult<()> {
+        compute(py, || self.write().load_checkpoint(path))
+    }
+
+    fn save_adapter(&self, py: Python<'_>, path: PathBuf) -> PyResult<()> {
+        compute(py, || self.read().save_adapter(path))
+    }
+
+    fn load_adapter(&self, py: Python<'_>, path: PathBuf) -> PyResult<()> {
+        compute(py, || self.write().load_adapter(path))
+    }
+
+    fn save_weights(&self, py: Python<'_>, path: PathBuf) -> PyResult<()> {
+        compute(py, || self.read().save_weights(path))
+    }
+
+    fn load_weights(&self, py: Python<'_>, path: PathBuf) -> PyResult<()> {
+        compute(py, || self.write().load_weights(path))
+    }
 }
 
 /// Python advances it a step at a time, so that callbacks and Ctrl-C need no special handling.
 #[pyclass(module = "whaam._native")]
-pub(crate) struct Fitting(whaam::internal::Fitting);
+pub(crate) struct Fitting(Mutex<whaam::internal::Fitting>);
+
+impl Fitting {
+    fn inner(&mut self) -> &mut whaam::internal::Fitting {
+        self.0.get_mut().unwrap_or_else(PoisonError::into_inner)
+    }
+}
 
 #[pymethods]
 impl Fitting {
@@ -119,13 +171,16 @@ impl Fitting {
         batch_size: usize,
         shuffle: bool,
         validation: Option<&Bound<'_, PyAny>>,
+        patience: Option<usize>,
     ) -> PyResult<Self> {
         let options = Fit::new().epochs(epochs).batch_size(batch_size).shuffle(shuffle);
+        let options = patience.into_iter().fold(options, Fit::patience);
         let options =
             validation.map(config::data).transpose()?.into_iter().fold(options, Fit::validation);
         let (py, data) = (data.py(), config::data(data)?);
         compute(py, || {
-            whaam::internal::Fitting::new(&mut trainer.write(), &data, &options).map(Self)
+            whaam::internal::Fitting::new(&mut trainer.write(), &data, &options)
+                .map(|own| Self(own.into()))
         })
     }
 
@@ -135,7 +190,7 @@ impl Fitting {
         py: Python<'_>,
         trainer: &Trainer,
     ) -> PyResult<Option<(usize, usize, f64)>> {
-        let progress = compute(py, || self.0.advance(&mut trainer.write()))?;
+        let progress = compute(py, || self.inner().advance(&mut trainer.write()))?;
         Ok(progress.map(|progress| (progress.epoch, progress.step, progress.loss)))
     }
 
@@ -145,7 +200,9 @@ impl Fitting {
         py: Python<'_>,
         trainer: &Trainer,
     ) -> PyResult<Vec<(f64, Option<Scores>)>> {
-        compute(py, || self.0.end_epoch(&trainer.read()))?;
-        Ok(self.0.history.iter().map(|epoch| (epoch.loss, epoch.validation.map(scores))).collect())
+        Ok(compute(py, || self.inner().finish(&mut trainer.write()))?
+            .iter()
+            .map(|epoch| (epoch.loss, epoch.validation.map(scores)))
+            .collect())
     }
 }

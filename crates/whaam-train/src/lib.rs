@@ -6,12 +6,16 @@
 
 mod autodiff;
 mod control;
+mod ctc;
 mod loss;
 mod optimizer;
 mod rules;
+mod schedule;
 mod step;
+mod update;
 
 pub use autodiff::backpropagate;
-pub use loss::{Loss, LossKind};
-pub use optimizer::Optimizer;
+pub use loss::{Loss, LossKind, mean_loss};
+pub use optimizer::{Optimizer, Rule};
+pub use schedule::{Decay, Schedule};
 pub use step::{EntryPoint, HYPERPARAMETERS, TrainingStep, Updating, training_step};

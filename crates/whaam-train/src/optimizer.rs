@@ -1,119 +1,124 @@
-//! Optimisers, with PyTorch's formulas. Every hyperparameter is a run-time input.
+//! Optimisers' arguments, with PyTorch's names and defaults. Every number is a run-time input.
 
-use whaam_ir::{Composite, Result, Unary, Val, ensure};
+use whaam_ir::{Result, ensure, error};
 
 /// How gradients change the weights.
-#[derive(Clone, Copy, Debug)]
-#[expect(missing_docs, reason = "the fields are PyTorch's arguments")]
-pub enum Optimizer {
-    /// Stochastic gradient descent.
-    Sgd { lr: f64, momentum: f64, dampening: f64, weight_decay: f64, nesterov: bool },
-    /// Adam, or AdamW if the weight decay is `decoupled` from the gradient.
-    Adam { lr: f64, betas: (f64, f64), eps: f64, weight_decay: f64, decoupled: bool },
+#[derive(Clone, Copy, Debug, PartialEq)]
+#[expect(missing_docs, reason = "the variants are PyTorch's optimisers, and Lamb")]
+pub enum Rule {
+    Sgd,
+    Adam,
+    AdamW,
+    Adamax,
+    RmsProp,
+    Adagrad,
+    Adadelta,
+    Lamb,
+}
+
+/// Checkpoints hold the rules' names.
+const RULES: [(Rule, &str); 8] = [
+    (Rule::Sgd, "SGD"),
+    (Rule::Adam, "Adam"),
+    (Rule::AdamW, "AdamW"),
+    (Rule::Adamax, "Adamax"),
+    (Rule::RmsProp, "RMSprop"),
+    (Rule::Adagrad, "Adagrad"),
+    (Rule::Adadelta, "Adadelta"),
+    (Rule::Lamb, "Lamb"),
+];
+
+/// The arguments that say how much of a running mean is kept.
+const KEPT_SHARES: [&str; 4] = ["beta1", "beta2", "alpha", "rho"];
+
+impl std::str::FromStr for Rule {
+    type Err = whaam_ir::Error;
+
+    fn from_str(name: &str) -> Result<Self> {
+        let found = RULES.iter().find(|own| own.1.eq_ignore_ascii_case(name));
+        let names = || RULES.map(|own| own.1.to_lowercase()).join(", ");
+        found.map(|own| own.0).ok_or_else(|| error!(Options, "expected one of {}", names()))
+    }
+}
+
+impl Rule {
+    /// The name of its class.
+    pub fn name(self) -> &'static str {
+        RULES[self as usize].1
+    }
+
+    /// Each argument with its default. A switch is 0 or 1.
+    #[rustfmt::skip]
+    fn defaults(self) -> Vec<(&'static str, f64)> {
+        let betas = [("beta1", 0.9), ("beta2", 0.999)];
+        let (lr, weight_decay, others): (_, _, &[_]) = match self {
+            Self::Sgd => (1e-3, 0.0, &[("momentum", 0.0), ("dampening", 0.0), ("nesterov", 0.0)]),
+            Self::Adam => (1e-3, 0.0, &[betas[0], betas[1], ("eps", 1e-8), ("amsgrad", 0.0)]),
+            Self::AdamW => (1e-3, 1e-2, &[betas[0], betas[1], ("eps", 1e-8), ("amsgrad", 0.0)]),
+            Self::Adamax => (2e-3, 0.0, &[betas[0], betas[1], ("eps", 1e-8)]),
+            Self::RmsProp => (1e-2, 0.0, &[("alpha", 0.99), ("eps", 1e-8), ("momentum", 0.0), ("centered", 0.0)]),
+            Self::Adagrad => (1e-2, 0.0, &[("lr_decay", 0.0), ("initial_accumulator_value", 0.0), ("eps", 1e-10)]),
+            Self::Adadelta => (1.0, 0.0, &[("rho", 0.9), ("eps", 1e-6)]),
+            Self::Lamb => (1e-3, 1e-2, &[betas[0], betas[1], ("eps", 1e-6)]),
+        };
+        [&[("lr", lr), ("weight_decay", weight_decay)], others].concat()
+    }
+}
+
+/// A rule with a value for each of its arguments.
+#[derive(Clone, Debug)]
+pub struct Optimizer {
+    /// The rule.
+    pub rule: Rule,
+    pub(crate) arguments: Vec<(&'static str, f64)>,
 }
 
 impl Optimizer {
-    /// The learning rate.
-    pub fn lr_mut(&mut self) -> &mut f64 {
-        match self {
-            Self::Sgd { lr, .. } | Self::Adam { lr, .. } => lr,
-        }
+    /// The rule with its defaults.
+    pub fn new(rule: Rule) -> Self {
+        Self { rule, arguments: rule.defaults() }
     }
 
-    /// The values of the run-time inputs. Each beta comes as its distance from 1, which single
-    /// precision holds far better.
-    pub fn hyperparameters(&self) -> Vec<f64> {
-        match *self {
-            Self::Sgd { lr, momentum, dampening, weight_decay, .. } => {
-                vec![lr, weight_decay, momentum, dampening]
-            }
-            Self::Adam { lr, betas, eps, weight_decay, .. } => {
-                vec![lr, weight_decay, 1.0 - betas.0, 1.0 - betas.1, eps]
-            }
-        }
+    /// The value of an argument, or 0 if the rule has no such one.
+    pub fn get(&self, name: &str) -> f64 {
+        self.arguments.iter().find(|own| own.0 == name).map_or(0.0, |own| own.1)
     }
 
-    /// Fails if a hyperparameter is out of range.
-    pub fn validate(&self) -> Result<()> {
-        let at_least_zero = |name: &str, value: f64| {
-            let valid = value >= 0.0 && (value as f32).is_finite();
-            ensure!(valid, Options, "{name} must be a finite number, at least 0; found {value}");
-            Ok(())
+    /// Sets an argument, which must be in its range.
+    pub fn set(&mut self, name: &str, value: f64) -> Result<()> {
+        let (rule, is_share) = (self.rule.name(), KEPT_SHARES.contains(&name));
+        let argument = self.arguments.iter_mut().find(|own| own.0 == name);
+        let argument =
+            argument.ok_or_else(|| error!(Options, "{rule} has no argument '{name}'"))?;
+        let shown = match name {
+            "lr" => "the learning rate",
+            "beta1" | "beta2" => "betas",
+            _ => name,
         };
-        let (Self::Sgd { lr, weight_decay, .. } | Self::Adam { lr, weight_decay, .. }) = *self;
-        at_least_zero("the learning rate", lr)?;
-        at_least_zero("weight_decay", weight_decay)?;
-        match *self {
-            Self::Sgd { momentum, dampening, nesterov, .. } => {
-                let valid = !nesterov || (momentum > 0.0 && dampening == 0.0);
-                ensure!(valid, Options, "nesterov needs a momentum and no dampening");
-                at_least_zero("momentum", momentum).and(at_least_zero("dampening", dampening))
-            }
-            Self::Adam { betas, eps, .. } => {
-                let valid = (0.0..1.0).contains(&betas.0) && (0.0..1.0).contains(&betas.1);
-                ensure!(valid, Options, "betas must be at least 0 and below 1; found {betas:?}");
-                at_least_zero("eps", eps)
-            }
-        }
+        let is_valid = value >= 0.0 && (value as f32).is_finite();
+        ensure!(is_valid, Options, "{shown} must be a finite number, at least 0; found {value}");
+        ensure!(!is_share || value < 1.0, Options, "{shown} must be below 1; found {value}");
+        argument.1 = value;
+        Ok(())
     }
 
-    /// The names of the tensors that it keeps for each weight.
-    pub(crate) fn moments(&self) -> &'static [&'static str] {
-        match self {
-            Self::Sgd { momentum: 0.0, .. } => &[],
-            Self::Sgd { .. } => &["momentum"],
-            Self::Adam { .. } => &["first_moment", "second_moment"],
-        }
+    pub(crate) fn has(&self, name: &str) -> bool {
+        self.get(name) != 0.0
     }
 
-    /// The scalars that all updates of one step share. The first `step` is 1.
-    pub(crate) fn coefficients<'b>(
-        &self,
-        hyperparameters: &[Val<'b>],
-        step: Val<'b>,
-    ) -> Vec<Val<'b>> {
-        match (self, hyperparameters) {
-            (&Self::Adam { decoupled, .. }, &[lr, weight_decay, rate1, rate2, eps]) => {
-                let correction =
-                    |rate: Val<'b>| -(step * (-rate).apply(Unary::Log1p)).apply(Unary::Expm1);
-                let decay = 1.0 - lr * weight_decay * f64::from(decoupled);
-                let second = 1.0 / correction(rate2).apply(Unary::Sqrt);
-                let packed = [rate1, rate2, eps, lr / correction(rate1), second, decay];
-                vec![step.builder.concat(&packed.map(|x| x.unsqueeze(0)), 0), weight_decay]
-            }
-            _ => [hyperparameters, &[step]].concat(),
-        }
+    pub(crate) fn validate(&self) -> Result<()> {
+        let is_valid = !self.has("nesterov") || (self.has("momentum") && !self.has("dampening"));
+        ensure!(is_valid, Options, "nesterov needs a momentum and no dampening");
+        Ok(())
     }
 
-    /// The next values of `state`, which is a weight followed by its moments.
-    pub(crate) fn update<'b>(
-        &self,
-        state: &[Val<'b>],
-        gradient: Val<'b>,
-        coefficients: &[Val<'b>],
-    ) -> Vec<Val<'b>> {
-        let w = state[0];
-        let coefficient = |index: usize| coefficients[index].cast(w.dtype());
-        let gradient = match *self {
-            Self::Adam { decoupled: true, .. }
-            | Self::Adam { weight_decay: 0.0, .. }
-            | Self::Sgd { weight_decay: 0.0, .. } => gradient,
-            _ => gradient + w * coefficient(1),
-        };
-        match (*self, state) {
-            (Self::Adam { .. }, _) => {
-                let inputs = [state, &[gradient, coefficient(0)]].concat();
-                w.builder.ops::<3>(Composite::Adam, &inputs).to_vec()
-            }
-            (Self::Sgd { nesterov, .. }, &[_, velocity]) => {
-                let [lr, momentum, dampening, step] = [0, 2, 3, 4].map(coefficient);
-                // The first gradient is not dampened.
-                let share = step.greater(1.0).select(1.0 - dampening, 1.0);
-                let velocity = velocity * momentum + gradient * share;
-                let direction = if nesterov { gradient + velocity * momentum } else { velocity };
-                vec![w - direction * lr, velocity]
-            }
-            _ => vec![w - gradient * coefficient(0)],
-        }
+    /// The run-time inputs for a step at the rate `lr`. A kept share comes as its distance from 1,
+    /// which single precision holds far better.
+    pub fn hyperparameters(&self, lr: f64) -> impl Iterator<Item = f64> {
+        self.arguments.iter().map(move |&(name, value)| match name {
+            "lr" => lr,
+            _ if KEPT_SHARES.contains(&name) => 1.0 - value,
+            _ => value,
+        })
     }
 }

@@ -1,19 +1,23 @@
 //! Joins a model, a loss and an optimiser into one program.
 
+use std::collections::HashMap;
+
 use whaam_ir::{
     Builder, DType, Entry, Op, Origin, Phase, Port, Program, Result, Span, StateSlot, TensorType,
     Unary, Val, ValueId, ensure, error,
 };
 
+use crate::loss::divisor;
+use crate::update::Update;
 use crate::{Loss, Optimizer, backpropagate};
 
-/// The entries of a training program, in order. Each takes the model's inputs first.
+/// The entries of a training program, in order.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum EntryPoint {
     /// Gives the model's outputs. Here and in the next, dropout is off and running statistics are used.
     Run,
-    /// Also takes the labels. Gives the mean loss and its count, then for classes the number of
-    /// right predictions and the number of all.
+    /// Also takes the labels. Gives the mean loss and its count, then for classes the predicted
+    /// ones and the right ones.
     Evaluate,
     /// Also takes the labels. Gives the gradient of each trained weight.
     Gradients,
@@ -25,10 +29,12 @@ pub enum EntryPoint {
 }
 
 /// How gradients become updates.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Debug)]
 pub struct Updating {
-    /// The optimiser.
-    pub optimizer: Optimizer,
+    /// The optimiser of each group of weights. The step takes their hyperparameters in this order.
+    pub groups: Vec<Optimizer>,
+    /// The slots of state that train, each with its group.
+    pub trainable: Vec<(usize, usize)>,
     /// Whether there is an entry to accumulate gradients.
     pub accumulates: bool,
     /// The largest norm of all gradients together, beyond which they are scaled down.
@@ -60,11 +66,6 @@ fn finite<'b>(x: Val<'b>, what: &str) -> Val<'b> {
     );
     x.builder
         .op(Op::Assert { diverged: true, message }, &[x, x.apply(Unary::Abs).less(f64::INFINITY)])
-}
-
-/// A batch in which every label is ignored divides by 1.
-fn divisor(count: Val<'_>) -> Val<'_> {
-    count.greater(0.0).select(count, 1.0)
 }
 
 /// The slots of a program's state while it is being built.
@@ -124,22 +125,28 @@ impl<'b> Slots<'b> {
     /// Adds the optimiser's own state, and returns the next value of every slot that it changes.
     fn optimize(
         &mut self,
-        optimizer: &Optimizer,
+        updating: &Updating,
         hyperparameters: Val<'b>,
         weights: &[usize],
         gradients: &[Val<'b>],
     ) -> Updates {
         let counter = self.add("step".into(), TensorType::new(DType::I64, []), None);
         let step = self.read(counter) + 1.0;
-        let unpack = |index| hyperparameters.slice(Span::new(0, index, 1)).reshape(&[]);
-        let scalars: Vec<_> = (0..optimizer.hyperparameters().len()).map(unpack).collect();
-        let coefficients = optimizer.coefficients(&scalars, step.cast(DType::F32));
+        let mut scalars =
+            (0_usize..).map(|index| hyperparameters.slice(Span::new(0, index, 1)).reshape(&[]));
+        let prepare = |group| {
+            let own = scalars.by_ref().take(Optimizer::hyperparameters(group, 0.0).count());
+            Update::new(group, own.collect(), step.cast(DType::F32))
+        };
+        let groups: Vec<_> = updating.groups.iter().map(prepare).collect();
+        let group_of: HashMap<_, _> = updating.trainable.iter().copied().collect();
         let mut updates = vec![(counter, step.id)];
         for (&weight, &gradient) in weights.iter().zip(gradients) {
-            let moments = optimizer.moments().iter().map(|moment| self.add_beside(weight, moment));
+            let group = &groups[group_of[&weight]];
+            let moments = group.moments().into_iter().map(|moment| self.add_beside(weight, moment));
             let slots: Vec<_> = std::iter::once(weight).chain(moments).collect();
             let current: Vec<_> = slots.iter().map(|&slot| self.read(slot)).collect();
-            let next = optimizer.update(&current, gradient, &coefficients);
+            let next = group.apply(&current, gradient);
             updates.extend(slots.into_iter().zip(next.iter().map(|value| value.id)));
         }
         updates
@@ -154,39 +161,48 @@ fn clip<'b>(b: &'b Builder, gradients: &[Val<'b>], largest: f64) -> Vec<Val<'b>>
     gradients.iter().map(|&g| g * factor.cast(g.dtype())).collect()
 }
 
-/// Builds the step that trains the `trainable` state slots of `model`. The one entry of `model`
-/// gives its outputs and, last, the tensor that `loss` judges. Its updates happen in each step.
+/// Builds the step that trains `model`, whose one entry gives its outputs and, last, the tensor that
+/// `loss` judges. That entry's updates happen in each step. The first `own_feeds` are the model's
+/// inputs, and any others a custom loss's.
 pub fn training_step(
     model: Program,
-    trainable: &[usize],
+    own_feeds: usize,
     loss: &Loss,
     updating: &Updating,
 ) -> Result<TrainingStep> {
-    let Updating { optimizer, accumulates, clip_norm } = updating;
-    optimizer.validate()?;
+    let Updating { groups, accumulates, clip_norm, .. } = updating;
+    groups.iter().try_for_each(Optimizer::validate)?;
     ensure!(clip_norm.is_none_or(|norm| norm > 0.0), Options, "clip_norm must be above 0");
     let Program { graph, mut feeds, mut state, mut entries } = model;
+    let trainable: Vec<_> = updating.trainable.iter().map(|own| own.0).collect();
     trainable.iter().for_each(|&slot| state[slot].is_frozen = false);
     let b = Builder::extending(graph);
     let (mut slots, variables) = (Slots { b: &b, state }, std::mem::take(&mut entries[0].updates));
     let judged =
         entries[0].outputs.pop().ok_or_else(|| error!(Internal, "there is nothing to judge"))?;
 
+    // A custom loss may call the model only on inputs of its own.
+    let results: Vec<_> = variables.iter().map(|update| update.1).chain([judged]).collect();
+    let is_needed = b.graph().needed(&results);
+    let skips_own = feeds.len() > own_feeds
+        && feeds[..own_feeds].iter().all(|feed| !is_needed[feed.value.index()]);
+    let first_feed = if skips_own { own_feeds } else { 0 };
+    entries[0].feeds.truncate(own_feeds);
+
     b.set_origin(Origin::named("the loss", Phase::Forward));
-    let Loss { output, labels: labels_name, kind } = loss;
-    let judgement = kind
-        .judge(b.val(judged))
-        .map_err(|error| error.within(format!("the loss on '{output}'")))?;
-    if let Some(labels) = judgement.labels {
-        let taken = feeds.iter().any(|feed| feed.name == *labels_name);
+    let (output, mut inputs) = (b.val(judged), Vec::new());
+    for (name, ty) in loss.inputs(&output.ty())? {
+        let is_taken = name.is_empty() || feeds.iter().any(|feed| feed.name == name);
         ensure!(
-            !taken,
+            !is_taken,
             Options,
-            "the model has an input '{labels_name}'; give the labels another name"
+            "the model has an input '{name}'; give the labels another name"
         );
-        feeds.push(port(labels_name, labels));
+        inputs.push(b.input(ty));
+        feeds.push(port(name, inputs[inputs.len() - 1]));
     }
-    let (mean, count) = (judgement.sum / divisor(judgement.count), judgement.count);
+    let judgement = loss.kind.judge(output, &inputs).map_err(|error| loss.blame(error))?;
+    let (mean, count) = (judgement.mean(), judgement.count);
     let step_outputs = vec![finite(mean, "it").id, count.id];
     b.check()?;
 
@@ -198,8 +214,8 @@ pub fn training_step(
     let (trained, mut gradients) = differentiate(mean)?;
     let ids = |values: &[Val<'_>]| values.iter().map(|value| value.id).collect();
     let metrics: Vec<_> =
-        [mean, count].into_iter().chain(judgement.hits.into_iter().flatten()).collect();
-    let with_labels = Entry { feeds: (0..feeds.len()).collect(), ..Entry::default() };
+        [mean, count].into_iter().chain(judgement.guesses.into_iter().flatten()).collect();
+    let with_labels = Entry { feeds: (first_feed..feeds.len()).collect(), ..Entry::default() };
     entries[0].evaluates = true;
     entries.push(Entry { outputs: ids(&metrics), evaluates: true, ..with_labels.clone() });
     entries.push(Entry { outputs: ids(&gradients), ..with_labels.clone() });
@@ -211,17 +227,17 @@ pub fn training_step(
             slots.accumulate(&trained, &differentiate(judgement.sum)?.1, count);
     }
     let gradients = clip_norm.map_or(gradients.clone(), |largest| clip(&b, &gradients, largest));
-    let hyperparameters =
-        b.input(TensorType::known(DType::F32, &[optimizer.hyperparameters().len()]));
+    let count = groups.iter().flat_map(|group| group.hyperparameters(0.0)).count();
+    let hyperparameters = b.input(TensorType::known(DType::F32, &[count]));
     feeds.push(port(HYPERPARAMETERS, hyperparameters));
     let updates = [
-        slots.optimize(optimizer, hyperparameters, &trained, &gradients),
+        slots.optimize(updating, hyperparameters, &trained, &gradients),
         cleared,
         variables.clone(),
     ]
     .concat();
     entries.push(Entry {
-        feeds: (0..feeds.len()).collect(),
+        feeds: (first_feed..feeds.len()).collect(),
         outputs: step_outputs.clone(),
         updates,
         evaluates: false,

@@ -1,251 +1,298 @@
-//! A data set in memory, checked against a model.
+//! A data set that has been checked against a model's inputs.
 
-use std::collections::{BTreeSet, HashMap};
+use std::collections::BTreeSet;
+use std::fmt::{self, Display};
+use std::ops::Range;
+use std::sync::Arc;
 
-use whaam_data::Array;
-use whaam_ir::{DType, Dim, Port, Tensor, TensorType, bail, ensure, error};
+use whaam_data::{Array, Cut, Table, mix, shuffled};
+use whaam_ir::{DType, Dim, Port, Tensor, bail, ensure, error};
 
-use crate::labels::LossName;
-use crate::model::{CLASSES_KEY, COLUMNS_KEY};
+use crate::recipe::Key;
 use crate::{Error, Model, Result};
 
-/// A data set in memory, with one example in each row of each array.
-#[derive(Clone, Debug, Default)]
+/// About how many elements are checked at a time.
+const PART: usize = 1 << 16;
+/// More different labels than this are taken to be a mistake.
+pub(crate) const MOST_CLASSES: usize = 1 << 20;
+
+#[derive(Clone)]
+pub(crate) struct Input {
+    pub port: Port,
+    pub column: Array,
+    /// The shape that each row is given, unless it keeps its own.
+    pub row: Option<Vec<usize>>,
+}
+
+/// A data set, with one example in each row of each array. Cloning one is cheap.
+#[derive(Clone, Default)]
 pub struct Examples {
     /// What errors call it.
-    pub(crate) place: String,
-    /// The model's inputs, in its order and types.
-    pub inputs: Vec<(String, Tensor)>,
+    pub place: String,
+    pub(crate) inputs: Vec<Input>,
     pub(crate) labels: Option<Array>,
-    /// For a table, the line of each example.
-    pub(crate) lines: Option<Vec<usize>>,
-    /// For a table, the columns that feed the model.
-    pub columns: Option<Vec<String>>,
+    /// Whether the labels are the tokens themselves.
+    pub(crate) is_language: bool,
+    /// The table that it came from.
+    pub table: Option<Arc<Table>>,
+    /// The columns of that which feed the model.
+    pub columns: Vec<String>,
+    /// What goes into the metadata of a model that is trained on it.
+    pub(crate) recipe: Vec<(Key, Arc<str>)>,
+    /// What the user should know.
+    pub notes: Vec<String>,
+    /// The length that the model fixes for sequences, or 0.
+    pub(crate) width: usize,
+    /// The part of the rows that it consists of, after they were shuffled with a seed.
+    pub(crate) part: Option<(u64, Range<usize>)>,
 }
 
-/// The rows of `tensor` at `positions`.
-pub(crate) fn select_rows(tensor: &Tensor, positions: &[usize]) -> Result<Tensor> {
-    let mut rows =
-        Tensor::zeros(tensor.dtype(), &[&[positions.len()], &tensor.shape()[1..]].concat())?;
-    let row_bytes = tensor.bytes().len() / tensor.shape()[0].max(1);
-    for (row, position) in rows.bytes_mut()?.chunks_exact_mut(row_bytes.max(1)).zip(positions) {
-        row.copy_from_slice(&tensor.bytes()[position * row_bytes..][..row_bytes]);
+impl fmt::Debug for Examples {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Examples").field("place", &self.place).finish_non_exhaustive()
     }
-    Ok(rows)
 }
 
-/// The first element for which `is_bad` holds, a part at a time to spare memory.
-fn find_element(
-    tensor: &Tensor,
-    is_bad: impl Fn(usize, f64) -> bool,
-) -> Result<Option<(usize, f64)>> {
-    const PART: usize = 1 << 16;
-    let size = tensor.dtype().size();
-    for (part, bytes) in tensor.bytes().chunks(PART * size).enumerate() {
-        let values =
-            whaam_ir::TensorView::from_bytes(tensor.dtype(), &[bytes.len() / size], bytes)?
-                .floats();
-        if let Some(found) = (part * PART..).zip(values).find(|&(at, value)| is_bad(at, value)) {
-            return Ok(Some(found));
-        }
-    }
-    Ok(None)
+fn row_count(column: &Array) -> usize {
+    column.shape().first().copied().unwrap_or(0)
+}
+
+/// Gives `read` all of `column` a part at a time, with the first row of each.
+pub(crate) fn scan(
+    column: &Array,
+    mut read: impl FnMut(usize, Tensor) -> Result<()>,
+) -> Result<()> {
+    let shape = column.shape();
+    let Some((&count, row)) = shape.split_first() else { return read(0, column.whole()?) };
+    let rows = (PART / row.iter().product::<usize>().max(1)).max(1);
+    (0..count).step_by(rows).try_for_each(|first| {
+        read(first, column.take(&Vec::from_iter(first..count.min(first + rows)), Cut::default())?)
+    })
 }
 
 impl Examples {
+    fn all_columns(&self) -> impl Iterator<Item = (&str, &Array)> {
+        let inputs = self.inputs.iter().map(|input| (input.port.name.as_str(), &input.column));
+        inputs.chain(self.labels.iter().map(|labels| ("labels", labels)))
+    }
+
+    fn all_rows(&self) -> usize {
+        self.all_columns().next().map_or(0, |own| row_count(own.1))
+    }
+
+    pub(crate) fn len(&self) -> usize {
+        self.part.as_ref().map_or_else(|| self.all_rows(), |part| part.1.len())
+    }
+
     /// The number of examples, which all arrays must agree on.
     pub fn count(&self) -> Result<usize> {
-        let rows = |tensor: &Tensor| tensor.shape().first().copied().unwrap_or(0);
-        let labels = self.labels.iter().map(|labels| match labels {
-            Array::Numbers(tensor) => ("labels", rows(tensor)),
-            Array::Text(names) => ("labels", names.len()),
-        });
-        let counts: Vec<_> = self
-            .inputs
-            .iter()
-            .map(|(name, tensor)| (name.as_str(), rows(tensor)))
-            .chain(labels)
-            .collect();
-        let (first, count) = counts.first().copied().unwrap_or_default();
-        if let Some((other, found)) = counts.iter().find(|other| other.1 != count) {
+        let (first, count) = (self.all_columns().next().map_or("", |own| own.0), self.all_rows());
+        if let Some((other, found)) = self.all_columns().find(|other| row_count(other.1) != count) {
             bail!(
                 Data,
-                "{}: '{first}' has {count} examples, but '{other}' has {found}",
-                self.place
+                "{}: '{first}' has {count} examples, but '{other}' has {}",
+                self.place,
+                row_count(found)
             );
         }
         ensure!(count > 0, Data, "{}: there are no examples", self.place);
-        Ok(count)
+        Ok(self.len())
     }
 
-    /// The examples at `positions`.
-    pub fn select(&self, positions: &[usize]) -> Result<Self> {
-        let inputs = self
-            .inputs
-            .iter()
-            .map(|(name, tensor)| Ok((name.clone(), select_rows(tensor, positions)?)));
-        let labels = self.labels.as_ref().map(|labels| match labels {
-            Array::Numbers(tensor) => select_rows(tensor, positions).map(Array::Numbers),
-            Array::Text(names) => {
-                Ok(Array::Text(positions.iter().map(|&at| names[at].clone()).collect()))
-            }
-        });
-        Ok(Self {
-            place: self.place.clone(),
-            inputs: inputs.collect::<Result<_>>()?,
-            labels: labels.transpose()?,
-            lines: self.lines.as_ref().map(|lines| positions.iter().map(|&at| lines[at]).collect()),
-            columns: self.columns.clone(),
+    /// All but `held` random examples, and those.
+    pub fn split(&self, held: usize, seed: u64) -> [Self; 2] {
+        [held..self.all_rows(), 0..held]
+            .map(|range| Self { part: Some((seed, range)), ..self.clone() })
+    }
+
+    /// The rows of the arrays that hold these examples.
+    pub(crate) fn rows(&self, mut examples: Vec<usize>) -> Vec<usize> {
+        if let Some((seed, range)) = &self.part {
+            let count = self.all_rows();
+            examples.iter_mut().for_each(|at| *at = shuffled(range.start + *at, count, *seed));
+        }
+        examples
+    }
+
+    /// The length of an example's sequences. A failure comes again when they are read.
+    pub(crate) fn length(&self, example: usize) -> usize {
+        let row = self.rows(vec![example])[0];
+        self.inputs.iter().find_map(|input| input.column.length(row).ok()?).unwrap_or(0)
+    }
+
+    /// What pads all batches to the same length.
+    pub fn widest(&self) -> Cut {
+        let padded = self.inputs.iter().filter(|input| input.row.is_none());
+        Cut {
+            width: padded.map(|input| input.column.shape()[1]).fold(self.width, usize::max),
+            seed: None,
+        }
+    }
+
+    /// What pads a batch no more than it needs.
+    pub fn narrowest(&self) -> Cut {
+        Cut { width: self.width, seed: None }
+    }
+
+    pub(crate) fn digest(&self) -> u64 {
+        let part = self
+            .part
+            .as_ref()
+            .map_or(0, |(seed, range)| mix(mix(*seed, range.start as u64), range.end as u64));
+        self.all_columns().fold(part, |all, own| mix(all, own.1.digest()))
+    }
+
+    /// An input whose batch size the model fixes, and that size.
+    pub fn fixed_batch(&self) -> Option<(&str, usize)> {
+        self.inputs.iter().find_map(|Input { port, .. }| {
+            Some((port.name.as_str(), port.ty.shape.first()?.size()?))
         })
     }
 
-    /// The loss that the labels call for on an output of type `output`.
-    pub fn suited_loss(&self, output: &TensorType) -> Result<LossName> {
-        let labels = self.labels.as_ref().ok_or_else(|| error!(Data, "there are no labels"));
-        labels
-            .and_then(|labels| LossName::suited_to(labels, output))
-            .map_err(|error| error.within(&self.place))
-    }
-
-    /// Records the columns in `model`, and the sorted class names unless it has some.
-    pub fn describe_in(&self, model: &mut Model) {
-        self.columns.iter().for_each(|columns| model.set_names(COLUMNS_KEY, columns));
-        if let (Some(Array::Text(labels)), None) = (&self.labels, model.classes()) {
-            let classes: BTreeSet<_> = labels.iter().cloned().collect();
-            model.set_names(CLASSES_KEY, &Vec::from_iter(classes));
-        }
-    }
-
-    fn bad_example(&self, example: usize, why: std::fmt::Arguments<'_>) -> Error {
-        match &self.lines {
-            Some(lines) => error!(Data, "{}: line {}: {why}", self.place, lines[example]),
-            None => error!(Data, "{}: example {example}: {why}", self.place),
-        }
-    }
-
-    /// Fails, naming the example, at the first element of `tensor` for which `is_bad` holds.
-    fn refuse(
-        &self,
-        name: &str,
-        tensor: &Tensor,
-        expected: &str,
-        is_bad: impl Fn(usize, f64) -> bool,
-    ) -> Result<()> {
-        let row_len = tensor.shape().iter().skip(1).product::<usize>().max(1);
-        match find_element(tensor, is_bad)? {
-            Some((at, value)) => {
-                Err(self.bad_example(at / row_len, format_args!("{name} {value} is {expected}")))
-            }
-            None => Ok(()),
-        }
-    }
-
-    /// `tensor` as `dtype`, if that keeps every value but for the rounding of floats.
-    fn converted(&self, name: &str, tensor: &Tensor, dtype: DType) -> Result<Tensor> {
-        self.refuse(name, tensor, "not a number, and would make the loss NaN", |_, value| {
-            value.is_nan()
-        })?;
-        if tensor.dtype() == dtype {
-            return Ok(tensor.clone());
-        }
-        let result = tensor.view().cast(dtype)?;
-        let kept = result.floats();
-        let is_lost = |at: usize, value: f64| {
-            if dtype.is_float() {
-                kept[at].is_finite() != value.is_finite()
+    fn converted(&self, read: impl Fn(&Array) -> Result<Tensor>) -> Result<Vec<(String, Tensor)>> {
+        let convert = |Input { port, column, row }: &Input| {
+            let tensor = read(column).map_err(|error| error.within(&self.place))?;
+            let tensor = if tensor.dtype() == port.ty.dtype {
+                tensor
             } else {
-                kept[at] != value
-            }
+                tensor.view().cast(port.ty.dtype)?
+            };
+            let shape = row
+                .as_ref()
+                .filter(|_| port.ty.rank() > 0)
+                .map(|row| [&tensor.shape()[..1], row].concat());
+            Ok((port.name.clone(), tensor.reshaped(shape.as_deref().unwrap_or(tensor.shape()))?))
         };
-        self.refuse(name, tensor, &format!("not a value of {dtype}"), is_lost)?;
-        Ok(result)
+        self.inputs.iter().map(convert).collect()
     }
 
-    /// Gives each input the type of its port, and any axes of length 1 that it lacks.
-    pub(crate) fn conformed(mut self, ports: &[Port]) -> Result<Self> {
-        for (position, Port { name, ty, .. }) in ports.iter().enumerate() {
-            let tensor = self.converted(
-                &format!("in '{name}', the value"),
-                &self.inputs[position].1,
-                ty.dtype,
-            )?;
-            let mut shape = tensor.shape().to_vec();
-            for axis in 1..ty.rank() {
-                if shape.len() < ty.rank()
-                    && axis <= shape.len()
-                    && ty.shape[axis] == Dim::ONE
-                    && shape.get(axis) != Some(&1)
-                {
-                    shape.insert(axis, 1);
-                }
-            }
-            let mut rows = ty.shape.iter().zip(&shape).skip(1);
-            let fits =
-                shape.len() == ty.rank() && rows.all(|(dim, &len)| !dim.contradicts(len.into()));
+    /// The inputs in these `rows`, in the model's types and shapes.
+    pub fn batch(&self, rows: &[usize], cut: Cut) -> Result<Vec<(String, Tensor)>> {
+        self.converted(|column| column.take(rows, cut))
+    }
+
+    /// All of each input, which need not have a row for each example.
+    pub fn whole(&self) -> Result<Vec<(String, Tensor)>> {
+        self.converted(|column| column.whole())
+    }
+
+    /// The names among the labels, sorted: as numbers, if all of them are.
+    pub fn class_names(&self) -> Result<Option<Vec<String>>> {
+        let Some(labels) = self.labels.as_ref().filter(|labels| labels.dtype() == DType::String)
+        else {
+            return Ok(None);
+        };
+        let mut names = BTreeSet::new();
+        scan(labels, |_, part| {
+            names.extend(part.texts().map(String::from));
             ensure!(
-                fits,
+                names.len() <= MOST_CLASSES,
                 Data,
-                "{}: input '{name}': expected {ty}, found shape {:?}",
-                self.place,
-                tensor.shape()
+                "{}: there are over {MOST_CLASSES} different labels",
+                self.place
             );
-            self.inputs[position].1 = tensor.reshaped(&shape)?;
+            Ok(())
+        })?;
+        let mut names = Vec::from_iter(names);
+        if names.iter().all(|name| name.parse::<i64>().is_ok()) {
+            names.sort_by_key(|name| name.parse::<i64>().ok());
         }
-        Ok(self)
+        Ok(Some(names))
     }
 
-    /// The labels as numbers of type `dtype`. Names become their positions in `classes`.
-    /// With a `class_count`, each must be below it or be ignored.
-    pub(crate) fn numeric_labels(
+    /// Records in `model` how it is fed, and the class names unless it has some.
+    pub fn describe_in(&self, model: &mut Model) -> Result<()> {
+        self.recipe.iter().for_each(|(key, value)| {
+            model.document.set_metadata(key.name(), Some(value.to_string()))
+        });
+        if model.classes().is_none() {
+            self.class_names()?.iter().for_each(|names| model.record(Key::Classes, names));
+        }
+        Ok(())
+    }
+
+    /// An error about the element at `position` in `part`, which starts at the row `first`.
+    pub(crate) fn bad_element(
         &self,
+        (first, part): (usize, &Tensor),
+        position: usize,
+        why: impl Display,
+    ) -> Error {
+        let row = first + position / part.shape().iter().skip(1).product::<usize>().max(1);
+        let place = self.table.as_ref().and_then(|table| table.locate(row).ok());
+        error!(Data, "{}: {}: {why}", self.place, place.unwrap_or_else(|| format!("example {row}")))
+    }
+
+    /// Fails unless `dtype` keeps every value of `part` but for the rounding of floats.
+    pub(crate) fn check_values(
+        &self,
+        what: &str,
+        part: (usize, &Tensor),
         dtype: DType,
-        classes: Option<&[String]>,
-        class_count: Option<usize>,
-    ) -> Result<Tensor> {
-        let numbers = match self
-            .labels
-            .as_ref()
-            .ok_or_else(|| error!(Data, "{}: there are no labels", self.place))?
-        {
-            Array::Numbers(tensor) => self.converted("label", tensor, dtype)?,
-            Array::Text(names) => {
-                let classes = classes.unwrap_or_default();
-                let shown = || format!("{:?}", &classes[..classes.len().min(20)]);
-                let (found, room) = (classes.len(), class_count.unwrap_or(0));
-                ensure!(
-                    found <= room,
-                    Data,
-                    "{}: the labels name {found} classes, {}, but the output and the loss have room for {room}",
-                    self.place,
-                    shown()
-                );
-                let positions: HashMap<_, _> = classes.iter().zip(0..).collect();
-                let position = |(example, name): (usize, &String)| {
-                    let unknown = || {
-                        self.bad_example(
-                            example,
-                            format_args!(
-                                "label '{name}' is none of the model's classes, {}",
-                                shown()
-                            ),
-                        )
-                    };
-                    positions.get(name).copied().ok_or_else(unknown)
-                };
-                let positions =
-                    names.iter().enumerate().map(position).collect::<Result<Vec<i128>>>()?;
-                Tensor::from_integers(dtype, &[names.len()], positions)?
+    ) -> Result<()> {
+        let (values, kept) = (part.1.floats(), part.1.view().cast(dtype)?.floats());
+        let is_lost = |(value, kept): (&f64, &f64)| {
+            if dtype.is_float() {
+                kept.is_finite() != value.is_finite() || value.is_nan()
+            } else {
+                kept != value
             }
         };
-        if let Some(count) = class_count {
-            let last = count as f64 - 1.0;
-            let is_ignored =
-                |label: f64| dtype.is_integer() && label == whaam_ir::IGNORED_LABEL as f64;
-            let expected = format!("out of range; expected 0 to {last}");
-            self.refuse("label", &numbers, &expected, |_, label| {
-                !(0.0..=last).contains(&label) && !is_ignored(label)
-            })?;
+        values.iter().zip(&kept).position(is_lost).map_or(Ok(()), |at| {
+            let why = if values[at].is_nan() {
+                "not a number, and would make the loss NaN".into()
+            } else {
+                format!("not a value of {dtype}")
+            };
+            Err(self.bad_element(part, at, format_args!("{what} {} is {why}", values[at])))
+        })
+    }
+
+    /// Makes `column` feed `port`. Its rows are read as having the shape `row`, if that is given,
+    /// and get any axes of length 1 that they lack.
+    pub(crate) fn add(
+        &mut self,
+        port: &Port,
+        column: Array,
+        row: Option<Vec<usize>>,
+    ) -> Result<()> {
+        let (Port { name, ty, .. }, found) = (port, column.shape());
+        let is_text = column.dtype() == DType::String;
+        ensure!(
+            is_text == (ty.dtype == DType::String),
+            Data,
+            "input '{name}': expected {ty}, found {}",
+            if is_text { "text" } else { "numbers" }
+        );
+        let is_padded = found.first().is_some_and(|&rows| rows > 0) && column.length(0)?.is_some();
+        let mut shape = row.map_or(found.clone(), |row| [&found[..1], &row].concat());
+        if let (true, Some(fixed)) = (is_padded, ty.shape.get(1).and_then(|dim| dim.size())) {
+            (self.width, shape[1]) = (fixed, fixed.max(shape[1]));
         }
-        Ok(numbers)
+        for axis in 1..ty.rank() {
+            if shape.len() < ty.rank()
+                && axis <= shape.len()
+                && ty.shape[axis] == Dim::ONE
+                && shape.get(axis) != Some(&1)
+            {
+                shape.insert(axis, 1);
+            }
+        }
+        let mut axes = ty.shape.iter().zip(&shape).skip(1);
+        let fits = shape.len() == ty.rank() && axes.all(|(dim, &len)| !dim.contradicts(len.into()));
+        ensure!(fits, Data, "input '{name}': expected {ty}, found shape {found:?}");
+        let row = (!is_padded).then(|| shape.into_iter().skip(1).collect());
+        self.inputs.push(Input { port: port.clone(), column, row });
+        Ok(())
+    }
+
+    /// Fails at the first number that its input cannot take.
+    pub(crate) fn check_inputs(&self) -> Result<()> {
+        self.inputs.iter().filter(|input| input.column.dtype() != DType::String).try_for_each(
+            |Input { port, column, .. }| {
+                let what = format!("in '{}', the value", port.name);
+                scan(column, |first, part| self.check_values(&what, (first, &part), port.ty.dtype))
+            },
+        )
     }
 }

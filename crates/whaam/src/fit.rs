@@ -1,12 +1,17 @@
 //! Training over whole data sets.
 
+use std::collections::BTreeMap;
 use std::ops::ControlFlow;
+use std::path::{Path, PathBuf};
+use std::sync::mpsc::IntoIter;
 
-use whaam_ir::{Tensor, ensure};
+use whaam_data::mix;
+use whaam_ir::{ensure, error};
 
-use crate::examples::{Examples, select_rows};
-use crate::trainer::Tally;
-use crate::{Data, Feed, Metrics, Result, TensorView, Trainer};
+use crate::batches::{Batch, Batches};
+use crate::metrics::{Confusion, mean};
+use crate::position::{Position, Validation};
+use crate::{Data, Metrics, Result, Trainer};
 
 /// The options of [`Trainer::fit`].
 #[derive(Clone, Debug)]
@@ -16,7 +21,10 @@ pub struct Fit {
     batch_size: usize,
     shuffle: bool,
     validation: Option<Data>,
-    decays: bool,
+    patience: Option<usize>,
+    checkpoint: Option<(PathBuf, usize)>,
+    /// What else a checkpoint's run must share with this one, if another run's is an error.
+    insists_on: Option<BTreeMap<String, String>>,
 }
 
 /// The result of one pass over the data.
@@ -47,7 +55,15 @@ pub struct Progress {
 
 impl Default for Fit {
     fn default() -> Self {
-        Self { epochs: 3, batch_size: 32, shuffle: true, validation: None, decays: false }
+        Self {
+            epochs: 3,
+            batch_size: 32,
+            shuffle: true,
+            validation: None,
+            patience: None,
+            checkpoint: None,
+            insists_on: None,
+        }
     }
 }
 
@@ -62,12 +78,12 @@ impl Fit {
         Self { epochs, ..self }
     }
 
-    /// The number of examples in a step. An epoch's last batch may be smaller.
+    /// The number of examples in a step. One batch of each epoch may be smaller.
     pub fn batch_size(self, batch_size: usize) -> Self {
         Self { batch_size, ..self }
     }
 
-    /// Whether each epoch visits the examples in a new order.
+    /// Whether each epoch visits the examples in a new order, with texts grouped by length.
     pub fn shuffle(self, shuffle: bool) -> Self {
         Self { shuffle, ..self }
     }
@@ -77,82 +93,19 @@ impl Fit {
         Self { validation: Some(data), ..self }
     }
 
-    /// Makes the rate rise over the first twentieth of the run, and then fall linearly.
+    /// Stops after this many epochs without a lower validation loss, and ends with the best weights.
+    pub fn patience(self, epochs: usize) -> Self {
+        Self { patience: Some(epochs), ..self }
+    }
+
+    /// Saves a checkpoint to `path` after each `every` steps, and at the end.
+    pub fn checkpoint(self, path: impl AsRef<Path>, every: usize) -> Self {
+        Self { checkpoint: Some((path.as_ref().into(), every)), ..self }
+    }
+
     #[doc(hidden)]
-    pub fn warm_up_and_decay(self) -> Self {
-        Self { decays: true, ..self }
-    }
-}
-
-/// Examples that are ready to be cut into batches.
-struct Batches {
-    arrays: Vec<(String, Tensor)>,
-    order: Vec<usize>,
-    size: usize,
-}
-
-impl Batches {
-    fn new(trainer: &Trainer, examples: &Examples, size: usize) -> Result<Self> {
-        let (count, mut arrays) = (examples.count()?, examples.inputs.clone());
-        ensure!(size > 0, Options, "the batch size must be at least 1");
-        if let Some((port, fixed)) = trainer
-            .input_ports()
-            .iter()
-            .find_map(|port| Some((port, port.ty.shape.first()?.size()?)))
-        {
-            let (name, place) = (&port.name, &examples.place);
-            ensure!(
-                size == fixed,
-                Options,
-                "input '{name}' takes only batches of {fixed}, not {size}"
-            );
-            ensure!(
-                count % size == 0,
-                Data,
-                "{place}: {count} examples do not make whole batches of {fixed}, which input '{name}' needs"
-            );
-        }
-        if let Some(port) = trainer.labels_port() {
-            let labels = examples.numeric_labels(
-                port.ty.dtype,
-                trainer.model.classes().as_deref(),
-                trainer.class_count,
-            )?;
-            arrays.push((port.name.clone(), labels));
-        }
-        Ok(Self { arrays, order: (0..count).collect(), size })
-    }
-
-    fn count(&self) -> usize {
-        self.order.len().div_ceil(self.size)
-    }
-
-    fn with_batch(
-        &self,
-        batch: usize,
-        consume: impl FnOnce(&Feed<'_>) -> Result<Tally>,
-    ) -> Result<Tally> {
-        let positions = self.order.chunks(self.size).nth(batch).unwrap_or_default();
-        let rows = self
-            .arrays
-            .iter()
-            .map(|(_, array)| select_rows(array, positions))
-            .collect::<Result<Vec<_>>>()?;
-        let feed: Vec<_> = self
-            .arrays
-            .iter()
-            .zip(&rows)
-            .map(|((name, _), rows)| (name.as_str(), TensorView(rows.view())))
-            .collect();
-        consume(&feed)
-    }
-
-    fn evaluate(&self, trainer: &Trainer) -> Result<Metrics> {
-        let mut total = Tally::default();
-        for batch in 0..self.count() {
-            total.add(self.with_batch(batch, |feed| trainer.tally(feed))?);
-        }
-        Ok(total.metrics())
+    pub fn insisting_on(self, settings: BTreeMap<String, String>) -> Self {
+        Self { insists_on: Some(settings), ..self }
     }
 }
 
@@ -161,34 +114,80 @@ pub struct Fitting {
     options: Fit,
     training: Batches,
     validation: Option<Batches>,
-    steps_taken: usize,
-    /// The steps of the current epoch, unless it has been added to the history.
-    open_epoch: Option<Tally>,
-    /// The epochs that have ended.
-    pub history: Vec<Epoch>,
+    position: Position,
+    /// The rest of the current epoch.
+    stream: Option<IntoIter<Result<Batch>>>,
 }
 
 impl Fitting {
     /// Reads and checks all data.
     pub fn new(trainer: &mut Trainer, data: &Data, options: &Fit) -> Result<Self> {
-        let (examples, before) = (trainer.load(data)?, trainer.model.clone());
-        examples.describe_in(&mut trainer.model);
-        let batches = Batches::new(trainer, &examples, options.batch_size).and_then(|training| {
-            let validation = options
-                .validation
-                .as_ref()
-                .map(|data| Batches::new(trainer, &*trainer.load(data)?, options.batch_size));
-            Ok((training, validation.transpose()?))
-        });
-        let (training, validation) = batches.inspect_err(|_| trainer.model = before)?;
-        Ok(Self {
-            options: options.clone(),
-            training,
-            validation,
-            steps_taken: 0,
-            open_epoch: None,
-            history: Vec::new(),
-        })
+        let before = trainer.model.clone();
+        Self::start(trainer, data, options).inspect_err(|_| trainer.model = before)
+    }
+
+    fn start(trainer: &mut Trainer, data: &Data, options: &Fit) -> Result<Self> {
+        let Fit { epochs, batch_size, shuffle, patience, .. } = *options;
+        ensure!(
+            patience.is_none_or(|epochs| epochs > 0 && options.validation.is_some()),
+            Options,
+            "patience must be at least 1, and needs validation data"
+        );
+        let examples = trainer.examples(data)?;
+        examples.describe_in(&mut trainer.model)?;
+        let training = Batches::new(trainer, examples, batch_size)?;
+        let validation = options
+            .validation
+            .as_ref()
+            .map(|data| Batches::new(trainer, trainer.examples(data)?, batch_size))
+            .transpose()?;
+        trainer.warnings.extend(
+            [&training].into_iter().chain(&validation).flat_map(|own| own.examples.notes.clone()),
+        );
+
+        let mut settings = options.insists_on.clone().unwrap_or_default();
+        let digests =
+            [Some(&training), validation.as_ref()].map(|own| own.map(|own| own.examples.digest()));
+        let own = [
+            ("data", digests[0].unwrap_or(0)),
+            ("validation data", digests[1].unwrap_or(0)),
+            ("epochs", epochs as u64),
+            ("batch size", batch_size as u64),
+            ("shuffling", shuffle.into()),
+            ("patience", patience.unwrap_or(0) as u64),
+        ];
+        settings.extend(own.map(|(name, value)| (name.into(), value.to_string())));
+        let position = Position {
+            settings,
+            updates: trainer.run_of(training.count().saturating_mul(epochs)),
+            ..Position::default()
+        };
+        let mut fitting =
+            Self { options: options.clone(), training, validation, position, stream: None };
+        fitting.resume(trainer)?;
+        Ok(fitting)
+    }
+
+    /// Goes on from a checkpoint that was just loaded, if that is from the middle of this run.
+    fn resume(&mut self, trainer: &mut Trainer) -> Result<()> {
+        let (insists, settings) = (self.options.insists_on.is_some(), &self.position.settings);
+        let saved = trainer.clock.position.clone().filter(|_| trainer.resumes);
+        let differs = |name: &&String| {
+            saved.as_ref().is_none_or(|saved| saved.settings.get(*name) != settings.get(*name))
+        };
+        let changed: Vec<_> = settings.keys().filter(differs).map(String::as_str).collect();
+        let is_same = changed.is_empty();
+        ensure!(
+            is_same || !(insists && trainer.resumes),
+            Options,
+            "the checkpoint is from a run that differs in: {}. Repeat that run's options, or start afresh with another checkpoint",
+            changed.join(", ")
+        );
+        match saved.filter(|saved| is_same && (insists || !self.is_over(saved))) {
+            Some(saved) => self.position = saved,
+            None => trainer.best.clear(),
+        }
+        Ok(())
     }
 
     /// The number of steps of the whole run.
@@ -196,60 +195,134 @@ impl Fitting {
         self.training.count().saturating_mul(self.options.epochs)
     }
 
-    fn lr_factor(&self) -> f64 {
-        let (step, total) = (self.steps_taken as f64, self.total_steps() as f64);
-        let warm_up = (total / 20.0).ceil();
-        if self.options.decays {
-            ((step + 1.0) / warm_up).min((total - step) / (total - warm_up + 1.0))
-        } else {
-            1.0
+    /// The number of steps that have been taken.
+    pub fn steps(&self) -> usize {
+        self.position.steps
+    }
+
+    /// The loss over the steps.
+    pub fn curve(&self) -> Vec<(usize, f64)> {
+        self.position.points(self.total_steps())
+    }
+
+    /// The epoch whose weights the run ends with, if it has patience.
+    pub fn best_epoch(&self) -> Option<usize> {
+        self.position.best
+    }
+
+    /// The epoch of this number, if it has ended.
+    pub fn epoch(&self, epoch: usize) -> Option<Epoch> {
+        let (loss, validation) = self.position.history.get(epoch.checked_sub(1)?)?;
+        Some(Epoch { epoch, loss: *loss, validation: validation.as_ref().map(|own| own.0) })
+    }
+
+    fn is_over(&self, position: &Position) -> bool {
+        let (ended, waited) = (position.history.len(), position.best.zip(self.options.patience));
+        ended >= self.options.epochs
+            || waited.is_some_and(|(best, patience)| ended >= best.saturating_add(patience))
+    }
+
+    /// Validates and ends the current epoch, if it has taken all its steps.
+    fn end_epoch(&mut self, trainer: &mut Trainer) -> Result<()> {
+        let (position, epoch) = (&self.position, self.position.history.len() + 1);
+        if position.steps / self.training.count() < epoch {
+            return Ok(());
         }
+        let validation = self
+            .validation
+            .as_ref()
+            .map(|batches| batches.evaluate(trainer))
+            .transpose()?
+            .map(|own| own.0);
+        if let Some(Metrics { loss, .. }) = validation {
+            ensure!(
+                loss.is_finite(),
+                Diverged,
+                "the validation loss of epoch {epoch} is NaN or infinite. Try a lower learning rate"
+            );
+            let lowest = position.best.and_then(|best| self.epoch(best)?.validation);
+            if self.options.patience.is_some() && lowest.is_none_or(|lowest| loss < lowest.loss) {
+                trainer.best = trainer
+                    .weights
+                    .iter()
+                    .map(|own| trainer.engine.read_state(own.1))
+                    .collect::<Result<_>>()?;
+                self.position.best = Some(epoch);
+            }
+        }
+        let [sum, count] = std::mem::take(&mut self.position.open);
+        self.position.history.push((mean(sum, count), validation.map(Validation)));
+        (trainer.clock.position, self.stream) = (Some(self.position.clone()), None);
+        Ok(())
     }
 
     /// Takes the next step, unless the run is over.
     pub fn advance(&mut self, trainer: &mut Trainer) -> Result<Option<Progress>> {
-        if self.steps_taken == self.total_steps() {
+        self.end_epoch(trainer)?;
+        if self.is_over(&self.position) {
             return Ok(None);
         }
-        let (epoch, batch) = (self.history.len() + 1, self.steps_taken % self.training.count());
-        if batch == 0 && self.options.shuffle {
-            trainer.shuffler.shuffle(&mut self.training.order);
-        }
-        let step = self.steps_taken + 1;
-        let tally = self.training.with_batch(batch, |feed| {
-            trainer.advance(feed, self.lr_factor(), step == self.total_steps())
+        let (epoch, step, total_steps) =
+            (self.position.history.len() + 1, self.position.steps + 1, self.total_steps());
+        let seed = mix(mix(trainer.clock.seed, self.position.updates.0), epoch as u64);
+        // After a failure there is no stream, so the same batch comes again.
+        let fresh = || {
+            self.training.stream(
+                self.position.steps % self.training.count(),
+                Some(seed),
+                self.options.shuffle,
+            )
+        };
+        let mut stream = self.stream.take().map_or_else(fresh, Ok)?;
+        let batch = stream
+            .next()
+            .unwrap_or_else(|| Err(error!(Internal, "the reader of the data stopped")));
+        let tally = batch.and_then(|batch| {
+            trainer.advance(&batch.feed(), Some(self.position.updates), step == total_steps)
         });
         let tally = tally.map_err(|error| error.within(format_args!("step {step}")))?;
-        self.open_epoch.get_or_insert_default().add(tally);
-        self.steps_taken = step;
-        if batch + 1 == self.training.count() {
-            self.end_epoch(trainer)?;
+
+        let (loss, [sum, count]) = (mean(tally.loss_sum, tally.loss_count), self.position.open);
+        self.position.open = [sum + tally.loss_sum, count + tally.loss_count];
+        self.position.record(loss, total_steps);
+        (trainer.clock.position, self.stream) = (Some(self.position.clone()), Some(stream));
+        self.end_epoch(trainer)?;
+        if let Some((path, every)) = &self.options.checkpoint
+            && (step.is_multiple_of(*every) || self.is_over(&self.position))
+        {
+            trainer.save_checkpoint(path)?;
         }
-        Ok(Some(Progress {
-            epoch,
-            step,
-            total_steps: self.total_steps(),
-            loss: tally.metrics().loss,
-        }))
+        Ok(Some(Progress { epoch, step, total_steps, loss }))
     }
 
-    /// Adds the current epoch to the history, if it has taken a step.
-    pub fn end_epoch(&mut self, trainer: &Trainer) -> Result<()> {
-        if let Some(tally) = self.open_epoch.take() {
+    /// The history, with an epoch that was cut short. A run that is over gets its best weights back.
+    pub fn finish(&mut self, trainer: &mut Trainer) -> Result<Vec<Epoch>> {
+        let mut history: Vec<_> = (1..).map_while(|epoch| self.epoch(epoch)).collect();
+        if self.is_over(&self.position) {
+            let slots = trainer.weights.iter().map(|own| own.1);
+            trainer.engine.write_state(slots.zip(std::mem::take(&mut trainer.best)).collect())?;
+        } else if self.position.steps > history.len() * self.training.count() {
             let validation =
                 self.validation.as_ref().map(|batches| batches.evaluate(trainer)).transpose()?;
-            self.history.push(Epoch {
-                epoch: self.history.len() + 1,
-                loss: tally.metrics().loss,
-                validation,
+            let [sum, count] = self.position.open;
+            history.push(Epoch {
+                epoch: history.len() + 1,
+                loss: mean(sum, count),
+                validation: validation.map(|own| own.0),
             });
         }
-        Ok(())
+        Ok(history)
+    }
+
+    /// Evaluates on the validation data, or without any on the training data.
+    pub fn evaluate(&self, trainer: &Trainer) -> Result<(Metrics, Confusion)> {
+        self.validation.as_ref().unwrap_or(&self.training).evaluate(trainer)
     }
 }
 
 impl Trainer {
-    /// Trains on `data`, and returns the history. Class names and columns go into the export.
+    /// Trains on `data`, and returns the history. Class names, columns and preprocessing go into
+    /// the export.
     pub fn fit(&mut self, data: &Data, options: &Fit) -> Result<Vec<Epoch>> {
         self.fit_with(data, options, |_| ControlFlow::Continue(()))
     }
@@ -263,21 +336,12 @@ impl Trainer {
     ) -> Result<Vec<Epoch>> {
         let mut fitting = Fitting::new(self, data, options)?;
         while fitting.advance(self)?.is_some_and(|progress| callback(&progress).is_continue()) {}
-        fitting.end_epoch(self)?;
-        Ok(fitting.history)
+        fitting.finish(self)
     }
 
     /// Evaluates on a whole data set.
     #[doc(hidden)]
     pub fn evaluate_data(&self, data: &Data, batch_size: usize) -> Result<Metrics> {
-        Batches::new(self, &*self.load(data)?, batch_size)?.evaluate(self)
-    }
-
-    fn load(&self, data: &Data) -> Result<std::sync::Arc<Examples>> {
-        data.load(
-            &self.model,
-            self.input_ports(),
-            self.labels_port().map(|port| port.name.as_str()),
-        )
+        Ok(Batches::new(self, self.examples(data)?, batch_size)?.evaluate(self)?.0)
     }
 }

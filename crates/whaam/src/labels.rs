@@ -1,100 +1,134 @@
-//! Fits labels to a loss, and a loss to labels.
+//! Fits labels to a loss.
 
-use std::str::FromStr;
+use std::collections::HashMap;
 
-use whaam_data::Array;
-use whaam_ir::{Dim, Port, Tensor, TensorType, TensorView, bail, ensure, error};
+use whaam_data::{Array, Cut};
+use whaam_ir::{DType, Dim, IGNORED_LABEL, Port, Tensor, TensorView, ensure};
 
-use crate::{BinaryCrossEntropy, CrossEntropy, Error, Loss, MSE, Result};
+use crate::Result;
+use crate::examples::{Examples, scan};
 
 /// The default name of the labels in a batch or an archive.
 pub(crate) const LABELS: &str = "labels";
 
-/// `labels` in the type and rank of `port`: `[n]` and `[n, 1]` stand for each other.
-pub(crate) fn conform(labels: &TensorView<'_>, port: &Port) -> Result<Tensor> {
-    let Port { name, ty, .. } = port;
-    let is_lossless = ty.dtype.is_float() || !labels.dtype().is_float();
-    ensure!(
-        is_lossless,
-        Input,
-        "input '{name}': expected class numbers, as {ty}, found {}",
-        labels.ty()
-    );
-    let shape = match labels.shape() {
-        [leading @ .., 1] if leading.len() == ty.rank() => leading.to_vec(),
-        shape if shape.len() + 1 == ty.rank() && ty.shape.last() == Some(&Dim::ONE) => {
-            [shape, &[1]].concat()
-        }
-        shape => shape.to_vec(),
-    };
-    labels.cast(ty.dtype)?.reshaped(&shape)
+/// The input that takes a loss's labels.
+#[derive(Clone)]
+pub(crate) struct LabelInput {
+    pub port: Port,
+    /// How many values a label can take, if the loss is one for classes.
+    pub class_count: Option<usize>,
+    /// Whether they are the model's own tokens.
+    pub are_tokens: bool,
 }
 
-/// A loss by its name on the command line.
-#[derive(Clone, Copy, Debug, PartialEq)]
-pub enum LossName {
-    /// [`CrossEntropy`].
-    CrossEntropy,
-    /// [`BinaryCrossEntropy`].
-    BinaryCrossEntropy,
-    /// [`MSE`].
-    Mse,
-}
-
-impl FromStr for LossName {
-    type Err = Error;
-
-    /// Letter case and separators do not matter, so the Python classes' names work too.
-    fn from_str(name: &str) -> Result<Self> {
-        let plain = |name: &str| name.replace(['-', '_'], "").to_lowercase();
-        let all = [Self::CrossEntropy, Self::BinaryCrossEntropy, Self::Mse];
-        let found = all.into_iter().find(|loss| plain(loss.name()) == plain(name));
-        found.ok_or_else(|| error!(Options, "expected one of {}", all.map(Self::name).join(", ")))
-    }
-}
-
-impl LossName {
-    /// The name on the command line.
-    pub fn name(self) -> &'static str {
-        match self {
-            Self::CrossEntropy => "cross-entropy",
-            Self::BinaryCrossEntropy => "binary-cross-entropy",
-            Self::Mse => "mse",
-        }
-    }
-
-    /// This loss on the tensor called `output`.
-    pub fn on(self, output: &str) -> Loss {
-        match self {
-            Self::CrossEntropy => CrossEntropy::new(output).into(),
-            Self::BinaryCrossEntropy => BinaryCrossEntropy::new(output).into(),
-            Self::Mse => MSE::new(output).into(),
-        }
-    }
-
-    /// The loss that `labels` call for on an output of type `output`.
-    pub(crate) fn suited_to(labels: &Array, output: &TensorType) -> Result<Self> {
-        let (shape, values) = match labels {
-            Array::Numbers(tensor) => (tensor.shape().to_vec(), tensor.floats()),
-            Array::Text(names) => (vec![names.len()], Vec::new()),
+impl LabelInput {
+    /// `labels` in the type and rank of the input: `[n]` and `[n, 1]` stand for each other.
+    pub fn conform(&self, labels: &TensorView<'_>) -> Result<Tensor> {
+        let Port { name, ty, .. } = &self.port;
+        let is_lossless =
+            labels.dtype().is_plain() && (ty.dtype.is_float() || !labels.dtype().is_float());
+        ensure!(
+            is_lossless,
+            Input,
+            "input '{name}': expected class numbers, as {ty}, found {}",
+            labels.ty()
+        );
+        let shape = match labels.shape() {
+            [leading @ .., 1] if leading.len() == ty.rank() => leading.to_vec(),
+            shape if shape.len() + 1 == ty.rank() && ty.shape.last() == Some(&Dim::ONE) => {
+                [shape, &[1]].concat()
+            }
+            shape => shape.to_vec(),
         };
-        let width = output.shape.get(1..).and_then(<[Dim]>::last).copied().unwrap_or(Dim::ONE);
-        let labels_width =
-            if shape.len() >= output.rank().max(2) { shape[shape.len() - 1] } else { 1 };
-        let is_as_wide =
-            width == labels_width.into() || (labels_width > 1 && width.known().is_none());
-        Ok(match is_as_wide {
-            true if values.iter().all(|&value| value == 0.0 || value == 1.0) => {
-                Self::BinaryCrossEntropy
+        labels.cast(ty.dtype)?.reshaped(&shape)
+    }
+}
+
+/// A column of labels, all of which a loss can take.
+pub(crate) struct Labels {
+    port: Port,
+    column: Array,
+    /// The number of each class, if the labels are names.
+    numbers: Option<HashMap<String, i128>>,
+}
+
+/// The class that each label names.
+fn names(labels: &Tensor) -> Vec<String> {
+    match labels.dtype() {
+        DType::String => labels.texts().map(String::from).collect(),
+        _ => labels.floats().iter().map(ToString::to_string).collect(),
+    }
+}
+
+impl Labels {
+    pub fn new(
+        input: &LabelInput,
+        column: Array,
+        examples: &Examples,
+        classes: Option<Vec<String>>,
+    ) -> Result<Self> {
+        let (place, dtype, classes) =
+            (&examples.place, input.port.ty.dtype, classes.unwrap_or_default());
+        ensure!(
+            dtype.is_integer() || column.length(0)?.is_none(),
+            Data,
+            "{place}: the rows have different numbers of labels"
+        );
+        // Classes such as 3 and 5 are names, even where an array holds them as numbers.
+        let numbered = classes.iter().map(|name| name.parse::<i64>().ok());
+        let are_renumbered = numbered.clone().all(|own| own.is_some())
+            && !numbered.eq((0..classes.len() as i64).map(Some));
+        let are_names =
+            column.dtype() == DType::String || (are_renumbered && input.class_count.is_some());
+        let (shown, found, room) = (
+            format!("{:?}", &classes[..classes.len().min(20)]),
+            classes.len(),
+            input.class_count.unwrap_or(0),
+        );
+        ensure!(
+            !are_names || found <= room,
+            Data,
+            "{place}: the labels name {found} classes, {shown}, but the output and the loss have room for {room}"
+        );
+        let numbers: Option<HashMap<_, _>> =
+            are_names.then(|| classes.into_iter().zip(0..).collect());
+        scan(&column, |first, part| {
+            let (mut bad, part) = (None, (first, &part));
+            if let Some(numbers) = &numbers {
+                let unknown =
+                    names(part.1).into_iter().enumerate().find(|own| !numbers.contains_key(&own.1));
+                bad = unknown.map(|(at, name)| {
+                    (at, format!("label '{name}' is none of the model's classes, {shown}"))
+                });
+            } else {
+                examples.check_values("label", part, dtype)?;
             }
-            true => Self::Mse,
-            false if labels_width == 1 && values.iter().all(|value| value.fract() == 0.0) => {
-                Self::CrossEntropy
+            if let (None, Some(count)) = (&numbers, input.class_count) {
+                let last = count as f64 - 1.0;
+                let is_valid = |label: f64| {
+                    (0.0..=last).contains(&label)
+                        || (dtype.is_integer() && label == IGNORED_LABEL as f64)
+                };
+                let outside = part.1.floats().into_iter().enumerate().find(|own| !is_valid(own.1));
+                bad = outside.map(|(at, label)| {
+                    (at, format!("label {label} is out of range; expected 0 to {last}"))
+                });
             }
-            false => bail!(
-                Data,
-                "labels of shape {shape:?} suit no loss on an output of {output}; expected whole class numbers, class names, or labels as wide as the output"
-            ),
-        })
+            bad.map_or(Ok(()), |(at, why)| Err(examples.bad_element(part, at, why)))
+        })?;
+        Ok(Self { port: input.port.clone(), column, numbers })
+    }
+
+    pub fn take(&self, rows: &[usize], cut: Cut) -> Result<(String, Tensor)> {
+        let (labels, dtype) = (self.column.take(rows, cut)?, self.port.ty.dtype);
+        let labels = match &self.numbers {
+            Some(numbers) => Tensor::from_integers(
+                dtype,
+                labels.shape(),
+                names(&labels).iter().map(|name| numbers[name]),
+            )?,
+            None => labels.view().cast(dtype)?,
+        };
+        Ok((self.port.name.clone(), labels))
     }
 }

@@ -19,45 +19,71 @@
 
 #![forbid(unsafe_code)]
 
+mod batches;
+mod builder;
+mod checkpoint;
 mod custom;
 mod data;
 mod examples;
+mod filler;
 mod fit;
 mod grad;
+mod head;
 mod labels;
 mod loss;
+mod metrics;
 mod model;
 mod optimizer;
 mod options;
 mod plan;
+mod position;
+mod recipe;
+mod schedule;
+mod selection;
 mod session;
+mod setup;
+mod suited;
 mod tensor;
 mod trainer;
+mod weights;
 
+pub use builder::{Builder, Value};
 pub use custom::{Attribute, Attributes, CustomOp, Failure, TensorType};
 pub use data::Data;
 pub use fit::{Epoch, Fit, Progress};
 pub use grad::{Grad, grad};
-pub use loss::{BinaryCrossEntropy, CrossEntropy, Loss, MSE};
+pub use head::Head;
+pub use loss::{
+    BinaryCrossEntropy, CTC, CrossEntropy, Huber, KLDivergence, L1, Loss, MSE, NextToken,
+};
+pub use metrics::Metrics;
 pub use model::{Dimension, Model, Parameter, TensorInfo};
-pub use optimizer::{Adam, AdamW, Optimizer, SGD};
+pub use optimizer::{Adadelta, Adagrad, Adam, AdamW, Adamax, Lamb, Optimizer, RMSprop, SGD};
 pub use options::{Device, Options, Precision};
 pub use plan::{Kernel, Plan};
+pub use schedule::Schedule;
+pub use selection::LoRA;
 pub use session::Session;
 pub use tensor::{Feed, Tensor, TensorView, Tensors};
-pub use trainer::{Metrics, Trainer};
+pub use trainer::Trainer;
 pub use whaam_ir::{DType, Element, Error, ErrorKind, Result};
+pub use whaam_onnx::{Pool, Repair, Statistics as BatchNorm};
 
 /// What the command and the Python package need beyond the public interface. It may change in any
 /// release.
 #[doc(hidden)]
 pub mod internal {
     pub use whaam_compile::set_interrupt_check;
-    pub use whaam_data::npz;
+    pub use whaam_data::{Cut, Table, npz};
     pub use whaam_ir as ir;
     pub use whaam_onnx::{Document, Survey, write_atomically};
+    pub use whaam_train::Rule;
 
+    pub use crate::data::Wanted;
     pub use crate::examples::Examples;
+    pub use crate::filler::Filler;
     pub use crate::fit::Fitting;
-    pub use crate::labels::LossName;
+    pub use crate::metrics::Confusion;
+    pub use crate::recipe::Key;
+    pub use crate::suited::LossName;
 }

@@ -2,17 +2,15 @@
 
 use std::fmt;
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 
 use whaam_ir::Program;
 use whaam_onnx::{
     Declared, DeclaredDim, Document, Foresight, Imported, ParameterTable, Settings, Survey,
 };
 
-use crate::{DType, Error, ErrorKind, Result};
-
-/// The keys in a model's metadata under which lists of names are kept, as JSON.
-pub(crate) const CLASSES_KEY: &str = "whaam.classes";
-pub(crate) const COLUMNS_KEY: &str = "whaam.columns";
+use crate::recipe::Key;
+use crate::{DType, Error, ErrorKind, Repair, Result};
 
 /// An ONNX model, held in memory so that its file may be overwritten. Cloning one is cheap.
 #[derive(Clone)]
@@ -20,6 +18,8 @@ pub struct Model {
     pub(crate) document: Document,
     pub(crate) table: ParameterTable,
     path: Option<PathBuf>,
+    /// Shared by clones, so that a custom loss can tell the model that trains from others.
+    pub(crate) identity: Arc<()>,
     /// Whether [`grad`](crate::grad) has added Gradient ops, which are spelled out when it is written.
     pub(crate) has_new_gradients: bool,
 }
@@ -52,7 +52,7 @@ pub enum Dimension {
 #[derive(Clone, Debug, PartialEq)]
 #[non_exhaustive]
 pub struct Parameter {
-    /// The initializer's name in the file.
+    /// The initializer's name in the file, or `node.attribute` for weights in an attribute.
     pub name: String,
     /// Its dotted name in the source model, where the file shows it.
     pub origin: Option<String>,
@@ -79,6 +79,8 @@ impl fmt::Display for Dimension {
 /// For a model without custom ops, whose lengths are no special cases.
 pub(crate) const TYPICAL: Settings<'static> = Settings {
     differentiate: whaam_train::backpropagate,
+    judge: whaam_train::mean_loss,
+    widens: false,
     ops: &[],
     seed: 0,
     foresight: Foresight::Typical,
@@ -105,7 +107,25 @@ impl Model {
     }
 
     fn new(document: Document, path: Option<PathBuf>) -> Self {
-        Self { table: ParameterTable::of(&document), document, path, has_new_gradients: false }
+        Self {
+            table: ParameterTable::of(&document),
+            document,
+            path,
+            identity: Arc::default(),
+            has_new_gradients: false,
+        }
+    }
+
+    /// Another model, from the same file.
+    pub(crate) fn derived(&self, document: Document, table: ParameterTable) -> Self {
+        Self { document, table, path: self.path.clone(), identity: Arc::default(), ..*self }
+    }
+
+    /// The model as it trains, and a line for each repair.
+    #[doc(hidden)]
+    pub fn repaired(&self, level: Repair) -> Result<(Self, Vec<String>)> {
+        let repaired = self.document.repaired(level)?;
+        Ok((self.derived(repaired.document, repaired.table), repaired.repairs))
     }
 
     /// The inputs that a run needs.
@@ -118,8 +138,13 @@ impl Model {
         self.document.outputs().into_iter().map(describe).collect()
     }
 
-    /// Every stored float tensor, and whether it trains.
+    /// Every stored float tensor and whether it trains, after the repairs that the file attests.
     pub fn parameters(&self) -> Vec<Parameter> {
+        self.repaired(Repair::Proven).as_ref().map_or(self, |own| &own.0).stored_parameters()
+    }
+
+    #[doc(hidden)]
+    pub fn stored_parameters(&self) -> Vec<Parameter> {
         let describe = |parameter: &whaam_onnx::Parameter| Parameter {
             name: parameter.name.clone(),
             origin: parameter.origin.clone(),
@@ -131,9 +156,9 @@ impl Model {
         self.table.parameters.iter().map(describe).collect()
     }
 
-    /// The names of the classes in the order of the output, if it was trained on named ones.
+    /// The names of the classes in the order of the output, if it has named ones.
     pub fn classes(&self) -> Option<Vec<String>> {
-        self.names(CLASSES_KEY)
+        self.recorded(Key::Classes).unwrap_or_default().or_else(|| self.document.class_labels())
     }
 
     /// Writes the model atomically. Weights over 2 GB go to a second file beside it.
@@ -153,7 +178,7 @@ impl Model {
             .has_new_gradients
             .then(|| whaam_onnx::expand_gradients(&self.document, &self.table, &TYPICAL));
         match expanded.transpose() {
-            Err(why) if why.kind() == ErrorKind::Unsupported => {
+            Err(why) if why.kind() == ErrorKind::Unsupported && !self.document.has_loss() => {
                 let warning = format!(
                     "the model uses the Gradient op of ai.onnx.preview.training, which few runtimes have: {why}"
                 );
@@ -161,14 +186,6 @@ impl Model {
             }
             expanded => Ok((expanded?.unwrap_or_else(|| self.document.clone()), None)),
         }
-    }
-
-    pub(crate) fn names(&self, key: &str) -> Option<Vec<String>> {
-        serde_json::from_str(self.document.metadata(key)?).ok()
-    }
-
-    pub(crate) fn set_names(&mut self, key: &str, names: &[String]) {
-        self.document.set_metadata(key, serde_json::Value::from(names).to_string());
     }
 
     #[doc(hidden)]

@@ -9,7 +9,7 @@ use whaam_ir::{Program, bail};
 use whaam_onnx::{Foresight, Imported, Settings};
 
 use crate::model::TYPICAL;
-use crate::{CustomOp, Error, Model, Result};
+use crate::{BatchNorm, CustomOp, DType, Error, LoRA, Model, Repair, Result, Schedule, Tensor};
 
 /// Where a model runs.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -71,6 +71,13 @@ pub struct Options {
     pub(crate) seed: u64,
     pub(crate) accumulate: Option<usize>,
     pub(crate) clip_norm: Option<f64>,
+    pub(crate) schedule: Option<Schedule>,
+    pub(crate) train: Option<Vec<String>>,
+    pub(crate) freeze: Vec<String>,
+    pub(crate) lora: Option<LoRA>,
+    pub(crate) repair: Repair,
+    pub(crate) batch_norm: BatchNorm,
+    pub(crate) fixed: Vec<(String, whaam_ir::Tensor)>,
     budget: Budget,
     ops: Vec<CustomOp>,
 }
@@ -120,6 +127,45 @@ impl Options {
     /// Makes a trainer scale all gradients down where their joint norm is above `norm`.
     pub fn clip_norm(self, norm: f64) -> Self {
         Self { clip_norm: Some(norm), ..self }
+    }
+
+    /// Makes a trainer scale its learning rate from update to update.
+    pub fn schedule(self, schedule: Schedule) -> Self {
+        Self { schedule: Some(schedule), ..self }
+    }
+
+    /// Trains only the parameters whose name or origin matches this glob or an earlier one, beside
+    /// adapters and a new head. A glob that matches only constants makes those train.
+    pub fn train(mut self, pattern: impl Into<String>) -> Self {
+        self.train.get_or_insert_default().push(pattern.into());
+        self
+    }
+
+    /// Keeps the parameters that match this glob from training, whatever else selects them.
+    pub fn freeze(mut self, pattern: impl Into<String>) -> Self {
+        self.freeze.push(pattern.into());
+        self
+    }
+
+    /// Trains low-rank adapters in place of the model's own weights.
+    pub fn lora(self, lora: LoRA) -> Self {
+        Self { lora: Some(lora), ..self }
+    }
+
+    /// How much of an exporter's damage a trainer undoes.
+    pub fn repair(self, repair: Repair) -> Self {
+        Self { repair, ..self }
+    }
+
+    /// What BatchNormalization does in a training step.
+    pub fn batch_norm(self, batch_norm: BatchNorm) -> Self {
+        Self { batch_norm, ..self }
+    }
+
+    /// Gives a trainer the value of an input that batches lack. It is repeated along leading axes.
+    pub fn fixed(mut self, input: impl Into<String>, value: Tensor) -> Self {
+        self.fixed.push((input.into(), value.0));
+        self
     }
 
     /// Makes a trainer keep only each block's input, and compute the rest again for the gradients.
@@ -184,6 +230,19 @@ impl Options {
     ) -> Result<Imported> {
         let ops: Vec<_> = self.ops.iter().map(CustomOp::inner).collect();
         model.import_with(outputs, &Settings { ops: &ops, seed: self.seed, foresight, ..TYPICAL })
+    }
+
+    /// Like [`import`](Self::import). A model with half-precision weights trains in f32.
+    pub(crate) fn import_to_train(&self, model: &Model, outputs: &[String]) -> Result<Program> {
+        let ops: Vec<_> = self.ops.iter().map(CustomOp::inner).collect();
+        let widens = model
+            .table
+            .parameters
+            .iter()
+            .any(|own| matches!(own.ty.dtype, DType::F16 | DType::BF16));
+        Ok(model
+            .import_with(outputs, &Settings { ops: &ops, seed: self.seed, widens, ..TYPICAL })?
+            .program)
     }
 
     /// Prepares `program`, lets `extend` add to it, and compiles that.

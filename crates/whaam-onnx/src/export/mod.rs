@@ -207,9 +207,8 @@ pub fn expand_gradients(
 
     let mut result = document.clone();
     let model = Arc::make_mut(&mut result.model);
-    let version = Some(document.opset().unwrap_or(0).max(OLDEST_OPSET));
-    model.opset_import =
-        vec![OperatorSetIdProto { domain: Some(String::new()), version, ..Default::default() }];
+    let version = document.opset().unwrap_or(0).max(OLDEST_OPSET);
+    model.opset_import = vec![OperatorSetIdProto::of("", version)];
     (model.ir_version, model.functions) =
         (model.ir_version.max(Some(OLDEST_IR_VERSION)), Vec::new());
     let graph = model.graph.get_or_insert_default();

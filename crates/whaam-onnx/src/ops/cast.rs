@@ -7,7 +7,7 @@ use crate::node::{Node, required};
 use crate::tensor;
 
 operators! { n:
-    "Cast" 1 Exact => cast(n, target(n)?)?;
+    "Cast" 1 Exact => cast(n, n.scope.context.settings.computes(target(n)?))?;
     "CastLike" 15 Exact => cast(n, n.input(1)?.dtype())?;
     "BitCast" 26 Zero Plain => n.input(0)?.apply(Op::BitCast(target(n)?));
 }

@@ -60,7 +60,7 @@ use whaam_ir::{DType, Error, Result, Val, error};
 
 use crate::node::Node;
 use crate::proto::{NodeProto, domain, text};
-use crate::{custom, functions, gradient};
+use crate::{calls, custom, functions, gradient};
 
 /// What the gradient of an op is.
 #[derive(Clone, Copy)]
@@ -178,6 +178,9 @@ pub(crate) fn lower<'b>(mut n: Node<'_, 'b>) -> Result<Vec<Val<'b>>> {
     };
     if let Some(op) = context.settings.ops.iter().find(is_named) {
         return custom::lower(&n, op);
+    }
+    if calls::is_loss(n.proto) {
+        return calls::lower_loss(&n);
     }
     let op = match (find(n.proto), context.functions.find(n.proto)) {
         (Some(op), function) if function.is_none() || own_domain.is_empty() => op,

@@ -24,9 +24,13 @@ fn examples<'b>(n: &Node<'_, 'b>) -> Result<Val<'b>> {
     }))
 }
 
-/// A list of floats as a vector of the type of `like`.
+/// A list of floats as a vector of the type of `like`. One that trains has a name in the main graph.
 fn numbers<'b>(n: &Node<'_, 'b>, name: &'static str, like: Val<'b>) -> Result<Option<Val<'b>>> {
-    Ok(n.vector(["", name, ""])?.map(|values| n.b.constant(values).cast(like.dtype())))
+    let trained =
+        n.scope.look_up(&format!("{}.{name}", n.proto.label())).ok().filter(|_| n.scope.is_main());
+    let values =
+        n.vector(["", name, ""])?.map(|values| trained.unwrap_or_else(|| n.b.constant(values)));
+    Ok(values.map(|values| values.cast(like.dtype())))
 }
 
 /// The name of each class.

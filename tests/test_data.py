@@ -1,0 +1,204 @@
+"""Formats of tables, and images."""
+
+import datetime
+import json
+
+import numpy as np
+import onnx
+import openpyxl
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+from helpers import call, linear, make_model, normal, result, rows, write_table
+from PIL import Image
+
+X = normal(12, 4).astype(float).round(3)
+COLUMNS = dict(zip("abcd", X.T.tolist(), strict=True)) | {"label": ["x", "y", "z"] * 4}
+
+
+def write_workbook(path, columns):
+    book = openpyxl.Workbook()
+    book.create_sheet("Notes").append(["ignored"])
+    for row in [["Measurements"], [], list(columns), *zip(*columns.values(), strict=True)]:
+        book.active.append(row)
+    book.save(path)
+
+
+def write_lines(path, columns):
+    records = (dict(zip(columns, row, strict=True)) for row in zip(*columns.values(), strict=True))
+    path.write_text("\r\n\r\n".join(map(json.dumps, records)), encoding="utf-8-sig")
+
+
+WRITERS = {
+    "xlsx": write_workbook,
+    "jsonl": write_lines,
+    "parquet": lambda path, columns: pq.write_table(pa.table(columns), path, row_group_size=5),
+    "zstd.parquet": lambda path, columns: pq.write_table(
+        pa.table(columns), path, compression="zstd"
+    ),
+    "csv": lambda path, columns: write_table(path, columns, *columns.values()),
+}
+
+
+@pytest.fixture
+def evaluate(tmp_path):
+    onnx.save(linear(), tmp_path / "model.onnx")
+
+    def evaluate(kind, columns, status=0):
+        WRITERS[kind](tmp_path / f"data.{kind}", columns)
+        return call(
+            "eval",
+            tmp_path / "model.onnx",
+            "--data",
+            tmp_path / f"data.{kind}",
+            "--json",
+            status=status,
+        )
+
+    return evaluate
+
+
+@pytest.mark.parametrize("kind", WRITERS)
+def test_each_format_gives_the_same_result(evaluate, kind):
+    expected = evaluate("csv", COLUMNS).stdout
+    assert evaluate(kind, COLUMNS).stdout == expected
+    if kind != "xlsx":
+        assert (
+            evaluate(kind, {"features": X.tolist(), "label": COLUMNS["label"]}).stdout == expected
+        )
+
+
+@pytest.mark.parametrize(
+    ("kind", "value", "message"),
+    [
+        ("xlsx", None, "data.xlsx: row 6, column 'b': the cell is empty"),
+        (
+            "xlsx",
+            datetime.date(2024, 3, 1),
+            "row 6, column 'b': expected a finite number, found '2024-03-01",
+        ),
+        ("xlsx", "#DIV/0!", "found '#DIV/0!'"),
+        ("jsonl", None, "data.jsonl: record 3, column 'b': the cell is empty"),
+        ("parquet", None, "data.parquet: row 3, column 'b': the cell is empty"),
+        ("parquet", float("nan"), "found 'NaN'"),
+    ],
+)
+def test_a_bad_cell_is_named(evaluate, kind, value, message):
+    assert (
+        message in evaluate(kind, COLUMNS | {"b": [1.0, 2.0, value, *[0.0] * 9]}, status=1).stderr
+    )
+
+
+@pytest.mark.parametrize("kind", ["xlsx", "parquet", "jsonl"])
+def test_a_truncated_file_is_refused(evaluate, kind, tmp_path):
+    evaluate(kind, COLUMNS)
+    path = tmp_path / f"data.{kind}"
+    path.write_bytes(path.read_bytes()[:-20])
+    assert "panic" not in call("eval", tmp_path / "model.onnx", "--data", path, status=1).stderr
+
+
+def test_an_archive_too_large_for_memory_is_read_by_rows(tmp_path):
+    graph = "(float[n, 2048] x) => (float[n, 1] y) { y = ReduceMax<axes=[1]>(x) }"
+    onnx.save(make_model(graph, 13), tmp_path / "model.onnx")
+    np.savez(tmp_path / "data.npz", x=normal(600, 2048).astype(">f4"))
+    found = result("run", tmp_path / "model.onnx", "--data", tmp_path / "data.npz")["y"]
+    np.testing.assert_allclose(np.ravel(found), normal(600, 2048).max(1))
+
+
+MEAN, STD = [0.4, 0.5, 0.6], [0.2, 0.3, 0.4]
+STATISTICS = {"image_mean": MEAN, "image_std": STD}
+
+
+@pytest.mark.parametrize(
+    ("config", "resized", "resample"),
+    [
+        ({"size": 16} | STATISTICS, (16, 16), Image.BILINEAR),
+        (
+            {"size": {"shortest_edge": 20}, "crop_size": {"height": 16, "width": 16}, "resample": 3}
+            | STATISTICS,
+            (30, 20),
+            Image.BICUBIC,
+        ),
+        ({"size": 16, "crop_pct": 0.8, "resample": 3} | STATISTICS, (30, 20), Image.BICUBIC),
+        (
+            {
+                "pretrained_cfg": {
+                    "input_size": [3, 16, 16],
+                    "crop_pct": 0.8,
+                    "interpolation": "bilinear",
+                    "mean": MEAN,
+                    "std": STD,
+                }
+            },
+            (30, 20),
+            Image.BILINEAR,
+        ),
+    ],
+)
+@pytest.mark.parametrize("shape", ["n, 3, h, w", "n, 16, 16, 3"])
+def test_preprocessing_matches_pillow(config, resized, resample, shape, tmp_path):
+    picture = Image.fromarray(np.random.default_rng(0).integers(40, 200, (40, 60, 3), np.uint8))
+    exif = Image.Exif()
+    exif[0x0112] = 6
+    picture.transpose(Image.ROTATE_90).save(tmp_path / "turned.png", exif=exif)
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    onnx.save(
+        make_model(f"(float[{shape}] x) => (float[{shape}] y) {{ y = Identity(x) }}"),
+        tmp_path / "model.onnx",
+    )
+    table = write_table(tmp_path / "data.csv", ["file"], ["turned.png"])
+    found = np.array(
+        result("run", tmp_path / "model.onnx", "--data", table, "--preprocess", tmp_path)["y"][0]
+    )
+    left, top = ((side - 16) // 2 for side in resized)
+    expected = np.array(picture.resize(resized, resample))[top : top + 16, left : left + 16]
+    pixels = ((found if shape.endswith("3") else found.transpose(1, 2, 0)) * STD + MEAN) * 255
+    np.testing.assert_allclose(pixels, expected, atol=1.01)
+
+
+def test_a_folder_of_images_trains_a_new_head(tmp_path):
+    rng, folder = np.random.default_rng(0), tmp_path / "pictures"
+    for name, level in {"10": 200, "9": 40}.items():
+        (folder / name / "more").mkdir(parents=True)
+        for at, (mode, suffix) in enumerate(
+            [("L", "png"), ("RGBA", "png"), ("RGB", "JPG"), ("P", "bmp")] * 2
+        ):
+            pixels = rng.integers(level, level + 40, (9 + at, 12, 3), np.uint8)
+            Image.fromarray(pixels).convert(mode).save(
+                folder / name / ("more" * (at % 2)) / f"{at}.{suffix}"
+            )
+    for stray in ("9/Thumbs.db", "9/._0.png"):
+        (folder / stray).write_text("no image")
+    (tmp_path / "preprocessor_config.json").write_text(json.dumps({"size": 8} | STATISTICS))
+    graph = "(float[n, 3, 8, 8] x) => (float[n, 4, 6, 6] y) { y = Conv(x, w) }"
+    onnx.save(make_model(graph, w=normal(4, 3, 3, 3) / 5), tmp_path / "model.onnx")
+    out = tmp_path / "out.onnx"
+    command = [
+        "train",
+        tmp_path / "model.onnx",
+        "--data",
+        folder,
+        "--head",
+        "auto",
+        "--out",
+        out,
+        "--lr",
+        0.03,
+        "--epochs",
+        15,
+    ]
+    assert "images need preprocess" in call(*command, status=1).stderr
+    command += ["--preprocess", tmp_path]
+    plain, changed, again = (
+        result(*command, *extra)["loss"] for extra in ([], *[["--augment", "flip,crop"]] * 2)
+    )
+    assert plain != changed == again
+    written = rows("run", out, "--data", folder)
+    assert (
+        [row["class"] for row in written]
+        == [row["file"].split("/")[0] for row in written]
+        == ["10"] * 8 + ["9"] * 8
+    )
+    assert result("inspect", out)["classes"] == ["9", "10"]
+    (folder / "9" / "0.png").write_bytes((folder / "9" / "0.png").read_bytes()[:60])
+    assert "image '9/0.png': cannot read" in call(*command, status=1).stderr
