@@ -9,6 +9,9 @@ pub struct Isa {
     pub(crate) token: Token,
     /// Whether large products round their operands to bf16.
     pub(crate) uses_bf16: bool,
+    /// Whether products use AVX-512F on AVX2's layout, for Skylake and Cascade Lake. They lack the
+    /// later extensions that all other AVX-512 code is compiled with.
+    pub(crate) widens_products: bool,
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -81,7 +84,14 @@ impl Isa {
             #[cfg(feature = "emulate-wide")]
             Some(Token::Wide(Wide)),
         ];
-        tokens.into_iter().flatten().map(|token| Self { token, uses_bf16: false }).collect()
+        let plain = |token| Self { token, uses_bf16: false, widens_products: false };
+        let all = tokens.into_iter().flatten().map(plain);
+        #[cfg(target_arch = "x86_64")]
+        let all = all.flat_map(|isa| {
+            let widens = matches!(isa.token, Token::Avx2(_)) && is_x86_feature_detected!("avx512f");
+            widens.then_some(Self { widens_products: true, ..isa }).into_iter().chain([isa])
+        });
+        all.collect()
     }
 
     /// The best instruction set, or the one that the environment variable `WHAAM_ISA` names.
@@ -97,7 +107,7 @@ impl Isa {
 
     /// The name that `WHAAM_ISA` knows it by.
     pub fn name(self) -> &'static str {
-        vectorized!(self, |t| t.name())
+        if self.widens_products { "avx512f" } else { vectorized!(self, |t| t.name()) }
     }
 
     /// The same instruction set with large products in bf16, if it has such dot products.

@@ -20,5 +20,25 @@ pub fn multiply_add_loop(isa: Isa, rounds: u64) -> u64 {
         }
         (black_box(sums).len() * 2 * T::LANES) as u64 * rounds
     }
+    #[cfg(target_arch = "x86_64")]
+    if isa.widens_products {
+        // SAFETY: that is set only where the processor has AVX-512F.
+        return unsafe { run_widened(rounds) };
+    }
     vectorized!(isa, |t| run(t, rounds))
+}
+
+#[cfg(target_arch = "x86_64")]
+#[target_feature(enable = "avx512f")]
+fn run_widened(rounds: u64) -> u64 {
+    use std::arch::x86_64::{_mm512_fmadd_ps, _mm512_set1_ps};
+
+    let (factor, term) = black_box((_mm512_set1_ps(0.5), _mm512_set1_ps(1.0)));
+    let mut sums = black_box([term; 12]);
+    for _ in 0..rounds {
+        for sum in &mut sums {
+            *sum = _mm512_fmadd_ps(*sum, factor, term);
+        }
+    }
+    (black_box(sums).len() * 2 * 16) as u64 * rounds
 }

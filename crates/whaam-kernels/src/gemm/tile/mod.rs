@@ -1,5 +1,8 @@
 //! The micro-kernel: up to six rows of a product, one register tile at a time.
 
+#[cfg(target_arch = "x86_64")]
+mod widened;
+
 use std::ptr::{null, null_mut};
 
 use super::pack::{Matrix, Packed, SLOT};
@@ -91,6 +94,11 @@ impl<'a> Panel<'a> {
     }
 
     pub fn multiply(&self, isa: Isa) {
+        #[cfg(target_arch = "x86_64")]
+        if isa.widens_products {
+            // SAFETY: that is set only beside AVX2, where the processor has AVX-512F.
+            return unsafe { self.multiply_widened() };
+        }
         vectorized!(isa, |t| self.multiply_with(t));
     }
 
