@@ -143,6 +143,11 @@ def test_a_failure_is_named_and_overwrites_no_file(small, tmp_path, labels, argu
     assert len(list(tmp_path.iterdir())) == 3
 
 
+def test_classes_that_differ_only_in_case_get_a_warning(small):
+    labels = np.array(["cat", "Cat", "dog"])[CLASSES]
+    assert "'Cat' and 'cat' are different classes" in small(labels, "--epochs", 1).stderr
+
+
 def test_a_wrong_destination_is_found_before_training(tmp_path):
     for out in (tmp_path / "missing" / "out.onnx", tmp_path, TRAIN):
         message = call("train", MODEL, "--data", TRAIN, "--out", out, status=1).stderr
@@ -163,7 +168,7 @@ def test_wrong_usage_exits_with_2(small, arguments):
     assert arguments[0] in small(CLASSES, *arguments, status=2).stderr
 
 
-@pytest.mark.parametrize("page", ["README.md", "docs/library.md"])
+@pytest.mark.parametrize("page", ["README.md", "docs/library.md", "docs/guides/custom-loss.md"])
 def test_the_python_in_the_docs_runs(page, tmp_path, monkeypatch):
     root = DIGITS.parent.parent
     (tmp_path / "examples").symlink_to(root / "examples")

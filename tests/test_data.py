@@ -97,6 +97,37 @@ def test_a_truncated_file_is_refused(evaluate, kind, tmp_path):
     assert "panic" not in call("eval", tmp_path / "model.onnx", "--data", path, status=1).stderr
 
 
+@pytest.mark.parametrize(
+    ("labels", "classes", "width"),
+    [([-1, 1], ["-1", "1"], 2), ([1, 2], None, 3), ([0.5, 2], None, 1)],
+)
+def test_a_new_head_follows_the_labels(labels, classes, width, tmp_path):
+    onnx.save(linear(), tmp_path / "model.onnx")
+    data = write_table(tmp_path / "data.csv", [*"abcd", "label"], *X.T, np.array(labels * 6, float))
+    out = tmp_path / "out.onnx"
+    call(
+        "train",
+        tmp_path / "model.onnx",
+        "--head",
+        "auto",
+        "--data",
+        data,
+        "--validation",
+        data,
+        "--out",
+        out,
+        "--epochs",
+        1,
+    )
+    described = result("inspect", out)
+    assert (described["classes"], described["outputs"][0]["shape"]) == (classes, ["n", width])
+
+
+def test_both_forms_of_an_accent_are_one_class(evaluate):
+    labels = ["x", "y", "z\u00e9", "x", "y", "ze\u0301"] * 2
+    assert evaluate("csv", COLUMNS | {"label": labels}).stdout == evaluate("csv", COLUMNS).stdout
+
+
 def test_an_archive_too_large_for_memory_is_read_by_rows(tmp_path):
     graph = "(float[n, 2048] x) => (float[n, 1] y) { y = ReduceMax<axes=[1]>(x) }"
     onnx.save(make_model(graph, 13), tmp_path / "model.onnx")

@@ -92,10 +92,13 @@ threading.Thread(target=main).start()"""
     [
         "y, i = MaxPool <kernel_shape = [9, 9]> (x)",
         "z = Unsqueeze(x, two) y = MaxPool <kernel_shape = [1, 9, 9]> (z)",
+        'y = Resize <antialias = 1, mode = "cubic"> (x, "", "", sizes)',
     ],
 )
 def test_lowering_survives_its_own_failure(body):
     """After a failure, the values that follow are scalars whatever they should be."""
     feed = {"x": np.ones((1, 1, 2, 2), np.float32)}
-    with pytest.raises(whaam.Error, match="MaxPool"):
-        whaam.Session(build(body, feed, two=np.array([2]))).run(feed)
+    with pytest.raises(whaam.Error, match=r"MaxPool|Resize"):
+        whaam.Session(
+            build(body, feed, two=np.array([2]), sizes=np.array([7, 1, -(2**59), 2]))
+        ).run(feed)

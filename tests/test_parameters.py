@@ -78,6 +78,14 @@ def test_source_names_choose_what_trains(path):
         whaam.Trainer(path, loss="y", freeze="*key*")
 
 
+@pytest.mark.parametrize("path", EXPORTS)
+def test_gradient_models_have_the_repaired_parameters(path):
+    expected = whaam.Trainer(path, loss="y").gradients(TEXT)
+    found = run_in_onnxruntime(whaam.grad(path, of="y", wrt=list(expected)).to_bytes(), TEXT)
+    for name, gradient in expected.items():
+        np.testing.assert_allclose(found[f"grad/{name}"], gradient, rtol=1e-3, atol=1e-3)
+
+
 def test_all_unties_what_nothing_attests():
     graph = "(float[n, 4] x) => (float[n, 4] y) { a = Mul(x, s) t = Tanh(a) y = Mul(t, s) }"
     model = make_model(graph, s=np.ones(4, np.float32))

@@ -63,7 +63,7 @@ def encoder(folder):
 
 def branch(keys, name):
     """One layer of attention. Its keys are its values, and it sees the mask only as positions."""
-    return f"""{name} () => (float[n, t, 16] {name}_logits, float[n, 1, all, 8] {name}_present)
+    return f"""{name} () => (float[n, t, 16] logits, float[n, 1, all, 8] {name}_present)
         <float[8, 16] out = {{{", ".join(map(str, normal(8, 16).ravel() / 4))}}}> {{
         word = Gather(words, input_ids)  place = Gather(places, position_ids)  sum = Add(word, place)
         x = Unsqueeze(sum, one)  new = MatMul(x, key)  {name}_present = {keys}
@@ -71,7 +71,7 @@ def branch(keys, name):
         total = Shape<start=2, end=3>({name}_present)  count = Squeeze(total)  before = Range(zero, count, step)
         own = Unsqueeze(position_ids, axes)  later = Greater(before, own)  kept = Where(later, low, scores)
         shares = Softmax(kept)  seen = MatMul(shares, {name}_present)  both = Add(seen, x)
-        flat = Squeeze(both, one)  {name}_logits = MatMul(flat, out)
+        flat = Squeeze(both, one)  logits = MatMul(flat, out)
     }}"""
 
 
@@ -203,6 +203,11 @@ def test_a_batch_needs_only_tokens_and_a_mask(tmp_path):
     )
     with pytest.raises(whaam.Error, match="is fixed"):
         trainer.run(batch | {"use_cache_branch": np.array([True])})
+
+
+@pytest.mark.parametrize("options", [[], ["--training"]])
+def test_a_decoder_is_profiled_with_an_empty_cache(tmp_path, options):
+    assert "past" not in call("profile", decoder(tmp_path), "--length", 8, *options).stderr
 
 
 def test_pairs_are_truncated_counted_and_padded(tokenizer):

@@ -165,7 +165,7 @@ pub(crate) struct Train {
     /// adamw, adam, sgd, adamax, rmsprop, adagrad, adadelta or lamb
     #[arg(long, value_name = "NAME", default_value = "adamw")]
     pub optimizer: Rule,
-    /// How the rate falls after its warm-up
+    /// How the rate falls after its warm-up; step is to a tenth after each third of the run
     #[arg(long, value_name = "NAME", ignore_case = true, default_value = "linear")]
     pub schedule: Decay,
     /// The number of updates over which the rate rises [default: a twentieth of the run]
@@ -253,21 +253,15 @@ pub(crate) struct Run {
 
 #[derive(Clone, Copy, ValueEnum)]
 pub(crate) enum Decay {
-    /// To 0 in a straight line
     Linear,
-    /// To 0 along half a cosine
     Cosine,
-    /// To a tenth after each third of the run
     Step,
-    /// Not at all
     Constant,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, ValueEnum)]
 pub(crate) enum Augment {
-    /// Mirror half of them
     Flip,
-    /// Take a random part of each
     Crop,
 }
 

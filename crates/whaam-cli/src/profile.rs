@@ -6,7 +6,7 @@ use std::time::Duration;
 use indicatif::HumanBytes;
 use serde_json::{Value, json};
 use whaam::internal::ir::{Bindings, Dim, Tensor, TensorType};
-use whaam::internal::{LossName, write_atomically};
+use whaam::internal::{Filler, LossName, write_atomically};
 use whaam::{AdamW, DType, Kernel, Model, Plan, Result, Session, TensorView, Trainer};
 
 use crate::arguments::Profile;
@@ -50,8 +50,13 @@ fn measure(arguments: &Profile) -> Result<Plan> {
     let batch_axes =
         program.feeds.iter().filter_map(|port| port.ty.shape.first()).filter(|dim| dim.is_symbol());
     batch_axes.for_each(|&dim| bindings.bind(dim, batch_size as i64));
-    let mut inputs: Vec<_> =
-        program.feeds.iter().map(|port| (port.name.as_str(), port.ty.clone())).collect();
+    let filler = Filler::new(&program.feeds, &[])?;
+    let mut inputs: Vec<_> = program
+        .feeds
+        .iter()
+        .filter(|port| !filler.fills(&port.name))
+        .map(|port| (port.name.as_str(), port.ty.clone()))
+        .collect();
     let mut loss = LossName::Mse;
     if arguments.training {
         let mut labels = program.graph.ty(program.entries[0].outputs[0]).clone();
@@ -76,7 +81,16 @@ fn measure(arguments: &Profile) -> Result<Plan> {
             Trainer::with_options(&model, loss.on(&outputs[0]), AdamW::new().lr(0.0), &options)?;
         return median_run(|| trainer.profile(&feed));
     }
-    let session = Session::with_options(&model, &options)?;
+    let (session, given) = (
+        Session::with_options(&model, &options)?,
+        Vec::from_iter(feed.iter().map(|own| (own.0, own.1.0.clone()))),
+    );
+    let added = filler.missing(&given, |_| true)?;
+    let feed: Vec<_> = feed
+        .iter()
+        .cloned()
+        .chain(added.iter().map(|(name, tensor)| (*name, TensorView(tensor.view()))))
+        .collect();
     median_run(|| session.profile(&feed))
 }
 

@@ -110,6 +110,7 @@ impl Settings {
             ("schedule", format!("warms up over {warmup} updates and {decay}")),
             ("batches to an update", accumulate.to_string()),
             ("clipping norm", arguments.clip_norm.map(|norm| norm.to_string()).unwrap_or_default()),
+            ("patience", arguments.patience.map(|epochs| epochs.to_string()).unwrap_or_default()),
             ("seed", seed.to_string()),
             (
                 "head",

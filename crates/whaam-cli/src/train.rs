@@ -1,5 +1,6 @@
 //! `whaam train`.
 
+use std::collections::HashMap;
 use std::sync::atomic::Ordering;
 use std::time::Instant;
 
@@ -59,6 +60,12 @@ fn load(arguments: &Train) -> Result<Task> {
     task.examples.describe_in(&mut task.model)?;
     task.model.record(Key::Loss, &(task.loss.name(), &task.output));
     if let Some(classes) = task.model.classes() {
+        let mut seen = HashMap::new();
+        let twins =
+            classes.iter().find_map(|name| Some((seen.insert(name.to_lowercase(), name)?, name)));
+        output::warn(
+            twins.map(|(one, other)| format!("'{one}' and '{other}' are different classes")),
+        );
         let rest = if classes.len() > 20 { ", ..." } else { "" };
         note(format_args!(
             "{} classes: {}{rest}",

@@ -21,7 +21,13 @@ use std::io;
 pub use column::{Array, Column, Cut, Sequences};
 pub use order::{Order, mix, prefetched, shuffled};
 pub use table::Table;
+use unicode_normalization::UnicodeNormalization;
 use whaam_ir::{Error, error};
+
+/// `name` with each accent in one form, since some systems write it as a character of its own.
+pub fn composed(name: &str) -> String {
+    name.nfc().collect()
+}
 
 fn unreadable(why: io::Error) -> Error {
     error!(Io, "cannot read it: {why}")

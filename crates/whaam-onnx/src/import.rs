@@ -199,7 +199,7 @@ fn declare_stored<'g>(
 ) -> Result<Vec<StateSlot>> {
     let (graph, mut state) = (document.graph(), Vec::new());
     for parameter in &table.parameters {
-        let value =
+        let mut value =
             stored(scope, &mut state, &parameter.name, document.read(parameter)?, Some(parameter))?;
         for site in &parameter.sites {
             let name = match site.place {
@@ -207,6 +207,8 @@ fn declare_stored<'g>(
                 Place::Attribute(..) => &parameter.name,
             };
             scope.define(name, if site.transposed { value.transpose() } else { value });
+            // A gradient for this name must include the reads of its copies.
+            value = if site.transposed { value } else { scope.look_up(name)? };
         }
     }
     for (proto, weight) in graph.initializer.iter().zip(&document.weights) {

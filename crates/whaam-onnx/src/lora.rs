@@ -106,7 +106,11 @@ impl Editor {
         let mut graph = std::mem::take(self.document.graph_mut());
         graph.visit(&mut |graph| {
             for mut node in std::mem::take(&mut graph.node) {
-                let Some((&y, (x, factors, scale))) = branches.get_key_value(node.result()) else {
+                // An If may give its result the name that this has inside it.
+                let found = branches
+                    .get_key_value(node.result())
+                    .filter(|_| node.subgraphs().next().is_none());
+                let Some((&y, (x, factors, scale))) = found else {
                     graph.node.push(node);
                     continue;
                 };

@@ -5,7 +5,7 @@ use std::fmt::{self, Display};
 use std::ops::Range;
 use std::sync::Arc;
 
-use whaam_data::{Array, Cut, Table, mix, shuffled};
+use whaam_data::{Array, Cut, Table, composed, mix, shuffled};
 use whaam_ir::{DType, Dim, Port, Tensor, bail, ensure, error};
 
 use crate::recipe::Key;
@@ -184,7 +184,7 @@ impl Examples {
         };
         let mut names = BTreeSet::new();
         scan(labels, |_, part| {
-            names.extend(part.texts().map(String::from));
+            names.extend(part.texts().map(composed));
             ensure!(
                 names.len() <= MOST_CLASSES,
                 Data,

@@ -1,11 +1,13 @@
 //! Models that compute gradients.
 
+use std::collections::HashSet;
+
 use whaam_ir::ensure;
 use whaam_onnx::Editor;
 use whaam_train::LossKind;
 
 use crate::recipe::json;
-use crate::{ErrorKind, Loss, Model, Result};
+use crate::{ErrorKind, Loss, Model, Repair, Result};
 
 /// Which gradients [`grad`] adds.
 #[derive(Clone, Debug)]
@@ -37,7 +39,7 @@ impl Grad {
 /// needs `of` to be a tensor.
 pub fn grad(model: &Model, gradients: &Grad) -> Result<Model> {
     let Grad { of, wrt, cotangent } = gradients;
-    let mut model = model.clone();
+    let mut model = repaired_for(model, wrt)?;
     let of = &of.added_to(&mut model, &crate::Options::new())?.0;
     let is_distinct = (0..wrt.len()).all(|at| !wrt[..at].contains(&wrt[at]));
     ensure!(
@@ -80,4 +82,17 @@ pub fn grad(model: &Model, gradients: &Grad) -> Result<Model> {
     (model.document, model.has_new_gradients) = (editor.document, true);
     model.identity = Default::default();
     Ok(model)
+}
+
+/// `model` with the parameters that it lists, if a gradient is taken for one. Weights in attributes
+/// stay constants, since a file has no tensor for them.
+fn repaired_for(model: &Model, wrt: &[String]) -> Result<Model> {
+    let mut repaired = model.repaired(Repair::Proven)?.0;
+    let stored: HashSet<_> = repaired.document.stored().map(|own| own.0).collect();
+    if !wrt.iter().any(|name| stored.contains(name.as_str())) {
+        return Ok(model.clone());
+    }
+    repaired.table.parameters.retain(|own| stored.contains(own.name.as_str()));
+    repaired.identity = model.identity.clone();
+    Ok(repaired)
 }

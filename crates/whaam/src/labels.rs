@@ -2,7 +2,7 @@
 
 use std::collections::HashMap;
 
-use whaam_data::{Array, Cut};
+use whaam_data::{Array, Cut, composed};
 use whaam_ir::{DType, Dim, IGNORED_LABEL, Port, Tensor, TensorView, ensure};
 
 use crate::Result;
@@ -55,9 +55,17 @@ pub(crate) struct Labels {
 /// The class that each label names.
 fn names(labels: &Tensor) -> Vec<String> {
     match labels.dtype() {
-        DType::String => labels.texts().map(String::from).collect(),
+        DType::String => labels.texts().map(composed).collect(),
         _ => labels.floats().iter().map(ToString::to_string).collect(),
     }
+}
+
+/// The numbers that `classes` are called by, if all are.
+pub(crate) fn as_numbers(classes: &[String]) -> Option<Vec<i64>> {
+    classes
+        .iter()
+        .map(|name| name.parse().ok().filter(|number: &i64| number.to_string() == *name))
+        .collect()
 }
 
 impl Labels {
@@ -75,9 +83,8 @@ impl Labels {
             "{place}: the rows have different numbers of labels"
         );
         // Classes such as 3 and 5 are names, even where an array holds them as numbers.
-        let numbered = classes.iter().map(|name| name.parse::<i64>().ok());
-        let are_renumbered = numbered.clone().all(|own| own.is_some())
-            && !numbered.eq((0..classes.len() as i64).map(Some));
+        let are_renumbered =
+            as_numbers(&classes).is_some_and(|own| !own.into_iter().eq(0..classes.len() as i64));
         let are_names =
             column.dtype() == DType::String || (are_renumbered && input.class_count.is_some());
         let (shown, found, room) = (
@@ -91,7 +98,7 @@ impl Labels {
             "{place}: the labels name {found} classes, {shown}, but the output and the loss have room for {room}"
         );
         let numbers: Option<HashMap<_, _>> =
-            are_names.then(|| classes.into_iter().zip(0..).collect());
+            are_names.then(|| classes.iter().map(|name| composed(name)).zip(0..).collect());
         scan(&column, |first, part| {
             let (mut bad, part) = (None, (first, &part));
             if let Some(numbers) = &numbers {

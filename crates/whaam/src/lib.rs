@@ -87,3 +87,7 @@ pub mod internal {
     pub use crate::recipe::Key;
     pub use crate::suited::LossName;
 }
+
+#[cfg(doctest)]
+#[doc = include_str!("../../../docs/guides/rust.md")]
+struct Guide;

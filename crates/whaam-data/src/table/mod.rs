@@ -57,7 +57,9 @@ fn commonest(counts: impl Iterator<Item = usize>) -> (usize, usize) {
 }
 
 fn same_name(a: &str, b: &str) -> bool {
-    let words = |name: &str| name.split_whitespace().map(str::to_lowercase).collect::<Vec<_>>();
+    let words = |name: &str| {
+        crate::composed(name).split_whitespace().map(str::to_lowercase).collect::<Vec<_>>()
+    };
     words(a) == words(b)
 }
 

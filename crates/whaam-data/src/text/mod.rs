@@ -162,7 +162,7 @@ impl<'r> Tokenizer<'r> {
         Ok(example)
     }
 
-    /// `prompt` and `learnt` are encoded apart, since a prompt is alone when the model is used.
+    /// The prompt keeps the tokens that it has alone, as it is when the model is used.
     fn completed(&self, prompt: &str, learnt: &str) -> Result<Example, String> {
         let end = self.end.ok_or("the tokenizer names no end token; give its whole folder")?;
         let (mut example, start) = (Example::default(), self.encode(prompt, true)?);
@@ -170,7 +170,13 @@ impl<'r> Tokenizer<'r> {
             && start.get_special_tokens_mask().last() == Some(&1)
             && start.len() > 1;
         example.extend(&start.get_ids()[..start.len() - usize::from(is_added_end)], false);
-        example.extend(self.encode(learnt, false)?.get_ids(), true);
+        // Some tokenizers put a space before a text, which a continuation must not get.
+        let (alone, whole) =
+            (self.encode(prompt, false)?, self.encode(&[prompt, learnt].concat(), false)?);
+        match whole.get_ids().strip_prefix(alone.get_ids()) {
+            Some(rest) => example.extend(rest, true),
+            None => example.extend(self.encode(learnt, false)?.get_ids(), true),
+        }
         if example.labels.last() != Some(&(end as i32)) {
             example.extend(&[end], true);
         }

@@ -252,6 +252,8 @@ fn resize<'b>(n: &Node<'_, 'b>) -> Result<Val<'b>> {
         }
         if crops || !keeps || stretch.len != old {
             x = method.apply(n, x, &stretch)?;
+            // After a failure `x` has lost its axes.
+            n.b.check()?;
         }
     }
     let y = inside.into_iter().fold(x, |x, is_inside| is_inside.select(x, method.outside));

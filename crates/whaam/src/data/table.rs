@@ -9,6 +9,7 @@ use whaam_ir::{DType, IGNORED_LABEL, Port, bail, ensure, error};
 use super::{Data, Needs, Wanted};
 use crate::Result;
 use crate::examples::Examples;
+use crate::labels::as_numbers;
 use crate::recipe::{Key, json};
 
 /// The labels are in the first of these columns, unless another is named.
@@ -128,10 +129,9 @@ impl Data {
         let reads_labels =
             needs.labels != Wanted::Nothing && !labels.is_empty() && examples.labels.is_none();
         if reads_labels {
+            let has_names = model.classes().is_some_and(|classes| as_numbers(&classes).is_none());
             examples.labels = Some(match labels[..] {
-                [only] if is_folder || model.classes().is_some() || !table.is_numeric(only)? => {
-                    table.text(only)?
-                }
+                [only] if is_folder || has_names || !table.is_numeric(only)? => table.text(only)?,
                 _ => table.numbers(&labels, Some(IGNORED_LABEL as f64))?,
             });
         }
