@@ -93,12 +93,19 @@ threading.Thread(target=main).start()"""
         "y, i = MaxPool <kernel_shape = [9, 9]> (x)",
         "z = Unsqueeze(x, two) y = MaxPool <kernel_shape = [1, 9, 9]> (z)",
         'y = Resize <antialias = 1, mode = "cubic"> (x, "", "", sizes)',
+        "y = GroupNormalization <num_groups = 126> (x, one, one)",
     ],
 )
 def test_lowering_survives_its_own_failure(body):
-    """After a failure, the values that follow are scalars whatever they should be."""
+    """A formula stops at its first failure, since the values that follow have no axes."""
     feed = {"x": np.ones((1, 1, 2, 2), np.float32)}
-    with pytest.raises(whaam.Error, match=r"MaxPool|Resize"):
+    with pytest.raises(whaam.Error, match=r"MaxPool|Resize|GroupNormalization"):
         whaam.Session(
-            build(body, feed, two=np.array([2]), sizes=np.array([7, 1, -(2**59), 2]))
+            build(
+                body,
+                feed,
+                one=np.ones(1, np.float32),
+                two=np.array([2]),
+                sizes=np.array([7, 1, -(2**59), 2]),
+            )
         ).run(feed)

@@ -168,7 +168,7 @@ def test_lora_teaches_smollm2(model_file, tmp_path, show):
         tokenizer_of(SMOLLM),
     ]
     before, out = call("eval", model_file("smollm2"), *data), tmp_path / "out.onnx"
-    lora = ["--lora", 8, "--lora-targets", "*q_proj*", "--lora-targets", "*v_proj*"]
+    lora = ["--lr", 5e-3, "--lora", 8, "--lora-targets", "*q_proj*", "--lora-targets", "*v_proj*"]
     after = call(
         "train",
         model_file("smollm2"),
@@ -227,8 +227,6 @@ def test_lora_trains_beside_quantised_minilm(reviews, tmp_path, show):
         "auto",
         "--lora",
         8,
-        "--lora-targets",
-        "*query*",
     ]
     command += ["--data", table, "--tokenizer", tokenizer_of(MINILM), "--out", out, "--epochs", 1]
     head_only, adapted = call(*command, "--freeze", "*lora*")["loss"], call(*command)["loss"]

@@ -1,6 +1,7 @@
 //! Appends nodes to a graph.
 
-use std::cell::{Ref, RefCell};
+use std::cell::{Cell, Ref, RefCell};
+use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
 use std::sync::Arc;
 
 use crate::{
@@ -16,7 +17,11 @@ pub struct Builder {
     graph: RefCell<Graph>,
     origin: RefCell<Origin>,
     failure: RefCell<Option<Error>>,
+    is_attempting: Cell<bool>,
 }
+
+/// Unwinds from a failure to [`Builder::attempt`].
+struct Abandoned;
 
 impl Builder {
     /// A builder that appends to `graph`, whose values keep their ids.
@@ -148,7 +153,7 @@ impl Builder {
         let inner = Self::default();
         inner.set_origin(self.origin());
         let inputs: Vec<_> = inputs.into_iter().map(|ty| inner.input(ty)).collect();
-        let outputs = body(&inner, &inputs)?;
+        let outputs = inner.attempt(|| body(&inner, &inputs))?;
         Ok(Arc::new(inner.finish(&outputs)?))
     }
 
@@ -190,9 +195,17 @@ impl Builder {
         look_up(&renamed, &graph.outputs)
     }
 
-    /// Returns the first failure so far, and forgets it.
-    pub fn take_failure(&self) -> Result<()> {
-        self.failure.take().map_or(Ok(()), Err)
+    /// Runs `build` up to this builder's first failure, which is returned and forgotten. So formulas
+    /// on untrusted input never meet a placeholder, which has lost its axes.
+    pub fn attempt<T>(&self, build: impl FnOnce() -> Result<T>) -> Result<T> {
+        let outer = self.is_attempting.replace(true);
+        let result = catch_unwind(AssertUnwindSafe(build));
+        self.is_attempting.set(outer);
+        match (result, self.failure.take()) {
+            (Err(panic), _) if !panic.is::<Abandoned>() => resume_unwind(panic),
+            (_, Some(failure)) => Err(failure),
+            (result, None) => result.unwrap_or_else(|panic| resume_unwind(panic)),
+        }
     }
 
     /// Records a failure and returns a placeholder.
@@ -203,6 +216,10 @@ impl Builder {
 
     fn record(&self, error: Error) {
         self.failure.borrow_mut().get_or_insert_with(|| self.origin().blame(error));
+        if cfg!(panic = "unwind") && self.is_attempting.get() {
+            // Unlike a panic, this prints nothing.
+            resume_unwind(Box::new(Abandoned));
+        }
     }
 
     fn placeholder(&self) -> Val<'_> {

@@ -32,6 +32,7 @@ pub(crate) enum Token {
 /// without that instruction set.
 macro_rules! vectorized {
     ($isa:expr, |$t:ident| $body:expr) => {{
+        #[cfg(target_arch = "x86_64")]
         use fearless_simd::Simd as _;
         use $crate::isa::Token;
         match $isa.token {

@@ -201,9 +201,8 @@ impl<'g, 'b> Scope<'g, 'b> {
             };
             let origin = Origin { source: Some(Arc::new(source)), phase: Phase::Forward };
             self.b.set_origin(origin.clone());
-            let lowered = self.lower_node(proto);
-            // The builder's failure came first, and any other follows from it.
-            let lowered = self.b.take_failure().and(lowered.map_err(|error| origin.blame(error)));
+            let b = self.b;
+            let lowered = b.attempt(|| self.lower_node(proto).map_err(|error| origin.blame(error)));
             match (lowered, &self.context.problems) {
                 (Err(error), Some(problems))
                     if self.is_main() && error.kind() == ErrorKind::Unsupported =>
