@@ -29,7 +29,8 @@ def text(paths: list[Path]) -> tuple[nn.Module, Features, int, list[Examples]]:
     body = AutoModel.from_pretrained(MINILM, add_pooling_layer=False).eval()
 
     def read(path: Path) -> Examples:
-        rows = list(csv.DictReader(path.read_text().splitlines()))
+        with path.open(newline="") as file:
+            rows = list(csv.DictReader(file))
         tokens = tokenizer([row["text"] for row in rows])["input_ids"]
         return [(own, int(row["label"])) for own, row in zip(tokens, rows, strict=True)]
 

@@ -155,13 +155,13 @@ STATISTICS = {"image_mean": MEAN, "image_std": STD}
             {
                 "pretrained_cfg": {
                     "input_size": [3, 16, 16],
-                    "crop_pct": 0.8,
+                    "crop_pct": 0.84,
                     "interpolation": "bilinear",
                     "mean": MEAN,
                     "std": STD,
                 }
             },
-            (30, 20),
+            (28, 19),
             Image.BILINEAR,
         ),
     ],
@@ -181,7 +181,8 @@ def test_preprocessing_matches_pillow(config, resized, resample, shape, tmp_path
     found = np.array(
         result("run", tmp_path / "model.onnx", "--data", table, "--preprocess", tmp_path)["y"][0]
     )
-    left, top = ((side - 16) // 2 for side in resized)
+    rounded = round if "pretrained_cfg" in config else int
+    left, top = (rounded((side - 16) / 2) for side in resized)
     expected = np.array(picture.resize(resized, resample))[top : top + 16, left : left + 16]
     pixels = ((found if shape.endswith("3") else found.transpose(1, 2, 0)) * STD + MEAN) * 255
     np.testing.assert_allclose(pixels, expected, atol=1.01)

@@ -3,7 +3,7 @@
 //! The application ships a digit recogniser. This user's tablet records mirror images, so the
 //! application learns from the corrections that they make, and stores a model that is theirs.
 //!
-//! Run it with `cargo run --release --example personalise`.
+//! Run it with `cargo run --release --package whaam --example personalise`.
 
 use std::error::Error;
 

@@ -41,6 +41,8 @@ pub struct Preprocess {
     resample: u64,
     /// The height and the width of the middle that is kept.
     crop: Option<[usize; 2]>,
+    /// Whether half of an odd margin is rounded to even, as torchvision does, and not down.
+    rounds_margin: bool,
     rescale: f64,
     mean: Vec<f64>,
     std: Vec<f64>,
@@ -92,6 +94,7 @@ impl Preprocess {
             }),
             resample: if config["interpolation"] == "bicubic" { 3 } else { 2 },
             crop: Some(crop),
+            rounds_margin: true,
             rescale: 1.0 / 255.0,
             mean: numbers(&config["mean"])?,
             std: numbers(&config["std"])?,
@@ -122,6 +125,7 @@ impl Preprocess {
             resize,
             resample: config["resample"].as_u64().unwrap_or(2),
             crop,
+            rounds_margin: false,
             rescale: if is_on("do_rescale") {
                 config["rescale_factor"].as_f64().unwrap_or(1.0 / 255.0)
             } else {
@@ -199,10 +203,10 @@ impl Preprocess {
             if augment.crop { SMALLEST_CROP + (1.0 - SMALLEST_CROP) * rng.f64() } else { 1.0 };
         let [(top, height), (left, width)] = [0, 1].map(|axis| {
             let (scale, kept) = (own[axis] / resized[axis] as f64, size[axis].min(resized[axis]));
-            let (len, middle) = (
-                own[axis].min(kept as f64 * scale * share),
-                ((resized[axis] - kept) / 2) as f64 * scale,
-            );
+            let (len, half) =
+                (own[axis].min(kept as f64 * scale * share), (resized[axis] - kept) as f64 / 2.0);
+            let middle =
+                if self.rounds_margin { half.round_ties_even() } else { half.floor() } * scale;
             let start = if augment.crop { (own[axis] - len) * rng.f64() } else { middle };
             (start, len.min((own[axis] - start).next_down()))
         });
