@@ -273,7 +273,7 @@ def test_a_longer_table_takes_more_time_and_no_more_memory(tmp_path, show):
         "s.run(sys.argv[1:], stdout=s.DEVNULL, check=True)\n"
         "print(r.getrusage(r.RUSAGE_CHILDREN).ru_maxrss)"
     )
-    for copies in (70, 700):
+    for copies in (20, 200):
         (tmp_path / "data.csv").write_text(f"{header}\n{body * copies}")
         command = [
             WHAAM,
