@@ -23,7 +23,8 @@ FIT = {"epochs": 4, "batch_size": 4, "validation": DATA, "patience": 4}
 
 
 def noisy_model():
-    body = "h = Gemm(x, w, b) z = BatchNormalization(h, s, c, mean, var) d = Dropout(z, ratio, on) y = MatMul(d, v)"
+    """Without the Tanh, the gradient of ``b`` would be rounding error, which Adam magnifies."""
+    body = "h = Gemm(x, w, b) t = Tanh(h) z = BatchNormalization(t, s, c, mean, var) d = Dropout(z, ratio, on) y = MatMul(d, v)"
     weights = {name: normal(6, seed=at) for at, name in enumerate(["b", "s", "c", "mean"])}
     settings = {"var": np.ones(6, np.float32), "ratio": np.float32(0.2), "on": np.array(True)}
     return make_model(
