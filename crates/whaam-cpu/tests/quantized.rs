@@ -43,6 +43,25 @@ fn products_of_bytes_are_exact() {
     }
 }
 
+/// Such codes take a faster instruction, whose sums would saturate just beyond 64.
+#[test]
+fn products_with_small_codes_are_exact() {
+    let mut rng = Rng::with_seed(3);
+    for range in [(-64, 64), (64, 64), (-64, -64), (64, 65), (-65, -64)] {
+        for (dtype, middle) in [(DType::I8, 0), (DType::U8, 128)] {
+            // A row is shifted to start at zero, so it needs a zero to keep its large values.
+            let left = (0..7 * 203).map(|at| if at % 203 == 0 { 0 } else { 255 });
+            let inputs = [
+                Tensor::from_integers(DType::F32, &[7, 203], left).unwrap(),
+                whole(&mut rng, dtype, &[150, 203], (middle + range.0, middle + range.1)),
+                whole(&mut rng, DType::F32, &[150, 1], (-1, 1)),
+                whole(&mut rng, DType::F32, &[150, 1], (middle, middle)),
+            ];
+            check(Quantized { bits: 8, block: None, is_integral: true }, &inputs, 0.0);
+        }
+    }
+}
+
 #[test]
 fn codes_of_every_width_in_blocks() {
     let mut rng = Rng::with_seed(2);

@@ -9,7 +9,7 @@ pub struct Isa {
     pub(crate) token: Token,
     /// Whether large products round their operands to bf16.
     pub(crate) uses_bf16: bool,
-    /// Whether products use AVX-512F on AVX2's layout, for Skylake and Cascade Lake. They lack the
+    /// Whether products use AVX-512F and BW on AVX2's layout, for Skylake and Cascade Lake. They lack the
     /// later extensions that all other AVX-512 code is compiled with.
     pub(crate) widens_products: bool,
 }
@@ -89,7 +89,8 @@ impl Isa {
         let all = tokens.into_iter().flatten().map(plain);
         #[cfg(target_arch = "x86_64")]
         let all = all.flat_map(|isa| {
-            let widens = matches!(isa.token, Token::Avx2(_)) && is_x86_feature_detected!("avx512f");
+            let widens =
+                matches!(isa.token, Token::Avx2(_)) && is_x86_feature_detected!("avx512bw");
             widens.then_some(Self { widens_products: true, ..isa }).into_iter().chain([isa])
         });
         all.collect()
@@ -114,6 +115,11 @@ impl Isa {
     /// The same instruction set with large products in bf16, if it has such dot products.
     pub fn with_bf16(self) -> Option<Self> {
         crate::gemm::bf16::is_available(self).then_some(Self { uses_bf16: true, ..self })
+    }
+
+    /// The columns that the micro-kernel computes at once.
+    pub(crate) fn sweep_columns(self) -> usize {
+        self.tile_columns() * if self.widens_products { 4 } else { 1 }
     }
 
     /// The width of a tile of a matrix product.
@@ -266,7 +272,32 @@ target!(
     }
 );
 #[cfg(target_arch = "x86_64")]
-target!(Avx2, "avx2", f32x8, 2);
+target!(
+    Avx2,
+    "avx2",
+    f32x8,
+    2,
+    fn load_part(self, source: &[f32], fill: f32) -> Self::Vector {
+        use std::arch::x86_64::*;
+        // SAFETY: the token proves the feature, and only lanes inside the slice are touched.
+        unsafe {
+            let mask = leading_lanes(source.len());
+            let loaded = _mm256_maskload_ps(source.as_ptr(), mask);
+            _mm256_blendv_ps(_mm256_set1_ps(fill), loaded, _mm256_castsi256_ps(mask))
+        }
+        .simd_into(self)
+    }
+);
+
+/// A mask of the first `count` lanes.
+#[cfg(target_arch = "x86_64")]
+#[inline]
+#[target_feature(enable = "avx2")]
+fn leading_lanes(count: usize) -> std::arch::x86_64::__m256i {
+    use std::arch::x86_64::*;
+    _mm256_cmpgt_epi32(_mm256_set1_epi32(count as i32), _mm256_setr_epi32(0, 1, 2, 3, 4, 5, 6, 7))
+}
+
 #[cfg(target_arch = "aarch64")]
 target!(Neon, "neon", f32x4, 4);
 target!(Fallback, "portable", f32x4, 2);

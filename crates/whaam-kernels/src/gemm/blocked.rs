@@ -112,8 +112,8 @@ impl Blocking {
             if fills_output { (MAX_PARTS / regions.max(1)).min(depth / 1024).max(1) } else { 1 };
         let block_depth = depth.clamp(BLOCK_DEPTH / 8, BLOCK_DEPTH);
         // Processors with AVX-512 have a second-level cache of at least 1 MiB, and others often half that.
-        let block_len = if isa.tile_columns() >= 64 { BLOCK_LEN } else { BLOCK_LEN / 2 };
-        let widest = block_len / block_depth / isa.tile_columns() * isa.tile_columns();
+        let block_len = if isa.sweep_columns() >= 64 { BLOCK_LEN } else { BLOCK_LEN / 2 };
+        let widest = block_len / block_depth / isa.sweep_columns() * isa.sweep_columns();
 
         // The time of the slowest thread, in multiply-adds. Packing an element costs about as
         // much as a dozen, and threads end on average a fraction of a task apart.
@@ -133,7 +133,7 @@ impl Blocking {
             |first: usize| (first..first + 4).chain((3..8).map(move |shift| first << (shift - 1)));
         let candidates = counts(fewest).flat_map(|across| {
             counts(1).map(move |down| {
-                (piece(rows, down, ROWS), piece(columns, across, isa.tile_columns()))
+                (piece(rows, down, ROWS), piece(columns, across, isa.sweep_columns()))
             })
         });
         let best = candidates.min_by(|a, b| cost(a.0, a.1).total_cmp(&cost(b.0, b.1)));

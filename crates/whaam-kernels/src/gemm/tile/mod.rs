@@ -1,7 +1,7 @@
 //! The micro-kernel: up to six rows of a product, one register tile at a time.
 
 #[cfg(target_arch = "x86_64")]
-mod widened;
+pub(super) mod widened;
 
 use std::ptr::{null, null_mut};
 
@@ -97,7 +97,7 @@ impl<'a> Panel<'a> {
         #[cfg(target_arch = "x86_64")]
         if isa.widens_products {
             // SAFETY: that is set only beside AVX2, where the processor has AVX-512F.
-            return unsafe { self.multiply_widened() };
+            return unsafe { self.multiply_widened::<widened::Floats>() };
         }
         vectorized!(isa, |t| self.multiply_with(t));
     }

@@ -4,84 +4,30 @@
 //! Sums over rows and columns undo both afterwards. As with bf16, the steps that share a lane are far
 //! apart, so that joining them moves nothing across lanes.
 
+mod dot;
+
 use std::ops::Range;
+
+use dot::{Dot, LARGEST_SMALL};
 
 use super::blocked::BLOCK_LEN;
 use super::pack::{Matrix, Packed};
 use super::quantized::{Coded, ROWS_AHEAD};
 use super::tile::{Panel, ROWS, Start};
 use super::{Output, Sizes};
-use crate::isa::{Target, Token, prefetch};
+use crate::isa::{Target, prefetch};
 use crate::reduce::Kind;
 use crate::{Disjoint, Isa, Team, epilogue};
 
 /// The most columns and rows of one task.
 const TASK: [usize; 2] = [1024, 32 * ROWS];
 
-#[cfg(target_arch = "x86_64")]
-mod x86 {
-    use std::arch::x86_64::*;
-
-    use fearless_simd::prelude::*;
-
-    use crate::gemm::tile::with_dot_product;
-    use crate::isa::Target;
-
-    #[derive(Clone, Copy)]
-    pub struct Integers<T>(pub T);
-
-    with_dot_product!(Integers<fearless_simd::Avx512>, |t, right, left, sum| {
-        // SAFETY: the token proves AVX-512 with VNNI.
-        unsafe {
-            let (right, left) =
-                (_mm512_castps_si512(right.into()), _mm512_castps_si512(left.into()));
-            _mm512_castsi512_ps(_mm512_dpbusd_epi32(_mm512_castps_si512(sum.into()), left, right))
-                .simd_into(t)
-        }
-    });
-
-    with_dot_product!(Integers<fearless_simd::Avx2>, |t, right, left, sum| {
-        // SAFETY: the token proves AVX2.
-        unsafe {
-            let products = _mm256_madd_epi16(
-                _mm256_castps_si256(right.into()),
-                _mm256_castps_si256(left.into()),
-            );
-            _mm256_castsi256_ps(_mm256_add_epi32(_mm256_castps_si256(sum.into()), products))
-                .simd_into(t)
-        }
-    });
-}
-
-/// How many steps share a lane, if `isa` has such dot products.
-fn steps_per_lane(isa: Isa) -> Option<usize> {
-    match isa.token {
-        #[cfg(target_arch = "x86_64")]
-        Token::Avx512(_) => Some(4),
-        #[cfg(target_arch = "x86_64")]
-        Token::Avx2(_) => Some(2),
-        Token::Portable(_) => None,
-        #[allow(unreachable_patterns, reason = "the tokens depend on the target")]
-        _ => None,
-    }
-}
-
-#[cfg_attr(not(target_arch = "x86_64"), allow(unused_variables, reason = "there is no kernel"))]
-fn multiply(isa: Isa, panel: &Panel<'_>) {
-    #[cfg(target_arch = "x86_64")]
-    use fearless_simd::Simd as _;
-    match isa.token {
-        #[cfg(target_arch = "x86_64")]
-        Token::Avx512(t) => t.vectorize(
-            #[inline(always)]
-            || panel.multiply_with(x86::Integers(t)),
-        ),
-        #[cfg(target_arch = "x86_64")]
-        Token::Avx2(t) => t.vectorize(
-            #[inline(always)]
-            || panel.multiply_with(x86::Integers(t)),
-        ),
-        _ => unreachable!("the kernel is chosen only where it is available"),
+/// Turns the lanes of bytes in the first half of each piece into twice as many of words.
+#[inline(always)]
+fn bytes_to_words(pieces: &mut [f32], len: usize, extend: impl Fn(u16) -> [u16; 2]) {
+    for piece in pieces.chunks_exact_mut(len) {
+        let (even, odd) = bytemuck::cast_slice_mut::<_, u16>(piece).split_at_mut(len);
+        even.iter_mut().zip(odd).for_each(|(even, odd)| [*even, *odd] = extend(*even));
     }
 }
 
@@ -89,24 +35,25 @@ fn multiply(isa: Isa, panel: &Panel<'_>) {
 #[derive(Clone, Copy, Debug)]
 pub(super) struct IntegerProduct {
     sizes: Sizes,
-    /// The bits that one step has in a lane, and the lanes that the depth takes.
-    bits: usize,
+    /// The lanes of bytes that the depth takes.
     lanes: usize,
+    /// The lanes that a packed tile has room for.
+    room: usize,
     task_columns: usize,
 }
 
 impl IntegerProduct {
     /// `None` if the processor has no kernel, or one tile would not fit the cache.
     pub fn new(sizes: Sizes, isa: Isa, threads: usize) -> Option<Self> {
-        let (steps, width) = (steps_per_lane(isa)?, isa.tile_columns());
-        let lanes = sizes.depth.div_ceil(steps);
-        let widest = (BLOCK_LEN / lanes).min(TASK[0]) / width * width;
+        let (lanes, width) = (sizes.depth.div_ceil(4), isa.sweep_columns());
+        let room = if Dot::fastest(isa)? == Dot::Bytes { lanes } else { 2 * lanes };
+        let widest = (BLOCK_LEN / room).min(TASK[0]) / width * width;
         let across = sizes
             .columns
             .div_ceil(widest.max(1))
             .next_multiple_of(threads.div_ceil(sizes.rows.div_ceil(TASK[1])));
         let task_columns = sizes.columns.div_ceil(across).next_multiple_of(width);
-        (widest > 0).then_some(Self { sizes, bits: 32 / steps, lanes, task_columns })
+        (widest > 0).then_some(Self { sizes, lanes, room, task_columns })
     }
 
     /// Each row of the left operand takes its lanes, its minimum and its sum.
@@ -124,14 +71,13 @@ impl IntegerProduct {
         for (part, values) in row.chunks(self.lanes).enumerate() {
             for (lane, x) in lanes.iter_mut().zip(values) {
                 *lane = f32::from_bits(
-                    lane.to_bits()
-                        | ((x + (ROUNDER - lowest)).to_bits() & 0xFF) << (part * self.bits),
+                    lane.to_bits() | ((x + (ROUNDER - lowest)).to_bits() & 0xFF) << (part * 8),
                 );
             }
         }
     }
 
-    /// Also adds up each column.
+    /// Also adds up each column, and says whether all codes are small.
     #[inline(always)]
     fn pack_right<T: Target>(
         &self,
@@ -140,39 +86,37 @@ impl IntegerProduct {
         columns: Range<usize>,
         packed: &mut [f32],
         sums: &mut [i32],
-    ) {
-        let bits = self.bits;
-        let (width, flip, mask) = (
-            t.tile_columns(),
-            u8::from(!coded.coding.is_signed) << 7,
-            u32::MAX >> (32 - self.bits),
-        );
+    ) -> bool {
+        let (width, flip) = (t.tile_columns(), u8::from(!coded.coding.is_signed) << 7);
+        let (zeros, mut joined) = ([flip; TASK[0]], [0.0; TASK[0]]);
+        let (len, row_len, mut largest) = (columns.len(), self.sizes.columns, 0);
         for lane in 0..self.lanes {
-            for first in (0..columns.len()).step_by(width) {
-                let (mut joined, len) = ([0_u32; 64], width.min(columns.len() - first));
-                for (part, step) in (lane..self.sizes.depth).step_by(self.lanes).enumerate() {
-                    let codes = &coded.codes[step * self.sizes.columns + columns.start + first..];
-                    prefetch(codes.as_ptr().wrapping_add(ROWS_AHEAD * self.sizes.columns).cast());
-                    let mut join = |len: usize| {
-                        for ((joined, sum), &code) in joined[..len]
-                            .iter_mut()
-                            .zip(&mut sums[first..][..len])
-                            .zip(&codes[..len])
-                        {
-                            let signed = i32::from((code ^ flip) as i8);
-                            (*joined, *sum) =
-                                (*joined | (signed as u32 & mask) << (part * bits), *sum + signed);
-                        }
-                    };
-                    // A whole tile has a length that the compiler knows.
-                    if len == width { join(width) } else { join(len) }
+            let rows: [&[u8]; 4] = std::array::from_fn(|part| match lane + part * self.lanes {
+                step if step < self.sizes.depth => {
+                    &coded.codes[step * row_len + columns.start..][..len]
                 }
-                packed[first * self.lanes + lane * width..][..width]
-                    .iter_mut()
-                    .zip(&joined)
-                    .for_each(|(out, &bits)| *out = f32::from_bits(bits));
+                _ => &zeros[..len],
+            });
+            for row in rows {
+                let ahead = row.as_ptr().wrapping_add(ROWS_AHEAD * row_len);
+                (0..len).step_by(64).for_each(|line| prefetch(ahead.wrapping_add(line).cast()));
+                // Shifted like this, small codes are the lowest bytes.
+                let shifted = row.iter().map(|code| (code ^ flip).wrapping_add(LARGEST_SMALL));
+                largest = shifted.fold(largest, u8::max);
+            }
+            for (at, (joined, sum)) in joined[..len].iter_mut().zip(&mut sums[..len]).enumerate() {
+                // SAFETY: each row has `len` codes.
+                let codes = rows.map(|row| unsafe { row.get_unchecked(at) } ^ flip);
+                *sum += codes.iter().map(|&code| i32::from(code as i8)).sum::<i32>();
+                let bits = codes.iter().rfold(0, |bits, &code| bits << 8 | u32::from(code));
+                *joined = f32::from_bits(bits);
+            }
+            for first in (0..len).step_by(width) {
+                packed[first * self.room + lane * width..][..width]
+                    .copy_from_slice(&joined[first..][..width]);
             }
         }
+        largest <= 2 * LARGEST_SMALL
     }
 
     pub fn run(
@@ -199,7 +143,20 @@ impl IntegerProduct {
                 scratch.split_at_mut(epilogue::SCRATCH),
             );
             let (mut sums, mut zeros, mut scales) = ([0; TASK[0]], [0; TASK[0]], [0.0; TASK[0]]);
-            vectorized!(isa, |t| self.pack_right(t, coded, own.clone(), packed, &mut sums));
+            let (packed, words) = packed.split_at_mut(BLOCK_LEN);
+            let tile_stride = self.room * isa.tile_columns();
+            let is_small =
+                vectorized!(isa, |t| self.pack_right(t, coded, own.clone(), packed, &mut sums));
+            let dot = Dot::fastest(isa)
+                .filter(|&dot| is_small || dot == Dot::Bytes)
+                .unwrap_or(Dot::Words);
+            if dot == Dot::Words {
+                let tiles = &mut packed[..own.len().div_ceil(isa.tile_columns()) * tile_stride];
+                vectorized!(isa, |_t| bytes_to_words(tiles, tile_stride, |pair| [
+                    pair as i8 as u16,
+                    (pair as i16 >> 8) as u16
+                ]));
+            }
             for (at, column) in own.clone().enumerate() {
                 (scales[at], zeros[at]) = (
                     coded.setting(0, 0, column),
@@ -210,20 +167,25 @@ impl IntegerProduct {
             for start in (top..rows.min(top + TASK[1])).step_by(ROWS) {
                 // SAFETY: these columns of these rows are this task's, and only one slice of a row is in use at a time.
                 let result = |row: usize| unsafe { out.part(row * columns + own.start, own.len()) };
-                let (count, operands) = (
-                    ROWS.min(rows - start),
-                    (
-                        Matrix::row_major(left, stride).from(start, 0),
-                        Packed::new(isa, packed, self.lanes),
-                    ),
-                );
-                multiply(
-                    isa,
-                    &Panel::new(isa, operands, [count, self.lanes, own.len()], |row| {
-                        (result(start + row), Start::Zero)
-                    })
-                    .fetching(&[]),
-                );
+                let (count, right) = (ROWS.min(rows - start), Packed { data: packed, tile_stride });
+                let (mut strip, mut lanes) =
+                    (Matrix::row_major(left, stride).from(start, 0), self.lanes);
+                if dot == Dot::Words {
+                    let words = &mut words[..count * self.room];
+                    for (words, bytes) in words.chunks_mut(self.room).zip(strip.data.chunks(stride))
+                    {
+                        words[..lanes].copy_from_slice(&bytes[..lanes]);
+                    }
+                    vectorized!(isa, |_t| bytes_to_words(words, self.room, |pair| [
+                        pair & 0xFF,
+                        pair >> 8
+                    ]));
+                    (strip, lanes) = (Matrix::row_major(words, self.room), self.room);
+                }
+                let target = |row| (result(start + row), Start::Zero);
+                let panel = Panel::new(isa, (strip, right), [count, lanes, own.len()], target);
+                // SAFETY: the product was chosen for this instruction set.
+                unsafe { dot.multiply(isa, &panel.fetching(&[])) };
                 for row in start..start + count {
                     let (lowest, total, values) = (
                         left[row * stride + self.lanes],
