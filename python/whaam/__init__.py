@@ -60,7 +60,7 @@ __all__ = [
 
 
 def __getattr__(name: str) -> ModuleType:
-    # It needs the package onnx, which is optional.
-    if name == "backend":
-        return importlib.import_module("whaam.backend")
+    # They need the package onnx, which is optional.
+    if name in ("backend", "popart"):
+        return importlib.import_module(f"whaam.{name}")
     raise AttributeError(f"module 'whaam' has no attribute '{name}'")

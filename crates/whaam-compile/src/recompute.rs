@@ -118,8 +118,10 @@ impl<'g> Activations<'g> {
                 !self.contains[owner] || self.saved[owner] || dropped[owner]
             };
             let block_end = cuts.get(cuts.partition_point(|&cut| cut < position));
+            let asked = node.origin.hints().and_then(|hints| hints.recomputes);
             let is_dropped = match block_end {
                 _ if node.op.is_view() => dropped[node.inputs[0].index()],
+                _ if asked.is_some() => asked == Some(true),
                 Some(&end) => {
                     self.owned_outputs(node).all(|output| self.last_read[output.index()] <= end)
                 }

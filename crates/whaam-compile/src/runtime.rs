@@ -28,6 +28,9 @@ pub trait Engine: Send + Sync {
     /// Describes what [`run`](Self::run) would do. Where that depends on data, it runs all but updates.
     fn plan(&self, entry: usize, feeds: &[(&str, TensorView<'_>)]) -> Result<PlanInfo>;
 
+    /// Runs an entry's passes now, and not when it is first used.
+    fn prepare(&self, entry: usize) -> Result<()>;
+
     /// The value of a slot of state.
     fn read_state(&self, slot: usize) -> Result<Tensor>;
 
@@ -282,6 +285,10 @@ impl<B: Backend> Engine for Runtime<B> {
     fn plan(&self, entry: usize, feeds: &[(&str, TensorView<'_>)]) -> Result<PlanInfo> {
         let mut info = PlanInfo { state_bytes: self.state_bytes, ..PlanInfo::default() };
         self.call(entry, feeds, Some(Report { info: &mut info, is_dry: true })).map(|_| info)
+    }
+
+    fn prepare(&self, entry: usize) -> Result<()> {
+        self.compiled(entry).map(drop)
     }
 
     fn read_state(&self, slot: usize) -> Result<Tensor> {

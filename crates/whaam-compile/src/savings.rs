@@ -40,6 +40,8 @@ impl Default for Savings {
 pub struct Budget {
     /// Whether every block is recomputed, whatever the limit.
     pub recompute: bool,
+    /// The fewest parts that a batch of a fixed size runs in, if more than one.
+    pub micro_batches: usize,
     /// The most bytes that state and workspace may take together.
     pub limit: Option<usize>,
 }
@@ -66,7 +68,8 @@ impl Budget {
     pub(crate) fn least_savings(&self) -> Savings {
         let recompute =
             if self.recompute { Recompute::Blocks { eighths: 8 } } else { Recompute::Nothing };
-        Savings { recompute, ..Savings::default() }
+        let micro_batches = self.micro_batches.clamp(1, MOST_MICRO_BATCHES);
+        Savings { recompute, micro_batches, ..Savings::default() }
     }
 
     pub(crate) fn allows(&self, state_bytes: usize, info: impl FnOnce() -> PlanInfo) -> bool {

@@ -41,6 +41,17 @@ pub struct Source {
     pub name: String,
     /// The ONNX op type, if this is an ONNX node.
     pub op_type: Option<String>,
+    /// What its annotations ask of the compiler.
+    pub hints: Hints,
+}
+
+/// Wishes that do not change results.
+#[derive(Debug, Default, PartialEq, Eq)]
+pub struct Hints {
+    /// Whether the backward pass computes the results again, or keeps them.
+    pub recomputes: Option<bool>,
+    /// The patterns that leave the node alone.
+    pub excluded_patterns: Vec<String>,
 }
 
 /// Where a node came from. Rewrites and gradients inherit it.
@@ -55,7 +66,13 @@ pub struct Origin {
 impl Origin {
     /// The origin of nodes that come from no ONNX node.
     pub fn named(name: &str, phase: Phase) -> Self {
-        Self { source: Some(Arc::new(Source { name: name.into(), op_type: None })), phase }
+        let source = Source { name: name.into(), op_type: None, hints: Hints::default() };
+        Self { source: Some(Arc::new(source)), phase }
+    }
+
+    /// The hints of its source.
+    pub fn hints(&self) -> Option<&Hints> {
+        self.source.as_ref().map(|source| &source.hints)
     }
 
     /// Adds this origin to the message of `error`.

@@ -338,6 +338,12 @@ fn infer_single(op: &Op, inputs: &[&TensorType]) -> Result<TensorType> {
             expect_axis(x, axis)?;
             (*x).clone()
         }
+        (Op::AllGather(group), [x]) => x.with_shape([&[group.size.into()], &x.shape[..]].concat()),
+        (Op::ReduceScatter(group), [x]) => {
+            let fits = x.shape.first() == Some(&group.size.into());
+            ensure!(fits, Model, "expected a part for each of {} replicas, found {x}", group.size);
+            x.with_shape(&x.shape[1..])
+        }
         (Op::MatMul(_), [a, b, addend @ ..]) => with_addend(matmul(a, b)?, addend)?,
         (Op::Conv { window, groups }, [x, w, addend @ ..]) => {
             with_addend(conv(x, w, window, *groups)?, addend)?

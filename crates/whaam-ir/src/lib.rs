@@ -7,6 +7,7 @@
 mod buffer;
 mod builder;
 mod composite;
+mod ctc;
 mod dim;
 mod dtype;
 mod error;
@@ -33,11 +34,13 @@ pub use composite::{Activation, Attention, Composite, IGNORED_LABEL, Quantized};
 pub use dim::{Bindings, Dim, DimFunction, Expression};
 pub use dtype::{DType, Element};
 pub use error::{Error, ErrorKind, Result};
-pub use graph::{Graph, Node, Origin, Phase, Region, Source, ValueId};
+pub use graph::{Graph, Hints, Node, Origin, Phase, Region, Source, ValueId};
 pub use host::HostOp;
 pub use list::ListOp;
 pub use object::Object;
-pub use op::{Binary, Combine, IndexKind, Op, ProductAxis, Real, Reduction, Span, Split, Unary};
+pub use op::{
+    Binary, Combine, Group, IndexKind, Op, ProductAxis, Real, Reduction, Span, Split, Unary,
+};
 pub use program::{Entry, Port, Program, StateSlot};
 pub use random::philox;
 pub use tensor::{Tensor, TensorView, row_major_strides};

@@ -98,6 +98,11 @@ pub enum Op {
     /// Runs its region once on the inputs; a back end makes one kernel of it.
     Fused,
 
+    /// The input of each member of this replica's group, stacked along a new first axis.
+    AllGather(Group),
+    /// The transpose of [`Op::AllGather`]: the members' sum, at this one's position on the first axis.
+    ReduceScatter(Group),
+
     /// The input, through which no gradient passes.
     StopGradient,
     /// `(x, condition)`: x, or a failure unless the condition holds everywhere.
@@ -196,6 +201,28 @@ pub enum Reduction {
     Max,
     Min,
     Product,
+}
+
+/// Which replicas of a program work together.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub struct Group {
+    /// The number of members.
+    pub size: usize,
+    /// The distance between two members.
+    pub stride: usize,
+}
+
+impl Group {
+    /// The position of `replica` in its group.
+    pub fn position(self, replica: usize) -> usize {
+        replica / self.stride % self.size
+    }
+
+    /// The group of `replica`.
+    pub fn members(self, replica: usize) -> impl Iterator<Item = usize> {
+        let first = replica - self.position(replica) * self.stride;
+        (0..self.size).map(move |position| first + position * self.stride)
+    }
 }
 
 /// What an update does with the elements that are already there.

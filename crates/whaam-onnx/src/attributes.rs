@@ -228,7 +228,8 @@ impl<'n> Node<'n, '_> {
 
     /// Fails if the node has an attribute that lowering never looked at.
     pub fn refuse_other_attributes(&self) -> Result<()> {
-        for (name, _) in self.attributes() {
+        // Names with two underscores are annotations, which PopART and others put on any node.
+        for (name, _) in self.attributes().filter(|own| !own.0.starts_with("__")) {
             ensure!(
                 self.asked.borrow().contains(&name),
                 Unsupported,

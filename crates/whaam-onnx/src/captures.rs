@@ -1,5 +1,7 @@
 //! Carries the outer names that a subgraph reads into its region.
 
+use std::rc::Rc;
+
 use whaam_ir::{DType, Dim, Op, Region, Result, Tensor, TensorType, Val};
 
 use crate::form::Form;
@@ -83,7 +85,9 @@ impl<'g, 'b> Captures<'g, 'b> {
                     };
                     scope.names.insert(name, value.map_or(Named::Absent, Named::Value));
                 }
-                body(scope, &inputs[..count])
+                let knowledge = Rc::clone(&scope.knowledge);
+                let outputs = body(scope, &inputs[..count])?.into_iter();
+                Ok(outputs.map(|output| knowledge.borrow().after_effects(output)).collect())
             },
         )
     }

@@ -16,8 +16,8 @@ use crate::parameters::Place;
 use crate::proto::{ValueInfoProto, text};
 use crate::scope::{Context, Named, Scope};
 use crate::{
-    CustomOp, Declared, Differentiate, Document, Judge, Parameter, ParameterTable, gradient, ops,
-    variables,
+    CustomOp, Declared, Dialect, Differentiate, Document, Judge, Parameter, ParameterTable,
+    gradient, ops, variables,
 };
 
 pub(crate) const OPSETS: RangeInclusive<i64> = 1..=29;
@@ -49,6 +49,10 @@ pub struct Settings<'a> {
     pub seed: u64,
     /// What may be taken for granted.
     pub foresight: Foresight<'a>,
+    /// Whether the program will train, which is when PopART's dropout is on.
+    pub trains: bool,
+    /// What a session of PopART's interface adds.
+    pub popart: Option<&'a Dialect>,
 }
 
 impl Settings<'_> {
@@ -65,7 +69,9 @@ pub struct Imported {
     /// What it took for granted.
     pub guards: Guards,
     /// The value of each name in the main graph.
-    pub(crate) names: Vec<(String, ValueId)>,
+    pub names: Vec<(String, ValueId)>,
+    /// The slot of the random ops' seed and count of runs.
+    pub random: Option<usize>,
 }
 
 /// What the inputs of a program must have in common with those that it was imported for.
@@ -283,6 +289,7 @@ pub(crate) fn import_or_list(
     );
     let mut watched: Vec<_> =
         graph.node.iter().flat_map(|node| gradient::names(node, "xs")).collect();
+    watched.extend(settings.popart.iter().flat_map(|own| &own.watched).map(String::as_str));
     watched.sort_unstable();
     let (samples, guards, measurements, nodes_lowered) = Default::default();
     let (functions, problems) = (Functions::of(&document.model)?, lists.then(RefCell::default));
@@ -328,7 +335,7 @@ pub(crate) fn import_or_list(
     let outputs = outputs
         .iter()
         .filter(|name| is_made(name))
-        .map(|name| Ok(scope.look_up(name)?.id))
+        .map(|name| Ok(scope.knowledge.borrow().after_effects(scope.look_up(name)?).id))
         .collect::<Result<_>>()?;
     let slot = |name: &str| state.iter().position(|slot| slot.port.name == name);
     let updates = variables
@@ -347,7 +354,7 @@ pub(crate) fn import_or_list(
     let guards = Guards { ports: feeds.clone(), forms, values: context.guards.take() };
     let program = Program { graph: b.finish(&[])?, feeds, state, entries: vec![entry] };
     Ok((
-        Imported { program, guards, names },
+        Imported { program, guards, names, random: random.map(|update| update.0) },
         context.problems.as_ref().map(RefCell::take).unwrap_or_default(),
     ))
 }

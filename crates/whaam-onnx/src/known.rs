@@ -3,7 +3,8 @@
 use std::collections::HashMap;
 
 use whaam_ir::{
-    Binary, Builder, DType, Dim, Node, Op, Reduction, Result, Tensor, Unary, Val, ValueId, bail,
+    Binary, Builder, DType, Dim, Node, Op, Origin, Reduction, Result, Tensor, Unary, Val, ValueId,
+    bail,
 };
 
 use crate::form::Form;
@@ -54,9 +55,22 @@ pub(crate) struct Knowledge {
     pub items: HashMap<ValueId, Form>,
     /// For a quantised tensor, the floats with the same values, through which gradients pass.
     pub shadows: HashMap<ValueId, Option<ValueId>>,
+    /// The conditions that stand for the effects of nodes, each with the failure if it is false.
+    pub required: Vec<(ValueId, &'static str, Origin)>,
 }
 
 impl Knowledge {
+    /// `result`, which now also needs all effects.
+    pub fn after_effects<'b>(&self, result: Val<'b>) -> Val<'b> {
+        let (b, outer) = (result.builder, result.builder.origin());
+        let result = self.required.iter().fold(result, |result, (condition, message, origin)| {
+            b.set_origin(origin.clone());
+            result.provided(b.val(*condition), *message)
+        });
+        b.set_origin(outer);
+        result
+    }
+
     pub fn declare(&mut self, value: Val<'_>, known: Known) {
         self.values.insert(value.id, known);
     }

@@ -5,8 +5,8 @@ use std::collections::{BTreeSet, BinaryHeap, HashMap};
 
 use whaam_ir::{Result, bail, ensure};
 
-use crate::gradient;
 use crate::proto::{GraphProto, NodeProto, text};
+use crate::{gradient, popart};
 
 impl NodeProto {
     /// The node's name, or else that of its first output.
@@ -19,7 +19,8 @@ impl NodeProto {
 
     /// The names that the node's subgraphs read from outside.
     pub(crate) fn captures(&self) -> BTreeSet<&str> {
-        self.subgraphs().flat_map(free_names).collect()
+        // PopART lists what a branch reads from outside as its inputs.
+        self.subgraphs().flat_map(|graph| free_names(graph, !self.is("If"))).collect()
     }
 
     pub(crate) fn reads(&self) -> impl Iterator<Item = &str> {
@@ -28,18 +29,19 @@ impl NodeProto {
     }
 }
 
-fn free_names(graph: &GraphProto) -> BTreeSet<&str> {
+fn free_names(graph: &GraphProto, binds_inputs: bool) -> BTreeSet<&str> {
     let outputs = graph.output.iter().map(|output| text(&output.name));
     let mut names: BTreeSet<_> =
         graph.node.iter().flat_map(NodeProto::reads).chain(outputs).collect();
-    let inputs = graph.input.iter().map(|input| text(&input.name));
+    let inputs = graph.input.iter().filter(|_| binds_inputs).map(|input| text(&input.name));
     let stored = graph.stored_names();
     let computed = graph.node.iter().flat_map(|node| &node.output).map(String::as_str);
     inputs.chain(stored).chain(computed).for_each(|name| _ = names.remove(name));
     names
 }
 
-/// The nodes that `wanted` need, in the file's order as far as that is a valid one.
+/// The nodes that `wanted` need and those with effects, by priority and then in the file's order, as
+/// far as that is a valid one.
 pub(crate) fn needed_nodes<'g>(
     nodes: &'g [NodeProto],
     wanted: &[&str],
@@ -59,6 +61,7 @@ pub(crate) fn needed_nodes<'g>(
     let mut readers = vec![Vec::new(); nodes.len()];
     let mut unvisited: Vec<usize> =
         wanted.iter().filter_map(|name| producers.get(name).copied()).collect();
+    unvisited.extend((0..nodes.len()).filter(|&index| popart::has_effects(&nodes[index])));
     while let Some(index) = unvisited.pop() {
         if waiting[index].is_none() {
             let sources: Vec<_> =
@@ -68,14 +71,15 @@ pub(crate) fn needed_nodes<'g>(
             unvisited.extend(sources);
         }
     }
+    let rank = |index: usize| (popart::priority(&nodes[index]), Reverse(index));
     let mut ready: BinaryHeap<_> =
-        (0..waiting.len()).filter(|&index| waiting[index] == Some(0)).map(Reverse).collect();
+        (0..waiting.len()).filter(|&index| waiting[index] == Some(0)).map(rank).collect();
     let mut order = Vec::new();
-    while let Some(Reverse(index)) = ready.pop() {
+    while let Some((_, Reverse(index))) = ready.pop() {
         order.push(&nodes[index]);
         for &reader in &readers[index] {
             waiting[reader] = waiting[reader].map(|count| count - 1);
-            ready.extend((waiting[reader] == Some(0)).then_some(Reverse(reader)));
+            ready.extend((waiting[reader] == Some(0)).then(|| rank(reader)));
         }
     }
     match waiting.iter().position(|count| count.is_some_and(|count| count > 0)) {

@@ -13,9 +13,9 @@ use whaam_ir::{
 use crate::functions::{Frame, Functions};
 use crate::known::Knowledge;
 use crate::node::Node;
-use crate::proto::{GraphProto, NodeProto, text};
+use crate::proto::{GraphProto, NodeProto, ValueInfoProto, text};
 use crate::tensor::MAX_RANK;
-use crate::{Foresight, Settings, ops, order};
+use crate::{Foresight, Settings, ops, order, popart};
 
 /// The most subgraphs and functions inside one another.
 pub(crate) const MAX_NESTING: usize = 32;
@@ -154,7 +154,9 @@ impl<'g, 'b> Scope<'g, 'b> {
     pub fn call(&self, graph: &GraphProto, arguments: &[Val<'b>]) -> Result<Vec<Val<'b>>> {
         let mut scope = Scope { parent: Some(self), ..self.nested()? };
         let (expected, found) = (graph.input.len(), arguments.len());
-        ensure!(expected == found, Model, "its subgraph takes {expected} inputs, but gets {found}");
+        let is_captured = |input: &ValueInfoProto| self.find(text(&input.name)).is_ok();
+        let fits = expected == found || (found == 0 && graph.input.iter().all(is_captured));
+        ensure!(fits, Model, "its subgraph takes {expected} inputs, but gets {found}");
         for tensor in &graph.initializer {
             let value = tensor
                 .decode()
@@ -170,6 +172,11 @@ impl<'g, 'b> Scope<'g, 'b> {
         let outputs: Vec<_> = graph.output.iter().map(|output| text(&output.name)).collect();
         scope.lower(&graph.node, &outputs)?;
         outputs.iter().map(|name| scope.look_up(name)).collect()
+    }
+
+    /// Makes each run that needs a result of this graph fail unless `condition` holds.
+    pub fn require(&self, condition: Val<'b>, message: &'static str) {
+        self.knowledge.borrow_mut().required.push((condition.id, message, self.b.origin()));
     }
 
     pub fn define_sparse(&mut self, graph: &'g GraphProto) -> Result<()> {
@@ -198,6 +205,7 @@ impl<'g, 'b> Scope<'g, 'b> {
             let source = Source {
                 name: format!("{}{}", self.frame.path, proto.label()),
                 op_type: Some(text(&proto.op_type).into()),
+                hints: popart::hints(proto),
             };
             let origin = Origin { source: Some(Arc::new(source)), phase: Phase::Forward };
             self.b.set_origin(origin.clone());

@@ -170,6 +170,14 @@ impl TensorProto {
             (DType::I64, _) => {
                 self.int64_data.iter().flat_map(|value| value.to_le_bytes()).collect()
             }
+            _ if self.is_packed_by_popart(dtype, &shape) => {
+                let narrow = self.int32_data.iter().flat_map(|value| value.to_le_bytes());
+                let wide = self.uint64_data.iter().flat_map(|value| value.to_le_bytes());
+                narrow
+                    .chain(wide)
+                    .take(shape.iter().fold(dtype.size(), |len, &own| len.saturating_mul(own)))
+                    .collect()
+            }
             (DType::U32 | DType::U64, _) => {
                 self.uint64_data.iter().copied().flat_map(low_bytes).collect()
             }
@@ -180,6 +188,25 @@ impl TensorProto {
             Tensor::from_bytes(dtype, &shape, &bytes)
         } else {
             unpacked(dtype, &shape, &bytes)
+        }
+    }
+
+    /// PopART copies the bytes of narrow types into the list of integers, which no valid file does.
+    fn is_packed_by_popart(&self, dtype: DType, shape: &[usize]) -> bool {
+        let count = shape.iter().fold(1, |count: usize, &len| count.saturating_mul(len));
+        let is_outside = |low: i32, high: i32| {
+            self.int32_data.len() == count
+                && self.int32_data.iter().any(|value| !(low..=high).contains(value))
+                && self.int32_data[(count * dtype.size()).div_ceil(4)..].iter().all(|&own| own == 0)
+        };
+        match dtype {
+            DType::F16 => count > 1 && self.int32_data.len() == count.div_ceil(2),
+            DType::Bool | DType::U8 => is_outside(0, 255),
+            DType::I8 => is_outside(-128, 127),
+            DType::U16 => is_outside(0, 65_535),
+            DType::I16 => is_outside(-32_768, 32_767),
+            DType::U32 => self.uint64_data.iter().any(|&value| value > u32::MAX.into()),
+            _ => false,
         }
     }
 

@@ -5,6 +5,7 @@ mod config;
 mod custom;
 mod error;
 mod model;
+mod popart;
 mod session;
 mod tensor;
 mod trainer;
@@ -26,6 +27,10 @@ fn _native(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add_function(wrap_pyfunction!(main, module)?)?;
     module.add_class::<builder::Builder>()?;
     module.add_class::<model::Model>()?;
+    module.add_function(wrap_pyfunction!(popart::infer, module)?)?;
+    module.add_function(wrap_pyfunction!(popart::supported, module)?)?;
+    module.add_function(wrap_pyfunction!(popart::write_atomically, module)?)?;
+    module.add_class::<popart::PopartSession>()?;
     module.add_class::<session::Session>()?;
     module.add_class::<trainer::Trainer>()?;
     module.add_class::<trainer::Fitting>()?;

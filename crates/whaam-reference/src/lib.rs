@@ -152,7 +152,14 @@ fn evaluate_single(op: &Op, inputs: &[Tensor], ty: &TensorType) -> Result<Tensor
                 false => Ok(x.clone()),
             }
         }
-        (Op::IsTraining | Op::Measure(_) | Op::While { .. }, _) => {
+        (
+            Op::IsTraining
+            | Op::Measure(_)
+            | Op::While { .. }
+            | Op::AllGather(_)
+            | Op::ReduceScatter(_),
+            _,
+        ) => {
             bail!(Internal, "only a program can run {}", op.name())
         }
         _ if inputs[0].dtype().is_float() => arithmetic::<f64>(op, inputs, shape),

@@ -9,6 +9,7 @@ mod control;
 mod ctc;
 mod loss;
 mod optimizer;
+pub mod popart;
 mod rules;
 mod schedule;
 mod step;

@@ -85,6 +85,8 @@ fn core<'b>(op: &Op, inputs: &[Val<'b>], y: Val<'b>, g: Val<'b>) -> Option<Vec<G
         (Op::Fold { window, .. }, _) => all([g.apply(Op::Unfold { window, fill: 0.0.into() })]),
 
         (Op::Reduce(reduction, axes), &[x]) => all([reduce(reduction, &axes, x, y, g)]),
+        (Op::AllGather(group), _) => all([g.apply(Op::ReduceScatter(group))]),
+        (Op::ReduceScatter(group), _) => all([g.apply(Op::AllGather(group))]),
         (Op::CumSum(axis), _) => all([g.flip(axis).apply(Op::CumSum(axis)).flip(axis)]),
 
         // In each product the third gradient is the addend's, if there is one.

@@ -59,7 +59,7 @@ fn port(name: impl Into<String>, value: Val<'_>) -> Port {
 }
 
 /// `x`, or a failure if it is not finite.
-fn finite<'b>(x: Val<'b>, what: &str) -> Val<'b> {
+pub(crate) fn finite<'b>(x: Val<'b>, what: &str) -> Val<'b> {
     let message = format!(
         "{what} is NaN or infinite, so the weights were left as they were. Try a lower learning \
          rate, and check the data for NaN and for very large values"

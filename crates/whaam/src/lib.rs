@@ -36,6 +36,7 @@ mod model;
 mod optimizer;
 mod options;
 mod plan;
+mod popart;
 mod position;
 mod recipe;
 mod schedule;
@@ -76,7 +77,7 @@ pub mod internal {
     pub use whaam_compile::set_interrupt_check;
     pub use whaam_data::{Cut, Table, npz};
     pub use whaam_ir as ir;
-    pub use whaam_onnx::{Document, Survey, write_atomically};
+    pub use whaam_onnx::{Document, Survey, supported, write_atomically};
     pub use whaam_train::Rule;
 
     pub use crate::data::Wanted;
@@ -84,6 +85,7 @@ pub mod internal {
     pub use crate::filler::Filler;
     pub use crate::fit::Fitting;
     pub use crate::metrics::Confusion;
+    pub use crate::popart::{Inferred, PopartSession, infer};
     pub use crate::recipe::Key;
     pub use crate::suited::LossName;
 }

@@ -84,6 +84,8 @@ pub(crate) const TYPICAL: Settings<'static> = Settings {
     ops: &[],
     seed: 0,
     foresight: Foresight::Typical,
+    trains: false,
+    popart: None,
 };
 
 fn describe(Declared { name, dtype, shape, .. }: Declared) -> TensorInfo {

@@ -78,7 +78,7 @@ pub struct Options {
     pub(crate) repair: Repair,
     pub(crate) batch_norm: BatchNorm,
     pub(crate) fixed: Vec<(String, whaam_ir::Tensor)>,
-    budget: Budget,
+    pub(crate) budget: Budget,
     ops: Vec<CustomOp>,
 }
 
@@ -209,7 +209,7 @@ impl Options {
         Ok(if self.precision == Precision::Bf16 { backend.with_bf16() } else { backend })
     }
 
-    fn passes(&self) -> Result<Passes> {
+    pub(crate) fn passes(&self) -> Result<Passes> {
         let mut passes =
             if self.skips_optional_passes { Passes::none() } else { Passes::default() };
         self.passes.iter().try_for_each(|(name, enabled)| passes.set(name, *enabled))?;
@@ -241,7 +241,10 @@ impl Options {
             .iter()
             .any(|own| matches!(own.ty.dtype, DType::F16 | DType::BF16));
         Ok(model
-            .import_with(outputs, &Settings { ops: &ops, seed: self.seed, widens, ..TYPICAL })?
+            .import_with(
+                outputs,
+                &Settings { ops: &ops, seed: self.seed, widens, trains: true, ..TYPICAL },
+            )?
             .program)
     }
 
@@ -251,8 +254,11 @@ impl Options {
         program: Program,
         extend: impl FnOnce(Program) -> Result<Program>,
     ) -> Result<Box<dyn Engine>> {
+        self.compile(extend(self.passes()?.prepare(program)?)?)
+    }
+
+    pub(crate) fn compile(&self, program: Program) -> Result<Box<dyn Engine>> {
         let passes = self.passes()?;
-        let program = extend(passes.prepare(program)?)?;
         Ok(match self.device {
             Device::Cpu => Box::new(Runtime::new(self.cpu()?, program, passes, self.budget)?),
             Device::Reference => {

@@ -90,7 +90,10 @@ pub(crate) fn apply(graph: &Graph, patterns: &[&Pattern]) -> Result<Option<Graph
     let outputs = b.replay(graph, &b.inputs_like(graph), |node, inputs| {
         let reads_extra_outputs = node.outputs[1..].iter().any(|output| counts[output.index()] > 0);
         let site = Site { b: &b, op: &node.op, inputs, reads_extra_outputs, reads: &reads };
-        let replacement = patterns.iter().find_map(|pattern| (pattern.rewrite)(&site));
+        let excluded = node.origin.hints().map_or(&[][..], |hints| &hints.excluded_patterns);
+        let mut allowed =
+            patterns.iter().filter(|own| excluded.iter().all(|name| name != own.name));
+        let replacement = allowed.find_map(|pattern| (pattern.rewrite)(&site));
         changed |= replacement.is_some();
         let outputs = replacement.map_or_else(|| b.copy(node, inputs), |value| vec![value]);
         for (old, new) in node.outputs.iter().zip(&outputs) {

@@ -123,7 +123,7 @@ fn repeat<'b>(n: &Node<'_, 'b>) -> Result<Vec<Val<'b>>> {
 }
 
 /// Runs `graph` on the state and on each layer of the `extra` values.
-fn scanning(graph: &GraphProto) -> Box<Body<'_>> {
+pub(super) fn scanning(graph: &GraphProto) -> Box<Body<'_>> {
     Box::new(move |scope, Iteration { number, carried, extra }| {
         let layers = extra.iter().map(|x| x.gather(0, number));
         let mut outputs =

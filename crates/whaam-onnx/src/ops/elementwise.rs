@@ -101,7 +101,10 @@ fn variadic<'b>(n: &Node<'_, 'b>, function: Binary) -> Result<Val<'b>> {
 }
 
 /// A divisor that is a size is not checked, so that the quotient stays known as one.
-fn divide<'b>(n: &Node<'_, 'b>, function: fn(Val<'b>, Val<'b>) -> Val<'b>) -> Result<Val<'b>> {
+pub(super) fn divide<'b>(
+    n: &Node<'_, 'b>,
+    function: fn(Val<'b>, Val<'b>) -> Val<'b>,
+) -> Result<Val<'b>> {
     let [x, y] = operands(n)?;
     let is_safe = match n.scope.known(y) {
         Some(crate::known::Known::InputValues(..)) | None => !y.dtype().is_integer(),

@@ -60,7 +60,7 @@ use whaam_ir::{DType, Error, Result, Val, error};
 
 use crate::node::Node;
 use crate::proto::{NodeProto, domain, text};
-use crate::{calls, custom, functions, gradient};
+use crate::{calls, custom, functions, gradient, popart};
 
 /// What the gradient of an op is.
 #[derive(Clone, Copy)]
@@ -84,7 +84,6 @@ pub(crate) enum Trait {
 
 pub(crate) struct Operator {
     name: &'static str,
-    #[cfg_attr(not(test), expect(dead_code, reason = "only the manual shows it"))]
     since: i64,
     #[cfg_attr(not(test), expect(dead_code, reason = "only the manual shows it"))]
     gradient: Gradient,
@@ -147,17 +146,36 @@ const DOMAINS: &[(&str, &[&[Operator]])] = &[
     ("ai.onnx.preview", &[attention::preview::OPERATORS]),
     (gradient::DOMAIN, &[training::OPERATORS]),
     ("com.microsoft", microsoft::TABLES),
-    ("ai.graphcore", &[graphcore::OPERATORS]),
+    ("ai.graphcore", graphcore::TABLES),
 ];
 
 pub(crate) fn find(node: &NodeProto) -> Option<&'static Operator> {
+    named(domain(&node.domain), text(&node.op_type))
+}
+
+/// Lowers a node of another domain as the standard op of its name in `opset`.
+fn as_standard<'b>(n: &Node<'_, 'b>, opset: i64) -> Result<Vec<Val<'b>>> {
+    let own = Node { opset, ..Node::new(n.scope, n.proto, n.inputs.clone()) };
+    let outputs = (named("", n.op_type()).ok_or_else(|| refusal(n.proto))?.lower)(&own);
+    n.ignore(&own.asked.take());
+    outputs
+}
+
+fn named(domain: &str, name: &str) -> Option<&'static Operator> {
     static BY_NAME: LazyLock<HashMap<&str, HashMap<&str, &Operator>>> = LazyLock::new(|| {
         let by_name = |tables: &[&'static [Operator]]| {
             tables.iter().copied().flatten().map(|op| (op.name, op)).collect()
         };
         DOMAINS.iter().map(|&(domain, tables)| (domain, by_name(tables))).collect()
     });
-    BY_NAME.get(domain(&node.domain))?.get(text(&node.op_type)).copied()
+    BY_NAME.get(domain)?.get(name).copied()
+}
+
+/// The domain and the name of each op, with the first version that has it.
+pub fn supported() -> impl Iterator<Item = (&'static str, &'static str, i64)> {
+    DOMAINS.iter().flat_map(|&(domain, tables)| {
+        tables.iter().copied().flatten().map(move |op| (domain, op.name, op.since))
+    })
 }
 
 /// The error for a node that [`find`] does not know.
@@ -191,6 +209,8 @@ pub(crate) fn lower<'b>(mut n: Node<'_, 'b>) -> Result<Vec<Val<'b>>> {
         .optional(0)
         .filter(|x| op.traits.contains(&Trait::Wide) && x.dtype().is_float())
         .map(Val::dtype);
+    let is_mixed = context.settings.popart.is_some() && popart::harmonize(&mut n);
+    let narrow = if is_mixed { Some(DType::F16) } else { narrow };
     if narrow.is_some() {
         n.inputs.iter_mut().flatten().for_each(|x| *x = x.widened());
     }

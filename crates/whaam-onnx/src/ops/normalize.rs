@@ -8,7 +8,7 @@ use crate::node::{Node, axes};
 operators! { n:
     "Softmax" 1 Exact => over_rows(n, |x| x.apply(Composite::Softmax))?;
     "LogSoftmax" 1 Exact => over_rows(n, |x| x.apply(Composite::LogSoftmax))?;
-    "BatchNormalization" 1 Exact => batch_norm(n)?;
+    "BatchNormalization" 1 Exact => batch_norm(n, false)?;
     "LayerNormalization" 17 Exact => layer_norm(n, true)?;
     "RMSNormalization" 23 Exact => layer_norm(n, false)?[0].cast(n.input(1)?.dtype());
     "SimplifiedLayerNormalization" 1 Exact => layer_norm(n, false).map(|outputs| vec![outputs[0], outputs[2]])?;
@@ -39,12 +39,14 @@ pub(super) fn over_rows<'b>(
 }
 
 /// Before opset 14, only the presence of the further outputs says that it trains.
-fn batch_norm<'b>(n: &Node<'_, 'b>) -> Result<Vec<Val<'b>>> {
+pub(super) fn batch_norm<'b>(n: &Node<'_, 'b>, is_unbiased: bool) -> Result<Vec<Val<'b>>> {
     n.ignore(&["is_test"]);
     let (x, momentum, epsilon) =
         (n.input_of_rank(0, 1)?.widened(), n.float("momentum", 0.9)?, n.float("epsilon", 1e-5)?);
-    let (is_spatial, trains) =
-        (n.flag("spatial", true)?, n.flag("training_mode", n.opset < 14 && n.wants(1))?);
+    let (is_spatial, trains) = (
+        n.flag("spatial", true)?,
+        n.flag("training_mode", (n.opset < 14 || is_unbiased) && n.wants(1))?,
+    );
     let reduced: Vec<_> =
         (0..x.rank()).filter(|&axis| axis == 0 || (is_spatial && axis > 1)).collect();
     let kept: Vec<_> = (1..x.rank())
@@ -55,9 +57,13 @@ fn batch_norm<'b>(n: &Node<'_, 'b>) -> Result<Vec<Val<'b>>> {
     let (mut used, mut statistics) = (running, Vec::new());
     if trains {
         let mean = x.mean(&reduced);
-        let batch = [mean, ((x - mean) * (x - mean)).mean(&reduced)]
+        let mut batch = [mean, ((x - mean) * (x - mean)).mean(&reduced)]
             .map(|statistic| statistic.reshape(&kept));
         used = [0, 1].map(|at| n.b.op(Op::IsTraining, &[]).select(batch[at], running[at]));
+        if is_unbiased {
+            let count = reduced.iter().fold(Dim::ONE, |count, &axis| count * x.dim(axis));
+            batch[1] = batch[1] * count / (count - 1);
+        }
         statistics.extend(
             (0..2).map(|at| running[at] * momentum + batch[at] * (1.0 - momentum)).chain(batch),
         );

@@ -6,7 +6,7 @@ use std::f64::consts::TAU;
 use whaam_ir::{Binary, DType, Dim, Op, Result, Unary, Val, element_count, ensure, error, philox};
 
 use crate::node::{Node, required};
-use crate::proto::{ModelProto, all_nodes, text};
+use crate::proto::{ModelProto, all_nodes};
 
 operators! { n:
     "RandomUniform" 1 None => uniform(n, stated(n)?)?;
@@ -26,7 +26,7 @@ pub(crate) fn is_random(model: &ModelProto) -> bool {
     let bodies = model.functions.iter().map(|function| &function.node).chain([&model.graph.node]);
     bodies
         .flat_map(|nodes| all_nodes(nodes))
-        .any(|node| OPERATORS.iter().any(|op| op.name == text(&node.op_type)))
+        .any(|node| node.is("ShapedDropout") || OPERATORS.iter().any(|op| node.is(op.name)))
 }
 
 fn float_seed(seed: f32) -> i64 {
@@ -103,18 +103,34 @@ fn multinomial<'b>(n: &Node<'_, 'b>) -> Result<Val<'b>> {
         .cast(n.dtype("dtype")?.unwrap_or(DType::I32)))
 }
 
-/// It drops elements only in training mode, which opsets 7 to 11 cannot ask for.
+/// It drops elements only in training mode. Opsets 7 to 11 cannot ask for that, but PopART's training
+/// sessions are in it.
 fn dropout<'b>(n: &Node<'_, 'b>) -> Result<Vec<Val<'b>>> {
+    let (x, settings) = (n.input(0)?, n.scope.context.settings);
+    let is_on = match settings.popart {
+        Some(_) => settings.trains && !n.flag("is_test", false)?,
+        None => n.opset < 7 && !n.flag("is_test", false)?,
+    };
+    n.ignore(&["is_test"]);
+    let (stated, is_on) =
+        (n.b.scalar(x.dtype(), n.float("ratio", 0.5)?), n.b.scalar(DType::Bool, is_on.into()));
+    let ratio = n.optional(1).map_or(stated, |ratio| ratio.reshape(&[]).cast(x.dtype()));
+    let mask_type =
+        if n.opset >= 10 || settings.popart.is_some() { DType::Bool } else { x.dtype() };
+    let [y, mask] = dropped(n, &x.shape(), ratio, n.optional(2).unwrap_or(is_on))?;
+    Ok(vec![y, mask.cast(mask_type)])
+}
+
+/// The first input after dropout with a mask of `shape`, and that mask.
+pub(super) fn dropped<'b>(
+    n: &Node<'_, 'b>,
+    shape: &[Dim],
+    ratio: Val<'b>,
+    is_on: Val<'b>,
+) -> Result<[Val<'b>; 2]> {
     let (x, seed) = (n.input(0)?, n.optional_int("seed")?);
-    let stated = n.b.scalar(x.dtype(), n.float("ratio", 0.5)?);
-    let is_on = n.b.scalar(DType::Bool, (n.opset < 7 && !n.flag("is_test", false)?).into());
-    let (ratio, is_on) = (
-        n.optional(1).map_or(stated, |ratio| ratio.reshape(&[]).cast(x.dtype())),
-        n.optional(2).unwrap_or(is_on),
-    );
-    let mask_type = if n.opset >= 10 { DType::Bool } else { x.dtype() };
     if [is_on, ratio].iter().any(|&setting| n.scope.number(setting) == Some(0.0)) {
-        return Ok(vec![x, n.b.filled(mask_type, &x.shape(), 1.0)]);
+        return Ok([x, n.b.filled(DType::Bool, shape, 1.0)]);
     }
     ensure!(
         n.scope.number(ratio).is_none_or(|ratio| (0.0..1.0).contains(&ratio)),
@@ -122,9 +138,7 @@ fn dropout<'b>(n: &Node<'_, 'b>) -> Result<Vec<Val<'b>>> {
         "the ratio must be from 0 up to 1"
     );
     let is_on = is_on.reshape(&[]) & n.b.op(Op::IsTraining, &[]);
-    let is_kept = draw(n, &x.shape(), x.dtype(), seed)?[0].at_least(ratio);
-    Ok(vec![
-        is_on.select(is_kept.select(x / (1.0 - ratio), 0.0), x),
-        is_on.select(is_kept, 1.0).cast(mask_type),
-    ])
+    let is_kept = draw(n, shape, x.dtype(), seed)?[0].at_least(ratio);
+    let kept = is_kept.broadcast(&x.shape()).select(x / (1.0 - ratio), 0.0);
+    Ok([is_on.select(kept, x), is_on.select(is_kept, 1.0)])
 }

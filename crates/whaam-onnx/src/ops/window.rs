@@ -5,7 +5,7 @@ use whaam_ir::{Builder, DType, Dim, Result, Val, Window, WindowAxis, element_cou
 use crate::node::Node;
 
 /// The largest size, stride, dilation or pad of a window.
-const LARGEST_SETTING: i64 = 1 << 20;
+pub(super) const LARGEST_SETTING: i64 = 1 << 20;
 
 pub(super) fn per_axis(
     n: &Node<'_, '_>,

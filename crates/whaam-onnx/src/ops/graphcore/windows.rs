@@ -1,4 +1,4 @@
-//! PopART's domain, `ai.graphcore`.
+//! Windows whose place is known only at run time, and updates of variables.
 
 use whaam_ir::{Combine, DType, Dim, IndexKind, Op, Result, Shape, Span, Val, ensure};
 
