@@ -55,7 +55,8 @@ pub(crate) fn tanh<T: Target>(t: T, x: T::Vector) -> T::Vector {
     const TAYLOR: [f32; 6] =
         [1.0, -1.0 / 3.0, 2.0 / 15.0, -17.0 / 315.0, 62.0 / 2835.0, -1382.0 / 155_925.0];
     let (one, small) = (t.splat(1.0), exp_weight(t, x.abs() * -2.0));
-    let far = ((one - small) / (one + small)).copysign(x);
+    // This form rounds correctly near 1, where the gradient magnifies any error.
+    let far = (one - (small + small) / (one + small)).copysign(x);
     x.abs().simd_lt(0.3).select(x * polynomial(t, x * x, TAYLOR), far)
 }
 

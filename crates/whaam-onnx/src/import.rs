@@ -332,11 +332,14 @@ pub(crate) fn import_or_list(
     scope.lower(&graph.node, &[outputs, &last_values].concat())?;
 
     let is_made = |name: &str| !matches!(scope.find(name), Ok(Named::Failed));
-    let outputs = outputs
+    let mut outputs: Vec<_> = outputs
         .iter()
         .filter(|name| is_made(name))
         .map(|name| Ok(scope.knowledge.borrow().after_effects(scope.look_up(name)?).id))
         .collect::<Result<_>>()?;
+    if settings.popart.is_some() {
+        outputs.push(scope.knowledge.borrow().after_effects(b.scalar(DType::Bool, 1.0)).id);
+    }
     let slot = |name: &str| state.iter().position(|slot| slot.port.name == name);
     let updates = variables
         .iter()

@@ -38,6 +38,11 @@ impl<'n, 'b> Node<'n, 'b> {
         text(&self.proto.op_type)
     }
 
+    /// Whether a session of PopART's interface reads the node, which departs from the standard in places.
+    pub fn is_popart(&self) -> bool {
+        self.scope.context.settings.popart.is_some()
+    }
+
     /// Whether the node names its output at `position`.
     pub fn wants(&self, position: usize) -> bool {
         self.proto.output.get(position).is_some_and(|name| !name.is_empty())

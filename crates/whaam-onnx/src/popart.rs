@@ -21,7 +21,8 @@ const PATTERNS: [(&str, &str); 8] = [
     ("ExpandCast", "delay-broadcasts"),
 ];
 
-/// How a session of PopART's interface imports a model.
+/// How a session of PopART's interface imports a model. The program gets a last output, a truth value
+/// that stands for the effects of nodes.
 #[derive(Debug)]
 pub struct Dialect {
     /// The number of replicas that collective ops work across.

@@ -156,7 +156,7 @@ fn binary<'b>(
         Binary::Rem => all([g, -(g * ((a - y) / b).apply(Unary::Round))]),
         Binary::Pow => all([
             (!b.equal(0.0)).select(g * b * a.binary(Binary::Pow, b - 1.0), 0.0),
-            (!a.equal(0.0)).select(g * y * a.apply(Unary::Log), 0.0),
+            (!(a.equal(0.0) & b.at_least(0.0))).select(g * y * a.apply(Unary::Log), 0.0),
         ]),
         Binary::Min => all([share(a.less(b)), share(b.less(a))]),
         Binary::Max => all([share(b.less(a)), share(a.less(b))]),

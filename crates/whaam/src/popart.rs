@@ -28,10 +28,10 @@ fn parsed<'j, T: Deserialize<'j>>(json: &'j str) -> Result<T> {
     serde_json::from_str(json).map_err(|why| error!(Options, "an option has the wrong type: {why}"))
 }
 
-fn with_weights(graph: &[u8], weights: Vec<(String, Tensor)>) -> Result<Editor> {
+fn with_weights(graph: &[u8], weights: Vec<(String, Tensor)>) -> Result<Document> {
     let mut editor = Editor::new(Document::from_bytes(graph)?);
     weights.into_iter().for_each(|(name, value)| editor.store(&name, value));
-    Ok(editor)
+    Ok(editor.document)
 }
 
 /// A tensor's type, and its value if that is small and follows from constants and shapes.
@@ -43,7 +43,7 @@ pub fn infer(
     constants: Vec<(String, Tensor)>,
     replicas: usize,
 ) -> Result<Vec<Inferred>> {
-    let document = with_weights(graph, constants)?.document;
+    let document = with_weights(graph, constants)?;
     let outputs = document.outputs();
     let names: Vec<_> = outputs.iter().map(|own| own.name.as_str()).collect();
     let dialect = Dialect { replicas, strides_groups: false, watched: Vec::new() };
@@ -63,7 +63,7 @@ pub fn infer(
         });
         (program.graph.ty(value).clone(), known)
     };
-    Ok(program.entries[0].outputs.iter().map(describe).collect())
+    Ok(program.entries[0].outputs[..names.len()].iter().map(describe).collect())
 }
 
 /// A compiled session, which runs one micro-batch at a time.
@@ -106,7 +106,8 @@ impl Setup {
 impl PopartSession {
     /// `graph` is a model whose inputs include the `weights`, and `setup` is JSON.
     pub fn new(graph: &[u8], weights: Vec<(String, Tensor)>, setup: &str) -> Result<Self> {
-        let (mut editor, setup): (_, Setup) = (with_weights(graph, weights)?, parsed(setup)?);
+        let (mut editor, setup): (_, Setup) =
+            (Editor::new(with_weights(graph, weights)?), parsed(setup)?);
         let (request, options) = (&setup.request, setup.options());
         if let Some(training) = &request.training {
             editor.track_statistics(Statistics::File, &training.loss)?;

@@ -31,13 +31,14 @@ class Annotator:
         return node
 
     def _attribute(self, name: str, outputs: Outputs, kind: int | None = None) -> AttributeProto:
-        found = next((own for own in self._node(outputs).attribute if own.name == name), None)
+        found: AttributeProto | None = next(
+            (own for own in self._node(outputs).attribute if own.name == name), None
+        )
         if found is None:
             raise popart_exception(f"the node has no attribute '{name}'")
         if kind not in (None, found.type):
-            raise popart_exception(
-                f"the attribute '{name}' is of the type {AttributeProto.AttributeType.Name(found.type)}"
-            )
+            own_type = AttributeProto.AttributeType.Name(found.type)
+            raise popart_exception(f"the attribute '{name}' is of the type {own_type}")
         return found
 
     def _set(self, name: str, value: Any, outputs: Outputs) -> None:

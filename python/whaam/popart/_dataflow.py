@@ -23,7 +23,7 @@ class AnchorReturnType:
     ) -> None:
         if (name := anchorReturnTypeString.upper()) not in _KINDS:
             raise popart_exception(
-                f"there is no anchor type '{anchorReturnTypeString}'; expected All, EveryN, Final or Sum"
+                f"expected All, EveryN, Final or Sum, found '{anchorReturnTypeString}'"
             )
         # Without a period, the placement may follow the name at once.
         period = None if isinstance(returnPeriod, TileSet) else returnPeriod

@@ -39,7 +39,7 @@ def read_model(source: ModelSource) -> tuple[ModelProto, Path]:
 def encoded(model: ModelProto) -> bytes:
     """The bytes of one file."""
     try:
-        return model.SerializeToString()
+        return bytes(model.SerializeToString())
     except (EncodeError, ValueError) as error:
         raise popart_exception("the model is over 2 GiB; use saveInitializersExternally") from error
 

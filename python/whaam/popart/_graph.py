@@ -88,7 +88,7 @@ def attribute(name: str, value: Any, kind: int | None = None) -> AttributeProto:
         and not value
     ):
         kind = AttributeProto.INTS
-    return helper.make_attribute(name, value, attr_type=kind)  # type: ignore[arg-type]
+    return helper.make_attribute(name, value, attr_type=kind)
 
 
 class Graph:
@@ -104,7 +104,7 @@ class Graph:
         self.scopes: list[str] = []
         # The attributes that each new node gets.
         self.annotations: dict[str, Any] = {}
-        self.replicas = parent.replicas if parent else 1
+        self.replicas: int = parent.replicas if parent else 1
 
     def read_contents(self) -> None:
         """Learn the tensors of a model that was loaded."""

@@ -522,7 +522,8 @@ class AiGraphcore:
         graph = callee._graph.proto
         if (len(args), num_outputs) != (len(graph.input), len(graph.output)):
             raise popart_exception(
-                f"the subgraph has {len(graph.input)} inputs and {len(graph.output)} outputs, but the call {len(args)} and {num_outputs}"
+                f"the subgraph has {len(graph.input)} inputs and {len(graph.output)} outputs, "
+                f"but the call {len(args)} and {num_outputs}"
             )
         return self._add(
             "Call", args, debugName, num_outputs, num_outputs=num_outputs, callee=graph

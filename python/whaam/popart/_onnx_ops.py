@@ -51,7 +51,7 @@ def _signature(op_type: str, version: int) -> tuple[defs.OpSchema, Signature]:
 
 
 def _attribute(schema: defs.OpSchema, name: str, value: Any) -> AttributeProto:
-    kind = int(schema.attributes[name].type)
+    kind: int = schema.attributes[name].type.value  # type: ignore[attr-defined]
     if kind == AttributeProto.TENSOR:
         value = stored(value)
     elif kind == AttributeProto.GRAPH:
@@ -86,6 +86,9 @@ class AiOnnx:
         except defs.SchemaError:
             raise AttributeError(f"opset {self.version} has no op '{method}'") from None
 
+        # An empty list means the default, but for the axes of a reduction.
+        reduces = op_type.startswith("Reduce")
+
         def add(*positional: Any, **named: Any) -> str | list[str]:
             given = signature.bind(*positional, **named).arguments
             inputs: Sequence[str] = given.pop("args", [])
@@ -98,7 +101,8 @@ class AiOnnx:
             outputs = given.pop("num_outputs", schema.min_output)
             name = given.pop("debugContext", None) or given.pop("name", None) or ""
             is_set = {
-                key: value is not None and (np.size(value) > 0 or schema.attributes[key].required)
+                key: value is not None
+                and (np.size(value) > 0 or schema.attributes[key].required or reduces)
                 for key, value in given.items()
             }
             attributes = [

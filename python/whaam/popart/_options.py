@@ -87,14 +87,14 @@ class SessionOptions(Placement):
 
     def _check(self, trains: bool) -> None:
         reduction = self.accumulationAndReplicationReductionType
+        is_distributed = self.enableDistributedReplicatedGraphs
         faults = {
-            "enableDistributedReplicatedGraphs is not supported": self.enableDistributedReplicatedGraphs,
+            "enableDistributedReplicatedGraphs is not supported": is_distributed,
             "syntheticDataMode is not supported": self.syntheticDataMode
             != enums.SyntheticDataMode.Off,
             "only a TrainingSession can accumulate gradients": self.enableGradientAccumulation
             and not trains,
-            "an accumulationFactor above 1 needs enableGradientAccumulation": self.accumulationFactor
-            > 1
+            "accumulationFactor needs enableGradientAccumulation": self.accumulationFactor > 1
             and not self.enableGradientAccumulation,
             "accumulationFactor must be at least 1": self.accumulationFactor < 1,
             f"replicatedGraphCount must be from 1 to {_MOST_REPLICAS}": not 1

@@ -6,7 +6,34 @@ from whaam.popart._enums import PatternsLevel
 from whaam.popart._errors import popart_exception
 
 _MANDATORY = frozenset(
-    ["AllReduceToIdentity", "Atan2Arg0GradOp", "Atan2Arg1GradOp", "ConvDataGrad", "ConvFlipWeightsGradOp", "ConvTranspose", "CosGradOp", "CoshOp", "DivArg0GradOp", "DivArg1GradOp", "ExpGradOp", "Expm1GradOp", "FmodArg0GradOp", "Log1pGradOp", "LogGradOp", "LoopScanOut", "MatMulLhsGradOp", "MatMulOp", "MatMulRhsGradOp", "MulArgGradOp", "PowArg0GradOp", "PowArg1GradOp", "ReciprocalGradOp", "ScanToLoop", "SqrtGradOp", "SubtractArg1GradOp"]
+    [
+        "AllReduceToIdentity",
+        "Atan2Arg0GradOp",
+        "Atan2Arg1GradOp",
+        "ConvDataGrad",
+        "ConvFlipWeightsGradOp",
+        "ConvTranspose",
+        "CosGradOp",
+        "CoshOp",
+        "DivArg0GradOp",
+        "DivArg1GradOp",
+        "ExpGradOp",
+        "Expm1GradOp",
+        "FmodArg0GradOp",
+        "Log1pGradOp",
+        "LogGradOp",
+        "LoopScanOut",
+        "MatMulLhsGradOp",
+        "MatMulOp",
+        "MatMulRhsGradOp",
+        "MulArgGradOp",
+        "PowArg0GradOp",
+        "PowArg1GradOp",
+        "ReciprocalGradOp",
+        "ScanToLoop",
+        "SqrtGradOp",
+        "SubtractArg1GradOp",
+    ]
 )
 _OFF_BY_DEFAULT = frozenset(
     ["LSTMOp", "Slice2SliceSubsample", "SplitGather", "TiedGather", "TiedGatherAccumulate"]

@@ -134,7 +134,7 @@ class InferenceSession:
 
     @staticmethod
     def _is_streamed(name: str, state: list[str], options: SessionOptions) -> bool:
-        """Whether the host has a copy. As in PopART, a combined velocity stands for its accumulator."""
+        """Whether the host has a copy. As in PopART, a combined velocity has no accumulator."""
         if name.startswith(reservedAccumPrefix()):
             is_combined = name.replace(reservedAccumPrefix(), reservedAcclPrefix(), 1) in state
             return not (is_combined or options.disableGradAccumulationTensorStreams)
@@ -293,7 +293,7 @@ class InferenceSession:
         self._host.move(os.fspath(fromLocation), os.fspath(toLocation))
 
     def setRandomSeed(self, seedValue: int) -> None:
-        """Start the random ops and stochastic rounding again. Otherwise each session has a new seed."""
+        """Start random ops and stochastic rounding again. Otherwise each session draws a seed."""
         self.setRNGState([seedValue, 0])
 
     def getRandomSeed(self) -> int:

@@ -29,7 +29,8 @@ def rows_of(name: str, array: Array, info: TensorInfo, count: int | None) -> Arr
     rows = count if count is not None else max(array.size // max(size, 1), 1)
     if array.size != rows * size:
         raise popart_exception(
-            f"'{name}' needs {rows} x {info.shape()}, which is {rows * size} elements; found the shape {list(array.shape)}"
+            f"'{name}' needs {rows} x {info.shape()}, which is {rows * size} elements; "
+            f"found the shape {list(array.shape)}"
         )
     return array.reshape(rows, *info.shape())
 

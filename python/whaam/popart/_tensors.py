@@ -118,7 +118,7 @@ def clear_data(tensor: TensorProto) -> None:
     """Leave only the name, the type and the shape."""
     for field, _ in tensor.ListFields():
         if field.name.endswith("_data") or field.name == "data_location":
-            tensor.ClearField(field.name)  # type: ignore[arg-type]
+            tensor.ClearField(field.name)
 
 
 def store(tensor: TensorProto, array: Array) -> None:
@@ -151,7 +151,7 @@ def array_of(tensor: TensorProto) -> Array:
             name=tensor.name, dims=tensor.dims, data_type=tensor.data_type, raw_data=data
         )
     elif tensor.int32_data or tensor.uint64_data:
-        # PopART packs narrow types into these lists in a way of its own, which whaam's reader knows.
+        # PopART packs narrow types into these lists in its own way, which whaam's reader knows.
         graph = helper.make_graph([], "tensor", [], [ValueInfoProto(name="tensor")], [tensor])
         graph.initializer[0].name = "tensor"
         array: Array = whaam.Session(

@@ -53,7 +53,8 @@ class HostWeights:
         array, count = self.arrays[name], len(self.groups(name))
         if count > 1 and array.shape[:1] != (count,):
             raise popart_exception(
-                f"'{name}' needs a first axis for its {count} groups of replicas, found {list(array.shape)}"
+                f"'{name}' needs a first axis for its {count} groups of replicas, "
+                f"found {list(array.shape)}"
             )
         return [array[group, ...] for group in range(count)] if count > 1 else [array]
 
@@ -62,7 +63,7 @@ class HostWeights:
         return [name for name in self.arrays if not name.startswith(STATE)]
 
     def adopt(self, native: _native.PopartSession, names: list[str]) -> None:
-        """Add the state of the optimiser that the model did not bring. Each starts as one number."""
+        """Add the optimiser's state that the model did not bring. Each starts as one number."""
         for name in sorted(
             names, key=lambda own: ([own.startswith(prefix) for prefix in STATE].index(True), own)
         ):
@@ -125,7 +126,7 @@ class HostWeights:
         self._locations |= dict.fromkeys(moved, new)
 
     def save(self, path: files.StrPath) -> None:
-        """External data goes back where it came from, or with a relative location beside the model."""
+        """External data goes back to an absolute location, and otherwise beside the model."""
         model, folder = ModelProto(), Path(path).absolute().parent
         model.CopyFrom(self.model)
         graph, listed = model.graph, {info.name for info in model.graph.input}

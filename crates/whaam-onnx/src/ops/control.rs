@@ -155,7 +155,9 @@ fn scan<'b>(n: &Node<'_, 'b>) -> Result<Vec<Val<'b>>> {
         each(n, "scan_input_directions", inputs.len())?,
     );
     for (at, x) in inputs.iter_mut().enumerate() {
-        *x = x.move_axis(axis(axes[at], x.rank())?, 0);
+        let scanned = axis(axes[at], x.rank())?;
+        // In PopART a slice keeps its axis, and results are joined along theirs.
+        *x = if n.is_popart() { x.unsqueeze(scanned + 1) } else { *x }.move_axis(scanned, 0);
         *x = if directions[at] == 0 { *x } else { x.flip(0) };
     }
     let count = inputs[0].dim(0);
@@ -173,8 +175,12 @@ fn scan<'b>(n: &Node<'_, 'b>) -> Result<Vec<Val<'b>>> {
         each(n, "scan_output_directions", stacks.len())?,
     );
     for (at, y) in stacks.iter_mut().enumerate() {
-        *y = if directions[at] == 0 { *y } else { y.flip(0) }
-            .move_axis(0, axis(axes[at], y.rank())?);
+        let is_joined = n.is_popart() && y.rank() > 1;
+        let own = axis(axes[at], y.rank() - usize::from(is_joined))?;
+        *y = if directions[at] == 0 { *y } else { y.flip(0) }.move_axis(0, own);
+        if is_joined {
+            *y = y.regroup(own, 2, &[y.dim(own) * y.dim(own + 1)]);
+        }
     }
     Ok(outputs)
 }

@@ -129,8 +129,12 @@ fn transposed<'b>(n: &Node<'_, 'b>) -> Result<Val<'b>> {
         let len = stated.unwrap_or(full + extra[at] - axis.pads.0 - axis.pads.1);
         if stated.is_some() {
             let total = (full + extra[at] - len).maximum(Dim::ZERO);
-            axis.pads.0 =
-                if mode == "SAME_UPPER" { total.floor_div(2.into()) } else { total.ceil_div(2) };
+            // PopART follows an early text of the standard, which had the two sides swapped.
+            axis.pads.0 = if (mode == "SAME_UPPER") != n.is_popart() {
+                total.floor_div(2.into())
+            } else {
+                total.ceil_div(2)
+            };
         }
         axis.pads.1 = full - len - axis.pads.0;
         shape.push(len);

@@ -209,7 +209,7 @@ pub(crate) fn lower<'b>(mut n: Node<'_, 'b>) -> Result<Vec<Val<'b>>> {
         .optional(0)
         .filter(|x| op.traits.contains(&Trait::Wide) && x.dtype().is_float())
         .map(Val::dtype);
-    let is_mixed = context.settings.popart.is_some() && popart::harmonize(&mut n);
+    let is_mixed = n.is_popart() && popart::harmonize(&mut n);
     let narrow = if is_mixed { Some(DType::F16) } else { narrow };
     if narrow.is_some() {
         n.inputs.iter_mut().flatten().for_each(|x| *x = x.widened());

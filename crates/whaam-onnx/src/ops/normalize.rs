@@ -68,9 +68,12 @@ pub(super) fn batch_norm<'b>(n: &Node<'_, 'b>, is_unbiased: bool) -> Result<Vec<
             (0..2).map(|at| running[at] * momentum + batch[at] * (1.0 - momentum)).chain(batch),
         );
     }
-    let (y, like) = ((x - used[0]) * (scale / (used[1] + epsilon).sqrt()) + bias, n.input(3)?);
-    let statistics =
-        statistics.into_iter().map(|statistic| statistic.reshape(&like.shape()).cast(like.dtype()));
+    let y = (x - used[0]) * (scale / (used[1] + epsilon).sqrt()) + bias;
+    let given = [n.input(3)?, n.input(4)?].into_iter().cycle();
+    let statistics = statistics
+        .into_iter()
+        .zip(given)
+        .map(|(own, like)| own.reshape(&like.shape()).cast(like.dtype()));
     Ok([y.cast(n.input(0)?.dtype())].into_iter().chain(statistics).collect())
 }
 

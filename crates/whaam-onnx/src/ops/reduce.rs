@@ -34,8 +34,11 @@ type Reducer<'b> = fn(Val<'b>, &[usize]) -> Val<'b>;
 /// The axes are an input since opset `since`.
 fn reduce<'b>(n: &Node<'_, 'b>, since: i64, reducer: Reducer<'b>) -> Result<Val<'b>> {
     let x = n.input(0)?;
-    let mut reduced = axes(&n.ints_or_attribute(1, since, "axes")?.unwrap_or_default(), x.rank())?;
-    if !n.flag("noop_with_empty_axes", false)? && reduced.is_empty() {
+    let named = n.ints_or_attribute(1, since, "axes")?;
+    let mut reduced = axes(named.as_deref().unwrap_or_default(), x.rank())?;
+    if !n.flag("noop_with_empty_axes", n.is_popart() && n.opset < since && named.is_some())?
+        && reduced.is_empty()
+    {
         reduced = (0..x.rank()).collect();
     }
     reduced.sort_unstable();

@@ -43,18 +43,22 @@ fn method(n: &Node<'_, '_>) -> Result<Method> {
         "tf_half_pixel_for_nn",
         "tf_crop_and_resize",
     ];
+    // PopART has one more mode, which is also its default for the old ops.
+    let roundings = ["", "round_prefer_floor", "round_prefer_ceil", "floor", "ceil", "pytorch"];
+    let (stated, mapping) = (
+        n.choice("nearest_mode", &roundings)?,
+        n.choice("coordinate_transformation_mode", &mappings)?,
+    );
+    let (mapping, rounding) = match stated {
+        "" if !is_old => (mapping, "round_prefer_floor"),
+        "" if !n.is_popart() => ("asymmetric", ""),
+        "" | "pytorch" => ("asymmetric", "floor"),
+        _ => (mapping, stated),
+    };
     Ok(Method {
         mode: n.choice("mode", &["nearest", "linear", "bilinear", "cubic"])?,
-        mapping: if is_old {
-            "asymmetric"
-        } else {
-            n.choice("coordinate_transformation_mode", &mappings)?
-        },
-        rounding: if is_old {
-            ""
-        } else {
-            n.choice("nearest_mode", &["round_prefer_floor", "round_prefer_ceil", "floor", "ceil"])?
-        },
+        mapping,
+        rounding,
         cubic: n.float("cubic_coeff_a", -0.75)?,
         excludes_outside: n.flag("exclude_outside", false)?,
         antialias: n.flag("antialias", false)?,

@@ -1,6 +1,8 @@
 //! What training in half precision needs: stochastic rounding, and an automatic loss scale.
 
-use whaam_ir::{Binary, Builder, DType, Dim, Op, Phase, Result, Val, element_count, ensure};
+use whaam_ir::{
+    Binary, Builder, DType, Dim, Op, Phase, Result, Val, ValueId, element_count, ensure,
+};
 
 use super::request::AutomaticScaling;
 
@@ -24,9 +26,9 @@ pub(super) fn rounded_stochastically<'b>(x: Val<'b>, key: Val<'b>) -> Val<'b> {
 }
 
 impl AutomaticScaling {
-    /// The f16 results of the backward pass so far.
-    pub fn gradients<'b>(&self, b: &'b Builder) -> Vec<Val<'b>> {
-        let graph = b.graph();
+    /// The f16 values of the backward pass that `results` need.
+    pub fn gradients<'b>(&self, b: &'b Builder, results: &[ValueId]) -> Vec<Val<'b>> {
+        let (graph, is_needed) = (b.graph(), b.graph().needed(results));
         let nodes = graph.nodes().iter().filter(|node| {
             let op_type = node.origin.source.as_ref().and_then(|own| own.op_type.as_deref());
             let is_product = matches!(op_type, Some("MatMul" | "Gemm" | "Conv" | "MultiConv"));
@@ -35,8 +37,9 @@ impl AutomaticScaling {
                 && !node.inputs.is_empty()
                 && (is_product || !self.only_products)
         });
-        let values =
-            nodes.flat_map(|node| &node.outputs).filter(|&&own| graph.ty(own).dtype == DType::F16);
+        let values = nodes
+            .flat_map(|node| &node.outputs)
+            .filter(|&&own| is_needed[own.index()] && graph.ty(own).dtype == DType::F16);
         values.map(|&own| b.val(own)).collect()
     }
 

@@ -3,7 +3,7 @@
 use std::collections::{HashMap, HashSet};
 
 use whaam_ir::{
-    Binary, Builder, DType, Dim, Entry, Graph, Origin, Phase, Port, Program, Result, Tensor,
+    Binary, Builder, DType, Dim, Entry, Graph, Op, Origin, Phase, Port, Program, Result, Tensor,
     TensorType, Val, ValueId, ensure, error,
 };
 
@@ -20,7 +20,7 @@ pub const CONTROLS: &str = "";
 
 /// An imported model.
 pub struct Model<'a> {
-    /// Its one entry gives `outputs`.
+    /// Its one entry gives `outputs`, and then a truth value that stands for its effects.
     pub program: Program,
     /// The names of the loss and of the anchored tensors.
     pub outputs: &'a [String],
@@ -54,6 +54,8 @@ struct Replica {
     trained: Vec<String>,
     /// The model's slots that it overwrites, each with the position of the next value.
     updates: Vec<(usize, usize)>,
+    /// The position of the truth value that stands for its effects and checks.
+    effects: usize,
     /// The position of what automatic loss scaling counts.
     census: Option<usize>,
 }
@@ -71,6 +73,7 @@ impl Replica {
             .collect();
         let (scale, mut trained, mut census) =
             (b.input(TensorType::new(DType::F32, [])), Vec::new(), None);
+        let mut effects = b.val(entries[0].outputs[model.outputs.len()]);
         if let Some(training) = &request.training {
             let loss = named.iter().find(|own| own.0 == training.loss).map(|own| own.1);
             let loss = loss.ok_or_else(|| error!(Internal, "the loss was not imported"))?;
@@ -83,6 +86,9 @@ impl Replica {
                 training.loss,
                 loss.ty()
             );
+            if request.checks_floats {
+                effects = effects & finite(loss, "the loss").equal(loss).reshape(&[]);
+            }
             let ports = feeds.iter().chain(state.iter().map(|slot| &slot.port));
             let mut wrt: Vec<_> = ports
                 .map(|port| (&port.name, port.value))
@@ -121,19 +127,31 @@ impl Replica {
                 ));
             }
             if let Some(scaling) = &training.automatic_scaling {
-                let gradients =
-                    if training.tracked.is_empty() { scaling.gradients(&b) } else { tracked };
+                let gradients = if training.tracked.is_empty() {
+                    scaling.gradients(&b, &Vec::from_iter(named.iter().map(|own| own.1.id)))
+                } else {
+                    tracked
+                };
                 census = Some(scaling.census(&b, &gradients)?);
             }
         }
+        let effects_at = named.len() + entries[0].updates.len();
         let outputs = named.iter().enumerate().map(|(at, own)| (own.0.clone(), at)).collect();
         let updates =
             entries[0].updates.iter().zip(named.len()..).map(|(own, at)| (own.0, at)).collect();
         let next = entries[0].updates.iter().map(|own| b.val(own.1));
-        let values: Vec<_> = named.iter().map(|own| own.1).chain(next).chain(census).collect();
+        let values: Vec<_> =
+            named.iter().map(|own| own.1).chain(next).chain([effects]).chain(census).collect();
         let graph = b.finish(&values)?;
         let census = census.map(|_| values.len() - 1);
-        Ok(Self { graph: graph.sliced(&graph.outputs), outputs, trained, updates, census })
+        Ok(Self {
+            graph: graph.sliced(&graph.outputs),
+            outputs,
+            trained,
+            updates,
+            effects: effects_at,
+            census,
+        })
     }
 }
 
@@ -257,7 +275,6 @@ pub fn step(mut model: Model<'_>, request: &Request, seed: i64) -> Result<Step> 
         Some(Tensor::new(&[seed, 0], &[2])?),
     );
     let (keys, slots) = (all.state.read(random), all.add_state(&mut model, random));
-    all.always.insert(random, keys + b.iota(2));
 
     b.set_origin(Origin::named("the optimiser", Phase::Update));
     let scaling = training.and_then(|own| own.automatic_scaling.as_ref());
@@ -301,6 +318,12 @@ pub fn step(mut model: Model<'_>, request: &Request, seed: i64) -> Result<Step> 
 
     b.set_origin(Origin::named("the optimiser", Phase::Update));
     let column = |at: usize| results.iter().map(|outputs| outputs[at]).collect::<Vec<_>>();
+    let is_certain = |own: &Val<'_>| matches!(own.definition(), Some((Op::Const(_), _)));
+    let effects = column(replica.effects).into_iter().filter(|own| !is_certain(own));
+    all.always.insert(
+        random,
+        effects.fold(keys, |keys, own| keys.provided(own, "a check failed")) + b.iota(2),
+    );
     let mut outcome = Outcome::default();
     if let Some(training) = training {
         let key = keys.layer(0, 0).binary(Binary::Philox, -1.0 - keys.layer(0, 1));
@@ -315,13 +338,6 @@ pub fn step(mut model: Model<'_>, request: &Request, seed: i64) -> Result<Step> 
             .iter()
             .map(|name| (name.as_str(), column(replica.outputs[&format!("{GRADIENT}{name}")])));
         outcome = training.advance(&mut all.state, scalars, &gradients.collect::<Vec<_>>())?;
-        if request.checks_floats {
-            let losses = column(replica.outputs[&training.loss]).into_iter();
-            let checked = losses.fold(keys, |keys, loss| {
-                keys.provided(finite(loss, "the loss").equal(loss), "the loss is NaN")
-            });
-            all.always.insert(random, checked + b.iota(2));
-        }
     }
     let accumulators = outcome.accumulated.keys().copied().collect();
     let shown = outcome.accumulated.clone();

@@ -76,7 +76,7 @@ impl Training {
             *gradient = self.combined(state, scalars, (slot, *gradient), &mut outcome)?;
         }
         if self.automatic_scaling.is_some() {
-            let zeros = gradients.values().map(|&g| (g - g).sum_to(&[]).cast(DType::F32));
+            let zeros = gradients.values().map(|&g| (g * 0.0).sum_to(&[]).cast(DType::F32));
             outcome.is_finite = zeros.reduce(|sum, term| sum + term).map(|sum| sum.equal(0.0));
         }
         for (slot, gradient) in self.clipped(state, gradients)? {

@@ -49,13 +49,18 @@ fn dynamic_window<'b>(n: &Node<'_, 'b>) -> Result<Val<'b>> {
     axes.iter().zip(&sizes).for_each(|(&axis, &size)| window.shape[axis] = size);
     let update = || {
         let given = n.input(2)?;
+        // A window of one leading position may come without that axis.
+        let given = if given.rank() + 1 == x.rank() { given.unsqueeze(0) } else { given };
         let fits = given.rank() == x.rank()
             && (0..x.rank()).all(|axis| !given.dim(axis).contradicts(window.shape[axis]));
         ensure!(fits, Model, "expected an update of {window}, found {}", given.ty());
         Ok(given.reshape(&window.shape))
     };
     let (update, combine, overlaps) = match n.op_type() {
-        "DynamicSlice" => return Ok(n.b.op(Op::DynamicSlice { axes, sizes }, &[x, starts])),
+        "DynamicSlice" => {
+            let shape = n.optional(2).map_or(window.shape.clone(), Val::shape);
+            return Ok(n.b.op(Op::DynamicSlice { axes, sizes }, &[x, starts]).reshape(&shape));
+        }
         "DynamicUpdate" => (update()?, Combine::Replace, overlaps),
         "DynamicAdd" => (update()?, Combine::Add, true),
         _ => (n.b.full(&window, 0.0), Combine::Replace, true),
