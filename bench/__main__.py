@@ -17,7 +17,7 @@ import tempfile
 from dataclasses import asdict
 from pathlib import Path
 
-from bench import chart, report
+from bench import chart, ranks, report
 from bench.comparison import Comparison, compare
 from bench.engines import BF16_ENGINES, ENGINES
 from bench.job import Mode
@@ -63,6 +63,7 @@ def parse_arguments() -> argparse.Namespace:
     add("--batch", type=positive, help="instead of each model's own batch size")
     add("--sequence", type=positive, help="instead of each text model's own length")
     add("--seconds", type=float, default=3, help="to time each engine on each model (default: 3)")
+    add("--ranks", type=positive, help="instead, train on this many MPI ranks of one thread")
     add("--json", type=Path, metavar="FILE", help="also write the results here")
     add("--chart", type=Path, metavar="FILE", help="also draw the results, as .svg or .png")
     args = parser.parse_intermixed_args()
@@ -130,6 +131,16 @@ def write_json(path: Path, threads: int, comparisons: list[Comparison]) -> None:
 def main() -> int:
     """Run the benchmark and return the exit status."""
     args = parse_arguments()
+    if args.ranks:
+        print(processor_name())
+        for name in args.names or ["minilm"]:
+            size, sequence = (SIZES | OTHER_SIZES)[name]
+            print(
+                "",
+                ranks.table(name, args.batch or size, args.sequence or sequence, args.ranks),
+                sep="\n",
+            )
+        return 0
     comparisons: list[Comparison] = []
     sections = []
     with tempfile.TemporaryDirectory() as cache:

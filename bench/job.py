@@ -31,6 +31,9 @@ class Job:
     threads: int
     seconds: float
     precision: str
+    steps: int = 3
+    """The fewest that are timed."""
+    distributed: str | bool = False
 
 
 @dataclass(frozen=True)

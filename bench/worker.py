@@ -16,7 +16,7 @@ from bench.job import Failure, Job, Measurement, Outcome
 
 # The first step compiles, and some engines lay out their memory in the second.
 WARM_UP_STEPS = 2
-FEWEST_TIMED_STEPS = 3
+COMPARED_STEPS = 5
 
 
 def memory_mb(field: str) -> float:
@@ -41,7 +41,7 @@ def measure(entry: str, job: Job) -> Measurement:
         before = time.perf_counter()
         answer = step()
         elapsed = time.perf_counter() - before
-        if job.mode == "training" and len(answers) < WARM_UP_STEPS + FEWEST_TIMED_STEPS:
+        if job.mode == "training" and len(answers) < COMPARED_STEPS:
             answers.append(np.array(answer))
         return elapsed
 
@@ -49,7 +49,7 @@ def measure(entry: str, job: Job) -> Measurement:
         timed_step()
     times: list[float] = []
     deadline = time.perf_counter() + job.seconds
-    while len(times) < FEWEST_TIMED_STEPS or time.perf_counter() < deadline:
+    while len(times) < job.steps or time.perf_counter() < deadline:
         times.append(timed_step())
 
     return Measurement(

@@ -11,7 +11,7 @@ libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
  let outputs = document.outputs();
     let outputs: Vec<_> = outputs.iter().map(|output| output.name.as_str()).collect();
     let (differentiate, foresight) = (whaam_train::backpropagate, Foresight::Typical);
-    let settings = Settings { differentiate, judge: whaam_train::mean_loss, widens: bytes.len() % 2 == 0, ops: &[], seed: 0, foresight, trains: true, popart: None };
+    let settings = Settings { differentiate, judge: whaam_train::mean_loss, widens: bytes.len() % 2 == 0, ops: &[], seed: 0, foresight, trains: true, ranks: 1, popart: None };
     if let Ok(imported) = whaam_onnx::import(&document, &table, &outputs, &settings) {
         drop(whaam_compile::Passes::default().prepare(imported.program));
     }

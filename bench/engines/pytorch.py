@@ -1,7 +1,10 @@
 """PyTorch training of the file's twin: channels-last, BatchNorm folded, fused AdamW."""
 
+import os
 from collections.abc import Callable
+from functools import partial
 
+import numpy as np
 import torch
 
 from bench import twin
@@ -18,10 +21,25 @@ def train_compiled(job: Job, batch: Batch) -> Step:
     return train(job, batch, torch.compile(twin.loss))
 
 
-def train(job: Job, batch: Batch, loss_of: Callable[..., torch.Tensor]) -> Step:
+def train_distributed(job: Job, batch: Batch) -> Step:
+    """Train on this rank's share of the batch, in a job of MPICH's launcher."""
+    rank, ranks = int(os.environ["PMI_RANK"]), int(os.environ["PMI_SIZE"])
+    meeting = job.batch.with_name("meeting").as_uri()
+    torch.distributed.init_process_group("gloo", meeting, rank=rank, world_size=ranks)
+    share = {name: np.split(array, ranks)[rank] for name, array in batch.items()}
+    wrap = partial(torch.nn.parallel.DistributedDataParallel, gradient_as_bucket_view=True)
+    return train(job, share, twin.loss, wrap)
+
+
+def train(
+    job: Job,
+    batch: Batch,
+    loss_of: Callable[..., torch.Tensor],
+    wrap: Callable[[torch.nn.Module], torch.nn.Module] = lambda module: module,
+) -> Step:
     """Build the twin and its optimiser around a loss function."""
     torch.set_num_threads(job.threads)
-    module = twin.build(job.workload).to(memory_format=torch.channels_last)
+    module = wrap(twin.build(job.workload).to(memory_format=torch.channels_last))
     optimizer = torch.optim.AdamW(module.parameters(), lr=LEARNING_RATE, fused=True)
     inputs = [channels_last(torch.from_numpy(array)) for array in inputs_of(batch).values()]
     labels = torch.from_numpy(batch["labels"])

@@ -13,6 +13,7 @@ def train(job: Job, batch: Batch) -> Step:
         optimizer=whaam.AdamW(lr=LEARNING_RATE),
         threads=job.threads,
         precision=job.precision,
+        distributed=job.distributed,
     )
     return lambda: trainer.step(batch)["loss"]
 

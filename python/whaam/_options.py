@@ -65,6 +65,7 @@ class TrainingOptions:
     accumulate: int
     clip_norm: float | None
     recompute: bool
+    distributed: str | None
 
 
 def public_plan(plan: dict[str, Any]) -> dict[str, Any]:

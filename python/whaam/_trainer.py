@@ -63,6 +63,9 @@ class Trainer:
     large batch would. ``clip_norm`` bounds the joint norm of the gradients. ``recompute`` keeps
     only each block's input for the backward pass. The other options are those of ``Session``.
 
+    ``distributed`` shares the work among the processes of ``mpiexec`` or ``srun``: True or "data",
+    "sharded" or "pipeline". Each makes the same calls with the same, whole batches.
+
     A batch holds the model's inputs and the loss's labels. A step that fails changes nothing.
     """
 
@@ -90,6 +93,7 @@ class Trainer:
         accumulate: int = 1,
         clip_norm: float | None = None,
         recompute: bool = False,
+        distributed: bool | str = False,
     ) -> None:
         optimizer = AdamW() if optimizer is None else optimizer
         if isinstance(loss, type) or not (isinstance(loss, Loss | str) or callable(loss)):
@@ -114,6 +118,7 @@ class Trainer:
                 accumulate=accumulate,
                 clip_norm=clip_norm,
                 recompute=recompute,
+                distributed="data" if distributed is True else distributed or None,
             )
             self._native = _native.Trainer(loaded._native, traced, optimizer, options, training)
         for line in self._native.repairs():
@@ -123,6 +128,11 @@ class Trainer:
     def _warn(self) -> None:
         for warning in self._native.take_warnings():
             warnings.warn(warning, stacklevel=3)
+
+    @property
+    def rank(self) -> int:
+        """This process's position among those that train together, from 0."""
+        return self._native.rank()
 
     @property
     def lr(self) -> float:

@@ -175,6 +175,10 @@ pub(crate) struct Train {
     /// parameters, else 5e-5]
     #[arg(long, value_name = "X", value_parser = rate, allow_negative_numbers = true)]
     pub lr: Option<f64>,
+    /// How the processes of mpiexec or srun share the work: data, sharded or pipeline [default: data
+    /// under a launcher]
+    #[arg(long, value_name = "MODE")]
+    pub distributed: Option<whaam::Distributed>,
     /// The number of batches whose gradients make one update
     #[arg(long, value_name = "N", default_value = "1")]
     pub accumulate: NonZeroUsize,

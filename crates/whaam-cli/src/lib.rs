@@ -10,6 +10,7 @@ mod inspect;
 mod output;
 mod profile;
 mod progress;
+mod ranks;
 mod report;
 mod run;
 mod safety;
@@ -35,7 +36,7 @@ pub fn main(arguments: impl IntoIterator<Item = OsString>) -> u8 {
     };
     let result = match command {
         Command::Inspect(arguments) => inspect::inspect(&arguments, json),
-        Command::Train(arguments) => train::train(&arguments, json),
+        Command::Train(arguments) => ranks::train(&arguments, json),
         Command::Eval(arguments) => task::evaluate(&arguments, json),
         Command::Grad(arguments) => grad::grad(&arguments, json),
         Command::Profile(arguments) => profile::profile(&arguments, json),

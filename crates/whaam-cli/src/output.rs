@@ -9,7 +9,9 @@ use whaam::internal::ir::{ensure, error};
 
 /// A closed standard error is no reason to stop.
 pub(crate) fn note(message: impl Display) {
-    let _ = writeln!(io::stderr(), "{message}");
+    if crate::ranks::leads() {
+        let _ = writeln!(io::stderr(), "{message}");
+    }
 }
 
 pub(crate) fn warn(warnings: impl IntoIterator<Item = String>) {
@@ -32,7 +34,7 @@ pub(crate) fn write_result(write: impl FnOnce(&mut dyn Write) -> io::Result<()>)
 }
 
 pub(crate) fn print(result: impl Display) -> Result<()> {
-    write_result(|out| writeln!(out, "{result}"))
+    if crate::ranks::leads() { write_result(|out| writeln!(out, "{result}")) } else { Ok(()) }
 }
 
 /// Fails before any work is done if `path` cannot be written, or is one of the files in `kept`.

@@ -25,6 +25,9 @@ impl Display {
             .expect("the template is valid");
         let examples_per_step = examples as f64 * epochs as f64 / total_steps as f64;
         let bar = ProgressBar::new((total_steps - first_step) as u64).with_style(style);
+        if !crate::ranks::leads() {
+            bar.set_draw_target(indicatif::ProgressDrawTarget::hidden());
+        }
         Self { bar, epochs, examples_per_step, loss: None, last_line: Instant::now() }
     }
 

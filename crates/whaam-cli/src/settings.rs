@@ -94,6 +94,7 @@ impl Settings {
             .clip_norm
             .into_iter()
             .fold(chosen(choice, options.schedule(schedule)), Options::clip_norm);
+        let options = crate::ranks::mode(arguments).into_iter().fold(options, Options::distributed);
         let (name, lower) = (arguments.optimizer.name(), |own: &dyn std::fmt::Debug| {
             format!("{own:?}").to_lowercase()
         });

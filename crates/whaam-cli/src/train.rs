@@ -13,6 +13,7 @@ use whaam::{Data, Fit, Head, Result, Trainer};
 use crate::arguments::{Augment, Train, Validation};
 use crate::output::{self, note};
 use crate::progress::Display;
+use crate::ranks;
 use crate::report::Report;
 use crate::safety::{Checkpoints, check_room, interrupt_flag};
 use crate::settings::Settings;
@@ -90,7 +91,7 @@ fn run_to_the_end(
     while let Some(progress) = fitting.advance(trainer)? {
         display.step(&progress);
         fitting.epoch(progress.epoch).iter().for_each(|ended| display.epoch(ended));
-        if is_interrupted.load(Ordering::Relaxed) {
+        if ranks::any(is_interrupted.load(Ordering::Relaxed)) {
             checkpoints.save(trainer)?;
             let (step, path) = (progress.step, checkpoints.path.display());
             bail!(
@@ -135,6 +136,13 @@ pub(crate) fn train(arguments: &Train, json: bool) -> Result<()> {
         (Fitting::new(&mut trainer, &data, &fit)?, HumanCount(trainer.trained_count() as u64));
     output::warn(trainer.take_warnings());
     note(format_args!("Training {trained} parameters on {summary}"));
+    if let Some(mode) = ranks::mode(arguments).filter(|_| ranks::count() > 1) {
+        note(format_args!(
+            "On {} ranks, in {} mode",
+            ranks::count(),
+            format!("{mode:?}").to_lowercase()
+        ));
+    }
     if checkpoints.resumes {
         note(format_args!("Resuming after step {}", fitting.steps()));
     }
@@ -160,7 +168,7 @@ pub(crate) fn train(arguments: &Train, json: bool) -> Result<()> {
         .map(|best| format!(" with the weights of epoch {best}, the best of {},", history.len()));
     note(format_args!("Wrote {out}{} after {seconds:.1} s", which.unwrap_or_default()));
 
-    if let Some(path) = &arguments.report {
+    if let Some(path) = arguments.report.as_ref().filter(|_| ranks::leads()) {
         let common = &arguments.task.common;
         let about = [
             ("model", common.model.display().to_string()),

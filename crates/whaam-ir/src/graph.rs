@@ -50,6 +50,8 @@ pub struct Source {
 pub struct Hints {
     /// Whether the backward pass computes the results again, or keeps them.
     pub recomputes: Option<bool>,
+    /// Its stage in a pipeline.
+    pub stage: Option<i64>,
     /// The patterns that leave the node alone.
     pub excluded_patterns: Vec<String>,
 }

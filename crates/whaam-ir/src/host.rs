@@ -6,9 +6,11 @@ use std::sync::Arc;
 
 use serde::{Serialize, Serializer};
 
-use crate::{Builder, Op, Result, Tensor, TensorType, Val};
+use crate::{Builder, Op, Result, Tensor, TensorType, TensorView, Val};
 
 type Run = dyn Fn(&[Tensor]) -> Result<Vec<Tensor>> + Send + Sync;
+
+type Direct = dyn Fn(&[TensorView<'_>], &mut [&mut [u8]]) + Send + Sync;
 
 /// Takes a node's inputs, its outputs and their gradients, and gives the gradients of the inputs.
 pub type HostGradient = dyn for<'b> Fn([&[Val<'b>]; 3]) -> Vec<Option<Val<'b>>> + Send + Sync;
@@ -22,6 +24,8 @@ pub struct HostOp {
     pub outputs: Vec<TensorType>,
     /// The function.
     pub run: Arc<Run>,
+    /// The same function in a form that cannot fail, and works in a back end's own memory.
+    pub direct: Option<Arc<Direct>>,
     /// Its gradient rule. Without one, asking for a gradient through it is an error.
     pub gradient: Option<Arc<HostGradient>>,
 }
@@ -34,7 +38,26 @@ impl HostOp {
         run: impl Fn(&[Tensor]) -> Result<Tensor> + Send + Sync + 'static,
     ) -> Self {
         let run = Arc::new(move |inputs: &[Tensor]| Ok(vec![run(inputs)?]));
-        Self { name: name.into(), outputs: vec![output], run, gradient: None }
+        Self { name: name.into(), outputs: vec![output], run, direct: None, gradient: None }
+    }
+
+    /// A function that fills results whose sizes are known, and has no gradient.
+    pub fn direct(
+        name: &str,
+        outputs: Vec<TensorType>,
+        fill: impl Fn(&[TensorView<'_>], &mut [&mut [u8]]) + Send + Sync + 'static,
+    ) -> Self {
+        let direct: Arc<Direct> = Arc::new(fill);
+        let (fill, types) = (Arc::clone(&direct), outputs.clone());
+        let run = Arc::new(move |inputs: &[Tensor]| {
+            let results = types.iter().map(|ty| Tensor::zeros(ty.dtype, &ty.sizes()?));
+            let mut results = results.collect::<Result<Vec<_>>>()?;
+            let mut bytes =
+                results.iter_mut().map(Tensor::bytes_mut).collect::<Result<Vec<_>>>()?;
+            fill(&Vec::from_iter(inputs.iter().map(Tensor::view)), &mut bytes);
+            Ok(results)
+        });
+        Self { name: name.into(), outputs, run, direct: Some(direct), gradient: None }
     }
 
     /// Adds a node of this op, and returns its first output.

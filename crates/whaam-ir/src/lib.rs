@@ -23,6 +23,7 @@ mod program;
 mod random;
 mod tensor;
 mod text;
+mod transport;
 mod types;
 mod val;
 mod verify;
@@ -44,6 +45,7 @@ pub use op::{
 pub use program::{Entry, Port, Program, StateSlot};
 pub use random::philox;
 pub use tensor::{Tensor, TensorView, row_major_strides};
+pub use transport::{Job, Pending, Transfer, Transport};
 pub use types::{Shape, TensorType, broadcast_shapes, element_count, inverse_permutation};
 pub use val::Val;
 pub use window::{Window, WindowAxis};

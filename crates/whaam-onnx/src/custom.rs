@@ -106,6 +106,7 @@ impl Call {
             values[0].iter().map(|x| x.ty()).collect(),
         );
         let op = HostOp {
+            direct: None,
             name,
             outputs,
             run: Arc::new(move |values| self.backward(values)),
@@ -141,6 +142,7 @@ pub(crate) fn lower<'b>(n: &Node<'_, 'b>, op: &CustomOp) -> Result<Vec<Val<'b>>>
     let call = Arc::new(Call { op: op.clone(), attributes, forms });
     let (forward, backward) = (Arc::clone(&call), Arc::clone(&call));
     let mut host = HostOp {
+        direct: None,
         name: op.name.as_str().into(),
         outputs: call.forms.iter().map(boxed_type).collect(),
         run: Arc::new(move |inputs| forward.forward(inputs)),

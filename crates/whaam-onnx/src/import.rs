@@ -51,6 +51,8 @@ pub struct Settings<'a> {
     pub foresight: Foresight<'a>,
     /// Whether the program will train, which is when PopART's dropout is on.
     pub trains: bool,
+    /// How many processes run the model side by side, which its collectives reach.
+    pub ranks: usize,
     /// What a session of PopART's interface adds.
     pub popart: Option<&'a Dialect>,
 }

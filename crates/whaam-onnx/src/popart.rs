@@ -45,6 +45,7 @@ pub(crate) fn hints(node: &NodeProto) -> Hints {
     let excluded = excluded.filter_map(|name| str::from_utf8(name).ok());
     let asked = node.int("__recompute_output_in_backward_pass").filter(|&code| code != 0);
     Hints {
+        stage: node.int("__pipeline_stage"),
         recomputes: asked.map(|code| code > 1),
         excluded_patterns: excluded
             .map(|own| Dialect::pattern(own).unwrap_or(own).into())

@@ -82,6 +82,9 @@ pub(crate) fn training(object: &Bound<'_, PyAny>, options: Options) -> PyResult<
     let options =
         options.accumulate(field(object, "accumulate")?).recompute(field(object, "recompute")?);
     let options = options.repair(named(object, "repair")?).batch_norm(named(object, "batch_norm")?);
+    let distributed =
+        field::<Option<String>>(object, "distributed")?.map(|_| named(object, "distributed"));
+    let options = distributed.transpose()?.into_iter().fold(options, Options::distributed);
     let options =
         field::<Option<f64>>(object, "clip_norm")?.into_iter().fold(options, Options::clip_norm);
     let options = field::<Vec<String>>(object, "train")?.into_iter().fold(options, Options::train);

@@ -20,11 +20,23 @@ fn main(py: Python<'_>, arguments: Vec<OsString>) -> u8 {
     py.detach(|| whaam_cli::main(arguments))
 }
 
+/// Waits for the other ranks, if there are any.
+#[pyfunction]
+fn leave_job(py: Python<'_>) {
+    py.detach(whaam::internal::mpi::leave);
+}
+
 #[pymodule]
 fn _native(module: &Bound<'_, PyModule>) -> PyResult<()> {
     whaam::internal::set_interrupt_check(error::is_interrupted);
     module.add("__version__", env!("CARGO_PKG_VERSION"))?;
     module.add_function(wrap_pyfunction!(main, module)?)?;
+    whaam::internal::mpi::set_prefix(module.py().import("sys")?.getattr("prefix")?.extract()?);
+    // Python's exit handlers run before mpi4py finalises MPI.
+    module
+        .py()
+        .import("atexit")?
+        .call_method1("register", (wrap_pyfunction!(leave_job, module)?,))?;
     module.add_class::<builder::Builder>()?;
     module.add_class::<model::Model>()?;
     module.add_function(wrap_pyfunction!(popart::infer, module)?)?;

@@ -106,6 +106,10 @@ impl Trainer {
         compute(py, || self.write().profile(&feed(&batch)?).map(Plan::from))
     }
 
+    fn rank(&self, py: Python<'_>) -> usize {
+        py.detach(|| self.read().rank())
+    }
+
     fn lr(&self, py: Python<'_>) -> f64 {
         py.detach(|| self.read().lr())
     }

@@ -7,11 +7,13 @@
 mod autodiff;
 mod control;
 mod ctc;
+pub mod distributed;
 mod loss;
 mod optimizer;
 pub mod popart;
 mod rules;
 mod schedule;
+mod slots;
 mod step;
 mod update;
 
@@ -19,4 +21,4 @@ pub use autodiff::backpropagate;
 pub use loss::{Loss, LossKind, mean_loss};
 pub use optimizer::{Optimizer, Rule};
 pub use schedule::{Decay, Schedule};
-pub use step::{EntryPoint, HYPERPARAMETERS, TrainingStep, Updating, training_step};
+pub use step::{EntryPoint, HYPERPARAMETERS, TrainingStep, Updating, diverged, training_step};

@@ -1,14 +1,11 @@
 //! Joins a model, a loss and an optimiser into one program.
 
-use std::collections::HashMap;
-
 use whaam_ir::{
-    Builder, DType, Entry, Op, Origin, Phase, Port, Program, Result, Span, StateSlot, TensorType,
-    Unary, Val, ValueId, ensure, error,
+    Builder, Entry, Op, Origin, Phase, Program, Result, Unary, Val, ValueId, ensure, error,
 };
 
-use crate::loss::divisor;
-use crate::update::Update;
+use crate::distributed::Peers;
+use crate::slots::{Slots, Updates, port};
 use crate::{Loss, Optimizer, backpropagate};
 
 /// The entries of a training program, in order.
@@ -54,130 +51,52 @@ pub struct TrainingStep {
 /// The name of the step's input for the optimiser's settings. No ONNX input has an empty name.
 pub const HYPERPARAMETERS: &str = "";
 
-fn port(name: impl Into<String>, value: Val<'_>) -> Port {
-    Port { name: name.into(), ty: value.ty(), value: value.id }
+pub(crate) fn ids(values: &[Val<'_>]) -> Vec<ValueId> {
+    values.iter().map(|value| value.id).collect()
+}
+
+/// What to say when `what` is not finite.
+pub fn diverged(what: &str) -> String {
+    format!(
+        "{what} is NaN or infinite, so the weights were left as they were. Try a lower learning \
+         rate, and check the data for NaN and for very large values"
+    )
 }
 
 /// `x`, or a failure if it is not finite.
 pub(crate) fn finite<'b>(x: Val<'b>, what: &str) -> Val<'b> {
-    let message = format!(
-        "{what} is NaN or infinite, so the weights were left as they were. Try a lower learning \
-         rate, and check the data for NaN and for very large values"
-    );
+    let message = diverged(what);
     x.builder
         .op(Op::Assert { diverged: true, message }, &[x, x.apply(Unary::Abs).less(f64::INFINITY)])
 }
 
-/// The slots of a program's state while it is being built.
-struct Slots<'b> {
-    b: &'b Builder,
-    state: Vec<StateSlot>,
+/// A loss in a program.
+pub(crate) struct Judged {
+    pub sum: ValueId,
+    pub count: ValueId,
+    pub mean: ValueId,
+    pub judges_scalar: bool,
+    pub class_count: Option<usize>,
+    /// The model's own updates.
+    pub variables: Updates,
+    /// An entry that takes what the loss needs, and does nothing yet.
+    pub with_labels: Entry,
 }
 
-type Updates = Vec<(usize, ValueId)>;
-
-impl<'b> Slots<'b> {
-    fn read(&self, slot: usize) -> Val<'b> {
-        self.b.val(self.state[slot].port.value)
-    }
-
-    fn add(&mut self, name: String, ty: TensorType, layout_of: Option<usize>) -> usize {
-        self.state.push(StateSlot {
-            port: port(name, self.b.input(ty)),
-            initial: None,
-            layout_of,
-            is_frozen: false,
-        });
-        self.state.len() - 1
-    }
-
-    /// Adds zeros that go with a weight.
-    fn add_beside(&mut self, weight: usize, role: &str) -> usize {
-        let Port { name, ty, .. } = self.state[weight].port.clone();
-        self.add(format!("{role}/{name}"), ty, Some(weight))
-    }
-
-    /// Adds `gradients` of a sum and its `count` to running totals. Returns the mean gradients, the
-    /// updates that keep the totals, and those that clear them.
-    fn accumulate(
-        &mut self,
-        weights: &[usize],
-        gradients: &[Val<'b>],
-        count: Val<'b>,
-    ) -> (Vec<Val<'b>>, [Updates; 2]) {
-        let mut slots: Vec<_> =
-            weights.iter().map(|&weight| self.add_beside(weight, "accumulator")).collect();
-        slots.push(self.add("accumulated_count".into(), count.ty(), None));
-        let terms = gradients.iter().chain([&count]);
-        let totals: Vec<_> =
-            slots.iter().zip(terms).map(|(&slot, &term)| self.read(slot) + term).collect();
-        let count = divisor(totals[weights.len()]);
-        let means = totals[..weights.len()]
-            .iter()
-            .map(|&total| total / count.cast(total.dtype()))
-            .collect();
-        let updates = |next: fn(Val<'b>) -> Val<'b>| {
-            slots.iter().zip(&totals).map(|(&slot, &total)| (slot, next(total).id)).collect()
-        };
-        (means, [updates(|total| total), updates(Val::zeros_like)])
-    }
-
-    /// Adds the optimiser's own state, and returns the next value of every slot that it changes.
-    fn optimize(
-        &mut self,
-        updating: &Updating,
-        hyperparameters: Val<'b>,
-        weights: &[usize],
-        gradients: &[Val<'b>],
-    ) -> Updates {
-        let counter = self.add("step".into(), TensorType::new(DType::I64, []), None);
-        let step = self.read(counter) + 1.0;
-        let mut scalars =
-            (0_usize..).map(|index| hyperparameters.slice(Span::new(0, index, 1)).reshape(&[]));
-        let prepare = |group| {
-            let own = scalars.by_ref().take(Optimizer::hyperparameters(group, 0.0).count());
-            Update::new(group, own.collect(), step.cast(DType::F32))
-        };
-        let groups: Vec<_> = updating.groups.iter().map(prepare).collect();
-        let group_of: HashMap<_, _> = updating.trainable.iter().copied().collect();
-        let mut updates = vec![(counter, step.id)];
-        for (&weight, &gradient) in weights.iter().zip(gradients) {
-            let group = &groups[group_of[&weight]];
-            let moments = group.moments().into_iter().map(|moment| self.add_beside(weight, moment));
-            let slots: Vec<_> = std::iter::once(weight).chain(moments).collect();
-            let current: Vec<_> = slots.iter().map(|&slot| self.read(slot)).collect();
-            let next = group.apply(&current, gradient);
-            updates.extend(slots.into_iter().zip(next.iter().map(|value| value.id)));
-        }
-        updates
-    }
-}
-
-/// Scales all gradients by one factor, as PyTorch's `clip_grad_norm_` does.
-fn clip<'b>(b: &'b Builder, gradients: &[Val<'b>], largest: f64) -> Vec<Val<'b>> {
-    let squares = gradients.iter().map(|&g| (g * g).sum_to(&[]).cast(DType::F32));
-    let norm = squares.fold(b.scalar(DType::F32, 0.0), |sum, term| sum + term).apply(Unary::Sqrt);
-    let factor = (largest / (finite(norm, "the norm of the gradients") + 1e-6)).min(1.0);
-    gradients.iter().map(|&g| g * factor.cast(g.dtype())).collect()
-}
-
-/// Builds the step that trains `model`, whose one entry gives its outputs and, last, the tensor that
-/// `loss` judges. That entry's updates happen in each step. The first `own_feeds` are the model's
-/// inputs, and any others a custom loss's.
-pub fn training_step(
+/// `model` with its loss, and with the first two entries of a [`training_step`].
+pub(crate) fn judged(
     model: Program,
     own_feeds: usize,
     loss: &Loss,
     updating: &Updating,
-) -> Result<TrainingStep> {
-    let Updating { groups, accumulates, clip_norm, .. } = updating;
+) -> Result<(Program, Judged)> {
+    let Updating { groups, clip_norm, .. } = updating;
     groups.iter().try_for_each(Optimizer::validate)?;
     ensure!(clip_norm.is_none_or(|norm| norm > 0.0), Options, "clip_norm must be above 0");
     let Program { graph, mut feeds, mut state, mut entries } = model;
-    let trainable: Vec<_> = updating.trainable.iter().map(|own| own.0).collect();
-    trainable.iter().for_each(|&slot| state[slot].is_frozen = false);
+    updating.trainable.iter().for_each(|own| state[own.0].is_frozen = false);
     let b = Builder::extending(graph);
-    let (mut slots, variables) = (Slots { b: &b, state }, std::mem::take(&mut entries[0].updates));
+    let variables = std::mem::take(&mut entries[0].updates);
     let judged =
         entries[0].outputs.pop().ok_or_else(|| error!(Internal, "there is nothing to judge"))?;
 
@@ -203,52 +122,63 @@ pub fn training_step(
     }
     let judgement = loss.kind.judge(output, &inputs).map_err(|error| loss.blame(error))?;
     let (mean, count) = (judgement.mean(), judgement.count);
-    let step_outputs = vec![finite(mean, "it").id, count.id];
     b.check()?;
-
-    let weights: Vec<_> = trainable.iter().map(|&slot| slots.read(slot)).collect();
-    let differentiate = |value| -> Result<(Vec<usize>, Vec<Val<'_>>)> {
-        let gradients = backpropagate(&b, &[(value, b.scalar(mean.dtype(), 1.0))], &weights)?;
-        Ok(trainable.iter().zip(gradients).filter_map(|(&slot, g)| Some((slot, g?))).unzip())
-    };
-    let (trained, mut gradients) = differentiate(mean)?;
-    let ids = |values: &[Val<'_>]| values.iter().map(|value| value.id).collect();
     let metrics: Vec<_> =
         [mean, count].into_iter().chain(judgement.guesses.into_iter().flatten()).collect();
     let with_labels = Entry { feeds: (first_feed..feeds.len()).collect(), ..Entry::default() };
     entries[0].evaluates = true;
     entries.push(Entry { outputs: ids(&metrics), evaluates: true, ..with_labels.clone() });
-    entries.push(Entry { outputs: ids(&gradients), ..with_labels.clone() });
+    let judged = Judged {
+        sum: judgement.sum.id,
+        count: count.id,
+        mean: mean.id,
+        judges_scalar: output.shape().iter().all(|dim| dim.size() == Some(1)),
+        class_count: judgement.class_count,
+        variables,
+        with_labels,
+    };
+    Ok((Program { graph: b.finish(&[])?, feeds, state, entries }, judged))
+}
 
-    b.set_origin(Origin::named("the optimiser", Phase::Update));
-    let (mut kept, mut cleared) = (Vec::new(), Vec::new());
-    if *accumulates {
-        (gradients, [kept, cleared]) =
-            slots.accumulate(&trained, &differentiate(judgement.sum)?.1, count);
+/// The trainable slots that `loss` depends on, and its gradients for them.
+pub(crate) fn differentiate<'b>(
+    slots: &Slots<'b>,
+    updating: &Updating,
+    loss: Val<'b>,
+) -> Result<(Vec<usize>, Vec<Val<'b>>)> {
+    let weights: Vec<_> = updating.trainable.iter().map(|own| slots.read(own.0)).collect();
+    let gradients = backpropagate(slots.b, &[(loss, slots.b.scalar(loss.dtype(), 1.0))], &weights)?;
+    Ok(updating.trainable.iter().zip(gradients).filter_map(|(own, g)| Some((own.0, g?))).unzip())
+}
+
+/// Builds the step that trains `model`, whose one entry gives its outputs and, last, the tensor that
+/// `loss` judges. That entry's updates happen in each step. The first `own_feeds` are the model's
+/// inputs, and any others a custom loss's.
+pub fn training_step(
+    model: Program,
+    own_feeds: usize,
+    loss: &Loss,
+    updating: &Updating,
+) -> Result<TrainingStep> {
+    let (Program { graph, feeds, state, mut entries }, judged) =
+        judged(model, own_feeds, loss, updating)?;
+    let b = Builder::extending(graph);
+    b.set_origin(Origin::named("the loss", Phase::Forward));
+    let mut slots = Slots { b: &b, feeds, state };
+    let [sum, count, mean] = [judged.sum, judged.count, judged.mean].map(|id| b.val(id));
+    let outputs = ids(&[finite(mean, "it"), count]);
+    let (trained, mut gradients) = differentiate(&slots, updating, mean)?;
+    entries.push(Entry { outputs: ids(&gradients), ..judged.with_labels.clone() });
+    if updating.accumulates {
+        gradients = differentiate(&slots, updating, sum)?.1;
     }
-    let gradients = clip_norm.map_or(gradients.clone(), |largest| clip(&b, &gradients, largest));
-    let count = groups.iter().flat_map(|group| group.hyperparameters(0.0)).count();
-    let hyperparameters = b.input(TensorType::known(DType::F32, &[count]));
-    feeds.push(port(HYPERPARAMETERS, hyperparameters));
-    let updates = [
-        slots.optimize(updating, hyperparameters, &trained, &gradients),
-        cleared,
-        variables.clone(),
-    ]
-    .concat();
-    entries.push(Entry {
-        feeds: (first_feed..feeds.len()).collect(),
-        outputs: step_outputs.clone(),
-        updates,
-        evaluates: false,
-    });
-    if *accumulates {
-        entries.push(Entry {
-            outputs: step_outputs,
-            updates: [kept, variables].concat(),
-            ..with_labels
-        });
-    }
-    let program = Program { graph: b.finish(&[])?, feeds, state: slots.state, entries };
-    Ok(TrainingStep { program, trained, class_count: judgement.class_count })
+    let step = Entry { outputs, updates: judged.variables, ..judged.with_labels };
+    entries.extend(slots.updating_entries(
+        updating,
+        &trained,
+        (gradients, count),
+        step,
+        Peers::Whole,
+    ));
+    Ok(TrainingStep { program: slots.finish(entries)?, trained, class_count: judged.class_count })
 }

@@ -2,6 +2,7 @@
 
 use whaam_ir::{Composite, Unary, Val};
 
+use crate::distributed::Peers;
 use crate::{Optimizer, Rule};
 
 /// One step of one optimiser, in a graph.
@@ -64,7 +65,12 @@ impl<'o, 'b> Update<'o, 'b> {
     }
 
     /// The next values of `state`, which is a weight followed by its moments.
-    pub fn apply(&self, state: &[Val<'b>], gradient: Val<'b>) -> Vec<Val<'b>> {
+    pub fn apply(
+        &self,
+        state: &[Val<'b>],
+        gradient: Val<'b>,
+        peers: Peers<'_, 'b>,
+    ) -> Vec<Val<'b>> {
         let (w, optimizer) = (state[0], self.optimizer);
         let h = |name| self.scalar(name).cast(w.dtype());
         let correction = |beta| self.correction(beta).cast(w.dtype());
@@ -95,7 +101,11 @@ impl<'o, 'b> Update<'o, 'b> {
                 let spread = (next[next.len() - 1] / correction("beta2")).sqrt() + h("eps");
                 let adam = next[1] / correction("beta1") / spread;
                 let decayed = if is_coupled { adam } else { adam + w * h("weight_decay") };
-                if optimizer.rule == Rule::Lamb { decayed * trust(w, decayed) } else { decayed }
+                if optimizer.rule == Rule::Lamb {
+                    decayed * trust(w, decayed, peers)
+                } else {
+                    decayed
+                }
             }
             Rule::Adamax => {
                 next[1] = blend(state[1], g, "beta1");
@@ -133,7 +143,8 @@ impl<'o, 'b> Update<'o, 'b> {
 }
 
 /// The ratio of the two norms, or 1 where either is 0.
-fn trust<'b>(weight: Val<'b>, direction: Val<'b>) -> Val<'b> {
-    let [own, step] = [weight, direction].map(|x| (x * x).sum_to(&[]).sqrt());
+fn trust<'b>(weight: Val<'b>, direction: Val<'b>, peers: Peers<'_, 'b>) -> Val<'b> {
+    let [own, step] =
+        peers.over_weight([weight, direction].map(|x| (x * x).sum_to(&[]))).map(Val::sqrt);
     (own.greater(0.0) & step.greater(0.0)).select(own / step, 1.0)
 }

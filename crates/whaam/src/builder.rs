@@ -185,7 +185,8 @@ impl Tracer<'_> {
     fn judge(&mut self, given: &whaam_train::Loss) -> Result<String> {
         let loss = self.resolved(given)?;
         let so_far = self.model.derived(self.editor.document.clone(), self.model.table.clone());
-        let program = self.options.import_to_train(&so_far, std::slice::from_ref(&loss.output))?;
+        let program =
+            self.options.import_to_train(&so_far, std::slice::from_ref(&loss.output), 1)?;
         let ty = program.graph.ty(program.entries[0].outputs[0]);
         let mut operands = vec![loss.output.as_str()];
         for (name, needed) in loss.inputs(ty)? {

@@ -138,6 +138,13 @@ impl Trainer {
         })
     }
 
+    fn save(&self, kind: Option<Kind>, path: &Path) -> Result<()> {
+        self.write_once(
+            || write_atomically(path, |file| self.write(kind, file)),
+            || self.write(kind, &mut io::sink()).map_err(|why| error!(Io, "{why}")),
+        )
+    }
+
     fn header_in(&self, metadata: &HashMap<String, String>, kind: Kind) -> Result<Header> {
         let name = |kind| if kind == Kind::Adapter { "an adapter" } else { "a checkpoint" };
         let text = metadata.get(HEADER_KEY).ok_or_else(|| {
@@ -236,7 +243,7 @@ impl Trainer {
     /// Atomically writes the weights, the optimiser's state, the rate and its schedule, the random
     /// state and the position in the data.
     pub fn save_checkpoint(&self, path: impl AsRef<Path>) -> Result<()> {
-        write_atomically(path.as_ref(), |file| self.write(Some(Kind::Checkpoint), file))
+        self.save(Some(Kind::Checkpoint), path.as_ref())
     }
 
     /// Restores a checkpoint of a trainer with the same model and options, or else changes nothing.
@@ -259,7 +266,7 @@ impl Trainer {
     /// Atomically writes all that a run with LoRA has trained, a new head included.
     pub fn save_adapter(&self, path: impl AsRef<Path>) -> Result<()> {
         self.check_lora()?;
-        write_atomically(path.as_ref(), |file| self.write(Some(Kind::Adapter), file))
+        self.save(Some(Kind::Adapter), path.as_ref())
     }
 
     /// Restores an adapter for the same model, head and LoRA, or else changes nothing.
@@ -281,7 +288,7 @@ impl Trainer {
 
     /// Atomically writes the weights and running statistics that change, under their own names.
     pub fn save_weights(&self, path: impl AsRef<Path>) -> Result<()> {
-        write_atomically(path.as_ref(), |file| self.write(None, file))
+        self.save(None, path.as_ref())
     }
 
     /// Does [`set_weights`](Self::set_weights) with the tensors of a safetensors file.

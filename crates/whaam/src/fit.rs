@@ -165,6 +165,13 @@ impl Fitting {
         let mut fitting =
             Self { options: options.clone(), training, validation, position, stream: None };
         fitting.resume(trainer)?;
+        let Position { settings, steps, .. } = &fitting.position;
+        let fact = |(name, value): (&'_ String, &String)| {
+            format!("{}{value}", if name.ends_with("data") { "#" } else { "" })
+        };
+        let facts = settings.iter().map(|own| (own.0.as_str(), fact(own)));
+        let start = ("the step to start from", steps.to_string());
+        trainer.agree("starting a run", &Vec::from_iter(facts.chain([start])))?;
         Ok(fitting)
     }
 

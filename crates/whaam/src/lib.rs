@@ -24,6 +24,7 @@ mod builder;
 mod checkpoint;
 mod custom;
 mod data;
+mod distributed;
 mod examples;
 mod filler;
 mod fit;
@@ -51,6 +52,7 @@ mod weights;
 pub use builder::{Builder, Value};
 pub use custom::{Attribute, Attributes, CustomOp, Failure, TensorType};
 pub use data::Data;
+pub use distributed::Distributed;
 pub use fit::{Epoch, Fit, Progress};
 pub use grad::{Grad, grad};
 pub use head::Head;
@@ -77,6 +79,8 @@ pub mod internal {
     pub use whaam_compile::set_interrupt_check;
     pub use whaam_data::{Cut, Table, npz};
     pub use whaam_ir as ir;
+    #[cfg(feature = "mpi")]
+    pub use whaam_mpi as mpi;
     pub use whaam_onnx::{Document, Survey, supported, write_atomically};
     pub use whaam_train::Rule;
 

@@ -85,6 +85,7 @@ pub(crate) const TYPICAL: Settings<'static> = Settings {
     seed: 0,
     foresight: Foresight::Typical,
     trains: false,
+    ranks: 1,
     popart: None,
 };
 

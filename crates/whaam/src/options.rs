@@ -9,7 +9,9 @@ use whaam_ir::{Program, bail};
 use whaam_onnx::{Foresight, Imported, Settings};
 
 use crate::model::TYPICAL;
-use crate::{BatchNorm, CustomOp, DType, Error, LoRA, Model, Repair, Result, Schedule, Tensor};
+use crate::{
+    BatchNorm, CustomOp, DType, Distributed, Error, LoRA, Model, Repair, Result, Schedule, Tensor,
+};
 
 /// Where a model runs.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -64,7 +66,7 @@ impl FromStr for Precision {
 pub struct Options {
     device: Device,
     precision: Precision,
-    threads: Option<usize>,
+    pub(crate) threads: Option<usize>,
     outputs: Option<Vec<String>>,
     skips_optional_passes: bool,
     passes: Vec<(String, bool)>,
@@ -79,6 +81,7 @@ pub struct Options {
     pub(crate) batch_norm: BatchNorm,
     pub(crate) fixed: Vec<(String, whaam_ir::Tensor)>,
     pub(crate) budget: Budget,
+    pub(crate) distributed: Option<Distributed>,
     ops: Vec<CustomOp>,
 }
 
@@ -174,6 +177,12 @@ impl Options {
         self
     }
 
+    /// Makes a trainer share its work with the other processes that `mpiexec` or `srun` started. It
+    /// needs the feature `mpi`.
+    pub fn distributed(self, mode: Distributed) -> Self {
+        Self { distributed: Some(mode), ..self }
+    }
+
     /// The most bytes that weights, optimiser state and workspace may take together. The compiler
     /// picks the fastest plan that fits, or else fails before it runs and names the smallest limit.
     pub fn memory_limit(mut self, bytes: usize) -> Self {
@@ -190,6 +199,26 @@ impl Options {
     pub fn pass(mut self, name: impl Into<String>, enabled: bool) -> Self {
         self.passes.push((name.into(), enabled));
         self
+    }
+
+    /// What ranks that train together must agree on.
+    pub(crate) fn facts(&self) -> Vec<(&'static str, String)> {
+        let facts: [(_, &dyn std::fmt::Debug); 13] = [
+            ("distributed", &self.distributed),
+            ("precision", &self.precision),
+            ("outputs", &self.outputs),
+            ("passes", &self.passes().ok()),
+            ("seed", &self.seed),
+            ("accumulate", &self.accumulate),
+            ("clip_norm", &self.clip_norm),
+            ("schedule", &self.schedule),
+            ("train", &self.train),
+            ("freeze", &self.freeze),
+            ("lora", &self.lora),
+            ("repair", &self.repair),
+            ("batch_norm", &self.batch_norm),
+        ];
+        facts.map(|(name, value)| (name, format!("{value:?}"))).into()
     }
 
     pub(crate) fn output_names(&self, model: &Model) -> Vec<String> {
@@ -233,7 +262,12 @@ impl Options {
     }
 
     /// Like [`import`](Self::import). A model with half-precision weights trains in f32.
-    pub(crate) fn import_to_train(&self, model: &Model, outputs: &[String]) -> Result<Program> {
+    pub(crate) fn import_to_train(
+        &self,
+        model: &Model,
+        outputs: &[String],
+        ranks: usize,
+    ) -> Result<Program> {
         let ops: Vec<_> = self.ops.iter().map(CustomOp::inner).collect();
         let widens = model
             .table
@@ -243,7 +277,7 @@ impl Options {
         Ok(model
             .import_with(
                 outputs,
-                &Settings { ops: &ops, seed: self.seed, widens, trains: true, ..TYPICAL },
+                &Settings { ops: &ops, seed: self.seed, widens, trains: true, ranks, ..TYPICAL },
             )?
             .program)
     }

@@ -2,17 +2,20 @@
 
 use std::collections::HashMap;
 
+use whaam_compile::Engine;
 use whaam_ir::{Bindings, Port, Program, Tensor, ensure};
 use whaam_onnx::{Editor, Parameter};
+use whaam_train::distributed::{Link, on_a_share};
 use whaam_train::{EntryPoint, LossKind, Updating, training_step};
 
+use crate::distributed::Ranks;
 use crate::filler::{CACHE_SWITCH, Filler, converted, repeated};
 use crate::labels::LabelInput;
 use crate::position::Clock;
 use crate::recipe::json;
 use crate::selection::parameters_matching;
 use crate::tensor::Optionals;
-use crate::{DType, Loss, Model, Optimizer, Options, Result, Trainer};
+use crate::{DType, Distributed, Loss, Model, Optimizer, Options, Result, Trainer};
 
 /// Makes constants of the fixed inputs that pick a branch, so that only that one is compiled.
 fn bake_switches(editor: &mut Editor, fixed: &[(String, Tensor)]) -> Result<Vec<(String, Tensor)>> {
@@ -115,6 +118,9 @@ impl Trainer {
             .map(|schedule| schedule.0.validate().map(|()| schedule.0))
             .transpose()?;
 
+        let facts = [("loss", format!("{:?}", loss.0)), ("optimiser", format!("#{groups:?}"))];
+        let link = options.job(model, &facts)?.map(Link::new);
+
         // Training adds to a working copy, and the export starts from the repaired graph.
         let (mut skeleton, repairs) = model.repaired(options.repair)?;
         let mut working = skeleton.clone();
@@ -143,33 +149,41 @@ impl Trainer {
         let program = options.import_to_train(
             &working,
             &[&outputs[..], std::slice::from_ref(&loss.output)].concat(),
+            link.as_ref()
+                .filter(|_| options.distributed != Some(Distributed::Pipeline))
+                .map_or(1, |link| link.job.size()),
         )?;
         let is_baked = |name: &str| baked.iter().any(|own| own.0 == name);
         let own_feeds = model.inputs().iter().filter(|input| !is_baked(&input.name)).count();
         let (group_of, is_factor) = (grouped(optimizer, parameters)?, |name: &str| {
             parameters[own_count..].iter().position(|own| own.name == name)
         });
-        let (mut weights, mut trained, mut class_count) = (Vec::new(), Vec::new(), None);
-        let engine = options.engine(program, |program: Program| {
-            weights = changing(parameters, &program);
-            let group = |own: &Parameter| {
-                group_of.get(own.name.as_str()).copied().unwrap_or(optimizer.groups.len())
-            };
-            let trainable = weights
-                .iter()
-                .filter(|own| own.0.trainable)
-                .map(|own| (own.1, group(&own.0)))
-                .collect();
-            let updating = Updating {
-                groups: groups.clone(),
-                trainable,
-                accumulates: accumulate > 1,
-                clip_norm: options.clip_norm,
-            };
-            let step = training_step(program, own_feeds, &loss, &updating)?;
-            (trained, class_count) = (step.trained, step.class_count);
-            Ok(step.program)
-        })?;
+        let program = link.iter().try_fold(program, on_a_share)?;
+        let program = options.passes()?.prepare(program)?;
+        let weights = changing(parameters, &program);
+        let group = |own: &Parameter| {
+            group_of.get(own.name.as_str()).copied().unwrap_or(optimizer.groups.len())
+        };
+        let trainable = weights
+            .iter()
+            .filter(|own| own.0.trainable)
+            .map(|own| (own.1, group(&own.0)))
+            .collect();
+        let updating = Updating {
+            groups: groups.clone(),
+            trainable,
+            accumulates: accumulate > 1,
+            clip_norm: options.clip_norm,
+        };
+        let shared = link.as_ref().map(|link| (link, program.clone()));
+        let step = training_step(program, own_feeds, &loss, &updating)?;
+        let (trained, class_count) = (step.trained.clone(), step.class_count);
+        let engine: Box<dyn Engine> = match shared {
+            Some((link, model)) => {
+                Box::new(Ranks::new(link, options, (model, own_feeds), (&loss, &updating), step)?)
+            }
+            None => options.compile(step.program)?,
+        };
         let factors: HashMap<_, _> =
             weights.iter().filter_map(|own| Some((own.1, is_factor(&own.0.name)?))).collect();
         weights
@@ -207,8 +221,14 @@ impl Trainer {
         let unreached: Vec<_> = unreached.map(|own| own.0.name.as_str()).collect();
         let warning =
             format!("no gradient reaches {}, so they stay as they are", unreached.join(", "));
+        let mut warnings = Vec::from_iter((!unreached.is_empty()).then_some(warning));
+        if link.is_some() && !statistics.is_empty() {
+            let warning = "BatchNorm sees only a part of each batch, so results depend on the number of ranks";
+            warnings.push(warning.into());
+        }
         Ok(Self {
-            warnings: Vec::from_iter((!unreached.is_empty()).then_some(warning)),
+            warnings,
+            job: link.map(|link| link.job),
             clock: Clock {
                 lr: groups[groups.len() - 1].get("lr"),
                 schedule,

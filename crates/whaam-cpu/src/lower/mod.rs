@@ -13,7 +13,9 @@ mod sequential;
 mod window;
 
 use whaam_compile::{KernelInfo, Proposal};
-use whaam_ir::{Combine, Composite, DType, Graph, Node, Op, Reduction, Result, Tensor, bail};
+use whaam_ir::{
+    Combine, Composite, DType, Graph, HostOp, Node, Op, Reduction, Result, Tensor, TensorView, bail,
+};
 use whaam_kernels::attention::MAX_WIDTH;
 use whaam_kernels::conv::Direction;
 
@@ -40,6 +42,7 @@ pub(crate) fn has_kernel(graph: &Graph, node: &Node) -> bool {
     let is_f32 = graph.ty(node.outputs[0]).dtype == DType::F32;
     match &node.op {
         Op::Const(_) | Op::Dims { .. } | Op::Iota(_) | Op::Fused => true,
+        Op::Host(op) => op.direct.is_some(),
         Op::Concat(_)
         | Op::UpdateSlice(_, Combine::Replace)
         | Op::CheckIndex { .. }
@@ -94,6 +97,10 @@ pub(crate) fn lower(b: &mut Binder<'_>) -> Result<Vec<View>> {
         && (node.regions.is_empty() || node.op == Op::Fused)
     {
         return Ok(outputs.map(|position| b.output(position)).collect());
+    }
+    if let Op::Host(HostOp { name, direct: Some(fill), .. }) = &node.op {
+        let fill = fill.clone();
+        return Ok(in_place(b, name, move |inputs, outputs| fill(inputs, outputs)));
     }
     // A result from no elements at all is rare enough to be left to the reference.
     let takes_empty = node.op.is_check()
@@ -154,11 +161,36 @@ fn known_at_binding(b: &mut Binder<'_>) -> Result<Vec<View>> {
     Ok(tensors.into_iter().map(|tensor| b.constant(tensor)).collect())
 }
 
+/// Lets `fill` work on the node's inputs and outputs where they are.
+fn in_place(
+    b: &mut Binder<'_>,
+    name: &str,
+    fill: impl Fn(&[TensorView<'_>], &mut [&mut [u8]]) + Send + Sync + 'static,
+) -> Vec<View> {
+    let (inputs, outputs) = dense_operands(b);
+    let targets: Vec<_> = outputs.iter().map(View::slot).collect();
+    b.emit(name, 0, move |frame, _| {
+        let read =
+            |view: &View| TensorView::from_bytes(view.dtype, &view.shape, frame.read(view.slot()));
+        let inputs = inputs.iter().map(|view| read(view).expect("a dense view has its own size"));
+        fill(
+            &Vec::from_iter(inputs),
+            &mut Vec::from_iter(targets.iter().map(|&target| frame.write(target))),
+        );
+    });
+    outputs
+}
+
+/// The node's inputs and outputs in row-major layout.
+fn dense_operands(b: &mut Binder<'_>) -> (Vec<View>, Vec<View>) {
+    let inputs = (0..b.node.inputs.len()).map(|position| b.dense_input(position)).collect();
+    (inputs, (0..b.node.outputs.len()).map(|position| b.output(position)).collect())
+}
+
 /// Runs the node on the reference interpreter, inside the plan.
 fn on_reference(b: &mut Binder<'_>) -> Vec<View> {
     let node = b.node.clone();
-    let inputs: Vec<_> = (0..node.inputs.len()).map(|position| b.dense_input(position)).collect();
-    let outputs: Vec<_> = (0..node.outputs.len()).map(|position| b.output(position)).collect();
+    let (inputs, outputs) = dense_operands(b);
     let targets: Vec<_> = outputs.iter().map(View::slot).collect();
     b.emit_fallible(KernelInfo::reference(&node), move |frame, _| {
         let read =

@@ -1,4 +1,4 @@
-//! Reductions across replicas. Outside PopART's sessions there is one replica.
+//! Reductions across replicas. Outside PopART's sessions, those are the ranks that train together.
 
 use whaam_ir::{DType, Dim, Group, Op, Reduction, Result, Val, bail, ensure};
 
@@ -12,7 +12,8 @@ operators! { n:
 const OPERATOR: &str = "__collectiveOperator";
 
 fn group(n: &Node<'_, '_>) -> Result<Group> {
-    let replicas = n.scope.context.settings.popart.map_or(1, |own| own.replicas) as i64;
+    let settings = n.scope.context.settings;
+    let replicas = settings.popart.map_or(settings.ranks, |own| own.replicas) as i64;
     let (size, stride) = match (
         n.ints("__collectiveCommGroup")?.as_deref(),
         n.ints("__collectiveReplicaGrouping")?.as_deref(),

@@ -102,7 +102,12 @@ fn decoder<'b>(n: &Node<'_, 'b>) -> Result<Vec<Val<'b>>> {
         TensorType::new(DType::U32, each),
         TensorType::new(DType::U32, [batch, each[1], time]),
     ];
-    let op =
-        HostOp { name: "CtcBeamSearchDecoder".into(), outputs, run: Arc::new(run), gradient: None };
+    let op = HostOp {
+        name: "CtcBeamSearchDecoder".into(),
+        outputs,
+        run: Arc::new(run),
+        direct: None,
+        gradient: None,
+    };
     Ok(n.b.ops::<3>(Op::Host(op), &[x.detach(), lengths(n, 1, time)?.reshape(&[batch])]).into())
 }

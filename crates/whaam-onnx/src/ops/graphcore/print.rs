@@ -61,7 +61,13 @@ impl Format {
             Ok(vec![x.clone(), Tensor::new(&[true], &[])?])
         };
         let outputs = vec![ty, TensorType::new(DType::Bool, [])];
-        HostOp { name: "PrintTensor".into(), outputs, run: Arc::new(run), gradient: None }
+        HostOp {
+            name: "PrintTensor".into(),
+            outputs,
+            run: Arc::new(run),
+            direct: None,
+            gradient: None,
+        }
     }
 }
 

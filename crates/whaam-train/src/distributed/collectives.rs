@@ -1,0 +1,210 @@
+//! Collective ops. Each takes a token from the one before, so that all ranks run them in one order.
+
+use std::cell::RefCell;
+use std::ops::Range;
+use std::sync::Arc;
+
+use whaam_ir::{Builder, DType, HostOp, Op, TensorType, TensorView, Transfer, Val};
+
+use super::{Link, shard};
+
+/// Large enough to hide a network's latency, and small enough to start early and stay in cache.
+const BUCKET_BYTES: usize = 4 << 20;
+
+pub(super) fn element_count(ty: &TensorType) -> usize {
+    ty.sizes().expect("weights have known sizes").iter().product()
+}
+
+/// Splits `tensors` into runs of one type and about one size.
+pub(super) fn buckets(tensors: &[TensorType]) -> Vec<Range<usize>> {
+    let (mut buckets, mut bytes) = (Vec::<Range<usize>>::new(), 0);
+    for (at, ty) in tensors.iter().enumerate() {
+        match buckets.last_mut() {
+            Some(open) if bytes < BUCKET_BYTES && tensors[open.start].dtype == ty.dtype => {
+                open.end += 1
+            }
+            _ => {
+                buckets.push(at..at + 1);
+                bytes = 0;
+            }
+        }
+        bytes += element_count(ty) * ty.dtype.size();
+    }
+    buckets
+}
+
+/// Tensors in one buffer of equal blocks, each with one shard of every tensor.
+#[derive(Clone)]
+struct Blocks {
+    counts: Vec<usize>,
+    dtype: DType,
+    parts: usize,
+}
+
+impl Blocks {
+    fn new(tensors: &[TensorType], parts: usize) -> Self {
+        Self { counts: tensors.iter().map(element_count).collect(), dtype: tensors[0].dtype, parts }
+    }
+
+    fn block_bytes(&self) -> usize {
+        self.counts.iter().map(|count| count.div_ceil(self.parts) * self.dtype.size()).sum()
+    }
+
+    fn buffer(&self, link: &Link) -> Vec<u8> {
+        let mut buffer = link.traffic().spare.pop().unwrap_or_default();
+        buffer.resize(self.block_bytes() * self.parts, 0);
+        buffer
+    }
+
+    /// For each tensor, the bytes of its shard `part`, and where those are in block `block`.
+    fn pieces(&self, part: usize, block: usize) -> impl Iterator<Item = [Range<usize>; 2]> {
+        let size = self.dtype.size();
+        self.counts.iter().scan(block * self.block_bytes(), move |next, &count| {
+            let (own, start) = (shard(count, part, self.parts), *next);
+            *next += count.div_ceil(self.parts) * size;
+            Some([own.start * size..own.end * size, start..start + own.len() * size])
+        })
+    }
+}
+
+/// The collectives of one program.
+pub(crate) struct Chain<'b> {
+    pub(super) b: &'b Builder,
+    pub(super) link: Arc<Link>,
+    /// What the next op waits for.
+    before: RefCell<Vec<Val<'b>>>,
+}
+
+impl<'b> Chain<'b> {
+    pub(super) fn new(b: &'b Builder, link: &Arc<Link>) -> Self {
+        Self { b, link: Arc::clone(link), before: RefCell::default() }
+    }
+
+    /// Makes later ops wait for a check, so that all ranks fail at the same point.
+    pub(super) fn after(&self, checked: Val<'b>) {
+        self.before.borrow_mut().push(checked);
+    }
+
+    pub(super) fn own_shard(&self, weight: Val<'_>) -> Range<usize> {
+        shard(element_count(&weight.ty()), self.link.job.rank(), self.link.job.size())
+    }
+
+    /// Adds an op whose slices of inputs and outputs go on with tokens, which `run` ignores.
+    pub(super) fn op(
+        &self,
+        name: &str,
+        inputs: &[Val<'b>],
+        mut outputs: Vec<TensorType>,
+        run: impl Fn(&Link, &[TensorView<'_>], &mut [&mut [u8]]) + Send + Sync + 'static,
+    ) -> Vec<Val<'b>> {
+        outputs.push(TensorType::new(DType::F32, []));
+        let link = Arc::clone(&self.link);
+        let op = HostOp::direct(name, outputs, move |inputs, outputs| match link.only_plans() {
+            true => outputs.iter_mut().for_each(|output| output.fill(0)),
+            false => run(&link, inputs, outputs),
+        });
+        let mut results =
+            self.b.node(Op::Host(op), &[inputs, &self.before.take()].concat(), Vec::new());
+        self.before.borrow_mut().extend(results.pop());
+        results
+    }
+
+    /// Starts to sum `tensors` over the ranks. The function that it returns adds the op that waits
+    /// for the sums, or if `is_sharded` for this rank's shards of them. The oldest must be first.
+    pub(super) fn start_sum(
+        &self,
+        tensors: &[Val<'b>],
+        is_sharded: bool,
+    ) -> impl FnOnce(&Self) -> Vec<Val<'b>> + use<'b> {
+        let (job, mut types) = (self.link.job, Vec::from_iter(tensors.iter().map(|own| own.ty())));
+        let blocks = Blocks::new(&types, if is_sharded { job.size() } else { 1 });
+        let (name, transfer, part) = match is_sharded {
+            true => ("ReduceScatter", Transfer::SumBlocks(blocks.dtype), job.rank()),
+            false => ("AllReduce", Transfer::Sum(blocks.dtype), 0),
+        };
+        for (ty, &tensor) in types.iter_mut().zip(tensors).filter(|_| is_sharded) {
+            *ty = TensorType::known(ty.dtype, &[self.own_shard(tensor).len()]);
+        }
+        let packed = blocks.clone();
+        self.op(name, tensors, Vec::new(), move |link, inputs, _| {
+            let mut buffer = packed.buffer(link);
+            for part in 0..packed.parts {
+                for ([from, to], input) in packed.pieces(part, part).zip(inputs) {
+                    buffer[to].copy_from_slice(&input.bytes()[from]);
+                }
+            }
+            link.traffic().pending.push_back(link.job.start(transfer, buffer));
+        });
+        move |chain| {
+            chain.op("Wait", &[], types, move |link, _, outputs| {
+                let buffer = link.traffic().pending.pop_front().expect("the sum has started")();
+                for ([_, from], output) in blocks.pieces(part, 0).zip(outputs) {
+                    output.copy_from_slice(&buffer[from]);
+                }
+                link.traffic().spare.push(buffer);
+            })
+        }
+    }
+
+    /// The sums of scalars over the ranks.
+    pub(super) fn sum_scalars<const N: usize>(&self, own: [Val<'b>; N]) -> [Val<'b>; N] {
+        let sums = self.start_sum(&own, false)(self);
+        std::array::from_fn(|at| sums[at])
+    }
+
+    /// Tensors of these `types`, from each rank's shards of them.
+    pub(super) fn gather_shards(&self, shards: &[Val<'b>], types: &[TensorType]) -> Vec<Val<'b>> {
+        let gather = |bucket: Range<usize>| {
+            let blocks = Blocks::new(&types[bucket.clone()], self.link.job.size());
+            self.op(
+                "AllGather",
+                &shards[bucket.clone()],
+                types[bucket].into(),
+                move |link, inputs, outputs| {
+                    let (mut buffer, rank) = (blocks.buffer(link), link.job.rank());
+                    for ([_, to], input) in blocks.pieces(rank, rank).zip(inputs) {
+                        buffer[to].copy_from_slice(input.bytes());
+                    }
+                    let buffer = link.job.transfer(Transfer::GatherBlocks, buffer);
+                    for part in 0..blocks.parts {
+                        for ([to, from], output) in
+                            blocks.pieces(part, part).zip(outputs.iter_mut())
+                        {
+                            output[to].copy_from_slice(&buffer[from]);
+                        }
+                    }
+                    link.traffic().spare.push(buffer);
+                },
+            )
+        };
+        buckets(types).into_iter().flat_map(gather).collect()
+    }
+
+    /// The sum of `own` over some `ranks`, this one among them, with the same bits on each.
+    pub(super) fn sum_among(&self, ranks: &[usize], own: Val<'b>) -> Val<'b> {
+        let rank = self.link.job.rank();
+        let others: Vec<_> = ranks.iter().copied().filter(|&other| other != rank).collect();
+        if others.is_empty() {
+            return own;
+        }
+        let mut terms = self.op(
+            "Exchange",
+            &[own],
+            vec![own.ty(); others.len()],
+            move |link, inputs, outputs| {
+                let send = |&other: &usize| {
+                    link.job.start(Transfer::Send(other), inputs[0].bytes().into())
+                };
+                let sent: Vec<_> = others.iter().map(send).collect();
+                for (&other, output) in others.iter().zip(outputs) {
+                    output.copy_from_slice(
+                        &link.job.transfer(Transfer::Receive(other), vec![0; output.len()]),
+                    );
+                }
+                sent.into_iter().for_each(|sent| drop(sent()));
+            },
+        );
+        terms.insert(ranks.partition_point(|&other| other < rank), own);
+        terms[1..].iter().fold(terms[0], |sum, &term| sum + term)
+    }
+}
