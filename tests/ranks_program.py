@@ -3,6 +3,7 @@
 import os
 import sys
 import warnings
+from itertools import pairwise
 from pathlib import Path
 
 import numpy as np
@@ -69,6 +70,14 @@ def branching():
     return make_model(graph, **weights, chosen=np.arange(6) % 3 > 0)
 
 
+def wide():
+    """Several buckets, and a weight whose shards are larger than one."""
+    body = "p = MatMul(x, a) q = MatMul(p, b) r = MatMul(q, c) s = MatMul(r, d) y = MatMul(s, e)"
+    sizes = pairwise([4, 1801, 1801, 601, 1801, 3])
+    weights = {name: normal(*own) / own[0] ** 0.5 for name, own in zip("abcde", sizes, strict=True)}
+    return make_model(f"(float[n, 4] x) => (float[n, 3] y) {{ {body} }}", **weights)
+
+
 def cases():
     tokens, classes = {"loss": whaam.NextToken("logits")}, {"loss": whaam.CrossEntropy("y")}
     momentum = {"optimizer": whaam.SGD(lr=0.1, momentum=0.9)}
@@ -123,6 +132,14 @@ def train_as_one(mode, folder):
         )
 
 
+def fill_buckets(mode):
+    options = {"loss": whaam.CrossEntropy("y"), "optimizer": whaam.SGD(lr=0.1), "threads": 1}
+    alone, together = (whaam.Trainer(wide(), distributed=own, **options) for own in (False, mode))
+    for count in (5, 3):
+        assert_close(together.step(points(count)), alone.step(points(count)))
+    assert_close(together.weights(), alone.weights())
+
+
 def survive_divergence(mode):
     options = {"loss": whaam.CrossEntropy("y"), "optimizer": whaam.SGD(lr=0.1)}
     alone, together = (whaam.Trainer(linear(), distributed=own, **options) for own in (False, mode))
@@ -160,6 +177,7 @@ def share_statistics(mode, folder):
 def everything(mode, folder):
     warnings.simplefilter("error")
     train_as_one(mode, folder)
+    fill_buckets(mode)
     survive_divergence(mode)
     share_statistics(mode, folder)
 

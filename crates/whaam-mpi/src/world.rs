@@ -129,10 +129,10 @@ impl<H: Handle> World<H> {
             let mut is_idle = false;
             self.call(|f| {
                 is_idle = self.under_way.load(Ordering::Acquire) == 0;
-                // SAFETY: a transfer is under way, so MPI runs, and this only looks for a message.
                 if is_idle {
                     0
                 } else {
+                    // SAFETY: a transfer is under way, so MPI runs, and this only looks for a message.
                     unsafe { (f.probe)(rank, 0, self.peers, &raw mut found, ignore) }
                 }
             });

@@ -50,12 +50,6 @@ impl Blocks {
         self.counts.iter().map(|count| count.div_ceil(self.parts) * self.dtype.size()).sum()
     }
 
-    fn buffer(&self, link: &Link) -> Vec<u8> {
-        let mut buffer = link.traffic().spare.pop().unwrap_or_default();
-        buffer.resize(self.block_bytes() * self.parts, 0);
-        buffer
-    }
-
     /// For each tensor, the bytes of its shard `part`, and where those are in block `block`.
     fn pieces(&self, part: usize, block: usize) -> impl Iterator<Item = [Range<usize>; 2]> {
         let size = self.dtype.size();
@@ -65,6 +59,29 @@ impl Blocks {
             Some([own.start * size..own.end * size, start..start + own.len() * size])
         })
     }
+}
+
+/// Divides on the way out of a buffer, which saves a pass over the gradients.
+fn divide(quotients: &mut [u8], sums: &[u8], divisor: &TensorView<'_>) {
+    fn each<const N: usize>(to: &mut [u8], from: &[u8], map: impl Fn([u8; N]) -> [u8; N]) {
+        to.as_chunks_mut()
+            .0
+            .iter_mut()
+            .zip(from.as_chunks().0)
+            .for_each(|(to, from)| *to = map(*from));
+    }
+    let factor = divisor.floats()[0].recip();
+    match divisor.dtype() {
+        DType::F64 => each(quotients, sums, |sum| (f64::from_ne_bytes(sum) * factor).to_ne_bytes()),
+        _ => each(quotients, sums, |sum| (f32::from_ne_bytes(sum) * factor as f32).to_ne_bytes()),
+    }
+}
+
+/// The part of a piece of a block that is in `window`: where it is in its tensor, and in the window.
+fn within([tensor, block]: [Range<usize>; 2], window: &Range<usize>) -> Option<[Range<usize>; 2]> {
+    let (start, end) = (block.start.max(window.start), block.end.min(window.end));
+    let moved = |from: usize, to: usize| start - from + to..end - from + to;
+    (start < end).then(|| [moved(block.start, tensor.start), moved(window.start, 0)])
 }
 
 /// The collectives of one program.
@@ -110,12 +127,13 @@ impl<'b> Chain<'b> {
     }
 
     /// Starts to sum `tensors` over the ranks. The function that it returns adds the op that waits
-    /// for the sums, or if `is_sharded` for this rank's shards of them. The oldest must be first.
+    /// for the sums, or if `is_sharded` for this rank's shards of them, and divides them by a
+    /// scalar. The oldest must be first.
     pub(super) fn start_sum(
         &self,
         tensors: &[Val<'b>],
         is_sharded: bool,
-    ) -> impl FnOnce(&Self) -> Vec<Val<'b>> + use<'b> {
+    ) -> impl FnOnce(&Self, Val<'b>) -> Vec<Val<'b>> + use<'b> {
         let (job, mut types) = (self.link.job, Vec::from_iter(tensors.iter().map(|own| own.ty())));
         let blocks = Blocks::new(&types, if is_sharded { job.size() } else { 1 });
         let (name, transfer, part) = match is_sharded {
@@ -127,7 +145,7 @@ impl<'b> Chain<'b> {
         }
         let packed = blocks.clone();
         self.op(name, tensors, Vec::new(), move |link, inputs, _| {
-            let mut buffer = packed.buffer(link);
+            let mut buffer = link.buffer(packed.block_bytes() * packed.parts);
             for part in 0..packed.parts {
                 for ([from, to], input) in packed.pieces(part, part).zip(inputs) {
                     buffer[to].copy_from_slice(&input.bytes()[from]);
@@ -135,11 +153,11 @@ impl<'b> Chain<'b> {
             }
             link.traffic().pending.push_back(link.job.start(transfer, buffer));
         });
-        move |chain| {
-            chain.op("Wait", &[], types, move |link, _, outputs| {
+        move |chain, divisor| {
+            chain.op("Wait", &[divisor.cast(blocks.dtype)], types, move |link, inputs, outputs| {
                 let buffer = link.traffic().pending.pop_front().expect("the sum has started")();
                 for ([_, from], output) in blocks.pieces(part, 0).zip(outputs) {
-                    output.copy_from_slice(&buffer[from]);
+                    divide(output, &buffer[from], &inputs[0]);
                 }
                 link.traffic().spare.push(buffer);
             })
@@ -148,7 +166,7 @@ impl<'b> Chain<'b> {
 
     /// The sums of scalars over the ranks.
     pub(super) fn sum_scalars<const N: usize>(&self, own: [Val<'b>; N]) -> [Val<'b>; N] {
-        let sums = self.start_sum(&own, false)(self);
+        let sums = self.start_sum(&own, false)(self, self.b.scalar(DType::F32, 1.0));
         std::array::from_fn(|at| sums[at])
     }
 
@@ -161,19 +179,27 @@ impl<'b> Chain<'b> {
                 &shards[bucket.clone()],
                 types[bucket].into(),
                 move |link, inputs, outputs| {
-                    let (mut buffer, rank) = (blocks.buffer(link), link.job.rank());
-                    for ([_, to], input) in blocks.pieces(rank, rank).zip(inputs) {
-                        buffer[to].copy_from_slice(input.bytes());
-                    }
-                    let buffer = link.job.transfer(Transfer::GatherBlocks, buffer);
-                    for part in 0..blocks.parts {
-                        for ([to, from], output) in
-                            blocks.pieces(part, part).zip(outputs.iter_mut())
-                        {
-                            output[to].copy_from_slice(&buffer[from]);
+                    let (rank, block) = (link.job.rank(), blocks.block_bytes());
+                    // A large table passes through a small buffer.
+                    for start in (0..block).step_by(BUCKET_BYTES) {
+                        let window = start..block.min(start + BUCKET_BYTES);
+                        let mut buffer = link.buffer(window.len() * blocks.parts);
+                        for ([_, to], input) in blocks.pieces(rank, 0).zip(inputs) {
+                            if let Some([from, to]) = within([0..to.len(), to], &window) {
+                                buffer[rank * window.len()..][to]
+                                    .copy_from_slice(&input.bytes()[from]);
+                            }
                         }
+                        let buffer = link.job.transfer(Transfer::GatherBlocks, buffer);
+                        for (part, block) in buffer.chunks(window.len()).enumerate() {
+                            for (piece, output) in blocks.pieces(part, 0).zip(outputs.iter_mut()) {
+                                if let Some([to, from]) = within(piece, &window) {
+                                    output[to].copy_from_slice(&block[from]);
+                                }
+                            }
+                        }
+                        link.traffic().spare.push(buffer);
                     }
-                    link.traffic().spare.push(buffer);
                 },
             )
         };

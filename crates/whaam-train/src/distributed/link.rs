@@ -92,6 +92,16 @@ impl Link {
         lock(&self.traffic)
     }
 
+    /// The spare buffer that fits best, so that few grow to the size of the largest tensor.
+    pub(super) fn buffer(&self, len: usize) -> Vec<u8> {
+        let spare = &mut self.traffic().spare;
+        let best = (0..spare.len()).min_by_key(|&at| spare[at].capacity().abs_diff(len));
+        let mut buffer = best.map(|at| spare.swap_remove(at)).unwrap_or_default();
+        buffer.reserve_exact(len.saturating_sub(buffer.len()));
+        buffer.resize(len, 0);
+        buffer
+    }
+
     /// A scalar that `read` takes from the current share.
     pub(super) fn value<'b>(
         self: &Arc<Self>,

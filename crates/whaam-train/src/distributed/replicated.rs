@@ -3,7 +3,7 @@
 use std::collections::VecDeque;
 use std::sync::Arc;
 
-use whaam_ir::{Builder, Entry, Origin, Phase, Program, Result, Val};
+use whaam_ir::{Builder, DType, Entry, Origin, Phase, Program, Result, Val};
 
 use super::collectives::{Chain, buckets};
 use super::rows::looked_up;
@@ -17,12 +17,13 @@ use crate::{Loss, Updating};
 const UNDER_WAY: usize = 3;
 
 /// Sums a loss's `totals` and `gradients` over the ranks, the latter in buckets in the order in
-/// which they are ready. Returns the mean loss, its count, and the sums or their shards.
+/// which they are ready. Returns the mean loss, its count, and the sums or their shards, which
+/// are divided by that count unless they are to be accumulated.
 fn summed<'b>(
     chain: &Chain<'b>,
     totals: [Val<'b>; 2],
     gradients: &[Val<'b>],
-    is_sharded: bool,
+    [is_sharded, accumulates]: [bool; 2],
 ) -> ([Val<'b>; 2], Vec<Val<'b>>) {
     let (tables, mut dense): (Vec<_>, Vec<_>) =
         (0..gradients.len()).partition(|&at| looked_up(gradients[at]).is_some());
@@ -33,17 +34,20 @@ fn summed<'b>(
     let finish_totals = chain.start_sum(&totals, false);
     let mut start = || waiting.next().map(|bucket| chain.start_sum(&tensors[bucket], is_sharded));
     let mut started: VecDeque<_> = std::iter::from_fn(&mut start).take(UNDER_WAY).collect();
-    let totals = finish_totals(chain);
+    let one = chain.b.scalar(DType::F32, 1.0);
+    let totals = finish_totals(chain, one);
+    let count = if accumulates { one } else { divisor(totals[1]) };
     let mean = finite(totals[0] / divisor(totals[1]), "it");
     chain.after(mean);
     let (mut sums, mut dense) = (gradients.to_vec(), dense.into_iter());
     while let Some(finish) = started.pop_front() {
-        finish(chain).into_iter().zip(&mut dense).for_each(|(sum, at)| sums[at] = sum);
+        finish(chain, count).into_iter().zip(&mut dense).for_each(|(sum, at)| sums[at] = sum);
         started.extend(start());
     }
     for at in tables {
-        let parts = looked_up(gradients[at]).expect("it is a table's");
-        sums[at] = chain.sum_rows(gradients[at], parts, is_sharded);
+        let [indices, rows] = looked_up(gradients[at]).expect("it is a table's");
+        sums[at] =
+            chain.sum_rows(gradients[at], [indices, rows / count.cast(rows.dtype())], is_sharded);
     }
     ([mean, totals[1]], sums)
 }
@@ -64,15 +68,17 @@ pub fn replica(
     let (mut slots, chain) = (Slots { b: &b, feeds, state }, Chain::new(&b, link));
     let totals = link.weighted([b.val(judged.sum), b.val(judged.count)], nature);
     let (trained, own) = differentiate(&slots, updating, totals[0])?;
-    let means = |sums: &[Val<'_>], count: Val<'_>| {
-        let (b, count) = (&b, divisor(b.val(count.id)));
-        Vec::from_iter(sums.iter().map(|sum| b.val(sum.id) / count.cast(sum.dtype())))
-    };
-    entries.push(Entry { outputs: ids(&means(&own, totals[1])), ..judged.with_labels.clone() });
+    let is_wide = |own: &Val<'_>| matches!(own.dtype(), DType::F32 | DType::F64);
+    whaam_ir::ensure!(
+        own.iter().chain(&totals).all(is_wide),
+        Unsupported,
+        "ranks can share only a loss and gradients of float32 or float64"
+    );
+    let means: Vec<_> = own.iter().map(|&sum| sum / divisor(totals[1]).cast(sum.dtype())).collect();
+    entries.push(Entry { outputs: ids(&means), ..judged.with_labels.clone() });
 
     b.set_origin(Origin::named("the other ranks", Phase::Update));
-    let (totals, sums) = summed(&chain, totals, &own, is_sharded);
-    let gradients = if updating.accumulates { sums } else { means(&sums, totals[1]) };
+    let (totals, gradients) = summed(&chain, totals, &own, [is_sharded, updating.accumulates]);
     let step = Entry { outputs: ids(&totals), updates: judged.variables, ..judged.with_labels };
     let peers = if is_sharded { Peers::Shards(&chain) } else { Peers::Whole };
     entries.extend(slots.updating_entries(updating, &trained, (gradients, totals[1]), step, peers));
