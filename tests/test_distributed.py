@@ -153,6 +153,7 @@ def ranks_writing(out):
 def test_a_run_that_loses_a_rank_resumes_on_another_number(launcher, stop, tmp_path):
     if launcher is TWO_HOSTS:
         probe = [
+            "env",
             *TWO_HOSTS[:5],
             "sh",
             "-c",
@@ -160,7 +161,7 @@ def test_a_run_that_loses_a_rank_resumes_on_another_number(launcher, stop, tmp_p
         ]
         if subprocess.run(probe, capture_output=True, check=False).returncode:
             pytest.skip("this system does not let a user make network namespaces")
-    arguments = [*train_transformer(tmp_path, 640), "--epochs", 4, "--optimizer", "lamb"]
+    arguments = [*train_transformer(tmp_path, 640), "--epochs", 8, "--optimizer", "lamb"]
     expected = result(*arguments, "--out", tmp_path / "one.onnx")
     out = tmp_path / "out.onnx"
     command = [
