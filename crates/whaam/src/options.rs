@@ -282,13 +282,9 @@ impl Options {
             .program)
     }
 
-    /// Prepares `program`, lets `extend` add to it, and compiles that.
-    pub(crate) fn engine(
-        &self,
-        program: Program,
-        extend: impl FnOnce(Program) -> Result<Program>,
-    ) -> Result<Box<dyn Engine>> {
-        self.compile(extend(self.passes()?.prepare(program)?)?)
+    /// Prepares `program`, and compiles that.
+    pub(crate) fn engine(&self, program: Program) -> Result<Box<dyn Engine>> {
+        self.compile(self.passes()?.prepare(program)?)
     }
 
     pub(crate) fn compile(&self, program: Program) -> Result<Box<dyn Engine>> {

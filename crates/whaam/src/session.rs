@@ -49,7 +49,7 @@ impl Session {
             }
             imported => {
                 drop(model);
-                Engines::One(options.engine(imported?.program, Ok)?)
+                Engines::One(options.engine(imported?.program)?)
             }
         };
         Ok(Self { engines, optionals, outputs })
@@ -92,7 +92,7 @@ impl Session {
                 let compile = || {
                     let imported =
                         options.import(model, &self.outputs, Foresight::Inputs(&feed))?;
-                    Ok((imported.guards, options.engine(imported.program, Ok)?))
+                    Ok((imported.guards, options.engine(imported.program)?))
                 };
                 consume(
                     recent.get_or_make(|engine| engine.0.hold(&feed), compile)?.1.as_ref(),
