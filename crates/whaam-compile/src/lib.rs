@@ -5,6 +5,7 @@
 #![forbid(unsafe_code)]
 
 mod backend;
+pub mod binder;
 mod cache;
 mod dead;
 mod decompose;

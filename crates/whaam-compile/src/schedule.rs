@@ -8,7 +8,7 @@
 use std::cmp::Reverse;
 use std::collections::{BTreeSet, BinaryHeap, HashMap};
 
-use whaam_ir::{Bindings, Composite, Graph, Node, Op, Phase, Program, Result, ValueId};
+use whaam_ir::{Bindings, Composite, Graph, Node, Op, Origin, Phase, Program, Result, ValueId};
 
 use crate::sizes::Sizes;
 use crate::stages::is_cut;
@@ -90,6 +90,18 @@ impl Schedule {
     /// Each updated slot with its next value.
     pub fn updates(&self) -> impl Iterator<Item = (usize, ValueId)> {
         self.updated.iter().copied().zip(self.graph.outputs[self.output_count()..].iter().copied())
+    }
+
+    /// Two nodes outside the graph, which read the outputs that go to the caller and the updates.
+    pub fn ends(&self) -> [Node; 2] {
+        let (outputs, updates) = self.graph.outputs.split_at(self.output_count());
+        [outputs, updates].map(|values| Node {
+            op: Op::Fused,
+            inputs: values.into(),
+            outputs: Vec::new(),
+            regions: Vec::new(),
+            origin: Origin { source: None, phase: Phase::Update },
+        })
     }
 
     /// This schedule with a number for every dimension.

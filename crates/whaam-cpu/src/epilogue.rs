@@ -9,7 +9,7 @@ use whaam_kernels::{Disjoint, Team, elementwise};
 use crate::frame::{Frame, Slot};
 use crate::plan::Kernel;
 use crate::tiled::{Routine, routine};
-use crate::view::View;
+use crate::view::{InMemory, View};
 
 pub(crate) type ProductKernel = dyn Fn(&Frame<'_>, &mut Team<'_>, &Epilogue<'_>) + Send + Sync;
 

@@ -24,7 +24,7 @@ pub use whaam_kernels::Isa;
 
 use crate::machine::{Machine, PARALLEL_BYTES};
 pub use crate::plan::Plan;
-use crate::view::View;
+use crate::view::{InMemory, View};
 
 /// Runs programs on this machine's cores.
 pub struct CpuBackend {

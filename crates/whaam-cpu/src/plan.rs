@@ -2,8 +2,9 @@
 
 use std::time::{Duration, Instant};
 
-use whaam_compile::{KernelInfo, PlanInfo, State};
-use whaam_ir::{DType, Origin, Result, Tensor, TensorView};
+use whaam_compile::binder::{Step, Storage};
+use whaam_compile::{PlanInfo, State};
+use whaam_ir::{DType, Result, Tensor, TensorView};
 use whaam_kernels::Team;
 
 use crate::frame::Frame;
@@ -11,29 +12,9 @@ use crate::machine::Machine;
 
 pub(crate) type Kernel = Box<dyn Fn(&Frame<'_>, &mut Team<'_>) -> Result<()> + Send + Sync>;
 
-pub(crate) struct Step {
-    pub info: KernelInfo,
-    pub origin: Origin,
-    pub kernel: Kernel,
-}
-
-/// Where a buffer's memory comes from. The feeds are the first buffers, and the state the next.
-#[derive(Clone, Debug, PartialEq)]
-pub(crate) enum Storage {
-    Feed,
-    State,
-    Constant(Tensor),
-    Arena {
-        offset: usize,
-        bytes: usize,
-    },
-    /// A tensor that goes to the caller, by position.
-    Output(usize),
-}
-
 /// Kernels and buffers for one set of input shapes.
 pub struct Plan {
-    pub(crate) steps: Vec<Step>,
+    pub(crate) steps: Vec<Step<Kernel>>,
     pub(crate) buffers: Vec<Storage>,
     pub(crate) arena_bytes: usize,
     pub(crate) outputs: Vec<(DType, Vec<usize>)>,

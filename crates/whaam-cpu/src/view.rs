@@ -1,142 +1,30 @@
-//! Strided views of buffers, which make reshapes, transposes, broadcasts and slices free.
+//! Views as the kernels take them.
 
-use whaam_compile::AxisOrder;
-use whaam_ir::{DType, inverse_permutation, row_major_strides};
+pub(crate) use whaam_compile::binder::{View, channels_last, leading_order, row_major, rows_first};
 use whaam_kernels::Walk;
 
 use crate::frame::Slot;
 
-/// Where the elements of one value are. Offsets and strides count elements.
-#[derive(Clone, Debug, PartialEq)]
-pub(crate) struct View {
-    pub buffer: usize,
-    pub dtype: DType,
-    pub shape: Vec<usize>,
-    pub strides: Vec<isize>,
-    pub offset: usize,
-}
-
-pub(crate) fn row_major(rank: usize) -> AxisOrder {
-    (0..rank).collect()
-}
-
-impl View {
-    pub fn row_major(buffer: usize, dtype: DType, shape: &[usize]) -> Self {
-        let strides = row_major_strides(shape).into_iter().map(|stride| stride as isize).collect();
-        Self { buffer, dtype, shape: shape.to_vec(), strides, offset: 0 }
-    }
-
-    /// A view without gaps whose axes lie in memory in `order`.
-    pub fn dense(buffer: usize, dtype: DType, shape: &[usize], order: &[usize]) -> Self {
-        let physical: Vec<_> = order.iter().map(|&axis| shape[axis]).collect();
-        Self::row_major(buffer, dtype, &physical).permuted(&inverse_permutation(order))
-    }
-
-    pub fn rank(&self) -> usize {
-        self.shape.len()
-    }
-
-    pub fn count(&self) -> usize {
-        self.shape.iter().product()
-    }
-
-    pub fn bytes(&self) -> usize {
-        self.count() * self.dtype.size()
-    }
-
-    /// The length of the last axis.
-    pub fn width(&self) -> usize {
-        self.shape.last().copied().unwrap_or(1)
-    }
-
-    pub fn axes(&self) -> impl DoubleEndedIterator<Item = (usize, isize)> + ExactSizeIterator {
-        self.shape.iter().copied().zip(self.strides.iter().copied())
-    }
-
+pub(crate) trait InMemory {
     /// The elements in row-major order, within [`whole_buffer`](Self::whole_buffer).
-    pub fn walk(&self) -> Walk {
+    fn walk(&self) -> Walk;
+
+    fn whole_buffer(&self) -> Slot;
+
+    /// The elements of a view without gaps.
+    fn slot(&self) -> Slot;
+}
+
+impl InMemory for View {
+    fn walk(&self) -> Walk {
         Walk::new(self.offset, self.axes())
     }
 
-    pub fn whole_buffer(&self) -> Slot {
+    fn whole_buffer(&self) -> Slot {
         Slot { buffer: self.buffer, bytes: None }
     }
 
-    /// The elements of a view without gaps.
-    pub fn slot(&self) -> Slot {
+    fn slot(&self) -> Slot {
         Slot { buffer: self.buffer, bytes: Some((self.offset * self.dtype.size(), self.bytes())) }
-    }
-
-    pub fn is_row_major(&self) -> bool {
-        self.count() == 0 || self.walk().contiguous().is_some()
-    }
-
-    pub fn is_dense_in(&self, order: &[usize]) -> bool {
-        self.permuted(order).is_row_major()
-    }
-
-    /// The axes from the largest stride to the smallest.
-    pub fn order(&self) -> AxisOrder {
-        let mut order = row_major(self.rank());
-        order.sort_by_key(|&axis| std::cmp::Reverse(self.strides[axis].unsigned_abs()));
-        order
-    }
-
-    /// Whether moving along `axis` stays on one element.
-    pub fn repeats_along(&self, axis: usize) -> bool {
-        self.shape[axis] == 1 || self.strides[axis] == 0
-    }
-
-    pub fn is_broadcast(&self) -> bool {
-        self.axes().any(|(len, stride)| len > 1 && stride == 0)
-    }
-
-    /// Whether both find the same elements at the same indices.
-    pub fn coincides(&self, other: &Self) -> bool {
-        self.buffer == other.buffer && self.shape == other.shape && self.walk() == other.walk()
-    }
-
-    /// Axis `i` of the result is axis `axes[i]`. Axes that are left out stay at position 0.
-    pub fn permuted(&self, axes: &[usize]) -> Self {
-        let (shape, strides) =
-            axes.iter().map(|&axis| (self.shape[axis], self.strides[axis])).unzip();
-        Self { shape, strides, ..*self }
-    }
-
-    pub fn broadcast(&self, shape: &[usize]) -> Self {
-        let own = self.axes().map(|(len, stride)| if len == 1 { 0 } else { stride });
-        let strides = std::iter::repeat_n(0, shape.len() - self.rank()).chain(own).collect();
-        Self { shape: shape.to_vec(), strides, ..*self }
-    }
-
-    pub fn sliced(&self, axis: usize, start: usize, len: usize, step: isize) -> Self {
-        let mut view = self.clone();
-        if len > 0 {
-            view.offset = self.offset.wrapping_add_signed(start as isize * self.strides[axis]);
-        }
-        view.shape[axis] = len;
-        view.strides[axis] *= if len > 1 { step } else { 1 };
-        view
-    }
-
-    /// The same elements under `shape`, if strides can express that.
-    pub fn reshaped(&self, shape: &[usize]) -> Option<Self> {
-        let mut old = self.axes().rev().filter(|axis| axis.0 != 1);
-        let (mut left, mut stride) = (1, 1);
-        let mut strides = vec![0; shape.len()];
-        for (axis, &len) in shape.iter().enumerate().rev() {
-            while left % len.max(1) != 0 {
-                let (outer_len, outer_stride) = old.next()?;
-                if left == 1 {
-                    stride = outer_stride;
-                } else if outer_stride != stride * left as isize {
-                    return None;
-                }
-                left *= outer_len;
-            }
-            strides[axis] = stride;
-            (left, stride) = (left / len.max(1), stride * len as isize);
-        }
-        Some(Self { shape: shape.to_vec(), strides, ..*self })
     }
 }

@@ -3,9 +3,9 @@
 use whaam_ir::Attention as Form;
 use whaam_kernels::attention::{Attention, Heads, Operands};
 
-use crate::binder::Binder;
+use crate::binder::{Binder, Emit};
 use crate::frame::{Frame, Slot};
-use crate::view::{View, row_major};
+use crate::view::{InMemory, View, row_major};
 
 /// Results keep each position's heads together, as the products around attention want them.
 const BY_POSITION: [usize; 4] = [0, 2, 1, 3];

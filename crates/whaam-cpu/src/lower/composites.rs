@@ -5,9 +5,9 @@ use whaam_kernels::recurrent::{Cell, Recurrent};
 use whaam_kernels::{adam, layer_norm, softmax};
 
 use super::{attention, conv, epilogue};
-use crate::binder::Binder;
+use crate::binder::{Binder, Emit};
 use crate::frame::Slot;
-use crate::view::{View, row_major};
+use crate::view::{InMemory, View, row_major};
 
 /// The first `N` inputs, row-major.
 fn inputs<const N: usize>(b: &mut Binder<'_>) -> [Slot; N] {

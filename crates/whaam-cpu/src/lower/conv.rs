@@ -5,12 +5,8 @@ use whaam_ir::{Result, Window};
 use whaam_kernels::conv::{Axis, Choices, Convolution, Direction, Geometry, MaxPool};
 
 use super::matmul::AddendSlot;
-use crate::binder::Binder;
-use crate::view::View;
-
-fn image_order(rank: usize) -> AxisOrder {
-    [0].into_iter().chain(2..rank).chain([1]).collect()
-}
+use crate::binder::{Binder, Emit};
+use crate::view::{InMemory, View, channels_last};
 
 pub(super) fn weight_order(rank: usize) -> AxisOrder {
     (2..rank).chain([1, 0]).collect()
@@ -40,7 +36,7 @@ pub(super) fn conv(
     direction: Direction,
 ) -> Result<View> {
     let (first, second, result) = (b.input(0), b.input(1), b.output_shape(0));
-    let (images, weights) = (image_order(result.len()), weight_order(result.len()));
+    let (images, weights) = (channels_last(result.len()), weight_order(result.len()));
     let (x, y, second_order, result_order) = match direction {
         Direction::Forward => (&first.shape, &result, &weights, &images),
         Direction::InputGrad => (&result, &first.shape, &weights, &images),
@@ -49,7 +45,7 @@ pub(super) fn conv(
     let geometry = geometry(window, groups, x, y)?;
     let choices =
         Choices { may_transform: b.techniques.winograd, is_prepacked: b.packed(1).is_some() };
-    let plan = Convolution::new(geometry, direction, choices, b.isa, b.threads);
+    let plan = Convolution::new(geometry, direction, choices, b.device.isa, b.device.threads);
     let name = format!("{} {} {x:?} to {y:?}", b.node.op.name(), plan.algorithm());
     let second = if choices.is_prepacked {
         second.whole_buffer()
@@ -70,7 +66,7 @@ pub(super) fn conv(
 }
 
 pub(super) fn max_pool(b: &mut Binder<'_>, window: &Window) -> Result<Vec<View>> {
-    let order = image_order(window.len() + 2);
+    let order = channels_last(window.len() + 2);
     let x = b.dense(&b.input(0), &order);
     let outputs = vec![b.output_in(0, &order), b.output_in(1, &order)];
     let plan = MaxPool::new(geometry(window, 1, &x.shape, &outputs[0].shape)?, false);
@@ -82,7 +78,7 @@ pub(super) fn max_pool(b: &mut Binder<'_>, window: &Window) -> Result<Vec<View>>
 }
 
 pub(super) fn max_pool_grad(b: &mut Binder<'_>, window: &Window) -> Result<View> {
-    let order = image_order(window.len() + 2);
+    let order = channels_last(window.len() + 2);
     let (taps, dy) = (b.dense(&b.input(0), &order), b.dense(&b.input(1), &order));
     let output = b.output_in(0, &order);
     let plan = MaxPool::new(geometry(window, 1, &output.shape, &dy.shape)?, true);

@@ -2,13 +2,13 @@
 
 use whaam_ir::Graph;
 
-use crate::binder::Binder;
+use crate::binder::{Binder, Emit};
 use crate::epilogue::FunctionSlots;
-use crate::view::View;
+use crate::view::{InMemory, View};
 
 /// An elementwise group overwrites the product, unless something else still reads that.
 pub(super) fn elementwise(b: &mut Binder<'_>, group: &Graph) -> Option<View> {
-    let (product, inputs) = (b.open_product()?, b.inputs());
+    let (product, inputs) = (b.device.open_product.as_ref()?, b.inputs());
     let position = inputs
         .iter()
         .position(|input| product.gives(input))
@@ -17,13 +17,18 @@ pub(super) fn elementwise(b: &mut Binder<'_>, group: &Graph) -> Option<View> {
     let output = b.overwritable(position, 0, &order);
     let is_new = output.is_none();
     let output = output.unwrap_or_else(|| b.output_in(0, &order));
-    b.extend_product(&super::elementwise::name(group), &functions, is_new.then_some(&output));
+    b.extend_product(
+        &whaam_compile::binder::group_name(group),
+        &functions,
+        is_new.then_some(&output),
+    );
     Some(output)
 }
 
 /// Adam takes each part of a weight's gradient as it is finished, if it can update in place by then.
 pub(super) fn adam(b: &mut Binder<'_>) -> Option<Vec<View>> {
-    let (product, gradient, coefficients) = (b.open_product()?, b.input(3), b.input(4));
+    let (product, gradient, coefficients) =
+        (b.device.open_product.as_ref()?, b.input(3), b.input(4));
     let state = (0..3)
         .map(|position| b.overwritable(position, position, &gradient.order()))
         .collect::<Option<Vec<_>>>()?;

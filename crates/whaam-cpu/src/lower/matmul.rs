@@ -5,10 +5,9 @@ use whaam_kernels::Walk;
 use whaam_kernels::epilogue::Epilogue;
 use whaam_kernels::gemm::{Addend, Coding, Layout, MatMul, Output, QuantizedMatMul, Sizes, Skip};
 
-use super::movement::reshaped;
-use crate::binder::Binder;
+use crate::binder::{Binder, Emit};
 use crate::frame::{Frame, Slot};
-use crate::view::{View, row_major};
+use crate::view::{InMemory, View, row_major};
 
 /// Looking for a row of zeros costs a miss in the cache, so it must stand for this many multiply-adds.
 const SMALLEST_SKIPPED: usize = 16 * 1024;
@@ -103,14 +102,19 @@ pub(super) fn matmul(b: &mut Binder<'_>) -> View {
     let (mut left, right) = (b.input(0), b.input(1));
     let (rank, depth) = (left.rank(), left.width());
     if right.rank() == 2 {
-        left = reshaped(b, &left, &[left.shape[..rank - 1].iter().product(), depth]);
+        left = b.reshaped(&left, &[left.shape[..rank - 1].iter().product(), depth]);
     }
     let (batch, matrix) = left.shape.split_at(left.rank() - 2);
     let sizes =
         Sizes { batches: batch.iter().product(), rows: matrix[0], columns: right.width(), depth };
     let ((left, left_layout), (right, right_layout)) = (operand(b, left), operand(b, right));
-    let plan =
-        MatMul::new(sizes, [left_layout, right_layout], b.packed(1).is_some(), b.isa, b.threads);
+    let plan = MatMul::new(
+        sizes,
+        [left_layout, right_layout],
+        b.packed(1).is_some(),
+        b.device.isa,
+        b.device.threads,
+    );
 
     let sparsity = sparsity(b, &plan, sizes);
     let (addend, output) = AddendSlot::with_output(b, &row_major(rank));
@@ -160,7 +164,8 @@ pub(super) fn quantized(b: &mut Binder<'_>, form: Quantized) -> View {
             .map(|view| COLUMNS_LAST.map(|axis| view.strides[axis] as usize)),
         is_integral: form.is_integral,
     };
-    let (plan, output) = (QuantizedMatMul::new(sizes, coding, b.isa, b.threads), b.output(0));
+    let (plan, output) =
+        (QuantizedMatMul::new(sizes, coding, b.device.isa, b.device.threads), b.output(0));
     let (left, codes, places) =
         (left.slot(), codes.slot(), [b.temporary(plan.temporary_len()), output.slot()]);
     let settings = settings.map(|view| (view.whole_buffer(), view.offset));

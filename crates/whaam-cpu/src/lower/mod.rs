@@ -19,9 +19,9 @@ use whaam_ir::{
 use whaam_kernels::attention::MAX_WIDTH;
 use whaam_kernels::conv::Direction;
 
-use crate::binder::Binder;
+use crate::binder::{Binder, Emit};
 use crate::tiled;
-use crate::view::View;
+use crate::view::{InMemory, View, rows_first};
 
 /// Whether the op has a scalar kernel for floats and integers, if no better one.
 fn is_sequential(op: &Op) -> bool {
@@ -81,7 +81,7 @@ pub(crate) fn preferred_order(graph: &Graph, node: &Node, position: usize) -> Op
         (Op::Conv { .. } | Op::ConvInputGrad { .. }, 1) => (conv::weight_order(rank), 1),
         (Op::MatMul(_) | Op::Composite(Composite::LiveMatMul), 0 | 1) => (Vec::new(), 0),
         (Op::Composite(Composite::QuantizedMatMul(_)), 1..) => (matmul::COLUMNS_LAST.into(), 1),
-        (&Op::Gather(axis), 0) => (movement::rows_first(rank, axis), -1),
+        (&Op::Gather(axis), 0) => (rows_first(rank, axis), -1),
         _ => return None,
     };
     has_kernel(graph, node).then_some(Proposal { order, priority })
@@ -90,13 +90,8 @@ pub(crate) fn preferred_order(graph: &Graph, node: &Node, position: usize) -> Op
 /// Adds the kernels of the binder's current node, and returns where its outputs are.
 pub(crate) fn lower(b: &mut Binder<'_>) -> Result<Vec<View>> {
     let node = b.node;
-    let outputs = 0..node.outputs.len();
-    let is_empty = |position| b.output_shape(position).contains(&0);
-    if outputs.clone().all(is_empty)
-        && !node.op.is_check()
-        && (node.regions.is_empty() || node.op == Op::Fused)
-    {
-        return Ok(outputs.map(|position| b.output(position)).collect());
+    if let Some(outputs) = b.empty_outputs() {
+        return Ok(outputs);
     }
     if let Op::Host(HostOp { name, direct: Some(fill), .. }) = &node.op {
         let fill = fill.clone();
@@ -113,20 +108,17 @@ pub(crate) fn lower(b: &mut Binder<'_>) -> Result<Vec<View>> {
     {
         return Ok(on_reference(b));
     }
+    if let Some(output) = b.rearranged(&node.op, &b.inputs(), &b.output_shape(0))? {
+        return Ok(vec![output]);
+    }
     let is_f32 = node.inputs.first().is_some_and(|&input| b.graph.ty(input).dtype == DType::F32);
     Ok(vec![match &node.op {
-        Op::Const(_) | Op::Dims { .. } | Op::Iota(_) => return known_at_binding(b),
         Op::Fused => elementwise::fused(b, &node.regions[0])?,
         op if op.is_elementwise() => elementwise::single(b)?,
-        Op::Reshape(_) => movement::reshape(b),
-        Op::Permute(axes) => b.input(0).permuted(axes),
-        Op::Broadcast(_) => b.input(0).broadcast(&b.output_shape(0)),
-        Op::Slice(span) => movement::slice(&b.input(0), span)?,
-        Op::StopGradient => b.input(0),
         Op::Assert { diverged, message } => {
             movement::assert(b, Op::assertion_failure(*diverged, message))
         }
-        Op::Concat(axis) => movement::concat(b, *axis),
+        Op::Concat(axis) => b.concat(*axis),
         Op::UpdateSlice(span, combine) => movement::update_slice(b, span, *combine)?,
         Op::DynamicSlice { axes, .. } => window::slice(b, axes),
         Op::DynamicUpdate { axes, combine, .. } => window::update(b, axes, *combine),
@@ -156,18 +148,13 @@ pub(crate) fn lower(b: &mut Binder<'_>) -> Result<Vec<View>> {
     }])
 }
 
-fn known_at_binding(b: &mut Binder<'_>) -> Result<Vec<View>> {
-    let tensors = whaam_reference::evaluate(&b.node.op, &[], &[])?;
-    Ok(tensors.into_iter().map(|tensor| b.constant(tensor)).collect())
-}
-
 /// Lets `fill` work on the node's inputs and outputs where they are.
 fn in_place(
     b: &mut Binder<'_>,
     name: &str,
     fill: impl Fn(&[TensorView<'_>], &mut [&mut [u8]]) + Send + Sync + 'static,
 ) -> Vec<View> {
-    let (inputs, outputs) = dense_operands(b);
+    let (inputs, outputs) = b.dense_operands();
     let targets: Vec<_> = outputs.iter().map(View::slot).collect();
     b.emit(name, 0, move |frame, _| {
         let read =
@@ -181,16 +168,10 @@ fn in_place(
     outputs
 }
 
-/// The node's inputs and outputs in row-major layout.
-fn dense_operands(b: &mut Binder<'_>) -> (Vec<View>, Vec<View>) {
-    let inputs = (0..b.node.inputs.len()).map(|position| b.dense_input(position)).collect();
-    (inputs, (0..b.node.outputs.len()).map(|position| b.output(position)).collect())
-}
-
 /// Runs the node on the reference interpreter, inside the plan.
 fn on_reference(b: &mut Binder<'_>) -> Vec<View> {
     let node = b.node.clone();
-    let (inputs, outputs) = dense_operands(b);
+    let (inputs, outputs) = b.dense_operands();
     let targets: Vec<_> = outputs.iter().map(View::slot).collect();
     b.emit_fallible(KernelInfo::reference(&node), move |frame, _| {
         let read =

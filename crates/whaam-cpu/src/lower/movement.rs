@@ -5,58 +5,20 @@ use whaam_ir::{Binary, Combine, Error, IndexKind, Result, Span};
 use whaam_kernels::gather;
 
 use super::elementwise;
-use crate::binder::Binder;
-use crate::view::{View, row_major};
-
-pub(super) fn reshape(b: &mut Binder<'_>) -> View {
-    reshaped(b, &b.input(0), &b.output_shape(0))
-}
-
-/// `view` under `shape`, copied if strides cannot express that.
-pub(super) fn reshaped(b: &mut Binder<'_>, view: &View, shape: &[usize]) -> View {
-    view.reshaped(shape).unwrap_or_else(|| {
-        View::row_major(b.copied(view, &row_major(view.rank())).buffer, view.dtype, shape)
-    })
-}
-
-pub(super) fn slice(view: &View, span: &Span) -> Result<View> {
-    Ok(view.sliced(
-        span.axis,
-        span.start.bound()? as usize,
-        span.len.bound()? as usize,
-        span.step as isize,
-    ))
-}
-
-/// The layout of the largest of `views` that is not a broadcast.
-pub(super) fn leading_order(views: &[View]) -> Vec<usize> {
-    let largest =
-        views.iter().rev().filter(|view| !view.is_broadcast()).max_by_key(|view| view.count());
-    largest.map_or_else(|| row_major(views[0].rank()), View::order)
-}
-
-pub(super) fn concat(b: &mut Binder<'_>, axis: usize) -> View {
-    let parts = b.inputs();
-    let output = b.output_in(0, &leading_order(&parts));
-    let mut start = 0;
-    for part in &parts {
-        b.copy(part, &output.sliced(axis, start, part.shape[axis], 1));
-        start += part.shape[axis];
-    }
-    output
-}
+use crate::binder::{Binder, Emit};
+use crate::view::{InMemory, View, leading_order, rows_first};
 
 pub(super) fn update_slice(b: &mut Binder<'_>, span: &Span, combine: Combine) -> Result<View> {
     let update = b.input(1);
     let output = b.output_holding(0, 0, &leading_order(&b.inputs()));
-    let window = slice(&output, span)?;
+    let window = output.span(span)?;
     match combine {
         Combine::Replace => b.copy(&update, &window),
         Combine::Add => {
             let terms = [window.clone(), update];
             elementwise::emit(
                 b,
-                &elementwise::group_of(&Binary::Add.into(), &terms)?,
+                &whaam_compile::binder::group_of(&Binary::Add.into(), &terms)?,
                 &terms,
                 &window,
             )?;
@@ -83,11 +45,6 @@ pub(super) fn check_index(b: &mut Binder<'_>, len: i64, kind: IndexKind) -> View
         Ok(())
     });
     output
-}
-
-/// The layout in which the elements at one position of `axis` lie together.
-pub(super) fn rows_first(rank: usize, axis: usize) -> Vec<usize> {
-    std::iter::once(axis).chain((0..rank).filter(|&other| other != axis)).collect()
 }
 
 /// For a table in the layout `order`: the numbers of its elements before, along and after `axis`,

@@ -5,8 +5,8 @@ use whaam_ir::{Composite, DType, Graph, Node, Op};
 use whaam_kernels::gemm::Prepacked;
 
 use super::{conv, has_kernel};
-use crate::binder::Binder;
-use crate::view::{View, row_major};
+use crate::binder::{Binder, Emit};
+use crate::view::{InMemory, View, row_major};
 
 /// Fewer columns would be mostly padding.
 const FEWEST_COLUMNS: usize = 8;

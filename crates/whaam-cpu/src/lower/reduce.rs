@@ -3,9 +3,8 @@
 use whaam_ir::Reduction;
 use whaam_kernels::reduce::{self, Kind, Reduce};
 
-use super::movement::reshaped;
-use crate::binder::Binder;
-use crate::view::View;
+use crate::binder::{Binder, Emit};
+use crate::view::{InMemory, View};
 
 /// Reduces the input to the output's shape, with one kernel for each run of axes that are
 /// neighbours in memory.
@@ -32,7 +31,7 @@ pub(super) fn reduce(b: &mut Binder<'_>, reduction: Reduction) -> View {
             plan.run(team, frame.read(source), frame.write(temporary), frame.write(out));
         });
     }
-    reshaped(b, &x, &shape)
+    b.reshaped(&x, &shape)
 }
 
 pub(super) fn arg_max(b: &mut Binder<'_>, axis: usize) -> View {

@@ -4,9 +4,8 @@ use bytemuck::Pod;
 use whaam_ir::{DType, Op, Reduction};
 use whaam_kernels::sequential;
 
-use super::movement::reshaped;
-use crate::binder::Binder;
-use crate::view::{View, row_major};
+use crate::binder::{Binder, Emit};
+use crate::view::{InMemory, View, row_major};
 
 /// The two types that these kernels compute in.
 trait Number: Pod + PartialOrd + Send + Sync {
@@ -81,7 +80,7 @@ fn reduce<T: Number>(b: &mut Binder<'_>, reduction: Reduction) -> View {
             )
         });
     }
-    reshaped(b, &x, &shape)
+    b.reshaped(&x, &shape)
 }
 
 fn scatter<T: Number>(b: &mut Binder<'_>, axis: usize, reduction: Reduction) -> View {

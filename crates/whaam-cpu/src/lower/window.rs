@@ -3,9 +3,8 @@
 use whaam_ir::Combine;
 use whaam_kernels::window::{Axis, Window};
 
-use super::movement::leading_order;
-use crate::binder::Binder;
-use crate::view::View;
+use crate::binder::{Binder, Emit};
+use crate::view::{InMemory, View, leading_order};
 
 fn plan(tensor: &View, window: &View, order: &[usize], axes: &[usize], element: usize) -> Window {
     let axis = |&axis: &usize| Axis {

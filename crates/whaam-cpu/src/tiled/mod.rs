@@ -15,7 +15,7 @@ use whaam_kernels::{Isa, SCRATCH_LEN, Team, Walk};
 use self::convert::Target;
 pub(crate) use self::routine::{Routine, routine};
 use crate::frame::{Frame, Slot};
-use crate::view::View;
+use crate::view::{InMemory, View};
 
 const TILE: usize = MAX_FUSED_WIDTH;
 const TILES_PER_TASK: usize = 16;
