@@ -14,10 +14,11 @@ from whaam._options import Options, Passes, public_plan
 class Session:
     """A model compiled for inference. Any number of threads may run it at once.
 
-    ``outputs`` selects any tensors of the model. ``device`` is "cpu" or "reference". ``threads``
-    defaults to the available cores, and does not change results. With ``precision="bf16"``, large
-    products round their operands to bf16 where the processor has such instructions, and elsewhere
-    there is a warning. ``passes`` switches optional compiler passes, by name or all at once.
+    ``outputs`` selects any tensors of the model. ``device`` is "cpu", "cuda" or "reference".
+    ``threads`` defaults to the available cores, and does not change results. With
+    ``precision="bf16"``, or on a GPU "tf32", large products round their operands where the device
+    has such instructions, and elsewhere there is a warning.
+    ``passes`` switches optional compiler passes, by name or all at once.
     ``memory_limit`` is the most bytes that state and workspace may take together. ``ops`` are your
     own. ``seed`` starts the random ops.
     """

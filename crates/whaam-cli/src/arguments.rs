@@ -32,6 +32,15 @@ pub(crate) enum Command {
     Grad(Grad),
     /// Show the time, rate and memory of each kernel, on made-up inputs
     Profile(Profile),
+    /// Compare every kernel and some small training runs with the reference
+    Selftest(Selftest),
+}
+
+#[derive(Args)]
+pub(crate) struct Selftest {
+    /// The device to test: cpu or cuda
+    #[arg(long, value_name = "NAME", default_value = "cpu")]
+    pub device: Device,
 }
 
 #[derive(Args)]
@@ -102,10 +111,10 @@ pub(crate) struct Machine {
     /// The number of threads [default: one for each available core]
     #[arg(long, value_name = "N")]
     threads: Option<NonZeroUsize>,
-    /// The type that large products compute in: f32 or bf16
+    /// The type that large products compute in: f32, bf16, or on a GPU tf32
     #[arg(long, value_name = "NAME", default_value = "f32")]
     precision: Precision,
-    /// Where to compute: cpu or reference
+    /// Where to compute: cpu, cuda or reference
     #[arg(long, value_name = "NAME", default_value = "cpu")]
     device: Device,
     /// The most memory for weights, optimiser state and workspace, such as 800MB or 2GiB

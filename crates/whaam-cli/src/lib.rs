@@ -14,6 +14,7 @@ mod ranks;
 mod report;
 mod run;
 mod safety;
+mod selftest;
 mod settings;
 mod task;
 mod train;
@@ -41,6 +42,7 @@ pub fn main(arguments: impl IntoIterator<Item = OsString>) -> u8 {
         Command::Grad(arguments) => grad::grad(&arguments, json),
         Command::Profile(arguments) => profile::profile(&arguments, json),
         Command::Run(arguments) => run::run(&arguments, json),
+        Command::Selftest(arguments) => selftest::selftest(&arguments, json),
     };
     result.map_or_else(
         |error| {

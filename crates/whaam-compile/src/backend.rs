@@ -13,6 +13,11 @@ pub trait KernelSet {
     /// without one runs on the reference interpreter.
     fn has_kernel(&self, graph: &Graph, node: &Node) -> bool;
 
+    /// Whether updating only some rows of a table is a kernel of its own.
+    fn updates_rows(&self) -> bool {
+        false
+    }
+
     /// The layout in which the kernel of `node` would like its input at `position`.
     fn preferred_order(&self, _graph: &Graph, _node: &Node, _position: usize) -> Option<Proposal> {
         None

@@ -5,7 +5,7 @@ use whaam_ir::{Builder, Composite, Graph, Op, Result};
 use crate::KernelSet;
 
 pub(crate) fn sparse_updates(graph: Graph, kernels: &dyn KernelSet) -> Result<Graph> {
-    if !graph.nodes().iter().any(|node| node.op == Op::ScatterAdd(0)) {
+    if !kernels.updates_rows() || !graph.nodes().iter().any(|node| node.op == Op::ScatterAdd(0)) {
         return Ok(graph);
     }
     let b = Builder::default();

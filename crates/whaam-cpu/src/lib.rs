@@ -48,6 +48,11 @@ impl CpuBackend {
         self
     }
 
+    /// The instruction set that it uses.
+    pub fn isa(&self) -> Isa {
+        self.machine.isa
+    }
+
     /// `tensor` as the matrix of `order`, packed.
     fn packed(&self, mut tensor: Tensor, order: &[usize]) -> Result<Tensor> {
         let matrix = lower::prepacked::matrix(tensor.shape(), order);
@@ -88,6 +93,10 @@ impl CpuBackend {
 impl KernelSet for CpuBackend {
     fn has_kernel(&self, graph: &Graph, node: &Node) -> bool {
         lower::has_kernel(graph, node)
+    }
+
+    fn updates_rows(&self) -> bool {
+        true
     }
 
     fn preferred_order(&self, graph: &Graph, node: &Node, position: usize) -> Option<Proposal> {

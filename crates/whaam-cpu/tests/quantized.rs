@@ -3,8 +3,9 @@
 mod support;
 
 use fastrand::Rng;
-use support::{check_within, random};
+use support::check_within;
 use whaam_ir::{Activation, Composite, DType, Quantized, Tensor};
+use whaam_selftest::random;
 
 const SIZES: [[usize; 3]; 6] =
     [[1, 1, 1], [1, 70, 300], [2, 33, 129], [7, 300, 67], [200, 5, 17], [3, 8300, 9]];

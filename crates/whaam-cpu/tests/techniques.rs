@@ -2,13 +2,14 @@
 
 mod support;
 
-use support::{assert_close, check, check_within, graph_of, program, randoms, runtime, with_feeds};
+use support::{assert_close, check, check_within, runtime};
 use whaam_compile::{Engine, Passes};
 use whaam_cpu::Isa;
 use whaam_ir::{
-    Activation, Attention, Builder, Composite, DType, Op, Origin, Phase, Span, StateSlot, Tensor,
-    Unary, Val, Window, WindowAxis,
+    Activation, Builder, Composite, DType, Op, Origin, Phase, Span, StateSlot, Tensor, Unary, Val,
+    Window, WindowAxis,
 };
+use whaam_selftest::{graph_of, program, randoms, with_feeds};
 
 fn square(size: usize, stride: usize, pads: (i64, i64)) -> Window {
     vec![WindowAxis { size, stride, dilation: 1, pads: (pads.0.into(), pads.1.into()) }; 2]
@@ -74,50 +75,6 @@ fn epilogues_of_products_and_convolutions() {
             names.iter().any(|name| name.starts_with("Conv ") && name.ends_with("+Relu")),
             "{names:?}"
         );
-    }
-}
-
-#[test]
-fn attention_under_every_kind_of_mask() {
-    // The batch, both numbers of heads, queries, keys, and both widths.
-    let cases = [
-        [1, 1, 1, 1, 1, 1, 1],
-        [2, 4, 2, 13, 19, 5, 17],
-        [1, 2, 1, 300, 290, 3, 2],
-        [2, 1, 1, 50, 70, 70, 8],
-    ];
-    for [batch, heads, shared, queries, keys, width, value_width] in cases {
-        let inputs = randoms(&[
-            &[batch, queries, heads, width],
-            &[batch, shared, width, keys],
-            &[batch, shared, keys, value_width],
-            &[batch, heads, queries, value_width],
-            &[heads, queries, keys],
-        ]);
-        for kind in 0..5 {
-            check(&inputs, |b, x| {
-                let shape = support::dims(&[batch, heads, queries, keys]);
-                let [example, query, key] = [0, 2, 3].map(|axis| b.positions(&shape, axis));
-                let unless = |open, fill: f64| Val::select(open, b.scalar(DType::F32, 0.0), fill);
-                let mask = match kind {
-                    0 => b.scalar(DType::F32, 0.0),
-                    1 => x[4] + unless(!query.less(key), f64::NEG_INFINITY),
-                    2 => unless(key.less(example * 3.0 + 9.0), f32::MIN.into()),
-                    // A window, beyond whose reach the last queries see nothing at all.
-                    3 => {
-                        unless(key.greater(query + 17.0) & key.less(query + 40.0), f32::MIN.into())
-                    }
-                    _ => unless(key.greater(query + 3.0), f64::NEG_INFINITY),
-                };
-                let form =
-                    Attention { scale: (0.5 / (width as f64).sqrt()).into(), guarded: kind == 4 };
-                let operands =
-                    [x[0].permute(&[0, 2, 1, 3]), x[1].transpose(), x[2], mask.broadcast(&shape)];
-                let [y, statistics] = b.ops(Composite::Attention(form), &operands);
-                let saved = [&operands[..], &[y, statistics, x[3]]].concat();
-                [&[y][..], &b.ops::<3>(Composite::AttentionGrad(form), &saved)].concat()
-            });
-        }
     }
 }
 

@@ -6,7 +6,7 @@ use std::sync::Arc;
 
 use serde::{Serialize, Serializer};
 
-use crate::{Builder, Op, Result, Tensor, TensorType, TensorView, Val};
+use crate::{Builder, Collective, Op, Result, Tensor, TensorType, TensorView, Val};
 
 type Run = dyn Fn(&[Tensor]) -> Result<Vec<Tensor>> + Send + Sync;
 
@@ -26,6 +26,8 @@ pub struct HostOp {
     pub run: Arc<Run>,
     /// The same function in a form that cannot fail, and works in a back end's own memory.
     pub direct: Option<Arc<Direct>>,
+    /// The same function again, if it is a transfer between ranks.
+    pub collective: Option<Collective>,
     /// Its gradient rule. Without one, asking for a gradient through it is an error.
     pub gradient: Option<Arc<HostGradient>>,
 }
@@ -38,7 +40,14 @@ impl HostOp {
         run: impl Fn(&[Tensor]) -> Result<Tensor> + Send + Sync + 'static,
     ) -> Self {
         let run = Arc::new(move |inputs: &[Tensor]| Ok(vec![run(inputs)?]));
-        Self { name: name.into(), outputs: vec![output], run, direct: None, gradient: None }
+        Self {
+            name: name.into(),
+            outputs: vec![output],
+            run,
+            direct: None,
+            collective: None,
+            gradient: None,
+        }
     }
 
     /// A function that fills results whose sizes are known, and has no gradient.
@@ -57,7 +66,14 @@ impl HostOp {
             fill(&Vec::from_iter(inputs.iter().map(Tensor::view)), &mut bytes);
             Ok(results)
         });
-        Self { name: name.into(), outputs, run, direct: Some(direct), gradient: None }
+        Self {
+            name: name.into(),
+            outputs,
+            run,
+            direct: Some(direct),
+            collective: None,
+            gradient: None,
+        }
     }
 
     /// Adds a node of this op, and returns its first output.

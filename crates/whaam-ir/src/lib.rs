@@ -31,7 +31,7 @@ mod window;
 
 pub use buffer::Buffer;
 pub use builder::Builder;
-pub use composite::{Activation, Attention, Composite, IGNORED_LABEL, Quantized};
+pub use composite::{Activation, Attention, Composite, IGNORED_LABEL, Quantized, cell};
 pub use dim::{Bindings, Dim, DimFunction, Expression};
 pub use dtype::{DType, Element};
 pub use error::{Error, ErrorKind, Result};
@@ -45,7 +45,7 @@ pub use op::{
 pub use program::{Entry, Port, Program, StateSlot};
 pub use random::philox;
 pub use tensor::{Tensor, TensorView, row_major_strides};
-pub use transport::{Job, Pending, Transfer, Transport};
+pub use transport::{Collective, Job, Pending, Transfer, Transport};
 pub use types::{Shape, TensorType, broadcast_shapes, element_count, inverse_permutation};
 pub use val::Val;
 pub use window::{Window, WindowAxis};

@@ -1,6 +1,7 @@
 //! What the processes of one job need from whatever connects them.
 
 use std::hash::{DefaultHasher, Hash, Hasher};
+use std::sync::Arc;
 
 use crate::{DType, Error, Result, bail};
 
@@ -21,6 +22,16 @@ pub enum Transfer {
     Receive(usize),
 }
 
+/// A transfer from an op's first input to its first output, which a device may do in its own memory.
+/// The input of a gather is this rank's block, and so is the output of a sum of blocks.
+#[derive(Clone)]
+pub struct Collective {
+    /// What happens.
+    pub transfer: Transfer,
+    /// Whether the other ranks take part in this run. If not, the result is zeros.
+    pub is_due: Arc<dyn Fn() -> bool + Send + Sync>,
+}
+
 /// Waits for a transfer, and gives its buffer back.
 pub type Pending = Box<dyn FnOnce() -> Vec<u8> + Send>;
 
@@ -31,6 +42,9 @@ pub trait Transport: Send + Sync {
 
     /// The number of processes.
     fn size(&self) -> usize;
+
+    /// The name of this rank's machine.
+    fn host(&self) -> String;
 
     /// A name that ranks share if they share their cores.
     fn place(&self) -> String;

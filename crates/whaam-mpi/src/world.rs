@@ -210,14 +210,18 @@ impl<H: Handle> Transport for World<H> {
         self.size
     }
 
-    fn place(&self) -> String {
+    fn host(&self) -> String {
         let (mut host, mut len) = ([0_u8; 1024], 0);
         // SAFETY: MPI_MAX_PROCESSOR_NAME is at most 256.
         self.call(|f| unsafe { (f.processor_name)(host.as_mut_ptr(), &raw mut len) });
+        String::from_utf8_lossy(&host[..len as usize]).into()
+    }
+
+    fn place(&self) -> String {
         let status = std::fs::read_to_string("/proc/self/status").unwrap_or_default();
         let cores =
             status.lines().find(|line| line.starts_with("Cpus_allowed:")).unwrap_or_default();
-        format!("{} {cores}", String::from_utf8_lossy(&host[..len as usize]))
+        format!("{} {cores}", self.host())
     }
 
     fn start(&'static self, transfer: Transfer, buffer: Vec<u8>) -> Pending {

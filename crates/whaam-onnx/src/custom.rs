@@ -107,6 +107,7 @@ impl Call {
         );
         let op = HostOp {
             direct: None,
+            collective: None,
             name,
             outputs,
             run: Arc::new(move |values| self.backward(values)),
@@ -143,6 +144,7 @@ pub(crate) fn lower<'b>(n: &Node<'_, 'b>, op: &CustomOp) -> Result<Vec<Val<'b>>>
     let (forward, backward) = (Arc::clone(&call), Arc::clone(&call));
     let mut host = HostOp {
         direct: None,
+        collective: None,
         name: op.name.as_str().into(),
         outputs: call.forms.iter().map(boxed_type).collect(),
         run: Arc::new(move |inputs| forward.forward(inputs)),

@@ -31,7 +31,10 @@ fn _native(module: &Bound<'_, PyModule>) -> PyResult<()> {
     whaam::internal::set_interrupt_check(error::is_interrupted);
     module.add("__version__", env!("CARGO_PKG_VERSION"))?;
     module.add_function(wrap_pyfunction!(main, module)?)?;
-    whaam::internal::mpi::set_prefix(module.py().import("sys")?.getattr("prefix")?.extract()?);
+    let sys = module.py().import("sys")?;
+    whaam::internal::mpi::set_prefix(sys.getattr("prefix")?.extract()?);
+    let folders = sys.getattr("path")?.try_iter()?.filter_map(|entry| entry.ok()?.extract().ok());
+    whaam::internal::set_package_folders(folders.collect());
     // Python's exit handlers run before mpi4py finalises MPI.
     module
         .py()

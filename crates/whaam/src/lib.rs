@@ -24,6 +24,7 @@ mod builder;
 mod checkpoint;
 mod custom;
 mod data;
+mod device;
 mod distributed;
 mod examples;
 mod filler;
@@ -52,6 +53,7 @@ mod weights;
 pub use builder::{Builder, Value};
 pub use custom::{Attribute, Attributes, CustomOp, Failure, TensorType};
 pub use data::Data;
+pub use device::{Device, Precision};
 pub use distributed::Distributed;
 pub use fit::{Epoch, Fit, Progress};
 pub use grad::{Grad, grad};
@@ -62,7 +64,7 @@ pub use loss::{
 pub use metrics::Metrics;
 pub use model::{Dimension, Model, Parameter, TensorInfo};
 pub use optimizer::{Adadelta, Adagrad, Adam, AdamW, Adamax, Lamb, Optimizer, RMSprop, SGD};
-pub use options::{Device, Options, Precision};
+pub use options::Options;
 pub use plan::{Kernel, Plan};
 pub use schedule::Schedule;
 pub use selection::LoRA;
@@ -77,6 +79,8 @@ pub use whaam_onnx::{Pool, Repair, Statistics as BatchNorm};
 #[doc(hidden)]
 pub mod internal {
     pub use whaam_compile::set_interrupt_check;
+    #[cfg(feature = "cuda")]
+    pub use whaam_cuda::set_package_folders;
     pub use whaam_data::{Cut, Table, npz};
     pub use whaam_ir as ir;
     #[cfg(feature = "mpi")]

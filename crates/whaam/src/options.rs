@@ -1,72 +1,21 @@
 //! How a model is compiled and where it runs.
 
-use std::str::FromStr;
-
-use whaam_compile::{Budget, Engine, Passes, ReferenceBackend, Runtime};
-use whaam_cpu::{CpuBackend, Isa};
-use whaam_ir::{Program, bail};
-
+use whaam_compile::{Budget, Engine, Passes};
+use whaam_ir::Program;
 use whaam_onnx::{Foresight, Imported, Settings};
 
+use crate::device::Target;
 use crate::model::TYPICAL;
 use crate::{
-    BatchNorm, CustomOp, DType, Distributed, Error, LoRA, Model, Repair, Result, Schedule, Tensor,
+    BatchNorm, CustomOp, DType, Device, Distributed, LoRA, Model, Precision, Repair, Result,
+    Schedule, Tensor,
 };
-
-/// Where a model runs.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-#[non_exhaustive]
-pub enum Device {
-    /// Tuned kernels on this machine's cores.
-    #[default]
-    Cpu,
-    /// A slow, plain interpreter that computes in double precision, to check results against.
-    Reference,
-}
-
-impl FromStr for Device {
-    type Err = Error;
-
-    fn from_str(name: &str) -> Result<Self> {
-        match name {
-            "cpu" => Ok(Self::Cpu),
-            "reference" => Ok(Self::Reference),
-            _ => bail!(Options, "there is no device '{name}'; expected cpu or reference"),
-        }
-    }
-}
-
-/// The type that products compute in. Weights, moments and all results keep their own types.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-#[non_exhaustive]
-pub enum Precision {
-    /// Every tensor's own type.
-    #[default]
-    F32,
-    /// Large products and convolutions round their f32 operands to bf16, and sum in f32. A device
-    /// without such instructions computes in f32, which [`Options::warnings`] says.
-    Bf16,
-}
-
-impl FromStr for Precision {
-    type Err = Error;
-
-    fn from_str(name: &str) -> Result<Self> {
-        match name {
-            "f32" => Ok(Self::F32),
-            "bf16" => Ok(Self::Bf16),
-            _ => bail!(Options, "there is no precision '{name}'; expected f32 or bf16"),
-        }
-    }
-}
 
 /// The options of a [`Session`](crate::Session) or a [`Trainer`](crate::Trainer).
 #[derive(Clone, Debug, Default)]
 #[must_use]
 pub struct Options {
-    device: Device,
-    precision: Precision,
-    pub(crate) threads: Option<usize>,
+    pub(crate) target: Target,
     outputs: Option<Vec<String>>,
     skips_optional_passes: bool,
     passes: Vec<(String, bool)>,
@@ -92,18 +41,21 @@ impl Options {
     }
 
     /// Where to run.
-    pub fn device(self, device: Device) -> Self {
-        Self { device, ..self }
+    pub fn device(mut self, device: Device) -> Self {
+        self.target.device = device;
+        self
     }
 
     /// The type that products compute in.
-    pub fn precision(self, precision: Precision) -> Self {
-        Self { precision, ..self }
+    pub fn precision(mut self, precision: Precision) -> Self {
+        self.target.precision = precision;
+        self
     }
 
     /// How many threads to compute with. Results do not depend on it.
-    pub fn threads(self, threads: usize) -> Self {
-        Self { threads: Some(threads), ..self }
+    pub fn threads(mut self, threads: usize) -> Self {
+        self.target.threads = Some(threads);
+        self
     }
 
     /// The tensors that `run` returns, which may be any in the model.
@@ -203,9 +155,10 @@ impl Options {
 
     /// What ranks that train together must agree on.
     pub(crate) fn facts(&self) -> Vec<(&'static str, String)> {
-        let facts: [(_, &dyn std::fmt::Debug); 13] = [
+        let facts: [(_, &dyn std::fmt::Debug); 14] = [
             ("distributed", &self.distributed),
-            ("precision", &self.precision),
+            ("device", &self.target.device),
+            ("precision", &self.target.precision),
             ("outputs", &self.outputs),
             ("passes", &self.passes().ok()),
             ("seed", &self.seed),
@@ -227,15 +180,7 @@ impl Options {
 
     /// What a user should know before running with these options on this machine.
     pub fn warnings(&self) -> Vec<String> {
-        let has_bf16 =
-            self.device == Device::Cpu && Isa::detect().is_ok_and(|isa| isa.with_bf16().is_some());
-        let message = "precision bf16 will be no faster here: it needs a processor with AVX-512 BF16, so whaam computes in f32";
-        Vec::from_iter((self.precision == Precision::Bf16 && !has_bf16).then(|| message.into()))
-    }
-
-    fn cpu(&self) -> Result<CpuBackend> {
-        let backend = CpuBackend::new(self.threads)?;
-        Ok(if self.precision == Precision::Bf16 { backend.with_bf16() } else { backend })
+        Vec::from_iter(self.target.warning())
     }
 
     pub(crate) fn passes(&self) -> Result<Passes> {
@@ -245,9 +190,15 @@ impl Options {
         Ok(passes)
     }
 
+    /// The name of the hardware, or why it cannot be used.
+    #[doc(hidden)]
+    pub fn hardware(&self) -> Result<&'static str> {
+        self.target.hardware()
+    }
+
     /// Fails as [`engine`](Self::engine) would for any program.
     pub(crate) fn check(&self) -> Result<()> {
-        self.passes().and(self.cpu()).map(drop)
+        self.passes().and(self.target.hardware()).map(drop)
     }
 
     /// The part of `model` that gives `outputs`.
@@ -283,17 +234,12 @@ impl Options {
     }
 
     /// Prepares `program`, and compiles that.
-    pub(crate) fn engine(&self, program: Program) -> Result<Box<dyn Engine>> {
+    #[doc(hidden)]
+    pub fn engine(&self, program: Program) -> Result<Box<dyn Engine>> {
         self.compile(self.passes()?.prepare(program)?)
     }
 
     pub(crate) fn compile(&self, program: Program) -> Result<Box<dyn Engine>> {
-        let passes = self.passes()?;
-        Ok(match self.device {
-            Device::Cpu => Box::new(Runtime::new(self.cpu()?, program, passes, self.budget)?),
-            Device::Reference => {
-                Box::new(Runtime::new(ReferenceBackend, program, passes, self.budget)?)
-            }
-        })
+        self.target.engine(program, self.passes()?, self.budget)
     }
 }

@@ -119,7 +119,7 @@ impl Trainer {
             .transpose()?;
 
         let facts = [("loss", format!("{:?}", loss.0)), ("optimiser", format!("#{groups:?}"))];
-        let link = options.job(model, &facts)?.map(Link::new);
+        let link = options.job(model, &facts)?.map(|job| Link::new(job, options.target.join(job)));
 
         // Training adds to a working copy, and the export starts from the repaired graph.
         let (mut skeleton, repairs) = model.repaired(options.repair)?;

@@ -2,6 +2,7 @@
 
 mod activation;
 mod attention;
+pub mod cell;
 mod decompose;
 mod quantized;
 mod recurrent;

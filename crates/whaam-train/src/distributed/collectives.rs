@@ -84,6 +84,8 @@ fn within([tensor, block]: [Range<usize>; 2], window: &Range<usize>) -> Option<[
     (start < end).then(|| [moved(block.start, tensor.start), moved(window.start, 0)])
 }
 
+type FinishSum<'b> = Box<dyn FnOnce(&Chain<'b>, Val<'b>) -> Vec<Val<'b>> + 'b>;
+
 /// The collectives of one program.
 pub(crate) struct Chain<'b> {
     pub(super) b: &'b Builder,
@@ -106,34 +108,49 @@ impl<'b> Chain<'b> {
         shard(element_count(&weight.ty()), self.link.job.rank(), self.link.job.size())
     }
 
-    /// Adds an op whose slices of inputs and outputs go on with tokens, which `run` ignores.
-    pub(super) fn op(
+    /// An op whose slices of inputs and outputs go on with tokens, which `run` ignores.
+    pub(super) fn host_op(
         &self,
         name: &str,
-        inputs: &[Val<'b>],
         mut outputs: Vec<TensorType>,
         run: impl Fn(&Link, &[TensorView<'_>], &mut [&mut [u8]]) + Send + Sync + 'static,
-    ) -> Vec<Val<'b>> {
+    ) -> HostOp {
         outputs.push(TensorType::new(DType::F32, []));
         let link = Arc::clone(&self.link);
-        let op = HostOp::direct(name, outputs, move |inputs, outputs| match link.only_plans() {
+        HostOp::direct(name, outputs, move |inputs, outputs| match link.only_plans() {
             true => outputs.iter_mut().for_each(|output| output.fill(0)),
             false => run(&link, inputs, outputs),
-        });
+        })
+    }
+
+    /// Adds a [`host_op`](Self::host_op) after all earlier ones.
+    pub(super) fn apply(&self, op: HostOp, inputs: &[Val<'b>]) -> Vec<Val<'b>> {
         let mut results =
             self.b.node(Op::Host(op), &[inputs, &self.before.take()].concat(), Vec::new());
         self.before.borrow_mut().extend(results.pop());
         results
     }
 
+    pub(super) fn op(
+        &self,
+        name: &str,
+        inputs: &[Val<'b>],
+        outputs: Vec<TensorType>,
+        run: impl Fn(&Link, &[TensorView<'_>], &mut [&mut [u8]]) + Send + Sync + 'static,
+    ) -> Vec<Val<'b>> {
+        self.apply(self.host_op(name, outputs, run), inputs)
+    }
+
     /// Starts to sum `tensors` over the ranks. The function that it returns adds the op that waits
     /// for the sums, or if `is_sharded` for this rank's shards of them, and divides them by a
     /// scalar. The oldest must be first.
-    pub(super) fn start_sum(
-        &self,
-        tensors: &[Val<'b>],
-        is_sharded: bool,
-    ) -> impl FnOnce(&Self, Val<'b>) -> Vec<Val<'b>> + use<'b> {
+    pub(super) fn start_sum(&self, tensors: &[Val<'b>], is_sharded: bool) -> FinishSum<'b> {
+        if self.link.is_on_device {
+            let sums = self.sums_on_device(tensors, is_sharded);
+            return Box::new(move |_, divisor| {
+                sums.iter().map(|&sum| sum / divisor.cast(sum.dtype())).collect()
+            });
+        }
         let (job, mut types) = (self.link.job, Vec::from_iter(tensors.iter().map(|own| own.ty())));
         let blocks = Blocks::new(&types, if is_sharded { job.size() } else { 1 });
         let (name, transfer, part) = match is_sharded {
@@ -153,7 +170,7 @@ impl<'b> Chain<'b> {
             }
             link.traffic().pending.push_back(link.job.start(transfer, buffer));
         });
-        move |chain, divisor| {
+        Box::new(move |chain, divisor| {
             chain.op("Wait", &[divisor.cast(blocks.dtype)], types, move |link, inputs, outputs| {
                 let buffer = link.traffic().pending.pop_front().expect("the sum has started")();
                 for ([_, from], output) in blocks.pieces(part, 0).zip(outputs) {
@@ -161,7 +178,7 @@ impl<'b> Chain<'b> {
                 }
                 link.traffic().spare.push(buffer);
             })
-        }
+        })
     }
 
     /// The sums of scalars over the ranks.
@@ -173,6 +190,9 @@ impl<'b> Chain<'b> {
     /// Tensors of these `types`, from each rank's shards of them.
     pub(super) fn gather_shards(&self, shards: &[Val<'b>], types: &[TensorType]) -> Vec<Val<'b>> {
         let gather = |bucket: Range<usize>| {
+            if self.link.is_on_device {
+                return self.gather_on_device(&shards[bucket.clone()], &types[bucket]);
+            }
             let blocks = Blocks::new(&types[bucket.clone()], self.link.job.size());
             self.op(
                 "AllGather",

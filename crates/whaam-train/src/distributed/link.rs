@@ -55,6 +55,8 @@ pub(super) struct Traffic {
 pub struct Link {
     /// The ranks.
     pub job: Job,
+    /// Whether the ranks' devices carry out collectives among themselves.
+    pub(super) is_on_device: bool,
     /// The current share, and whether the call only plans, so that nothing may be sent.
     call: Mutex<(Share, bool)>,
     traffic: Mutex<Traffic>,
@@ -66,9 +68,10 @@ fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
 
 impl Link {
     /// A link with nothing under way.
-    pub fn new(job: Job) -> Arc<Self> {
+    pub fn new(job: Job, is_on_device: bool) -> Arc<Self> {
         Arc::new(Self {
             job,
+            is_on_device,
             call: Mutex::new((Share::new(1, 0, 1), false)),
             traffic: Mutex::default(),
         })

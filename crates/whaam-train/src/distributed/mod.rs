@@ -4,6 +4,7 @@ mod collectives;
 mod cuts;
 mod link;
 mod model;
+mod on_device;
 mod pipeline;
 mod replicated;
 mod rows;

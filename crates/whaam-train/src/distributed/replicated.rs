@@ -25,8 +25,9 @@ fn summed<'b>(
     gradients: &[Val<'b>],
     [is_sharded, accumulates]: [bool; 2],
 ) -> ([Val<'b>; 2], Vec<Val<'b>>) {
-    let (tables, mut dense): (Vec<_>, Vec<_>) =
-        (0..gradients.len()).partition(|&at| looked_up(gradients[at]).is_some());
+    let travels_as_rows =
+        |&at: &usize| !chain.link.is_on_device && looked_up(gradients[at]).is_some();
+    let (tables, mut dense): (Vec<_>, Vec<_>) = (0..gradients.len()).partition(travels_as_rows);
     dense.sort_by_key(|&at| chain.b.graph().producer_index(gradients[at].id));
     let tensors: Vec<_> = dense.iter().map(|&at| gradients[at]).collect();
     let mut waiting = buckets(&Vec::from_iter(tensors.iter().map(|own| own.ty()))).into_iter();

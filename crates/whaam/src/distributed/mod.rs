@@ -85,7 +85,7 @@ impl Options {
         let places = job.gather(job.place().as_bytes());
         let sharers = places.iter().filter(|place| **place == places[job.rank()]).count();
         let cores = std::thread::available_parallelism().map_or(1, usize::from);
-        self.clone().threads(self.threads.unwrap_or((cores / sharers).max(1)))
+        self.clone().threads(self.target.threads.unwrap_or((cores / sharers).max(1)))
     }
 }
 

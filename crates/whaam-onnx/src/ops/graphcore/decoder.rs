@@ -107,6 +107,7 @@ fn decoder<'b>(n: &Node<'_, 'b>) -> Result<Vec<Val<'b>>> {
         outputs,
         run: Arc::new(run),
         direct: None,
+        collective: None,
         gradient: None,
     };
     Ok(n.b.ops::<3>(Op::Host(op), &[x.detach(), lengths(n, 1, time)?.reshape(&[batch])]).into())

@@ -66,6 +66,7 @@ impl Format {
             outputs,
             run: Arc::new(run),
             direct: None,
+            collective: None,
             gradient: None,
         }
     }
