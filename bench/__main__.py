@@ -12,6 +12,7 @@ import json
 import os
 import platform
 import re
+import subprocess
 import sys
 import tempfile
 from dataclasses import asdict
@@ -19,7 +20,7 @@ from pathlib import Path
 
 from bench import chart, ranks, report
 from bench.comparison import Comparison, compare
-from bench.engines import BF16_ENGINES, ENGINES
+from bench.engines import ENGINES, VERSATILE_ENGINES
 from bench.job import Mode
 
 # Training batch size and sequence length. Inference uses a batch of one, at the same length.
@@ -58,9 +59,11 @@ def parse_arguments() -> argparse.Namespace:
     add("names", nargs="*", metavar="NAME", help=models)
     add("--mode", choices=[*ENGINES, "both"], default="both")
     add("--engines", default=",".join(ENGINE_NAMES), help="default: %(default)s")
-    add("--precision", choices=["f32", "bf16"], default="f32", help="bf16 is training only")
+    add("--device", choices=["cpu", "cuda"], default="cpu", help="cuda is training only")
+    add("--precision", choices=["f32", "bf16", "tf32"], default="f32", help="f32, or training only")
     add("--threads", type=positive, default=len(os.sched_getaffinity(0)), help="default: all cores")
     add("--batch", type=positive, help="instead of each model's own batch size")
+    add("--scale", type=positive, default=1, help="multiply the batch sizes by this")
     add("--sequence", type=positive, help="instead of each text model's own length")
     add("--seconds", type=float, default=3, help="to time each engine on each model (default: 3)")
     add("--ranks", type=positive, help="instead, train on this many MPI ranks of one thread")
@@ -75,8 +78,12 @@ def parse_arguments() -> argparse.Namespace:
     ]:
         if unknown := [name for name in given if name not in known]:
             parser.error(f"unknown {kind} {unknown[0]!r}; expected one of {', '.join(known)}")
-    if args.precision == "bf16":
-        chosen = [name for name in chosen if name in BF16_ENGINES]
+    if args.device == "cuda" and args.ranks:
+        parser.error("--ranks measures only the CPU")
+    if (args.device, args.precision) == ("cpu", "tf32"):
+        parser.error("tf32 needs --device cuda")
+    if (args.device, args.precision) != ("cpu", "f32"):
+        chosen = [name for name in chosen if name in VERSATILE_ENGINES]
         args.mode = "training"
     args.engines_by_mode = {
         mode: names
@@ -97,6 +104,15 @@ def processor_name() -> str:
     return found[1] if found else platform.machine()
 
 
+def gpu_name() -> str:
+    """Return the name of the first visible GPU, and leave no context on it."""
+    ask = "import torch; print(torch.cuda.get_device_name())"
+    done = subprocess.run([sys.executable, "-c", ask], capture_output=True, text=True, check=False)
+    if done.returncode:
+        sys.exit(f"PyTorch cannot use a GPU: {done.stderr.splitlines()[-1]}")
+    return done.stdout.strip()
+
+
 def run_mode(mode: Mode, engines: list[str], args: argparse.Namespace) -> list[Comparison]:
     """Compare the engines on each chosen model."""
     sizes = SIZES | OTHER_SIZES
@@ -105,17 +121,18 @@ def run_mode(mode: Mode, engines: list[str], args: argparse.Namespace) -> list[C
             name,
             mode,
             engines,
-            size=args.batch or (sizes[name][0] if mode == "training" else 1),
+            size=args.scale * (args.batch or (sizes[name][0] if mode == "training" else 1)),
             sequence=args.sequence or sizes[name][1],
             threads=args.threads,
             seconds=args.seconds,
             precision=args.precision,
+            device=args.device,
         )
         for name in args.names or SIZES
     ]
 
 
-def write_json(path: Path, threads: int, comparisons: list[Comparison]) -> None:
+def write_json(path: Path, processor: str, threads: int, comparisons: list[Comparison]) -> None:
     """Write all that was measured, with the losses but without the logits."""
     results = [asdict(row) for row in comparisons]
     for result, row in zip(results, comparisons, strict=True):
@@ -124,15 +141,16 @@ def write_json(path: Path, threads: int, comparisons: list[Comparison]) -> None:
             answer = measurement.pop("answer")
             if result["mode"] == "training":
                 measurement["losses"] = answer.tolist()
-    document = {"processor": processor_name(), "threads": threads, "results": results}
+    document = {"processor": processor, "threads": threads, "results": results}
     path.write_text(json.dumps(document, indent=2) + "\n")
 
 
 def main() -> int:
     """Run the benchmark and return the exit status."""
     args = parse_arguments()
+    processor = gpu_name() if args.device == "cuda" else processor_name()
     if args.ranks:
-        print(processor_name())
+        print(processor)
         for name in args.names or ["minilm"]:
             size, sequence = (SIZES | OTHER_SIZES)[name]
             print(
@@ -144,18 +162,17 @@ def main() -> int:
     comparisons: list[Comparison] = []
     sections = []
     with tempfile.TemporaryDirectory() as cache:
-        # Code that an earlier run compiled would hide torch.compile's time to the first step.
-        os.environ["TORCHINDUCTOR_CACHE_DIR"] = cache
+        # Code that an earlier run compiled would hide the time to the first step.
+        os.environ["TORCHINDUCTOR_CACHE_DIR"] = os.environ["WHAAM_CACHE"] = cache
         for mode, engines in args.engines_by_mode.items():
             rows = run_mode(mode, engines, args)
             sections.append(report.section(mode, engines, rows))
             comparisons += rows
-    machine = (
-        f"{processor_name()} ({comparisons[0].peak.isa}), threads: {args.threads}, {args.precision}"
-    )
+    isa = f" ({peak.isa})" if (peak := comparisons[0].peak) else ""
+    machine = f"{processor}{isa}, threads: {args.threads}, {args.precision}"
     print(machine, *sections, sep="\n\n")
     if args.json:
-        write_json(args.json, args.threads, comparisons)
+        write_json(args.json, processor, args.threads, comparisons)
     if args.chart:
         chart.draw(args.chart, machine, comparisons)
     return int(any(row.disagreements or "whaam" in row.failed for row in comparisons))

@@ -10,8 +10,8 @@ FORWARD_TOLERANCE = 1e-4
 # A share of how far the reference's loss moved, so an engine that does not learn fails. Exporters
 # delete or merge some parameters, and then a file and its twin do not learn quite alike.
 PROGRESS_TOLERANCE = 0.05
-# bf16 keeps 8 bits, and engines round at different places.
-BF16_TOLERANCES = {"first loss": 2e-2, "change in loss": 0.25}
+# bf16 keeps 8 bits and TF32 11, and engines round at different places.
+ROUNDED_TOLERANCES = {"first loss": 2e-2, "change in loss": 0.25}
 
 
 def relative_error(found: Array, expected: Array) -> float:
@@ -39,6 +39,6 @@ def disagreements(mode: Mode, measured: Mapping[str, Measurement], precision: st
         return
     for engine, measurement in measured.items():
         for what, error, tight in comparisons(mode, measurement.answer, measured[reference].answer):
-            limit = BF16_TOLERANCES[what] if precision == "bf16" else tight
+            limit = ROUNDED_TOLERANCES[what] if precision != "f32" else tight
             if not error <= limit:  # NaN disagrees too.
                 yield f"{engine}'s {what} is {error:.1e} from {reference}'s (limit {limit:.0e})"

@@ -20,8 +20,9 @@ class Comparison:
     mode: Mode
     shape: str
     work: floor.Work
-    peak: floor.Peak
-    floor_ms: float
+    peak: floor.Peak | None
+    """Measured only for the CPU, as the floor is."""
+    floor_ms: float | None
     measured: dict[str, Measurement]
     failed: dict[str, str]
     disagreements: list[str]
@@ -37,14 +38,17 @@ def compare(
     threads: int,
     seconds: float,
     precision: str,
+    device: str,
 ) -> Comparison:
     """Give each engine the same file and the same batch."""
     model = workloads.model_file(workload)
     batch = workloads.make_batch(workload, size, sequence)
-    work, peak = floor.count_work(model, batch), floor.measure_peak(threads)
+    work = floor.count_work(model, batch)
+    peak = floor.measure_peak(threads) if device == "cpu" else None
     measured, failed = {}, {}
     with tempfile.TemporaryDirectory() as scratch:
-        job = Job(workload, mode, model, Path(scratch, "batch.npz"), threads, seconds, precision)
+        file = Path(scratch, "batch.npz")
+        job = Job(workload, mode, model, file, threads, seconds, precision, device=device)
         np.savez(job.batch, allow_pickle=False, **batch)
         for engine in engines:
             print(f"{mode} {workload} {engine}: ", end="", file=sys.stderr, flush=True)
@@ -61,7 +65,7 @@ def compare(
         shape=f"{size} x {sequence}" if "input_ids" in batch else str(size),
         work=work,
         peak=peak,
-        floor_ms=floor.floor_ms(mode, work, peak),
+        floor_ms=floor.floor_ms(mode, work, peak) if peak else None,
         measured=measured,
         failed=failed,
         disagreements=list(agreement.disagreements(mode, measured, precision)),

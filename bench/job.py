@@ -34,6 +34,7 @@ class Job:
     steps: int = 3
     """The fewest that are timed."""
     distributed: str | bool = False
+    device: str = "cpu"
 
 
 @dataclass(frozen=True)

@@ -19,15 +19,7 @@ def section(mode: str, engines: list[str], comparisons: list[Comparison]) -> str
     for row in comparisons:
         name = {"Model": row.workload}
         times.append(
-            name
-            | {"Batch": row.shape}
-            | cells(row, lambda m: figure(m.step_ms))
-            | {
-                "Floor": figure(row.floor_ms),
-                "Forward GFLOP": figure(row.work.forward_gflop),
-                "Peak GFLOP/s": figure(row.peak.gflops),
-                "Peak GB/s": figure(row.peak.gb_per_s),
-            }
+            name | {"Batch": row.shape} | cells(row, lambda m: figure(m.step_ms)) | limits(row)
         )
         memory.append(name | cells(row, lambda m: f"{m.peak_mb:.0f} ({m.imports_mb:.0f})"))
         first_steps.append(name | cells(row, lambda m: f"{m.first_step_s:.2f}"))
@@ -37,12 +29,20 @@ def section(mode: str, engines: list[str], comparisons: list[Comparison]) -> str
         peers = [engine for engine in engines if engine != "whaam"]
         caption = "Each time over whaam's; above 1, whaam is faster"
         parts.append(table(caption, ratio_rows(peers, comparisons)))
-    parts.append(table("Peak MB of the whole process (and MB after its imports)", memory))
+    parts.append(table("Peak MB of the process on the host (and MB after its imports)", memory))
     if shares := memory_rows(comparisons):
         parts.append(table("whaam's peak memory over a peer's; below 1, whaam needs less", shares))
     parts.append(table("Seconds from loading the model to the end of the first step", first_steps))
     parts.append("\n".join(f"- {row.workload}: {n}" for row in comparisons for n in notes(row)))
     return "\n\n".join(parts).strip()
+
+
+def limits(row: Comparison) -> dict[str, str]:
+    """Return the columns that say how fast a step could be."""
+    columns = {"Floor": row.floor_ms, "Forward GFLOP": row.work.forward_gflop}
+    if row.peak:
+        columns |= {"Peak GFLOP/s": row.peak.gflops, "Peak GB/s": row.peak.gb_per_s}
+    return {name: figure(value) for name, value in columns.items() if value is not None}
 
 
 def ratios(row: Comparison) -> dict[str, float]:
@@ -52,7 +52,8 @@ def ratios(row: Comparison) -> dict[str, float]:
     times = {engine: m.step_ms for engine, m in row.measured.items() if engine != "whaam"}
     if times:
         times["Fastest peer"] = min(times.values())
-    times["Floor"] = row.floor_ms
+    if row.floor_ms is not None:
+        times["Floor"] = row.floor_ms
     return {column: time / row.measured["whaam"].step_ms for column, time in times.items()}
 
 

@@ -14,6 +14,7 @@ import whaam
 from node_cases import as_value, assert_same
 
 DIGITS = Path(__file__).parent.parent / "examples" / "digits"
+MPICH = [Path(sys.prefix) / "bin" / "mpiexec"]
 
 onnxruntime.disable_telemetry_events()
 

@@ -63,4 +63,5 @@ ENGINES: dict[Mode, dict[str, Engine]] = {
         "openvino": Engine("openvino:infer"),
     },
 }
-BF16_ENGINES = ("whaam", "pytorch", "torch-compile")
+VERSATILE_ENGINES = ("whaam", "pytorch", "torch-compile")
+"""Those that train in every precision and on a GPU."""

@@ -39,14 +39,20 @@ def train(
 ) -> Step:
     """Build the twin and its optimiser around a loss function."""
     torch.set_num_threads(job.threads)
-    module = wrap(twin.build(job.workload).to(memory_format=torch.channels_last))
+    torch.backends.cuda.matmul.allow_tf32 = job.precision == "tf32"
+    torch.backends.cudnn.allow_tf32 = job.precision == "tf32"
+    torch.backends.cudnn.benchmark = True
+    module = wrap(twin.build(job.workload).to(job.device, memory_format=torch.channels_last))
     optimizer = torch.optim.AdamW(module.parameters(), lr=LEARNING_RATE, fused=True)
-    inputs = [channels_last(torch.from_numpy(array)) for array in inputs_of(batch).values()]
-    labels = torch.from_numpy(batch["labels"])
+    arrays = [*inputs_of(batch).values(), batch["labels"]]
+    on_host = [channels_last(torch.from_numpy(array)) for array in arrays]
+    if job.device == "cuda":
+        on_host = [tensor.pin_memory() for tensor in on_host]
 
     def step() -> float:
+        *inputs, labels = [tensor.to(job.device, non_blocking=True) for tensor in on_host]
         optimizer.zero_grad()
-        with torch.autocast("cpu", torch.bfloat16, enabled=job.precision == "bf16"):
+        with torch.autocast(job.device, torch.bfloat16, enabled=job.precision == "bf16"):
             loss = loss_of(module, inputs, labels)
         loss.backward()
         optimizer.step()

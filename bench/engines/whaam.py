@@ -14,6 +14,7 @@ def train(job: Job, batch: Batch) -> Step:
         threads=job.threads,
         precision=job.precision,
         distributed=job.distributed,
+        device=job.device,
     )
     return lambda: trainer.step(batch)["loss"]
 

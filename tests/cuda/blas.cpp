@@ -106,6 +106,7 @@ int cublasLtMatmul(int*, Operation* operation, const float* alpha, const void* a
     auto bias = (*operation)[EPILOGUE] == EPILOGUE_BIAS ? (const float*)(*operation)[BIAS_POINTER] : nullptr;
     REQUIRE(bias ? stand_in::is_on_device(bias, 4 * m) : (*operation)[EPILOGUE] == EPILOGUE_DEFAULT);
     stand_in::trace(A.type == BF16 ? "bf16" : is_tf32 ? "tf32" : "f32");
+    if (stand_in::is_idle()) return 0;
     stand_in::enqueue(stream, [=, alpha = *alpha, beta = *beta] {
         for (int64_t batch = 0; batch < D[BATCH_COUNT]; batch++) {
             auto left = rows_of(A, a, batch, flips_a, is_tf32), right = rows_of(B, b, batch, !flips_b, is_tf32);

@@ -224,4 +224,4 @@ CUresult cuLaunchKernel(CUfunction function, unsigned x, unsigned y, unsigned z,
     if (!stream->recording) stand_in::trace("launch");
     std::vector<unsigned long> slots(function->parameter_count());
     for (auto& slot : slots) slot = *(unsigned long*)*arguments++;
-    stand_in::enqueue(stream, [=] { run_grid(*function, {x, y}, threads, slots); }))
+    if (!stand_in::is_idle()) stand_in::enqueue(stream, [=] { run_grid(*function, {x, y}, threads, slots); }))

@@ -21,6 +21,8 @@ void enqueue(CUstream stream, std::function<void()> work);
 bool is_on_device(const void* start, size_t bytes);
 // Appends a line to the file that STAND_IN_TRACE names.
 void trace(const char* what, long number = 0);
+// Whether kernels and products are only checked, since they are too large to run here.
+inline bool is_idle() { return getenv("STAND_IN_IDLE"); }
 // Runs one block of `count` threads, in rising or falling order.
 void run_block(unsigned count, bool is_reversed, const std::function<void()>& thread);
 }  // namespace stand_in

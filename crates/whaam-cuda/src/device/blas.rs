@@ -222,8 +222,7 @@ impl Blas {
 impl Drop for Blas {
     fn drop(&mut self) {
         // SAFETY: the handle is ours, and no product is left.
-        let _ = self.stream.finish().and_then(|()| {
-            self.stream.gpu().within(|| check(unsafe { sys::cublasLtDestroy(self.handle) }))
-        });
+        let destroy = || check(unsafe { sys::cublasLtDestroy(self.handle) });
+        let _ = self.stream.finish().and_then(|()| self.stream.gpu().within(destroy));
     }
 }

@@ -74,8 +74,8 @@ impl Nccl {
         let shared = job.transfer(Transfer::Broadcast(0), id.0.into());
         id.0.copy_from_slice(&shared);
         let mut communicator = null_mut();
-        // SAFETY: the call writes one handle, for the GPU whose context is current.
         gpu.within(|| {
+            // SAFETY: the call writes one handle, for the GPU whose context is current.
             self.check(unsafe {
                 (self.init_rank)(
                     &raw mut communicator,
