@@ -109,6 +109,12 @@ def products_round_only_on_request():
         assert least <= np.linalg.norm(found - exact) / np.linalg.norm(exact) < most
 
 
+def the_onnx_backend_has_the_gpu():
+    assert whaam.backend.supports_device("CUDA")
+    model, x = linear(), normal(2, 4)
+    assert traced(lambda: whaam.backend.run_model(model, x, "CUDA"))["launch"] == 1
+
+
 def an_old_card_warns():
     with pytest.warns(UserWarning, match="compute capability 8.0"):
         whaam.Session(linear(), device="cuda", precision="bf16")

@@ -57,7 +57,8 @@ def skip_where_installed(*libraries):
     "path", sorted(cuda_program.WORKLOADS.glob("*.onnx")), ids=lambda p: p.stem
 )
 def test_a_workload_compiles_for_two_architectures_and_trains_as_the_reference(path, run, trace):
-    run(*PROGRAM, "train_workload", path.stem, STAND_IN_SECOND_TARGET="--gpu-architecture=sm_90")
+    settings = {"STAND_IN_SECOND_TARGET": "--gpu-architecture=sm_90", "WHAAM_CACHE": trace.parent}
+    run(*PROGRAM, "train_workload", path.stem, **settings)
     assert trace.read_text().count("sm_80") == trace.read_text().count("sm_90") > 0
 
 
@@ -79,6 +80,7 @@ def test_the_self_test_passes_on_the_cpu():
         "a_failed_step_changes_nothing",
         "products_round_only_on_request",
         "a_fork_is_refused",
+        "the_onnx_backend_has_the_gpu",
     ],
 )
 def test_library(function, run):

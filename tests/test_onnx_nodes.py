@@ -64,7 +64,8 @@ def test_the_backend_runs_models_and_nodes():
     case = next(case for case in all_cases() if case.name == "test_sub")
     inputs, (want,) = case.data_sets[0]
     assert whaam.backend.supports_device("CPU")
-    assert not whaam.backend.supports_device("CUDA")
+    assert not whaam.backend.supports_device("TPU")
+    assert whaam.backend.is_compatible(case.model) and not whaam.backend.is_compatible(b"no model")
     assert (whaam.backend.prepare(case.model).run(inputs)["z"] == want).all()
     assert (whaam.backend.run_model(case.model, feed_of(case))[0] == want).all()
     assert (whaam.backend.run_node(case.model.graph.node[0], inputs)[0] == want).all()

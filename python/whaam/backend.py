@@ -7,7 +7,7 @@ import numpy as np
 import onnx
 from onnx.backend.base import Backend, BackendRep, namedtupledict
 
-from whaam._errors import InputError, OptionError
+from whaam._errors import Error, InputError, OptionError
 from whaam._model import ModelLike, load
 from whaam._session import Session
 
@@ -35,17 +35,38 @@ class _Prepared(BackendRep):
 class _Whaam(Backend):
     @classmethod
     def supports_device(cls, device: str) -> bool:
-        """Whether ``device`` is "CPU"."""
-        return device.partition(":")[0] == "CPU"
+        """Whether ``device`` is "CPU", or "CUDA" on a machine where that works."""
+        try:
+            cls.run_node(onnx.helper.make_node("Identity", ["x"], ["y"]), [0.0], device)
+        except Error:
+            return False
+        return True
+
+    @classmethod
+    def is_compatible(cls, model: ModelLike, device: str = "CPU", **kwargs: Any) -> bool:
+        """Whether ``prepare`` would succeed."""
+        try:
+            cls.prepare(model, device, **kwargs)
+        except Error:
+            return False
+        return True
 
     @classmethod
     def prepare(cls, model: ModelLike, device: str = "CPU", **kwargs: Any) -> _Prepared:
         """Compile ``model``. Keyword arguments are those of ``whaam.Session``."""
-        if not cls.supports_device(device):
-            raise OptionError(f"there is no device '{device}'; expected CPU")
+        kind = device.removesuffix(":0")
+        if kind not in ("CPU", "CUDA"):
+            raise OptionError(f"there is no device '{device}'; expected CPU or CUDA")
         # ONNX's test runner passes its own tolerances along.
         options = {name: value for name, value in kwargs.items() if name not in ("rtol", "atol")}
-        return _Prepared(model, **options)
+        return _Prepared(model, device=kind.lower(), **options)
+
+    @classmethod
+    def run_model(
+        cls, model: ModelLike, inputs: Any, device: str = "CPU", **kwargs: Any
+    ) -> tuple[Any, ...]:
+        """Compile ``model`` and run it once."""
+        return cls.prepare(model, device, **kwargs).run(inputs)
 
     @classmethod
     def run_node(

@@ -60,7 +60,7 @@ size_t free_bytes() {
 
 bool holds(const Allocations& all, const void* start, size_t bytes) {
     auto next = all.upper_bound((const char*)start);
-    return next-- != all.begin() && (const char*)start + bytes <= next->first + next->second;
+    return next != all.begin() && (--next, (const char*)start + bytes <= next->first + next->second);
 }
 
 void* allocate(Allocations& all, size_t bytes) {

@@ -220,7 +220,12 @@ impl Tensor {
             DType::BF16 => Self::collect(shape, values.map(|x| bf16::from_f32(rounded_to_odd(x)))),
             DType::F32 => Self::collect(shape, values.map(|x| x as f32)),
             DType::F64 => Self::collect(shape, values),
-            _ => Self::from_wrapped(dtype, shape, values.map(|x| x as i128)),
+            // ONNX leaves these casts open. Like the back ends, they saturate at 64 bits and then wrap.
+            DType::U64 => Self::collect(
+                shape,
+                values.map(|x| if x < 0.0 { x as i64 as u64 } else { x as u64 }),
+            ),
+            _ => Self::from_wrapped(dtype, shape, values.map(|x| (x as i64).into())),
         }
     }
 
