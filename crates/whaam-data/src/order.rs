@@ -39,11 +39,6 @@ pub struct Order {
 }
 
 impl Order {
-    /// The number of batches.
-    pub fn batch_count(self) -> usize {
-        self.count.div_ceil(self.batch_size)
-    }
-
     /// The examples of each batch from the `first` on. Those of similar `length` go together.
     pub fn batches(
         self,
@@ -85,7 +80,7 @@ mod tests {
         for (count, batch_size) in [(1, 1), (2, 5), (17, 4), (1000, 3), (257, usize::MAX)] {
             let order = Order { count, batch_size, seed: Some(count as u64) };
             let all: Vec<_> = order.batches(0, |example| example % 7).collect();
-            assert_eq!(all.len(), order.batch_count());
+            assert_eq!(all.len(), count.div_ceil(batch_size));
             let rest: Vec<_> = order.batches(all.len() / 2, |example| example % 7).collect();
             assert_eq!(rest, all[all.len() / 2..]);
             let mut examples = all.concat();

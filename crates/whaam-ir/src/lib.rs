@@ -25,6 +25,7 @@ mod tensor;
 mod text;
 mod transport;
 mod types;
+mod unary;
 mod val;
 mod verify;
 mod window;
@@ -39,13 +40,12 @@ pub use graph::{Graph, Hints, Node, Origin, Phase, Region, Source, ValueId};
 pub use host::HostOp;
 pub use list::ListOp;
 pub use object::Object;
-pub use op::{
-    Binary, Combine, Group, IndexKind, Op, ProductAxis, Real, Reduction, Span, Split, Unary,
-};
+pub use op::{Binary, Combine, Group, IndexKind, Op, ProductAxis, Real, Reduction, Span, Split};
 pub use program::{Entry, Port, Program, StateSlot};
 pub use random::philox;
 pub use tensor::{Tensor, TensorView, row_major_strides};
 pub use transport::{Collective, Job, Pending, Transfer, Transport};
 pub use types::{Shape, TensorType, broadcast_shapes, element_count, inverse_permutation};
+pub use unary::Unary;
 pub use val::Val;
 pub use window::{Window, WindowAxis};

@@ -2,7 +2,9 @@
 
 use serde::{Deserialize, Serialize};
 
-use crate::{Composite, DType, Dim, ErrorKind, HostOp, ListOp, Result, Shape, Tensor, Window};
+use crate::{
+    Composite, DType, Dim, ErrorKind, HostOp, ListOp, Result, Shape, Tensor, Unary, Window,
+};
 
 /// A number that an op holds; unlike `f64` it can be hashed.
 pub type Real = ordered_float::OrderedFloat<f64>;
@@ -117,40 +119,6 @@ pub enum Op {
     /// An op that is defined by its decomposition into core ops.
     #[serde(rename = "Call")]
     Composite(Composite),
-}
-
-/// A function of one element.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
-#[expect(missing_docs, reason = "the variants are the functions' usual names")]
-pub enum Unary {
-    Neg,
-    Abs,
-    Sign,
-    Floor,
-    Ceil,
-    /// Halves round to the even neighbour.
-    Round,
-    /// [`Self::Round`], whose gradient passes straight through.
-    RoundThrough,
-    Sqrt,
-    Exp,
-    Expm1,
-    Log,
-    Log1p,
-    Sin,
-    Cos,
-    Tan,
-    Asin,
-    Acos,
-    Atan,
-    Sinh,
-    Cosh,
-    Asinh,
-    Acosh,
-    Atanh,
-    Tanh,
-    Erf,
-    Not,
 }
 
 /// A function of two elements of one type.

@@ -16,35 +16,7 @@ pub(crate) fn unary(function: Unary, x: &Tensor) -> Result<Tensor> {
         });
         return Tensor::from_integers(x.dtype(), x.shape(), results);
     }
-    let results = x.floats().into_iter().map(|x| match function {
-        Unary::Neg => -x,
-        Unary::Abs => x.abs(),
-        Unary::Sign if x == 0.0 => x,
-        Unary::Sign => x.signum(),
-        Unary::Floor => x.floor(),
-        Unary::Ceil => x.ceil(),
-        Unary::Round | Unary::RoundThrough => x.round_ties_even(),
-        Unary::Sqrt => x.sqrt(),
-        Unary::Exp => x.exp(),
-        Unary::Expm1 => x.exp_m1(),
-        Unary::Log => x.ln(),
-        Unary::Log1p => x.ln_1p(),
-        Unary::Sin => x.sin(),
-        Unary::Cos => x.cos(),
-        Unary::Tan => x.tan(),
-        Unary::Asin => x.asin(),
-        Unary::Acos => x.acos(),
-        Unary::Atan => x.atan(),
-        Unary::Sinh => x.sinh(),
-        Unary::Cosh => x.cosh(),
-        Unary::Asinh => libm::asinh(x),
-        Unary::Acosh => libm::acosh(x),
-        Unary::Atanh => libm::atanh(x),
-        Unary::Tanh => x.tanh(),
-        Unary::Erf => libm::erf(x),
-        Unary::Not => f64::from(x == 0.0),
-    });
-    Tensor::from_floats(x.dtype(), x.shape(), results)
+    Tensor::from_floats(x.dtype(), x.shape(), x.floats().into_iter().map(function.on_f64()))
 }
 
 fn float_binary(function: Binary, x: f64, y: f64) -> f64 {

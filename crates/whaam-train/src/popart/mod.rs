@@ -1,5 +1,6 @@
 //! The programs of PopART's sessions: replicas of a model, its anchors, and PopART's optimisers.
 
+mod backward;
 mod optimizer;
 mod precision;
 mod replicas;

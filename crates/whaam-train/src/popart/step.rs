@@ -4,14 +4,14 @@ use std::collections::{HashMap, HashSet};
 
 use whaam_ir::{
     Binary, Builder, DType, Dim, Entry, Graph, Op, Origin, Phase, Port, Program, Result, Tensor,
-    TensorType, Val, ValueId, ensure, error,
+    TensorType, Val, ValueId, error,
 };
 
+use super::backward::Replica;
 use super::replicas::replicated;
-use super::request::{Anchor, GRADIENT, LOSS_SCALE, Request, Subject, Training};
+use super::request::{Anchor, GRADIENT, LOSS_SCALE, Request, Subject};
 use super::state::{State, Updates, ids};
 use super::training::{Outcome, Scalars};
-use crate::backpropagate;
 use crate::step::finite;
 
 /// The name of the last input. It holds how many micro-batches have accumulated, whether this is the
@@ -43,122 +43,6 @@ pub struct Step {
     pub random: usize,
     /// The slots that are zero between two steps.
     pub accumulators: Vec<usize>,
-}
-
-/// What one replica computes, by name.
-struct Replica {
-    graph: Graph,
-    /// The position among the outputs of each tensor and gradient.
-    outputs: HashMap<String, usize>,
-    /// The weights that a gradient reaches.
-    trained: Vec<String>,
-    /// The model's slots that it overwrites, each with the position of the next value.
-    updates: Vec<(usize, usize)>,
-    /// The position of the truth value that stands for its effects and checks.
-    effects: usize,
-    /// The position of what automatic loss scaling counts.
-    census: Option<usize>,
-}
-
-impl Replica {
-    /// Adds the backward pass, and a last input for the loss scale.
-    fn of(model: &Model<'_>, request: &Request) -> Result<Self> {
-        let Program { graph, feeds, state, entries } = &model.program;
-        let b = Builder::extending(graph.clone());
-        let mut named: Vec<_> = model
-            .outputs
-            .iter()
-            .cloned()
-            .zip(entries[0].outputs.iter().map(|&own| b.val(own)))
-            .collect();
-        let (scale, mut trained, mut census) =
-            (b.input(TensorType::new(DType::F32, [])), Vec::new(), None);
-        let mut effects = b.val(entries[0].outputs[model.outputs.len()]);
-        if let Some(training) = &request.training {
-            let loss = named.iter().find(|own| own.0 == training.loss).map(|own| own.1);
-            let loss = loss.ok_or_else(|| error!(Internal, "the loss was not imported"))?;
-            let fits =
-                loss.dtype().is_float() && whaam_ir::element_count(&loss.shape()) == Dim::ONE;
-            ensure!(
-                fits,
-                Options,
-                "the loss must be one float, but '{}' is {}",
-                training.loss,
-                loss.ty()
-            );
-            if request.checks_floats {
-                effects = effects & finite(loss, "the loss").equal(loss).reshape(&[]);
-            }
-            let ports = feeds.iter().chain(state.iter().map(|slot| &slot.port));
-            let mut wrt: Vec<_> = ports
-                .map(|port| (&port.name, port.value))
-                .filter(|own| !model.watched.contains_key(own.0))
-                .collect();
-            let is_anchored = |name: &str| {
-                request.anchors.iter().any(|own| own.name.strip_prefix(GRADIENT) == Some(name))
-            };
-            let is_asked = |name: &String| is_anchored(name) || training.tracked.contains(name);
-            wrt.retain(|own| model.trainable.contains(own.0) || is_asked(own.0));
-            wrt.extend(model.watched.iter().map(|(name, &value)| (name, value)));
-            wrt.sort_by_key(|own| own.1);
-            let values: Vec<_> = wrt.iter().map(|own| b.val(own.1)).collect();
-            let seed = if training.is_scaled() {
-                scale.cast(loss.dtype())
-            } else {
-                b.scalar(loss.dtype(), 1.0)
-            };
-            let (mut tracked, gradients) =
-                (Vec::new(), backpropagate(&b, &[(loss, seed.broadcast(&loss.shape()))], &values)?);
-            b.set_origin(Origin::named("the gradients", Phase::Backward));
-            for (((name, _), x), gradient) in wrt.into_iter().zip(values).zip(gradients) {
-                ensure!(
-                    x.dtype().is_float(),
-                    Options,
-                    "only floats have gradients, and '{name}' is {}",
-                    x.ty()
-                );
-                trained.extend(
-                    gradient.filter(|_| model.trainable.contains(name)).map(|_| name.clone()),
-                );
-                tracked.extend(gradient.filter(|_| training.tracked.contains(name)));
-                named.push((
-                    format!("{GRADIENT}{name}"),
-                    gradient.unwrap_or_else(|| x.zeros_like()),
-                ));
-            }
-            if let Some(scaling) = &training.automatic_scaling {
-                let gradients = if training.tracked.is_empty() {
-                    scaling.gradients(&b, &Vec::from_iter(named.iter().map(|own| own.1.id)))
-                } else {
-                    tracked
-                };
-                census = Some(scaling.census(&b, &gradients)?);
-            }
-        }
-        let effects_at = named.len() + entries[0].updates.len();
-        let outputs = named.iter().enumerate().map(|(at, own)| (own.0.clone(), at)).collect();
-        let updates =
-            entries[0].updates.iter().zip(named.len()..).map(|(own, at)| (own.0, at)).collect();
-        let next = entries[0].updates.iter().map(|own| b.val(own.1));
-        let values: Vec<_> =
-            named.iter().map(|own| own.1).chain(next).chain([effects]).chain(census).collect();
-        let graph = b.finish(&values)?;
-        let census = census.map(|_| values.len() - 1);
-        Ok(Self {
-            graph: graph.sliced(&graph.outputs),
-            outputs,
-            trained,
-            updates,
-            effects: effects_at,
-            census,
-        })
-    }
-}
-
-impl Training {
-    fn is_scaled(&self) -> bool {
-        self.automatic_scaling.is_some() || !self.optimizer.loss_scaling.is_always(1.0)
-    }
 }
 
 /// The program under construction.
@@ -199,6 +83,20 @@ impl<'b> Assembly<'_, 'b> {
             all.push(slots);
         }
         all
+    }
+
+    /// The slots of automatic loss scaling: its factor, its census, and its count of updates.
+    fn add_scaling_state(&mut self) -> Result<[usize; 3]> {
+        let slots = [
+            (LOSS_SCALE[1], &[][..], Some(Tensor::new(&[1_f32], &[])?)),
+            ("census", &[2], None),
+            ("updates", &[], None),
+        ]
+        .map(|(name, shape, initial)| {
+            self.state.add(name, TensorType::known(DType::F32, shape), initial)
+        });
+        self.state.named.insert(LOSS_SCALE[1].into(), vec![slots[0]; self.request.replicas]);
+        Ok(slots)
     }
 
     /// The anchors, and the next totals of those that are summed. `of` gives one replica's value.
@@ -253,6 +151,17 @@ impl<'b> Assembly<'_, 'b> {
     }
 }
 
+/// Like PopART, a session does not ask for inputs that nothing needs.
+fn ask_for_needed(graph: &Graph, feeds: &[Port], entries: &mut [Entry]) {
+    let results = entries
+        .iter()
+        .flat_map(|own| own.updates.iter().map(|update| update.1).chain(own.outputs.clone()));
+    let is_needed = graph.needed(&results.collect::<Vec<_>>());
+    let needed =
+        (0..feeds.len()).filter(|&at| at + 1 == feeds.len() || is_needed[feeds[at].value.index()]);
+    entries.iter_mut().for_each(|entry| entry.feeds = needed.clone().collect());
+}
+
 /// Builds the program of a session.
 pub fn step(mut model: Model<'_>, request: &Request, seed: i64) -> Result<Step> {
     let (replica, b, replicas) =
@@ -278,20 +187,10 @@ pub fn step(mut model: Model<'_>, request: &Request, seed: i64) -> Result<Step> 
 
     b.set_origin(Origin::named("the optimiser", Phase::Update));
     let scaling = training.and_then(|own| own.automatic_scaling.as_ref());
-    let mut scaling_slots = Vec::new();
-    if scaling.is_some() {
-        for (name, shape, initial) in [
-            (LOSS_SCALE[1], &[][..], Some(Tensor::new(&[1_f32], &[])?)),
-            ("census", &[2], None),
-            ("updates", &[], None),
-        ] {
-            scaling_slots.push(all.state.add(name, TensorType::known(DType::F32, shape), initial));
-        }
-        all.state.named.insert(LOSS_SCALE[1].into(), vec![scaling_slots[0]; replicas]);
-    }
+    let scaling_slots = scaling.map(|_| all.add_scaling_state()).transpose()?;
     let stated = training.filter(|own| own.is_scaled()).map(|_| controls.layer(0, 2));
     let loss_scale =
-        stated.map(|own| scaling_slots.first().map_or(own, |&factor| own * all.state.read(factor)));
+        stated.map(|own| scaling_slots.map_or(own, |[factor, ..]| own * all.state.read(factor)));
     let scale = loss_scale.unwrap_or_else(|| b.scalar(DType::F32, 1.0));
 
     b.set_origin(Origin::named("the replicas", Phase::Forward));
@@ -341,8 +240,8 @@ pub fn step(mut model: Model<'_>, request: &Request, seed: i64) -> Result<Step> 
     }
     let accumulators = outcome.accumulated.keys().copied().collect();
     let shown = outcome.accumulated.clone();
-    if let (Some(scaling), Some(at), &[factor, census, updates]) =
-        (scaling, replica.census, &scaling_slots[..])
+    if let (Some(scaling), Some(at), Some([factor, census, updates])) =
+        (scaling, replica.census, scaling_slots)
     {
         let counted = column(at).into_iter().fold(all.state.read(census), |sum, term| sum + term);
         let is_finite = outcome.is_finite.unwrap_or_else(|| b.scalar(DType::Bool, 1.0));
@@ -382,14 +281,7 @@ pub fn step(mut model: Model<'_>, request: &Request, seed: i64) -> Result<Step> 
     }
     feeds.push(Port { name: CONTROLS.into(), ty: controls.ty(), value: controls.id });
     let graph = b.finish(&[])?;
-    // Like PopART, it does not ask for inputs that nothing needs.
-    let results = entries
-        .iter()
-        .flat_map(|own| own.updates.iter().map(|update| update.1).chain(own.outputs.clone()));
-    let is_needed = graph.needed(&results.collect::<Vec<_>>());
-    let needed =
-        (0..feeds.len()).filter(|&at| at + 1 == feeds.len() || is_needed[feeds[at].value.index()]);
-    entries.iter_mut().for_each(|entry| entry.feeds = needed.clone().collect());
+    ask_for_needed(&graph, &feeds, &mut entries);
     let program = Program { graph, feeds, state: all.state.slots, entries };
     Ok(Step { program, named: all.state.named, random, accumulators })
 }
