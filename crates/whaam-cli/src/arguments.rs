@@ -34,6 +34,11 @@ pub(crate) enum Command {
     Profile(Profile),
     /// Compare every kernel and some small training runs with the reference
     Selftest(Selftest),
+    /// Print the script that makes a shell complete this command
+    Completions {
+        /// The shell
+        shell: clap_complete::Shell,
+    },
 }
 
 #[derive(Args)]

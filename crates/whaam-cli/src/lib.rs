@@ -21,7 +21,7 @@ mod train;
 
 use std::ffi::OsString;
 
-use clap::Parser;
+use clap::{CommandFactory, Parser};
 
 use crate::arguments::{Cli, Command};
 
@@ -43,6 +43,11 @@ pub fn main(arguments: impl IntoIterator<Item = OsString>) -> u8 {
         Command::Profile(arguments) => profile::profile(&arguments, json),
         Command::Run(arguments) => run::run(&arguments, json),
         Command::Selftest(arguments) => selftest::selftest(&arguments, json),
+        Command::Completions { shell } => {
+            let mut script = Vec::new();
+            clap_complete::generate(shell, &mut Cli::command(), "whaam", &mut script);
+            output::write_result(|out| out.write_all(&script))
+        }
     };
     result.map_or_else(
         |error| {

@@ -7,7 +7,7 @@ use indicatif::HumanBytes;
 use serde_json::{Value, json};
 use whaam::internal::ir::{Bindings, Dim, Tensor, TensorType};
 use whaam::internal::{Filler, LossName, write_atomically};
-use whaam::{AdamW, DType, Kernel, Model, Plan, Result, Session, TensorView, Trainer};
+use whaam::{AdamW, DType, Kernel, Model, Plan, Result, Session, Trainer};
 
 use crate::arguments::Profile;
 use crate::output;
@@ -65,33 +65,18 @@ fn measure(arguments: &Profile) -> Result<Plan> {
         }
         inputs.push(("labels", labels));
     }
-    let tensors =
-        inputs.iter().map(|(_, ty)| made_up(ty, &mut bindings)).collect::<Result<Vec<_>>>()?;
-    let feed: Vec<_> = inputs
-        .iter()
-        .zip(&tensors)
-        .map(|(input, tensor)| (input.0, TensorView(tensor.view())))
-        .collect();
-    let described: Vec<_> =
-        feed.iter().map(|(name, tensor)| format!("{name} {}", tensor.0.ty())).collect();
+    let given = inputs.iter().map(|(name, ty)| Ok(((*name).into(), made_up(ty, &mut bindings)?)));
+    let given: Vec<(String, Tensor)> = given.collect::<Result<_>>()?;
+    let described = Vec::from_iter(given.iter().map(|(name, own)| format!("{name} {}", own.ty())));
     output::note(format_args!("Profiling on made-up {}", described.join(", ")));
     let options = arguments.machine.options().outputs(&outputs);
     if arguments.training {
         let mut trainer =
             Trainer::with_options(&model, loss.on(&outputs[0]), AdamW::new().lr(0.0), &options)?;
-        return median_run(|| trainer.profile(&feed));
+        return filler.complete(&given, |feed| median_run(|| trainer.profile(feed)));
     }
-    let (session, given) = (
-        Session::with_options(&model, &options)?,
-        Vec::from_iter(feed.iter().map(|own| (own.0, own.1.0.clone()))),
-    );
-    let added = filler.missing(&given, |_| true)?;
-    let feed: Vec<_> = feed
-        .iter()
-        .cloned()
-        .chain(added.iter().map(|(name, tensor)| (*name, TensorView(tensor.view()))))
-        .collect();
-    median_run(|| session.profile(&feed))
+    let session = Session::with_options(&model, &options)?;
+    filler.complete(&given, |feed| median_run(|| session.profile(feed)))
 }
 
 pub(crate) fn profile(arguments: &Profile, json: bool) -> Result<()> {

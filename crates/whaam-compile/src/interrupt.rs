@@ -1,4 +1,4 @@
-//! Lets a program that handles Ctrl-C itself stop a long loop.
+//! Lets a program that handles Ctrl-C itself stop a run while that still changes nothing.
 
 use std::sync::OnceLock;
 use std::time::{Duration, Instant};
@@ -7,25 +7,36 @@ use whaam_ir::{Result, ensure};
 
 const INTERVAL: Duration = Duration::from_millis(50);
 
-static IS_INTERRUPTED: OnceLock<fn() -> bool> = OnceLock::new();
+static IS_INTERRUPTED: OnceLock<fn(Moment) -> bool> = OnceLock::new();
 
-/// Sets the function that loops ask, on the calling thread, whether to stop. The first one stays.
-pub fn set_interrupt_check(is_interrupted: fn() -> bool) {
+/// Where a run asks whether to stop.
+#[derive(Clone, Copy)]
+pub enum Moment {
+    /// In a loop, which may never end.
+    Loop,
+    /// Just before the first write to state. If it goes on, it runs to its end.
+    Commit,
+}
+
+/// Sets the function that runs ask, on the calling thread, whether to stop. The first one stays.
+pub fn set_interrupt_check(is_interrupted: fn(Moment) -> bool) {
     IS_INTERRUPTED.get_or_init(|| is_interrupted);
 }
 
 /// When one run last asked.
-pub(crate) struct Watch(Instant);
+pub struct Watch(Instant);
 
 impl Watch {
-    pub fn new() -> Self {
+    /// For a run that starts now.
+    pub fn start() -> Self {
         Self(Instant::now())
     }
 
-    pub fn check(&mut self) -> Result<()> {
+    /// Fails if the user wants the run to stop. A short run does not ask.
+    pub fn check(&mut self, moment: Moment) -> Result<()> {
         if let Some(is_interrupted) = IS_INTERRUPTED.get().filter(|_| self.0.elapsed() >= INTERVAL)
         {
-            ensure!(!is_interrupted(), Interrupted, "the run was interrupted");
+            ensure!(!is_interrupted(moment), Interrupted, "the run was interrupted");
             self.0 = Instant::now();
         }
         Ok(())

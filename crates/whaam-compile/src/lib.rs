@@ -31,7 +31,7 @@ mod tile;
 pub use backend::{Backend, KernelInfo, KernelSet, PlanInfo, State};
 pub use cache::Recent;
 pub use fuse::{MAX_FUSED_INPUTS, MAX_FUSED_NODES, MAX_FUSED_WIDTH};
-pub use interrupt::set_interrupt_check;
+pub use interrupt::{Moment, Watch, set_interrupt_check};
 pub use layout::{AxisOrder, Layout, PackedUse, Proposal};
 pub use passes::{Passes, Techniques};
 pub use reference::ReferenceBackend;

@@ -48,12 +48,13 @@ pub(crate) fn bind(
     b.lower_nodes(0..graph.nodes().len())?;
     let outputs =
         b.visit_outputs(|b| (0..schedule.output_count()).map(|at| b.deliver(at)).collect());
-    let Bound { steps, buffers, arena_bytes, total_bytes } = b.finish();
+    let Bound { steps, buffers, arena_bytes, uncommitted, total_bytes } = b.finish();
     let mut updated = vec![false; graph.inputs.len() - schedule.feed_count];
     schedule.updated.iter().for_each(|&slot| updated[slot] = true);
     let flops = steps.iter().fold(0, |sum: u64, step| sum.saturating_add(step.info.flops));
     let parallel = flops >= PARALLEL_FLOPS || total_bytes >= PARALLEL_BYTES;
-    Ok(Plan { steps, buffers, arena_bytes, outputs, updated, parallel })
+    let commit = updated.contains(&true).then_some(uncommitted);
+    Ok(Plan { steps, commit, buffers, arena_bytes, outputs, updated, parallel })
 }
 
 impl Lowering for Cpu {

@@ -18,7 +18,7 @@ pub(crate) type ProductKernel = dyn Fn(&Frame<'_>, &mut Team<'_>, &Epilogue<'_>)
 pub(crate) enum FunctionSlots {
     Unary(elementwise::Unary),
     Binary { function: elementwise::Binary, other: Slot, value_first: bool },
-    Adam { coefficients: Slot, state: [Slot; 3] },
+    Adam { coefficients: Slot, state: [Slot; 3], is_last_reader: bool },
 }
 
 /// A product whose kernel is still the last of the plan.
@@ -96,8 +96,10 @@ impl OpenProduct {
                     FunctionSlots::Binary { function, other, value_first } => {
                         Function::Binary { function, other: frame.read(other), value_first }
                     }
-                    FunctionSlots::Adam { coefficients, state } => {
-                        Function::Adam(frame.read(coefficients)[0], state.map(shared))
+                    FunctionSlots::Adam { coefficients, state, is_last_reader } => {
+                        let (coefficients, state) =
+                            (frame.read(coefficients)[0], state.map(shared));
+                        Function::Adam { coefficients, state, is_last_reader }
                     }
                 },
                 target: target.map(shared),

@@ -3,7 +3,7 @@
 use std::time::{Duration, Instant};
 
 use whaam_compile::binder::{Step, Storage};
-use whaam_compile::{PlanInfo, State};
+use whaam_compile::{Moment, PlanInfo, State, Watch};
 use whaam_ir::{DType, Result, Tensor, TensorView};
 use whaam_kernels::Team;
 
@@ -15,6 +15,8 @@ pub(crate) type Kernel = Box<dyn Fn(&Frame<'_>, &mut Team<'_>) -> Result<()> + S
 /// Kernels and buffers for one set of input shapes.
 pub struct Plan {
     pub(crate) steps: Vec<Step<Kernel>>,
+    /// The first step that may write to state, if any does.
+    pub(crate) commit: Option<usize>,
     pub(crate) buffers: Vec<Storage>,
     pub(crate) arena_bytes: usize,
     pub(crate) outputs: Vec<(DType, Vec<usize>)>,
@@ -48,7 +50,11 @@ impl Plan {
         let mut outputs = outputs.collect::<Result<Vec<_>>>()?;
         machine.run(self.arena_bytes, self.parallel, |arena, team| {
             let mut frame = self.frame(arena, feeds, state, &mut outputs)?;
-            for step in &self.steps {
+            let mut watch = Watch::start();
+            for (position, step) in self.steps.iter().enumerate() {
+                if self.commit == Some(position) {
+                    watch.check(Moment::Commit)?;
+                }
                 let start = timings.is_some().then(Instant::now);
                 (step.kernel)(&frame, team).map_err(|error| step.origin.blame(error))?;
                 frame.end_loans();

@@ -28,7 +28,14 @@ pub enum Function<'a> {
         value_first: bool,
     },
     /// Takes the value as the gradient for [`adam::update`], and leaves it as it is.
-    Adam([f32; 6], [Disjoint<'a, f32>; 3]),
+    Adam {
+        /// Those of the update.
+        coefficients: [f32; 6],
+        /// The weight and its moments.
+        state: [Disjoint<'a, f32>; 3],
+        /// Whether nothing reads the gradient afterwards.
+        is_last_reader: bool,
+    },
 }
 
 /// One step of an [`Epilogue`].
@@ -64,13 +71,18 @@ impl Epilogue<'_> {
         self.0.is_empty()
     }
 
+    /// Whether the result need not be stored, once this has seen it.
+    pub(crate) fn consumes(&self) -> bool {
+        matches!(self.0[..], [Stage { function: Function::Adam { is_last_reader: true, .. }, .. }])
+    }
+
     /// How many bytes from `out` each tensor lies that is read or written at the same offsets.
     pub(crate) fn distances(&self, out: &Disjoint<'_, f32>) -> ArrayVec<usize, { 3 * MAX_STAGES }> {
         let (mut addresses, address) =
             (ArrayVec::new(), |tensor: &Disjoint<'_, f32>| tensor.start().addr());
         for Stage { function, target } in &self.0 {
             match function {
-                Function::Adam(_, state) => addresses.extend(state.iter().map(address)),
+                Function::Adam { state, .. } => addresses.extend(state.iter().map(address)),
                 Function::Binary { other, .. } if other.len() == out.len() => {
                     addresses.push(other.as_ptr().addr())
                 }
@@ -97,7 +109,7 @@ impl Epilogue<'_> {
         for (index, mut values) in values.chunks_mut(CHUNK).enumerate() {
             let (at, len) = (offset + index * CHUNK, values.len());
             for Stage { function, target } in &self.0 {
-                if let Function::Adam(coefficients, state) = function {
+                if let Function::Adam { coefficients, state, .. } = function {
                     // SAFETY: the caller has these offsets to itself.
                     let state = state.each_ref().map(|tensor| unsafe { tensor.part(at, len) });
                     adam::update_run(isa, *coefficients, values, state);
@@ -116,7 +128,7 @@ impl Epilogue<'_> {
                             values,
                         );
                     }
-                    Function::Adam(..) => {}
+                    Function::Adam { .. } => {}
                 }
             }
         }

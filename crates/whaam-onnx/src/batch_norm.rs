@@ -11,7 +11,7 @@ use crate::{Attribute, Editor, order};
 /// What BatchNormalization does in a training step.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
-pub enum Statistics {
+pub enum BatchNorm {
     /// Each node does what the file says.
     #[default]
     File,
@@ -21,7 +21,7 @@ pub enum Statistics {
     Freeze,
 }
 
-impl FromStr for Statistics {
+impl FromStr for BatchNorm {
     type Err = Error;
 
     fn from_str(name: &str) -> Result<Self> {
@@ -47,9 +47,9 @@ pub(crate) fn freeze(node: &mut NodeProto) {
 
 impl Editor {
     /// Applies `mode` to the nodes that `judged` needs, and returns the initializers that now update.
-    pub fn track_statistics(&mut self, mode: Statistics, judged: &str) -> Result<HashSet<String>> {
+    pub fn track_statistics(&mut self, mode: BatchNorm, judged: &str) -> Result<HashSet<String>> {
         let before = self.document.clone();
-        if mode == Statistics::Freeze {
+        if mode == BatchNorm::Freeze {
             self.document.graph_mut().visit_nodes(freeze);
             return Ok(HashSet::new());
         }
@@ -59,7 +59,7 @@ impl Editor {
             .chain(before.model.functions.iter().map(|own| &own.node))
             .flat_map(|nodes| all_nodes(nodes));
         ensure!(
-            mode == Statistics::File || !nested.any(is_batch_norm),
+            mode == BatchNorm::File || !nested.any(is_batch_norm),
             Unsupported,
             "a BatchNormalization inside a subgraph or a function cannot be made to update"
         );
@@ -67,7 +67,7 @@ impl Editor {
             let as_filed = node
                 .int("training_mode")
                 .map_or(!has_flag && node.output.len() > 1, |flag| flag != 0);
-            is_batch_norm(node) && (mode == Statistics::Update || as_filed)
+            is_batch_norm(node) && (mode == BatchNorm::Update || as_filed)
         };
         let stored: HashSet<_> = graph.stored_names().collect();
         // The model may update them itself.
@@ -86,7 +86,7 @@ impl Editor {
                     *name = self.unique(running);
                 }
                 ensure!(
-                    mode == Statistics::File || stored.contains(running),
+                    mode == BatchNorm::File || stored.contains(running),
                     Unsupported,
                     "the statistic '{running}' is no initializer, so it cannot update"
                 );

@@ -38,7 +38,7 @@ mod tensor;
 mod variables;
 
 pub use attributes::Attribute;
-pub use batch_norm::Statistics;
+pub use batch_norm::BatchNorm;
 pub use calls::Judge;
 pub use custom::{Attributes, CustomOp, Definition, OpenType};
 pub use declared::{Declared, DeclaredDim};

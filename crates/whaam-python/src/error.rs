@@ -5,6 +5,7 @@ use std::panic::{AssertUnwindSafe, catch_unwind};
 
 use pyo3::exceptions::PyException;
 use pyo3::prelude::*;
+use whaam::internal::Moment;
 use whaam::internal::ir::error;
 
 thread_local! {
@@ -19,9 +20,25 @@ pub(crate) fn remember(cause: PyErr) -> String {
     message
 }
 
-/// Runs Python's signal handlers, and says whether one raised.
-pub(crate) fn is_interrupted() -> bool {
-    Python::attach(|py| py.check_signals().map_err(remember).is_err())
+/// Whether Python's own handler of Ctrl-C is the only one that could run.
+fn has_plain_handlers(py: Python<'_>) -> PyResult<bool> {
+    // The wrappers in `signal` are Python code, during which handlers would run.
+    let signal = py.import("_signal")?;
+    let plain = signal.getattr("default_int_handler")?;
+    (1..signal.getattr("NSIG")?.extract::<i32>()?).try_fold(true, |all, number| {
+        let handler = signal.call_method1("getsignal", (number,))?;
+        Ok(all && (!handler.is_callable() || handler.is(&plain)))
+    })
+}
+
+/// Runs Python's signal handlers, and says whether one raised. A handler of the user's may call the
+/// trainer, which is locked, so it waits for a step that is sure to end.
+pub(crate) fn is_interrupted(moment: Moment) -> bool {
+    let handle = |py: Python<'_>| match moment {
+        Moment::Commit if !has_plain_handlers(py)? => Ok(()),
+        _ => py.check_signals(),
+    };
+    Python::attach(|py| handle(py).map_err(remember).is_err())
 }
 
 pub(crate) fn raise(py: Python<'_>, error: &whaam::Error) -> PyErr {

@@ -147,7 +147,7 @@ fn inner(attribute: &Attribute) -> whaam_onnx::Attribute {
 }
 
 /// A loss whose labels are an input, and its number of classes.
-type Labelled = (whaam_train::Loss, Option<usize>);
+pub(crate) type Labelled = (whaam_train::Loss, Option<usize>);
 
 /// Adds the steps of a builder to a model.
 struct Tracer<'t> {

@@ -151,6 +151,7 @@ fn public_tensors(tensors: &[whaam_ir::Tensor]) -> Vec<Tensor> {
     tensors.iter().cloned().map(Tensor).collect()
 }
 
+#[doc(hidden)]
 impl Definition for CustomOp {
     fn infer(
         &self,

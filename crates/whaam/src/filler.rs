@@ -112,8 +112,20 @@ impl Filler {
         self.inputs.iter().any(|input| input.port.name == name)
     }
 
+    /// Calls `run` with the `given` inputs and all that it can add to them.
+    pub fn complete<R>(
+        &self,
+        given: &[(String, Tensor)],
+        run: impl FnOnce(&crate::Feed<'_>) -> Result<R>,
+    ) -> Result<R> {
+        let given = Vec::from_iter(given.iter().map(|(name, own)| (name.as_str(), own.view())));
+        let added = self.missing(&given, |_| true)?;
+        let all = given.into_iter().chain(added.iter().map(|(name, own)| (*name, own.view())));
+        run(&Vec::from_iter(all.map(|(name, view)| (name, crate::TensorView(view)))))
+    }
+
     /// Those of the inputs that `is_wanted` and `feed` lacks.
-    pub fn missing(
+    pub(crate) fn missing(
         &self,
         feed: &InnerFeed<'_>,
         is_wanted: impl Fn(&str) -> bool,

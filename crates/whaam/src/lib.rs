@@ -29,6 +29,7 @@ mod distributed;
 mod examples;
 mod filler;
 mod fit;
+mod fitting;
 mod grad;
 mod head;
 mod labels;
@@ -49,6 +50,7 @@ mod suited;
 mod tensor;
 mod trainer;
 mod weights;
+mod working;
 
 pub use builder::{Builder, Value};
 pub use custom::{Attribute, Attributes, CustomOp, Failure, TensorType};
@@ -72,13 +74,13 @@ pub use session::Session;
 pub use tensor::{Feed, Tensor, TensorView, Tensors};
 pub use trainer::Trainer;
 pub use whaam_ir::{DType, Element, Error, ErrorKind, Result};
-pub use whaam_onnx::{Pool, Repair, Statistics as BatchNorm};
+pub use whaam_onnx::{BatchNorm, Pool, Repair};
 
 /// What the command and the Python package need beyond the public interface. It may change in any
 /// release.
 #[doc(hidden)]
 pub mod internal {
-    pub use whaam_compile::set_interrupt_check;
+    pub use whaam_compile::{Moment, set_interrupt_check};
     #[cfg(feature = "cuda")]
     pub use whaam_cuda::set_package_folders;
     pub use whaam_data::{Cut, Table, npz};
@@ -91,7 +93,7 @@ pub mod internal {
     pub use crate::data::Wanted;
     pub use crate::examples::Examples;
     pub use crate::filler::Filler;
-    pub use crate::fit::Fitting;
+    pub use crate::fitting::Fitting;
     pub use crate::metrics::Confusion;
     pub use crate::popart::{Inferred, PopartSession, infer};
     pub use crate::recipe::Key;

@@ -5,7 +5,7 @@ use std::collections::{HashMap, HashSet};
 use serde::Deserialize;
 use whaam_compile::Engine;
 use whaam_ir::{Op, Tensor, TensorType, TensorView, ensure, error};
-use whaam_onnx::{Dialect, Document, Editor, Foresight, ParameterTable, Settings, Statistics};
+use whaam_onnx::{BatchNorm, Dialect, Document, Editor, Foresight, ParameterTable, Settings};
 use whaam_train::popart::{self, CONTROLS, Optimizer, Request, Subject};
 
 use crate::model::TYPICAL;
@@ -110,7 +110,7 @@ impl PopartSession {
             (Editor::new(with_weights(graph, weights)?), parsed(setup)?);
         let (request, options) = (&setup.request, setup.options());
         if let Some(training) = &request.training {
-            editor.track_statistics(Statistics::File, &training.loss)?;
+            editor.track_statistics(BatchNorm::File, &training.loss)?;
         }
         let (mut table, settings) = ParameterTable::of_popart(&editor.document);
         table

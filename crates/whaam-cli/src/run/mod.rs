@@ -9,7 +9,7 @@ use std::io::{self, Write};
 use serde_json::{Value, json};
 use whaam::internal::ir::{Bindings, Dim, Program, Tensor};
 use whaam::internal::{Cut, Examples, Filler, Wanted, npz, write_atomically};
-use whaam::{DType, Model, Result, Session, TensorView};
+use whaam::{DType, Model, Result, Session};
 
 use self::classes::Classifier;
 use self::sheet::Sheet;
@@ -67,15 +67,8 @@ struct Job {
 
 impl Job {
     fn outputs(&self, inputs: &Named) -> Result<Named> {
-        let given: Vec<_> =
-            inputs.iter().map(|(name, tensor)| (name.as_str(), tensor.view())).collect();
-        let added = self.filler.missing(&given, |_| true)?;
-        let feed =
-            given.into_iter().chain(added.iter().map(|(name, tensor)| (*name, tensor.view())));
-        let (outputs, mut plain) = (
-            self.session.run(&Vec::from_iter(feed.map(|(name, view)| (name, TensorView(view)))))?,
-            Vec::new(),
-        );
+        let outputs = self.filler.complete(inputs, |feed| self.session.run(feed))?;
+        let mut plain = Vec::new();
         self.names
             .iter()
             .try_for_each(|name| values::flatten(name.clone(), &outputs[name].0, &mut plain))?;

@@ -61,6 +61,8 @@ pub struct Bound<Kernel> {
     pub steps: Vec<Step<Kernel>>,
     pub buffers: Vec<Storage>,
     pub arena_bytes: usize,
+    /// How many steps come before the commit point, and so write no state.
+    pub uncommitted: usize,
     /// The size of all buffers together.
     pub total_bytes: usize,
 }
@@ -87,6 +89,7 @@ pub struct Binder<'s, L: Lowering> {
     destinations: HashMap<ValueId, View>,
     ends: &'s [Node; 2],
     committed: bool,
+    uncommitted: usize,
 }
 
 impl<'s, L: Lowering> Binder<'s, L> {
@@ -111,6 +114,7 @@ impl<'s, L: Lowering> Binder<'s, L> {
             destinations: HashMap::new(),
             ends,
             committed: false,
+            uncommitted: 0,
         };
         for (position, &input) in graph.inputs.iter().enumerate() {
             let ty = graph.ty(input);
@@ -131,6 +135,9 @@ impl<'s, L: Lowering> Binder<'s, L> {
             let node = &self.graph.nodes()[position];
             self.committed = position >= self.schedule.commit;
             self.visit(node, Self::lower).map_err(|error| node.origin.blame(error))?;
+            if !self.committed {
+                self.uncommitted = self.steps.len();
+            }
         }
         Ok(())
     }
@@ -243,7 +250,13 @@ impl<'s, L: Lowering> Binder<'s, L> {
             buffer.storage = Storage::Arena { offset, bytes: buffer.lifetime.bytes };
         }
         let buffers = self.buffers.into_iter().map(|buffer| buffer.storage).collect();
-        Bound { steps: self.steps, buffers, arena_bytes: arena.bytes, total_bytes }
+        Bound {
+            steps: self.steps,
+            buffers,
+            arena_bytes: arena.bytes,
+            uncommitted: self.uncommitted,
+            total_bytes,
+        }
     }
 
     fn add_buffer(

@@ -51,6 +51,17 @@ impl<L: Lowering> Binder<'_, L> {
         self.destination(output).filter(is_free).filter(|state| state.is_dense_in(order)).cloned()
     }
 
+    /// Whether anything reads an output.
+    pub fn is_read(&self, output: usize) -> bool {
+        self.use_counts[self.node.outputs[output].index()] > 0
+    }
+
+    /// Whether an input is a temporary whose buffer nothing reads after this node.
+    pub fn is_last_reader(&self, input: usize) -> bool {
+        let view = self.input(input);
+        self.buffers[view.buffer].reads_left == 1 && self.owns(&view)
+    }
+
     /// An input's view, if the output may overwrite it in the layout `order`. Nothing else may read
     /// its buffer any more, and state is only overwritten by its own next value, after the commit.
     pub fn overwritable(&self, input: usize, output: usize, order: &[usize]) -> Option<View> {

@@ -8,7 +8,7 @@ use whaam_ir::{
 };
 
 use super::{Bound, Routine, Segment, Stage, Work};
-use crate::interrupt::Watch;
+use crate::interrupt::{Moment, Watch};
 use crate::{Backend, Budget, KernelInfo, Layout, PlanInfo, State};
 
 /// A value between stages.
@@ -87,7 +87,7 @@ impl<Plan> Routine<Plan> {
         let mut run = Run {
             device,
             symbols,
-            watch: Watch::new(),
+            watch: Watch::start(),
             report,
             reported: HashMap::new(),
             held_bytes: 0,
@@ -371,7 +371,7 @@ impl<'a, B: Backend> Run<'a, B> {
             || self.tensor(&state[0]).map(|go| go.bytes()[0] != 0),
             |limit| Ok(iteration < limit),
         )? {
-            self.watch.check().map_err(|error| node.origin.blame(error))?;
+            self.watch.check(Moment::Loop).map_err(|error| node.origin.blame(error))?;
             let counter = Held::Owned(Tensor::new(&[iteration], &[])?);
             let mut results = self.routine(
                 body,

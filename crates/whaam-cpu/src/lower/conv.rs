@@ -71,8 +71,10 @@ pub(super) fn max_pool(b: &mut Binder<'_>, window: &Window) -> Result<Vec<View>>
     let outputs = vec![b.output_in(0, &order), b.output_in(1, &order)];
     let plan = MaxPool::new(geometry(window, 1, &x.shape, &outputs[0].shape)?, false);
     let (x, y, taps) = (x.slot(), outputs[0].slot(), outputs[1].slot());
-    b.emit("MaxPool", 0, move |frame, team| {
-        plan.forward(team, frame.read(x), frame.write(y), frame.write(taps))
+    let needs_taps = b.is_read(1);
+    b.emit("MaxPool", 0, move |frame, team| match needs_taps {
+        true => plan.forward(team, frame.read(x), frame.write(y), frame.write(taps)),
+        false => plan.maxima(team, frame.read(x), frame.write(y)),
     });
     Ok(outputs)
 }

@@ -42,6 +42,7 @@ pub(super) fn adam(b: &mut Binder<'_>) -> Option<Vec<View>> {
             let function = FunctionSlots::Adam {
                 coefficients: coefficients.slot(),
                 state: [0, 1, 2].map(|at| state[at].slot()),
+                is_last_reader: b.is_last_reader(3),
             };
             b.extend_product("Adam", &[function], None);
             state

@@ -4,6 +4,7 @@ use std::ops::Range;
 
 use super::patches::{Patches, Reads, SLACK};
 use super::{Direction, Geometry};
+use crate::gemm::ahead::Runs;
 use crate::gemm::blocked::{Blocking, Operands};
 use crate::gemm::pack::{self, Matrix, Packed, Strip};
 use crate::gemm::{Output, Sizes};
@@ -202,6 +203,28 @@ unsafe impl Operands for Implicit<'_> {
             [depth.len(), columns.len()],
             room,
         )
+    }
+
+    fn left_source(&self, group: usize, rows: Range<usize>, depth: Range<usize>) -> Runs {
+        let matrix = self.pointwise(group).map(|matrix| matrix.from(rows.start, depth.start));
+        matrix.map_or_else(Runs::default, |matrix| Runs::of(matrix, [rows.len(), depth.len()]))
+    }
+
+    fn right_source(
+        &self,
+        isa: Isa,
+        group: usize,
+        depth: Range<usize>,
+        columns: Range<usize>,
+    ) -> Runs {
+        let sizes = [depth.len(), columns.len()];
+        if self.is_prepacked {
+            Runs::of_packed(isa, self.right(isa, group, depth, columns, &mut []), sizes)
+        } else if self.conv.direction == Direction::InputGrad {
+            Runs::default()
+        } else {
+            Runs::of(self.plain_right(group).from(depth.start, columns.start), sizes)
+        }
     }
 
     fn row_offset(&self, group: usize, row: usize) -> usize {

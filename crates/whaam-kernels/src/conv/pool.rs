@@ -23,7 +23,15 @@ impl MaxPool {
         team.for_rows(y, self.0.row_len(), |row, y| {
             // SAFETY: the taps have the same rows as y, and each row is visited once.
             let taps = unsafe { taps.part(row * y.len(), y.len()) };
-            vectorized!(isa, |t| self.forward_row(t, row, x, y, taps));
+            vectorized!(isa, |t| self.forward_row(t, row, x, y, Some(taps)));
+        });
+    }
+
+    /// Writes only the maxima.
+    pub fn maxima(&self, team: &mut Team<'_>, x: &[f32], y: &mut [f32]) {
+        let isa = team.isa;
+        team.for_rows(y, self.0.row_len(), |row, y| {
+            vectorized!(isa, |t| self.forward_row(t, row, x, y, None));
         });
     }
 
@@ -36,7 +44,14 @@ impl MaxPool {
     }
 
     #[inline(always)]
-    fn forward_row<T: Target>(&self, t: T, row: usize, x: &[f32], y: &mut [f32], taps: &mut [f32]) {
+    fn forward_row<T: Target>(
+        &self,
+        t: T,
+        row: usize,
+        x: &[f32],
+        y: &mut [f32],
+        mut taps: Option<&mut [f32]>,
+    ) {
         let (channels, (image, down)) = (self.0.channels, self.0.rows_read(row));
         for (column, across) in self.0.across.iter().enumerate() {
             for_channel_blocks!(T, channels, 4, |at, N, lanes| {
@@ -55,7 +70,9 @@ impl MaxPool {
                     }
                 }
                 store_block(t, best, y, column * channels + at, lanes);
-                store_block(t, winners, taps, column * channels + at, lanes)
+                if let Some(taps) = &mut taps {
+                    store_block(t, winners, taps, column * channels + at, lanes)
+                }
             });
         }
     }

@@ -2,6 +2,7 @@
 
 use std::ops::Range;
 
+use super::ahead::Runs;
 use super::pack::{Packed, Strip};
 use super::task::Task;
 use super::tile::ROWS;
@@ -48,6 +49,22 @@ pub(crate) unsafe trait Operands: Sync {
         columns: Range<usize>,
         room: &'s mut [f32],
     ) -> Packed<'s>;
+
+    /// The memory that [`left`](Self::left) would read, if it is worth fetching early.
+    fn left_source(&self, _batch: usize, _rows: Range<usize>, _depth: Range<usize>) -> Runs {
+        Runs::default()
+    }
+
+    /// The same for [`right`](Self::right).
+    fn right_source(
+        &self,
+        _isa: Isa,
+        _batch: usize,
+        _depth: Range<usize>,
+        _columns: Range<usize>,
+    ) -> Runs {
+        Runs::default()
+    }
 
     /// Where a row of the result starts in the output.
     fn row_offset(&self, batch: usize, row: usize) -> usize;
@@ -184,22 +201,28 @@ impl Blocking {
         let isa = Isa { uses_bf16: self.uses_bf16, ..team.isa };
         let (down, across) = (rows.div_ceil(self.task_rows), columns.div_ceil(self.task_columns));
         let out = Disjoint::new(out);
-        team.for_each(self.parts * batches * down * across, &|index, scratch| {
-            let span =
-                |index: usize, step: usize, len: usize| index * step..len.min((index + 1) * step);
+        let (count, span) =
+            (self.parts * batches * down * across, |index: usize, step: usize, len: usize| {
+                index * step..len.min((index + 1) * step)
+            });
+        let task = |index: usize| {
             let (product, part) = (index / across / down, index / across / down / batches);
-            let task = Task {
+            Task {
                 isa,
                 operands,
                 out: &out,
                 epilogue,
+                addend: if part == 0 { addend } else { Addend::Zero },
                 base: part * batches * rows * columns,
                 batch: product % batches,
                 rows: span(index / across % down, self.task_rows, rows),
                 columns: span(index % across, self.task_columns, columns),
-            };
-            let addend = if part == 0 { addend } else { Addend::Zero };
-            task.run(depth * part / self.parts..depth * (part + 1) / self.parts, addend, scratch);
+                depth: depth * part / self.parts..depth * (part + 1) / self.parts,
+            }
+        };
+        // A worker usually goes on with the next task.
+        team.for_each(count, &|index, scratch| {
+            task(index).run((index + 1 < count).then(|| task(index + 1)).as_ref(), scratch);
         });
     }
 }

@@ -1,7 +1,9 @@
 //! Matrix products.
 
+pub(crate) mod ahead;
 pub(crate) mod bf16;
 pub(crate) mod blocked;
+mod dots;
 mod integer;
 pub(crate) mod pack;
 mod prepack;
@@ -12,6 +14,7 @@ pub(crate) mod tile;
 
 use std::ops::Range;
 
+use ahead::Runs;
 pub use blocked::Sizes;
 use blocked::{Blocking, Operands};
 use pack::{Matrix, Packed, Strip};
@@ -108,7 +111,12 @@ impl MatMul {
 
     /// Multiplies the left operand by the right one.
     pub fn run(&self, team: &mut Team<'_>, operands: [&[f32]; 2], output: Output<'_>) {
-        self.blocking.run(team, &Strided { plan: self, operands }, output);
+        let operands = Strided { plan: self, operands };
+        if operands.suits_dots() {
+            operands.run_dots(team, output)
+        } else {
+            self.blocking.run(team, &operands, output)
+        }
     }
 }
 
@@ -169,6 +177,26 @@ unsafe impl Operands for Strided<'_> {
                 [depth.len(), columns.len()],
                 room,
             ),
+        }
+    }
+
+    fn left_source(&self, batch: usize, rows: Range<usize>, depth: Range<usize>) -> Runs {
+        Runs::of(self.matrix(0, batch).from(rows.start, depth.start), [rows.len(), depth.len()])
+    }
+
+    fn right_source(
+        &self,
+        isa: Isa,
+        batch: usize,
+        depth: Range<usize>,
+        columns: Range<usize>,
+    ) -> Runs {
+        let sizes = [depth.len(), columns.len()];
+        match self.prepacked(isa, batch) {
+            Some(packed) => {
+                Runs::of_packed(isa, packed.from(isa, depth.start, columns.start), sizes)
+            }
+            None => Runs::of(self.matrix(1, batch).from(depth.start, columns.start), sizes),
         }
     }
 

@@ -1,7 +1,7 @@
 //! Brings operands into the layouts that the micro-kernel reads.
 //!
 //! A packed right operand is a sequence of tiles. Each holds all its rows, one after the other, at
-//! the instruction set's tile width and padded with zeros.
+//! the instruction set's tile width. Zeros pad a row to whole vectors, and nothing reads beyond those.
 
 use fearless_simd::f32x4;
 use fearless_simd::prelude::*;
@@ -167,6 +167,9 @@ fn transpose(
     }
 }
 
+/// The lanes of the widest vector.
+const PADDED: usize = 16;
+
 /// Packs the first `rows` and `columns` of `matrix` into `packed`, whose tiles have `depth` rows.
 pub(crate) fn pack_right(
     isa: Isa,
@@ -177,6 +180,8 @@ pub(crate) fn pack_right(
 ) {
     vectorized!(isa, |t| match matrix.column_stride {
         1 => pack_rows(t, matrix, [rows, columns], depth, packed),
+        _ if matrix.row_stride == 1 && t.tile_columns() > PADDED =>
+            pack_wide_columns(t, matrix, [rows, columns], depth, packed),
         _ => pack_columns(t, matrix, [rows, columns], depth, packed),
     });
 }
@@ -205,12 +210,58 @@ fn pack_rows<T: Target>(
                         t.store(t.load(source, at, T::LANES), target, at, T::LANES);
                     }
                 } else {
-                    target.fill(0.0);
-                    target[..columns - column].copy_from_slice(&source[..columns - column]);
+                    let len = columns - column;
+                    for at in (0..len.next_multiple_of(PADDED).min(width)).step_by(T::LANES) {
+                        let lanes = len.saturating_sub(at).min(T::LANES);
+                        t.store(t.load(source, at.min(len), lanes), target, at, T::LANES);
+                    }
                 }
             }
         }
     }
+}
+
+/// Transposes contiguous columns in squares of whole cache lines, for vectors that are that wide.
+#[inline(always)]
+fn pack_wide_columns<T: Target>(
+    t: T,
+    matrix: Matrix<'_>,
+    [rows, columns]: [usize; 2],
+    depth: usize,
+    packed: &mut [f32],
+) {
+    assert_eq!(T::LANES, PADDED);
+    let (width, stride) = (t.tile_columns(), matrix.column_stride);
+    for first in (0..columns).step_by(PADDED) {
+        let source = &matrix.data[first * stride..];
+        let target = &mut packed[first / width * width * depth + first % width..];
+        for_vectors!(T, rows, |row, lanes| {
+            let mut square = [t.splat(0.0); PADDED];
+            for (index, vector) in square.iter_mut().enumerate() {
+                if first + index < columns {
+                    prefetch(source.as_ptr().wrapping_add((index + PADDED) * stride + row));
+                    *vector = t.load(source, index * stride + row, lanes);
+                }
+            }
+            square = riffled::<T>(riffled::<T>(riffled::<T>(riffled::<T>(square))));
+            for (index, &vector) in square.iter().enumerate() {
+                if index < lanes {
+                    t.store(vector, target, (row + index) * width, T::LANES);
+                }
+            }
+        });
+    }
+}
+
+/// Interleaves the two halves of a square. Four such rounds transpose it.
+#[inline(always)]
+fn riffled<T: Target>(square: [T::Vector; PADDED]) -> [T::Vector; PADDED] {
+    let mut mixed = square;
+    for index in 0..PADDED / 2 {
+        (mixed[2 * index], mixed[2 * index + 1]) =
+            square[index].interleave(square[index + PADDED / 2]);
+    }
+    mixed
 }
 
 /// Transposes blocks of four by four where the matrix's columns are contiguous.

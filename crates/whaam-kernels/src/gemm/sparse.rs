@@ -2,6 +2,7 @@
 
 use std::ops::Range;
 
+use super::ahead::Runs;
 use super::blocked::{Operands, STRIP_ROWS};
 use super::pack::{self, Matrix, Packed, Strip};
 use super::{Addend, MatMul, Output, Sizes, Strided};
@@ -138,6 +139,14 @@ unsafe impl Operands for Rows<'_> {
         self.all.right(isa, 0, depth, columns, room)
     }
 
+    fn left_source(&self, _: usize, rows: Range<usize>, depth: Range<usize>) -> Runs {
+        self.all.left_source(0, self.actual(rows), depth)
+    }
+
+    fn right_source(&self, isa: Isa, _: usize, depth: Range<usize>, columns: Range<usize>) -> Runs {
+        self.all.right_source(isa, 0, depth, columns)
+    }
+
     fn row_offset(&self, _: usize, row: usize) -> usize {
         self.all.row_offset(0, self.list[row] as usize)
     }
@@ -147,6 +156,18 @@ unsafe impl Operands for Rows<'_> {
 struct Steps<'a> {
     all: Strided<'a>,
     list: &'a [u32],
+}
+
+impl Steps<'_> {
+    /// These steps with the gaps between them, or none if that is mostly gaps.
+    fn span(&self, depth: Range<usize>) -> Range<usize> {
+        match self.list[depth.clone()] {
+            [first, .., last] if ((last - first) as usize) < 2 * depth.len() => {
+                first as usize..last as usize + 1
+            }
+            _ => 0..0,
+        }
+    }
 }
 
 // SAFETY: the rows are those of the whole product.
@@ -179,6 +200,14 @@ unsafe impl Operands for Steps<'_> {
             pack::pack_right(isa, matrix, [steps.len(), columns.len()], depth.len(), target);
         }
         Packed::new(isa, room, depth.len())
+    }
+
+    fn left_source(&self, _: usize, rows: Range<usize>, depth: Range<usize>) -> Runs {
+        self.all.left_source(0, rows, self.span(depth))
+    }
+
+    fn right_source(&self, isa: Isa, _: usize, depth: Range<usize>, columns: Range<usize>) -> Runs {
+        self.all.right_source(isa, 0, self.span(depth), columns)
     }
 
     fn row_offset(&self, _: usize, row: usize) -> usize {

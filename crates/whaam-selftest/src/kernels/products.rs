@@ -11,6 +11,7 @@ pub(crate) fn matrix_products_in_every_layout(cases: &mut Cases) {
         (1, 1, 1),
         (7, 0, 5),
         (1, 300, 70),
+        (3, 131, 259),
         (5, 3, 131),
         (101, 67, 35),
         (13, 530, 49),
@@ -31,6 +32,7 @@ pub(crate) fn matrix_products_in_every_layout(cases: &mut Cases) {
                 x[0].matmul(x[2]) + x[4],
                 x[1].transpose().matmul(x[2]) + x[5],
                 x[0].matmul(x[3].transpose()) + -x[5],
+                (x[0].matmul(x[3].transpose()) + x[4]).abs(),
             ]
         });
     }

@@ -73,6 +73,7 @@ pub(crate) fn max_pools_with_ties_and_nans(cases: &mut Cases) {
             vec![
                 y,
                 taps,
+                (-ties).apply(Composite::MaxPool(window.clone())),
                 b.op(
                     Composite::MaxPoolGrad { window: window.clone(), shape: x[0].shape() },
                     &[taps, dy],

@@ -10,6 +10,7 @@ use std::ops::Range;
 
 use dot::{Dot, LARGEST_SMALL};
 
+use super::ahead::Ahead;
 use super::blocked::BLOCK_LEN;
 use super::pack::{Matrix, Packed};
 use super::quantized::{Coded, ROWS_AHEAD};
@@ -184,8 +185,12 @@ impl IntegerProduct {
                 }
                 let target = |row| (result(start + row), Start::Zero);
                 let panel = Panel::new(isa, (strip, right), [count, lanes, own.len()], target);
+                let mut ahead = Ahead::default();
+                (start..start + count).for_each(|row| {
+                    ahead.add_row(out.start().wrapping_add(row * columns + own.start).addr())
+                });
                 // SAFETY: the product was chosen for this instruction set.
-                unsafe { dot.multiply(isa, &panel.fetching(&[])) };
+                unsafe { dot.multiply(isa, &panel.fetching(&ahead)) };
                 for row in start..start + count {
                     let (lowest, total, values) = (
                         left[row * stride + self.lanes],

@@ -3,11 +3,13 @@
 #[cfg(target_arch = "x86_64")]
 pub(super) mod widened;
 
+use std::ops::Range;
 use std::ptr::{null, null_mut};
 
+use super::ahead::{Ahead, Fetcher};
 use super::pack::{Matrix, Packed, SLOT};
 use crate::Isa;
-use crate::isa::{Target, prefetch, prefetch_far};
+use crate::isa::Target;
 
 /// The height of a tile.
 pub(crate) const ROWS: usize = 6;
@@ -24,8 +26,8 @@ pub(crate) struct Panel<'a> {
     depth: usize,
     columns: usize,
     rows: usize,
-    /// Unless the output is in cache, what to fetch besides it.
-    beside_output: Option<&'a [usize]>,
+    /// What to fetch meanwhile.
+    streams: &'a [Range<usize>],
     out: [*mut f32; ROWS],
     /// What each row is added to. Either all are null or none is.
     addends: [*const f32; ROWS],
@@ -66,31 +68,12 @@ impl<'a> Panel<'a> {
             };
             assert!(addends[row].is_null() == addends[0].is_null());
         }
-        Self { left, right, depth, columns, rows, beside_output: None, out, addends }
+        Self { left, right, depth, columns, rows, streams: &[], out, addends }
     }
 
-    /// Makes each tile fetch its output early, and the memory at these distances in bytes from it.
-    pub fn fetching(self, distances: &'a [usize]) -> Self {
-        Self { beside_output: Some(distances), ..self }
-    }
-
-    #[inline(always)]
-    fn fetch<const M: usize>(&self, distances: &[usize], column: usize, width: usize) {
-        for row in 0..M {
-            for line in (column..column + width).step_by(16) {
-                prefetch(self.out[row].wrapping_add(line));
-                if !self.addends[0].is_null() {
-                    prefetch(self.addends[row].wrapping_add(line));
-                }
-            }
-        }
-        for &distance in distances {
-            for row in 0..M {
-                for line in (column..column + width).step_by(16) {
-                    prefetch_far(self.out[row].wrapping_add(line).addr().wrapping_add(distance));
-                }
-            }
-        }
+    /// Makes the tiles fetch these streams as they go.
+    pub fn fetching(self, ahead: &'a Ahead) -> Self {
+        Self { streams: ahead.streams(), ..self }
     }
 
     pub fn multiply(&self, isa: Isa) {
@@ -141,9 +124,6 @@ impl<'a> Panel<'a> {
             );
         }
         while column < self.columns {
-            if let Some(distances) = self.beside_output {
-                self.fetch::<M>(distances, column, width);
-            }
             let len = width.min(self.columns - column);
             match len.div_ceil(T::LANES) {
                 _ if len == width && T::TILE_VECTORS == 2 => {
@@ -173,12 +153,20 @@ impl<'a> Panel<'a> {
         let (depth, stride) = (self.depth, self.left.column_stride);
         let row =
             |step: usize| (right.wrapping_add(step * t.tile_columns()), self.right.tile_stride);
+        let is_unrolled = M > 3 && N == T::TILE_VECTORS;
+        let streams = if N > T::TILE_VECTORS { &[] } else { self.streams };
+        let mut fetcher = Fetcher::new(
+            streams,
+            column..column + N * T::LANES,
+            if is_unrolled { depth } else { 0 },
+        );
         // SAFETY: every step is below `depth`, for which `new` has checked both operands.
         unsafe {
             // Unrolled for the two usual strides, which leaves no arithmetic on addresses.
             macro_rules! unrolled {
                 ($stride:expr) => {
-                    while M > 3 && N == T::TILE_VECTORS && stride == $stride && done + 4 <= depth {
+                    while is_unrolled && stride == $stride && done + 4 <= depth {
+                        fetcher.at_step(done, N * T::LANES);
                         accumulate(t, &mut sums, left, done * $stride, row(done));
                         accumulate(t, &mut sums, left, (done + 1) * $stride, row(done + 1));
                         accumulate(t, &mut sums, left, (done + 2) * $stride, row(done + 2));

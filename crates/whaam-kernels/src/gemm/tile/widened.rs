@@ -4,6 +4,7 @@
 use std::arch::x86_64::*;
 
 use super::{Panel, ROWS, SLOT};
+use crate::gemm::ahead::Fetcher;
 
 const LANES: usize = 16;
 
@@ -85,9 +86,6 @@ impl Panel<'_> {
                 5 => 3,
                 tiles => tiles.min(4),
             };
-            if let Some(distances) = self.beside_output {
-                self.fetch::<M>(distances, column, tiles * LANES);
-            }
             // SAFETY: the caller vouches for it.
             unsafe {
                 match tiles {
@@ -117,6 +115,12 @@ impl Panel<'_> {
         let (left, right) = std::hint::black_box((left, right));
         let (depth, stride, mut done) = (self.depth, self.left.column_stride, 0);
         let last = ((1_u32 << LANES.min(self.columns - column - (N - 1) * LANES)) - 1) as u16;
+        let is_unrolled = M == ROWS && N > 1;
+        let mut fetcher = Fetcher::new(
+            self.streams,
+            column..column + N * LANES,
+            if is_unrolled { depth } else { 0 },
+        );
         // SAFETY: `new` has checked both operands up to `depth`, and the rows of the output and of the
         // addend up to `columns`, beyond which lanes are masked.
         unsafe {
@@ -137,7 +141,8 @@ impl Panel<'_> {
             }
             macro_rules! unrolled {
                 ($stride:expr) => {
-                    while M == ROWS && N > 1 && stride == $stride && done + 4 <= depth {
+                    while is_unrolled && stride == $stride && done + 4 <= depth {
+                        fetcher.at_step(done, N * LANES);
                         step!(done, $stride);
                         step!(done + 1, $stride);
                         step!(done + 2, $stride);
