@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import signal
 import subprocess
 import sys
@@ -191,3 +192,13 @@ def test_a_run_that_loses_a_rank_resumes_on_another_number(launcher, stop, tmp_p
     assert json.loads(metrics) == pytest.approx(expected, rel=1e-3)
     assert launcher is MPICH or int(crossed[0]) > 1e5
     assert_same_model(tmp_path / "one.onnx", out)
+
+
+def test_the_example_in_the_manual_runs(tmp_path, monkeypatch):
+    page = (TESTS.parent / "docs" / "distributed.md").read_text()
+    code = "import whaam\n" + re.search(r"```python\n(.*?)```", page, re.DOTALL)[1]
+    for name in ("model.onnx", "train.csv"):
+        (tmp_path / name).symlink_to(DIGITS / name)
+    monkeypatch.chdir(tmp_path)
+    assert finish(start(MPICH, 2, "-c", code))[0].count("[{'epoch': 1") == 1
+    onnx.checker.check_model("trained.onnx")
