@@ -6,7 +6,9 @@
 use fearless_simd::prelude::*;
 
 use super::pack::{Packed, Strip};
-use super::tile::{Panel, ROWS, with_dot_product};
+#[cfg(any(target_arch = "x86_64", feature = "emulate-wide"))]
+use super::tile::with_dot_product;
+use super::tile::{Panel, ROWS};
 use crate::Isa;
 use crate::isa::{Target, Token};
 

@@ -16,6 +16,7 @@ pub(super) enum Dot {
     /// Four steps.
     Bytes,
     /// Four steps, with codes up to [`LARGEST_SMALL`], as quantisers give for a reduced range.
+    #[cfg_attr(not(target_arch = "x86_64"), allow(dead_code, reason = "only x86 has it"))]
     SmallBytes,
     /// Two steps.
     Words,
