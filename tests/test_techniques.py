@@ -236,5 +236,5 @@ def test_bf16_tracks_f32_or_says_that_it_cannot_help(monkeypatch):
     with pytest.warns(UserWarning, match="no faster") as caught:
         assert losses("bf16") == losses("f32")
     assert caught[0].filename == __file__
-    with pytest.raises(whaam.Error, match="expected f32 or bf16"):
+    with pytest.raises(whaam.Error, match="expected f32, bf16 or tf32"):
         whaam.Session(linear(), precision="fp8")
