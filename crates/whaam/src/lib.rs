@@ -19,60 +19,38 @@
 
 #![forbid(unsafe_code)]
 
-mod batches;
-mod builder;
-mod checkpoint;
-mod custom;
 mod data;
 mod device;
 mod distributed;
-mod examples;
-mod filler;
-mod fit;
-mod fitting;
-mod grad;
-mod head;
-mod labels;
-mod loss;
-mod metrics;
 mod model;
-mod optimizer;
 mod options;
-mod plan;
 mod popart;
-mod position;
-mod recipe;
-mod schedule;
-mod selection;
 mod session;
-mod setup;
-mod suited;
+mod task;
 mod tensor;
 mod trainer;
-mod weights;
-mod working;
 
-pub use builder::{Builder, Value};
-pub use custom::{Attribute, Attributes, CustomOp, Failure, TensorType};
 pub use data::Data;
 pub use device::{Device, Precision};
 pub use distributed::Distributed;
-pub use fit::{Epoch, Fit, Progress};
-pub use grad::{Grad, grad};
-pub use head::Head;
-pub use loss::{
-    BinaryCrossEntropy, CTC, CrossEntropy, Huber, KLDivergence, L1, Loss, MSE, NextToken,
-};
-pub use metrics::Metrics;
+pub use model::custom_op::{Attribute, Attributes, CustomOp, Failure, TensorType};
+pub use model::grad::{Grad, grad};
+pub use model::head::Head;
 pub use model::{Dimension, Model, Parameter, TensorInfo};
-pub use optimizer::{Adadelta, Adagrad, Adam, AdamW, Adamax, Lamb, Optimizer, RMSprop, SGD};
 pub use options::Options;
-pub use plan::{Kernel, Plan};
-pub use schedule::Schedule;
-pub use selection::LoRA;
 pub use session::Session;
+pub use session::plan::{Kernel, Plan};
 pub use tensor::{Feed, Tensor, TensorView, Tensors};
 pub use trainer::Trainer;
+pub use trainer::fit::{Epoch, Fit, Progress};
+pub use trainer::loss::custom::{Builder, Value};
+pub use trainer::loss::{
+    BinaryCrossEntropy, CTC, CrossEntropy, Huber, KLDivergence, L1, Loss, MSE, NextToken,
+};
+pub use trainer::metrics::Metrics;
+pub use trainer::optim::schedule::Schedule;
+pub use trainer::optim::{Adadelta, Adagrad, Adam, AdamW, Adamax, Lamb, Optimizer, RMSprop, SGD};
+pub use trainer::selection::LoRA;
 pub use whaam_ir::{DType, Element, Error, ErrorKind, Result};
 pub use whaam_onnx::{BatchNorm, Pool, Repair};
 
@@ -91,13 +69,13 @@ pub mod internal {
     pub use whaam_train::Rule;
 
     pub use crate::data::Wanted;
-    pub use crate::examples::Examples;
-    pub use crate::filler::Filler;
-    pub use crate::fitting::Fitting;
-    pub use crate::metrics::Confusion;
+    pub use crate::data::examples::Examples;
+    pub use crate::model::metadata::Key;
     pub use crate::popart::{Inferred, PopartSession, infer};
-    pub use crate::recipe::Key;
-    pub use crate::suited::LossName;
+    pub use crate::session::default_inputs::Filler;
+    pub use crate::task::LossName;
+    pub use crate::trainer::fit::run::Fitting;
+    pub use crate::trainer::metrics::Confusion;
 }
 
 #[cfg(doctest)]

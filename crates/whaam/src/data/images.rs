@@ -8,7 +8,7 @@ use whaam_ir::{Port, bail, ensure, error};
 
 use super::Data;
 use super::table::Reading;
-use crate::recipe::{Key, json};
+use crate::model::metadata::{Key, json};
 use crate::{Model, Result};
 
 fn pixels(Port { name, ty, .. }: &Port) -> Result<Pixels> {

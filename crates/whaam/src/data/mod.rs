@@ -1,5 +1,6 @@
 //! Where examples come from.
 
+pub(crate) mod examples;
 #[cfg(feature = "images")]
 mod images;
 mod table;
@@ -12,9 +13,9 @@ use std::sync::Arc;
 use whaam_data::{Array, npz};
 use whaam_ir::{Port, ensure, error};
 
-use crate::examples::Examples;
-use crate::filler::Filler;
-use crate::labels::LABELS;
+use crate::data::examples::Examples;
+use crate::session::default_inputs::Filler;
+use crate::trainer::labels::LABELS;
 use crate::{Model, Result, Tensor};
 
 #[derive(Clone, Debug)]

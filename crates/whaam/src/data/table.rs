@@ -8,9 +8,9 @@ use whaam_ir::{DType, IGNORED_LABEL, Port, bail, ensure, error};
 
 use super::{Data, Needs, Wanted};
 use crate::Result;
-use crate::examples::Examples;
-use crate::labels::as_numbers;
-use crate::recipe::{Key, json};
+use crate::data::examples::Examples;
+use crate::model::metadata::{Key, json};
+use crate::trainer::labels::as_numbers;
 
 /// The labels are in the first of these columns, unless another is named.
 const LABEL_COLUMNS: [&str; 2] = ["label", "labels"];

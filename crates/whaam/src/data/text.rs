@@ -5,7 +5,7 @@ use whaam_ir::{Port, bail, ensure, error};
 
 use super::Data;
 use super::table::Reading;
-use crate::recipe::{Key, json};
+use crate::model::metadata::{Key, json};
 use crate::{Model, Result};
 
 /// The names that exporters give to the tokens, the mask and the type ids.

@@ -106,7 +106,7 @@ pub(super) fn merged_metrics(parts: &[(Vec<Tensor>, [f64; 2])]) -> Result<Vec<Te
             parts.iter().flat_map(|part| part.0[at].integers()).map(|own| own as i64).collect();
         Tensor::new(&all, &[all.len()])
     });
-    [crate::metrics::mean(sum, count), count]
+    [crate::trainer::metrics::mean(sum, count), count]
         .map(|own| Tensor::new(&[own], &[]))
         .into_iter()
         .chain(guesses)

@@ -10,7 +10,7 @@ use whaam_train::{EntryPoint, diverged};
 use super::Ranks;
 use super::messages::{Batch, broadcast, merged_metrics, receive, send};
 use crate::Result;
-use crate::metrics::mean;
+use crate::trainer::metrics::mean;
 
 /// With this many micro-batches for each stage, the stages wait for under a fifth of a step.
 const PARTS_PER_STAGE: usize = 4;

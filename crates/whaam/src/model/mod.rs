@@ -1,5 +1,10 @@
 //! An ONNX model.
 
+pub(crate) mod custom_op;
+pub(crate) mod grad;
+pub(crate) mod head;
+pub(crate) mod metadata;
+
 use std::fmt;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
@@ -9,7 +14,7 @@ use whaam_onnx::{
     Declared, DeclaredDim, Document, Foresight, Imported, ParameterTable, Settings, Survey,
 };
 
-use crate::recipe::Key;
+use crate::model::metadata::Key;
 use crate::{DType, Error, ErrorKind, Repair, Result};
 
 /// An ONNX model, held in memory so that its file may be overwritten. Cloning one is cheap.

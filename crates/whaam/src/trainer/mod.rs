@@ -1,5 +1,17 @@
 //! Training, one step at a time.
 
+pub(crate) mod checkpoint;
+pub(crate) mod fit;
+pub(crate) mod labels;
+pub(crate) mod loss;
+pub(crate) mod metrics;
+pub(crate) mod optim;
+pub(crate) mod position;
+pub(crate) mod selection;
+pub(crate) mod setup;
+pub(crate) mod training_model;
+pub(crate) mod weights;
+
 use std::collections::HashMap;
 use std::fmt;
 
@@ -8,11 +20,11 @@ use whaam_ir::{Port, ensure};
 use whaam_onnx::{Adapter, Parameter};
 use whaam_train::{EntryPoint, HYPERPARAMETERS, LossKind};
 
-use crate::filler::Filler;
-use crate::labels::LabelInput;
-use crate::metrics::Tally;
-use crate::position::Clock;
+use crate::session::default_inputs::Filler;
 use crate::tensor::{InnerFeed, Optionals, named};
+use crate::trainer::labels::LabelInput;
+use crate::trainer::metrics::Tally;
+use crate::trainer::position::Clock;
 use crate::{DType, Feed, Metrics, Model, Plan, Result, Tensors};
 
 /// A model compiled for training, with its current weights and its optimiser's state.

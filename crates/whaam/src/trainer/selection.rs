@@ -3,7 +3,7 @@
 use whaam_ir::{ensure, error};
 use whaam_onnx::{Adapter, Parameter};
 
-use crate::recipe::Key;
+use crate::model::metadata::Key;
 use crate::{Model, Options, Result};
 
 /// Low-rank adapters on linear layers. An export adds them to float weights, and keeps them as a

@@ -1,5 +1,7 @@
 //! What training minimises.
 
+pub(crate) mod custom;
+
 use std::sync::Arc;
 
 use whaam_train::LossKind;
@@ -13,7 +15,11 @@ pub struct Loss(pub(crate) whaam_train::Loss, pub(crate) Option<Arc<Builder>>);
 impl Loss {
     pub(crate) fn new(output: impl Into<String>, kind: LossKind) -> Self {
         Self(
-            whaam_train::Loss { output: output.into(), labels: crate::labels::LABELS.into(), kind },
+            whaam_train::Loss {
+                output: output.into(),
+                labels: crate::trainer::labels::LABELS.into(),
+                kind,
+            },
             None,
         )
     }

@@ -7,9 +7,9 @@ use whaam_data::{Cut, Order, prefetched};
 use whaam_ir::{Tensor, ensure};
 
 use crate::data::Wanted;
-use crate::examples::Examples;
-use crate::labels::Labels;
-use crate::metrics::{Confusion, Tally};
+use crate::data::examples::Examples;
+use crate::trainer::labels::Labels;
+use crate::trainer::metrics::{Confusion, Tally};
 use crate::{Data, Metrics, Result, TensorView, Trainer};
 
 pub(crate) struct Batch(Vec<(String, Tensor)>);

@@ -6,7 +6,7 @@ use whaam_data::{Array, Cut, composed};
 use whaam_ir::{DType, Dim, IGNORED_LABEL, Port, Tensor, TensorView, ensure};
 
 use crate::Result;
-use crate::examples::{Examples, scan};
+use crate::data::examples::{Examples, scan};
 
 /// The default name of the labels in a batch or an archive.
 pub(crate) const LABELS: &str = "labels";

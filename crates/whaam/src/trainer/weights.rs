@@ -5,7 +5,7 @@ use std::path::Path;
 use whaam_ir::{ensure, error};
 use whaam_onnx::{Editor, ParameterTable};
 
-use crate::recipe::Key;
+use crate::model::metadata::Key;
 use crate::{DType, Feed, Model, Result, Tensor, Tensors, Trainer};
 
 /// Whether `weight` has a NaN, or a number beyond what `dtype` holds.

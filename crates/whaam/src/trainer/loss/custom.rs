@@ -7,7 +7,7 @@ use whaam_ir::{Dim, bail, ensure};
 use whaam_onnx::Editor;
 use whaam_train::LossKind;
 
-use crate::recipe::json;
+use crate::model::metadata::json;
 use crate::{Attribute, DType, Dimension, Loss, Model, Options, Result, Tensor};
 
 /// A tensor in a [`Builder`]. It converts to the name that a loss takes.

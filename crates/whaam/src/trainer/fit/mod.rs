@@ -1,11 +1,14 @@
 //! Training over whole data sets.
 
+pub(crate) mod batches;
+pub(crate) mod run;
+
 use std::collections::BTreeMap;
 use std::ops::ControlFlow;
 use std::path::{Path, PathBuf};
 
-use crate::batches::Batches;
-use crate::fitting::Fitting;
+use crate::trainer::fit::batches::Batches;
+use crate::trainer::fit::run::Fitting;
 use crate::{Data, Metrics, Result, Trainer};
 
 /// The options of [`Trainer::fit`].

@@ -8,15 +8,15 @@ use whaam_onnx::Parameter;
 use whaam_train::distributed::{Link, on_a_share};
 use whaam_train::{EntryPoint, LossKind, Updating, training_step};
 
-use crate::builder::Labelled;
 use crate::distributed::Ranks;
-use crate::filler::Filler;
-use crate::labels::LabelInput;
-use crate::position::Clock;
-use crate::recipe::json;
-use crate::selection::parameters_matching;
+use crate::model::metadata::json;
+use crate::session::default_inputs::Filler;
 use crate::tensor::Optionals;
-use crate::working::Working;
+use crate::trainer::labels::LabelInput;
+use crate::trainer::loss::custom::Labelled;
+use crate::trainer::position::Clock;
+use crate::trainer::selection::parameters_matching;
+use crate::trainer::training_model::Working;
 use crate::{Distributed, Loss, Model, Optimizer, Options, Result, Trainer};
 
 /// The parameters that training gives new values, each with its slot.

@@ -3,7 +3,7 @@
 use whaam_ir::{ensure, error};
 use whaam_onnx::ParameterTable;
 
-use crate::recipe::Key;
+use crate::model::metadata::Key;
 use crate::{Model, Pool, Result};
 
 /// What [`Model::with_head`] adds.

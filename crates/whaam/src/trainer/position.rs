@@ -24,7 +24,7 @@ pub(crate) struct Clock {
 }
 
 #[derive(Clone, Serialize, Deserialize)]
-pub(crate) struct Validation(#[serde(with = "crate::metrics::Stored")] pub Metrics);
+pub(crate) struct Validation(#[serde(with = "crate::trainer::metrics::Stored")] pub Metrics);
 
 #[derive(Clone, Default, Serialize, Deserialize)]
 pub(crate) struct Position {

@@ -3,8 +3,8 @@
 use whaam_ir::{Bindings, Tensor};
 use whaam_onnx::{Adapter, Editor};
 
-use crate::builder::Labelled;
-use crate::filler::{CACHE_SWITCH, converted, repeated};
+use crate::session::default_inputs::{CACHE_SWITCH, converted, repeated};
+use crate::trainer::loss::custom::Labelled;
 use crate::{DType, Loss, Model, Options, Result};
 
 pub(crate) struct Working {

@@ -1,5 +1,8 @@
 //! Inference.
 
+pub(crate) mod default_inputs;
+pub(crate) mod plan;
+
 use std::fmt;
 
 use whaam_compile::{Engine, PlanInfo, Recent};

@@ -8,7 +8,7 @@ use std::sync::Arc;
 use whaam_data::{Array, Cut, Table, composed, mix, shuffled};
 use whaam_ir::{DType, Dim, Port, Tensor, bail, ensure, error};
 
-use crate::recipe::Key;
+use crate::model::metadata::Key;
 use crate::{Error, Model, Result};
 
 /// About how many elements are checked at a time.

@@ -6,7 +6,7 @@ use whaam_ir::ensure;
 use whaam_onnx::Editor;
 use whaam_train::LossKind;
 
-use crate::recipe::json;
+use crate::model::metadata::json;
 use crate::{ErrorKind, Loss, Model, Repair, Result};
 
 /// Which gradients [`grad`] adds.

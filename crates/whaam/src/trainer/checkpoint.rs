@@ -11,8 +11,8 @@ use whaam_ir::{Tensor, ensure, error};
 use whaam_onnx::write_atomically;
 use xxhash_rust::xxh3::{xxh3_64, xxh3_64_with_seed};
 
-use crate::position::Clock;
-use crate::recipe::{Key, json};
+use crate::model::metadata::{Key, json};
+use crate::trainer::position::Clock;
 use crate::{Result, TensorView, Trainer};
 
 const FORMAT_VERSION: u64 = 1;

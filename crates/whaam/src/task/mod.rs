@@ -6,7 +6,7 @@ use std::str::FromStr;
 use whaam_ir::{DType, Dim, IGNORED_LABEL, TensorType, bail, ensure, error};
 use whaam_train::LossKind;
 
-use crate::examples::{Examples, MOST_CLASSES, scan};
+use crate::data::examples::{Examples, MOST_CLASSES, scan};
 use crate::{Error, Head, Loss, Result};
 
 /// A loss by its name on the command line.

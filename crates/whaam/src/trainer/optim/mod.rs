@@ -1,5 +1,7 @@
 //! Optimisers, with PyTorch's argument names, defaults and formulas.
 
+pub(crate) mod schedule;
+
 use whaam_train::Rule;
 
 use crate::Result;

@@ -5,9 +5,9 @@ use std::sync::mpsc::IntoIter;
 use whaam_data::mix;
 use whaam_ir::{ensure, error};
 
-use crate::batches::{Batch, Batches};
-use crate::metrics::{Confusion, mean};
-use crate::position::{Position, Validation};
+use crate::trainer::fit::batches::{Batch, Batches};
+use crate::trainer::metrics::{Confusion, mean};
+use crate::trainer::position::{Position, Validation};
 use crate::{Data, Epoch, Fit, Metrics, Progress, Result, Trainer};
 
 /// A run of [`Trainer::fit`] that its owner advances a step at a time.
