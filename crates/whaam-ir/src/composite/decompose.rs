@@ -1,7 +1,7 @@
 //! What each composite means, in core ops.
 
 use super::recurrent;
-use crate::window::tap_count;
+use crate::op::window::tap_count;
 use crate::{Builder, Composite, DType, Op, Reduction, Result, Unary, Val, bail};
 
 /// `x` less its row's maximum, so that no exponential overflows.

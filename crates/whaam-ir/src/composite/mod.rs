@@ -13,8 +13,8 @@ pub use activation::Activation;
 pub use attention::Attention;
 pub use quantized::Quantized;
 
-use crate::infer::expect;
-use crate::window::slide;
+use crate::op::infer::expect;
+use crate::op::window::slide;
 use crate::{DType, Dim, Op, Real, Result, Shape, TensorType, Window, bail, ensure};
 
 /// The class label that a loss skips.

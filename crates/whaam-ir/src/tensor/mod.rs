@@ -1,12 +1,18 @@
 //! Dense row-major tensors in host memory.
 
+pub(crate) mod buffer;
+pub(crate) mod dtype;
+mod minifloat;
+pub(crate) mod object;
+pub(crate) mod types;
+
 use std::fmt;
 use std::hash::{Hash, Hasher};
 use std::sync::Arc;
 
 use half::{bf16, f16};
 
-use crate::minifloat::Minifloat;
+use crate::tensor::minifloat::Minifloat;
 use crate::{Buffer, DType, Element, Object, Result, TensorType, ensure, error};
 
 /// An owned tensor. Clones share their memory until one of them is written to.
@@ -152,7 +158,7 @@ impl<'a> TensorView<'a> {
         if dtype == self.dtype {
             self.to_tensor()
         } else if self.dtype == DType::String || dtype == DType::String {
-            crate::object::cast_text(self, dtype)
+            crate::tensor::object::cast_text(self, dtype)
         } else if self.dtype.is_float() {
             Tensor::from_floats(dtype, &self.shape, self.floats())
         } else {

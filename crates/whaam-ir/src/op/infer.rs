@@ -3,7 +3,7 @@
 //! Symbolic dimensions get the benefit of the doubt. The same rules run again on numbers when
 //! shapes are bound, and that is when an input of the wrong size is caught.
 
-use crate::window::{slide, tap_count};
+use crate::op::window::{slide, tap_count};
 use crate::{
     Binary, DType, Dim, Op, Region, Result, Shape, Span, TensorType, Unary, Window, bail,
     element_count, ensure,

@@ -1,5 +1,9 @@
 //! Appends nodes to a graph.
 
+mod ctc;
+mod formulas;
+pub(crate) mod val;
+
 use std::cell::{Cell, Ref, RefCell};
 use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
 use std::sync::Arc;

@@ -1,5 +1,8 @@
 //! Graphs: SSA values defined by nodes in topological order.
 
+pub(crate) mod program;
+mod verify;
+
 use std::collections::{HashMap, HashSet};
 use std::fmt;
 use std::sync::Arc;

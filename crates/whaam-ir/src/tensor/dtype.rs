@@ -5,7 +5,7 @@ use std::fmt;
 use half::{bf16, f16};
 use serde::{Deserialize, Serialize};
 
-use crate::minifloat::Minifloat;
+use crate::tensor::minifloat::Minifloat;
 
 /// The type of a tensor's elements. It displays as NumPy names it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]

@@ -1,5 +1,12 @@
 //! The core ops. Every ONNX op lowers to these, and gradient rules emit only these.
 
+pub(crate) mod host;
+pub(crate) mod infer;
+pub(crate) mod list;
+pub(crate) mod random;
+pub(crate) mod unary;
+pub(crate) mod window;
+
 use serde::{Deserialize, Serialize};
 
 use crate::{

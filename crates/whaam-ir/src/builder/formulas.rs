@@ -1,6 +1,6 @@
 //! Short formulas over [`Val`] that several lowerings share.
 
-use crate::val::Operand;
+use super::val::Operand;
 use crate::{
     Binary, Builder, Combine, DType, Dim, Op, Result, Span, TensorType, Unary, Val, element_count,
 };

@@ -4,7 +4,7 @@
 
 use serde::{Deserialize, Serialize};
 
-use crate::infer::expect;
+use crate::op::infer::expect;
 use crate::{DType, Dim, Op, Result, TensorType, Val, bail, ensure};
 
 /// An op on a list. Positions are int64 scalars that are not negative.
