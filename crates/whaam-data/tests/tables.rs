@@ -1,5 +1,6 @@
 //! Tables as people save them give the clean table's numbers, or a message that names the cause.
 
+use serde_json::json;
 use whaam_data::Table;
 use whaam_ir::{Result, Tensor};
 
@@ -70,4 +71,51 @@ fn what_cannot_be_read_is_named() {
     for (bytes, expected) in whole_files {
         assert!(read(bytes, None).unwrap_err().to_string().contains(expected));
     }
+}
+
+/// The header, and then each row's place and cells.
+fn contents(table: &Table) -> Vec<Vec<String>> {
+    let header = table.named_columns().into_iter().map(|column| table.name(column).to_string());
+    let mut lines = vec![header.collect()];
+    for row in 0..table.count() {
+        let cells = table.with_row(row, |_, cells| Ok(cells.join("|")));
+        lines.push(vec![table.locate(row).unwrap(), cells.unwrap()]);
+    }
+    lines
+}
+
+#[test]
+fn rows_in_memory_give_the_table_of_their_json_lines_file() {
+    let lines = [
+        r#"{"size": 1.5, " label ": "cat"}"#,
+        r#"{"size": null}"#,
+        r#"{"tags": [1, 2], "size": 3, " label ": true}"#,
+    ];
+    let folder = tempfile::tempdir().unwrap();
+    let path = folder.path().join("rows.jsonl");
+    std::fs::write(&path, lines.join("\n")).unwrap();
+    let expected = contents(&Table::open(&path, None).unwrap());
+    assert_eq!(expected[0], ["size", "label", "tags"]);
+    assert_eq!(expected[2], ["record 3", "3|true|[1,2]"]);
+
+    let objects = lines.map(|line| serde_json::from_str(line).unwrap());
+    assert_eq!(contents(&Table::from_json_rows(objects).unwrap()), expected);
+
+    let header = ["size", " label ", "tags"].map(String::from);
+    let rows = [
+        vec![json!(1.5), json!("cat"), json!(null)],
+        vec![json!(null), json!(null), json!(null)],
+        vec![json!(3), json!(true), json!([1, 2])],
+    ];
+    assert_eq!(contents(&Table::from_cells(&header, rows).unwrap()), expected);
+}
+
+#[test]
+fn rows_in_memory_must_fit_their_header() {
+    let refusal = |header: [&str; 2], rows: Vec<Vec<serde_json::Value>>| {
+        Table::from_cells(&header.map(String::from), rows).err().unwrap().to_string()
+    };
+    assert!(refusal(["a", "b"], vec![]).contains("the table is empty"));
+    assert!(refusal(["a", "b"], vec![vec![json!(1)]]).contains("record 1 has 1 cells"));
+    assert!(refusal(["a", "a"], vec![vec![json!(1), json!(2)]]).contains("more than one column"));
 }

@@ -1,14 +1,17 @@
-//! JSON Lines, or one JSON list of objects.
+//! Tables whose rows are JSON objects: JSON Lines, one JSON list of objects, or rows held in memory.
+//!
+//! There is no header row. Each key becomes a column when it first appears, and a row that lacks a
+//! key has an empty cell there.
 
 use std::collections::HashMap;
 use std::io::{BufReader, Read};
 
-use serde_json::{Deserializer, Value};
-use whaam_ir::{Result, bail, error};
+use serde_json::{Deserializer, Map, Value};
+use whaam_ir::{Result, bail, ensure, error};
 
 use super::{Rows, Table};
 
-/// Lists and objects stay JSON.
+/// The text of the cell that holds `value`. Lists and objects stay JSON.
 pub(super) fn cell(value: Value) -> String {
     match value {
         Value::Null => String::new(),
@@ -17,33 +20,83 @@ pub(super) fn cell(value: Value) -> String {
     }
 }
 
+/// A table that is being built from JSON objects.
+pub(super) struct JsonRows {
+    rows: Rows,
+    header: Vec<String>,
+    /// The position in `header` of each key, as it was spelled.
+    column_of_key: HashMap<String, usize>,
+    /// The number of objects so far, blank ones included. Messages name a row by it.
+    count: usize,
+}
+
+impl JsonRows {
+    pub fn new() -> Self {
+        Self {
+            rows: Rows::new("record"),
+            header: Vec::new(),
+            column_of_key: HashMap::new(),
+            count: 0,
+        }
+    }
+
+    /// Adds a row, and a column for each key that is new.
+    pub fn push(&mut self, fields: Map<String, Value>) -> Result<()> {
+        self.count += 1;
+        let mut cells = vec![String::new(); self.header.len()];
+        for (key, value) in fields {
+            let column = *self.column_of_key.entry(key).or_insert_with_key(|key| {
+                self.header.push(key.trim().to_string());
+                self.header.len() - 1
+            });
+            cells.resize(self.header.len(), String::new());
+            cells[column] = cell(value);
+        }
+        self.rows.push(self.count, cells)
+    }
+
+    /// Adds the row that has these `cells` under these `keys`.
+    pub fn push_cells(&mut self, keys: &[String], cells: Vec<Value>) -> Result<()> {
+        let number = self.count + 1;
+        let found = cells.len();
+        let expected = keys.len();
+        ensure!(
+            found == expected,
+            Data,
+            "record {number} has {found} cells, but the header has {expected}"
+        );
+        let mut fields = Map::new();
+        for (key, value) in keys.iter().zip(cells) {
+            let is_new = fields.insert(key.clone(), value).is_none();
+            ensure!(is_new, Data, "more than one column is called '{key}'");
+        }
+        self.push(fields)
+    }
+
+    pub fn finish(self) -> Result<Table> {
+        self.rows.named(self.header)
+    }
+}
+
+/// Reads a stream of JSON values, each of which is one row or a list of rows.
 pub(super) fn read(source: impl Read) -> Result<Table> {
-    let (mut rows, mut header, mut columns) = (Rows::new("record"), Vec::new(), HashMap::new());
-    let mut number = 0;
+    let mut table = JsonRows::new();
     for value in Deserializer::from_reader(BufReader::new(source)).into_iter() {
-        let records = match value.map_err(|why| error!(Data, "it is not JSON in UTF-8: {why}"))? {
+        let value = value.map_err(|why| error!(Data, "it is not JSON in UTF-8: {why}"))?;
+        let records = match value {
             Value::Array(records) => records,
             record => vec![record],
         };
         for record in records {
-            number += 1;
             let Value::Object(fields) = record else {
+                let number = table.count + 1;
                 bail!(
                     Data,
                     "record {number} is no object; expected one such as {{\"text\": \"...\"}}"
                 )
             };
-            let mut cells = vec![String::new(); header.len()];
-            for (name, value) in fields {
-                let column = *columns.entry(name).or_insert_with_key(|name| {
-                    header.push(name.trim().to_string());
-                    header.len() - 1
-                });
-                cells.resize(header.len(), String::new());
-                cells[column] = cell(value);
-            }
-            rows.push(number, cells)?;
+            table.push(fields)?;
         }
     }
-    rows.named(header)
+    table.finish()
 }

@@ -13,6 +13,7 @@ use std::fmt::{Display, Write};
 use std::fs::File;
 use std::path::Path;
 
+use serde_json::{Map, Value};
 use whaam_ir::{Error, Result, bail, ensure, error};
 
 use crate::number::DecimalMark;
@@ -154,6 +155,28 @@ impl Table {
     /// Reads delimited text.
     pub fn parse(source: impl std::io::Read, encoding: Option<&str>) -> Result<Self> {
         delimited::read(source, encoding)
+    }
+
+    /// The table that a JSON Lines file of these `rows` would give.
+    pub fn from_json_rows(rows: impl IntoIterator<Item = Map<String, Value>>) -> Result<Self> {
+        let mut table = json::JsonRows::new();
+        for row in rows {
+            table.push(row)?;
+        }
+        table.finish()
+    }
+
+    /// The table of `rows` of cells, each of which has one cell for each name in `header`. It is the
+    /// table that [`from_json_rows`](Self::from_json_rows) would give.
+    pub fn from_cells(
+        header: &[String],
+        rows: impl IntoIterator<Item = Vec<Value>>,
+    ) -> Result<Self> {
+        let mut table = json::JsonRows::new();
+        for cells in rows {
+            table.push_cells(header, cells)?;
+        }
+        table.finish()
     }
 
     /// The number of rows.
