@@ -33,7 +33,8 @@ impl Schedule {
     /// The part of `program` that `entry` needs, yet to be [`compiled`](Self::compiled).
     pub fn of(program: &Program, entry: usize) -> Result<Self> {
         let entry = &program.entries[entry];
-        let (updated, updates): (Vec<usize>, Vec<ValueId>) = entry.updates.iter().copied().unzip();
+        let (updated, updates): (Vec<usize>, Vec<ValueId>) =
+            entry.updates.iter().map(|update| (update.slot, update.value)).unzip();
         let mut graph = program.graph.clone();
         let feeds = entry.feeds.iter().map(|&feed| &program.feeds[feed]);
         let ports = feeds.chain(program.state.iter().map(|slot| &slot.port));

@@ -2,7 +2,7 @@
 
 use std::collections::HashMap;
 
-use whaam_ir::{Builder, Combine, Dim, Graph, Op, ProductAxis, Result, Span, Split, Val, ValueId};
+use whaam_ir::{Builder, Combine, Dim, Graph, MatMulAxis, Op, Result, Span, Split, Val, ValueId};
 
 use crate::KernelSet;
 use crate::decompose::decompose;
@@ -13,7 +13,7 @@ pub(crate) fn pieces(axis: usize, len: Dim, count: usize) -> impl Iterator<Item 
     (0..count).map(move |piece| Span::new(axis, edge(piece), edge(piece + 1) - edge(piece)))
 }
 
-fn split_product<'b>(inputs: &[Val<'b>], Split(axis, count): Split) -> Val<'b> {
+fn split_product<'b>(inputs: &[Val<'b>], Split { axis, count }: Split) -> Val<'b> {
     let (b, left, right) = (inputs[0].builder, inputs[0], inputs[1]);
     let mut ty = left.ty();
     ty.shape[left.last_axis()] = right.dim(right.last_axis());
@@ -26,14 +26,14 @@ fn split_product<'b>(inputs: &[Val<'b>], Split(axis, count): Split) -> Val<'b> {
     };
     let zeros = rows(b.full(&ty, 0.0));
     let result = match axis {
-        ProductAxis::Depth => pieces(last, left.dim(last), count).fold(addend, |sum, span| {
+        MatMulAxis::Depth => pieces(last, left.dim(last), count).fold(addend, |sum, span| {
             Some(product(left.slice(span), right.slice(Span { axis: right_last - 1, ..span }), sum))
         }),
-        ProductAxis::Rows | ProductAxis::Columns => {
-            let along = if axis == ProductAxis::Rows { last - 1 } else { last };
+        MatMulAxis::Rows | MatMulAxis::Columns => {
+            let along = if axis == MatMulAxis::Rows { last - 1 } else { last };
             Some(pieces(along, zeros.dim(along), count).fold(zeros, |result, span| {
                 let (left, right) = match axis {
-                    ProductAxis::Rows => (left.slice(span), right),
+                    MatMulAxis::Rows => (left.slice(span), right),
                     _ => (left, right.slice(Span { axis: right_last, ..span })),
                 };
                 result.update_slice(
@@ -50,7 +50,9 @@ fn split_product<'b>(inputs: &[Val<'b>], Split(axis, count): Split) -> Val<'b> {
 /// For each table whose product is split by columns, the axis of the table and the number of blocks.
 fn split_tables(graph: &Graph) -> HashMap<(ValueId, usize), usize> {
     let table = |node: &whaam_ir::Node| {
-        let Op::MatMul(Some(Split(ProductAxis::Columns, count))) = node.op else { return None };
+        let Op::MatMul(Some(Split { axis: MatMulAxis::Columns, count })) = node.op else {
+            return None;
+        };
         let (right, columns) = (node.inputs[1], graph.ty(node.inputs[1]).rank() - 1);
         Some(match graph.producer(right).map(|view| (&view.op, &view.inputs)) {
             Some((Op::Permute(axes), source)) => ((source[0], axes[columns]), count),

@@ -12,7 +12,7 @@ use whaam_ir::{
 use whaam_selftest::{graph_of, program, randoms, with_feeds};
 
 fn square(size: usize, stride: usize, pads: (i64, i64)) -> Window {
-    vec![WindowAxis { size, stride, dilation: 1, pads: (pads.0.into(), pads.1.into()) }; 2]
+    vec![WindowAxis { size, stride, dilation: 1, pads: whaam_ir::Pads::new(pads.0, pads.1) }; 2]
 }
 
 /// A convolution and both its gradients, each with an epilogue.

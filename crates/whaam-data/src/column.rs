@@ -9,7 +9,7 @@ use crate::records::{Records, Writer};
 
 /// How a batch is made.
 #[derive(Clone, Copy, Default)]
-pub struct Cut {
+pub struct BatchOptions {
     /// What sequences are padded to, if that is more than the longest in the batch.
     pub width: usize,
     /// Decides random flips and crops. Without it there are none.
@@ -28,7 +28,7 @@ pub trait Column: Send + Sync {
     fn digest(&self) -> u64;
 
     /// The rows at these positions.
-    fn take(&self, rows: &[usize], cut: Cut) -> Result<Tensor>;
+    fn take(&self, rows: &[usize], cut: BatchOptions) -> Result<Tensor>;
 
     /// The length of one row, if rows are padded.
     fn length(&self, _row: usize) -> Result<Option<usize>> {
@@ -37,7 +37,7 @@ pub trait Column: Send + Sync {
 
     /// All of it.
     fn whole(&self) -> Result<Tensor> {
-        self.take(&Vec::from_iter(0..self.shape()[0]), Cut::default())
+        self.take(&Vec::from_iter(0..self.shape()[0]), BatchOptions::default())
     }
 }
 
@@ -62,7 +62,7 @@ impl Column for Tensor {
         }
     }
 
-    fn take(&self, rows: &[usize], _: Cut) -> Result<Tensor> {
+    fn take(&self, rows: &[usize], _: BatchOptions) -> Result<Tensor> {
         let (shape, width) =
             ([&[rows.len()], &self.shape()[1..]].concat(), self.count() / self.shape()[0].max(1));
         if self.dtype().is_object() {
@@ -104,7 +104,7 @@ impl Column for Stored {
         self.records.digest
     }
 
-    fn take(&self, rows: &[usize], cut: Cut) -> Result<Tensor> {
+    fn take(&self, rows: &[usize], cut: BatchOptions) -> Result<Tensor> {
         if self.dtype == DType::String {
             let texts = rows.iter().map(|&row| self.records.text(row));
             return Tensor::from_texts(&[rows.len()], texts.collect::<Result<Vec<_>>>()?);

@@ -18,7 +18,7 @@ pub mod text;
 
 use std::io;
 
-pub use column::{Array, Column, Cut, Sequences};
+pub use column::{Array, BatchOptions, Column, Sequences};
 pub use order::{Order, mix, prefetched, shuffled};
 pub use table::Table;
 use unicode_normalization::UnicodeNormalization;

@@ -349,7 +349,10 @@ pub(crate) fn import_or_list(
     // Runs that update state take turns, so keys that nothing reads stay as they are.
     let is_drawn =
         |&(slot, _): &(usize, ValueId)| b.graph().use_counts()[state[slot].port.value.index()] > 1;
-    let updates = updates.chain(random.filter(is_drawn)).collect();
+    let updates = updates
+        .chain(random.filter(is_drawn))
+        .map(|(slot, value)| whaam_ir::StateUpdate { slot, value })
+        .collect();
     let entry = Entry { feeds: (0..feeds.len()).collect(), outputs, updates, evaluates: false };
     let names = scope
         .names

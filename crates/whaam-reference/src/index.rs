@@ -65,7 +65,7 @@ pub(crate) fn window_reads(
     spatial: &[usize],
     positions: &[usize],
 ) -> Result<Vec<Vec<Option<usize>>>> {
-    let pads = window.iter().map(|axis| axis.pads.0.bound()).collect::<Result<Vec<_>>>()?;
+    let pads = window.iter().map(|axis| axis.pads.before.bound()).collect::<Result<Vec<_>>>()?;
     let mut reads = Vec::new();
     for_each(&window.iter().map(|axis| axis.size).collect::<Vec<_>>(), |_, tap| {
         let mut tap_reads = Vec::new();

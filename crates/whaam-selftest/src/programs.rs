@@ -2,7 +2,7 @@
 
 use fastrand::Rng;
 use whaam_ir::{
-    Binary, Builder, Combine, Composite, DType, Graph, IndexKind, Op, Origin, Phase, ProductAxis,
+    Binary, Builder, Combine, Composite, DType, Graph, IndexKind, MatMulAxis, Op, Origin, Phase,
     Program, Result, Span, Split, Tensor, Unary, Val,
 };
 use whaam_train::backpropagate;
@@ -123,8 +123,10 @@ impl<'b> Generator<'b> {
             10 => {
                 let shared = self.rng.bool();
                 let right = self.any(&[if shared { 1 } else { shape[0] }, shape[2], 3]);
-                let split =
-                    Split([ProductAxis::Rows, ProductAxis::Depth, ProductAxis::Columns][axis], 2);
+                let split = Split {
+                    axis: [MatMulAxis::Rows, MatMulAxis::Depth, MatMulAxis::Columns][axis],
+                    count: 2,
+                };
                 x.split_matmul(
                     if shared { right.squeeze(&[0]) } else { right },
                     self.rng.bool().then_some(split),
@@ -176,7 +178,12 @@ pub fn generate(seed: u64) -> (Graph, Vec<Tensor>) {
 pub fn with_variables(graph: &Graph, inputs: &[Tensor]) -> Program {
     let mut program = program_with_state(graph, &inputs[FEEDS..]);
     let entry = &mut program.entries[0];
-    entry.updates = entry.outputs.drain(entry.outputs.len() - VARIABLES..).enumerate().collect();
+    entry.updates = entry
+        .outputs
+        .drain(entry.outputs.len() - VARIABLES..)
+        .enumerate()
+        .map(|(slot, value)| whaam_ir::StateUpdate { slot, value })
+        .collect();
     program
 }
 

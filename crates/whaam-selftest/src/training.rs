@@ -18,7 +18,7 @@ pub type Model = (Graph, Vec<Tensor>);
 pub fn images(layers: usize) -> Model {
     let tensors = randoms(&[&[2, 3, 5, 4], &[3, 3, 3, 3], &[4, 4], &[4]]);
     let window =
-        vec![WindowAxis { size: 3, stride: 1, dilation: 1, pads: (1.into(), 1.into()) }; 2];
+        vec![WindowAxis { size: 3, stride: 1, dilation: 1, pads: whaam_ir::Pads::new(1, 1) }; 2];
     let graph = graph_of(&tensors, |b, v| {
         let mut x = v[0];
         for _ in 0..layers {

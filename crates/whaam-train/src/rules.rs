@@ -5,7 +5,7 @@
 
 use std::f64::consts::FRAC_2_SQRT_PI;
 
-use whaam_ir::ProductAxis::{Columns, Depth, Rows};
+use whaam_ir::MatMulAxis::{Columns, Depth, Rows};
 use whaam_ir::{Binary, Combine, Composite, Dim, ListOp, Op, Reduction, Span, Unary, Val};
 
 use crate::autodiff::Gradient;

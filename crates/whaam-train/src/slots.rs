@@ -4,7 +4,6 @@ use std::collections::HashMap;
 
 use whaam_ir::{
     Builder, DType, Entry, Origin, Phase, Port, Program, Result, Span, StateSlot, TensorType, Val,
-    ValueId,
 };
 
 use crate::distributed::Peers;
@@ -24,7 +23,7 @@ pub(crate) struct Slots<'b> {
     pub state: Vec<StateSlot>,
 }
 
-pub(crate) type Updates = Vec<(usize, ValueId)>;
+pub(crate) type Updates = Vec<whaam_ir::StateUpdate>;
 
 impl<'b> Slots<'b> {
     pub fn read(&self, slot: usize) -> Val<'b> {
@@ -72,7 +71,11 @@ impl<'b> Slots<'b> {
             .map(|&total| total / count.cast(total.dtype()))
             .collect();
         let updates = |next: fn(Val<'b>) -> Val<'b>| {
-            slots.iter().zip(&totals).map(|(&slot, &total)| (slot, next(total).id)).collect()
+            slots
+                .iter()
+                .zip(&totals)
+                .map(|(&slot, &total)| whaam_ir::StateUpdate { slot, value: next(total).id })
+                .collect()
         };
         (means, [updates(|total| total), updates(Val::zeros_like)])
     }
@@ -111,7 +114,7 @@ impl<'b> Slots<'b> {
         }
         let types: Vec<_> = weights.iter().map(|&weight| self.read(weight).ty()).collect();
         updates.extend(weights.iter().copied().zip(ids(&peers.joined(parts, &types))));
-        updates
+        updates.into_iter().map(|(slot, value)| whaam_ir::StateUpdate { slot, value }).collect()
     }
 
     /// The entry that updates `weights`, and on request the one that accumulates. Each also does

@@ -80,8 +80,8 @@ fn indices<'b>(b: &'b Builder, values: &[i64], shape: &[usize]) -> Val<'b> {
 /// Takes 4 x 5 to 2 x 4.
 fn window() -> Window {
     vec![
-        WindowAxis { size: 3, stride: 2, dilation: 1, pads: (1.into(), 0.into()) },
-        WindowAxis { size: 2, stride: 1, dilation: 2, pads: (0.into(), 1.into()) },
+        WindowAxis { size: 3, stride: 2, dilation: 1, pads: whaam_ir::Pads::new(1, 0) },
+        WindowAxis { size: 2, stride: 1, dilation: 2, pads: whaam_ir::Pads::new(0, 1) },
     ]
 }
 

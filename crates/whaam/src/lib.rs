@@ -61,7 +61,7 @@ pub mod internal {
     pub use whaam_compile::{Moment, set_interrupt_check};
     #[cfg(feature = "cuda")]
     pub use whaam_cuda::set_package_folders;
-    pub use whaam_data::{Cut, Table, npz};
+    pub use whaam_data::{BatchOptions, Table, npz};
     pub use whaam_ir as ir;
     #[cfg(feature = "mpi")]
     pub use whaam_mpi as mpi;

@@ -8,7 +8,7 @@ use std::io::{self, Write};
 
 use serde_json::{Value, json};
 use whaam::internal::ir::{Bindings, Dim, Program, Tensor};
-use whaam::internal::{Cut, Examples, Filler, Wanted, npz, write_atomically};
+use whaam::internal::{BatchOptions, Examples, Filler, Wanted, npz, write_atomically};
 use whaam::{DType, Model, Result, Session};
 
 use self::classes::Classifier;
@@ -20,7 +20,7 @@ use crate::task::{batch_size, filler};
 type Named = Vec<(String, Tensor)>;
 
 /// How batches are padded so that each output has a row of the same shape for each example, if it can.
-fn batching(program: &Program, filler: &Filler, examples: &Examples) -> Option<Cut> {
+fn batching(program: &Program, filler: &Filler, examples: &Examples) -> Option<BatchOptions> {
     let given: Vec<_> = program.feeds.iter().filter(|port| !filler.fills(&port.name)).collect();
     let outputs = || program.entries[0].outputs.iter().map(|&output| program.graph.ty(output));
     // The shapes for a made-up batch size and other length.
@@ -61,7 +61,7 @@ struct Job {
     filler: Filler,
     examples: Examples,
     /// Without them, all examples run at once.
-    batches: Option<(usize, Cut)>,
+    batches: Option<(usize, BatchOptions)>,
     classifier: Option<Classifier>,
 }
 

@@ -70,7 +70,7 @@ pub(super) fn pool_first<'b>(site: &Site<'_, 'b>) -> Option<Val<'b>> {
     // A window that lies wholly in the padding would give the function's value at minus infinity.
     let reaches_input = window.iter().all(|axis| {
         let inside = |pad: whaam_ir::Dim| pad.size().is_some_and(|pad| pad < axis.size);
-        axis.dilation == 1 && inside(axis.pads.0) && inside(axis.pads.1)
+        axis.dilation == 1 && inside(axis.pads.before) && inside(axis.pads.after)
     });
     let (function, operands) = site.sole_definition(site.inputs[0])?;
     let rises = matches!(

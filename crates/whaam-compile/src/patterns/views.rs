@@ -2,9 +2,7 @@
 
 use std::cmp::Ordering;
 
-use whaam_ir::{
-    Dim, IndexKind, Op, ProductAxis, Shape, Span, Val, broadcast_shapes, element_count,
-};
+use whaam_ir::{Dim, IndexKind, MatMulAxis, Op, Shape, Span, Val, broadcast_shapes, element_count};
 
 use super::Site;
 
@@ -108,7 +106,7 @@ pub(super) fn absorb_into_matmul<'b>(site: &Site<'_, 'b>) -> Option<Val<'b>> {
     match (site.op, site.sole_definition(x)?) {
         (Op::Permute(axes), _) => {
             let (a, b, split) = product(x)?;
-            let split = split.map(|split| split.swapping(ProductAxis::Rows, ProductAxis::Columns));
+            let split = split.map(|split| split.swapping(MatMulAxis::Rows, MatMulAxis::Columns));
             let rows = axes.len() - 2;
             let swaps = axes.iter().copied().eq((0..rows).chain([rows + 1, rows]));
             (swaps && a.rank() == b.rank())

@@ -19,7 +19,12 @@ pub fn program(text: &str, updated: usize) -> Program {
     let port = |&value| Port { name: format!("{value:?}"), ty: graph.ty(value).clone(), value };
     let (feeds, state) = graph.inputs.split_at(graph.inputs.len() - updated);
     let (outputs, updates) = graph.outputs.split_at(graph.outputs.len() - updated);
-    let updates = updates.iter().copied().enumerate().collect();
+    let updates = updates
+        .iter()
+        .copied()
+        .enumerate()
+        .map(|(slot, value)| whaam_ir::StateUpdate { slot, value })
+        .collect();
     Program {
         entries: vec![Entry {
             feeds: (0..feeds.len()).collect(),

@@ -23,7 +23,7 @@ fn geometry(window: &Window, groups: usize, x: &[usize], y: &[usize]) -> Result<
             size,
             stride,
             dilation,
-            pad: slide.pads.0.bound()? as isize,
+            pad: slide.pads.before.bound()? as isize,
         };
     }
     Ok(Geometry { batch: x[0], axes, in_channels: x[1], out_channels: y[1], groups })

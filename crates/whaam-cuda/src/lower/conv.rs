@@ -88,7 +88,7 @@ pub(super) fn lower(b: &mut Binder<'_>, window: &Window, groups: usize) -> Resul
     let (depth, pixels) = (w.count() / w.shape[0], y.shape[2..].iter().product::<usize>());
     let is_pointwise = window
         .iter()
-        .all(|axis| (axis.size, axis.stride, axis.pads) == (1, 1, (Dim::ZERO, Dim::ZERO)));
+        .all(|axis| (axis.size, axis.stride, axis.pads) == (1, 1, whaam_ir::Pads::NONE));
     let conv = Convolution {
         window,
         groups,

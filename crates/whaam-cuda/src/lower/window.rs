@@ -34,7 +34,7 @@ fn reach(
     let mut there = at[..lead].to_vec();
     for (axis, WindowAxis { stride, dilation, pads, .. }) in window.iter().enumerate() {
         let (own, tap, pad) =
-            (&at[at.len() - window.len() + axis], &taps[axis], code.int(pads.0.bound()?));
+            (&at[at.len() - window.len() + axis], &taps[axis], code.int(pads.before.bound()?));
         let position = match way {
             Way::ToInput => format!("(int){own} * {stride} + (int){tap} * {dilation} - {pad}"),
             Way::ToOutput => {
@@ -187,7 +187,7 @@ pub(super) fn depthwise(b: &mut Binder<'_>, window: &Window, way: Way) -> Result
 
 /// A sum over `[channel, example, taps..., positions...]` that keeps the channel and the taps.
 pub(super) fn depthwise_weight_grad(b: &mut Binder<'_>, window: &Window) -> Result<View> {
-    window.iter().try_for_each(|axis| axis.pads.0.bound().map(drop))?;
+    window.iter().try_for_each(|axis| axis.pads.before.bound().map(drop))?;
     let (x, dy, rank) = (b.input(0), b.input(1), window.len() + 2);
     let dw = b.output_in(0, &depthwise_order(rank));
     let shape = [&[dy.shape[1], dy.shape[0]], &dw.shape[2..], &dy.shape[2..]].concat();

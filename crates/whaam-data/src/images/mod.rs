@@ -12,7 +12,7 @@ use whaam_ir::{DType, Result, Tensor, ensure, error};
 use xxhash_rust::xxh3::xxh3_64_with_seed;
 
 use crate::table::Rows;
-use crate::{Column, Cut, Table, mix};
+use crate::{BatchOptions, Column, Table, mix};
 
 /// A table with the column `file`, and `label` for the folder that each image is in.
 pub fn list(root: &Path) -> Result<Table> {
@@ -152,7 +152,7 @@ impl Column for Images {
         self.digest
     }
 
-    fn take(&self, rows: &[usize], cut: Cut) -> Result<Tensor> {
+    fn take(&self, rows: &[usize], cut: BatchOptions) -> Result<Tensor> {
         let mut batch = Tensor::zeros(DType::F32, &self.shape_of(rows.len()))?;
         let (area, Pixels { channels, are_last }) = (self.size[0] * self.size[1], self.pixels);
         let levels = self.preprocess.levels();

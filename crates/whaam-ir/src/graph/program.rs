@@ -28,6 +28,15 @@ pub struct StateSlot {
     pub is_frozen: bool,
 }
 
+/// The next value of one slot of a program's state.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct StateUpdate {
+    /// The position of the slot in [`Program::state`].
+    pub slot: usize,
+    /// What the slot holds after the call.
+    pub value: ValueId,
+}
+
 /// One way to call a program.
 #[derive(Clone, Debug, Default)]
 pub struct Entry {
@@ -35,8 +44,8 @@ pub struct Entry {
     pub feeds: Vec<usize>,
     /// The values that the caller gets.
     pub outputs: Vec<ValueId>,
-    /// Positions in [`Program::state`], each with its next value.
-    pub updates: Vec<(usize, ValueId)>,
+    /// The state that a call overwrites.
+    pub updates: Vec<StateUpdate>,
     /// Whether [`Op::IsTraining`](crate::Op::IsTraining) is false here.
     pub evaluates: bool,
 }
@@ -58,7 +67,7 @@ impl Program {
     /// All that the entries give and update.
     fn results_mut(&mut self) -> impl Iterator<Item = &mut ValueId> {
         self.entries.iter_mut().flat_map(|entry| {
-            entry.outputs.iter_mut().chain(entry.updates.iter_mut().map(|update| &mut update.1))
+            entry.outputs.iter_mut().chain(entry.updates.iter_mut().map(|update| &mut update.value))
         })
     }
 

@@ -222,7 +222,7 @@ pub enum IndexKind {
 
 /// One of the three sizes of a matrix product.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
-pub enum ProductAxis {
+pub enum MatMulAxis {
     /// The rows of the result.
     Rows,
     /// The axis that is summed over.
@@ -231,23 +231,38 @@ pub enum ProductAxis {
     Columns,
 }
 
-/// Asks for a product to be computed in this many pieces along one axis.
+/// Asks for a matmul to be computed in pieces. The text form writes it as a pair, such as `Rows,2`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
-pub struct Split(pub ProductAxis, pub usize);
+#[serde(from = "(MatMulAxis, usize)", into = "(MatMulAxis, usize)")]
+pub struct Split {
+    /// The axis that is cut.
+    pub axis: MatMulAxis,
+    /// The number of pieces.
+    pub count: usize,
+}
 
 impl Split {
-    /// The same cut, for a product in which the axes `a` and `b` have changed places.
-    pub fn swapping(self, a: ProductAxis, b: ProductAxis) -> Self {
-        Self(
-            if self.0 == a {
-                b
-            } else if self.0 == b {
-                a
-            } else {
-                self.0
-            },
-            self.1,
-        )
+    /// The same cut, for a matmul in which the axes `first` and `second` have changed places.
+    pub fn swapping(self, first: MatMulAxis, second: MatMulAxis) -> Self {
+        if self.axis == first {
+            Self { axis: second, ..self }
+        } else if self.axis == second {
+            Self { axis: first, ..self }
+        } else {
+            self
+        }
+    }
+}
+
+impl From<(MatMulAxis, usize)> for Split {
+    fn from((axis, count): (MatMulAxis, usize)) -> Self {
+        Self { axis, count }
+    }
+}
+
+impl From<Split> for (MatMulAxis, usize) {
+    fn from(split: Split) -> Self {
+        (split.axis, split.count)
     }
 }
 
@@ -354,7 +369,7 @@ impl Op {
     /// Every dimension among the op's attributes, but for those that it [measures](Self::measures).
     pub fn dims_mut(&mut self) -> Vec<&mut Dim> {
         fn pads(window: &mut Window) -> impl Iterator<Item = &mut Dim> {
-            window.iter_mut().flat_map(|axis| [&mut axis.pads.0, &mut axis.pads.1])
+            window.iter_mut().flat_map(|axis| [&mut axis.pads.before, &mut axis.pads.after])
         }
         match self {
             Self::Dims { values: dims, .. }

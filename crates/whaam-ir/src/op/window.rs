@@ -14,7 +14,39 @@ pub struct WindowAxis {
     /// The distance between two taps.
     pub dilation: usize,
     /// The padding before and after the input.
-    pub pads: (Dim, Dim),
+    pub pads: Pads,
+}
+
+/// The padding at both ends of one axis. The text form writes it as a pair, such as `(1,0)`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[serde(from = "[Dim; 2]", into = "[Dim; 2]")]
+pub struct Pads {
+    /// The number of positions added before the first.
+    pub before: Dim,
+    /// The number of positions added after the last.
+    pub after: Dim,
+}
+
+impl Pads {
+    /// No padding at either end.
+    pub const NONE: Self = Self { before: Dim::ZERO, after: Dim::ZERO };
+
+    /// Padding by these amounts.
+    pub fn new(before: impl Into<Dim>, after: impl Into<Dim>) -> Self {
+        Self { before: before.into(), after: after.into() }
+    }
+}
+
+impl From<[Dim; 2]> for Pads {
+    fn from([before, after]: [Dim; 2]) -> Self {
+        Self { before, after }
+    }
+}
+
+impl From<Pads> for [Dim; 2] {
+    fn from(pads: Pads) -> Self {
+        [pads.before, pads.after]
+    }
 }
 
 /// One [`WindowAxis`] for each axis after the batch and the channels.
@@ -28,7 +60,7 @@ impl WindowAxis {
 
     /// The number of positions on an input of length `len`.
     pub fn positions(&self, len: Dim) -> Dim {
-        let slack = len + self.pads.0 + self.pads.1 - self.extent();
+        let slack = len + self.pads.before + self.pads.after - self.extent();
         (slack.floor_div(self.stride.into()) + 1).maximum(Dim::ZERO)
     }
 }

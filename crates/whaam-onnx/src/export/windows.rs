@@ -30,12 +30,12 @@ fn swapped(rank: usize) -> impl Iterator<Item = usize> {
 
 impl Writer {
     /// Pads first and cuts afterwards, so that a cut may reach into the other end's padding.
-    fn pad(&mut self, x: &str, pads: &[(Dim, Dim)]) -> Result<String> {
+    fn pad(&mut self, x: &str, pads: &[whaam_ir::Pads]) -> Result<String> {
         let all: Vec<_> = [Dim::ZERO; 2]
             .into_iter()
-            .chain(pads.iter().map(|pad| pad.0))
+            .chain(pads.iter().map(|pad| pad.before))
             .chain([Dim::ZERO; 2])
-            .chain(pads.iter().map(|pad| pad.1))
+            .chain(pads.iter().map(|pad| pad.after))
             .collect();
         let mut padded = x.to_string();
         for part in [Dim::maximum, Dim::minimum] {
@@ -71,9 +71,9 @@ impl Writer {
     ) -> Result<String> {
         let full = self.op_with("ConvTranspose", &operands, settings(window, groups, PLAIN));
         let cut = |(at, axis): (usize, &WindowAxis)| {
-            (
-                axis.pads.0 * -1,
-                x[2 + at] + axis.pads.0 - (dy[2 + at] - 1) * axis.stride - axis.extent(),
+            whaam_ir::Pads::new(
+                axis.pads.before * -1,
+                x[2 + at] + axis.pads.before - (dy[2 + at] - 1) * axis.stride - axis.extent(),
             )
         };
         self.pad(&full, &window.iter().enumerate().map(cut).collect::<Vec<_>>())
@@ -92,7 +92,7 @@ impl Writer {
             window
                 .iter()
                 .zip(&image[2..])
-                .map(|(axis, &len)| len + axis.pads.0 + axis.pads.1)
+                .map(|(axis, &len)| len + axis.pads.before + axis.pads.after)
                 .collect(),
         );
         let x = self.padded(x, window).and_then(|x| {

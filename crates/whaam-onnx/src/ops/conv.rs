@@ -74,7 +74,7 @@ fn spread<'b>(
 ) -> Val<'b> {
     match window[..] {
         [depth, height, width] if depth.size <= MOST_LAYERS => {
-            shape[2] = shape[2] + depth.pads.0 + depth.pads.1;
+            shape[2] = shape[2] + depth.pads.before + depth.pads.after;
             let add = |sum: Val<'b>, tap| {
                 let images = |x: Val<'b>| {
                     spread(
@@ -93,7 +93,7 @@ fn spread<'b>(
             };
             (0..depth.size).fold(x.builder.filled(x.dtype(), &shape, 0.0), add).pad(
                 2,
-                [depth.pads.0 * -1, depth.pads.1 * -1],
+                [depth.pads.before * -1, depth.pads.after * -1],
                 0.0,
             )
         }
@@ -126,17 +126,17 @@ fn transposed<'b>(n: &Node<'_, 'b>) -> Result<Val<'b>> {
         let stated = asked
             .map(|asked| asked[at].into())
             .or(mode.starts_with("SAME").then(|| x.dim(2 + at) * axis.stride));
-        let len = stated.unwrap_or(full + extra[at] - axis.pads.0 - axis.pads.1);
+        let len = stated.unwrap_or(full + extra[at] - axis.pads.before - axis.pads.after);
         if stated.is_some() {
             let total = (full + extra[at] - len).maximum(Dim::ZERO);
             // PopART follows an early text of the standard, which had the two sides swapped.
-            axis.pads.0 = if (mode == "SAME_UPPER") != n.is_popart() {
+            axis.pads.before = if (mode == "SAME_UPPER") != n.is_popart() {
                 total.floor_div(2.into())
             } else {
                 total.ceil_div(2)
             };
         }
-        axis.pads.1 = full - len - axis.pads.0;
+        axis.pads.after = full - len - axis.pads.before;
         shape.push(len);
     }
     Ok(spread(x, w, window, groups, shape))

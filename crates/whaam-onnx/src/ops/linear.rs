@@ -1,7 +1,7 @@
 //! Matrix products.
 
 use whaam_ir::{
-    Binary, DType, Dim, IndexKind, Op, ProductAxis, Result, Split, Val, broadcast_shapes,
+    Binary, DType, Dim, IndexKind, MatMulAxis, Op, Result, Split, Val, broadcast_shapes,
     element_count, ensure,
 };
 
@@ -27,9 +27,9 @@ fn split(n: &Node<'_, '_>, [rows, depth, columns]: [Dim; 3]) -> Result<Option<Sp
         "__serialize_matmul_mode",
         &["none", "input_channels", "reducing_dim", "output_channels"],
     )? {
-        "input_channels" => (ProductAxis::Rows, rows),
-        "reducing_dim" => (ProductAxis::Depth, depth),
-        "output_channels" => (ProductAxis::Columns, columns),
+        "input_channels" => (MatMulAxis::Rows, rows),
+        "reducing_dim" => (MatMulAxis::Depth, depth),
+        "output_channels" => (MatMulAxis::Columns, columns),
         _ => return Ok(None),
     };
     let divides =
@@ -39,7 +39,7 @@ fn split(n: &Node<'_, '_>, [rows, depth, columns]: [Dim; 3]) -> Result<Option<Sp
         Model,
         "the serialisation factor must divide {len} and be at most {MOST_PIECES}; found {factor}"
     );
-    Ok((factor > 1).then_some(Split(axis, factor as usize)))
+    Ok((factor > 1).then_some(Split { axis, count: factor as usize }))
 }
 
 /// The type that PopART's annotation `name` asks for.

@@ -36,12 +36,12 @@ fn pool_windows(n: &Node<'_, '_>, x: Val<'_>) -> Result<(Window, Window)> {
     let mut extended = stated.clone();
     if n.flag("ceil_mode", false)? {
         for (axis, &len) in extended.iter_mut().zip(&x.dims_from(2)) {
-            let (reach, stride) = (len + axis.pads.0, axis.stride as i64);
+            let (reach, stride) = (len + axis.pads.before, axis.stride as i64);
             // A window may overhang the end, but must not start in the padding there.
-            let last = (reach + axis.pads.1 - axis.extent())
+            let last = (reach + axis.pads.after - axis.extent())
                 .ceil_div(stride)
                 .minimum(reach.ceil_div(stride) - 1);
-            axis.pads.1 = last * stride + axis.extent() - reach;
+            axis.pads.after = last * stride + axis.extent() - reach;
         }
     }
     Ok((stated, extended))
@@ -52,7 +52,7 @@ fn largest(x: Val<'_>, window: Window) -> Val<'_> {
     let [depth, height, width] = window[..] else { return x.apply(Composite::MaxPool(window)) };
     let layers = by_layers(x, |x| largest(x, vec![height, width]));
     let single =
-        whaam_ir::WindowAxis { size: 1, stride: 1, dilation: 1, pads: (Dim::ZERO, Dim::ZERO) };
+        whaam_ir::WindowAxis { size: 1, stride: 1, dilation: 1, pads: whaam_ir::Pads::NONE };
     let area = &layers.dims_from(3);
     largest(layers.regroup(3, 2, &[element_count(area)]), vec![depth, single]).regroup(3, 1, area)
 }
@@ -89,7 +89,9 @@ fn unpool<'b>(n: &Node<'_, 'b>) -> Result<Val<'b>> {
     let lens = window
         .iter()
         .zip(&x.dims_from(2))
-        .map(|(axis, &len)| (len - 1) * axis.stride + axis.extent() - axis.pads.0 - axis.pads.1)
+        .map(|(axis, &len)| {
+            (len - 1) * axis.stride + axis.extent() - axis.pads.before - axis.pads.after
+        })
         .collect::<Vec<_>>();
     let shape =
         n.optional(2).map_or_else(|| Ok([&x.shape()[..2], &lens].concat()), |_| n.dims(2))?;
@@ -119,8 +121,8 @@ fn average<'b>(n: &Node<'_, 'b>, x: Val<'b>) -> Result<Val<'b>> {
     let (mut counted, mut counting) = (x.dims_from(2), extended.clone());
     if n.flag("count_include_pad", false)? {
         for ((len, axis), stated) in counted.iter_mut().zip(&mut counting).zip(stated) {
-            *len = *len + stated.pads.0 + stated.pads.1;
-            axis.pads = (Dim::ZERO, axis.pads.1 - stated.pads.1);
+            *len = *len + stated.pads.before + stated.pads.after;
+            axis.pads = whaam_ir::Pads::new(Dim::ZERO, axis.pads.after - stated.pads.after);
         }
     }
     Ok(sum_pool(x, extended)

@@ -17,7 +17,7 @@ fn causal_conv<'b>(n: &Node<'_, 'b>) -> Result<Vec<Val<'b>>> {
         size: n.fixed(size, "the size of the kernel")?,
         stride: 1,
         dilation: n.count("dilation", Some(1))? as usize,
-        pads: (Dim::ZERO, Dim::ZERO),
+        pads: whaam_ir::Pads::NONE,
     };
     let history = x.shape_with(2, axis.extent() - 1);
     let whole = n.b.concat(

@@ -39,16 +39,20 @@ pub(super) fn sliding(n: &Node<'_, '_>, lens: &[Dim], sizes: &[i64]) -> Result<W
     let axis = |at: usize| {
         let [size, stride, dilation] =
             [sizes[at], strides[at], dilations[at]].map(|value| value as usize);
-        let axis =
-            WindowAxis { size, stride, dilation, pads: (pads[at].into(), pads[rank + at].into()) };
+        let axis = WindowAxis {
+            size,
+            stride,
+            dilation,
+            pads: whaam_ir::Pads::new(pads[at], pads[rank + at]),
+        };
         let len = lens[at];
         let total =
             ((len.ceil_div(strides[at]) - 1) * stride + axis.extent() - len).maximum(Dim::ZERO);
         let half = total.floor_div(2.into());
         let pads = match mode {
-            "VALID" => (Dim::ZERO, Dim::ZERO),
-            "SAME_UPPER" => (half, total - half),
-            "SAME_LOWER" => (total - half, half),
+            "VALID" => whaam_ir::Pads::NONE,
+            "SAME_UPPER" => whaam_ir::Pads::new(half, total - half),
+            "SAME_LOWER" => whaam_ir::Pads::new(total - half, half),
             _ => axis.pads,
         };
         WindowAxis { pads, ..axis }
@@ -66,7 +70,7 @@ pub(super) fn coordinates<'b>(b: &'b Builder, window: &Window, lens: &[Dim]) -> 
     let coordinate = |(at, axis): (usize, &WindowAxis)| {
         let tap = b.positions(&sizes, at).broadcast(&sizes).along(0, shape.len());
         (tap * Dim::from(axis.dilation) + b.positions(&shape, at + 1) * Dim::from(axis.stride)
-            - axis.pads.0)
+            - axis.pads.before)
             .broadcast(&shape)
     };
     window.iter().enumerate().map(coordinate).collect()

@@ -10,7 +10,7 @@ pub(super) fn random_window(rng: &mut Rng, rank: usize) -> Window {
         size: rng.usize(1..4),
         stride: rng.usize(1..4),
         dilation: [1, 1, 2][rng.usize(..3)],
-        pads: (rng.i64(0..3).into(), rng.i64(0..3).into()),
+        pads: whaam_ir::Pads::new(rng.i64(0..3), rng.i64(0..3)),
     };
     (0..rank).map(axis).collect()
 }
@@ -45,7 +45,7 @@ pub(crate) fn convolutions_and_their_gradients(cases: &mut Cases) {
         add_conv(cases, &mut rng, &window, &x, out_channels, groups);
     }
     let square = |size, pad: i64| {
-        vec![WindowAxis { size, stride: 1, dilation: 1, pads: (pad.into(), pad.into()) }; 2]
+        vec![WindowAxis { size, stride: 1, dilation: 1, pads: whaam_ir::Pads::new(pad, pad) }; 2]
     };
     add_conv(cases, &mut rng, &square(1, 0), &[2, 22, 9, 7], 34, 2);
     add_conv(cases, &mut rng, &square(3, 1), &[1, 35, 6, 5], 33, 1);

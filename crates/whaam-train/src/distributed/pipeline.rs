@@ -126,13 +126,13 @@ pub fn stage(
     let (cuts, nature) =
         (Cuts::new(&whole, trained, first_of_loss, ranks), judged.nature(&loss.kind));
     let results =
-        [judged.sum, judged.count].into_iter().chain(judged.variables.iter().map(|own| own.1));
+        [judged.sum, judged.count].into_iter().chain(judged.variables.iter().map(|own| own.value));
     let targets =
         [whole.entries[0].outputs.clone(), whole.entries[1].outputs.clone(), results.collect()];
     let passes = targets.map(|targets| cuts.crossing(&whole.graph, &targets));
     let mut holders: Vec<_> = holders(&whole, &passes).into_iter().map(Vec::from_iter).collect();
     holders.iter_mut().filter(|own| own.is_empty()).for_each(|own| own.push(0));
-    judged.variables.iter().for_each(|own| holders[own.0] = (0..ranks).collect());
+    judged.variables.iter().for_each(|own| holders[own.slot] = (0..ranks).collect());
 
     let Program { mut graph, feeds, state, mut entries } = whole;
     let b = Builder::extending(graph.clone());
@@ -176,7 +176,10 @@ pub fn stage(
     let mut sums = Vec::new();
     for (&weight, gradient) in trained.iter().zip(gradients) {
         let slot = slots.add_beside(weight, "gradient", Peers::Whole);
-        backward.updates.push((slot, (adds.select(slots.read(slot), 0.0) + gradient).id));
+        backward.updates.push(whaam_ir::StateUpdate {
+            slot,
+            value: (adds.select(slots.read(slot), 0.0) + gradient).id,
+        });
         sums.push(chain.sum_among(&holders[weight], slots.read(slot)));
     }
     let mut step = Entry::default();

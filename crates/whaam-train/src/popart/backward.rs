@@ -67,7 +67,7 @@ impl Replica {
             wrt.retain(|own| model.trainable.contains(own.0) || is_asked(own.0));
             wrt.extend(model.watched.iter().map(|(name, &value)| (name, value)));
             wrt.sort_by_key(|own| own.1);
-            let values: Vec<_> = wrt.iter().map(|own| b.val(own.1)).collect();
+            let values: Vec<_> = wrt.iter().map(|own| b.val(own.value)).collect();
             let seed = if training.is_scaled() {
                 scale.cast(loss.dtype())
             } else {
@@ -104,8 +104,8 @@ impl Replica {
         let effects_at = named.len() + entries[0].updates.len();
         let outputs = named.iter().enumerate().map(|(at, own)| (own.0.clone(), at)).collect();
         let updates =
-            entries[0].updates.iter().zip(named.len()..).map(|(own, at)| (own.0, at)).collect();
-        let next = entries[0].updates.iter().map(|own| b.val(own.1));
+            entries[0].updates.iter().zip(named.len()..).map(|(own, at)| (own.slot, at)).collect();
+        let next = entries[0].updates.iter().map(|own| b.val(own.value));
         let values: Vec<_> =
             named.iter().map(|own| own.1).chain(next).chain([effects]).chain(census).collect();
         let graph = b.finish(&values)?;

@@ -2,13 +2,13 @@
 
 use std::collections::{BTreeMap, HashMap};
 
-use whaam_ir::{Builder, Port, StateSlot, Tensor, TensorType, Val, ValueId};
+use whaam_ir::{Builder, Port, StateSlot, StateUpdate, Tensor, TensorType, Val};
 
 /// The next values of slots.
 pub(super) type Updates<'b> = BTreeMap<usize, Val<'b>>;
 
-pub(super) fn ids(updates: &Updates<'_>) -> Vec<(usize, ValueId)> {
-    updates.iter().map(|(&slot, value)| (slot, value.id)).collect()
+pub(super) fn ids(updates: &Updates<'_>) -> Vec<StateUpdate> {
+    updates.iter().map(|(&slot, value)| StateUpdate { slot, value: value.id }).collect()
 }
 
 pub(super) struct State<'b> {

@@ -65,7 +65,7 @@ impl<'b> Assembly<'_, 'b> {
                 continue;
             }
             let is_variable =
-                model.program.entries[0].updates.iter().any(|update| update.0 == index);
+                model.program.entries[0].updates.iter().any(|update| update.slot == index);
             let (groups, mut slots) = (self.request.groups.get(&own.port.name), HashMap::new());
             let slot = |replica: usize| {
                 let group =

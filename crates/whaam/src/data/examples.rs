@@ -5,7 +5,7 @@ use std::fmt::{self, Display};
 use std::ops::Range;
 use std::sync::Arc;
 
-use whaam_data::{Array, Cut, Table, composed, mix, shuffled};
+use whaam_data::{Array, BatchOptions, Table, composed, mix, shuffled};
 use whaam_ir::{DType, Dim, Port, Tensor, bail, ensure, error};
 
 use crate::model::metadata::Key;
@@ -66,7 +66,11 @@ pub(crate) fn scan(
     let Some((&count, row)) = shape.split_first() else { return read(0, column.whole()?) };
     let rows = (PART / row.iter().product::<usize>().max(1)).max(1);
     (0..count).step_by(rows).try_for_each(|first| {
-        read(first, column.take(&Vec::from_iter(first..count.min(first + rows)), Cut::default())?)
+        read(
+            first,
+            column
+                .take(&Vec::from_iter(first..count.min(first + rows)), BatchOptions::default())?,
+        )
     })
 }
 
@@ -121,17 +125,17 @@ impl Examples {
     }
 
     /// What pads all batches to the same length.
-    pub fn widest(&self) -> Cut {
+    pub fn widest(&self) -> BatchOptions {
         let padded = self.inputs.iter().filter(|input| input.row.is_none());
-        Cut {
+        BatchOptions {
             width: padded.map(|input| input.column.shape()[1]).fold(self.width, usize::max),
             seed: None,
         }
     }
 
     /// What pads a batch no more than it needs.
-    pub fn narrowest(&self) -> Cut {
-        Cut { width: self.width, seed: None }
+    pub fn narrowest(&self) -> BatchOptions {
+        BatchOptions { width: self.width, seed: None }
     }
 
     pub(crate) fn digest(&self) -> u64 {
@@ -167,7 +171,7 @@ impl Examples {
     }
 
     /// The inputs in these `rows`, in the model's types and shapes.
-    pub fn batch(&self, rows: &[usize], cut: Cut) -> Result<Vec<(String, Tensor)>> {
+    pub fn batch(&self, rows: &[usize], cut: BatchOptions) -> Result<Vec<(String, Tensor)>> {
         self.converted(|column| column.take(rows, cut))
     }
 

@@ -53,7 +53,7 @@ impl Ranks {
         let (job, TrainingStep { program: mut whole, trained, .. }) = (link.job, step);
         whole.graph = Graph::default();
         whole.state.iter_mut().for_each(|slot| slot.initial = None);
-        let variables = Vec::from_iter(model.entries[0].updates.iter().map(|own| own.0));
+        let variables = Vec::from_iter(model.entries[0].updates.iter().map(|own| own.slot));
         let (model_slots, is_sharded) =
             (model.state.len(), options.distributed == Some(Distributed::Sharded));
         let (program, nature, holders, returning) =

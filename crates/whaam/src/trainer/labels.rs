@@ -2,7 +2,7 @@
 
 use std::collections::HashMap;
 
-use whaam_data::{Array, Cut, composed};
+use whaam_data::{Array, BatchOptions, composed};
 use whaam_ir::{DType, Dim, IGNORED_LABEL, Port, Tensor, TensorView, ensure};
 
 use crate::Result;
@@ -126,7 +126,7 @@ impl Labels {
         Ok(Self { port: input.port.clone(), column, numbers })
     }
 
-    pub fn take(&self, rows: &[usize], cut: Cut) -> Result<(String, Tensor)> {
+    pub fn take(&self, rows: &[usize], cut: BatchOptions) -> Result<(String, Tensor)> {
         let (labels, dtype) = (self.column.take(rows, cut)?, self.port.ty.dtype);
         let labels = match &self.numbers {
             Some(numbers) => Tensor::from_integers(

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 use std::sync::mpsc::IntoIter;
 
-use whaam_data::{Cut, Order, prefetched};
+use whaam_data::{BatchOptions, Order, prefetched};
 use whaam_ir::{Tensor, ensure};
 
 use crate::data::Wanted;
@@ -80,7 +80,8 @@ impl Batches {
         let batches = order
             .batches(first, move |example| if reorders { measured.length(example) } else { 0 });
         prefetched(batches.map(move |positions| {
-            let (rows, cut) = (examples.rows(positions), Cut { width: examples.width, seed });
+            let (rows, cut) =
+                (examples.rows(positions), BatchOptions { width: examples.width, seed });
             let mut batch = examples.batch(&rows, cut)?;
             batch.extend(labels.as_ref().map(|labels| labels.take(&rows, cut)).transpose()?);
             Ok(Batch(batch))
