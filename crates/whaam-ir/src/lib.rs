@@ -5,6 +5,7 @@
 #![forbid(unsafe_code)]
 
 mod builder;
+mod collective;
 mod composite;
 mod dim;
 mod error;
@@ -12,10 +13,10 @@ mod graph;
 mod op;
 mod tensor;
 mod text;
-mod transport;
 
 pub use builder::Builder;
 pub use builder::val::Val;
+pub use collective::{Collective, Transfer};
 pub use composite::{Activation, Attention, Composite, IGNORED_LABEL, Quantized, cell};
 pub use dim::{Bindings, Dim, DimFunction, Expression};
 pub use error::{Error, ErrorKind, Result};
@@ -32,4 +33,3 @@ pub use tensor::dtype::{DType, Element};
 pub use tensor::object::Object;
 pub use tensor::types::{Shape, TensorType, broadcast_shapes, element_count, inverse_permutation};
 pub use tensor::{Tensor, TensorView, row_major_strides};
-pub use transport::{Collective, Job, Pending, Transfer, Transport};

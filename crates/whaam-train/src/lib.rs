@@ -5,20 +5,16 @@
 #![forbid(unsafe_code)]
 
 mod autodiff;
-mod control;
-mod ctc;
 pub mod distributed;
 mod loss;
-mod optimizer;
+mod optim;
 pub mod popart;
-mod rules;
-mod schedule;
-mod slots;
 mod step;
-mod update;
+
+use optim::update;
 
 pub use autodiff::backpropagate;
 pub use loss::{Loss, LossKind, mean_loss};
-pub use optimizer::{Optimizer, Rule};
-pub use schedule::{Decay, Schedule};
+pub use optim::schedule::{Decay, Schedule};
+pub use optim::{Optimizer, Rule};
 pub use step::{EntryPoint, HYPERPARAMETERS, TrainingStep, Updating, diverged, training_step};

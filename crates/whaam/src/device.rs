@@ -6,7 +6,8 @@ use whaam_compile::{Budget, Engine, Passes, ReferenceBackend, Runtime};
 use whaam_cpu::{CpuBackend, Isa};
 #[cfg(feature = "cuda")]
 use whaam_cuda::{Arithmetic, CudaBackend};
-use whaam_ir::{Job, Program, bail};
+use whaam_distributed::Job;
+use whaam_ir::{Program, bail};
 
 use crate::{Error, Result};
 

@@ -62,9 +62,9 @@ pub mod internal {
     #[cfg(feature = "cuda")]
     pub use whaam_cuda::set_package_folders;
     pub use whaam_data::{BatchOptions, Table, npz};
-    pub use whaam_ir as ir;
     #[cfg(feature = "mpi")]
-    pub use whaam_mpi as mpi;
+    pub use whaam_distributed::mpi;
+    pub use whaam_ir as ir;
     pub use whaam_onnx::{Document, Survey, supported, write_atomically};
     pub use whaam_train::Rule;
 

@@ -5,7 +5,8 @@ use std::ptr::null_mut;
 use std::sync::OnceLock;
 
 use cudarc::driver::sys::CUstream;
-use whaam_ir::{DType, Job, Result, Transfer, bail, error};
+use whaam_distributed::Job;
+use whaam_ir::{DType, Result, Transfer, bail, error};
 
 use super::{Extent, Gpu, Stream, libraries};
 

@@ -4,7 +4,7 @@ use std::collections::HashSet;
 use std::sync::OnceLock;
 use std::sync::atomic::Ordering;
 
-use whaam_ir::Job;
+use whaam_distributed::Job;
 
 use super::nccl::Nccl;
 use super::{CHOICE, Gpu};

@@ -4,7 +4,8 @@ use std::collections::VecDeque;
 use std::ops::Range;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
-use whaam_ir::{Builder, DType, HostOp, Job, Op, Pending, Tensor, TensorType, Val};
+use whaam_distributed::{Job, Pending};
+use whaam_ir::{Builder, DType, HostOp, Op, Tensor, TensorType, Val};
 
 use crate::LossKind;
 use crate::step::Judged;

@@ -14,7 +14,7 @@ use super::cuts::Cuts;
 use super::{Link, Peers};
 use crate::autodiff::varying_values;
 use crate::loss::divisor;
-use crate::slots::{Slots, port};
+use crate::step::slots::{Slots, port};
 use crate::step::{ids, judged};
 use crate::{Loss, Updating, backpropagate};
 

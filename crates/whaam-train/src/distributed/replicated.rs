@@ -9,7 +9,7 @@ use super::collectives::{Chain, buckets};
 use super::rows::looked_up;
 use super::{Link, Peers};
 use crate::loss::divisor;
-use crate::slots::Slots;
+use crate::step::slots::Slots;
 use crate::step::{differentiate, finite, ids, judged};
 use crate::{Loss, Updating};
 

@@ -4,7 +4,8 @@ use std::collections::HashMap;
 use std::sync::{Arc, Mutex, PoisonError};
 
 use whaam_compile::{Engine, PlanInfo};
-use whaam_ir::{ErrorKind, Graph, Job, Port, Program, Tensor, ensure};
+use whaam_distributed::Job;
+use whaam_ir::{ErrorKind, Graph, Port, Program, Tensor, ensure};
 use whaam_train::distributed::{Link, replica, shard, stage};
 use whaam_train::{EntryPoint, Loss, TrainingStep, Updating};
 use xxhash_rust::xxh3::xxh3_64;

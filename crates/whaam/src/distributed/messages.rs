@@ -3,7 +3,8 @@
 use std::collections::HashMap;
 
 use whaam_data::safetensors;
-use whaam_ir::{Job, Pending, Port, Tensor, TensorView, Transfer, ensure, error};
+use whaam_distributed::{Job, Pending};
+use whaam_ir::{Port, Tensor, TensorView, Transfer, ensure, error};
 use whaam_train::distributed::Share;
 
 use crate::Result;

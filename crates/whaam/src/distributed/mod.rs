@@ -8,7 +8,8 @@ mod replicas;
 use std::str::FromStr;
 
 use whaam_data::Column;
-use whaam_ir::{Job, bail};
+use whaam_distributed::Job;
+use whaam_ir::bail;
 use xxhash_rust::xxh3::xxh3_64_with_seed;
 
 pub(crate) use engine::Ranks;
@@ -48,14 +49,14 @@ impl FromStr for Distributed {
 }
 
 #[cfg(feature = "mpi")]
-use whaam_mpi::join;
+use whaam_distributed::mpi::join;
 
 #[cfg(not(feature = "mpi"))]
 fn join() -> Result<Job> {
     bail!(Unsupported, "distributed training needs the feature `mpi` of the crate whaam")
 }
 
-/// A fact for [`agree`](whaam_ir::Transport) that messages leave out.
+/// A fact for [`agree`](whaam_distributed::Transport) that messages leave out.
 fn digest(parts: impl IntoIterator<Item = u64>) -> String {
     format!("#{}", parts.into_iter().fold(0, |all, own| xxh3_64_with_seed(&own.to_le_bytes(), all)))
 }

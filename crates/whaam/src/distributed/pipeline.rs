@@ -3,7 +3,8 @@
 use std::collections::VecDeque;
 
 use whaam_compile::PlanInfo;
-use whaam_ir::{Pending, Tensor, TensorView, error};
+use whaam_distributed::Pending;
+use whaam_ir::{Tensor, TensorView, error};
 use whaam_train::distributed::{Share, StageEntry, WIRE};
 use whaam_train::{EntryPoint, diverged};
 

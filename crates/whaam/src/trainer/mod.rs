@@ -34,7 +34,7 @@ use crate::{DType, Feed, Metrics, Model, Plan, Result, Tensors};
 pub struct Trainer {
     pub(crate) engine: Box<dyn Engine>,
     /// The ranks that train together, if there are several.
-    pub(crate) job: Option<whaam_ir::Job>,
+    pub(crate) job: Option<whaam_distributed::Job>,
     /// The repaired model without the weights that change, which live in the engine.
     pub(crate) model: Model,
     /// Part of what tells the user's model from others.

@@ -1,11 +1,13 @@
 //! Joins a model, a loss and an optimiser into one program.
 
+pub(crate) mod slots;
+
 use whaam_ir::{
     Builder, Entry, Op, Origin, Phase, Program, Result, Unary, Val, ValueId, ensure, error,
 };
 
 use crate::distributed::Peers;
-use crate::slots::{Slots, Updates, port};
+use crate::step::slots::{Slots, Updates, port};
 use crate::{Loss, Optimizer, backpropagate};
 
 /// The entries of a training program, in order.

@@ -1,6 +1,4 @@
 //! Collectives on MPICH or Open MPI, whichever started this process. Neither is needed to build.
-//!
-//! Internal to whaam; only the crate `whaam` is a stable interface.
 
 #[cfg(unix)]
 mod abi;
@@ -13,7 +11,9 @@ use std::path::PathBuf;
 use std::sync::OnceLock;
 use std::sync::atomic::{AtomicBool, Ordering};
 
-use whaam_ir::{Job, Result};
+use whaam_ir::Result;
+
+use crate::Job;
 
 /// The job, and the process that joined it: a forked child is no member.
 static JOINED: OnceLock<Result<(Job, u32)>> = OnceLock::new();

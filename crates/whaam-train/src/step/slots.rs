@@ -8,8 +8,8 @@ use whaam_ir::{
 
 use crate::distributed::Peers;
 use crate::loss::divisor;
+use crate::optim::update::Update;
 use crate::step::{finite, ids};
-use crate::update::Update;
 use crate::{HYPERPARAMETERS, Optimizer, Updating};
 
 pub(crate) fn port(name: impl Into<String>, value: Val<'_>) -> Port {

@@ -6,7 +6,7 @@ use whaam_ir::{
     Val, ensure, error,
 };
 
-use crate::ctc;
+mod ctc;
 
 /// What to minimise.
 #[derive(Clone, Debug)]

@@ -4,7 +4,8 @@ use std::collections::{HashMap, HashSet};
 
 use whaam_ir::{Builder, Node, Op, Origin, Phase, Result, Val, ValueId, bail, error};
 
-use crate::{control, rules};
+mod control;
+mod rules;
 
 /// The gradient of a value, where `None` stands for zeros that need no computing.
 pub(crate) type Gradient<'b> = Option<Val<'b>>;

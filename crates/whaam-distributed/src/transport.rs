@@ -1,36 +1,8 @@
 //! What the processes of one job need from whatever connects them.
 
 use std::hash::{DefaultHasher, Hash, Hasher};
-use std::sync::Arc;
 
-use crate::{DType, Error, Result, bail};
-
-/// What happens to a buffer, in place.
-#[derive(Clone, Copy, Debug)]
-pub enum Transfer {
-    /// It becomes the sum of all ranks' buffers, of f32 or f64.
-    Sum(DType),
-    /// It has an equal block for each rank. Its first becomes the sum of this rank's blocks.
-    SumBlocks(DType),
-    /// It has an equal block for each rank, which that rank fills.
-    GatherBlocks,
-    /// It becomes that rank's.
-    Broadcast(usize),
-    /// It goes to that rank.
-    Send(usize),
-    /// It comes from that rank.
-    Receive(usize),
-}
-
-/// A transfer from an op's first input to its first output, which a device may do in its own memory.
-/// The input of a gather is this rank's block, and so is the output of a sum of blocks.
-#[derive(Clone)]
-pub struct Collective {
-    /// What happens.
-    pub transfer: Transfer,
-    /// Whether the other ranks take part in this run. If not, the result is zeros.
-    pub is_due: Arc<dyn Fn() -> bool + Send + Sync>,
-}
+use whaam_ir::{Error, Result, Transfer, bail};
 
 /// Waits for a transfer, and gives its buffer back.
 pub type Pending = Box<dyn FnOnce() -> Vec<u8> + Send>;

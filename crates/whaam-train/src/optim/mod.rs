@@ -1,5 +1,8 @@
 //! Optimisers' arguments, with PyTorch's names and defaults. Every number is a run-time input.
 
+pub(crate) mod schedule;
+pub(crate) mod update;
+
 use whaam_ir::{Result, ensure, error};
 
 /// How gradients change the weights.

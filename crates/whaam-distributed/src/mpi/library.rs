@@ -32,7 +32,7 @@ fn folders() -> Vec<PathBuf> {
     let on_path = env::split_paths(&path).find_map(|bin| bin.join("mpiexec").canonicalize().ok());
     let prefix_of = |program: PathBuf| Some(program.parent()?.parent()?.to_owned());
     let prefixes = ancestors().filter(is_launcher).filter_map(prefix_of);
-    let prefixes = prefixes.chain(crate::PREFIX.get().cloned()).chain(on_path.and_then(prefix_of));
+    let prefixes = prefixes.chain(super::PREFIX.get().cloned()).chain(on_path.and_then(prefix_of));
     prefixes.map(|prefix| prefix.join("lib")).chain([PathBuf::new()]).collect()
 }
 

@@ -10,9 +10,10 @@ use std::thread::{self, Thread};
 use std::time::{Duration, Instant};
 
 use libloading::os::unix::Library;
-use whaam_ir::{DType, Error, Job, Pending, Result, Transfer, Transport, ensure, error};
+use whaam_ir::{DType, Error, Result, Transfer, ensure, error};
 
-use crate::abi::{Constants, Flavour, Functions, THREAD_SERIALIZED};
+use super::abi::{Constants, Flavour, Functions, THREAD_SERIALIZED};
+use crate::{Job, Pending, Transport};
 
 /// MPI counts in 32 bits.
 const PIECE_BYTES: usize = 1 << 30;
@@ -42,12 +43,12 @@ struct World<H> {
 }
 
 pub(crate) fn start() -> Result<Job> {
-    let library = ManuallyDrop::new(crate::library::load()?);
+    let library = ManuallyDrop::new(super::library::load()?);
     let job = match Flavour::of(&library)? {
         Flavour::Mpich(constants) => World::start(&library, constants)?,
         Flavour::OpenMpi(constants) => World::start(&library, constants)?,
     };
-    let launched = crate::launched_count().unwrap_or(1);
+    let launched = super::launched_count().unwrap_or(1);
     ensure!(
         job.size() > 1 || launched == 1,
         Options,
@@ -60,8 +61,8 @@ pub(crate) fn start() -> Result<Job> {
 }
 
 extern "C" fn at_exit() {
-    crate::leave();
-    if let Some(finalize) = FINALIZE.get().filter(|_| crate::joined().is_some()) {
+    super::leave();
+    if let Some(finalize) = FINALIZE.get().filter(|_| super::joined().is_some()) {
         // SAFETY: whaam started MPI, and all ranks have just agreed that their transfers are over.
         unsafe { finalize() };
     }
