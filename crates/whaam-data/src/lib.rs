@@ -4,20 +4,18 @@
 
 #![forbid(unsafe_code)]
 
+mod archive;
 mod column;
 #[cfg(feature = "images")]
 pub mod images;
-pub mod npz;
-mod number;
 mod order;
-mod records;
-pub mod safetensors;
 mod table;
 #[cfg(feature = "text")]
 pub mod text;
 
 use std::io;
 
+pub use archive::{npz, safetensors};
 pub use column::{Array, BatchOptions, Column, Sequences};
 pub use order::{Order, mix, prefetched, shuffled};
 pub use table::Table;

@@ -7,22 +7,17 @@
 
 #![forbid(unsafe_code)]
 
-mod control;
-mod elementwise;
 mod index;
-mod linear;
-mod lists;
-mod movement;
 mod number;
-mod objects;
-mod reduce;
+mod ops;
 
 use whaam_ir::{
     Buffer, Builder, Graph, Op, Region, Result, Tensor, TensorType, bail, ensure, error,
 };
 
-pub use crate::movement::permute;
 use crate::number::Integer;
+pub use crate::ops::movement::permute;
+use crate::ops::{control, elementwise, linear, lists, movement, objects, reduce};
 
 /// The most memory that one element of a result takes while it is computed.
 const WORKING_BYTES: usize = 48;

@@ -8,8 +8,8 @@ use whaam_ir::{DType, Result};
 use super::Table;
 use crate::Array;
 use crate::column::Stored;
-use crate::number::DecimalMark;
-use crate::records::Writer;
+use crate::column::records::Writer;
+use crate::table::number::DecimalMark;
 
 /// Appends the numbers in nested lists.
 fn flatten(value: &Value, numbers: &mut Vec<f64>) -> Result<(), String> {

@@ -5,6 +5,7 @@ mod delimited;
 #[cfg(feature = "excel")]
 mod excel;
 mod json;
+mod number;
 #[cfg(feature = "parquet")]
 mod parquet;
 
@@ -16,8 +17,8 @@ use std::path::Path;
 use serde_json::{Map, Value};
 use whaam_ir::{Error, Result, bail, ensure, error};
 
-use crate::number::DecimalMark;
-use crate::records::{Records, Writer};
+use crate::column::records::{Records, Writer};
+use crate::table::number::DecimalMark;
 use crate::unreadable;
 
 /// How many rows decide the delimiter and the position of the header.

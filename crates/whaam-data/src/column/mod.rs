@@ -1,11 +1,13 @@
 //! The arrays of a data set, which are read a batch at a time.
 
+pub(crate) mod records;
+
 use std::sync::Arc;
 
 use whaam_ir::{DType, Result, Tensor};
 use xxhash_rust::xxh3::{xxh3_64, xxh3_64_with_seed};
 
-use crate::records::{Records, Writer};
+use crate::column::records::{Records, Writer};
 
 /// How a batch is made.
 #[derive(Clone, Copy, Default)]

@@ -4,7 +4,7 @@ use whaam_ir::{
     Binary, Combine, DType, Dim, IndexKind, Result, Span, Tensor, Window, inverse_permutation,
 };
 
-use crate::elementwise;
+use super::elementwise;
 use crate::index::{self, for_each};
 
 fn copy_element(target: &mut [u8], to: usize, source: &Tensor, from: usize) {

@@ -4,7 +4,7 @@ use whaam_ir::{Binary, DType, Op, Result, Tensor, TensorType};
 
 pub(crate) fn evaluate(op: &Op, inputs: &[Tensor], ty: &TensorType) -> Result<Tensor> {
     if let (Op::Binary(Binary::Add), [a, b]) = (op, inputs) {
-        let sums = a.objects().iter().zip(b.objects()).map(|(a, b)| crate::lists::add(a, b));
+        let sums = a.objects().iter().zip(b.objects()).map(|(a, b)| super::lists::add(a, b));
         return Tensor::from_objects(ty.dtype, a.shape(), sums.collect::<Result<_>>()?);
     }
     if let (&Op::ScatterAdd(axis), [x, indices, updates]) = (op, inputs) {
@@ -35,7 +35,7 @@ fn scatter_add(x: &Tensor, axis: usize, indices: &Tensor, updates: &Tensor) -> R
         targets[0].as_slice::<i64>()?.iter().zip(updates.objects()).filter(|pair| *pair.0 > 0)
     {
         let sum = &mut sums[target as usize - 1];
-        *sum = crate::lists::add(sum, update)?;
+        *sum = super::lists::add(sum, update)?;
     }
     Tensor::from_objects(x.dtype(), x.shape(), sums.into())
 }

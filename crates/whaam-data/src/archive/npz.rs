@@ -12,7 +12,7 @@ use zip::{CompressionMethod, ZipArchive, ZipWriter};
 
 use crate::Array;
 use crate::column::Stored;
-use crate::records::{SPOOLED, Writer};
+use crate::column::records::{SPOOLED, Writer};
 
 /// An open archive.
 pub struct Archive(ZipArchive<BufReader<File>>);

@@ -1,0 +1,4 @@
+//! Files of named arrays.
+
+pub mod npz;
+pub mod safetensors;
