@@ -52,11 +52,16 @@ pub fn write(
     order.into_iter().try_for_each(|at| out.write_all(fetch(at).map_err(io::Error::other)?.bytes()))
 }
 
+/// What a safetensors file holds.
+pub struct Contents {
+    /// The header's free-form strings.
+    pub metadata: HashMap<String, String>,
+    /// The tensors, by name.
+    pub tensors: BTreeMap<String, Tensor>,
+}
+
 /// Reads the metadata and the tensors from a source of `size` bytes.
-pub fn read(
-    mut source: impl Read,
-    size: u64,
-) -> Result<(HashMap<String, String>, BTreeMap<String, Tensor>)> {
+pub fn read(mut source: impl Read, size: u64) -> Result<Contents> {
     let mut len = [0; 8];
     let len = source.read_exact(&mut len).map_or(u64::MAX, |()| u64::from_le_bytes(len));
     ensure!(len <= size.min(LARGEST_HEADER), Data, "not a whole safetensors file");
@@ -81,5 +86,5 @@ pub fn read(
         source.read_exact(tensor.bytes_mut()?).map_err(crate::unreadable)?;
         tensors.insert(name, tensor);
     }
-    Ok((header.metadata().clone().unwrap_or_default(), tensors))
+    Ok(Contents { metadata: header.metadata().clone().unwrap_or_default(), tensors })
 }

@@ -62,7 +62,7 @@ pub struct Pixels {
     /// 1 or 3.
     pub channels: usize,
     /// Whether the channels are the last axis.
-    pub are_last: bool,
+    pub channels_last: bool,
 }
 
 /// The images that a column of a table names.
@@ -81,9 +81,11 @@ pub struct Images {
 impl Images {
     /// Decodes each image once, so that a bad one is found now. Paths start from `folder`.
     pub fn new(
-        (table, column): (Arc<Table>, usize),
+        table: Arc<Table>,
+        column: usize,
         folder: &Path,
-        (preprocess, augment): (Preprocess, Augment),
+        preprocess: Preprocess,
+        augment: Augment,
         pixels: Pixels,
     ) -> Result<Self> {
         preprocess.check(pixels.channels)?;
@@ -134,7 +136,7 @@ impl Images {
 
     fn shape_of(&self, count: usize) -> Vec<usize> {
         let mut shape = vec![count, self.size[0], self.size[1]];
-        shape.insert(if self.pixels.are_last { 3 } else { 1 }, self.pixels.channels);
+        shape.insert(if self.pixels.channels_last { 3 } else { 1 }, self.pixels.channels);
         shape
     }
 }
@@ -154,7 +156,7 @@ impl Column for Images {
 
     fn take(&self, rows: &[usize], cut: BatchOptions) -> Result<Tensor> {
         let mut batch = Tensor::zeros(DType::F32, &self.shape_of(rows.len()))?;
-        let (area, Pixels { channels, are_last }) = (self.size[0] * self.size[1], self.pixels);
+        let (area, Pixels { channels, channels_last }) = (self.size[0] * self.size[1], self.pixels);
         let levels = self.preprocess.levels();
         let values: &mut [f32] = bytemuck::cast_slice_mut(batch.bytes_mut()?);
         for (into, &row) in values.chunks_exact_mut(area * channels).zip(rows) {
@@ -167,7 +169,7 @@ impl Column for Images {
             for (at, pixel) in rgba.chunks_exact(4).enumerate() {
                 for channel in 0..channels {
                     let place =
-                        if are_last { at * channels + channel } else { channel * area + at };
+                        if channels_last { at * channels + channel } else { channel * area + at };
                     into[place] = levels[channel][usize::from(pixel[channel])];
                 }
             }

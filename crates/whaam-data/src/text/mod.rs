@@ -31,15 +31,16 @@ pub struct Recipe {
 
 /// What the columns of a table hold.
 #[derive(Clone, Copy)]
+#[expect(missing_docs, reason = "each variant's comment covers its fields")]
 pub enum Layout {
     /// A text.
     Single(usize),
     /// Two texts, which the tokenizer joins.
-    Pair(usize, usize),
+    Pair { first: usize, second: usize },
     /// A text that is learnt whole, with an end token.
     Document(usize),
     /// A prompt, and the completion that is learnt.
-    Completion(usize, usize),
+    Completion { prompt: usize, completion: usize },
     /// Messages, of which the assistant's are learnt.
     Chat(usize),
 }
@@ -204,14 +205,14 @@ impl<'r> Tokenizer<'r> {
         let cell = |column| table.cell(place, cells, column);
         let (column, example) = match layout {
             Layout::Single(only) => (only, self.joined(cell(only)?.trim(), None)),
-            Layout::Pair(first, second) => {
+            Layout::Pair { first, second } => {
                 (first, self.joined(cell(first)?.trim(), Some(cell(second)?.trim())))
             }
             Layout::Document(only) => (only, self.completed("", cell(only)?)),
             Layout::Chat(only) => {
                 (only, chat::messages(cell(only)?).and_then(|all| self.conversation(&all)))
             }
-            Layout::Completion(prompt, learnt) => {
+            Layout::Completion { prompt, completion: learnt } => {
                 let (texts, column) = ([cell(prompt)?, cell(learnt)?], prompt);
                 match texts.map(chat::messages) {
                     [Ok(before), Ok(after)] => {

@@ -13,9 +13,9 @@ use crate::{Model, Result};
 
 fn pixels(Port { name, ty, .. }: &Port) -> Result<Pixels> {
     Ok(match ty.shape.iter().map(|dim| dim.size()).collect::<Vec<_>>()[..] {
-        [_, Some(channels @ (1 | 3)), _, _] => Pixels { channels, are_last: false },
-        [_, _, _, Some(channels @ (1 | 3))] => Pixels { channels, are_last: true },
-        [_, None, _, _] => Pixels { channels: 3, are_last: false },
+        [_, Some(channels @ (1 | 3)), _, _] => Pixels { channels, channels_last: false },
+        [_, _, _, Some(channels @ (1 | 3))] => Pixels { channels, channels_last: true },
+        [_, None, _, _] => Pixels { channels: 3, channels_last: false },
         _ => bail!(
             Data,
             "images cannot feed the input '{name}' of {ty}; expected four axes with 1 or 3 channels"
@@ -57,9 +57,11 @@ impl Reading<'_> {
                 port.ty
             );
             let images = Images::new(
-                (Arc::clone(&self.table), column),
+                Arc::clone(&self.table),
+                column,
                 folder,
-                (preprocess.clone(), augment),
+                preprocess.clone(),
+                augment,
                 pixels(port)?,
             )?;
             self.examples.add(port, Arc::new(images), None)?;

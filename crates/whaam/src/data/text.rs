@@ -52,9 +52,9 @@ impl Reading<'_> {
                 Layout::Chat(only)
             }
             (&[only], true) => Layout::Document(only),
-            (&[prompt, completion], true) => Layout::Completion(prompt, completion),
+            (&[prompt, completion], true) => Layout::Completion { prompt, completion },
             (&[only], false) => Layout::Single(only),
-            (&[first, second], false) => Layout::Pair(first, second),
+            (&[first, second], false) => Layout::Pair { first, second },
             _ => {
                 let names: Vec<_> = columns.iter().map(|&column| self.table.name(column)).collect();
                 bail!(

@@ -20,7 +20,7 @@ pub(super) fn encode(tensors: &[Tensor]) -> Result<Vec<u8>> {
 }
 
 pub(super) fn decode(bytes: &[u8]) -> Result<Vec<Tensor>> {
-    Ok(safetensors::read(bytes, bytes.len() as u64)?.1.into_values().collect())
+    Ok(safetensors::read(bytes, bytes.len() as u64)?.tensors.into_values().collect())
 }
 
 pub(super) fn send(job: Job, to: usize, tensors: &[Tensor]) -> Result<Pending> {

@@ -185,7 +185,7 @@ impl Trainer {
 
     /// Changes nothing unless all of it fits.
     fn read(&mut self, kind: Kind, source: &mut dyn Read, size: u64) -> Result<()> {
-        let (metadata, mut tensors) = safetensors::read(source, size)?;
+        let safetensors::Contents { metadata, mut tensors } = safetensors::read(source, size)?;
         let header = self.header_in(&metadata, kind)?;
         let has_best =
             kind == Kind::Checkpoint && tensors.keys().any(|name| name.starts_with("best/"));
@@ -294,7 +294,7 @@ impl Trainer {
     /// Does [`set_weights`](Self::set_weights) with the tensors of a safetensors file.
     pub fn load_weights(&mut self, path: impl AsRef<Path>) -> Result<()> {
         from_file(path.as_ref(), |source, size| {
-            let tensors = safetensors::read(source, size)?.1;
+            let tensors = safetensors::read(source, size)?.tensors;
             self.set_weights(&Vec::from_iter(
                 tensors.iter().map(|(name, own)| (name.as_str(), TensorView(own.view()))),
             ))
