@@ -14,8 +14,7 @@ mod op;
 mod tensor;
 mod text;
 
-pub use builder::Builder;
-pub use builder::val::Val;
+pub use builder::{Builder, FlatIndex, Val};
 pub use collective::{Collective, Transfer};
 pub use composite::{Activation, Attention, Composite, IGNORED_LABEL, Quantized, cell};
 pub use dim::{Bindings, Dim, DimFunction, Expression};

@@ -1,10 +1,17 @@
-//! Handles of values under construction, with NumPy-like operators.
+//! [`Val`], the handle of a value under construction, and the core ops as its methods.
+//!
+//! Each method adds the node of one core op, with the broadcasts that it needs. So `x * 2.0` adds a
+//! constant of the type of `x`, a Broadcast to its shape, and a Mul. Longer formulas are in
+//! `formulas.rs`.
+//!
+//! No method panics on a wrong rank or type. It leaves the complaint to the op's type rule, since
+//! the value may be the placeholder that follows a failure (see the module above).
 
 use std::ops;
 
 use crate::{
-    Activation, Binary, Builder, Combine, Composite, DType, Dim, Op, Reduction, Shape, Span, Split,
-    TensorType, Unary, ValueId, broadcast_shapes, element_count,
+    Activation, Binary, Builder, Combine, Composite, DType, Dim, Op, Reduction, Result, Shape,
+    Span, Split, TensorType, Unary, ValueId, broadcast_shapes, element_count, error,
 };
 
 /// A value in a [`Builder`]. Binary operations broadcast, and take numbers as operands.
@@ -19,25 +26,25 @@ pub struct Val<'b> {
 /// A value, or a number that takes the element type of the other operand.
 pub trait Operand<'b> {
     /// The value to combine with `other`.
-    fn beside(self, other: Val<'b>) -> Val<'b>;
+    fn to_val(self, other: Val<'b>) -> Val<'b>;
 }
 
 impl<'b> Operand<'b> for Val<'b> {
-    fn beside(self, _: Val<'b>) -> Val<'b> {
+    fn to_val(self, _: Val<'b>) -> Val<'b> {
         self
     }
 }
 
 impl<'b> Operand<'b> for f64 {
-    fn beside(self, other: Val<'b>) -> Val<'b> {
+    fn to_val(self, other: Val<'b>) -> Val<'b> {
         other.builder.scalar(other.dtype(), self)
     }
 }
 
 impl<'b> Operand<'b> for Dim {
-    fn beside(self, other: Val<'b>) -> Val<'b> {
+    fn to_val(self, other: Val<'b>) -> Val<'b> {
         match self.known() {
-            Some(value) if other.dtype().is_float() => (value as f64).beside(other),
+            Some(value) if other.dtype().is_float() => (value as f64).to_val(other),
             _ => other.builder.dim_value(self).cast(other.dtype()),
         }
     }
@@ -49,8 +56,8 @@ impl PartialEq for Val<'_> {
     }
 }
 
-/// What a value is.
-impl<'b> Val<'b> {
+/// The type of a value.
+impl Val<'_> {
     /// The element type and shape.
     pub fn ty(self) -> TensorType {
         self.builder.graph().ty(self.id).clone()
@@ -73,7 +80,12 @@ impl<'b> Val<'b> {
 
     /// The last axis, or 0 for a scalar.
     pub fn last_axis(self) -> usize {
-        self.rank().saturating_sub(1)
+        self.axis_from_end(1)
+    }
+
+    /// The axis that NumPy calls `-count`, or 0 if there are too few axes.
+    pub fn axis_from_end(self, count: usize) -> usize {
+        self.rank().saturating_sub(count)
     }
 
     /// The length of `axis`, or 1 if there is no such axis.
@@ -81,23 +93,43 @@ impl<'b> Val<'b> {
         self.builder.graph().ty(self.id).shape.get(axis).copied().unwrap_or(Dim::ONE)
     }
 
-    /// The lengths of the axes from `first` on. Like [`dim`](Self::dim), it puts up with the scalar that
-    /// stands in for a value after a failure.
+    /// The length of the last axis, or 1 for a scalar.
+    pub fn last_dim(self) -> Dim {
+        self.dim(self.last_axis())
+    }
+
+    /// The lengths of the axes before `end`, as far as there are any.
+    pub fn dims_before(self, end: usize) -> Vec<Dim> {
+        self.shape().into_iter().take(end).collect()
+    }
+
+    /// The lengths of the axes from `first` on, as far as there are any.
     pub fn dims_from(self, first: usize) -> Vec<Dim> {
         self.shape().into_iter().skip(first).collect()
     }
 
+    /// The lengths of exactly `N` axes, to destructure: `let [rows, columns] = matrix.dims()?`.
+    /// It fails for another rank, and on a builder that has failed.
+    pub fn dims<const N: usize>(self) -> Result<[Dim; N]> {
+        self.builder.check()?;
+        self.shape().try_into().map_err(|_| error!(Model, "expected {N} axes, found {}", self.ty()))
+    }
+}
+
+/// Where a value comes from, for passes that match patterns.
+impl Val<'_> {
     /// The op and operands of the node whose first output this is.
     pub fn definition(self) -> Option<(Op, Vec<Self>)> {
         let graph = self.builder.graph();
         let node = graph.producer(self.id).filter(|node| node.outputs[0] == self.id)?;
-        Some((node.op.clone(), node.inputs.iter().map(|&id| self.builder.val(id)).collect()))
+        let operands = node.inputs.iter().map(|&id| self.builder.val(id)).collect();
+        Some((node.op.clone(), operands))
     }
 
     /// The operands, if this is the first output of `op`.
     pub fn operands_of<const N: usize>(self, op: impl Into<Op>) -> Option<[Self; N]> {
-        let (own, operands) = self.definition()?;
-        if own == op.into() { operands.try_into().ok() } else { None }
+        let (producer, operands) = self.definition()?;
+        if producer == op.into() { operands.try_into().ok() } else { None }
     }
 
     /// The number, if this is one float constant repeated.
@@ -110,18 +142,18 @@ impl<'b> Val<'b> {
             _ => None,
         }
     }
-
-    /// Applies an op that has this as its only input.
-    pub fn apply(self, op: impl Into<Op>) -> Self {
-        self.builder.op(op, &[self])
-    }
 }
 
 /// Elementwise operations.
 impl<'b> Val<'b> {
+    /// Applies an op that has this as its only input.
+    pub fn apply(self, op: impl Into<Op>) -> Self {
+        self.builder.op(op, &[self])
+    }
+
     /// `function(self, other)`.
     pub fn binary(self, function: Binary, other: impl Operand<'b>) -> Self {
-        self.elementwise(function.into(), [self, other.beside(self)])
+        self.elementwise(function.into(), &[self, other.to_val(self)])
     }
 
     /// `self < other`.
@@ -131,7 +163,7 @@ impl<'b> Val<'b> {
 
     /// `self > other`.
     pub fn greater(self, other: impl Operand<'b>) -> Self {
-        other.beside(self).less(self)
+        other.to_val(self).less(self)
     }
 
     /// `self == other`.
@@ -151,14 +183,7 @@ impl<'b> Val<'b> {
 
     /// `then` where this holds, else `otherwise`.
     pub fn select(self, then: Self, otherwise: impl Operand<'b>) -> Self {
-        self.elementwise(Op::Select, [self, then, otherwise.beside(then)])
-    }
-
-    /// `log(1 + exp(x))`, in a form that cannot overflow and has the right gradient at 0.
-    pub fn softplus(self) -> Self {
-        let positive = self.greater(0.0);
-        positive.select(self, 0.0)
-            + positive.select(-self, self).apply(Unary::Exp).apply(Unary::Log1p)
+        self.elementwise(Op::Select, &[self, then, otherwise.to_val(then)])
     }
 
     /// Converts each element.
@@ -171,18 +196,22 @@ impl<'b> Val<'b> {
         self.builder.full(&self.ty(), 0.0)
     }
 
-    fn elementwise<const N: usize>(self, op: Op, operands: [Self; N]) -> Self {
-        let shape =
-            operands.iter().try_fold(Shape::new(), |shape, x| broadcast_shapes(&shape, &x.shape()));
-        match shape {
-            Ok(shape) => self.builder.op(op, &operands.map(|x| x.broadcast(&shape))),
-            Err(error) => self.builder.fail(error),
+    /// Adds `op`. Core ops want operands of one shape, so each is broadcast to it first.
+    fn elementwise(self, op: Op, operands: &[Self]) -> Self {
+        let mut shape = Shape::new();
+        for operand in operands {
+            shape = match broadcast_shapes(&shape, &operand.shape()) {
+                Ok(shape) => shape,
+                Err(error) => return self.builder.fail(error),
+            };
         }
+        let operands: Vec<_> = operands.iter().map(|operand| operand.broadcast(&shape)).collect();
+        self.builder.op(op, &operands)
     }
 }
 
 /// Views and data movement. A view that changes nothing adds no node.
-impl<'b> Val<'b> {
+impl Val<'_> {
     /// The same elements under another shape.
     pub fn reshape(self, shape: &[Dim]) -> Self {
         if shape == self.shape() { self } else { self.apply(Op::Reshape(shape.to_vec())) }
@@ -195,10 +224,8 @@ impl<'b> Val<'b> {
 
     /// Axis `i` of the result is axis `axes[i]`.
     pub fn permute(self, axes: &[usize]) -> Self {
-        match axes.iter().copied().eq(0..self.rank()) {
-            true => self,
-            false => self.apply(Op::Permute(axes.to_vec())),
-        }
+        let is_identity = axes.iter().copied().eq(0..self.rank());
+        if is_identity { self } else { self.apply(Op::Permute(axes.to_vec())) }
     }
 
     /// Moves axis `from` to position `to`.
@@ -210,7 +237,7 @@ impl<'b> Val<'b> {
 
     /// Swaps the last two axes.
     pub fn transpose(self) -> Self {
-        self.move_axis(self.last_axis(), self.rank().saturating_sub(2))
+        self.move_axis(self.last_axis(), self.axis_from_end(2))
     }
 
     /// Inserts an axis of length 1.
@@ -228,22 +255,24 @@ impl<'b> Val<'b> {
 
     /// A matrix whose rows are the axes before `axis`, and whose columns are the rest.
     pub fn flatten(self, axis: usize) -> Self {
-        let shape = self.shape();
-        let (rows, columns) = shape.split_at(axis.min(shape.len()));
-        self.reshape(&[element_count(rows), element_count(columns)])
+        let rows = element_count(&self.dims_before(axis));
+        let columns = element_count(&self.dims_from(axis));
+        self.reshape(&[rows, columns])
     }
 
     /// The positions of `span`.
     pub fn slice(self, span: Span) -> Self {
-        match span.axis < self.rank() && span == Span::new(span.axis, 0, self.dim(span.axis)) {
-            true => self,
-            false => self.apply(Op::Slice(span)),
+        let whole_axis = Span::new(span.axis, 0, self.dim(span.axis));
+        if span.axis < self.rank() && span == whole_axis {
+            return self;
         }
+        self.apply(Op::Slice(span))
     }
 
     /// Reverses `axis`.
     pub fn flip(self, axis: usize) -> Self {
-        self.slice(Span { axis, start: self.dim(axis) - 1, len: self.dim(axis), step: -1 })
+        let len = self.dim(axis);
+        self.slice(Span { axis, start: len - 1, len, step: -1 })
     }
 
     /// Splits `axis` into `N` equal parts.
@@ -261,10 +290,15 @@ impl<'b> Val<'b> {
     pub fn gather(self, axis: usize, indices: Self) -> Self {
         self.builder.op(Op::Gather(axis), &[self, indices])
     }
+
+    /// See [`Op::ScatterAdd`].
+    pub fn scatter_add(self, axis: usize, indices: Self, updates: Self) -> Self {
+        self.builder.op(Op::ScatterAdd(axis), &[self, indices, updates])
+    }
 }
 
-/// Reductions and products.
-impl<'b> Val<'b> {
+/// Reductions and matmuls.
+impl Val<'_> {
     /// Reduces the ascending `axes` to length 1.
     pub fn reduce(self, reduction: Reduction, axes: &[usize]) -> Self {
         if axes.is_empty() { self } else { self.apply(Op::Reduce(reduction, axes.to_vec())) }
@@ -277,7 +311,8 @@ impl<'b> Val<'b> {
 
     /// Averages the ascending `axes` to length 1.
     pub fn mean(self, axes: &[usize]) -> Self {
-        self.sum(axes) / axes.iter().fold(Dim::ONE, |count, &axis| count * self.dim(axis))
+        let lens: Shape = axes.iter().map(|&axis| self.dim(axis)).collect();
+        self.sum(axes) / element_count(&lens)
     }
 
     /// Undoes a broadcast from `shape` by summing.
@@ -290,12 +325,14 @@ impl<'b> Val<'b> {
         self.split_matmul(other, None)
     }
 
-    /// A product that is to be computed in pieces.
+    /// A matmul that is to be computed in pieces, to save memory.
     pub fn split_matmul(self, other: Self, split: Option<Split>) -> Self {
         self.builder.op(Op::MatMul(split), &[self, other])
     }
 }
 
+/// Implements Rust's binary operators, with a number allowed on either side. Each row is the
+/// operator's trait, its method, and the [`Binary`] function that it stands for.
 macro_rules! operators {
     ($($operator:ident $method:ident $function:ident),+) => {$(
         impl<'b, T: Operand<'b>> ops::$operator<T> for Val<'b> {
@@ -310,7 +347,7 @@ macro_rules! operators {
             type Output = Val<'b>;
 
             fn $method(self, other: Val<'b>) -> Val<'b> {
-                self.beside(other).binary(Binary::$function, other)
+                self.to_val(other).binary(Binary::$function, other)
             }
         }
     )+};

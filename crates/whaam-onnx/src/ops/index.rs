@@ -10,8 +10,8 @@ operators! { n:
     "Pad" 1 Exact => pad(n)?;
     "CenterCropPad" 18 Exact => center(n)?;
     "Gather" 1 Exact => gather(n)?;
-    "GatherElements" 11 Exact => elements(n).map(|(rows, flat)| rows.gather(0, flat))?;
-    "GatherND" 11 Exact => tuples(n, n.int("batch_dims", 0)? as usize).map(|(rows, flat)| rows.gather(0, flat))?;
+    "GatherElements" 11 Exact => elements(n)?.gather();
+    "GatherND" 11 Exact => tuples(n, n.int("batch_dims", 0)? as usize)?.gather();
     "ReverseSequence" 10 Exact => {
         let x = n.input_of_rank(0, 2)?;
         let order = axes(&[n.int("time_axis", 0)?, n.int("batch_axis", 1)?], 2)?;
@@ -165,7 +165,7 @@ fn gather<'b>(n: &Node<'_, 'b>) -> Result<Val<'b>> {
 }
 
 /// The data as a vector, and where each index along the node's axis points in that.
-pub(super) fn elements<'b>(n: &Node<'_, 'b>) -> Result<(Val<'b>, Val<'b>)> {
+pub(super) fn elements<'b>(n: &Node<'_, 'b>) -> Result<whaam_ir::FlatIndex<'b>> {
     let (x, indices) = (n.input(0)?, n.integers(1)?);
     ensure!(
         indices.rank() == x.rank(),
@@ -182,7 +182,7 @@ pub(super) fn elements<'b>(n: &Node<'_, 'b>) -> Result<(Val<'b>, Val<'b>)> {
 }
 
 /// The data with its indexed axes as one, and where each tuple of indices points on that.
-pub(super) fn tuples<'b>(n: &Node<'_, 'b>, batch_axes: usize) -> Result<(Val<'b>, Val<'b>)> {
+pub(super) fn tuples<'b>(n: &Node<'_, 'b>, batch_axes: usize) -> Result<whaam_ir::FlatIndex<'b>> {
     let (x, indices) = (n.input(0)?, n.input_of_rank(1, 1).and(n.integers(1))?);
     let last = indices.last_axis();
     let depth = n.fixed(indices.dim(last), "the length of a tuple of indices")?;
@@ -214,7 +214,7 @@ pub(super) fn lengths<'b>(n: &Node<'_, 'b>, position: usize, longest: Dim) -> Re
 pub(super) fn reverse_each<'b>(x: Val<'b>, lens: Val<'b>) -> Val<'b> {
     let shape = [x.dim(0), x.dim(1)];
     let (steps, lens) = (x.builder.positions(&shape, 0), lens.reshape(&shape[1..]));
-    let (rows, flat) = x.indexed_by(
+    let whaam_ir::FlatIndex { rows, indices: flat } = x.indexed_by(
         &[steps.less(lens).select(lens - steps - 1.0, steps), x.builder.positions(&shape, 1)],
         &shape,
     );

@@ -78,7 +78,8 @@ fn max_pool<'b>(n: &Node<'_, 'b>) -> Result<Vec<Val<'b>>> {
         .into_iter()
         .chain((2..y.rank()).map(|axis| b.positions(&shape, axis)))
         .collect();
-    let (pixels, chosen) = pixel(b, &places, &lens).indexed_by(&indices, &shape);
+    let whaam_ir::FlatIndex { rows: pixels, indices: chosen } =
+        pixel(b, &places, &lens).indexed_by(&indices, &shape);
     let channel = b.positions(&shape, 0) * y.dim(1) + b.positions(&shape, 1);
     Ok(vec![restored(y), channel * element_count(&lens) + pixels.gather(0, chosen)])
 }

@@ -132,7 +132,7 @@ fn recurrent<'b, const STATES: usize>(
             let each = |lens: Val<'b>| states.indexed_by(&[lens - 1.0, n.b.iota(batch)], &[batch]);
             last.push(lens.map(each).map_or_else(
                 || states.narrow(0, steps - 1, 1),
-                |(rows, flat)| rows.gather(0, flat).unsqueeze(0),
+                |index| index.gather().unsqueeze(0),
             ));
         }
     }

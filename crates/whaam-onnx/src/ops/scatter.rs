@@ -23,7 +23,10 @@ pub(super) fn overwrite<'b>(rows: Val<'b>, indices: Val<'b>, updates: Val<'b>) -
         .select(updates.reshape(&rows.shape_with(0, flat.dim(0))).gather(0, writers), rows)
 }
 
-fn scatter<'b>(n: &Node<'_, 'b>, (rows, flat): (Val<'b>, Val<'b>)) -> Result<Val<'b>> {
+fn scatter<'b>(
+    n: &Node<'_, 'b>,
+    whaam_ir::FlatIndex { rows, indices: flat }: whaam_ir::FlatIndex<'b>,
+) -> Result<Val<'b>> {
     let (shape, mut updates) = ([flat.shape(), rows.dims_from(1)].concat(), n.input(2)?);
     // Like PyTorch, PopART takes updates that are larger than the indices.
     if n.is_popart() && updates.rank() == shape.len() {
@@ -88,6 +91,7 @@ fn update_cache<'b>(n: &Node<'_, 'b>) -> Result<Val<'b>> {
         positions.modulo(len)
     };
     let moved = cache.move_axis(axis, 1);
-    let (rows, flat) = moved.indexed_by(&[n.b.positions(&shape, 0), positions], &shape);
+    let whaam_ir::FlatIndex { rows, indices: flat } =
+        moved.indexed_by(&[n.b.positions(&shape, 0), positions], &shape);
     Ok(overwrite(rows, flat, update.move_axis(axis, 1)).reshape(&moved.shape()).move_axis(1, axis))
 }

@@ -119,7 +119,8 @@ fn lstm<'b>(n: &Node<'_, 'b>) -> Result<Vec<Val<'b>>> {
         n.b.ops(Composite::Lstm, &[terms, recurrence, first.layer(0, 0), first.layer(0, 1)]);
     let last = |states: Val<'b>| match lens {
         Some(lens) => {
-            let (rows, flat) = states.indexed_by(&[lens - 1.0, n.b.iota(batch)], &[batch]);
+            let whaam_ir::FlatIndex { rows, indices: flat } =
+                states.indexed_by(&[lens - 1.0, n.b.iota(batch)], &[batch]);
             rows.gather(0, flat)
         }
         None => states.layer(0, steps - 1),

@@ -66,7 +66,7 @@ fn grouped_gather<'b>(n: &Node<'_, 'b>) -> Result<Val<'b>> {
         "expected {groups} groups on the first axis of both inputs, and another axis"
     );
     let shape = indices.shape();
-    let (rows, flat) =
+    let whaam_ir::FlatIndex { rows, indices: flat } =
         x.move_axis(axis, 1).indexed_by(&[n.b.positions(&shape, 0), indices], &shape);
     let gathered = rows.gather(0, flat);
     Ok((1..axis).fold(gathered, |y, before| y.move_axis(shape.len() + before - 1, before)))
@@ -107,8 +107,11 @@ fn scatter_reduce<'b>(n: &Node<'_, 'b>) -> Result<Val<'b>> {
     // One index for each row moves whole rows.
     let by_rows =
         given.rank() == 1 && given.dim(0) == source.dim(axis) && base.shape() == neutral.shape();
-    let ((mut rows, flat), updates) = match by_rows {
-        true => ((base.move_axis(axis, 0), given), source.move_axis(axis, 0)),
+    let (whaam_ir::FlatIndex { mut rows, indices: flat }, updates) = match by_rows {
+        true => (
+            whaam_ir::FlatIndex { rows: base.move_axis(axis, 0), indices: given },
+            source.move_axis(axis, 0),
+        ),
         false => (base.indexed_along(axis, indices), source),
     };
     if matches!(kind, "max" | "min") && n.optional(2).is_none() {

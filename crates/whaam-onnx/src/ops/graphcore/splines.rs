@@ -50,7 +50,8 @@ fn weighting<'b>(n: &Node<'_, 'b>) -> Result<Val<'b>> {
     let (basis, shape) = n.shaped::<2>(2)?;
     let index =
         n.integers(3)?.reshape(&shape).apply(Op::CheckIndex { len, kind: IndexKind::Start });
-    let (blank, flat) = n.b.filled(x.dtype(), &[edges, len], 0.0).indexed_along(1, index);
+    let whaam_ir::FlatIndex { rows: blank, indices: flat } =
+        n.b.filled(x.dtype(), &[edges, len], 0.0).indexed_along(1, index);
     let shares = blank.scatter_add(0, flat, basis).reshape(&[edges, len, Dim::ONE]);
     Ok((shares * x.unsqueeze(1)).flatten(1).matmul(weight.flatten(2)))
 }

@@ -152,7 +152,7 @@ fn group_query<'b>(n: &Node<'_, 'b>) -> Result<Vec<Val<'b>>> {
             .map_or((new, Dim::ZERO), |past| (n.b.concat(&[past, new], 2), past.dim(2)));
         let (shape, before) = ([batch, shared.into(), total.maximum(stored)], before.unsqueeze(2));
         let slots = n.b.iota(shape[2]);
-        let (rows, flat) = whole.indexed_by(
+        let whaam_ir::FlatIndex { rows, indices: flat } = whole.indexed_by(
             &[
                 n.b.positions(&shape, 0),
                 n.b.positions(&shape, 1),
