@@ -6,9 +6,9 @@ use std::sync::Arc;
 use whaam_compile::binder::{Bound, Lowering};
 use whaam_compile::{KernelInfo, Layout, Schedule};
 use whaam_ir::{DType, Result};
-use whaam_kernels::epilogue::Epilogue;
 use whaam_kernels::gemm::Prepacked;
-use whaam_kernels::{Isa, Team};
+use whaam_kernels::gemm::epilogue::Epilogue;
+use whaam_kernels::{Isa, Workers};
 
 use crate::epilogue::{FunctionSlots, OpenProduct};
 use crate::frame::{Frame, Slot};
@@ -65,8 +65,8 @@ impl Lowering for Cpu {
         let (order, size) = (target.order(), source.dtype.size());
         let (from, to) = (source.permuted(&order).walk(), target.permuted(&order).walk());
         let (source, target) = (source.whole_buffer(), target.whole_buffer());
-        Box::new(move |frame, team| {
-            from.copy(team, size, frame.read(source), &to, frame.write(target));
+        Box::new(move |frame, workers| {
+            from.copy(workers, size, frame.read(source), &to, frame.write(target));
             Ok(())
         })
     }
@@ -81,8 +81,8 @@ impl Lowering for Cpu {
             b.packed(position).filter(|&packed| !prepacked::reads_packed(b, position, packed))?;
         let (view, plain) = (b.input(position), b.temporary(packed.depth * packed.columns));
         let source = view.whole_buffer();
-        b.emit("Unpack", 0, move |frame, team| {
-            packed.unpack(team, frame.read(source), frame.write(plain))
+        b.emit("Unpack", 0, move |frame, workers| {
+            packed.unpack(workers, frame.read(source), frame.write(plain))
         });
         Some(View { buffer: plain.buffer, ..view })
     }
@@ -102,7 +102,7 @@ pub(crate) trait Emit {
         name: &str,
         flops: u64,
         operands_and_result: ([Slot; N], &View),
-        kernel: impl Fn(&Frame<'_>, &mut Team<'_>, &Epilogue<'_>) + Send + Sync + 'static,
+        kernel: impl Fn(&Frame<'_>, &mut Workers<'_>, &Epilogue<'_>) + Send + Sync + 'static,
     );
 
     /// Makes the current node part of the open product. Its result goes to `target`, which is new, or
@@ -114,13 +114,13 @@ pub(crate) trait Emit {
         &mut self,
         name: &str,
         flops: u64,
-        kernel: impl Fn(&Frame<'_>, &mut Team<'_>) + Send + Sync + 'static,
+        kernel: impl Fn(&Frame<'_>, &mut Workers<'_>) + Send + Sync + 'static,
     );
 
     fn emit_fallible(
         &mut self,
         info: KernelInfo,
-        kernel: impl Fn(&Frame<'_>, &mut Team<'_>) -> Result<()> + Send + Sync + 'static,
+        kernel: impl Fn(&Frame<'_>, &mut Workers<'_>) -> Result<()> + Send + Sync + 'static,
     );
 }
 
@@ -138,7 +138,7 @@ impl Emit for Binder<'_> {
         name: &str,
         flops: u64,
         (operands, result): ([Slot; N], &View),
-        kernel: impl Fn(&Frame<'_>, &mut Team<'_>, &Epilogue<'_>) + Send + Sync + 'static,
+        kernel: impl Fn(&Frame<'_>, &mut Workers<'_>, &Epilogue<'_>) + Send + Sync + 'static,
     ) {
         let inputs = self.inputs().into_iter().map(|view| view.buffer);
         let product = OpenProduct {
@@ -176,11 +176,11 @@ impl Emit for Binder<'_> {
         &mut self,
         name: &str,
         flops: u64,
-        kernel: impl Fn(&Frame<'_>, &mut Team<'_>) + Send + Sync + 'static,
+        kernel: impl Fn(&Frame<'_>, &mut Workers<'_>) + Send + Sync + 'static,
     ) {
         let info = KernelInfo { flops, ..KernelInfo::new(name, self.node) };
-        self.emit_fallible(info, move |frame, team| {
-            kernel(frame, team);
+        self.emit_fallible(info, move |frame, workers| {
+            kernel(frame, workers);
             Ok(())
         });
     }
@@ -188,7 +188,7 @@ impl Emit for Binder<'_> {
     fn emit_fallible(
         &mut self,
         info: KernelInfo,
-        kernel: impl Fn(&Frame<'_>, &mut Team<'_>) -> Result<()> + Send + Sync + 'static,
+        kernel: impl Fn(&Frame<'_>, &mut Workers<'_>) -> Result<()> + Send + Sync + 'static,
     ) {
         self.device.open_product = None;
         self.push(info, Box::new(kernel));

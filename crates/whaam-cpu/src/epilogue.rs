@@ -3,15 +3,15 @@
 use std::sync::Arc;
 
 use whaam_ir::{DType, Graph};
-use whaam_kernels::epilogue::{Epilogue, Function, MAX_STAGES, Stage};
-use whaam_kernels::{Disjoint, Team, elementwise};
+use whaam_kernels::gemm::epilogue::{Epilogue, EpilogueOp, Function, MAX_OPS};
+use whaam_kernels::{Disjoint, Workers, elementwise};
 
 use crate::frame::{Frame, Slot};
 use crate::plan::Kernel;
 use crate::tiled::{Routine, routine};
 use crate::view::{InMemory, View};
 
-pub(crate) type ProductKernel = dyn Fn(&Frame<'_>, &mut Team<'_>, &Epilogue<'_>) + Send + Sync;
+pub(crate) type ProductKernel = dyn Fn(&Frame<'_>, &mut Workers<'_>, &Epilogue<'_>) + Send + Sync;
 
 /// Where a [`Function`] finds its operands.
 #[derive(Clone, Copy)]
@@ -41,7 +41,7 @@ impl OpenProduct {
     }
 
     pub fn has_room(&self, stages: usize) -> bool {
-        self.stages.len() + stages <= MAX_STAGES
+        self.stages.len() + stages <= MAX_OPS
     }
 
     /// The elements that `other` repeats in the layout `order`, if the kernel may read them.
@@ -88,9 +88,9 @@ impl OpenProduct {
 
     pub fn to_kernel(&self) -> Kernel {
         let (kernel, stages) = (Arc::clone(&self.kernel), self.stages.clone());
-        Box::new(move |frame, team| {
+        Box::new(move |frame, workers| {
             let shared = |slot: Slot| Disjoint::new(frame.write(slot));
-            let stage = |&(function, target): &(FunctionSlots, Option<Slot>)| Stage {
+            let stage = |&(function, target): &(FunctionSlots, Option<Slot>)| EpilogueOp {
                 function: match function {
                     FunctionSlots::Unary(function) => Function::Unary(function),
                     FunctionSlots::Binary { function, other, value_first } => {
@@ -104,7 +104,7 @@ impl OpenProduct {
                 },
                 target: target.map(shared),
             };
-            kernel(frame, team, &Epilogue(stages.iter().map(stage).collect()));
+            kernel(frame, workers, &Epilogue(stages.iter().map(stage).collect()));
             Ok(())
         })
     }

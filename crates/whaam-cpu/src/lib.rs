@@ -66,8 +66,8 @@ impl CpuBackend {
         };
         let mut result = Tensor::zeros(DType::F32, &[matrix.len(self.machine.isa)])?;
         let target = bytemuck::cast_slice_mut(result.bytes_mut()?);
-        self.machine.run(0, tensor.bytes().len() >= PARALLEL_BYTES, |_, team| {
-            matrix.pack(team, tensor.as_slice()?, strides, target);
+        self.machine.run(0, tensor.bytes().len() >= PARALLEL_BYTES, |_, workers| {
+            matrix.pack(workers, tensor.as_slice()?, strides, target);
             Ok(())
         })?;
         Ok(result)
@@ -82,8 +82,8 @@ impl CpuBackend {
         let mut result = Tensor::zeros(tensor.dtype(), &source.shape)?;
         let (from, to) = (source.walk(), View::row_major(0, tensor.dtype(), &source.shape).walk());
         let bytes = result.bytes_mut()?;
-        self.machine.run(0, bytes.len() >= PARALLEL_BYTES, |_, team| {
-            from.copy(team, tensor.dtype().size(), tensor.bytes(), &to, bytes);
+        self.machine.run(0, bytes.len() >= PARALLEL_BYTES, |_, workers| {
+            from.copy(workers, tensor.dtype().size(), tensor.bytes(), &to, bytes);
             Ok(())
         })?;
         Ok(result)

@@ -5,12 +5,12 @@ use std::time::{Duration, Instant};
 use whaam_compile::binder::{Step, Storage};
 use whaam_compile::{Moment, PlanInfo, State, Watch};
 use whaam_ir::{DType, Result, Tensor, TensorView};
-use whaam_kernels::Team;
+use whaam_kernels::Workers;
 
 use crate::frame::Frame;
 use crate::machine::Machine;
 
-pub(crate) type Kernel = Box<dyn Fn(&Frame<'_>, &mut Team<'_>) -> Result<()> + Send + Sync>;
+pub(crate) type Kernel = Box<dyn Fn(&Frame<'_>, &mut Workers<'_>) -> Result<()> + Send + Sync>;
 
 /// Kernels and buffers for one set of input shapes.
 pub struct Plan {
@@ -48,7 +48,7 @@ impl Plan {
     ) -> Result<Vec<Tensor>> {
         let outputs = self.outputs.iter().map(|(dtype, shape)| Tensor::zeros(*dtype, shape));
         let mut outputs = outputs.collect::<Result<Vec<_>>>()?;
-        machine.run(self.arena_bytes, self.parallel, |arena, team| {
+        machine.run(self.arena_bytes, self.parallel, |arena, workers| {
             let mut frame = self.frame(arena, feeds, state, &mut outputs)?;
             let mut watch = Watch::start();
             for (position, step) in self.steps.iter().enumerate() {
@@ -56,7 +56,7 @@ impl Plan {
                     watch.check(Moment::Commit)?;
                 }
                 let start = timings.is_some().then(Instant::now);
-                (step.kernel)(&frame, team).map_err(|error| step.origin.blame(error))?;
+                (step.kernel)(&frame, workers).map_err(|error| step.origin.blame(error))?;
                 frame.end_loans();
                 if let Some((timings, start)) = timings.as_mut().zip(start) {
                     timings.push(start.elapsed());

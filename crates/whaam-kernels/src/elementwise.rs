@@ -6,8 +6,9 @@ use std::slice::{from_raw_parts, from_raw_parts_mut};
 
 use fearless_simd::prelude::*;
 
-use crate::isa::Target;
-use crate::{Isa, math};
+use crate::Isa;
+use crate::simd::isa::Target;
+use crate::simd::math;
 
 /// A function of one float.
 #[derive(Clone, Copy, Debug)]

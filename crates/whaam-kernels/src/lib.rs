@@ -6,31 +6,19 @@
 //! Internal to whaam; only the crate `whaam` is a stable interface.
 
 #[macro_use]
-mod isa;
+mod simd;
 
-pub mod adam;
 pub mod attention;
 pub mod conv;
-mod crew;
-mod disjoint;
 pub mod elementwise;
-pub mod epilogue;
-pub mod gather;
 pub mod gemm;
-pub mod layer_norm;
-
-mod math;
-pub mod peak;
+pub mod movement;
+pub mod nn;
+mod parallel;
 pub mod recurrent;
 pub mod reduce;
-pub mod sequential;
-pub mod softmax;
-mod team;
-mod walk;
-pub mod window;
 
-pub use crew::Crew;
-pub use disjoint::Disjoint;
-pub use isa::Isa;
-pub use team::{SCRATCH_LEN, Team};
-pub use walk::Walk;
+pub use movement::walk::Walk;
+pub use parallel::{Disjoint, SCRATCH_LEN, ThreadPool, Workers};
+pub use simd::isa::Isa;
+pub use simd::peak;

@@ -64,9 +64,9 @@ pub(super) fn forward(b: &mut Binder<'_>, form: Form) -> Vec<View> {
     let views = [b.output_in(0, &BY_POSITION), b.output(1)];
     let (temporary, results) =
         (b.temporary(plan.temporary_len(operands[3].strides)), views.each_ref().map(View::slot));
-    b.emit("Attention", plan.flops(), move |frame, team| {
+    b.emit("Attention", plan.flops(), move |frame, workers| {
         plan.forward(
-            team,
+            workers,
             read(operands, frame),
             frame.write(temporary),
             results.map(|slot| frame.write(slot)),
@@ -84,10 +84,15 @@ pub(super) fn backward(b: &mut Binder<'_>, form: Form) -> Vec<View> {
         b.temporary(plan.gradient_temporary_len(operands[3].strides)),
         views.each_ref().map(View::slot),
     );
-    b.emit("AttentionGrad", plan.flops().saturating_mul(2), move |frame, team| {
+    b.emit("AttentionGrad", plan.flops().saturating_mul(2), move |frame, workers| {
         let inputs =
             (read(operands, frame), saved.map(|slot| slot.read(frame)), frame.read(statistics));
-        plan.backward(team, inputs, frame.write(temporary), results.map(|slot| frame.write(slot)));
+        plan.backward(
+            workers,
+            inputs,
+            frame.write(temporary),
+            results.map(|slot| frame.write(slot)),
+        );
     });
     views.to_vec()
 }

@@ -1,8 +1,8 @@
 //! Composites that have kernels of their own.
 
 use whaam_ir::{Composite, Result, bail};
+use whaam_kernels::nn::{adam, layer_norm, softmax};
 use whaam_kernels::recurrent::{Cell, Recurrent};
-use whaam_kernels::{adam, layer_norm, softmax};
 
 use super::{attention, conv, epilogue};
 use crate::binder::{Binder, Emit};
@@ -55,8 +55,8 @@ pub(super) fn lower(b: &mut Binder<'_>, composite: &Composite) -> Result<Vec<Vie
 fn softmax(b: &mut Binder<'_>, is_guarded: bool) -> View {
     let (x, output) = in_place(b, 0);
     let (width, out) = (output.width(), output.slot());
-    b.emit("Softmax", 0, move |frame, team| {
-        softmax::softmax(team, width, is_guarded, x.map(|x| frame.read(x)), frame.write(out));
+    b.emit("Softmax", 0, move |frame, workers| {
+        softmax::softmax(workers, width, is_guarded, x.map(|x| frame.read(x)), frame.write(out));
     });
     output
 }
@@ -64,9 +64,9 @@ fn softmax(b: &mut Binder<'_>, is_guarded: bool) -> View {
 fn softmax_grad(b: &mut Binder<'_>) -> View {
     let ([y], (dy, output)) = (inputs(b), in_place(b, 1));
     let (width, out) = (output.width(), output.slot());
-    b.emit("SoftmaxGrad", 0, move |frame, team| {
+    b.emit("SoftmaxGrad", 0, move |frame, workers| {
         softmax::softmax_grad(
-            team,
+            workers,
             width,
             frame.read(y),
             dy.map(|dy| frame.read(dy)),
@@ -78,9 +78,9 @@ fn softmax_grad(b: &mut Binder<'_>) -> View {
 
 fn cross_entropy(b: &mut Binder<'_>) -> Vec<View> {
     let (width, [logits, labels], (views, [out])) = (b.input(0).width(), inputs(b), outputs(b));
-    b.emit("CrossEntropy", 0, move |frame, team| {
+    b.emit("CrossEntropy", 0, move |frame, workers| {
         softmax::cross_entropy(
-            team,
+            workers,
             width,
             frame.read(logits),
             frame.read(labels),
@@ -94,10 +94,10 @@ fn cross_entropy_grad(b: &mut Binder<'_>) -> View {
     let (labels, dloss) = (b.dense_input(1).slot(), b.dense_input(2).slot());
     let (logits, output) = in_place(b, 0);
     let (width, out) = (output.width(), output.slot());
-    b.emit("CrossEntropyGrad", 0, move |frame, team| {
+    b.emit("CrossEntropyGrad", 0, move |frame, workers| {
         let logits = logits.map(|logits| frame.read(logits));
         softmax::cross_entropy_grad(
-            team,
+            workers,
             width,
             logits,
             frame.read(labels),
@@ -110,9 +110,9 @@ fn cross_entropy_grad(b: &mut Binder<'_>) -> View {
 
 fn layer_norm(b: &mut Binder<'_>, form: (f32, bool)) -> Vec<View> {
     let (operands, (views, results)) = (inputs(b), outputs(b));
-    b.emit("LayerNorm", 0, move |frame, team| {
+    b.emit("LayerNorm", 0, move |frame, workers| {
         layer_norm::forward(
-            team,
+            workers,
             form,
             operands.map(|slot| frame.read(slot)),
             results.map(|slot| frame.write(slot)),
@@ -126,10 +126,10 @@ fn layer_norm_grad(b: &mut Binder<'_>, is_centred: bool) -> Vec<View> {
     let temporary = b.temporary(layer_norm::temporary_len(dx.count() / dx.width(), dx.width()));
     let views = [dx, b.output(1), b.output(2)];
     let results = views.each_ref().map(View::slot);
-    b.emit("LayerNormGrad", 0, move |frame, team| {
+    b.emit("LayerNormGrad", 0, move |frame, workers| {
         let (operands, dy) = (operands.map(|slot| frame.read(slot)), dy.map(|dy| frame.read(dy)));
         layer_norm::backward(
-            team,
+            workers,
             is_centred,
             operands,
             dy,
@@ -148,9 +148,9 @@ fn recurrent(b: &mut Binder<'_>, cell: Cell, states: &[usize]) -> (Recurrent, Sl
 fn lstm(b: &mut Binder<'_>) -> Vec<View> {
     let (operands, (views, results)) = (inputs(b), outputs(b));
     let (plan, temporary) = recurrent(b, Cell::Lstm, &views[0].shape);
-    b.emit("Lstm", plan.flops(), move |frame, team| {
+    b.emit("Lstm", plan.flops(), move |frame, workers| {
         plan.forward(
-            team,
+            workers,
             operands.map(|slot| frame.read(slot)),
             frame.write(temporary),
             results.map(|slot| frame.write(slot)),
@@ -162,9 +162,9 @@ fn lstm(b: &mut Binder<'_>) -> Vec<View> {
 fn lstm_grad(b: &mut Binder<'_>) -> Vec<View> {
     let (operands, (views, results)) = (inputs(b), outputs(b));
     let (plan, temporary) = recurrent(b, Cell::Lstm, &b.input(0).shape);
-    b.emit("LstmGrad", plan.flops(), move |frame, team| {
+    b.emit("LstmGrad", plan.flops(), move |frame, workers| {
         plan.backward(
-            team,
+            workers,
             operands.map(|slot| frame.read(slot)),
             frame.write(temporary),
             results.map(|slot| frame.write(slot)),
@@ -176,10 +176,15 @@ fn lstm_grad(b: &mut Binder<'_>) -> Vec<View> {
 fn gru(b: &mut Binder<'_>) -> Vec<View> {
     let (operands, (views, results)) = (inputs(b), outputs(b));
     let (plan, temporary) = recurrent(b, Cell::Gru, &views[0].shape);
-    b.emit("Gru", plan.flops(), move |frame, team| {
+    b.emit("Gru", plan.flops(), move |frame, workers| {
         let ([x, recurrence, h0], [hs, terms]) =
             (operands.map(|slot| frame.read(slot)), results.map(|slot| frame.write(slot)));
-        plan.forward(team, [x, recurrence, h0, &[]], frame.write(temporary), [hs, &mut [], terms]);
+        plan.forward(
+            workers,
+            [x, recurrence, h0, &[]],
+            frame.write(temporary),
+            [hs, &mut [], terms],
+        );
     });
     views
 }
@@ -187,11 +192,11 @@ fn gru(b: &mut Binder<'_>) -> Vec<View> {
 fn gru_grad(b: &mut Binder<'_>) -> Vec<View> {
     let (operands, (views, results)) = (inputs(b), outputs(b));
     let (plan, temporary) = recurrent(b, Cell::Gru, &b.input(0).shape);
-    b.emit("GruGrad", plan.flops(), move |frame, team| {
+    b.emit("GruGrad", plan.flops(), move |frame, workers| {
         let ([dhs, terms, hs, h0, recurrence], [dx, dh0]) =
             (operands.map(|slot| frame.read(slot)), results.map(|slot| frame.write(slot)));
         plan.backward(
-            team,
+            workers,
             [dhs, &[], terms, hs, h0, recurrence],
             frame.write(temporary),
             [dx, dh0, &mut []],
@@ -207,10 +212,10 @@ fn sparse_adam(b: &mut Binder<'_>) -> Vec<View> {
     let views =
         [0, 1, 2].map(|position| b.output_holding(position, position, &row_major(table.rank())));
     let state = views.each_ref().map(View::slot);
-    b.emit("SparseAdam", 0, move |frame, team| {
+    b.emit("SparseAdam", 0, move |frame, workers| {
         let gradient = (frame.read(indices), frame.read(rows), width);
         adam::update_rows(
-            team,
+            workers,
             frame.read(coefficients)[0],
             gradient,
             frame.write(order),
@@ -225,9 +230,9 @@ fn adam(b: &mut Binder<'_>) -> Vec<View> {
     let (gradient, coefficients) = (b.dense(&b.input(3), &order).slot(), b.dense_input(4).slot());
     let views = [0, 1, 2].map(|position| b.output_holding(position, position, &order));
     let state = views.each_ref().map(View::slot);
-    b.emit("Adam", 0, move |frame, team| {
+    b.emit("Adam", 0, move |frame, workers| {
         adam::update(
-            team,
+            workers,
             frame.read(coefficients)[0],
             frame.read(gradient),
             state.map(|slot| frame.write(slot)),

@@ -55,13 +55,18 @@ pub(super) fn conv(
     let operands = [b.dense(&first, &images).slot(), second];
     let (addend, output) = AddendSlot::with_output(b, result_order);
     let (temporary, out) = (b.temporary(plan.temporary_len()), output.slot());
-    b.emit_product(&name, geometry.flops(), (operands, &output), move |frame, team, epilogue| {
-        plan.run(
-            team,
-            operands.map(|slot| frame.read(slot)),
-            addend.output(frame, epilogue, [temporary, out]),
-        );
-    });
+    b.emit_product(
+        &name,
+        geometry.flops(),
+        (operands, &output),
+        move |frame, workers, epilogue| {
+            plan.run(
+                workers,
+                operands.map(|slot| frame.read(slot)),
+                addend.output(frame, epilogue, [temporary, out]),
+            );
+        },
+    );
     Ok(output)
 }
 
@@ -72,9 +77,9 @@ pub(super) fn max_pool(b: &mut Binder<'_>, window: &Window) -> Result<Vec<View>>
     let plan = MaxPool::new(geometry(window, 1, &x.shape, &outputs[0].shape)?, false);
     let (x, y, taps) = (x.slot(), outputs[0].slot(), outputs[1].slot());
     let needs_taps = b.is_read(1);
-    b.emit("MaxPool", 0, move |frame, team| match needs_taps {
-        true => plan.forward(team, frame.read(x), frame.write(y), frame.write(taps)),
-        false => plan.maxima(team, frame.read(x), frame.write(y)),
+    b.emit("MaxPool", 0, move |frame, workers| match needs_taps {
+        true => plan.forward(workers, frame.read(x), frame.write(y), frame.write(taps)),
+        false => plan.maxima(workers, frame.read(x), frame.write(y)),
     });
     Ok(outputs)
 }
@@ -85,8 +90,8 @@ pub(super) fn max_pool_grad(b: &mut Binder<'_>, window: &Window) -> Result<View>
     let output = b.output_in(0, &order);
     let plan = MaxPool::new(geometry(window, 1, &output.shape, &dy.shape)?, true);
     let (taps, dy, dx) = (taps.slot(), dy.slot(), output.slot());
-    b.emit("MaxPoolGrad", 0, move |frame, team| {
-        plan.backward(team, frame.read(taps), frame.read(dy), frame.write(dx))
+    b.emit("MaxPoolGrad", 0, move |frame, workers| {
+        plan.backward(workers, frame.read(taps), frame.read(dy), frame.write(dx))
     });
     Ok(output)
 }

@@ -28,6 +28,6 @@ pub(super) fn emit(
     output: &View,
 ) -> Result<()> {
     let tiled = Tiled::new(group, inputs, output)?;
-    b.emit(&group_name(group), 0, move |frame, team| tiled.run(frame, team));
+    b.emit(&group_name(group), 0, move |frame, workers| tiled.run(frame, workers));
     Ok(())
 }

@@ -2,7 +2,7 @@
 
 use whaam_ir::{Composite, DType, Op, Phase, Quantized};
 use whaam_kernels::Walk;
-use whaam_kernels::epilogue::Epilogue;
+use whaam_kernels::gemm::epilogue::Epilogue;
 use whaam_kernels::gemm::{Addend, Coding, Layout, MatMul, Output, QuantizedMatMul, Sizes, Skip};
 
 use crate::binder::{Binder, Emit};
@@ -120,19 +120,26 @@ pub(super) fn matmul(b: &mut Binder<'_>) -> View {
     let (addend, output) = AddendSlot::with_output(b, &row_major(rank));
     let (temporary, out) = (b.temporary(plan.temporary_len()), output.slot());
     let name = format!("MatMul {}x{}x{}x{}", sizes.batches, sizes.rows, sizes.depth, sizes.columns);
-    b.emit_product(&name, sizes.flops(), ([left, right], &output), move |frame, team, epilogue| {
-        let (operands, output) = (
-            [frame.read(left), frame.read(right)],
-            addend.output(frame, epilogue, [temporary, out]),
-        );
-        let Some((sparsity, list)) = sparsity else { return plan.run(team, operands, output) };
-        let skip = match sparsity {
-            Sparsity::DeadRows(flags) => Skip::DeadRows(frame.read(flags)),
-            Sparsity::ZeroRows => Skip::ZeroRows,
-            Sparsity::ZeroSteps => Skip::ZeroSteps,
-        };
-        plan.run_sparse(team, operands, (skip, frame.write(list)), output);
-    });
+    b.emit_product(
+        &name,
+        sizes.flops(),
+        ([left, right], &output),
+        move |frame, workers, epilogue| {
+            let (operands, output) = (
+                [frame.read(left), frame.read(right)],
+                addend.output(frame, epilogue, [temporary, out]),
+            );
+            let Some((sparsity, list)) = sparsity else {
+                return plan.run(workers, operands, output);
+            };
+            let skip = match sparsity {
+                Sparsity::DeadRows(flags) => Skip::DeadRows(frame.read(flags)),
+                Sparsity::ZeroRows => Skip::ZeroRows,
+                Sparsity::ZeroSteps => Skip::ZeroSteps,
+            };
+            plan.run_sparse(workers, operands, (skip, frame.write(list)), output);
+        },
+    );
     output
 }
 
@@ -174,10 +181,10 @@ pub(super) fn quantized(b: &mut Binder<'_>, form: Quantized) -> View {
         &name,
         sizes.flops(),
         ([left, codes, settings[0].0, settings[1].0], &output),
-        move |frame, team, epilogue| {
+        move |frame, workers, epilogue| {
             let settings = settings.map(|(slot, offset)| &frame.read(slot)[offset..]);
             plan.run(
-                team,
+                workers,
                 frame.read(left),
                 frame.read(codes),
                 settings,

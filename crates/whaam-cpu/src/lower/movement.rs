@@ -2,7 +2,7 @@
 
 use whaam_compile::KernelInfo;
 use whaam_ir::{Binary, Combine, Error, IndexKind, Result, Span};
-use whaam_kernels::gather;
+use whaam_kernels::movement::gather;
 
 use super::elementwise;
 use crate::binder::{Binder, Emit};
@@ -71,8 +71,8 @@ pub(super) fn gather(b: &mut Binder<'_>, axis: usize) -> View {
     let output = b.output_in(0, &gathered);
     let (sizes, x, indices, out) =
         ([len, inner * x.dtype.size()], x.slot(), indices.slot(), output.slot());
-    b.emit("Gather", 0, move |frame, team| {
-        gather::gather(team, sizes, frame.read(x), frame.read(indices), frame.write(out));
+    b.emit("Gather", 0, move |frame, workers| {
+        gather::gather(workers, sizes, frame.read(x), frame.read(indices), frame.write(out));
     });
     output
 }
@@ -84,9 +84,9 @@ pub(super) fn scatter_add(b: &mut Binder<'_>, axis: usize) -> View {
     let (updates, output) =
         (b.dense(&b.input(2), &gathered).slot(), b.output_holding(0, 0, &order));
     let (indices, out) = (indices.slot(), output.slot());
-    b.emit("ScatterAdd", 0, move |frame, team| {
+    b.emit("ScatterAdd", 0, move |frame, workers| {
         gather::scatter_add(
-            team,
+            workers,
             sizes,
             frame.read(indices),
             frame.read(updates),

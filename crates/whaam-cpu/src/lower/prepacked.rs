@@ -51,8 +51,8 @@ pub(super) fn gather(b: &mut Binder<'_>, axis: usize, packed: Prepacked) -> View
     };
     let output = b.output_in(0, &order);
     let (indices, out) = (indices.slot(), output.slot());
-    b.emit("Gather", 0, move |frame, team| {
-        packed.gather_columns(team, frame.read(table), frame.read(indices), frame.write(out))
+    b.emit("Gather", 0, move |frame, workers| {
+        packed.gather_columns(workers, frame.read(table), frame.read(indices), frame.write(out))
     });
     output
 }

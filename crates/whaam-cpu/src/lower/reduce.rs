@@ -27,8 +27,8 @@ pub(super) fn reduce(b: &mut Binder<'_>, reduction: Reduction) -> View {
         order[first..end].iter().for_each(|&axis| reduced[axis] = 1);
         x = b.allocate(x.dtype, &reduced, &order);
         let (temporary, out) = (b.temporary(plan.temporary_len()), x.slot());
-        b.emit(name, 0, move |frame, team| {
-            plan.run(team, frame.read(source), frame.write(temporary), frame.write(out));
+        b.emit(name, 0, move |frame, workers| {
+            plan.run(workers, frame.read(source), frame.write(temporary), frame.write(out));
         });
     }
     b.reshaped(&x, &shape)
@@ -39,8 +39,8 @@ pub(super) fn arg_max(b: &mut Binder<'_>, axis: usize) -> View {
     let order: Vec<_> = (0..x.rank()).filter(|&other| other != axis).chain([axis]).collect();
     let output = b.output_in(0, &order);
     let (width, x, out) = (x.shape[axis], b.dense(&x, &order).slot(), output.slot());
-    b.emit("ArgMax", 0, move |frame, team| {
-        reduce::arg_max(team, frame.read(x), width, frame.write(out))
+    b.emit("ArgMax", 0, move |frame, workers| {
+        reduce::arg_max(workers, frame.read(x), width, frame.write(out))
     });
     output
 }

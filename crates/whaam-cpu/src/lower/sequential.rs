@@ -2,7 +2,7 @@
 
 use bytemuck::Pod;
 use whaam_ir::{DType, Op, Reduction};
-use whaam_kernels::sequential;
+use whaam_kernels::reduce::sequential;
 
 use crate::binder::{Binder, Emit};
 use crate::view::{InMemory, View, row_major};
@@ -43,8 +43,8 @@ fn lower_as<T: Number>(b: &mut Binder<'_>) -> View {
         Op::CumSum(axis) => {
             let output = b.output_holding(0, 0, &row_major(b.input(0).rank()));
             let (sizes, values) = (around(&output, axis), output.slot());
-            b.emit("CumSum", 0, move |frame, team| {
-                sequential::scan(team, sizes, T::combiner(Reduction::Sum), frame.write(values))
+            b.emit("CumSum", 0, move |frame, workers| {
+                sequential::scan(workers, sizes, T::combiner(Reduction::Sum), frame.write(values))
             });
             output
         }
@@ -70,9 +70,9 @@ fn reduce<T: Number>(b: &mut Binder<'_>, reduction: Reduction) -> View {
         reduced[axis] = 1;
         x = b.allocate(x.dtype, &reduced, &row_major(x.rank()));
         let out = x.slot();
-        b.emit(&name, 0, move |frame, team| {
+        b.emit(&name, 0, move |frame, workers| {
             sequential::fold(
-                team,
+                workers,
                 sizes,
                 T::combiner(reduction),
                 frame.read(source),
@@ -87,9 +87,9 @@ fn scatter<T: Number>(b: &mut Binder<'_>, axis: usize, reduction: Reduction) -> 
     let [indices, updates] = [1, 2].map(|position| b.dense_input(position).slot());
     let output = b.output_holding(0, 0, &row_major(b.input(0).rank()));
     let (sizes, out) = (around(&output, axis), output.slot());
-    b.emit("Scatter", 0, move |frame, team| {
+    b.emit("Scatter", 0, move |frame, workers| {
         sequential::scatter(
-            team,
+            workers,
             sizes,
             T::combiner(reduction),
             (frame.read(indices), frame.read(updates)),
@@ -105,8 +105,8 @@ fn top_k<T: Number>(b: &mut Binder<'_>, axis: usize, largest: bool) -> View {
     let order: Vec<_> = (0..x.rank()).filter(|&other| other != axis).chain([axis]).collect();
     let positions = b.allocate(DType::I64, &x.shape, &order);
     let (sizes, x, out) = ([x.shape[axis], count], b.dense(&x, &order).slot(), positions.slot());
-    b.emit("TopK", 0, move |frame, team| {
-        sequential::top_k::<T>(team, sizes, largest, frame.read(x), frame.write(out))
+    b.emit("TopK", 0, move |frame, workers| {
+        sequential::top_k::<T>(workers, sizes, largest, frame.read(x), frame.write(out))
     });
     positions.sliced(axis, 0, count, 1)
 }

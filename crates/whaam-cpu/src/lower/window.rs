@@ -1,7 +1,7 @@
 //! Dynamic windows, in whatever layout their tensor has.
 
 use whaam_ir::Combine;
-use whaam_kernels::window::{Axis, Window};
+use whaam_kernels::movement::window::{Axis, Window};
 
 use crate::binder::{Binder, Emit};
 use crate::view::{InMemory, View, leading_order};

@@ -10,7 +10,7 @@ mod routine;
 use bytemuck::cast_slice_mut;
 use whaam_compile::{MAX_FUSED_INPUTS, MAX_FUSED_NODES, MAX_FUSED_WIDTH};
 use whaam_ir::{DType, Graph, Result, ValueId, error};
-use whaam_kernels::{Isa, SCRATCH_LEN, Team, Walk};
+use whaam_kernels::{Isa, SCRATCH_LEN, Walk, Workers};
 
 use self::convert::Target;
 pub(crate) use self::routine::{Routine, routine};
@@ -100,16 +100,16 @@ impl Tiled {
         Ok(Self { instructions: assign_registers(group, &inputs)?, inputs, output, width })
     }
 
-    pub fn run(&self, frame: &Frame<'_>, team: &mut Team<'_>) {
+    pub fn run(&self, frame: &Frame<'_>, workers: &mut Workers<'_>) {
         let mut sources = [None; MAX_FUSED_INPUTS];
         for (source, input) in sources.iter_mut().zip(&self.inputs) {
             *source =
                 (input.slot.buffer != self.output.slot.buffer).then(|| frame.read(input.slot));
         }
         let target = Target::new(self.output.dtype, frame.write(self.output.slot));
-        let (isa, count) = (team.isa, self.output.walk.count() / self.output.width);
+        let (isa, count) = (workers.isa, self.output.walk.count() / self.output.width);
         let rows = TILE / self.width;
-        team.for_each(count.div_ceil(rows * TILES_PER_TASK), &|task, scratch| {
+        workers.for_each(count.div_ceil(rows * TILES_PER_TASK), &|task, scratch| {
             let start = task * rows * TILES_PER_TASK;
             for first in (start..count.min(start + rows * TILES_PER_TASK)).step_by(rows) {
                 let tile = Tile {

@@ -8,10 +8,11 @@ use super::{
 };
 use crate::gemm::pack::{Matrix, Packed};
 use crate::gemm::tile::{Start, multiply_cached};
-use crate::isa::Target;
+use crate::parallel::MAX_PARTS;
 use crate::reduce::sum_parts;
-use crate::team::MAX_PARTS;
-use crate::{Disjoint, Isa, Team, math};
+use crate::simd::isa::Target;
+use crate::simd::math;
+use crate::{Disjoint, Isa, Workers};
 
 #[inline(always)]
 fn dot<T: Target>(t: T, a: &[f32], b: &[f32]) -> f32 {
@@ -58,7 +59,7 @@ impl Attention {
     /// Takes `[y, dy]` and the statistics, and writes `[dq, dk, dv]`.
     pub fn backward(
         &self,
-        team: &mut Team<'_>,
+        workers: &mut Workers<'_>,
         (operands, results, statistics): (Operands<'_>, [Heads<'_>; 2], &[f32]),
         temporary: &mut [f32],
         [dq, dk, dv]: [&mut [f32]; 3],
@@ -66,7 +67,7 @@ impl Attention {
         let (temporary, partials) =
             temporary.split_at_mut(self.temporary_len(operands.mask.strides));
         let (isa, reach, parts) =
-            (team.isa, self.reach(team, operands.mask, temporary), self.gradient_parts());
+            (workers.isa, self.reach(workers, operands.mask, temporary), self.gradient_parts());
         let (dk_parts, dv_parts) = partials.split_at_mut(partials.len().min(parts * dk.len()));
         let outputs =
             if parts > 1 { [dq, &mut *dk_parts, &mut *dv_parts] } else { [dq, &mut *dk, &mut *dv] }
@@ -80,7 +81,7 @@ impl Attention {
             reach,
             outputs,
         };
-        team.for_each(self.batch * self.heads[1] * parts, &|task, scratch| {
+        workers.for_each(self.batch * self.heads[1] * parts, &|task, scratch| {
             let (index, part) = (task / parts, task % parts);
             // SAFETY: each task is another part of a head of keys.
             unsafe {
@@ -88,8 +89,8 @@ impl Attention {
             };
         });
         if parts > 1 {
-            sum_parts(team, dk_parts, parts, dk);
-            sum_parts(team, dv_parts, parts, dv);
+            sum_parts(workers, dk_parts, parts, dk);
+            sum_parts(workers, dv_parts, parts, dv);
         }
     }
 }

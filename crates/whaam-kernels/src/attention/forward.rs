@@ -9,8 +9,9 @@ use super::{
 };
 use crate::gemm::pack::{Matrix, Packed};
 use crate::gemm::tile::{Start, multiply_cached};
-use crate::isa::Target;
-use crate::{Disjoint, Isa, Team, math};
+use crate::simd::isa::Target;
+use crate::simd::math;
+use crate::{Disjoint, Isa, Workers};
 
 /// Turns products into unnormalised weights, and returns the new largest score and their sum.
 #[inline(always)]
@@ -47,15 +48,15 @@ impl Attention {
     /// Writes `[y, statistics]`.
     pub fn forward(
         &self,
-        team: &mut Team<'_>,
+        workers: &mut Workers<'_>,
         operands: Operands<'_>,
         temporary: &mut [f32],
         [y, statistics]: [&mut [f32]; 2],
     ) {
-        let (isa, reach) = (team.isa, self.reach(team, operands.mask, temporary));
+        let (isa, reach) = (workers.isa, self.reach(workers, operands.mask, temporary));
         let (y, statistics, pieces) =
             (Disjoint::new(y), Disjoint::new(statistics), self.queries.div_ceil(TASK_QUERIES));
-        team.for_each(self.batch * self.heads[0] * pieces, &|task, scratch| {
+        workers.for_each(self.batch * self.heads[0] * pieces, &|task, scratch| {
             let (index, first) = (task / pieces, task % pieces * TASK_QUERIES);
             let (head, queries) = (
                 [index / self.heads[0], index % self.heads[0]],

@@ -11,10 +11,10 @@ use std::ops::Range;
 
 use crate::gemm::pack::{Matrix, Packed};
 use crate::gemm::tile::{Start, multiply_cached};
-use crate::isa::Target;
+use crate::parallel::TASK_ELEMENTS;
 use crate::reduce::Kind;
-use crate::team::TASK_ELEMENTS;
-use crate::{Isa, SCRATCH_LEN, Team};
+use crate::simd::isa::Target;
+use crate::{Isa, SCRATCH_LEN, Workers};
 
 /// The widest head that fits a worker's scratch memory.
 pub const MAX_WIDTH: usize = 256;
@@ -156,13 +156,13 @@ impl Attention {
 
     fn reach<'t>(
         &self,
-        team: &mut Team<'_>,
+        workers: &mut Workers<'_>,
         mask: Heads<'_>,
         temporary: &'t mut [f32],
     ) -> Reach<'t> {
-        let (isa, [_, heads, queries]) = (team.isa, self.mask_rows(mask.strides));
+        let (isa, [_, heads, queries]) = (workers.isa, self.mask_rows(mask.strides));
         let columns: &mut [[u32; 2]] = bytemuck::cast_slice_mut(temporary);
-        team.for_chunks(columns, TASK_ELEMENTS.div_ceil(self.keys), |first, columns| {
+        workers.for_chunks(columns, TASK_ELEMENTS.div_ceil(self.keys), |first, columns| {
             for (row, columns) in (first..).zip(columns) {
                 let mask =
                     mask.rows_from([row / queries / heads, row / queries % heads], row % queries);

@@ -8,7 +8,7 @@ use crate::gemm::ahead::Runs;
 use crate::gemm::blocked::{Blocking, Operands};
 use crate::gemm::pack::{self, Matrix, Packed, Strip};
 use crate::gemm::{Output, Sizes};
-use crate::{Isa, Team};
+use crate::{Isa, Workers};
 
 /// One product for each group.
 #[derive(Clone, Debug)]
@@ -79,7 +79,7 @@ impl Dense {
 
     pub fn run(
         &self,
-        team: &mut Team<'_>,
+        workers: &mut Workers<'_>,
         [image, right]: [&[f32]; 2],
         is_prepacked: bool,
         output: Output<'_>,
@@ -87,7 +87,7 @@ impl Dense {
         let Output { addend, epilogue, temporary, out } = output;
         for product in &self.products {
             let operands = Implicit { conv: self, product, image, right, is_prepacked };
-            product.blocking.run(team, &operands, Output { addend, epilogue, temporary, out });
+            product.blocking.run(workers, &operands, Output { addend, epilogue, temporary, out });
         }
     }
 }

@@ -7,10 +7,10 @@ use fearless_simd::prelude::*;
 use super::stencil::{Stencil, for_channel_blocks, load_block, store_block};
 use super::{Direction, Geometry};
 use crate::gemm::{Addend, Output};
-use crate::isa::{Target, prefetch_far};
+use crate::parallel::{MAX_PARTS, TASK_ELEMENTS};
 use crate::reduce::sum_parts;
-use crate::team::{MAX_PARTS, TASK_ELEMENTS};
-use crate::{Disjoint, Team};
+use crate::simd::isa::{Target, prefetch_far};
+use crate::{Disjoint, Workers};
 
 /// So many pixels that meet the same taps share each load of the weight.
 const PIXELS: usize = 4;
@@ -100,12 +100,12 @@ impl Depthwise {
         }
     }
 
-    pub fn run(&self, team: &mut Team<'_>, operands: [&[f32]; 2], output: Output<'_>) {
-        let (isa, Output { addend, epilogue, temporary, out }) = (team.isa, output);
+    pub fn run(&self, workers: &mut Workers<'_>, operands: [&[f32]; 2], output: Output<'_>) {
+        let (isa, Output { addend, epilogue, temporary, out }) = (workers.isa, output);
         if self.direction != Direction::WeightGrad {
             let (len, rows) = (self.stencil.row_len(), out.len() / self.stencil.row_len());
             let (step, out) = ((TASK_ELEMENTS / 2).div_ceil(len), Disjoint::new(out));
-            return team.for_each(rows.div_ceil(step), &|task, scratch| {
+            return workers.for_each(rows.div_ceil(step), &|task, scratch| {
                 for row in task * step..rows.min((task + 1) * step) {
                     // SAFETY: each row is visited once.
                     unsafe {
@@ -117,15 +117,15 @@ impl Depthwise {
             });
         }
         let rows = self.geometry.batch * self.geometry.axes[0].output;
-        team.for_chunks(temporary, out.len(), |at, sums| {
+        workers.for_chunks(temporary, out.len(), |at, sums| {
             let part = at / sums.len();
             sums.fill(0.0);
             for row in rows * part / self.parts..rows * (part + 1) / self.parts {
                 vectorized!(isa, |t| self.correlate_row(t, row, operands, sums));
             }
         });
-        sum_parts(team, temporary, self.parts, out);
-        epilogue.apply_to_all(team, out);
+        sum_parts(workers, temporary, self.parts, out);
+        epilogue.apply_to_all(workers, out);
     }
 
     #[inline(always)]

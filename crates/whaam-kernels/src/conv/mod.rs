@@ -16,7 +16,7 @@ pub use pool::MaxPool;
 use winograd::Winograd;
 
 use crate::gemm::Output;
-use crate::{Isa, Team};
+use crate::{Isa, Workers};
 
 /// How a window slides along one axis.
 #[derive(Clone, Copy, Debug)]
@@ -113,7 +113,7 @@ enum Algorithm {
 }
 
 impl Convolution {
-    /// Plans the convolution for a team of `threads`.
+    /// Plans the convolution for `threads`.
     pub fn new(
         geometry: Geometry,
         direction: Direction,
@@ -154,11 +154,11 @@ impl Convolution {
 
     /// Computes the result from the two operands that [`Direction`] names. The weight's gradient
     /// takes no addend.
-    pub fn run(&self, team: &mut Team<'_>, operands: [&[f32]; 2], output: Output<'_>) {
+    pub fn run(&self, workers: &mut Workers<'_>, operands: [&[f32]; 2], output: Output<'_>) {
         match &self.algorithm {
-            Algorithm::Dense(plan) => plan.run(team, operands, self.is_prepacked, output),
-            Algorithm::Depthwise(plan) => plan.run(team, operands, output),
-            Algorithm::Winograd(plan) => plan.run(team, operands, self.is_prepacked, output),
+            Algorithm::Dense(plan) => plan.run(workers, operands, self.is_prepacked, output),
+            Algorithm::Depthwise(plan) => plan.run(workers, operands, output),
+            Algorithm::Winograd(plan) => plan.run(workers, operands, self.is_prepacked, output),
         }
     }
 }

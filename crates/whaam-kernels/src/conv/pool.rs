@@ -4,8 +4,8 @@ use fearless_simd::prelude::*;
 
 use super::Geometry;
 use super::stencil::{Stencil, for_channel_blocks, load_block, store_block};
-use crate::isa::Target;
-use crate::{Disjoint, Team};
+use crate::simd::isa::Target;
+use crate::{Disjoint, Workers};
 
 /// Max pooling in one direction. Tap numbers travel through the vectors as the bits of floats.
 #[derive(Clone, Debug)]
@@ -18,9 +18,9 @@ impl MaxPool {
     }
 
     /// Writes each window's maximum, and the first tap that has it.
-    pub fn forward(&self, team: &mut Team<'_>, x: &[f32], y: &mut [f32], taps: &mut [i32]) {
-        let (isa, taps) = (team.isa, Disjoint::new(bytemuck::cast_slice_mut(taps)));
-        team.for_rows(y, self.0.row_len(), |row, y| {
+    pub fn forward(&self, workers: &mut Workers<'_>, x: &[f32], y: &mut [f32], taps: &mut [i32]) {
+        let (isa, taps) = (workers.isa, Disjoint::new(bytemuck::cast_slice_mut(taps)));
+        workers.for_rows(y, self.0.row_len(), |row, y| {
             // SAFETY: the taps have the same rows as y, and each row is visited once.
             let taps = unsafe { taps.part(row * y.len(), y.len()) };
             vectorized!(isa, |t| self.forward_row(t, row, x, y, Some(taps)));
@@ -28,17 +28,17 @@ impl MaxPool {
     }
 
     /// Writes only the maxima.
-    pub fn maxima(&self, team: &mut Team<'_>, x: &[f32], y: &mut [f32]) {
-        let isa = team.isa;
-        team.for_rows(y, self.0.row_len(), |row, y| {
+    pub fn maxima(&self, workers: &mut Workers<'_>, x: &[f32], y: &mut [f32]) {
+        let isa = workers.isa;
+        workers.for_rows(y, self.0.row_len(), |row, y| {
             vectorized!(isa, |t| self.forward_row(t, row, x, y, None));
         });
     }
 
     /// Gives each window's gradient to the tap that won it.
-    pub fn backward(&self, team: &mut Team<'_>, taps: &[i32], dy: &[f32], dx: &mut [f32]) {
-        let (isa, taps) = (team.isa, bytemuck::cast_slice(taps));
-        team.for_rows(dx, self.0.row_len(), |row, dx| {
+    pub fn backward(&self, workers: &mut Workers<'_>, taps: &[i32], dy: &[f32], dx: &mut [f32]) {
+        let (isa, taps) = (workers.isa, bytemuck::cast_slice(taps));
+        workers.for_rows(dx, self.0.row_len(), |row, dx| {
             vectorized!(isa, |t| self.backward_row(t, row, taps, dy, dx));
         });
     }

@@ -1,7 +1,7 @@
 //! The loops of kernels in which each channel of a pixel depends on that channel of nearby pixels.
 
 use super::{Axis, Geometry};
-use crate::isa::Target;
+use crate::simd::isa::Target;
 
 /// For each position that is written, the positions that are read and the taps that join them.
 fn links(axis: &Axis, backward: bool) -> Vec<Vec<(usize, usize)>> {

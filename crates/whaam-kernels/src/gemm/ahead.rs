@@ -8,7 +8,7 @@ use arrayvec::ArrayVec;
 
 use super::pack::{Matrix, Packed};
 use crate::Isa;
-use crate::isa::prefetch_far;
+use crate::simd::isa::prefetch_far;
 
 const FLOAT: usize = size_of::<f32>();
 const LINE: usize = 64;

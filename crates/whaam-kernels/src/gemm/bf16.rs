@@ -10,7 +10,7 @@ use super::pack::{Packed, Strip};
 use super::tile::with_dot_product;
 use super::tile::{Panel, ROWS};
 use crate::Isa;
-use crate::isa::{Target, Token};
+use crate::simd::isa::{Target, Token};
 
 /// `x` rounded to the nearest bf16, ties to even, in the high half of each lane.
 #[inline(always)]
@@ -101,7 +101,7 @@ with_dot_product!(Paired<fearless_simd::Avx512>, |t, a, b, sum| {
 });
 
 #[cfg(feature = "emulate-wide")]
-with_dot_product!(Paired<crate::isa::Wide>, |_t, a, b, sum| {
+with_dot_product!(Paired<crate::simd::isa::Wide>, |_t, a, b, sum| {
     let high = |x: Self::Vector| Self::Vector::from_bits(x.to_bits() & 0xFFFF_0000);
     let low = |x: Self::Vector| Self::Vector::from_bits(x.to_bits() << 16);
     sum + high(a) * high(b) + low(a) * low(b)

@@ -7,10 +7,10 @@ use super::pack::{Packed, Strip};
 use super::task::Task;
 use super::tile::ROWS;
 use super::{Addend, Output};
-use crate::epilogue::Epilogue;
+use crate::gemm::epilogue::Epilogue;
+use crate::parallel::MAX_PARTS;
 use crate::reduce::sum_parts;
-use crate::team::MAX_PARTS;
-use crate::{Disjoint, Isa, Team};
+use crate::{Disjoint, Isa, Workers};
 
 /// The most rows of the right operand in one block.
 pub(crate) const BLOCK_DEPTH: usize = 256;
@@ -177,28 +177,28 @@ impl Blocking {
         Self { sizes: Sizes { depth, ..self.sizes }, ..self }
     }
 
-    pub fn run(&self, team: &mut Team<'_>, operands: &impl Operands, output: Output<'_>) {
+    pub fn run(&self, workers: &mut Workers<'_>, operands: &impl Operands, output: Output<'_>) {
         let Output { addend, epilogue, temporary, out } = output;
         if self.parts == 1 {
-            return self.run_parts(team, operands, addend, epilogue, out);
+            return self.run_parts(workers, operands, addend, epilogue, out);
         }
         let addend = if matches!(addend, Addend::Output) { Addend::Tensor(out) } else { addend };
-        self.run_parts(team, operands, addend, &Epilogue::default(), temporary);
-        sum_parts(team, temporary, self.parts, out);
-        epilogue.apply_to_all(team, out);
+        self.run_parts(workers, operands, addend, &Epilogue::default(), temporary);
+        sum_parts(workers, temporary, self.parts, out);
+        epilogue.apply_to_all(workers, out);
     }
 
     /// Writes one whole result for each part. Only the first gets the addend.
     fn run_parts(
         &self,
-        team: &mut Team<'_>,
+        workers: &mut Workers<'_>,
         operands: &impl Operands,
         addend: Addend<'_>,
         epilogue: &Epilogue<'_>,
         out: &mut [f32],
     ) {
         let Sizes { batches, rows, columns, depth } = self.sizes;
-        let isa = Isa { uses_bf16: self.uses_bf16, ..team.isa };
+        let isa = Isa { uses_bf16: self.uses_bf16, ..workers.isa };
         let (down, across) = (rows.div_ceil(self.task_rows), columns.div_ceil(self.task_columns));
         let out = Disjoint::new(out);
         let (count, span) =
@@ -221,7 +221,7 @@ impl Blocking {
             }
         };
         // A worker usually goes on with the next task.
-        team.for_each(count, &|index, scratch| {
+        workers.for_each(count, &|index, scratch| {
             task(index).run((index + 1 < count).then(|| task(index + 1)).as_ref(), scratch);
         });
     }

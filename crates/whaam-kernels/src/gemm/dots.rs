@@ -5,9 +5,9 @@
 use fearless_simd::prelude::*;
 
 use super::{Addend, Output, Sizes, Strided};
-use crate::isa::Target;
-use crate::team::TASK_ELEMENTS;
-use crate::{Disjoint, Team};
+use crate::parallel::TASK_ELEMENTS;
+use crate::simd::isa::Target;
+use crate::{Disjoint, Workers};
 
 const MOST_ROWS: usize = 4;
 /// A shorter sum does not pay for adding up its lanes.
@@ -39,12 +39,12 @@ impl Strided<'_> {
         is_contiguous && rows <= MOST_ROWS && depth >= SHORTEST
     }
 
-    pub(super) fn run_dots(&self, team: &mut Team<'_>, output: Output<'_>) {
+    pub(super) fn run_dots(&self, workers: &mut Workers<'_>, output: Output<'_>) {
         let Sizes { batches, rows, columns, depth } = self.plan.blocking.sizes;
-        let (isa, out) = (team.isa, Disjoint::new(output.out));
+        let (isa, out) = (workers.isa, Disjoint::new(output.out));
         let width = TASK_ELEMENTS.div_ceil(depth).next_multiple_of(16);
         let across = columns.div_ceil(width);
-        team.for_each(batches * across, &|task, scratch| {
+        workers.for_each(batches * across, &|task, scratch| {
             let (batch, first) = (task / across, task % across * width);
             let (left, right) = (self.matrix(0, batch), self.matrix(1, batch).from(0, first));
             let (len, (sums, scratch)) = (width.min(columns - first), scratch.split_at_mut(width));

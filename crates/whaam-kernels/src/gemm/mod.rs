@@ -4,6 +4,7 @@ pub(crate) mod ahead;
 pub(crate) mod bf16;
 pub(crate) mod blocked;
 mod dots;
+pub mod epilogue;
 mod integer;
 pub(crate) mod pack;
 mod prepack;
@@ -22,8 +23,8 @@ pub use prepack::Prepacked;
 pub use quantized::{Coding, QuantizedMatMul};
 pub use sparse::Skip;
 
-use crate::epilogue::Epilogue;
-use crate::{Isa, Team, Walk};
+use crate::gemm::epilogue::Epilogue;
+use crate::{Isa, Walk, Workers};
 
 /// What a product is added to.
 #[derive(Clone, Copy)]
@@ -72,7 +73,7 @@ pub struct MatMul {
 }
 
 impl MatMul {
-    /// Plans the products for a team of `threads`. The right operands may be [`Prepacked`].
+    /// Plans the products for `threads`. The right operands may be [`Prepacked`].
     pub fn new(
         sizes: Sizes,
         layouts: [Layout; 2],
@@ -110,12 +111,12 @@ impl MatMul {
     }
 
     /// Multiplies the left operand by the right one.
-    pub fn run(&self, team: &mut Team<'_>, operands: [&[f32]; 2], output: Output<'_>) {
+    pub fn run(&self, workers: &mut Workers<'_>, operands: [&[f32]; 2], output: Output<'_>) {
         let operands = Strided { plan: self, operands };
         if operands.suits_dots() {
-            operands.run_dots(team, output)
+            operands.run_dots(workers, output)
         } else {
-            self.blocking.run(team, &operands, output)
+            self.blocking.run(workers, &operands, output)
         }
     }
 }

@@ -8,7 +8,7 @@ use fearless_simd::prelude::*;
 
 use super::tile::ROWS;
 use crate::Isa;
-use crate::isa::{Target, prefetch};
+use crate::simd::isa::{Target, prefetch};
 
 /// A matrix with any strides.
 #[derive(Clone, Copy)]

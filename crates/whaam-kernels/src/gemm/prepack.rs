@@ -1,7 +1,7 @@
 //! Weights that never change, kept in the layout that the micro-kernel reads.
 
 use super::pack::{self, Matrix};
-use crate::{Isa, Team};
+use crate::{Isa, Workers};
 
 /// The sizes of a right operand that is packed once.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -21,14 +21,14 @@ impl Prepacked {
     /// Packs a matrix with these distances between rows and between columns.
     pub fn pack(
         self,
-        team: &mut Team<'_>,
+        workers: &mut Workers<'_>,
         data: &[f32],
         [row_stride, column_stride]: [usize; 2],
         packed: &mut [f32],
     ) {
         let (isa, Self { depth, columns }, matrix) =
-            (team.isa, self, Matrix { data, row_stride, column_stride });
-        team.for_chunks(packed, depth * 64, |at, tiles| {
+            (workers.isa, self, Matrix { data, row_stride, column_stride });
+        workers.for_chunks(packed, depth * 64, |at, tiles| {
             let first = at / depth;
             pack::pack_right(
                 isa,
@@ -41,9 +41,9 @@ impl Prepacked {
     }
 
     /// Writes the matrix in row-major order.
-    pub fn unpack(self, team: &mut Team<'_>, packed: &[f32], out: &mut [f32]) {
-        let width = team.isa.tile_columns();
-        team.for_rows(out, self.columns, |row, out| {
+    pub fn unpack(self, workers: &mut Workers<'_>, packed: &[f32], out: &mut [f32]) {
+        let width = workers.isa.tile_columns();
+        workers.for_rows(out, self.columns, |row, out| {
             for (tile, out) in out.chunks_mut(width).enumerate() {
                 out.copy_from_slice(&packed[(tile * self.depth + row) * width..][..out.len()]);
             }
@@ -53,14 +53,14 @@ impl Prepacked {
     /// Writes the indexed columns as rows. An index that names no column gives zeros.
     pub fn gather_columns(
         self,
-        team: &mut Team<'_>,
+        workers: &mut Workers<'_>,
         packed: &[f32],
         indices: &[i64],
         out: &mut [f32],
     ) {
-        let width = team.isa.tile_columns();
-        team.for_rows(out, self.depth, |row, out| {
-            match crate::gather::position(indices[row], self.columns) {
+        let width = workers.isa.tile_columns();
+        workers.for_rows(out, self.depth, |row, out| {
+            match crate::movement::gather::position(indices[row], self.columns) {
                 Some(column) => {
                     let values = packed[column / width * width * self.depth + column % width..]
                         .iter()

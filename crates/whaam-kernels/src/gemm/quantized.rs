@@ -6,8 +6,8 @@ use super::blocked::{BLOCK_DEPTH, BLOCK_LEN, Blocking, Operands};
 use super::integer::IntegerProduct;
 use super::pack::{Matrix, Packed, Strip};
 use super::{Output, Sizes};
-use crate::isa::{Target, prefetch};
-use crate::{Isa, Team};
+use crate::simd::isa::{Target, prefetch};
+use crate::{Isa, Workers};
 
 /// The most columns that a task has.
 const WIDEST: usize = BLOCK_LEN / (BLOCK_DEPTH / 8);
@@ -40,7 +40,7 @@ pub struct QuantizedMatMul {
 }
 
 impl QuantizedMatMul {
-    /// Plans one product for a team of `threads`.
+    /// Plans one product for `threads`.
     pub fn new(sizes: Sizes, coding: Coding, isa: Isa, threads: usize) -> Self {
         let exact = IntegerProduct::new(sizes, isa, threads).filter(|_| coding.is_integral);
         Self { blocking: Blocking::new(sizes, isa, threads, [false, true], true), coding, exact }
@@ -54,7 +54,7 @@ impl QuantizedMatMul {
     /// `settings` are the scales and the zeros.
     pub fn run(
         &self,
-        team: &mut Team<'_>,
+        workers: &mut Workers<'_>,
         left: &[f32],
         codes: &[u8],
         settings: [&[f32]; 2],
@@ -63,8 +63,8 @@ impl QuantizedMatMul {
         let coded =
             Coded { sizes: self.blocking.sizes, coding: self.coding, left, codes, settings };
         match self.exact {
-            Some(exact) => exact.run(team, &coded, output),
-            None => self.blocking.run(team, &coded, output),
+            Some(exact) => exact.run(workers, &coded, output),
+            None => self.blocking.run(workers, &coded, output),
         }
     }
 }

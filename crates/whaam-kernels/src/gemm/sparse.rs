@@ -6,7 +6,7 @@ use super::ahead::Runs;
 use super::blocked::{Operands, STRIP_ROWS};
 use super::pack::{self, Matrix, Packed, Strip};
 use super::{Addend, MatMul, Output, Sizes, Strided};
-use crate::{Isa, Team};
+use crate::{Isa, Workers};
 
 /// Which work a product may leave out.
 #[derive(Clone, Copy)]
@@ -59,7 +59,7 @@ impl MatMul {
     /// Like [`run`](Self::run), without the work that `skip` names. `list` has room for each row or step.
     pub fn run_sparse(
         &self,
-        team: &mut Team<'_>,
+        workers: &mut Workers<'_>,
         operands: [&[f32]; 2],
         (skip, list): (Skip<'_>, &mut [u32]),
         output: Output<'_>,
@@ -77,18 +77,18 @@ impl MatMul {
             }),
         };
         if dead.is_empty() {
-            return self.blocking.run(team, &all, output);
+            return self.blocking.run(workers, &all, output);
         }
         if let Skip::ZeroSteps = skip {
             let blocking = self.blocking.with_depth(live.len());
-            return blocking.run(team, &Steps { all, list: live }, output);
+            return blocking.run(workers, &Steps { all, list: live }, output);
         }
         let Output { addend, epilogue, out, .. } = output;
         for (list, depth) in [(live, sizes.depth), (dead, 0)] {
             if depth > 0 || !matches!(addend, Addend::Output) || !epilogue.is_empty() {
                 let output = Output { addend, epilogue, temporary: &mut [], out };
                 let blocking = self.blocking.with_rows(list.len()).with_depth(depth);
-                blocking.run(team, &Rows { all, list }, output);
+                blocking.run(workers, &Rows { all, list }, output);
             }
         }
     }

@@ -10,7 +10,7 @@ use super::blocked::{BLOCK_DEPTH, BLOCK_LEN, Operands, STRIP_ROWS};
 use super::pack::{Packed, Strip};
 use super::tile::{Panel, ROWS, Start};
 use super::{Addend, bf16};
-use crate::epilogue::{self, Epilogue};
+use crate::gemm::epilogue::{self, Epilogue};
 use crate::{Disjoint, Isa, SCRATCH_LEN};
 
 /// Room for a strip that is first gathered and then transposed.

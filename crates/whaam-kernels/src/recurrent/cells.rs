@@ -2,8 +2,8 @@
 
 use fearless_simd::prelude::*;
 
-use crate::isa::Target;
-use crate::math::{sigmoid, tanh};
+use crate::simd::isa::Target;
+use crate::simd::math::{sigmoid, tanh};
 
 /// Activates the gates i, o, f and c in place, and computes `[h, c]` from the earlier c.
 #[inline(always)]

@@ -10,7 +10,7 @@ use std::ops::Range;
 
 use crate::gemm::pack::{self, Matrix, Packed};
 use crate::gemm::tile::{Start, multiply_cached};
-use crate::{Disjoint, Team};
+use crate::{Disjoint, Workers};
 
 /// The hidden units that are packed together: a whole number of tiles on every instruction set.
 const UNITS: usize = 64;
@@ -70,25 +70,27 @@ impl Recurrent {
     /// earlier rounds wrote for its sequences. With enough of those, workers never wait for each other.
     fn for_rounds(
         &self,
-        team: &mut Team<'_>,
+        workers: &mut Workers<'_>,
         rounds: usize,
         task: impl Fn(usize, Range<usize>, usize) + Sync,
     ) {
-        let (blocks, workers) = (self.hidden.div_ceil(UNITS), team.workers());
+        let (blocks, worker_count) = (self.hidden.div_ceil(UNITS), workers.count());
         let sequences = |piece: usize, pieces: usize| {
             self.batch * piece / pieces..self.batch * (piece + 1) / pieces
         };
-        if self.batch >= OWN_SEQUENCES * workers {
-            let pieces = self.batch.div_ceil(MOST_SEQUENCES).next_multiple_of(workers);
-            return team.for_each(pieces, &|piece, _| {
+        if self.batch >= OWN_SEQUENCES * worker_count {
+            let pieces = self.batch.div_ceil(MOST_SEQUENCES).next_multiple_of(worker_count);
+            return workers.for_each(pieces, &|piece, _| {
                 (0..rounds * blocks)
                     .for_each(|at| task(at / blocks, sequences(piece, pieces), at % blocks));
             });
         }
-        let pieces =
-            self.batch.div_ceil(MOST_SEQUENCES).max(workers.div_ceil(blocks).min(self.batch / 4));
+        let pieces = self
+            .batch
+            .div_ceil(MOST_SEQUENCES)
+            .max(worker_count.div_ceil(blocks).min(self.batch / 4));
         for round in 0..rounds {
-            team.for_each(pieces * blocks, &|at, _| {
+            workers.for_each(pieces * blocks, &|at, _| {
                 task(round, sequences(at % pieces, pieces), at / pieces)
             });
         }
@@ -97,20 +99,20 @@ impl Recurrent {
     /// Takes `[inputs, recurrence, h0, c0]` and writes `[hs, cs, activated terms]`. A GRU has no c.
     pub fn forward(
         &self,
-        team: &mut Team<'_>,
+        workers: &mut Workers<'_>,
         [x, recurrence, h0, c0]: [&[f32]; 4],
         packed: &mut [f32],
         outputs: [&mut [f32]; 3],
     ) {
-        let (isa, Self { batch, hidden, .. }, products) = (team.isa, *self, self.products());
-        team.for_chunks(packed, hidden * UNITS, |at, packed| {
+        let (isa, Self { batch, hidden, .. }, products) = (workers.isa, *self, self.products());
+        workers.for_chunks(packed, hidden * UNITS, |at, packed| {
             let (units, gate) =
                 (self.units(at / self.block_len()), at / (hidden * UNITS) % products);
             let matrix = Matrix::row_major(recurrence, hidden).from(gate * hidden + units.start, 0);
             pack::pack_right(isa, matrix.transposed(), [hidden, units.len()], hidden, packed);
         });
         let [hs, cs, gates] = outputs.map(Disjoint::new);
-        self.for_rounds(team, self.steps, |step, rows, block| {
+        self.for_rounds(workers, self.steps, |step, rows, block| {
             let (units, first) = (self.units(block), step * batch + rows.start);
             let term_at =
                 |row: usize, gate: usize| ((first + row) * 4 + gate) * hidden + units.start;
@@ -158,14 +160,14 @@ impl Recurrent {
     /// The states are c for an LSTM, and h for a GRU.
     pub fn backward(
         &self,
-        team: &mut Team<'_>,
+        workers: &mut Workers<'_>,
         [dhs, dcs, gates, states, start, recurrence]: [&[f32]; 6],
         packed: &mut [f32],
         [dgates, dh, dc]: [&mut [f32]; 3],
     ) {
         let (isa, Self { batch, hidden, .. }, depth) =
-            (team.isa, *self, self.products() * self.hidden);
-        team.for_chunks(packed, self.block_len(), |at, packed| {
+            (workers.isa, *self, self.products() * self.hidden);
+        workers.for_chunks(packed, self.block_len(), |at, packed| {
             let units = self.units(at / self.block_len());
             pack::pack_right(
                 isa,
@@ -179,7 +181,7 @@ impl Recurrent {
         dc.fill(0.0);
         let [dgates, dh, dc] = [dgates, dh, dc].map(Disjoint::new);
         // Each round carries the gradients of step `later` back to the step before it.
-        self.for_rounds(team, self.steps + 1, |round, rows, block| {
+        self.for_rounds(workers, self.steps + 1, |round, rows, block| {
             let (later, units) = (self.steps - round, self.units(block));
             // SAFETY: as in `forward`, with time reversed.
             unsafe {

@@ -10,11 +10,11 @@ use tiles::Tiles;
 use transforms::{Filter, Input, Map, Outcome, Transposed};
 
 use super::{Direction, Geometry};
-use crate::epilogue::Epilogue;
+use crate::gemm::epilogue::Epilogue;
 use crate::gemm::pack::{Matrix, Packed};
 use crate::gemm::{Addend, Layout, MatMul, Output, Sizes};
-use crate::isa::{Target, prefetch};
-use crate::{Disjoint, Isa, Team, Walk};
+use crate::simd::isa::{Target, prefetch};
+use crate::{Disjoint, Isa, Walk, Workers};
 
 const POINTS: usize = 36;
 /// The floats of one chunk at all points, before and after the products.
@@ -133,7 +133,7 @@ impl Winograd {
 
     pub fn run(
         &self,
-        team: &mut Team<'_>,
+        workers: &mut Workers<'_>,
         [image, second]: [&[f32]; 2],
         is_prepacked: bool,
         output: Output<'_>,
@@ -143,12 +143,12 @@ impl Winograd {
         let (right, results) = rest.split_at_mut(self.points[1].len());
         let for_weight = self.direction == Direction::WeightGrad;
         if !for_weight {
-            self.spread_weight(team, second, is_prepacked, right);
+            self.spread_weight(workers, second, is_prepacked, right);
         }
         for first in (0..self.images[0].count()).step_by(self.chunk) {
-            self.spread::<Input, 6>(team, 0, (image, first), left);
+            self.spread::<Input, 6>(workers, 0, (image, first), left);
             if for_weight {
-                self.spread::<Transposed<Outcome>, 4>(team, 1, (second, first), right);
+                self.spread::<Transposed<Outcome>, 4>(workers, 1, (second, first), right);
             }
             let sum = if for_weight && first > 0 { Addend::Output } else { Addend::Zero };
             let output = Output {
@@ -157,34 +157,39 @@ impl Winograd {
                 temporary: &mut [],
                 out: results,
             };
-            self.products.run(team, [left, right], output);
+            self.products.run(workers, [left, right], output);
             if !for_weight {
-                self.collect(team, (results, first), addend, epilogue, out);
+                self.collect(workers, (results, first), addend, epilogue, out);
             }
         }
         if for_weight {
-            self.collect_weight(team, results, epilogue, out);
+            self.collect_weight(workers, results, epilogue, out);
         }
     }
 
     /// Calls `task` with each row of a chunk of the image at `side`.
-    fn for_tiles(&self, team: &mut Team<'_>, side: usize, task: impl Fn(usize, &mut [f32]) + Sync) {
+    fn for_tiles(
+        &self,
+        workers: &mut Workers<'_>,
+        side: usize,
+        task: impl Fn(usize, &mut [f32]) + Sync,
+    ) {
         let step = 256_usize.div_ceil(self.images[side].channels);
-        team.for_each(self.chunk.div_ceil(step), &|index, scratch| {
+        workers.for_each(self.chunk.div_ceil(step), &|index, scratch| {
             (index * step..self.chunk.min((index + 1) * step)).for_each(|row| task(row, scratch));
         });
     }
 
     fn spread<M: Map<SIDE, 6>, const SIDE: usize>(
         &self,
-        team: &mut Team<'_>,
+        workers: &mut Workers<'_>,
         side: usize,
         (image, first): (&[f32], usize),
         target: &mut [f32],
     ) {
         let (isa, target, tiles, points) =
-            (team.isa, Disjoint::new(target), &self.images[side], &self.points[side]);
-        self.for_tiles(team, side, |row, _| {
+            (workers.isa, Disjoint::new(target), &self.images[side], &self.points[side]);
+        self.for_tiles(workers, side, |row, _| {
             // SAFETY: each row is visited once.
             unsafe {
                 vectorized!(isa, |t| tiles.spread::<_, M, SIDE>(
@@ -199,14 +204,14 @@ impl Winograd {
 
     fn collect(
         &self,
-        team: &mut Team<'_>,
+        workers: &mut Workers<'_>,
         (results, first): (&[f32], usize),
         addend: Addend<'_>,
         epilogue: &Epilogue<'_>,
         out: &mut [f32],
     ) {
-        let (isa, out, tiles) = (team.isa, Disjoint::new(out), &self.images[1]);
-        self.for_tiles(team, 1, |row, scratch| {
+        let (isa, out, tiles) = (workers.isa, Disjoint::new(out), &self.images[1]);
+        self.for_tiles(workers, 1, |row, scratch| {
             let (corner, [lines, pixels]) = tiles.locate(first + row, 4);
             // SAFETY: the tiles of the output do not overlap, and each is visited once.
             unsafe {
@@ -226,7 +231,7 @@ impl Winograd {
     /// Maps the weight into packed matrices. For dx it is flipped, with its channel axes swapped.
     fn spread_weight(
         &self,
-        team: &mut Team<'_>,
+        workers: &mut Workers<'_>,
         weight: &[f32],
         is_prepacked: bool,
         target: &mut [f32],
@@ -244,10 +249,10 @@ impl Winograd {
                 );
             }
         }
-        let (isa, target, points) = (team.isa, Disjoint::new(target), &self.points[1]);
+        let (isa, target, points) = (workers.isa, Disjoint::new(target), &self.points[1]);
         let ([read, written], width) = (self.images.map(|image| image.channels), points.width);
         let (blocks, tiles) = (read.div_ceil(DEPTH), written.div_ceil(width));
-        team.for_each(blocks * tiles, &|index, scratch| {
+        workers.for_each(blocks * tiles, &|index, scratch| {
             // Neighbouring tasks read neighbouring memory.
             let (block, tile) = match self.direction == Direction::Forward && !is_prepacked {
                 true => (index / tiles, index % tiles),
@@ -283,7 +288,7 @@ impl Winograd {
 
     fn collect_weight(
         &self,
-        team: &mut Team<'_>,
+        workers: &mut Workers<'_>,
         sums: &[f32],
         epilogue: &Epilogue<'_>,
         out: &mut [f32],
@@ -305,8 +310,8 @@ impl Winograd {
                 );
             }
         }
-        let (isa, tap_len, out) = (team.isa, out.len() / 9, Disjoint::new(out));
-        team.for_each(tap_len.div_ceil(RUN), &|index, scratch| {
+        let (isa, tap_len, out) = (workers.isa, out.len() / 9, Disjoint::new(out));
+        workers.for_each(tap_len.div_ceil(RUN), &|index, scratch| {
             let (at, len) = (index * RUN, RUN.min(tap_len - index * RUN));
             // SAFETY: each task has its own run of every tap, and takes each once at a time.
             unsafe {

@@ -6,7 +6,7 @@ use super::transforms::{Map, Outcome};
 use super::{POINTS, Points};
 use crate::Disjoint;
 use crate::gemm::Addend;
-use crate::isa::Target;
+use crate::simd::isa::Target;
 
 /// An image cut into tiles that are four pixels apart.
 #[derive(Clone, Copy, Debug)]

@@ -5,7 +5,7 @@
 
 use fearless_simd::prelude::*;
 
-use crate::isa::Target;
+use crate::simd::isa::Target;
 
 const A: f32 = 0.625;
 const B: f32 = 1.5;

@@ -5,7 +5,7 @@ use crate::gemm::tile::Panel;
 #[cfg(target_arch = "x86_64")]
 use crate::gemm::tile::widened;
 #[cfg(target_arch = "x86_64")]
-use crate::isa::Token;
+use crate::simd::isa::Token;
 
 /// Up to this size of a code, the sum of two products with bytes fits 16 bits.
 pub(super) const LARGEST_SMALL: u8 = 64;
@@ -29,7 +29,7 @@ mod x86 {
     use fearless_simd::prelude::*;
 
     use crate::gemm::tile::with_dot_product;
-    use crate::isa::Target;
+    use crate::simd::isa::Target;
 
     #[derive(Clone, Copy)]
     pub struct Bytes<T>(pub T);

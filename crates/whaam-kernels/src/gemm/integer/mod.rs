@@ -16,9 +16,10 @@ use super::pack::{Matrix, Packed};
 use super::quantized::{Coded, ROWS_AHEAD};
 use super::tile::{Panel, ROWS, Start};
 use super::{Output, Sizes};
-use crate::isa::{Target, prefetch};
+use crate::gemm::epilogue;
 use crate::reduce::Kind;
-use crate::{Disjoint, Isa, Team, epilogue};
+use crate::simd::isa::{Target, prefetch};
+use crate::{Disjoint, Isa, Workers};
 
 /// The most columns and rows of one task.
 const TASK: [usize; 2] = [1024, 32 * ROWS];
@@ -122,13 +123,13 @@ impl IntegerProduct {
 
     pub fn run(
         &self,
-        team: &mut Team<'_>,
+        workers: &mut Workers<'_>,
         coded: &Coded<'_>,
         Output { epilogue, temporary, out, .. }: Output<'_>,
     ) {
         let (isa, Sizes { rows, columns, depth, .. }, stride) =
-            (team.isa, self.sizes, self.lanes + 2);
-        team.for_chunks(temporary, 16 * stride, |at, chunk| {
+            (workers.isa, self.sizes, self.lanes + 2);
+        workers.for_chunks(temporary, 16 * stride, |at, chunk| {
             let pairs =
                 coded.left[at / stride * depth..].chunks(depth).zip(chunk.chunks_mut(stride));
             vectorized!(isa, |t| for (row, out) in pairs {
@@ -137,7 +138,7 @@ impl IntegerProduct {
         });
         let (left, out, across) =
             (&*temporary, Disjoint::new(out), columns.div_ceil(self.task_columns));
-        team.for_each(across * rows.div_ceil(TASK[1]), &|task, scratch| {
+        workers.for_each(across * rows.div_ceil(TASK[1]), &|task, scratch| {
             let (top, first) = (task / across * TASK[1], task % across * self.task_columns);
             let (own, (epilogue_room, packed)) = (
                 first..columns.min(first + self.task_columns),

@@ -9,7 +9,7 @@ use std::ptr::{null, null_mut};
 use super::ahead::{Ahead, Fetcher};
 use super::pack::{Matrix, Packed, SLOT};
 use crate::Isa;
-use crate::isa::Target;
+use crate::simd::isa::Target;
 
 /// The height of a tile.
 pub(crate) const ROWS: usize = 6;

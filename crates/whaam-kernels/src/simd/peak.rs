@@ -5,7 +5,7 @@ use std::hint::black_box;
 use fearless_simd::prelude::*;
 
 use crate::Isa;
-use crate::isa::Target;
+use crate::simd::isa::Target;
 
 /// Runs `rounds` rounds of independent multiply-adds and returns the number of operations done.
 pub fn multiply_add_loop(isa: Isa, rounds: u64) -> u64 {

@@ -1,10 +1,13 @@
 //! Sums and extremes over the middle axis of `[outer, len, inner]`.
 
+pub mod sequential;
+
 use fearless_simd::prelude::*;
 
-use crate::isa::Target;
-use crate::team::{MAX_PARTS, TASK_ELEMENTS};
-use crate::{Disjoint, Isa, Team, math};
+use crate::parallel::{MAX_PARTS, TASK_ELEMENTS};
+use crate::simd::isa::Target;
+use crate::simd::math;
+use crate::{Disjoint, Isa, Workers};
 
 /// How many columns one task takes, so that its running results stay in the first-level cache.
 const TASK_COLUMNS: usize = 2048;
@@ -120,24 +123,30 @@ impl Reduce {
     }
 
     /// Reduces `x` into `out`.
-    pub fn run(&self, team: &mut Team<'_>, x: &[f32], temporary: &mut [f32], out: &mut [f32]) {
+    pub fn run(
+        &self,
+        workers: &mut Workers<'_>,
+        x: &[f32],
+        temporary: &mut [f32],
+        out: &mut [f32],
+    ) {
         if self.parts == 1 {
-            return self.run_parts(team, x, out);
+            return self.run_parts(workers, x, out);
         }
-        self.run_parts(team, x, temporary);
+        self.run_parts(workers, x, temporary);
         let shape = [1, self.parts, self.shape[0] * self.shape[2]];
-        Self { shape, parts: 1, ..*self }.run_parts(team, temporary, out);
+        Self { shape, parts: 1, ..*self }.run_parts(workers, temporary, out);
     }
 
     /// Writes `[parts, outer, inner]`.
-    fn run_parts(&self, team: &mut Team<'_>, x: &[f32], out: &mut [f32]) {
-        let (Self { kind, shape: [outer, len, inner], parts }, isa) = (*self, team.isa);
+    fn run_parts(&self, workers: &mut Workers<'_>, x: &[f32], out: &mut [f32]) {
+        let (Self { kind, shape: [outer, len, inner], parts }, isa) = (*self, workers.isa);
         let blocks = inner.div_ceil(TASK_COLUMNS);
         let pieces = parts * outer * blocks;
         let pieces_per_task =
             TASK_ELEMENTS.div_ceil((len / parts * inner.min(TASK_COLUMNS)).max(1));
         let out = Disjoint::new(out);
-        team.for_each(pieces.div_ceil(pieces_per_task), &|task, _| {
+        workers.for_each(pieces.div_ceil(pieces_per_task), &|task, _| {
             for piece in task * pieces_per_task..pieces.min((task + 1) * pieces_per_task) {
                 let (result, column) = (piece / blocks, piece % blocks * TASK_COLUMNS);
                 let (part, group) = (result / outer, result % outer);
@@ -160,15 +169,20 @@ impl Reduce {
 }
 
 /// Adds up the `parts` equally long pieces of `partials`.
-pub(crate) fn sum_parts(team: &mut Team<'_>, partials: &[f32], parts: usize, out: &mut [f32]) {
+pub(crate) fn sum_parts(
+    workers: &mut Workers<'_>,
+    partials: &[f32],
+    parts: usize,
+    out: &mut [f32],
+) {
     Reduce { kind: Kind::Sum, shape: [1, parts, out.len()], parts: 1 }
-        .run_parts(team, partials, out);
+        .run_parts(workers, partials, out);
 }
 
 /// The position of the first maximum of each row of `x`. NaN counts as the largest value.
-pub fn arg_max(team: &mut Team<'_>, x: &[f32], width: usize, out: &mut [i64]) {
-    let isa = team.isa;
-    team.for_chunks(out, TASK_ELEMENTS.div_ceil(width.max(1)), |first, out| {
+pub fn arg_max(workers: &mut Workers<'_>, x: &[f32], width: usize, out: &mut [i64]) {
+    let isa = workers.isa;
+    workers.for_chunks(out, TASK_ELEMENTS.div_ceil(width.max(1)), |first, out| {
         for (row, out) in x[first * width..].chunks_exact(width).zip(out) {
             let best = vectorized!(isa, |t| Kind::Max.of_row(t, row));
             *out =

@@ -34,7 +34,7 @@ macro_rules! vectorized {
     ($isa:expr, |$t:ident| $body:expr) => {{
         #[cfg(target_arch = "x86_64")]
         use fearless_simd::Simd as _;
-        use $crate::isa::Token;
+        use $crate::simd::isa::Token;
         match $isa.token {
             #[cfg(target_arch = "x86_64")]
             Token::Avx512($t) => $t.vectorize(

@@ -4,7 +4,7 @@ use std::f32::consts::{FRAC_1_SQRT_2, FRAC_2_PI, FRAC_2_SQRT_PI, LOG2_E};
 
 use fearless_simd::prelude::*;
 
-use crate::isa::Target;
+use crate::simd::isa::Target;
 
 /// Evaluates a polynomial whose coefficients start with the constant one.
 #[inline(always)]

@@ -1,7 +1,7 @@
 //! Gathers and scatters along the middle axis of `[outer, len, inner]`.
 
-use crate::team::{MAX_PARTS, TASK_ELEMENTS};
-use crate::{Disjoint, Team};
+use crate::parallel::{MAX_PARTS, TASK_ELEMENTS};
+use crate::{Disjoint, Workers};
 
 /// The place that `index` names on an axis of `len`, if any.
 pub(crate) fn position(index: i64, len: usize) -> Option<usize> {
@@ -10,19 +10,19 @@ pub(crate) fn position(index: i64, len: usize) -> Option<usize> {
 
 /// Copies the indexed rows of `inner` bytes. An index outside the axis gives zeros.
 pub fn gather(
-    team: &mut Team<'_>,
+    workers: &mut Workers<'_>,
     [len, inner]: [usize; 2],
     x: &[u8],
     indices: &[i64],
     out: &mut [u8],
 ) {
     match inner {
-        1 => return gather_elements::<1>(team, len, x, indices, out),
-        4 => return gather_elements::<4>(team, len, x, indices, out),
-        8 => return gather_elements::<8>(team, len, x, indices, out),
+        1 => return gather_elements::<1>(workers, len, x, indices, out),
+        4 => return gather_elements::<4>(workers, len, x, indices, out),
+        8 => return gather_elements::<8>(workers, len, x, indices, out),
         _ => {}
     }
-    team.for_rows(out, inner, |row, out| match position(indices[row % indices.len()], len) {
+    workers.for_rows(out, inner, |row, out| match position(indices[row % indices.len()], len) {
         Some(position) => {
             out.copy_from_slice(&x[(row / indices.len() * len + position) * inner..][..inner]);
         }
@@ -32,14 +32,14 @@ pub fn gather(
 
 /// Rows of one element are too short to pay for a division and a call to `memcpy` each.
 fn gather_elements<const SIZE: usize>(
-    team: &mut Team<'_>,
+    workers: &mut Workers<'_>,
     len: usize,
     x: &[u8],
     indices: &[i64],
     out: &mut [u8],
 ) {
     let x = x.as_chunks::<SIZE>().0;
-    team.for_chunks(out.as_chunks_mut::<SIZE>().0, TASK_ELEMENTS, |at, out| {
+    workers.for_chunks(out.as_chunks_mut::<SIZE>().0, TASK_ELEMENTS, |at, out| {
         let (mut start, mut next) = (at / indices.len() * len, at % indices.len());
         for out in out {
             *out = position(indices[next], len).map_or([0; SIZE], |position| x[start + position]);
@@ -51,7 +51,7 @@ fn gather_elements<const SIZE: usize>(
 
 /// Adds each row of `updates` to the indexed row of `out`, in order. Indices outside are skipped.
 pub fn scatter_add(
-    team: &mut Team<'_>,
+    workers: &mut Workers<'_>,
     [outer, len, inner]: [usize; 3],
     indices: &[i64],
     updates: &[f32],
@@ -60,7 +60,7 @@ pub fn scatter_add(
     // Tasks split the destination, and each reads all indices, which pays only for long rows.
     let parts = (indices.len() * inner / TASK_ELEMENTS).min(inner / 8).clamp(1, MAX_PARTS);
     let out = Disjoint::new(out);
-    team.for_each(outer * parts, &|task, _| {
+    workers.for_each(outer * parts, &|task, _| {
         let (group, part) = (task / parts, task % parts);
         let own = len * part / parts..len * (part + 1) / parts;
         for (row, &index) in (group * indices.len()..).zip(indices) {

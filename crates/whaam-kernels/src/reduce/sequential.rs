@@ -1,18 +1,18 @@
 //! Scalar kernels along the middle axis of `[outer, len, inner]`, for floats and integers alike.
 
-use crate::Team;
-use crate::gather::position;
-use crate::team::TASK_ELEMENTS;
+use crate::Workers;
+use crate::movement::gather::position;
+use crate::parallel::TASK_ELEMENTS;
 
 /// Combines each run along the axis into one element.
 pub fn fold<T: Copy + Send + Sync>(
-    team: &mut Team<'_>,
+    workers: &mut Workers<'_>,
     [len, inner]: [usize; 2],
     combine: fn(T, T) -> T,
     x: &[T],
     out: &mut [T],
 ) {
-    team.for_rows(out, inner, |outer, out| {
+    workers.for_rows(out, inner, |outer, out| {
         let mut layers = x[outer * len * inner..][..len * inner].chunks_exact(inner);
         layers.next().into_iter().for_each(|first| out.copy_from_slice(first));
         layers.for_each(|layer| {
@@ -23,25 +23,25 @@ pub fn fold<T: Copy + Send + Sync>(
 
 /// Replaces each element by the combination of all up to it.
 pub fn scan<T: Copy + Send>(
-    team: &mut Team<'_>,
+    workers: &mut Workers<'_>,
     [len, inner]: [usize; 2],
     combine: fn(T, T) -> T,
     values: &mut [T],
 ) {
-    team.for_rows(values, len * inner, |_, run| {
+    workers.for_rows(values, len * inner, |_, run| {
         (inner..run.len()).for_each(|at| run[at] = combine(run[at - inner], run[at]))
     });
 }
 
 /// Combines each row of `updates` into the indexed row of `out`, in order. Indices outside are skipped.
 pub fn scatter<T: Copy + Send + Sync>(
-    team: &mut Team<'_>,
+    workers: &mut Workers<'_>,
     [len, inner]: [usize; 2],
     combine: fn(T, T) -> T,
     (indices, updates): (&[i64], &[T]),
     out: &mut [T],
 ) {
-    team.for_rows(out, len * inner, |outer, out| {
+    workers.for_rows(out, len * inner, |outer, out| {
         for (&index, row) in
             indices.iter().zip(updates[outer * indices.len() * inner..].chunks_exact(inner))
         {
@@ -58,13 +58,13 @@ pub fn scatter<T: Copy + Send + Sync>(
 /// Moves to the front of each row of `order` the positions of the `count` largest or smallest elements
 /// of that row of `x`, in order. Of equal ones the first comes first, and NaN is the largest.
 pub fn top_k<T: PartialOrd + Sync>(
-    team: &mut Team<'_>,
+    workers: &mut Workers<'_>,
     [len, count]: [usize; 2],
     largest: bool,
     x: &[T],
     order: &mut [i64],
 ) {
-    team.for_chunks(order, (TASK_ELEMENTS / 8).div_ceil(len) * len, |at, rows| {
+    workers.for_chunks(order, (TASK_ELEMENTS / 8).div_ceil(len) * len, |at, rows| {
         for (order, x) in rows.chunks_exact_mut(len).zip(x[at..].chunks_exact(len)) {
             let is_nan = |value: &T| value.partial_cmp(value).is_none();
             let compare = |a: &i64, b: &i64| {

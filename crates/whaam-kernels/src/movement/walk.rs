@@ -1,7 +1,7 @@
 //! Reads and writes strided tensors as if they were flat.
 
-use crate::team::TASK_ELEMENTS;
-use crate::{Disjoint, Team};
+use crate::parallel::TASK_ELEMENTS;
+use crate::{Disjoint, Workers};
 
 /// The offsets of a strided tensor's elements, in row-major order of its axes.
 #[derive(Clone, Debug, PartialEq)]
@@ -145,7 +145,7 @@ impl Walk {
     /// in `target`.
     pub fn copy(
         &self,
-        team: &mut Team<'_>,
+        workers: &mut Workers<'_>,
         size: usize,
         source: &[u8],
         to: &Self,
@@ -156,20 +156,20 @@ impl Walk {
             return;
         }
         match size {
-            1 => self.copy_as(team, source, to, target),
-            2 => self.copy_as::<u16>(team, cast_slice(source), to, cast_slice_mut(target)),
-            4 => self.copy_as::<u32>(team, cast_slice(source), to, cast_slice_mut(target)),
-            _ => self.copy_as::<u64>(team, cast_slice(source), to, cast_slice_mut(target)),
+            1 => self.copy_as(workers, source, to, target),
+            2 => self.copy_as::<u16>(workers, cast_slice(source), to, cast_slice_mut(target)),
+            4 => self.copy_as::<u32>(workers, cast_slice(source), to, cast_slice_mut(target)),
+            _ => self.copy_as::<u64>(workers, cast_slice(source), to, cast_slice_mut(target)),
         }
     }
 
-    fn copy_as<T>(&self, team: &mut Team<'_>, source: &[T], to: &Self, target: &mut [T])
+    fn copy_as<T>(&self, workers: &mut Workers<'_>, source: &[T], to: &Self, target: &mut [T])
     where
         T: bytemuck::Pod + Send + Sync,
     {
         let count = self.count();
         if let Some(start) = to.contiguous() {
-            return team.for_chunks(
+            return workers.for_chunks(
                 &mut target[start..start + count],
                 TASK_ELEMENTS,
                 |first, chunk| {
@@ -179,7 +179,7 @@ impl Walk {
         }
         assert!(to.count() == count && to.is_injective());
         let target = Disjoint::new(target);
-        team.for_each(count.div_ceil(TASK_ELEMENTS), &|task, scratch| {
+        workers.for_each(count.div_ceil(TASK_ELEMENTS), &|task, scratch| {
             let first = task * TASK_ELEMENTS;
             let staged = &mut bytemuck::cast_slice_mut(scratch)[..TASK_ELEMENTS.min(count - first)];
             self.read(source, first, staged, |element| element);

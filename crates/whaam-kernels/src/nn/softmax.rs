@@ -4,11 +4,12 @@
 
 use fearless_simd::prelude::*;
 
-use crate::gather::position;
-use crate::isa::Target;
+use crate::Workers;
+use crate::movement::gather::position;
+use crate::parallel::TASK_ELEMENTS;
 use crate::reduce::Kind;
-use crate::team::TASK_ELEMENTS;
-use crate::{Team, math};
+use crate::simd::isa::Target;
+use crate::simd::math;
 
 /// One row of `input`, unless the input is in the output.
 pub(crate) fn row_of(input: Option<&[f32]>, index: usize, width: usize) -> Option<&[f32]> {
@@ -52,14 +53,14 @@ fn log_sum_exp<T: Target>(t: T, x: &[f32]) -> (f32, f32) {
 
 /// `out = softmax(x)`. If it `is_guarded`, a row of NaN becomes zeros.
 pub fn softmax(
-    team: &mut Team<'_>,
+    workers: &mut Workers<'_>,
     width: usize,
     is_guarded: bool,
     x: Option<&[f32]>,
     out: &mut [f32],
 ) {
-    let isa = team.isa;
-    team.for_rows(out, width, |index, out| {
+    let isa = workers.isa;
+    workers.for_rows(out, width, |index, out| {
         vectorized!(isa, |t| scaled_softmax(t, row_of(x, index, width), 1.0, out));
         // A NaN anywhere reaches the whole row through its sum.
         if is_guarded && out[0].is_nan() {
@@ -70,7 +71,7 @@ pub fn softmax(
 
 /// `out = y * (dy - sum(y * dy))`, but zeros for a row of NaN that gets no gradient.
 pub fn softmax_grad(
-    team: &mut Team<'_>,
+    workers: &mut Workers<'_>,
     width: usize,
     y: &[f32],
     dy: Option<&[f32]>,
@@ -95,22 +96,22 @@ pub fn softmax_grad(
             )
         });
     }
-    let isa = team.isa;
-    team.for_rows(out, width, |index, out| {
+    let isa = workers.isa;
+    workers.for_rows(out, width, |index, out| {
         vectorized!(isa, |t| row(t, &y[index * width..][..width], row_of(dy, index, width), out));
     });
 }
 
 /// The loss of each row. A label that names no class gives zero.
 pub fn cross_entropy(
-    team: &mut Team<'_>,
+    workers: &mut Workers<'_>,
     width: usize,
     logits: &[f32],
     labels: &[i64],
     out: &mut [f32],
 ) {
-    let isa = team.isa;
-    team.for_chunks(out, TASK_ELEMENTS.div_ceil(width.max(1)), |first, out| {
+    let isa = workers.isa;
+    workers.for_chunks(out, TASK_ELEMENTS.div_ceil(width.max(1)), |first, out| {
         for (index, loss) in (first..).zip(out) {
             let row = &logits[index * width..][..width];
             *loss = position(labels[index], width).map_or(0.0, |class| {
@@ -123,15 +124,15 @@ pub fn cross_entropy(
 
 /// `out = (softmax(logits) - one_hot(labels)) * dloss`.
 pub fn cross_entropy_grad(
-    team: &mut Team<'_>,
+    workers: &mut Workers<'_>,
     width: usize,
     logits: Option<&[f32]>,
     labels: &[i64],
     dloss: &[f32],
     out: &mut [f32],
 ) {
-    let isa = team.isa;
-    team.for_rows(out, width, |index, out| match position(labels[index], width) {
+    let isa = workers.isa;
+    workers.for_rows(out, width, |index, out| match position(labels[index], width) {
         Some(class) => {
             vectorized!(isa, |t| scaled_softmax(
                 t,

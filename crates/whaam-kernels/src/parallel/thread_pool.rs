@@ -81,7 +81,7 @@ impl Board {
                 return;
             }
             self.visitors.0.fetch_add(1, SeqCst);
-            // SAFETY: `Crew::run` keeps a batch alive until it has withdrawn it and seen no visitor.
+            // SAFETY: `ThreadPool::run` keeps a batch alive until it has withdrawn it and seen no visitor.
             if let Some(batch) = unsafe { self.batch.load(SeqCst).as_ref() }
                 && worker < batch.workers
                 && catch_unwind(AssertUnwindSafe(|| self.work(batch, worker))).is_err()
@@ -95,28 +95,28 @@ impl Board {
 }
 
 /// The helper threads. They end when this is dropped.
-pub struct Crew {
+pub struct ThreadPool {
     board: Arc<Board>,
     helpers: Vec<Thread>,
     leader: Mutex<()>,
 }
 
-impl Crew {
+impl ThreadPool {
     /// Starts one thread fewer than `workers`, since the caller is one of them.
     pub fn new(workers: usize) -> std::io::Result<Self> {
         let next = (0..workers).map(|_| Counter::default()).collect();
         let board = Arc::new(Board { next, ..Board::default() });
-        let mut crew = Self { board, helpers: Vec::new(), leader: Mutex::default() };
+        let mut pool = Self { board, helpers: Vec::new(), leader: Mutex::default() };
         for worker in 1..workers {
-            let (board, name) = (Arc::clone(&crew.board), format!("whaam-{worker}"));
+            let (board, name) = (Arc::clone(&pool.board), format!("whaam-{worker}"));
             let helper = thread::Builder::new().name(name).spawn(move || board.help(worker))?;
-            crew.helpers.push(helper.thread().clone());
+            pool.helpers.push(helper.thread().clone());
         }
-        Ok(crew)
+        Ok(pool)
     }
 
     /// Calls `task` with the number of a worker, below `workers`, and each number below `count`. No
-    /// two calls at one time have the same worker. While the crew is busy, the caller works alone.
+    /// two calls at one time have the same worker. While the pool is busy, the caller works alone.
     pub(crate) fn run(&self, workers: usize, count: usize, task: &(dyn Fn(usize, usize) + Sync)) {
         let Ok(leader) = self.leader.try_lock() else {
             return (0..count).for_each(|index| task(0, index));
@@ -143,7 +143,7 @@ impl Crew {
     }
 }
 
-impl Drop for Crew {
+impl Drop for ThreadPool {
     fn drop(&mut self) {
         self.board.is_dismissed.store(true, SeqCst);
         self.board.posted.0.fetch_add(1, SeqCst);
@@ -157,12 +157,12 @@ mod tests {
 
     #[test]
     fn each_task_runs_once_with_several_callers() {
-        let crew = Crew::new(4).unwrap();
+        let pool = ThreadPool::new(4).unwrap();
         let call = || {
             for count in (0..2000).map(|round| round % 37) {
                 let runs: Vec<_> = (0..count).map(|_| AtomicUsize::new(0)).collect();
                 let busy = [(); 3].map(|()| AtomicBool::new(false));
-                crew.run(3, count, &|worker, index| {
+                pool.run(3, count, &|worker, index| {
                     assert!(!busy[worker].swap(true, SeqCst));
                     runs[index].fetch_add(1, SeqCst);
                     busy[worker].store(false, SeqCst);
@@ -174,11 +174,11 @@ mod tests {
     }
 
     #[test]
-    fn a_panic_reaches_the_caller_and_the_crew_goes_on() {
-        let (crew, runs) = (Crew::new(2).unwrap(), AtomicUsize::new(0));
-        let fail = || crew.run(2, 8, &|_, index| assert_ne!(index, 6));
+    fn a_panic_reaches_the_caller_and_the_pool_goes_on() {
+        let (pool, runs) = (ThreadPool::new(2).unwrap(), AtomicUsize::new(0));
+        let fail = || pool.run(2, 8, &|_, index| assert_ne!(index, 6));
         assert!(catch_unwind(AssertUnwindSafe(fail)).is_err());
-        crew.run(2, 8, &|_, _| _ = runs.fetch_add(1, SeqCst));
+        pool.run(2, 8, &|_, _| _ = runs.fetch_add(1, SeqCst));
         assert_eq!(runs.into_inner(), 8);
     }
 }

@@ -2,9 +2,9 @@
 
 use fearless_simd::prelude::*;
 
-use crate::isa::Target;
-use crate::team::TASK_ELEMENTS;
-use crate::{Disjoint, Isa, Team};
+use crate::parallel::TASK_ELEMENTS;
+use crate::simd::isa::Target;
+use crate::{Disjoint, Isa, Workers};
 
 /// Moments that get no gradient decay for ever. Below this they are flushed to zero, long after they
 /// stopped mattering and before they turn denormal, which would slow every later step.
@@ -39,13 +39,13 @@ pub(crate) fn update_run(
 /// Updates `[weight, first moment, second moment]` in place. The coefficients are 1 - beta1,
 /// 1 - beta2, epsilon, the corrected step size, 1 / sqrt(second correction), and the decay factor.
 pub fn update(
-    team: &mut Team<'_>,
+    workers: &mut Workers<'_>,
     coefficients: [f32; 6],
     gradient: &[f32],
     [w, m, v]: [&mut [f32]; 3],
 ) {
-    let (isa, m, v) = (team.isa, Disjoint::new(m), Disjoint::new(v));
-    team.for_chunks(w, TASK_ELEMENTS, |at, w| {
+    let (isa, m, v) = (workers.isa, Disjoint::new(m), Disjoint::new(v));
+    workers.for_chunks(w, TASK_ELEMENTS, |at, w| {
         let gradient = &gradient[at..at + w.len()];
         // SAFETY: the moments are cut into the same chunks as the weight.
         let state = unsafe { [m.part(at, w.len()), v.part(at, w.len())] };
@@ -57,7 +57,7 @@ pub fn update(
 /// Like [`update`] for a table whose gradient is zero but for the `rows` that are added at `indices`.
 /// `order` has room for one number for each index. One outside the table is skipped.
 pub fn update_rows(
-    team: &mut Team<'_>,
+    workers: &mut Workers<'_>,
     coefficients: [f32; 6],
     (indices, rows, width): (&[i64], &[f32], usize),
     order: &mut [u32],
@@ -65,8 +65,8 @@ pub fn update_rows(
 ) {
     order.iter_mut().zip(0..).for_each(|(slot, position)| *slot = position);
     order.sort_unstable_by_key(|&position| (indices[position as usize], position));
-    let (isa, len, state) = (team.isa, state[0].len(), state.map(Disjoint::new));
-    team.for_each(len.div_ceil(TASK_ELEMENTS), &|task, scratch| {
+    let (isa, len, state) = (workers.isa, state[0].len(), state.map(Disjoint::new));
+    workers.for_each(len.div_ceil(TASK_ELEMENTS), &|task, scratch| {
         let own = task * TASK_ELEMENTS..len.min((task + 1) * TASK_ELEMENTS);
         let before =
             |row: usize| order.partition_point(|&position| indices[position as usize] < row as i64);

@@ -3,11 +3,11 @@
 
 use fearless_simd::prelude::*;
 
-use crate::isa::Target;
+use crate::nn::softmax::row_of;
+use crate::parallel::{MAX_PARTS, TASK_ELEMENTS};
 use crate::reduce::{Kind, sum_parts};
-use crate::softmax::row_of;
-use crate::team::{MAX_PARTS, TASK_ELEMENTS};
-use crate::{Disjoint, Team};
+use crate::simd::isa::Target;
+use crate::{Disjoint, Workers};
 
 /// The mean of `x` and the inverse of its deviation.
 #[inline(always)]
@@ -27,7 +27,7 @@ fn statistics<T: Target>(t: T, x: &[f32], (epsilon, is_centred): (f32, bool)) ->
 
 /// Writes `[y, mean, inverse deviation]`.
 pub fn forward(
-    team: &mut Team<'_>,
+    workers: &mut Workers<'_>,
     (epsilon, is_centred): (f32, bool),
     [x, scale, bias]: [&[f32]; 3],
     outputs: [&mut [f32]; 3],
@@ -46,9 +46,9 @@ pub fn forward(
         });
         (mean, inverse)
     }
-    let (isa, width, [y, means, inverses]) = (team.isa, scale.len(), outputs);
+    let (isa, width, [y, means, inverses]) = (workers.isa, scale.len(), outputs);
     let (means, inverses) = (Disjoint::new(means), Disjoint::new(inverses));
-    team.for_rows(y, width, |index, y| {
+    workers.for_rows(y, width, |index, y| {
         let x = &x[index * width..][..width];
         let (mean, inverse) =
             vectorized!(isa, |t| row(t, (epsilon, is_centred), [x, scale, bias], y));
@@ -98,18 +98,18 @@ fn backward_row<T: Target>(
 
 /// Writes `[dx, dscale, dbias]`. If `dy` is `None`, it is found in dx.
 pub fn backward(
-    team: &mut Team<'_>,
+    workers: &mut Workers<'_>,
     is_centred: bool,
     [x, scale, means, inverses]: [&[f32]; 4],
     dy: Option<&[f32]>,
     temporary: &mut [f32],
     [dx, dscale, dbias]: [&mut [f32]; 3],
 ) {
-    let (isa, rows, width) = (team.isa, means.len(), scale.len());
+    let (isa, rows, width) = (workers.isa, means.len(), scale.len());
     let parts = part_count(rows, width);
     temporary.fill(0.0);
     let (dx, partials) = (Disjoint::new(dx), Disjoint::new(temporary));
-    team.for_each(parts, &|part, _| {
+    workers.for_each(parts, &|part, _| {
         for index in rows * part / parts..rows * (part + 1) / parts {
             // SAFETY: each part has its own rows of dx, and its own row in each half of the partials.
             let outputs = unsafe {
@@ -127,6 +127,6 @@ pub fn backward(
             ));
         }
     });
-    sum_parts(team, temporary, parts, dscale);
-    sum_parts(team, &temporary[parts * width..], parts, dbias);
+    sum_parts(workers, temporary, parts, dscale);
+    sum_parts(workers, &temporary[parts * width..], parts, dbias);
 }

@@ -3,11 +3,12 @@
 use arrayvec::ArrayVec;
 
 use crate::elementwise::{Binary, Unary};
-use crate::team::TASK_ELEMENTS;
-use crate::{Disjoint, Isa, Team, adam};
+use crate::nn::adam;
+use crate::parallel::TASK_ELEMENTS;
+use crate::{Disjoint, Isa, Workers};
 
 /// The most stages in one epilogue.
-pub const MAX_STAGES: usize = 6;
+pub const MAX_OPS: usize = 6;
 
 /// The most elements that pass through the stages at once.
 const CHUNK: usize = 1024;
@@ -39,7 +40,7 @@ pub enum Function<'a> {
 }
 
 /// One step of an [`Epilogue`].
-pub struct Stage<'a> {
+pub struct EpilogueOp<'a> {
     /// What it computes.
     pub function: Function<'a>,
     /// Where the running value lives from here on, if the earlier one must be kept.
@@ -48,7 +49,7 @@ pub struct Stage<'a> {
 
 /// A chain of stages.
 #[derive(Default)]
-pub struct Epilogue<'a>(pub ArrayVec<Stage<'a>, MAX_STAGES>);
+pub struct Epilogue<'a>(pub ArrayVec<EpilogueOp<'a>, MAX_OPS>);
 
 /// The elements `offset..offset + len` of `pattern` repeated for ever.
 fn repeated<'s>(pattern: &'s [f32], offset: usize, room: &'s mut [f32]) -> &'s [f32] {
@@ -73,14 +74,17 @@ impl Epilogue<'_> {
 
     /// Whether the result need not be stored, once this has seen it.
     pub(crate) fn consumes(&self) -> bool {
-        matches!(self.0[..], [Stage { function: Function::Adam { is_last_reader: true, .. }, .. }])
+        matches!(
+            self.0[..],
+            [EpilogueOp { function: Function::Adam { is_last_reader: true, .. }, .. }]
+        )
     }
 
     /// How many bytes from `out` each tensor lies that is read or written at the same offsets.
-    pub(crate) fn distances(&self, out: &Disjoint<'_, f32>) -> ArrayVec<usize, { 3 * MAX_STAGES }> {
+    pub(crate) fn distances(&self, out: &Disjoint<'_, f32>) -> ArrayVec<usize, { 3 * MAX_OPS }> {
         let (mut addresses, address) =
             (ArrayVec::new(), |tensor: &Disjoint<'_, f32>| tensor.start().addr());
-        for Stage { function, target } in &self.0 {
+        for EpilogueOp { function, target } in &self.0 {
             match function {
                 Function::Adam { state, .. } => addresses.extend(state.iter().map(address)),
                 Function::Binary { other, .. } if other.len() == out.len() => {
@@ -108,7 +112,7 @@ impl Epilogue<'_> {
     ) {
         for (index, mut values) in values.chunks_mut(CHUNK).enumerate() {
             let (at, len) = (offset + index * CHUNK, values.len());
-            for Stage { function, target } in &self.0 {
+            for EpilogueOp { function, target } in &self.0 {
                 if let Function::Adam { coefficients, state, .. } = function {
                     // SAFETY: the caller has these offsets to itself.
                     let state = state.each_ref().map(|tensor| unsafe { tensor.part(at, len) });
@@ -135,10 +139,10 @@ impl Epilogue<'_> {
     }
 
     /// Finishes a whole result, in a pass of its own.
-    pub(crate) fn apply_to_all(&self, team: &mut Team<'_>, out: &mut [f32]) {
+    pub(crate) fn apply_to_all(&self, workers: &mut Workers<'_>, out: &mut [f32]) {
         let (isa, len, out) =
-            (team.isa, if self.is_empty() { 0 } else { out.len() }, Disjoint::new(out));
-        team.for_each(len.div_ceil(TASK_ELEMENTS), &|task, scratch| {
+            (workers.isa, if self.is_empty() { 0 } else { out.len() }, Disjoint::new(out));
+        workers.for_each(len.div_ceil(TASK_ELEMENTS), &|task, scratch| {
             let at = task * TASK_ELEMENTS;
             // SAFETY: each task has its own offsets.
             unsafe { self.apply(isa, at, out.part(at, TASK_ELEMENTS.min(len - at)), scratch) };

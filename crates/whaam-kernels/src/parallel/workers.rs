@@ -1,6 +1,6 @@
 //! Spreads a kernel's tasks over threads.
 
-use crate::{Crew, Disjoint, Isa};
+use crate::{Disjoint, Isa, ThreadPool};
 
 /// The number of floats of scratch memory that each worker has.
 pub const SCRATCH_LEN: usize = 320 * 1024;
@@ -12,35 +12,35 @@ pub(crate) const TASK_ELEMENTS: usize = 16 * 1024;
 pub(crate) const MAX_PARTS: usize = 64;
 
 /// The workers of one run: their instruction set and their scratch memory.
-pub struct Team<'a> {
+pub struct Workers<'a> {
     /// The instruction set that kernels use.
     pub isa: Isa,
     scratch: &'a mut [f32],
-    crew: Option<&'a Crew>,
+    pool: Option<&'a ThreadPool>,
 }
 
 type Task<'t> = dyn Fn(usize, &mut [f32]) + Sync + 't;
 
-impl<'a> Team<'a> {
-    /// A team with one worker for each [`SCRATCH_LEN`] floats. More than one need a crew that large.
-    pub fn new(isa: Isa, scratch: &'a mut [f32], crew: Option<&'a Crew>) -> Self {
+impl<'a> Workers<'a> {
+    /// A workers with one worker for each [`SCRATCH_LEN`] floats. More than one need a pool that large.
+    pub fn new(isa: Isa, scratch: &'a mut [f32], pool: Option<&'a ThreadPool>) -> Self {
         assert!(scratch.len() >= SCRATCH_LEN);
-        Self { isa, scratch, crew }
+        Self { isa, scratch, pool }
     }
 
     /// The number of workers. It may decide who does what, but never the order of a sum.
-    pub(crate) fn workers(&self) -> usize {
+    pub(crate) fn count(&self) -> usize {
         self.scratch.len() / SCRATCH_LEN
     }
 
     /// Calls `task` once with each number below `count`, and with a worker's scratch memory.
     pub fn for_each(&mut self, count: usize, task: &Task<'_>) {
-        let workers = count.min(self.workers());
-        let Some(crew) = self.crew.filter(|_| workers > 1) else {
+        let worker_count = count.min(self.count());
+        let Some(pool) = self.pool.filter(|_| worker_count > 1) else {
             return (0..count).for_each(|index| task(index, &mut self.scratch[..SCRATCH_LEN]));
         };
         let scratch = Disjoint::new(self.scratch);
-        crew.run(workers, count, &|worker, index| {
+        pool.run(worker_count, count, &|worker, index| {
             // SAFETY: no two tasks at one time have the same worker.
             task(index, unsafe { scratch.part(worker * SCRATCH_LEN, SCRATCH_LEN) });
         });
