@@ -102,7 +102,7 @@ pub(crate) trait Emit {
         name: &str,
         flops: u64,
         operands_and_result: ([Slot; N], &View),
-        kernel: impl Fn(&Frame<'_>, &mut Workers<'_>, &Epilogue<'_>) + Send + Sync + 'static,
+        kernel: impl Fn(&Frame<'_>, &mut Workers<'_>, Epilogue<'_>) + Send + Sync + 'static,
     );
 
     /// Makes the current node part of the open product. Its result goes to `target`, which is new, or
@@ -138,7 +138,7 @@ impl Emit for Binder<'_> {
         name: &str,
         flops: u64,
         (operands, result): ([Slot; N], &View),
-        kernel: impl Fn(&Frame<'_>, &mut Workers<'_>, &Epilogue<'_>) + Send + Sync + 'static,
+        kernel: impl Fn(&Frame<'_>, &mut Workers<'_>, Epilogue<'_>) + Send + Sync + 'static,
     ) {
         let inputs = self.inputs().into_iter().map(|view| view.buffer);
         let product = OpenProduct {

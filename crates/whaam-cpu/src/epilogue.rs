@@ -11,7 +11,7 @@ use crate::plan::Kernel;
 use crate::tiled::{Routine, routine};
 use crate::view::{InMemory, View};
 
-pub(crate) type ProductKernel = dyn Fn(&Frame<'_>, &mut Workers<'_>, &Epilogue<'_>) + Send + Sync;
+pub(crate) type ProductKernel = dyn Fn(&Frame<'_>, &mut Workers<'_>, Epilogue<'_>) + Send + Sync;
 
 /// Where a [`Function`] finds its operands.
 #[derive(Clone, Copy)]
@@ -97,14 +97,15 @@ impl OpenProduct {
                         Function::Binary { function, other: frame.read(other), value_first }
                     }
                     FunctionSlots::Adam { coefficients, state, is_last_reader } => {
-                        let (coefficients, state) =
-                            (frame.read(coefficients)[0], state.map(shared));
+                        let coefficients = frame.read(coefficients)[0];
+                        let state = state.map(shared).into();
                         Function::Adam { coefficients, state, is_last_reader }
                     }
                 },
                 target: target.map(shared),
             };
-            kernel(frame, workers, &Epilogue(stages.iter().map(stage).collect()));
+            let mut ops = stages.iter().map(stage).collect();
+            kernel(frame, workers, Epilogue::new(&mut ops));
             Ok(())
         })
     }

@@ -9,6 +9,7 @@
 mod simd;
 
 pub mod attention;
+mod axis_split;
 pub mod conv;
 pub mod elementwise;
 pub mod gemm;
@@ -18,6 +19,7 @@ mod parallel;
 pub mod recurrent;
 pub mod reduce;
 
+pub use axis_split::AxisSplit;
 pub use movement::walk::Walk;
 pub use parallel::{Disjoint, SCRATCH_LEN, ThreadPool, Workers};
 pub use simd::isa::Isa;

@@ -1,7 +1,7 @@
 //! Attention, which reads its operands through their strides.
 
 use whaam_ir::Attention as Form;
-use whaam_kernels::attention::{Attention, Heads, Operands};
+use whaam_kernels::attention::{Attention, GradientInputs, Gradients, Heads, Operands};
 
 use crate::binder::{Binder, Emit};
 use crate::frame::{Frame, Slot};
@@ -44,10 +44,12 @@ fn plan(b: &mut Binder<'_>, form: Form) -> (Attention, [HeadsSlot; 4]) {
     let (q, v) = (b.input(0).shape, b.input(2).shape);
     let plan = Attention {
         batch: q[0],
-        heads: [q[1], v[1]],
+        query_heads: q[1],
+        key_heads: v[1],
         queries: q[2],
         keys: v[2],
-        widths: [q[3], v[3]],
+        key_width: q[3],
+        value_width: v[3],
         scale: form.scale.0 as f32,
         is_guarded: form.guarded,
     };
@@ -65,12 +67,8 @@ pub(super) fn forward(b: &mut Binder<'_>, form: Form) -> Vec<View> {
     let (temporary, results) =
         (b.temporary(plan.temporary_len(operands[3].strides)), views.each_ref().map(View::slot));
     b.emit("Attention", plan.flops(), move |frame, workers| {
-        plan.forward(
-            workers,
-            read(operands, frame),
-            frame.write(temporary),
-            results.map(|slot| frame.write(slot)),
-        );
+        let [y, statistics] = results.map(|slot| frame.write(slot));
+        plan.forward(workers, read(operands, frame), frame.write(temporary), y, statistics);
     });
     views.to_vec()
 }
@@ -85,14 +83,11 @@ pub(super) fn backward(b: &mut Binder<'_>, form: Form) -> Vec<View> {
         views.each_ref().map(View::slot),
     );
     b.emit("AttentionGrad", plan.flops().saturating_mul(2), move |frame, workers| {
-        let inputs =
-            (read(operands, frame), saved.map(|slot| slot.read(frame)), frame.read(statistics));
-        plan.backward(
-            workers,
-            inputs,
-            frame.write(temporary),
-            results.map(|slot| frame.write(slot)),
-        );
+        let operands = read(operands, frame);
+        let [y, dy] = saved.map(|slot| slot.read(frame));
+        let inputs = GradientInputs { operands, y, statistics: frame.read(statistics), dy };
+        let [dq, dk, dv] = results.map(|slot| frame.write(slot));
+        plan.backward(workers, inputs, frame.write(temporary), Gradients { dq, dk, dv });
     });
     views.to_vec()
 }

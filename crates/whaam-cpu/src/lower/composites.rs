@@ -2,7 +2,7 @@
 
 use whaam_ir::{Composite, Result, bail};
 use whaam_kernels::nn::{adam, layer_norm, softmax};
-use whaam_kernels::recurrent::{Cell, Recurrent};
+use whaam_kernels::recurrent::{self, Cell, Recurrent};
 
 use super::{attention, conv, epilogue};
 use crate::binder::{Binder, Emit};
@@ -36,7 +36,9 @@ pub(super) fn lower(b: &mut Binder<'_>, composite: &Composite) -> Result<Vec<Vie
         Composite::SoftmaxGrad => vec![softmax_grad(b)],
         Composite::CrossEntropy => cross_entropy(b),
         Composite::CrossEntropyGrad => vec![cross_entropy_grad(b)],
-        &Composite::LayerNorm { epsilon, centred } => layer_norm(b, (epsilon.0 as f32, centred)),
+        &Composite::LayerNorm { epsilon, centred } => {
+            layer_norm(b, layer_norm::Settings { epsilon: epsilon.0 as f32, is_centred: centred })
+        }
         &Composite::LayerNormGrad { centred } => layer_norm_grad(b, centred),
         &Composite::Attention(form) => attention::forward(b, form),
         &Composite::AttentionGrad(form) => attention::backward(b, form),
@@ -108,15 +110,14 @@ fn cross_entropy_grad(b: &mut Binder<'_>) -> View {
     output
 }
 
-fn layer_norm(b: &mut Binder<'_>, form: (f32, bool)) -> Vec<View> {
+fn layer_norm(b: &mut Binder<'_>, settings: layer_norm::Settings) -> Vec<View> {
     let (operands, (views, results)) = (inputs(b), outputs(b));
     b.emit("LayerNorm", 0, move |frame, workers| {
-        layer_norm::forward(
-            workers,
-            form,
-            operands.map(|slot| frame.read(slot)),
-            results.map(|slot| frame.write(slot)),
-        );
+        let [x, scale, bias] = operands.map(|slot| frame.read(slot));
+        let [y, means, inverse_deviations] = results.map(|slot| frame.write(slot));
+        let inputs = layer_norm::Inputs { x, scale, bias };
+        let outputs = layer_norm::Outputs { y, means, inverse_deviations };
+        layer_norm::forward(workers, settings, inputs, outputs);
     });
     views
 }
@@ -127,15 +128,12 @@ fn layer_norm_grad(b: &mut Binder<'_>, is_centred: bool) -> Vec<View> {
     let views = [dx, b.output(1), b.output(2)];
     let results = views.each_ref().map(View::slot);
     b.emit("LayerNormGrad", 0, move |frame, workers| {
-        let (operands, dy) = (operands.map(|slot| frame.read(slot)), dy.map(|dy| frame.read(dy)));
-        layer_norm::backward(
-            workers,
-            is_centred,
-            operands,
-            dy,
-            frame.write(temporary),
-            results.map(|slot| frame.write(slot)),
-        );
+        let [x, scale, means, inverse_deviations] = operands.map(|slot| frame.read(slot));
+        let dy = dy.map(|dy| frame.read(dy));
+        let [dx, dscale, dbias] = results.map(|slot| frame.write(slot));
+        let saved = layer_norm::Saved { x, scale, means, inverse_deviations };
+        let gradients = layer_norm::Gradients { dx, dscale, dbias };
+        layer_norm::backward(workers, is_centred, saved, dy, frame.write(temporary), gradients);
     });
     views.to_vec()
 }
@@ -149,12 +147,11 @@ fn lstm(b: &mut Binder<'_>) -> Vec<View> {
     let (operands, (views, results)) = (inputs(b), outputs(b));
     let (plan, temporary) = recurrent(b, Cell::Lstm, &views[0].shape);
     b.emit("Lstm", plan.flops(), move |frame, workers| {
-        plan.forward(
-            workers,
-            operands.map(|slot| frame.read(slot)),
-            frame.write(temporary),
-            results.map(|slot| frame.write(slot)),
-        );
+        let [x, recurrence, h0, c0] = operands.map(|slot| frame.read(slot));
+        let [hs, cs, gates] = results.map(|slot| frame.write(slot));
+        let inputs = recurrent::Inputs { x, recurrence, h0, c0 };
+        let outputs = recurrent::Outputs { hs, cs, gates };
+        plan.forward(workers, inputs, frame.write(temporary), outputs);
     });
     views
 }
@@ -163,12 +160,13 @@ fn lstm_grad(b: &mut Binder<'_>) -> Vec<View> {
     let (operands, (views, results)) = (inputs(b), outputs(b));
     let (plan, temporary) = recurrent(b, Cell::Lstm, &b.input(0).shape);
     b.emit("LstmGrad", plan.flops(), move |frame, workers| {
-        plan.backward(
-            workers,
-            operands.map(|slot| frame.read(slot)),
-            frame.write(temporary),
-            results.map(|slot| frame.write(slot)),
-        );
+        let [dhs, dcs, gates, states, initial_state, recurrence] =
+            operands.map(|slot| frame.read(slot));
+        let [dx, dh0, dc0] = results.map(|slot| frame.write(slot));
+        let inputs =
+            recurrent::GradientInputs { dhs, dcs, gates, states, initial_state, recurrence };
+        let gradients = recurrent::Gradients { dx, dh0, dc0 };
+        plan.backward(workers, inputs, frame.write(temporary), gradients);
     });
     views
 }
@@ -177,14 +175,11 @@ fn gru(b: &mut Binder<'_>) -> Vec<View> {
     let (operands, (views, results)) = (inputs(b), outputs(b));
     let (plan, temporary) = recurrent(b, Cell::Gru, &views[0].shape);
     b.emit("Gru", plan.flops(), move |frame, workers| {
-        let ([x, recurrence, h0], [hs, terms]) =
-            (operands.map(|slot| frame.read(slot)), results.map(|slot| frame.write(slot)));
-        plan.forward(
-            workers,
-            [x, recurrence, h0, &[]],
-            frame.write(temporary),
-            [hs, &mut [], terms],
-        );
+        let [x, recurrence, h0] = operands.map(|slot| frame.read(slot));
+        let [hs, gates] = results.map(|slot| frame.write(slot));
+        let inputs = recurrent::Inputs { x, recurrence, h0, c0: &[] };
+        let outputs = recurrent::Outputs { hs, cs: &mut [], gates };
+        plan.forward(workers, inputs, frame.write(temporary), outputs);
     });
     views
 }
@@ -193,14 +188,12 @@ fn gru_grad(b: &mut Binder<'_>) -> Vec<View> {
     let (operands, (views, results)) = (inputs(b), outputs(b));
     let (plan, temporary) = recurrent(b, Cell::Gru, &b.input(0).shape);
     b.emit("GruGrad", plan.flops(), move |frame, workers| {
-        let ([dhs, terms, hs, h0, recurrence], [dx, dh0]) =
-            (operands.map(|slot| frame.read(slot)), results.map(|slot| frame.write(slot)));
-        plan.backward(
-            workers,
-            [dhs, &[], terms, hs, h0, recurrence],
-            frame.write(temporary),
-            [dx, dh0, &mut []],
-        );
+        let [dhs, gates, states, initial_state, recurrence] = operands.map(|slot| frame.read(slot));
+        let [dx, dh0] = results.map(|slot| frame.write(slot));
+        let inputs =
+            recurrent::GradientInputs { dhs, dcs: &[], gates, states, initial_state, recurrence };
+        let gradients = recurrent::Gradients { dx, dh0, dc0: &mut [] };
+        plan.backward(workers, inputs, frame.write(temporary), gradients);
     });
     views
 }
@@ -213,13 +206,14 @@ fn sparse_adam(b: &mut Binder<'_>) -> Vec<View> {
         [0, 1, 2].map(|position| b.output_holding(position, position, &row_major(table.rank())));
     let state = views.each_ref().map(View::slot);
     b.emit("SparseAdam", 0, move |frame, workers| {
-        let gradient = (frame.read(indices), frame.read(rows), width);
+        let gradient =
+            adam::SparseGradient { indices: frame.read(indices), rows: frame.read(rows), width };
         adam::update_rows(
             workers,
             frame.read(coefficients)[0],
             gradient,
             frame.write(order),
-            state.map(|slot| frame.write(slot)),
+            state.map(|slot| frame.write(slot)).into(),
         );
     });
     views.to_vec()
@@ -235,7 +229,7 @@ fn adam(b: &mut Binder<'_>) -> Vec<View> {
             workers,
             frame.read(coefficients)[0],
             frame.read(gradient),
-            state.map(|slot| frame.write(slot)),
+            state.map(|slot| frame.write(slot)).into(),
         );
     });
     views.to_vec()

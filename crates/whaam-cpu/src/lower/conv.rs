@@ -2,7 +2,7 @@
 
 use whaam_compile::AxisOrder;
 use whaam_ir::{Result, Window};
-use whaam_kernels::conv::{Axis, Choices, Convolution, Direction, Geometry, MaxPool};
+use whaam_kernels::conv::{Axis, Choices, Convolution, Direction, Geometry, MaxPool, MaxPoolGrad};
 
 use super::matmul::AddendSlot;
 use crate::binder::{Binder, Emit};
@@ -44,7 +44,7 @@ pub(super) fn conv(
     };
     let geometry = geometry(window, groups, x, y)?;
     let choices =
-        Choices { may_transform: b.techniques.winograd, is_prepacked: b.packed(1).is_some() };
+        Choices { allows_winograd: b.techniques.winograd, is_prepacked: b.packed(1).is_some() };
     let plan = Convolution::new(geometry, direction, choices, b.device.isa, b.device.threads);
     let name = format!("{} {} {x:?} to {y:?}", b.node.op.name(), plan.algorithm());
     let second = if choices.is_prepacked {
@@ -74,7 +74,7 @@ pub(super) fn max_pool(b: &mut Binder<'_>, window: &Window) -> Result<Vec<View>>
     let order = channels_last(window.len() + 2);
     let x = b.dense(&b.input(0), &order);
     let outputs = vec![b.output_in(0, &order), b.output_in(1, &order)];
-    let plan = MaxPool::new(geometry(window, 1, &x.shape, &outputs[0].shape)?, false);
+    let plan = MaxPool::new(geometry(window, 1, &x.shape, &outputs[0].shape)?);
     let (x, y, taps) = (x.slot(), outputs[0].slot(), outputs[1].slot());
     let needs_taps = b.is_read(1);
     b.emit("MaxPool", 0, move |frame, workers| match needs_taps {
@@ -88,10 +88,10 @@ pub(super) fn max_pool_grad(b: &mut Binder<'_>, window: &Window) -> Result<View>
     let order = channels_last(window.len() + 2);
     let (taps, dy) = (b.dense(&b.input(0), &order), b.dense(&b.input(1), &order));
     let output = b.output_in(0, &order);
-    let plan = MaxPool::new(geometry(window, 1, &output.shape, &dy.shape)?, true);
+    let plan = MaxPoolGrad::new(geometry(window, 1, &output.shape, &dy.shape)?);
     let (taps, dy, dx) = (taps.slot(), dy.slot(), output.slot());
     b.emit("MaxPoolGrad", 0, move |frame, workers| {
-        plan.backward(workers, frame.read(taps), frame.read(dy), frame.write(dx))
+        plan.run(workers, frame.read(taps), frame.read(dy), frame.write(dx))
     });
     Ok(output)
 }

@@ -3,7 +3,9 @@
 use whaam_ir::{Composite, DType, Op, Phase, Quantized};
 use whaam_kernels::Walk;
 use whaam_kernels::gemm::epilogue::Epilogue;
-use whaam_kernels::gemm::{Addend, Coding, Layout, MatMul, Output, QuantizedMatMul, Sizes, Skip};
+use whaam_kernels::gemm::{
+    Addend, BlockStrides, Coding, Layout, MatMul, Output, QuantizedMatMul, Sizes, Skip,
+};
 
 use crate::binder::{Binder, Emit};
 use crate::frame::{Frame, Slot};
@@ -49,7 +51,7 @@ impl AddendSlot {
     pub fn output<'f>(
         self,
         frame: &'f Frame<'_>,
-        epilogue: &'f Epilogue<'f>,
+        epilogue: Epilogue<'f>,
         [temporary, out]: [Slot; 2],
     ) -> Output<'f> {
         let addend = match self {
@@ -81,7 +83,8 @@ fn sparsity(
     plan: &MatMul,
     Sizes { rows, columns, depth, .. }: Sizes,
 ) -> Option<(Sparsity, Slot)> {
-    let [skips_rows, skips_steps] = plan.can_skip();
+    let skips_rows = plan.can_skip_rows();
+    let skips_steps = plan.can_skip_steps();
     let looks = b.techniques.zero_rows && b.node.origin.phase == Phase::Backward;
     let (sparsity, len) = match b.node.op {
         Op::Composite(Composite::LiveMatMul) if skips_rows => {
@@ -137,7 +140,7 @@ pub(super) fn matmul(b: &mut Binder<'_>) -> View {
                 Sparsity::ZeroRows => Skip::ZeroRows,
                 Sparsity::ZeroSteps => Skip::ZeroSteps,
             };
-            plan.run_sparse(workers, operands, (skip, frame.write(list)), output);
+            plan.run_sparse(workers, operands, skip, frame.write(list), output);
         },
     );
     output
@@ -162,13 +165,16 @@ pub(super) fn quantized(b: &mut Binder<'_>, form: Quantized) -> View {
             view
         }
     });
+    let [scale_strides, zero_strides] = settings.each_ref().map(|view| BlockStrides {
+        block: view.strides[1] as usize,
+        column: view.strides[0] as usize,
+    });
     let coding = Coding {
         bits: form.bits as usize,
         is_signed: codes.dtype == DType::I8,
         block: form.block.unwrap_or(sizes.depth),
-        strides: settings
-            .each_ref()
-            .map(|view| COLUMNS_LAST.map(|axis| view.strides[axis] as usize)),
+        scale_strides,
+        zero_strides,
         is_integral: form.is_integral,
     };
     let (plan, output) =
@@ -182,12 +188,13 @@ pub(super) fn quantized(b: &mut Binder<'_>, form: Quantized) -> View {
         sizes.flops(),
         ([left, codes, settings[0].0, settings[1].0], &output),
         move |frame, workers, epilogue| {
-            let settings = settings.map(|(slot, offset)| &frame.read(slot)[offset..]);
+            let [scales, zeros] = settings.map(|(slot, offset)| &frame.read(slot)[offset..]);
             plan.run(
                 workers,
                 frame.read(left),
                 frame.read(codes),
-                settings,
+                scales,
+                zeros,
                 AddendSlot::Zero.output(frame, epilogue, places),
             );
         },

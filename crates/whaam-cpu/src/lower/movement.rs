@@ -2,6 +2,7 @@
 
 use whaam_compile::KernelInfo;
 use whaam_ir::{Binary, Combine, Error, IndexKind, Result, Span};
+use whaam_kernels::AxisSplit;
 use whaam_kernels::movement::gather;
 
 use super::elementwise;
@@ -54,23 +55,30 @@ fn gathering(
     order: &[usize],
     axis: usize,
     added: usize,
-) -> ([usize; 3], Vec<usize>) {
+) -> (AxisSplit, Vec<usize>) {
     let (before, rest) = order.split_at(order.iter().position(|&own| own == axis).unwrap_or(0));
     let count = |axes: &[usize]| axes.iter().map(|&axis| shape[axis]).product();
     let moved = |&own: &usize| if own > axis { own + added - 1 } else { own };
     let gathered =
         before.iter().map(moved).chain(axis..axis + added).chain(rest[1..].iter().map(moved));
-    ([count(before), shape[axis], count(&rest[1..])], gathered.collect())
+    (
+        AxisSplit { outer: count(before), len: shape[axis], inner: count(&rest[1..]) },
+        gathered.collect(),
+    )
 }
 
 /// The table is read in whatever layout it has, so that a product may choose that.
 pub(super) fn gather(b: &mut Binder<'_>, axis: usize) -> View {
     let (order, indices) = (b.input(0).order(), b.dense_input(1));
     let x = b.dense(&b.input(0), &order);
-    let ([_, len, inner], gathered) = gathering(&x.shape, &order, axis, indices.rank());
+    let (split, gathered) = gathering(&x.shape, &order, axis, indices.rank());
     let output = b.output_in(0, &gathered);
-    let (sizes, x, indices, out) =
-        ([len, inner * x.dtype.size()], x.slot(), indices.slot(), output.slot());
+    let (sizes, x, indices, out) = (
+        AxisSplit { inner: split.inner * x.dtype.size(), ..split },
+        x.slot(),
+        indices.slot(),
+        output.slot(),
+    );
     b.emit("Gather", 0, move |frame, workers| {
         gather::gather(workers, sizes, frame.read(x), frame.read(indices), frame.write(out));
     });

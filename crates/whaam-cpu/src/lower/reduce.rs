@@ -1,6 +1,7 @@
 //! Reductions, in whatever layout their input has.
 
 use whaam_ir::Reduction;
+use whaam_kernels::AxisSplit;
 use whaam_kernels::reduce::{self, Kind, Reduce};
 
 use crate::binder::{Binder, Emit};
@@ -20,8 +21,8 @@ pub(super) fn reduce(b: &mut Binder<'_>, reduction: Reduction) -> View {
     while let Some(first) = order.iter().position(|&axis| x.shape[axis] != target[axis]) {
         let end = first + order[first..].iter().take_while(|&&axis| target[axis] == 1).count();
         let count = |axes: &[usize]| axes.iter().map(|&axis| x.shape[axis]).product();
-        let plan =
-            Reduce::new(kind, [&order[..first], &order[first..end], &order[end..]].map(count));
+        let [outer, len, inner] = [&order[..first], &order[first..end], &order[end..]].map(count);
+        let plan = Reduce::new(kind, AxisSplit { outer, len, inner });
         let source = b.dense(&x, &order).slot();
         let mut reduced = x.shape.clone();
         order[first..end].iter().for_each(|&axis| reduced[axis] = 1);

@@ -2,6 +2,7 @@
 
 use bytemuck::Pod;
 use whaam_ir::{DType, Op, Reduction};
+use whaam_kernels::AxisSplit;
 use whaam_kernels::reduce::sequential;
 
 use crate::binder::{Binder, Emit};
@@ -57,9 +58,13 @@ fn lower_as<T: Number>(b: &mut Binder<'_>) -> View {
     }
 }
 
-/// The length of `axis`, and the number of elements after it.
-fn around(x: &View, axis: usize) -> [usize; 2] {
-    [x.shape[axis], x.shape[axis + 1..].iter().product()]
+/// The shape of `x` before, along and after `axis`.
+fn around(x: &View, axis: usize) -> AxisSplit {
+    AxisSplit {
+        outer: x.shape[..axis].iter().product(),
+        len: x.shape[axis],
+        inner: x.shape[axis + 1..].iter().product(),
+    }
 }
 
 fn reduce<T: Number>(b: &mut Binder<'_>, reduction: Reduction) -> View {
@@ -92,7 +97,8 @@ fn scatter<T: Number>(b: &mut Binder<'_>, axis: usize, reduction: Reduction) -> 
             workers,
             sizes,
             T::combiner(reduction),
-            (frame.read(indices), frame.read(updates)),
+            frame.read(indices),
+            frame.read(updates),
             frame.write(out),
         );
     });
@@ -104,9 +110,9 @@ fn top_k<T: Number>(b: &mut Binder<'_>, axis: usize, largest: bool) -> View {
     let (x, count) = (b.input(0), b.output_shape(0)[axis]);
     let order: Vec<_> = (0..x.rank()).filter(|&other| other != axis).chain([axis]).collect();
     let positions = b.allocate(DType::I64, &x.shape, &order);
-    let (sizes, x, out) = ([x.shape[axis], count], b.dense(&x, &order).slot(), positions.slot());
+    let (len, x, out) = (x.shape[axis], b.dense(&x, &order).slot(), positions.slot());
     b.emit("TopK", 0, move |frame, workers| {
-        sequential::top_k::<T>(workers, sizes, largest, frame.read(x), frame.write(out))
+        sequential::top_k::<T>(workers, len, count, largest, frame.read(x), frame.write(out))
     });
     positions.sliced(axis, 0, count, 1)
 }

@@ -23,8 +23,8 @@ pub(super) fn slice(b: &mut Binder<'_>, axes: &[usize]) -> View {
         (plan(&x, &output, &order, axes, x.dtype.size()), x.slot(), output.slot());
     b.emit("DynamicSlice", 0, move |frame, _| {
         let (x, out) = (frame.read::<u8>(x), frame.write(out));
-        window.for_runs(frame.read(starts), &mut |from, to, len| {
-            out[to..][..len].copy_from_slice(&x[from..][..len])
+        window.for_runs(frame.read(starts), &mut |run| {
+            out[run.window_offset..][..run.len].copy_from_slice(&x[run.tensor_offset..][..run.len]);
         });
     });
     output
@@ -38,8 +38,9 @@ pub(super) fn update(b: &mut Binder<'_>, axes: &[usize], combine: Combine) -> Vi
         (plan(&output, &update, &order, axes, output.dtype.size()), update.slot(), output.slot());
     b.emit("DynamicUpdate", 0, move |frame, _| {
         let (update, out) = (frame.read::<u8>(update), frame.write(out));
-        window.for_runs(frame.read(starts), &mut |to, from, len| {
-            let (out, update) = (&mut out[to..][..len], &update[from..][..len]);
+        window.for_runs(frame.read(starts), &mut |run| {
+            let out = &mut out[run.tensor_offset..][..run.len];
+            let update = &update[run.window_offset..][..run.len];
             match combine {
                 Combine::Replace => out.copy_from_slice(update),
                 Combine::Add => {

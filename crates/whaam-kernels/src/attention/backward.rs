@@ -46,23 +46,23 @@ impl Attention {
     /// The pieces that the queries of one head of keys are cut into, each with its own dk and dv.
     fn gradient_parts(&self) -> usize {
         let worthwhile = self.group() * self.queries / TASK_QUERIES;
-        (MAX_PARTS / (self.batch * self.heads[1])).min(worthwhile).max(1)
+        (MAX_PARTS / (self.batch * self.key_heads)).min(worthwhile).max(1)
     }
 
     /// The number of floats of temporary memory that [`backward`](Self::backward) needs.
     pub fn gradient_temporary_len(&self, mask_strides: [usize; 3]) -> usize {
         let parts = if self.gradient_parts() > 1 { self.gradient_parts() } else { 0 };
         self.temporary_len(mask_strides)
-            + parts * self.batch * self.keys * self.heads[1] * (self.widths[0] + self.widths[1])
+            + parts * self.batch * self.keys * self.key_heads * (self.key_width + self.value_width)
     }
 
     /// Takes `[y, dy]` and the statistics, and writes `[dq, dk, dv]`.
     pub fn backward(
         &self,
         workers: &mut Workers<'_>,
-        (operands, results, statistics): (Operands<'_>, [Heads<'_>; 2], &[f32]),
+        GradientInputs { operands, y, statistics, dy }: GradientInputs<'_>,
         temporary: &mut [f32],
-        [dq, dk, dv]: [&mut [f32]; 3],
+        Gradients { dq, dk, dv }: Gradients<'_>,
     ) {
         let (temporary, partials) =
             temporary.split_at_mut(self.temporary_len(operands.mask.strides));
@@ -76,16 +76,16 @@ impl Attention {
             sizes: self,
             isa,
             operands,
-            results,
+            results: [y, dy],
             statistics: statistics.as_chunks().0,
             reach,
             outputs,
         };
-        workers.for_each(self.batch * self.heads[1] * parts, &|task, scratch| {
+        workers.for_each(self.batch * self.key_heads * parts, &|task, scratch| {
             let (index, part) = (task / parts, task % parts);
             // SAFETY: each task is another part of a head of keys.
             unsafe {
-                pass.run([index / self.heads[1], index % self.heads[1]], [part, parts], scratch)
+                pass.run([index / self.key_heads, index % self.key_heads], [part, parts], scratch)
             };
         });
         if parts > 1 {
@@ -120,7 +120,8 @@ impl Backward<'_> {
             ref reach,
             ..
         } = *self;
-        let Attention { heads, queries, widths: [width, value_width], .. } = *sizes;
+        let Attention { queries, key_width: width, value_width, .. } = *sizes;
+        let heads = [sizes.query_heads, sizes.key_heads];
         // SAFETY: a part has its own queries, and its own copy of this head's dk and dv. Each row is
         // taken once at a time.
         let (own_query, own_key) = unsafe {
@@ -131,8 +132,10 @@ impl Backward<'_> {
                         .part(Attention::place(head, query, [queries, heads[0]]) * width, width)
                 },
                 move |side: usize, key| {
-                    let (place, width) =
-                        (Attention::place(copy, key, [sizes.keys, heads[1]]), sizes.widths[side]);
+                    let (place, width) = (
+                        Attention::place(copy, key, [sizes.keys, heads[1]]),
+                        [width, value_width][side],
+                    );
                     self.outputs[1 + side].part(place * width, width)
                 },
             )
@@ -213,16 +216,42 @@ impl Backward<'_> {
                     |row| (own_query(head, rows.start + row), Start::Output),
                 );
                 for (side, scores) in [gradients, weights].into_iter().enumerate() {
-                    let right =
-                        Packed::of(isa, sides[side], [rows.len(), sizes.widths[side]], query_room);
+                    let right = Packed::of(
+                        isa,
+                        sides[side],
+                        [rows.len(), [width, value_width][side]],
+                        query_room,
+                    );
                     multiply_cached(
                         isa,
                         (scores.transposed(), right),
-                        [live.len(), rows.len(), sizes.widths[side]],
+                        [live.len(), rows.len(), [width, value_width][side]],
                         |row| (own_key(side, live.start + row), Start::Output),
                     );
                 }
             }
         }
     }
+}
+
+/// What the backward pass reads.
+pub struct GradientInputs<'a> {
+    /// What the forward pass read.
+    pub operands: Operands<'a>,
+    /// Its result.
+    pub y: Heads<'a>,
+    /// Its statistics.
+    pub statistics: &'a [f32],
+    /// The gradient of its result.
+    pub dy: Heads<'a>,
+}
+
+/// What the backward pass writes.
+pub struct Gradients<'a> {
+    /// `dq`.
+    pub dq: &'a mut [f32],
+    /// `dk`.
+    pub dk: &'a mut [f32],
+    /// `dv`.
+    pub dv: &'a mut [f32],
 }

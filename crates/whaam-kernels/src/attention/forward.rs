@@ -51,15 +51,16 @@ impl Attention {
         workers: &mut Workers<'_>,
         operands: Operands<'_>,
         temporary: &mut [f32],
-        [y, statistics]: [&mut [f32]; 2],
+        y: &mut [f32],
+        statistics: &mut [f32],
     ) {
         let (isa, reach) = (workers.isa, self.reach(workers, operands.mask, temporary));
         let (y, statistics, pieces) =
             (Disjoint::new(y), Disjoint::new(statistics), self.queries.div_ceil(TASK_QUERIES));
-        workers.for_each(self.batch * self.heads[0] * pieces, &|task, scratch| {
+        workers.for_each(self.batch * self.query_heads * pieces, &|task, scratch| {
             let (index, first) = (task / pieces, task % pieces * TASK_QUERIES);
             let (head, queries) = (
-                [index / self.heads[0], index % self.heads[0]],
+                [index / self.query_heads, index % self.query_heads],
                 first..self.queries.min(first + TASK_QUERIES),
             );
             // SAFETY: these queries of this head are this task's.
@@ -88,11 +89,12 @@ impl Attention {
         (y, statistics): (&Disjoint<'_, f32>, &mut [[f32; 2]]),
         scratch: &mut [f32],
     ) {
-        let ([width, value_width], key_head) = (self.widths, [head[0], head[1] / self.group()]);
+        let ([width, value_width], key_head) =
+            ([self.key_width, self.value_width], [head[0], head[1] / self.group()]);
         // SAFETY: the caller has these rows to itself, and each is taken once at a time.
         let own = |query| unsafe {
             y.part(
-                Self::place(head, query, [self.queries, self.heads[0]]) * value_width,
+                Self::place(head, query, [self.queries, self.query_heads]) * value_width,
                 value_width,
             )
         };

@@ -9,6 +9,8 @@ mod forward;
 
 use std::ops::Range;
 
+pub use backward::{GradientInputs, Gradients};
+
 use crate::gemm::pack::{Matrix, Packed};
 use crate::gemm::tile::{Start, multiply_cached};
 use crate::parallel::TASK_ELEMENTS;
@@ -66,14 +68,18 @@ pub struct Operands<'a> {
 pub struct Attention {
     /// The number of examples.
     pub batch: usize,
-    /// The heads of the queries, and those of the keys, each of which serves a group of them.
-    pub heads: [usize; 2],
+    /// The heads of the queries.
+    pub query_heads: usize,
+    /// The heads of the keys and values.
+    pub key_heads: usize,
     /// The number of queries.
     pub queries: usize,
     /// The number of keys.
     pub keys: usize,
-    /// The width of queries and keys, and that of values.
-    pub widths: [usize; 2],
+    /// The width of queries and keys.
+    pub key_width: usize,
+    /// The width of values.
+    pub value_width: usize,
     /// The factor of the products of queries and keys.
     pub scale: f32,
     /// Whether a query whose weights would be NaN gets zeros.
@@ -134,18 +140,23 @@ impl Reach<'_> {
 impl Attention {
     /// The number of floating-point operations of the forward products, if no key is skipped.
     pub fn flops(&self) -> u64 {
-        let sizes =
-            [self.batch, self.heads[0], self.queries, self.keys, self.widths[0] + self.widths[1]];
+        let sizes = [
+            self.batch,
+            self.query_heads,
+            self.queries,
+            self.keys,
+            self.key_width + self.value_width,
+        ];
         sizes.iter().fold(2, |flops: u64, &len| flops.saturating_mul(len as u64))
     }
 
     fn group(&self) -> usize {
-        self.heads[0] / self.heads[1]
+        self.query_heads / self.key_heads
     }
 
     /// The lengths of the mask's leading axes, without those along which it repeats.
     fn mask_rows(&self, strides: [usize; 3]) -> [usize; 3] {
-        let lens = [self.batch, self.heads[0], self.queries];
+        let lens = [self.batch, self.query_heads, self.queries];
         std::array::from_fn(|axis| if strides[axis] == 0 { 1 } else { lens[axis] })
     }
 

@@ -84,10 +84,14 @@ impl Dense {
         is_prepacked: bool,
         output: Output<'_>,
     ) {
-        let Output { addend, epilogue, temporary, out } = output;
+        let Output { addend, mut epilogue, temporary, out } = output;
         for product in &self.products {
             let operands = Implicit { conv: self, product, image, right, is_prepacked };
-            product.blocking.run(workers, &operands, Output { addend, epilogue, temporary, out });
+            product.blocking.run(
+                workers,
+                &operands,
+                Output { addend, epilogue: epilogue.reborrow(), temporary, out },
+            );
         }
     }
 }

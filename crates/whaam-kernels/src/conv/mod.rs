@@ -12,7 +12,7 @@ mod winograd;
 
 use dense::Dense;
 use depthwise::Depthwise;
-pub use pool::MaxPool;
+pub use pool::{MaxPool, MaxPoolGrad};
 use winograd::Winograd;
 
 use crate::gemm::Output;
@@ -92,7 +92,7 @@ pub enum Direction {
 #[derive(Clone, Copy, Debug)]
 pub struct Choices {
     /// Whether Winograd's algorithm is allowed.
-    pub may_transform: bool,
+    pub allows_winograd: bool,
     /// Whether the weight is [`Prepacked`](crate::gemm::Prepacked), with its output channels as the
     /// columns. That needs the forward direction and one group.
     pub is_prepacked: bool,
@@ -117,13 +117,13 @@ impl Convolution {
     pub fn new(
         geometry: Geometry,
         direction: Direction,
-        Choices { may_transform, is_prepacked }: Choices,
+        Choices { allows_winograd, is_prepacked }: Choices,
         isa: Isa,
         threads: usize,
     ) -> Self {
         let Geometry { in_channels, out_channels, groups, .. } = geometry;
         let algorithm = match Winograd::new(geometry, direction, isa, threads)
-            .filter(|_| may_transform)
+            .filter(|_| allows_winograd)
         {
             Some(plan) => Algorithm::Winograd(plan.into()),
             None if groups > 1 && groups == in_channels && groups == out_channels => {

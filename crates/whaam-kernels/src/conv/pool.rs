@@ -12,9 +12,9 @@ use crate::{Disjoint, Workers};
 pub struct MaxPool(Stencil);
 
 impl MaxPool {
-    /// Plans the pool, or with `backward` its gradient.
-    pub fn new(geometry: Geometry, backward: bool) -> Self {
-        Self(Stencil::new(&geometry, backward))
+    /// Plans the pool.
+    pub fn new(geometry: Geometry) -> Self {
+        Self(Stencil::new(&geometry, false))
     }
 
     /// Writes each window's maximum, and the first tap that has it.
@@ -35,8 +35,7 @@ impl MaxPool {
         });
     }
 
-    /// Gives each window's gradient to the tap that won it.
-    pub fn backward(&self, workers: &mut Workers<'_>, taps: &[i32], dy: &[f32], dx: &mut [f32]) {
+    fn backward(&self, workers: &mut Workers<'_>, taps: &[i32], dy: &[f32], dx: &mut [f32]) {
         let (isa, taps) = (workers.isa, bytemuck::cast_slice(taps));
         workers.for_rows(dx, self.0.row_len(), |row, dx| {
             vectorized!(isa, |t| self.backward_row(t, row, taps, dy, dx));
@@ -97,5 +96,21 @@ impl MaxPool {
                 store_block(t, sums, dx, column * channels + at, lanes)
             });
         }
+    }
+}
+
+/// The gradient of [`MaxPool`].
+#[derive(Clone, Debug)]
+pub struct MaxPoolGrad(MaxPool);
+
+impl MaxPoolGrad {
+    /// Plans the gradient.
+    pub fn new(geometry: Geometry) -> Self {
+        Self(MaxPool(Stencil::new(&geometry, true)))
+    }
+
+    /// Gives each window's gradient to the tap that won it.
+    pub fn run(&self, workers: &mut Workers<'_>, taps: &[i32], dy: &[f32], dx: &mut [f32]) {
+        self.0.backward(workers, taps, dy, dx);
     }
 }

@@ -180,7 +180,7 @@ impl Blocking {
     pub fn run(&self, workers: &mut Workers<'_>, operands: &impl Operands, output: Output<'_>) {
         let Output { addend, epilogue, temporary, out } = output;
         if self.parts == 1 {
-            return self.run_parts(workers, operands, addend, epilogue, out);
+            return self.run_parts(workers, operands, addend, &epilogue, out);
         }
         let addend = if matches!(addend, Addend::Output) { Addend::Tensor(out) } else { addend };
         self.run_parts(workers, operands, addend, &Epilogue::default(), temporary);

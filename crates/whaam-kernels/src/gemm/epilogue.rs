@@ -31,9 +31,9 @@ pub enum Function<'a> {
     /// Takes the value as the gradient for [`adam::update`], and leaves it as it is.
     Adam {
         /// Those of the update.
-        coefficients: [f32; 6],
+        coefficients: adam::Coefficients,
         /// The weight and its moments.
-        state: [Disjoint<'a, f32>; 3],
+        state: adam::State<Disjoint<'a, f32>>,
         /// Whether nothing reads the gradient afterwards.
         is_last_reader: bool,
     },
@@ -47,9 +47,13 @@ pub struct EpilogueOp<'a> {
     pub target: Option<Disjoint<'a, f32>>,
 }
 
-/// A chain of stages.
+/// The ops of one epilogue, in order. Collecting them does not allocate.
+pub type EpilogueOps<'a> = ArrayVec<EpilogueOp<'a>, MAX_OPS>;
+
+/// The exclusive right to run a chain of ops. Ops write to memory, so this is neither `Copy` nor
+/// `Clone`, and a kernel takes it by value.
 #[derive(Default)]
-pub struct Epilogue<'a>(pub ArrayVec<EpilogueOp<'a>, MAX_OPS>);
+pub struct Epilogue<'a>(&'a [EpilogueOp<'a>]);
 
 /// The elements `offset..offset + len` of `pattern` repeated for ever.
 fn repeated<'s>(pattern: &'s [f32], offset: usize, room: &'s mut [f32]) -> &'s [f32] {
@@ -67,7 +71,16 @@ fn repeated<'s>(pattern: &'s [f32], offset: usize, room: &'s mut [f32]) -> &'s [
     room
 }
 
-impl Epilogue<'_> {
+impl<'a> Epilogue<'a> {
+    /// Borrows `ops` exclusively.
+    pub fn new(ops: &'a mut EpilogueOps<'_>) -> Self {
+        Self(ops)
+    }
+
+    pub(crate) fn reborrow(&mut self) -> Epilogue<'_> {
+        Epilogue(self.0)
+    }
+
     pub(crate) fn is_empty(&self) -> bool {
         self.0.is_empty()
     }
@@ -84,9 +97,9 @@ impl Epilogue<'_> {
     pub(crate) fn distances(&self, out: &Disjoint<'_, f32>) -> ArrayVec<usize, { 3 * MAX_OPS }> {
         let (mut addresses, address) =
             (ArrayVec::new(), |tensor: &Disjoint<'_, f32>| tensor.start().addr());
-        for EpilogueOp { function, target } in &self.0 {
+        for EpilogueOp { function, target } in self.0 {
             match function {
-                Function::Adam { state, .. } => addresses.extend(state.iter().map(address)),
+                Function::Adam { state, .. } => addresses.extend(state.tensors().map(address)),
                 Function::Binary { other, .. } if other.len() == out.len() => {
                     addresses.push(other.as_ptr().addr())
                 }
@@ -112,10 +125,10 @@ impl Epilogue<'_> {
     ) {
         for (index, mut values) in values.chunks_mut(CHUNK).enumerate() {
             let (at, len) = (offset + index * CHUNK, values.len());
-            for EpilogueOp { function, target } in &self.0 {
+            for EpilogueOp { function, target } in self.0 {
                 if let Function::Adam { coefficients, state, .. } = function {
                     // SAFETY: the caller has these offsets to itself.
-                    let state = state.each_ref().map(|tensor| unsafe { tensor.part(at, len) });
+                    let state = state.tensors().map(|tensor| unsafe { tensor.part(at, len) });
                     adam::update_run(isa, *coefficients, values, state);
                     continue;
                 }

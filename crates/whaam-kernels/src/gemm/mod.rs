@@ -20,7 +20,7 @@ pub use blocked::Sizes;
 use blocked::{Blocking, Operands};
 use pack::{Matrix, Packed, Strip};
 pub use prepack::Prepacked;
-pub use quantized::{Coding, QuantizedMatMul};
+pub use quantized::{BlockStrides, Coding, QuantizedMatMul};
 pub use sparse::Skip;
 
 use crate::gemm::epilogue::Epilogue;
@@ -44,7 +44,7 @@ pub struct Output<'a> {
     /// What the product is added to.
     pub addend: Addend<'a>,
     /// What is done to the sum.
-    pub epilogue: &'a Epilogue<'a>,
+    pub epilogue: Epilogue<'a>,
     /// As much memory as the plan asks for.
     pub temporary: &'a mut [f32],
     /// The result.

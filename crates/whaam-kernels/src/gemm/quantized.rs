@@ -25,8 +25,10 @@ pub struct Coding {
     pub is_signed: bool,
     /// How many steps share a scale and a zero.
     pub block: usize,
-    /// For the scales and the zeros, the distances between blocks and between columns.
-    pub strides: [[usize; 2]; 2],
+    /// Where the scales are.
+    pub scale_strides: BlockStrides,
+    /// Where the zeros are.
+    pub zero_strides: BlockStrides,
     /// Whether each row on the left is bytes less one zero, and each column on the right too.
     pub is_integral: bool,
 }
@@ -51,17 +53,23 @@ impl QuantizedMatMul {
         self.exact.map_or(self.blocking.temporary_len(), |exact| exact.temporary_len())
     }
 
-    /// `settings` are the scales and the zeros.
+    /// Multiplies `left` by `(codes - zeros) * scales`.
     pub fn run(
         &self,
         workers: &mut Workers<'_>,
         left: &[f32],
         codes: &[u8],
-        settings: [&[f32]; 2],
+        scales: &[f32],
+        zeros: &[f32],
         output: Output<'_>,
     ) {
-        let coded =
-            Coded { sizes: self.blocking.sizes, coding: self.coding, left, codes, settings };
+        let coded = Coded {
+            sizes: self.blocking.sizes,
+            coding: self.coding,
+            left,
+            codes,
+            settings: [scales, zeros],
+        };
         match self.exact {
             Some(exact) => exact.run(workers, &coded, output),
             None => self.blocking.run(workers, &coded, output),
@@ -81,8 +89,8 @@ impl Coded<'_> {
     /// A scale on side 0, and a zero on side 1.
     #[inline(always)]
     pub fn setting(&self, side: usize, block: usize, column: usize) -> f32 {
-        self.settings[side]
-            [block * self.coding.strides[side][0] + column * self.coding.strides[side][1]]
+        let strides = [self.coding.scale_strides, self.coding.zero_strides][side];
+        self.settings[side][block * strides.block + column * strides.column]
     }
 
     #[inline(always)]
@@ -172,4 +180,13 @@ unsafe impl Operands for Coded<'_> {
     fn row_offset(&self, _: usize, row: usize) -> usize {
         row * self.sizes.columns
     }
+}
+
+/// The strides of a table with one number for each block and column.
+#[derive(Clone, Copy, Debug)]
+pub struct BlockStrides {
+    /// The distance between blocks.
+    pub block: usize,
+    /// The distance between columns.
+    pub column: usize,
 }

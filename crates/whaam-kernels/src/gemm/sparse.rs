@@ -45,8 +45,17 @@ fn runs(list: &[u32]) -> impl Iterator<Item = (usize, Range<usize>)> {
 }
 
 impl MatMul {
-    /// Whether the layouts let [`run_sparse`](Self::run_sparse) leave out rows, and steps.
-    pub fn can_skip(&self) -> [bool; 2] {
+    /// Whether the layouts let [`run_sparse`](Self::run_sparse) leave out rows.
+    pub fn can_skip_rows(&self) -> bool {
+        self.can_skip()[0]
+    }
+
+    /// Whether the layouts let [`run_sparse`](Self::run_sparse) leave out steps of the sum.
+    pub fn can_skip_steps(&self) -> bool {
+        self.can_skip()[1]
+    }
+
+    fn can_skip(&self) -> [bool; 2] {
         let (Sizes { batches, rows, columns, depth }, [left, right]) =
             (self.blocking.sizes, &self.layouts);
         let fits = batches == 1
@@ -61,7 +70,8 @@ impl MatMul {
         &self,
         workers: &mut Workers<'_>,
         operands: [&[f32]; 2],
-        (skip, list): (Skip<'_>, &mut [u32]),
+        skip: Skip<'_>,
+        list: &mut [u32],
         output: Output<'_>,
     ) {
         let (all, sizes) = (Strided { plan: self, operands }, self.blocking.sizes);
@@ -83,10 +93,11 @@ impl MatMul {
             let blocking = self.blocking.with_depth(live.len());
             return blocking.run(workers, &Steps { all, list: live }, output);
         }
-        let Output { addend, epilogue, out, .. } = output;
+        let Output { addend, mut epilogue, out, .. } = output;
         for (list, depth) in [(live, sizes.depth), (dead, 0)] {
             if depth > 0 || !matches!(addend, Addend::Output) || !epilogue.is_empty() {
-                let output = Output { addend, epilogue, temporary: &mut [], out };
+                let output =
+                    Output { addend, epilogue: epilogue.reborrow(), temporary: &mut [], out };
                 let blocking = self.blocking.with_rows(list.len()).with_depth(depth);
                 blocking.run(workers, &Rows { all, list }, output);
             }

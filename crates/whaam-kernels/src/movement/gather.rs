@@ -1,7 +1,7 @@
 //! Gathers and scatters along the middle axis of `[outer, len, inner]`.
 
 use crate::parallel::{MAX_PARTS, TASK_ELEMENTS};
-use crate::{Disjoint, Workers};
+use crate::{AxisSplit, Disjoint, Workers};
 
 /// The place that `index` names on an axis of `len`, if any.
 pub(crate) fn position(index: i64, len: usize) -> Option<usize> {
@@ -11,7 +11,7 @@ pub(crate) fn position(index: i64, len: usize) -> Option<usize> {
 /// Copies the indexed rows of `inner` bytes. An index outside the axis gives zeros.
 pub fn gather(
     workers: &mut Workers<'_>,
-    [len, inner]: [usize; 2],
+    AxisSplit { len, inner, .. }: AxisSplit,
     x: &[u8],
     indices: &[i64],
     out: &mut [u8],
@@ -52,7 +52,7 @@ fn gather_elements<const SIZE: usize>(
 /// Adds each row of `updates` to the indexed row of `out`, in order. Indices outside are skipped.
 pub fn scatter_add(
     workers: &mut Workers<'_>,
-    [outer, len, inner]: [usize; 3],
+    AxisSplit { outer, len, inner }: AxisSplit,
     indices: &[i64],
     updates: &[f32],
     out: &mut [f32],

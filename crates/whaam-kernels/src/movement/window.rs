@@ -31,7 +31,7 @@ impl Window {
 
     /// Calls `run` with each stretch's offset in the tensor, its offset in the window and its length.
     /// The time that this takes follows the window alone.
-    pub fn for_runs(&self, starts: &[i64], run: &mut dyn FnMut(usize, usize, usize)) {
+    pub fn for_runs(&self, starts: &[i64], run: &mut dyn FnMut(Run)) {
         self.visit(&self.axes, starts, [0, 0], run);
     }
 
@@ -40,14 +40,16 @@ impl Window {
         axes: &[Axis],
         starts: &[i64],
         [outer, within]: [usize; 2],
-        run: &mut dyn FnMut(usize, usize, usize),
+        run: &mut dyn FnMut(Run),
     ) {
         let Some((&Axis { len, size, start }, inner)) = axes.split_first() else {
-            return run(0, 0, self.unit);
+            return run(Run { tensor_offset: 0, window_offset: 0, len: self.unit });
         };
         let start = start.map_or(0, |at| starts[at].rem_euclid(len as i64) as usize);
         let (outer, within) = (outer * len, within * size);
         if inner.is_empty() {
+            let mut run =
+                |tensor_offset, window_offset, len| run(Run { tensor_offset, window_offset, len });
             let unwrapped = size.min(len - start);
             run((outer + start) * self.unit, within * self.unit, unwrapped * self.unit);
             return run(
@@ -60,4 +62,15 @@ impl Window {
             self.visit(inner, starts, [outer + (start + position) % len, within + position], run);
         }
     }
+}
+
+/// A stretch that is contiguous in both the tensor and the window.
+#[derive(Clone, Copy, Debug)]
+pub struct Run {
+    /// Where it starts in the tensor.
+    pub tensor_offset: usize,
+    /// Where it starts in the window.
+    pub window_offset: usize,
+    /// Its length.
+    pub len: usize,
 }

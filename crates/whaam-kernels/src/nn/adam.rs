@@ -11,8 +11,20 @@ use crate::{Disjoint, Isa, Workers};
 const NEGLIGIBLE: f32 = 1e-32;
 
 #[inline(always)]
-fn sweep<T: Target>(t: T, coefficients: [f32; 6], gradient: &[f32], [w, m, v]: [&mut [f32]; 3]) {
-    let [rate1, rate2, epsilon, step_size, correction, decay] = coefficients;
+fn sweep<T: Target>(
+    t: T,
+    coefficients: Coefficients,
+    gradient: &[f32],
+    [w, m, v]: [&mut [f32]; 3],
+) {
+    let Coefficients {
+        one_minus_beta1: rate1,
+        one_minus_beta2: rate2,
+        epsilon,
+        step_size,
+        second_correction: correction,
+        decay,
+    } = coefficients;
     let len = gradient.len();
     let (w, m, v, zero) = (&mut w[..len], &mut m[..len], &mut v[..len], t.splat(0.0));
     for_vectors!(T, len, |at, lanes| {
@@ -29,7 +41,7 @@ fn sweep<T: Target>(t: T, coefficients: [f32; 6], gradient: &[f32], [w, m, v]: [
 
 pub(crate) fn update_run(
     isa: Isa,
-    coefficients: [f32; 6],
+    coefficients: Coefficients,
     gradient: &[f32],
     state: [&mut [f32]; 3],
 ) {
@@ -40,9 +52,9 @@ pub(crate) fn update_run(
 /// 1 - beta2, epsilon, the corrected step size, 1 / sqrt(second correction), and the decay factor.
 pub fn update(
     workers: &mut Workers<'_>,
-    coefficients: [f32; 6],
+    coefficients: Coefficients,
     gradient: &[f32],
-    [w, m, v]: [&mut [f32]; 3],
+    State { weight: w, first_moment: m, second_moment: v }: State<&mut [f32]>,
 ) {
     let (isa, m, v) = (workers.isa, Disjoint::new(m), Disjoint::new(v));
     workers.for_chunks(w, TASK_ELEMENTS, |at, w| {
@@ -58,11 +70,12 @@ pub fn update(
 /// `order` has room for one number for each index. One outside the table is skipped.
 pub fn update_rows(
     workers: &mut Workers<'_>,
-    coefficients: [f32; 6],
-    (indices, rows, width): (&[i64], &[f32], usize),
+    coefficients: Coefficients,
+    SparseGradient { indices, rows, width }: SparseGradient<'_>,
     order: &mut [u32],
-    state: [&mut [f32]; 3],
+    state: State<&mut [f32]>,
 ) {
+    let state = [state.weight, state.first_moment, state.second_moment];
     order.iter_mut().zip(0..).for_each(|(slot, position)| *slot = position);
     order.sort_unstable_by_key(|&position| (indices[position as usize], position));
     let (isa, len, state) = (workers.isa, state[0].len(), state.map(Disjoint::new));
@@ -89,4 +102,54 @@ pub fn update_rows(
             state.each_ref().map(|tensor| unsafe { tensor.part(own.start, own.len()) }),
         );
     });
+}
+
+/// The numbers of one update, in the order in which a graph supplies them.
+#[derive(Clone, Copy, Debug, bytemuck::Pod, bytemuck::Zeroable)]
+#[repr(C)]
+pub struct Coefficients {
+    /// `1 - beta1`.
+    pub one_minus_beta1: f32,
+    /// `1 - beta2`.
+    pub one_minus_beta2: f32,
+    /// What is added to the denominator.
+    pub epsilon: f32,
+    /// The corrected learning rate.
+    pub step_size: f32,
+    /// `1 / sqrt(1 - beta2^step)`.
+    pub second_correction: f32,
+    /// The factor of the weight.
+    pub decay: f32,
+}
+
+/// The three tensors that an update changes in place.
+pub struct State<T> {
+    /// The weight.
+    pub weight: T,
+    /// The running mean of its gradient.
+    pub first_moment: T,
+    /// The running mean of the squared gradient.
+    pub second_moment: T,
+}
+
+impl<T> State<T> {
+    pub(crate) fn tensors(&self) -> [&T; 3] {
+        [&self.weight, &self.first_moment, &self.second_moment]
+    }
+}
+
+impl<T> From<[T; 3]> for State<T> {
+    fn from([weight, first_moment, second_moment]: [T; 3]) -> Self {
+        Self { weight, first_moment, second_moment }
+    }
+}
+
+/// A table's gradient that is zero but for a few rows.
+pub struct SparseGradient<'a> {
+    /// The row of the table that each of `rows` is added to.
+    pub indices: &'a [i64],
+    /// One row for each index.
+    pub rows: &'a [f32],
+    /// The length of a row.
+    pub width: usize,
 }

@@ -28,9 +28,9 @@ fn statistics<T: Target>(t: T, x: &[f32], (epsilon, is_centred): (f32, bool)) ->
 /// Writes `[y, mean, inverse deviation]`.
 pub fn forward(
     workers: &mut Workers<'_>,
-    (epsilon, is_centred): (f32, bool),
-    [x, scale, bias]: [&[f32]; 3],
-    outputs: [&mut [f32]; 3],
+    Settings { epsilon, is_centred }: Settings,
+    Inputs { x, scale, bias }: Inputs<'_>,
+    outputs: Outputs<'_>,
 ) {
     #[inline(always)]
     fn row<T: Target>(
@@ -46,7 +46,8 @@ pub fn forward(
         });
         (mean, inverse)
     }
-    let (isa, width, [y, means, inverses]) = (workers.isa, scale.len(), outputs);
+    let (isa, width, [y, means, inverses]) =
+        (workers.isa, scale.len(), [outputs.y, outputs.means, outputs.inverse_deviations]);
     let (means, inverses) = (Disjoint::new(means), Disjoint::new(inverses));
     workers.for_rows(y, width, |index, y| {
         let x = &x[index * width..][..width];
@@ -100,10 +101,10 @@ fn backward_row<T: Target>(
 pub fn backward(
     workers: &mut Workers<'_>,
     is_centred: bool,
-    [x, scale, means, inverses]: [&[f32]; 4],
+    Saved { x, scale, means, inverse_deviations: inverses }: Saved<'_>,
     dy: Option<&[f32]>,
     temporary: &mut [f32],
-    [dx, dscale, dbias]: [&mut [f32]; 3],
+    Gradients { dx, dscale, dbias }: Gradients<'_>,
 ) {
     let (isa, rows, width) = (workers.isa, means.len(), scale.len());
     let parts = part_count(rows, width);
@@ -129,4 +130,55 @@ pub fn backward(
     });
     sum_parts(workers, temporary, parts, dscale);
     sum_parts(workers, &temporary[parts * width..], parts, dbias);
+}
+
+/// The attributes of the normalisation.
+#[derive(Clone, Copy, Debug)]
+pub struct Settings {
+    /// What is added to the variance.
+    pub epsilon: f32,
+    /// Whether the mean is subtracted.
+    pub is_centred: bool,
+}
+
+/// What [`forward`] reads.
+pub struct Inputs<'a> {
+    /// The rows.
+    pub x: &'a [f32],
+    /// One factor for each column.
+    pub scale: &'a [f32],
+    /// One term for each column.
+    pub bias: &'a [f32],
+}
+
+/// What [`forward`] writes.
+pub struct Outputs<'a> {
+    /// The normalised rows.
+    pub y: &'a mut [f32],
+    /// Each row's mean.
+    pub means: &'a mut [f32],
+    /// Each row's inverse deviation.
+    pub inverse_deviations: &'a mut [f32],
+}
+
+/// What [`backward`] needs of the forward pass.
+pub struct Saved<'a> {
+    /// The rows.
+    pub x: &'a [f32],
+    /// One factor for each column.
+    pub scale: &'a [f32],
+    /// Each row's mean.
+    pub means: &'a [f32],
+    /// Each row's inverse deviation.
+    pub inverse_deviations: &'a [f32],
+}
+
+/// What [`backward`] writes.
+pub struct Gradients<'a> {
+    /// The gradient of the rows.
+    pub dx: &'a mut [f32],
+    /// That of the scale.
+    pub dscale: &'a mut [f32],
+    /// That of the bias.
+    pub dbias: &'a mut [f32],
 }

@@ -100,9 +100,9 @@ impl Recurrent {
     pub fn forward(
         &self,
         workers: &mut Workers<'_>,
-        [x, recurrence, h0, c0]: [&[f32]; 4],
+        Inputs { x, recurrence, h0, c0 }: Inputs<'_>,
         packed: &mut [f32],
-        outputs: [&mut [f32]; 3],
+        outputs: Outputs<'_>,
     ) {
         let (isa, Self { batch, hidden, .. }, products) = (workers.isa, *self, self.products());
         workers.for_chunks(packed, hidden * UNITS, |at, packed| {
@@ -111,7 +111,7 @@ impl Recurrent {
             let matrix = Matrix::row_major(recurrence, hidden).from(gate * hidden + units.start, 0);
             pack::pack_right(isa, matrix.transposed(), [hidden, units.len()], hidden, packed);
         });
-        let [hs, cs, gates] = outputs.map(Disjoint::new);
+        let [hs, cs, gates] = [outputs.hs, outputs.cs, outputs.gates].map(Disjoint::new);
         self.for_rounds(workers, self.steps, |step, rows, block| {
             let (units, first) = (self.units(block), step * batch + rows.start);
             let term_at =
@@ -161,9 +161,9 @@ impl Recurrent {
     pub fn backward(
         &self,
         workers: &mut Workers<'_>,
-        [dhs, dcs, gates, states, start, recurrence]: [&[f32]; 6],
+        GradientInputs { dhs, dcs, gates, states, initial_state: start, recurrence }: GradientInputs<'_>,
         packed: &mut [f32],
-        [dgates, dh, dc]: [&mut [f32]; 3],
+        Gradients { dx: dgates, dh0: dh, dc0: dc }: Gradients<'_>,
     ) {
         let (isa, Self { batch, hidden, .. }, depth) =
             (workers.isa, *self, self.products() * self.hidden);
@@ -233,4 +233,52 @@ impl Recurrent {
             }
         });
     }
+}
+
+/// What the forward pass reads.
+pub struct Inputs<'a> {
+    /// `x`.
+    pub x: &'a [f32],
+    /// `recurrence`.
+    pub recurrence: &'a [f32],
+    /// `h0`.
+    pub h0: &'a [f32],
+    /// `c0`.
+    pub c0: &'a [f32],
+}
+
+/// What the forward pass writes.
+pub struct Outputs<'a> {
+    /// `hs`.
+    pub hs: &'a mut [f32],
+    /// `cs`.
+    pub cs: &'a mut [f32],
+    /// `gates`.
+    pub gates: &'a mut [f32],
+}
+
+/// What the backward pass reads.
+pub struct GradientInputs<'a> {
+    /// `dhs`.
+    pub dhs: &'a [f32],
+    /// `dcs`.
+    pub dcs: &'a [f32],
+    /// `gates`.
+    pub gates: &'a [f32],
+    /// `states`.
+    pub states: &'a [f32],
+    /// `initial_state`.
+    pub initial_state: &'a [f32],
+    /// `recurrence`.
+    pub recurrence: &'a [f32],
+}
+
+/// What the backward pass writes.
+pub struct Gradients<'a> {
+    /// `dx`.
+    pub dx: &'a mut [f32],
+    /// `dh0`.
+    pub dh0: &'a mut [f32],
+    /// `dc0`.
+    pub dc0: &'a mut [f32],
 }

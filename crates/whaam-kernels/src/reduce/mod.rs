@@ -7,7 +7,7 @@ use fearless_simd::prelude::*;
 use crate::parallel::{MAX_PARTS, TASK_ELEMENTS};
 use crate::simd::isa::Target;
 use crate::simd::math;
-use crate::{Disjoint, Isa, Workers};
+use crate::{AxisSplit, Disjoint, Isa, Workers};
 
 /// How many columns one task takes, so that its running results stay in the first-level cache.
 const TASK_COLUMNS: usize = 2048;
@@ -111,7 +111,8 @@ pub struct Reduce {
 
 impl Reduce {
     /// Plans a reduction.
-    pub fn new(kind: Kind, shape @ [outer, len, inner]: [usize; 3]) -> Self {
+    pub fn new(kind: Kind, AxisSplit { outer, len, inner }: AxisSplit) -> Self {
+        let shape = [outer, len, inner];
         let tasks = (outer * inner.div_ceil(TASK_COLUMNS)).max(1);
         let worthwhile = (len * inner.min(TASK_COLUMNS) / TASK_ELEMENTS).min(len / 32);
         Self { kind, shape, parts: (MAX_PARTS / tasks).min(worthwhile).max(1) }

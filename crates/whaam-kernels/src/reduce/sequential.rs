@@ -1,13 +1,13 @@
 //! Scalar kernels along the middle axis of `[outer, len, inner]`, for floats and integers alike.
 
-use crate::Workers;
 use crate::movement::gather::position;
 use crate::parallel::TASK_ELEMENTS;
+use crate::{AxisSplit, Workers};
 
 /// Combines each run along the axis into one element.
 pub fn fold<T: Copy + Send + Sync>(
     workers: &mut Workers<'_>,
-    [len, inner]: [usize; 2],
+    AxisSplit { len, inner, .. }: AxisSplit,
     combine: fn(T, T) -> T,
     x: &[T],
     out: &mut [T],
@@ -24,7 +24,7 @@ pub fn fold<T: Copy + Send + Sync>(
 /// Replaces each element by the combination of all up to it.
 pub fn scan<T: Copy + Send>(
     workers: &mut Workers<'_>,
-    [len, inner]: [usize; 2],
+    AxisSplit { len, inner, .. }: AxisSplit,
     combine: fn(T, T) -> T,
     values: &mut [T],
 ) {
@@ -36,9 +36,10 @@ pub fn scan<T: Copy + Send>(
 /// Combines each row of `updates` into the indexed row of `out`, in order. Indices outside are skipped.
 pub fn scatter<T: Copy + Send + Sync>(
     workers: &mut Workers<'_>,
-    [len, inner]: [usize; 2],
+    AxisSplit { len, inner, .. }: AxisSplit,
     combine: fn(T, T) -> T,
-    (indices, updates): (&[i64], &[T]),
+    indices: &[i64],
+    updates: &[T],
     out: &mut [T],
 ) {
     workers.for_rows(out, len * inner, |outer, out| {
@@ -59,7 +60,8 @@ pub fn scatter<T: Copy + Send + Sync>(
 /// of that row of `x`, in order. Of equal ones the first comes first, and NaN is the largest.
 pub fn top_k<T: PartialOrd + Sync>(
     workers: &mut Workers<'_>,
-    [len, count]: [usize; 2],
+    len: usize,
+    count: usize,
     largest: bool,
     x: &[T],
     order: &mut [i64],

@@ -153,17 +153,17 @@ impl Winograd {
             let sum = if for_weight && first > 0 { Addend::Output } else { Addend::Zero };
             let output = Output {
                 addend: sum,
-                epilogue: &Epilogue::default(),
+                epilogue: Epilogue::default(),
                 temporary: &mut [],
                 out: results,
             };
             self.products.run(workers, [left, right], output);
             if !for_weight {
-                self.collect(workers, (results, first), addend, epilogue, out);
+                self.collect(workers, (results, first), addend, &epilogue, out);
             }
         }
         if for_weight {
-            self.collect_weight(workers, results, epilogue, out);
+            self.collect_weight(workers, results, &epilogue, out);
         }
     }
 
