@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use whaam_ir::{DType, Graph, Node, Op, Phase, Result, Source, Tensor, TensorView};
 
-use crate::{Layout, PackedUse, Proposal, Schedule};
+use crate::{Layout, LayoutProposal, PackedUse, Schedule};
 
 /// What the passes need to know about a device's kernels. Answers may not depend on sizes.
 pub trait KernelSet {
@@ -19,7 +19,12 @@ pub trait KernelSet {
     }
 
     /// The layout in which the kernel of `node` would like its input at `position`.
-    fn preferred_order(&self, _graph: &Graph, _node: &Node, _position: usize) -> Option<Proposal> {
+    fn preferred_order(
+        &self,
+        _graph: &Graph,
+        _node: &Node,
+        _position: usize,
+    ) -> Option<LayoutProposal> {
         None
     }
 

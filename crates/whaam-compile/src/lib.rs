@@ -1,40 +1,19 @@
-//! Turns a program into schedules, binds them to shapes and runs them on a back end.
+//! Turns a program into schedules, and binds them to shapes.
 //!
 //! Internal to whaam; only the crate `whaam` is a stable interface.
 
 #![forbid(unsafe_code)]
 
 mod backend;
-pub mod binder;
-mod cache;
-mod dead;
-mod decompose;
-mod feeds;
-mod frozen;
-mod fuse;
-mod interrupt;
-mod layout;
-pub mod memory;
+pub mod bind;
+mod fusion;
 mod passes;
-mod patterns;
-mod recompute;
-mod reference;
-mod runtime;
-mod savings;
 mod schedule;
 mod sizes;
-mod sparse;
-mod split;
-mod stages;
-mod tile;
 
 pub use backend::{Backend, KernelInfo, KernelSet, PlanInfo, State};
-pub use cache::Recent;
-pub use fuse::{MAX_FUSED_INPUTS, MAX_FUSED_NODES, MAX_FUSED_WIDTH};
-pub use interrupt::{Moment, Watch, set_interrupt_check};
-pub use layout::{AxisOrder, Layout, PackedUse, Proposal};
-pub use passes::{Passes, Techniques};
-pub use reference::ReferenceBackend;
-pub use runtime::{Engine, Runtime};
-pub use savings::{Budget, Recompute, Savings};
-pub use schedule::Schedule;
+pub use bind::layout::{AxisOrder, Layout, LayoutProposal, PackedUse, state_layouts};
+pub use fusion::{MAX_FUSED_INPUTS, MAX_FUSED_NODES, MAX_FUSED_WIDTH};
+pub use passes::{BindOptions, FOLD_FROZEN, PREPACK_WEIGHTS, Passes, fold_frozen};
+pub use schedule::budget::{MemoryBudget, MemoryStrategy, Recompute};
+pub use schedule::{Schedule, Sinks, is_cut};

@@ -4,7 +4,7 @@ mod support;
 
 use insta::assert_snapshot;
 use support::{Everything, after_autodiff, before_autodiff, nodes, only, program};
-use whaam_compile::{Passes, Recompute, Savings, Schedule};
+use whaam_compile::{MemoryStrategy, Passes, Recompute, Schedule};
 use whaam_ir::{Builder, Graph};
 
 /// The gradients of the first output of `text`, seeded with a new input, for its last `count` inputs.
@@ -22,7 +22,7 @@ fn gradients(text: &str, count: usize) -> Graph {
     graph.sliced(&graph.outputs)
 }
 
-fn lowered(graph: &Graph, passes: &[&str], savings: Savings, feed_count: usize) -> String {
+fn lowered(graph: &Graph, passes: &[&str], savings: MemoryStrategy, feed_count: usize) -> String {
     nodes(&only(passes).lower(graph, &Everything, &savings, feed_count).unwrap())
 }
 
@@ -93,7 +93,7 @@ fn the_gradients_of_two_windows_share_one_buffer() {
         %b = DynamicSlice(axes:[0],sizes:[2]) %x %j
         %y = Binary(Add) %a %b
         return %y";
-    assert_snapshot!(lowered(&gradients(text, 1), &["accumulate"], Savings::default(), 0), @r#"
+    assert_snapshot!(lowered(&gradients(text, 1), &["accumulate"], MemoryStrategy::default(), 0), @r#"
     %4 = Const("float32[] 0.0")
     %5 = Broadcast([99]) %4
     %6 = DynamicUpdate(axes:[0],combine:Add,overlaps:true) %5 %2 %0
@@ -119,7 +119,7 @@ fn a_tied_lookup_reads_the_weight_itself_in_the_products_blocks() {
     return %4
     "#);
     let direct = only(&["tied-gather"]).prepare(program(TIED, 0)).unwrap().graph;
-    let lookup = lowered(&direct, &["split-matmuls"], Savings::default(), 0);
+    let lookup = lowered(&direct, &["split-matmuls"], MemoryStrategy::default(), 0);
     assert_snapshot!(lookup.split("\n%13").next().unwrap(), @r#"
     %2 = Slice(axis:1,start:0,len:3,step:1) %1
     %3 = Dims(shape:[],values:[0])
@@ -143,10 +143,10 @@ fn a_variable_is_read_before_its_next_value_is_computed_over_it() {
         %next_a = Unary(Neg) %b
         %old_a = Unary(Exp) %a
         return %old_a %next_a %a";
-    let schedule = Schedule::of(&program(text, 2), 0).unwrap().compiled(
+    let schedule = Schedule::for_entry(&program(text, 2), 0).unwrap().compiled(
         &Passes::none(),
         &Everything,
-        &Savings::default(),
+        &MemoryStrategy::default(),
     );
     assert_snapshot!(nodes(&schedule.unwrap().graph), @r#"
     %2 = Unary(Exp) %0
@@ -165,7 +165,8 @@ const LAYERS: &str = "
 
 #[test]
 fn a_cheap_activation_is_recomputed_just_before_its_reader() {
-    let savings = Savings { recompute: Recompute::Blocks { eighths: 0 }, ..Savings::default() };
+    let savings =
+        MemoryStrategy { recompute: Recompute::Blocks { eighths: 0 }, ..MemoryStrategy::default() };
     assert_snapshot!(lowered(&gradients(LAYERS, 1), &["merge-duplicates"], savings, 2), @r#"
     %3 = MatMul(None) %1 %2
     %4 = Unary(Sin) %3
@@ -193,7 +194,7 @@ fn micro_batches_accumulate_a_weights_gradient() {
         %t = Permute([1,0]) %x
         %dw = MatMul(None) %t %y
         return %dw";
-    let savings = Savings { micro_batches: 2, ..Savings::default() };
+    let savings = MemoryStrategy { micro_batches: 2, ..MemoryStrategy::default() };
     assert_snapshot!(lowered(&text.parse().unwrap(), &["accumulate"], savings, 1), @r#"
     %2 = Permute([1,0]) %0
     %3 = Slice(axis:0,start:0,len:2,step:1) %0

@@ -4,7 +4,7 @@ mod support;
 
 use insta::assert_snapshot;
 use support::{Everything, after_autodiff, before_autodiff, nodes, program};
-use whaam_compile::{Passes, Savings, Schedule};
+use whaam_compile::{MemoryStrategy, Passes, Schedule};
 
 #[test]
 fn views_merge_and_duplicates_go() {
@@ -133,9 +133,9 @@ fn an_update_waits_for_its_readers_and_for_every_check() {
         %checked = CheckIndex(len:3,kind:Position) %ids
         %rows = Gather(0) %view %checked
         return %rows %next";
-    let schedule = Schedule::of(&program(text, 1), 0)
+    let schedule = Schedule::for_entry(&program(text, 1), 0)
         .unwrap()
-        .compiled(&Passes::none(), &Everything, &Savings::default())
+        .compiled(&Passes::none(), &Everything, &MemoryStrategy::default())
         .unwrap();
     assert_eq!(schedule.commit, 2);
     assert_snapshot!(nodes(&schedule.graph), @r#"
@@ -156,10 +156,10 @@ fn a_node_that_frees_memory_runs_first() {
         %small_b = SumTo([]) %b
         %small_a = SumTo([]) %a
         return %small_a %small_b";
-    let schedule = Schedule::of(&program(text, 0), 0).unwrap().compiled(
+    let schedule = Schedule::for_entry(&program(text, 0), 0).unwrap().compiled(
         &Passes::none(),
         &Everything,
-        &Savings::default(),
+        &MemoryStrategy::default(),
     );
     assert_snapshot!(nodes(&schedule.unwrap().graph), @r#"
     %1 = Unary(Exp) %0

@@ -3,7 +3,7 @@
 use std::collections::HashMap;
 use std::sync::Arc;
 
-use whaam_compile::binder::{Bound, Lowering};
+use whaam_compile::bind::{BoundSchedule, Lowering};
 use whaam_compile::{KernelInfo, Layout, Schedule};
 use whaam_ir::{DType, Result};
 use whaam_kernels::gemm::Prepacked;
@@ -17,7 +17,7 @@ use crate::machine::{PARALLEL_BYTES, PARALLEL_FLOPS};
 use crate::plan::{Kernel, Plan};
 use crate::view::{InMemory, View};
 
-pub(crate) type Binder<'s> = whaam_compile::binder::Binder<'s, Cpu>;
+pub(crate) type Binder<'s> = whaam_compile::bind::Binder<'s, Cpu>;
 
 pub(crate) struct Cpu {
     pub isa: Isa,
@@ -34,7 +34,7 @@ pub(crate) fn bind(
     isa: Isa,
     threads: usize,
 ) -> Result<Plan> {
-    let (graph, ends, mut packed) = (&schedule.graph, schedule.ends(), HashMap::new());
+    let (graph, sinks, mut packed) = (&schedule.graph, schedule.sinks(), HashMap::new());
     for (buffer, layout) in
         (schedule.feed_count..graph.inputs.len()).zip(layouts).filter(|own| own.1.is_packed)
     {
@@ -44,16 +44,21 @@ pub(crate) fn bind(
         );
     }
     let mut b =
-        Binder::new(schedule, &ends, layouts, Cpu { isa, threads, open_product: None, packed })?;
+        Binder::new(schedule, &sinks, layouts, Cpu { isa, threads, open_product: None, packed })?;
     b.lower_nodes(0..graph.nodes().len())?;
-    let outputs =
-        b.visit_outputs(|b| (0..schedule.output_count()).map(|at| b.deliver(at)).collect());
-    let Bound { steps, buffers, arena_bytes, uncommitted, total_bytes } = b.finish();
+    let outputs = b.visit_outputs(|b| {
+        (0..schedule.output_count())
+            .map(|at| b.deliver(at))
+            .map(|view| (view.dtype, view.shape))
+            .collect()
+    });
+    let BoundSchedule { kernels: steps, buffers, arena_bytes, kernels_before_commit, total_bytes } =
+        b.finish();
     let mut updated = vec![false; graph.inputs.len() - schedule.feed_count];
     schedule.updated.iter().for_each(|&slot| updated[slot] = true);
     let flops = steps.iter().fold(0, |sum: u64, step| sum.saturating_add(step.info.flops));
     let parallel = flops >= PARALLEL_FLOPS || total_bytes >= PARALLEL_BYTES;
-    let commit = updated.contains(&true).then_some(uncommitted);
+    let commit = updated.contains(&true).then_some(kernels_before_commit);
     Ok(Plan { steps, commit, buffers, arena_bytes, outputs, updated, parallel })
 }
 
@@ -149,7 +154,7 @@ impl Emit for Binder<'_> {
             written: vec![result.buffer],
         };
         self.push(KernelInfo { flops, ..KernelInfo::new(name, self.node) }, product.to_kernel());
-        self.device.open_product = Some(product).filter(|_| self.techniques.epilogues);
+        self.device.open_product = Some(product).filter(|_| self.options.fuse_epilogues);
     }
 
     fn extend_product(&mut self, name: &str, functions: &[FunctionSlots], target: Option<&View>) {
@@ -163,7 +168,7 @@ impl Emit for Binder<'_> {
             product.result = target.clone();
         }
         let kernel = product.to_kernel();
-        let step = self.extend_last_step(target);
+        let step = self.extend_last_kernel(target);
         step.kernel = kernel;
         step.info.name = format!("{}+{name}", step.info.name);
         sources.retain(|source| !step.info.sources.contains(source));

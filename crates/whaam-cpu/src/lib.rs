@@ -16,7 +16,9 @@ mod view;
 
 use std::time::Duration;
 
-use whaam_compile::{Backend, KernelSet, Layout, PackedUse, PlanInfo, Proposal, Schedule, State};
+use whaam_compile::{
+    Backend, KernelSet, Layout, LayoutProposal, PackedUse, PlanInfo, Schedule, State,
+};
 use whaam_ir::{
     DType, Graph, Node, Result, Tensor, TensorView, ensure, error, inverse_permutation,
 };
@@ -99,7 +101,12 @@ impl KernelSet for CpuBackend {
         true
     }
 
-    fn preferred_order(&self, graph: &Graph, node: &Node, position: usize) -> Option<Proposal> {
+    fn preferred_order(
+        &self,
+        graph: &Graph,
+        node: &Node,
+        position: usize,
+    ) -> Option<LayoutProposal> {
         lower::preferred_order(graph, node, position)
     }
 

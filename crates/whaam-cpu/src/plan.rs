@@ -2,10 +2,11 @@
 
 use std::time::{Duration, Instant};
 
-use whaam_compile::binder::{Step, Storage};
-use whaam_compile::{Moment, PlanInfo, State, Watch};
+use whaam_compile::bind::{BoundKernel, Storage};
+use whaam_compile::{PlanInfo, State};
 use whaam_ir::{DType, Result, Tensor, TensorView};
 use whaam_kernels::Workers;
+use whaam_runtime::{InterruptPoint, InterruptPoller};
 
 use crate::frame::Frame;
 use crate::machine::Machine;
@@ -14,7 +15,7 @@ pub(crate) type Kernel = Box<dyn Fn(&Frame<'_>, &mut Workers<'_>) -> Result<()> 
 
 /// Kernels and buffers for one set of input shapes.
 pub struct Plan {
-    pub(crate) steps: Vec<Step<Kernel>>,
+    pub(crate) steps: Vec<BoundKernel<Kernel>>,
     /// The first step that may write to state, if any does.
     pub(crate) commit: Option<usize>,
     pub(crate) buffers: Vec<Storage>,
@@ -50,10 +51,10 @@ impl Plan {
         let mut outputs = outputs.collect::<Result<Vec<_>>>()?;
         machine.run(self.arena_bytes, self.parallel, |arena, workers| {
             let mut frame = self.frame(arena, feeds, state, &mut outputs)?;
-            let mut watch = Watch::start();
+            let mut watch = InterruptPoller::start();
             for (position, step) in self.steps.iter().enumerate() {
                 if self.commit == Some(position) {
-                    watch.check(Moment::Commit)?;
+                    watch.check(InterruptPoint::Commit)?;
                 }
                 let start = timings.is_some().then(Instant::now);
                 (step.kernel)(&frame, workers).map_err(|error| step.origin.blame(error))?;

@@ -1,6 +1,6 @@
 //! Views as the kernels take them.
 
-pub(crate) use whaam_compile::binder::{View, channels_last, leading_order, row_major, rows_first};
+pub(crate) use whaam_compile::bind::{View, channels_last, leading_order, row_major, rows_first};
 use whaam_kernels::Walk;
 
 use crate::frame::Slot;

@@ -5,7 +5,7 @@
 mod support;
 
 use support::{assert_close, runtime};
-use whaam_compile::{Backend, Layout, Passes, Recompute, Savings, Schedule, State};
+use whaam_compile::{Backend, Layout, MemoryStrategy, Passes, Recompute, Schedule, State};
 use whaam_cpu::{CpuBackend, Isa};
 use whaam_ir::Tensor;
 use whaam_selftest::programs::{FEEDS, check, generate, tolerance, with_variables};
@@ -34,8 +34,9 @@ fn saving_memory_changes_no_result() {
         } else {
             Recompute::Blocks { eighths: (seed % 9) as usize }
         };
-        let savings = Savings { recompute, micro_batches: 1 + (seed % 3) as usize, loss_chunks: 1 };
-        let schedule = Schedule::of(&with_variables(&graph, &inputs), 0)
+        let savings =
+            MemoryStrategy { recompute, micro_batches: 1 + (seed % 3) as usize, loss_chunks: 1 };
+        let schedule = Schedule::for_entry(&with_variables(&graph, &inputs), 0)
             .unwrap()
             .compiled(&Passes::default(), &backend, &savings)
             .unwrap();

@@ -3,12 +3,13 @@
 mod support;
 
 use support::{assert_close, check, check_within, runtime};
-use whaam_compile::{Engine, Passes};
+use whaam_compile::Passes;
 use whaam_cpu::Isa;
 use whaam_ir::{
     Activation, Builder, Composite, DType, Op, Origin, Phase, Span, StateSlot, Tensor, Unary, Val,
     Window, WindowAxis,
 };
+use whaam_runtime::Engine;
 use whaam_selftest::{graph_of, program, randoms, with_feeds};
 
 fn square(size: usize, stride: usize, pads: (i64, i64)) -> Window {

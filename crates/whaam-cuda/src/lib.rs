@@ -15,7 +15,7 @@ mod work;
 use std::sync::{Arc, Mutex, PoisonError};
 use std::time::Duration;
 
-use whaam_compile::{Backend, KernelSet, Layout, PlanInfo, Proposal, Schedule, State};
+use whaam_compile::{Backend, KernelSet, Layout, LayoutProposal, PlanInfo, Schedule, State};
 use whaam_ir::{DType, Graph, Node, Result, Tensor, TensorView, inverse_permutation};
 
 use crate::device::{Gpu, Memory, Stream};
@@ -86,7 +86,12 @@ impl KernelSet for CudaBackend {
         lower::has_kernel(graph, node)
     }
 
-    fn preferred_order(&self, graph: &Graph, node: &Node, position: usize) -> Option<Proposal> {
+    fn preferred_order(
+        &self,
+        graph: &Graph,
+        node: &Node,
+        position: usize,
+    ) -> Option<LayoutProposal> {
         lower::preferred_order(graph, node, position)
     }
 }

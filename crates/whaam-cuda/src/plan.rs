@@ -3,7 +3,7 @@
 use std::ops::Range;
 use std::sync::Mutex;
 
-use whaam_compile::binder::{Bound, Lowering, Step, Storage, View};
+use whaam_compile::bind::{BoundKernel, BoundSchedule, Lowering, Storage, View};
 use whaam_compile::{KernelInfo, Layout, PlanInfo, Schedule};
 use whaam_ir::{Error, Node, Op, Result, error};
 
@@ -17,7 +17,7 @@ pub(crate) const STATUS_BYTES: usize = 16;
 
 /// Kernels and buffers for one set of input shapes.
 pub struct Plan {
-    pub(crate) steps: Vec<Step<Work>>,
+    pub(crate) steps: Vec<BoundKernel<Work>>,
     pub(crate) buffers: Vec<Storage>,
     pub(crate) arena_bytes: usize,
     /// Where the feeds lie in the one block that goes to the device.
@@ -53,12 +53,14 @@ impl Plan {
         layouts: &[Layout],
         arithmetic: Arithmetic,
     ) -> Result<Self> {
-        let (graph, ends) = (&schedule.graph, schedule.ends());
-        let mut b = Binder::new(schedule, &ends, layouts, Cuda { arithmetic, checks: Vec::new() })?;
-        b.push(KernelInfo::new("Receive", &ends[0]), Work::Receive);
+        let (graph, sinks) = (&schedule.graph, schedule.sinks());
+        let mut b =
+            Binder::new(schedule, &sinks, layouts, Cuda { arithmetic, checks: Vec::new() })?;
+        b.push(KernelInfo::new("Receive", &sinks.outputs), Work::Receive);
         // The caller gets its outputs as soon as they are certain, and prepares the next batch while
         // the updates run.
-        let producers = ends[0].inputs.iter().filter_map(|&output| graph.producer_index(output));
+        let producers =
+            sinks.outputs.inputs.iter().filter_map(|&output| graph.producer_index(output));
         let certain = producers.fold(schedule.commit, |end, producer| end.max(producer + 1));
         b.lower_nodes(0..certain)?;
         let outputs = b.visit_outputs(|b| {
@@ -68,8 +70,8 @@ impl Plan {
         });
         b.lower_nodes(certain..graph.nodes().len())?;
         let checks = std::mem::take(&mut b.device.checks);
-        let Bound { mut steps, buffers, arena_bytes, .. } = b.finish();
-        for Step { kernel, origin, .. } in &mut steps {
+        let BoundSchedule { kernels: mut steps, buffers, arena_bytes, .. } = b.finish();
+        for BoundKernel { kernel, origin, .. } in &mut steps {
             let Work::Launch(launch) = kernel else { continue };
             launch.is_guarded =
                 launch.written.iter().any(|&buffer| buffers[buffer] == Storage::State);

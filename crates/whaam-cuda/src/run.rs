@@ -4,7 +4,7 @@ use std::ops::Range;
 use std::sync::{Arc, PoisonError};
 use std::time::Duration;
 
-use whaam_compile::binder::{Storage, View};
+use whaam_compile::bind::{Storage, View};
 use whaam_ir::{Node, Result, Tensor, TensorView};
 
 use crate::Buffer;

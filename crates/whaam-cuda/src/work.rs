@@ -1,6 +1,6 @@
 //! What one step of a plan asks of the device.
 
-use whaam_compile::binder::View;
+use whaam_compile::bind::View;
 use whaam_ir::{Collective, DType, Node};
 
 const PRELUDE: &str = include_str!("../kernels/prelude.cu");

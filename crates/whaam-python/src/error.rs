@@ -5,7 +5,7 @@ use std::panic::{AssertUnwindSafe, catch_unwind};
 
 use pyo3::exceptions::PyException;
 use pyo3::prelude::*;
-use whaam::internal::Moment;
+use whaam::internal::InterruptPoint;
 use whaam::internal::ir::error;
 
 thread_local! {
@@ -33,9 +33,9 @@ fn has_plain_handlers(py: Python<'_>) -> PyResult<bool> {
 
 /// Runs Python's signal handlers, and says whether one raised. A handler of the user's may call the
 /// trainer, which is locked, so it waits for a step that is sure to end.
-pub(crate) fn is_interrupted(moment: Moment) -> bool {
+pub(crate) fn is_interrupted(moment: InterruptPoint) -> bool {
     let handle = |py: Python<'_>| match moment {
-        Moment::Commit if !has_plain_handlers(py)? => Ok(()),
+        InterruptPoint::Commit if !has_plain_handlers(py)? => Ok(()),
         _ => py.check_signals(),
     };
     Python::attach(|py| handle(py).map_err(remember).is_err())

@@ -8,8 +8,8 @@ pub mod programs;
 pub mod training;
 mod values;
 
-use whaam_compile::Engine;
 use whaam_ir::{Graph, Program, Result, Tensor, ensure};
+use whaam_runtime::Engine;
 use whaam_train::Rule;
 
 pub use crate::kernels::{Cases, Family, RARE, TUNED};

@@ -1,10 +1,11 @@
 //! Small models, trained for a few steps.
 
 use fastrand::Rng;
-use whaam_compile::{Budget, Engine, Passes, ReferenceBackend, Runtime};
+use whaam_compile::{MemoryBudget, Passes};
 use whaam_ir::{
     Activation, Attention, Composite, DType, Graph, Op, Program, Result, Tensor, WindowAxis,
 };
+use whaam_runtime::{Engine, ReferenceBackend, Runtime};
 use whaam_train::{
     EntryPoint, HYPERPARAMETERS, Loss, LossKind, Optimizer, Rule, Updating, training_step,
 };
@@ -103,8 +104,12 @@ impl Run {
             losses.into_iter().map(Ok).chain(state).collect::<Result<Vec<_>>>()
         };
         let plain = Passes::none().prepare(self.program.clone())?;
-        let want =
-            results(&Runtime::new(ReferenceBackend, plain, Passes::none(), Budget::default())?)?;
+        let want = results(&Runtime::new(
+            ReferenceBackend,
+            plain,
+            Passes::none(),
+            MemoryBudget::default(),
+        )?)?;
         // An adaptive rule divides by small gradients, and so by their rounding errors.
         compare(&results(&*open(self.program.clone())?)?, &want, 10.0 * TOLERANCE)
     }

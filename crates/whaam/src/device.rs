@@ -2,12 +2,13 @@
 
 use std::str::FromStr;
 
-use whaam_compile::{Budget, Engine, Passes, ReferenceBackend, Runtime};
+use whaam_compile::{MemoryBudget, Passes};
 use whaam_cpu::{CpuBackend, Isa};
 #[cfg(feature = "cuda")]
 use whaam_cuda::{Arithmetic, CudaBackend};
 use whaam_distributed::Job;
 use whaam_ir::{Program, bail};
+use whaam_runtime::{Engine, ReferenceBackend, Runtime};
 
 use crate::{Error, Result};
 
@@ -135,7 +136,7 @@ impl Target {
         self,
         program: Program,
         passes: Passes,
-        budget: Budget,
+        budget: MemoryBudget,
     ) -> Result<Box<dyn Engine>> {
         Ok(match self.device {
             Device::Cpu => Box::new(Runtime::new(self.cpu()?, program, passes, budget)?),

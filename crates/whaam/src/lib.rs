@@ -58,7 +58,6 @@ pub use whaam_onnx::{BatchNorm, Pool, Repair};
 /// release.
 #[doc(hidden)]
 pub mod internal {
-    pub use whaam_compile::{Moment, set_interrupt_check};
     #[cfg(feature = "cuda")]
     pub use whaam_cuda::set_package_folders;
     pub use whaam_data::{BatchOptions, Table, npz};
@@ -66,6 +65,7 @@ pub mod internal {
     pub use whaam_distributed::mpi;
     pub use whaam_ir as ir;
     pub use whaam_onnx::{Document, Survey, supported, write_atomically};
+    pub use whaam_runtime::{InterruptPoint, set_interrupt_check};
     pub use whaam_train::Rule;
 
     pub use crate::data::Wanted;

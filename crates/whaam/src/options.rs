@@ -1,8 +1,9 @@
 //! How a model is compiled and where it runs.
 
-use whaam_compile::{Budget, Engine, Passes};
+use whaam_compile::{MemoryBudget, Passes};
 use whaam_ir::Program;
 use whaam_onnx::{Foresight, Imported, Settings};
+use whaam_runtime::Engine;
 
 use crate::device::Target;
 use crate::model::TYPICAL;
@@ -29,7 +30,7 @@ pub struct Options {
     pub(crate) repair: Repair,
     pub(crate) batch_norm: BatchNorm,
     pub(crate) fixed: Vec<(String, whaam_ir::Tensor)>,
-    pub(crate) budget: Budget,
+    pub(crate) budget: MemoryBudget,
     pub(crate) distributed: Option<Distributed>,
     ops: Vec<CustomOp>,
 }

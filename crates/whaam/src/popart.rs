@@ -3,9 +3,9 @@
 use std::collections::{HashMap, HashSet};
 
 use serde::Deserialize;
-use whaam_compile::Engine;
 use whaam_ir::{Op, Tensor, TensorType, TensorView, ensure, error};
 use whaam_onnx::{BatchNorm, Dialect, Document, Editor, Foresight, ParameterTable, Settings};
+use whaam_runtime::Engine;
 use whaam_train::popart::{self, CONTROLS, Optimizer, Request, Subject};
 
 use crate::model::TYPICAL;

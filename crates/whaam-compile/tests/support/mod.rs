@@ -2,7 +2,7 @@
 
 #![allow(dead_code, reason = "each test binary uses a part")]
 
-use whaam_compile::{KernelSet, Passes, Savings};
+use whaam_compile::{KernelSet, MemoryStrategy, Passes};
 use whaam_ir::{Entry, Graph, Node, Port, Program, StateSlot};
 
 pub struct Everything;
@@ -64,5 +64,9 @@ pub fn before_autodiff(names: &[&str], text: &str) -> String {
 }
 
 pub fn after_autodiff(names: &[&str], text: &str) -> String {
-    nodes(&only(names).lower(&text.parse().unwrap(), &Everything, &Savings::default(), 0).unwrap())
+    nodes(
+        &only(names)
+            .lower(&text.parse().unwrap(), &Everything, &MemoryStrategy::default(), 0)
+            .unwrap(),
+    )
 }

@@ -44,7 +44,7 @@ pub(super) fn conv(
     };
     let geometry = geometry(window, groups, x, y)?;
     let choices =
-        Choices { allows_winograd: b.techniques.winograd, is_prepacked: b.packed(1).is_some() };
+        Choices { allows_winograd: b.options.winograd, is_prepacked: b.packed(1).is_some() };
     let plan = Convolution::new(geometry, direction, choices, b.device.isa, b.device.threads);
     let name = format!("{} {} {x:?} to {y:?}", b.node.op.name(), plan.algorithm());
     let second = if choices.is_prepacked {

@@ -1,6 +1,6 @@
 //! Elementwise nodes and fused groups.
 
-use whaam_compile::binder::{group_name, group_of};
+use whaam_compile::bind::{group_name, group_of};
 use whaam_ir::{Graph, Result};
 
 use crate::binder::{Binder, Emit};

@@ -18,7 +18,7 @@ pub(super) fn elementwise(b: &mut Binder<'_>, group: &Graph) -> Option<View> {
     let is_new = output.is_none();
     let output = output.unwrap_or_else(|| b.output_in(0, &order));
     b.extend_product(
-        &whaam_compile::binder::group_name(group),
+        &whaam_compile::bind::group_name(group),
         &functions,
         is_new.then_some(&output),
     );

@@ -85,7 +85,7 @@ fn sparsity(
 ) -> Option<(Sparsity, Slot)> {
     let skips_rows = plan.can_skip_rows();
     let skips_steps = plan.can_skip_steps();
-    let looks = b.techniques.zero_rows && b.node.origin.phase == Phase::Backward;
+    let looks = b.options.skip_zero_rows && b.node.origin.phase == Phase::Backward;
     let (sparsity, len) = match b.node.op {
         Op::Composite(Composite::LiveMatMul) if skips_rows => {
             (Sparsity::DeadRows(b.dense_input(2).slot()), rows)

@@ -12,7 +12,7 @@ mod reduce;
 mod sequential;
 mod window;
 
-use whaam_compile::{KernelInfo, Proposal};
+use whaam_compile::{KernelInfo, LayoutProposal};
 use whaam_ir::{
     Combine, Composite, DType, Graph, HostOp, Node, Op, Reduction, Result, Tensor, TensorView, bail,
 };
@@ -75,7 +75,11 @@ pub(crate) fn has_kernel(graph: &Graph, node: &Node) -> bool {
 
 /// A convolution needs its layout. A product reads any, and would rather that nothing were moved.
 /// A gather would like whole rows, but is the smallest cost of the three.
-pub(crate) fn preferred_order(graph: &Graph, node: &Node, position: usize) -> Option<Proposal> {
+pub(crate) fn preferred_order(
+    graph: &Graph,
+    node: &Node,
+    position: usize,
+) -> Option<LayoutProposal> {
     let rank = graph.ty(node.inputs[position]).rank();
     let (order, priority) = match (&node.op, position) {
         (Op::Conv { .. } | Op::ConvInputGrad { .. }, 1) => (conv::weight_order(rank), 1),
@@ -84,7 +88,7 @@ pub(crate) fn preferred_order(graph: &Graph, node: &Node, position: usize) -> Op
         (&Op::Gather(axis), 0) => (rows_first(rank, axis), -1),
         _ => return None,
     };
-    has_kernel(graph, node).then_some(Proposal { order, priority })
+    has_kernel(graph, node).then_some(LayoutProposal { order, priority })
 }
 
 /// Adds the kernels of the binder's current node, and returns where its outputs are.
@@ -108,7 +112,7 @@ pub(crate) fn lower(b: &mut Binder<'_>) -> Result<Vec<View>> {
     {
         return Ok(on_reference(b));
     }
-    if let Some(output) = b.rearranged(&node.op, &b.inputs(), &b.output_shape(0))? {
+    if let Some(output) = b.lower_as_view(&node.op, &b.inputs(), &b.output_shape(0))? {
         return Ok(vec![output]);
     }
     let is_f32 = node.inputs.first().is_some_and(|&input| b.graph.ty(input).dtype == DType::F32);
@@ -154,7 +158,7 @@ fn in_place(
     name: &str,
     fill: impl Fn(&[TensorView<'_>], &mut [&mut [u8]]) + Send + Sync + 'static,
 ) -> Vec<View> {
-    let (inputs, outputs) = b.dense_operands();
+    let whaam_compile::bind::DenseOperands { inputs, outputs } = b.dense_operands();
     let targets: Vec<_> = outputs.iter().map(View::slot).collect();
     b.emit(name, 0, move |frame, _| {
         let read =
@@ -171,7 +175,7 @@ fn in_place(
 /// Runs the node on the reference interpreter, inside the plan.
 fn on_reference(b: &mut Binder<'_>) -> Vec<View> {
     let node = b.node.clone();
-    let (inputs, outputs) = b.dense_operands();
+    let whaam_compile::bind::DenseOperands { inputs, outputs } = b.dense_operands();
     let targets: Vec<_> = outputs.iter().map(View::slot).collect();
     b.emit_fallible(KernelInfo::reference(&node), move |frame, _| {
         let read =

@@ -19,7 +19,7 @@ pub(super) fn update_slice(b: &mut Binder<'_>, span: &Span, combine: Combine) ->
             let terms = [window.clone(), update];
             elementwise::emit(
                 b,
-                &whaam_compile::binder::group_of(&Binary::Add.into(), &terms)?,
+                &whaam_compile::bind::group_of(&Binary::Add.into(), &terms)?,
                 &terms,
                 &window,
             )?;

@@ -28,7 +28,7 @@ pub(crate) fn packed_use(graph: &Graph, node: &Node, position: usize) -> Option<
     };
     let shape = ty.sizes().ok().filter(|shape| !shape.contains(&0))?;
     let fits = ty.dtype == DType::F32 && matrix(&shape, &order).columns >= FEWEST_COLUMNS;
-    (fits && has_kernel(graph, node)).then_some(PackedUse { order, gains })
+    (fits && has_kernel(graph, node)).then_some(PackedUse { order, is_faster: gains })
 }
 
 /// Whether the current node reads its input at `position`, which is in a packed buffer, as it is.

@@ -2,14 +2,15 @@
 
 #![allow(dead_code, reason = "each test binary uses a part")]
 
-use whaam_compile::{Budget, Engine, Passes, Runtime};
+use whaam_compile::{MemoryBudget, Passes};
 use whaam_cpu::{CpuBackend, Isa};
 use whaam_ir::{Builder, Graph, Program, Tensor, Val};
+use whaam_runtime::{Engine, Runtime};
 use whaam_selftest::{compare, graph_of, program, with_feeds};
 
 pub fn runtime(program: Program, isa: Isa, threads: usize, passes: &Passes) -> Runtime<CpuBackend> {
     let backend = CpuBackend::with_isa(isa, Some(threads)).unwrap();
-    Runtime::new(backend, passes.prepare(program).unwrap(), passes.clone(), Budget::default())
+    Runtime::new(backend, passes.prepare(program).unwrap(), passes.clone(), MemoryBudget::default())
         .unwrap()
 }
 

@@ -4,7 +4,7 @@
 
 pub(crate) mod scalar;
 
-use whaam_compile::binder::View;
+use whaam_compile::bind::View;
 use whaam_ir::DType;
 
 use crate::work::{Address, Argument, Launch};

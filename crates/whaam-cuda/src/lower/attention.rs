@@ -1,7 +1,7 @@
 //! Attention, which reads its operands through their strides.
 
 use whaam_compile::KernelInfo;
-use whaam_compile::binder::{View, row_major};
+use whaam_compile::bind::{View, row_major};
 use whaam_ir::{Attention, DType, Result};
 
 use super::{Binder, group};

@@ -1,6 +1,6 @@
 //! Composites that are one kernel. Most are generated from their decompositions.
 
-use whaam_compile::binder::{View, row_major};
+use whaam_compile::bind::{View, row_major};
 use whaam_ir::{Composite, Reduction, Result, bail};
 
 use super::group::{Group, compute, traced};

@@ -1,6 +1,6 @@
 //! Convolutions as products of channels-last patches, for a few examples at a time.
 
-use whaam_compile::binder::{View, channels_last};
+use whaam_compile::bind::{View, channels_last};
 use whaam_ir::{DType, Dim, Op, Result, Window};
 
 use super::Binder;

@@ -2,7 +2,7 @@
 
 use std::collections::HashMap;
 
-use whaam_compile::binder::{View, group_name};
+use whaam_compile::bind::{View, group_name};
 use whaam_ir::{Builder, DType, Graph, Op, Reduction, Result, TensorType, Val, ValueId, ensure};
 
 use super::{Binder, emit};
@@ -101,7 +101,7 @@ impl Group {
                 shape = graph.ty(node.inputs[0]).sizes()?;
             } else if let Some(operands) = operands.filter(|_| !node.op.is_elementwise()) {
                 views.extend(
-                    b.rearranged(&node.op, &operands, &own)?.map(|view| (node.outputs[0], view)),
+                    b.lower_as_view(&node.op, &operands, &own)?.map(|view| (node.outputs[0], view)),
                 );
             } else {
                 let keeps_positions = node.op.is_elementwise()

@@ -1,6 +1,6 @@
 //! Ops whose positions come from data: checks, gathers, scatters and dynamic windows.
 
-use whaam_compile::binder::{View, leading_order, row_major, rows_first};
+use whaam_compile::bind::{View, leading_order, row_major, rows_first};
 use whaam_ir::{Combine, DType, IGNORED_LABEL, IndexKind, Reduction};
 
 use super::{Binder, emit};

@@ -10,15 +10,15 @@ mod recurrent;
 mod reduce;
 mod window;
 
-use whaam_compile::binder::{Lowering, View, channels_last, group_of, leading_order, rows_first};
-use whaam_compile::{KernelInfo, Proposal};
+use whaam_compile::bind::{Lowering, View, channels_last, group_of, leading_order, rows_first};
+use whaam_compile::{KernelInfo, LayoutProposal};
 use whaam_ir::{Combine, Composite, DType, Graph, HostOp, Node, Op, Reduction, Result, bail};
 
 use crate::Arithmetic;
 use crate::code::{Code, as_bits, scalar};
 use crate::work::Work;
 
-pub(crate) type Binder<'s> = whaam_compile::binder::Binder<'s, Cuda>;
+pub(crate) type Binder<'s> = whaam_compile::bind::Binder<'s, Cuda>;
 
 pub(crate) struct Cuda {
     pub arithmetic: Arithmetic,
@@ -84,7 +84,11 @@ pub(crate) fn has_kernel(graph: &Graph, node: &Node) -> bool {
 }
 
 /// A convolution needs its layout. A product reads either, and a gather would like whole rows.
-pub(crate) fn preferred_order(graph: &Graph, node: &Node, position: usize) -> Option<Proposal> {
+pub(crate) fn preferred_order(
+    graph: &Graph,
+    node: &Node,
+    position: usize,
+) -> Option<LayoutProposal> {
     let ty = graph.ty(node.inputs[position]);
     let (order, priority) = match (&node.op, position) {
         (&Op::Conv { groups, .. } | &Op::ConvInputGrad { groups, .. }, 1) => {
@@ -97,7 +101,7 @@ pub(crate) fn preferred_order(graph: &Graph, node: &Node, position: usize) -> Op
         (&Op::Gather(axis), 0) => (rows_first(ty.rank(), axis), -1),
         _ => return None,
     };
-    Some(Proposal { order, priority })
+    Some(LayoutProposal { order, priority })
 }
 
 fn lower(b: &mut Binder<'_>) -> Result<Vec<View>> {
@@ -122,13 +126,13 @@ fn lower(b: &mut Binder<'_>) -> Result<Vec<View>> {
         );
         return Ok(outputs);
     } else if matches!(node.op, Op::Host(_)) || lacks_elements || !has_kernel(b.graph, node) {
-        let (inputs, outputs) = b.dense_operands();
+        let whaam_compile::bind::DenseOperands { inputs, outputs } = b.dense_operands();
         b.push(
             KernelInfo::new(format!("cpu:{}", node.op.name()), node),
             Work::OnHost(node.clone().into(), [inputs, outputs.clone()]),
         );
         return Ok(outputs);
-    } else if let Some(output) = b.rearranged(&node.op, &b.inputs(), &b.output_shape(0))? {
+    } else if let Some(output) = b.lower_as_view(&node.op, &b.inputs(), &b.output_shape(0))? {
         return Ok(vec![output]);
     }
     Ok(vec![match &node.op {

@@ -1,7 +1,7 @@
 //! Matrix products, as calls of cuBLASLt.
 
 use whaam_compile::KernelInfo;
-use whaam_compile::binder::{Storage, View, row_major};
+use whaam_compile::bind::{Storage, View, row_major};
 use whaam_ir::{Composite, DType, Op, Result, Tensor};
 
 use super::{Binder, emit, group};

@@ -1,6 +1,6 @@
 //! Recurrent layers: for each step one product, and one kernel for the cell.
 
-use whaam_compile::binder::{View, row_major};
+use whaam_compile::bind::{View, row_major};
 use whaam_ir::{DType, Result, cell};
 
 use super::Binder;

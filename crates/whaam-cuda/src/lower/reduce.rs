@@ -1,6 +1,6 @@
 //! Reductions over any axes. Shapes alone decide the order in which terms are combined.
 
-use whaam_compile::binder::{View, row_major};
+use whaam_compile::bind::{View, row_major};
 use whaam_ir::{DType, Reduction};
 
 use super::{Binder, emit, group};

@@ -2,7 +2,7 @@
 //!
 //! In each view the spatial axes come last.
 
-use whaam_compile::binder::{View, channels_last};
+use whaam_compile::bind::{View, channels_last};
 use whaam_ir::{DType, Reduction, Result, Window, WindowAxis};
 
 use super::reduce::{Domain, emit_reduction};

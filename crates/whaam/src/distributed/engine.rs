@@ -3,9 +3,10 @@
 use std::collections::HashMap;
 use std::sync::{Arc, Mutex, PoisonError};
 
-use whaam_compile::{Engine, PlanInfo};
+use whaam_compile::PlanInfo;
 use whaam_distributed::Job;
 use whaam_ir::{ErrorKind, Graph, Port, Program, Tensor, ensure};
+use whaam_runtime::Engine;
 use whaam_train::distributed::{Link, replica, shard, stage};
 use whaam_train::{EntryPoint, Loss, TrainingStep, Updating};
 use xxhash_rust::xxh3::xxh3_64;

@@ -5,8 +5,9 @@ pub(crate) mod plan;
 
 use std::fmt;
 
-use whaam_compile::{Engine, PlanInfo, Recent};
+use whaam_compile::PlanInfo;
 use whaam_onnx::{Foresight, Guards};
+use whaam_runtime::{Engine, LruCache};
 
 use crate::tensor::{InnerFeed, Optionals, named};
 use crate::{Feed, Model, Options, Plan, Result, Tensors};
@@ -23,7 +24,7 @@ pub struct Session {
 enum Engines {
     One(Box<dyn Engine>),
     /// For a model whose inputs decide a rank or an axis.
-    ByInputs(Box<(Model, Options)>, Recent<(Guards, Box<dyn Engine>), 8>),
+    ByInputs(Box<(Model, Options)>, LruCache<(Guards, Box<dyn Engine>), 8>),
 }
 
 impl Session {
@@ -48,7 +49,7 @@ impl Session {
                     && !model.table.parameters.iter().any(|own| own.is_variable) =>
             {
                 options.check()?;
-                Engines::ByInputs((model, options.clone()).into(), Recent::default())
+                Engines::ByInputs((model, options.clone()).into(), LruCache::default())
             }
             imported => {
                 drop(model);
@@ -98,7 +99,7 @@ impl Session {
                     Ok((imported.guards, options.engine(imported.program)?))
                 };
                 consume(
-                    recent.get_or_make(|engine| engine.0.hold(&feed), compile)?.1.as_ref(),
+                    recent.get_or_insert_with(|engine| engine.0.hold(&feed), compile)?.1.as_ref(),
                     &feed,
                 )
             }

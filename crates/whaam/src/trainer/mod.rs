@@ -15,9 +15,10 @@ pub(crate) mod weights;
 use std::collections::HashMap;
 use std::fmt;
 
-use whaam_compile::{Engine, PlanInfo};
+use whaam_compile::PlanInfo;
 use whaam_ir::{Port, ensure};
 use whaam_onnx::{Adapter, Parameter};
+use whaam_runtime::Engine;
 use whaam_train::{EntryPoint, HYPERPARAMETERS, LossKind};
 
 use crate::session::default_inputs::Filler;

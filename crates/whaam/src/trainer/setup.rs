@@ -2,9 +2,9 @@
 
 use std::collections::HashMap;
 
-use whaam_compile::Engine;
 use whaam_ir::{Port, Program, ensure};
 use whaam_onnx::Parameter;
+use whaam_runtime::Engine;
 use whaam_train::distributed::{Link, on_a_share};
 use whaam_train::{EntryPoint, LossKind, Updating, training_step};
 

@@ -5,17 +5,17 @@ use std::sync::{Arc, Mutex, PoisonError};
 use whaam_ir::Result;
 
 /// Keeps up to `CAPACITY` values, of which the most recently used is last.
-pub struct Recent<T, const CAPACITY: usize>(Mutex<Vec<Arc<T>>>);
+pub struct LruCache<T, const CAPACITY: usize>(Mutex<Vec<Arc<T>>>);
 
-impl<T, const CAPACITY: usize> Default for Recent<T, CAPACITY> {
+impl<T, const CAPACITY: usize> Default for LruCache<T, CAPACITY> {
     fn default() -> Self {
         Self(Mutex::default())
     }
 }
 
-impl<T, const CAPACITY: usize> Recent<T, CAPACITY> {
+impl<T, const CAPACITY: usize> LruCache<T, CAPACITY> {
     /// The value that `fits`, or else a new one. Other threads go on while that is made.
-    pub fn get_or_make(
+    pub fn get_or_insert_with(
         &self,
         fits: impl Fn(&T) -> bool,
         make: impl FnOnce() -> Result<T>,
@@ -41,4 +41,4 @@ impl<T, const CAPACITY: usize> Recent<T, CAPACITY> {
 }
 
 /// How many sets of sizes keep their plans.
-pub(crate) type Plans<T> = Recent<T, 64>;
+pub(crate) type Plans<T> = LruCache<T, 64>;

@@ -1,8 +1,10 @@
 //! Gives each value a view of a buffer, and decides which buffers are overwritten in place.
 
-#![expect(missing_docs, reason = "short accessors of an interface between back ends")]
+#![expect(missing_docs, reason = "short accessors of an interface between back sinks")]
 
+pub mod arena;
 mod group;
+pub(crate) mod layout;
 mod requests;
 mod view;
 
@@ -11,10 +13,11 @@ use std::ops::Range;
 
 use whaam_ir::{DType, Graph, Node, Origin, Result, Tensor, ValueId, ensure};
 
+use self::arena::Lifetime;
 pub use self::group::{group_name, group_of};
+pub use self::requests::DenseOperands;
 pub use self::view::{View, channels_last, leading_order, row_major, rows_first};
-use crate::memory::{self, Lifetime};
-use crate::{KernelInfo, Layout, Schedule, Techniques};
+use crate::{BindOptions, KernelInfo, Layout, Schedule, Sinks};
 
 /// No tensor may be larger, which also keeps all arithmetic on offsets from overflowing.
 const LARGEST_TENSOR_BYTES: f64 = (1_u64 << 46) as f64;
@@ -23,7 +26,7 @@ const LARGEST_TENSOR_BYTES: f64 = (1_u64 << 46) as f64;
 pub trait Lowering: Sized {
     type Kernel;
     /// Offsets in the arena are multiples of this.
-    const ALIGNMENT: usize = memory::ALIGNMENT;
+    const ALIGNMENT: usize = arena::ALIGNMENT;
 
     fn copy(&mut self, source: &View, target: &View) -> Self::Kernel;
 
@@ -36,7 +39,7 @@ pub trait Lowering: Sized {
     }
 }
 
-pub struct Step<Kernel> {
+pub struct BoundKernel<Kernel> {
     pub info: KernelInfo,
     pub origin: Origin,
     pub kernel: Kernel,
@@ -57,12 +60,12 @@ pub enum Storage {
 }
 
 /// The result of binding.
-pub struct Bound<Kernel> {
-    pub steps: Vec<Step<Kernel>>,
+pub struct BoundSchedule<Kernel> {
+    pub kernels: Vec<BoundKernel<Kernel>>,
     pub buffers: Vec<Storage>,
     pub arena_bytes: usize,
-    /// How many steps come before the commit point, and so write no state.
-    pub uncommitted: usize,
+    /// How many kernels come before the commit point, and so write no state.
+    pub kernels_before_commit: usize,
     /// The size of all buffers together.
     pub total_bytes: usize,
 }
@@ -78,43 +81,43 @@ struct Buffer {
 pub struct Binder<'s, L: Lowering> {
     pub graph: &'s Graph,
     pub node: &'s Node,
-    pub techniques: Techniques,
+    pub options: BindOptions,
     pub device: L,
     schedule: &'s Schedule,
     views: Vec<Option<View>>,
     use_counts: Vec<usize>,
     buffers: Vec<Buffer>,
-    steps: Vec<Step<L::Kernel>>,
+    kernels: Vec<BoundKernel<L::Kernel>>,
     /// For each next value of state, where the state lives.
     destinations: HashMap<ValueId, View>,
-    ends: &'s [Node; 2],
+    sinks: &'s Sinks,
     committed: bool,
-    uncommitted: usize,
+    kernels_before_commit: usize,
 }
 
 impl<'s, L: Lowering> Binder<'s, L> {
-    /// Starts with the feeds and the state in place. The `ends` are [`Schedule::ends`].
+    /// Starts with the feeds and the state in place. The `sinks` are [`Schedule::sinks`].
     pub fn new(
         schedule: &'s Schedule,
-        ends: &'s [Node; 2],
+        sinks: &'s Sinks,
         layouts: &[Layout],
         device: L,
     ) -> Result<Self> {
         let graph = &schedule.graph;
         let mut b = Self {
             graph,
-            node: &ends[0],
-            techniques: schedule.techniques,
+            node: &sinks.outputs,
+            options: schedule.options,
             device,
             schedule,
             views: vec![None; graph.value_count()],
             use_counts: graph.use_counts(),
             buffers: Vec::new(),
-            steps: Vec::new(),
+            kernels: Vec::new(),
             destinations: HashMap::new(),
-            ends,
+            sinks,
             committed: false,
-            uncommitted: 0,
+            kernels_before_commit: 0,
         };
         for (position, &input) in graph.inputs.iter().enumerate() {
             let ty = graph.ty(input);
@@ -136,7 +139,7 @@ impl<'s, L: Lowering> Binder<'s, L> {
             self.committed = position >= self.schedule.commit;
             self.visit(node, Self::lower).map_err(|error| node.origin.blame(error))?;
             if !self.committed {
-                self.uncommitted = self.steps.len();
+                self.kernels_before_commit = self.kernels.len();
             }
         }
         Ok(())
@@ -144,7 +147,7 @@ impl<'s, L: Lowering> Binder<'s, L> {
 
     /// Calls `deliver` for a node whose inputs are the outputs that go to the caller.
     pub fn visit_outputs<R>(&mut self, deliver: impl FnOnce(&mut Self) -> R) -> R {
-        self.visit(&self.ends[0], deliver)
+        self.visit(&self.sinks.outputs, deliver)
     }
 
     fn state(&self, slot: usize) -> View {
@@ -154,7 +157,7 @@ impl<'s, L: Lowering> Binder<'s, L> {
     /// Keeps the node's inputs, and all that it allocates, alive for all of its kernels.
     fn visit<R>(&mut self, node: &'s Node, lower: impl FnOnce(&mut Self) -> R) -> R {
         self.node = node;
-        let (first_new, first_step) = (self.buffers.len(), self.steps.len());
+        let (first_new, first_step) = (self.buffers.len(), self.kernels.len());
         let mut replaced = Vec::new();
         for (position, &value) in node.inputs.iter().enumerate() {
             if let Some(view) = L::substitute(self, position) {
@@ -166,12 +169,12 @@ impl<'s, L: Lowering> Binder<'s, L> {
         let touched =
             node.inputs.iter().chain(&node.outputs).flat_map(|value| &self.views[value.index()]);
         let bytes = touched.filter(|view| !view.is_broadcast()).map(|view| view.bytes()).sum();
-        self.steps[first_step..].last_mut().into_iter().for_each(|step| step.info.bytes = bytes);
+        self.kernels[first_step..].last_mut().into_iter().for_each(|step| step.info.bytes = bytes);
         let read: Vec<_> = self.inputs().iter().map(|view| view.buffer).collect();
         read.iter().for_each(|&buffer| self.buffers[buffer].reads_left -= 1);
         for buffer in read.into_iter().chain(first_new..self.buffers.len()) {
             let lifetime = &mut self.buffers[buffer].lifetime;
-            lifetime.last = lifetime.last.max(self.steps.len().saturating_sub(1));
+            lifetime.last = lifetime.last.max(self.kernels.len().saturating_sub(1));
         }
         result
     }
@@ -194,7 +197,7 @@ impl<'s, L: Lowering> Binder<'s, L> {
     }
 
     /// Gets an output into a tensor of the caller's: by computing it there, or else by copying.
-    pub fn deliver(&mut self, position: usize) -> (DType, Vec<usize>) {
+    pub fn deliver(&mut self, position: usize) -> View {
         let view = self.input(position);
         if self.owns(&view) && view.is_row_major() {
             self.buffers[view.buffer].storage = Storage::Output(position);
@@ -207,7 +210,7 @@ impl<'s, L: Lowering> Binder<'s, L> {
             );
             self.copy(&view, &target);
         }
-        (view.dtype, view.shape)
+        view
     }
 
     /// Copies the next values of state that were not computed in place. One goes through a
@@ -229,8 +232,8 @@ impl<'s, L: Lowering> Binder<'s, L> {
     }
 
     /// Completes the updates, and gives each buffer in the arena its offset.
-    pub fn finish(mut self) -> Bound<L::Kernel> {
-        self.visit(&self.ends[1], Self::write_back);
+    pub fn finish(mut self) -> BoundSchedule<L::Kernel> {
+        self.visit(&self.sinks.updates, Self::write_back);
         let total_bytes = self
             .buffers
             .iter()
@@ -244,17 +247,17 @@ impl<'s, L: Lowering> Binder<'s, L> {
             |own: Lifetime| Lifetime { bytes: own.bytes.next_multiple_of(L::ALIGNMENT), ..own };
         let lifetimes: Vec<_> = in_arena.iter().map(|buffer| padded(buffer.lifetime)).collect();
         let (arena, live) =
-            (memory::pack(&lifetimes), memory::live_bytes(&lifetimes, self.steps.len()));
-        self.steps.iter_mut().zip(live).for_each(|(step, live)| step.info.live_bytes = live);
+            (arena::pack(&lifetimes), arena::live_bytes(&lifetimes, self.kernels.len()));
+        self.kernels.iter_mut().zip(live).for_each(|(step, live)| step.info.live_bytes = live);
         for (buffer, offset) in in_arena.iter_mut().zip(arena.offsets) {
             buffer.storage = Storage::Arena { offset, bytes: buffer.lifetime.bytes };
         }
         let buffers = self.buffers.into_iter().map(|buffer| buffer.storage).collect();
-        Bound {
-            steps: self.steps,
+        BoundSchedule {
+            kernels: self.kernels,
             buffers,
             arena_bytes: arena.bytes,
-            uncommitted: self.uncommitted,
+            kernels_before_commit: self.kernels_before_commit,
             total_bytes,
         }
     }
@@ -268,7 +271,7 @@ impl<'s, L: Lowering> Binder<'s, L> {
     ) -> View {
         let view = View::dense(self.buffers.len(), dtype, shape, order);
         let lifetime =
-            Lifetime { bytes: view.bytes(), first: self.steps.len(), last: self.steps.len() };
+            Lifetime { bytes: view.bytes(), first: self.kernels.len(), last: self.kernels.len() };
         self.buffers.push(Buffer { storage, lifetime, reads_left: 0 });
         view
     }

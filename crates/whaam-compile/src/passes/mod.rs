@@ -1,17 +1,29 @@
 //! The named passes, their switches, and the order in which they run.
 
+mod dead;
+mod decompose;
+mod frozen;
+mod patterns;
+mod recompute;
+mod sparse;
+mod split;
+mod tile;
+
 use std::collections::{BTreeSet, HashMap};
 
 use whaam_ir::{Builder, Graph, Op, Phase, Program, Result, Val, ValueId, bail, ensure};
 
-use crate::decompose::decompose;
-use crate::patterns::{self, PATTERNS, Stage};
-use crate::{KernelSet, Recompute, Savings, dead, fuse, recompute, sparse, split, tile};
+use self::decompose::decompose;
+pub use self::frozen::fold_frozen;
+use self::patterns::{PATTERNS, Stage};
+use crate::{KernelSet, MemoryStrategy, Recompute, fusion};
 
 const DEAD_TOKENS: &str = "dead-tokens";
 const DEAD_ROWS: &str = "dead-rows";
-pub(crate) const FOLD_FROZEN: &str = "fold-frozen";
-pub(crate) const PREPACK_WEIGHTS: &str = "prepack-weights";
+/// A pass that the runtime runs.
+pub const FOLD_FROZEN: &str = "fold-frozen";
+/// A pass that the runtime runs.
+pub const PREPACK_WEIGHTS: &str = "prepack-weights";
 const SPARSE_UPDATES: &str = "sparse-updates";
 const FUSE_EPILOGUES: &str = "fuse-epilogues";
 const WINOGRAD: &str = "winograd";
@@ -29,13 +41,13 @@ const MAX_ROUNDS: usize = 16;
 
 /// The optional passes that need sizes or strides, and so happen when a back end binds.
 #[derive(Clone, Copy, Debug, Default)]
-pub struct Techniques {
+pub struct BindOptions {
     /// Whether products and convolutions take over the elementwise work and the update after them.
-    pub epilogues: bool,
+    pub fuse_epilogues: bool,
     /// Whether convolutions may use Winograd's algorithm.
     pub winograd: bool,
     /// Whether the backward pass's products look for rows of zeros and skip them.
-    pub zero_rows: bool,
+    pub skip_zero_rows: bool,
 }
 
 /// Which optional passes run. By default all do.
@@ -85,7 +97,8 @@ impl Passes {
         Ok(())
     }
 
-    pub(crate) fn enabled(&self, name: &str) -> bool {
+    /// Whether the optional pass `name` runs.
+    pub fn enabled(&self, name: &str) -> bool {
         !self.disabled.contains(name)
     }
 
@@ -102,11 +115,11 @@ impl Passes {
     }
 
     /// The switches that a back end obeys.
-    pub(crate) fn techniques(&self) -> Techniques {
-        Techniques {
-            epilogues: self.enabled(FUSE_EPILOGUES),
+    pub(crate) fn bind_options(&self) -> BindOptions {
+        BindOptions {
+            fuse_epilogues: self.enabled(FUSE_EPILOGUES),
             winograd: self.enabled(WINOGRAD),
-            zero_rows: self.enabled(SKIP_ZERO_ROWS),
+            skip_zero_rows: self.enabled(SKIP_ZERO_ROWS),
         }
     }
 
@@ -125,11 +138,11 @@ impl Passes {
         &self,
         graph: &Graph,
         kernels: &dyn KernelSet,
-        savings: &Savings,
+        savings: &MemoryStrategy,
         feed_count: usize,
     ) -> Result<Graph> {
         let mut graph = verified("decompose", decompose(graph, kernels)?)?;
-        if *savings != Savings::default() {
+        if *savings != MemoryStrategy::default() {
             graph = self.run_patterns(graph, Stage::Saving)?;
         }
         if let Recompute::Blocks { eighths } = savings.recompute {
@@ -150,7 +163,7 @@ impl Passes {
             self.optional(SPLIT_MATMULS, graph, |graph| split::split_matmuls(graph, kernels))?;
         graph =
             self.optional(SPARSE_UPDATES, graph, |graph| sparse::sparse_updates(graph, kernels))?;
-        self.optional(FUSE_ELEMENTWISE, graph, |graph| fuse::fuse_elementwise(&graph, kernels))
+        self.optional(FUSE_ELEMENTWISE, graph, |graph| fusion::fuse_elementwise(&graph, kernels))
     }
 
     fn run_patterns(&self, mut graph: Graph, stage: Stage) -> Result<Graph> {

@@ -4,8 +4,8 @@ use std::collections::HashMap;
 
 use whaam_ir::{Builder, Combine, Dim, Graph, MatMulAxis, Op, Result, Span, Split, Val, ValueId};
 
+use super::decompose::decompose;
 use crate::KernelSet;
-use crate::decompose::decompose;
 
 /// `axis` of `x` in `count` nearly equal pieces.
 pub(crate) fn pieces(axis: usize, len: Dim, count: usize) -> impl Iterator<Item = Span> {

@@ -20,7 +20,7 @@ pub enum Recompute {
 
 /// Ways to trade time for memory. They change results only by the order of sums.
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub struct Savings {
+pub struct MemoryStrategy {
     /// What is recomputed.
     pub recompute: Recompute,
     /// The number of parts that the batch runs in. More than one needs known dimensions.
@@ -29,7 +29,7 @@ pub struct Savings {
     pub loss_chunks: usize,
 }
 
-impl Default for Savings {
+impl Default for MemoryStrategy {
     fn default() -> Self {
         Self { recompute: Recompute::Nothing, micro_batches: 1, loss_chunks: 1 }
     }
@@ -37,7 +37,7 @@ impl Default for Savings {
 
 /// What the user asks of memory.
 #[derive(Clone, Copy, Debug, Default)]
-pub struct Budget {
+pub struct MemoryBudget {
     /// Whether every block is recomputed, whatever the limit.
     pub recompute: bool,
     /// The fewest parts that a batch of a fixed size runs in, if more than one.
@@ -64,20 +64,22 @@ fn describe(bytes: usize) -> String {
     format!("{bytes} bytes ({} MiB)", bytes.div_ceil(1 << 20))
 }
 
-impl Budget {
-    pub(crate) fn least_savings(&self) -> Savings {
+impl MemoryBudget {
+    /// The least that the user asks for.
+    pub fn least_savings(&self) -> MemoryStrategy {
         let recompute =
             if self.recompute { Recompute::Blocks { eighths: 8 } } else { Recompute::Nothing };
         let micro_batches = self.micro_batches.clamp(1, MOST_MICRO_BATCHES);
-        Savings { recompute, micro_batches, ..Savings::default() }
+        MemoryStrategy { recompute, micro_batches, ..MemoryStrategy::default() }
     }
 
-    pub(crate) fn allows(&self, state_bytes: usize, info: impl FnOnce() -> PlanInfo) -> bool {
+    /// Whether a plan is within the limit.
+    pub fn allows(&self, state_bytes: usize, info: impl FnOnce() -> PlanInfo) -> bool {
         self.limit.is_none_or(|limit| state_bytes.saturating_add(info().workspace_bytes) <= limit)
     }
 
     /// Fails if a stage of a run needs more than the limit.
-    pub(crate) fn admit(&self, bytes: usize) -> Result<()> {
+    pub fn admit(&self, bytes: usize) -> Result<()> {
         let limit = self.limit.unwrap_or(usize::MAX);
         ensure!(
             bytes <= limit,
@@ -125,19 +127,22 @@ impl Budget {
     }
 
     /// The plan of least estimated time among those that fit. `build` makes one plan of `source`.
-    pub(crate) fn cheapest_fit<Plan>(
+    pub fn cheapest_fit<Plan>(
         &self,
         state_bytes: usize,
         source: &Schedule,
-        build: impl Fn(&Savings) -> Result<(PlanInfo, Plan)>,
+        build: impl Fn(&MemoryStrategy) -> Result<(PlanInfo, Plan)>,
     ) -> Result<Plan> {
         let (amounts, limit) = (self.amounts(source), self.limit.unwrap_or(usize::MAX));
         let (mut best, mut smallest): (Option<(f64, Plan)>, _) = (None, usize::MAX);
         for (micro_batches, loss_chunks) in Self::partitions(source) {
             // Says whether this amount fits, and whether anything costlier could still be the best.
             let mut attempt = |amount: usize| -> Result<(bool, bool)> {
-                let (info, plan) =
-                    build(&Savings { recompute: amounts[amount], micro_batches, loss_chunks })?;
+                let (info, plan) = build(&MemoryStrategy {
+                    recompute: amounts[amount],
+                    micro_batches,
+                    loss_chunks,
+                })?;
                 let (bytes, cost) = (state_bytes.saturating_add(info.workspace_bytes), cost(&info));
                 let is_cheaper = best.as_ref().is_none_or(|best| cost < best.0);
                 smallest = smallest.min(bytes);

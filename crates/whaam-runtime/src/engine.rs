@@ -5,10 +5,11 @@ use std::sync::{Arc, OnceLock, PoisonError, RwLock, RwLockReadGuard, RwLockWrite
 use whaam_ir::{Graph, Port, Program, Result, Tensor, TensorView, ensure};
 
 use crate::cache::Plans;
-use crate::passes::{FOLD_FROZEN, PREPACK_WEIGHTS};
+use crate::feeds;
 use crate::stages::{Cutter, Device, Report, Routine, needs_stages};
-use crate::{
-    Backend, Budget, Layout, Passes, PlanInfo, Savings, Schedule, State, feeds, frozen, layout,
+use whaam_compile::{
+    Backend, FOLD_FROZEN, Layout, MemoryBudget, MemoryStrategy, PREPACK_WEIGHTS, Passes, PlanInfo,
+    Schedule, State, fold_frozen, state_layouts,
 };
 
 /// A [`Runtime`] on any device.
@@ -73,7 +74,7 @@ fn evaluate(
     let schedule = Schedule::new(graph, inputs.len(), Vec::new()).compiled(
         passes,
         backend,
-        &Savings::default(),
+        &MemoryStrategy::default(),
     )?;
     let feeds: Vec<_> = inputs.iter().map(Tensor::view).collect();
     let device = Device {
@@ -81,7 +82,7 @@ fn evaluate(
         layouts: &[],
         state: State::Shared(&[]),
         state_bytes: 0,
-        budget: Budget::default(),
+        budget: MemoryBudget::default(),
     };
     Cutter { passes, kernels: backend }.entry(schedule)?.run(
         device,
@@ -96,7 +97,7 @@ pub struct Runtime<B: Backend> {
     backend: B,
     program: Program,
     passes: Passes,
-    budget: Budget,
+    budget: MemoryBudget,
     state_bytes: usize,
     layouts: Vec<Layout>,
     entries: Vec<OnceLock<Result<Compiled<B::Plan>>>>,
@@ -106,13 +107,17 @@ pub struct Runtime<B: Backend> {
 
 impl<B: Backend> Runtime<B> {
     /// Moves the state of `program` to the device.
-    pub fn new(backend: B, mut program: Program, passes: Passes, budget: Budget) -> Result<Self> {
+    pub fn new(
+        backend: B,
+        mut program: Program,
+        passes: Passes,
+        budget: MemoryBudget,
+    ) -> Result<Self> {
         if passes.enabled(FOLD_FROZEN) {
-            program = frozen::fold_frozen(program, |graph, inputs| {
-                evaluate(&backend, &passes, graph, inputs)
-            })?;
+            program =
+                fold_frozen(program, |graph, inputs| evaluate(&backend, &passes, graph, inputs))?;
         }
-        let layouts = layout::state_layouts(&program, &backend, passes.enabled(PREPACK_WEIGHTS));
+        let layouts = state_layouts(&program, &backend, passes.enabled(PREPACK_WEIGHTS));
         let (reads, mut state, mut state_bytes) = (program.graph.use_counts(), Vec::new(), 0);
         for (slot, layout) in program.state.iter_mut().zip(&layouts) {
             let (dtype, mut shape) = (slot.port.ty.dtype, slot.port.ty.sizes()?);
@@ -156,7 +161,7 @@ impl<B: Backend> Runtime<B> {
 
     fn compiled(&self, entry: usize) -> Result<&Compiled<B::Plan>> {
         let compile = || {
-            let schedule = Schedule::of(&self.program, entry)?.compiled(
+            let schedule = Schedule::for_entry(&self.program, entry)?.compiled(
                 &self.passes,
                 &self.backend,
                 &self.budget.least_savings(),
@@ -177,8 +182,10 @@ impl<B: Backend> Runtime<B> {
         schedule: &Schedule,
         feeds: &[TensorView<'_>],
     ) -> Result<Arc<CachedPlan<B::Plan>>> {
-        self.plans
-            .get_or_make(|cached| cached.fits(entry, feeds), || self.bind(entry, schedule, feeds))
+        self.plans.get_or_insert_with(
+            |cached| cached.fits(entry, feeds),
+            || self.bind(entry, schedule, feeds),
+        )
     }
 
     fn call(
@@ -244,7 +251,7 @@ impl<B: Backend> Runtime<B> {
         let mut bindings = feeds::bind(ports, feeds)?;
         let mut plan = self.backend.bind(schedule.bound(&mut bindings)?, &self.layouts)?;
         if !self.budget.allows(self.state_bytes, || self.backend.describe(&plan)) {
-            let source = Schedule::of(&self.program, entry)?.bound(&mut bindings)?;
+            let source = Schedule::for_entry(&self.program, entry)?.bound(&mut bindings)?;
             plan = self.budget.cheapest_fit(self.state_bytes, &source, |savings| {
                 let plan = self
                     .backend

@@ -8,8 +8,8 @@ use whaam_ir::{
 };
 
 use super::{Bound, Routine, Segment, Stage, Work};
-use crate::interrupt::{Moment, Watch};
-use crate::{Backend, Budget, KernelInfo, Layout, PlanInfo, State};
+use crate::interrupt::{InterruptPoint, InterruptPoller};
+use whaam_compile::{Backend, KernelInfo, Layout, MemoryBudget, PlanInfo, State};
 
 /// A value between stages.
 #[derive(Clone)]
@@ -33,13 +33,13 @@ pub(crate) struct Device<'a, B: Backend> {
     pub layouts: &'a [Layout],
     pub state: State<'a, B::Buffer>,
     pub state_bytes: usize,
-    pub budget: Budget,
+    pub budget: MemoryBudget,
 }
 
 struct Run<'a, B: Backend> {
     device: Device<'a, B>,
     symbols: Bindings,
-    watch: Watch,
+    watch: InterruptPoller,
     report: Option<Report<'a>>,
     /// For each stage that has run, by its address, where its kernels are in the report.
     reported: HashMap<usize, std::ops::Range<usize>>,
@@ -87,7 +87,7 @@ impl<Plan> Routine<Plan> {
         let mut run = Run {
             device,
             symbols,
-            watch: Watch::start(),
+            watch: InterruptPoller::start(),
             report,
             reported: HashMap::new(),
             held_bytes: 0,
@@ -220,7 +220,7 @@ impl<'a, B: Backend> Run<'a, B> {
             backend,
             stage.symbols.iter().filter_map(|&symbol| self.symbols.get(symbol)).collect(),
         );
-        let bound = segment.plans.get_or_make(
+        let bound = segment.plans.get_or_insert_with(
             |bound| bound.values == values,
             || {
                 let schedule = schedule.bound(&mut self.bindings(&stage.symbols))?;
@@ -371,7 +371,7 @@ impl<'a, B: Backend> Run<'a, B> {
             || self.tensor(&state[0]).map(|go| go.bytes()[0] != 0),
             |limit| Ok(iteration < limit),
         )? {
-            self.watch.check(Moment::Loop).map_err(|error| node.origin.blame(error))?;
+            self.watch.check(InterruptPoint::Loop).map_err(|error| node.origin.blame(error))?;
             let counter = Held::Owned(Tensor::new(&[iteration], &[])?);
             let mut results = self.routine(
                 body,

@@ -1,6 +1,6 @@
 //! Buffers that are alive together never share memory.
 
-use whaam_compile::memory::{ALIGNMENT, Lifetime, live_bytes, pack};
+use whaam_compile::bind::arena::{ALIGNMENT, Lifetime, live_bytes, pack};
 
 #[test]
 fn random_lifetimes_never_overlap() {

@@ -11,13 +11,7 @@ use whaam_ir::{Dim, Graph, Node, Op, Result, Tensor, ValueId};
 
 pub(crate) use self::run::{Device, Report};
 use crate::cache::Plans;
-use crate::{KernelSet, Passes, Savings, Schedule};
-
-/// Whether `node` is a cut.
-pub(crate) fn is_cut(graph: &Graph, node: &Node) -> bool {
-    matches!(node.op, Op::Measure(_) | Op::If | Op::Loop { .. } | Op::While { .. })
-        || node.inputs.iter().chain(&node.outputs).any(|&value| !graph.ty(value).dtype.is_plain())
-}
+use whaam_compile::{KernelSet, MemoryStrategy, Passes, Schedule, is_cut};
 
 /// Whether a back end cannot run `graph` in one piece.
 pub(crate) fn needs_stages(graph: &Graph) -> bool {
@@ -128,7 +122,7 @@ impl Cutter<'_> {
         };
         let compile = |region: &whaam_ir::Region| {
             let schedule = Schedule::new(Graph::clone(region), region.inputs.len(), Vec::new())
-                .compiled(self.passes, self.kernels, &Savings::default())?;
+                .compiled(self.passes, self.kernels, &MemoryStrategy::default())?;
             let captures =
                 schedule.graph.inputs.iter().rev().zip(node.inputs[varying..].iter().rev());
             let slots =
@@ -228,11 +222,9 @@ impl Cutter<'_> {
         let graph = graph.sliced(&graph.outputs);
         let shapes = graph.inputs.iter().flat_map(|&input| graph.ty(input).shape.clone());
         let symbols = Dim::symbols_in(shapes.chain(graph.nodes().iter().flat_map(Node::dims)));
-        let schedule = Schedule {
-            techniques: whole.techniques,
-            ..Schedule::new(graph, inputs.len(), updated)
-        }
-        .ordered(self.kernels)?;
+        let schedule =
+            Schedule { options: whole.options, ..Schedule::new(graph, inputs.len(), updated) }
+                .ordered(self.kernels)?;
         let segment = Segment {
             schedule,
             slots: state.iter().map(|value| slots[value]).collect(),

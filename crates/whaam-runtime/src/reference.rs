@@ -4,7 +4,7 @@ use std::time::{Duration, Instant};
 
 use whaam_ir::{DType, Graph, Node, Result, Tensor, TensorView};
 
-use crate::{Backend, KernelInfo, KernelSet, Layout, PlanInfo, Schedule, State};
+use whaam_compile::{Backend, KernelInfo, KernelSet, Layout, PlanInfo, Schedule, State};
 
 /// Runs whole schedules on the reference interpreter. It proposes no layout, so all are row-major.
 pub struct ReferenceBackend;

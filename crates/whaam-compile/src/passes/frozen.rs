@@ -6,8 +6,8 @@ use whaam_ir::{
     Builder, Graph, Node, Op, Port, Program, Result, StateSlot, Tensor, ValueId, element_count,
 };
 
+use crate::is_cut;
 use crate::sizes::{Sizes, dependents};
-use crate::stages::is_cut;
 
 /// A result up to this size is kept even if it is larger than what it is made from.
 const SMALL_BYTES: u64 = 64 << 10;
@@ -53,7 +53,7 @@ fn foldable(program: &Program) -> Vec<ValueId> {
 }
 
 /// Turns those values into frozen state. `evaluate` runs a graph on tensors for its inputs.
-pub(crate) fn fold_frozen(
+pub fn fold_frozen(
     program: Program,
     evaluate: impl FnOnce(Graph, &[Tensor]) -> Result<Vec<Tensor>>,
 ) -> Result<Program> {

@@ -5,14 +5,29 @@
 //! after the commit point, and after every reader of the value that it overwrites. And what can
 //! be the epilogue of a product runs right after it.
 
+pub(crate) mod budget;
+
 use std::cmp::Reverse;
 use std::collections::{BTreeSet, BinaryHeap, HashMap};
 
 use whaam_ir::{Bindings, Composite, Graph, Node, Op, Origin, Phase, Program, Result, ValueId};
 
 use crate::sizes::Sizes;
-use crate::stages::is_cut;
-use crate::{KernelSet, Passes, Savings, Techniques};
+use crate::{BindOptions, KernelSet, MemoryStrategy, Passes};
+
+/// Whether `node` is a cut.
+pub fn is_cut(graph: &Graph, node: &Node) -> bool {
+    matches!(node.op, Op::Measure(_) | Op::If | Op::Loop { .. } | Op::While { .. })
+        || node.inputs.iter().chain(&node.outputs).any(|&value| !graph.ty(value).dtype.is_plain())
+}
+
+/// Two nodes outside the graph, which stand for whoever reads its results.
+pub struct Sinks {
+    /// Reads the outputs that go to the caller.
+    pub outputs: Node,
+    /// Reads the next values of state.
+    pub updates: Node,
+}
 
 /// One entry of a program, with its nodes in the order in which they run.
 #[derive(Clone, Debug)]
@@ -26,12 +41,12 @@ pub struct Schedule {
     /// The commit point: no node from here on can fail, and none before it may write to state.
     pub commit: usize,
     /// What the back end may do when it binds.
-    pub techniques: Techniques,
+    pub options: BindOptions,
 }
 
 impl Schedule {
     /// The part of `program` that `entry` needs, yet to be [`compiled`](Self::compiled).
-    pub fn of(program: &Program, entry: usize) -> Result<Self> {
+    pub fn for_entry(program: &Program, entry: usize) -> Result<Self> {
         let entry = &program.entries[entry];
         let (updated, updates): (Vec<usize>, Vec<ValueId>) =
             entry.updates.iter().map(|update| (update.slot, update.value)).unzip();
@@ -43,13 +58,14 @@ impl Schedule {
         Ok(Self::new(graph.with_mode(!entry.evaluates)?, entry.feeds.len(), updated))
     }
 
-    pub(crate) fn new(graph: Graph, feed_count: usize, updated: Vec<usize>) -> Self {
+    /// `graph` in the order in which it was built.
+    pub fn new(graph: Graph, feed_count: usize, updated: Vec<usize>) -> Self {
         Self {
             commit: graph.nodes().len(),
             graph,
             feed_count,
             updated,
-            techniques: Techniques::default(),
+            options: BindOptions::default(),
         }
     }
 
@@ -58,15 +74,15 @@ impl Schedule {
         &self,
         passes: &Passes,
         kernels: &dyn KernelSet,
-        savings: &Savings,
+        savings: &MemoryStrategy,
     ) -> Result<Self> {
         let graph = passes.lower(&self.graph, kernels, savings, self.feed_count)?;
-        Self { graph, updated: self.updated.clone(), techniques: passes.techniques(), ..*self }
+        Self { graph, updated: self.updated.clone(), options: passes.bind_options(), ..*self }
             .ordered(kernels)
     }
 
     /// Orders the nodes, and finds the commit point.
-    pub(crate) fn ordered(self, kernels: &dyn KernelSet) -> Result<Self> {
+    pub fn ordered(self, kernels: &dyn KernelSet) -> Result<Self> {
         let mut schedule = self;
         let graph = &schedule.graph;
         // The reference interpreter allocates, so it can fail too.
@@ -93,16 +109,17 @@ impl Schedule {
         self.updated.iter().copied().zip(self.graph.outputs[self.output_count()..].iter().copied())
     }
 
-    /// Two nodes outside the graph, which read the outputs that go to the caller and the updates.
-    pub fn ends(&self) -> [Node; 2] {
+    /// The nodes that read this schedule's results.
+    pub fn sinks(&self) -> Sinks {
         let (outputs, updates) = self.graph.outputs.split_at(self.output_count());
-        [outputs, updates].map(|values| Node {
+        let reader = |values: &[ValueId]| Node {
             op: Op::Fused,
             inputs: values.into(),
             outputs: Vec::new(),
             regions: Vec::new(),
             origin: Origin { source: None, phase: Phase::Update },
-        })
+        };
+        Sinks { outputs: reader(outputs), updates: reader(updates) }
     }
 
     /// This schedule with a number for every dimension.
@@ -193,7 +210,7 @@ impl<'a> Scheduler<'a> {
         let wait_for = |ordering: &mut Edges, before: usize, writer: usize| {
             ordering.add(before, writer);
             if nodes[writer].op == Op::Composite(Composite::Adam)
-                && schedule.techniques.epilogues
+                && schedule.options.fuse_epilogues
                 && before != writer
             {
                 let gradient = sizes.owner(nodes[writer].inputs[3]);
@@ -243,7 +260,7 @@ impl<'a> Scheduler<'a> {
         }
         let is_free = |node: &Node| {
             let source = graph.producer(sizes.owner(node.outputs[0]));
-            schedule.techniques.epilogues
+            schedule.options.fuse_epilogues
                 && !node.op.is_check()
                 && source.is_none_or(|source| source.inputs.is_empty() && source.regions.is_empty())
         };
@@ -264,7 +281,7 @@ impl<'a> Scheduler<'a> {
             sizes,
             is_free,
             is_open: false,
-            fuses: schedule.techniques.epilogues,
+            fuses: schedule.options.fuse_epilogues,
             readers,
             data,
             ordering,

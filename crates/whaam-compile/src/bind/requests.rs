@@ -2,8 +2,13 @@
 
 use whaam_ir::{DType, Op, Result, Tensor};
 
-use super::{Binder, Lowering, Step, Storage, View, leading_order, row_major};
+use super::{Binder, BoundKernel, Lowering, Storage, View, leading_order, row_major};
 use crate::KernelInfo;
+
+pub struct DenseOperands {
+    pub inputs: Vec<View>,
+    pub outputs: Vec<View>,
+}
 
 impl<L: Lowering> Binder<'_, L> {
     pub fn input(&self, position: usize) -> View {
@@ -113,10 +118,11 @@ impl<L: Lowering> Binder<'_, L> {
     }
 
     /// The node's inputs and outputs in row-major layout.
-    pub fn dense_operands(&mut self) -> (Vec<View>, Vec<View>) {
+    pub fn dense_operands(&mut self) -> DenseOperands {
         let inputs =
             (0..self.node.inputs.len()).map(|position| self.dense_input(position)).collect();
-        (inputs, (0..self.node.outputs.len()).map(|position| self.output(position)).collect())
+        let outputs = (0..self.node.outputs.len()).map(|position| self.output(position)).collect();
+        DenseOperands { inputs, outputs }
     }
 
     pub fn storage(&self, view: &View) -> &Storage {
@@ -124,17 +130,17 @@ impl<L: Lowering> Binder<'_, L> {
     }
 
     pub fn push(&mut self, info: KernelInfo, kernel: L::Kernel) {
-        self.steps.push(Step { info, origin: self.node.origin.clone(), kernel });
+        self.kernels.push(BoundKernel { info, origin: self.node.origin.clone(), kernel });
     }
 
     /// The last step, which takes over the current node and is the first to write `new`.
-    pub fn extend_last_step(&mut self, new: Option<&View>) -> &mut Step<L::Kernel> {
-        let last = self.steps.len() - 1;
+    pub fn extend_last_kernel(&mut self, new: Option<&View>) -> &mut BoundKernel<L::Kernel> {
+        let last = self.kernels.len() - 1;
         if let Some(new) = new {
             let lifetime = &mut self.buffers[new.buffer].lifetime;
             (lifetime.first, lifetime.last) = (last, last);
         }
-        &mut self.steps[last]
+        &mut self.kernels[last]
     }
 
     /// Memory for all outputs, if they have no elements and so there is nothing to do.
@@ -147,7 +153,7 @@ impl<L: Lowering> Binder<'_, L> {
     }
 
     /// The result of `op` on `inputs`, if it takes no kernel but copies.
-    pub fn rearranged(
+    pub fn lower_as_view(
         &mut self,
         op: &Op,
         inputs: &[View],

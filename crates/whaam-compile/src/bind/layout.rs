@@ -11,7 +11,7 @@ pub type AxisOrder = Vec<usize>;
 
 /// A layout that a kernel would like an operand to have.
 #[derive(Clone, Debug)]
-pub struct Proposal {
+pub struct LayoutProposal {
     /// The layout. An empty one asks for a tensor of state to stay as it is stored.
     pub order: AxisOrder,
     /// The highest wins, and of equal ones the first.
@@ -24,7 +24,7 @@ pub struct PackedUse {
     /// The layout that the packed form stands for.
     pub order: AxisOrder,
     /// Whether the kernel is faster for it, and does not merely put up with it.
-    pub gains: bool,
+    pub is_faster: bool,
 }
 
 /// How a tensor of state lies in memory.
@@ -54,7 +54,7 @@ fn captured<'n, T>(
 
 fn agreed(old: Option<PackedUse>, new: Option<PackedUse>) -> Option<PackedUse> {
     let (old, new) = old.zip(new).filter(|(old, new)| old.order == new.order)?;
-    Some(PackedUse { gains: old.gains || new.gains, ..old })
+    Some(PackedUse { is_faster: old.is_faster || new.is_faster, ..old })
 }
 
 /// The packed form that all readers of each value agree on.
@@ -66,10 +66,12 @@ fn packed_uses(graph: &Graph, kernels: &dyn KernelSet) -> HashMap<ValueId, Optio
             node.regions.iter().map(|region| packed_uses(region, kernels)).collect();
         for (position, &input) in node.inputs.iter().enumerate() {
             let wanted = match (&node.op, uses.get(&node.outputs[0])) {
-                (Op::Permute(axes), Some(Some(PackedUse { order, gains }))) => Some(PackedUse {
-                    order: order.iter().map(|&axis| axes[axis]).collect(),
-                    gains: *gains,
-                }),
+                (Op::Permute(axes), Some(Some(PackedUse { order, is_faster }))) => {
+                    Some(PackedUse {
+                        order: order.iter().map(|&axis| axes[axis]).collect(),
+                        is_faster: *is_faster,
+                    })
+                }
                 _ if !inner.is_empty() => {
                     captured(node, &inner, position).cloned().reduce(agreed).flatten()
                 }
@@ -83,15 +85,11 @@ fn packed_uses(graph: &Graph, kernels: &dyn KernelSet) -> HashMap<ValueId, Optio
 }
 
 /// A frozen slot is packed if all its readers agree on one form, and one of them gains.
-pub(crate) fn state_layouts(
-    program: &Program,
-    kernels: &dyn KernelSet,
-    packs: bool,
-) -> Vec<Layout> {
+pub fn state_layouts(program: &Program, kernels: &dyn KernelSet, packs: bool) -> Vec<Layout> {
     let packs = packs && program.state.iter().any(|slot| slot.is_frozen);
     let mut uses = if packs { packed_uses(&program.graph, kernels) } else { HashMap::new() };
     let layout = |(slot, order): (&StateSlot, _)| match uses.remove(&slot.port.value).flatten() {
-        Some(PackedUse { order, gains: true }) if slot.is_frozen => {
+        Some(PackedUse { order, is_faster: true }) if slot.is_frozen => {
             Layout { order, is_packed: true }
         }
         _ => Layout { order, is_packed: false },
@@ -100,21 +98,23 @@ pub(crate) fn state_layouts(
 }
 
 /// The best proposal for each value, or for a transpose of it.
-fn proposals(graph: &Graph, kernels: &dyn KernelSet) -> HashMap<ValueId, Proposal> {
-    let mut best = HashMap::<_, Proposal>::new();
+fn proposals(graph: &Graph, kernels: &dyn KernelSet) -> HashMap<ValueId, LayoutProposal> {
+    let mut best = HashMap::<_, LayoutProposal>::new();
     for node in graph.nodes().iter().rev() {
         let inner: Vec<_> = node.regions.iter().map(|region| proposals(region, kernels)).collect();
         for (position, &input) in node.inputs.iter().enumerate() {
             let proposal = match (&node.op, best.get(&node.outputs[0])) {
-                (Op::Permute(axes), Some(Proposal { order, priority })) => Some(Proposal {
-                    order: order.iter().map(|&axis| axes[axis]).collect(),
-                    priority: *priority,
-                }),
+                (Op::Permute(axes), Some(LayoutProposal { order, priority })) => {
+                    Some(LayoutProposal {
+                        order: order.iter().map(|&axis| axes[axis]).collect(),
+                        priority: *priority,
+                    })
+                }
                 // Blocks of quantised codes are stored along an axis of their own.
-                (Op::Reshape(shape), Some(Proposal { order, priority }))
+                (Op::Reshape(shape), Some(LayoutProposal { order, priority }))
                     if order == &[1, 0] && graph.ty(input).shape.first() == shape.first() =>
                 {
-                    Some(Proposal {
+                    Some(LayoutProposal {
                         order: (1..graph.ty(input).rank()).chain([0]).collect(),
                         priority: *priority,
                     })
@@ -124,8 +124,9 @@ fn proposals(graph: &Graph, kernels: &dyn KernelSet) -> HashMap<ValueId, Proposa
                 }
                 _ => kernels.preferred_order(graph, node, position),
             };
-            let wins =
-                |new: &Proposal| best.get(&input).is_none_or(|old| new.priority >= old.priority);
+            let wins = |new: &LayoutProposal| {
+                best.get(&input).is_none_or(|old| new.priority >= old.priority)
+            };
             if let Some(proposal) = proposal.filter(wins) {
                 best.insert(input, proposal);
             }
