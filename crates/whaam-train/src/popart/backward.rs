@@ -67,7 +67,7 @@ impl Replica {
             wrt.retain(|own| model.trainable.contains(own.0) || is_asked(own.0));
             wrt.extend(model.watched.iter().map(|(name, &value)| (name, value)));
             wrt.sort_by_key(|own| own.1);
-            let values: Vec<_> = wrt.iter().map(|own| b.val(own.value)).collect();
+            let values: Vec<_> = wrt.iter().map(|own| b.val(own.1)).collect();
             let seed = if training.is_scaled() {
                 scale.cast(loss.dtype())
             } else {

@@ -155,7 +155,7 @@ impl<'b> Assembly<'_, 'b> {
 fn ask_for_needed(graph: &Graph, feeds: &[Port], entries: &mut [Entry]) {
     let results = entries
         .iter()
-        .flat_map(|own| own.updates.iter().map(|update| update.1).chain(own.outputs.clone()));
+        .flat_map(|own| own.updates.iter().map(|update| update.value).chain(own.outputs.clone()));
     let is_needed = graph.needed(&results.collect::<Vec<_>>());
     let needed =
         (0..feeds.len()).filter(|&at| at + 1 == feeds.len() || is_needed[feeds[at].value.index()]);

@@ -103,7 +103,7 @@ pub(crate) fn judged(
         entries[0].outputs.pop().ok_or_else(|| error!(Internal, "there is nothing to judge"))?;
 
     // A custom loss may call the model only on inputs of its own.
-    let results: Vec<_> = variables.iter().map(|update| update.1).chain([judged]).collect();
+    let results: Vec<_> = variables.iter().map(|update| update.value).chain([judged]).collect();
     let is_needed = b.graph().needed(&results);
     let skips_own = feeds.len() > own_feeds
         && feeds[..own_feeds].iter().all(|feed| !is_needed[feed.value.index()]);
