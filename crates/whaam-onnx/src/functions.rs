@@ -94,7 +94,7 @@ pub(crate) fn call<'b>(n: &Node<'_, 'b>, function: &FunctionProto) -> Result<Vec
             .output
             .iter()
             .enumerate()
-            .map(|(position, name)| n.wants(position).then_some(name.as_str()))
+            .map(|(position, name)| n.wants_output(position).then_some(name.as_str()))
     };
     scope.lower(&function.node, &wanted().flatten().collect::<Vec<_>>())?;
     wanted()

@@ -5,7 +5,7 @@ use whaam_ir::{
     Result, Span, Unary, Val, element_count,
 };
 
-use crate::ops::window::reads;
+use crate::ops::window::pixels_read;
 
 /// The positions of a window that starts at `start` and wraps around an axis of `len`.
 fn wrapped<'b>(start: Val<'b>, size: Dim, len: Dim) -> Val<'b> {
@@ -123,7 +123,7 @@ fn rewritten<'b>(b: &'b Builder, node: &Node, inputs: &[Val<'b>]) -> Result<Opti
             updated(x, &axes.iter().enumerate().map(window).collect::<Vec<_>>(), *combine, update)
         }
         (Op::Unfold { window, fill }, &[x]) => {
-            let pixels = reads(b, window, &x.shape()[2..]);
+            let pixels = pixels_read(b, window, &x.shape()[2..]);
             pixels.at_least(0.0).select(
                 x.regroup(2, window.len(), &[element_count(&x.shape()[2..])]).gather(2, pixels),
                 fill.0,
@@ -132,7 +132,7 @@ fn rewritten<'b>(b: &'b Builder, node: &Node, inputs: &[Val<'b>]) -> Result<Opti
         (Op::Fold { window, shape }, &[taps]) => {
             let blank =
                 b.filled(taps.dtype(), &[shape[0], shape[1], element_count(&shape[2..])], 0.0);
-            blank.scatter_add(2, reads(b, window, &shape[2..]), taps).reshape(shape)
+            blank.scatter_add(2, pixels_read(b, window, &shape[2..]), taps).reshape(shape)
         }
         (op, _) => return Ok(elementwise(op, inputs).map(|y| vec![y])),
     }]))

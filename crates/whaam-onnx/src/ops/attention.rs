@@ -1,21 +1,26 @@
-//! Attention and rotary embeddings. Heads are `[batch, heads, positions, width]`.
+//! Scaled dot-product attention, and the parts that all attention ops share.
+//!
+//! Queries, keys and values (`q`, `k` and `v`) are `[batch, heads, positions, width]`. Keys and
+//! values may have fewer heads than the queries, as in grouped-query attention. Every kind of mask
+//! becomes a bias that is added to the scores. Where it can, attention ends as one composite, whose
+//! kernel never stores the scores.
 
-use whaam_ir::{Attention, Composite, DType, Dim, Result, Unary, Val, ensure};
+use whaam_ir::{Attention, Composite, DType, Dim, Result, Unary, Val};
 
-use crate::node::{Node, checked};
+use crate::node::{Node, required};
 
 operators! { n:
     "Attention" 23 Exact => attention(n)?;
-    "RotaryEmbedding" 23 Exact Wide => rotary(n)?;
 }
 
+/// The domain `ai.onnx.preview`.
 pub(super) mod preview {
     operators! { n:
-        "FlexAttention" 1 Exact => super::flexible(n)?;
+        "FlexAttention" 1 Exact => super::flex_attention(n)?;
     }
 }
 
-/// The heads of `[batch, positions, heads * width]`.
+/// Turns `[batch, positions, heads * width]` into `[batch, heads, positions, width]`.
 pub(super) fn split_heads(x: Val<'_>, heads: Dim) -> Val<'_> {
     x.regroup(2, 1, &[heads, x.dim(2).floor_div(heads)]).move_axis(2, 1)
 }
@@ -25,202 +30,234 @@ pub(super) fn join_heads(x: Val<'_>) -> Val<'_> {
     x.move_axis(1, 2).regroup(2, 2, &[x.dim(1) * x.dim(3)])
 }
 
-/// `q` times `scale`, or else over the root of its width.
-pub(super) fn root_scale(q: Val<'_>, scale: Option<f64>) -> Val<'_> {
-    scale.map_or_else(
-        || q / q.builder.dim_value(q.dim(q.last_axis())).cast(q.dtype()).sqrt(),
-        |scale| q * scale,
-    )
-}
-
-/// Zeros where a query may see a key, and `fill` elsewhere.
-pub(super) fn additive(is_open: Val<'_>, dtype: DType, fill: f64) -> Val<'_> {
-    is_open.select(is_open.builder.scalar(dtype, 0.0), fill)
-}
-
-/// What becomes of the products of queries and keys.
-pub(super) struct Scoring<'b> {
-    pub scale: Option<f64>,
-    /// Scores are squashed to below this, unless it is zero.
-    pub cap: f64,
-    /// What is added to the scores.
-    pub biases: Vec<Val<'b>>,
-}
-
-/// `x` with one head for each of the queries'.
-fn for_each_head<'b>(x: Val<'b>, q: Val<'b>) -> Val<'b> {
-    x.repeat_each(1, q.dim(1).floor_div(x.dim(1))).reshape(&[
-        q.dim(0),
-        q.dim(1),
-        x.dim(2),
-        x.dim(3),
-    ])
-}
-
-impl<'b> Scoring<'b> {
-    /// The scores when scaled, when capped and when biased.
-    pub fn stages(&self, q: Val<'b>, k: Val<'b>) -> [Val<'b>; 3] {
-        let scaled = root_scale(q, self.scale).matmul(for_each_head(k, q).transpose());
-        let capped =
-            if self.cap > 0.0 { (scaled / self.cap).apply(Unary::Tanh) * self.cap } else { scaled };
-        [scaled, capped, self.biases.iter().fold(capped, |scores, &bias| scores + bias)]
-    }
-
-    /// A query that may see no key gets zeros.
-    pub fn attend(&self, [q, k, v]: [Val<'b>; 3]) -> Val<'b> {
-        let scale = self.scale.or(q.dim(3).known().map(|width| 1.0 / (width as f64).sqrt()));
-        let Some(scale) = scale.filter(|_| self.cap <= 0.0) else {
-            return weighted(self.stages(q, k)[2].apply(Composite::GuardedSoftmax), v);
-        };
-        let mask = self
-            .biases
-            .iter()
-            .copied()
-            .reduce(|sum, bias| sum + bias)
-            .unwrap_or_else(|| q.builder.scalar(q.dtype(), 0.0));
-        let mask = mask.broadcast(&q.shape_with(3, v.dim(2)));
-        q.builder.op(
-            Composite::Attention(Attention { scale: scale.into(), guarded: true }),
-            &[q, k, v, mask],
-        )
+/// `q` times `scale`, which is by default one over the square root of its width.
+pub(super) fn scale_queries(q: Val<'_>, scale: Option<f64>) -> Val<'_> {
+    match scale {
+        Some(scale) => q * scale,
+        None => q / q.builder.dim_value(q.last_dim()).cast(q.dtype()).sqrt(),
     }
 }
 
-pub(super) fn weighted<'b>(weights: Val<'b>, v: Val<'b>) -> Val<'b> {
-    weights.matmul(for_each_head(v, weights))
+/// A bias for the scores: zero where a query may see a key, and `fill` elsewhere.
+pub(super) fn additive_mask(is_visible: Val<'_>, dtype: DType, fill: f64) -> Val<'_> {
+    is_visible.select(is_visible.builder.scalar(dtype, 0.0), fill)
 }
 
 /// Whether each key is at most `before` positions before each query, and at most `after` after it.
-/// The first query stands at `offset`.
-pub(super) fn band<'b>(
+/// For example, a causal mask has an `after` of 0. Without either limit there is no mask.
+///
+/// `shape` is `[queries, keys]`, and the first query stands at the key position `offset`.
+pub(super) fn band_mask<'b>(
     offset: Val<'b>,
     shape: [Dim; 2],
     before: Option<i64>,
     after: Option<i64>,
 ) -> Option<Val<'b>> {
-    let ahead =
-        offset.builder.positions(&shape, 1) - (offset.builder.positions(&shape, 0) + offset);
-    let sides = [
-        before.map(|before| ahead.at_least(Dim::from(-before))),
-        after.map(|after| ahead.at_most(Dim::from(after))),
-    ];
-    sides.into_iter().flatten().reduce(|a, b| a & b)
+    let key_positions = offset.builder.positions(&shape, 1);
+    let query_positions = offset.builder.positions(&shape, 0) + offset;
+    let ahead = key_positions - query_positions;
+    let is_late_enough = before.map(|before| ahead.at_least(Dim::from(-before)));
+    let is_early_enough = after.map(|after| ahead.at_most(Dim::from(after)));
+    intersection(is_late_enough, is_early_enough)
 }
 
-fn attention<'b>(n: &Node<'_, 'b>) -> Result<Vec<Val<'b>>> {
-    let (given, precision) = (n.input_of_rank(0, 3)?, n.dtype("softmax_precision")?);
-    let (own, is_packed) = (given.dtype(), given.rank() == 3);
-    let dtype = if precision == Some(DType::F64) { DType::F64 } else { given.widened().dtype() };
-    let heads = |position, name| match is_packed {
-        true => Ok(split_heads(n.shaped::<3>(position)?.0, n.count(name, None)?.into())),
-        false => n.optional_int(name).and(n.shaped::<4>(position)).map(|input| input.0),
-    };
-    let present = |position: usize| {
-        heads(position, "kv_num_heads")
-            .map(|new| n.optional(position + 3).map_or(new, |past| n.b.concat(&[past, new], 2)))
-    };
-    let (q, k, v) = (heads(0, "q_num_heads")?, present(1)?, present(2)?);
-    let (shape, valid) =
-        ([q.dim(2), k.dim(2)], n.optional(6).map(|lens| lens.cast(DType::I64).along(0, 4)));
-    let offset = valid.map_or_else(
-        || n.b.dim_value(n.optional(4).map_or(Dim::ZERO, |past| past.dim(2))),
-        |valid| valid - shape[0],
-    );
-    let window = |name| n.int(name, -1).map(|size| Some(size).filter(|&size| size >= 0));
-    let after = window("right_window_size")?
-        .into_iter()
-        .chain(n.flag("is_causal", false)?.then_some(0))
-        .min();
-    let is_open = band(offset, shape, window("left_window_size")?, after)
-        .into_iter()
-        .chain(valid.map(|valid| n.b.iota(shape[1]).less(valid)));
-    let mask = n.optional(3).map(|mask| {
-        let mask = if mask.dtype() == DType::Bool {
-            additive(mask, dtype, f64::NEG_INFINITY)
-        } else {
-            mask.cast(dtype)
-        };
-        mask.pad(
-            mask.last_axis(),
-            [Dim::ZERO, shape[1] - mask.dim(mask.last_axis())],
-            f64::NEG_INFINITY,
-        )
-    });
-    let biases = mask
-        .into_iter()
-        .chain(
-            is_open.reduce(|a, b| a & b).map(|is_open| additive(is_open, dtype, f64::NEG_INFINITY)),
-        )
-        .collect();
-    let scoring = Scoring {
-        scale: n.optional_float("scale")?.map(f64::from),
-        cap: n.float("softcap", 0.0)?,
-        biases,
-    };
-    let operands = [q, k, v].map(|x| x.cast(dtype));
-    let (y, mode) = (scoring.attend(operands).cast(own), n.int("qk_matmul_output_mode", 0)?);
-    let scores = n.wants(3).then(|| {
-        let stages = scoring.stages(operands[0], operands[1]);
-        stages
-            .get(mode as usize)
-            .copied()
-            .unwrap_or_else(|| stages[2].apply(Composite::GuardedSoftmax))
-            .cast(own)
-    });
-    Ok([if is_packed { join_heads(y) } else { y }, k, v].into_iter().chain(scores).collect())
-}
-
-fn flexible<'b>(n: &Node<'_, 'b>) -> Result<Val<'b>> {
-    let [q, k, v] = [n.shaped::<4>(0)?.0, n.shaped::<4>(1)?.0, n.shaped::<4>(2)?.0];
-    let precision = n.dtype("softmax_precision")?.unwrap_or(q.widened().dtype());
-    let modified = |x: Val<'b>, name| match n.optional_graph(name)? {
-        Some(graph) => Ok::<_, whaam_ir::Error>(
-            crate::node::required(n.scope.call(graph, &[x.cast(precision)])?.pop(), name)?
-                .reshape(&x.shape())
-                .cast(x.dtype()),
-        ),
-        None => Ok(x),
-    };
-    let scoring =
-        Scoring { scale: n.optional_float("scale")?.map(f64::from), cap: 0.0, biases: Vec::new() };
-    let scores = modified(scoring.stages(q.widened(), k.widened())[0], "score_mod")?;
-    Ok(weighted(modified(scores.apply(Composite::Softmax), "prob_mod")?, v.widened())
-        .cast(q.dtype()))
-}
-
-/// Turns pairs among the first features of each head by the angles `[batch, positions, pairs]`.
-pub(super) fn rotated<'b>(x: Val<'b>, tables: [Val<'b>; 2], is_interleaved: bool) -> Val<'b> {
-    let ([cos, sin], pairs) = (tables.map(|table| table.unsqueeze(1)), tables[0].dim(2));
-    let (axis, lens) = if is_interleaved { (4, [pairs, 2.into()]) } else { (3, [2.into(), pairs]) };
-    let [a, b] =
-        [0, 1].map(|side| x.narrow(3, 0, pairs * 2).regroup(3, 1, &lens).layer(axis, side));
-    let turned = x
-        .builder
-        .concat(&[a * cos - b * sin, a * sin + b * cos].map(|side| side.unsqueeze(axis)), axis)
-        .regroup(3, 2, &[pairs * 2]);
-    if x.dim(3) == pairs * 2 {
-        turned
-    } else {
-        x.builder.concat(&[turned, x.narrow(3, pairs * 2, x.dim(3) - pairs * 2)], 3)
+/// Where both masks hold. A missing one holds everywhere.
+fn intersection<'b>(first: Option<Val<'b>>, second: Option<Val<'b>>) -> Option<Val<'b>> {
+    match (first, second) {
+        (Some(first), Some(second)) => Some(first & second),
+        _ => first.or(second),
     }
 }
 
-/// The rows of a table of cosines or sines at these positions.
-pub(super) fn angles<'b>(table: Val<'b>, positions: Val<'b>) -> Val<'b> {
-    table.gather(0, checked(positions.cast(DType::I64), table.dim(0)))
+/// Repeats the heads of keys or values until there is one for each head of `like`.
+fn repeat_heads<'b>(x: Val<'b>, like: Val<'b>) -> Val<'b> {
+    let repeated = x.repeat_each(1, like.dim(1).floor_div(x.dim(1)));
+    repeated.reshape(&[like.dim(0), like.dim(1), x.dim(2), x.dim(3)])
 }
 
-fn rotary<'b>(n: &Node<'_, 'b>) -> Result<Val<'b>> {
-    let (given, heads) = (n.input_of_rank(0, 3)?, n.int("num_heads", 0)?);
-    ensure!(given.rank() == 4 || heads > 0, Model, "an input of rank 3 needs num_heads");
-    let x = if given.rank() == 3 { split_heads(given, heads.into()) } else { given };
-    let pairs = Some(n.int("rotary_embedding_dim", 0)?)
-        .filter(|&width| width > 0)
-        .map_or(x.dim(3), Dim::from)
-        .floor_div(2.into());
-    let tables = [n.input(1)?, n.input(2)?].map(|table| {
-        n.optional(3).map_or(table, |positions| angles(table, positions)).narrow(2, 0, pairs)
-    });
-    let y = rotated(x, tables, n.flag("interleaved", false)?);
-    Ok(if given.rank() == 3 { join_heads(y) } else { y })
+/// The sums of the values `v`, with the `weights` that a softmax made of the scores.
+pub(super) fn weighted_values<'b>(weights: Val<'b>, v: Val<'b>) -> Val<'b> {
+    weights.matmul(repeat_heads(v, weights))
+}
+
+/// How the dot products of queries and keys become the scores that go into the softmax.
+pub(super) struct Scoring<'b> {
+    /// See [`scale_queries`].
+    pub scale: Option<f64>,
+    /// The soft cap: a tanh squashes the scores to below this, unless it is zero.
+    pub cap: f64,
+    /// What is added to the scores.
+    pub biases: Vec<Val<'b>>,
+}
+
+/// The scores after each step of a [`Scoring`].
+pub(super) struct Scores<'b> {
+    pub scaled: Val<'b>,
+    pub capped: Val<'b>,
+    pub biased: Val<'b>,
+}
+
+impl<'b> Scoring<'b> {
+    /// The scores `[batch, heads, queries, keys]`, spelt out.
+    pub fn scores(&self, q: Val<'b>, k: Val<'b>) -> Scores<'b> {
+        let scaled = scale_queries(q, self.scale).matmul(repeat_heads(k, q).transpose());
+        let capped =
+            if self.cap > 0.0 { (scaled / self.cap).apply(Unary::Tanh) * self.cap } else { scaled };
+        let mut biased = capped;
+        for &bias in &self.biases {
+            biased = biased + bias;
+        }
+        Scores { scaled, capped, biased }
+    }
+
+    /// The result of attention. A query that may see no key gets zeros.
+    pub fn attend(&self, [q, k, v]: [Val<'b>; 3]) -> Val<'b> {
+        let default_scale = q.dim(3).known().map(|width| 1.0 / (width as f64).sqrt());
+        match self.scale.or(default_scale) {
+            // The composite needs a constant scale, and has no soft cap.
+            Some(scale) if self.cap <= 0.0 => {
+                let total_bias = self.biases.iter().copied().reduce(|sum, bias| sum + bias);
+                let mask = total_bias.unwrap_or_else(|| q.builder.scalar(q.dtype(), 0.0));
+                let mask = mask.broadcast(&q.shape_with(3, v.dim(2)));
+                let attention = Attention { scale: scale.into(), guarded: true };
+                q.builder.op(Composite::Attention(attention), &[q, k, v, mask])
+            }
+            _ => weighted_values(self.scores(q, k).biased.apply(Composite::GuardedSoftmax), v),
+        }
+    }
+}
+
+// The optional inputs of Attention.
+const MASK: usize = 3;
+const PAST_KEYS: usize = 4;
+const PAST_VALUES: usize = 5;
+const KEY_LENGTHS: usize = 6;
+
+/// Gives the result, the KV cache's next keys and values, and the scores if they are wanted.
+fn attention<'b>(n: &Node<'_, 'b>) -> Result<Vec<Val<'b>>> {
+    let query = n.input_with_min_rank(0, 3)?;
+    let compute_type = match n.dtype("softmax_precision")? {
+        Some(DType::F64) => DType::F64,
+        _ => query.widened().dtype(),
+    };
+    let q = input_as_heads(n, 0, "q_num_heads")?;
+    let k = after_cache(n.optional(PAST_KEYS), input_as_heads(n, 1, "kv_num_heads")?);
+    let v = after_cache(n.optional(PAST_VALUES), input_as_heads(n, 2, "kv_num_heads")?);
+    let scoring = Scoring {
+        biases: mask_biases(n, [q.dim(2), k.dim(2)], compute_type)?,
+        scale: n.optional_float("scale")?.map(f64::from),
+        cap: n.float("softcap", 0.0)?,
+    };
+
+    let operands = [q, k, v].map(|operand| operand.cast(compute_type));
+    let y = scoring.attend(operands).cast(query.dtype());
+
+    let scores_mode = n.int("qk_matmul_output_mode", 0)?;
+    let mut scores_output = None;
+    if n.wants_output(3) {
+        let scores = scoring.scores(operands[0], operands[1]);
+        let chosen = match scores_mode {
+            0 => scores.scaled,
+            1 => scores.capped,
+            2 => scores.biased,
+            _ => scores.biased.apply(Composite::GuardedSoftmax),
+        };
+        scores_output = Some(chosen.cast(query.dtype()));
+    }
+
+    let y = if query.rank() == 3 { join_heads(y) } else { y };
+    let mut outputs = vec![y, k, v];
+    outputs.extend(scores_output);
+    Ok(outputs)
+}
+
+/// The queries, keys or values with an axis of heads. If the node's queries lack that axis, all
+/// three do, and `count_attribute` says how many heads there are.
+fn input_as_heads<'b>(
+    n: &Node<'_, 'b>,
+    position: usize,
+    count_attribute: &'static str,
+) -> Result<Val<'b>> {
+    if n.input(0)?.rank() == 3 {
+        let x = n.input_with_rank(position, 3)?;
+        return Ok(split_heads(x, n.count(count_attribute, None)?.into()));
+    }
+    // The count may be stated all the same.
+    n.optional_int(count_attribute)?;
+    n.input_with_rank(position, 4)
+}
+
+/// Appends new keys or values to those of the KV cache, if there is one.
+fn after_cache<'b>(past: Option<Val<'b>>, new: Val<'b>) -> Val<'b> {
+    match past {
+        Some(past) => new.builder.concat(&[past, new], 2),
+        None => new,
+    }
+}
+
+/// The biases that stand for the mask input, causality, the sliding window and padded keys.
+fn mask_biases<'b>(
+    n: &Node<'_, 'b>,
+    shape @ [query_count, key_count]: [Dim; 2],
+    dtype: DType,
+) -> Result<Vec<Val<'b>>> {
+    let key_lengths = n.optional(KEY_LENGTHS).map(|lens| lens.cast(DType::I64).along(0, 4));
+    // The queries are the last real keys, or else they follow the cache.
+    let offset = match key_lengths {
+        Some(lens) => lens - query_count,
+        None => n.b.dim_value(n.optional(PAST_KEYS).map_or(Dim::ZERO, |past| past.dim(2))),
+    };
+    let mut after = window_size(n, "right_window_size")?;
+    if n.flag("is_causal", false)? {
+        after = Some(0);
+    }
+    let is_in_band = band_mask(offset, shape, window_size(n, "left_window_size")?, after);
+    let is_real_key = key_lengths.map(|lens| n.b.iota(key_count).less(lens));
+
+    let mut biases = Vec::new();
+    if let Some(mask) = n.optional(MASK) {
+        let bias = match mask.dtype() {
+            DType::Bool => additive_mask(mask, dtype, f64::NEG_INFINITY),
+            _ => mask.cast(dtype),
+        };
+        // A mask may be too short, and then hides the remaining keys.
+        let missing = key_count - bias.last_dim();
+        biases.push(bias.pad(bias.last_axis(), [Dim::ZERO, missing], f64::NEG_INFINITY));
+    }
+    if let Some(is_visible) = intersection(is_in_band, is_real_key) {
+        biases.push(additive_mask(is_visible, dtype, f64::NEG_INFINITY));
+    }
+    Ok(biases)
+}
+
+/// One side of the sliding window. A negative size means no limit.
+fn window_size(n: &Node<'_, '_>, name: &'static str) -> Result<Option<i64>> {
+    Ok(n.optional_int(name)?.filter(|&size| size >= 0))
+}
+
+/// Attention in which subgraphs may change the scores and the probabilities.
+fn flex_attention<'b>(n: &Node<'_, 'b>) -> Result<Val<'b>> {
+    let q = n.input_with_rank(0, 4)?;
+    let k = n.input_with_rank(1, 4)?;
+    let v = n.input_with_rank(2, 4)?;
+    let precision = n.dtype("softmax_precision")?.unwrap_or(q.widened().dtype());
+    let scale = n.optional_float("scale")?.map(f64::from);
+
+    let scoring = Scoring { scale, cap: 0.0, biases: Vec::new() };
+    let scores = scoring.scores(q.widened(), k.widened()).scaled;
+    let scores = modified_by(n, "score_mod", scores, precision)?;
+    let weights = modified_by(n, "prob_mod", scores.apply(Composite::Softmax), precision)?;
+    Ok(weighted_values(weights, v.widened()).cast(q.dtype()))
+}
+
+/// `x` after the subgraph in `attribute`, if there is one. The subgraph computes in `precision`.
+fn modified_by<'b>(
+    n: &Node<'_, 'b>,
+    attribute: &'static str,
+    x: Val<'b>,
+    precision: DType,
+) -> Result<Val<'b>> {
+    let Some(graph) = n.optional_graph(attribute)? else { return Ok(x) };
+    let mut outputs = n.scope.call(graph, &[x.cast(precision)])?;
+    Ok(required(outputs.pop(), attribute)?.reshape(&x.shape()).cast(x.dtype()))
 }

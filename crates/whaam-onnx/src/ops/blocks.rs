@@ -2,7 +2,7 @@
 
 use whaam_ir::{Dim, Result, Val, element_count, ensure};
 
-use super::window::{reads, sliding};
+use super::window::{pixels_read, sliding};
 use crate::node::Node;
 
 operators! { n:
@@ -37,7 +37,7 @@ fn columns_to_image<'b>(n: &Node<'_, 'b>) -> Result<Val<'b>> {
         .map(|size| n.scope.settle(size, "the shape of a block"))
         .collect::<Result<Vec<_>>>()?;
     ensure!(sizes.len() == image.len(), Model, "the image and the block differ in rank");
-    let targets = reads(n.b, &sliding(n, &image, &sizes)?, &image);
+    let targets = pixels_read(n.b, &sliding(n, &image, &sizes)?, &image);
     let channels = depth.floor_div(targets.dim(0));
     let blank = n.b.filled(x.dtype(), &[batch, channels, element_count(&image)], 0.0);
     Ok(blank

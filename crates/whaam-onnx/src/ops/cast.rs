@@ -27,7 +27,7 @@ fn target(n: &Node<'_, '_>) -> Result<DType> {
 }
 
 /// Converts to a type that saturates, if it is a float of at most 8 bits.
-pub(super) fn saturated(x: Val<'_>, dtype: DType) -> Val<'_> {
+pub(super) fn saturating_cast(x: Val<'_>, dtype: DType) -> Val<'_> {
     dtype.largest_minifloat().map_or(x, |largest| clamp(as_float(x), -largest, largest)).cast(dtype)
 }
 
@@ -74,7 +74,7 @@ fn cast<'b>(n: &Node<'_, 'b>, dtype: DType) -> Result<Val<'b>> {
             let (low, high) = dtype.integer_range();
             (x.greater(low as f64 - 1.0) & x.less(high as f64 + 1.0)).select(x, 0.0).cast(dtype)
         }
-        _ if saturates => saturated(x, dtype),
+        _ if saturates => saturating_cast(x, dtype),
         _ => x.cast(dtype),
     })
 }

@@ -5,8 +5,8 @@ use std::collections::BTreeSet;
 
 use whaam_ir::{DType, Dim, ListOp, Op, Region, Result, TensorType, Val, ensure};
 
-use super::index::{lengths, reverse_each};
-use super::loops::{Body, Iteration, Step, Trips};
+use super::index::{reverse_each, sequence_lengths};
+use super::loops::{Body, Iteration, Step, TripCount};
 use super::sequence::item;
 use crate::captures::Captures;
 use crate::form::{Form, boxed};
@@ -93,7 +93,7 @@ fn branch<'b>(n: &Node<'_, 'b>) -> Result<Vec<Val<'b>>> {
 
 fn repeat<'b>(n: &Node<'_, 'b>) -> Result<Vec<Val<'b>>> {
     let (graph, initial) = (n.graph("body")?, n.inputs_from(2)?);
-    let trips = Trips {
+    let trips = TripCount {
         limit: n.optional(0).map(|limit| limit.reshape(&[])),
         go: n.optional(1).map(|go| go.reshape(&[])),
     };
@@ -123,7 +123,7 @@ fn repeat<'b>(n: &Node<'_, 'b>) -> Result<Vec<Val<'b>>> {
 }
 
 /// Runs `graph` on the state and on each layer of the `extra` values.
-pub(super) fn scanning(graph: &GraphProto) -> Box<Body<'_>> {
+pub(super) fn scan_body(graph: &GraphProto) -> Box<Body<'_>> {
     Box::new(move |scope, Iteration { number, carried, extra }| {
         let layers = extra.iter().map(|x| x.gather(0, number));
         let mut outputs =
@@ -164,10 +164,10 @@ fn scan<'b>(n: &Node<'_, 'b>) -> Result<Vec<Val<'b>>> {
     inputs.iter_mut().for_each(|x| *x = x.reshape(&x.shape_with(0, count)));
     let mut outputs = n.scope.iterate(
         n.proto.captures(),
-        Trips::counted(n.b, count),
+        TripCount::counted(n.b, count),
         [&initial, &inputs],
         false,
-        &scanning(n.graph("body")?),
+        &scan_body(n.graph("body")?),
     )?;
     let stacks = &mut outputs[initial.len()..];
     let (axes, directions) = (
@@ -191,7 +191,7 @@ fn scan_each<'b>(n: &Node<'_, 'b>) -> Result<Vec<Val<'b>>> {
     let (batch, longest) = (inputs[0].dim(0), inputs[0].dim(1));
     let lens = n.optional(0).map_or_else(
         || Ok(n.b.dim_value(longest).broadcast(&[batch])),
-        |_| lengths(n, 0, longest),
+        |_| sequence_lengths(n, 0, longest),
     )?;
     let oriented = |(x, direction): (&Val<'b>, i64)| {
         if direction == 0 { *x } else { reverse_each(x.move_axis(1, 0), lens).move_axis(0, 1) }
@@ -203,10 +203,10 @@ fn scan_each<'b>(n: &Node<'_, 'b>) -> Result<Vec<Val<'b>>> {
         let (state, inputs) = own[1..].split_at(initial.len());
         let mut scanned = scope.iterate(
             n.proto.captures(),
-            Trips { limit: Some(own[0]), go: None },
+            TripCount { limit: Some(own[0]), go: None },
             [state, inputs],
             false,
-            &scanning(graph),
+            &scan_body(graph),
         )?;
         for y in &mut scanned[state.len()..] {
             let blank = scope.b.full(&TensorType::new(y.dtype(), y.shape_with(0, longest)), 0.0);
@@ -218,5 +218,5 @@ fn scan_each<'b>(n: &Node<'_, 'b>) -> Result<Vec<Val<'b>>> {
         }
         Ok(Step { go: None, carried: Vec::new(), scanned })
     };
-    n.scope.iterate(n.proto.captures(), Trips::counted(n.b, batch), [&[], &extra], false, body)
+    n.scope.iterate(n.proto.captures(), TripCount::counted(n.b, batch), [&[], &extra], false, body)
 }

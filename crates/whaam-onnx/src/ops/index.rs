@@ -2,7 +2,7 @@
 
 use whaam_ir::{Dim, Result, Span, Val, ensure};
 
-use crate::node::{Node, axes, checked, required};
+use crate::node::{Node, axes, checked_indices, required};
 
 operators! { n:
     "Slice" 1 Exact => slice(n)?;
@@ -13,10 +13,10 @@ operators! { n:
     "GatherElements" 11 Exact => elements(n)?.gather();
     "GatherND" 11 Exact => tuples(n, n.int("batch_dims", 0)? as usize)?.gather();
     "ReverseSequence" 10 Exact => {
-        let x = n.input_of_rank(0, 2)?;
+        let x = n.input_with_min_rank(0, 2)?;
         let order = axes(&[n.int("time_axis", 0)?, n.int("batch_axis", 1)?], 2)?;
         let order: Vec<_> = order.into_iter().chain(2..x.rank()).collect();
-        reverse_each(x.permute(&order), lengths(n, 1, x.dim(order[0]))?).permute(&order)
+        reverse_each(x.permute(&order), sequence_lengths(n, 1, x.dim(order[0]))?).permute(&order)
     };
 }
 
@@ -132,7 +132,7 @@ fn repeat_edges<'b>(x: Val<'b>, axis: usize, [before, after]: [Dim; 2], mode: &s
         "wrap" => positions.modulo(last + 1),
         _ => ((positions + last).modulo((last * 2).maximum(Dim::ONE)) - last).abs(),
     };
-    x.gather(axis, checked(sources, last + 1))
+    x.gather(axis, checked_indices(sources, last + 1))
 }
 
 fn center<'b>(n: &Node<'_, 'b>) -> Result<Val<'b>> {
@@ -160,7 +160,7 @@ fn gather<'b>(n: &Node<'_, 'b>) -> Result<Val<'b>> {
     // One constant index, as for a classifier's first token, is a view.
     Ok(match n.scope.number(indices).filter(|_| indices.rank() == 0).map(|index| index as i64) {
         Some(index) => x.layer(axis, if index < 0 { x.dim(axis) + index } else { index.into() }),
-        None => x.gather(axis, checked(indices, x.dim(axis))),
+        None => x.gather(axis, checked_indices(indices, x.dim(axis))),
     })
 }
 
@@ -176,14 +176,17 @@ pub(super) fn elements<'b>(n: &Node<'_, 'b>) -> Result<whaam_ir::FlatIndex<'b>> 
     );
     let (along, shape) = (n.axis(0, x.rank())?, indices.shape());
     let index = |axis: usize| {
-        checked(if axis == along { indices } else { n.b.positions(&shape, axis) }, x.dim(axis))
+        checked_indices(
+            if axis == along { indices } else { n.b.positions(&shape, axis) },
+            x.dim(axis),
+        )
     };
     Ok(x.indexed_by(&(0..x.rank()).map(index).collect::<Vec<_>>(), &shape))
 }
 
 /// The data with its indexed axes as one, and where each tuple of indices points on that.
 pub(super) fn tuples<'b>(n: &Node<'_, 'b>, batch_axes: usize) -> Result<whaam_ir::FlatIndex<'b>> {
-    let (x, indices) = (n.input(0)?, n.input_of_rank(1, 1).and(n.integers(1))?);
+    let (x, indices) = (n.input(0)?, n.input_with_min_rank(1, 1).and(n.integers(1))?);
     let last = indices.last_axis();
     let depth = n.fixed(indices.dim(last), "the length of a tuple of indices")?;
     let fits = batch_axes <= last.min(x.rank()) && depth <= x.rank() - batch_axes;
@@ -195,14 +198,18 @@ pub(super) fn tuples<'b>(n: &Node<'_, 'b>, batch_axes: usize) -> Result<whaam_ir
     Ok(x.indexed_by(
         &components
             .enumerate()
-            .map(|(axis, index)| checked(index, x.dim(axis)))
+            .map(|(axis, index)| checked_indices(index, x.dim(axis)))
             .collect::<Vec<_>>(),
         shape,
     ))
 }
 
 /// An input with the length of each sequence in a batch, of which none may exceed `longest`.
-pub(super) fn lengths<'b>(n: &Node<'_, 'b>, position: usize, longest: Dim) -> Result<Val<'b>> {
+pub(super) fn sequence_lengths<'b>(
+    n: &Node<'_, 'b>,
+    position: usize,
+    longest: Dim,
+) -> Result<Val<'b>> {
     let lens = n.integers(position)?.ravel();
     Ok(lens.provided(
         lens.is_within(longest + 1),

@@ -9,7 +9,7 @@ use super::elementwise::in_floats;
 use crate::node::Node;
 
 operators! { n:
-    "MatMul" 1 Exact => product(n, n.input_of_rank(0, 1)?, n.input_of_rank(1, 1)?)?;
+    "MatMul" 1 Exact => product(n, n.input_with_min_rank(0, 1)?, n.input_with_min_rank(1, 1)?)?;
     "Gemm" 1 Exact => gemm(n)?;
     "GroupedMatMul" 29 Exact Wide => by_experts(n)?;
     "Det" 11 Exact Wide => determinant(n)?;
@@ -69,7 +69,7 @@ fn product<'b>(n: &Node<'_, 'b>, left: Val<'b>, right: Val<'b>) -> Result<Val<'b
     let partials = annotated_type(n, "__partials_type")?.filter(|_| dtype == DType::F16);
     let accumulator =
         partials.unwrap_or(if dtype.is_float() && dtype.size() < 4 { DType::F32 } else { dtype });
-    let mut y = grouped(n, left.cast(accumulator), right.cast(accumulator))?;
+    let mut y = broadcast_matmul(n, left.cast(accumulator), right.cast(accumulator))?;
     if let Some(log2_scale) = n.optional(2).filter(|_| n.op_type() == "MatMul") {
         ensure!(
             is_float8 && log2_scale.dtype().is_integer(),
@@ -93,7 +93,11 @@ fn product<'b>(n: &Node<'_, 'b>, left: Val<'b>, right: Val<'b>) -> Result<Val<'b
 }
 
 /// Brings every NumPy rank and broadcast into the core's form.
-pub(super) fn grouped<'b>(n: &Node<'_, 'b>, left: Val<'b>, right: Val<'b>) -> Result<Val<'b>> {
+pub(super) fn broadcast_matmul<'b>(
+    n: &Node<'_, 'b>,
+    left: Val<'b>,
+    right: Val<'b>,
+) -> Result<Val<'b>> {
     let a = if left.rank() == 1 { left.unsqueeze(0) } else { left };
     let b = if right.rank() == 1 { right.unsqueeze(1) } else { right };
     let (a_shape, b_shape) = (a.shape(), b.shape());
@@ -115,7 +119,7 @@ pub(super) fn grouped<'b>(n: &Node<'_, 'b>, left: Val<'b>, right: Val<'b>) -> Re
 }
 
 pub(super) fn gemm<'b>(n: &Node<'_, 'b>) -> Result<Val<'b>> {
-    let (a, b) = (n.input_of_rank(0, 1)?, n.input(1)?);
+    let (a, b) = (n.input_with_min_rank(0, 1)?, n.input(1)?);
     let fits = b.rank() == 2 && (a.rank() == 2 || n.opset >= 29);
     ensure!(fits, Model, "expected matrices, found {} and {}", a.ty(), b.ty());
     let oriented =
@@ -159,7 +163,7 @@ fn by_experts<'b>(n: &Node<'_, 'b>) -> Result<Val<'b>> {
 /// Gaussian elimination with full pivoting. A zero pivot then comes last, which keeps the gradient of
 /// a singular matrix right.
 fn determinant<'b>(n: &Node<'_, 'b>) -> Result<Val<'b>> {
-    let x = n.input_of_rank(0, 2)?;
+    let x = n.input_with_min_rank(0, 2)?;
     let (batch, size) = (&x.shape()[..x.rank() - 2], x.dim(x.rank() - 1));
     ensure!(
         !size.contradicts(x.dim(x.rank() - 2)),

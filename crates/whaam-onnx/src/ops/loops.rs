@@ -12,12 +12,12 @@ use crate::form::{Form, boxed};
 use crate::scope::Scope;
 
 /// A loop runs at most `limit` times, and not at all unless `go` holds.
-pub(super) struct Trips<'b> {
+pub(super) struct TripCount<'b> {
     pub limit: Option<Val<'b>>,
     pub go: Option<Val<'b>>,
 }
 
-impl<'b> Trips<'b> {
+impl<'b> TripCount<'b> {
     pub fn counted(b: &'b Builder, count: Dim) -> Self {
         Self { limit: Some(b.dim_value(count)), go: None }
     }
@@ -97,7 +97,7 @@ impl<'b> Scope<'_, 'b> {
     }
 
     /// The number of iterations, if it is known before the first.
-    fn count(&self, trips: &Trips<'b>, body: &Lowered) -> Result<Option<Dim>> {
+    fn count(&self, trips: &TripCount<'b>, body: &Lowered) -> Result<Option<Dim>> {
         let Some(limit) = trips.limit.filter(|_| !body.may_stop) else { return Ok(None) };
         let go = trips.go.map_or(Ok(Dim::ONE), |go| self.length(go))?;
         Ok(Some(self.dims_of(limit)?[0].maximum(Dim::ZERO) * go))
@@ -107,7 +107,7 @@ impl<'b> Scope<'_, 'b> {
     pub(super) fn iterate(
         &self,
         names: BTreeSet<&str>,
-        trips: Trips<'b>,
+        trips: TripCount<'b>,
         [initial, extra]: [&[Val<'b>]; 2],
         lists: bool,
         body: &Body<'_>,

@@ -9,7 +9,7 @@ operators! { n:
         targets.at_least(0.0).select(-rows.take_along(rows.last_axis(), targets.max(0.0)), 0.0)
     })?;
     "SoftmaxCrossEntropyLoss" 12 Exact Wide => {
-        let scores = n.input_of_rank(0, 2)?;
+        let scores = n.input_with_min_rank(0, 2)?;
         let logarithms = scores.move_axis(1, scores.last_axis()).apply(Composite::LogSoftmax).move_axis(scores.last_axis(), 1);
         vec![loss(n, |rows, targets| rows.builder.op(Composite::CrossEntropy, &[rows, targets]))?, logarithms]
     };
@@ -17,7 +17,7 @@ operators! { n:
 
 /// `judge` takes rows of scores and a target for each, which is -1 where it is ignored.
 fn loss<'b>(n: &Node<'_, 'b>, judge: fn(Val<'b>, Val<'b>) -> Val<'b>) -> Result<Val<'b>> {
-    let scores = n.input_of_rank(0, 2)?;
+    let scores = n.input_with_min_rank(0, 2)?;
     let (last, classes) = (scores.last_axis(), scores.dim(1));
     let rows = scores.move_axis(1, last);
     let labels = n.integers(1)?.unsqueeze(last).reshape(&rows.shape_with(last, 1));

@@ -41,10 +41,12 @@ mod random;
 mod recurrent;
 mod reduce;
 mod resize;
+mod rotary;
 mod sampling;
 mod scatter;
 mod select;
 mod sequence;
+mod shadow;
 mod shape;
 mod signal;
 mod stateful;
@@ -132,6 +134,7 @@ const DOMAINS: &[(&str, &[&[Operator]])] = &[
             recurrent::OPERATORS,
             reduce::OPERATORS,
             resize::OPERATORS,
+            rotary::OPERATORS,
             sampling::OPERATORS,
             scatter::OPERATORS,
             select::OPERATORS,

@@ -3,26 +3,26 @@
 use whaam_ir::{Composite, DType, Dim, Reduction, Result, Val, Window, element_count, ensure};
 
 use super::conv::{by_layers, convolve};
-use super::reduce::norm;
+use super::reduce::lp_norm;
 use super::scatter::overwrite;
 use super::window::{coordinates, per_axis, pixel, sliding};
-use crate::node::{Node, checked, required};
+use crate::node::{Node, checked_indices, required};
 
 operators! { n:
     "MaxPool" 1 Exact => max_pool(n)?;
     "MaxUnpool" 9 Exact => unpool(n)?;
-    "AveragePool" 1 Exact Wide => average(n, n.input_of_rank(0, 3)?)?;
+    "AveragePool" 1 Exact Wide => average(n, n.input_with_min_rank(0, 3)?)?;
     "LpPool" 1 Exact Wide => {
-        let (x, window) = (n.input_of_rank(0, 3)?, pool_windows(n, n.input_of_rank(0, 3)?)?.1);
-        norm(x, order(n)?, |powers| sum_pool(powers, window))
+        let (x, window) = (n.input_with_min_rank(0, 3)?, pool_windows(n, n.input_with_min_rank(0, 3)?)?.1);
+        lp_norm(x, order(n)?, |powers| sum_pool(powers, window))
     };
     "GlobalMaxPool" 1 Exact => image(n).map(|(x, axes)| x.reduce(Reduction::Max, &axes))?;
     "GlobalAveragePool" 1 Exact Wide => image(n).map(|(x, axes)| x.mean(&axes))?;
-    "GlobalLpPool" 1 Exact Wide => image(n).and_then(|(x, axes)| Ok(norm(x, order(n)?, |powers| powers.sum(&axes))))?;
+    "GlobalLpPool" 1 Exact Wide => image(n).and_then(|(x, axes)| Ok(lp_norm(x, order(n)?, |powers| powers.sum(&axes))))?;
 }
 
 fn image<'b>(n: &Node<'_, 'b>) -> Result<(Val<'b>, Vec<usize>)> {
-    n.input_of_rank(0, 2).map(|x| (x, (2..x.rank()).collect()))
+    n.input_with_min_rank(0, 2).map(|x| (x, (2..x.rank()).collect()))
 }
 
 fn order(n: &Node<'_, '_>) -> Result<f64> {
@@ -58,12 +58,14 @@ fn largest(x: Val<'_>, window: Window) -> Val<'_> {
 }
 
 fn max_pool<'b>(n: &Node<'_, 'b>) -> Result<Vec<Val<'b>>> {
-    let (given, is_column_major) = (n.input_of_rank(0, 3)?, n.flag("storage_order", false)?);
-    let (x, window) =
-        (if given.dtype().is_float() { given } else { n.real(given) }, pool_windows(n, given)?.1);
+    let (given, is_column_major) = (n.input_with_min_rank(0, 3)?, n.flag("storage_order", false)?);
+    let (x, window) = (
+        if given.dtype().is_float() { given } else { n.as_floats(given) },
+        pool_windows(n, given)?.1,
+    );
     let restored =
-        |y: Val<'b>| if given.dtype().is_float() { y } else { n.quantised(y, given.dtype()) };
-    if !n.wants(1) {
+        |y: Val<'b>| if given.dtype().is_float() { y } else { n.as_integers(y, given.dtype()) };
+    if !n.wants_output(1) {
         return Ok(vec![restored(largest(x, window))]);
     }
     let mut lens = x.dims_from(2);
@@ -85,7 +87,7 @@ fn max_pool<'b>(n: &Node<'_, 'b>) -> Result<Vec<Val<'b>>> {
 }
 
 fn unpool<'b>(n: &Node<'_, 'b>) -> Result<Val<'b>> {
-    let x = n.input_of_rank(0, 3)?;
+    let x = n.input_with_min_rank(0, 3)?;
     let window = pool_windows(n, x)?.0;
     let lens = window
         .iter()
@@ -98,7 +100,7 @@ fn unpool<'b>(n: &Node<'_, 'b>) -> Result<Val<'b>> {
         n.optional(2).map_or_else(|| Ok([&x.shape()[..2], &lens].concat()), |_| n.dims(2))?;
     ensure!(shape.len() == x.rank(), Model, "output_shape needs {} numbers", x.rank());
     let count = element_count(&shape);
-    Ok(overwrite(n.b.filled(x.dtype(), &[count], 0.0), checked(n.integers(1)?, count), x)
+    Ok(overwrite(n.b.filled(x.dtype(), &[count], 0.0), checked_indices(n.integers(1)?, count), x)
         .reshape(&shape))
 }
 

@@ -1,241 +1,232 @@
-//! Quantised arithmetic.
+//! Quantisation, and the matmuls and convolutions of quantised tensors.
 //!
-//! Each quantised activation has a shadow: floats with the same values. Ops compute on shadows, so that
-//! gradients pass straight through, and the integers are made only if something else reads them.
+//! A quantised number `q` stands for `(q - zero_point) * scale`. The ops here compute in floats that
+//! hold the integers' values, so that gradients pass through them. `shadow.rs` explains how.
 
 use whaam_ir::{
-    Composite, DType, Dim, Op, Quantized, Reduction, Result, Unary, Val, element_count, ensure,
+    Composite, DType, Dim, Op, Quantized, Reduction, Result, Val, element_count, ensure,
 };
 
-use super::activations::clamp;
-use super::cast::saturated;
+use super::cast::saturating_cast;
 use super::conv::{conv, with_bias};
-use super::linear::grouped;
-use crate::node::Node;
+use super::linear::broadcast_matmul;
+use crate::node::{Node, axis};
 
 operators! { n:
     "QuantizeLinear" 10 Through => quantize_linear(n)?;
     "DequantizeLinear" 10 Through => dequantize_linear(n)?;
-    "DynamicQuantizeLinear" 11 Through => dynamic(n, n.input(0)?).to_vec();
-    "MatMulInteger" 10 Through => {
-        let operands = [(n.input(0)?, n.optional(2)), (n.input(1)?, n.optional(3))];
-        let [left, right] = [0, 1].map(|side| operands[side].0.cast(DType::I32) - zero(n, operands[side], side == 0).cast(DType::I32));
-        n.shadowed(grouped(n, left, right)?, product(n, operands)?)
-    };
-    "ConvInteger" 10 Through => {
-        let (x, w) = (n.input(0)?, n.input(1)?);
-        let centred = |x, position, dtype| n.centred(x, n.optional(position).map(|zero| zero.along(0, Val::rank(x))), dtype);
-        n.shadowed(conv(n, centred(x, 2, DType::I32), centred(w, 3, DType::I32))?, conv(n, centred(x, 2, DType::F32), centred(w, 3, DType::F32))?)
-    };
-    "QLinearMatMul" 10 Through => {
-        let sum = product(n, [(n.input(0)?, n.optional(2)), (n.input(3)?, n.optional(5))])?;
-        requantized(n, sum, by_row(n.input(1)?).cast(DType::F32) * n.input(4)?.cast(DType::F32), 6)?
-    };
-    "QLinearConv" 10 Through => {
-        let (x, w) = (n.input(0)?, n.input(3)?);
-        let [x, w] = [(x, 2), (w, 5)].map(|(x, position)| n.centred(x, n.optional(position).map(|zero| zero.along(0, x.rank())), DType::F32));
-        requantized(n, with_bias(conv(n, x, w)?, n.optional(8).map(|bias| n.real(bias))), n.input(1)? * n.input(4)?.along(1, x.rank()), 6)?
-    };
+    "DynamicQuantizeLinear" 11 Through => dynamic_quantize(n, n.input(0)?).to_vec();
+    "MatMulInteger" 10 Through => matmul_integer(n)?;
+    "ConvInteger" 10 Through => conv_integer(n)?;
+    "QLinearMatMul" 10 Through => qlinear_matmul(n)?;
+    "QLinearConv" 10 Through => qlinear_conv(n)?;
 }
 
-/// How many views, gathers and joins a shadow is followed through.
-const LONGEST_DETOUR: usize = 32;
-
-impl<'b> Node<'_, 'b> {
-    pub(super) fn shadow(&self, x: Val<'b>) -> Option<Val<'b>> {
-        self.shadow_within(x, LONGEST_DETOUR)
+/// Reshapes a scale or a zero point to broadcast against `x`. There is one for the whole tensor, or
+/// one for each position of the node's axis, or one for each block of positions.
+fn align_with<'b>(n: &Node<'_, 'b>, parameter: Val<'b>, x: Val<'b>) -> Result<Val<'b>> {
+    let block_size = n.int("block_size", 0)?;
+    let stated_axis = n.int("axis", 1)?;
+    if element_count(&parameter.shape()) == Dim::ONE {
+        return Ok(parameter.reshape(&[]));
     }
-
-    fn shadow_within(&self, x: Val<'b>, steps: usize) -> Option<Val<'b>> {
-        if let Some(known) = self.scope.knowledge.borrow().shadows.get(&x.id) {
-            return known.map(|id| self.b.val(id));
-        }
-        let (op, mut operands) = x.definition().filter(|_| steps > 0)?;
-        let moved = match op {
-            Op::Concat(_) | Op::UpdateSlice(_, whaam_ir::Combine::Replace) => operands.len(),
-            Op::Reshape(_) | Op::Permute(_) | Op::Broadcast(_) | Op::Slice(_) | Op::Gather(_) => 1,
-            _ => 0,
-        };
-        let shadows: Vec<_> = operands[..moved]
-            .iter()
-            .map(|&operand| self.shadow_within(operand, steps - 1))
-            .collect();
-        let shadow = shadows.iter().any(Option::is_some).then(|| {
-            operands.iter_mut().zip(shadows).for_each(|(operand, shadow)| {
-                *operand = shadow.unwrap_or_else(|| operand.cast(DType::F32))
-            });
-            self.b.op(op, &operands)
-        });
-        self.scope.knowledge.borrow_mut().shadows.insert(x.id, shadow.map(|shadow| shadow.id));
-        shadow
+    let axis = axis(stated_axis, x.rank())?;
+    if block_size > 0 {
+        return Ok(expand_blocks(parameter, axis, block_size.into(), x.dim(axis)));
     }
-
-    /// Quantised values as f32.
-    pub(super) fn real(&self, x: Val<'b>) -> Val<'b> {
-        self.shadow(x).unwrap_or_else(|| x.cast(DType::F32))
-    }
-
-    fn shadowed(&self, x: Val<'b>, shadow: Val<'b>) -> Val<'b> {
-        self.scope.knowledge.borrow_mut().shadows.insert(x.id, Some(shadow.id));
-        x
-    }
-
-    /// The inverse of [`real`](Self::real).
-    pub(super) fn quantised(&self, values: Val<'b>, dtype: DType) -> Val<'b> {
-        self.shadowed(values.cast(dtype), values)
-    }
-
-    /// `x` less its zero point, as f32 or as integers.
-    pub(super) fn centred(&self, x: Val<'b>, zero: Option<Val<'b>>, dtype: DType) -> Val<'b> {
-        let convert = |x: Val<'b>| if dtype == DType::F32 { self.real(x) } else { x.cast(dtype) };
-        zero.filter(|&zero| self.scope.number(zero) != Some(0.0))
-            .map_or(convert(x), |zero| convert(x) - convert(zero))
-    }
-
-    /// Rounds and saturates `scaled + zero`. The gradient passes unless it saturates.
-    pub(super) fn rounded(&self, scaled: Val<'b>, zero: Option<Val<'b>>, dtype: DType) -> Val<'b> {
-        let (low, high) = dtype.integer_range();
-        let rounded = scaled.widened().apply(Unary::RoundThrough).cast(DType::F32);
-        // The quarter keeps the bounds themselves inside the clamp, where there is a gradient.
-        let limited = clamp(
-            zero.map_or(rounded, |zero| rounded + self.real(zero)),
-            low as f64 - 0.25,
-            high as f64 + 0.25,
-        );
-        self.quantised(limited.apply(Unary::RoundThrough), dtype)
-    }
+    Ok(parameter.along(axis, x.rank()))
 }
 
-/// A scale or a zero point in a shape that broadcasts against `x`, by the node's axis and block size.
-fn spread<'b>(n: &Node<'_, 'b>, setting: Val<'b>, x: Val<'b>) -> Result<Val<'b>> {
-    let (block, named) = (n.int("block_size", 0)?, n.int("axis", 1)?);
-    if element_count(&setting.shape()) == Dim::ONE || setting.rank() == 0 {
-        return Ok(setting.reshape(&[]));
-    }
-    let axis = crate::node::axis(named, x.rank())?;
-    Ok(if block > 0 {
-        in_blocks(setting, axis, block.into(), x.dim(axis))
-    } else {
-        setting.along(axis, x.rank())
-    })
+/// Gives each of `len` positions of `axis` the value of its block. The last block may be short.
+pub(super) fn expand_blocks(per_block: Val<'_>, axis: usize, block_size: Dim, len: Dim) -> Val<'_> {
+    per_block.repeat_each(axis, block_size.minimum(len)).narrow(axis, 0, len)
 }
 
-/// Each of `len` positions of `axis` gets the value of its block.
-pub(super) fn in_blocks(setting: Val<'_>, axis: usize, block: Dim, len: Dim) -> Val<'_> {
-    setting.repeat_each(axis, block.minimum(len)).narrow(axis, 0, len)
+/// The node's third input, which is the zero point of `x`.
+fn aligned_zero_point<'b>(n: &Node<'_, 'b>, x: Val<'b>) -> Result<Option<Val<'b>>> {
+    n.optional(2).map(|zero_point| align_with(n, zero_point, x)).transpose()
 }
 
+/// `x / scale + zero_point`, rounded to an integer type or a small float.
 pub(super) fn quantize_linear<'b>(n: &Node<'_, 'b>) -> Result<Val<'b>> {
-    let (x, scale) = (n.input(0)?, n.input(1)?);
+    let x = n.input(0)?;
+    let scale = n.input(1)?;
     let dtype = n.dtype("output_dtype")?.or(n.optional(2).map(Val::dtype)).unwrap_or(DType::U8);
-    let precision = n
-        .dtype("precision")?
-        .or(Some(scale.dtype()).filter(|own| own.size() > 1 && own.is_float()))
-        .unwrap_or(DType::F32);
-    let (scaled, zero) = (
-        x.cast(precision) / spread(n, scale, x)?.cast(precision),
-        n.optional(2).map(|zero| spread(n, zero, x)).transpose()?,
-    );
+    // The division is in the scale's type, unless that is too small to compute in.
+    let scale_can_compute = scale.dtype().size() > 1 && scale.dtype().is_float();
+    let default_precision = if scale_can_compute { scale.dtype() } else { DType::F32 };
+    let precision = n.dtype("precision")?.unwrap_or(default_precision);
+
+    let scaled = x.cast(precision) / align_with(n, scale, x)?.cast(precision);
+    let zero_point = aligned_zero_point(n, x)?;
     let saturates = n.flag("saturate", true)?;
     if dtype.is_integer() {
-        return Ok(n.rounded(scaled, zero, dtype));
+        return Ok(n.quantize(scaled, zero_point, dtype));
     }
-    let sum = zero
-        .filter(|&zero| n.scope.number(zero) != Some(0.0))
-        .map_or(scaled.widened(), |zero| scaled.widened() + zero.cast(scaled.widened().dtype()));
-    Ok(if saturates { saturated(sum, dtype) } else { sum.cast(dtype) })
+
+    let mut shifted = scaled.widened();
+    if let Some(zero_point) = zero_point
+        && n.scope.number(zero_point) != Some(0.0)
+    {
+        shifted = shifted + zero_point.cast(shifted.dtype());
+    }
+    Ok(if saturates { saturating_cast(shifted, dtype) } else { shifted.cast(dtype) })
 }
 
+/// `(x - zero_point) * scale`.
 pub(super) fn dequantize_linear<'b>(n: &Node<'_, 'b>) -> Result<Val<'b>> {
-    let (x, scale) = (n.input(0)?, n.input(1)?);
-    let dtype = n
-        .dtype("output_dtype")?
-        .or(Some(scale.dtype()).filter(|own| own.size() > 1))
-        .unwrap_or(DType::F32);
-    // A gradient must not be rounded to a narrow float on its way through.
-    let x = match x.definition() {
+    let x = with_f32_gradient(n.input(0)?);
+    let scale = n.input(1)?;
+    let default_type = if scale.dtype().size() > 1 { scale.dtype() } else { DType::F32 };
+    let dtype = n.dtype("output_dtype")?.unwrap_or(default_type);
+
+    let zero_point = aligned_zero_point(n, x)?;
+    let scale = align_with(n, scale, x)?.widened();
+    let steps = n.minus_zero_point(x, zero_point, DType::F32);
+    Ok((steps.cast(scale.dtype()) * scale).cast(dtype))
+}
+
+/// If `x` was cast from f32 to a narrow float, the same values as f32, with a gradient that goes
+/// round the cast. On its way through, the gradient would be rounded to the narrow type as well.
+fn with_f32_gradient(x: Val<'_>) -> Val<'_> {
+    match x.definition() {
         Some((Op::Cast(_), operands))
             if x.dtype().is_float() && operands[0].dtype() == DType::F32 =>
         {
-            x.cast(DType::F32).detach() + (operands[0] - operands[0].detach())
+            let unrounded = operands[0];
+            x.cast(DType::F32).detach() + (unrounded - unrounded.detach())
         }
         _ => x,
-    };
-    let zero = n.optional(2).map(|zero| spread(n, zero, x)).transpose()?;
-    let scale = spread(n, scale, x)?.widened();
-    Ok((n.centred(x, zero, DType::F32).cast(scale.dtype()) * scale).cast(dtype))
-}
-
-/// `x` as uint8, with the scale and the zero point that make its range fit.
-pub(super) fn dynamic<'b>(n: &Node<'_, 'b>, x: Val<'b>) -> [Val<'b>; 3] {
-    let extreme =
-        |reduction| x.detach().reduce(reduction, &(0..x.rank()).collect::<Vec<_>>()).reshape(&[]);
-    let (high, below) = (extreme(Reduction::Max).max(0.0), -extreme(Reduction::Min).min(0.0));
-    let scale = (high + below).greater(0.0).select((high + below) / 255.0, 1.0);
-    let zero = n.rounded(below / scale, None, DType::U8);
-    [n.rounded(x / scale, Some(zero), DType::U8), scale, zero]
-}
-
-/// A vector has one value for each row of a left operand.
-fn by_row(setting: Val<'_>) -> Val<'_> {
-    if setting.rank() == 1 && setting.dim(0) != Dim::ONE { setting.unsqueeze(1) } else { setting }
-}
-
-fn zero<'b>(n: &Node<'_, 'b>, (x, zero): (Val<'b>, Option<Val<'b>>), is_left: bool) -> Val<'b> {
-    zero.map_or_else(
-        || n.b.scalar(x.dtype(), 0.0),
-        |zero| if is_left { by_row(zero) } else { zero },
-    )
-}
-
-/// The product of two quantised operands less their zero points, as f32. A matrix of bytes stays one.
-pub(super) fn product<'b>(
-    n: &Node<'_, 'b>,
-    [left, right]: [(Val<'b>, Option<Val<'b>>); 2],
-) -> Result<Val<'b>> {
-    let (x, w) = (n.centred(left.0, Some(zero(n, left, true)), DType::F32), right.0);
-    ensure!(x.rank().min(w.rank()) > 0, Model, "cannot multiply a scalar");
-    if w.rank() != 2
-        || x.rank() < 2
-        || !matches!(w.dtype(), DType::I8 | DType::U8)
-        || n.shadow(w).is_some()
-    {
-        return grouped(n, x, n.centred(w, right.1, DType::F32));
     }
-    let (shape, zero) = ([w.dim(1), Dim::ONE], n.real(zero(n, right, false)));
-    let is_by_row =
-        left.1.is_none_or(|zero| by_row(zero).shape().last().is_none_or(|&len| len == Dim::ONE));
-    let is_integral = is_by_row
-        && matches!(left.0.dtype(), DType::I8 | DType::U8)
-        && left
-            .1
-            .iter()
-            .chain(&right.1)
-            .all(|zero| zero.dtype().is_integer() && zero.dtype().size() == 1);
-    let form = Quantized { bits: 8, block: None, is_integral };
-    Ok(n.b.op(
-        Composite::QuantizedMatMul(form),
-        &[
-            x,
-            w.transpose(),
-            n.b.filled(DType::F32, &shape, 1.0),
-            zero.along(0, 2).broadcast(&shape),
-        ],
-    ))
 }
 
-/// Quantises `sum * scale` with the scale at `position` and the zero point after it.
-fn requantized<'b>(
+/// The outputs of DynamicQuantizeLinear: `x` as uint8, and the scale and the zero point that make
+/// its range fit. The range always includes zero.
+pub(super) fn dynamic_quantize<'b>(n: &Node<'_, 'b>, x: Val<'b>) -> [Val<'b>; 3] {
+    let all_axes: Vec<_> = (0..x.rank()).collect();
+    let extreme = |reduction| x.detach().reduce(reduction, &all_axes).reshape(&[]);
+    let above_zero = extreme(Reduction::Max).max(0.0);
+    let below_zero = -extreme(Reduction::Min).min(0.0);
+    let range = above_zero + below_zero;
+    let scale = range.greater(0.0).select(range / 255.0, 1.0);
+    let zero_point = n.quantize(below_zero / scale, None, DType::U8);
+    [n.quantize(x / scale, Some(zero_point), DType::U8), scale, zero_point]
+}
+
+/// A quantised operand of a matmul or a convolution.
+#[derive(Clone, Copy)]
+pub(super) struct QuantizedOperand<'b> {
+    pub values: Val<'b>,
+    pub zero_point: Option<Val<'b>>,
+}
+
+impl<'b> QuantizedOperand<'b> {
+    /// The node's inputs at these two positions.
+    pub fn of(n: &Node<'_, 'b>, values: usize, zero_point: usize) -> Result<Self> {
+        Ok(Self { values: n.input(values)?, zero_point: n.optional(zero_point) })
+    }
+
+    fn zero_point_or_zero(self) -> Val<'b> {
+        self.zero_point.unwrap_or_else(|| self.values.builder.scalar(self.values.dtype(), 0.0))
+    }
+
+    /// The values less the zero point, of which a convolution's weight may have one for each filter.
+    fn centred_for_conv(self, n: &Node<'_, 'b>, dtype: DType) -> Val<'b> {
+        let zero_point = self.zero_point.map(|zero_point| zero_point.along(0, self.values.rank()));
+        n.minus_zero_point(self.values, zero_point, dtype)
+    }
+}
+
+/// Reshapes a scale or a zero point of a matmul's left operand. A vector has one for each row.
+fn per_row(parameter: Val<'_>) -> Val<'_> {
+    let is_vector = parameter.rank() == 1 && parameter.dim(0) != Dim::ONE;
+    if is_vector { parameter.unsqueeze(1) } else { parameter }
+}
+
+fn is_bytes(x: Val<'_>) -> bool {
+    matches!(x.dtype(), DType::I8 | DType::U8)
+}
+
+/// The matmul of two quantised operands less their zero points, as f32.
+pub(super) fn quantized_matmul<'b>(
     n: &Node<'_, 'b>,
-    sum: Val<'b>,
-    scale: Val<'b>,
-    position: usize,
+    left: QuantizedOperand<'b>,
+    right: QuantizedOperand<'b>,
 ) -> Result<Val<'b>> {
-    let (scaled, zero) =
-        (sum * (scale / n.input(position)?.cast(DType::F32)), n.input(position + 1)?);
-    Ok(if zero.dtype().is_integer() {
-        n.rounded(scaled, Some(zero), zero.dtype())
-    } else {
-        saturated(scaled + zero.cast(DType::F32), zero.dtype())
-    })
+    let x = n.minus_zero_point(left.values, Some(per_row(left.zero_point_or_zero())), DType::F32);
+    let weight = right.values;
+    ensure!(x.rank() > 0 && weight.rank() > 0, Model, "cannot multiply a scalar");
+
+    // A stored matrix of bytes stays one, and a kernel decodes it. All else is multiplied as floats.
+    let is_stored_matrix =
+        weight.rank() == 2 && x.rank() >= 2 && is_bytes(weight) && n.shadow(weight).is_none();
+    if !is_stored_matrix {
+        return broadcast_matmul(n, x, n.minus_zero_point(weight, right.zero_point, DType::F32));
+    }
+
+    let weight_zero_points = n.as_floats(right.zero_point_or_zero());
+    let is_integral = multiplies_as_integers(left, right);
+    let format = Quantized { bits: 8, block: None, is_integral };
+    let per_column = [weight.dim(1), Dim::ONE];
+    let codes = weight.transpose();
+    let scales = n.b.filled(DType::F32, &per_column, 1.0);
+    let zero_points = weight_zero_points.along(0, 2).broadcast(&per_column);
+    Ok(n.b.op(Composite::QuantizedMatMul(format), &[x, codes, scales, zero_points]))
+}
+
+/// Whether a kernel may use integer arithmetic: each row on the left must be bytes less one zero
+/// point, and all zero points must be small integers.
+fn multiplies_as_integers(left: QuantizedOperand<'_>, right: QuantizedOperand<'_>) -> bool {
+    let is_small_integer = |x: Val<'_>| x.dtype().is_integer() && x.dtype().size() == 1;
+    left.zero_point.is_none_or(|zero_point| per_row(zero_point).last_dim() == Dim::ONE)
+        && is_bytes(left.values)
+        && left.zero_point.is_none_or(is_small_integer)
+        && right.zero_point.is_none_or(is_small_integer)
+}
+
+/// The exact int32 result, with the same matmul in floats as its shadow.
+fn matmul_integer<'b>(n: &Node<'_, 'b>) -> Result<Val<'b>> {
+    let left = QuantizedOperand::of(n, 0, 2)?;
+    let right = QuantizedOperand::of(n, 1, 3)?;
+    let exact_left =
+        left.values.cast(DType::I32) - per_row(left.zero_point_or_zero()).cast(DType::I32);
+    let exact_right = right.values.cast(DType::I32) - right.zero_point_or_zero().cast(DType::I32);
+    let exact = broadcast_matmul(n, exact_left, exact_right)?;
+    Ok(n.with_shadow(exact, quantized_matmul(n, left, right)?))
+}
+
+/// The exact int32 result, with the same convolution in floats as its shadow.
+fn conv_integer<'b>(n: &Node<'_, 'b>) -> Result<Val<'b>> {
+    let x = QuantizedOperand::of(n, 0, 2)?;
+    let weight = QuantizedOperand::of(n, 1, 3)?;
+    let conv_in = |dtype| conv(n, x.centred_for_conv(n, dtype), weight.centred_for_conv(n, dtype));
+    Ok(n.with_shadow(conv_in(DType::I32)?, conv_in(DType::F32)?))
+}
+
+/// The inputs are the values, scale and zero point of each operand, and then those of the result.
+fn qlinear_matmul<'b>(n: &Node<'_, 'b>) -> Result<Val<'b>> {
+    let sums = quantized_matmul(n, QuantizedOperand::of(n, 0, 2)?, QuantizedOperand::of(n, 3, 5)?)?;
+    let scale = per_row(n.input(1)?).cast(DType::F32) * n.input(4)?.cast(DType::F32);
+    requantize(n, sums, scale)
+}
+
+/// The inputs are as for [`qlinear_matmul`], followed by a bias in the units of the sums.
+fn qlinear_conv<'b>(n: &Node<'_, 'b>) -> Result<Val<'b>> {
+    let x = QuantizedOperand::of(n, 0, 2)?;
+    let weight = QuantizedOperand::of(n, 3, 5)?;
+    let sums = conv(n, x.centred_for_conv(n, DType::F32), weight.centred_for_conv(n, DType::F32))?;
+    let sums = with_bias(sums, n.optional(8).map(|bias| n.as_floats(bias)));
+    let scale = n.input(1)? * n.input(4)?.along(1, x.values.rank());
+    requantize(n, sums, scale)
+}
+
+/// Quantises `sums * scale` with the result's scale and zero point, which are inputs 6 and 7.
+fn requantize<'b>(n: &Node<'_, 'b>, sums: Val<'b>, scale: Val<'b>) -> Result<Val<'b>> {
+    let scaled = sums * (scale / n.input(6)?.cast(DType::F32));
+    let zero_point = n.input(7)?;
+    let dtype = zero_point.dtype();
+    if dtype.is_integer() {
+        return Ok(n.quantize(scaled, Some(zero_point), dtype));
+    }
+    Ok(saturating_cast(scaled + zero_point.cast(DType::F32), dtype))
 }

@@ -116,12 +116,12 @@ fn dropout<'b>(n: &Node<'_, 'b>) -> Result<Vec<Val<'b>>> {
         (n.b.scalar(x.dtype(), n.float("ratio", 0.5)?), n.b.scalar(DType::Bool, is_on.into()));
     let ratio = n.optional(1).map_or(stated, |ratio| ratio.reshape(&[]).cast(x.dtype()));
     let mask_type = if n.opset >= 10 || n.is_popart() { DType::Bool } else { x.dtype() };
-    let [y, mask] = dropped(n, &x.shape(), ratio, n.optional(2).unwrap_or(is_on))?;
+    let [y, mask] = apply_dropout(n, &x.shape(), ratio, n.optional(2).unwrap_or(is_on))?;
     Ok(vec![y, mask.cast(mask_type)])
 }
 
 /// The first input after dropout with a mask of `shape`, and that mask.
-pub(super) fn dropped<'b>(
+pub(super) fn apply_dropout<'b>(
     n: &Node<'_, 'b>,
     shape: &[Dim],
     ratio: Val<'b>,

@@ -3,8 +3,8 @@
 
 use whaam_ir::{Composite, Dim, Result, Val, ensure};
 
-use super::activations::{Named, clamp};
-use super::index::{lengths, reverse_each};
+use super::activations::{NamedActivation, clamp};
+use super::index::{reverse_each, sequence_lengths};
 use crate::node::Node;
 
 operators! { n:
@@ -15,7 +15,7 @@ operators! { n:
 
 /// The activations of one direction.
 struct Gates {
-    functions: Vec<Named>,
+    functions: Vec<NamedActivation>,
     clip: Option<f64>,
     are_usual: bool,
 }
@@ -57,7 +57,7 @@ fn gates(n: &Node<'_, '_>, usual: &[&str], directions: usize) -> Result<Vec<Gate
     let direction = |names: &[&str]| {
         let functions = names
             .iter()
-            .map(|name| Named::new(name, &mut alphas, &mut betas))
+            .map(|name| NamedActivation::new(name, &mut alphas, &mut betas))
             .collect::<Result<_>>()?;
         Ok(Gates {
             functions,
@@ -91,7 +91,7 @@ fn recurrent<'b, const STATES: usize>(
     let (steps, batch) = (x.dim(0), x.dim(1));
     let lens = n
         .optional(4)
-        .map(|_| lengths(n, 4, steps).map(|lens| lens.reshape(&[batch])))
+        .map(|_| sequence_lengths(n, 4, steps).map(|lens| lens.reshape(&[batch])))
         .transpose()?;
     let masked = |x: Val<'b>| {
         lens.map_or(x, |lens| n.b.positions(&x.shape(), 0).less(lens.unsqueeze(1)).select(x, 0.0))

@@ -12,7 +12,7 @@ operators! { n:
     "ReduceMin" 1 Exact => reduce(n, 18, |x, axes| x.reduce(Reduction::Min, axes))?;
     "ReduceProd" 1 Exact => reduce(n, 18, |x, axes| x.reduce(Reduction::Product, axes))?;
     "ReduceL1" 1 Exact => reduce(n, 18, |x, axes| x.abs().sum(axes))?;
-    "ReduceL2" 1 Exact Wide => reduce(n, 18, |x, axes| in_floats(x, |x| norm(x, 2.0, |x| x.sum(axes))))?;
+    "ReduceL2" 1 Exact Wide => reduce(n, 18, |x, axes| in_floats(x, |x| lp_norm(x, 2.0, |x| x.sum(axes))))?;
     "ReduceSumSquare" 1 Exact Wide => reduce(n, 18, |x, axes| (x * x).sum(axes))?;
     "ReduceLogSum" 1 Exact Wide => reduce(n, 18, |x, axes| in_floats(x, |x| x.sum(axes).log()))?;
     "ReduceLogSumExp" 1 Exact Wide => reduce(n, 18, |x, axes| in_floats(x, |x| {
@@ -47,7 +47,7 @@ fn reduce<'b>(n: &Node<'_, 'b>, since: i64, reducer: Reducer<'b>) -> Result<Val<
 }
 
 /// The `p`-norm of whatever `sum` adds up. At zero its gradient is zero.
-pub(super) fn norm<'b>(x: Val<'b>, p: f64, sum: impl FnOnce(Val<'b>) -> Val<'b>) -> Val<'b> {
+pub(super) fn lp_norm<'b>(x: Val<'b>, p: f64, sum: impl FnOnce(Val<'b>) -> Val<'b>) -> Val<'b> {
     let total = sum(if p == 2.0 { x * x } else { x.abs().pow(p) });
     let is_other = !total.equal(0.0);
     is_other.select(is_other.select(total, 1.0).pow(1.0 / p), 0.0)

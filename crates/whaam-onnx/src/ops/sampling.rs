@@ -59,7 +59,7 @@ pub(super) fn blend<'b>(images: Val<'b>, which: Val<'b>, taps: &[Taps<'b>]) -> V
 }
 
 fn grid_sample<'b>(n: &Node<'_, 'b>) -> Result<Val<'b>> {
-    let (given, aligns) = (n.input_of_rank(0, 3)?, n.flag("align_corners", false)?);
+    let (given, aligns) = (n.input_with_min_rank(0, 3)?, n.flag("align_corners", false)?);
     let x = if given.dtype().is_float() { given } else { given.cast(DType::F32) };
     let (grid, rank) = (n.input(1)?.cast(x.dtype()), x.rank() - 2);
     let mode = n.choice("mode", &["linear", "bilinear", "nearest", "cubic", "bicubic"])?;

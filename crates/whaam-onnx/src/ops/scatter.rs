@@ -3,7 +3,7 @@
 use whaam_ir::{Binary, DType, Dim, Op, Reduction, Result, Val, ensure};
 
 use super::index::{elements, tuples};
-use crate::node::{Node, checked};
+use crate::node::{Node, checked_indices};
 
 operators! { n:
     "Scatter" 9 Exact => scatter(n, elements(n)?)?;
@@ -70,7 +70,7 @@ fn mean<'b>(rows: Val<'b>, flat: Val<'b>, updates: Val<'b>) -> Val<'b> {
 }
 
 fn update_cache<'b>(n: &Node<'_, 'b>) -> Result<Val<'b>> {
-    let (cache, update) = (n.input_of_rank(0, 2)?, n.input(1)?);
+    let (cache, update) = (n.input_with_min_rank(0, 2)?, n.input(1)?);
     let axis = n.axis(-2, cache.rank())?;
     ensure!(
         axis > 0 && update.rank() == cache.rank(),
@@ -86,7 +86,7 @@ fn update_cache<'b>(n: &Node<'_, 'b>) -> Result<Val<'b>> {
     )?;
     let positions = starts + n.b.positions(&shape, 1);
     let positions = if n.choice("mode", &["linear", "circular"])? == "linear" {
-        checked(positions, len)
+        checked_indices(positions, len)
     } else {
         positions.modulo(len)
     };

@@ -5,19 +5,19 @@ use std::collections::BTreeMap;
 use whaam_ir::{DType, Dim, HostOp, Op, Reduction, Result, Tensor, TensorType, Val, element_count};
 
 use super::text::keys;
-use crate::node::{Node, checked};
+use crate::node::{Node, checked_indices};
 
 operators! { n:
     "TopK" 1 Exact => top_k(n)?;
     "Hardmax" 1 Zero => super::normalize::over_rows(n, |x| {
-        n.b.positions(&x.shape(), x.last_axis()).equal(x.apply(Op::ArgMax(x.last_axis()))).cast(x.dtype())
+        x.builder.positions(&x.shape(), x.last_axis()).equal(x.apply(Op::ArgMax(x.last_axis()))).cast(x.dtype())
     })?;
     "OneHot" 9 Exact => one_hot(n)?;
     "Trilu" 14 Exact => triangle(n)?;
     "NonZero" 9 None => non_zero(n)?;
     "Compress" 9 Exact => {
         let (x, axis) = along_axis(n)?;
-        x.gather(axis, checked(true_positions(n, n.input(1)?.ravel())?, x.dim(axis)))
+        x.gather(axis, checked_indices(true_positions(n, n.input(1)?.ravel())?, x.dim(axis)))
     };
     "Unique" 11 Exact Plain => unique(n)?;
 }
@@ -45,7 +45,7 @@ fn one_hot<'b>(n: &Node<'_, 'b>) -> Result<Val<'b>> {
 
 fn triangle<'b>(n: &Node<'_, 'b>) -> Result<Val<'b>> {
     let (x, diagonal) = (
-        n.input_of_rank(0, 2)?,
+        n.input_with_min_rank(0, 2)?,
         n.optional(1).map_or_else(|| n.b.dim_value(Dim::ZERO), |k| k.reshape(&[])),
     );
     let above = n.b.positions(&x.shape(), x.rank() - 1) - n.b.positions(&x.shape(), x.rank() - 2);

@@ -2,9 +2,9 @@
 
 use whaam_ir::{DType, Dim, ListOp, Op, Result, TensorType, Val, ensure, error};
 
-use super::loops::{Body, Iteration, Step, Trips};
+use super::loops::{Body, Iteration, Step, TripCount};
 use crate::form::Form;
-use crate::node::{Node, checked};
+use crate::node::{Node, checked_indices};
 use crate::scope::Scope;
 
 operators! { n:
@@ -133,7 +133,7 @@ fn map<'b>(n: &Node<'_, 'b>) -> Result<Vec<Val<'b>>> {
     };
     n.scope.iterate(
         n.proto.captures(),
-        Trips { limit: Some(len(inputs[0])), go: None },
+        TripCount { limit: Some(len(inputs[0])), go: None },
         [&[], &inputs],
         true,
         body,
@@ -199,7 +199,7 @@ fn concat<'b>(n: &Node<'_, 'b>) -> Result<Val<'b>> {
     }
     let (lens, mut shape) = (
         list.apply(ListOp::Lens { axis, count }),
-        n.scope.item_shape(list, checked(n.b.dim_value(Dim::ZERO), count), &form)?,
+        n.scope.item_shape(list, checked_indices(n.b.dim_value(Dim::ZERO), count), &form)?,
     );
     shape[axis] = n.scope.length(lens.sum(&[0]))?;
     Ok(n.b.op(

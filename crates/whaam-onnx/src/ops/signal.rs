@@ -91,7 +91,7 @@ fn half(len: Dim) -> Dim {
 
 fn dft<'b>(n: &Node<'_, 'b>) -> Result<Val<'b>> {
     let (x, is_inverse, is_one_sided) =
-        (n.input_of_rank(0, 2)?, n.flag("inverse", false)?, n.flag("onesided", false)?);
+        (n.input_with_min_rank(0, 2)?, n.flag("inverse", false)?, n.flag("onesided", false)?);
     let named = if n.opset >= 20 {
         n.optional(2).map_or(Ok(-2), |_| n.scope.settle(n.dim(2)?, "the axis"))?
     } else {
@@ -127,7 +127,7 @@ fn dft<'b>(n: &Node<'_, 'b>) -> Result<Val<'b>> {
 }
 
 fn stft<'b>(n: &Node<'_, 'b>) -> Result<Val<'b>> {
-    let (x, step, window) = (n.input_of_rank(0, 2)?, n.dim(1)?, n.optional(2));
+    let (x, step, window) = (n.input_with_min_rank(0, 2)?, n.dim(1)?, n.optional(2));
     let x = if x.rank() == 2 { x.unsqueeze(2) } else { x };
     let stated = n.optional(3).map(|_| n.dim(3)).transpose()?;
     let len = window

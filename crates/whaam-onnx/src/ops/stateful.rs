@@ -2,7 +2,7 @@
 
 use whaam_ir::{Activation, Dim, Result, Val, WindowAxis, ensure};
 
-use super::attention::root_scale;
+use super::attention::scale_queries;
 use super::conv::{convolve, with_bias};
 use crate::node::Node;
 
@@ -64,7 +64,7 @@ fn linear_attention<'b>(n: &Node<'_, 'b>) -> Result<Vec<Val<'b>>> {
         shared(split(n.input(1)?, key_heads)),
         split(n.input(2)?, heads),
     );
-    let q = root_scale(q, Some(n.float("scale", 0.0)?).filter(|&scale| scale != 0.0)).regroup(
+    let q = scale_queries(q, Some(n.float("scale", 0.0)?).filter(|&scale| scale != 0.0)).regroup(
         2,
         1,
         &[heads.into(), (query_heads / key_heads).into()],
@@ -89,7 +89,7 @@ fn linear_attention<'b>(n: &Node<'_, 'b>) -> Result<Vec<Val<'b>>> {
             let state = if is_gated { state * decay } else { state };
             let state =
                 state + k.transpose() * if corrects { beta * (v - k.matmul(state)) } else { v };
-            [state, q.matmul(state)].into_iter().chain(n.wants(2).then_some(state)).collect()
+            [state, q.matmul(state)].into_iter().chain(n.wants_output(2).then_some(state)).collect()
         },
     )?;
     let state_type = n.optional(3).unwrap_or(query).dtype();

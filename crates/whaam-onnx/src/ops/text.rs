@@ -59,7 +59,7 @@ pub(super) fn keys(x: &Tensor) -> Vec<Key> {
 }
 
 /// For each element of `x` its last position in `table`, or -1.
-pub(super) fn find<'b>(x: Val<'b>, table: &Tensor) -> Val<'b> {
+pub(super) fn positions_in<'b>(x: Val<'b>, table: &Tensor) -> Val<'b> {
     let positions: HashMap<Key, i128> = keys(table).into_iter().zip(0..).collect();
     let look_up = move |x: &[Tensor]| {
         Tensor::from_integers(
@@ -157,7 +157,7 @@ fn normalize<'b>(n: &Node<'_, 'b>) -> Result<Val<'b>> {
     let (mut x, is_exact) = (given.ravel(), n.flag("is_case_sensitive", false)?);
     if !stop_words.is_empty() {
         stop_words.iter_mut().filter(|_| !is_exact).for_each(|word| *word = word.to_lowercase());
-        let found = find(
+        let found = positions_in(
             if is_exact { x } else { each_string(x, str::to_lowercase) },
             &Tensor::from_texts(&[stop_words.len()], stop_words)?,
         );
@@ -195,8 +195,10 @@ fn grams(n: &Node<'_, '_>, pool: &Tensor) -> Result<BTreeMap<Vec<Key>, usize>> {
 }
 
 fn count_grams<'b>(n: &Node<'_, 'b>) -> Result<Val<'b>> {
-    let (x, pool) =
-        (n.input_of_rank(0, 1)?, required(n.vector(["pool_int64s", "", "pool_strings"])?, "pool")?);
+    let (x, pool) = (
+        n.input_with_min_rank(0, 1)?,
+        required(n.vector(["pool_int64s", "", "pool_strings"])?, "pool")?,
+    );
     let (grams, columns, skips) = (
         grams(n, &pool)?,
         required(n.ints("ngram_indexes")?, "ngram_indexes")?,

@@ -87,6 +87,6 @@ pub(super) fn pixel<'b>(b: &'b Builder, coordinates: &[Val<'b>], lens: &[Dim]) -
 }
 
 /// The [`pixel`] of each of the [`coordinates`].
-pub(crate) fn reads<'b>(b: &'b Builder, window: &Window, lens: &[Dim]) -> Val<'b> {
+pub(crate) fn pixels_read<'b>(b: &'b Builder, window: &Window, lens: &[Dim]) -> Val<'b> {
     pixel(b, &coordinates(b, window, lens), lens)
 }

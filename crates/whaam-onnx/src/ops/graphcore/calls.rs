@@ -5,8 +5,8 @@ use whaam_ir::{DType, Dim, Result, Val, ensure};
 use super::movement::runs_within;
 use crate::functions::Frame;
 use crate::node::{Node, required};
-use crate::ops::control::scanning;
-use crate::ops::loops::Trips;
+use crate::ops::control::scan_body;
+use crate::ops::loops::TripCount;
 use crate::ops::scatter::overwrite;
 use crate::scope::Scope;
 
@@ -57,12 +57,12 @@ fn over_sequences<'b>(n: &Node<'_, 'b>) -> Result<Val<'b>> {
     let batch = Dim::from(n.count("callbackBatchSize", None)?);
     let calls = n.input(1)?.ravel().dim(0).floor_div(batch);
     let padded = |(at, &longest): (usize, &i64)| {
-        let data = n.input_of_rank(3 * at, 1)?;
+        let data = n.input_with_min_rank(3 * at, 1)?;
         let rows = rows(n, 3 * at + 1, longest.into(), data.dim(0))?;
         Ok(data.gather(0, rows).regroup(0, 1, &[calls, batch]))
     };
     let inputs = longest.iter().enumerate().map(padded).collect::<Result<Vec<_>>>()?;
-    let (trips, body) = (Trips::counted(n.b, calls), scanning(n.graph("callback")?));
+    let (trips, body) = (TripCount::counted(n.b, calls), scan_body(n.graph("callback")?));
     let results = n.scope.iterate(n.proto.captures(), trips, [&[], &inputs], false, &body)?;
     let fits = results.len() == 1 && results[0].rank() >= 3;
     ensure!(fits, Model, "the callback must give one tensor, with a batch of sequences");

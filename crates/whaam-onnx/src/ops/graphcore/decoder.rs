@@ -6,7 +6,7 @@ use std::sync::Arc;
 use whaam_ir::{DType, Dim, HostOp, Op, Result, Tensor, TensorType, Val, ensure};
 
 use crate::node::Node;
-use crate::ops::index::lengths;
+use crate::ops::index::sequence_lengths;
 
 operators! { n:
     "CtcBeamSearchDecoder" 1 None Plain => decoder(n)?;
@@ -110,5 +110,7 @@ fn decoder<'b>(n: &Node<'_, 'b>) -> Result<Vec<Val<'b>>> {
         collective: None,
         gradient: None,
     };
-    Ok(n.b.ops::<3>(Op::Host(op), &[x.detach(), lengths(n, 1, time)?.reshape(&[batch])]).into())
+    Ok(n.b
+        .ops::<3>(Op::Host(op), &[x.detach(), sequence_lengths(n, 1, time)?.reshape(&[batch])])
+        .into())
 }

@@ -67,7 +67,7 @@ fn term<'b>(n: &Node<'_, 'b>, position: usize, attribute: &'static str) -> Resul
 }
 
 fn normalized_image<'b>(n: &Node<'_, 'b>) -> Result<Val<'b>> {
-    let image = n.input_of_rank(0, 1)?;
+    let image = n.input_with_min_rank(0, 1)?;
     let (last, dtype) = (image.last_axis(), image.dtype());
     let fits = image.dim(last) == 3.into() && (dtype.is_float() || dtype == DType::U8);
     ensure!(fits, Model, "expected floats or bytes with three channels last, found {}", image.ty());

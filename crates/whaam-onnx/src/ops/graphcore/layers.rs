@@ -4,26 +4,26 @@ use whaam_ir::{Combine, Composite, DType, Dim, Result, Span, Val, WindowAxis, en
 
 use crate::node::{Node, required};
 use crate::ops::conv::{convolve, with_bias};
-use crate::ops::index::lengths;
-use crate::ops::normalize::{batch_norm, standardized};
-use crate::ops::random::dropped;
+use crate::ops::index::sequence_lengths;
+use crate::ops::normalize::{NormKind, Normalized, RunningVariance, batch_norm, standardized};
+use crate::ops::random::apply_dropout;
 use crate::ops::window::{LARGEST_SETTING, per_axis};
 
 operators! { n:
     // PopART's builder writes a 0 that its op does not read.
-    "BatchNormalization" 1 Exact => n.int("unbiased_variance", 1).and(batch_norm(n, true))?;
+    "BatchNormalization" 1 Exact => n.int("unbiased_variance", 1).and(batch_norm(n, RunningVariance::Unbiased))?;
     "GroupNormalization" 1 Exact Wide => group_norm(n)?;
     "ShapedDropout" 1 Exact Wide => {
         let shape: Vec<_> = required(n.ints("shape")?, "shape")?.into_iter().map(Dim::from).collect();
         let ratio = n.b.scalar(n.input(0)?.dtype(), n.float("ratio", 0.5)?);
-        dropped(n, &shape, ratio, n.b.scalar(DType::Bool, n.scope.context.settings.trains.into()))?[0]
+        apply_dropout(n, &shape, ratio, n.b.scalar(DType::Bool, n.scope.context.settings.trains.into()))?[0]
     };
     "MultiConv" 1 Exact Wide => convolutions(n)?;
     "LSTM" 1 Exact Wide => lstm(n)?;
 }
 
 fn group_norm<'b>(n: &Node<'_, 'b>) -> Result<Vec<Val<'b>>> {
-    let (x, groups) = (n.input_of_rank(0, 2)?, Dim::from(n.count("num_groups", None)?));
+    let (x, groups) = (n.input_with_min_rank(0, 2)?, Dim::from(n.count("num_groups", None)?));
     let (members, epsilon) = (x.dim(1).floor_div(groups), n.float("epsilon", 1e-5)?);
     let is_strided = n.scope.context.settings.popart.is_some_and(|own| own.strides_groups);
     let (parts, group_axis) =
@@ -33,8 +33,13 @@ fn group_norm<'b>(n: &Node<'_, 'b>) -> Result<Vec<Val<'b>>> {
     // A layer norm, whose kernel also applies the scale and the bias.
     let is_layer = groups == Dim::ONE && x.rank() == 2;
     let affine = [operand(1)?, operand(2)?];
-    let [y, mean, inverse] =
-        standardized(grouped, 2, affine.map(|own| is_layer.then_some(own)), epsilon, true);
+    let Normalized { y, mean, inverse_deviation: inverse } = standardized(
+        grouped,
+        2,
+        affine.map(|own| is_layer.then_some(own)),
+        epsilon,
+        NormKind::Layer,
+    );
     let y = y.move_axis(1, group_axis).reshape(&x.shape());
     let [scale, bias] = affine.map(|own| own.along(1, x.rank()));
     Ok(vec![if is_layer { y } else { y * scale + bias }, mean.ravel(), inverse.ravel()])
@@ -53,7 +58,8 @@ fn dilated(x: Val<'_>, axis: usize, step: i64) -> Val<'_> {
 fn convolutions<'b>(n: &Node<'_, 'b>) -> Result<Vec<Val<'b>>> {
     n.ignore(&["planType", "perConvReservedTiles", "cycleBackOff"]);
     let count = n.count("numConvs", Some(1))? as usize;
-    let images = (0..count).map(|at| n.input_of_rank(3 * at, 3)).collect::<Result<Vec<_>>>()?;
+    let images =
+        (0..count).map(|at| n.input_with_min_rank(3 * at, 3)).collect::<Result<Vec<_>>>()?;
     let axes: usize = images.iter().map(|x| x.rank() - 2).sum();
     let (strides, dilations) =
         (per_axis(n, "strides", axes, 1)?, per_axis(n, "dilations", axes, 1)?);
@@ -108,8 +114,10 @@ fn lstm<'b>(n: &Node<'_, 'b>) -> Result<Vec<Val<'b>>> {
     let weights = joined(shaped(1, &[4.into(), width + hidden, weights.dim(2)])?);
     let (bias, first) =
         (joined(shaped(2, &[4.into(), hidden])?), shaped(3, &[2.into(), batch, hidden])?);
-    let lens =
-        n.optional(4).map(|_| lengths(n, 4, steps).map(|own| own.reshape(&[batch]))).transpose()?;
+    let lens = n
+        .optional(4)
+        .map(|_| sequence_lengths(n, 4, steps).map(|own| own.reshape(&[batch])))
+        .transpose()?;
     let masked = |x: Val<'b>| {
         lens.map_or(x, |lens| n.b.positions(&x.shape(), 0).less(lens.unsqueeze(1)).select(x, 0.0))
     };

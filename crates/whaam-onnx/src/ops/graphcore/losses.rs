@@ -3,7 +3,7 @@
 use whaam_ir::{Composite, DType, Dim, IndexKind, Op, Result, Val, element_count, ensure};
 
 use crate::node::{Node, required};
-use crate::ops::index::lengths;
+use crate::ops::index::sequence_lengths;
 
 operators! { n:
     "IdentityLoss" 1 Exact Wide => reduced(n, n.input(0)?, None)?;
@@ -31,7 +31,7 @@ fn passing_through<'b>(value: Val<'b>, x: Val<'b>) -> Val<'b> {
 
 /// The floor under a probability bounds the loss, and does not stop its gradient.
 fn negative_log_likelihood<'b>(n: &Node<'_, 'b>) -> Result<Val<'b>> {
-    let (rows, labels) = (n.input_of_rank(0, 1)?, n.integers(1)?);
+    let (rows, labels) = (n.input_with_min_rank(0, 1)?, n.integers(1)?);
     let (last, dtype) = (rows.last_axis(), rows.dtype());
     let fits = labels.rank() == last
         && (0..last).all(|axis| !labels.dim(axis).contradicts(rows.dim(axis)));
@@ -65,8 +65,10 @@ fn ctc<'b>(n: &Node<'_, 'b>) -> Result<Vec<Val<'b>>> {
     let (blank, column) = (n.int("blank", 0)?, [batch, Dim::ONE]);
     let is_a_class = blank >= 0 && classes.known().is_none_or(|count| blank < count);
     ensure!(is_a_class, Model, "the blank, {blank}, is none of the {classes} classes");
-    let (frames, counts) =
-        (lengths(n, 2, time)?.reshape(&column), lengths(n, 3, longest)?.reshape(&column));
+    let (frames, counts) = (
+        sequence_lengths(n, 2, time)?.reshape(&column),
+        sequence_lengths(n, 3, longest)?.reshape(&column),
+    );
     let labels = n.b.iota(longest).less(counts).select(n.integers(1)?, Dim::from(blank));
     let labels = labels.apply(Op::CheckIndex { len: classes, kind: IndexKind::Start });
     let [likelihoods, is_possible] = given.widened().move_axis(0, 1).ctc_likelihoods(

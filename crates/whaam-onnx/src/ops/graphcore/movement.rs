@@ -2,7 +2,7 @@
 
 use whaam_ir::{DType, Dim, IndexKind, Op, Reduction, Result, Span, Val, ensure, error};
 
-use crate::node::{Node, axes, checked, required};
+use crate::node::{Node, axes, checked_indices, required};
 use crate::ops::as_standard;
 use crate::ops::scatter::overwrite;
 
@@ -55,7 +55,7 @@ fn zeros<'b>(n: &Node<'_, 'b>) -> Result<Val<'b>> {
 fn grouped_gather<'b>(n: &Node<'_, 'b>) -> Result<Val<'b>> {
     let (x, groups) = (n.input(0)?, Dim::from(n.count("group_size", Some(1))?));
     let axis = n.axis(0, x.rank())?;
-    let indices = checked(n.integers(1)?, x.dim(axis));
+    let indices = checked_indices(n.integers(1)?, x.dim(axis));
     if groups == Dim::ONE {
         return Ok(x.gather(axis, indices));
     }
@@ -145,7 +145,7 @@ pub(super) fn runs_within<'b>(starts: Val<'b>, lens: Val<'b>, len: Dim) -> Val<'
 }
 
 fn copy_runs<'b>(n: &Node<'_, 'b>) -> Result<Val<'b>> {
-    let (source, target) = (n.input_of_rank(0, 1)?, n.input_of_rank(1, 1)?);
+    let (source, target) = (n.input_with_min_rank(0, 1)?, n.input_with_min_rank(1, 1)?);
     let lens = n.integers(2)?.ravel();
     let from = runs_within(n.integers(3)?.reshape(&lens.shape()), lens, source.dim(0));
     let to = runs_within(n.integers(4)?.reshape(&lens.shape()), lens, target.dim(0));

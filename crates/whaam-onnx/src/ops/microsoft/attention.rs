@@ -5,9 +5,10 @@ use whaam_ir::{Composite, DType, Dim, Result, Val, bail, ensure};
 use super::fused::plus;
 use crate::node::Node;
 use crate::ops::attention::{
-    Scoring, additive, angles, band, join_heads, rotated, split_heads, weighted,
+    Scoring, additive_mask, band_mask, join_heads, split_heads, weighted_values,
 };
-use crate::ops::quantize::product;
+use crate::ops::quantize::{QuantizedOperand, quantized_matmul};
+use crate::ops::rotary::{apply_rotary, rotary_rows};
 
 operators! { n:
     "Attention" 1 Exact Wide => {
@@ -16,7 +17,8 @@ operators! { n:
         self_attention(n, projected, [3, 4, 5].map(|position| n.optional(position)))?
     };
     "QAttention" 1 Through => {
-        let sum = product(n, [(n.shaped::<3>(0)?.0, n.optional(6)), (n.input(1)?, n.optional(7))])?;
+        n.input_with_rank(0, 3)?;
+        let sum = quantized_matmul(n, QuantizedOperand::of(n, 0, 6)?, QuantizedOperand::of(n, 1, 7)?)?;
         self_attention(n, sum * (n.input(3)? * n.input(4)?) + n.input(2)?, [n.optional(5), n.optional(8), None])?
     };
     "MultiHeadAttention" 1 Exact Wide => multi_head(n)?;
@@ -56,15 +58,15 @@ fn attend<'b>(
     let mask = mask
         .map(|mask| open_keys(n, mask, q.dim(0), shape[1]))
         .transpose()?
-        .map(|is_open| additive(is_open, q.dtype(), filter));
-    let causal = band(
+        .map(|is_open| additive_mask(is_open, q.dtype(), filter));
+    let causal = band_mask(
         n.b.dim_value(shape[1] - new),
         shape,
         None,
         n.flag("unidirectional", false)?.then_some(0),
     );
     let biases =
-        [mask, causal.map(|is_open| additive(is_open, q.dtype(), f64::NEG_INFINITY)), bias]
+        [mask, causal.map(|is_open| additive_mask(is_open, q.dtype(), f64::NEG_INFINITY)), bias]
             .into_iter()
             .flatten()
             .collect();
@@ -88,13 +90,13 @@ fn self_attention<'b>(
     let [q, k, v] = parts.map(|part| split_heads(part, heads.into()));
     let [k, v] = [(0, k), (1, v)]
         .map(|(side, new)| past.map_or(new, |past| n.b.concat(&[past.layer(0, side), new], 2)));
-    let present = n.wants(1).then(|| n.b.concat(&[k.unsqueeze(0), v.unsqueeze(0)], 0));
+    let present = n.wants_output(1).then(|| n.b.concat(&[k.unsqueeze(0), v.unsqueeze(0)], 0));
     Ok([attend(n, [q, k, v], q.dim(2), mask, bias)?].into_iter().chain(present).collect())
 }
 
 fn multi_head<'b>(n: &Node<'_, 'b>) -> Result<Vec<Val<'b>>> {
     n.refuse_inputs(8..10)?;
-    let (query, heads) = (n.input_of_rank(0, 3)?, Dim::from(n.count("num_heads", None)?));
+    let (query, heads) = (n.input_with_min_rank(0, 3)?, Dim::from(n.count("num_heads", None)?));
     let packed = |x: Val<'b>, part: usize| x.layer(3, part).move_axis(2, 1);
     let mut parts = match n.optional(1) {
         None => [0, 1, 2].map(|part| packed(query, part)),
@@ -143,8 +145,8 @@ fn group_query<'b>(n: &Node<'_, 'b>) -> Result<Vec<Val<'b>>> {
     let is_interleaved = n.flag("rotary_interleaved", false)?;
     if n.flag("do_rotary", false)? {
         let positions = n.optional(9).unwrap_or_else(|| before + n.b.iota(steps));
-        let tables = [n.input(7)?, n.input(8)?].map(|table| angles(table, positions));
-        [q, k] = [q, k].map(|x| rotated(x, tables, is_interleaved));
+        let tables = [n.input(7)?, n.input(8)?].map(|table| rotary_rows(table, positions));
+        [q, k] = [q, k].map(|x| apply_rotary(x, tables, is_interleaved));
     }
     let [k, v] = [(3, k), (4, v)].map(|(position, new)| {
         let (whole, stored) = n
@@ -164,12 +166,12 @@ fn group_query<'b>(n: &Node<'_, 'b>) -> Result<Vec<Val<'b>>> {
     });
     let (shape, window) =
         ([steps, k.dim(2)], Some(n.int("local_window_size", -1)?).filter(|&size| size > 0));
-    let is_open = band(before.along(0, 4), shape, window.map(|size| size - 1), Some(0))
+    let is_open = band_mask(before.along(0, 4), shape, window.map(|size| size - 1), Some(0))
         .into_iter()
         .fold(n.b.iota(shape[1]).less(lens.along(0, 4)), |a, b| a & b);
     let bias = n.optional(10).map(|bias| bias.pad(3, [Dim::ZERO, shape[1] - bias.dim(3)], 0.0));
     let biases =
-        [additive(is_open, q.dtype(), f64::NEG_INFINITY)].into_iter().chain(bias).collect();
+        [additive_mask(is_open, q.dtype(), f64::NEG_INFINITY)].into_iter().chain(bias).collect();
     let scoring = Scoring { scale: scale(n)?, cap: n.float("softcap", 0.0)?, biases };
     let smooths = n.int("smooth_softmax", -1)? == 1;
     let y = match n
@@ -179,8 +181,8 @@ fn group_query<'b>(n: &Node<'_, 'b>) -> Result<Vec<Val<'b>>> {
     {
         // A sink is one more score, which has no value.
         Some(sinks) => {
-            let scores = scoring.stages(q, k)[2];
-            weighted(
+            let scores = scoring.scores(q, k).biased;
+            weighted_values(
                 n.b.concat(&[scores, sinks.broadcast(&scores.shape_with(3, 1))], 3)
                     .apply(Composite::Softmax)
                     .narrow(3, 0, shape[1]),
@@ -195,7 +197,8 @@ fn group_query<'b>(n: &Node<'_, 'b>) -> Result<Vec<Val<'b>>> {
 fn rotary<'b>(n: &Node<'_, 'b>) -> Result<Val<'b>> {
     n.expect_default("is_packed_batching", 0)?;
     ensure!(n.float("scale", 1.0)? == 1.0, Unsupported, "a scale other than 1 is not supported");
-    let (given, positions, (_, [_, half])) = (n.input_of_rank(0, 3)?, n.integers(1)?, n.shaped(2)?);
+    let (given, positions, (_, [_, half])) =
+        (n.input_with_min_rank(0, 3)?, n.integers(1)?, n.shaped(2)?);
     let stated = |name| n.int(name, 0).map(|value| (value > 0).then(|| Dim::from(value)));
     let (heads, pairs) = (
         stated("num_heads")?.unwrap_or(given.dim(2).floor_div(half * 2)),
@@ -208,9 +211,9 @@ fn rotary<'b>(n: &Node<'_, 'b>) -> Result<Val<'b>> {
     } else {
         positions
     };
-    let y = rotated(
+    let y = apply_rotary(
         x,
-        [n.input(2)?, n.input(3)?].map(|table| angles(table, positions).narrow(2, 0, pairs)),
+        [n.input(2)?, n.input(3)?].map(|table| rotary_rows(table, positions).narrow(2, 0, pairs)),
         n.flag("interleaved", false)?,
     );
     Ok(if given.rank() == 3 { join_heads(y) } else { y })

@@ -4,15 +4,15 @@ use whaam_ir::{DType, Dim, HostOp, ListOp, Reduction, Result, Tensor, TensorType
 
 use super::{classes, numbers};
 use crate::form::Form;
-use crate::node::{Node, checked, required};
-use crate::ops::normalize::normalized;
+use crate::node::{Node, checked_indices, required};
+use crate::ops::normalize::lp_normalized;
 use crate::ops::scatter::overwrite;
-use crate::ops::text::find;
+use crate::ops::text::positions_in;
 
 operators! { n:
     "ArrayFeatureExtractor" 1 Exact => {
-        let x = n.input_of_rank(0, 1).map(|x| if x.rank() == 1 { x.unsqueeze(0) } else { x })?;
-        x.gather(x.last_axis(), checked(n.integers(1)?.ravel(), x.dim(x.last_axis())))
+        let x = n.input_with_min_rank(0, 1).map(|x| if x.rank() == 1 { x.unsqueeze(0) } else { x })?;
+        x.gather(x.last_axis(), checked_indices(n.integers(1)?.ravel(), x.dim(x.last_axis())))
     };
     "Binarizer" 1 Zero => n.input(0)?.cast(DType::F32).greater(n.float("threshold", 0.0)?).cast(n.input(0)?.dtype());
     "Scaler" 1 Exact => {
@@ -21,11 +21,11 @@ operators! { n:
         numbers(n, "scale", x)?.map_or(x, |scale| x * scale).cast(DType::F32)
     };
     "Normalizer" 1 Exact => {
-        let x = n.input_of_rank(0, 1)?.cast(DType::F32);
+        let x = n.input_with_min_rank(0, 1)?.cast(DType::F32);
         let largest = x.reduce(Reduction::Max, &[x.last_axis()]);
         match n.choice("norm", &["MAX", "L1", "L2"])? {
             "MAX" => x / (!largest.equal(0.0)).select(largest, 1.0),
-            norm => normalized(x, x.last_axis(), if norm == "L1" { 1.0 } else { 2.0 }),
+            norm => lp_normalized(x, x.last_axis(), if norm == "L1" { 1.0 } else { 2.0 }),
         }
     };
     "Imputer" 1 Exact => impute(n)?;
@@ -37,7 +37,7 @@ operators! { n:
     };
     "OneHotEncoder" 1 Zero Plain => {
         let known = required(n.vector(["cats_int64s", "", "cats_strings"])?, "cats")?;
-        let found = find(n.input(0)?, &known);
+        let found = positions_in(n.input(0)?, &known);
         let found = if n.flag("zeros", true)? { found } else { found.provided(found.at_least(0.0), "a category is not among the known ones") };
         found.unsqueeze(found.rank()).equal(n.b.iota(known.count())).cast(DType::F32)
     };
@@ -49,7 +49,7 @@ operators! { n:
     "DictVectorizer" 1 Exact Plain => {
         let vocabulary = required(n.vector(["int64_vocabulary", "", "string_vocabulary"])?, "vocabulary")?;
         let [keys, values] = entries(n, vocabulary.dtype())?;
-        overwrite(n.b.filled(values.dtype(), &[vocabulary.count().into()], 0.0), find(keys, &vocabulary), values).unsqueeze(0)
+        overwrite(n.b.filled(values.dtype(), &[vocabulary.count().into()], 0.0), positions_in(keys, &vocabulary), values).unsqueeze(0)
     };
     "CastMap" 1 Exact Plain => cast_map(n)?;
     "ZipMap" 1 None Plain => zip(n)?;
@@ -84,7 +84,7 @@ fn translate<'b>(n: &Node<'_, 'b>, keys: Tensor, values: Tensor) -> Result<Val<'
         (_, dtype) => Tensor::from_integers(dtype, &[], [defaults.2.into()])?,
     };
     let table = n.b.concat(&[default, values].map(|part| n.b.constant(part).ravel()), 0);
-    Ok(table.gather(0, find(n.input(0)?, &keys) + 1.0))
+    Ok(table.gather(0, positions_in(n.input(0)?, &keys) + 1.0))
 }
 
 fn encode<'b>(n: &Node<'_, 'b>) -> Result<Val<'b>> {
@@ -137,7 +137,7 @@ fn cast_map<'b>(n: &Node<'_, 'b>) -> Result<Val<'b>> {
 }
 
 fn zip<'b>(n: &Node<'_, 'b>) -> Result<Val<'b>> {
-    let (x, names) = (n.input_of_rank(0, 1)?, classes(n, "classlabels_int64s")?);
+    let (x, names) = (n.input_with_min_rank(0, 1)?, classes(n, "classlabels_int64s")?);
     let rows = x.flatten(x.last_axis());
     let rows = rows.reshape(&[rows.dim(0), names.dim(0)]);
     let op = HostOp::new("ZipMap", TensorType::new(DType::Sequence, []), |inputs| {

@@ -16,7 +16,7 @@ const TRANSFORMS: [&str; 5] = ["NONE", "SOFTMAX", "LOGISTIC", "SOFTMAX_ZERO", "P
 
 /// The first input as a matrix of floats, with one row for each example.
 fn examples<'b>(n: &Node<'_, 'b>) -> Result<Val<'b>> {
-    let x = n.input_of_rank(0, 1)?;
+    let x = n.input_with_min_rank(0, 1)?;
     Ok(x.flatten(x.last_axis().min(1)).cast(if x.dtype() == DType::F64 {
         DType::F64
     } else {

@@ -5,7 +5,7 @@ use std::collections::HashMap;
 use whaam_ir::{DType, Dim, Reduction, Result, Tensor, Val, bail, ensure, error};
 
 use super::{TRANSFORMS, best, both_sides, classes, examples, finished, transformed};
-use crate::node::{Node, checked, required};
+use crate::node::{Node, checked_indices, required};
 
 operators! { n:
     "TreeEnsemble" 5 Zero => ensemble(n)?;
@@ -100,8 +100,10 @@ impl Forest {
         let integers = |values: Vec<i64>| {
             Tensor::new(&values, &[values.len()]).map(|values| n.b.constant(values))
         };
-        let features =
-            checked(integers(self.nodes.iter().map(|node| node.feature).collect())?, x.dim(1));
+        let features = checked_indices(
+            integers(self.nodes.iter().map(|node| node.feature).collect())?,
+            x.dim(1),
+        );
         let thresholds = n.b.constant(Tensor::from_floats(
             x.dtype(),
             &[count],

@@ -1,0 +1,70 @@
+//! Rotary position embeddings (RoPE).
+//!
+//! The features of each head form pairs, and each pair is turned like a point in the plane, by an
+//! angle that depends on its position in the sequence. The model supplies tables of the cosines and
+//! the sines.
+
+use whaam_ir::{DType, Dim, Result, Val, ensure};
+
+use super::attention::{join_heads, split_heads};
+use crate::node::{Node, checked_indices};
+
+operators! { n:
+    "RotaryEmbedding" 23 Exact Wide => rotary_embedding(n)?;
+}
+
+/// Turns pairs among the first features of `x`, which is `[batch, heads, positions, width]`. The
+/// cosines and sines are `[batch, positions, pairs]`.
+///
+/// Interleaved pairs are neighbours. Otherwise feature `i` pairs with feature `i + pairs`.
+pub(super) fn apply_rotary<'b>(
+    x: Val<'b>,
+    [cos, sin]: [Val<'b>; 2],
+    is_interleaved: bool,
+) -> Val<'b> {
+    let pairs = cos.dim(2);
+    let turned_width = pairs * 2;
+    let cos = cos.unsqueeze(1);
+    let sin = sin.unsqueeze(1);
+
+    // The features become two axes, of which `side_axis` tells the two members of a pair apart.
+    let side_axis = if is_interleaved { 4 } else { 3 };
+    let lens = if is_interleaved { [pairs, 2.into()] } else { [2.into(), pairs] };
+    let side =
+        |side: usize| x.narrow(3, 0, turned_width).regroup(3, 1, &lens).layer(side_axis, side);
+    let first = side(0);
+    let second = side(1);
+
+    let turned = [first * cos - second * sin, first * sin + second * cos];
+    let turned = x.builder.concat(&turned.map(|side| side.unsqueeze(side_axis)), side_axis);
+    let turned = turned.regroup(3, 2, &[turned_width]);
+    if x.dim(3) == turned_width {
+        return turned;
+    }
+    let untouched = x.narrow(3, turned_width, x.dim(3) - turned_width);
+    x.builder.concat(&[turned, untouched], 3)
+}
+
+/// The rows of a table of cosines or sines at these positions.
+pub(super) fn rotary_rows<'b>(table: Val<'b>, positions: Val<'b>) -> Val<'b> {
+    table.gather(0, checked_indices(positions.cast(DType::I64), table.dim(0)))
+}
+
+fn rotary_embedding<'b>(n: &Node<'_, 'b>) -> Result<Val<'b>> {
+    let input = n.input_with_min_rank(0, 3)?;
+    let heads = n.int("num_heads", 0)?;
+    ensure!(input.rank() == 4 || heads > 0, Model, "an input of rank 3 needs num_heads");
+    let x = if input.rank() == 3 { split_heads(input, heads.into()) } else { input };
+
+    let stated_width = n.int("rotary_embedding_dim", 0)?;
+    let turned_width = if stated_width > 0 { Dim::from(stated_width) } else { x.dim(3) };
+    let pairs = turned_width.floor_div(2.into());
+    // Without positions, the tables already have a row for each token.
+    let tables = [n.input(1)?, n.input(2)?].map(|table| match n.optional(3) {
+        Some(positions) => rotary_rows(table, positions).narrow(2, 0, pairs),
+        None => table.narrow(2, 0, pairs),
+    });
+
+    let y = apply_rotary(x, tables, n.flag("interleaved", false)?);
+    Ok(if input.rank() == 3 { join_heads(y) } else { y })
+}
