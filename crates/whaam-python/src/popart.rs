@@ -5,7 +5,7 @@ use std::path::PathBuf;
 
 use pyo3::prelude::*;
 use pyo3::pybacked::PyBackedBytes;
-use whaam::internal::{self, ir};
+use whaam_ir as ir;
 
 use crate::error::compute;
 use crate::session::Plan;
@@ -33,13 +33,13 @@ pub(crate) fn infer(
     constants: Vec<Input>,
     replicas: usize,
 ) -> PyResult<Vec<(Info, Option<Tensor>)>> {
-    let found = compute(py, || internal::infer(graph, owned(&constants)?, replicas))?;
+    let found = compute(py, || whaam_popart::infer(graph, owned(&constants)?, replicas))?;
     Ok(found.into_iter().map(|(ty, value)| (info(&ty), value.map(Tensor))).collect())
 }
 
 #[pyfunction]
 pub(crate) fn supported() -> Vec<(&'static str, &'static str, i64)> {
-    internal::supported().collect()
+    whaam_onnx::supported().collect()
 }
 
 #[pyfunction]
@@ -49,20 +49,20 @@ pub(crate) fn write_atomically(
     parts: Vec<PyBackedBytes>,
 ) -> PyResult<()> {
     compute(py, || {
-        internal::write_atomically(&path, |file| {
+        whaam_onnx::write_atomically(&path, |file| {
             parts.iter().try_for_each(|part| file.write_all(part))
         })
     })
 }
 
 #[pyclass(module = "whaam._native")]
-pub(crate) struct PopartSession(internal::PopartSession);
+pub(crate) struct PopartSession(whaam_popart::Session);
 
 #[pymethods]
 impl PopartSession {
     #[new]
     fn new(py: Python<'_>, graph: &[u8], weights: Vec<Input>, setup: &str) -> PyResult<Self> {
-        compute(py, || internal::PopartSession::new(graph, owned(&weights)?, setup).map(Self))
+        compute(py, || whaam_popart::Session::new(graph, owned(&weights)?, setup).map(Self))
     }
 
     fn types(&self) -> Vec<(&str, Info)> {

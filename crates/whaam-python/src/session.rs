@@ -39,6 +39,25 @@ impl From<whaam::Plan> for Plan {
     }
 }
 
+impl From<whaam_compile::PlanInfo> for Plan {
+    fn from(plan: whaam_compile::PlanInfo) -> Self {
+        let describe = |kernel: whaam_compile::KernelInfo| {
+            let onnx_nodes = kernel.sources.iter().filter(|source| source.op_type.is_some());
+            Kernel {
+                nodes: onnx_nodes.map(|source| source.name.clone()).collect(),
+                name: kernel.name,
+                flops: kernel.flops,
+                seconds: kernel.time.map(|time| time.as_secs_f64()),
+            }
+        };
+        Self {
+            state_bytes: plan.state_bytes,
+            workspace_bytes: plan.workspace_bytes,
+            kernels: plan.kernels.into_iter().map(describe).collect(),
+        }
+    }
+}
+
 #[pyclass(frozen, module = "whaam._native")]
 pub(crate) struct Session(whaam::Session);
 

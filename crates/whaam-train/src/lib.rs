@@ -8,13 +8,13 @@ mod autodiff;
 pub mod distributed;
 mod loss;
 mod optim;
-pub mod popart;
 mod step;
-
-use optim::update;
 
 pub use autodiff::backpropagate;
 pub use loss::{Loss, LossKind, mean_loss};
 pub use optim::schedule::{Decay, Schedule};
+pub use optim::update::flushed;
 pub use optim::{Optimizer, Rule};
-pub use step::{EntryPoint, HYPERPARAMETERS, TrainingStep, Updating, diverged, training_step};
+pub use step::{
+    EntryPoint, HYPERPARAMETERS, TrainingStep, Updating, diverged, finite, training_step,
+};

@@ -24,7 +24,6 @@ mod device;
 mod distributed;
 mod model;
 mod options;
-mod popart;
 mod session;
 mod task;
 mod tensor;
@@ -64,14 +63,13 @@ pub mod internal {
     #[cfg(feature = "mpi")]
     pub use whaam_distributed::mpi;
     pub use whaam_ir as ir;
-    pub use whaam_onnx::{Document, Survey, supported, write_atomically};
+    pub use whaam_onnx::{Document, Survey, write_atomically};
     pub use whaam_runtime::{InterruptPoint, set_interrupt_check};
     pub use whaam_train::Rule;
 
     pub use crate::data::Wanted;
     pub use crate::data::examples::Examples;
     pub use crate::model::metadata::Key;
-    pub use crate::popart::{Inferred, PopartSession, infer};
     pub use crate::session::default_inputs::Filler;
     pub use crate::task::LossName;
     pub use crate::trainer::fit::run::Fitting;

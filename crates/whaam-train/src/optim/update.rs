@@ -17,7 +17,7 @@ pub(crate) struct Update<'o, 'b> {
 }
 
 /// Zeroes what is nearly denormal, since a moment that decays into that range slows every step.
-pub(crate) fn flushed(moment: Val<'_>) -> Val<'_> {
+pub fn flushed(moment: Val<'_>) -> Val<'_> {
     (!moment.abs().less(1e-36)).select(moment, 0.0)
 }
 

@@ -66,7 +66,7 @@ pub fn diverged(what: &str) -> String {
 }
 
 /// `x`, or a failure if it is not finite.
-pub(crate) fn finite<'b>(x: Val<'b>, what: &str) -> Val<'b> {
+pub fn finite<'b>(x: Val<'b>, what: &str) -> Val<'b> {
     let message = diverged(what);
     x.builder
         .op(Op::Assert { diverged: true, message }, &[x, x.apply(Unary::Abs).less(f64::INFINITY)])

@@ -5,11 +5,10 @@ use std::collections::HashMap;
 use whaam_ir::{
     Builder, DType, Dim, Graph, Origin, Phase, Program, Result, TensorType, ensure, error,
 };
+use whaam_train::{backpropagate, finite};
 
+use super::program::Model;
 use super::request::{GRADIENT, Request, Training};
-use super::step::Model;
-use crate::backpropagate;
-use crate::step::finite;
 
 /// What one replica computes, by name.
 pub(super) struct Replica {

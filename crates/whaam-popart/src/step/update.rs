@@ -1,9 +1,9 @@
 //! The formulas of PopART's optimisers.
 
 use whaam_ir::{Composite, DType, Result, Unary, Val};
+use whaam_train::flushed;
 
 use super::optimizer::{Form, Optimizer, Rule, Values};
-use crate::update::flushed;
 
 /// A tensor that an optimiser keeps for a weight.
 pub(super) struct Kept {

@@ -3,13 +3,25 @@
 use std::collections::{HashMap, HashSet};
 
 use serde::Deserialize;
-use whaam_ir::{Op, Tensor, TensorType, TensorView, ensure, error};
+use whaam_compile::{MemoryBudget, Passes, PlanInfo};
+use whaam_cpu::CpuBackend;
+use whaam_ir::{DType, Op, Result, Tensor, TensorType, TensorView, ensure, error};
 use whaam_onnx::{BatchNorm, Dialect, Document, Editor, Foresight, ParameterTable, Settings};
-use whaam_runtime::Engine;
-use whaam_train::popart::{self, CONTROLS, Optimizer, Request, Subject};
+use whaam_runtime::{Engine, Runtime};
 
-use crate::model::TYPICAL;
-use crate::{DType, Options, Plan, Result};
+use crate::step::{self, CONTROLS, Optimizer, Request, Subject};
+
+const TYPICAL: Settings<'static> = Settings {
+    differentiate: whaam_train::backpropagate,
+    judge: whaam_train::mean_loss,
+    widens: false,
+    ops: &[],
+    seed: 0,
+    foresight: Foresight::Typical,
+    trains: false,
+    ranks: 1,
+    popart: None,
+};
 
 /// How a session is compiled.
 #[derive(Deserialize)]
@@ -67,7 +79,7 @@ pub fn infer(
 }
 
 /// A compiled session, which runs one micro-batch at a time.
-pub struct PopartSession {
+pub struct Session {
     engine: Box<dyn Engine>,
     optimizer: Option<Optimizer>,
     accumulation: usize,
@@ -94,21 +106,28 @@ impl Setup {
         [outputs, watched]
     }
 
-    fn options(&self) -> Options {
-        let disabled = self.disabled_patterns.iter().filter_map(|name| Dialect::pattern(name));
-        let mut options = disabled.fold(Options::new(), |options, name| options.pass(name, false));
-        options.budget.micro_batches =
-            if self.request.replicas == 1 { self.batch_parts } else { 1 };
-        options.recompute(self.recomputes)
+    fn passes(&self) -> Result<Passes> {
+        let mut passes = Passes::default();
+        for name in self.disabled_patterns.iter().filter_map(|name| Dialect::pattern(name)) {
+            passes.set(name, false)?;
+        }
+        Ok(passes)
+    }
+
+    fn budget(&self) -> MemoryBudget {
+        let micro_batches = if self.request.replicas == 1 { self.batch_parts } else { 1 };
+        MemoryBudget { recompute: self.recomputes, micro_batches, limit: None }
     }
 }
 
-impl PopartSession {
+impl Session {
     /// `graph` is a model whose inputs include the `weights`, and `setup` is JSON.
     pub fn new(graph: &[u8], weights: Vec<(String, Tensor)>, setup: &str) -> Result<Self> {
         let (mut editor, setup): (_, Setup) =
             (Editor::new(with_weights(graph, weights)?), parsed(setup)?);
-        let (request, options) = (&setup.request, setup.options());
+        let request = &setup.request;
+        let passes = setup.passes()?;
+        let budget = setup.budget();
         if let Some(training) = &request.training {
             editor.track_statistics(BatchNorm::File, &training.loss)?;
         }
@@ -150,17 +169,17 @@ impl PopartSession {
             imported.names.into_iter().filter(|own| dialect.watched.contains(&own.0)).collect();
         // Patterns would merge or remove the tensors whose gradients are asked for.
         if watched.is_empty() {
-            program = options.passes()?.prepare(program)?;
+            program = passes.prepare(program)?;
         }
-        let model = popart::Model {
+        let model = step::Model {
             program,
             outputs: &outputs,
             watched,
             trainable: &changing - &settings,
             random: imported.random,
         };
-        let popart::Step { program, named, random, accumulators } =
-            popart::step(model, request, setup.seed)?;
+        let step::Step { program, named, random, accumulators } =
+            step::step(model, request, setup.seed)?;
         types.extend(
             named
                 .iter()
@@ -175,7 +194,7 @@ impl PopartSession {
         }
         let training = setup.request.training;
         Ok(Self {
-            engine: options.compile(program)?,
+            engine: Box::new(Runtime::new(CpuBackend::new(None)?, program, passes, budget)?),
             accumulation: training.as_ref().map_or(1, |own| own.accumulation),
             optimizer: training.map(|own| own.optimizer),
             named,
@@ -228,8 +247,8 @@ impl PopartSession {
     }
 
     /// Compiles and describes what [`run`](Self::run) would do.
-    pub fn plan(&self, inputs: &[(&str, TensorView<'_>)], index: usize) -> Result<Plan> {
-        self.with_feed(inputs, index, |entry, feed| self.engine.plan(entry, feed)).map(Plan::new)
+    pub fn plan(&self, inputs: &[(&str, TensorView<'_>)], index: usize) -> Result<PlanInfo> {
+        self.with_feed(inputs, index, |entry, feed| self.engine.plan(entry, feed))
     }
 
     /// Forgets the gradients of a step that was not finished.

@@ -3,13 +3,13 @@
 mod backward;
 mod optimizer;
 mod precision;
+mod program;
 mod replicas;
 mod request;
 mod state;
-mod step;
 mod training;
 mod update;
 
 pub use optimizer::Optimizer;
-pub use request::{Anchor, GRADIENT, Request, Subject, Training};
-pub use step::{CONTROLS, Model, Step, step};
+pub use program::{CONTROLS, Model, Step, step};
+pub use request::{Request, Subject};

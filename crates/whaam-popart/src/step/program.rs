@@ -6,13 +6,13 @@ use whaam_ir::{
     Binary, Builder, DType, Dim, Entry, Graph, Op, Origin, Phase, Port, Program, Result, Tensor,
     TensorType, Val, ValueId, error,
 };
+use whaam_train::finite;
 
 use super::backward::Replica;
 use super::replicas::replicated;
 use super::request::{Anchor, GRADIENT, LOSS_SCALE, Request, Subject};
 use super::state::{State, Updates, ids};
 use super::training::{Outcome, Scalars};
-use crate::step::finite;
 
 /// The name of the last input. It holds how many micro-batches have accumulated, whether this is the
 /// first of a run, and then the hyperparameters.
