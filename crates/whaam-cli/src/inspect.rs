@@ -4,7 +4,7 @@ use std::io::{self, Write};
 
 use indicatif::HumanCount;
 use serde_json::{Value, json};
-use whaam::internal::Survey;
+use whaam::internal::Diagnosis;
 use whaam::internal::ir::ensure;
 use whaam::{Dimension, Model, Parameter, Result, TensorInfo};
 
@@ -31,7 +31,7 @@ pub(crate) fn inspect(arguments: &Inspect, json: bool) -> Result<()> {
     Ok(())
 }
 
-fn write_survey(out: &mut dyn Write, survey: &Survey, repairs: &[String]) -> io::Result<()> {
+fn write_survey(out: &mut dyn Write, survey: &Diagnosis, repairs: &[String]) -> io::Result<()> {
     let sections: [(_, &[_]); _] = [
         ("Repairs", repairs),
         ("Gradients stop at", &survey.gradient_stops),
@@ -44,7 +44,7 @@ fn write_survey(out: &mut dyn Write, survey: &Survey, repairs: &[String]) -> io:
         .try_for_each(|(heading, lines)| writeln!(out, "{heading}\n  {}", lines.join("\n  ")))
 }
 
-fn as_json(model: &Model, survey: &Survey, repairs: &[String]) -> Value {
+fn as_json(model: &Model, survey: &Diagnosis, repairs: &[String]) -> Value {
     let parameters = model.stored_parameters();
     let dimension = |dimension: &Dimension| match dimension {
         Dimension::Fixed(len) => json!(len),

@@ -54,7 +54,7 @@ pub(crate) fn judged_output(model: &Model) -> Result<String> {
             "the model has the outputs {names:?}; choose one with --output, or add one with --head"
         ),
     };
-    Ok(model.document().scores(&output).0)
+    Ok(whaam::internal::scores(model.document(), &output).0)
 }
 
 /// The inputs of `model`, and the type of the tensor called `name`.
@@ -84,9 +84,10 @@ impl Task {
                 *loss,
             );
         }
-        let output = output
-            .as_ref()
-            .map_or_else(|| judged_output(&model), |name| Ok(model.document().scores(name).0))?;
+        let output = output.as_ref().map_or_else(
+            || judged_output(&model),
+            |name| Ok(whaam::internal::scores(model.document(), name).0),
+        )?;
         let (ports, ty) = signature(&model, &output)?;
         let recorded = recorded_loss(&model)?.filter(|own| own.1 == output).map(|own| own.0);
         // Hidden states have the rank of a language model's logits.

@@ -5,19 +5,20 @@ use std::collections::{HashMap, HashSet};
 use serde::Deserialize;
 use whaam_compile::{MemoryBudget, Passes, PlanInfo};
 use whaam_cpu::CpuBackend;
+use whaam_edit::{BatchNorm, Editor};
 use whaam_ir::{DType, Op, Result, Tensor, TensorType, TensorView, ensure, error};
-use whaam_onnx::{BatchNorm, Dialect, Document, Editor, Foresight, ParameterTable, Settings};
+use whaam_onnx::{Assume, Dialect, Document, ImportSettings, ParameterTable};
 use whaam_runtime::{Engine, Runtime};
 
 use crate::step::{self, CONTROLS, Optimizer, Request, Subject};
 
-const TYPICAL: Settings<'static> = Settings {
+const TYPICAL: ImportSettings<'static> = ImportSettings {
     differentiate: whaam_train::backpropagate,
-    judge: whaam_train::mean_loss,
+    lower_loss: whaam_train::mean_loss,
     widens: false,
     ops: &[],
     seed: 0,
-    foresight: Foresight::Typical,
+    assume: Assume::TypicalLengths,
     trains: false,
     ranks: 1,
     popart: None,
@@ -60,7 +61,7 @@ pub fn infer(
     let names: Vec<_> = outputs.iter().map(|own| own.name.as_str()).collect();
     let dialect = Dialect { replicas, strides_groups: false, watched: Vec::new() };
     let settings =
-        Settings { popart: Some(&dialect), trains: true, foresight: Foresight::None, ..TYPICAL };
+        ImportSettings { popart: Some(&dialect), trains: true, assume: Assume::Nothing, ..TYPICAL };
     let program = whaam_onnx::import(
         &document,
         &ParameterTable { parameters: Vec::new() },
@@ -131,7 +132,7 @@ impl Session {
         if let Some(training) = &request.training {
             editor.track_statistics(BatchNorm::File, &training.loss)?;
         }
-        let (mut table, settings) = ParameterTable::of_popart(&editor.document);
+        let (mut table, settings) = whaam_edit::find_popart_parameters(&editor.document);
         table
             .parameters
             .iter_mut()
@@ -145,10 +146,10 @@ impl Session {
             .retain(|name| !changing.contains(name) && inputs.iter().all(|own| own.name != *name));
         let dialect =
             Dialect { replicas: request.replicas, strides_groups: setup.strides_groups, watched };
-        let how = Settings {
+        let how = ImportSettings {
             popart: Some(&dialect),
             trains: request.training.is_some(),
-            foresight: Foresight::None,
+            assume: Assume::Nothing,
             ..TYPICAL
         };
         let names: Vec<_> = outputs.iter().map(String::as_str).collect();

@@ -50,8 +50,8 @@ pub use trainer::metrics::Metrics;
 pub use trainer::optim::schedule::Schedule;
 pub use trainer::optim::{Adadelta, Adagrad, Adam, AdamW, Adamax, Lamb, Optimizer, RMSprop, SGD};
 pub use trainer::selection::LoRA;
+pub use whaam_edit::{BatchNorm, Pool, Repair};
 pub use whaam_ir::{DType, Element, Error, ErrorKind, Result};
-pub use whaam_onnx::{BatchNorm, Pool, Repair};
 
 /// What the command and the Python package need beyond the public interface. It may change in any
 /// release.
@@ -62,8 +62,9 @@ pub mod internal {
     pub use whaam_data::{BatchOptions, Table, npz};
     #[cfg(feature = "mpi")]
     pub use whaam_distributed::mpi;
+    pub use whaam_edit::scores;
     pub use whaam_ir as ir;
-    pub use whaam_onnx::{Document, Survey, write_atomically};
+    pub use whaam_onnx::{Diagnosis, Document, write_atomically};
     pub use whaam_runtime::{InterruptPoint, set_interrupt_check};
     pub use whaam_train::Rule;
 

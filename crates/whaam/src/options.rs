@@ -2,7 +2,7 @@
 
 use whaam_compile::{MemoryBudget, Passes};
 use whaam_ir::Program;
-use whaam_onnx::{Foresight, Imported, Settings};
+use whaam_onnx::{Assume, ImportSettings, Imported};
 use whaam_runtime::Engine;
 
 use crate::device::Target;
@@ -207,10 +207,11 @@ impl Options {
         &self,
         model: &Model,
         outputs: &[String],
-        foresight: Foresight<'_>,
+        assume: Assume<'_>,
     ) -> Result<Imported> {
         let ops: Vec<_> = self.ops.iter().map(CustomOp::inner).collect();
-        model.import_with(outputs, &Settings { ops: &ops, seed: self.seed, foresight, ..TYPICAL })
+        model
+            .import_with(outputs, &ImportSettings { ops: &ops, seed: self.seed, assume, ..TYPICAL })
     }
 
     /// Like [`import`](Self::import). A model with half-precision weights trains in f32.
@@ -229,7 +230,14 @@ impl Options {
         Ok(model
             .import_with(
                 outputs,
-                &Settings { ops: &ops, seed: self.seed, widens, trains: true, ranks, ..TYPICAL },
+                &ImportSettings {
+                    ops: &ops,
+                    seed: self.seed,
+                    widens,
+                    trains: true,
+                    ranks,
+                    ..TYPICAL
+                },
             )?
             .program)
     }

@@ -49,7 +49,8 @@ impl Classifier {
         let is_finished = [Op::from(Activation::Sigmoid), Composite::Softmax.into()]
             .iter()
             .any(|op| program.graph.comes_from(value, op));
-        let gives_probabilities = is_finished || model.document().scores(&output).1;
+        let gives_probabilities =
+            is_finished || whaam::internal::scores(model.document(), &output).1;
         Ok((names.len() == width.max(2)).then_some(Self {
             output,
             names,

@@ -15,7 +15,7 @@ use whaam_ir::{DType, Dim, Graph, Result, Tensor, TensorType, ValueId, ensure};
 use crate::proto::{
     AttributeProto, GraphProto, NodeProto, OperatorSetIdProto, TensorProto, ValueInfoProto, text,
 };
-use crate::{Attribute, Document, ParameterTable, Settings, import};
+use crate::{Attribute, Document, ImportSettings, ParameterTable, import};
 
 /// Every op that is written has had its present form since this opset.
 const OLDEST_OPSET: i64 = 18;
@@ -88,7 +88,7 @@ impl Writer {
         self.op_with(
             "Cast",
             &[x],
-            [("to", Attribute::Int(crate::tensor::code(dtype).unwrap_or(0).into()))],
+            [("to", Attribute::Int(crate::file::tensor::code(dtype).unwrap_or(0).into()))],
         )
     }
 
@@ -145,7 +145,7 @@ impl Writer {
 pub fn expand_gradients(
     document: &Document,
     table: &ParameterTable,
-    settings: &Settings<'_>,
+    settings: &ImportSettings<'_>,
 ) -> Result<Document> {
     let source = document.graph();
     let outputs: Vec<_> = source.output.iter().map(|output| text(&output.name)).collect();

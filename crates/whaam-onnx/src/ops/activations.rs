@@ -6,7 +6,7 @@
 use whaam_ir::{Activation, Result, Unary, Val, bail};
 
 use super::elementwise::{in_floats, unary};
-use crate::node::Node;
+use crate::import::node::Node;
 
 operators! { n:
     "Relu" 1 Exact => relu(n.input(0)?);
@@ -127,8 +127,8 @@ fn clip<'b>(n: &Node<'_, 'b>) -> Result<Val<'b>> {
     let high = clip_bound(n, 2, "max")?;
 
     // With constant bounds, as in Relu6, it is one activation that a kernel can fuse.
-    let constant_low = low.map_or(Some(f64::NEG_INFINITY), |low| n.scope.number(low));
-    let constant_high = high.map_or(Some(f64::INFINITY), |high| n.scope.number(high));
+    let constant_low = low.map_or(Some(f64::NEG_INFINITY), |low| n.scope.constant_number(low));
+    let constant_high = high.map_or(Some(f64::INFINITY), |high| n.scope.constant_number(high));
     if let (Some(low), Some(high)) = (constant_low, constant_high)
         && x.dtype().is_float()
     {

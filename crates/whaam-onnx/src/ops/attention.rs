@@ -7,7 +7,7 @@
 
 use whaam_ir::{Attention, Composite, DType, Dim, Result, Unary, Val};
 
-use crate::node::{Node, required};
+use crate::import::node::{Node, required};
 
 operators! { n:
     "Attention" 23 Exact => attention(n)?;

@@ -3,7 +3,7 @@
 use whaam_ir::{Dim, Result, Val, element_count, ensure};
 
 use super::window::{pixels_read, sliding};
-use crate::node::Node;
+use crate::import::node::Node;
 
 operators! { n:
     "DepthToSpace" 1 Exact => {
@@ -34,7 +34,7 @@ fn columns_to_image<'b>(n: &Node<'_, 'b>) -> Result<Val<'b>> {
     let sizes = n
         .dims(2)?
         .into_iter()
-        .map(|size| n.scope.settle(size, "the shape of a block"))
+        .map(|size| n.scope.specialize(size, "the shape of a block"))
         .collect::<Result<Vec<_>>>()?;
     ensure!(sizes.len() == image.len(), Model, "the image and the block differ in rank");
     let targets = pixels_read(n.b, &sliding(n, &image, &sizes)?, &image);

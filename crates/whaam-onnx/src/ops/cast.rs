@@ -3,8 +3,8 @@
 use whaam_ir::{Binary, DType, Op, Result, Val, ensure, error};
 
 use super::activations::clamp;
-use crate::node::{Node, required};
-use crate::tensor;
+use crate::file::tensor;
+use crate::import::node::{Node, required};
 
 operators! { n:
     "Cast" 1 Exact => cast(n, n.scope.context.settings.computes(target(n)?))?;

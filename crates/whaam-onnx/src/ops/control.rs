@@ -8,9 +8,9 @@ use whaam_ir::{DType, Dim, ListOp, Op, Region, Result, TensorType, Val, ensure};
 use super::index::{reverse_each, sequence_lengths};
 use super::loops::{Body, Iteration, Step, TripCount};
 use super::sequence::item;
-use crate::captures::Captures;
-use crate::form::{Form, boxed};
-use crate::node::{Node, axis};
+use crate::import::captures::Captures;
+use crate::import::node::{Node, axis};
+use crate::import::partial_type::{PartialType, boxed};
 use crate::proto::GraphProto;
 
 operators! { n:
@@ -24,12 +24,14 @@ fn regions(
     n: &Node<'_, '_>,
     captures: &Captures<'_, '_>,
     branches: [&GraphProto; 2],
-) -> Result<(Vec<Region>, Vec<Form>)> {
-    let (first, mut forms) = (n.scope.context.measurements.get(), Vec::<Vec<Form>>::new());
+) -> Result<(Vec<Region>, Vec<PartialType>)> {
+    let (first, mut forms) = (n.scope.context.measurements.get(), Vec::<Vec<PartialType>>::new());
     let mut lower = |branch| {
         captures.region(Vec::new(), |scope, _| {
             let outputs = scope.call(branch, &[])?;
-            forms.push(outputs.iter().map(|&output| scope.form(output).outside(first)).collect());
+            forms.push(
+                outputs.iter().map(|&output| scope.partial_type(output).outside(first)).collect(),
+            );
             Ok(outputs)
         })
     };
@@ -57,13 +59,13 @@ fn regions(
 fn branch<'b>(n: &Node<'_, 'b>) -> Result<Vec<Val<'b>>> {
     let (condition, branches) =
         (n.input(0)?.reshape(&[]), [n.graph("then_branch")?, n.graph("else_branch")?]);
-    if let Some(holds) = n.scope.number(condition) {
+    if let Some(holds) = n.scope.constant_number(condition) {
         return n.scope.call(branches[usize::from(holds == 0.0)], &[]);
     }
     let captures = Captures::new(n.scope, n.proto.captures())?;
     match (
         regions(n, &captures, branches),
-        n.scope.known(condition).and_then(|known| known.dims()?.pop()),
+        n.scope.static_value(condition).and_then(|known| known.dims()?.pop()),
     ) {
         (Ok((regions, forms)), _) => {
             let outputs = n.b.node(Op::If, &[&[condition], &captures.values[..]].concat(), regions);
@@ -77,13 +79,16 @@ fn branch<'b>(n: &Node<'_, 'b>) -> Result<Vec<Val<'b>>> {
         (Err(error), Some(holds))
             if !error.awaits_inputs() && holds.newest_measurement().is_none() =>
         {
-            let holds = n.scope.guess(holds, "the branch to take")?;
+            let holds = n.scope.specialize_condition(holds, "the branch to take")?;
             let is_same = condition.equal(f64::from(holds));
             let outputs = n.scope.call(branches[usize::from(!holds)], &[])?.into_iter();
             let message = "this shape takes the other branch, whose ranks differ from those that the model was compiled for";
             Ok(outputs
                 .map(|output| {
-                    n.scope.conforms(output.provided(is_same, message), &n.scope.form(output))
+                    n.scope.with_partial_type(
+                        output.provided(is_same, message),
+                        &n.scope.partial_type(output),
+                    )
                 })
                 .collect())
         }
@@ -109,8 +114,10 @@ fn repeat<'b>(n: &Node<'_, 'b>) -> Result<Vec<Val<'b>>> {
         for (at, output) in outputs.iter_mut().enumerate() {
             if carried[at].dtype() == DType::Optional && output.dtype() != DType::Optional {
                 is_bare.borrow_mut().insert(at);
-                *output = scope
-                    .holds(output.apply(ListOp::Of(DType::Optional)), Some(scope.form(*output)));
+                *output = scope.with_item_type(
+                    output.apply(ListOp::Of(DType::Optional)),
+                    Some(scope.partial_type(*output)),
+                );
             }
         }
         Ok(Step { go, carried: outputs, scanned })

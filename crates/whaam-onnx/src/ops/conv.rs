@@ -3,7 +3,7 @@
 use whaam_ir::{Combine, Dim, Op, Result, Span, Val, Window, WindowAxis, ensure};
 
 use super::window::{per_axis, sliding};
-use crate::node::Node;
+use crate::import::node::Node;
 
 operators! { n:
     "Conv" 1 Exact Wide => with_bias(conv(n, n.input(0)?, n.input(1)?)?, n.optional(2));
@@ -27,7 +27,10 @@ pub(super) fn kernel(n: &Node<'_, '_>, x: Val<'_>, w: Val<'_>) -> Result<(Vec<i6
         x.ty()
     );
     let own = || {
-        w.dims_from(2).iter().map(|&size| n.scope.settle(size, "the size of the kernel")).collect()
+        w.dims_from(2)
+            .iter()
+            .map(|&size| n.scope.specialize(size, "the size of the kernel"))
+            .collect()
     };
     let sizes: Vec<i64> = n.ints("kernel_shape")?.map_or_else(own, Ok)?;
     let fits = sizes.len() + 2 == w.rank()

@@ -6,8 +6,8 @@ use whaam_ir::{
 };
 
 use super::sampling::{blend, corners, linear_taps};
-use crate::form::Form;
-use crate::node::{Node, required};
+use crate::import::node::{Node, required};
+use crate::import::partial_type::PartialType;
 
 operators! { n:
     "NonMaxSuppression" 10 None Plain => suppress(n)?;
@@ -86,7 +86,8 @@ fn suppress<'b>(n: &Node<'_, 'b>) -> Result<Val<'b>> {
         HostOp::new("NonMaxSuppression", TensorType::new(DType::Sequence, []), move |inputs| {
             survivors(inputs, is_centred)
         });
-    n.scope.unboxed(op.apply(n.b, &inputs), &Form::tensor(DType::I64, [None, Some(3.into())]))
+    n.scope
+        .unboxed(op.apply(n.b, &inputs), &PartialType::tensor(DType::I64, [None, Some(3.into())]))
 }
 
 /// Loops over the samples within a bin, each time for all bins of all regions.

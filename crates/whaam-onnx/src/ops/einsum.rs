@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use whaam_ir::{Dim, Result, Val, element_count, ensure, error};
 
-use crate::node::{Node, required};
+use crate::import::node::{Node, required};
 
 operators! { n:
     "Einsum" 12 Exact Wide => einsum(n)?;

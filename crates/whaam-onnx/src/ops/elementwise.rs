@@ -2,7 +2,7 @@
 
 use whaam_ir::{Binary, DType, Dim, Op, Result, Unary, Val, ensure};
 
-use crate::node::Node;
+use crate::import::node::Node;
 
 operators! { n:
     "Abs" 1 Exact => unary(n, Unary::Abs)?;
@@ -106,8 +106,10 @@ pub(super) fn divide<'b>(
     function: fn(Val<'b>, Val<'b>) -> Val<'b>,
 ) -> Result<Val<'b>> {
     let [x, y] = operands(n)?;
-    let is_safe = match n.scope.known(y) {
-        Some(crate::known::Known::InputValues(..)) | None => !y.dtype().is_integer(),
+    let is_safe = match n.scope.static_value(y) {
+        Some(crate::import::static_values::StaticValue::InputValues(..)) | None => {
+            !y.dtype().is_integer()
+        }
         Some(known) => known.dims().is_none_or(|dims| !dims.contains(&Dim::ZERO)),
     };
     Ok(function(

@@ -2,8 +2,8 @@
 
 use whaam_ir::{DType, Dim, HostOp, Result, Tensor, TensorType, Val, ensure};
 
-use crate::form::Form;
-use crate::node::Node;
+use crate::import::node::Node;
+use crate::import::partial_type::PartialType;
 
 operators! { n:
     "ImageDecoder" 20 None Plain => decode(n)?;
@@ -33,7 +33,7 @@ fn decode<'b>(n: &Node<'_, 'b>) -> Result<Val<'b>> {
     });
     let image = n.scope.unboxed(
         op.apply(n.b, &[n.input(0)?]),
-        &Form::tensor(DType::U8, [None, None, Some(Dim::from(3))]),
+        &PartialType::tensor(DType::U8, [None, None, Some(Dim::from(3))]),
     )?;
     Ok(match n.choice("pixel_format", &["RGB", "BGR", "Grayscale"])? {
         "RGB" => image,

@@ -2,7 +2,7 @@
 
 use whaam_ir::{Dim, Result, Span, Val, ensure};
 
-use crate::node::{Node, axes, checked_indices, required};
+use crate::import::node::{Node, axes, checked_indices, required};
 
 operators! { n:
     "Slice" 1 Exact => slice(n)?;
@@ -158,10 +158,19 @@ fn gather<'b>(n: &Node<'_, 'b>) -> Result<Val<'b>> {
     let (x, indices) = (n.input(0)?, n.integers(1)?);
     let axis = n.axis(0, x.rank())?;
     // One constant index, as for a classifier's first token, is a view.
-    Ok(match n.scope.number(indices).filter(|_| indices.rank() == 0).map(|index| index as i64) {
-        Some(index) => x.layer(axis, if index < 0 { x.dim(axis) + index } else { index.into() }),
-        None => x.gather(axis, checked_indices(indices, x.dim(axis))),
-    })
+    Ok(
+        match n
+            .scope
+            .constant_number(indices)
+            .filter(|_| indices.rank() == 0)
+            .map(|index| index as i64)
+        {
+            Some(index) => {
+                x.layer(axis, if index < 0 { x.dim(axis) + index } else { index.into() })
+            }
+            None => x.gather(axis, checked_indices(indices, x.dim(axis))),
+        },
+    )
 }
 
 /// The data as a vector, and where each index along the node's axis points in that.

@@ -6,7 +6,7 @@ use whaam_ir::{
 };
 
 use super::elementwise::in_floats;
-use crate::node::Node;
+use crate::import::node::Node;
 
 operators! { n:
     "MatMul" 1 Exact => product(n, n.input_with_min_rank(0, 1)?, n.input_with_min_rank(1, 1)?)?;

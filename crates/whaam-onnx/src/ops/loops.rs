@@ -7,9 +7,9 @@ use std::collections::BTreeSet;
 
 use whaam_ir::{Builder, DType, Dim, ListOp, Op, Region, Result, TensorType, Val};
 
-use crate::captures::{Captures, boxed_type};
-use crate::form::{Form, boxed};
-use crate::scope::Scope;
+use crate::import::captures::{Captures, boxed_type};
+use crate::import::partial_type::{PartialType, boxed};
+use crate::import::scope::Scope;
 
 /// A loop runs at most `limit` times, and not at all unless `go` holds.
 pub(super) struct TripCount<'b> {
@@ -45,8 +45,8 @@ pub(super) type Body<'a> =
 /// whether to go on, the carried values and the scanned ones.
 struct Lowered {
     region: Region,
-    carried: Vec<Form>,
-    scanned: Vec<Form>,
+    carried: Vec<PartialType>,
+    scanned: Vec<PartialType>,
     may_stop: bool,
 }
 
@@ -57,8 +57,9 @@ impl<'b> Scope<'_, 'b> {
         [initial, extra]: [&[Val<'b>]; 2],
         body: &Body<'_>,
     ) -> Result<Lowered> {
-        let forms =
-            |values: &[Val<'b>]| values.iter().map(|&value| self.form(value)).collect::<Vec<_>>();
+        let forms = |values: &[Val<'b>]| {
+            values.iter().map(|&value| self.partial_type(value)).collect::<Vec<_>>()
+        };
         let (mut carried, extra) = (forms(initial), forms(extra));
         loop {
             let (first, mut given) = (self.context.measurements.get(), None);
@@ -74,13 +75,16 @@ impl<'b> Scope<'_, 'b> {
                 let (own, extra) = values.split_at(carried.len());
                 let step = body(&scope, Iteration { number: inputs[0], carried: own, extra })?;
                 let forms = |values: &[_]| {
-                    values.iter().map(|&value| scope.form(value).outside(first)).collect::<Vec<_>>()
+                    values
+                        .iter()
+                        .map(|&value| scope.partial_type(value).outside(first))
+                        .collect::<Vec<_>>()
                 };
                 let go = step.go.unwrap_or_else(|| scope.b.scalar(DType::Bool, 1.0));
                 given = Some((
                     forms(&step.carried),
                     forms(&step.scanned),
-                    scope.number(go) != Some(1.0),
+                    scope.constant_number(go) != Some(1.0),
                 ));
                 let next =
                     step.carried.iter().zip(&carried).map(|(&value, form)| boxed(value, form));
@@ -119,7 +123,7 @@ impl<'b> Scope<'_, 'b> {
             trips.limit.unwrap_or_else(|| b.dim_value(i64::MAX.into())),
         );
         // A layer whose shape is known only inside is appended to a list, and stacked afterwards.
-        let is_listed = |form: &Form| lists || form.ty().is_none();
+        let is_listed = |form: &PartialType| lists || form.ty().is_none();
         let first = initial.iter().zip(&body.carried).map(|(&value, form)| boxed(value, form));
         let empty = body
             .scanned
@@ -173,7 +177,7 @@ impl<'b> Scope<'_, 'b> {
             outputs[carried.len()..].iter().copied(),
         );
         let scanned = body.scanned.iter().filter_map(|form| match is_listed(form) {
-            true if lists => Some(Ok(self.holds(listed.next()?, Some(form.clone())))),
+            true if lists => Some(Ok(self.with_item_type(listed.next()?, Some(form.clone())))),
             true => Some(self.stacked(listed.next()?, form, 0, count)),
             false => stacked.next().map(Ok),
         });
@@ -189,7 +193,7 @@ impl<'b> Scope<'_, 'b> {
     pub(super) fn stacked(
         &self,
         list: Val<'b>,
-        form: &Form,
+        form: &PartialType,
         axis: usize,
         count: Dim,
     ) -> Result<Val<'b>> {

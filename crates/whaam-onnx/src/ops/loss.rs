@@ -2,7 +2,7 @@
 
 use whaam_ir::{Composite, DType, Dim, IndexKind, Op, Result, Val};
 
-use crate::node::Node;
+use crate::import::node::Node;
 
 operators! { n:
     "NegativeLogLikelihoodLoss" 12 Exact Wide => loss(n, |rows, targets| {

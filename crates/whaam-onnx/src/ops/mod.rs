@@ -60,9 +60,9 @@ use std::sync::LazyLock;
 pub(crate) use random::is_random;
 use whaam_ir::{DType, Error, Result, Val, error};
 
-use crate::node::Node;
+use crate::import::node::Node;
+use crate::import::{custom, functions, gradient, loss as loss_node, popart};
 use crate::proto::{NodeProto, domain, text};
-use crate::{calls, custom, functions, gradient, popart};
 
 /// What the gradient of an op is.
 #[derive(Clone, Copy)]
@@ -200,8 +200,8 @@ pub(crate) fn lower<'b>(mut n: Node<'_, 'b>) -> Result<Vec<Val<'b>>> {
     if let Some(op) = context.settings.ops.iter().find(is_named) {
         return custom::lower(&n, op);
     }
-    if calls::is_loss(n.proto) {
-        return calls::lower_loss(&n);
+    if loss_node::is_loss(n.proto) {
+        return loss_node::lower_loss(&n);
     }
     let op = match (find(n.proto), context.functions.find(n.proto)) {
         (Some(op), function) if function.is_none() || own_domain.is_empty() => op,

@@ -6,7 +6,7 @@
 use whaam_ir::{Composite, DType, Dim, Op, Reduction, Result, Val, element_count, ensure};
 
 use super::reduce::lp_norm;
-use crate::node::{Node, axes};
+use crate::import::node::{Node, axes};
 
 operators! { n:
     "Softmax" 1 Exact => over_rows(n, |x| x.apply(Composite::Softmax))?;

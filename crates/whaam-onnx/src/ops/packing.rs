@@ -4,7 +4,7 @@ use std::ops::Range;
 
 use whaam_ir::{Binary, DType, Dim, Op, Result, Tensor, Val, bail, element_count, ensure, error};
 
-use crate::node::{Node, required};
+use crate::import::node::{Node, required};
 
 operators! { n:
     "Pack" 29 None => pack(n)?;

@@ -6,7 +6,7 @@ use super::conv::{by_layers, convolve};
 use super::reduce::lp_norm;
 use super::scatter::overwrite;
 use super::window::{coordinates, per_axis, pixel, sliding};
-use crate::node::{Node, checked_indices, required};
+use crate::import::node::{Node, checked_indices, required};
 
 operators! { n:
     "MaxPool" 1 Exact => max_pool(n)?;

@@ -10,7 +10,7 @@ use whaam_ir::{
 use super::cast::saturating_cast;
 use super::conv::{conv, with_bias};
 use super::linear::broadcast_matmul;
-use crate::node::{Node, axis};
+use crate::import::node::{Node, axis};
 
 operators! { n:
     "QuantizeLinear" 10 Through => quantize_linear(n)?;
@@ -66,7 +66,7 @@ pub(super) fn quantize_linear<'b>(n: &Node<'_, 'b>) -> Result<Val<'b>> {
 
     let mut shifted = scaled.widened();
     if let Some(zero_point) = zero_point
-        && n.scope.number(zero_point) != Some(0.0)
+        && n.scope.constant_number(zero_point) != Some(0.0)
     {
         shifted = shifted + zero_point.cast(shifted.dtype());
     }

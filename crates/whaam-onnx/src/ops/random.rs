@@ -5,7 +5,7 @@ use std::f64::consts::TAU;
 
 use whaam_ir::{Binary, DType, Dim, Op, Result, Unary, Val, element_count, ensure, error, philox};
 
-use crate::node::{Node, required};
+use crate::import::node::{Node, required};
 use crate::proto::{ModelProto, all_nodes};
 
 operators! { n:
@@ -128,11 +128,11 @@ pub(super) fn apply_dropout<'b>(
     is_on: Val<'b>,
 ) -> Result<[Val<'b>; 2]> {
     let (x, seed) = (n.input(0)?, n.optional_int("seed")?);
-    if [is_on, ratio].iter().any(|&setting| n.scope.number(setting) == Some(0.0)) {
+    if [is_on, ratio].iter().any(|&setting| n.scope.constant_number(setting) == Some(0.0)) {
         return Ok([x, n.b.filled(DType::Bool, shape, 1.0)]);
     }
     ensure!(
-        n.scope.number(ratio).is_none_or(|ratio| (0.0..1.0).contains(&ratio)),
+        n.scope.constant_number(ratio).is_none_or(|ratio| (0.0..1.0).contains(&ratio)),
         Model,
         "the ratio must be from 0 up to 1"
     );

@@ -5,7 +5,7 @@ use whaam_ir::{Composite, Dim, Result, Val, ensure};
 
 use super::activations::{NamedActivation, clamp};
 use super::index::{reverse_each, sequence_lengths};
-use crate::node::Node;
+use crate::import::node::Node;
 
 operators! { n:
     "RNN" 1 Exact Wide => recurrent(n, &["Tanh"], plain)?;

@@ -3,7 +3,7 @@
 use whaam_ir::{Dim, Op, Reduction, Result, Unary, Val};
 
 use super::elementwise::in_floats;
-use crate::node::{Node, axes, axis};
+use crate::import::node::{Node, axes, axis};
 
 operators! { n:
     "ReduceSum" 1 Exact => reduce(n, 13, Val::sum)?;
@@ -95,7 +95,7 @@ fn cumulative<'b>(
     scan: fn(Val<'b>, usize) -> Result<Val<'b>>,
 ) -> Result<Val<'b>> {
     let (x, is_reversed) = (n.input(0)?, n.flag("reverse", false)?);
-    let axis = axis(n.scope.settle(n.dim(1)?, "the axis")?, x.rank())?;
+    let axis = axis(n.scope.specialize(n.dim(1)?, "the axis")?, x.rank())?;
     let orient = |x: Val<'b>| if is_reversed { x.flip(axis) } else { x };
     let terms = match n.flag("exclusive", false)? {
         true => orient(x).pad(axis, [Dim::ONE, Dim::ZERO], neutral).narrow(axis, 0, x.dim(axis)),

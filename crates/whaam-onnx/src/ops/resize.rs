@@ -4,7 +4,7 @@ use whaam_ir::{DType, Dim, Reduction, Result, Unary, Val, bail, element_count, e
 
 use super::activations::clamp;
 use super::sampling::cubic;
-use crate::node::{Node, axes, required};
+use crate::import::node::{Node, axes, required};
 
 operators! { n:
     "Resize" 10 Exact Wide => resize(n)?;
@@ -68,7 +68,7 @@ fn method(n: &Node<'_, '_>) -> Result<Method> {
 
 /// `floor(len * scale)`, with the product rounded to single precision as ONNX Runtime has it.
 fn scaled_length<'b>(n: &Node<'_, 'b>, len: Dim, scale: Val<'b>) -> Result<Dim> {
-    match n.scope.number(scale).map(|scale| scale * 256.0) {
+    match n.scope.constant_number(scale).map(|scale| scale * 256.0) {
         Some(units) if units <= 0.0 => bail!(Model, "a scale must be above 0"),
         Some(units) if units.fract() == 0.0 => Ok((len * units as i64).floor_div(256.into())),
         _ => n.scope.length((scale.cast(DType::F32) * len).floor()),
@@ -245,7 +245,7 @@ fn resize<'b>(n: &Node<'_, 'b>) -> Result<Val<'b>> {
     for stretch in stretches(n, given, dtype)? {
         let (axis, old) = (stretch.axis, x.dim(stretch.axis));
         let crops = method.mapping == "tf_crop_and_resize";
-        let keeps = n.scope.number(stretch.scale).map_or(
+        let keeps = n.scope.constant_number(stretch.scale).map_or(
             n.optional(3).is_some()
                 && n.string("keep_aspect_ratio_policy")?.is_none_or(|policy| policy == "stretch"),
             |scale| scale == 1.0,

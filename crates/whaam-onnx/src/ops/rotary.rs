@@ -7,7 +7,7 @@
 use whaam_ir::{DType, Dim, Result, Val, ensure};
 
 use super::attention::{join_heads, split_heads};
-use crate::node::{Node, checked_indices};
+use crate::import::node::{Node, checked_indices};
 
 operators! { n:
     "RotaryEmbedding" 23 Exact Wide => rotary_embedding(n)?;

@@ -5,7 +5,7 @@ use whaam_ir::{DType, Dim, Result, Unary, Val, element_count, ensure};
 use super::activations::clamp;
 use super::conv::{kernel, with_bias};
 use super::window::{coordinates, pixel, sliding};
-use crate::node::Node;
+use crate::import::node::Node;
 
 operators! { n:
     "GridSample" 16 Exact Wide => grid_sample(n)?;

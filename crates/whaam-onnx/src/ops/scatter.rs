@@ -3,7 +3,7 @@
 use whaam_ir::{Binary, DType, Dim, Op, Reduction, Result, Val, ensure};
 
 use super::index::{elements, tuples};
-use crate::node::{Node, checked_indices};
+use crate::import::node::{Node, checked_indices};
 
 operators! { n:
     "Scatter" 9 Exact => scatter(n, elements(n)?)?;

@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use whaam_ir::{DType, Dim, HostOp, Op, Reduction, Result, Tensor, TensorType, Val, element_count};
 
 use super::text::keys;
-use crate::node::{Node, checked_indices};
+use crate::import::node::{Node, checked_indices};
 
 operators! { n:
     "TopK" 1 Exact => top_k(n)?;

@@ -3,9 +3,9 @@
 use whaam_ir::{DType, Dim, ListOp, Op, Result, TensorType, Val, ensure, error};
 
 use super::loops::{Body, Iteration, Step, TripCount};
-use crate::form::Form;
-use crate::node::{Node, checked_indices};
-use crate::scope::Scope;
+use crate::import::node::{Node, checked_indices};
+use crate::import::partial_type::PartialType;
+use crate::import::scope::Scope;
 
 operators! { n:
     "SequenceEmpty" 11 None => container(n, DType::Sequence, &[])?;
@@ -18,7 +18,7 @@ operators! { n:
     "SplitToSequence" 11 Exact => split(n)?;
     "ConcatFromSequence" 11 Exact => concat(n)?;
     "Optional" 15 Exact => match (n.optional(0), n.declared_type("type")?) {
-        (None, Some(declared)) => n.scope.holds(container(n, DType::Optional, &[])?, Some(declared.form()?)),
+        (None, Some(declared)) => n.scope.with_item_type(container(n, DType::Optional, &[])?, Some(declared.form()?)),
         _ => container(n, DType::Optional, &[n.input(0)?])?,
     };
     "OptionalHasElement" 15 None => match n.optional(0) {
@@ -37,10 +37,10 @@ const MOST_VISIBLE: usize = 256;
 fn container<'b>(n: &Node<'_, 'b>, dtype: DType, items: &[Val<'b>]) -> Result<Val<'b>> {
     // An empty sequence takes its type from what is put into it.
     n.ignore(&["dtype"]);
-    let mut forms = items.iter().map(|&item| n.scope.form(item));
+    let mut forms = items.iter().map(|&item| n.scope.partial_type(item));
     let form =
         forms.next().map(|first| forms.try_fold(first, |all, own| all.join(&own))).transpose()?;
-    Ok(n.scope.holds(n.b.op(ListOp::Of(dtype), items), form))
+    Ok(n.scope.with_item_type(n.b.op(ListOp::Of(dtype), items), form))
 }
 
 fn visible(list: Val<'_>) -> Option<Vec<Val<'_>>> {
@@ -54,10 +54,10 @@ fn len(list: Val<'_>) -> Val<'_> {
         .map_or_else(|| list.apply(ListOp::Len), |items| list.builder.dim_value(items.len().into()))
 }
 
-fn item_form<'b>(scope: &Scope<'_, 'b>, list: Val<'b>) -> Result<Form> {
+fn item_form<'b>(scope: &Scope<'_, 'b>, list: Val<'b>) -> Result<PartialType> {
     ensure!(list.dtype().is_container(), Model, "expected a sequence, found {}", list.ty());
     scope
-        .form(list)
+        .partial_type(list)
         .item
         .map(|item| *item)
         .ok_or_else(|| error!(Model, "the sequence is always empty"))
@@ -78,7 +78,7 @@ fn visible_at<'b>(
     list: Val<'b>,
     position: Val<'b>,
 ) -> Option<(Vec<Val<'b>>, usize)> {
-    visible(list).zip(scope.number(position).map(|position| position as usize))
+    visible(list).zip(scope.constant_number(position).map(|position| position as usize))
 }
 
 pub(super) fn item<'b>(scope: &Scope<'_, 'b>, list: Val<'b>, position: Val<'b>) -> Result<Val<'b>> {
@@ -99,8 +99,11 @@ fn insert<'b>(n: &Node<'_, 'b>) -> Result<Val<'b>> {
         items.insert(position, new);
         return container(n, DType::Sequence, &items);
     }
-    let form = n.scope.form(list).join(&Form::holding(DType::Sequence, Some(n.scope.form(new))))?;
-    Ok(n.scope.conforms(list.inserted(position, new), &form))
+    let form = n
+        .scope
+        .partial_type(list)
+        .join(&PartialType::holding(DType::Sequence, Some(n.scope.partial_type(new))))?;
+    Ok(n.scope.with_partial_type(list.inserted(position, new), &form))
 }
 
 fn erase<'b>(n: &Node<'_, 'b>) -> Result<Val<'b>> {
@@ -116,7 +119,8 @@ fn erase<'b>(n: &Node<'_, 'b>) -> Result<Val<'b>> {
         items.remove(position);
         return container(n, DType::Sequence, &items);
     }
-    Ok(n.scope.conforms(n.b.op(ListOp::Erase, &[list, position]), &n.scope.form(list)))
+    Ok(n.scope
+        .with_partial_type(n.b.op(ListOp::Erase, &[list, position]), &n.scope.partial_type(list)))
 }
 
 fn map<'b>(n: &Node<'_, 'b>) -> Result<Vec<Val<'b>>> {
@@ -154,7 +158,7 @@ fn split<'b>(n: &Node<'_, 'b>) -> Result<Val<'b>> {
         }
     };
     if lens.dim(0).size().is_some_and(|count| count <= MOST_VISIBLE)
-        && let Some(lens) = n.scope.known(lens).and_then(|known| known.dims())
+        && let Some(lens) = n.scope.static_value(lens).and_then(|known| known.dims())
     {
         let (x, mut end) = (
             x.reshape(&x.shape_with(axis, lens.iter().fold(Dim::ZERO, |sum, &len| sum + len))),
@@ -169,9 +173,9 @@ fn split<'b>(n: &Node<'_, 'b>) -> Result<Val<'b>> {
     let axes = (0..x.rank())
         .filter(|&own| keeps || own != axis)
         .map(|own| if own == axis { part } else { Some(x.dim(own)) });
-    Ok(n.scope.holds(
+    Ok(n.scope.with_item_type(
         n.b.op(ListOp::Cut { axis, keeps }, &[x, lens]),
-        Some(Form::tensor(x.dtype(), axes)),
+        Some(PartialType::tensor(x.dtype(), axes)),
     ))
 }
 
@@ -183,7 +187,7 @@ fn concat<'b>(n: &Node<'_, 'b>) -> Result<Val<'b>> {
         .as_ref()
         .map(Vec::len)
         .ok_or_else(|| error!(Model, "the items differ in rank"))?;
-    let axis = crate::node::axis(n.required_int("axis")?, rank + usize::from(adds_axis))?;
+    let axis = crate::import::node::axis(n.required_int("axis")?, rank + usize::from(adds_axis))?;
     if let Some(items) = visible(list) {
         return Ok(n.b.concat(
             &items

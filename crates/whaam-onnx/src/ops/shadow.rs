@@ -8,7 +8,7 @@
 use whaam_ir::{Combine, DType, Op, Unary, Val};
 
 use super::activations::clamp;
-use crate::node::Node;
+use crate::import::node::Node;
 
 /// How many views, gathers and joins a shadow is followed through.
 const MAX_SEARCH_DEPTH: usize = 32;
@@ -20,7 +20,7 @@ impl<'b> Node<'_, 'b> {
     }
 
     fn search_shadow(&self, x: Val<'b>, depth: usize) -> Option<Val<'b>> {
-        if let Some(searched) = self.scope.knowledge.borrow().shadows.get(&x.id) {
+        if let Some(searched) = self.scope.facts.borrow().shadows.get(&x.id) {
             return searched.map(|id| self.b.val(id));
         }
         if depth == 0 {
@@ -47,13 +47,13 @@ impl<'b> Node<'_, 'b> {
             shadow = Some(self.b.op(op, &operands));
         }
         // A miss is remembered too, so that no value is searched twice.
-        self.scope.knowledge.borrow_mut().shadows.insert(x.id, shadow.map(|shadow| shadow.id));
+        self.scope.facts.borrow_mut().shadows.insert(x.id, shadow.map(|shadow| shadow.id));
         shadow
     }
 
     /// Notes that `shadow` has the values of `x`, and returns `x`.
     pub(super) fn with_shadow(&self, x: Val<'b>, shadow: Val<'b>) -> Val<'b> {
-        self.scope.knowledge.borrow_mut().shadows.insert(x.id, Some(shadow.id));
+        self.scope.facts.borrow_mut().shadows.insert(x.id, Some(shadow.id));
         x
     }
 
@@ -78,7 +78,7 @@ impl<'b> Node<'_, 'b> {
             if dtype == DType::F32 { self.as_floats(value) } else { value.cast(dtype) }
         };
         match zero_point {
-            Some(zero_point) if self.scope.number(zero_point) != Some(0.0) => {
+            Some(zero_point) if self.scope.constant_number(zero_point) != Some(0.0) => {
                 convert(x) - convert(zero_point)
             }
             _ => convert(x),

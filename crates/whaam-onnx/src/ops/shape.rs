@@ -4,8 +4,8 @@ use whaam_ir::{
     DType, Dim, Op, Result, Tensor, Unary, Val, bail, broadcast_shapes, element_count, ensure,
 };
 
-use crate::known::Known;
-use crate::node::{Node, axes, axis, required};
+use crate::import::node::{Node, axes, axis, required};
+use crate::import::static_values::StaticValue;
 
 operators! { n:
     "Constant" 1 None => constant(n)?;
@@ -54,10 +54,10 @@ fn constant_of_shape<'b>(n: &Node<'_, 'b>) -> Result<Val<'b>> {
 
 /// Exporters write ranges of floats over lengths that they have cast.
 fn float_count<'b>(n: &Node<'_, 'b>, [start, limit, step]: [Val<'b>; 3]) -> Result<Dim> {
-    let whole = |x: Val<'b>| match (n.scope.number(x), x.definition()) {
+    let whole = |x: Val<'b>| match (n.scope.constant_number(x), x.definition()) {
         (Some(number), _) => Some(Dim::from(number as i64)).filter(|_| number.fract() == 0.0),
         (_, Some((Op::Cast(DType::F32 | DType::F64), operands))) => {
-            n.scope.known(operands[0])?.dims()?.pop()
+            n.scope.static_value(operands[0])?.dims()?.pop()
         }
         _ => None,
     };
@@ -74,7 +74,10 @@ fn range<'b>(n: &Node<'_, 'b>) -> Result<Val<'b>> {
     // It asks for half-precision ranges to be computed in f32, as they are below.
     n.expect_default("stash_type", 1)?;
     let (start, limit, step) = (n.input(0)?, n.input(1)?, n.input(2)?);
-    let len = match (start.dtype().is_float(), [start, limit, step].map(|x| n.scope.number(x))) {
+    let len = match (
+        start.dtype().is_float(),
+        [start, limit, step].map(|x| n.scope.constant_number(x)),
+    ) {
         (_, [_, _, Some(0.0)]) => bail!(Model, "the step is zero"),
         (true, [Some(start), Some(limit), Some(step)]) => {
             Dim::from(((limit - start) / step).ceil() as i64)
@@ -87,7 +90,8 @@ fn range<'b>(n: &Node<'_, 'b>) -> Result<Val<'b>> {
         if matches!(start.dtype(), DType::F16 | DType::BF16) { DType::F32 } else { start.dtype() };
     let [first, step] = [start, step].map(|x| x.reshape(&[]).cast(wide));
     let positions = n.b.op(Op::Iota(len.maximum(Dim::ZERO)), &[]).cast(wide);
-    let is_plain = n.scope.number(first) == Some(0.0) && n.scope.number(step) == Some(1.0);
+    let is_plain =
+        n.scope.constant_number(first) == Some(0.0) && n.scope.constant_number(step) == Some(1.0);
     Ok(if is_plain { positions } else { positions * step + first }.cast(start.dtype()))
 }
 
@@ -110,7 +114,10 @@ fn reshape<'b>(n: &Node<'_, 'b>) -> Result<Val<'b>> {
     );
     // A size computed from other sizes means itself. Only a constant or an input says 0 or -1.
     let from_input = n.optional(1).is_some_and(|shape| {
-        !matches!(n.scope.known(shape), Some(Known::Sizes(_) | Known::Constant(_)))
+        !matches!(
+            n.scope.static_value(shape),
+            Some(StaticValue::Sizes(_) | StaticValue::Constant(_))
+        )
     });
     let means = |dim: Dim, code: i64| {
         if from_input || dim.known().is_some() { dim.equal(code.into()) } else { Dim::ZERO }
@@ -147,7 +154,7 @@ fn squeeze<'b>(n: &Node<'_, 'b>) -> Result<Val<'b>> {
         None => {
             let goes = |len: Dim| {
                 Ok(len.newest_measurement().is_none()
-                    && n.scope.guess(len.equal(Dim::ONE), "the rank")?)
+                    && n.scope.specialize_condition(len.equal(Dim::ONE), "the rank")?)
             };
             let goes = x.shape().into_iter().map(goes).collect::<Result<Vec<_>>>()?;
             (0..x.rank()).filter(|&axis| goes[axis]).collect()
@@ -195,7 +202,7 @@ fn tile<'b>(n: &Node<'_, 'b>) -> Result<Val<'b>> {
     if n.opset >= 6 {
         repeats = n.dims(1)?;
     } else {
-        let named = n.scope.settle(n.scope.length(n.input(2)?)?, "the axis")?;
+        let named = n.scope.specialize(n.scope.length(n.input(2)?)?, "the axis")?;
         repeats[axis(named, x.rank())?] = n.scope.length(n.input(1)?)?;
     }
     ensure!(

@@ -7,7 +7,7 @@ use rustfft::num_complex::Complex;
 use rustfft::{FftDirection, FftPlanner};
 use whaam_ir::{DType, Dim, HostOp, Result, Tensor, Unary, Val, ensure};
 
-use crate::node::{Node, axis};
+use crate::import::node::{Node, axis};
 
 operators! { n:
     "DFT" 17 Exact Wide Plain => dft(n)?;
@@ -93,7 +93,7 @@ fn dft<'b>(n: &Node<'_, 'b>) -> Result<Val<'b>> {
     let (x, is_inverse, is_one_sided) =
         (n.input_with_min_rank(0, 2)?, n.flag("inverse", false)?, n.flag("onesided", false)?);
     let named = if n.opset >= 20 {
-        n.optional(2).map_or(Ok(-2), |_| n.scope.settle(n.dim(2)?, "the axis"))?
+        n.optional(2).map_or(Ok(-2), |_| n.scope.specialize(n.dim(2)?, "the axis"))?
     } else {
         n.int("axis", 1)?
     };

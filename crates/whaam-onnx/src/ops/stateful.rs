@@ -4,7 +4,7 @@ use whaam_ir::{Activation, Dim, Result, Val, WindowAxis, ensure};
 
 use super::attention::scale_queries;
 use super::conv::{convolve, with_bias};
-use crate::node::Node;
+use crate::import::node::Node;
 
 operators! { n:
     "CausalConvWithState" 27 Exact Wide => causal_conv(n)?;

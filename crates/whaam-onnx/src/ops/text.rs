@@ -8,8 +8,8 @@ use whaam_ir::{
 };
 
 use super::select::true_positions;
-use crate::form::Form;
-use crate::node::{Node, required};
+use crate::import::node::{Node, required};
+use crate::import::partial_type::PartialType;
 
 operators! { n:
     "StringConcat" 20 None Plain => {
@@ -130,7 +130,7 @@ fn split<'b>(n: &Node<'_, 'b>) -> Result<Vec<Val<'b>>> {
     });
     let (both, form) = (
         op.apply(n.b, &[x]),
-        Form::tensor(DType::String, x.shape().into_iter().map(Some).chain([None])),
+        PartialType::tensor(DType::String, x.shape().into_iter().map(Some).chain([None])),
     );
     Ok(vec![
         n.scope.unboxed(both, &form)?,

@@ -2,10 +2,10 @@
 
 use whaam_ir::{Result, Val, ensure};
 
-use crate::node::Node;
+use crate::import::node::Node;
 
 operators! { n:
-    "Gradient" 1 Exact => crate::gradient::lower(n)?;
+    "Gradient" 1 Exact => crate::import::gradient::lower(n)?;
     "Adagrad" 1 Exact => {
         let (decay, epsilon) = (n.float("decay_factor", 0.0)?, n.float("epsilon", 1e-6)?);
         update(n, |rate, step, gradient, [x, squares]| {

@@ -2,7 +2,7 @@
 
 use whaam_ir::{Builder, DType, Dim, Result, Val, Window, WindowAxis, element_count, ensure};
 
-use crate::node::Node;
+use crate::import::node::Node;
 
 /// The largest size, stride, dilation or pad of a window.
 pub(super) const LARGEST_SETTING: i64 = 1 << 20;

@@ -2,8 +2,8 @@
 
 use std::collections::HashSet;
 
+use whaam_edit::Editor;
 use whaam_ir::ensure;
-use whaam_onnx::Editor;
 use whaam_train::LossKind;
 
 use crate::model::metadata::json;

@@ -1,7 +1,6 @@
 //! New heads.
 
 use whaam_ir::{ensure, error};
-use whaam_onnx::ParameterTable;
 
 use crate::model::metadata::Key;
 use crate::{Model, Pool, Result};
@@ -54,7 +53,7 @@ impl Model {
         let features = match head.tensor.as_str() {
             "auto" => {
                 let first = first.ok_or_else(|| error!(Model, "the model has no output"))?;
-                self.document.features_of(first).unwrap_or_else(|| first.clone())
+                whaam_edit::features_of(&self.document, first).unwrap_or_else(|| first.clone())
             }
             name => name.into(),
         };
@@ -77,14 +76,11 @@ impl Model {
         ensure!(head.names.iter().all(is_distinct), Options, "two classes have the same name");
 
         let (features, ty) = (features.as_str(), types[0]);
-        let (document, weights) = self.document.with_head(&whaam_onnx::Head {
-            features,
-            ty,
-            classes: head.count,
-            pool: head.pool,
-            mask,
-        })?;
-        let table = ParameterTable::of(&document);
+        let (document, weights) = whaam_edit::with_head(
+            &self.document,
+            &whaam_edit::Head { features, ty, classes: head.count, pool: head.pool, mask },
+        )?;
+        let table = whaam_edit::find_parameters(&document);
         let mut model = self.derived(document, table);
         [Key::Classes, Key::Labels, Key::Loss, Key::Untrained]
             .into_iter()

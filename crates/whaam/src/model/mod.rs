@@ -11,7 +11,7 @@ use std::sync::Arc;
 
 use whaam_ir::Program;
 use whaam_onnx::{
-    Declared, DeclaredDim, Document, Foresight, Imported, ParameterTable, Settings, Survey,
+    Assume, Declared, DeclaredDim, Diagnosis, Document, ImportSettings, Imported, ParameterTable,
 };
 
 use crate::model::metadata::Key;
@@ -82,13 +82,13 @@ impl fmt::Display for Dimension {
 }
 
 /// For a model without custom ops, whose lengths are no special cases.
-pub(crate) const TYPICAL: Settings<'static> = Settings {
+pub(crate) const TYPICAL: ImportSettings<'static> = ImportSettings {
     differentiate: whaam_train::backpropagate,
-    judge: whaam_train::mean_loss,
+    lower_loss: whaam_train::mean_loss,
     widens: false,
     ops: &[],
     seed: 0,
-    foresight: Foresight::Typical,
+    assume: Assume::TypicalLengths,
     trains: false,
     ranks: 1,
     popart: None,
@@ -116,7 +116,7 @@ impl Model {
 
     fn new(document: Document, path: Option<PathBuf>) -> Self {
         Self {
-            table: ParameterTable::of(&document),
+            table: whaam_edit::find_parameters(&document),
             document,
             path,
             identity: Arc::default(),
@@ -132,7 +132,7 @@ impl Model {
     /// The model as it trains, and a line for each repair.
     #[doc(hidden)]
     pub fn repaired(&self, level: Repair) -> Result<(Self, Vec<String>)> {
-        let repaired = self.document.repaired(level)?;
+        let repaired = whaam_edit::repair(&self.document, level)?;
         Ok((self.derived(repaired.document, repaired.table), repaired.repairs))
     }
 
@@ -166,7 +166,9 @@ impl Model {
 
     /// The names of the classes in the order of the output, if it has named ones.
     pub fn classes(&self) -> Option<Vec<String>> {
-        self.recorded(Key::Classes).unwrap_or_default().or_else(|| self.document.class_labels())
+        self.recorded(Key::Classes)
+            .unwrap_or_default()
+            .or_else(|| whaam_edit::class_labels(&self.document))
     }
 
     /// Writes the model atomically. Weights over 2 GB go to a second file beside it.
@@ -215,7 +217,7 @@ impl Model {
     pub(crate) fn import_with(
         &self,
         outputs: &[String],
-        settings: &Settings<'_>,
+        settings: &ImportSettings<'_>,
     ) -> Result<Imported> {
         let outputs: Vec<_> = outputs.iter().map(String::as_str).collect();
         whaam_onnx::import(&self.document, &self.table, &outputs, settings)
@@ -223,8 +225,8 @@ impl Model {
     }
 
     #[doc(hidden)]
-    pub fn survey(&self) -> Result<Survey> {
-        whaam_onnx::survey(&self.document, &self.table, &TYPICAL)
+    pub fn survey(&self) -> Result<Diagnosis> {
+        whaam_onnx::diagnose(&self.document, &self.table, &TYPICAL)
             .map_err(|error| self.naming_file(error))
     }
 

@@ -6,7 +6,7 @@ pub(crate) mod plan;
 use std::fmt;
 
 use whaam_compile::PlanInfo;
-use whaam_onnx::{Foresight, Guards};
+use whaam_onnx::{Assume, Guards};
 use whaam_runtime::{Engine, LruCache};
 
 use crate::tensor::{InnerFeed, Optionals, named};
@@ -42,7 +42,7 @@ impl Session {
     #[doc(hidden)]
     pub fn consuming(model: Model, options: &Options) -> Result<Self> {
         let (outputs, optionals) = (options.output_names(&model), Optionals::of(&model));
-        let engines = match options.import(&model, &outputs, Foresight::None) {
+        let engines = match options.import(&model, &outputs, Assume::Nothing) {
             // Variables would not survive a change of engines.
             Err(error)
                 if error.awaits_inputs()
@@ -94,8 +94,7 @@ impl Session {
             Engines::ByInputs(source, recent) => {
                 let (model, options) = source.as_ref();
                 let compile = || {
-                    let imported =
-                        options.import(model, &self.outputs, Foresight::Inputs(&feed))?;
+                    let imported = options.import(model, &self.outputs, Assume::Inputs(&feed))?;
                     Ok((imported.guards, options.engine(imported.program)?))
                 };
                 consume(

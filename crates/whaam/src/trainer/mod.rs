@@ -16,8 +16,9 @@ use std::collections::HashMap;
 use std::fmt;
 
 use whaam_compile::PlanInfo;
+use whaam_edit::Adapter;
 use whaam_ir::{Port, ensure};
-use whaam_onnx::{Adapter, Parameter};
+use whaam_onnx::Parameter;
 use whaam_runtime::Engine;
 use whaam_train::{EntryPoint, HYPERPARAMETERS, LossKind};
 

@@ -1,7 +1,8 @@
 //! Chooses what trains.
 
+use whaam_edit::Adapter;
 use whaam_ir::{ensure, error};
-use whaam_onnx::{Adapter, Parameter};
+use whaam_onnx::Parameter;
 
 use crate::model::metadata::Key;
 use crate::{Model, Options, Result};
@@ -74,7 +75,7 @@ impl LoRA {
             Options,
             "LoRA needs a rank and an alpha above 0"
         );
-        let (mut layers, new) = (model.document.layers(), model.untrained()?);
+        let (mut layers, new) = (whaam_edit::linear_layers(&model.document), model.untrained()?);
         layers.retain(|layer| !new.contains(&layer.name));
         let all_are_last = layers.iter().all(|layer| layer.is_last);
         let mut is_chosen: Vec<_> = layers

@@ -16,7 +16,7 @@ use crate::trainer::labels::LabelInput;
 use crate::trainer::loss::custom::Labelled;
 use crate::trainer::position::Clock;
 use crate::trainer::selection::parameters_matching;
-use crate::trainer::training_model::Working;
+use crate::trainer::training_model::TrainingModel;
 use crate::{Distributed, Loss, Model, Optimizer, Options, Result, Trainer};
 
 /// The parameters that training gives new values, each with its slot.
@@ -112,8 +112,8 @@ impl Trainer {
 
         // Training adds to a working copy, and the export starts from the repaired graph.
         let (mut skeleton, repairs) = model.repaired(options.repair)?;
-        let Working { model: working, loss, labelled, adapters, baked, tracks_statistics } =
-            Working::new(model, &skeleton, loss, options)?;
+        let TrainingModel { model: working, loss, labelled, adapters, baked, tracks_statistics } =
+            TrainingModel::new(model, &skeleton, loss, options)?;
         let (outputs, parameters) = (options.output_names(model), &working.table.parameters);
         let replicas = link
             .as_ref()

@@ -1,13 +1,13 @@
 //! The copy of a model that training adds to. Only the importer sees it.
 
+use whaam_edit::{Adapter, Editor};
 use whaam_ir::{Bindings, Tensor};
-use whaam_onnx::{Adapter, Editor};
 
 use crate::session::default_inputs::{CACHE_SWITCH, converted, repeated};
 use crate::trainer::loss::custom::Labelled;
 use crate::{DType, Loss, Model, Options, Result};
 
-pub(crate) struct Working {
+pub(crate) struct TrainingModel {
     /// With adapters, a custom loss, and the updates of running statistics.
     pub model: Model,
     pub loss: whaam_train::Loss,
@@ -19,7 +19,7 @@ pub(crate) struct Working {
     pub tracks_statistics: bool,
 }
 
-impl Working {
+impl TrainingModel {
     /// Starts from the `repaired` form of the user's `original`.
     pub fn new(original: &Model, repaired: &Model, loss: &Loss, options: &Options) -> Result<Self> {
         let mut model = repaired.clone();

@@ -2,8 +2,8 @@
 
 use std::path::Path;
 
+use whaam_edit::Editor;
 use whaam_ir::{ensure, error};
-use whaam_onnx::{Editor, ParameterTable};
 
 use crate::model::metadata::Key;
 use crate::{DType, Feed, Model, Result, Tensor, Tensors, Trainer};
@@ -79,7 +79,7 @@ impl Trainer {
             editor.adapt(&others)?;
             document = editor.document;
         }
-        let table = ParameterTable::of(&document);
+        let table = whaam_edit::find_parameters(&document);
         let mut model = self.model.derived(document, table);
         model.forget(Key::Untrained);
         Ok(model)

@@ -3,12 +3,12 @@
 use whaam_ir::{DType, Dim, Result, Val, ensure};
 
 use super::movement::runs_within;
-use crate::functions::Frame;
-use crate::node::{Node, required};
+use crate::import::functions::Frame;
+use crate::import::node::{Node, required};
+use crate::import::scope::Scope;
 use crate::ops::control::scan_body;
 use crate::ops::loops::TripCount;
 use crate::ops::scatter::overwrite;
-use crate::scope::Scope;
 
 operators! { n:
     "Call" 1 Exact => call(n)?;

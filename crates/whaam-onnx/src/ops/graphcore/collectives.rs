@@ -2,7 +2,7 @@
 
 use whaam_ir::{DType, Dim, Group, Op, Reduction, Result, Val, bail, ensure};
 
-use crate::node::Node;
+use crate::import::node::Node;
 
 operators! { n:
     "ReplicatedAllReduce" 1 Exact Wide => all_reduce(n, n.input(0)?, group(n)?)?;

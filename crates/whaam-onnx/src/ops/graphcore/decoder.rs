@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use whaam_ir::{DType, Dim, HostOp, Op, Result, Tensor, TensorType, Val, ensure};
 
-use crate::node::Node;
+use crate::import::node::Node;
 use crate::ops::index::sequence_lengths;
 
 operators! { n:

@@ -4,7 +4,7 @@ use std::f64::consts::{FRAC_PI_2, PI};
 
 use whaam_ir::{Activation, Binary, DType, Dim, Result, Unary, Val, ensure};
 
-use crate::node::{Node, required};
+use crate::import::node::{Node, required};
 use crate::ops::as_standard;
 use crate::ops::elementwise::{divide, in_floats, unary};
 

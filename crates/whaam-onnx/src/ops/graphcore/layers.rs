@@ -2,7 +2,7 @@
 
 use whaam_ir::{Combine, Composite, DType, Dim, Result, Span, Val, WindowAxis, ensure};
 
-use crate::node::{Node, required};
+use crate::import::node::{Node, required};
 use crate::ops::conv::{convolve, with_bias};
 use crate::ops::index::sequence_lengths;
 use crate::ops::normalize::{NormKind, Normalized, RunningVariance, batch_norm, standardized};

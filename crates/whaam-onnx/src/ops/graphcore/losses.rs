@@ -2,7 +2,7 @@
 
 use whaam_ir::{Composite, DType, Dim, IndexKind, Op, Result, Val, element_count, ensure};
 
-use crate::node::{Node, required};
+use crate::import::node::{Node, required};
 use crate::ops::index::sequence_lengths;
 
 operators! { n:

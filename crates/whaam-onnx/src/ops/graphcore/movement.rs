@@ -2,7 +2,7 @@
 
 use whaam_ir::{DType, Dim, IndexKind, Op, Reduction, Result, Span, Val, ensure, error};
 
-use crate::node::{Node, axes, checked_indices, required};
+use crate::import::node::{Node, axes, checked_indices, required};
 use crate::ops::as_standard;
 use crate::ops::scatter::overwrite;
 

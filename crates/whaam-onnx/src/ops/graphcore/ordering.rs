@@ -2,7 +2,7 @@
 
 use whaam_ir::{DType, Dim, Op, Result, Val, element_count};
 
-use crate::node::{Node, axes};
+use crate::import::node::{Node, axes};
 
 operators! { n:
     "Sort" 1 Exact => {

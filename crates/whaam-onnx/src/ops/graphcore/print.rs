@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use whaam_ir::{DType, HostOp, Op, Result, Tensor, TensorType, Val};
 
-use crate::node::Node;
+use crate::import::node::Node;
 
 operators! { n:
     "PrintTensor" 1 Exact Plain => print(n)?;

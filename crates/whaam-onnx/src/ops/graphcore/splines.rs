@@ -2,7 +2,7 @@
 
 use whaam_ir::{Binary, DType, Dim, IndexKind, Op, Result, Val, ensure};
 
-use crate::node::Node;
+use crate::import::node::Node;
 
 operators! { n:
     "SplineBasis" 1 Exact Wide => basis(n)?;

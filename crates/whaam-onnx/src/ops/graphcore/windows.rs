@@ -2,7 +2,7 @@
 
 use whaam_ir::{Combine, DType, Dim, IndexKind, Op, Result, Shape, Span, Val, ensure};
 
-use crate::node::{Node, axes, required};
+use crate::import::node::{Node, axes, required};
 
 operators! { n:
     "DynamicSlice" 1 Exact => dynamic_window(n)?;

@@ -3,7 +3,7 @@
 use whaam_ir::{Composite, DType, Dim, Result, Val, bail, ensure};
 
 use super::fused::plus;
-use crate::node::Node;
+use crate::import::node::Node;
 use crate::ops::attention::{
     Scoring, additive_mask, band_mask, join_heads, split_heads, weighted_values,
 };

@@ -2,7 +2,7 @@
 
 use whaam_ir::{Activation, DType, Result, Val};
 
-use crate::node::{Node, checked_indices, required};
+use crate::import::node::{Node, checked_indices, required};
 use crate::ops::activations::{NamedActivation, swish};
 use crate::ops::conv::{conv, with_bias};
 use crate::ops::linear::{broadcast_matmul, gemm};

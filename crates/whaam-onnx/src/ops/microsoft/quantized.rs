@@ -3,7 +3,7 @@
 use whaam_ir::{Activation, Composite, DType, Dim, Quantized, Result, Val, ensure};
 
 use super::fused::plus;
-use crate::node::{Node, axis, checked_indices};
+use crate::import::node::{Node, axis, checked_indices};
 use crate::ops::quantize::{
     QuantizedOperand, dequantize_linear, dynamic_quantize, expand_blocks, quantize_linear,
     quantized_matmul,

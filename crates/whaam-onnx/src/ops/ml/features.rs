@@ -3,8 +3,8 @@
 use whaam_ir::{DType, Dim, HostOp, ListOp, Reduction, Result, Tensor, TensorType, Val, ensure};
 
 use super::{classes, numbers};
-use crate::form::Form;
-use crate::node::{Node, checked_indices, required};
+use crate::import::node::{Node, checked_indices, required};
+use crate::import::partial_type::PartialType;
 use crate::ops::normalize::lp_normalized;
 use crate::ops::scatter::overwrite;
 use crate::ops::text::positions_in;
@@ -109,8 +109,10 @@ fn encode<'b>(n: &Node<'_, 'b>) -> Result<Val<'b>> {
 /// The keys and the values of the input, which is a map.
 fn entries<'b>(n: &Node<'_, 'b>, key_type: DType) -> Result<[Val<'b>; 2]> {
     let map = n.input(0)?;
-    let form =
-        required(n.scope.form(map).item.filter(|_| map.dtype() == DType::Map), "a map as input")?;
+    let form = required(
+        n.scope.partial_type(map).item.filter(|_| map.dtype() == DType::Map),
+        "a map as input",
+    )?;
     let values = n.scope.item(map, n.b.dim_value(Dim::ONE), &form)?;
     Ok([map.item(n.b.dim_value(Dim::ZERO), TensorType::new(key_type, values.shape())), values])
 }
@@ -152,8 +154,11 @@ fn zip<'b>(n: &Node<'_, 'b>) -> Result<Val<'b>> {
         ListOp::Cut { axis: 0, keeps: false },
         &[rows, n.b.filled(DType::I64, &[rows.dim(0)], 1.0)],
     );
-    Ok(n.scope.holds(
+    Ok(n.scope.with_item_type(
         op.apply(n.b, &[names, rows]),
-        Some(Form::holding(DType::Map, Some(Form::tensor(x.dtype(), [Some(names.dim(0))])))),
+        Some(PartialType::holding(
+            DType::Map,
+            Some(PartialType::tensor(x.dtype(), [Some(names.dim(0))])),
+        )),
     ))
 }

@@ -3,7 +3,7 @@
 use whaam_ir::{Activation, DType, Dim, Reduction, Result, Tensor, Unary, Val, ensure};
 
 use super::{best, both_sides, classes, examples, finished, numbers};
-use crate::node::{Node, required};
+use crate::import::node::{Node, required};
 use crate::ops::activations::clamp;
 
 operators! { n:

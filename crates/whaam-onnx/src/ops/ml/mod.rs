@@ -7,7 +7,7 @@ mod trees;
 use whaam_ir::{Activation, Composite, DType, Op, Reduction, Result, Unary, Val};
 
 use super::Operator;
-use crate::node::{Node, required};
+use crate::import::node::{Node, required};
 
 pub(super) const TABLES: &[&[Operator]] =
     &[features::OPERATORS, linear::OPERATORS, trees::OPERATORS];

@@ -5,7 +5,7 @@ use std::collections::HashMap;
 use whaam_ir::{DType, Dim, Reduction, Result, Tensor, Val, bail, ensure, error};
 
 use super::{TRANSFORMS, best, both_sides, classes, examples, finished, transformed};
-use crate::node::{Node, checked_indices, required};
+use crate::import::node::{Node, checked_indices, required};
 
 operators! { n:
     "TreeEnsemble" 5 Zero => ensemble(n)?;

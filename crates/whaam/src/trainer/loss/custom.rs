@@ -3,8 +3,8 @@
 use std::collections::{BTreeMap, HashMap};
 use std::sync::Arc;
 
+use whaam_edit::Editor;
 use whaam_ir::{Dim, bail, ensure};
-use whaam_onnx::Editor;
 use whaam_train::LossKind;
 
 use crate::model::metadata::json;
@@ -255,7 +255,7 @@ impl Loss {
         let mut loss = tracer.resolved(loss)?;
         loss.output = match loss.kind {
             LossKind::CrossEntropy { .. } => tracer.editor.logits(&loss.output)?,
-            _ => tracer.editor.document.scores(&loss.output).0,
+            _ => whaam_edit::scores(&tracer.editor.document, &loss.output).0,
         };
         let Tracer { editor, labelled, .. } = tracer;
         model.document = editor.document;
