@@ -12,7 +12,7 @@ libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
  let outputs = document.outputs();
     let outputs: Vec<_> = outputs.iter().map(|output| output.name.as_str()).collect();
     let (differentiate, assume) = (whaam_train::backpropagate, Assume::TypicalLengths);
-    let settings = ImportSettings { differentiate, lower_loss: whaam_train::mean_loss, widens: bytes.len() % 2 == 0, ops: &[], seed: 0, assume, trains: true, ranks: 1, popart: None };
+    let settings = ImportSettings { differentiate, lower_loss: whaam_train::mean_loss, widens: bytes.len() % 2 == 0, ops: &[], seed: 0, assume, trains: true, ranks: 1, dialect: None, watched: &[], outputs_effects: false };
     if let Ok(imported) = whaam_onnx::import(&document, &table, &outputs, &settings) {
         drop(whaam_compile::Passes::default().prepare(imported.program));
     }

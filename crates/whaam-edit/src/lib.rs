@@ -17,6 +17,5 @@ pub use head::{Head, Pool, with_head};
 pub use lora::Adapter;
 pub use lora::linear::{Layer, features_of, linear_layers};
 pub use parameters::batch_norm::BatchNorm;
-pub use parameters::find_parameters;
-pub use parameters::popart::find_popart_parameters;
+pub use parameters::{find_parameters, role};
 pub use repair::{Repair, Repaired, repair};

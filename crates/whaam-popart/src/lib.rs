@@ -4,6 +4,8 @@
 
 #![forbid(unsafe_code)]
 
+mod dialect;
+mod parameters;
 mod session;
 mod step;
 

@@ -7,9 +7,11 @@ use whaam_compile::{MemoryBudget, Passes, PlanInfo};
 use whaam_cpu::CpuBackend;
 use whaam_edit::{BatchNorm, Editor};
 use whaam_ir::{DType, Op, Result, Tensor, TensorType, TensorView, ensure, error};
-use whaam_onnx::{Assume, Dialect, Document, ImportSettings, ParameterTable};
+use whaam_onnx::{Assume, Document, ImportSettings, ParameterTable};
 use whaam_runtime::{Engine, Runtime};
 
+use crate::dialect::PopartDialect;
+use crate::parameters::Parameters;
 use crate::step::{self, CONTROLS, Optimizer, Request, Subject};
 
 const TYPICAL: ImportSettings<'static> = ImportSettings {
@@ -18,10 +20,12 @@ const TYPICAL: ImportSettings<'static> = ImportSettings {
     widens: false,
     ops: &[],
     seed: 0,
-    assume: Assume::TypicalLengths,
+    assume: Assume::Nothing,
     trains: false,
     ranks: 1,
-    popart: None,
+    dialect: None,
+    watched: &[],
+    outputs_effects: true,
 };
 
 /// How a session is compiled.
@@ -59,9 +63,9 @@ pub fn infer(
     let document = with_weights(graph, constants)?;
     let outputs = document.outputs();
     let names: Vec<_> = outputs.iter().map(|own| own.name.as_str()).collect();
-    let dialect = Dialect { replicas, strides_groups: false, watched: Vec::new() };
+    let dialect = PopartDialect { trains: true, strides_groups: false };
     let settings =
-        ImportSettings { popart: Some(&dialect), trains: true, assume: Assume::Nothing, ..TYPICAL };
+        ImportSettings { dialect: Some(&dialect), trains: true, ranks: replicas, ..TYPICAL };
     let program = whaam_onnx::import(
         &document,
         &ParameterTable { parameters: Vec::new() },
@@ -109,7 +113,11 @@ impl Setup {
 
     fn passes(&self) -> Result<Passes> {
         let mut passes = Passes::default();
-        for name in self.disabled_patterns.iter().filter_map(|name| Dialect::pattern(name)) {
+        for name in self
+            .disabled_patterns
+            .iter()
+            .filter_map(|name| whaam_onnx::pattern_for_popart_name(name))
+        {
             passes.set(name, false)?;
         }
         Ok(passes)
@@ -132,7 +140,7 @@ impl Session {
         if let Some(training) = &request.training {
             editor.track_statistics(BatchNorm::File, &training.loss)?;
         }
-        let (mut table, settings) = whaam_edit::find_popart_parameters(&editor.document);
+        let Parameters { mut table, settings } = Parameters::of(&editor.document);
         table
             .parameters
             .iter_mut()
@@ -144,12 +152,15 @@ impl Session {
         let ([outputs, mut watched], inputs) = (setup.wanted(), editor.document.inputs());
         watched
             .retain(|name| !changing.contains(name) && inputs.iter().all(|own| own.name != *name));
-        let dialect =
-            Dialect { replicas: request.replicas, strides_groups: setup.strides_groups, watched };
-        let how = ImportSettings {
-            popart: Some(&dialect),
+        let dialect = PopartDialect {
             trains: request.training.is_some(),
-            assume: Assume::Nothing,
+            strides_groups: setup.strides_groups,
+        };
+        let how = ImportSettings {
+            dialect: Some(&dialect),
+            watched: &watched,
+            ranks: request.replicas,
+            trains: request.training.is_some(),
             ..TYPICAL
         };
         let names: Vec<_> = outputs.iter().map(String::as_str).collect();
@@ -167,7 +178,7 @@ impl Session {
             .collect();
 
         let watched: HashMap<_, _> =
-            imported.names.into_iter().filter(|own| dialect.watched.contains(&own.0)).collect();
+            imported.names.into_iter().filter(|own| watched.contains(&own.0)).collect();
         // Patterns would merge or remove the tensors whose gradients are asked for.
         if watched.is_empty() {
             program = passes.prepare(program)?;

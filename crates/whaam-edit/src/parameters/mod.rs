@@ -1,7 +1,6 @@
 //! Finds a model's parameters, and decides which of them train.
 
 pub(crate) mod batch_norm;
-pub(crate) mod popart;
 pub(crate) mod sources;
 
 use std::collections::{HashMap, HashSet};
@@ -13,7 +12,7 @@ use whaam_onnx::{Document, Parameter, ParameterTable, Place, Site, is_variable_u
 use self::sources::{Sources, is_dummy_affine};
 
 /// Why a tensor at input `position` of `node` is no weight.
-pub(crate) fn role(node: &NodeProto, position: usize) -> Option<&'static str> {
+pub fn role(node: &NodeProto, position: usize) -> Option<&'static str> {
     match (text(&node.op_type), position) {
         _ if is_dummy_affine((node, position)) => Some("a stand-in that a GroupNorm does not have"),
         ("BatchNormalization", 3..) => Some("a running statistic of BatchNormalization"),

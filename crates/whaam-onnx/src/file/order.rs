@@ -5,7 +5,7 @@ use std::collections::{BTreeSet, BinaryHeap, HashMap};
 
 use whaam_ir::{Result, bail, ensure};
 
-use crate::import::{gradient, popart};
+use crate::import::{annotations, gradient};
 use crate::proto::{GraphProto, NodeProto, text};
 
 impl NodeProto {
@@ -59,7 +59,7 @@ pub fn needed_nodes<'g>(nodes: &'g [NodeProto], wanted: &[&str]) -> Result<Vec<&
     let mut readers = vec![Vec::new(); nodes.len()];
     let mut unvisited: Vec<usize> =
         wanted.iter().filter_map(|name| producers.get(name).copied()).collect();
-    unvisited.extend((0..nodes.len()).filter(|&index| popart::has_effects(&nodes[index])));
+    unvisited.extend((0..nodes.len()).filter(|&index| annotations::has_effects(&nodes[index])));
     while let Some(index) = unvisited.pop() {
         if waiting[index].is_none() {
             let sources: Vec<_> =
@@ -69,7 +69,7 @@ pub fn needed_nodes<'g>(nodes: &'g [NodeProto], wanted: &[&str]) -> Result<Vec<&
             unvisited.extend(sources);
         }
     }
-    let rank = |index: usize| (popart::priority(&nodes[index]), Reverse(index));
+    let rank = |index: usize| (annotations::priority(&nodes[index]), Reverse(index));
     let mut ready: BinaryHeap<_> =
         (0..waiting.len()).filter(|&index| waiting[index] == Some(0)).map(rank).collect();
     let mut order = Vec::new();

@@ -1,15 +1,16 @@
 //! Lowers an ONNX model to a program.
 
+pub(crate) mod annotations;
 pub(crate) mod attributes;
 pub(crate) mod captures;
 pub(crate) mod custom;
 pub(crate) mod diagnose;
+pub(crate) mod dialect;
 pub(crate) mod functions;
 pub(crate) mod gradient;
 pub(crate) mod loss;
 pub(crate) mod node;
 pub(crate) mod partial_type;
-pub(crate) mod popart;
 pub(crate) mod scope;
 pub(crate) mod static_values;
 pub(crate) mod variables;
@@ -67,8 +68,13 @@ pub struct ImportSettings<'a> {
     pub trains: bool,
     /// How many processes run the model side by side, which its collectives reach.
     pub ranks: usize,
-    /// What a session of PopART's interface adds.
-    pub popart: Option<&'a Dialect>,
+    /// Rewrites the nodes that the model's author reads differently from the standard.
+    pub dialect: Option<&'a dyn Dialect>,
+    /// Tensors of the main graph whose gradients will be asked for. Each keeps a value of its own.
+    pub watched: &'a [String],
+    /// Whether the entry gets a last output, a truth value that depends on every node with an effect,
+    /// such as a check or a print. The effects then happen even if no other output is asked for.
+    pub outputs_effects: bool,
 }
 
 impl ImportSettings<'_> {
@@ -308,7 +314,7 @@ pub(crate) fn import_or_list(
     );
     let mut watched: Vec<_> =
         graph.node.iter().flat_map(|node| gradient::names(node, "xs")).collect();
-    watched.extend(settings.popart.iter().flat_map(|own| &own.watched).map(String::as_str));
+    watched.extend(settings.watched.iter().map(String::as_str));
     watched.sort_unstable();
     let (samples, guards, measurements, nodes_lowered) = Default::default();
     let (functions, problems) = (Functions::of(&document.model)?, lists.then(RefCell::default));
@@ -356,7 +362,7 @@ pub(crate) fn import_or_list(
         .filter(|name| is_made(name))
         .map(|name| Ok(scope.facts.borrow().after_effects(scope.look_up(name)?).id))
         .collect::<Result<_>>()?;
-    if settings.popart.is_some() {
+    if settings.outputs_effects {
         outputs.push(scope.facts.borrow().after_effects(b.scalar(DType::Bool, 1.0)).id);
     }
     let slot = |name: &str| state.iter().position(|slot| slot.port.name == name);

@@ -46,11 +46,6 @@ impl<'n, 'b> Node<'n, 'b> {
         text(&self.proto.op_type)
     }
 
-    /// Whether a session of PopART's interface reads the node, which departs from the standard in places.
-    pub fn is_popart(&self) -> bool {
-        self.scope.context.settings.popart.is_some()
-    }
-
     /// Whether the node names its output at `position`.
     pub fn wants_output(&self, position: usize) -> bool {
         self.proto.output.get(position).is_some_and(|name| !name.is_empty())
@@ -225,7 +220,7 @@ pub(crate) fn required<T>(found: Option<T>, name: &str) -> Result<T> {
 }
 
 /// The position of `axis`, which counts from the end if it is negative.
-pub(crate) fn axis(axis: i64, rank: usize) -> Result<usize> {
+pub fn axis(axis: i64, rank: usize) -> Result<usize> {
     let from_start = if axis < 0 { axis.saturating_add(rank as i64) } else { axis };
     let is_in_range = (0..rank as i64).contains(&from_start);
     ensure!(is_in_range, Model, "axis {axis} is out of range for rank {rank}");

@@ -12,9 +12,9 @@ use whaam_ir::{
 
 use crate::file::order;
 use crate::file::tensor::MAX_RANK;
+use crate::import::annotations;
 use crate::import::functions::{Frame, Functions};
 use crate::import::node::Node;
-use crate::import::popart;
 use crate::import::static_values::StaticFacts;
 use crate::proto::{GraphProto, NodeProto, ValueInfoProto, text};
 use crate::{Assume, ImportSettings, ops};
@@ -207,7 +207,7 @@ impl<'g, 'b> Scope<'g, 'b> {
             let source = Source {
                 name: format!("{}{}", self.frame.path, proto.label()),
                 op_type: Some(text(&proto.op_type).into()),
-                hints: popart::hints(proto),
+                hints: annotations::hints(proto),
             };
             let origin = Origin { source: Some(Arc::new(source)), phase: Phase::Forward };
             self.b.set_origin(origin.clone());

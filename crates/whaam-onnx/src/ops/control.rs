@@ -163,8 +163,7 @@ fn scan<'b>(n: &Node<'_, 'b>) -> Result<Vec<Val<'b>>> {
     );
     for (at, x) in inputs.iter_mut().enumerate() {
         let scanned = axis(axes[at], x.rank())?;
-        // In PopART a slice keeps its axis, and results are joined along theirs.
-        *x = if n.is_popart() { x.unsqueeze(scanned + 1) } else { *x }.move_axis(scanned, 0);
+        *x = x.move_axis(scanned, 0);
         *x = if directions[at] == 0 { *x } else { x.flip(0) };
     }
     let count = inputs[0].dim(0);
@@ -182,12 +181,8 @@ fn scan<'b>(n: &Node<'_, 'b>) -> Result<Vec<Val<'b>>> {
         each(n, "scan_output_directions", stacks.len())?,
     );
     for (at, y) in stacks.iter_mut().enumerate() {
-        let is_joined = n.is_popart() && y.rank() > 1;
-        let own = axis(axes[at], y.rank() - usize::from(is_joined))?;
+        let own = axis(axes[at], y.rank())?;
         *y = if directions[at] == 0 { *y } else { y.flip(0) }.move_axis(0, own);
-        if is_joined {
-            *y = y.regroup(own, 2, &[y.dim(own) * y.dim(own + 1)]);
-        }
     }
     Ok(outputs)
 }

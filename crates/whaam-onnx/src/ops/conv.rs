@@ -132,12 +132,8 @@ fn transposed<'b>(n: &Node<'_, 'b>) -> Result<Val<'b>> {
         let len = stated.unwrap_or(full + extra[at] - axis.pads.before - axis.pads.after);
         if stated.is_some() {
             let total = (full + extra[at] - len).maximum(Dim::ZERO);
-            // PopART follows an early text of the standard, which had the two sides swapped.
-            axis.pads.before = if (mode == "SAME_UPPER") != n.is_popart() {
-                total.floor_div(2.into())
-            } else {
-                total.ceil_div(2)
-            };
+            axis.pads.before =
+                if mode == "SAME_UPPER" { total.floor_div(2.into()) } else { total.ceil_div(2) };
         }
         axis.pads.after = full - len - axis.pads.before;
         shape.push(len);

@@ -60,8 +60,9 @@ use std::sync::LazyLock;
 pub(crate) use random::is_random;
 use whaam_ir::{DType, Error, Result, Val, error};
 
+use crate::import::dialect::DialectNode;
 use crate::import::node::Node;
-use crate::import::{custom, functions, gradient, loss as loss_node, popart};
+use crate::import::{custom, functions, gradient, loss as loss_node};
 use crate::proto::{NodeProto, domain, text};
 
 /// What the gradient of an op is.
@@ -192,7 +193,7 @@ pub(crate) fn refusal(node: &NodeProto) -> Error {
 }
 
 /// The node's leading outputs.
-pub(crate) fn lower<'b>(mut n: Node<'_, 'b>) -> Result<Vec<Val<'b>>> {
+pub(crate) fn lower<'b>(n: Node<'_, 'b>) -> Result<Vec<Val<'b>>> {
     let (context, own_domain) = (n.scope.context, domain(&n.proto.domain));
     let is_named = |op: &&custom::CustomOp| {
         op.name == n.op_type() && domain(&Some(op.domain.clone())) == own_domain
@@ -208,12 +209,18 @@ pub(crate) fn lower<'b>(mut n: Node<'_, 'b>) -> Result<Vec<Val<'b>>> {
         (_, Some(function)) => return functions::call(&n, function),
         _ => return Err(refusal(n.proto)),
     };
+    match context.settings.dialect {
+        Some(dialect) => dialect.lower(DialectNode::new(n, op)),
+        None => lower_built_in(n, op),
+    }
+}
+
+/// Lowers a node by its row of the tables.
+pub(crate) fn lower_built_in<'b>(mut n: Node<'_, 'b>, op: &Operator) -> Result<Vec<Val<'b>>> {
     let narrow = n
         .optional(0)
         .filter(|x| op.traits.contains(&Trait::Wide) && x.dtype().is_float())
         .map(Val::dtype);
-    let is_mixed = n.is_popart() && popart::harmonize(&mut n);
-    let narrow = if is_mixed { Some(DType::F16) } else { narrow };
     if narrow.is_some() {
         n.inputs.iter_mut().flatten().for_each(|x| *x = x.widened());
     }

@@ -103,19 +103,15 @@ fn multinomial<'b>(n: &Node<'_, 'b>) -> Result<Val<'b>> {
         .cast(n.dtype("dtype")?.unwrap_or(DType::I32)))
 }
 
-/// It drops elements only in training mode. Opsets 7 to 11 cannot ask for that, but PopART's training
-/// sessions are in it.
+/// It drops elements only in training mode. Opsets 7 to 11 cannot ask for that.
 fn dropout<'b>(n: &Node<'_, 'b>) -> Result<Vec<Val<'b>>> {
-    let (x, settings) = (n.input(0)?, n.scope.context.settings);
-    let is_on = match settings.popart {
-        Some(_) => settings.trains && !n.flag("is_test", false)?,
-        None => n.opset < 7 && !n.flag("is_test", false)?,
-    };
+    let x = n.input(0)?;
+    let is_on = n.opset < 7 && !n.flag("is_test", false)?;
     n.ignore(&["is_test"]);
     let (stated, is_on) =
         (n.b.scalar(x.dtype(), n.float("ratio", 0.5)?), n.b.scalar(DType::Bool, is_on.into()));
     let ratio = n.optional(1).map_or(stated, |ratio| ratio.reshape(&[]).cast(x.dtype()));
-    let mask_type = if n.opset >= 10 || n.is_popart() { DType::Bool } else { x.dtype() };
+    let mask_type = if n.opset >= 10 { DType::Bool } else { x.dtype() };
     let [y, mask] = apply_dropout(n, &x.shape(), ratio, n.optional(2).unwrap_or(is_on))?;
     Ok(vec![y, mask.cast(mask_type)])
 }

@@ -36,9 +36,7 @@ fn reduce<'b>(n: &Node<'_, 'b>, since: i64, reducer: Reducer<'b>) -> Result<Val<
     let x = n.input(0)?;
     let named = n.ints_or_attribute(1, since, "axes")?;
     let mut reduced = axes(named.as_deref().unwrap_or_default(), x.rank())?;
-    if !n.flag("noop_with_empty_axes", n.is_popart() && n.opset < since && named.is_some())?
-        && reduced.is_empty()
-    {
+    if !n.flag("noop_with_empty_axes", false)? && reduced.is_empty() {
         reduced = (0..x.rank()).collect();
     }
     reduced.sort_unstable();

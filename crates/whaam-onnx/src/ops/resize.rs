@@ -43,7 +43,7 @@ fn method(n: &Node<'_, '_>) -> Result<Method> {
         "tf_half_pixel_for_nn",
         "tf_crop_and_resize",
     ];
-    // PopART has one more mode, which is also its default for the old ops.
+    // Files from PopART may have the mode "pytorch", which is not in the standard.
     let roundings = ["", "round_prefer_floor", "round_prefer_ceil", "floor", "ceil", "pytorch"];
     let (stated, mapping) = (
         n.choice("nearest_mode", &roundings)?,
@@ -51,8 +51,8 @@ fn method(n: &Node<'_, '_>) -> Result<Method> {
     );
     let (mapping, rounding) = match stated {
         "" if !is_old => (mapping, "round_prefer_floor"),
-        "" if !n.is_popart() => ("asymmetric", ""),
-        "" | "pytorch" => ("asymmetric", "floor"),
+        "" => ("asymmetric", ""),
+        "pytorch" => ("asymmetric", "floor"),
         _ => (mapping, stated),
     };
     Ok(Method {

@@ -27,11 +27,7 @@ fn scatter<'b>(
     n: &Node<'_, 'b>,
     whaam_ir::FlatIndex { rows, indices: flat }: whaam_ir::FlatIndex<'b>,
 ) -> Result<Val<'b>> {
-    let (shape, mut updates) = ([flat.shape(), rows.dims_from(1)].concat(), n.input(2)?);
-    // Like PyTorch, PopART takes updates that are larger than the indices.
-    if n.is_popart() && updates.rank() == shape.len() {
-        updates = shape.iter().enumerate().fold(updates, |x, (axis, &len)| x.narrow(axis, 0, len));
-    }
+    let (shape, updates) = ([flat.shape(), rows.dims_from(1)].concat(), n.input(2)?);
     let fits = updates.rank() == shape.len()
         && updates.shape().iter().zip(&shape).all(|(a, &b)| !a.contradicts(b));
     ensure!(fits, Model, "expected updates of shape {shape:?}, found {}", updates.ty());

@@ -91,7 +91,9 @@ pub(crate) const TYPICAL: ImportSettings<'static> = ImportSettings {
     assume: Assume::TypicalLengths,
     trains: false,
     ranks: 1,
-    popart: None,
+    dialect: None,
+    watched: &[],
+    outputs_effects: false,
 };
 
 fn describe(Declared { name, dtype, shape, .. }: Declared) -> TensorInfo {

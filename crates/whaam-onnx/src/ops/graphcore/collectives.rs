@@ -12,8 +12,7 @@ operators! { n:
 const OPERATOR: &str = "__collectiveOperator";
 
 fn group(n: &Node<'_, '_>) -> Result<Group> {
-    let settings = n.scope.context.settings;
-    let replicas = settings.popart.map_or(settings.ranks, |own| own.replicas) as i64;
+    let replicas = n.scope.context.settings.ranks as i64;
     let (size, stride) = match (
         n.ints("__collectiveCommGroup")?.as_deref(),
         n.ints("__collectiveReplicaGrouping")?.as_deref(),

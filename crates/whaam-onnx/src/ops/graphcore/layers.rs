@@ -25,7 +25,7 @@ operators! { n:
 fn group_norm<'b>(n: &Node<'_, 'b>) -> Result<Vec<Val<'b>>> {
     let (x, groups) = (n.input_with_min_rank(0, 2)?, Dim::from(n.count("num_groups", None)?));
     let (members, epsilon) = (x.dim(1).floor_div(groups), n.float("epsilon", 1e-5)?);
-    let is_strided = n.scope.context.settings.popart.is_some_and(|own| own.strides_groups);
+    let is_strided = n.flag("__strided_groups", false)?;
     let (parts, group_axis) =
         if is_strided { ([members, groups], 2) } else { ([groups, members], 1) };
     let grouped = x.regroup(1, 1, &parts).move_axis(group_axis, 1);
