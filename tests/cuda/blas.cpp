@@ -1,5 +1,8 @@
-// A stand-in for cuBLASLt, which computes D = alpha op(A) op(B) + beta C + bias on column-major
-// matrices. Its numbers and rules are those of cublasLt.h and its manual.
+// A stand-in for cuBLASLt, NVIDIA's library of matmuls.
+//
+// It computes D = alpha op(A) op(B) + beta C + bias on batches of column-major matrices, where op
+// may transpose. Before that it checks the rules for shapes, types, alignment, overlap and the
+// workspace. The constants and the rules are those of cublasLt.h and its manual.
 
 #include <cstdint>
 #include <cstring>
@@ -9,118 +12,327 @@
 #include "stand_in.h"
 
 namespace {
-enum { F32 = 0, BF16 = 14 };
-enum { COMPUTE_32F = 68, COMPUTE_32F_FAST_TF32 = 77 };
-enum { BATCH_COUNT = 5, STRIDED_BATCH_OFFSET = 6 };
-enum { TRANSA = 3, TRANSB = 4, EPILOGUE = 7, BIAS_POINTER = 8 };
-enum { MAX_WORKSPACE_BYTES = 1, REDUCTION_SCHEME_MASK = 3, MIN_ALIGNMENT_A = 5 };
-enum { EPILOGUE_DEFAULT = 1, EPILOGUE_BIAS = 4, REDUCTION_IN_PLACE = 1 };
 
-struct Attributes {
-    struct Attribute { size_t bytes; int64_t value; };
-    std::map<int, Attribute> all;
-    int64_t operator[](int name) const { return all.at(name).value; }
-    int set(int name, const void* value, size_t bytes) {
-        REQUIRE(all.count(name) && all[name].bytes == bytes);
-        memcpy(&all[name].value, value, bytes);
-        return 0;
+constexpr int SUCCESS = 0;
+
+enum DataType { F32 = 0, BF16 = 14 };
+enum ComputeType { COMPUTE_32F = 68, COMPUTE_32F_FAST_TF32 = 77 };
+enum Epilogue { EPILOGUE_DEFAULT = 1, EPILOGUE_BIAS = 4 };
+enum ReductionScheme { REDUCTION_IN_PLACE = 1, REDUCTION_ANY = 7 };
+
+enum LayoutAttribute { BATCH_COUNT = 5, STRIDED_BATCH_OFFSET = 6 };
+enum OperationAttribute { TRANSA = 3, TRANSB = 4, EPILOGUE = 7, BIAS_POINTER = 8 };
+// The alignments of B, C and D follow that of A.
+enum PreferenceAttribute { MAX_WORKSPACE_BYTES = 1, REDUCTION_SCHEME_MASK = 3, MIN_ALIGNMENT_A = 5 };
+
+enum Operand { OPERAND_A, OPERAND_B, OPERAND_C, OPERAND_D, OPERAND_COUNT };
+
+// The attributes of a descriptor. Only declared ones can be set, and only with their exact size.
+class Attributes {
+  public:
+    void declare(int name, size_t bytes, int64_t default_value) {
+        attributes[name] = {bytes, default_value};
     }
+
+    int64_t get(int name) const {
+        return attributes.at(name).value;
+    }
+
+    void set(int name, const void* value, size_t bytes) {
+        REQUIRE(attributes.count(name) && attributes[name].bytes == bytes);
+        memcpy(&attributes[name].value, value, bytes);
+    }
+
+  private:
+    struct Attribute {
+        size_t bytes;
+        int64_t value;
+    };
+    std::map<int, Attribute> attributes;
 };
 
+// How a batch of column-major matrices is stored.
 struct Layout : Attributes {
     int type;
-    int64_t rows, columns, leading;
-    size_t element_bytes() const { return type == BF16 ? 2 : 4; }
-    int64_t at(int64_t batch, int64_t row, int64_t column) const { return batch * (*this)[STRIDED_BATCH_OFFSET] + column * leading + row; }
-    size_t bytes() const { return (at((*this)[BATCH_COUNT] - 1, rows - 1, columns - 1) + 1) * element_bytes(); }
+    int64_t rows;
+    int64_t columns;
+    int64_t column_stride;
+
+    size_t element_bytes() const {
+        return type == BF16 ? 2 : 4;
+    }
+
+    int64_t offset(int64_t batch, int64_t row, int64_t column) const {
+        return batch * get(STRIDED_BATCH_OFFSET) + column * column_stride + row;
+    }
+
+    // From the first element to the end of the last.
+    size_t span_bytes() const {
+        int64_t last = offset(get(BATCH_COUNT) - 1, rows - 1, columns - 1);
+        return (last + 1) * element_bytes();
+    }
 };
 
-struct Operation : Attributes { int compute; };
+struct Operation : Attributes {
+    int compute_type;
+};
 
-// What the search promised, in the 64 bytes of an algorithm.
-struct Algorithm { uint64_t workspace_bytes, alignments[4], unused[3]; };
+// What the heuristic was offered, kept in the 64 opaque bytes of an algorithm.
+struct Algorithm {
+    uint64_t workspace_bytes;
+    uint64_t alignments[OPERAND_COUNT];
+    uint64_t unused[3];
+};
 
-// op(matrix), in row-major order, as tensor cores would round it.
-std::vector<float> rows_of(const Layout& layout, const void* data, int64_t batch, bool is_transposed, bool is_tf32) {
-    std::vector<float> values(layout.rows * layout.columns);
-    for (int64_t row = 0; row < layout.rows; row++) {
-        for (int64_t column = 0; column < layout.columns; column++) {
-            int64_t at = layout.at(batch, row, column);
-            uint32_t bits = layout.type == BF16 ? (uint32_t)((const uint16_t*)data)[at] << 16 : ((const uint32_t*)data)[at];
-            bits = is_tf32 ? (bits + 0x1000) & ~0x1fffu : bits;
-            memcpy(&values[is_transposed ? column * layout.rows + row : row * layout.columns + column], &bits, 4);
+// One operand of a call.
+struct Matrices {
+    const void* data;
+    Layout layout;
+
+    bool overlaps(const Matrices& other) const {
+        const char* start = (const char*)data;
+        const char* other_start = (const char*)other.data;
+        return start < other_start + other.layout.span_bytes() &&
+               other_start < start + layout.span_bytes();
+    }
+
+    bool is_same_as(const Matrices& other) const {
+        return data == other.data && layout.column_stride == other.layout.column_stride &&
+               layout.get(STRIDED_BATCH_OFFSET) == other.layout.get(STRIDED_BATCH_OFFSET);
+    }
+
+    float element(int64_t batch, int64_t row, int64_t column, bool rounds_to_tf32) const {
+        int64_t offset = layout.offset(batch, row, column);
+        uint32_t bits;
+        if (layout.type == BF16) {
+            bits = (uint32_t)((const uint16_t*)data)[offset] << 16;
+        } else {
+            bits = ((const uint32_t*)data)[offset];
         }
+        // TF32 keeps 10 of a float's 23 bits of fraction.
+        if (rounds_to_tf32) bits = (bits + 0x1000) & ~0x1fffu;
+        float value;
+        memcpy(&value, &bits, sizeof value);
+        return value;
     }
-    return values;
-}
-}  // namespace
 
-#define BODY(...) { __VA_ARGS__; return 0; }
-
-extern "C" {
-int cublasLtCreate(int** handle) BODY(*handle = new int)
-int cublasLtDestroy(int* handle) BODY(delete handle)
-
-int cublasLtMatrixLayoutCreate(Layout** layout, int type, uint64_t rows, uint64_t columns, int64_t leading) BODY(
-    REQUIRE((type == F32 || type == BF16) && rows > 0 && columns > 0 && leading >= (int64_t)rows);
-    *layout = new Layout{{{{BATCH_COUNT, {4, 1}}, {STRIDED_BATCH_OFFSET, {8, 0}}}}, type, (int64_t)rows, (int64_t)columns, leading})
-int cublasLtMatrixLayoutSetAttribute(Layout* layout, int name, const void* value, size_t bytes) { return layout->set(name, value, bytes); }
-int cublasLtMatrixLayoutDestroy(Layout* layout) BODY(delete layout)
-
-int cublasLtMatmulDescCreate(Operation** operation, int compute, int scale_type) BODY(
-    REQUIRE((compute == COMPUTE_32F || compute == COMPUTE_32F_FAST_TF32) && scale_type == F32);
-    *operation = new Operation{{{{TRANSA, {4, 0}}, {TRANSB, {4, 0}}, {EPILOGUE, {4, EPILOGUE_DEFAULT}}, {BIAS_POINTER, {8, 0}}}}, compute})
-int cublasLtMatmulDescSetAttribute(Operation* operation, int name, const void* value, size_t bytes) { return operation->set(name, value, bytes); }
-int cublasLtMatmulDescDestroy(Operation* operation) BODY(delete operation)
-
-int cublasLtMatmulPreferenceCreate(Attributes** wishes) BODY(
-    *wishes = new Attributes{{{MAX_WORKSPACE_BYTES, {8, 0}}, {REDUCTION_SCHEME_MASK, {4, 7}}}};
-    for (int operand = 0; operand < 4; operand++) (*wishes)->all[MIN_ALIGNMENT_A + operand] = {4, 256})
-int cublasLtMatmulPreferenceSetAttribute(Attributes* wishes, int name, const void* value, size_t bytes) { return wishes->set(name, value, bytes); }
-int cublasLtMatmulPreferenceDestroy(Attributes* wishes) BODY(delete wishes)
-
-// The algorithm needs all the workspace and all the alignment that it is offered.
-int cublasLtMatmulAlgoGetHeuristic(int*, Operation*, Layout*, Layout*, Layout*, Layout*, Attributes* wishes, int wanted, Algorithm* best, int* found) BODY(
-    REQUIRE(wanted > 0 && !((*wishes)[REDUCTION_SCHEME_MASK] & REDUCTION_IN_PLACE));
-    *found = 1, best->workspace_bytes = (*wishes)[MAX_WORKSPACE_BYTES];
-    for (int operand = 0; operand < 4; operand++) best->alignments[operand] = (*wishes)[MIN_ALIGNMENT_A + operand])
-
-int cublasLtMatmul(int*, Operation* operation, const float* alpha, const void* a, Layout* on_a, const void* b, Layout* on_b, const float* beta,
-                   const float* c, Layout* on_c, float* d, Layout* on_d, Algorithm* algorithm, void* workspace, size_t workspace_bytes, CUstream stream) {
-    const Layout A = *on_a, B = *on_b, C = *on_c, D = *on_d;
-    bool flips_a = (*operation)[TRANSA], flips_b = (*operation)[TRANSB], is_tf32 = operation->compute == COMPUTE_32F_FAST_TF32;
-    int64_t m = D.rows, n = D.columns, k = flips_a ? A.rows : A.columns;
-    REQUIRE((flips_a ? A.columns : A.rows) == m && (flips_b ? B.columns : B.rows) == k && (flips_b ? B.rows : B.columns) == n);
-    REQUIRE(C.rows == m && C.columns == n && A.type == B.type && C.type == F32 && D.type == F32 && !(is_tf32 && A.type != F32));
-    REQUIRE(workspace_bytes >= algorithm->workspace_bytes && (size_t)workspace % 256 == 0 && stand_in::is_on_device(workspace, workspace_bytes));
-    const void* data[] = {a, b, c, d};
-    const Layout* layouts[] = {&A, &B, &C, &D};
-    for (int at = 0; at < 4; at++) {
-        const Layout& layout = *layouts[at];
-        REQUIRE(layout[BATCH_COUNT] == D[BATCH_COUNT] && stand_in::is_on_device(data[at], layout.bytes()));
-        REQUIRE((size_t)data[at] % algorithm->alignments[at] == 0 && algorithm->alignments[at] >= layout.element_bytes());
-        bool is_apart = (const char*)data[at] + layout.bytes() <= (char*)d || (char*)d + D.bytes() <= (const char*)data[at];
-        bool is_result = at >= 2 && data[at] == d && layout.leading == D.leading && layout[STRIDED_BATCH_OFFSET] == D[STRIDED_BATCH_OFFSET];
-        REQUIRE(is_apart || is_result);
-    }
-    auto bias = (*operation)[EPILOGUE] == EPILOGUE_BIAS ? (const float*)(*operation)[BIAS_POINTER] : nullptr;
-    REQUIRE(bias ? stand_in::is_on_device(bias, 4 * m) : (*operation)[EPILOGUE] == EPILOGUE_DEFAULT);
-    stand_in::trace(A.type == BF16 ? "bf16" : is_tf32 ? "tf32" : "f32");
-    if (stand_in::is_idle()) return 0;
-    stand_in::enqueue(stream, [=, alpha = *alpha, beta = *beta] {
-        for (int64_t batch = 0; batch < D[BATCH_COUNT]; batch++) {
-            auto left = rows_of(A, a, batch, flips_a, is_tf32), right = rows_of(B, b, batch, !flips_b, is_tf32);
-            for (int64_t column = 0; column < n; column++) {
-                const float* addend = c + C.at(batch, 0, column);
-                float* result = d + D.at(batch, 0, column);
-                for (int64_t row = 0; row < m; row++) {
-                    double sum = 0;
-                    for (int64_t step = 0; step < k; step++) sum += (double)left[row * k + step] * right[column * k + step];
-                    result[row] = alpha * sum + (beta == 0 ? 0 : beta * addend[row]) + (bias ? bias[row] : 0);
-                }
+    // One matrix, or its transpose, in row-major order and rounded as tensor cores would.
+    std::vector<float> row_major(int64_t batch, bool transposes, bool rounds_to_tf32) const {
+        std::vector<float> values(layout.rows * layout.columns);
+        for (int64_t row = 0; row < layout.rows; row++) {
+            for (int64_t column = 0; column < layout.columns; column++) {
+                int64_t place = transposes ? column * layout.rows + row : row * layout.columns + column;
+                values[place] = element(batch, row, column, rounds_to_tf32);
             }
         }
+        return values;
+    }
+};
+
+// One call of cublasLtMatmul. It holds copies of the descriptors, since it runs after the caller
+// has destroyed them.
+struct Matmul {
+    Matrices a;
+    Matrices b;
+    Matrices c;
+    Matrices d;
+    bool transposes_a;
+    bool transposes_b;
+    bool rounds_to_tf32;
+    float alpha;
+    float beta;
+    // One number for each row of D, or null.
+    const float* bias;
+
+    // The length of each dot product.
+    int64_t depth() const {
+        return transposes_a ? a.layout.rows : a.layout.columns;
+    }
+
+    void check_shapes_and_types() const {
+        REQUIRE((transposes_a ? a.layout.columns : a.layout.rows) == d.layout.rows);
+        REQUIRE((transposes_b ? b.layout.columns : b.layout.rows) == depth());
+        REQUIRE((transposes_b ? b.layout.rows : b.layout.columns) == d.layout.columns);
+        REQUIRE(c.layout.rows == d.layout.rows && c.layout.columns == d.layout.columns);
+        REQUIRE(a.layout.type == b.layout.type && c.layout.type == F32 && d.layout.type == F32);
+        REQUIRE(!rounds_to_tf32 || a.layout.type == F32);
+    }
+
+    void check_memory(const Algorithm& algorithm) const {
+        const Matrices* operands[OPERAND_COUNT] = {&a, &b, &c, &d};
+        for (int operand = 0; operand < OPERAND_COUNT; operand++) {
+            const Matrices& matrices = *operands[operand];
+            uint64_t alignment = algorithm.alignments[operand];
+            REQUIRE(matrices.layout.get(BATCH_COUNT) == d.layout.get(BATCH_COUNT));
+            REQUIRE(stand_in::is_on_device(matrices.data, matrices.layout.span_bytes()));
+            REQUIRE((size_t)matrices.data % alignment == 0);
+            REQUIRE(alignment >= matrices.layout.element_bytes());
+        }
+        REQUIRE(!a.overlaps(d) && !b.overlaps(d));
+        REQUIRE(!c.overlaps(d) || c.is_same_as(d));
+    }
+
+    void compute_batch(int64_t batch) const {
+        // Both are laid out so that the terms of a dot product are neighbours.
+        std::vector<float> left = a.row_major(batch, transposes_a, rounds_to_tf32);
+        std::vector<float> right = b.row_major(batch, !transposes_b, rounds_to_tf32);
+        int64_t terms = depth();
+        for (int64_t column = 0; column < d.layout.columns; column++) {
+            const float* addend = (const float*)c.data + c.layout.offset(batch, 0, column);
+            float* result = (float*)d.data + d.layout.offset(batch, 0, column);
+            for (int64_t row = 0; row < d.layout.rows; row++) {
+                double dot = 0;
+                for (int64_t term = 0; term < terms; term++) {
+                    dot += (double)left[row * terms + term] * right[column * terms + term];
+                }
+                // With beta = 0 the library does not read C, which may hold NaN.
+                float scaled_addend = beta == 0 ? 0 : beta * addend[row];
+                result[row] = alpha * dot + scaled_addend + (bias ? bias[row] : 0);
+            }
+        }
+    }
+
+    const char* precision_name() const {
+        if (a.layout.type == BF16) return "bf16";
+        return rounds_to_tf32 ? "tf32" : "f32";
+    }
+};
+
+}  // namespace
+
+extern "C" {
+
+int cublasLtCreate(int** handle) {
+    *handle = new int;
+    return SUCCESS;
+}
+
+int cublasLtDestroy(int* handle) {
+    delete handle;
+    return SUCCESS;
+}
+
+int cublasLtMatrixLayoutCreate(Layout** created, int type, uint64_t rows, uint64_t columns,
+                               int64_t column_stride) {
+    REQUIRE(type == F32 || type == BF16);
+    REQUIRE(rows > 0 && columns > 0 && column_stride >= (int64_t)rows);
+    Layout* layout = new Layout;
+    layout->type = type;
+    layout->rows = rows;
+    layout->columns = columns;
+    layout->column_stride = column_stride;
+    layout->declare(BATCH_COUNT, sizeof(int32_t), 1);
+    layout->declare(STRIDED_BATCH_OFFSET, sizeof(int64_t), 0);
+    *created = layout;
+    return SUCCESS;
+}
+
+int cublasLtMatrixLayoutSetAttribute(Layout* layout, int name, const void* value, size_t bytes) {
+    layout->set(name, value, bytes);
+    return SUCCESS;
+}
+
+int cublasLtMatrixLayoutDestroy(Layout* layout) {
+    delete layout;
+    return SUCCESS;
+}
+
+int cublasLtMatmulDescCreate(Operation** created, int compute_type, int scale_type) {
+    REQUIRE(compute_type == COMPUTE_32F || compute_type == COMPUTE_32F_FAST_TF32);
+    REQUIRE(scale_type == F32);
+    Operation* operation = new Operation;
+    operation->compute_type = compute_type;
+    operation->declare(TRANSA, sizeof(int32_t), 0);
+    operation->declare(TRANSB, sizeof(int32_t), 0);
+    operation->declare(EPILOGUE, sizeof(uint32_t), EPILOGUE_DEFAULT);
+    operation->declare(BIAS_POINTER, sizeof(void*), 0);
+    *created = operation;
+    return SUCCESS;
+}
+
+int cublasLtMatmulDescSetAttribute(Operation* operation, int name, const void* value, size_t bytes) {
+    operation->set(name, value, bytes);
+    return SUCCESS;
+}
+
+int cublasLtMatmulDescDestroy(Operation* operation) {
+    delete operation;
+    return SUCCESS;
+}
+
+int cublasLtMatmulPreferenceCreate(Attributes** created) {
+    Attributes* preference = new Attributes;
+    preference->declare(MAX_WORKSPACE_BYTES, sizeof(uint64_t), 0);
+    preference->declare(REDUCTION_SCHEME_MASK, sizeof(uint32_t), REDUCTION_ANY);
+    for (int operand = 0; operand < OPERAND_COUNT; operand++) {
+        preference->declare(MIN_ALIGNMENT_A + operand, sizeof(uint32_t), 256);
+    }
+    *created = preference;
+    return SUCCESS;
+}
+
+int cublasLtMatmulPreferenceSetAttribute(Attributes* preference, int name, const void* value,
+                                         size_t bytes) {
+    preference->set(name, value, bytes);
+    return SUCCESS;
+}
+
+int cublasLtMatmulPreferenceDestroy(Attributes* preference) {
+    delete preference;
+    return SUCCESS;
+}
+
+// Gives the most demanding algorithm that the preference allows: it needs all the workspace and all
+// the alignment that it is offered. So a caller that promises more than it has is caught.
+int cublasLtMatmulAlgoGetHeuristic(int*, Operation*, Layout*, Layout*, Layout*, Layout*,
+                                   Attributes* preference, int wanted, Algorithm* algorithm,
+                                   int* found) {
+    REQUIRE(wanted > 0);
+    // A reduction in place adds in no fixed order, so runs would differ.
+    REQUIRE(!(preference->get(REDUCTION_SCHEME_MASK) & REDUCTION_IN_PLACE));
+    algorithm->workspace_bytes = preference->get(MAX_WORKSPACE_BYTES);
+    for (int operand = 0; operand < OPERAND_COUNT; operand++) {
+        algorithm->alignments[operand] = preference->get(MIN_ALIGNMENT_A + operand);
+    }
+    *found = 1;
+    return SUCCESS;
+}
+
+int cublasLtMatmul(int*, Operation* operation, const float* alpha, const void* a, Layout* a_layout,
+                   const void* b, Layout* b_layout, const float* beta, const float* c,
+                   Layout* c_layout, float* d, Layout* d_layout, Algorithm* algorithm,
+                   void* workspace, size_t workspace_bytes, CUstream stream) {
+    Matmul matmul;
+    matmul.a = {a, *a_layout};
+    matmul.b = {b, *b_layout};
+    matmul.c = {c, *c_layout};
+    matmul.d = {d, *d_layout};
+    matmul.transposes_a = operation->get(TRANSA);
+    matmul.transposes_b = operation->get(TRANSB);
+    matmul.rounds_to_tf32 = operation->compute_type == COMPUTE_32F_FAST_TF32;
+    matmul.alpha = *alpha;
+    matmul.beta = *beta;
+    if (operation->get(EPILOGUE) == EPILOGUE_BIAS) {
+        matmul.bias = (const float*)operation->get(BIAS_POINTER);
+        REQUIRE(stand_in::is_on_device(matmul.bias, d_layout->rows * sizeof(float)));
+    } else {
+        REQUIRE(operation->get(EPILOGUE) == EPILOGUE_DEFAULT);
+        matmul.bias = nullptr;
+    }
+
+    matmul.check_shapes_and_types();
+    matmul.check_memory(*algorithm);
+    REQUIRE(workspace_bytes >= algorithm->workspace_bytes && (size_t)workspace % 256 == 0);
+    REQUIRE(stand_in::is_on_device(workspace, workspace_bytes));
+
+    stand_in::trace(matmul.precision_name());
+    if (stand_in::skips_computation()) return SUCCESS;
+    stand_in::enqueue(stream, [matmul] {
+        for (int64_t batch = 0; batch < matmul.d.layout.get(BATCH_COUNT); batch++) {
+            matmul.compute_batch(batch);
+        }
     });
-    return 0;
+    return SUCCESS;
 }
-}
+
+}  // extern "C"

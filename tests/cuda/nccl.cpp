@@ -1,4 +1,7 @@
-// A stand-in for NCCL, whose ranks exchange files. Its numbers are those of nccl.h.
+// A stand-in for NCCL, NVIDIA's library of collectives.
+//
+// Ranks are processes on one host, and exchange their data as files in STAND_IN_FOLDER. In every
+// collective each rank writes one file and reads those of all ranks. The constants are nccl.h's.
 
 #include <unistd.h>
 
@@ -11,64 +14,114 @@
 #include "stand_in.h"
 
 namespace {
-enum { SUM = 0, UINT8 = 1, FLOAT32 = 7 };
-struct UniqueId { char name[128]; };
-struct Communicator {
-    std::string prefix;
-    int size, rank, calls;
+
+constexpr int SUCCESS = 0;
+constexpr int OPERATION_SUM = 0;
+constexpr int TYPE_UINT8 = 1;
+constexpr int TYPE_FLOAT32 = 7;
+
+// Holds the start of the names of one job's files.
+struct UniqueId {
+    char name[128];
 };
 
-// What each rank gives to this call.
-std::vector<std::string> exchange(Communicator* all, const void* from, size_t bytes, CUstream stream) {
-    REQUIRE(stand_in::is_on_device(from, bytes));
+struct Communicator {
+    std::string path_prefix;
+    int size;
+    int rank;
+    // All ranks make the same calls in the same order, so this count tells their files apart.
+    int calls;
+
+    std::string path(int call, int writer) const {
+        return path_prefix + std::to_string(call) + "-" + std::to_string(writer);
+    }
+};
+
+// Waits until the file exists, and reads it.
+std::string read_when_ready(const std::string& path) {
+    while (access(path.c_str(), R_OK) != 0) usleep(200);
+    std::ostringstream contents;
+    contents << std::ifstream(path).rdbuf();
+    return contents.str();
+}
+
+// Publishes this rank's bytes, and returns those of each rank.
+std::vector<std::string> exchange(Communicator* communicator, const void* source, size_t bytes,
+                                  CUstream stream) {
+    REQUIRE(stand_in::is_on_device(source, bytes));
     stand_in::trace("nccl");
+    // The kernels that compute the source may not have run yet.
     cuStreamSynchronize(stream);
-    auto path = [&, call = all->calls++](int rank) { return all->prefix + std::to_string(call) + "-" + std::to_string(rank); };
-    std::ofstream(path(all->rank) + "~").write((const char*)from, bytes);
-    rename((path(all->rank) + "~").c_str(), path(all->rank).c_str());
+
+    int call = communicator->calls++;
+    std::string path = communicator->path(call, communicator->rank);
+    // The file gets its name only once it is whole, so that no rank reads a part.
+    std::string draft_path = path + "~";
+    std::ofstream(draft_path).write((const char*)source, bytes);
+    rename(draft_path.c_str(), path.c_str());
+
     std::vector<std::string> parts;
-    for (int rank = 0; rank < all->size; rank++) {
-        while (access(path(rank).c_str(), R_OK)) usleep(200);
-        parts.push_back((std::ostringstream() << std::ifstream(path(rank)).rdbuf()).str());
+    for (int rank = 0; rank < communicator->size; rank++) {
+        parts.push_back(read_when_ready(communicator->path(call, rank)));
         REQUIRE(parts.back().size() == bytes);
     }
     return parts;
 }
 
-int sum(const std::vector<std::string>& parts, size_t first, float* to, size_t count, int type, int operation) {
-    REQUIRE(type == FLOAT32 && operation == SUM && stand_in::is_on_device(to, 4 * count));
-    memset(to, 0, 4 * count);
-    for (auto& part : parts) {
-        for (size_t at = 0; at < count; at++) to[at] += ((const float*)part.data())[first + at];
+// Sums `count` floats of all ranks' parts, from the float `first` on.
+void sum_parts(const std::vector<std::string>& parts, size_t first, size_t count, float* target) {
+    REQUIRE(stand_in::is_on_device(target, count * sizeof(float)));
+    memset(target, 0, count * sizeof(float));
+    for (const std::string& part : parts) {
+        const float* terms = (const float*)part.data() + first;
+        for (size_t i = 0; i < count; i++) target[i] += terms[i];
     }
-    return 0;
 }
+
 }  // namespace
 
 extern "C" {
-const char* ncclGetErrorString(int) { return "failure"; }
+
+const char* ncclGetErrorString(int) {
+    return "failure";
+}
 
 int ncclGetUniqueId(UniqueId* id) {
     snprintf(id->name, sizeof id->name, "/nccl-%d-", getpid());
-    return 0;
+    return SUCCESS;
 }
 
-int ncclCommInitRank(Communicator** all, int size, UniqueId id, int rank) {
-    *all = new Communicator{std::string(getenv("STAND_IN_FOLDER")) + id.name, size, rank, 0};
-    return 0;
+int ncclCommInitRank(Communicator** communicator, int size, UniqueId id, int rank) {
+    std::string path_prefix = std::string(getenv("STAND_IN_FOLDER")) + id.name;
+    *communicator = new Communicator{path_prefix, size, rank, 0};
+    return SUCCESS;
 }
 
-int ncclAllReduce(const float* from, float* to, size_t count, int type, int operation, Communicator* all, CUstream stream) {
-    return sum(exchange(all, from, 4 * count, stream), 0, to, count, type, operation);
+int ncclAllReduce(const float* source, float* target, size_t count, int type, int operation,
+                  Communicator* communicator, CUstream stream) {
+    REQUIRE(type == TYPE_FLOAT32 && operation == OPERATION_SUM);
+    auto parts = exchange(communicator, source, count * sizeof(float), stream);
+    sum_parts(parts, 0, count, target);
+    return SUCCESS;
 }
 
-int ncclReduceScatter(const float* from, float* to, size_t count, int type, int operation, Communicator* all, CUstream stream) {
-    return sum(exchange(all, from, 4 * count * all->size, stream), count * all->rank, to, count, type, operation);
+// The source has a block of `count` floats for each rank, and each rank gets the sum of its block.
+int ncclReduceScatter(const float* source, float* target, size_t count, int type, int operation,
+                      Communicator* communicator, CUstream stream) {
+    REQUIRE(type == TYPE_FLOAT32 && operation == OPERATION_SUM);
+    auto parts = exchange(communicator, source, communicator->size * count * sizeof(float), stream);
+    sum_parts(parts, communicator->rank * count, count, target);
+    return SUCCESS;
 }
 
-int ncclAllGather(const char* from, char* to, size_t count, int type, Communicator* all, CUstream stream) {
-    REQUIRE(type == UINT8 && stand_in::is_on_device(to, count * all->size));
-    for (auto& part : exchange(all, from, count, stream)) to += part.copy(to, count);
-    return 0;
+int ncclAllGather(const char* source, char* target, size_t count, int type,
+                  Communicator* communicator, CUstream stream) {
+    REQUIRE(type == TYPE_UINT8 && stand_in::is_on_device(target, count * communicator->size));
+    auto parts = exchange(communicator, source, count, stream);
+    for (int rank = 0; rank < communicator->size; rank++) {
+        parts[rank].copy(target + rank * count, count);
+    }
+    return SUCCESS;
 }
-}
+
+}  // extern "C"

@@ -1,4 +1,8 @@
-// Has the real NVRTC compile each kernel, and then gives the host's build of it in place of the binary.
+// A stand-in for NVRTC, NVIDIA's run-time compiler.
+//
+// It first has the real NVRTC compile each kernel, which needs no GPU and shows that the source is
+// valid CUDA. It then builds the same source for the host with shim.h, and hands that shared library
+// out in place of the GPU's binary. The stand-in for the driver can load and run it.
 
 #include <dlfcn.h>
 #include <nvrtc.h>
@@ -12,56 +16,119 @@
 
 #include "stand_in.h"
 
-struct _nvrtcProgram { std::string source, log, binary; };
+struct _nvrtcProgram {
+    std::string source;
+    std::string log;
+    std::string binary;
+};
 
-// whaam has loaded it from NVIDIA's Python package by now.
-static void* real() {
+namespace {
+
+// whaam has loaded the real library from NVIDIA's Python package by the time it calls this one.
+void* real_library() {
     void* library = dlopen("libnvrtc.so.12", RTLD_NOW | RTLD_NOLOAD);
-    REQUIRE(library);
+    REQUIRE(library != nullptr);
     return library;
 }
-#define REAL(name) ((decltype(&name))dlsym(real(), #name))
 
-static nvrtcResult compile_for_gpu(nvrtcProgram own, const std::vector<const char*>& options) {
-    nvrtcProgram program;
-    size_t len;
-    REAL(nvrtcCreateProgram)(&program, own->source.c_str(), "kernel.cu", 0, nullptr, nullptr);
-    nvrtcResult status = REAL(nvrtcCompileProgram)(program, options.size(), options.data());
-    REAL(nvrtcGetProgramLogSize)(program, &len);
-    own->log.resize(len);
-    REAL(nvrtcGetProgramLog)(program, own->log.data());
+// The real NVRTC's function of this name.
+#define REAL(name) ((decltype(&name))dlsym(real_library(), #name))
+
+// Keeps only the log. The first of the `options` names the architecture.
+nvrtcResult compile_for_gpu(nvrtcProgram program, const std::vector<const char*>& options) {
+    nvrtcProgram real;
+    REAL(nvrtcCreateProgram)(&real, program->source.c_str(), "kernel.cu", 0, nullptr, nullptr);
+    nvrtcResult status = REAL(nvrtcCompileProgram)(real, options.size(), options.data());
+
+    size_t log_bytes;
+    REAL(nvrtcGetProgramLogSize)(real, &log_bytes);
+    program->log.resize(log_bytes);
+    REAL(nvrtcGetProgramLog)(real, program->log.data());
+
     if (status == NVRTC_SUCCESS) {
-        REQUIRE(REAL(nvrtcGetCUBINSize)(program, &len) == NVRTC_SUCCESS && len > 0);
+        size_t binary_bytes;
+        REQUIRE(REAL(nvrtcGetCUBINSize)(real, &binary_bytes) == NVRTC_SUCCESS && binary_bytes > 0);
         stand_in::trace(options[0]);
     }
-    REAL(nvrtcDestroyProgram)(&program);
+    REAL(nvrtcDestroyProgram)(&real);
     return status;
 }
 
-static nvrtcResult compile_for_host(nvrtcProgram own) {
-    std::string folder = getenv("STAND_IN_FOLDER"), path = folder + "/" + std::to_string(gettid());
-    std::ofstream(path + ".cpp") << own->source << "EXPORT(whaam)";
-    std::string command = "cd '" + folder + "' && c++ -std=c++17 -O1 -w -ffp-contract=off -fno-strict-aliasing -fPIC -shared -nostdlib -include shim.h '" +
-                          path + ".cpp' -o '" + path + ".so' libcuda.so -lgcc";
-    if (system(command.c_str())) return NVRTC_ERROR_COMPILATION;
-    own->binary = (std::ostringstream() << std::ifstream(path + ".so").rdbuf()).str();
-    unlink((path + ".cpp").c_str()), unlink((path + ".so").c_str());
+std::string in_quotes(const std::string& path) {
+    return "'" + path + "'";
+}
+
+nvrtcResult compile_for_host(nvrtcProgram program) {
+    std::string folder = getenv("STAND_IN_FOLDER");
+    // whaam compiles on several threads at once, so each has files of its own.
+    std::string stem = folder + "/" + std::to_string(gettid());
+    std::string source_path = stem + ".cpp";
+    std::string library_path = stem + ".so";
+    std::ofstream(source_path) << program->source << "EXPORT(whaam)";
+
+    // whaam forbids NVRTC to fuse multiplications and additions, so the host's compiler must not either.
+    std::string flags = "-std=c++17 -O1 -w -ffp-contract=off -fno-strict-aliasing "
+                        "-fPIC -shared -nostdlib -include shim.h";
+    std::string command = "cd " + in_quotes(folder) + " && c++ " + flags + " " + in_quotes(source_path) +
+                          " -o " + in_quotes(library_path) + " libcuda.so -lgcc";
+    if (system(command.c_str()) != 0) return NVRTC_ERROR_COMPILATION;
+
+    std::ostringstream contents;
+    contents << std::ifstream(library_path).rdbuf();
+    program->binary = contents.str();
+    unlink(source_path.c_str());
+    unlink(library_path.c_str());
     return NVRTC_SUCCESS;
 }
 
-nvrtcResult nvrtcCompileProgram(nvrtcProgram program, int count, const char* const* given) {
-    std::vector<const char*> options(given, given + count);
-    nvrtcResult status = compile_for_gpu(program, options);
-    if (status == NVRTC_SUCCESS && (options[0] = getenv("STAND_IN_SECOND_TARGET"))) status = compile_for_gpu(program, options);
-    return status == NVRTC_SUCCESS ? compile_for_host(program) : status;
+}  // namespace
+
+nvrtcResult nvrtcVersion(int* major, int* minor) {
+    return REAL(nvrtcVersion)(major, minor);
 }
 
-#define BODY(...) { __VA_ARGS__; return NVRTC_SUCCESS; }
+nvrtcResult nvrtcCreateProgram(nvrtcProgram* program, const char* source, const char*, int,
+                               const char* const*, const char* const*) {
+    *program = new _nvrtcProgram{source, "", ""};
+    return NVRTC_SUCCESS;
+}
 
-nvrtcResult nvrtcVersion(int* major, int* minor) { return REAL(nvrtcVersion)(major, minor); }
-nvrtcResult nvrtcCreateProgram(nvrtcProgram* program, const char* source, const char*, int, const char* const*, const char* const*) BODY(*program = new _nvrtcProgram{source, "", ""})
-nvrtcResult nvrtcDestroyProgram(nvrtcProgram* program) BODY(delete *program)
-nvrtcResult nvrtcGetCUBINSize(nvrtcProgram program, size_t* len) BODY(*len = program->binary.size())
-nvrtcResult nvrtcGetCUBIN(nvrtcProgram program, char* bytes) BODY(program->binary.copy(bytes, program->binary.size()))
-nvrtcResult nvrtcGetProgramLogSize(nvrtcProgram program, size_t* len) BODY(*len = program->log.size())
-nvrtcResult nvrtcGetProgramLog(nvrtcProgram program, char* text) BODY(program->log.copy(text, program->log.size()))
+nvrtcResult nvrtcDestroyProgram(nvrtcProgram* program) {
+    delete *program;
+    return NVRTC_SUCCESS;
+}
+
+nvrtcResult nvrtcCompileProgram(nvrtcProgram program, int option_count,
+                                const char* const* given_options) {
+    std::vector<const char*> options(given_options, given_options + option_count);
+    nvrtcResult status = compile_for_gpu(program, options);
+    if (status != NVRTC_SUCCESS) return status;
+
+    // A test may ask that every kernel also compiles for another architecture.
+    if (const char* second_target = getenv("STAND_IN_SECOND_TARGET")) {
+        options[0] = second_target;
+        status = compile_for_gpu(program, options);
+        if (status != NVRTC_SUCCESS) return status;
+    }
+    return compile_for_host(program);
+}
+
+nvrtcResult nvrtcGetCUBINSize(nvrtcProgram program, size_t* bytes) {
+    *bytes = program->binary.size();
+    return NVRTC_SUCCESS;
+}
+
+nvrtcResult nvrtcGetCUBIN(nvrtcProgram program, char* binary) {
+    program->binary.copy(binary, program->binary.size());
+    return NVRTC_SUCCESS;
+}
+
+nvrtcResult nvrtcGetProgramLogSize(nvrtcProgram program, size_t* bytes) {
+    *bytes = program->log.size();
+    return NVRTC_SUCCESS;
+}
+
+nvrtcResult nvrtcGetProgramLog(nvrtcProgram program, char* log) {
+    program->log.copy(log, program->log.size());
+    return NVRTC_SUCCESS;
+}

@@ -1,76 +1,124 @@
-// A block's threads as fibres. Each warp runs as far ahead as it may, so that a missing barrier shows.
+// Runs the threads of one CUDA block as fibres on one thread of the host.
+//
+// A fibre runs until it returns from the kernel, or waits at a shuffle or a barrier. Each warp runs
+// all the way to the next barrier before another warp starts. That is as far ahead as a real warp
+// could get, so a missing barrier gives a wrong result here.
 
 #include <setjmp.h>
 #include <ucontext.h>
 
 #include "stand_in.h"
 
-struct Index { unsigned x, y; };
-Index threadIdx, blockIdx, gridDim;
+Index threadIdx;
+Index blockIdx;
+Index gridDim;
 
 namespace {
-constexpr unsigned MOST_THREADS = 1024, WARP = 32, STACK_BYTES = 1 << 16;
 
-enum State { RETURNED, AT_SHUFFLE, AT_BARRIER };
+using stand_in::nth_in_order;
+using stand_in::Order;
+
+constexpr unsigned MAX_THREADS = 1024;
+constexpr unsigned WARP_SIZE = 32;
+constexpr unsigned STACK_BYTES = 1 << 16;
+
+// Why a fibre has handed control back to the scheduler.
+enum class Pause { Returned, AtShuffle, AtBarrier };
+
 struct Fibre {
-    jmp_buf place;
+    jmp_buf resume_point;
+    // Null until the fibre first runs. It is then reused for every block of every kernel.
     void* stack;
-    State state;
-    float given, taken;
+    Pause pause;
+    // The operands and the result of the shuffle at which it waits.
+    float sent;
     int distance;
-} fibres[MOST_THREADS];
+    float received;
+};
 
+Fibre fibres[MAX_THREADS];
 jmp_buf scheduler;
-const std::function<void()>* body;
+const std::function<void()>* current_body;
 
-void pause(State state) {
-    fibres[threadIdx.x].state = state;
-    if (!_setjmp(fibres[threadIdx.x].place)) _longjmp(scheduler, 1);
+// Switches from the running fibre to the scheduler, and returns once the fibre is resumed.
+void pause_fibre(Pause pause) {
+    fibres[threadIdx.x].pause = pause;
+    if (_setjmp(fibres[threadIdx.x].resume_point) == 0) _longjmp(scheduler, 1);
 }
 
-void live() {
-    for (;;) (*body)(), pause(RETURNED);
+void fibre_main() {
+    while (true) {
+        (*current_body)();
+        pause_fibre(Pause::Returned);
+    }
 }
 
-// A context only starts a fibre, since switching to one costs a system call.
-void resume(unsigned thread) {
-    Fibre& fibre = fibres[threadIdx.x = thread];
-    if (_setjmp(scheduler)) return;
-    if (fibre.stack) _longjmp(fibre.place, 1);
+// Runs one thread until its next pause.
+void resume_fibre(unsigned thread) {
+    threadIdx.x = thread;
+    Fibre& fibre = fibres[thread];
+    if (_setjmp(scheduler) != 0) return;
+    if (fibre.stack != nullptr) _longjmp(fibre.resume_point, 1);
+
+    // A context serves only to get onto a new stack, since each switch to one costs a system call.
+    fibre.stack = malloc(STACK_BYTES);
     ucontext_t context;
     getcontext(&context);
-    context.uc_stack = {fibre.stack = malloc(STACK_BYTES), 0, STACK_BYTES};
-    makecontext(&context, live, 0);
+    context.uc_stack.ss_sp = fibre.stack;
+    context.uc_stack.ss_flags = 0;
+    context.uc_stack.ss_size = STACK_BYTES;
+    makecontext(&context, fibre_main, 0);
     setcontext(&context);
 }
 
-State run_warp(unsigned first, bool is_reversed) {
-    for (Fibre* lanes = fibres + first;;) {
-        for (unsigned lane = 0; lane < WARP; lane++) resume(first + (is_reversed ? WARP - 1 - lane : lane));
-        for (unsigned lane = 0; lane < WARP; lane++) REQUIRE(lanes[lane].state == lanes[0].state);
-        if (lanes[0].state != AT_SHUFFLE) return lanes[0].state;
-        for (unsigned lane = 0; lane < WARP; lane++) lanes[lane].taken = lanes[lane ^ lanes[lane].distance].given;
+// Runs a warp, with all its shuffles, until it returns or reaches a barrier.
+Pause run_warp(unsigned warp, Order order) {
+    unsigned first_thread = warp * WARP_SIZE;
+    Fibre* lanes = fibres + first_thread;
+    while (true) {
+        for (unsigned done = 0; done < WARP_SIZE; done++) {
+            resume_fibre(first_thread + nth_in_order(done, WARP_SIZE, order));
+        }
+        // All lanes must take part in a shuffle or a barrier.
+        Pause pause = lanes[0].pause;
+        for (unsigned lane = 0; lane < WARP_SIZE; lane++) REQUIRE(lanes[lane].pause == pause);
+        if (pause != Pause::AtShuffle) return pause;
+
+        for (unsigned lane = 0; lane < WARP_SIZE; lane++) {
+            unsigned partner = lane ^ lanes[lane].distance;
+            lanes[lane].received = lanes[partner].sent;
+        }
     }
 }
+
 }  // namespace
 
-void __syncthreads() { pause(AT_BARRIER); }
-
-float __shfl_xor_sync(unsigned mask, float value, int distance) {
-    REQUIRE(mask == ~0u && distance < (int)WARP);
-    fibres[threadIdx.x].given = value, fibres[threadIdx.x].distance = distance;
-    pause(AT_SHUFFLE);
-    return fibres[threadIdx.x].taken;
+void __syncthreads() {
+    pause_fibre(Pause::AtBarrier);
 }
 
-void stand_in::run_block(unsigned count, bool is_reversed, const std::function<void()>& thread) {
-    REQUIRE(count <= MOST_THREADS && count % WARP == 0);
-    body = &thread;
-    for (unsigned waiting = count; waiting;) {
-        waiting = 0;
-        for (unsigned first = 0; first < count; first += WARP) {
-            waiting += WARP * (run_warp(is_reversed ? count - WARP - first : first, is_reversed) == AT_BARRIER);
+float __shfl_xor_sync(unsigned mask, float value, int distance) {
+    REQUIRE(mask == ~0u && distance < (int)WARP_SIZE);
+    Fibre& fibre = fibres[threadIdx.x];
+    fibre.sent = value;
+    fibre.distance = distance;
+    pause_fibre(Pause::AtShuffle);
+    return fibre.received;
+}
+
+void stand_in::run_block(unsigned thread_count, Order order,
+                         const std::function<void()>& thread_body) {
+    REQUIRE(thread_count <= MAX_THREADS && thread_count % WARP_SIZE == 0);
+    current_body = &thread_body;
+    unsigned warp_count = thread_count / WARP_SIZE;
+    while (true) {
+        unsigned warps_at_barrier = 0;
+        for (unsigned done = 0; done < warp_count; done++) {
+            unsigned warp = nth_in_order(done, warp_count, order);
+            if (run_warp(warp, order) == Pause::AtBarrier) warps_at_barrier++;
         }
-        REQUIRE(waiting == 0 || waiting == count);
+        if (warps_at_barrier == 0) return;
+        // No warp may return while others wait at a barrier.
+        REQUIRE(warps_at_barrier == warp_count);
     }
 }

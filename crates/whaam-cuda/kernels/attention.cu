@@ -1,170 +1,354 @@
-// Attention that stores no scores. A block works on TILE x TILE of them at a time, and each of its
-// 16 x 16 threads on 4 x 4. A thread holds SHARE columns of four rows of a result.
+// Attention and its gradients, computed a tile at a time so that the scores are never stored.
+//
+// A block gives TILE rows of one head of a result. It walks over the other sequence in tiles of
+// TILE x TILE scores. Its threads form a SIDE x SIDE square, and each keeps a PATCH x PATCH part of
+// the tile in registers. Of the result, a thread keeps PATCH rows by COLUMNS columns, where the
+// template parameter COLUMNS is the head's width over SIDE, rounded up.
+//
+// The forward pass saves two statistics for each query: its largest score, and 1 over the sum of its
+// weights. The backward pass computes the weights again from those. Every element of a result is
+// summed by one thread, so no atomic additions are needed and each run gives the same bits.
+//
+// Loops over registers are unrolled, because an array with a variable index would live in memory.
 
-constexpr int TILE = 64, SLICE = 16, PADDED = TILE + 4, WIDEST = 256;
+// The Rust side has the same TILE, SIDE and MAX_HEAD_WIDTH.
+constexpr int TILE = 64;
+constexpr int SIDE = 16;
+constexpr int PATCH = TILE / SIDE;
+constexpr int MAX_HEAD_WIDTH = 256;
+// How many terms of a dot product pass through shared memory at a time.
+constexpr int SLICE = SIDE;
+// The padding spreads a column of a shared array over several banks, and keeps rows 16-byte aligned.
+constexpr int PADDED_TILE = TILE + 4;
+
+// The columns of the statistics.
+constexpr int LARGEST_SCORE = 0;
+constexpr int INVERSE_SUM = 1;
 
 struct Matrix {
     float* data;
-    int rows, columns, row_stride, column_stride;
-    INLINE bool has(int row, int column) const { return row < rows && column < columns; }
-    INLINE float& at(int row, int column) const { return data[row * row_stride + column * column_stride]; }
-    INLINE float or_zero(int row, int column) const { return has(row, column) ? at(row, column) : 0; }
+    int rows;
+    int columns;
+    int row_stride;
+    int column_stride;
+
+    INLINE bool contains(int row, int column) const {
+        return row < rows && column < columns;
+    }
+
+    INLINE float& at(int row, int column) const {
+        return data[row * row_stride + column * column_stride];
+    }
+
+    // Tiles reach past the edges, where zeros add nothing to a sum.
+    INLINE float at_or_zero(int row, int column) const {
+        return contains(row, column) ? at(row, column) : 0;
+    }
 };
 
+// A tensor of [examples, heads, rows, columns]. The Rust side lists the fields in this order.
 struct Heads {
     Matrix first;
-    int count, batch_stride, head_stride;
-    INLINE Matrix of(int example, int head) const {
-        Matrix own = first;
-        own.data += example * batch_stride + head * head_stride;
-        return own;
+    int count;
+    int example_stride;
+    int head_stride;
+
+    INLINE Matrix matrix(int example, int head) const {
+        Matrix result = first;
+        result.data += example * example_stride + head * head_stride;
+        return result;
     }
 };
 
+// What all three kernels take. The Rust side lists the fields in this order.
 struct Operands {
-    Heads q, k, v, mask, y, statistics;
+    Heads q;
+    Heads k;
+    Heads v;
+    // Added to the scaled scores. It is [queries, keys] for each head, so it also gives their bounds.
+    Heads mask;
+    Heads y;
+    Heads statistics;
     float scale;
+    // Whether a query whose keys are all masked gives zeros, and not NaN.
     bool is_guarded;
-};
 
-// Which TILE rows of which head a block gives.
-struct Task {
-    int example, head, first;
-    INLINE Task(Heads result) {
-        int tiles = (result.first.rows + TILE - 1) / TILE;
-        first = blockIdx.x % tiles * TILE, head = blockIdx.x / tiles % result.count, example = blockIdx.x / tiles / result.count;
+    // In grouped-query attention, several query heads share one head of keys and values.
+    INLINE int query_heads_per_kv_head() const {
+        return q.count / k.count;
     }
 };
 
-__shared__ __align__(16) float left_slice[SLICE][PADDED], right_slice[SLICE][PADDED];
-__shared__ __align__(16) float weight_tile[TILE][PADDED], value_slice[SLICE][WIDEST];
+// The TILE rows of a result that this block gives.
+struct BlockTask {
+    int example;
+    int head;
+    int first_row;
 
-#define ACROSS (int)(threadIdx.x % 16)
-#define DOWN (int)(threadIdx.x / 16)
-#define EACH(index, count) _Pragma("unroll") for (int index = 0; index < (count); index++)
+    INLINE BlockTask(Heads result) {
+        int tiles_per_head = (result.first.rows + TILE - 1) / TILE;
+        first_row = blockIdx.x % tiles_per_head * TILE;
+        head = blockIdx.x / tiles_per_head % result.count;
+        example = blockIdx.x / tiles_per_head / result.count;
+    }
+};
 
-// The products of TILE rows of `left` with TILE rows of `right`.
-INLINE void row_products(Matrix left, int first_left, Matrix right, int first_right, float (&products)[4][4]) {
-    EACH(i, 4) EACH(j, 4) products[i][j] = 0;
+// In each of these, the first index is the one that is summed over. So the values that a thread
+// needs for one term are neighbours, and can be loaded together.
+__shared__ __align__(16) float left_slice[SLICE][PADDED_TILE];
+__shared__ __align__(16) float right_slice[SLICE][PADDED_TILE];
+__shared__ __align__(16) float weight_tile[TILE][PADDED_TILE];
+__shared__ __align__(16) float value_slice[SLICE][MAX_HEAD_WIDTH];
+
+// This thread's place in the block's square. The threads of one row are neighbours in a warp.
+INLINE int thread_row() {
+    return threadIdx.x / SIDE;
+}
+
+INLINE int thread_column() {
+    return threadIdx.x % SIDE;
+}
+
+// Where in the tile row `i` and column `j` of this thread's patch are.
+INLINE int tile_row(int i) {
+    return thread_row() * PATCH + i;
+}
+
+INLINE int tile_column(int j) {
+    return thread_column() * PATCH + j;
+}
+
+// Sets this thread's patch of the dot products of TILE rows of `left` with TILE rows of `right`.
+INLINE void dot_rows(Matrix left, int first_left, Matrix right, int first_right,
+                     float (&dots)[PATCH][PATCH]) {
+    UNROLL for (int i = 0; i < PATCH; i++) {
+        UNROLL for (int j = 0; j < PATCH; j++) dots[i][j] = 0;
+    }
     for (int start = 0; start < left.columns; start += SLICE) {
+        // Slower threads may still be reading the last slices.
         __syncthreads();
-        EACH(i, 4) {
-            int row = DOWN + 16 * i;
-            left_slice[ACROSS][row] = left.or_zero(first_left + row, start + ACROSS);
-            right_slice[ACROSS][row] = right.or_zero(first_right + row, start + ACROSS);
+        // Neighbouring threads load neighbouring columns, so that their loads coalesce.
+        UNROLL for (int i = 0; i < PATCH; i++) {
+            int row = thread_row() + SIDE * i;
+            int term = thread_column();
+            left_slice[term][row] = left.at_or_zero(first_left + row, start + term);
+            right_slice[term][row] = right.at_or_zero(first_right + row, start + term);
         }
         __syncthreads();
-        EACH(step, SLICE) EACH(i, 4) EACH(j, 4) {
-            products[i][j] = fmaf(left_slice[step][DOWN * 4 + i], right_slice[step][ACROSS * 4 + j], products[i][j]);
-        }
-    }
-}
-
-// Adds the tile of `weights` times TILE rows of `values`.
-template <int SHARE> INLINE void add_weighted(const float (&weights)[4][4], Matrix values, int first, float (&sums)[4][SHARE]) {
-    __syncthreads();
-    EACH(i, 4) EACH(j, 4) weight_tile[ACROSS * 4 + j][DOWN * 4 + i] = weights[i][j];
-    for (int start = 0; start < TILE && first + start < values.rows; start += SLICE) {
-        EACH(c, SHARE) value_slice[DOWN][ACROSS + 16 * c] = values.or_zero(first + start + DOWN, ACROSS + 16 * c);
-        __syncthreads();
-        EACH(step, SLICE) EACH(i, 4) EACH(c, SHARE) {
-            sums[i][c] = fmaf(weight_tile[start + step][DOWN * 4 + i], value_slice[step][ACROSS * SHARE + c], sums[i][c]);
-        }
-        __syncthreads();
-    }
-}
-
-template <int SHARE> INLINE void store(const float (&sums)[4][SHARE], Matrix result, int first) {
-    EACH(i, 4) EACH(c, SHARE) {
-        int row = first + DOWN * 4 + i, column = ACROSS * SHARE + c;
-        if (result.has(row, column)) result.at(row, column) = sums[i][c];
-    }
-}
-
-template <int SHARE> INLINE void attention(Operands all) {
-    Task task(all.y);
-    int shared = task.head / (all.q.count / all.k.count);
-    Matrix q = all.q.of(task.example, task.head), k = all.k.of(task.example, shared), v = all.v.of(task.example, shared);
-    Matrix mask = all.mask.of(task.example, task.head), statistics = all.statistics.of(task.example, task.head);
-    float largest[4] = {-INF, -INF, -INF, -INF}, total[4] = {}, sums[4][SHARE] = {}, scores[4][4];
-    for (int first_key = 0; first_key < k.rows; first_key += TILE) {
-        row_products(q, task.first, k, first_key, scores);
-        EACH(i, 4) {
-            float next = largest[i];
-            EACH(j, 4) {
-                int query = task.first + DOWN * 4 + i, key = first_key + ACROSS * 4 + j;
-                scores[i][j] = mask.has(query, key) ? fmaf(scores[i][j], all.scale, mask.at(query, key)) : -INF;
-                next = fmaxf(next, scores[i][j]);
+        UNROLL for (int term = 0; term < SLICE; term++) {
+            UNROLL for (int i = 0; i < PATCH; i++) {
+                UNROLL for (int j = 0; j < PATCH; j++) {
+                    float from_left = left_slice[term][tile_row(i)];
+                    float from_right = right_slice[term][tile_column(j)];
+                    dots[i][j] = fmaf(from_left, from_right, dots[i][j]);
+                }
             }
-            next = across<true>(next, 16);
-            float base = next == -INF ? 0 : next, shrink = expf(largest[i] - base);
-            largest[i] = next, total[i] *= shrink;
-            EACH(j, 4) total[i] += scores[i][j] = expf(scores[i][j] - base);
-            EACH(c, SHARE) sums[i][c] *= shrink;
         }
-        add_weighted(scores, v, first_key, sums);
     }
-    EACH(i, 4) {
-        float whole = across<false>(total[i], 16), inverse = whole == 0 ? INF - INF : 1 / whole;
-        EACH(c, SHARE) sums[i][c] = all.is_guarded && inverse != inverse ? 0 : sums[i][c] * inverse;
-        int query = task.first + DOWN * 4 + i;
-        if (statistics.has(query, ACROSS)) statistics.at(query, ACROSS) = ACROSS ? inverse : largest[i];
-    }
-    store(sums, all.y.of(task.example, task.head), task.first);
 }
 
-// What both gradient kernels know of one head's scores. The `means` are each query's sum of y * dy.
-struct Scores {
-    Matrix mask, statistics, means;
+// Multiplies the block's tile of `weights` by TILE rows of `values`, and adds that to `sums`.
+template <int COLUMNS>
+INLINE void add_weighted_rows(const float (&weights)[PATCH][PATCH], Matrix values, int first_row,
+                              float (&sums)[PATCH][COLUMNS]) {
+    // A thread needs whole rows of the weights, of which other threads hold the most.
+    __syncthreads();
+    UNROLL for (int i = 0; i < PATCH; i++) {
+        UNROLL for (int j = 0; j < PATCH; j++) {
+            weight_tile[tile_column(j)][tile_row(i)] = weights[i][j];
+        }
+    }
+    for (int start = 0; start < TILE && first_row + start < values.rows; start += SLICE) {
+        UNROLL for (int j = 0; j < COLUMNS; j++) {
+            int term = thread_row();
+            int column = thread_column() + SIDE * j;
+            value_slice[term][column] = values.at_or_zero(first_row + start + term, column);
+        }
+        __syncthreads();
+        UNROLL for (int term = 0; term < SLICE; term++) {
+            UNROLL for (int i = 0; i < PATCH; i++) {
+                UNROLL for (int j = 0; j < COLUMNS; j++) {
+                    float weight = weight_tile[start + term][tile_row(i)];
+                    float value = value_slice[term][thread_column() * COLUMNS + j];
+                    sums[i][j] = fmaf(weight, value, sums[i][j]);
+                }
+            }
+        }
+        __syncthreads();
+    }
+}
+
+// Writes this thread's part of the TILE rows of `result` from `first_row` on.
+template <int COLUMNS>
+INLINE void store_rows(const float (&sums)[PATCH][COLUMNS], Matrix result, int first_row) {
+    UNROLL for (int i = 0; i < PATCH; i++) {
+        UNROLL for (int j = 0; j < COLUMNS; j++) {
+            int row = first_row + tile_row(i);
+            int column = thread_column() * COLUMNS + j;
+            if (result.contains(row, column)) result.at(row, column) = sums[i][j];
+        }
+    }
+}
+
+// y = softmax(q k' * scale + mask) v, with an online softmax: each query's sums are kept relative to
+// its largest score so far, and are rescaled whenever a tile brings a larger one.
+template <int COLUMNS> INLINE void attention(Operands operands) {
+    BlockTask task(operands.y);
+    int kv_head = task.head / operands.query_heads_per_kv_head();
+    Matrix q = operands.q.matrix(task.example, task.head);
+    Matrix k = operands.k.matrix(task.example, kv_head);
+    Matrix v = operands.v.matrix(task.example, kv_head);
+    Matrix mask = operands.mask.matrix(task.example, task.head);
+    Matrix statistics = operands.statistics.matrix(task.example, task.head);
+
+    float largest[PATCH] = {-INF, -INF, -INF, -INF};
+    // Only over the keys of this thread's patches. The threads of a row add theirs up at the end.
+    float weight_sums[PATCH] = {};
+    float y[PATCH][COLUMNS] = {};
+    // First the dot products, then the scores, and then the weights.
+    float patch[PATCH][PATCH];
+
+    for (int first_key = 0; first_key < k.rows; first_key += TILE) {
+        dot_rows(q, task.first_row, k, first_key, patch);
+        UNROLL for (int i = 0; i < PATCH; i++) {
+            int query = task.first_row + tile_row(i);
+            float new_largest = largest[i];
+            UNROLL for (int j = 0; j < PATCH; j++) {
+                int key = first_key + tile_column(j);
+                if (mask.contains(query, key)) {
+                    patch[i][j] = fmaf(patch[i][j], operands.scale, mask.at(query, key));
+                } else {
+                    patch[i][j] = -INF;
+                }
+                new_largest = fmaxf(new_largest, patch[i][j]);
+            }
+            new_largest = reduce_lanes<Reduction::Max>(new_largest, SIDE);
+
+            // While all keys so far are masked, subtracting the largest score would give NaN.
+            float base = new_largest == -INF ? 0 : new_largest;
+            float rescale = expf(largest[i] - base);
+            largest[i] = new_largest;
+            weight_sums[i] *= rescale;
+            UNROLL for (int j = 0; j < PATCH; j++) {
+                patch[i][j] = expf(patch[i][j] - base);
+                weight_sums[i] += patch[i][j];
+            }
+            UNROLL for (int j = 0; j < COLUMNS; j++) y[i][j] *= rescale;
+        }
+        add_weighted_rows(patch, v, first_key, y);
+    }
+
+    UNROLL for (int i = 0; i < PATCH; i++) {
+        float weight_sum = reduce_lanes<Reduction::Sum>(weight_sums[i], SIDE);
+        // The softmax of a query whose keys are all masked is NaN.
+        float inverse_sum = weight_sum == 0 ? INF - INF : 1 / weight_sum;
+        bool gives_zeros = operands.is_guarded && inverse_sum != inverse_sum;
+        UNROLL for (int j = 0; j < COLUMNS; j++) y[i][j] = gives_zeros ? 0 : y[i][j] * inverse_sum;
+
+        // The first two threads of each row write one statistic each.
+        int query = task.first_row + tile_row(i);
+        int statistic = thread_column();
+        if (statistics.contains(query, statistic)) {
+            statistics.at(query, statistic) = statistic == LARGEST_SCORE ? largest[i] : inverse_sum;
+        }
+    }
+    store_rows(y, operands.y.matrix(task.example, task.head), task.first_row);
+}
+
+// The backward pass of one head's softmax, which both gradient kernels need.
+struct SoftmaxBackward {
+    Matrix mask;
+    Matrix statistics;
+    // Each query's sum of y * dy. That equals the weighted mean of its weights' gradients, which the
+    // softmax's gradient subtracts and no single tile could give.
+    Matrix deltas;
     float scale;
     bool is_guarded;
-    INLINE Scores(Operands all, Heads means, int example, int head)
-        : mask(all.mask.of(example, head)), statistics(all.statistics.of(example, head)),
-          means(means.of(example, head)), scale(all.scale), is_guarded(all.is_guarded) {}
 
-    // Turns the product of a query and a key into its weight, and the weight's gradient into the product's.
-    INLINE void undo(int query, int key, float& product, float& gradient) const {
-        if (!mask.has(query, key)) {
-            product = gradient = 0;
+    INLINE SoftmaxBackward(Operands operands, Heads all_deltas, int example, int head)
+        : mask(operands.mask.matrix(example, head)),
+          statistics(operands.statistics.matrix(example, head)),
+          deltas(all_deltas.matrix(example, head)),
+          scale(operands.scale),
+          is_guarded(operands.is_guarded) {}
+
+    // On entry `weight` holds the dot product of the query and the key, and `gradient` the gradient
+    // of their weight. On return they hold that weight, and the gradient of the dot product.
+    INLINE void apply(int query, int key, float& weight, float& gradient) const {
+        if (!mask.contains(query, key)) {
+            weight = 0;
+            gradient = 0;
             return;
         }
-        float weight = expf(fmaf(product, scale, mask.at(query, key)) - statistics.at(query, 0)) * statistics.at(query, 1);
-        product = is_guarded && weight != weight ? 0 : weight;
-        gradient = product * (gradient - means.at(query, 0)) * scale;
+        float score = fmaf(weight, scale, mask.at(query, key));
+        float exponential = expf(score - statistics.at(query, LARGEST_SCORE));
+        weight = exponential * statistics.at(query, INVERSE_SUM);
+        if (is_guarded && weight != weight) weight = 0;
+        gradient = weight * (gradient - deltas.at(query, 0)) * scale;
     }
 };
 
-template <int SHARE> INLINE void attention_query_grad(Operands all, Heads dy, Heads means, Heads dq) {
-    Task task(dq);
-    int shared = task.head / (all.q.count / all.k.count);
-    Matrix k = all.k.of(task.example, shared), v = all.v.of(task.example, shared);
-    Scores scores(all, means, task.example, task.head);
-    float sums[4][SHARE] = {}, weights[4][4], gradients[4][4];
+// The gradient of TILE queries, summed over all keys.
+template <int COLUMNS>
+INLINE void attention_query_grad(Operands operands, Heads all_dy, Heads deltas, Heads all_dq) {
+    BlockTask task(all_dq);
+    int kv_head = task.head / operands.query_heads_per_kv_head();
+    Matrix q = operands.q.matrix(task.example, task.head);
+    Matrix k = operands.k.matrix(task.example, kv_head);
+    Matrix v = operands.v.matrix(task.example, kv_head);
+    Matrix dy = all_dy.matrix(task.example, task.head);
+    SoftmaxBackward softmax(operands, deltas, task.example, task.head);
+
+    float dq[PATCH][COLUMNS] = {};
+    float weights[PATCH][PATCH];
+    float gradients[PATCH][PATCH];
     for (int first_key = 0; first_key < k.rows; first_key += TILE) {
-        row_products(all.q.of(task.example, task.head), task.first, k, first_key, weights);
-        row_products(dy.of(task.example, task.head), task.first, v, first_key, gradients);
-        EACH(i, 4) EACH(j, 4) scores.undo(task.first + DOWN * 4 + i, first_key + ACROSS * 4 + j, weights[i][j], gradients[i][j]);
-        add_weighted(gradients, k, first_key, sums);
+        dot_rows(q, task.first_row, k, first_key, weights);
+        dot_rows(dy, task.first_row, v, first_key, gradients);
+        UNROLL for (int i = 0; i < PATCH; i++) {
+            UNROLL for (int j = 0; j < PATCH; j++) {
+                int query = task.first_row + tile_row(i);
+                int key = first_key + tile_column(j);
+                softmax.apply(query, key, weights[i][j], gradients[i][j]);
+            }
+        }
+        add_weighted_rows(gradients, k, first_key, dq);
     }
-    store(sums, dq.of(task.example, task.head), task.first);
+    store_rows(dq, all_dq.matrix(task.example, task.head), task.first_row);
 }
 
-// The same on transposed tiles, so that one block sums all that reaches a key.
-template <int SHARE> INLINE void attention_key_grad(Operands all, Heads dy, Heads means, Heads dk, Heads dv) {
-    Task task(dk);
-    int served = all.q.count / all.k.count;
-    float key_sums[4][SHARE] = {}, value_sums[4][SHARE] = {}, weights[4][4], gradients[4][4];
-    for (int head = task.head * served; head < (task.head + 1) * served; head++) {
-        Matrix q = all.q.of(task.example, head), own_dy = dy.of(task.example, head);
-        Scores scores(all, means, task.example, head);
+// The gradients of TILE keys and their values, summed over all queries of all heads that share
+// them. The tiles are transposed here: rows are keys, and columns are queries.
+template <int COLUMNS>
+INLINE void attention_key_grad(Operands operands, Heads all_dy, Heads deltas, Heads all_dk,
+                               Heads all_dv) {
+    BlockTask task(all_dk);
+    Matrix k = operands.k.matrix(task.example, task.head);
+    Matrix v = operands.v.matrix(task.example, task.head);
+    int group_size = operands.query_heads_per_kv_head();
+
+    float dk[PATCH][COLUMNS] = {};
+    float dv[PATCH][COLUMNS] = {};
+    float weights[PATCH][PATCH];
+    float gradients[PATCH][PATCH];
+    for (int head = task.head * group_size; head < (task.head + 1) * group_size; head++) {
+        Matrix q = operands.q.matrix(task.example, head);
+        Matrix dy = all_dy.matrix(task.example, head);
+        SoftmaxBackward softmax(operands, deltas, task.example, head);
         for (int first_query = 0; first_query < q.rows; first_query += TILE) {
-            row_products(all.k.of(task.example, task.head), task.first, q, first_query, weights);
-            row_products(all.v.of(task.example, task.head), task.first, own_dy, first_query, gradients);
-            EACH(i, 4) EACH(j, 4) scores.undo(first_query + ACROSS * 4 + j, task.first + DOWN * 4 + i, weights[i][j], gradients[i][j]);
-            add_weighted(weights, own_dy, first_query, value_sums);
-            add_weighted(gradients, q, first_query, key_sums);
+            dot_rows(k, task.first_row, q, first_query, weights);
+            dot_rows(v, task.first_row, dy, first_query, gradients);
+            UNROLL for (int i = 0; i < PATCH; i++) {
+                UNROLL for (int j = 0; j < PATCH; j++) {
+                    int key = task.first_row + tile_row(i);
+                    int query = first_query + tile_column(j);
+                    softmax.apply(query, key, weights[i][j], gradients[i][j]);
+                }
+            }
+            add_weighted_rows(weights, dy, first_query, dv);
+            add_weighted_rows(gradients, q, first_query, dk);
         }
     }
-    store(key_sums, dk.of(task.example, task.head), task.first);
-    store(value_sums, dv.of(task.example, task.head), task.first);
+    store_rows(dk, all_dk.matrix(task.example, task.head), task.first_row);
+    store_rows(dv, all_dv.matrix(task.example, task.head), task.first_row);
 }

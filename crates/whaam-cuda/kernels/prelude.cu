@@ -1,82 +1,175 @@
-// What every kernel may use. All blocks have THREADS threads.
+// The text that every generated kernel starts with: types, scalar functions that mean what they do
+// in the reference interpreter, a reduction over neighbouring threads, and the report of a failed
+// check.
+//
+// It includes no header, because NVRTC finds none unless the CUDA toolkit is installed.
 
 typedef long long i64;
 typedef unsigned long long u64;
-struct f16 { unsigned short bits; };
-struct bf16 { unsigned short bits; };
 
+// Half-precision numbers are only stored. Kernels convert them to float to compute.
+struct f16 {
+    unsigned short bits;
+};
+struct bf16 {
+    unsigned short bits;
+};
+
+// The number of threads in every block. The Rust side has the same constant.
 constexpr int THREADS = 256;
+constexpr int WARP_SIZE = 32;
+
 #define INLINE __device__ __forceinline__
+#define UNROLL _Pragma("unroll")
 #define INF __int_as_float(0x7f800000)
 
-// n / d for n below 2^31, from numbers that the host derives from d.
-INLINE int quotient(unsigned n, unsigned magic, int shift) { return (__umulhi(n, magic) + n) >> shift; }
+// Divides by a number from which the host has derived `multiplier` and `shift`, because a GPU has
+// no instruction for integer division. The dividend must be below 2^31, or the sum could overflow.
+INLINE int quotient(unsigned dividend, unsigned multiplier, int shift) {
+    return (__umulhi(dividend, multiplier) + dividend) >> shift;
+}
 
 #ifdef __CUDA_ARCH__
-INLINE float to_float(f16 x) {
-    float y;
-    asm("cvt.f32.f16 %0, %1;" : "=f"(y) : "h"(x.bits));
-    return y;
-}
-INLINE f16 to_f16(float x) {
-    f16 y;
-    asm("cvt.rn.f16.f32 %0, %1;" : "=h"(y.bits) : "f"(x));
-    return y;
-}
-#else
-INLINE float to_float(f16 x) { return __builtin_bit_cast(_Float16, x); }
-INLINE f16 to_f16(float x) { return __builtin_bit_cast(f16, (_Float16)x); }
-#endif
-INLINE float to_float(bf16 x) { return __int_as_float((unsigned)x.bits << 16); }
-INLINE bf16 to_bf16(float x) {
-    unsigned bits = __float_as_int(x);
-    return {(unsigned short)(x != x ? bits >> 16 | 0x40 : (bits + 0x7fff + (bits >> 16 & 1)) >> 16)};
-}
-template <class T> INLINE i64 to_integer(T x) {
-    return x != x ? 0 : x >= (T)0x1p63 ? ~0ull >> 1 : x <= (T)-0x1p63 ? 1ull << 63 : (u64)(i64)x;
-}
-
-template <class T> INLINE T sum(T x, T y) { return x + y; }
-template <class T> INLINE T product(T x, T y) { return x * y; }
-INLINE i64 sum(i64 x, i64 y) { return (u64)x + (u64)y; }
-INLINE i64 product(i64 x, i64 y) { return (u64)x * (u64)y; }
-template <class T> INLINE T larger(T x, T y) { return x != x || x >= y ? x : y; }
-template <class T> INLINE T smaller(T x, T y) { return x != x || x <= y ? x : y; }
-
-INLINE i64 power(i64 base, i64 exponent) {
-    if (exponent < 0 && base != 1 && base != -1) return 0;
-    u64 result = 1, square = base;
-    for (u64 bits = exponent; bits; bits >>= 1, square *= square) result *= bits & 1 ? square : 1;
+INLINE float to_float(f16 value) {
+    float result;
+    asm("cvt.f32.f16 %0, %1;" : "=f"(result) : "h"(value.bits));
     return result;
 }
 
+INLINE f16 to_f16(float value) {
+    f16 result;
+    asm("cvt.rn.f16.f32 %0, %1;" : "=h"(result.bits) : "f"(value));
+    return result;
+}
+#else
+// The tests also build each kernel for the host, whose compiler knows no PTX.
+INLINE float to_float(f16 value) {
+    return __builtin_bit_cast(_Float16, value);
+}
+
+INLINE f16 to_f16(float value) {
+    return __builtin_bit_cast(f16, (_Float16)value);
+}
+#endif
+
+// A bf16 is the upper half of a float.
+INLINE float to_float(bf16 value) {
+    return __int_as_float((unsigned)value.bits << 16);
+}
+
+// Rounds to the nearest bf16, and a tie to the even one.
+INLINE bf16 to_bf16(float value) {
+    unsigned bits = __float_as_int(value);
+    unsigned upper_half = bits >> 16;
+    // Rounding could turn a NaN into infinity, so a NaN is cut off and made quiet instead.
+    unsigned quiet_nan = upper_half | 0x40;
+    unsigned rounded = (bits + 0x7fff + (upper_half & 1)) >> 16;
+    bool is_nan = value != value;
+    return {(unsigned short)(is_nan ? quiet_nan : rounded)};
+}
+
+// Converts as Rust's `as i64` does: NaN gives 0, and the result saturates. C++ leaves both undefined.
+template <class Float> INLINE i64 to_integer(Float value) {
+    if (value != value) return 0;
+    if (value >= (Float)0x1p63) return ~0ull >> 1;
+    if (value <= (Float)-0x1p63) return 1ull << 63;
+    return (i64)value;
+}
+
+template <class T> INLINE T sum(T left, T right) {
+    return left + right;
+}
+
+template <class T> INLINE T product(T left, T right) {
+    return left * right;
+}
+
+// Integers must wrap around, which C++ defines only for unsigned types.
+INLINE i64 sum(i64 left, i64 right) {
+    return (u64)left + (u64)right;
+}
+
+INLINE i64 product(i64 left, i64 right) {
+    return (u64)left * (u64)right;
+}
+
+// Unlike fmaxf and fminf, these two give NaN if either operand is NaN.
+template <class T> INLINE T larger(T left, T right) {
+    return left != left || left >= right ? left : right;
+}
+
+template <class T> INLINE T smaller(T left, T right) {
+    return left != left || left <= right ? left : right;
+}
+
+// An integer power by repeated squaring. It wraps around.
+INLINE i64 power(i64 base, i64 exponent) {
+    // Such a power is a fraction, which is truncated. For 1 and -1 only the exponent's lowest bit
+    // matters, so the loop is right for a negative one too.
+    if (exponent < 0 && base != 1 && base != -1) return 0;
+    u64 result = 1;
+    u64 square = base;
+    for (u64 bits = exponent; bits != 0; bits >>= 1) {
+        if (bits & 1) result *= square;
+        square *= square;
+    }
+    return result;
+}
+
+// 64 random bits from Philox 4x32 with ten rounds, the same as `whaam_ir::philox` gives.
 INLINE i64 philox(u64 key, u64 counter) {
-    unsigned k0 = key, k1 = key >> 32, w0 = counter, w1 = counter >> 32, w2 = 0, w3 = 0;
-    for (int round = 0; round < 10; round++, k0 += 0x9E3779B9u, k1 += 0xBB67AE85u) {
-        u64 first = (u64)w0 * 0xD2511F53u, second = (u64)w2 * 0xCD9E8D57u;
-        w0 = (second >> 32) ^ w1 ^ k0, w1 = second, w2 = (first >> 32) ^ w3 ^ k1, w3 = first;
+    unsigned key_low = key;
+    unsigned key_high = key >> 32;
+    unsigned word0 = counter;
+    unsigned word1 = counter >> 32;
+    unsigned word2 = 0;
+    unsigned word3 = 0;
+    for (int round = 0; round < 10; round++) {
+        u64 product0 = (u64)word0 * 0xD2511F53u;
+        u64 product2 = (u64)word2 * 0xCD9E8D57u;
+        word0 = (product2 >> 32) ^ word1 ^ key_low;
+        word1 = product2;
+        word2 = (product0 >> 32) ^ word3 ^ key_high;
+        word3 = product0;
+        key_low += 0x9E3779B9u;
+        key_high += 0xBB67AE85u;
     }
-    return (u64)w1 << 32 | w0;
+    return (u64)word1 << 32 | word0;
 }
 
-// Gives all `lanes` neighbouring threads the combination of their values. Lanes are part of a warp,
-// or else the block.
-template <bool IS_MAX> INLINE float across(float x, int lanes) {
-    for (int distance = (lanes < 32 ? lanes : 32) / 2; distance; distance /= 2) {
-        float other = __shfl_xor_sync(0xffffffff, x, distance);
-        x = IS_MAX ? larger(x, other) : x + other;
-    }
-    if (lanes <= 32) return x;
-    __shared__ float warps[THREADS / 32];
-    __syncthreads();
-    if (threadIdx.x % 32 == 0) warps[threadIdx.x / 32] = x;
-    __syncthreads();
-    x = warps[0];
-    for (int warp = 1; warp < THREADS / 32; warp++) x = IS_MAX ? larger(x, warps[warp]) : x + warps[warp];
-    return x;
+enum class Reduction { Sum, Max };
+
+template <Reduction REDUCTION> INLINE float combine(float left, float right) {
+    return REDUCTION == Reduction::Max ? larger(left, right) : left + right;
 }
 
-// Records the first check that fails, and a value that it refused.
-INLINE void fail(u64* status, int check, i64 value) {
-    if (atomicCAS(status, 0ull, (u64)check + 1) == 0) status[1] = value;
+// Reduces the values of `lanes` neighbouring threads, and gives each of them the result.
+//
+// `lanes` is a power of two up to a warp, or else the whole block. The order of the terms is fixed,
+// so a sum has the same bits in every run.
+template <Reduction REDUCTION> INLINE float reduce_lanes(float value, int lanes) {
+    int lanes_in_warp = lanes < WARP_SIZE ? lanes : WARP_SIZE;
+    for (int distance = lanes_in_warp / 2; distance != 0; distance /= 2) {
+        float partner = __shfl_xor_sync(0xffffffff, value, distance);
+        value = combine<REDUCTION>(value, partner);
+    }
+    if (lanes <= WARP_SIZE) return value;
+
+    __shared__ float warp_results[THREADS / WARP_SIZE];
+    // Slower warps may still be reading the results of an earlier call.
+    __syncthreads();
+    if (threadIdx.x % WARP_SIZE == 0) warp_results[threadIdx.x / WARP_SIZE] = value;
+    __syncthreads();
+    float result = warp_results[0];
+    for (int warp = 1; warp < THREADS / WARP_SIZE; warp++) {
+        result = combine<REDUCTION>(result, warp_results[warp]);
+    }
+    return result;
+}
+
+// Records a failed check and the value that it refused, unless another has failed already. The
+// status counts checks from 1, so that 0 means success.
+INLINE void report_failure(u64* status, int check, i64 refused_value) {
+    bool is_first = atomicCAS(status, 0ull, (u64)check + 1) == 0;
+    if (is_first) status[1] = refused_value;
 }

@@ -1,4 +1,5 @@
-//! Finds NVIDIA's libraries: in its Python packages, or else wherever the system's loader looks.
+//! Finds NVIDIA's libraries: first in its Python packages, which `pip install 'whaam[cuda]'` brings,
+//! and then wherever the system's loader looks.
 
 use std::path::PathBuf;
 use std::sync::Mutex;
@@ -8,6 +9,27 @@ use whaam_ir::{Result, ensure};
 
 use super::lock;
 
+/// What one of NVIDIA's libraries is called.
+pub(super) struct LibraryName {
+    /// Its folder under `site-packages/nvidia`.
+    package: &'static str,
+    linux_file: &'static str,
+    windows_file: &'static str,
+}
+
+const NVRTC: LibraryName = LibraryName {
+    package: "cuda_nvrtc",
+    linux_file: "libnvrtc.so.12",
+    windows_file: "nvrtc64_120_0.dll",
+};
+const CUBLAS_LT: LibraryName = LibraryName {
+    package: "cublas",
+    linux_file: "libcublasLt.so.12",
+    windows_file: "cublasLt64_12.dll",
+};
+pub(super) const NCCL: LibraryName =
+    LibraryName { package: "nccl", linux_file: "libnccl.so.2", windows_file: "nccl.dll" };
+
 static PACKAGE_FOLDERS: Mutex<Vec<PathBuf>> = Mutex::new(Vec::new());
 
 /// Names the folders in which Python looks for packages.
@@ -15,37 +37,54 @@ pub fn set_package_folders(folders: Vec<PathBuf>) {
     *lock(&PACKAGE_FOLDERS) = folders;
 }
 
-/// Loads a library for good, so that the loader finds it again by its bare name.
-pub(super) fn load(package: &str, [linux, windows]: [&str; 2]) -> Option<&'static Library> {
-    let (folder, file) = if cfg!(windows) { ("bin", windows) } else { ("lib", linux) };
-    let roots = lock(&PACKAGE_FOLDERS).clone();
-    // The current folder may be on Python's path, and is no place to load code from.
-    let in_packages = roots
-        .iter()
-        .filter(|root| root.is_absolute())
-        .map(|root| root.join("nvidia").join(package).join(folder).join(file));
-    // SAFETY: these are NVIDIA's libraries as the user installed them, whose initialisers need nothing.
-    let library =
-        in_packages.chain([file.into()]).find_map(|path| unsafe { Library::new(path) }.ok())?;
-    Some(Box::leak(Box::new(library)))
+/// The paths at which to try a library, in order.
+fn candidate_paths(name: &LibraryName) -> Vec<PathBuf> {
+    let subfolder = if cfg!(windows) { "bin" } else { "lib" };
+    let file = if cfg!(windows) { name.windows_file } else { name.linux_file };
+    let mut paths = Vec::new();
+    for root in lock(&PACKAGE_FOLDERS).iter() {
+        // The current folder may be on Python's path, and is no place to load code from.
+        if root.is_absolute() {
+            paths.push(root.join("nvidia").join(name.package).join(subfolder).join(file));
+        }
+    }
+    // A bare name leaves the search to the system's loader.
+    paths.push(file.into());
+    paths
+}
+
+/// Loads a library until the process ends.
+pub(super) fn load(name: &LibraryName) -> Option<&'static Library> {
+    for path in candidate_paths(name) {
+        // SAFETY: these are NVIDIA's libraries as the user installed them, whose initialisers need
+        // nothing.
+        if let Ok(library) = unsafe { Library::new(path) } {
+            return Some(Box::leak(Box::new(library)));
+        }
+    }
+    None
 }
 
 /// Fails unless the calls of NVRTC and cuBLASLt will find their libraries.
 pub(super) fn load_required() -> Result<()> {
-    load("cuda_nvrtc", ["libnvrtc.so.12", "nvrtc64_120_0.dll"]);
-    load("cublas", ["libcublasLt.so.12", "cublasLt64_12.dll"]);
+    // cudarc asks the loader by bare name, which also finds a library that is loaded already.
+    load(&NVRTC);
+    load(&CUBLAS_LT);
+
+    let mut missing = Vec::new();
     // SAFETY: as in `load`.
-    let found = unsafe {
-        [
-            ("NVRTC", cudarc::nvrtc::sys::is_culib_present()),
-            ("cuBLASLt", cudarc::cublaslt::sys::is_culib_present()),
-        ]
-    };
-    let missing = Vec::from_iter(found.iter().filter(|own| !own.1).map(|own| own.0));
+    if !unsafe { cudarc::nvrtc::sys::is_culib_present() } {
+        missing.push("NVRTC");
+    }
+    // SAFETY: as in `load`.
+    if !unsafe { cudarc::cublaslt::sys::is_culib_present() } {
+        missing.push("cuBLASLt");
+    }
     ensure!(
         missing.is_empty(),
         Unsupported,
-        "the device cuda cannot find NVIDIA's {}. Run `pip install 'whaam[cuda]'`, or put the libraries of CUDA 12 on the loader's path",
+        "the device cuda cannot find NVIDIA's {}. Run `pip install 'whaam[cuda]'`, or put the \
+         libraries of CUDA 12 on the loader's path",
         missing.join(" and ")
     );
     Ok(())

@@ -1,4 +1,7 @@
 //! Memory on the device, and pinned memory on the host.
+//!
+//! The GPU works in the background, so each allocation knows its stream, and waits for that to
+//! finish before it is freed.
 
 use std::ops::Range;
 use std::ptr::{NonNull, null_mut};
@@ -6,138 +9,156 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 
 use cudarc::driver::sys;
-use whaam_ir::{Error, ErrorKind, Result, error};
+use whaam_ir::{Error, ErrorKind, Result, bail, error};
 
 use super::{Stream, call};
 
-/// Some bytes of a [`Memory`].
+const MIB: usize = 1 << 20;
+
+/// Some bytes within a [`Memory`].
 #[derive(Clone, Copy)]
-pub(crate) struct Extent {
-    pub start: u64,
-    pub len: usize,
+pub(crate) struct DeviceSlice {
+    start: u64,
+    len: usize,
 }
 
-impl Extent {
-    pub fn part(self, range: Range<usize>) -> Self {
-        assert!(range.end <= self.len, "a view lies within its buffer");
+impl DeviceSlice {
+    /// The device's address of the first byte.
+    pub fn start(self) -> u64 {
+        self.start
+    }
+
+    pub fn len(self) -> usize {
+        self.len
+    }
+
+    /// Its bytes in `range`. Panics if those reach outside it.
+    pub fn slice(self, range: Range<usize>) -> Self {
+        assert!(range.start <= range.end && range.end <= self.len, "a view lies within its buffer");
         Self { start: self.start + range.start as u64, len: range.len() }
     }
 }
 
-/// Addresses come back after a free, and these do not.
-fn new_identity() -> u64 {
+/// A number that tells an allocation from all others. Its address cannot, since the driver hands
+/// that out again after a free.
+fn new_allocation_id() -> u64 {
     static NEXT: AtomicU64 = AtomicU64::new(0);
     NEXT.fetch_add(1, Ordering::Relaxed)
 }
 
-/// An allocation on the device, which is freed once its stream has finished with it.
+/// An allocation on the device.
 pub(crate) struct Memory {
     stream: Arc<Stream>,
-    whole: Extent,
-    identity: u64,
-}
-
-fn shortage(stream: &Stream, bytes: usize) -> Error {
-    let (mut free, mut total) = (0, 0);
-    // SAFETY: the call writes two sizes. If it fails, the message says 0.
-    let _ = unsafe { call!(stream.gpu(), cuMemGetInfo_v2(&raw mut free, &raw mut total)) };
-    let [bytes, free, total] = [bytes, free, total].map(|size| size.div_ceil(1 << 20));
-    error!(
-        Memory,
-        "the GPU has {free} of its {total} MiB free, and {bytes} MiB more are needed. Use a smaller batch with \
-         accumulation, set a memory limit below {total} MiB so that less is kept, or train adapters"
-    )
+    whole: DeviceSlice,
+    id: u64,
 }
 
 impl Memory {
+    /// Allocates `len` bytes, which are not initialised.
     pub fn new(stream: &Arc<Stream>, len: usize) -> Result<Self> {
         let mut start = 0;
+        // The driver refuses to allocate nothing.
         if len > 0 {
             // SAFETY: the call writes one address.
-            unsafe { call!(stream.gpu(), cuMemAlloc_v2(&raw mut start, len)) }.map_err(
-                |error| {
-                    if error.kind() == ErrorKind::Memory { shortage(stream, len) } else { error }
-                },
-            )?;
+            match unsafe { call!(stream.gpu(), cuMemAlloc_v2(&raw mut start, len)) } {
+                Err(error) if error.kind() == ErrorKind::Memory => {
+                    return Err(out_of_memory(stream, len));
+                }
+                outcome => outcome?,
+            }
         }
-        Ok(Self {
-            stream: Arc::clone(stream),
-            whole: Extent { start, len },
-            identity: new_identity(),
-        })
+        let whole = DeviceSlice { start, len };
+        Ok(Self { stream: Arc::clone(stream), whole, id: new_allocation_id() })
     }
 
-    /// Grows to at least `len` bytes, and may lose its contents.
+    /// Grows to at least `len` bytes. If it has to grow, it loses its contents and gets a new id.
     pub fn reserve(&mut self, len: usize) -> Result<()> {
         if self.whole.len < len {
-            // Both at once might not fit.
+            // The old allocation is freed first, because both at once might not fit.
             *self = Self::new(&self.stream, 0)?;
             *self = Self::new(&self.stream, len)?;
         }
         Ok(())
     }
 
-    pub fn whole(&self) -> Extent {
+    pub fn whole(&self) -> DeviceSlice {
         self.whole
     }
 
-    pub fn identity(&self) -> u64 {
-        self.identity
+    pub fn id(&self) -> u64 {
+        self.id
     }
 }
 
 impl Drop for Memory {
     fn drop(&mut self) {
-        if self.whole.len > 0 && self.stream.finish().is_ok() {
+        if self.whole.len > 0 && self.stream.synchronize().is_ok() {
             // SAFETY: this allocation is ours, and no work on it is left.
             let _ = unsafe { call!(self.stream.gpu(), cuMemFree_v2(self.whole.start)) };
         }
     }
 }
 
-/// Host memory that the device copies to and from in the background.
-pub(crate) struct Pinned {
+/// The error for a failed allocation, with the figures that help to choose a smaller batch.
+fn out_of_memory(stream: &Stream, needed_bytes: usize) -> Error {
+    let mut free_bytes = 0;
+    let mut total_bytes = 0;
+    // SAFETY: the call writes two sizes. If it fails, the message says 0.
+    let _ =
+        unsafe { call!(stream.gpu(), cuMemGetInfo_v2(&raw mut free_bytes, &raw mut total_bytes)) };
+    let needed = needed_bytes.div_ceil(MIB);
+    let free = free_bytes.div_ceil(MIB);
+    let total = total_bytes.div_ceil(MIB);
+    error!(
+        Memory,
+        "the GPU has {free} of its {total} MiB free, and {needed} MiB more are needed. Use a smaller \
+         batch with accumulation, set a memory limit below {total} MiB so that less is kept, or \
+         train adapters"
+    )
+}
+
+/// Host memory that cannot be paged out, so the device can copy to and from it in the background.
+pub(crate) struct PinnedMemory {
     stream: Arc<Stream>,
     start: *mut u8,
     len: usize,
-    identity: u64,
+    id: u64,
 }
 
 // SAFETY: it owns its bytes, which belong to no thread.
-unsafe impl Send for Pinned {}
+unsafe impl Send for PinnedMemory {}
 
-impl Pinned {
+impl PinnedMemory {
+    /// An empty allocation.
     pub fn new(stream: &Arc<Stream>) -> Self {
         Self {
             stream: Arc::clone(stream),
             start: NonNull::dangling().as_ptr(),
             len: 0,
-            identity: new_identity(),
+            id: new_allocation_id(),
         }
     }
 
-    /// Grows to at least `len` bytes, and may lose its contents.
+    /// Grows to at least `len` bytes. If it has to grow, it loses its contents and gets a new id.
     pub fn reserve(&mut self, len: usize) -> Result<()> {
-        if self.len < len {
-            *self = Self::new(&self.stream);
-            let mut start = null_mut();
-            // SAFETY: the first call gives `len` bytes, which the second initialises.
-            unsafe {
-                call!(self.stream.gpu(), cuMemHostAlloc(&raw mut start, len, 0)).map_err(|_| {
-                    error!(
-                        Memory,
-                        "cannot pin {len} bytes of the host's memory; use a smaller batch"
-                    )
-                })?;
-                start.cast::<u8>().write_bytes(0, len);
-            }
-            (self.start, self.len) = (start.cast(), len);
+        if self.len >= len {
+            return Ok(());
         }
+        *self = Self::new(&self.stream);
+        let mut start = null_mut();
+        // SAFETY: the call writes one address.
+        if unsafe { call!(self.stream.gpu(), cuMemHostAlloc(&raw mut start, len, 0)) }.is_err() {
+            bail!(Memory, "cannot pin {len} bytes of the host's memory; use a smaller batch");
+        }
+        // SAFETY: the allocation has `len` bytes. They must be initialised before a slice is made.
+        unsafe { start.cast::<u8>().write_bytes(0, len) };
+        self.start = start.cast();
+        self.len = len;
         Ok(())
     }
 
-    pub fn identity(&self) -> u64 {
-        self.identity
+    pub fn id(&self) -> u64 {
+        self.id
     }
 
     pub fn bytes_mut(&mut self) -> &mut [u8] {
@@ -145,53 +166,50 @@ impl Pinned {
         unsafe { std::slice::from_raw_parts_mut(self.start, self.len) }
     }
 
-    /// Starts to copy its first bytes.
+    /// Starts to fill `target` from its first bytes.
     ///
     /// # Safety
     /// Nothing may use its bytes while the copy runs.
-    pub unsafe fn start_upload(&self, stream: &Stream, to: Extent) -> Result<()> {
-        assert!(to.len <= self.len);
+    pub unsafe fn start_upload(&self, stream: &Stream, target: DeviceSlice) -> Result<()> {
+        assert!(target.len <= self.len);
+        let source = self.start.cast();
         // SAFETY: both sides have that many bytes.
         unsafe {
             call!(
                 stream.gpu(),
-                cuMemcpyHtoDAsync_v2(to.start, self.start.cast(), to.len, stream.raw())
+                cuMemcpyHtoDAsync_v2(target.start, source, target.len, stream.raw())
             )
         }
     }
 
-    /// Starts to fill its bytes from `offset` on.
+    /// Starts to copy `source` to its bytes from `offset` on.
     ///
     /// # Safety
     /// Nothing may use its bytes while the copy runs.
     pub unsafe fn start_download(
         &self,
         stream: &Stream,
-        from: Extent,
+        source: DeviceSlice,
         offset: usize,
     ) -> Result<()> {
-        assert!(offset + from.len <= self.len);
-        if from.len == 0 {
+        assert!(offset.checked_add(source.len).is_some_and(|end| end <= self.len));
+        if source.len == 0 {
             return Ok(());
         }
         // SAFETY: both sides have that many bytes.
         unsafe {
+            let target = self.start.add(offset).cast();
             call!(
                 stream.gpu(),
-                cuMemcpyDtoHAsync_v2(
-                    self.start.add(offset).cast(),
-                    from.start,
-                    from.len,
-                    stream.raw()
-                )
+                cuMemcpyDtoHAsync_v2(target, source.start, source.len, stream.raw())
             )
         }
     }
 }
 
-impl Drop for Pinned {
+impl Drop for PinnedMemory {
     fn drop(&mut self) {
-        if self.len > 0 && self.stream.finish().is_ok() {
+        if self.len > 0 && self.stream.synchronize().is_ok() {
             // SAFETY: this allocation is ours, and no copy is left.
             let _ = unsafe { call!(self.stream.gpu(), cuMemFreeHost(self.start.cast())) };
         }

@@ -1,10 +1,11 @@
-//! The driver and NVIDIA's libraries, behind safe types.
+//! NVIDIA's driver and libraries, behind types that free what they hold and turn statuses into
+//! errors. All calls into foreign code are in this folder. This file opens the GPU.
 
 mod blas;
-mod compiler;
 mod libraries;
 mod memory;
 pub(crate) mod nccl;
+mod nvrtc;
 mod ranks;
 mod stream;
 
@@ -14,29 +15,37 @@ use std::ptr::{null, null_mut};
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
-use cudarc::driver::sys::{self, CUdevice_attribute, CUresult};
+use cudarc::driver::sys::CUdevice_attribute::{
+    CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR, CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR,
+};
+use cudarc::driver::sys::{self, CUdevice, CUdevice_attribute, CUresult};
 use whaam_ir::{Result, bail, ensure};
 
 pub(crate) use self::blas::Blas;
-pub(crate) use self::compiler::Function;
 pub use self::libraries::set_package_folders;
-pub(crate) use self::memory::{Extent, Memory, Pinned};
+pub(crate) use self::memory::{DeviceSlice, Memory, PinnedMemory};
+pub(crate) use self::nvrtc::Function;
 pub use self::ranks::join;
-pub(crate) use self::stream::{Event, Graph, Stream};
+pub(crate) use self::stream::{CudaGraph, Event, Stream};
 
-/// Calls a function of the driver in a GPU's context.
+/// Calls a function of the driver with a GPU's context current, and checks its status.
 macro_rules! call {
-    ($gpu:expr, $function:ident($($argument:expr),*)) => {
-        $gpu.within(|| $crate::device::check(stringify!($function), sys::$function($($argument),*)))
+    ($gpu:expr, $function:ident($($argument:expr),* $(,)?)) => {
+        $gpu.with_context(|| {
+            $crate::device::check(stringify!($function), sys::$function($($argument),*))
+        })
     };
 }
 pub(crate) use call;
 
-/// Which of the visible GPUs this process takes, counted round and round.
-static CHOICE: AtomicUsize = AtomicUsize::new(0);
-static OPENED: Mutex<Vec<(usize, &Gpu)>> = Mutex::new(Vec::new());
+/// This process's place among the ranks on its host, which decides the GPU that it takes.
+static LOCAL_RANK: AtomicUsize = AtomicUsize::new(0);
+/// A process may use a GPU before it joins a job, and another one afterwards.
+static OPENED_GPUS: Mutex<Vec<&Gpu>> = Mutex::new(Vec::new());
 
-const NO_DRIVER: &str = "the device cuda needs NVIDIA's driver, version 525 or later";
+/// CUDA 12.0, as the driver counts versions.
+const OLDEST_CUDA_VERSION: i32 = 12_000;
+const NEEDS_DRIVER: &str = "the device cuda needs NVIDIA's driver, version 525 or later";
 
 /// A GPU with its primary context, which is kept until the process ends.
 pub(crate) struct Gpu {
@@ -45,7 +54,10 @@ pub(crate) struct Gpu {
     pub architecture: i32,
     uuid: [u8; 16],
     context: sys::CUcontext,
-    process: u32,
+    /// The value of [`LOCAL_RANK`] that it was opened for.
+    local_rank: usize,
+    /// The process that opened it. A context does not survive `fork`.
+    process_id: u32,
     /// The loaded kernels, by the digest of their source.
     functions: Mutex<HashMap<u128, Function>>,
 }
@@ -53,115 +65,147 @@ pub(crate) struct Gpu {
 // SAFETY: any number of threads may use a context at once.
 unsafe impl Sync for Gpu {}
 
-fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+/// Locks `mutex`, also if a thread has panicked while it held the lock.
+pub(crate) fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
     mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
+/// Turns the `status` that the driver's `function` returned into a result.
 pub(crate) fn check(function: &str, status: CUresult) -> Result<()> {
     if status == CUresult::CUDA_SUCCESS {
         return Ok(());
     }
+    if status == CUresult::CUDA_ERROR_OUT_OF_MEMORY {
+        bail!(Memory, "{function}: the GPU is out of memory; stop other programs that use it");
+    }
+    let reason = describe(status).to_string_lossy();
+    if function == "cuInit" {
+        bail!(
+            Unsupported,
+            "NVIDIA's driver cannot start: {reason}. Check nvidia-smi and CUDA_VISIBLE_DEVICES, or \
+             use the device cpu"
+        );
+    }
+    bail!(Unsupported, "NVIDIA's driver failed in {function}: {reason}")
+}
+
+fn describe(status: CUresult) -> &'static CStr {
     let mut text = null();
     // SAFETY: the driver gives a static string, or null for a status that it does not know.
-    let why = unsafe {
+    unsafe {
         sys::cuGetErrorString(status, &raw mut text);
-        if text.is_null() { c"unknown error" } else { CStr::from_ptr(text) }.to_string_lossy()
-    };
-    match (status, function) {
-        (CUresult::CUDA_ERROR_OUT_OF_MEMORY, _) => {
-            bail!(Memory, "{function}: the GPU is out of memory; stop other programs that use it")
-        }
-        (_, "cuInit") => bail!(
-            Unsupported,
-            "NVIDIA's driver cannot start: {why}. Check nvidia-smi and CUDA_VISIBLE_DEVICES, or use the device cpu"
-        ),
-        _ => bail!(Unsupported, "NVIDIA's driver failed in {function}: {why}"),
+        if text.is_null() { c"unknown error" } else { CStr::from_ptr(text) }
     }
 }
 
 /// Starts the driver, and returns the number of visible GPUs.
 fn start_driver() -> Result<usize> {
-    let (mut version, mut count) = (0, 0);
-    // SAFETY: the driver is loaded before any call, and writes one integer for each.
+    // SAFETY: this loads NVIDIA's driver as the user installed it, whose initialisers need nothing.
+    let is_installed = unsafe { sys::is_culib_present() };
+    ensure!(
+        is_installed,
+        Unsupported,
+        "{NEEDS_DRIVER}, and none was found. Install it, or use the device cpu"
+    );
+
+    let mut version = 0;
+    // SAFETY: the driver is installed, and the call writes one integer.
+    check("cuDriverGetVersion", unsafe { sys::cuDriverGetVersion(&raw mut version) })?;
+    ensure!(
+        version >= OLDEST_CUDA_VERSION,
+        Unsupported,
+        "{NEEDS_DRIVER}, and this one is older. Update it, or use the device cpu"
+    );
+
+    let mut gpu_count = 0;
+    // SAFETY: the driver is installed, and the second call writes one integer.
     unsafe {
-        ensure!(
-            sys::is_culib_present(),
-            Unsupported,
-            "{NO_DRIVER}, and none was found. Install it, or use the device cpu"
-        );
-        check("cuDriverGetVersion", sys::cuDriverGetVersion(&raw mut version))?;
-        ensure!(
-            version >= 12_000,
-            Unsupported,
-            "{NO_DRIVER}, and this one is older. Update it, or use the device cpu"
-        );
         check("cuInit", sys::cuInit(0))?;
-        check("cuDeviceGetCount", sys::cuDeviceGetCount(&raw mut count))?;
+        check("cuDeviceGetCount", sys::cuDeviceGetCount(&raw mut gpu_count))?;
     }
     ensure!(
-        count > 0,
+        gpu_count > 0,
         Unsupported,
         "NVIDIA's driver finds no GPU. Check CUDA_VISIBLE_DEVICES, or use the device cpu"
     );
-    Ok(count as usize)
+    Ok(gpu_count as usize)
+}
+
+fn attribute(device: CUdevice, name: CUdevice_attribute) -> Result<i32> {
+    let mut value = 0;
+    // SAFETY: the driver has started, and the call writes one integer.
+    let status = unsafe { sys::cuDeviceGetAttribute(&raw mut value, name, device) };
+    check("cuDeviceGetAttribute", status)?;
+    Ok(value)
 }
 
 impl Gpu {
-    /// This process's GPU.
+    /// This process's GPU, which the first call opens.
     pub fn get() -> Result<&'static Self> {
-        let (choice, mut opened) = (CHOICE.load(Ordering::Relaxed), lock(&OPENED));
-        if let Some(&(_, gpu)) = opened.iter().find(|own| own.0 == choice) {
+        let local_rank = LOCAL_RANK.load(Ordering::Relaxed);
+        let mut opened = lock(&OPENED_GPUS);
+        if let Some(gpu) = opened.iter().find(|gpu| gpu.local_rank == local_rank) {
             return Ok(gpu);
         }
-        let ordinal = choice % start_driver()?;
+        let gpu_count = start_driver()?;
         libraries::load_required()?;
-        let gpu = Box::leak(Box::new(Self::open(ordinal)?));
-        opened.push((choice, gpu));
+        let gpu = Box::leak(Box::new(Self::open(local_rank, gpu_count)?));
+        opened.push(gpu);
         Ok(gpu)
     }
 
-    fn open(ordinal: usize) -> Result<Self> {
-        use CUdevice_attribute::*;
-        let (mut device, mut context, [mut major, mut minor]) = (0, null_mut(), [0; 2]);
-        let (mut name, mut uuid) = ([0_u8; 256], sys::CUuuid { bytes: [0; 16] });
+    fn open(local_rank: usize, gpu_count: usize) -> Result<Self> {
+        // Where a host has more ranks than GPUs, they share.
+        let ordinal = (local_rank % gpu_count) as i32;
+        let mut device = 0;
+        // The last byte stays 0, and so ends a name that is too long.
+        let mut name = [0_u8; 256];
+        let mut uuid = sys::CUuuid { bytes: [0; 16] };
         // SAFETY: the driver has started, and each call gets room for its result.
         unsafe {
-            check("cuDeviceGet", sys::cuDeviceGet(&raw mut device, ordinal as i32))?;
+            check("cuDeviceGet", sys::cuDeviceGet(&raw mut device, ordinal))?;
             check("cuDeviceGetName", sys::cuDeviceGetName(name.as_mut_ptr().cast(), 255, device))?;
             check("cuDeviceGetUuid", sys::cuDeviceGetUuid_v2(&raw mut uuid, device))?;
-            for (value, attribute) in [
-                (&mut major, CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR),
-                (&mut minor, CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR),
-            ] {
-                check("cuDeviceGetAttribute", sys::cuDeviceGetAttribute(value, attribute, device))?;
-            }
-            check(
-                "cuDevicePrimaryCtxRetain",
-                sys::cuDevicePrimaryCtxRetain(&raw mut context, device),
-            )?;
         }
+        let major = attribute(device, CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR)?;
+        let minor = attribute(device, CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR)?;
+
+        let mut context = null_mut();
+        // SAFETY: the call writes one handle.
+        let status = unsafe { sys::cuDevicePrimaryCtxRetain(&raw mut context, device) };
+        check("cuDevicePrimaryCtxRetain", status)?;
+
         Ok(Self {
             name: CStr::from_bytes_until_nul(&name).unwrap_or_default().to_string_lossy().into(),
             architecture: 10 * major + minor,
+            // C's `char` is signed on some platforms only.
             uuid: uuid.bytes.map(|byte| byte.to_ne_bytes()[0]),
             context,
-            process: std::process::id(),
+            local_rank,
+            process_id: std::process::id(),
             functions: Mutex::default(),
         })
     }
 
-    /// Makes the context current for `work`, and then leaves the thread as other libraries had it.
-    pub fn within<R>(&self, work: impl FnOnce() -> Result<R>) -> Result<R> {
-        ensure!(
-            self.process == std::process::id(),
-            Unsupported,
-            "a process cannot use the GPU once it has been forked from one that did; start it with `spawn`"
-        );
-        // SAFETY: the context is never released.
-        check("cuCtxPushCurrent", unsafe { sys::cuCtxPushCurrent_v2(self.context) })?;
-        let (result, mut popped) = (work(), null_mut());
-        // SAFETY: this takes off the stack what was put there above.
+    /// Makes the GPU's context current for `work`. Afterwards the thread has the context that it had
+    /// before, which another library in the process may rely on.
+    pub fn with_context<R>(&self, work: impl FnOnce() -> Result<R>) -> Result<R> {
+        self.push_context()?;
+        let result = work();
+        let mut popped = null_mut();
+        // SAFETY: this takes off the thread's stack what was put there above.
         unsafe { sys::cuCtxPopCurrent_v2(&raw mut popped) };
         result
+    }
+
+    fn push_context(&self) -> Result<()> {
+        ensure!(
+            self.process_id == std::process::id(),
+            Unsupported,
+            "a process cannot use the GPU once it has been forked from one that did; start it with \
+             `spawn`"
+        );
+        // SAFETY: the context is never released.
+        check("cuCtxPushCurrent", unsafe { sys::cuCtxPushCurrent_v2(self.context) })
     }
 }

@@ -1,4 +1,7 @@
-//! Collectives on NCCL, which is optional.
+//! Collectives on NCCL, NVIDIA's library for sums and gathers across GPUs.
+//!
+//! It is optional: without it, the ranks' data pass through the host and MPI. So its few functions
+//! are looked up at run time, with the types that `nccl.h` gives them.
 
 use std::ffi::{CStr, c_char, c_int, c_void};
 use std::ptr::null_mut;
@@ -8,115 +11,159 @@ use cudarc::driver::sys::CUstream;
 use whaam_distributed::Job;
 use whaam_ir::{DType, Result, Transfer, bail, error};
 
-use super::{Extent, Gpu, Stream, libraries};
+use super::{DeviceSlice, Gpu, Stream, libraries};
 
-/// The values of `ncclSum`, `ncclUint8`, `ncclFloat32` and `ncclFloat64`.
-const SUM: c_int = 0;
-const BYTES: c_int = 1;
-const FLOATS: c_int = 7;
-const DOUBLES: c_int = 8;
+const NCCL_SUCCESS: c_int = 0;
+const NCCL_SUM: c_int = 0;
+const NCCL_UINT8: c_int = 1;
+const NCCL_FLOAT32: c_int = 7;
+const NCCL_FLOAT64: c_int = 8;
 
+/// The name under which the ranks of one job find each other.
 #[repr(C)]
 #[derive(Clone, Copy)]
 struct UniqueId([u8; 128]);
 
-type Reduce = unsafe extern "C" fn(u64, u64, usize, c_int, c_int, *mut c_void, CUstream) -> c_int;
+type Communicator = *mut c_void;
 
+type InitRankFn = unsafe extern "C" fn(
+    communicator: *mut Communicator,
+    rank_count: c_int,
+    id: UniqueId,
+    rank: c_int,
+) -> c_int;
+
+type ReduceFn = unsafe extern "C" fn(
+    source: u64,
+    target: u64,
+    target_count: usize,
+    dtype: c_int,
+    operation: c_int,
+    communicator: Communicator,
+    stream: CUstream,
+) -> c_int;
+
+type GatherFn = unsafe extern "C" fn(
+    source: u64,
+    target: u64,
+    source_count: usize,
+    dtype: c_int,
+    communicator: Communicator,
+    stream: CUstream,
+) -> c_int;
+
+/// The library's functions, and this rank's link to the others.
 pub(super) struct Nccl {
-    unique_id: unsafe extern "C" fn(*mut UniqueId) -> c_int,
-    init_rank: unsafe extern "C" fn(*mut *mut c_void, c_int, UniqueId, c_int) -> c_int,
-    all_reduce: Reduce,
-    reduce_scatter: Reduce,
-    all_gather: unsafe extern "C" fn(u64, u64, usize, c_int, *mut c_void, CUstream) -> c_int,
-    error_string: unsafe extern "C" fn(c_int) -> *const c_char,
-    communicator: *mut c_void,
+    get_unique_id: unsafe extern "C" fn(id: *mut UniqueId) -> c_int,
+    init_rank: InitRankFn,
+    all_reduce: ReduceFn,
+    reduce_scatter: ReduceFn,
+    all_gather: GatherFn,
+    get_error_string: unsafe extern "C" fn(status: c_int) -> *const c_char,
+    /// Null until it is connected.
+    communicator: Communicator,
 }
 
 // SAFETY: a communicator belongs to no thread.
 unsafe impl Send for Nccl {}
-// SAFETY: the calls of a job's ranks take turns, as they must to keep one order.
+// SAFETY: a rank's collectives take turns, as they must to keep one order on all ranks.
 unsafe impl Sync for Nccl {}
 
 static CONNECTED: OnceLock<Nccl> = OnceLock::new();
 
 impl Nccl {
+    /// The library, if it is installed.
     pub fn load() -> Option<Self> {
-        let library = libraries::load("nccl", ["libnccl.so.2", "nccl.dll"])?;
+        let library = libraries::load(&libraries::NCCL)?;
         // SAFETY: these are the functions' types in nccl.h, and the library is never unloaded.
         unsafe {
             Some(Self {
-                unique_id: *library.get("ncclGetUniqueId").ok()?,
+                get_unique_id: *library.get("ncclGetUniqueId").ok()?,
                 init_rank: *library.get("ncclCommInitRank").ok()?,
                 all_reduce: *library.get("ncclAllReduce").ok()?,
                 reduce_scatter: *library.get("ncclReduceScatter").ok()?,
                 all_gather: *library.get("ncclAllGather").ok()?,
-                error_string: *library.get("ncclGetErrorString").ok()?,
+                get_error_string: *library.get("ncclGetErrorString").ok()?,
                 communicator: null_mut(),
             })
         }
     }
 
     fn check(&self, status: c_int) -> Result<()> {
-        if status == 0 {
+        if status == NCCL_SUCCESS {
             return Ok(());
         }
         // SAFETY: the library gives a static string for any status.
-        let why = unsafe { CStr::from_ptr((self.error_string)(status)) }.to_string_lossy();
-        bail!(Unsupported, "NCCL failed: {why}. Set NCCL_DEBUG=WARN to see why")
+        let reason = unsafe { CStr::from_ptr((self.get_error_string)(status)) }.to_string_lossy();
+        bail!(Unsupported, "NCCL failed: {reason}. Set NCCL_DEBUG=WARN to see why")
     }
 
-    /// Joins all ranks of `job`, each of which must call this.
+    /// Links all ranks of `job`, each of which must call this. Afterwards [`enqueue`] works.
     pub fn connect(mut self, gpu: &Gpu, job: Job) -> Result<()> {
+        // The first rank draws an id, and MPI brings it to the others.
         let mut id = UniqueId([0; 128]);
         if job.rank() == 0 {
             // SAFETY: the call writes one id.
-            self.check(unsafe { (self.unique_id)(&raw mut id) })?;
+            self.check(unsafe { (self.get_unique_id)(&raw mut id) })?;
         }
-        let shared = job.transfer(Transfer::Broadcast(0), id.0.into());
-        id.0.copy_from_slice(&shared);
+        let shared_id = job.transfer(Transfer::Broadcast(0), id.0.into());
+        id.0.copy_from_slice(&shared_id);
+
+        let rank_count = job.size() as c_int;
+        let rank = job.rank() as c_int;
         let mut communicator = null_mut();
-        gpu.within(|| {
+        gpu.with_context(|| {
             // SAFETY: the call writes one handle, for the GPU whose context is current.
-            self.check(unsafe {
-                (self.init_rank)(
-                    &raw mut communicator,
-                    job.size() as c_int,
-                    id,
-                    job.rank() as c_int,
-                )
-            })
+            self.check(unsafe { (self.init_rank)(&raw mut communicator, rank_count, id, rank) })
         })?;
         self.communicator = communicator;
         CONNECTED.get_or_init(|| self);
         Ok(())
     }
+
+    /// Starts a sum with `reduce`, which is `all_reduce` or `reduce_scatter`.
+    fn sum(
+        &self,
+        reduce: ReduceFn,
+        dtype: DType,
+        source: DeviceSlice,
+        target: DeviceSlice,
+        stream: &Stream,
+    ) -> Result<()> {
+        let count = target.len() / dtype.size();
+        let dtype = if dtype == DType::F64 { NCCL_FLOAT64 } else { NCCL_FLOAT32 };
+        let source = source.start();
+        let target = target.start();
+        // SAFETY: no memory of the host is touched, and the op's types give the slices their sizes.
+        self.check(unsafe {
+            reduce(source, target, count, dtype, NCCL_SUM, self.communicator, stream.raw())
+        })
+    }
+
+    /// Starts to put the `source` of each rank into `target`, one after another.
+    fn gather(&self, source: DeviceSlice, target: DeviceSlice, stream: &Stream) -> Result<()> {
+        let count = source.len();
+        let source = source.start();
+        let target = target.start();
+        // SAFETY: no memory of the host is touched, and the op's types give the slices their sizes.
+        self.check(unsafe {
+            (self.all_gather)(source, target, count, NCCL_UINT8, self.communicator, stream.raw())
+        })
+    }
 }
 
-/// Starts a collective on `stream`. A block is all of `to` in a sum, and all of `from` in a gather.
-pub(crate) fn start(stream: &Stream, transfer: Transfer, from: Extent, to: Extent) -> Result<()> {
+/// Adds a collective to the work of `stream`. All ranks must make the same calls in the same order.
+pub(crate) fn enqueue(
+    stream: &Stream,
+    transfer: Transfer,
+    source: DeviceSlice,
+    target: DeviceSlice,
+) -> Result<()> {
     let nccl = CONNECTED.get().ok_or_else(|| error!(Internal, "NCCL is not connected"))?;
-    let (all, raw) = (nccl.communicator, stream.raw());
-    // SAFETY: no memory of the host is touched, and the op's types give the extents their sizes.
-    let sum = |reduce: Reduce, dtype: DType| unsafe {
-        reduce(
-            from.start,
-            to.start,
-            to.len / dtype.size(),
-            if dtype == DType::F64 { DOUBLES } else { FLOATS },
-            SUM,
-            all,
-            raw,
-        )
-    };
-    stream.gpu().within(|| {
-        nccl.check(match transfer {
-            Transfer::Sum(dtype) => sum(nccl.all_reduce, dtype),
-            Transfer::SumBlocks(dtype) => sum(nccl.reduce_scatter, dtype),
-            // SAFETY: as above.
-            Transfer::GatherBlocks => unsafe {
-                (nccl.all_gather)(from.start, to.start, from.len, BYTES, all, raw)
-            },
-            _ => bail!(Internal, "{transfer:?} is no collective"),
-        })
+    stream.gpu().with_context(|| match transfer {
+        Transfer::Sum(dtype) => nccl.sum(nccl.all_reduce, dtype, source, target, stream),
+        Transfer::SumBlocks(dtype) => nccl.sum(nccl.reduce_scatter, dtype, source, target, stream),
+        Transfer::GatherBlocks => nccl.gather(source, target, stream),
+        _ => bail!(Internal, "{transfer:?} is no collective"),
     })
 }

@@ -1,4 +1,8 @@
-//! Streams, events and graphs.
+//! The driver's objects that order work on the GPU.
+//!
+//! A *stream* is a queue of work that runs in the background, in order. An *event* marks a point in
+//! a stream, which the host or another stream can wait for. A *graph* is a recording of a stream's
+//! work, which one call launches again.
 
 use std::ffi::c_void;
 use std::ptr::null_mut;
@@ -7,15 +11,20 @@ use std::time::Duration;
 use cudarc::driver::sys::{self, CUresult};
 use whaam_ir::Result;
 
-use super::{Extent, Function, Gpu, call};
-use crate::code::THREADS;
+use super::{DeviceSlice, Function, Gpu, call};
+use crate::codegen::THREADS;
 
-/// An object of the driver. It may be destroyed while work that uses it still runs.
+/// An object of the driver, which is destroyed when dropped. The driver allows that while work that
+/// uses the object still runs.
 pub(crate) struct Handle<T> {
     gpu: &'static Gpu,
     raw: *mut T,
     destroy: unsafe fn(*mut T) -> CUresult,
 }
+
+pub(crate) type Stream = Handle<sys::CUstream_st>;
+pub(crate) type Event = Handle<sys::CUevent_st>;
+pub(crate) type CudaGraph = Handle<sys::CUgraphExec_st>;
 
 // SAFETY: the driver's objects belong to no thread.
 unsafe impl<T> Send for Handle<T> {}
@@ -23,13 +32,15 @@ unsafe impl<T> Send for Handle<T> {}
 unsafe impl<T> Sync for Handle<T> {}
 
 impl<T> Handle<T> {
+    /// Takes the object that `create` writes to its argument, and that `destroy` will free.
     fn create(
         gpu: &'static Gpu,
         destroy: unsafe fn(*mut T) -> CUresult,
         create: impl FnOnce(*mut *mut T) -> Result<()>,
     ) -> Result<Self> {
         let mut raw = null_mut();
-        create(&raw mut raw).map(|()| Self { gpu, raw, destroy })
+        create(&raw mut raw)?;
+        Ok(Self { gpu, raw, destroy })
     }
 
     pub fn gpu(&self) -> &'static Gpu {
@@ -44,15 +55,12 @@ impl<T> Handle<T> {
 impl<T> Drop for Handle<T> {
     fn drop(&mut self) {
         // SAFETY: the object was made by the function that goes with `destroy`.
-        let _ = self.gpu.within(|| Ok(unsafe { (self.destroy)(self.raw) }));
+        let _ = self.gpu.with_context(|| Ok(unsafe { (self.destroy)(self.raw) }));
     }
 }
 
-pub(crate) type Stream = Handle<sys::CUstream_st>;
-pub(crate) type Event = Handle<sys::CUevent_st>;
-pub(crate) type Graph = Handle<sys::CUgraphExec_st>;
-
 impl Stream {
+    /// A stream that does not wait for the default stream, which other libraries may be using.
     pub fn new(gpu: &'static Gpu) -> Result<Self> {
         let flags = sys::CUstream_flags::CU_STREAM_NON_BLOCKING as u32;
         // SAFETY: the call writes one handle.
@@ -62,98 +70,105 @@ impl Stream {
     }
 
     /// Waits for all its work.
-    pub fn finish(&self) -> Result<()> {
+    pub fn synchronize(&self) -> Result<()> {
         // SAFETY: the stream is alive.
         unsafe { call!(self.gpu, cuStreamSynchronize(self.raw)) }
     }
 
-    /// Makes its later work wait for `event`.
+    /// Makes its later work wait for `event`. The host does not wait.
     pub fn wait_for(&self, event: &Event) -> Result<()> {
         // SAFETY: both are alive.
         unsafe { call!(self.gpu, cuStreamWaitEvent(self.raw, event.raw, 0)) }
     }
 
-    pub fn clear(&self, extent: Extent) -> Result<()> {
-        if extent.len == 0 {
+    /// Starts to fill `target` with zeros.
+    pub fn clear(&self, target: DeviceSlice) -> Result<()> {
+        if target.len() == 0 {
             return Ok(());
         }
         // SAFETY: no memory of the host is touched.
-        unsafe { call!(self.gpu, cuMemsetD8Async(extent.start, 0, extent.len, self.raw)) }
+        unsafe { call!(self.gpu, cuMemsetD8Async(target.start(), 0, target.len(), self.raw)) }
     }
 
-    pub fn copy(&self, from: Extent, to: Extent) -> Result<()> {
+    /// Starts a copy within the device.
+    pub fn copy(&self, source: DeviceSlice, target: DeviceSlice) -> Result<()> {
+        let len = target.len();
+        assert_eq!(source.len(), len);
         // SAFETY: no memory of the host is touched.
-        unsafe { call!(self.gpu, cuMemcpyDtoDAsync_v2(to.start, from.start, to.len, self.raw)) }
+        unsafe {
+            call!(self.gpu, cuMemcpyDtoDAsync_v2(target.start(), source.start(), len, self.raw))
+        }
     }
 
-    /// Copies to the device after its earlier work, and waits for that.
-    pub fn write(&self, to: Extent, bytes: &[u8]) -> Result<()> {
-        assert_eq!(to.len, bytes.len());
-        if to.len > 0 {
-            // SAFETY: the bytes are borrowed until the copy has finished.
+    /// Copies `bytes` to the device after its earlier work, and waits for that.
+    pub fn write(&self, target: DeviceSlice, bytes: &[u8]) -> Result<()> {
+        let len = bytes.len();
+        assert_eq!(target.len(), len);
+        if len > 0 {
+            let source = bytes.as_ptr().cast();
+            // SAFETY: the bytes stay borrowed until the copy has finished.
             unsafe {
-                call!(
-                    self.gpu,
-                    cuMemcpyHtoDAsync_v2(to.start, bytes.as_ptr().cast(), to.len, self.raw)
-                )?
+                call!(self.gpu, cuMemcpyHtoDAsync_v2(target.start(), source, len, self.raw))?
             };
         }
-        self.finish()
+        self.synchronize()
     }
 
-    /// Copies to the host after its earlier work, and waits for that.
-    pub fn read(&self, from: Extent, bytes: &mut [u8]) -> Result<()> {
-        assert_eq!(from.len, bytes.len());
-        if from.len > 0 {
-            // SAFETY: the bytes are borrowed until the copy has finished.
+    /// Fills `bytes` from the device after its earlier work, and waits for that.
+    pub fn read(&self, source: DeviceSlice, bytes: &mut [u8]) -> Result<()> {
+        let len = bytes.len();
+        assert_eq!(source.len(), len);
+        if len > 0 {
+            let target = bytes.as_mut_ptr().cast();
+            // SAFETY: the bytes stay borrowed until the copy has finished.
             unsafe {
-                call!(
-                    self.gpu,
-                    cuMemcpyDtoHAsync_v2(bytes.as_mut_ptr().cast(), from.start, from.len, self.raw)
-                )?
+                call!(self.gpu, cuMemcpyDtoHAsync_v2(target, source.start(), len, self.raw))?
             };
         }
-        self.finish()
+        self.synchronize()
     }
 
-    /// Starts a kernel. The driver takes as many of each argument's low bytes as its parameter has.
+    /// Starts a kernel on a grid of blocks. The driver takes as many of each argument's low bytes as
+    /// its parameter has.
     ///
     /// # Safety
     /// There must be an argument for each parameter, and the kernel must stay within its memory.
     pub unsafe fn launch(
         &self,
         function: Function,
-        [x, y]: [u32; 2],
+        [blocks_x, blocks_y]: [u32; 2],
         arguments: &mut [u64],
     ) -> Result<()> {
-        let mut pointers =
-            Vec::from_iter(arguments.iter_mut().map(|own| (&raw mut *own).cast::<c_void>()));
-        let (threads, pointers) = (THREADS as u32, pointers.as_mut_ptr());
+        let mut argument_pointers: Vec<*mut c_void> =
+            arguments.iter_mut().map(|argument| std::ptr::from_mut(argument).cast()).collect();
+        let dynamic_shared_bytes = 0;
+        let extra_options = null_mut();
         // SAFETY: the driver copies the arguments before it returns.
         unsafe {
             call!(
                 self.gpu,
                 cuLaunchKernel(
                     function.raw(),
-                    x,
-                    y,
+                    blocks_x,
+                    blocks_y,
                     1,
-                    threads,
+                    THREADS as u32,
                     1,
                     1,
-                    0,
+                    dynamic_shared_bytes,
                     self.raw,
-                    pointers,
-                    null_mut()
+                    argument_pointers.as_mut_ptr(),
+                    extra_options,
                 )
             )
         }
     }
 
-    /// The work that `enqueue` gives this stream, as a graph. None of it runs.
-    pub fn record(&self, enqueue: impl FnOnce() -> Result<()>) -> Result<Graph> {
-        // Other threads may allocate meanwhile.
-        let (gpu, mode) = (self.gpu, sys::CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_RELAXED);
+    /// Records the work that `enqueue` gives this stream as a graph. None of it runs.
+    pub fn capture(&self, enqueue: impl FnOnce() -> Result<()>) -> Result<CudaGraph> {
+        let gpu = self.gpu;
+        // A stricter mode would forbid other threads to allocate meanwhile.
+        let mode = sys::CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_RELAXED;
         // SAFETY: the stream is alive, and the capture ends below whatever `enqueue` returns.
         unsafe { call!(gpu, cuStreamBeginCapture_v2(self.raw, mode))? };
         let enqueued = enqueue();
@@ -161,15 +176,19 @@ impl Stream {
         let captured = Handle::create(gpu, sys::cuGraphDestroy, |raw| unsafe {
             call!(gpu, cuStreamEndCapture(self.raw, raw))
         });
-        let captured = enqueued.and(captured)?;
+        // If both failed, the first error is the cause.
+        enqueued?;
+        let captured = captured?;
+
         // SAFETY: the call writes one handle, which does not depend on the captured graph afterwards.
-        Graph::create(gpu, sys::cuGraphExecDestroy, |raw| unsafe {
+        CudaGraph::create(gpu, sys::cuGraphExecDestroy, |raw| unsafe {
             call!(gpu, cuGraphInstantiateWithFlags(raw, captured.raw, 0))
         })
     }
 }
 
-impl Graph {
+impl CudaGraph {
+    /// Adds the recorded work to `stream`.
     pub fn launch(&self, stream: &Stream) -> Result<()> {
         // SAFETY: whoever recorded work on the host's memory vouched for each launch.
         unsafe { call!(self.gpu, cuGraphLaunch(self.raw, stream.raw)) }
@@ -184,28 +203,30 @@ impl Event {
         })
     }
 
-    /// Makes it stand for the work that `stream` has so far.
-    pub fn mark(&self, stream: &Stream) -> Result<()> {
+    /// Makes it stand for the work that `stream` has been given so far.
+    pub fn record(&self, stream: &Stream) -> Result<()> {
         // SAFETY: both are alive.
         unsafe { call!(self.gpu, cuEventRecord(self.raw, stream.raw)) }
     }
 
-    /// Makes each launch of the graph that `stream` is recording mark it.
-    pub fn mark_in_graph(&self, stream: &Stream) -> Result<()> {
+    /// Makes each launch of the graph that `stream` is capturing record it at this point.
+    pub fn record_in_graph(&self, stream: &Stream) -> Result<()> {
+        // Without this flag, the event would only order work within the graph.
         let flags = sys::CUevent_record_flags::CU_EVENT_RECORD_EXTERNAL as u32;
         // SAFETY: both are alive, and no graph is launched after its workspace is gone.
         unsafe { call!(self.gpu, cuEventRecordWithFlags(self.raw, stream.raw, flags)) }
     }
 
-    pub fn wait(&self) -> Result<()> {
+    /// Waits until the device has reached it.
+    pub fn synchronize(&self) -> Result<()> {
         // SAFETY: the event is alive.
         unsafe { call!(self.gpu, cuEventSynchronize(self.raw)) }
     }
 
-    /// Waits for it, and gives the time that the device took from `earlier`.
-    pub fn since(&self, earlier: &Self) -> Result<Duration> {
+    /// Waits for it, and returns the time that the device took to get here from `earlier`.
+    pub fn elapsed_since(&self, earlier: &Self) -> Result<Duration> {
+        self.synchronize()?;
         let mut milliseconds = 0.0;
-        self.wait()?;
         // SAFETY: the call writes one float.
         unsafe {
             call!(self.gpu, cuEventElapsedTime(&raw mut milliseconds, earlier.raw, self.raw))?

@@ -1,81 +1,84 @@
-//! Turns each node into views, kernels and library calls.
+//! Turns each node of a schedule into views, generated kernels and calls of cuBLASLt.
+//!
+//! The shared binder walks over the nodes and decides where values live. For each node it calls
+//! `lower_node`, which hands over to the file for that family of ops. There, a function asks the
+//! binder for the views of the inputs and for memory for the outputs, adds its kernels, and returns
+//! the outputs' views.
 
 mod attention;
+mod checks;
 mod composites;
-mod conv;
-mod group;
+mod elementwise;
+mod fusion;
 mod index;
-mod product;
+mod matmul;
 mod recurrent;
 mod reduce;
+mod scatter;
 mod window;
 
-use whaam_compile::bind::{Lowering, View, channels_last, group_of, leading_order, rows_first};
+use whaam_compile::bind::{DenseOperands, Lowering, View, group_of, leading_order, rows_first};
 use whaam_compile::{KernelInfo, LayoutProposal};
-use whaam_ir::{Combine, Composite, DType, Graph, HostOp, Node, Op, Reduction, Result, bail};
+use whaam_ir::{
+    Collective, Combine, Composite, DType, Graph, HostOp, Node, Op, Reduction, Result, Span, bail,
+};
 
 use crate::Arithmetic;
-use crate::code::{Code, as_bits, scalar};
-use crate::work::Work;
+use crate::codegen::{Code, as_bits, scalar};
+use crate::plan::Work;
 
-pub(crate) type Binder<'s> = whaam_compile::bind::Binder<'s, Cuda>;
+// Where ops disagree about the layout of a weight, the highest priority wins. A convolution would
+// have to copy it. A matmul reads any layout, and a gather is only a little faster on whole rows.
+const CONV_PRIORITY: i32 = 1;
+const MATMUL_PRIORITY: i32 = 0;
+const GATHER_PRIORITY: i32 = -1;
 
-pub(crate) struct Cuda {
+pub(crate) type Binder<'s> = whaam_compile::bind::Binder<'s, CudaLowering>;
+
+/// What the GPU adds to the shared binder.
+pub(crate) struct CudaLowering {
     pub arithmetic: Arithmetic,
-    /// The nodes that may fail on the device, by the numbers that they report.
+    /// The nodes that may fail on the device. Each reports its position in this list.
     pub checks: Vec<Node>,
 }
 
-impl Lowering for Cuda {
+impl Lowering for CudaLowering {
     type Kernel = Work;
-    /// What the driver's own allocations have, and cuBLASLt's fastest kernels expect.
+    /// What the driver's allocations have, and what cuBLASLt's fastest kernels expect.
     const ALIGNMENT: usize = 256;
 
     fn copy(&mut self, source: &View, target: &View) -> Work {
-        let source = [as_bits(source)];
-        Work::Launch(
-            group::map(&[as_bits(target)], &source, |code, at| vec![code.element(&source[0], at)])
-                .finish(),
-        )
+        let code = elementwise::map_one(&as_bits(source), &as_bits(target), &str::to_owned);
+        Work::Launch(code.finish())
     }
 
-    fn lower(b: &mut Binder<'_>) -> Result<Vec<View>> {
-        lower(b)
+    fn lower(binder: &mut Binder<'_>) -> Result<Vec<View>> {
+        lower_node(binder)
     }
 }
 
-fn emit(b: &mut Binder<'_>, name: &str, code: Code) {
-    let launch = code.finish();
-    if launch.blocks[0] > 0 {
-        b.push(KernelInfo::new(name, b.node), Work::Launch(launch));
-    }
-}
-
-/// Whether [`lower`] keeps `node` on the device, or it is a host op that cannot fail.
+/// Whether the back end takes `node` as it is: it stays on the device, or it is a host op that
+/// cannot fail. Any other node is decomposed if it can be, and else runs in the interpreter.
 pub(crate) fn has_kernel(graph: &Graph, node: &Node) -> bool {
-    let result = graph.ty(node.outputs[0]).dtype;
-    let is_f32 = result == DType::F32;
+    let dtype = graph.ty(node.outputs[0]).dtype;
+    let is_f32 = dtype == DType::F32;
     match &node.op {
         Op::Const(_) | Op::Dims { .. } | Op::Iota(_) | Op::Fused | Op::Concat(_) => true,
         Op::CheckIndex { .. } | Op::Gather(_) | Op::DynamicSlice { .. } => true,
         Op::UpdateSlice(_, combine) | Op::DynamicUpdate { combine, .. } => {
-            *combine == Combine::Replace || scalar::is_arithmetic(result)
+            *combine == Combine::Replace || scalar::is_arithmetic(dtype)
         }
         Op::Host(op) => op.direct.is_some(),
         op if op.is_view() => true,
         op if op.is_elementwise() => scalar::can_express(graph, node),
         Op::Reduce(..) | Op::SumTo(_) | Op::CumSum(_) | Op::ScatterAdd(_) | Op::Scatter(_) => {
-            scalar::is_arithmetic(result)
+            scalar::is_arithmetic(dtype)
         }
         Op::ArgMax(_) => graph.ty(node.inputs[0]).dtype == DType::F32,
         Op::MatMul(_) | Op::Unfold { .. } | Op::Fold { .. } => is_f32,
         Op::Conv { .. } | Op::ConvInputGrad { .. } | Op::ConvWeightGrad { .. } => is_f32,
         Op::Composite(Composite::Attention(_) | Composite::AttentionGrad(_)) => {
-            let width = |position: usize| graph.ty(node.inputs[position]).shape[3].size();
-            is_f32
-                && [0, 2]
-                    .into_iter()
-                    .all(|at| width(at).is_some_and(|width| width <= attention::WIDEST))
+            is_f32 && attention::heads_fit(graph, node)
         }
         Op::Composite(Composite::QuantizedMatMul(_) | Composite::SparseAdam) => false,
         Op::Composite(_) => is_f32,
@@ -83,102 +86,141 @@ pub(crate) fn has_kernel(graph: &Graph, node: &Node) -> bool {
     }
 }
 
-/// A convolution needs its layout. A product reads either, and a gather would like whole rows.
+/// The layout in which `node` would like the weight that is its input at `position`.
 pub(crate) fn preferred_order(
     graph: &Graph,
     node: &Node,
     position: usize,
 ) -> Option<LayoutProposal> {
     let ty = graph.ty(node.inputs[position]);
-    let (order, priority) = match (&node.op, position) {
+    match (&node.op, position) {
         (&Op::Conv { groups, .. } | &Op::ConvInputGrad { groups, .. }, 1) => {
-            match conv::is_depthwise(&ty.shape, groups) {
-                true => (window::depthwise_order(ty.rank()), 1),
-                false => (channels_last(ty.rank()), 1),
-            }
+            let order = window::conv::weight_order(&ty.shape, groups);
+            Some(LayoutProposal { order, priority: CONV_PRIORITY })
         }
-        (Op::MatMul(_) | Op::Composite(Composite::LiveMatMul), 0 | 1) => (Vec::new(), 0),
-        (&Op::Gather(axis), 0) => (rows_first(ty.rank(), axis), -1),
-        _ => return None,
-    };
-    Some(LayoutProposal { order, priority })
+        // No wish, but it outranks a gather's, as for a tied embedding.
+        (Op::MatMul(_) | Op::Composite(Composite::LiveMatMul), 0 | 1) => {
+            Some(LayoutProposal { order: Vec::new(), priority: MATMUL_PRIORITY })
+        }
+        (&Op::Gather(axis), 0) => {
+            Some(LayoutProposal { order: rows_first(ty.rank(), axis), priority: GATHER_PRIORITY })
+        }
+        _ => None,
+    }
 }
 
-fn lower(b: &mut Binder<'_>) -> Result<Vec<View>> {
-    let node = b.node;
-    if let Some(outputs) = b.empty_outputs() {
+/// Adds the kernel `code` to the plan under `name`, unless it has no threads.
+fn emit(binder: &mut Binder<'_>, name: &str, code: Code) {
+    let launch = code.finish();
+    if launch.blocks[0] > 0 {
+        binder.push(KernelInfo::new(name, binder.node), Work::Launch(launch));
+    }
+}
+
+/// The number of operations of a kernel that does `per_position` for each position of `sizes`.
+fn count_flops(per_position: u64, sizes: &[usize]) -> u64 {
+    let mut flops = per_position;
+    for &size in sizes {
+        flops = flops.saturating_mul(size as u64);
+    }
+    flops
+}
+
+/// Adds the work of the binder's current node, and returns where its outputs are.
+fn lower_node(binder: &mut Binder<'_>) -> Result<Vec<View>> {
+    let node = binder.node;
+    if let Some(outputs) = binder.empty_outputs() {
         return Ok(outputs);
     }
-    // A result from no elements at all is rare enough to be left to the CPU.
-    let takes_empty = node.op.is_check()
+    if let Op::Host(HostOp { name, collective: Some(collective), .. }) = &node.op {
+        return Ok(lower_collective(binder, name, collective));
+    }
+    if runs_on_host(binder) {
+        return Ok(lower_on_host(binder));
+    }
+    if let Some(view) = binder.lower_as_view(&node.op, &binder.inputs(), &binder.output_shape(0))? {
+        return Ok(vec![view]);
+    }
+
+    let output = match &node.op {
+        Op::Fused => fusion::lower(binder, &node.regions[0])?,
+        op if op.is_elementwise() => fusion::lower(binder, &group_of(op, &binder.inputs())?)?,
+        Op::Concat(axis) => binder.concat(*axis),
+        Op::UpdateSlice(span, combine) => update_slice(binder, span, *combine)?,
+        Op::Assert { .. } => checks::assert(binder),
+        Op::CheckIndex { len, kind } => checks::check_index(binder, *len, *kind)?,
+        Op::Gather(axis) => index::gather(binder, *axis),
+        Op::ScatterAdd(axis) => scatter::scatter(binder, *axis, Reduction::Sum),
+        Op::Scatter(reduction) => scatter::scatter(binder, 0, *reduction),
+        Op::DynamicSlice { axes, .. } => index::dynamic_slice(binder, axes),
+        Op::DynamicUpdate { axes, combine, .. } => index::dynamic_update(binder, axes, *combine),
+        Op::SumTo(_) => reduce::reduce(binder, Reduction::Sum),
+        Op::Reduce(reduction, _) => reduce::reduce(binder, *reduction),
+        Op::ArgMax(axis) => reduce::arg_max(binder, *axis),
+        Op::CumSum(axis) => reduce::cumulative_sum(binder, *axis),
+        Op::Unfold { window, fill } => window::patches::lower_unfold(binder, window, fill.0)?,
+        Op::Fold { window, .. } => window::patches::lower_fold(binder, window)?,
+        Op::MatMul(_) | Op::Composite(Composite::LiveMatMul) => matmul::lower(binder)?,
+        Op::Conv { window, groups }
+        | Op::ConvInputGrad { window, groups, .. }
+        | Op::ConvWeightGrad { window, groups } => window::conv::lower(binder, window, *groups)?,
+        Op::Composite(composite) => return composites::lower(binder, composite),
+        op => bail!(Internal, "{} has no lowering", op.name()),
+    };
+    Ok(vec![output])
+}
+
+/// Whether the current node is left to the interpreter.
+fn runs_on_host(binder: &Binder<'_>) -> bool {
+    let node = binder.node;
+    // A result from an empty input, such as a sum of nothing, is too rare for each kernel to handle.
+    let handles_empty_inputs = node.op.is_check()
         || matches!(
             node.op,
             Op::Concat(_) | Op::UpdateSlice(..) | Op::ScatterAdd(_) | Op::MatMul(_)
         );
-    let lacks_elements = !takes_empty && b.inputs().iter().any(|view| view.count() == 0);
-    if let Op::Host(HostOp { name, collective: Some(collective), .. }) = &node.op {
-        // Never state, since a collective goes ahead after a failed check.
-        let source = b.dense_input(0);
-        let outputs = vec![b.allocate(source.dtype, &b.output_shape(0), &[0]), b.output(1)];
-        b.push(
-            KernelInfo::new(format!("nccl:{name}"), node),
-            Work::Collective(collective.clone(), [source, outputs[0].clone()]),
-        );
-        return Ok(outputs);
-    } else if matches!(node.op, Op::Host(_)) || lacks_elements || !has_kernel(b.graph, node) {
-        let whaam_compile::bind::DenseOperands { inputs, outputs } = b.dense_operands();
-        b.push(
-            KernelInfo::new(format!("cpu:{}", node.op.name()), node),
-            Work::OnHost(node.clone().into(), [inputs, outputs.clone()]),
-        );
-        return Ok(outputs);
-    } else if let Some(output) = b.lower_as_view(&node.op, &b.inputs(), &b.output_shape(0))? {
-        return Ok(vec![output]);
+    let has_empty_input = binder.inputs().iter().any(|view| view.count() == 0);
+    matches!(node.op, Op::Host(_))
+        || (has_empty_input && !handles_empty_inputs)
+        || !has_kernel(binder.graph, node)
+}
+
+fn lower_on_host(binder: &mut Binder<'_>) -> Vec<View> {
+    let node = binder.node;
+    let DenseOperands { inputs, outputs } = binder.dense_operands();
+    let info = KernelInfo::new(format!("cpu:{}", node.op.name()), node);
+    let work = Work::OnHost { node: Box::new(node.clone()), inputs, outputs: outputs.clone() };
+    binder.push(info, work);
+    outputs
+}
+
+/// The outputs are the exchanged vector, and the token that orders the next collective.
+fn lower_collective(binder: &mut Binder<'_>, name: &str, collective: &Collective) -> Vec<View> {
+    let source = binder.dense_input(0);
+    // The result never goes straight into state, because a collective goes ahead after a failed check.
+    let target = binder.allocate(source.dtype, &binder.output_shape(0), &[0]);
+    let token = binder.output(1);
+
+    let info = KernelInfo::new(format!("nccl:{name}"), binder.node);
+    let work = Work::Collective { collective: collective.clone(), source, target: target.clone() };
+    binder.push(info, work);
+    vec![target, token]
+}
+
+/// Writes or adds the second input to a span of the first, in place where that is allowed.
+fn update_slice(binder: &mut Binder<'_>, span: &Span, combine: Combine) -> Result<View> {
+    let output = binder.output_holding(0, 0, &leading_order(&binder.inputs()));
+    let part = output.span(span)?;
+    let update = binder.input(1);
+    match combine {
+        Combine::Replace => binder.copy(&update, &part),
+        Combine::Add if part.count() == 0 => {}
+        Combine::Add => {
+            let terms = [part.clone(), update];
+            fusion::emit_formula(binder, "Add", &terms, &[part], &|_, terms| {
+                Ok(vec![terms[0] + terms[1]])
+            })?;
+        }
     }
-    Ok(vec![match &node.op {
-        Op::Fused => group::fused(b, &node.regions[0])?,
-        op if op.is_elementwise() => group::fused(b, &group_of(op, &b.inputs())?)?,
-        Op::Concat(axis) => b.concat(*axis),
-        Op::UpdateSlice(span, combine) => {
-            let output = b.output_holding(0, 0, &leading_order(&b.inputs()));
-            let terms = [output.span(span)?, b.input(1)];
-            match combine {
-                Combine::Replace => b.copy(&terms[1], &terms[0]),
-                Combine::Add if terms[0].count() == 0 => {}
-                Combine::Add => {
-                    group::compute(b, "Add", [&terms, &terms[..1]], |_, x| Ok(vec![x[0] + x[1]]))?
-                }
-            }
-            output
-        }
-        Op::Assert { .. } if b.input(1).count() == 0 => b.input(0),
-        Op::Assert { .. } => index::assert(b),
-        Op::CheckIndex { .. } if b.input(0).count() == 0 => b.output(0),
-        Op::CheckIndex { len, kind } => index::check_index(b, len.bound()?, *kind),
-        Op::Gather(axis) => index::gather(b, *axis),
-        Op::ScatterAdd(axis) => index::scatter(b, *axis, Reduction::Sum),
-        Op::Scatter(reduction) => index::scatter(b, 0, *reduction),
-        Op::DynamicSlice { axes, .. } => index::dynamic_slice(b, axes),
-        Op::DynamicUpdate { axes, combine, .. } => index::dynamic_update(b, axes, *combine),
-        Op::SumTo(_) => reduce::reduce(b, Reduction::Sum),
-        Op::Reduce(reduction, _) => reduce::reduce(b, *reduction),
-        Op::ArgMax(axis) => reduce::arg_max(b, *axis),
-        Op::CumSum(axis) => reduce::cumulative_sum(b, *axis),
-        Op::Unfold { window, fill } => {
-            let output = b.output_in(0, &channels_last(window.len() + 3));
-            let patches = window::with_taps_apart(b, &output, window);
-            window::unfold(b, (window, fill.0), &b.input(0), &patches).map(|()| output)?
-        }
-        Op::Fold { window, .. } => {
-            let output = b.output_in(0, &channels_last(window.len() + 2));
-            let patches = window::with_taps_apart(b, &b.input(0), window);
-            window::fold(b, window, &patches, None, &output).map(|()| output)?
-        }
-        Op::MatMul(_) | Op::Composite(Composite::LiveMatMul) => product::matmul(b)?,
-        Op::Conv { window, groups }
-        | Op::ConvInputGrad { window, groups, .. }
-        | Op::ConvWeightGrad { window, groups } => conv::lower(b, window, *groups)?,
-        Op::Composite(composite) => return composites::lower(b, composite),
-        op => bail!(Internal, "{} has no lowering", op.name()),
-    }])
+    Ok(output)
 }

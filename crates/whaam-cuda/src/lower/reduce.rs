@@ -1,142 +1,282 @@
-//! Reductions over any axes. Shapes alone decide the order in which terms are combined.
+//! Reductions over any axes, and the ops that are built on them.
+//!
+//! Several threads of a block, the *lanes*, share each result. Each combines every n-th term, and they
+//! then combine their totals in a tree. If there are too few results to keep the GPU busy, the terms
+//! are also split into *parts*: each gets separate blocks, and a second kernel reduces their partial
+//! results. Shapes alone decide all this, so terms meet in the same order in every run.
 
 use whaam_compile::bind::{View, row_major};
 use whaam_ir::{DType, Reduction};
 
-use super::{Binder, emit, group};
-use crate::code::{Code, THREADS, origin, put, scalar};
+use super::elementwise::{self, ValuesAt};
+use super::{Binder, emit};
+use crate::codegen::{Code, THREADS, WARP_SIZE, cuda, origin, scalar};
 
 /// About as many blocks as keep a large GPU busy.
 const WANTED_BLOCKS: usize = 1024;
-/// A thread combines at least this many terms before more blocks are worth a second kernel.
-const SHORTEST_RUN: usize = 16;
+/// A result gets no more lanes than leave each about this many terms.
+const MIN_TERMS_PER_LANE: usize = 4;
+/// Each lane of a part must have at least this many terms, or a second kernel would not pay.
+const MIN_TERMS_PER_LANE_OF_A_PART: usize = 16;
 
-/// The positions that are reduced, to targets that have length 1 along the reduced axes.
-pub(super) struct Domain<'a> {
+/// What a reduction combines. It need not be in memory.
+pub(super) struct Terms<'a> {
+    /// There is a term at each position of this shape.
     pub shape: &'a [usize],
-    /// The order of the axes in the terms' memory.
+    /// The order of the axes in the memory that the terms read.
     pub order: &'a [usize],
-    /// What the terms read, if nothing but their strides depends on positions.
-    pub operands: &'a [View],
+    /// The views that `values` reads, if it uses the position for nothing else, so that axes may be
+    /// merged. Otherwise empty.
+    pub mergeable: &'a [View],
+    /// The term of each target at a position.
+    pub values: ValuesAt<'a>,
 }
 
+/// How a reduction is spread over threads.
+struct Split {
+    /// Both lists are in the order of memory.
+    kept_axes: Vec<usize>,
+    reduced_axes: Vec<usize>,
+    result_count: usize,
+    terms_per_result: usize,
+    /// The number of threads that share a result. It is a power of two.
+    lanes: usize,
+    /// How far apart in the block the lanes of one result are.
+    lane_stride: usize,
+    blocks_per_part: usize,
+    parts: usize,
+}
+
+impl Split {
+    fn new(terms: &Terms<'_>, target_shape: &[usize]) -> Self {
+        let shape = terms.shape;
+        let is_kept = |axis: &usize| target_shape[*axis] == shape[*axis];
+        let (kept_axes, reduced_axes): (Vec<_>, Vec<_>) =
+            terms.order.iter().copied().partition(is_kept);
+        let result_count: usize = kept_axes.iter().map(|&axis| shape[axis]).product();
+        let terms_per_result: usize = reduced_axes.iter().map(|&axis| shape[axis]).product();
+
+        // Neighbouring threads must read neighbouring elements. If those are terms of one result, the
+        // lanes are neighbours. If not, up to a warp of neighbours take one result each.
+        let innermost_axis = terms.order.iter().rfind(|&&axis| shape[axis] > 1);
+        let reduces_innermost = innermost_axis.is_some_and(|axis| !is_kept(axis));
+        let max_lanes = if reduces_innermost {
+            THREADS
+        } else {
+            THREADS / result_count.next_power_of_two().min(WARP_SIZE)
+        };
+        let lanes =
+            terms_per_result.div_ceil(MIN_TERMS_PER_LANE).next_power_of_two().min(max_lanes);
+        let results_per_block = THREADS / lanes;
+        let lane_stride = if reduces_innermost { 1 } else { results_per_block };
+
+        let blocks_per_part = result_count.div_ceil(results_per_block);
+        let max_parts = terms_per_result / (lanes * MIN_TERMS_PER_LANE_OF_A_PART);
+        let parts = max_parts.min(WANTED_BLOCKS / blocks_per_part).max(1);
+        Self {
+            kept_axes,
+            reduced_axes,
+            result_count,
+            terms_per_result,
+            lanes,
+            lane_stride,
+            blocks_per_part,
+            parts,
+        }
+    }
+}
+
+/// Adds the kernels that reduce `terms` to `targets`. Those have the terms' shape, but for a length of
+/// 1 along each reduced axis.
 pub(super) fn emit_reduction(
-    b: &mut Binder<'_>,
-    (name, reduction): (&str, Reduction),
-    Domain { shape, order, operands }: Domain<'_>,
+    binder: &mut Binder<'_>,
+    name: &str,
+    reduction: Reduction,
+    terms: &Terms<'_>,
     targets: &[View],
-    terms: &dyn Fn(&mut Code, &[String]) -> Vec<String>,
 ) {
-    let is_kept = |axis: &usize| targets[0].shape[*axis] == shape[*axis];
-    let (kept, reduced): (Vec<_>, Vec<_>) = order.iter().copied().partition(is_kept);
-    let [results, depth] =
-        [&kept, &reduced].map(|axes| axes.iter().map(|&axis| shape[axis]).product::<usize>());
-    // Neighbouring threads read neighbouring elements, whether those are combined or not.
-    let runs_along =
-        order.iter().rfind(|&&axis| shape[axis] > 1).is_some_and(|axis| !is_kept(axis));
-    let most_lanes =
-        if runs_along { THREADS } else { THREADS / results.next_power_of_two().min(32) };
-    let lanes = depth.div_ceil(4).next_power_of_two().min(most_lanes);
-    let blocks = results.div_ceil(THREADS / lanes);
-    let parts = (depth / (lanes * SHORTEST_RUN)).min(WANTED_BLOCKS / blocks).max(1);
-    let stacked = |order: Vec<usize>| {
-        Vec::from_iter([0].into_iter().chain(order.iter().map(|axis| axis + 1)))
-    };
-    let finals = Vec::from_iter(
-        targets.iter().map(|target| target.broadcast(&[&[1], &target.shape[..]].concat())),
-    );
-    let partial = |target: &View| {
-        b.allocate(target.dtype, &[&[parts], &target.shape[..]].concat(), &stacked(target.order()))
-    };
-    let stored = if parts == 1 { finals.clone() } else { targets.iter().map(partial).collect() };
+    let split = Split::new(terms, &targets[0].shape);
+    // The kernel writes to tensors that have a first axis for the part.
+    let with_part_axis = |target: &View| target.broadcast(&[&[1], &target.shape[..]].concat());
+    let finals: Vec<_> = targets.iter().map(with_part_axis).collect();
+    if split.parts == 1 {
+        emit(binder, name, kernel(reduction, terms, &split, targets, &finals));
+        return;
+    }
 
-    let (mut code, mut at, ty) =
-        (Code::default(), origin(shape.len()), scalar::type_name(targets[0].dtype));
-    code.grid([blocks, parts]);
-    let step = if runs_along { 1 } else { THREADS / lanes };
-    put!(
+    let mut partials = Vec::new();
+    for target in targets {
+        let shape = [&[split.parts], &target.shape[..]].concat();
+        let mut order = vec![0];
+        order.extend(target.order().iter().map(|axis| axis + 1));
+        partials.push(binder.allocate(target.dtype, &shape, &order));
+    }
+    emit(binder, name, kernel(reduction, terms, &split, targets, &partials));
+    reduce_views(binder, name, reduction, &partials, &finals);
+}
+
+/// The kernel that writes each part's results to `outputs`, which are laid out like `targets` but
+/// have a first axis for the part.
+fn kernel(
+    reduction: Reduction,
+    terms: &Terms<'_>,
+    split: &Split,
+    targets: &[View],
+    outputs: &[View],
+) -> Code {
+    let mut code = Code::default();
+    code.set_grid(split.blocks_per_part, split.parts);
+
+    // A thread past the last result cannot return, because all must reach the barriers. It computes
+    // the first result again, and stores nothing.
+    let lanes = code.pass_int(split.lanes);
+    let lane_stride = code.pass_int(split.lane_stride);
+    let result_count = code.pass_int(split.result_count);
+    cuda!(
         code,
-        "const unsigned lanes = {}, step = {}, lane = threadIdx.x / step % lanes;",
-        code.int(lanes),
-        code.int(step)
+        "const unsigned lanes = {lanes};
+         const unsigned lane_stride = {lane_stride};
+         const unsigned lane = threadIdx.x / lane_stride % lanes;
+         const unsigned in_block = lane_stride == 1 ? threadIdx.x / lanes : threadIdx.x % lane_stride;
+         unsigned result = blockIdx.x * (THREADS / lanes) + in_block;
+         const bool is_needed = result < {result_count};
+         if (!is_needed) result = 0;"
     );
-    code.line("unsigned own = blockIdx.x * (THREADS / lanes) + (step == 1 ? threadIdx.x / lanes : threadIdx.x % step);");
-    put!(code, "const bool is_needed = own < {};\nown = is_needed ? own : 0;", code.int(results));
-    let joinable = if operands.is_empty() { Vec::new() } else { [operands, targets].concat() };
-    code.locate("own", (shape, &kept), &joinable, &mut at);
-    let place = [&["blockIdx.y".into()], &at[..]].concat();
-    let totals = Vec::from_iter(
-        targets.iter().map(|target| code.local(ty, scalar::neutral(reduction, target.dtype))),
-    );
-    put!(
+    let mergeable =
+        if terms.mergeable.is_empty() { Vec::new() } else { [terms.mergeable, targets].concat() };
+    let mut position = origin(terms.shape.len());
+    code.unravel("result", terms.shape, &split.kept_axes, &mergeable, &mut position);
+    let output_position = [&["blockIdx.y".to_owned()], &position[..]].concat();
+
+    // Each lane combines its share of the terms.
+    let ty = scalar::type_name(targets[0].dtype);
+    let mut totals = Vec::new();
+    for target in targets {
+        totals.push(code.declare(ty, scalar::identity(reduction, target.dtype)));
+    }
+    let term_count = code.pass_int(split.terms_per_result);
+    cuda!(
         code,
-        "#pragma unroll 4\nfor (unsigned term = blockIdx.y * lanes + lane; term < {}; term += lanes * gridDim.y) {{",
-        code.int(depth)
+        "const unsigned first_term = blockIdx.y * lanes + lane;
+         #pragma unroll 4
+         for (unsigned term = first_term; term < {term_count}; term += lanes * gridDim.y) {{"
     );
-    code.locate("term", (shape, &reduced), operands, &mut at);
-    for (total, term) in totals.iter().zip(terms(&mut code, &at)) {
-        put!(code, "{total} = {};", scalar::combine(reduction, total, &term));
+    code.unravel("term", terms.shape, &split.reduced_axes, terms.mergeable, &mut position);
+    for (total, term) in totals.iter().zip((terms.values)(&mut code, &position)) {
+        cuda!(code, "{total} = {};", scalar::combine(reduction, total, &term));
     }
-    code.line("}");
-    for (total, target) in totals.iter().zip(&stored) {
-        let all = code.name();
-        put!(code, "__shared__ {ty} {all}[THREADS];\n{all}[threadIdx.x] = {total};");
-        code.line("for (unsigned half = lanes / 2; half; half /= 2) {\n__syncthreads();");
-        let pair = scalar::combine(reduction, total, &format!("{all}[threadIdx.x + half * step]"));
-        put!(code, "if (lane < half) {all}[threadIdx.x] = {total} = {pair};\n}}");
-        put!(code, "if (is_needed && lane == 0) {} = {total};", code.place(target, &place));
+    code.append("}");
+
+    // The lower half of the lanes takes in the upper half's totals, until one lane is left.
+    for (total, output) in totals.iter().zip(outputs) {
+        let shared = code.fresh_name();
+        let partner = format!("{shared}[threadIdx.x + half * lane_stride]");
+        let with_partner = scalar::combine(reduction, total, &partner);
+        let element = code.element_mut(output, &output_position);
+        cuda!(
+            code,
+            "__shared__ {ty} {shared}[THREADS];
+             {shared}[threadIdx.x] = {total};
+             for (unsigned half = lanes / 2; half != 0; half /= 2) {{
+                 __syncthreads();
+                 if (lane < half) {{
+                     {total} = {with_partner};
+                     {shared}[threadIdx.x] = {total};
+                 }}
+             }}
+             if (is_needed && lane == 0) {element} = {total};"
+        );
     }
-    emit(b, name, code);
-    if parts > 1 {
-        reduce_views(b, (name, reduction), &stored, &finals);
-    }
+    code
 }
 
-fn reduce_views(b: &mut Binder<'_>, form: (&str, Reduction), operands: &[View], targets: &[View]) {
-    let domain = Domain { shape: &operands[0].shape, order: &operands[0].order(), operands };
-    emit_reduction(b, form, domain, targets, &|code, at| {
-        operands.iter().map(|x| code.element(x, at)).collect()
-    });
+/// Reduces each of `sources`, which have one shape, to its target.
+fn reduce_views(
+    binder: &mut Binder<'_>,
+    name: &str,
+    reduction: Reduction,
+    sources: &[View],
+    targets: &[View],
+) {
+    let terms = Terms {
+        shape: &sources[0].shape,
+        order: &sources[0].order(),
+        mergeable: sources,
+        values: &|code, position| {
+            sources.iter().map(|source| code.element(source, position)).collect()
+        },
+    };
+    emit_reduction(binder, name, reduction, &terms, targets);
 }
 
-/// Reduces the input to the output's shape.
-pub(super) fn reduce(b: &mut Binder<'_>, reduction: Reduction) -> View {
-    let (x, shape) = (b.input(0), b.output_shape(0));
-    let target = [vec![1; x.rank() - shape.len()], shape.clone()].concat();
-    let target = b.allocate(x.dtype, &target, &x.order());
-    reduce_views(b, (&format!("{reduction:?}"), reduction), &[x], std::slice::from_ref(&target));
-    b.reshaped(&target, &shape)
+/// Lowers Reduce and SumTo, which reduce the input to the output's shape.
+pub(super) fn reduce(binder: &mut Binder<'_>, reduction: Reduction) -> View {
+    let input = binder.input(0);
+    let output_shape = binder.output_shape(0);
+    // SumTo may also drop leading axes.
+    let mut target_shape = vec![1; input.rank() - output_shape.len()];
+    target_shape.extend(&output_shape);
+    let target = binder.allocate(input.dtype, &target_shape, &input.order());
+
+    let name = format!("{reduction:?}");
+    reduce_views(binder, &name, reduction, &[input], std::slice::from_ref(&target));
+    binder.reshaped(&target, &output_shape)
 }
 
-/// The largest of keys that order floats as integers do, NaN last, and then earlier positions last.
-pub(super) fn arg_max(b: &mut Binder<'_>, axis: usize) -> View {
-    let (x, output) = (b.input(0), b.output(0));
-    let best = [b.allocate(DType::I64, &output.shape, &row_major(x.rank()))];
-    let domain = Domain { shape: &x.shape, order: &x.order(), operands: &[] };
-    emit_reduction(b, ("ArgMax", Reduction::Max), domain, &best, &|code, at| {
-        put!(code, "float x = {};", code.element(&x, at));
-        code.line("i64 size = __float_as_int(x) & 0x7fffffff, rank = x != x ? 0x7fffffff : x < 0 ? -size : size;");
-        vec![code.local("i64", format!("rank * (1ll << 32) + ~(unsigned){}", at[axis]))]
-    });
-    let position =
-        |code: &mut Code, at: &[String]| vec![format!("~(unsigned){}", code.element(&best[0], at))];
-    emit(b, "ArgMax", group::map(std::slice::from_ref(&output), &best, position));
+/// Finds the first maximum along `axis`, as an ordinary maximum of integer keys.
+///
+/// A key's upper half orders the floats, with NaN highest and both zeros equal. Its lower half is the
+/// index with all bits flipped, so that the earlier of two equal floats wins.
+pub(super) fn arg_max(binder: &mut Binder<'_>, axis: usize) -> View {
+    let input = binder.input(0);
+    let output = binder.output(0);
+    let best_keys = binder.allocate(DType::I64, &output.shape, &row_major(input.rank()));
+
+    let key_at = |code: &mut Code, position: &[String]| {
+        let element = code.element(&input, position);
+        let index = &position[axis];
+        cuda!(
+            code,
+            "float value = {element};
+             i64 magnitude = __float_as_int(value) & 0x7fffffff;
+             i64 rank = value != value ? 0x7fffffff : value < 0 ? -magnitude : magnitude;
+             i64 key = rank * (1ll << 32) + ~(unsigned){index};"
+        );
+        vec!["key".to_owned()]
+    };
+    let keys =
+        Terms { shape: &input.shape, order: &input.order(), mergeable: &[], values: &key_at };
+    emit_reduction(binder, "ArgMax", Reduction::Max, &keys, std::slice::from_ref(&best_keys));
+
+    let extract_index =
+        elementwise::map_one(&best_keys, &output, &|key| format!("~(unsigned){key}"));
+    emit(binder, "ArgMax", extract_index);
     output
 }
 
-pub(super) fn cumulative_sum(b: &mut Binder<'_>, axis: usize) -> View {
-    let (x, mut code) = (b.input(0), Code::default());
-    let output = b.output_in(0, &x.order());
-    let mut at = code
-        .thread_at(&x.shape, &Vec::from_iter(x.order().into_iter().filter(|&other| other != axis)));
-    at[axis] = "step".into();
-    put!(
+/// Running sums along `axis`. One thread walks each line, since these are short, such as the
+/// positions in a sentence.
+pub(super) fn cumulative_sum(binder: &mut Binder<'_>, axis: usize) -> View {
+    let input = binder.input(0);
+    let output = binder.output_in(0, &input.order());
+    let mut other_axes = input.order();
+    other_axes.retain(|&other| other != axis);
+
+    let mut code = Code::default();
+    let mut position = code.thread_per_position(&input.shape, &other_axes);
+    position[axis] = "index".into();
+    let ty = scalar::type_name(input.dtype);
+    let len = code.pass_int(input.shape[axis]);
+    let term = code.element(&input, &position);
+    let result = code.element_mut(&output, &position);
+    cuda!(
         code,
-        "{} total = 0;\nfor (int step = 0; step < {}; step++)",
-        scalar::type_name(x.dtype),
-        code.int(x.shape[axis])
+        "{ty} total = 0;
+         for (int index = 0; index < {len}; index++) {{
+             total = sum(total, {term});
+             {result} = total;
+         }}"
     );
-    put!(code, "{} = total = sum(total, {});", code.place(&output, &at), code.element(&x, &at));
-    emit(b, "CumSum", code);
+    emit(binder, "CumSum", code);
     output
 }

@@ -1,0 +1,153 @@
+//! What the runtime sees of the GPU: it moves weights to and from the device, makes plans and runs
+//! them.
+
+use std::sync::{Arc, Mutex};
+use std::time::Duration;
+
+use whaam_compile::{Backend, KernelSet, Layout, LayoutProposal, PlanInfo, Schedule, State};
+use whaam_ir::{DType, Graph, Node, Result, Tensor, TensorView, inverse_permutation};
+
+use crate::device::{Gpu, Memory, Stream, lock};
+use crate::lower;
+use crate::plan::CudaPlan;
+use crate::run::Workspace;
+
+/// Ampere, the first architecture whose tensor cores take TF32 and bf16.
+const FIRST_ARCHITECTURE_WITH_BF16: i32 = 80;
+
+/// How matmuls treat their f32 operands. All of them sum in f32.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Arithmetic {
+    /// The operands are used as they are.
+    F32,
+    /// They are rounded to 10 bits of fraction, and multiplied on tensor cores.
+    Tf32,
+    /// They are rounded to bf16, and multiplied on tensor cores.
+    Bf16,
+}
+
+impl Arithmetic {
+    /// Whether this process's GPU has instructions for it.
+    pub fn is_native(self) -> Result<bool> {
+        Ok(self == Self::F32 || Gpu::get()?.architecture >= FIRST_ARCHITECTURE_WITH_BF16)
+    }
+}
+
+/// The name of this process's GPU, or an error that says what is missing for it to be used.
+pub fn gpu_name() -> Result<&'static str> {
+    Ok(&Gpu::get()?.name)
+}
+
+/// A tensor that stays on the device between runs, such as a weight or an optimiser's moment.
+#[derive(Clone)]
+pub struct Buffer {
+    pub(crate) memory: Arc<Memory>,
+    dtype: DType,
+    /// The lengths of its axes, in their order in memory.
+    stored_shape: Vec<usize>,
+    /// Strings and lists, which no kernel reads, stay on the host. `memory` is then empty.
+    host_objects: Option<Tensor>,
+}
+
+/// Runs programs on this process's GPU. Runs from several threads take turns.
+pub struct CudaBackend {
+    arithmetic: Arithmetic,
+    stream: Arc<Stream>,
+    workspace: Mutex<Workspace>,
+}
+
+impl CudaBackend {
+    /// Opens the GPU and creates a stream on it. A GPU that lacks `arithmetic` computes in f32.
+    pub fn new(arithmetic: Arithmetic) -> Result<Self> {
+        let arithmetic = if arithmetic.is_native()? { arithmetic } else { Arithmetic::F32 };
+        let stream = Arc::new(Stream::new(Gpu::get()?)?);
+        let workspace = Mutex::new(Workspace::new(&stream)?);
+        Ok(Self { arithmetic, stream, workspace })
+    }
+
+    /// A buffer whose `bytes` are not initialised.
+    fn allocate(&self, dtype: DType, stored_shape: Vec<usize>, bytes: usize) -> Result<Buffer> {
+        let memory = Arc::new(Memory::new(&self.stream, bytes)?);
+        Ok(Buffer { memory, dtype, stored_shape, host_objects: None })
+    }
+}
+
+/// Permutes the axes on the host, without a copy if they are in order already.
+fn permuted(tensor: Tensor, axes: &[usize]) -> Result<Tensor> {
+    if axes.is_sorted() { Ok(tensor) } else { whaam_reference::permute(&tensor, axes) }
+}
+
+impl KernelSet for CudaBackend {
+    fn has_kernel(&self, graph: &Graph, node: &Node) -> bool {
+        lower::has_kernel(graph, node)
+    }
+
+    fn preferred_order(
+        &self,
+        graph: &Graph,
+        node: &Node,
+        position: usize,
+    ) -> Option<LayoutProposal> {
+        lower::preferred_order(graph, node, position)
+    }
+}
+
+impl Backend for CudaBackend {
+    type Buffer = Buffer;
+    type Plan = CudaPlan;
+
+    fn zeros(&self, dtype: DType, shape: &[usize], layout: &Layout) -> Result<Buffer> {
+        if dtype.is_object() {
+            return self.upload(Tensor::zeros(dtype, shape)?, layout);
+        }
+        let bytes = shape.iter().product::<usize>() * dtype.size();
+        let stored_shape = layout.order.iter().map(|&axis| shape[axis]).collect();
+        let buffer = self.allocate(dtype, stored_shape, bytes)?;
+        self.stream.clear(buffer.memory.whole())?;
+        Ok(buffer)
+    }
+
+    fn upload(&self, tensor: Tensor, layout: &Layout) -> Result<Buffer> {
+        if tensor.dtype().is_object() {
+            let mut buffer = self.allocate(tensor.dtype(), Vec::new(), 0)?;
+            buffer.host_objects = Some(tensor);
+            return Ok(buffer);
+        }
+        let stored = permuted(tensor, &layout.order)?;
+        let buffer = self.allocate(stored.dtype(), stored.shape().into(), stored.bytes().len())?;
+        self.stream.write(buffer.memory.whole(), stored.bytes())?;
+        Ok(buffer)
+    }
+
+    fn download(&self, buffer: &Buffer, layout: &Layout) -> Result<Tensor> {
+        if let Some(objects) = &buffer.host_objects {
+            return Ok(objects.clone());
+        }
+        let mut stored = Tensor::zeros(buffer.dtype, &buffer.stored_shape)?;
+        self.stream.read(buffer.memory.whole(), stored.bytes_mut()?)?;
+        permuted(stored, &inverse_permutation(&layout.order))
+    }
+
+    fn bind(&self, schedule: Schedule, layouts: &[Layout]) -> Result<CudaPlan> {
+        CudaPlan::new(&schedule, layouts, self.arithmetic)
+    }
+
+    fn describe(&self, plan: &CudaPlan) -> PlanInfo {
+        plan.describe()
+    }
+
+    fn run(
+        &self,
+        plan: &CudaPlan,
+        feeds: &[TensorView<'_>],
+        state: State<'_, Buffer>,
+        timings: Option<&mut Vec<Duration>>,
+    ) -> Result<Vec<Tensor>> {
+        // Kernels write state through device addresses, so the host needs no mutable borrow.
+        let state: &[Buffer] = match state {
+            State::Shared(state) => state,
+            State::Exclusive(state) => state,
+        };
+        lock(&self.workspace).run(plan, feeds, state, timings)
+    }
+}

@@ -1,0 +1,120 @@
+//! What one step of a plan asks of the device: a generated kernel, a matmul, a copy or a collective.
+//!
+//! These are plain descriptions. They name memory by a buffer's number and an offset, because
+//! addresses are not known until the plan runs.
+
+use whaam_compile::bind::View;
+use whaam_ir::{Collective, DType, Node};
+
+const PRELUDE: &str = include_str!("../../kernels/prelude.cu");
+
+/// The work of one step.
+pub(crate) enum Work {
+    /// Copies the feeds out of the inbox, so that the next run may upload its feeds there.
+    Receive,
+    /// Runs a generated kernel.
+    Launch(Launch),
+    /// Calls cuBLASLt.
+    MatMul(Box<MatMul>),
+    /// Copies the status and the outputs to the host, and lets the caller go on.
+    Deliver,
+    /// Runs a node that has no kernel in the reference interpreter. All views are row-major.
+    OnHost { node: Box<Node>, inputs: Vec<View>, outputs: Vec<View> },
+    /// Exchanges data with the other ranks through NCCL. Both views are row-major.
+    Collective { collective: Collective, source: View, target: View },
+}
+
+impl Work {
+    /// Whether it can be part of a CUDA graph. The others need the host in each run.
+    pub fn is_recordable(&self) -> bool {
+        !matches!(self, Self::OnHost { .. } | Self::Collective { .. })
+    }
+}
+
+/// A place in one of a plan's buffers.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Address {
+    pub buffer: usize,
+    pub byte_offset: usize,
+}
+
+impl Address {
+    /// Where the first element of `view` is.
+    pub fn of(view: &View) -> Self {
+        Self { buffer: view.buffer, byte_offset: view.offset * view.dtype.size() }
+    }
+}
+
+/// The value of one parameter of a kernel.
+#[derive(Clone, Copy)]
+pub(crate) enum Argument {
+    /// A number, in as many of the low bytes as its type has.
+    Bits(u64),
+    /// A pointer.
+    Address(Address),
+}
+
+/// A generated kernel, and how it is launched.
+#[derive(Default)]
+pub(crate) struct Launch {
+    /// The source of the device functions that it calls, other than the prelude's.
+    pub library: &'static str,
+    /// The declarations of the parameters that follow `status`, each with a comma before it.
+    pub parameters: String,
+    pub body: String,
+    /// One for each of `parameters`.
+    pub arguments: Vec<Argument>,
+    /// The size of the grid, along x and y.
+    pub blocks: [u32; 2],
+    pub written_buffers: Vec<usize>,
+    /// Whether it does nothing once a check has failed. A CUDA graph cannot stop halfway, so this is
+    /// how a failed step leaves the weights as they were.
+    pub skips_after_failure: bool,
+    /// Whether a count or an offset is past the 32 bits that kernels use.
+    pub overflows: bool,
+}
+
+impl Launch {
+    /// The whole text that NVRTC compiles. The kernel is named `whaam`, and its first parameter
+    /// points to the run's status.
+    pub fn source(&self) -> String {
+        let Self { library, parameters, body, .. } = self;
+        let signature = format!(
+            r#"extern "C" __global__ void __launch_bounds__(THREADS) whaam(u64* status{parameters})"#
+        );
+        let guard = if self.skips_after_failure { "if (*status) return;\n" } else { "" };
+        format!("{PRELUDE}{library}\n{signature} {{\n{guard}{body}}}\n")
+    }
+}
+
+/// `result = left * right + addend`, for each matrix of a batch. Only the two factors may be
+/// transposed.
+pub(crate) struct MatMul {
+    pub batches: usize,
+    pub left: Matrices,
+    pub right: Matrices,
+    pub addend: Addend,
+    pub result: Matrices,
+    pub allows_tf32: bool,
+}
+
+/// A batch of row-major matrices. Strides count elements.
+#[derive(Clone, Copy)]
+pub(crate) struct Matrices {
+    pub start: Address,
+    pub dtype: DType,
+    pub stored_rows: usize,
+    pub stored_columns: usize,
+    /// Whether the matmul takes the transpose of what is stored.
+    pub is_transposed: bool,
+    pub row_stride: usize,
+    pub batch_stride: usize,
+}
+
+/// What a matmul adds to its result.
+pub(crate) enum Addend {
+    Zero,
+    /// One number for each column.
+    Bias(Address),
+    Matrices(Matrices),
+}
