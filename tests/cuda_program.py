@@ -1,4 +1,8 @@
-"""What test_cuda.py runs on the stand-ins: ``python cuda_program.py FUNCTION ARGUMENT...``."""
+"""The checks that test_cuda.py runs on the stand-ins for a GPU.
+
+The loader must know of the stand-ins when a process starts, so each check gets a new process:
+``python cuda_program.py FUNCTION ARGUMENT...``.
+"""
 
 import os
 import sys
@@ -14,50 +18,71 @@ from helpers import build, linear, make_model, normal
 from ranks_program import assert_close, branching, looked_up, points, sentences, transformer
 
 WORKLOADS = Path(__file__).parent / "workloads"
+VOCABULARY_SIZE = 61
 
 
-def traced(work):
-    """How often the stand-ins saw each thing during ``work``."""
-    path = Path(os.environ["STAND_IN_TRACE"])
-    start = path.stat().st_size
+def count_events(work):
+    """How often the stand-ins saw each event, such as "launch", during ``work``."""
+    trace = Path(os.environ["STAND_IN_TRACE"])
+    start = trace.stat().st_size
     work()
-    return Counter(line.rpartition(" ")[0] for line in path.read_text()[start:].splitlines())
+    # A line is an event's name, which may have spaces, and then a number.
+    new_lines = trace.read_text()[start:].splitlines()
+    return Counter(line.rpartition(" ")[0] for line in new_lines)
 
 
-def classifier(model, device="cuda", **options):
+def make_trainer(model, device="cuda", **options):
     options.setdefault("loss", whaam.CrossEntropy("y"))
     return whaam.Trainer(model, device=device, **options)
 
 
 def batch_for(model, count, length=9):
-    rng, (first, *others) = np.random.default_rng(count), model.inputs
-    *per_label, classes = model.outputs[0].shape
-    batch = {"labels": rng.integers(0, classes, (count, length)[: len(per_label)])}
-    if first.dtype == np.float32:
-        return batch | {"x": normal(count, *first.shape[1:])}
+    """``count`` random examples for a workload: floats, or else sentences of ``length`` tokens."""
+    rng = np.random.default_rng(count)
+    main_input, *mask_inputs = model.inputs
+    # There is a label for each example, or for each token.
+    *label_axes, classes = model.outputs[0].shape
+    label_shape = (count, length)[: len(label_axes)]
+    batch = {"labels": rng.integers(0, classes, label_shape)}
+    if main_input.dtype == np.float32:
+        batch["x"] = normal(count, *main_input.shape[1:])
+        return batch
+
+    batch["x"] = rng.integers(0, VOCABULARY_SIZE, (count, length))
+    # Every other sentence ends in padding.
     mask = np.ones((count, length), np.int64)
     mask[1::2, -3:] = 0
-    return batch | {"x": rng.integers(0, 61, mask.shape)} | {own.name: mask for own in others}
+    for mask_input in mask_inputs:
+        batch[mask_input.name] = mask
+    return batch
 
 
 def train_workload(name):
     model = whaam.load(WORKLOADS / f"{name}.onnx")
     options = {"loss": whaam.CrossEntropy("logits"), "optimizer": whaam.AdamW(lr=1e-3, eps=1e-4)}
-    gpu, reference = classifier(model, **options), classifier(model, "reference", **options)
-    batch, before = batch_for(model, 3), reference.weights()
-    assert not [own for own in gpu.plan(batch)["kernels"] if own["name"].startswith("cpu:")]
+    gpu = make_trainer(model, **options)
+    reference = make_trainer(model, "reference", **options)
+    batch = batch_for(model, 3)
+    initial_weights = reference.weights()
+
+    kernels = gpu.plan(batch)["kernels"]
+    assert not [kernel for kernel in kernels if kernel["name"].startswith("cpu:")]
     assert_close(gpu.run(batch), reference.run(batch))
     assert_close(gpu.gradients(batch), reference.gradients(batch))
     for _ in range(3):
         assert_close(gpu.step(batch), reference.step(batch))
     assert_close(gpu.weights(), reference.weights())
-    assert max(np.abs(own - before[name]).max() for name, own in gpu.weights().items()) > 2e-3
+
+    # The weights must have moved by more than the comparison's tolerance.
+    changes = [weight - initial_weights[name] for name, weight in gpu.weights().items()]
+    assert max(np.abs(change).max() for change in changes) > 2e-3
 
 
 def a_step_is_one_launch():
-    trainer = classifier(linear())
+    trainer = make_trainer(linear())
+    # The first step also compiles and records.
     trainer.step(points(5))
-    seen = traced(lambda: trainer.step(points(5)))
+    seen = count_events(lambda: trainer.step(points(5)))
     assert seen == {"pinned upload": 1, "launch": 1}, seen
 
 
@@ -71,14 +96,16 @@ def options_agree_with_the_cpu():
         (transformer(1), sentences, tokens | momentum | {"lora": whaam.LoRA(rank=2)}),
         (branching(), points, momentum),
     ]:
-        gpu, cpu = (classifier(model, device, **options) for device in ("cuda", "cpu"))
+        gpu = make_trainer(model, "cuda", **options)
+        cpu = make_trainer(model, "cpu", **options)
         for count in (3, 6, 3, 6):
             assert_close(gpu.step(batch_of(count)), cpu.step(batch_of(count)))
         assert_close(gpu.weights(), cpu.weights())
 
 
 def a_failed_step_changes_nothing():
-    gpu, cpu = classifier(linear()), classifier(linear(), "cpu")
+    gpu = make_trainer(linear())
+    cpu = make_trainer(linear(), "cpu")
     for name, value, message in [("labels", 7, "7"), ("x", np.nan, "NaN or infinite")]:
         batch = points(5)
         batch[name][2] = value
@@ -89,30 +116,38 @@ def a_failed_step_changes_nothing():
 
 
 def checkpoints_move(folder):
-    model, path = whaam.load(WORKLOADS / "cnn.onnx"), Path(folder) / "checkpoint"
+    """A run that changes device at each step equals one that stays on the CPU."""
+    model = whaam.load(WORKLOADS / "cnn.onnx")
+    path = Path(folder) / "checkpoint"
     options = {"loss": whaam.CrossEntropy("logits"), "optimizer": whaam.AdamW(lr=1e-3, eps=1e-4)}
-    batch, straight = batch_for(model, 3), classifier(model, "cpu", **options)
+    batch = batch_for(model, 3)
+    uninterrupted = make_trainer(model, "cpu", **options)
     for device in ("cpu", "cuda", "cpu"):
-        trainer = classifier(model, device, **options)
+        trainer = make_trainer(model, device, **options)
         if path.exists():
             trainer.load_checkpoint(path)
-        assert_close(trainer.step(batch), straight.step(batch))
+        assert_close(trainer.step(batch), uninterrupted.step(batch))
         trainer.save_checkpoint(path)
-    assert_close(trainer.weights(), straight.weights())
+    assert_close(trainer.weights(), uninterrupted.weights())
 
 
-def products_round_only_on_request():
-    feed, w = {"x": normal(32, 64)}, normal(64, 48)
-    model, exact = build("y = MatMul(x, w)", feed, w=w), feed["x"].astype(float) @ w
+def matmuls_round_only_on_request():
+    feed = {"x": normal(32, 64)}
+    w = normal(64, 48)
+    model = build("y = MatMul(x, w)", feed, w=w)
+    exact = feed["x"].astype(float) @ w
+    # The lower bounds show that a narrow precision really was used.
     for precision, least, most in [("f32", 0, 1e-6), ("tf32", 1e-5, 1e-3), ("bf16", 1e-3, 1e-2)]:
         found = whaam.Session(model, device="cuda", precision=precision).run(feed)["y"]
-        assert least <= np.linalg.norm(found - exact) / np.linalg.norm(exact) < most
+        relative_error = np.linalg.norm(found - exact) / np.linalg.norm(exact)
+        assert least <= relative_error < most
 
 
 def the_onnx_backend_has_the_gpu():
     assert whaam.backend.supports_device("CUDA")
-    model, x = linear(), normal(2, 4)
-    assert traced(lambda: whaam.backend.run_model(model, x, "CUDA"))["launch"] == 1
+    model = linear()
+    x = normal(2, 4)
+    assert count_events(lambda: whaam.backend.run_model(model, x, "CUDA"))["launch"] == 1
 
 
 def an_old_card_warns():
@@ -121,29 +156,39 @@ def an_old_card_warns():
 
 
 def save_model_without_kernel(path):
+    """Saves a model in which TopK runs on the host, and checks its result."""
     graph = "(float[n, 4] x) => (float[n, 2] y) { h = Tanh(x)  t, at = TopK(h, k)  y = Exp(t) }"
-    onnx.save(model := make_model(graph, k=[2]), path)
+    model = make_model(graph, k=[2])
+    onnx.save(model, path)
     feed = {"x": normal(3, 4)}
-    assert_close(*(whaam.Session(model, device=own).run(feed) for own in ("cuda", "cpu")))
+    on_gpu = whaam.Session(model, device="cuda").run(feed)
+    on_cpu = whaam.Session(model, device="cpu").run(feed)
+    assert_close(on_gpu, on_cpu)
 
 
 def a_fork_is_refused():
     session = whaam.Session(linear(), device="cuda")
-    session.run(feed := {"x": normal(2, 4)})
+    feed = {"x": normal(2, 4)}
+    session.run(feed)
+
+    # Python warns about a fork in a process that has threads.
     warnings.simplefilter("ignore", DeprecationWarning)
-    if (child := os.fork()) == 0:
+    child = os.fork()
+    if child == 0:
         with pytest.raises(whaam.Error, match="spawn"):
             session.run(feed)
         os._exit(0)
-    assert os.waitpid(child, 0)[1] == 0
+    _, status = os.waitpid(child, 0)
+    assert status == 0
+    # The parent can go on.
     session.run(feed)
 
 
 def train_on_ranks(*modes):
     options = {"loss": whaam.NextToken("logits"), "optimizer": whaam.SGD(lr=0.1, momentum=0.9)}
     for mode in modes:
-        alone = classifier(looked_up(), "cpu", **options)
-        together = classifier(looked_up(), distributed=mode, **options)
+        alone = make_trainer(looked_up(), "cpu", **options)
+        together = make_trainer(looked_up(), distributed=mode, **options)
         for _ in range(2):
             assert_close(together.step(sentences(8)), alone.step(sentences(8)))
         assert_close(together.weights(), alone.weights())
@@ -151,4 +196,5 @@ def train_on_ranks(*modes):
 
 if __name__ == "__main__":
     warnings.simplefilter("error")
-    globals()[sys.argv[1]](*sys.argv[2:])
+    _, function, *arguments = sys.argv
+    globals()[function](*arguments)

@@ -1,4 +1,8 @@
-"""The GPU back end without a GPU. NVRTC compiles each kernel, and tests/cuda runs it."""
+"""Tests the GPU back end without a GPU.
+
+The real NVRTC compiles each kernel, and the stand-ins in tests/cuda run it on the host. Each test
+starts a process that loads them: the command, or a function of cuda_program.py.
+"""
 
 import ctypes
 import json
@@ -16,7 +20,8 @@ pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="the stand-ins a
 
 PROGRAM = [sys.executable, cuda_program.__file__]
 WHAAM = [sys.executable, "-m", "whaam"]
-TRAIN = [*WHAAM, "train", DIGITS / "model.onnx", "--data", DIGITS / "train.csv", "--device", "cuda"]
+TRAIN = [*WHAAM, "train", DIGITS / "model.onnx", "--data", DIGITS / "train.csv"]
+ORIGINAL_PYTHON_PATH = os.environ.get("PYTHONPATH", "")
 
 
 @pytest.fixture(scope="module")
@@ -26,27 +31,40 @@ def stand_ins(tmp_path_factory):
 
 @pytest.fixture
 def trace(tmp_path):
+    """The file in which the stand-ins log the events of the last process."""
     return tmp_path / "trace"
 
 
 @pytest.fixture
 def run(stand_ins, trace):
-    def run(*command, status=0, **settings):
-        trace.write_text("")
-        own = {name: str(value) for name, value in (settings | {"STAND_IN_TRACE": trace}).items()}
-        return execute(command, status, os.environ | stand_ins | own)
+    """Runs a command on the stand-ins. Keywords other than ``status`` set its environment."""
 
-    return run
+    def run_on_stand_ins(*command, status=0, **settings):
+        trace.write_text("")
+        environment = os.environ | stand_ins | {"STAND_IN_TRACE": str(trace)}
+        for name, value in settings.items():
+            environment[name] = str(value)
+        return execute(command, status, environment)
+
+    return run_on_stand_ins
 
 
 def execute(command, status, environment=None):
-    options = {"stdin": subprocess.DEVNULL, "capture_output": True, "text": True, "timeout": 900}
-    done = subprocess.run(list(map(str, command)), env=environment, check=False, **options)
+    done = subprocess.run(
+        [str(word) for word in command],
+        env=environment,
+        stdin=subprocess.DEVNULL,
+        capture_output=True,
+        text=True,
+        timeout=900,
+        check=False,
+    )
     assert done.returncode == status, done.stdout + done.stderr
     return done
 
 
 def skip_where_installed(*libraries):
+    """Skips a test of the message about a missing library, if that is not missing."""
     for library in libraries:
         with suppress(OSError):
             ctypes.CDLL(library)
@@ -54,9 +72,10 @@ def skip_where_installed(*libraries):
 
 
 @pytest.mark.parametrize(
-    "path", sorted(cuda_program.WORKLOADS.glob("*.onnx")), ids=lambda p: p.stem
+    "path", sorted(cuda_program.WORKLOADS.glob("*.onnx")), ids=lambda path: path.stem
 )
 def test_a_workload_compiles_for_two_architectures_and_trains_as_the_reference(path, run, trace):
+    # With an empty cache, every kernel is compiled.
     settings = {"STAND_IN_SECOND_TARGET": "--gpu-architecture=sm_90", "WHAAM_CACHE": trace.parent}
     run(*PROGRAM, "train_workload", path.stem, **settings)
     assert trace.read_text().count("sm_80") == trace.read_text().count("sm_90") > 0
@@ -64,7 +83,8 @@ def test_a_workload_compiles_for_two_architectures_and_trains_as_the_reference(p
 
 def test_the_self_test_passes_on_the_stand_ins(run):
     outcome = json.loads(run(*WHAAM, "selftest", "--device", "cuda", "--json").stdout)
-    assert (outcome["hardware"], outcome["failures"]) == ("a stand-in", [])
+    assert outcome["hardware"] == "a stand-in"
+    assert outcome["failures"] == []
     assert outcome["cases"] > 100
 
 
@@ -78,7 +98,7 @@ def test_the_self_test_passes_on_the_cpu():
         "a_step_is_one_launch",
         "options_agree_with_the_cpu",
         "a_failed_step_changes_nothing",
-        "products_round_only_on_request",
+        "matmuls_round_only_on_request",
         "a_fork_is_refused",
         "the_onnx_backend_has_the_gpu",
     ],
@@ -96,29 +116,33 @@ def test_a_card_without_tensor_cores_warns(run):
 
 
 def test_the_profile_shows_what_runs_on_the_cpu(run, tmp_path):
-    run(*PROGRAM, "save_model_without_kernel", path := tmp_path / "model.onnx")
-    kernels = json.loads(run(*WHAAM, "profile", path, "--device", "cuda", "--json").stdout)
-    on_cpu = [own["name"].startswith("cpu:") for own in kernels["kernels"]]
+    path = tmp_path / "model.onnx"
+    run(*PROGRAM, "save_model_without_kernel", path)
+    profile = json.loads(run(*WHAAM, "profile", path, "--device", "cuda", "--json").stdout)
+    on_cpu = [kernel["name"].startswith("cpu:") for kernel in profile["kernels"]]
     assert any(on_cpu) and not all(on_cpu)
 
 
 def test_kernels_are_compiled_once_unless_the_cache_is_damaged(run, trace, tmp_path):
-    def compiled():
+    def count_compilations():
         run(*PROGRAM, "a_step_is_one_launch", WHAAM_CACHE=tmp_path)
         return trace.read_text().count("sm_80")
 
-    assert compiled() > 1
-    assert compiled() == 0
+    assert count_compilations() > 1
+    assert count_compilations() == 0
+
     entry = next((tmp_path / "kernels").iterdir())
     entry.write_bytes(entry.read_bytes()[:100])
-    assert compiled() == 1
+    assert count_compilations() == 1
 
 
 def test_the_command_trains_the_digits(run, tmp_path):
     arguments = ["--validation", DIGITS / "test.csv", "--epochs", 2, "--lr", 0.01, "--json"]
-    gpu = json.loads(run(*TRAIN, *arguments, "--out", tmp_path / "gpu.onnx").stdout)
-    cpu = json.loads(run(*TRAIN[:-1], "cpu", *arguments, "--out", tmp_path / "cpu.onnx").stdout)
-    assert gpu["loss"] == pytest.approx(cpu["loss"], rel=1e-2)
+    losses = {}
+    for device in ["cuda", "cpu"]:
+        done = run(*TRAIN, "--device", device, *arguments, "--out", tmp_path / f"{device}.onnx")
+        losses[device] = json.loads(done.stdout)["loss"]
+    assert losses["cuda"] == pytest.approx(losses["cpu"], rel=1e-2)
 
 
 @pytest.mark.parametrize(("gpus", "uses_nccl"), [(2, True), (1, False)])
@@ -126,7 +150,8 @@ def test_each_rank_takes_a_gpu_and_nccl_needs_one_for_each(gpus, uses_nccl, run,
     modes = ["data", "sharded", "pipeline"]
     run(*MPICH, "-n", 2, *PROGRAM, "train_on_ranks", *modes, STAND_IN_GPUS=gpus)
     seen = set(trace.read_text().splitlines())
-    assert ("nccl 0" in seen, "device 1" in seen) == (uses_nccl, gpus == 2)
+    assert ("nccl 0" in seen) == uses_nccl
+    assert ("device 1" in seen) == (gpus == 2)
 
 
 def test_without_a_driver_the_self_test_says_so():
@@ -141,11 +166,14 @@ def test_without_a_driver_the_self_test_says_so():
         ({"STAND_IN_GPUS": 0}, "CUDA_VISIBLE_DEVICES"),
         ({"STAND_IN_MIB": 32}, "Use a smaller batch"),
         ({"STAND_IN_ARCHITECTURE": 990}, "pip install --upgrade"),
-        ({"PYTHONPATH": ""}, "cuBLASLt. Run `pip install 'whaam[cuda]'`"),
+        # This hides the packages that hold the stand-in for cuBLASLt.
+        ({"PYTHONPATH": ORIGINAL_PYTHON_PATH}, "cuBLASLt. Run `pip install 'whaam[cuda]'`"),
     ],
 )
 def test_a_failure_says_what_to_do(settings, message, run, tmp_path):
     if "PYTHONPATH" in settings:
         skip_where_installed("libcublasLt.so.12", "libcublasLt.so")
-    assert message in run(*TRAIN, "--out", tmp_path / "out.onnx", status=1, **settings).stderr
-    assert not (tmp_path / "out.onnx").exists()
+    out = tmp_path / "out.onnx"
+    done = run(*TRAIN, "--device", "cuda", "--out", out, status=1, **settings)
+    assert message in done.stderr
+    assert not out.exists()
