@@ -1,4 +1,7 @@
-//! Ops that rearrange blocks of an image.
+//! Ops that rearrange blocks of an image, without arithmetic on single pixels.
+//!
+//! DepthToSpace and SpaceToDepth trade channels for resolution, and are only reshapes and a
+//! permutation. Col2Im adds overlapping patches back into an image.
 
 use whaam_ir::{Dim, Result, Val, element_count, ensure};
 
@@ -6,41 +9,69 @@ use super::window::{pixels_read, sliding};
 use crate::import::node::Node;
 
 operators! { n:
-    "DepthToSpace" 1 Exact => {
-        let ((x, [batch, depth, height, width]), (block, is_depth_first)) = (n.shaped(0)?, settings(n)?);
-        let channels = depth.floor_div(block * block);
-        match is_depth_first {
-            true => x.reshape(&[batch, block, block, channels, height, width]).permute(&[0, 3, 4, 1, 5, 2]),
-            false => x.reshape(&[batch, channels, block, block, height, width]).permute(&[0, 1, 4, 2, 5, 3]),
-        }
-        .reshape(&[batch, channels, height * block, width * block])
-    };
-    "SpaceToDepth" 1 Exact => {
-        let ((x, [batch, channels, height, width]), (block, is_depth_first)) = (n.shaped(0)?, settings(n)?);
-        let [height, width] = [height, width].map(|len| len.floor_div(block));
-        x.reshape(&[batch, channels, height, block, width, block])
-            .permute(if is_depth_first { &[0, 3, 5, 1, 2, 4] } else { &[0, 1, 3, 5, 2, 4] })
-            .reshape(&[batch, channels * block * block, height, width])
-    };
+    "DepthToSpace" 1 Exact => depth_to_space(n)?;
+    "SpaceToDepth" 1 Exact => space_to_depth(n)?;
     "Col2Im" 18 Exact => columns_to_image(n)?;
 }
 
-fn settings(n: &Node<'_, '_>) -> Result<(Dim, bool)> {
-    Ok((n.count("blocksize", None)?.into(), n.choice("mode", &["DCR", "CRD"])? == "DCR"))
+/// How the pixels of a block and the channels are ordered along the depth.
+#[derive(Clone, Copy)]
+enum DepthOrder {
+    /// `[row in block, column in block, channel]`, which ONNX calls DCR.
+    BlockFirst,
+    /// `[channel, row in block, column in block]`, which ONNX calls CRD.
+    ChannelFirst,
 }
 
+fn depth_order(n: &Node<'_, '_>) -> Result<DepthOrder> {
+    n.choose("mode", &[("DCR", DepthOrder::BlockFirst), ("CRD", DepthOrder::ChannelFirst)])
+}
+
+fn depth_to_space<'b>(n: &Node<'_, 'b>) -> Result<Val<'b>> {
+    let (x, [batch, depth, height, width]) = n.shaped(0)?;
+    let block = Dim::from(n.count("blocksize", None)?);
+    let channels = depth.floor_div(block * block);
+    // Both give `[batch, channels, height, block, width, block]`.
+    let blocks = match depth_order(n)? {
+        DepthOrder::BlockFirst => {
+            x.reshape(&[batch, block, block, channels, height, width]).permute(&[0, 3, 4, 1, 5, 2])
+        }
+        DepthOrder::ChannelFirst => {
+            x.reshape(&[batch, channels, block, block, height, width]).permute(&[0, 1, 4, 2, 5, 3])
+        }
+    };
+    Ok(blocks.reshape(&[batch, channels, height * block, width * block]))
+}
+
+fn space_to_depth<'b>(n: &Node<'_, 'b>) -> Result<Val<'b>> {
+    let (x, [batch, channels, old_height, old_width]) = n.shaped(0)?;
+    let block = Dim::from(n.count("blocksize", None)?);
+    let permutation = match depth_order(n)? {
+        DepthOrder::BlockFirst => [0, 3, 5, 1, 2, 4],
+        DepthOrder::ChannelFirst => [0, 1, 3, 5, 2, 4],
+    };
+    let height = old_height.floor_div(block);
+    let width = old_width.floor_div(block);
+    let blocks = x.reshape(&[batch, channels, height, block, width, block]);
+    Ok(blocks.permute(&permutation).reshape(&[batch, channels * block * block, height, width]))
+}
+
+/// The input is `[batch, channels * taps, positions]`, the patches that a sliding window would cut
+/// from the image. Each element is added to the pixel that it would be read from.
 fn columns_to_image<'b>(n: &Node<'_, 'b>) -> Result<Val<'b>> {
-    let ((x, [batch, depth, _]), image) = (n.shaped(0)?, n.dims(1)?);
-    let sizes = n
-        .dims(2)?
-        .into_iter()
-        .map(|size| n.scope.specialize(size, "the shape of a block"))
-        .collect::<Result<Vec<_>>>()?;
-    ensure!(sizes.len() == image.len(), Model, "the image and the block differ in rank");
-    let targets = pixels_read(n.b, &sliding(n, &image, &sizes)?, &image);
-    let channels = depth.floor_div(targets.dim(0));
-    let blank = n.b.filled(x.dtype(), &[batch, channels, element_count(&image)], 0.0);
-    Ok(blank
-        .scatter_add(2, targets, x.reshape(&[vec![batch, channels], targets.shape()].concat()))
-        .regroup(2, 1, &image))
+    let (columns, [batch, depth, _]) = n.shaped(0)?;
+    let image_shape = n.dims(1)?;
+    let block_shape = n.fixed_all(&n.dims(2)?, "the shape of a block")?;
+    ensure!(
+        block_shape.len() == image_shape.len(),
+        Model,
+        "the image and the block differ in rank"
+    );
+
+    let pixels = pixels_read(n.b, &sliding(n, &image_shape, &block_shape)?, &image_shape);
+    let taps = pixels.dim(0);
+    let channels = depth.floor_div(taps);
+    let blank = n.b.filled(columns.dtype(), &[batch, channels, element_count(&image_shape)], 0.0);
+    let patches = columns.reshape(&[vec![batch, channels], pixels.shape()].concat());
+    Ok(blank.scatter_add(2, pixels, patches).regroup(2, 1, &image_shape))
 }

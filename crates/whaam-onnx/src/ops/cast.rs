@@ -1,19 +1,23 @@
 //! Conversions between element types.
+//!
+//! The core op Cast is a plain conversion. What ONNX asks beyond it for the small types, such as
+//! saturation and rounding modes, is spelt out here as formulas in front of it.
 
-use whaam_ir::{Binary, DType, Op, Result, Val, ensure, error};
+use whaam_ir::{Binary, DType, Dim, Op, Result, Val, bail, ensure};
 
 use super::activations::clamp;
 use crate::file::tensor;
-use crate::import::node::{Node, required};
+use crate::import::node::Node;
 
 operators! { n:
-    "Cast" 1 Exact => cast(n, n.scope.context.settings.computes(target(n)?))?;
+    "Cast" 1 Exact => cast(n, n.scope.context.settings.computes(target_type(n)?))?;
     "CastLike" 15 Exact => cast(n, n.input(1)?.dtype())?;
-    "BitCast" 26 Zero Plain => n.input(0)?.apply(Op::BitCast(target(n)?));
+    "BitCast" 26 Zero Plain => n.input(0)?.apply(Op::BitCast(target_type(n)?));
 }
 
-/// The first opset names the type.
-fn target(n: &Node<'_, '_>) -> Result<DType> {
+/// The attribute `to`, which is a type's code since opset 6, and its name before.
+fn target_type(n: &Node<'_, '_>) -> Result<DType> {
+    /// In the order of their codes, which start at 1.
     const NAMES: [&str; 13] = [
         "FLOAT", "UINT8", "INT8", "UINT16", "INT16", "INT32", "INT64", "STRING", "BOOL", "FLOAT16",
         "DOUBLE", "UINT32", "UINT64",
@@ -21,60 +25,81 @@ fn target(n: &Node<'_, '_>) -> Result<DType> {
     if n.opset >= 6 {
         return tensor::dtype(n.required_int("to")?);
     }
-    let name = required(n.string("to")?, "to")?;
-    let position = NAMES.iter().position(|own| own.eq_ignore_ascii_case(&name));
-    tensor::dtype(position.ok_or_else(|| error!(Model, "there is no type '{name}'"))? as i64 + 1)
+    let name = n.required_string("to")?;
+    match NAMES.iter().position(|known| known.eq_ignore_ascii_case(&name)) {
+        Some(position) => tensor::dtype(position as i64 + 1),
+        None => bail!(Model, "there is no type '{name}'"),
+    }
 }
 
-/// Converts to a type that saturates, if it is a float of at most 8 bits.
-pub(super) fn saturating_cast(x: Val<'_>, dtype: DType) -> Val<'_> {
-    dtype.largest_minifloat().map_or(x, |largest| clamp(as_float(x), -largest, largest)).cast(dtype)
-}
-
-fn as_float(x: Val<'_>) -> Val<'_> {
-    if x.dtype().is_float() { x.widened() } else { x.cast(DType::F64) }
-}
-
-/// Rounds the magnitude to a power of two, by adding to its bits and dropping the fraction.
-fn power_of_two<'b>(x: Val<'b>, mode: &str, saturates: bool) -> Val<'b> {
-    const FRACTION: i64 = (1 << 52) - 1;
-    let added = match mode {
-        "up" => FRACTION,
-        "nearest" => FRACTION / 2 + 1,
-        _ => 0,
-    };
-    let magnitude = x.cast(DType::F64).abs();
-    let inside = magnitude.max(2_f64.powi(-127)).min(2_f64.powi(if saturates { 127 } else { 128 }));
-    let bits = (inside.apply(Op::BitCast(DType::I64)) + whaam_ir::Dim::from(added))
-        .binary(Binary::And, whaam_ir::Dim::from(!FRACTION));
-    magnitude.is_nan().select(magnitude, bits.apply(Op::BitCast(DType::F64))).cast(DType::F8E8M0)
+/// The direction in which a number becomes a power of two.
+#[derive(Clone, Copy)]
+enum Rounding {
+    Up,
+    Down,
+    Nearest,
 }
 
 fn cast<'b>(n: &Node<'_, 'b>, dtype: DType) -> Result<Val<'b>> {
-    let (x, saturates, mode) = (
-        n.input(0)?,
-        n.flag("saturate", true)?,
-        n.choice("round_mode", &["up", "down", "nearest"])?,
-    );
+    let mut x = n.input(0)?;
+    let saturates = n.flag("saturate", true)?;
+    let rounding = n.choose(
+        "round_mode",
+        &[("up", Rounding::Up), ("down", Rounding::Down), ("nearest", Rounding::Nearest)],
+    )?;
     ensure!(!dtype.is_container(), Model, "cannot cast to a {dtype}");
-    // A sum of quantised products is exact only as integers, and doubles would show that.
-    let x = if dtype.is_float()
-        && x.dtype().is_integer()
-        && (dtype != DType::F64 || x.dtype().size() < 4)
-    {
-        n.shadow(x).unwrap_or(x)
-    } else {
+
+    // A quantised tensor that becomes floats is read from its shadow, so that gradients pass. But
+    // the sums of a quantised matmul are exact only as integers, and doubles would show that.
+    let shadow_is_exact_enough = dtype != DType::F64 || x.dtype().size() < 4;
+    if dtype.is_float() && x.dtype().is_integer() && shadow_is_exact_enough {
+        x = n.shadow(x).unwrap_or(x);
+    }
+
+    Ok(if dtype == x.dtype() {
         x
-    };
-    Ok(match dtype {
-        _ if dtype == x.dtype() => x,
-        DType::F8E8M0 => power_of_two(x, mode, saturates),
-        // The standard leaves open what a float out of range becomes. `ml_dtypes` makes it zero.
-        _ if dtype.is_integer() && dtype.bits() < 8 && x.dtype().is_float() => {
-            let (low, high) = dtype.integer_range();
-            (x.greater(low as f64 - 1.0) & x.less(high as f64 + 1.0)).select(x, 0.0).cast(dtype)
-        }
-        _ if saturates => saturating_cast(x, dtype),
-        _ => x.cast(dtype),
+    } else if dtype == DType::F8E8M0 {
+        to_power_of_two(x, rounding, saturates)
+    } else if dtype.is_integer() && dtype.bits() < 8 && x.dtype().is_float() {
+        to_narrow_integer(x, dtype)
+    } else if saturates {
+        saturating_cast(x, dtype)
+    } else {
+        x.cast(dtype)
     })
+}
+
+/// Converts `x`. If `dtype` is a float of at most 8 bits, what is too large becomes its largest value.
+pub(super) fn saturating_cast(x: Val<'_>, dtype: DType) -> Val<'_> {
+    let Some(largest) = dtype.largest_minifloat() else { return x.cast(dtype) };
+    let floats = if x.dtype().is_float() { x.widened() } else { x.cast(DType::F64) };
+    clamp(floats, -largest, largest).cast(dtype)
+}
+
+/// The standard leaves open what a float out of range becomes. `ml_dtypes` makes it zero.
+fn to_narrow_integer(x: Val<'_>, dtype: DType) -> Val<'_> {
+    let (low, high) = dtype.integer_range();
+    let is_in_range = x.greater(low as f64 - 1.0) & x.less(high as f64 + 1.0);
+    is_in_range.select(x, 0.0).cast(dtype)
+}
+
+/// Converts to float8e8m0, which holds only an exponent.
+///
+/// Clearing the fraction of a double rounds it down to a power of two. Adding to its bits first
+/// makes the fraction carry into the exponent whenever it should round up instead.
+fn to_power_of_two(x: Val<'_>, rounding: Rounding, saturates: bool) -> Val<'_> {
+    const FRACTION_BITS: i64 = (1 << 52) - 1;
+    let increment = match rounding {
+        Rounding::Up => FRACTION_BITS,
+        Rounding::Nearest => FRACTION_BITS / 2 + 1,
+        Rounding::Down => 0,
+    };
+    // The type ends at 2^127, and the cast makes a NaN of anything above.
+    let largest = 2_f64.powi(if saturates { 127 } else { 128 });
+    let magnitude = x.cast(DType::F64).abs();
+    let limited = magnitude.max(2_f64.powi(-127)).min(largest);
+    let bits = limited.apply(Op::BitCast(DType::I64)) + Dim::from(increment);
+    let exponent = bits.binary(Binary::And, Dim::from(!FRACTION_BITS));
+    let rounded = magnitude.is_nan().select(magnitude, exponent.apply(Op::BitCast(DType::F64)));
+    rounded.cast(DType::F8E8M0)
 }

@@ -1,8 +1,12 @@
-//! Arithmetic, comparisons and logic.
+//! Arithmetic, comparisons and logic, element by element.
+//!
+//! Most of these ops are one core op. What is left to do here is the broadcasting of the first
+//! opsets, the check for an integer division by zero, and the types that a core op does not take.
 
 use whaam_ir::{Binary, DType, Dim, Op, Result, Unary, Val, ensure};
 
 use crate::import::node::Node;
+use crate::import::static_values::StaticValue;
 
 operators! { n:
     "Abs" 1 Exact => unary(n, Unary::Abs)?;
@@ -39,10 +43,7 @@ operators! { n:
     "Sub" 1 Exact => binary(n, Binary::Sub)?;
     "Mul" 1 Exact => binary(n, Binary::Mul)?;
     "Div" 1 Exact => divide(n, |x, y| x / y)?;
-    "Mod" 10 Exact => match n.flag("fmod", false)? {
-        true => divide(n, |x, y| x.binary(Binary::Rem, y))?,
-        false => divide(n, |x, y| with_sign_of_zero(x.modulo(y), y))?,
-    };
+    "Mod" 10 Exact => modulo(n)?;
     "Pow" 1 Exact => power(n)?;
     "Max" 1 Exact => variadic(n, Binary::Max)?;
     "Min" 1 Exact => variadic(n, Binary::Min)?;
@@ -63,69 +64,92 @@ operators! { n:
     "BitwiseOr" 18 None => binary(n, Binary::Or)?;
     "BitwiseXor" 18 None => binary(n, Binary::Xor)?;
     "BitwiseNot" 18 None => n.input(0)?.binary(Binary::Xor, -1.0);
-    "BitShift" 11 None => match n.choice("direction", &["LEFT", "RIGHT"])? {
-        "LEFT" => binary(n, Binary::ShiftLeft)?,
-        _ => binary(n, Binary::ShiftRight)?,
+    "BitShift" 11 None => {
+        let directions = [("LEFT", Binary::ShiftLeft), ("RIGHT", Binary::ShiftRight)];
+        binary(n, n.choose("direction", &directions)?)?
     };
 }
 
+/// Applies `op` to the node's only input.
 pub(super) fn unary<'b>(n: &Node<'_, 'b>, op: impl Into<Op>) -> Result<Val<'b>> {
     ensure!(n.inputs.len() <= 1, Model, "expected one input, found {}", n.inputs.len());
     Ok(n.input(0)?.apply(op))
 }
 
-/// Applies a function of floats, to integers by way of doubles.
+/// Applies a function that is defined only for floats. Integers take a detour through doubles.
 pub(super) fn in_floats<'b>(x: Val<'b>, function: impl FnOnce(Val<'b>) -> Val<'b>) -> Val<'b> {
     if x.dtype().is_float() { function(x) } else { function(x.cast(DType::F64)).cast(x.dtype()) }
 }
 
-/// Before opset 7, `axis` says where the second operand's axes start among the first's.
+/// The node's two inputs, in shapes that broadcast as NumPy's do.
 fn operands<'b>(n: &Node<'_, 'b>) -> Result<[Val<'b>; 2]> {
     ensure!(n.inputs.len() <= 2, Model, "expected two inputs, found {}", n.inputs.len());
-    let (x, y) = (n.input(0)?, n.input(1)?);
-    if n.opset >= 7 || !n.flag("broadcast", false)? || n.optional_int("axis")?.is_none() {
-        n.ignore(if n.opset < 7 { &["axis"] } else { &[] });
+    let x = n.input(0)?;
+    let y = n.input(1)?;
+    if n.opset >= 7 {
         return Ok([x, y]);
     }
-    let after = x.rank().saturating_sub(n.axis(0, x.rank())? + y.rank());
-    Ok([x, y.reshape(&[y.shape(), vec![Dim::ONE; after]].concat())])
+
+    // Before opset 7, `axis` may say where the axes of `y` start among those of `x`.
+    n.ignore(&["axis"]);
+    if !n.flag("broadcast", false)? || n.optional_int("axis")?.is_none() {
+        return Ok([x, y]);
+    }
+    let trailing_axes = x.rank().saturating_sub(n.axis(0, x.rank())? + y.rank());
+    Ok([x, y.reshape(&[y.shape(), vec![Dim::ONE; trailing_axes]].concat())])
 }
 
 fn binary<'b>(n: &Node<'_, 'b>, function: Binary) -> Result<Val<'b>> {
-    operands(n).map(|[x, y]| x.binary(function, y))
+    let [x, y] = operands(n)?;
+    Ok(x.binary(function, y))
 }
 
+/// Combines any number of inputs, from left to right.
 fn variadic<'b>(n: &Node<'_, 'b>, function: Binary) -> Result<Val<'b>> {
-    let inputs = n.all_inputs()?;
-    Ok(inputs[1..].iter().fold(inputs[0], |result, &x| result.binary(function, x)))
+    let mut result = n.input(0)?;
+    for operand in n.inputs_from(1)? {
+        result = result.binary(function, operand);
+    }
+    Ok(result)
 }
 
-/// A divisor that is a size is not checked, so that the quotient stays known as one.
+/// Applies a quotient or a remainder to the node's inputs. The run fails if an integer divisor is zero.
 pub(super) fn divide<'b>(
     n: &Node<'_, 'b>,
     function: fn(Val<'b>, Val<'b>) -> Val<'b>,
 ) -> Result<Val<'b>> {
-    let [x, y] = operands(n)?;
-    let is_safe = match n.scope.static_value(y) {
-        Some(crate::import::static_values::StaticValue::InputValues(..)) | None => {
-            !y.dtype().is_integer()
-        }
-        Some(known) => known.dims().is_none_or(|dims| !dims.contains(&Dim::ZERO)),
+    let [dividend, mut divisor] = operands(n)?;
+    // A divisor that is a size is not checked, so that the quotient stays known as a size.
+    let needs_check = match n.scope.static_value(divisor) {
+        Some(StaticValue::InputValues(..)) | None => divisor.dtype().is_integer(),
+        Some(known) => known.dims().is_some_and(|dims| dims.contains(&Dim::ZERO)),
     };
-    Ok(function(
-        x,
-        if is_safe { y } else { y.provided(!y.equal(0.0), "an integer is divided by zero") },
-    ))
+    if needs_check {
+        divisor = divisor.provided(!divisor.equal(0.0), "an integer is divided by zero");
+    }
+    Ok(function(dividend, divisor))
 }
 
-fn with_sign_of_zero<'b>(remainder: Val<'b>, divisor: Val<'b>) -> Val<'b> {
-    match remainder.dtype().is_float() {
-        true => (remainder * divisor.apply(Unary::Sign) + 0.0) * divisor.apply(Unary::Sign),
-        false => remainder,
+/// With `fmod` the remainder has the dividend's sign, as in C. Otherwise it has the divisor's.
+fn modulo<'b>(n: &Node<'_, 'b>) -> Result<Val<'b>> {
+    if n.flag("fmod", false)? {
+        divide(n, |x, y| x.binary(Binary::Rem, y))
+    } else {
+        divide(n, |x, y| with_sign_of_zero(x.modulo(y), y))
     }
 }
 
-/// The exponent may have another type than the base.
+/// Gives a remainder of zero the divisor's sign too. Adding 0 turns -0 into +0, and changes no other
+/// float.
+fn with_sign_of_zero<'b>(remainder: Val<'b>, divisor: Val<'b>) -> Val<'b> {
+    if !remainder.dtype().is_float() {
+        return remainder;
+    }
+    let sign = divisor.apply(Unary::Sign);
+    (remainder * sign + 0.0) * sign
+}
+
+/// The exponent may have another type than the base, whose type the result has.
 fn power<'b>(n: &Node<'_, 'b>) -> Result<Val<'b>> {
     let [base, exponent] = operands(n)?;
     let dtype = if exponent.dtype().is_float() && !base.dtype().is_float() {
@@ -138,9 +162,8 @@ fn power<'b>(n: &Node<'_, 'b>) -> Result<Val<'b>> {
 
 fn is_infinite<'b>(n: &Node<'_, 'b>) -> Result<Val<'b>> {
     let x = n.input(0)?.widened();
-    // Nothing equals NaN.
-    let side = |name, value| {
-        n.flag(name, true).map(|detects| x.equal(if detects { value } else { f64::NAN }))
-    };
-    Ok(side("detect_positive", f64::INFINITY)? | side("detect_negative", f64::NEG_INFINITY)?)
+    // Nothing equals NaN, so it switches a side off.
+    let positive = if n.flag("detect_positive", true)? { f64::INFINITY } else { f64::NAN };
+    let negative = if n.flag("detect_negative", true)? { f64::NEG_INFINITY } else { f64::NAN };
+    Ok(x.equal(positive) | x.equal(negative))
 }

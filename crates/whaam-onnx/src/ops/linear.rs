@@ -1,194 +1,251 @@
-//! Matrix products.
+//! Matmuls and the determinant.
+//!
+//! The core op MatMul takes operands of one type and one batch shape, or a plain matrix on the right.
+//! This file brings NumPy's other forms to that. It also reads the annotations, such as
+//! `__partials_type`, with which PopART's builder marks a matmul.
 
 use whaam_ir::{
-    Binary, DType, Dim, IndexKind, MatMulAxis, Op, Result, Split, Val, broadcast_shapes,
+    Binary, DType, Dim, MatMulAxis, Op, Reduction, Result, Split, Val, broadcast_shapes,
     element_count, ensure,
 };
 
 use super::elementwise::in_floats;
-use crate::import::node::Node;
+use crate::import::node::{Node, checked_labels};
 
 operators! { n:
-    "MatMul" 1 Exact => product(n, n.input_with_min_rank(0, 1)?, n.input_with_min_rank(1, 1)?)?;
+    "MatMul" 1 Exact => matmul(n, n.input_with_min_rank(0, 1)?, n.input_with_min_rank(1, 1)?)?;
     "Gemm" 1 Exact => gemm(n)?;
-    "GroupedMatMul" 29 Exact Wide => by_experts(n)?;
+    "GroupedMatMul" 29 Exact Wide => mixture_of_experts(n)?;
     "Det" 11 Exact Wide => determinant(n)?;
 }
 
-/// Each piece of a split product is a node.
-const MOST_PIECES: i64 = 1024;
+/// The most pieces of a split matmul, each of which becomes a node.
+const MAX_PIECES: i64 = 1024;
 
-/// The split that PopART's annotations ask for.
-fn split(n: &Node<'_, '_>, [rows, depth, columns]: [Dim; 3]) -> Result<Option<Split>> {
+/// The split that the node's annotations ask for, given the sizes of the matmul.
+fn annotated_split(n: &Node<'_, '_>, [rows, depth, columns]: [Dim; 3]) -> Result<Option<Split>> {
     // Partial sums are always kept in the accumulator's type, which is the more precise choice.
     n.flag("__serialize_matmul_precision", false)?;
     let factor = n.int("__serialize_matmul_factor", 1)?;
-    let (axis, len) = match n.choice(
-        "__serialize_matmul_mode",
-        &["none", "input_channels", "reducing_dim", "output_channels"],
-    )? {
-        "input_channels" => (MatMulAxis::Rows, rows),
-        "reducing_dim" => (MatMulAxis::Depth, depth),
-        "output_channels" => (MatMulAxis::Columns, columns),
-        _ => return Ok(None),
+    let modes = [
+        ("none", None),
+        ("input_channels", Some(MatMulAxis::Rows)),
+        ("reducing_dim", Some(MatMulAxis::Depth)),
+        ("output_channels", Some(MatMulAxis::Columns)),
+    ];
+    let Some(axis) = n.choose("__serialize_matmul_mode", &modes)? else { return Ok(None) };
+    let len = match axis {
+        MatMulAxis::Rows => rows,
+        MatMulAxis::Depth => depth,
+        MatMulAxis::Columns => columns,
     };
-    let divides =
-        (1..=MOST_PIECES).contains(&factor) && len.known().is_none_or(|len| len % factor == 0);
     ensure!(
-        divides,
+        (1..=MAX_PIECES).contains(&factor) && len.known().is_none_or(|len| len % factor == 0),
         Model,
-        "the serialisation factor must divide {len} and be at most {MOST_PIECES}; found {factor}"
+        "the serialisation factor must divide {len} and be at most {MAX_PIECES}; found {factor}"
     );
     Ok((factor > 1).then_some(Split { axis, count: factor as usize }))
 }
 
-/// The type that PopART's annotation `name` asks for.
+/// The type that the annotation `name` asks for.
 fn annotated_type(n: &Node<'_, '_>, name: &'static str) -> Result<Option<DType>> {
-    Ok(match n.choice(name, &["", "float", "half", "float16"])? {
-        "" => None,
-        "float" => Some(DType::F32),
-        _ => Some(DType::F16),
-    })
+    let types = [
+        ("", None),
+        ("float", Some(DType::F32)),
+        ("half", Some(DType::F16)),
+        ("float16", Some(DType::F16)),
+    ];
+    n.choose(name, &types)
+}
+
+fn is_float8(x: Val<'_>) -> bool {
+    x.dtype().bits() == 8 && x.dtype().largest_minifloat().is_some()
 }
 
 /// Multiplies in the accumulator's type and converts the result. The conversions and any scale are
-/// nodes of their own, so gradients inherit them and no rewrite of the product can lose them.
-fn product<'b>(n: &Node<'_, 'b>, left: Val<'b>, right: Val<'b>) -> Result<Val<'b>> {
-    let (dtype, is_float8) = (
-        left.dtype(),
-        [left, right].map(|x| x.dtype().bits() == 8 && x.dtype().largest_minifloat().is_some())
-            == [true; 2],
-    );
-    ensure!(
-        is_float8 || dtype == right.dtype(),
-        Model,
-        "cannot multiply {} by {}",
-        left.ty(),
-        right.ty()
-    );
-    let partials = annotated_type(n, "__partials_type")?.filter(|_| dtype == DType::F16);
-    let accumulator =
-        partials.unwrap_or(if dtype.is_float() && dtype.size() < 4 { DType::F32 } else { dtype });
+/// nodes of their own, so gradients inherit them and no rewrite of the matmul can lose them.
+fn matmul<'b>(n: &Node<'_, 'b>, left: Val<'b>, right: Val<'b>) -> Result<Val<'b>> {
+    let dtype = left.dtype();
+    // As in PopART, 8-bit floats may differ in format, give float16, and have no gradient.
+    let are_float8 = is_float8(left) && is_float8(right);
+    let types_fit = are_float8 || dtype == right.dtype();
+    ensure!(types_fit, Model, "cannot multiply {} by {}", left.ty(), right.ty());
+
+    let accumulator = match annotated_type(n, "__partials_type")? {
+        Some(partials) if dtype == DType::F16 => partials,
+        _ if dtype.is_float() && dtype.size() < 4 => DType::F32,
+        _ => dtype,
+    };
     let mut y = broadcast_matmul(n, left.cast(accumulator), right.cast(accumulator))?;
-    if let Some(log2_scale) = n.optional(2).filter(|_| n.op_type() == "MatMul") {
+
+    // The third input of Gemm is its addend instead.
+    if n.op_type() == "MatMul"
+        && let Some(log2_scale) = n.optional(2)
+    {
         ensure!(
-            is_float8 && log2_scale.dtype().is_integer(),
+            are_float8 && log2_scale.dtype().is_integer(),
             Model,
             "a log2Scale must be an integer, and needs 8-bit float operands"
         );
         let exponent = log2_scale.reshape(&[]).cast(DType::F32);
-        let check = Op::Assert {
-            diverged: false,
-            message: "log2Scale is out of range; expected -32 to 31".into(),
-        };
-        let exponent = n.b.op(check, &[exponent, exponent.greater(-33.0) & exponent.less(32.0)]);
-        y = y * n.b.scalar(DType::F32, 2.0).binary(Binary::Pow, exponent);
+        let is_in_range = exponent.greater(-33.0) & exponent.less(32.0);
+        let exponent =
+            exponent.provided(is_in_range, "log2Scale is out of range; expected -32 to 31");
+        y = y * n.b.scalar(DType::F32, 2.0).pow(exponent);
     }
-    let y = y.cast(annotated_type(n, "__output_type")?.unwrap_or(if is_float8 {
-        DType::F16
-    } else {
-        dtype
-    }));
-    Ok(if is_float8 { y.apply(Op::StopGradient) } else { y })
+
+    let default_type = if are_float8 { DType::F16 } else { dtype };
+    let y = y.cast(annotated_type(n, "__output_type")?.unwrap_or(default_type));
+    Ok(if are_float8 { y.detach() } else { y })
 }
 
-/// Brings every NumPy rank and broadcast into the core's form.
+/// `numpy.matmul`: the leading axes broadcast, and a vector is a row on the left or a column on the
+/// right.
 pub(super) fn broadcast_matmul<'b>(
     n: &Node<'_, 'b>,
     left: Val<'b>,
     right: Val<'b>,
 ) -> Result<Val<'b>> {
-    let a = if left.rank() == 1 { left.unsqueeze(0) } else { left };
-    let b = if right.rank() == 1 { right.unsqueeze(1) } else { right };
-    let (a_shape, b_shape) = (a.shape(), b.shape());
-    let ((a_batch, a_matrix), (b_batch, b_matrix)) =
-        (a_shape.split_at(a.rank() - 2), b_shape.split_at(b.rank() - 2));
-    let batch = broadcast_shapes(a_batch, b_batch)?;
+    let left_is_vector = left.rank() == 1;
+    let right_is_vector = right.rank() == 1;
+    let left = if left_is_vector { left.unsqueeze(0) } else { left };
+    let right = if right_is_vector { right.unsqueeze(1) } else { right };
+
+    let left_shape = left.shape();
+    let right_shape = right.shape();
+    let (left_batch, left_matrix) = left_shape.split_at(left.rank() - 2);
+    let (right_batch, right_matrix) = right_shape.split_at(right.rank() - 2);
+    let batch = broadcast_shapes(left_batch, right_batch)?;
+
     // A right operand without a batch is shared, so that its gradient needs no sum afterwards.
-    let b = match b_batch.iter().all(|&dim| dim == Dim::ONE) {
-        true => b.reshape(b_matrix),
-        false => b.broadcast(&[&batch, b_matrix].concat()),
+    let is_shared = right_batch.iter().all(|&len| len == Dim::ONE);
+    let right = if is_shared {
+        right.reshape(right_matrix)
+    } else {
+        right.broadcast(&[&batch, right_matrix].concat())
     };
-    let rows = if b.rank() == 2 { element_count(&batch) * a_matrix[0] } else { a_matrix[0] };
-    let product = a
-        .broadcast(&[&batch, a_matrix].concat())
-        .split_matmul(b, split(n, [rows, a_matrix[1], b_matrix[1]])?);
-    let added =
-        [(left.rank() == 1).then_some(batch.len()), (right.rank() == 1).then_some(batch.len() + 1)];
-    Ok(product.squeeze(&added.into_iter().flatten().collect::<Vec<_>>()))
+    let left = left.broadcast(&[&batch, left_matrix].concat());
+    let rows = if is_shared { element_count(&batch) * left_matrix[0] } else { left_matrix[0] };
+    let y = left.split_matmul(right, annotated_split(n, [rows, left_matrix[1], right_matrix[1]])?);
+
+    let mut added_axes = Vec::new();
+    if left_is_vector {
+        added_axes.push(batch.len());
+    }
+    if right_is_vector {
+        added_axes.push(batch.len() + 1);
+    }
+    Ok(y.squeeze(&added_axes))
 }
 
+/// `alpha * A B + beta * C`, where either matrix may be transposed first.
 pub(super) fn gemm<'b>(n: &Node<'_, 'b>) -> Result<Val<'b>> {
-    let (a, b) = (n.input_with_min_rank(0, 1)?, n.input(1)?);
-    let fits = b.rank() == 2 && (a.rank() == 2 || n.opset >= 29);
-    ensure!(fits, Model, "expected matrices, found {} and {}", a.ty(), b.ty());
-    let oriented =
-        |x: Val<'b>, flag| n.flag(flag, false).map(|set| if set { x.transpose() } else { x });
+    let mut left = n.input_with_min_rank(0, 1)?;
+    let mut right = n.input(1)?;
+    let fits = right.rank() == 2 && (left.rank() == 2 || n.opset >= 29);
+    ensure!(fits, Model, "expected matrices, found {} and {}", left.ty(), right.ty());
     // Before opset 7 it says that the addend broadcasts, as it always may now.
     n.ignore(&["broadcast"]);
-    let scaled =
-        |x: Val<'b>, factor: f64| if factor == 1.0 { x } else { in_floats(x, |x| x * factor) };
-    let product = product(n, oriented(a, "transA")?, oriented(b, "transB")?)?;
-    let product = scaled(product, n.float("alpha", 1.0)?);
-    Ok(match (n.optional(2).map(|addend| addend.cast(product.dtype())), n.float("beta", 1.0)?) {
-        (None, _) | (_, 0.0) => product,
-        (Some(addend), beta) => product + scaled(addend, beta).broadcast(&product.shape()),
-    })
+    if n.flag("transA", false)? {
+        left = left.transpose();
+    }
+    if n.flag("transB", false)? {
+        right = right.transpose();
+    }
+
+    let y = scaled(matmul(n, left, right)?, n.float("alpha", 1.0)?);
+    let beta = n.float("beta", 1.0)?;
+    match n.optional(2) {
+        Some(addend) if beta != 0.0 => {
+            Ok(y + scaled(addend.cast(y.dtype()), beta).broadcast(&y.shape()))
+        }
+        _ => Ok(y),
+    }
 }
 
-/// Sorts the selections by expert, and multiplies each expert's rows at once.
-fn by_experts<'b>(n: &Node<'_, 'b>) -> Result<Val<'b>> {
-    let ((x, _), (weights, [experts, ..]), (_, [rows, picks])) =
-        (n.shaped::<2>(0)?, n.shaped::<3>(1)?, n.shaped(2)?);
-    let weights = if n.flag("transB", false)? { weights.transpose() } else { weights };
-    let chosen =
-        n.integers(2)?.ravel().apply(Op::CheckIndex { len: experts, kind: IndexKind::Start });
-    let order = chosen.apply(Op::TopK { axis: 0, count: rows * picks, largest: false });
-    let ones = n.b.full(&chosen.ty(), 1.0);
-    let counts = n.b.filled(DType::I64, &[experts], 0.0).scatter_add(0, chosen, ones);
-    let starts = counts.apply(Op::CumSum(0)) - counts;
-    // Each expert gets as many rows as the busiest, and those beyond its own are zeros.
-    let slots = n.b.iota(n.scope.length(counts.reduce(whaam_ir::Reduction::Max, &[0]).max(0.0))?);
-    let (is_used, selections) =
-        (slots.less(counts.unsqueeze(1)), order.gather(0, starts.unsqueeze(1) + slots));
-    let products = x.gather(0, is_used.select(selections / picks, -1.0)).matmul(weights);
-    let y = n.b.filled(x.dtype(), &[rows * picks, weights.dim(2)], 0.0).scatter_add(
-        0,
-        is_used.select(selections, -1.0),
-        products,
-    );
-    Ok(n.optional(3).map_or(y, |bias| y + bias.gather(0, chosen)).regroup(0, 1, &[rows, picks]))
+fn scaled(x: Val<'_>, factor: f64) -> Val<'_> {
+    if factor == 1.0 { x } else { in_floats(x, |x| x * factor) }
 }
 
-/// Gaussian elimination with full pivoting. A zero pivot then comes last, which keeps the gradient of
-/// a singular matrix right.
+/// GroupedMatMul: each row picks some experts, and is multiplied by the weight of each.
+///
+/// The picks are sorted by expert into a table `[experts, slots]`, so that one batched matmul does the
+/// work. Every expert has as many slots as the busiest needs, and the spare ones hold zeros.
+fn mixture_of_experts<'b>(n: &Node<'_, 'b>) -> Result<Val<'b>> {
+    let x = n.input_with_rank(0, 2)?;
+    let (mut weights, [experts, _, _]) = n.shaped(1)?;
+    let (_, [rows, picks_per_row]) = n.shaped(2)?;
+    if n.flag("transB", false)? {
+        weights = weights.transpose();
+    }
+    let pick_count = rows * picks_per_row;
+    let expert_of_pick = checked_labels(n.integers(2)?.ravel(), experts);
+
+    let sorted_picks =
+        expert_of_pick.apply(Op::TopK { axis: 0, count: pick_count, largest: false });
+    let ones = n.b.full(&expert_of_pick.ty(), 1.0);
+    let loads = n.b.filled(DType::I64, &[experts], 0.0).scatter_add(0, expert_of_pick, ones);
+    let starts = loads.apply(Op::CumSum(0)) - loads;
+    let slots = n.b.iota(n.scope.length(loads.reduce(Reduction::Max, &[0]).max(0.0))?);
+    let is_used = slots.less(loads.unsqueeze(1));
+    let pick_in_slot = sorted_picks.gather(0, starts.unsqueeze(1) + slots);
+
+    // A spare slot has the index -1, for which a gather gives zeros and a scatter does nothing.
+    let results = x.gather(0, is_used.select(pick_in_slot / picks_per_row, -1.0)).matmul(weights);
+    let zeros = n.b.filled(x.dtype(), &[pick_count, weights.dim(2)], 0.0);
+    let mut y = zeros.scatter_add(0, is_used.select(pick_in_slot, -1.0), results);
+    if let Some(biases) = n.optional(3) {
+        y = y + biases.gather(0, expert_of_pick);
+    }
+    Ok(y.regroup(0, 1, &[rows, picks_per_row]))
+}
+
+/// Gaussian elimination, as a loop in the graph. The determinant is the product of the pivots.
 fn determinant<'b>(n: &Node<'_, 'b>) -> Result<Val<'b>> {
     let x = n.input_with_min_rank(0, 2)?;
-    let (batch, size) = (&x.shape()[..x.rank() - 2], x.dim(x.rank() - 1));
-    ensure!(
-        !size.contradicts(x.dim(x.rank() - 2)),
-        Model,
-        "expected square matrices, found {}",
-        x.ty()
-    );
-    let matrices = x.reshape(&[element_count(batch), size, size]);
-    let product = n.b.filled(x.dtype(), &[matrices.dim(0), Dim::ONE, Dim::ONE], 1.0);
-    let outputs = n.b.repeat(size, &[matrices, product], &[], |step, carried, _| {
-        let (mut a, mut product) = (carried[0], carried[1]);
-        let positions = [1, 2].map(|axis| step.builder.positions(&a.shape(), axis));
-        let is_left = positions[0].at_least(step) & positions[1].at_least(step);
-        let best = is_left.select(a.abs(), -1.0).flatten(1).apply(Op::ArgMax(1)).unsqueeze(2);
-        for (axis, other) in [(1, best / size), (2, best.binary(Binary::Rem, size))] {
-            let own = positions[axis - 1];
-            let swapped = own.equal(step).select(other, own.equal(other).select(step, own));
-            (a, product) = (
-                a.take_along(axis, swapped.broadcast(&a.shape())),
-                other.equal(step).select(product, -product),
-            );
-        }
-        let (row, column) = (a.gather(1, step).unsqueeze(1), a.gather(2, step).unsqueeze(2));
-        let pivot = row.gather(2, step).unsqueeze(2);
-        Ok(vec![a - column * (row / (!pivot.equal(0.0)).select(pivot, 1.0)), product * pivot])
+    let batch = x.dims_before(x.axis_from_end(2));
+    let size = x.last_dim();
+    let is_square = !size.contradicts(x.dim(x.axis_from_end(2)));
+    ensure!(is_square, Model, "expected square matrices, found {}", x.ty());
+
+    let count = element_count(&batch);
+    let matrices = x.reshape(&[count, size, size]);
+    let ones = n.b.filled(x.dtype(), &[count, Dim::ONE, Dim::ONE], 1.0);
+    let outputs = n.b.repeat(size, &[matrices, ones], &[], |step, carried, _| {
+        Ok(eliminate(step, carried[0], carried[1], size).into())
     })?;
-    Ok(outputs[1].reshape(batch))
+    Ok(outputs[1].reshape(&batch))
+}
+
+/// One step of the elimination. Gives the next matrices, and the next product of their pivots.
+///
+/// The pivot is the largest of all remaining elements, not only of a column. A zero pivot then comes
+/// last, which keeps the gradient of a singular matrix right.
+fn eliminate<'r>(
+    step: Val<'r>,
+    mut matrices: Val<'r>,
+    mut product: Val<'r>,
+    size: Dim,
+) -> [Val<'r>; 2] {
+    let shape = matrices.shape();
+    let rows = step.builder.positions(&shape, 1);
+    let columns = step.builder.positions(&shape, 2);
+    let remains = rows.at_least(step) & columns.at_least(step);
+    let largest = remains.select(matrices.abs(), -1.0).flatten(1).apply(Op::ArgMax(1)).unsqueeze(2);
+    let pivot_row = largest / size;
+    let pivot_column = largest.binary(Binary::Rem, size);
+
+    // Two swaps bring it to `[step, step]`. Each that moves anything flips the sign.
+    for (axis, positions, pivot) in [(1, rows, pivot_row), (2, columns, pivot_column)] {
+        let swapped =
+            positions.equal(step).select(pivot, positions.equal(pivot).select(step, positions));
+        matrices = matrices.take_along(axis, swapped.broadcast(&shape));
+        product = pivot.equal(step).select(product, -product);
+    }
+
+    let row = matrices.gather(1, step).unsqueeze(1);
+    let column = matrices.gather(2, step).unsqueeze(2);
+    let pivot = row.gather(2, step).unsqueeze(2);
+    let divisor = (!pivot.equal(0.0)).select(pivot, 1.0);
+    [matrices - column * (row / divisor), product * pivot]
 }

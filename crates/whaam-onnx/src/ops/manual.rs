@@ -1,8 +1,8 @@
-//! Writes `docs/operators.md` from the tables. Set `INSTA_UPDATE=always` to accept a change.
+//! Tests that `docs/operators.md` says what the tables of ops do, so that it cannot fall behind.
+//!
+//! After a change to a table, run this test with `INSTA_UPDATE=always` to write the page again.
 
-use std::fmt::Write;
-
-use super::{DOMAINS, Gradient, Trait};
+use super::{DOMAINS, Domain, Gradient, Operator, STANDARD_DOMAIN, Trait};
 use crate::import::OPSETS;
 
 const INTRODUCTION: &str = "# Operators
@@ -17,41 +17,44 @@ This page is generated from the tables in `crates/whaam-onnx/src/ops`. [Models](
   `reference:`.
 ";
 
+fn section(domain: &Domain) -> String {
+    let title = if domain.name == STANDARD_DOMAIN { "ai.onnx" } else { domain.name };
+    let newest_version = match domain.name {
+        STANDARD_DOMAIN => *OPSETS.end(),
+        "ai.onnx.ml" => 5,
+        _ => 1,
+    };
+    let mut ops: Vec<_> = domain.operators().collect();
+    ops.sort_by_key(|op| op.name);
+    let rows: String = ops.iter().map(|op| row(op, newest_version)).collect();
+    format!("\n## {title}\n\n| Op | Versions | Gradient | Kernel |\n|---|---|---|---|\n{rows}")
+}
+
+fn row(op: &Operator, newest_version: i64) -> String {
+    let versions = if op.since == newest_version {
+        newest_version.to_string()
+    } else {
+        format!("{}-{newest_version}", op.since)
+    };
+    let gradient = match op.gradient {
+        Gradient::Exact => "exact",
+        Gradient::Through => "straight through",
+        Gradient::Zero => "zero",
+        Gradient::None => "-",
+    };
+    let kernel = if op.traits.contains(&Trait::Plain) { "plain" } else { "tuned" };
+    format!("| {} | {versions} | {gradient} | {kernel} |\n", op.name)
+}
+
 #[test]
 fn the_manual_is_current() {
     let mut page = INTRODUCTION.to_string();
-    for &(domain, tables) in DOMAINS {
-        let (domain, newest) = match domain {
-            "" => ("ai.onnx", *OPSETS.end()),
-            "ai.onnx.ml" => (domain, 5),
-            _ => (domain, 1),
-        };
-        write!(page, "\n## {domain}\n\n| Op | Versions | Gradient | Kernel |\n|---|---|---|---|\n")
-            .unwrap();
-        let mut ops: Vec<_> = tables.iter().copied().flatten().collect();
-        ops.sort_by_key(|op| op.name);
-        for op in ops {
-            let versions = if op.since == newest {
-                newest.to_string()
-            } else {
-                format!("{}-{newest}", op.since)
-            };
-            let gradient = match op.gradient {
-                Gradient::Exact => "exact",
-                Gradient::Through => "straight through",
-                Gradient::Zero => "zero",
-                Gradient::None => "-",
-            };
-            let kernel = if op.traits.contains(&Trait::Plain) { "plain" } else { "tuned" };
-            writeln!(page, "| {} | {versions} | {gradient} | {kernel} |", op.name).unwrap();
-        }
-    }
+    page.extend(DOMAINS.iter().map(section));
+
     let path = concat!(env!("CARGO_MANIFEST_DIR"), "/../../docs/operators.md");
     if std::env::var("INSTA_UPDATE").is_ok_and(|mode| mode == "always") {
         std::fs::write(path, &page).unwrap();
     }
-    assert!(
-        std::fs::read_to_string(path).unwrap() == page,
-        "run this test with INSTA_UPDATE=always"
-    );
+    let stored = std::fs::read_to_string(path).unwrap();
+    assert!(stored == page, "run this test with INSTA_UPDATE=always");
 }

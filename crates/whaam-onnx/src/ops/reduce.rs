@@ -1,4 +1,7 @@
-//! Reductions and running totals.
+//! Reductions over axes, and running totals along one.
+//!
+//! The core has four reductions, an argmax and a running sum. Norms and log-sums are formulas over
+//! those, and any other running total is a loop.
 
 use whaam_ir::{Dim, Op, Reduction, Result, Unary, Val};
 
@@ -6,98 +9,122 @@ use super::elementwise::in_floats;
 use crate::import::node::{Node, axes, axis};
 
 operators! { n:
-    "ReduceSum" 1 Exact => reduce(n, 13, Val::sum)?;
-    "ReduceMean" 1 Exact Wide => reduce(n, 18, Val::mean)?;
-    "ReduceMax" 1 Exact => reduce(n, 18, |x, axes| x.reduce(Reduction::Max, axes))?;
-    "ReduceMin" 1 Exact => reduce(n, 18, |x, axes| x.reduce(Reduction::Min, axes))?;
-    "ReduceProd" 1 Exact => reduce(n, 18, |x, axes| x.reduce(Reduction::Product, axes))?;
-    "ReduceL1" 1 Exact => reduce(n, 18, |x, axes| x.abs().sum(axes))?;
-    "ReduceL2" 1 Exact Wide => reduce(n, 18, |x, axes| in_floats(x, |x| lp_norm(x, 2.0, |x| x.sum(axes))))?;
-    "ReduceSumSquare" 1 Exact Wide => reduce(n, 18, |x, axes| (x * x).sum(axes))?;
-    "ReduceLogSum" 1 Exact Wide => reduce(n, 18, |x, axes| in_floats(x, |x| x.sum(axes).log()))?;
-    "ReduceLogSumExp" 1 Exact Wide => reduce(n, 18, |x, axes| in_floats(x, |x| {
-        let shift = finite_or_zero(x.reduce(Reduction::Max, axes));
-        (x - shift).exp().sum(axes).log() + shift
-    }))?;
-    "ArgMax" 1 None => arg(n, |x, axis| x.apply(Op::ArgMax(axis)))?;
-    "ArgMin" 1 None => arg(n, |x, axis| match x.dtype().is_float() {
-        true => (-x).apply(Op::ArgMax(axis)),
-        false => x.apply(Op::TopK { axis, count: Dim::ONE, largest: false }),
-    })?;
+    "ReduceSum" 1 Exact => reduce(n, Val::sum)?;
+    "ReduceMean" 1 Exact Wide => reduce(n, Val::mean)?;
+    "ReduceMax" 1 Exact => reduce(n, |x, axes| x.reduce(Reduction::Max, axes))?;
+    "ReduceMin" 1 Exact => reduce(n, |x, axes| x.reduce(Reduction::Min, axes))?;
+    "ReduceProd" 1 Exact => reduce(n, |x, axes| x.reduce(Reduction::Product, axes))?;
+    "ReduceL1" 1 Exact => reduce(n, |x, axes| x.abs().sum(axes))?;
+    "ReduceL2" 1 Exact Wide => reduce(n, l2_norm)?;
+    "ReduceSumSquare" 1 Exact Wide => reduce(n, |x, axes| (x * x).sum(axes))?;
+    "ReduceLogSum" 1 Exact Wide => reduce(n, |x, axes| in_floats(x, |x| x.sum(axes).log()))?;
+    "ReduceLogSumExp" 1 Exact Wide => reduce(n, |x, axes| in_floats(x, |x| log_sum_exp(x, axes)))?;
+    "ArgMax" 1 None => arg_extreme(n, |x, axis| x.apply(Op::ArgMax(axis)))?;
+    "ArgMin" 1 None => arg_extreme(n, arg_min)?;
     "CumSum" 11 Exact => cumulative(n, 0.0, |x, axis| Ok(x.apply(Op::CumSum(axis))))?;
-    "CumProd" 26 Exact Wide => cumulative(n, 1.0, |x, axis| running(x, axis, 1.0, |a, b| a * b))?;
-    "LogCumSumExp" 29 Exact Wide => running(n.input(0)?, n.axis(0, n.input(0)?.rank())?, f64::NEG_INFINITY, log_add_exp)?;
+    "CumProd" 26 Exact Wide =>
+        cumulative(n, 1.0, |x, axis| running_total(x, axis, 1.0, |total, x| total * x))?;
+    "LogCumSumExp" 29 Exact Wide => {
+        let x = n.input(0)?;
+        running_total(x, n.axis(0, x.rank())?, f64::NEG_INFINITY, log_add_exp)?
+    };
 }
 
-type Reducer<'b> = fn(Val<'b>, &[usize]) -> Val<'b>;
-
-/// The axes are an input since opset `since`.
-fn reduce<'b>(n: &Node<'_, 'b>, since: i64, reducer: Reducer<'b>) -> Result<Val<'b>> {
+/// Reads the axes of a Reduce op, and applies `reducer`, which leaves them with length 1.
+fn reduce<'b>(n: &Node<'_, 'b>, reducer: fn(Val<'b>, &[usize]) -> Val<'b>) -> Result<Val<'b>> {
     let x = n.input(0)?;
-    let named = n.ints_or_attribute(1, since, "axes")?;
-    let mut reduced = axes(named.as_deref().unwrap_or_default(), x.rank())?;
-    if !n.flag("noop_with_empty_axes", false)? && reduced.is_empty() {
+    let axes_are_input_since = if n.op_type() == "ReduceSum" { 13 } else { 18 };
+    let stated = n.ints_or_attribute(1, axes_are_input_since, "axes")?.unwrap_or_default();
+    let mut reduced = axes(&stated, x.rank())?;
+    let empty_means_all = !n.flag("noop_with_empty_axes", false)?;
+    if reduced.is_empty() && empty_means_all {
         reduced = (0..x.rank()).collect();
     }
     reduced.sort_unstable();
-    let result = reducer(x, &reduced);
-    Ok(if n.flag("keepdims", true)? { result } else { result.squeeze(&reduced) })
+    let y = reducer(x, &reduced);
+    Ok(if n.flag("keepdims", true)? { y } else { y.squeeze(&reduced) })
 }
 
 /// The `p`-norm of whatever `sum` adds up. At zero its gradient is zero.
 pub(super) fn lp_norm<'b>(x: Val<'b>, p: f64, sum: impl FnOnce(Val<'b>) -> Val<'b>) -> Val<'b> {
     let total = sum(if p == 2.0 { x * x } else { x.abs().pow(p) });
-    let is_other = !total.equal(0.0);
-    is_other.select(is_other.select(total, 1.0).pow(1.0 / p), 0.0)
+    // The root's slope at zero is infinite, so zero must not reach it even where it is not selected.
+    let is_nonzero = !total.equal(0.0);
+    let root = is_nonzero.select(total, 1.0).pow(1.0 / p);
+    is_nonzero.select(root, 0.0)
 }
 
-/// A shift that keeps exponentials in range, and cancels out of the gradient.
-fn finite_or_zero(largest: Val<'_>) -> Val<'_> {
-    largest.abs().less(f64::INFINITY).select(largest, 0.0).detach()
+fn l2_norm<'b>(x: Val<'b>, axes: &[usize]) -> Val<'b> {
+    in_floats(x, |x| lp_norm(x, 2.0, |squares| squares.sum(axes)))
 }
 
+fn log_sum_exp<'b>(x: Val<'b>, axes: &[usize]) -> Val<'b> {
+    // The shift keeps the exponentials in range, and cancels out of the result and its gradient. An
+    // infinite one would give NaN.
+    let largest = x.reduce(Reduction::Max, axes);
+    let shift = largest.abs().less(f64::INFINITY).select(largest, 0.0).detach();
+    (x - shift).exp().sum(axes).log() + shift
+}
+
+/// `log(exp(a) + exp(b))`, in a form that cannot overflow.
 fn log_add_exp<'b>(a: Val<'b>, b: Val<'b>) -> Val<'b> {
-    let (high, low) = (a.max(b), a.min(b));
+    let high = a.max(b);
+    let low = a.min(b);
     let is_finite = high.abs().less(f64::INFINITY);
     high + is_finite.select(low - high, f64::NEG_INFINITY).exp().apply(Unary::Log1p)
 }
 
-fn arg<'b>(n: &Node<'_, 'b>, first: fn(Val<'b>, usize) -> Val<'b>) -> Result<Val<'b>> {
-    let x = n.input(0)?;
-    let axis = n.axis(0, x.rank())?;
-    let best = match n.flag("select_last_index", false)? {
-        true => n.b.dim_value(x.dim(axis) - 1) - first(x.flip(axis), axis),
-        false => first(x, axis),
-    };
-    Ok(if n.flag("keepdims", true)? { best } else { best.squeeze(&[axis]) })
+fn arg_min(x: Val<'_>, axis: usize) -> Val<'_> {
+    if x.dtype().is_float() {
+        return (-x).apply(Op::ArgMax(axis));
+    }
+    // Negation would wrap round for unsigned integers, and for the lowest signed one.
+    x.apply(Op::TopK { axis, count: Dim::ONE, largest: false })
 }
 
-/// Combines each layer of `axis` with all before it, one at a time.
-fn running<'b>(
+/// ArgMax or ArgMin. `find_first` gives the first position of the extreme along an axis.
+fn arg_extreme<'b>(n: &Node<'_, 'b>, find_first: fn(Val<'b>, usize) -> Val<'b>) -> Result<Val<'b>> {
+    let x = n.input(0)?;
+    let axis = n.axis(0, x.rank())?;
+    let positions = if n.flag("select_last_index", false)? {
+        n.b.dim_value(x.dim(axis) - 1) - find_first(x.flip(axis), axis)
+    } else {
+        find_first(x, axis)
+    };
+    Ok(if n.flag("keepdims", true)? { positions } else { positions.squeeze(&[axis]) })
+}
+
+/// A loop that combines each layer of `axis` with the total of all before it.
+fn running_total<'b>(
     x: Val<'b>,
     axis: usize,
     neutral: f64,
     combine: for<'r> fn(Val<'r>, Val<'r>) -> Val<'r>,
 ) -> Result<Val<'b>> {
     let layers = x.move_axis(axis, 0);
-    let first = x.builder.filled(x.dtype(), &layers.dims_from(1), neutral);
-    let outputs = layers.recur([first], [layers], |step, [total], [layers]| {
-        vec![combine(total, layers.gather(0, step)); 2]
+    let initial = x.builder.filled(x.dtype(), &layers.dims_from(1), neutral);
+    let outputs = layers.recur([initial], [layers], |step, [total], [layers]| {
+        // The total is both carried and stacked.
+        let total = combine(total, layers.gather(0, step));
+        vec![total, total]
     })?;
     Ok(outputs[1].move_axis(0, axis))
 }
 
+/// CumSum or CumProd. `accumulate` gives the inclusive totals from the start of an axis.
 fn cumulative<'b>(
     n: &Node<'_, 'b>,
     neutral: f64,
-    scan: fn(Val<'b>, usize) -> Result<Val<'b>>,
+    accumulate: fn(Val<'b>, usize) -> Result<Val<'b>>,
 ) -> Result<Val<'b>> {
-    let (x, is_reversed) = (n.input(0)?, n.flag("reverse", false)?);
+    let x = n.input(0)?;
+    let is_reversed = n.flag("reverse", false)?;
     let axis = axis(n.scope.specialize(n.dim(1)?, "the axis")?, x.rank())?;
-    let orient = |x: Val<'b>| if is_reversed { x.flip(axis) } else { x };
-    let terms = match n.flag("exclusive", false)? {
-        true => orient(x).pad(axis, [Dim::ONE, Dim::ZERO], neutral).narrow(axis, 0, x.dim(axis)),
-        false => orient(x),
-    };
-    Ok(orient(scan(terms, axis)?))
+    let mut terms = if is_reversed { x.flip(axis) } else { x };
+    if n.flag("exclusive", false)? {
+        // Each total leaves out the term at its own position, so the terms move on by one.
+        terms = terms.pad(axis, [Dim::ONE, Dim::ZERO], neutral).narrow(axis, 0, x.dim(axis));
+    }
+    let totals = accumulate(terms, axis)?;
+    Ok(if is_reversed { totals.flip(axis) } else { totals })
 }

@@ -1,4 +1,7 @@
-//! The domain `ai.onnx.preview.training`.
+//! The domain `ai.onnx.preview.training`: Gradient, and three optimisers as ops.
+//!
+//! These serve models that spell out their training step. whaam's trainer has optimisers of its own,
+//! in `whaam-train`.
 
 use whaam_ir::{Result, Val, ensure};
 
@@ -6,51 +9,98 @@ use crate::import::node::Node;
 
 operators! { n:
     "Gradient" 1 Exact => crate::import::gradient::lower(n)?;
-    "Adagrad" 1 Exact => {
-        let (decay, epsilon) = (n.float("decay_factor", 0.0)?, n.float("epsilon", 1e-6)?);
-        update(n, |rate, step, gradient, [x, squares]| {
-            let squares = squares + gradient * gradient;
-            [x - rate / (step * decay + 1.0) * gradient / (squares.sqrt() + epsilon), squares]
-        })?
-    };
-    "Momentum" 1 Exact => {
-        let (alpha, beta) = (n.float("alpha", 0.0)?, n.float("beta", 1.0)?);
-        let looks_ahead = n.choice("mode", &["standard", "nesterov"])? == "nesterov";
-        update(n, |rate, step, gradient, [x, velocity]| {
-            let velocity = velocity * alpha + step.greater(0.0).select(gradient * beta, gradient);
-            [x - rate * if looks_ahead { gradient + velocity * alpha } else { velocity }, velocity]
-        })?
-    };
-    "Adam" 1 Exact => {
-        let (alpha, beta, epsilon) = (n.float("alpha", 0.9)?, n.float("beta", 0.999)?, n.float("epsilon", 1e-6)?);
-        let decay = n.float("norm_coefficient_post", 0.0)?;
-        update(n, |rate, step, gradient, [x, mean, squares]| {
-            let (mean, squares) = (mean * alpha + gradient * (1.0 - alpha), squares * beta + gradient * gradient * (1.0 - beta));
-            let correction = |factor: f64| step.greater(0.0).select(1.0 - (step * factor.ln()).exp(), 1.0);
-            let rate = rate * correction(beta).sqrt() / correction(alpha);
-            [(x - rate * mean / (squares.sqrt() + epsilon)) * (1.0 - decay), mean, squares]
-        })?
-    };
+    "Adagrad" 1 Exact => adagrad(n)?;
+    "Momentum" 1 Exact => momentum(n)?;
+    "Adam" 1 Exact => adam(n)?;
 }
 
-/// The inputs are the rate, the step, all tensors, all gradients, and then each kind of state for all.
-fn update<'b, const N: usize>(
+/// What an optimiser gets for one tensor.
+struct Update<'b> {
+    rate: Val<'b>,
+    /// The number of updates so far.
+    step: Val<'b>,
+    weight: Val<'b>,
+    /// With the L2 penalty added.
+    gradient: Val<'b>,
+    /// The optimiser's state for this tensor, such as Adam's two moments.
+    state: Vec<Val<'b>>,
+}
+
+/// Applies `rule` to each of the node's tensors. It gives the next weight and then the next state.
+///
+/// The inputs are the rate, the step, all weights, all gradients, and then each of the `state_kinds`
+/// for all weights. The outputs are all weights, and then each kind of state for all.
+fn update_each<'b>(
     n: &Node<'_, 'b>,
-    rule: impl Fn(Val<'b>, Val<'b>, Val<'b>, [Val<'b>; N]) -> [Val<'b>; N],
+    state_kinds: usize,
+    rule: &dyn Fn(Update<'b>) -> Vec<Val<'b>>,
 ) -> Result<Vec<Val<'b>>> {
-    let (rate, step, inputs, penalty) =
-        (n.input(0)?, n.input(1)?, n.inputs_from(2)?, n.float("norm_coefficient", 0.0)?);
-    ensure!(inputs.len().is_multiple_of(N + 1), Model, "expected {} inputs for each tensor", N + 1);
-    let count = inputs.len() / (N + 1);
-    let updated = |at: usize| {
-        let (x, state) = (
-            inputs[at],
-            std::array::from_fn(|kind| {
-                inputs[if kind == 0 { at } else { (kind + 1) * count + at }]
-            }),
-        );
-        rule(rate.cast(x.dtype()), step.cast(x.dtype()), inputs[count + at] + x * penalty, state)
-    };
-    let updated: Vec<_> = (0..count).map(updated).collect();
-    Ok((0..N).flat_map(|kind| updated.iter().map(move |own| own[kind])).collect())
+    let rate = n.input(0)?;
+    let step = n.input(1)?;
+    let inputs = n.inputs_from(2)?;
+    let penalty = n.float("norm_coefficient", 0.0)?;
+    let per_tensor = 2 + state_kinds;
+    ensure!(
+        inputs.len().is_multiple_of(per_tensor),
+        Model,
+        "expected {per_tensor} inputs for each tensor"
+    );
+    let count = inputs.len() / per_tensor;
+
+    let mut outputs = vec![Vec::new(); 1 + state_kinds];
+    for tensor in 0..count {
+        let weight = inputs[tensor];
+        let results = rule(Update {
+            rate: rate.cast(weight.dtype()),
+            step: step.cast(weight.dtype()),
+            weight,
+            gradient: inputs[count + tensor] + weight * penalty,
+            state: (2..per_tensor).map(|kind| inputs[kind * count + tensor]).collect(),
+        });
+        for (of_kind, result) in outputs.iter_mut().zip(results) {
+            of_kind.push(result);
+        }
+    }
+    Ok(outputs.concat())
+}
+
+fn adagrad<'b>(n: &Node<'_, 'b>) -> Result<Vec<Val<'b>>> {
+    let decay = n.float("decay_factor", 0.0)?;
+    let epsilon = n.float("epsilon", 1e-6)?;
+    update_each(n, 1, &|Update { rate, step, weight, gradient, state }| {
+        let squares = state[0] + gradient * gradient;
+        let rate = rate / (step * decay + 1.0);
+        vec![weight - rate * gradient / (squares.sqrt() + epsilon), squares]
+    })
+}
+
+fn momentum<'b>(n: &Node<'_, 'b>) -> Result<Vec<Val<'b>>> {
+    let alpha = n.float("alpha", 0.0)?;
+    let beta = n.float("beta", 1.0)?;
+    let is_nesterov = n.choice("mode", &["standard", "nesterov"])? == "nesterov";
+    update_each(n, 1, &|Update { rate, step, weight, gradient, state }| {
+        // The first gradient is not dampened.
+        let velocity = state[0] * alpha + step.greater(0.0).select(gradient * beta, gradient);
+        let direction = if is_nesterov { gradient + velocity * alpha } else { velocity };
+        vec![weight - rate * direction, velocity]
+    })
+}
+
+fn adam<'b>(n: &Node<'_, 'b>) -> Result<Vec<Val<'b>>> {
+    let alpha = n.float("alpha", 0.9)?;
+    let beta = n.float("beta", 0.999)?;
+    let epsilon = n.float("epsilon", 1e-6)?;
+    let decay = n.float("norm_coefficient_post", 0.0)?;
+    update_each(n, 2, &|Update { rate, step, weight, gradient, state }| {
+        let mean = state[0] * alpha + gradient * (1.0 - alpha);
+        let squares = state[1] * beta + gradient * gradient * (1.0 - beta);
+        let rate = rate * bias_correction(beta, step).sqrt() / bias_correction(alpha, step);
+        let weight = weight - rate * mean / (squares.sqrt() + epsilon);
+        vec![weight * (1.0 - decay), mean, squares]
+    })
+}
+
+/// `1 - factor^step`, or 1 at step 0, where ONNX makes no correction.
+fn bias_correction(factor: f64, step: Val<'_>) -> Val<'_> {
+    step.greater(0.0).select(1.0 - (step * factor.ln()).exp(), 1.0)
 }

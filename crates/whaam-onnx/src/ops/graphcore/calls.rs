@@ -6,7 +6,7 @@ use super::movement::runs_within;
 use crate::import::functions::Frame;
 use crate::import::node::{Node, required};
 use crate::import::scope::Scope;
-use crate::ops::control::scan_body;
+use crate::ops::control::{scan_body, stacking_loop};
 use crate::ops::loops::TripCount;
 use crate::ops::scatter::overwrite;
 
@@ -63,7 +63,7 @@ fn over_sequences<'b>(n: &Node<'_, 'b>) -> Result<Val<'b>> {
     };
     let inputs = longest.iter().enumerate().map(padded).collect::<Result<Vec<_>>>()?;
     let (trips, body) = (TripCount::counted(n.b, calls), scan_body(n.graph("callback")?));
-    let results = n.scope.iterate(n.proto.captures(), trips, [&[], &inputs], false, &body)?;
+    let results = n.scope.iterate(stacking_loop(n, trips, &[], &inputs), &body)?;
     let fits = results.len() == 1 && results[0].rank() >= 3;
     ensure!(fits, Model, "the callback must give one tensor, with a batch of sequences");
     let (results, len) =
