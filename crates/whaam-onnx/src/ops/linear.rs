@@ -110,6 +110,7 @@ pub(super) fn broadcast_matmul<'b>(
     let right_is_vector = right.rank() == 1;
     let left = if left_is_vector { left.unsqueeze(0) } else { left };
     let right = if right_is_vector { right.unsqueeze(1) } else { right };
+    ensure!(left.rank() >= 2 && right.rank() >= 2, Model, "cannot multiply a scalar");
 
     let left_shape = left.shape();
     let right_shape = right.shape();

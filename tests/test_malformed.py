@@ -1,0 +1,189 @@
+"""A damaged model gives a result or an error that blames it. It never makes whaam panic.
+
+Each of ONNX's node tests is damaged in a few seeded ways, so that a lowering meets a failure
+halfway through its formula. For a longer search, set WHAAM_DAMAGE_ROUNDS to a number above 1.
+"""
+
+import os
+import random
+from collections import defaultdict
+from functools import cache
+
+import numpy as np
+import onnx
+import pytest
+import whaam
+from node_cases import all_cases, feed_of
+from onnx import AttributeProto, helper, numpy_helper
+from whaam._errors import InternalError
+
+ROUNDS = int(os.environ.get("WHAAM_DAMAGE_ROUNDS", "1"))
+MODELS_PER_OP = 30
+# The sizes are small, or else too large to allocate. A size in between would only be slow.
+ODD_INTEGERS = [0, 1, -1, 2, 3, -2, 5, -7, 2**62, 2**63 - 1, -(2**63)]
+ODD_FLOATS = [0.0, -1.0, 0.5, 3.0, float("inf"), float("nan")]
+DTYPES = [np.float32, np.float64, np.float16, np.int64, np.int32, np.uint8, np.bool_]
+LARGEST_INPUT = 5000
+
+
+@cache
+def cases_by_op():
+    """The cases that are one node with small tensors as inputs."""
+    by_op = defaultdict(list)
+    for case in all_cases():
+        inputs = feed_of(case).values()
+        are_small = all(np.size(x) <= LARGEST_INPUT for x in inputs if isinstance(x, np.ndarray))
+        if len(case.model.graph.node) == 1 and are_small:
+            by_op[case.model.graph.node[0].op_type].append(case)
+    return by_op
+
+
+class DamagedCase:
+    """A copy of a case's model and feed, with a method for each kind of damage."""
+
+    def __init__(self, case, rng):
+        self.rng = rng
+        self.model = onnx.ModelProto()
+        self.model.CopyFrom(case.model)
+        self.node = self.model.graph.node[0]
+        self.feed = feed_of(case)
+
+    def change_an_input(self, change):
+        """Apply `change` to one array of the feed, and declare the input to match."""
+        inputs = [x for x in self.model.graph.input if isinstance(self.feed[x.name], np.ndarray)]
+        if inputs:
+            info = self.rng.choice(inputs)
+            array = self.feed[info.name] = np.asarray(change(self.feed[info.name]))
+            dtype = helper.np_dtype_to_tensor_dtype(array.dtype)
+            info.CopyFrom(helper.make_tensor_value_info(info.name, dtype, array.shape))
+
+    def wrong_rank(self):
+        shape = [self.rng.randint(1, 3) for _ in range(self.rng.randint(0, 5))]
+        self.change_an_input(lambda array: np.resize(array, shape))
+
+    def wrong_length(self):
+        def change(array):
+            shape = list(array.shape) or [1]
+            shape[self.rng.randrange(len(shape))] = self.rng.choice([0, 1, 2, 7])
+            return np.resize(array, shape)
+
+        self.change_an_input(change)
+
+    def wrong_type(self):
+        dtype = self.rng.choice(DTYPES)
+        self.change_an_input(lambda array: np.ones(array.shape, dtype))
+
+    def strings_for_numbers(self):
+        self.change_an_input(lambda array: np.full(array.shape, "a", object))
+
+    def wrong_element(self):
+        def change(array):
+            array = array.copy()
+            if array.size and array.dtype.kind in "if":
+                odd = self.rng.choice(ODD_INTEGERS if array.dtype.kind == "i" else ODD_FLOATS)
+                array.flat[self.rng.randrange(array.size)] = np.array(odd).astype(array.dtype)
+            return array
+
+        self.change_an_input(change)
+
+    def missing_input(self):
+        if self.node.input:
+            self.node.input[self.rng.randrange(len(self.node.input))] = ""
+
+    def extra_input(self):
+        if self.node.input:
+            self.node.input.append(self.rng.choice(self.node.input))
+
+    def swapped_inputs(self):
+        self.node.input[:] = self.rng.sample(list(self.node.input), len(self.node.input))
+
+    def extra_output(self):
+        self.node.output.append(f"extra{len(self.node.output)}")
+        self.model.graph.output.append(helper.make_empty_tensor_value_info(self.node.output[-1]))
+
+    def missing_attribute(self):
+        if self.node.attribute:
+            del self.node.attribute[self.rng.randrange(len(self.node.attribute))]
+
+    def wrong_attribute(self):
+        """Give an odd value to an attribute that the op has, whether or not the node states it."""
+        schema = onnx.defs.get_schema(self.node.op_type, domain=self.node.domain)
+        if not schema.attributes:
+            return
+        name = self.rng.choice(sorted(schema.attributes))
+        kind = int(schema.attributes[name].type)
+        integers = self.rng.choices(ODD_INTEGERS, k=self.rng.randint(0, 4))
+        if kind == AttributeProto.INT:
+            value = self.rng.choice(ODD_INTEGERS)
+        elif kind == AttributeProto.FLOAT:
+            value = self.rng.choice(ODD_FLOATS)
+        elif kind == AttributeProto.INTS:
+            value = integers
+        else:
+            return
+        others = [attribute for attribute in self.node.attribute if attribute.name != name]
+        del self.node.attribute[:]
+        self.node.attribute.extend([*others, helper.make_attribute(name, value, attr_type=kind)])
+
+    def older_opset(self):
+        opset = self.model.opset_import[0]
+        opset.version = self.rng.randint(1, opset.version)
+
+    def store_inputs(self):
+        """Make the small inputs constants, which the importer reads and folds."""
+        for info in list(self.model.graph.input):
+            value = self.feed[info.name]
+            if isinstance(value, np.ndarray) and value.size <= 8:
+                self.model.graph.input.remove(info)
+                stored = numpy_helper.from_array(self.feed.pop(info.name), info.name)
+                self.model.graph.initializer.append(stored)
+
+
+DAMAGES = [
+    DamagedCase.wrong_rank,
+    DamagedCase.wrong_length,
+    DamagedCase.wrong_type,
+    DamagedCase.strings_for_numbers,
+    DamagedCase.wrong_element,
+    DamagedCase.missing_input,
+    DamagedCase.extra_input,
+    DamagedCase.swapped_inputs,
+    DamagedCase.extra_output,
+    DamagedCase.missing_attribute,
+    DamagedCase.wrong_attribute,
+    DamagedCase.older_opset,
+]
+
+
+def internal_error(model, feed):
+    """The message, if running the model shows a bug in whaam. A panic is reported as one."""
+    try:
+        whaam.Session(model).run(feed)
+    except InternalError as error:
+        return str(error)
+    except whaam.Error:
+        pass
+    return None
+
+
+@pytest.mark.parametrize("op", sorted(cases_by_op()))
+def test_a_damaged_node_gives_a_result_or_an_ordinary_error(op):
+    bugs = []
+    for seed in range(MODELS_PER_OP * ROUNDS):
+        rng = random.Random(f"{op} {seed}")
+        case = DamagedCase(rng.choice(cases_by_op()[op]), rng)
+        for damage in rng.choices(DAMAGES, k=rng.randint(1, 3)):
+            damage(case)
+        if rng.random() < 0.5:
+            case.store_inputs()
+        if message := internal_error(case.model, case.feed):
+            bugs.append(f"seed {seed}: {message}\n{helper.printable_graph(case.model.graph)}")
+    assert not bugs, "\n".join(bugs)
+
+
+def test_a_quantised_matmul_of_scalars_is_refused():
+    inputs = [helper.make_tensor_value_info(name, onnx.TensorProto.UINT8, []) for name in "ab"]
+    node = helper.make_node("MatMulInteger", ["a", "b"], ["y"])
+    graph = helper.make_graph([node], "g", inputs, [helper.make_empty_tensor_value_info("y")])
+    with pytest.raises(whaam.Error, match="cannot multiply a scalar"):
+        whaam.Session(helper.make_model(graph)).run({"a": np.uint8(1), "b": np.uint8(2)})
