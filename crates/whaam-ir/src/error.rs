@@ -1,4 +1,7 @@
-//! The one error type of all inner crates.
+//! The one error type of all inner crates, which the crate `whaam` also hands to its users.
+//!
+//! An error is a kind, for programs to act on, and a message for people. The message grows as the
+//! error travels outwards, until it reads like `model.onnx: node 'fc' (Gemm): cannot multiply ...`.
 
 use std::fmt;
 
@@ -47,6 +50,7 @@ impl Error {
         self.kind
     }
 
+    /// An error with this message. [`error!`](crate::error!) is the short way to make one.
     #[doc(hidden)]
     pub fn new(kind: ErrorKind, message: impl fmt::Display) -> Self {
         Self { kind, message: message.to_string(), awaits_inputs: false }
@@ -64,18 +68,20 @@ impl Error {
         Self { awaits_inputs: true, ..self }
     }
 
+    /// Whether it is worth importing the model again with real inputs in hand.
     #[doc(hidden)]
     pub fn awaits_inputs(&self) -> bool {
         self.awaits_inputs
     }
 
-    /// A shape clash is the model's fault at import, and the input's later.
+    /// Turns a model's error into an input's. The type rules always blame the model, but a clash
+    /// of shapes that shows only once the inputs' sizes are known is the fault of those inputs.
     #[doc(hidden)]
     pub fn blaming_inputs(self) -> Self {
         if self.kind == ErrorKind::Model { self.with_kind(ErrorKind::Input) } else { self }
     }
 
-    /// Blames someone else.
+    /// The same message under another kind.
     #[doc(hidden)]
     pub fn with_kind(self, kind: ErrorKind) -> Self {
         Self { kind, ..self }
@@ -107,10 +113,11 @@ macro_rules! bail {
 /// Returns early with an [`error!`] unless the condition holds.
 #[macro_export]
 macro_rules! ensure {
-    ($condition:expr, $($error:tt)+) => {
-        match $condition {
-            true => {}
-            false => $crate::bail!($($error)+),
+    ($condition:expr, $($error:tt)+) => {{
+        // The name keeps lints about negated comparisons of floats away from the caller.
+        let holds: bool = $condition;
+        if !holds {
+            $crate::bail!($($error)+);
         }
-    };
+    }};
 }

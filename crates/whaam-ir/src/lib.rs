@@ -1,4 +1,14 @@
-//! The intermediate representation: element types, dimensions, tensors, ops and graphs.
+//! The intermediate representation (IR), which every other crate of the compiler speaks.
+//!
+//! | Folder | What it defines |
+//! |---|---|
+//! | `dim` | [`Dim`], a length that may depend on the inputs' sizes |
+//! | `tensor` | Element types, tensor types, and [`Tensor`]s in host memory |
+//! | `op` | The closed set of core [`Op`]s, and the type rule of each |
+//! | `composite` | Larger ops, such as Softmax, that are defined in terms of core ops |
+//! | `graph` | [`Graph`]s of ops, their invariants, and [`Program`]s, which add state |
+//! | `builder` | [`Builder`] and [`Val`], with which graphs are written as formulas |
+//! | `text` | A text form of graphs, for tests and for people |
 //!
 //! Internal to whaam; only the crate `whaam` is a stable interface.
 
@@ -19,16 +29,15 @@ pub use collective::{Collective, Transfer};
 pub use composite::{Activation, Attention, Composite, IGNORED_LABEL, Quantized, cell};
 pub use dim::{Bindings, Dim, DimFunction, Expression};
 pub use error::{Error, ErrorKind, Result};
-pub use graph::program::{Entry, Port, Program, StateSlot, StateUpdate};
-pub use graph::{Graph, Hints, Node, Origin, Phase, Region, Source, ValueId};
-pub use op::host::HostOp;
-pub use op::list::ListOp;
-pub use op::random::philox;
-pub use op::unary::Unary;
-pub use op::window::{Pads, Window, WindowAxis};
-pub use op::{Binary, Combine, Group, IndexKind, MatMulAxis, Op, Real, Reduction, Span, Split};
-pub use tensor::buffer::Buffer;
-pub use tensor::dtype::{DType, Element};
-pub use tensor::object::Object;
-pub use tensor::types::{Shape, TensorType, broadcast_shapes, element_count, inverse_permutation};
-pub use tensor::{Tensor, TensorView, row_major_strides};
+pub use graph::{
+    Entry, Graph, Hints, Node, Origin, Phase, Port, Program, Region, Source, StateSlot,
+    StateUpdate, ValueId,
+};
+pub use op::{
+    Binary, Combine, Group, HostOp, IndexKind, ListOp, MatMulAxis, Op, Pads, Real, Reduction, Span,
+    Split, Unary, Window, WindowAxis, philox,
+};
+pub use tensor::{
+    Buffer, DType, Element, Object, Shape, Tensor, TensorType, TensorView, broadcast_shapes,
+    element_count, inverse_permutation, row_major_strides,
+};

@@ -6,38 +6,54 @@ fn dim(text: &str) -> Dim {
     text.parse().unwrap()
 }
 
-/// A random expression over `a` and `b`, with its value computed in integers.
-fn expression(rng: &mut fastrand::Rng, depth: usize, a: i64, b: i64) -> (Dim, i64) {
+/// A dimension, and the value that it must have.
+#[derive(Clone, Copy)]
+struct Sample {
+    dim: Dim,
+    value: i64,
+}
+
+/// A random expression over numbers and the two `symbols`, with its value computed in integers.
+fn random_expression(rng: &mut fastrand::Rng, depth: usize, symbols: [Sample; 2]) -> Sample {
     if depth == 0 {
         let number = rng.i64(-4..9);
-        return [(dim("a"), a), (dim("b"), b), (number.into(), number)][rng.usize(..3)];
+        let leaves = [symbols[0], symbols[1], Sample { dim: number.into(), value: number }];
+        return leaves[rng.usize(..3)];
     }
-    let (x, x_value) = expression(rng, depth - 1, a, b);
+    let left = random_expression(rng, depth - 1, symbols);
     let right_depth = rng.usize(..depth);
-    let (y, y_value) = expression(rng, right_depth, a, b);
-    match rng.u8(..8) {
-        0 => (x + y, x_value + y_value),
-        1 => (x - y, x_value - y_value),
-        2 => (x.minimum(y), x_value.min(y_value)),
-        3 => (x.maximum(y), x_value.max(y_value)),
-        4 => (x.less(y), i64::from(x_value < y_value)),
-        5 => (x.equal(y), i64::from(x_value == y_value)),
-        6 if y_value != 0 => (x.floor_div(y), (x_value as f64 / y_value as f64).floor() as i64),
-        _ => (x * y, x_value * y_value),
-    }
+    let right = random_expression(rng, right_depth, symbols);
+    let (dim, value) = match rng.u8(..8) {
+        0 => (left.dim + right.dim, left.value + right.value),
+        1 => (left.dim - right.dim, left.value - right.value),
+        2 => (left.dim.minimum(right.dim), left.value.min(right.value)),
+        3 => (left.dim.maximum(right.dim), left.value.max(right.value)),
+        4 => (left.dim.less(right.dim), i64::from(left.value < right.value)),
+        5 => (left.dim.equal(right.dim), i64::from(left.value == right.value)),
+        6 if right.value != 0 => {
+            let quotient = left.value as f64 / right.value as f64;
+            (left.dim.floor_div(right.dim), quotient.floor() as i64)
+        }
+        _ => (left.dim * right.dim, left.value * right.value),
+    };
+    Sample { dim, value }
 }
 
 #[test]
 fn random_expressions_evaluate_and_print_faithfully() {
     let mut rng = fastrand::Rng::with_seed(1);
     for _ in 0..3000 {
-        let (a, b) = (rng.i64(0..9), rng.i64(0..9));
-        let (symbolic, value) = expression(&mut rng, 3, a, b);
+        let symbols = ["a", "b"].map(|name| Sample { dim: dim(name), value: rng.i64(0..9) });
+        let sample = random_expression(&mut rng, 3, symbols);
         let mut bindings = Bindings::default();
-        bindings.bind(dim("a"), a);
-        bindings.bind(dim("b"), b);
-        for form in [symbolic, dim(&symbolic.to_string())] {
-            assert_eq!(bindings.eval(form).unwrap(), value.into(), "{form} at a={a}, b={b}");
+        for symbol in symbols {
+            bindings.bind(symbol.dim, symbol.value);
+        }
+
+        let reread = dim(&sample.dim.to_string());
+        let [a, b] = symbols.map(|symbol| symbol.value);
+        for form in [sample.dim, reread] {
+            assert_eq!(bindings.eval(form).unwrap(), sample.value.into(), "{form} at a={a}, b={b}");
         }
     }
 }

@@ -55,14 +55,3 @@ fn the_verifier_catches_a_read_before_its_definition() {
     let broken = graph.reordered(&[1, 0, 2, 3, 4], &graph.outputs);
     assert!(broken.verify().unwrap_err().to_string().contains("read before it is defined"));
 }
-
-#[test]
-fn narrow_floats_round_to_the_nearest_just_beside_a_tie() {
-    for (dtype, unit) in
-        [(whaam_ir::DType::F16, 1.0 / 1024.0), (whaam_ir::DType::BF16, 1.0 / 128.0)]
-    {
-        let values = [1.0 + unit / 2.0 + 1e-12, 1.0 + unit / 2.0, -1.0 - 1.5 * unit + 1e-12];
-        let rounded = whaam_ir::Tensor::from_floats(dtype, &[3], values).unwrap();
-        assert_eq!(rounded.floats(), [1.0 + unit, 1.0, -1.0 - unit]);
-    }
-}

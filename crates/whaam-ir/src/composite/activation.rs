@@ -1,4 +1,6 @@
-//! Activation functions and their derivatives.
+//! Activation functions and their derivatives, as formulas of core ops.
+//!
+//! These formulas are the definitions. The back ends' vector routines are tested against them.
 
 use std::f64::consts::{FRAC_1_SQRT_2, FRAC_2_SQRT_PI};
 
@@ -34,33 +36,38 @@ impl Activation {
         matches!(self, Self::Relu | Self::Clamp(..) | Self::Sigmoid)
     }
 
+    /// The function of `x`.
     pub(super) fn value(self, x: Val<'_>) -> Val<'_> {
         match self {
             Self::Relu => x.max(0.0),
             Self::Clamp(low, high) => x.max(low.0).min(high.0),
-            Self::Sigmoid => 1.0 / ((-x).apply(Unary::Exp) + 1.0),
+            Self::Sigmoid => 1.0 / ((-x).exp() + 1.0),
             Self::Silu => x * Self::Sigmoid.value(x),
-            Self::Gelu => x * normal_distribution(x),
-            Self::GeluTanh => x * (gelu_tanh(x) + 1.0) * 0.5,
+            Self::Gelu => x * normal_cdf(x),
+            Self::GeluTanh => x * (gelu_tanh_term(x) + 1.0) * 0.5,
         }
     }
 
+    /// The gradient of the input, from that of the output. `saved` is the output if this
+    /// [saves it](Self::saves_output), and else the input.
     pub(super) fn gradient<'b>(self, saved: Val<'b>, dy: Val<'b>) -> Val<'b> {
-        let (x, y) = (saved, saved);
         match self {
-            Self::Relu => y.greater(0.0).select(dy, 0.0),
-            Self::Clamp(low, high) => (y.greater(low.0) & y.less(high.0)).select(dy, 0.0),
-            Self::Sigmoid => dy * y * (1.0 - y),
+            Self::Relu => saved.greater(0.0).select(dy, 0.0),
+            Self::Clamp(low, high) => (saved.greater(low.0) & saved.less(high.0)).select(dy, 0.0),
+            Self::Sigmoid => dy * saved * (1.0 - saved),
             Self::Silu => {
+                let x = saved;
                 let sigmoid = Self::Sigmoid.value(x);
                 dy * sigmoid * (x * (1.0 - sigmoid) + 1.0)
             }
             Self::Gelu => {
-                let density = (x * x * -0.5).apply(Unary::Exp) * (Self::GELU_SCALE / 2.0);
-                dy * (normal_distribution(x) + x * density)
+                let x = saved;
+                let density = (x * x * -0.5).exp() * (Self::GELU_SCALE / 2.0);
+                dy * (normal_cdf(x) + x * density)
             }
             Self::GeluTanh => {
-                let tanh = gelu_tanh(x);
+                let x = saved;
+                let tanh = gelu_tanh_term(x);
                 let slope = (x * x * (3.0 * Self::GELU_CUBIC) + 1.0) * Self::GELU_SCALE;
                 dy * (tanh + 1.0 + x * (1.0 - tanh * tanh) * slope) * 0.5
             }
@@ -68,10 +75,12 @@ impl Activation {
     }
 }
 
-fn normal_distribution(x: Val<'_>) -> Val<'_> {
+/// The probability that a standard normal variable is below `x`.
+fn normal_cdf(x: Val<'_>) -> Val<'_> {
     ((x * FRAC_1_SQRT_2).apply(Unary::Erf) + 1.0) * 0.5
 }
 
-fn gelu_tanh(x: Val<'_>) -> Val<'_> {
+/// What stands in for `erf(x / sqrt(2))` in [`Activation::GeluTanh`].
+fn gelu_tanh_term(x: Val<'_>) -> Val<'_> {
     ((x + x * x * x * Activation::GELU_CUBIC) * Activation::GELU_SCALE).apply(Unary::Tanh)
 }

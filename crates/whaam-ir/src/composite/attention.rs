@@ -1,95 +1,133 @@
-//! Attention and its gradient in core ops.
+//! Scaled dot-product attention and its gradient, in core ops.
+//!
+//! `q`, `k` and `v` are the queries, keys and values. The *scores* are the scaled matmul of queries
+//! and keys plus the mask, and the *weights* are their softmax.
 
-use super::decompose::{row_sum, softmax};
-use crate::{Dim, Real, Reduction, Result, TensorType, Unary, Val, bail, ensure};
 use serde::{Deserialize, Serialize};
+
+use super::decompose::{nan_to_zero, row_sum, softmax};
+use super::signature::Signature;
+use crate::{Dim, Real, Reduction, Result, TensorType, Val, bail, ensure};
+
+const HEAD_AXIS: usize = 1;
+/// The axis of the scores that runs over the keys.
+const KEY_AXIS: usize = 3;
 
 /// `softmax(q * k' * scale + mask) * v` over `[batch, heads, positions, width]`. The keys and values
 /// may have fewer heads, each of which then serves a run of the queries' heads.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct Attention {
-    /// The factor of the products of queries and keys.
+    /// What the dot products of queries and keys are multiplied by.
     pub scale: Real,
-    /// Whether a query whose weights would be NaN gets zeros.
+    /// Whether a query whose weights would be NaN, because all its keys are masked, gets zeros.
     pub guarded: bool,
-}
-
-/// Repeats each head of `x` until there are `heads`.
-fn for_each_head(x: Val<'_>, heads: Dim) -> Val<'_> {
-    let mut shape = x.shape();
-    if shape[1] == heads {
-        return x;
-    }
-    let grouped = [shape[0], shape[1], heads.floor_div(shape[1]), shape[2], shape[3]];
-    shape[1] = heads;
-    x.unsqueeze(2).broadcast(&grouped).reshape(&shape)
-}
-
-/// The transpose of [`for_each_head`].
-fn sum_groups(x: Val<'_>, heads: Dim) -> Val<'_> {
-    match x.dim(1) == heads {
-        true => x,
-        false => x
-            .reshape(&[x.dim(0), heads, x.dim(1).floor_div(heads), x.dim(2), x.dim(3)])
-            .sum(&[2])
-            .squeeze(&[2]),
-    }
-}
-
-/// The types of `[q, k, v, mask]` and of `[y, statistics]`.
-pub(super) fn types(inputs: &[&TensorType]) -> Result<([TensorType; 4], [TensorType; 2])> {
-    let [q, _, v, ..] = inputs else { bail!(Model, "too few inputs") };
-    let (&[batch, heads, queries, width], &[_, shared, keys, value_width]) =
-        (&q.shape[..], &v.shape[..])
-    else {
-        bail!(Model, "expected queries and values of rank 4, found {q} and {v}");
-    };
-    let divides =
-        heads.size().zip(shared.size()).is_none_or(|(heads, shared)| heads.is_multiple_of(shared));
-    ensure!(divides, Model, "the heads of {q} do not share those of {v}");
-    let of_keys = |width| q.with_shape([batch, shared, keys, width]);
-    let of_queries = |width| q.with_shape([batch, heads, queries, width]);
-    Ok((
-        [of_queries(width), of_keys(width), of_keys(value_width), of_queries(keys)],
-        [of_queries(value_width), of_queries(2.into())],
-    ))
 }
 
 impl Attention {
     /// A key whose mask is this far below its row's largest gets a weight of exactly zero.
     pub const RULED_OUT: f64 = 1e30;
 
-    fn scores<'b>(self, [q, k, _, mask]: [Val<'b>; 4]) -> Val<'b> {
-        q.matmul(for_each_head(k, q.dim(1)).transpose()) * self.scale.0 + mask
-    }
+    /// The output, and the statistics from which a gradient kernel can compute the weights again.
+    pub(super) fn forward(self, [q, k, v, mask]: [Val<'_>; 4]) -> Vec<Val<'_>> {
+        let scores = self.scores(q, k, mask);
+        let weights = self.weights(scores);
+        let largest = scores.reduce(Reduction::Max, &[KEY_AXIS]);
+        let inverse_sum = 1.0 / row_sum((scores - largest).exp());
 
-    fn weights<'b>(self, scores: Val<'b>) -> Val<'b> {
-        let weights = softmax(scores);
-        if self.guarded { weights.equal(weights).select(weights, 0.0) } else { weights }
-    }
-
-    pub(super) fn forward(self, inputs: [Val<'_>; 4]) -> Vec<Val<'_>> {
-        let scores = self.scores(inputs);
-        let (weights, largest) = (self.weights(scores), scores.reduce(Reduction::Max, &[3]));
-        let inverse = 1.0 / row_sum((scores - largest).apply(Unary::Exp));
-        vec![
-            weights.matmul(for_each_head(inputs[2], scores.dim(1))),
-            scores.builder.concat(&[largest, inverse], 3),
-        ]
+        let y = weights.matmul(repeat_heads(v, scores.dim(HEAD_AXIS)));
+        let statistics = scores.builder.concat(&[largest, inverse_sum], KEY_AXIS);
+        vec![y, statistics]
     }
 
     /// The gradients of `[q, k, v, mask]`, in core ops.
-    pub fn gradients<'b>(self, inputs @ [q, k, v, _]: [Val<'b>; 4], dy: Val<'b>) -> [Val<'b>; 4] {
-        let weights = self.weights(self.scores(inputs));
-        let dweights = dy.matmul(for_each_head(v, q.dim(1)).transpose());
+    pub fn gradients<'b>(self, [q, k, v, mask]: [Val<'b>; 4], dy: Val<'b>) -> [Val<'b>; 4] {
+        let query_heads = q.dim(HEAD_AXIS);
+        let key_heads = k.dim(HEAD_AXIS);
+        let weights = self.weights(self.scores(q, k, mask));
+
+        let dweights = dy.matmul(repeat_heads(v, query_heads).transpose());
         let dscores = weights * (dweights - row_sum(weights * dweights));
-        let dproducts = dscores * self.scale.0;
-        let shared = |scores: Val<'b>, x| sum_groups(scores.transpose().matmul(x), k.dim(1));
-        [
-            dproducts.matmul(for_each_head(k, q.dim(1))),
-            shared(dproducts, q),
-            shared(weights, dy),
-            dscores,
-        ]
+        let ddots = dscores * self.scale.0;
+
+        let dq = ddots.matmul(repeat_heads(k, query_heads));
+        let dk = sum_repeated_heads(ddots.transpose().matmul(q), key_heads);
+        let dv = sum_repeated_heads(weights.transpose().matmul(dy), key_heads);
+        [dq, dk, dv, dscores]
+    }
+
+    fn scores<'b>(self, q: Val<'b>, k: Val<'b>, mask: Val<'b>) -> Val<'b> {
+        let dots = q.matmul(repeat_heads(k, q.dim(HEAD_AXIS)).transpose());
+        dots * self.scale.0 + mask
+    }
+
+    fn weights(self, scores: Val<'_>) -> Val<'_> {
+        let weights = softmax(scores);
+        if self.guarded { nan_to_zero(weights) } else { weights }
+    }
+}
+
+/// Repeats each head of `x` until there are `heads`: two heads `a, b` become `a, a, b, b`.
+fn repeat_heads(x: Val<'_>, heads: Dim) -> Val<'_> {
+    let [batch, distinct, positions, width] = [0, 1, 2, 3].map(|axis| x.dim(axis));
+    if distinct == heads {
+        return x;
+    }
+    let repeats = heads.floor_div(distinct);
+    let grouped = x.unsqueeze(2).broadcast(&[batch, distinct, repeats, positions, width]);
+    grouped.reshape(&[batch, heads, positions, width])
+}
+
+/// The gradient of [`repeat_heads`]: sums each run of heads, so that `distinct` are left.
+fn sum_repeated_heads(x: Val<'_>, distinct: Dim) -> Val<'_> {
+    let [batch, heads, positions, width] = [0, 1, 2, 3].map(|axis| x.dim(axis));
+    if heads == distinct {
+        return x;
+    }
+    let repeats = heads.floor_div(distinct);
+    x.reshape(&[batch, distinct, repeats, positions, width]).sum(&[2]).squeeze(&[2])
+}
+
+/// The types of attention's operands and results, which follow from those of `q` and `v`.
+pub(super) struct Types {
+    q: TensorType,
+    k: TensorType,
+    v: TensorType,
+    mask: TensorType,
+    y: TensorType,
+    statistics: TensorType,
+}
+
+impl Types {
+    pub fn new(q: &TensorType, v: &TensorType) -> Result<Self> {
+        let (&[batch, heads, queries, width], &[_, key_heads, keys, value_width]) =
+            (&q.shape[..], &v.shape[..])
+        else {
+            bail!(Model, "expected queries and values of rank 4, found {q} and {v}");
+        };
+        if let (Some(heads), Some(key_heads)) = (heads.size(), key_heads.size()) {
+            let divides = heads.is_multiple_of(key_heads);
+            ensure!(divides, Model, "the heads of {q} do not share those of {v}");
+        }
+
+        let per_query = |width| q.with_shape([batch, heads, queries, width]);
+        let per_key = |width| q.with_shape([batch, key_heads, keys, width]);
+        Ok(Self {
+            q: per_query(width),
+            k: per_key(width),
+            v: per_key(value_width),
+            mask: per_query(keys),
+            y: per_query(value_width),
+            statistics: per_query(2.into()),
+        })
+    }
+
+    pub fn forward(&self) -> Signature {
+        let Self { q, k, v, mask, y, statistics } = self;
+        Signature::new(&[q, k, v, mask], &[y, statistics])
+    }
+
+    pub fn backward(&self) -> Signature {
+        let Self { q, k, v, mask, y, statistics } = self;
+        Signature::new(&[q, k, v, mask, y, statistics, y], &[q, k, v])
     }
 }

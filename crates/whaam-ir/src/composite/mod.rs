@@ -1,4 +1,10 @@
-//! Composites: ops defined by a decomposition, which a gradient rule or a kernel may stand in for.
+//! Composites: larger ops, such as Softmax or Lstm, that are defined in terms of core ops.
+//!
+//! Keeping one as a single node lets a back end give it a fused kernel, and autodiff a cheaper
+//! gradient rule. Both are optional: whoever lacks one uses the decomposition in `decompose.rs`.
+//! `signature.rs` has the type rules.
+//!
+//! In the comments here, `dx` is the gradient of the loss with respect to `x`.
 
 mod activation;
 mod attention;
@@ -6,6 +12,7 @@ pub mod cell;
 mod decompose;
 mod quantized;
 mod recurrent;
+mod signature;
 
 use serde::{Deserialize, Serialize};
 
@@ -13,9 +20,7 @@ pub use activation::Activation;
 pub use attention::Attention;
 pub use quantized::Quantized;
 
-use crate::op::infer::expect;
-use crate::op::window::slide;
-use crate::{DType, Dim, Op, Real, Result, Shape, TensorType, Window, bail, ensure};
+use crate::{Real, Shape, Window};
 
 /// The class label that a loss skips.
 pub const IGNORED_LABEL: i64 = -100;
@@ -61,12 +66,14 @@ pub enum Composite {
     /// `(taps, dy) -> dx`, which has `shape`.
     MaxPoolGrad { window: Window, shape: Shape },
     /// `(inputs [t, n, 4h], recurrence [4h, h], h0, c0) -> (hs, cs, activated gates)`.
-    /// The inputs already hold their product and both biases. Gates are ordered i, o, f, c.
+    /// The inputs are already multiplied by their weight, and hold both biases. The gates are in
+    /// ONNX's order: input, output, forget, candidate.
     Lstm,
     /// `(dhs, dcs, gates, cs, c0, recurrence) -> (dinputs, dh0, dc0)`.
     LstmGrad,
-    /// `(inputs [t, n, 4h], recurrence [3h, h], h0) -> (hs, activated terms)`. The terms are z, r, the
-    /// part of the candidate that r multiplies, and its other part. The first three get the product.
+    /// `(inputs [t, n, 4h], recurrence [3h, h], h0) -> (hs, activated terms)`. The four terms are the
+    /// update gate, the reset gate, the part of the candidate that the reset gate multiplies, and its
+    /// other part. The matmul of the previous output and the recurrence is added to the first three.
     Gru,
     /// `(dhs, terms, hs, h0, recurrence) -> (dinputs, dh0)`.
     GruGrad,
@@ -76,130 +83,4 @@ pub enum Composite {
     /// `(w, m, v, indices, rows, coefficients) -> (w, m, v)`: [`Self::Adam`] for a gradient that is zero
     /// but for the rows that are added at the indices.
     SparseAdam,
-}
-
-fn per_row(x: &TensorType) -> Result<TensorType> {
-    let [leading @ .., _] = &x.shape[..] else { bail!(Model, "a scalar has no rows") };
-    Ok(x.with_shape([leading, &[Dim::ONE]].concat()))
-}
-
-fn one_row(x: &TensorType) -> TensorType {
-    x.with_shape(&x.shape[x.rank().saturating_sub(1)..])
-}
-
-fn retyped(x: &TensorType, dtype: DType) -> TensorType {
-    TensorType::new(dtype, x.shape.clone())
-}
-
-/// The types of a recurrent layer's sequence of states, of one state and of its recurrence.
-fn recurrent_types(gates: &TensorType, products: usize) -> Result<[TensorType; 3]> {
-    let [steps, batch, width] = gates.shape[..] else {
-        bail!(Model, "expected gates of rank 3, found {gates}");
-    };
-    let hidden = width.floor_div(4.into());
-    ensure!(!width.contradicts(hidden * 4), Model, "{width} does not divide into four gates");
-    let shapes = [vec![steps, batch, hidden], vec![batch, hidden], vec![hidden * products, hidden]];
-    Ok(shapes.map(|shape| gates.with_shape(shape)))
-}
-
-impl Composite {
-    /// The types that the inputs must have, and those of the outputs.
-    fn signature(&self, inputs: &[&TensorType]) -> Result<(Vec<TensorType>, Vec<TensorType>)> {
-        let lead = match self {
-            Self::MaxPoolGrad { .. } | Self::GruGrad => inputs.get(1),
-            Self::LstmGrad => inputs.get(2),
-            _ => inputs.first(),
-        };
-        let Some(&x) = lead else { bail!(Model, "too few inputs") };
-        ensure!(x.dtype.is_float(), Model, "expected floats, found {x}");
-        let copies = |count: usize| vec![x.clone(); count];
-        Ok(match self {
-            Self::Activation(_) => (copies(1), copies(1)),
-            Self::ActivationGrad(_) => (copies(2), copies(1)),
-            Self::Softmax | Self::GuardedSoftmax | Self::LogSoftmax => {
-                per_row(x).map(|_| (copies(1), copies(1)))?
-            }
-            Self::SoftmaxGrad => per_row(x).map(|_| (copies(2), copies(1)))?,
-            Self::LayerNorm { .. } => {
-                (vec![x.clone(), one_row(x), one_row(x)], vec![x.clone(), per_row(x)?, per_row(x)?])
-            }
-            Self::LayerNormGrad { .. } => (
-                vec![x.clone(), one_row(x), per_row(x)?, per_row(x)?, x.clone()],
-                vec![x.clone(), one_row(x), one_row(x)],
-            ),
-            Self::CrossEntropy => {
-                (vec![x.clone(), retyped(&per_row(x)?, DType::I64)], vec![per_row(x)?])
-            }
-            Self::CrossEntropyGrad => {
-                (vec![x.clone(), retyped(&per_row(x)?, DType::I64), per_row(x)?], copies(1))
-            }
-            Self::MaxPool(window) => {
-                let y = x.with_shape(slide(window, &x.shape, None)?);
-                (copies(1), vec![y.clone(), retyped(&y, DType::I32)])
-            }
-            Self::MaxPoolGrad { window, shape } => {
-                let y = x.with_shape(slide(window, shape, None)?);
-                (vec![retyped(&y, DType::I32), y], vec![x.with_shape(shape.clone())])
-            }
-            Self::Lstm => {
-                let [states, state, recurrence] = recurrent_types(x, 4)?;
-                let outputs = vec![states.clone(), states, x.clone()];
-                (vec![x.clone(), recurrence, state.clone(), state], outputs)
-            }
-            Self::LstmGrad => {
-                let [states, state, recurrence] = recurrent_types(x, 4)?;
-                let outputs = vec![x.clone(), state.clone(), state.clone()];
-                (
-                    vec![states.clone(), states.clone(), x.clone(), states, state, recurrence],
-                    outputs,
-                )
-            }
-            Self::Attention(_) => {
-                let (operands, results) = attention::types(inputs)?;
-                (operands.into(), results.into())
-            }
-            Self::AttentionGrad(_) => {
-                let (operands, results) = attention::types(inputs)?;
-                ([&operands[..], &results, &results[..1]].concat(), operands[..3].to_vec())
-            }
-            Self::QuantizedMatMul(form) => form.signature(inputs)?,
-            Self::LiveMatMul => {
-                let Some(&w) = inputs.get(1).filter(|w| w.rank() == 2) else {
-                    bail!(Model, "expected a matrix")
-                };
-                (
-                    vec![x.clone(), w.clone(), retyped(&per_row(x)?, DType::Bool)],
-                    Op::MatMul(None).infer(&[x, w], &[])?,
-                )
-            }
-            Self::Gru => {
-                let [states, state, recurrence] = recurrent_types(x, 3)?;
-                (vec![x.clone(), recurrence, state], vec![states, x.clone()])
-            }
-            Self::GruGrad => {
-                let [states, state, recurrence] = recurrent_types(x, 3)?;
-                (
-                    vec![states.clone(), x.clone(), states, state.clone(), recurrence],
-                    vec![x.clone(), state],
-                )
-            }
-            Self::SparseAdam => {
-                let Some(&indices) = inputs.get(3) else { bail!(Model, "too few inputs") };
-                let rows = Op::Gather(0).infer(&[x, indices], &[])?;
-                (
-                    [copies(3), vec![indices.clone()], rows, vec![x.with_shape([6.into()])]]
-                        .concat(),
-                    copies(3),
-                )
-            }
-            Self::Adam => ([copies(4), vec![x.with_shape([6.into()])]].concat(), copies(3)),
-        })
-    }
-
-    pub(crate) fn infer(&self, inputs: &[&TensorType]) -> Result<Vec<TensorType>> {
-        let (expected, outputs) = self.signature(inputs)?;
-        ensure!(inputs.len() == expected.len(), Model, "expected {} inputs", expected.len());
-        inputs.iter().zip(&expected).try_for_each(|(found, expected)| expect(found, expected))?;
-        Ok(outputs)
-    }
 }

@@ -1,15 +1,24 @@
-//! Recurrent layers and their gradients as loops.
+//! The decompositions of the LSTM and the GRU, and of their gradients: loops over the formulas in
+//! `cell.rs`, whose letters they share.
+//!
+//! Time is the first axis. A plural such as `hs` holds one `h` for each step, and `h0` is the state
+//! before the first step. A gradient runs backwards in time, so it flips the sequences that it
+//! reads, and flips its result back.
 
-use crate::{Result, Span, Val, cell};
+use crate::{Result, Val, cell};
 
 impl<'b> Val<'b> {
-    /// The state before each step, given this, the state after each step, and the first state.
+    /// Given the state after each step, and the `first` state, the state before each step.
     pub fn one_step_earlier(self, first: Self) -> Self {
-        self.builder.concat(&[first.unsqueeze(0), self], 0).slice(Span::new(0, 0, self.dim(0)))
+        let all_states = self.builder.concat(&[first.unsqueeze(0), self], 0);
+        all_states.narrow(0, 0, self.dim(0))
     }
 
-    /// Runs `body` on each step's number, the `carried` states and the `captures`, for as many steps
-    /// as this is long. It gives the next states and then what is stacked. So does this, at the end.
+    /// A loop with one step for each position of this value's first axis.
+    ///
+    /// `body` takes the step's number, the `carried` states and the `captures`. It returns the next
+    /// states, and then any values that are to be stacked. The loop returns the last states, and
+    /// then those stacks.
     pub fn recur<const CARRIED: usize, const CAPTURES: usize>(
         self,
         carried: [Self; CARRIED],
@@ -17,29 +26,39 @@ impl<'b> Val<'b> {
         body: impl for<'r> FnOnce(Val<'r>, [Val<'r>; CARRIED], [Val<'r>; CAPTURES]) -> Vec<Val<'r>>,
     ) -> Result<Vec<Self>> {
         self.builder.repeat(self.dim(0), &carried, &captures, |step, carried, captures| {
-            Ok(body(
-                step,
-                std::array::from_fn(|at| carried[at]),
-                std::array::from_fn(|at| captures[at]),
-            ))
+            let carried = std::array::from_fn(|index| carried[index]);
+            let captures = std::array::from_fn(|index| captures[index]);
+            Ok(body(step, carried, captures))
         })
     }
 }
 
+/// Gives `[hs, cs, gates]`.
 pub(super) fn lstm<'b>(
-    x: Val<'b>,
+    inputs: Val<'b>,
     recurrence: Val<'b>,
     h0: Val<'b>,
     c0: Val<'b>,
 ) -> Result<Vec<Val<'b>>> {
-    let outputs = x.recur([h0, c0], [x, recurrence], |t, [h, c], [x, recurrence]| {
-        let [i, o, f, g] = (x.gather(0, t) + h.matmul(recurrence.transpose())).chunks(1);
-        let [h, c, gates @ ..] = cell::lstm([i, o, f, g, c]);
-        vec![h, c, h, c, t.builder.concat(&gates, 1)]
-    })?;
-    Ok(outputs[2..].to_vec())
+    let mut outputs = inputs.recur([h0, c0], [inputs, recurrence], lstm_step)?;
+    // The last `h` and `c` come first, but the stacks end with them anyway.
+    Ok(outputs.split_off(2))
 }
 
+fn lstm_step<'r>(
+    step: Val<'r>,
+    [h, c]: [Val<'r>; 2],
+    [inputs, recurrence]: [Val<'r>; 2],
+) -> Vec<Val<'r>> {
+    let sums = inputs.gather(0, step) + h.matmul(recurrence.transpose());
+    let [i, o, f, g] = sums.chunks(1);
+    let [h, c, gates @ ..] = cell::lstm([i, o, f, g, c]);
+    let gates = step.builder.concat(&gates, 1);
+    // `h` and `c` are both carried and stacked.
+    vec![h, c, h, c, gates]
+}
+
+/// Gives `[dinputs, dh0, dc0]`.
 pub(super) fn lstm_grad<'b>(
     dhs: Val<'b>,
     dcs: Val<'b>,
@@ -48,29 +67,51 @@ pub(super) fn lstm_grad<'b>(
     c0: Val<'b>,
     recurrence: Val<'b>,
 ) -> Result<Vec<Val<'b>>> {
-    let earlier = cs.one_step_earlier(c0);
-    let [dhs, dcs, gates, cs, earlier] = [dhs, dcs, gates, cs, earlier].map(|x| x.flip(0));
-    let captures = [dhs, dcs, gates, cs, earlier, recurrence];
-    let outputs = cs.recur([c0.zeros_like(); 2], captures, |t, [dh, dc], captures| {
-        let [dhs, dcs, gates, cs, earlier, recurrence] = captures;
-        let [dhs, dcs, gates, c, earlier] = [dhs, dcs, gates, cs, earlier].map(|x| x.gather(0, t));
-        let [dgates @ .., dc] =
-            cell::lstm_grad([dh + dhs, dc + dcs], [c, earlier], gates.chunks(1));
-        let dgates = t.builder.concat(&dgates, 1);
-        vec![dgates.matmul(recurrence), dc, dgates]
-    })?;
-    Ok(vec![outputs[2].flip(0), outputs[0], outputs[1]])
+    let previous_cs = cs.one_step_earlier(c0);
+    let [dhs, dcs, gates, cs, previous_cs] =
+        [dhs, dcs, gates, cs, previous_cs].map(|sequence| sequence.flip(0));
+    let zeros = c0.zeros_like();
+    let captures = [dhs, dcs, gates, cs, previous_cs, recurrence];
+    let outputs = cs.recur([zeros, zeros], captures, lstm_grad_step)?;
+
+    let dh0 = outputs[0];
+    let dc0 = outputs[1];
+    let dinputs = outputs[2].flip(0);
+    Ok(vec![dinputs, dh0, dc0])
 }
 
-pub(super) fn gru<'b>(x: Val<'b>, recurrence: Val<'b>, h0: Val<'b>) -> Result<Vec<Val<'b>>> {
-    let outputs = x.recur([h0], [x, recurrence], |t, [h], [x, recurrence]| {
-        let products = h.matmul(recurrence.transpose()).chunks(1);
-        let [h, terms @ ..] = cell::gru(x.gather(0, t).chunks(1), products, h);
-        vec![h, h, t.builder.concat(&terms, 1)]
-    })?;
-    Ok(outputs[1..].to_vec())
+/// The carried gradients come from the step after this one, and the sequences' from outside the layer.
+fn lstm_grad_step<'r>(
+    step: Val<'r>,
+    [carried_dh, carried_dc]: [Val<'r>; 2],
+    [sequences @ .., recurrence]: [Val<'r>; 6],
+) -> Vec<Val<'r>> {
+    let [dh, dc, gates, c, previous_c] = sequences.map(|sequence| sequence.gather(0, step));
+    let [dgates @ .., d_previous_c] =
+        cell::lstm_grad([carried_dh + dh, carried_dc + dc], [c, previous_c], gates.chunks(1));
+    let dgates = step.builder.concat(&dgates, 1);
+    let d_previous_h = dgates.matmul(recurrence);
+    vec![d_previous_h, d_previous_c, dgates]
 }
 
+/// Gives `[hs, terms]`.
+pub(super) fn gru<'b>(inputs: Val<'b>, recurrence: Val<'b>, h0: Val<'b>) -> Result<Vec<Val<'b>>> {
+    let mut outputs = inputs.recur([h0], [inputs, recurrence], gru_step)?;
+    Ok(outputs.split_off(1))
+}
+
+fn gru_step<'r>(
+    step: Val<'r>,
+    [h]: [Val<'r>; 1],
+    [inputs, recurrence]: [Val<'r>; 2],
+) -> Vec<Val<'r>> {
+    let from_h = h.matmul(recurrence.transpose()).chunks(1);
+    let from_input = inputs.gather(0, step).chunks(1);
+    let [h, terms @ ..] = cell::gru(from_input, from_h, h);
+    vec![h, h, step.builder.concat(&terms, 1)]
+}
+
+/// Gives `[dinputs, dh0]`.
 pub(super) fn gru_grad<'b>(
     dhs: Val<'b>,
     terms: Val<'b>,
@@ -79,14 +120,22 @@ pub(super) fn gru_grad<'b>(
     recurrence: Val<'b>,
 ) -> Result<Vec<Val<'b>>> {
     let captures = [dhs.flip(0), terms.flip(0), hs.one_step_earlier(h0).flip(0), recurrence];
-    let outputs =
-        hs.recur([h0.zeros_like()], captures, |t, [dh], [dhs, terms, earlier, recurrence]| {
-            let [dhs, terms, earlier] = [dhs, terms, earlier].map(|x| x.gather(0, t));
-            let [dterms @ .., dh] = cell::gru_grad(dh + dhs, earlier, terms.chunks(1));
-            vec![
-                t.builder.concat(&dterms[..3], 1).matmul(recurrence) + dh,
-                t.builder.concat(&dterms, 1),
-            ]
-        })?;
-    Ok(vec![outputs[1].flip(0), outputs[0]])
+    let outputs = hs.recur([h0.zeros_like()], captures, gru_grad_step)?;
+
+    let dh0 = outputs[0];
+    let dinputs = outputs[1].flip(0);
+    Ok(vec![dinputs, dh0])
+}
+
+fn gru_grad_step<'r>(
+    step: Val<'r>,
+    [carried_dh]: [Val<'r>; 1],
+    [sequences @ .., recurrence]: [Val<'r>; 4],
+) -> Vec<Val<'r>> {
+    let [dh, terms, previous_h] = sequences.map(|sequence| sequence.gather(0, step));
+    let [dterms @ .., direct] = cell::gru_grad(carried_dh + dh, previous_h, terms.chunks(1));
+    // Only the first three terms have a share of the matmul.
+    let through_matmul = step.builder.concat(&dterms[..3], 1).matmul(recurrence);
+    let d_previous_h = through_matmul + direct;
+    vec![d_previous_h, step.builder.concat(&dterms, 1)]
 }

@@ -1,38 +1,54 @@
-//! Dimensions as text.
+//! Writes dimensions as text, such as `2*n-2` or `min(512;n)`. `text/literal.rs` reads them back.
+//!
+//! Element 1 of the input `shape` is `shape#1`. Measurement 3 is `?3` if it is a length, and `??3`
+//! if it may be negative. Arguments are separated by `;`, because `,` separates a shape's axes.
 
 use std::fmt;
 
-use super::{Dim, DimFunction, Factor};
+use super::polynomial::Factor;
+use super::{Dim, DimFunction};
 
 impl fmt::Display for Factor {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
             Self::Size(name) => f.write_str(name),
-            Self::Element(input, index) => write!(f, "{input}#{index}"),
-            Self::Measured(serial, is_length) => {
-                write!(f, "{}{serial}", if *is_length { "?" } else { "??" })
+            Self::Element { input, index } => write!(f, "{input}#{index}"),
+            Self::Measured { serial, is_length: true } => write!(f, "?{serial}"),
+            Self::Measured { serial, is_length: false } => write!(f, "??{serial}"),
+            Self::Call(function, left, right) => {
+                let name = match function {
+                    DimFunction::Product => "product",
+                    DimFunction::FloorDiv => "div",
+                    DimFunction::Min => "min",
+                    DimFunction::Max => "max",
+                    DimFunction::Broadcast => "broadcast",
+                };
+                write!(f, "{name}({left};{right})")
             }
-            Self::Call(DimFunction::Product, a, b) => write!(f, "product({a};{b})"),
-            Self::Call(DimFunction::FloorDiv, a, b) => write!(f, "div({a};{b})"),
-            Self::Call(DimFunction::Min, a, b) => write!(f, "min({a};{b})"),
-            Self::Call(DimFunction::Max, a, b) => write!(f, "max({a};{b})"),
-            Self::Call(DimFunction::Broadcast, a, b) => write!(f, "broadcast({a};{b})"),
         }
     }
 }
 
 impl fmt::Display for Dim {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        for (position, (factors, coefficient)) in self.terms().iter().rev().enumerate() {
-            match (*coefficient < 0, position) {
-                (true, _) => f.write_str("-")?,
-                (false, 0) => {}
-                (false, _) => f.write_str("+")?,
+        // The normal form has the constant first, and people write it last.
+        for (position, term) in self.terms().iter().rev().enumerate() {
+            if term.coefficient < 0 {
+                f.write_str("-")?;
+            } else if position > 0 {
+                f.write_str("+")?;
             }
-            let shown = coefficient.unsigned_abs() != 1 || factors.is_empty();
-            let coefficient = shown.then(|| coefficient.unsigned_abs().to_string());
-            let parts = coefficient.into_iter().chain(factors.iter().map(Factor::to_string));
-            f.write_str(&parts.collect::<Vec<_>>().join("*"))?;
+
+            let magnitude = term.coefficient.unsigned_abs();
+            let mut separator = "";
+            if magnitude != 1 || term.factors.is_empty() {
+                write!(f, "{magnitude}")?;
+                separator = "*";
+            }
+            for factor in &term.factors {
+                write!(f, "{separator}{factor}")?;
+                separator = "*";
+            }
         }
         Ok(())
     }

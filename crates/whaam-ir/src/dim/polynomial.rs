@@ -1,143 +1,179 @@
-//! Arithmetic on the normal form, and its bounds.
+//! The normal form of a symbolic dimension.
+//!
+//! A polynomial is a sum of terms, and a term is a coefficient times some factors: `2*h*w + 1` has
+//! the terms `2*h*w` and `1`. Factors and terms are sorted, like terms are merged and zero terms are
+//! dropped, so two ways to compute one polynomial give the same interned value.
 
 use std::collections::BTreeMap;
-use std::ops;
 
 use internment::Intern;
 
-use super::{Dim, DimFunction, Factor, Polynomial, Repr, Term};
+use super::bounds::Bounds;
+use super::{Dim, DimFunction, Repr};
 
-/// No axis is longer than this, which lets `min(n, i64::MAX)` become `n`.
-const LONGEST_AXIS: i64 = 1 << 48;
-/// A product with more terms stays an opaque factor.
-const MOST_TERMS: usize = 64;
+/// A dimension whose calls nest more deeply than this [is unwieldy](Dim::is_unwieldy).
+const MAX_DEPTH: u32 = 40;
+/// So is one that mentions symbols more often than this when it is written out.
+const MAX_SYMBOLS: u32 = 4000;
 
-impl Dim {
-    /// Brings a sum of terms into normal form.
-    pub(super) fn sum(terms: impl IntoIterator<Item = Term>) -> Self {
-        let mut merged = BTreeMap::<Vec<Factor>, i64>::new();
-        for (factors, coefficient) in terms {
-            let total = merged.entry(factors).or_default();
-            *total = total.saturating_add(coefficient);
-        }
-        let terms: Vec<Term> = merged.into_iter().filter(|term| term.1 != 0).collect();
-        let bounds = terms.iter().map(term_bounds).fold((0, 0), |sum: (i128, i128), term| {
-            (sum.0 + i128::from(term.0), sum.1 + i128::from(term.1))
-        });
-        let narrow = |bound: i128| bound.clamp(i64::MIN.into(), i64::MAX.into()) as i64;
-        let bounds = (narrow(bounds.0), narrow(bounds.1));
-        let (mut extent, mut newest) = ((0, 0_u32), None);
-        for factor in terms.iter().flat_map(|term| &term.0) {
-            let (own, measurement) = match *factor {
-                Factor::Call(_, a, b) => {
-                    let (left, right) = (a.extent(), b.extent());
-                    (
-                        (left.0.max(right.0) + 1, left.1.saturating_add(right.1)),
-                        a.newest_measurement().max(b.newest_measurement()),
-                    )
-                }
-                Factor::Measured(serial, _) => ((0, 1), Some(serial)),
-                _ => ((0, 1), None),
-            };
-            (extent, newest) =
-                ((extent.0.max(own.0), extent.1.saturating_add(own.1)), newest.max(measurement));
-        }
-        match bounds.0 == bounds.1 {
-            true => bounds.0.into(),
-            false => {
-                Self(Repr::Symbolic(Intern::new(Polynomial { terms, bounds, extent, newest })))
-            }
-        }
-    }
-
-    /// The quotient, where `divisor` is one term that divides all of ours, or the quotient is one term.
-    pub(super) fn exact_quotient(self, divisor: Self) -> Option<Self> {
-        let leading = divisor.terms().pop()?;
-        let quotients = self.terms().into_iter().filter_map(|term| divide_term(term, &leading));
-        let quotients: Vec<Term> = quotients.collect();
-        let candidates = quotients.iter().map(|term| Self::sum([term.clone()]));
-        std::iter::once(Self::sum(quotients.clone()))
-            .chain(candidates)
-            .find(|&q| q * divisor == self)
-    }
+/// A sum of terms in normal form. The other fields are facts about the terms, kept so that nobody
+/// has to walk nested calls again.
+#[derive(PartialEq, Eq, Hash, PartialOrd, Ord)]
+pub(super) struct Polynomial {
+    pub terms: Vec<Term>,
+    pub bounds: Bounds,
+    complexity: Complexity,
+    /// See [`Dim::newest_measurement`].
+    pub newest_measurement: Option<u32>,
 }
 
-fn divide_term((mut factors, coefficient): Term, divisor: &Term) -> Option<Term> {
-    for factor in &divisor.0 {
-        factors.remove(factors.iter().position(|own| own == factor)?);
-    }
-    (coefficient.checked_rem(divisor.1)? == 0).then(|| (factors, coefficient / divisor.1))
+/// A coefficient times the product of sorted factors. A constant has no factors.
+#[derive(Clone, PartialEq, Eq, Hash, PartialOrd, Ord)]
+pub(super) struct Term {
+    pub factors: Vec<Factor>,
+    pub coefficient: i64,
 }
 
-fn term_bounds((factors, coefficient): &Term) -> (i64, i64) {
-    factors.iter().fold((*coefficient, *coefficient), |(low, high), factor| {
-        let (a, b) = factor.bounds();
-        let corners = [(low, a), (low, b), (high, a), (high, b)].map(|(x, y)| x.saturating_mul(y));
-        (corners.into_iter().fold(i64::MAX, i64::min), corners.into_iter().fold(i64::MIN, i64::max))
-    })
+/// What a polynomial treats as a variable.
+#[derive(Clone, Copy, PartialEq, Eq, Hash, PartialOrd, Ord)]
+pub(super) enum Factor {
+    /// The length of an input's axis.
+    Size(Intern<String>),
+    /// An element of an integer input.
+    Element { input: Intern<String>, index: usize },
+    /// A number that a node finds at run time.
+    Measured { serial: u32, is_length: bool },
+    /// A function of two dimensions that could not be simplified.
+    Call(DimFunction, Dim, Dim),
+}
+
+/// How large an expression is.
+#[derive(Clone, Copy, Default, PartialEq, Eq, Hash, PartialOrd, Ord)]
+struct Complexity {
+    /// How deeply its calls nest.
+    depth: u32,
+    /// How often it mentions a symbol when it is written out.
+    symbols: u32,
+}
+
+impl Complexity {
+    /// The complexity of two expressions side by side.
+    fn join(self, other: Self) -> Self {
+        Self {
+            depth: self.depth.max(other.depth),
+            symbols: self.symbols.saturating_add(other.symbols),
+        }
+    }
 }
 
 impl Factor {
-    fn bounds(self) -> (i64, i64) {
-        const ANY: (i64, i64) = (i64::MIN, i64::MAX);
+    fn complexity(self) -> Complexity {
+        let Self::Call(_, left, right) = self else {
+            return Complexity { depth: 0, symbols: 1 };
+        };
+        let arguments = left.complexity().join(right.complexity());
+        Complexity { depth: arguments.depth + 1, ..arguments }
+    }
+
+    fn newest_measurement(self) -> Option<u32> {
         match self {
-            Self::Size(_) | Self::Measured(_, true) | Self::Call(DimFunction::Broadcast, ..) => {
-                (0, LONGEST_AXIS)
+            Self::Size(_) | Self::Element { .. } => None,
+            Self::Measured { serial, .. } => Some(serial),
+            Self::Call(_, left, right) => left.newest_measurement().max(right.newest_measurement()),
+        }
+    }
+}
+
+impl Term {
+    pub fn times(&self, other: &Self) -> Self {
+        let mut factors = [self.factors.as_slice(), &other.factors].concat();
+        factors.sort();
+        Self { factors, coefficient: self.coefficient.saturating_mul(other.coefficient) }
+    }
+
+    /// The quotient, if the division leaves no remainder: `6*h*w` divided by `2*h` is `3*w`.
+    pub fn divided_by(mut self, divisor: &Self) -> Option<Self> {
+        for cancelled in &divisor.factors {
+            let position = self.factors.iter().position(|factor| factor == cancelled)?;
+            self.factors.remove(position);
+        }
+        if self.coefficient.checked_rem(divisor.coefficient)? != 0 {
+            return None;
+        }
+        self.coefficient /= divisor.coefficient;
+        Some(self)
+    }
+}
+
+/// Sorts `terms`, merges those with the same factors, and drops those that cancel.
+fn normalize(terms: Vec<Term>) -> Vec<Term> {
+    let mut coefficients = BTreeMap::<Vec<Factor>, i64>::new();
+    for term in terms {
+        let total = coefficients.entry(term.factors).or_default();
+        *total = total.saturating_add(term.coefficient);
+    }
+
+    let mut merged = Vec::new();
+    for (factors, coefficient) in coefficients {
+        if coefficient != 0 {
+            merged.push(Term { factors, coefficient });
+        }
+    }
+    merged
+}
+
+impl Dim {
+    /// Whether it has grown so large that arithmetic on it would be slow, or run out of stack.
+    pub fn is_unwieldy(self) -> bool {
+        let complexity = self.complexity();
+        complexity.depth > MAX_DEPTH || complexity.symbols > MAX_SYMBOLS
+    }
+
+    /// The sum of `terms`. Every symbolic dimension is made here, so all are in normal form.
+    pub(super) fn from_terms(terms: Vec<Term>) -> Self {
+        let terms = normalize(terms);
+        let bounds = Bounds::of_sum(&terms);
+        if let Some(value) = bounds.only_value() {
+            return value.into();
+        }
+
+        let mut complexity = Complexity::default();
+        let mut newest_measurement = None;
+        for term in &terms {
+            for factor in &term.factors {
+                complexity = complexity.join(factor.complexity());
+                newest_measurement = newest_measurement.max(factor.newest_measurement());
             }
-            Self::Element(..) | Self::Measured(..) => ANY,
-            Self::Call(function, a, b) => match (function, a.bounds(), b.bounds()) {
-                (DimFunction::Product, a, b) if a.0 >= 0 && b.0 >= 0 => {
-                    (0, a.1.saturating_mul(b.1))
-                }
-                (DimFunction::Product, ..) => ANY,
-                (DimFunction::Min, a, b) => (a.0.min(b.0), a.1.min(b.1)),
-                (DimFunction::Max, a, b) => (a.0.max(b.0), a.1.max(b.1)),
-                (_, a, b) if b.0 == b.1 && b.0 > 0 => (a.0.div_euclid(b.0), a.1.div_euclid(b.0)),
-                (_, a, b) if b.0 >= 0 => (a.0.min(0), a.1.max(0)),
-                _ => ANY,
-            },
+        }
+        let polynomial = Polynomial { terms, bounds, complexity, newest_measurement };
+        Self(Repr::Symbolic(Intern::new(polynomial)))
+    }
+
+    pub(super) fn from_factor(factor: Factor) -> Self {
+        Self::from_terms(vec![Term { factors: vec![factor], coefficient: 1 }])
+    }
+
+    /// Its terms, with the constant one first.
+    pub(super) fn terms(self) -> Vec<Term> {
+        match self.0 {
+            Repr::Known(value) => vec![Term { factors: Vec::new(), coefficient: value }],
+            Repr::Symbolic(polynomial) => polynomial.terms.clone(),
         }
     }
-}
 
-impl<T: Into<Dim>> ops::Add<T> for Dim {
-    type Output = Self;
-
-    fn add(self, other: T) -> Self {
-        let other = other.into();
-        match (self.known(), other.known()) {
-            (Some(a), Some(b)) => a.saturating_add(b).into(),
-            _ => Self::sum(self.terms().into_iter().chain(other.terms())),
+    /// The factor, if this is nothing but one factor.
+    pub(super) fn lone_factor(self) -> Option<Factor> {
+        let Repr::Symbolic(polynomial) = self.0 else { return None };
+        match polynomial.terms.as_slice() {
+            [Term { factors, coefficient: 1 }] if factors.len() == 1 => Some(factors[0]),
+            _ => None,
         }
     }
-}
 
-impl<T: Into<Dim>> ops::Sub<T> for Dim {
-    type Output = Self;
-
-    fn sub(self, other: T) -> Self {
-        self + other.into() * -1
-    }
-}
-
-impl<T: Into<Dim>> ops::Mul<T> for Dim {
-    type Output = Self;
-
-    fn mul(self, other: T) -> Self {
-        let other = other.into();
-        if let (Some(a), Some(b)) = (self.known(), other.known()) {
-            return a.saturating_mul(b).into();
+    fn complexity(self) -> Complexity {
+        match self.0 {
+            Repr::Known(_) => Complexity::default(),
+            Repr::Symbolic(polynomial) => polynomial.complexity,
         }
-        let (left, right) = (self.terms(), other.terms());
-        if left.len().min(right.len()) > 1 && left.len() * right.len() > MOST_TERMS {
-            return Self::symmetric_call(DimFunction::Product, self, other);
-        }
-        Self::sum(left.iter().flat_map(|a| {
-            right.iter().map(move |b| {
-                let mut factors = [a.0.as_slice(), &b.0].concat();
-                factors.sort();
-                (factors, a.1.saturating_mul(b.1))
-            })
-        }))
     }
 }

@@ -1,13 +1,23 @@
-//! Graphs: SSA values defined by nodes in topological order.
+//! Graphs: lists of nodes in topological order, each of which applies one op to earlier values.
+//!
+//! Values are in SSA form: each is defined once and never changes. A value is a small index, so an
+//! analysis keeps its facts in a plain vector of [`Graph::value_count`] entries. Passes do not edit
+//! a graph in place, but build a new one with a [`Builder`](crate::Builder).
+//!
+//! `verify.rs` lists the invariants that every graph keeps.
 
-pub(crate) mod program;
+mod origin;
+mod program;
+mod slice;
+mod specialize;
 mod verify;
 
-use std::collections::{HashMap, HashSet};
-use std::fmt;
+use std::collections::HashSet;
 use std::sync::Arc;
 
-use crate::{Bindings, Builder, Dim, Error, Op, Result, TensorType};
+pub use self::origin::{Hints, Origin, Phase, Source};
+pub use self::program::{Entry, Port, Program, StateSlot, StateUpdate};
+use crate::{Dim, Op, Result, TensorType};
 
 /// A value in one graph.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
@@ -20,83 +30,9 @@ impl ValueId {
     }
 }
 
-/// A graph nested in a node. It sees nothing but its own inputs, so captures are explicit.
+/// A graph nested in a node: a branch, a loop's body or a fused group. It sees nothing but its own
+/// inputs, so whatever it captures is an operand of the node.
 pub type Region = Arc<Graph>;
-
-/// The part of a training step that a node belongs to.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub enum Phase {
-    /// The model and its loss.
-    #[default]
-    Forward,
-    /// Parts of the model that are computed again, so that their results need not be kept.
-    Recompute,
-    /// The gradients.
-    Backward,
-    /// The optimiser.
-    Update,
-}
-
-/// Something that the user knows by name: an ONNX node, the loss or the optimiser.
-#[derive(Debug, PartialEq, Eq)]
-pub struct Source {
-    /// The name.
-    pub name: String,
-    /// The ONNX op type, if this is an ONNX node.
-    pub op_type: Option<String>,
-    /// What its annotations ask of the compiler.
-    pub hints: Hints,
-}
-
-/// Wishes that do not change results.
-#[derive(Debug, Default, PartialEq, Eq)]
-pub struct Hints {
-    /// Whether the backward pass computes the results again, or keeps them.
-    pub recomputes: Option<bool>,
-    /// Its stage in a pipeline.
-    pub stage: Option<i64>,
-    /// The patterns that leave the node alone.
-    pub excluded_patterns: Vec<String>,
-}
-
-/// Where a node came from. Rewrites and gradients inherit it.
-#[derive(Clone, Debug, Default)]
-pub struct Origin {
-    /// What the node computes a part of.
-    pub source: Option<Arc<Source>>,
-    /// The part of the step.
-    pub phase: Phase,
-}
-
-impl Origin {
-    /// The origin of nodes that come from no ONNX node.
-    pub fn named(name: &str, phase: Phase) -> Self {
-        let source = Source { name: name.into(), op_type: None, hints: Hints::default() };
-        Self { source: Some(Arc::new(source)), phase }
-    }
-
-    /// The hints of its source.
-    pub fn hints(&self) -> Option<&Hints> {
-        self.source.as_ref().map(|source| &source.hints)
-    }
-
-    /// Adds this origin to the message of `error`.
-    pub fn blame(&self, error: Error) -> Error {
-        match &self.source {
-            Some(source) => error.within(source),
-            None => error,
-        }
-    }
-}
-
-impl fmt::Display for Source {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match &self.op_type {
-            Some(op_type) => write!(f, "node '{}' ({op_type})", self.name),
-            None => f.write_str(&self.name),
-        }
-    }
-}
 
 /// One application of an op.
 #[derive(Clone, Debug)]
@@ -116,38 +52,57 @@ pub struct Node {
 impl Node {
     /// The dimensions among the attributes of this node and of the nodes nested in it.
     pub fn dims(&self) -> Vec<Dim> {
-        let mut dims: Vec<_> = self.op.clone().dims_mut().into_iter().map(|dim| *dim).collect();
-        dims.extend(self.regions.iter().flat_map(|region| region.nodes()).flat_map(Self::dims));
+        let mut dims = Vec::new();
+        for dim in self.op.clone().dims_mut() {
+            dims.push(*dim);
+        }
+        for nested in self.nested_nodes() {
+            dims.append(&mut nested.dims());
+        }
         dims
     }
 
-    /// The measured symbols that it mentions. It depends on their nodes as it does on its inputs.
+    /// The [measured](Dim::measured) symbols that it mentions. It depends on the nodes that measure
+    /// them just as it does on those that define its inputs.
     pub fn measurements(&self) -> Vec<Dim> {
         let is_measured = |dim: &Dim| dim.newest_measurement().is_some();
-        Dim::symbols_in(self.dims().into_iter().filter(is_measured))
-            .into_iter()
-            .filter(is_measured)
-            .collect()
+        let mut dims = self.dims();
+        dims.retain(is_measured);
+        let mut symbols = Dim::symbols_in(dims);
+        symbols.retain(is_measured);
+        symbols
     }
 
-    /// The distinct sources of this node and of the nodes nested in it.
+    /// The distinct sources of the nodes nested in this node, and of the node itself.
     pub fn sources(&self) -> Vec<Arc<Source>> {
-        let nested = self.regions.iter().flat_map(|region| region.nodes()).flat_map(Self::sources);
+        let mut sources = Vec::new();
+        for nested in self.nested_nodes() {
+            sources.append(&mut nested.sources());
+        }
+        if let Some(source) = &self.origin.source {
+            sources.push(Arc::clone(source));
+        }
+
+        // Two ONNX nodes may have one name, so sources are told apart by their addresses.
         let mut seen = HashSet::new();
-        nested
-            .chain(self.origin.source.clone())
-            .filter(|source| seen.insert(Arc::as_ptr(source)))
-            .collect()
+        sources.retain(|source| seen.insert(Arc::as_ptr(source)));
+        sources
+    }
+
+    /// The nodes of its regions, one level down.
+    fn nested_nodes(&self) -> impl Iterator<Item = &Self> {
+        self.regions.iter().flat_map(|region| region.nodes())
     }
 }
 
 #[derive(Clone, Debug)]
 struct Value {
     ty: TensorType,
+    /// The position of the node that defines it, unless it is an input.
     producer: Option<u32>,
 }
 
-/// A pure function from inputs to outputs. Nothing in it mutates.
+/// A pure function from inputs to outputs.
 #[derive(Clone, Debug, Default)]
 pub struct Graph {
     values: Vec<Value>,
@@ -184,133 +139,53 @@ impl Graph {
         self.producer_index(value).map(|index| &self.nodes[index])
     }
 
-    /// Whether `value` is a result of `op`, or a view of one.
-    pub fn comes_from(&self, value: ValueId, op: &Op) -> bool {
-        let mut nodes = std::iter::successors(self.producer(value), |node| {
-            self.producer(*node.inputs.first()?)
-        });
-        nodes.find(|node| !node.op.is_view()).is_some_and(|node| node.op == *op)
+    /// Whether `value` is a result of `op`, or a [view](Op::is_view) of one.
+    pub fn comes_from(&self, mut value: ValueId, op: &Op) -> bool {
+        while let Some(node) = self.producer(value) {
+            if !node.op.is_view() {
+                return node.op == *op;
+            }
+            value = node.inputs[0];
+        }
+        false
     }
 
     /// How often each value is read, by a node or as an output.
     pub fn use_counts(&self) -> Vec<usize> {
         let mut counts = vec![0; self.value_count()];
-        for value in self.nodes.iter().flat_map(|node| &node.inputs).chain(&self.outputs) {
-            counts[value.index()] += 1;
+        for node in &self.nodes {
+            for input in &node.inputs {
+                counts[input.index()] += 1;
+            }
+        }
+        for output in &self.outputs {
+            counts[output.index()] += 1;
         }
         counts
     }
 
-    /// Whether one of its own nodes measures a symbol.
+    /// Whether a node outside its regions [measures](Op::measures) a symbol.
     pub fn measures(&self) -> bool {
         self.nodes.iter().any(|node| !node.op.measures().is_empty())
     }
 
-    /// This graph with `rewrite` applied to the branches and loop bodies of its own nodes.
+    /// This graph with `rewrite` applied to its branches and loop bodies, one level down. Fused
+    /// groups are left alone, since each is already one kernel.
     pub fn with_bodies(mut self, mut rewrite: impl FnMut(Self) -> Result<Self>) -> Result<Self> {
-        for region in self
-            .nodes
-            .iter_mut()
-            .filter(|node| node.op != Op::Fused)
-            .flat_map(|node| &mut node.regions)
-        {
-            *region = rewrite(Self::clone(region))?.into();
-        }
+        self.rewrite_bodies(&mut rewrite)?;
         Ok(self)
     }
 
-    /// This graph with [`Op::IsTraining`] as a constant, in its regions too.
-    pub fn with_mode(mut self, is_training: bool) -> Result<Self> {
-        for node in self.nodes.iter_mut().filter(|node| node.op == Op::IsTraining) {
-            node.op = Op::Const(crate::Tensor::new(&[is_training], &[])?);
-        }
-        self.with_bodies(|body| body.with_mode(is_training))
-    }
-
-    /// The positions of the nodes that `outputs` need, and for each value whether they do.
-    fn requirements(&self, outputs: &[ValueId]) -> (Vec<usize>, Vec<bool>) {
-        let (mut needed, mut is_input) =
-            (vec![false; self.value_count()], vec![false; self.value_count()]);
-        outputs.iter().for_each(|output| needed[output.index()] = true);
-        self.inputs.iter().for_each(|input| is_input[input.index()] = true);
-        let (mut order, mut symbols, measures) = (Vec::new(), HashSet::new(), self.measures());
-        for (index, node) in self.nodes.iter().enumerate().rev() {
-            let supplies =
-                node.op.measures().iter().filter(|&symbol| symbols.remove(symbol)).count() > 0;
-            if supplies
-                || node
-                    .outputs
-                    .iter()
-                    .any(|output| needed[output.index()] && !is_input[output.index()])
-            {
-                symbols.extend(measures.then(|| node.measurements()).into_iter().flatten());
-                node.inputs.iter().for_each(|input| needed[input.index()] = true);
-                order.push(index);
+    fn rewrite_bodies(&mut self, rewrite: &mut dyn FnMut(Self) -> Result<Self>) -> Result<()> {
+        for node in &mut self.nodes {
+            if node.op == Op::Fused {
+                continue;
+            }
+            for region in &mut node.regions {
+                *region = Arc::new(rewrite(Self::clone(region))?);
             }
         }
-        order.reverse();
-        (order, needed)
-    }
-
-    /// For each value, whether `outputs` need it.
-    pub fn needed(&self, outputs: &[ValueId]) -> Vec<bool> {
-        self.requirements(outputs).1
-    }
-
-    /// The part of this graph that `outputs` need. All inputs stay, even those that a node defines.
-    pub fn sliced(&self, outputs: &[ValueId]) -> Self {
-        self.reordered(&self.requirements(outputs).0, outputs)
-    }
-
-    /// A graph of the nodes at these positions, which must be in a topological order.
-    pub fn reordered(&self, order: &[usize], outputs: &[ValueId]) -> Self {
-        self.extract(&self.inputs, order, outputs)
-    }
-
-    /// Like [`reordered`](Self::reordered), with any values as the inputs.
-    pub fn extract(&self, inputs: &[ValueId], order: &[usize], outputs: &[ValueId]) -> Self {
-        let mut graph = Self::default();
-        let mut renamed = HashMap::with_capacity(inputs.len() + order.len());
-        // A value that is not defined stays so, for the verifier to report.
-        let look_up = |renamed: &HashMap<ValueId, ValueId>, values: &[ValueId]| {
-            values
-                .iter()
-                .map(|old| renamed.get(old).copied().unwrap_or(ValueId(u32::MAX)))
-                .collect()
-        };
-        for &input in inputs {
-            renamed.insert(input, graph.push_input(self.ty(input).clone()));
-        }
-        for node in order.iter().map(|&index| &self.nodes[index]) {
-            let types = node.outputs.iter().map(|&output| self.ty(output).clone()).collect();
-            let copy = Node { inputs: look_up(&renamed, &node.inputs), ..node.clone() };
-            let outputs = graph.push_node(copy, types);
-            renamed.extend(node.outputs.iter().copied().zip(outputs.iter().copied()));
-        }
-        graph.outputs = look_up(&renamed, outputs);
-        graph
-    }
-
-    /// This graph with a number for every dimension, checked again by the type rules.
-    pub fn bound(&self, bindings: &mut Bindings) -> Result<Self> {
-        let builder = Builder::default();
-        let mut inputs = Vec::new();
-        for &input in &self.inputs {
-            let mut ty = self.ty(input).clone();
-            for dim in &mut ty.shape {
-                *dim = bindings.eval(*dim)?;
-            }
-            inputs.push(builder.input(ty));
-        }
-        let outputs = builder.replay(self, &inputs, |node, inputs| {
-            let mut op = node.op.clone();
-            for dim in op.dims_mut() {
-                *dim = bindings.eval(*dim)?;
-            }
-            let regions = node.regions.iter().map(|region| region.bound(bindings).map(Arc::new));
-            Ok(builder.node(op, inputs, regions.collect::<Result<_>>()?))
-        });
-        outputs.and_then(|outputs| builder.finish(&outputs)).map_err(Error::blaming_inputs)
+        Ok(())
     }
 
     pub(crate) fn push_input(&mut self, ty: TensorType) -> ValueId {
@@ -319,17 +194,20 @@ impl Graph {
         value
     }
 
-    /// Appends `node` with fresh outputs of the given types.
+    /// Appends `node` with fresh outputs of the given types, and returns those.
     pub(crate) fn push_node(&mut self, mut node: Node, types: Vec<TensorType>) -> &[ValueId] {
         let index = self.nodes.len();
-        node.outputs =
-            types.into_iter().map(|ty| self.push_value(ty, Some(index as u32))).collect();
+        node.outputs.clear();
+        for ty in types {
+            node.outputs.push(self.push_value(ty, Some(index as u32)));
+        }
         self.nodes.push(node);
         &self.nodes[index].outputs
     }
 
     fn push_value(&mut self, ty: TensorType, producer: Option<u32>) -> ValueId {
+        let value = ValueId(self.values.len() as u32);
         self.values.push(Value { ty, producer });
-        ValueId(self.values.len() as u32 - 1)
+        value
     }
 }

@@ -1,4 +1,8 @@
-//! A graph over named state, with its entry points.
+//! Programs: a graph together with the state that it keeps and the ways to call it.
+//!
+//! A graph is pure, so a program says which of its inputs are fed by the caller, which are state,
+//! and which of its values become the next state. A training step is one program: its state is the
+//! weights and the optimiser's moments, and its entries evaluate, give gradients or update.
 
 use std::collections::HashMap;
 
@@ -46,7 +50,7 @@ pub struct Entry {
     pub outputs: Vec<ValueId>,
     /// The state that a call overwrites.
     pub updates: Vec<StateUpdate>,
-    /// Whether [`Op::IsTraining`](crate::Op::IsTraining) is false here.
+    /// Whether the model runs as in evaluation, with [`Op::IsTraining`](crate::Op::IsTraining) false.
     pub evaluates: bool,
 }
 
@@ -64,26 +68,47 @@ pub struct Program {
 }
 
 impl Program {
-    /// All that the entries give and update.
-    fn results_mut(&mut self) -> impl Iterator<Item = &mut ValueId> {
-        self.entries.iter_mut().flat_map(|entry| {
-            entry.outputs.iter_mut().chain(entry.updates.iter_mut().map(|update| &mut update.value))
-        })
-    }
-
-    /// Lets `rewrite` replace the part of the graph that the entries need, with their results as its outputs.
+    /// Lets `rewrite` replace the graph. It gets the part that the entries need, with their results
+    /// as its outputs, and must keep the order of the inputs and of the outputs.
     pub fn rewritten(mut self, rewrite: impl FnOnce(Graph) -> Result<Graph>) -> Result<Self> {
-        let results: Vec<_> = self.results_mut().map(|value| *value).collect();
-        let graph = rewrite(self.graph.sliced(&results))?;
+        let graph = rewrite(self.needed_graph())?;
         Ok(self.with_graph(graph))
     }
 
-    /// This program on a graph with the same inputs, whose outputs are the entries' results.
+    /// This program on another graph, which has the same inputs in the same order, and the entries'
+    /// results as its outputs: for each entry in turn, its outputs and then its updates.
     pub fn with_graph(mut self, graph: Graph) -> Self {
-        self.results_mut().zip(&graph.outputs).for_each(|(old, &new)| *old = new);
-        let renamed: HashMap<_, _> = self.graph.inputs.iter().zip(&graph.inputs).collect();
-        let state = self.state.iter_mut().map(|slot| &mut slot.port);
-        self.feeds.iter_mut().chain(state).for_each(|port| port.value = *renamed[&port.value]);
+        for (result, &output) in self.results_mut().into_iter().zip(&graph.outputs) {
+            *result = output;
+        }
+
+        let mut new_inputs = HashMap::new();
+        for (&old, &new) in self.graph.inputs.iter().zip(&graph.inputs) {
+            new_inputs.insert(old, new);
+        }
+        for feed in &mut self.feeds {
+            feed.value = new_inputs[&feed.value];
+        }
+        for slot in &mut self.state {
+            slot.port.value = new_inputs[&slot.port.value];
+        }
         Self { graph, ..self }
+    }
+
+    fn needed_graph(&mut self) -> Graph {
+        let results: Vec<_> = self.results_mut().into_iter().map(|result| *result).collect();
+        self.graph.sliced(&results)
+    }
+
+    /// Every value that an entry returns or stores.
+    fn results_mut(&mut self) -> Vec<&mut ValueId> {
+        let mut results = Vec::new();
+        for entry in &mut self.entries {
+            results.extend(&mut entry.outputs);
+            for update in &mut entry.updates {
+                results.push(&mut update.value);
+            }
+        }
+        results
     }
 }

@@ -1,4 +1,7 @@
-//! Ops that are plain functions of whole tensors: those of users, and those that no formula expresses.
+//! Host ops: opaque Rust functions of whole tensors, which run on the CPU between kernels.
+//!
+//! They serve users' custom ops, the few ONNX ops that no formula expresses (such as those on
+//! strings), and transfers between the processes of a distributed job.
 
 use std::fmt;
 use std::hash::{Hash, Hasher};
@@ -8,8 +11,10 @@ use serde::{Serialize, Serializer};
 
 use crate::{Builder, Collective, Op, Result, Tensor, TensorType, TensorView, Val};
 
+/// Takes the inputs and allocates the results.
 type Run = dyn Fn(&[Tensor]) -> Result<Vec<Tensor>> + Send + Sync;
 
+/// Takes the inputs and the bytes of the results, and fills those.
 type Direct = dyn Fn(&[TensorView<'_>], &mut [&mut [u8]]) + Send + Sync;
 
 /// Takes a node's inputs, its outputs and their gradients, and gives the gradients of the inputs.
@@ -39,15 +44,7 @@ impl HostOp {
         output: TensorType,
         run: impl Fn(&[Tensor]) -> Result<Tensor> + Send + Sync + 'static,
     ) -> Self {
-        let run = Arc::new(move |inputs: &[Tensor]| Ok(vec![run(inputs)?]));
-        Self {
-            name: name.into(),
-            outputs: vec![output],
-            run,
-            direct: None,
-            collective: None,
-            gradient: None,
-        }
+        Self::from_run(name, vec![output], Arc::new(move |inputs| Ok(vec![run(inputs)?])))
     }
 
     /// A function that fills results whose sizes are known, and has no gradient.
@@ -56,32 +53,46 @@ impl HostOp {
         outputs: Vec<TensorType>,
         fill: impl Fn(&[TensorView<'_>], &mut [&mut [u8]]) + Send + Sync + 'static,
     ) -> Self {
-        let direct: Arc<Direct> = Arc::new(fill);
-        let (fill, types) = (Arc::clone(&direct), outputs.clone());
-        let run = Arc::new(move |inputs: &[Tensor]| {
-            let results = types.iter().map(|ty| Tensor::zeros(ty.dtype, &ty.sizes()?));
-            let mut results = results.collect::<Result<Vec<_>>>()?;
-            let mut bytes =
-                results.iter_mut().map(Tensor::bytes_mut).collect::<Result<Vec<_>>>()?;
-            fill(&Vec::from_iter(inputs.iter().map(Tensor::view)), &mut bytes);
-            Ok(results)
-        });
-        Self {
-            name: name.into(),
-            outputs,
-            run,
-            direct: Some(direct),
-            collective: None,
-            gradient: None,
-        }
+        Self::from_direct(name, outputs, Arc::new(fill))
+    }
+
+    fn from_run(name: &str, outputs: Vec<TensorType>, run: Arc<Run>) -> Self {
+        Self { name: name.into(), outputs, run, direct: None, collective: None, gradient: None }
+    }
+
+    fn from_direct(name: &str, outputs: Vec<TensorType>, direct: Arc<Direct>) -> Self {
+        let fill = Arc::clone(&direct);
+        let types = outputs.clone();
+        let run = Arc::new(move |inputs: &[Tensor]| allocate_and_fill(&*fill, inputs, &types));
+        Self { direct: Some(direct), ..Self::from_run(name, outputs, run) }
     }
 
     /// Adds a node of this op, and returns its first output.
-    pub fn apply<'b>(self, b: &'b Builder, inputs: &[Val<'b>]) -> Val<'b> {
-        b.op(Op::Host(self), inputs)
+    pub fn apply<'b>(self, builder: &'b Builder, inputs: &[Val<'b>]) -> Val<'b> {
+        builder.op(Op::Host(self), inputs)
     }
 }
 
+/// Runs a direct function for a caller that has no memory of its own to offer.
+fn allocate_and_fill(
+    fill: &Direct,
+    inputs: &[Tensor],
+    types: &[TensorType],
+) -> Result<Vec<Tensor>> {
+    let mut results = Vec::new();
+    for ty in types {
+        results.push(Tensor::zeros(ty.dtype, &ty.sizes()?)?);
+    }
+    let mut result_bytes = Vec::new();
+    for result in &mut results {
+        result_bytes.push(result.bytes_mut()?);
+    }
+    let views: Vec<_> = inputs.iter().map(Tensor::view).collect();
+    fill(&views, &mut result_bytes);
+    Ok(results)
+}
+
+/// Functions cannot be compared, so two host ops are equal only if they share one closure.
 impl PartialEq for HostOp {
     fn eq(&self, other: &Self) -> bool {
         Arc::ptr_eq(&self.run, &other.run) && self.outputs == other.outputs

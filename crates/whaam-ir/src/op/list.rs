@@ -1,10 +1,12 @@
-//! The ops on sequences, optionals and maps, all of which are lists of tensors.
+//! The ops on ONNX's sequences, optionals and maps, all of which are lists of tensors here.
 //!
-//! A list also carries a tensor whose shape varies out of a branch or around a loop.
+//! A list's type says nothing about its items, so an op that takes one out must state its type.
+//! That also makes a list the way to carry a tensor whose shape varies out of a branch or around a
+//! loop.
 
 use serde::{Deserialize, Serialize};
 
-use crate::op::infer::expect;
+use super::infer::expect_type;
 use crate::{DType, Dim, Op, Result, TensorType, Val, bail, ensure};
 
 /// An op on a list. Positions are int64 scalars that are not negative.
@@ -15,46 +17,58 @@ pub enum ListOp {
     Of(DType),
     /// `list -> the number of items`.
     Len,
-    /// `(list, position, item?)`. Without an item it leaves a gap, as it does before a far position.
+    /// `(list, position, item?)`. Without an item it inserts a gap. Gaps also fill the list up to a
+    /// position past its end.
     Insert,
     /// `(list, position)`: the list without that item, if it has one.
     Erase,
-    /// `(list, position)`: the item, which must have this type. A gap or a far position gives zeros.
+    /// `(list, position)`: the item, which must have this type. A gap or a position past the end
+    /// gives zeros.
     At(TensorType),
     /// `(list, position)`: the shape of the item, which must have this rank.
     ShapeAt(usize),
     /// `list`: for each of its `count` items, the length of `axis`.
     Lens { axis: usize, count: Dim },
-    /// `(x, lens)`: a sequence of the parts along `axis`. Unless it `keeps` that, each is one layer.
+    /// `(x, lens)`: a sequence of the parts of these lengths along `axis`. Unless it `keeps` that
+    /// axis, each length is 1 and the parts lose the axis.
     Cut { axis: usize, keeps: bool },
     /// `(list, lens)`: the inverse of [`Self::Cut`], which gives a `ty`.
     Join { axis: usize, keeps: bool, ty: TensorType },
 }
 
 impl ListOp {
-    pub(crate) fn infer(&self, inputs: &[&TensorType]) -> Result<TensorType> {
-        let (position, vector) =
-            (TensorType::new(DType::I64, []), |len| TensorType::new(DType::I64, [len]));
+    /// The type of the result.
+    pub(super) fn infer(&self, inputs: &[&TensorType]) -> Result<TensorType> {
+        // These two make a list. All others take one as their first input.
         match (self, inputs) {
             (Self::Of(dtype), _) if dtype.is_container() => return Ok(TensorType::new(*dtype, [])),
             (Self::Cut { axis, .. }, [x, lens]) if *axis < x.rank() && lens.rank() == 1 => {
                 return Ok(TensorType::new(DType::Sequence, []));
             }
-            (_, [list, ..]) => ensure!(
-                list.dtype.is_container() && list.rank() == 0,
-                Model,
-                "expected a sequence or an optional, found {list}"
-            ),
             _ => {}
         }
+        if let Some(list) = inputs.first() {
+            let is_list = list.dtype.is_container() && list.rank() == 0;
+            ensure!(is_list, Model, "expected a sequence or an optional, found {list}");
+        }
+
+        let integer = TensorType::new(DType::I64, []);
         match (self, inputs) {
-            (Self::Len, [_]) => Ok(position),
-            (Self::Insert, [list, at] | [list, at, _]) | (Self::Erase, [list, at]) => {
-                expect(at, &position).map(|()| (*list).clone())
+            (Self::Len, [_]) => Ok(integer),
+            (Self::Insert, &[list, position] | &[list, position, _])
+            | (Self::Erase, &[list, position]) => {
+                expect_type(position, &integer)?;
+                Ok(list.clone())
             }
-            (Self::At(ty), [_, at]) => expect(at, &position).map(|()| ty.clone()),
-            (&Self::ShapeAt(rank), [_, at]) => expect(at, &position).map(|()| vector(rank.into())),
-            (Self::Lens { count, .. }, [_]) => Ok(vector(*count)),
+            (Self::At(ty), [_, position]) => {
+                expect_type(position, &integer)?;
+                Ok(ty.clone())
+            }
+            (&Self::ShapeAt(rank), [_, position]) => {
+                expect_type(position, &integer)?;
+                Ok(TensorType::known(DType::I64, &[rank]))
+            }
+            (&Self::Lens { count, .. }, [_]) => Ok(TensorType::new(DType::I64, [count])),
             (Self::Join { axis, ty, .. }, [_, lens]) if *axis < ty.rank() && lens.rank() == 1 => {
                 Ok(ty.clone())
             }

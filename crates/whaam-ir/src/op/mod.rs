@@ -1,17 +1,28 @@
-//! The core ops. Every ONNX op lowers to these, and gradient rules emit only these.
+//! The core ops: the closed set that every ONNX op lowers to.
+//!
+//! Gradient rules exist for these and emit only these, so every model can be differentiated, to any
+//! order. The set is kept small and explicit: nothing broadcasts or converts its operands by itself.
+//!
+//! Each op has one type rule, in `infer.rs`. The crate `whaam-reference` defines what it computes.
+//! A comment such as `(x, indices)` lists an op's operands in order, and `?` marks an optional one.
 
-pub(crate) mod host;
+mod attributes;
+mod host;
 pub(crate) mod infer;
-pub(crate) mod list;
-pub(crate) mod random;
-pub(crate) mod unary;
+mod list;
+mod random;
+mod unary;
 pub(crate) mod window;
 
 use serde::{Deserialize, Serialize};
 
-use crate::{
-    Composite, DType, Dim, ErrorKind, HostOp, ListOp, Result, Shape, Tensor, Unary, Window,
-};
+pub use self::attributes::{Binary, Combine, Group, IndexKind, MatMulAxis, Reduction, Span, Split};
+pub use self::host::HostOp;
+pub use self::list::ListOp;
+pub use self::random::philox;
+pub use self::unary::Unary;
+pub use self::window::{Pads, Window, WindowAxis};
+use crate::{Composite, DType, Dim, Error, ErrorKind, Shape, Tensor};
 
 /// A number that an op holds; unlike `f64` it can be hashed.
 pub type Real = ordered_float::OrderedFloat<f64>;
@@ -58,8 +69,8 @@ pub enum Op {
     /// `(x, starts)`: the window of `sizes` along `axes`, from one int64 start for each. It wraps
     /// around the ends.
     DynamicSlice { axes: Vec<usize>, sizes: Shape },
-    /// `(x, starts, update)`: x with the update combined into such a window. With `overlaps` false,
-    /// nothing is meant to depend on what is replaced, and x's gradient passes unchanged.
+    /// `(x, starts, update)`: x with the update combined into such a window. `overlaps` false is a
+    /// promise that nothing depends on what is replaced, so that x's gradient may pass unchanged.
     DynamicUpdate { axes: Vec<usize>, combine: Combine, overlaps: bool },
     /// Fails unless each int64 index is valid for an axis of `len`, and resolves negative ones.
     CheckIndex { len: Dim, kind: IndexKind },
@@ -67,7 +78,7 @@ pub enum Op {
     Gather(usize),
     /// `(x, indices, updates)`: x plus the transpose of [`Op::Gather`] applied to the updates.
     ScatterAdd(usize),
-    /// The same along the first axis, with another reduction than the sum.
+    /// `(x, indices, updates)`: like [`Op::ScatterAdd`] along the first axis, with any reduction.
     Scatter(Reduction),
     /// `[n, c, spatial...]` to `[n, c, taps, positions...]`, with `fill` in the padding.
     Unfold { window: Window, fill: Real },
@@ -80,8 +91,8 @@ pub enum Op {
     SumTo(Shape),
     /// The int64 position of the first maximum along this axis, which keeps length 1.
     ArgMax(usize),
-    /// The int64 positions of the `count` largest or smallest along `axis`, in order, and of equal
-    /// ones the first first. NaN is the largest.
+    /// The int64 positions of the `count` largest or smallest elements along `axis`, in order. Of
+    /// equal elements the earlier one wins, and NaN counts as the largest.
     TopK { axis: usize, count: Dim, largest: bool },
     /// The running sum along this axis.
     CumSum(usize),
@@ -114,7 +125,8 @@ pub enum Op {
 
     /// The input, through which no gradient passes.
     StopGradient,
-    /// `(x, condition)`: x, or a failure unless the condition holds everywhere.
+    /// `(x, condition)`: x, or a failure with `message` unless the condition holds everywhere. The
+    /// failure blames the inputs, unless it means that training has `diverged`.
     Assert { diverged: bool, message: String },
 
     /// An op on a sequence, an optional or a map.
@@ -126,183 +138,6 @@ pub enum Op {
     /// An op that is defined by its decomposition into core ops.
     #[serde(rename = "Call")]
     Composite(Composite),
-}
-
-/// A function of two elements of one type.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
-#[expect(missing_docs, reason = "the variants are the functions' usual names")]
-pub enum Binary {
-    Add,
-    Sub,
-    Mul,
-    /// Integers round towards zero, and give zero when divided by it.
-    Div,
-    /// The remainder with the dividend's sign.
-    Rem,
-    Pow,
-    /// NaN if either is NaN.
-    Min,
-    /// NaN if either is NaN.
-    Max,
-    Equal,
-    Less,
-    LessEqual,
-    /// Of truth values, or of each bit of integers.
-    And,
-    /// Likewise.
-    Or,
-    /// Likewise.
-    Xor,
-    /// A negative amount counts as a huge one.
-    ShiftLeft,
-    /// Likewise. It keeps the sign.
-    ShiftRight,
-    /// [`philox`](crate::philox) of an int64 key and counter.
-    Philox,
-}
-
-impl Binary {
-    /// Whether the result is a bool whatever the operands are.
-    pub fn is_comparison(self) -> bool {
-        matches!(self, Self::Equal | Self::Less | Self::LessEqual)
-    }
-}
-
-/// How [`Op::Reduce`] combines elements.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
-#[expect(missing_docs, reason = "the variants are the functions' usual names")]
-pub enum Reduction {
-    Sum,
-    Max,
-    Min,
-    Product,
-}
-
-/// Which replicas of a program work together.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
-pub struct Group {
-    /// The number of members.
-    pub size: usize,
-    /// The distance between two members.
-    pub stride: usize,
-}
-
-impl Group {
-    /// The position of `replica` in its group.
-    pub fn position(self, replica: usize) -> usize {
-        replica / self.stride % self.size
-    }
-
-    /// The group of `replica`.
-    pub fn members(self, replica: usize) -> impl Iterator<Item = usize> {
-        let first = replica - self.position(replica) * self.stride;
-        (0..self.size).map(move |position| first + position * self.stride)
-    }
-}
-
-/// What an update does with the elements that are already there.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
-pub enum Combine {
-    /// Overwrites them.
-    Replace,
-    /// Adds to them.
-    Add,
-}
-
-/// What the indices of [`Op::CheckIndex`] are.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
-pub enum IndexKind {
-    /// Positions, of which negative ones count from the end.
-    Position,
-    /// Class labels, of which only [`IGNORED_LABEL`](crate::IGNORED_LABEL) may be negative.
-    Label,
-    /// Positions of which none may be negative, such as the starts of windows.
-    Start,
-}
-
-/// One of the three sizes of a matrix product.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
-pub enum MatMulAxis {
-    /// The rows of the result.
-    Rows,
-    /// The axis that is summed over.
-    Depth,
-    /// The columns of the result.
-    Columns,
-}
-
-/// Asks for a matmul to be computed in pieces. The text form writes it as a pair, such as `Rows,2`.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
-#[serde(from = "(MatMulAxis, usize)", into = "(MatMulAxis, usize)")]
-pub struct Split {
-    /// The axis that is cut.
-    pub axis: MatMulAxis,
-    /// The number of pieces.
-    pub count: usize,
-}
-
-impl Split {
-    /// The same cut, for a matmul in which the axes `first` and `second` have changed places.
-    pub fn swapping(self, first: MatMulAxis, second: MatMulAxis) -> Self {
-        if self.axis == first {
-            Self { axis: second, ..self }
-        } else if self.axis == second {
-            Self { axis: first, ..self }
-        } else {
-            self
-        }
-    }
-}
-
-impl From<(MatMulAxis, usize)> for Split {
-    fn from((axis, count): (MatMulAxis, usize)) -> Self {
-        Self { axis, count }
-    }
-}
-
-impl From<Split> for (MatMulAxis, usize) {
-    fn from(split: Split) -> Self {
-        (split.axis, split.count)
-    }
-}
-
-impl IndexKind {
-    /// The index that `index` stands for on an axis of `len`.
-    pub fn resolve(self, index: i64, len: i64) -> Result<i64> {
-        match self {
-            _ if (0..len).contains(&index) => Ok(index),
-            Self::Position if (-len..0).contains(&index) => Ok(index + len),
-            Self::Label if index == crate::IGNORED_LABEL => Ok(index),
-            Self::Position | Self::Start => {
-                crate::bail!(Input, "index {index} is out of range for an axis of length {len}")
-            }
-            Self::Label => crate::bail!(
-                Input,
-                "label {index} is out of range: the model has {len} classes, so expected 0 to {}",
-                len - 1
-            ),
-        }
-    }
-}
-
-/// The positions `start, start + step, ...` along one axis.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
-pub struct Span {
-    /// The axis.
-    pub axis: usize,
-    /// The first position.
-    pub start: Dim,
-    /// The number of positions.
-    pub len: Dim,
-    /// The distance between positions, which may be negative.
-    pub step: i64,
-}
-
-impl Span {
-    /// `len` neighbouring positions.
-    pub fn new(axis: usize, start: impl Into<Dim>, len: impl Into<Dim>) -> Self {
-        Self { axis, start: start.into(), len: len.into(), step: 1 }
-    }
 }
 
 impl Op {
@@ -358,19 +193,19 @@ impl Op {
             Self::Composite(composite) => format!("{composite:?}"),
             _ => format!("{self:?}"),
         };
+        // The derived `Debug` starts with the variant's name, which spares a table of names.
         text.chars().take_while(char::is_ascii_alphanumeric).collect()
     }
 
     /// The error of an [`Op::Assert`] whose condition does not hold.
-    pub fn assertion_failure(diverged: bool, message: &str) -> crate::Error {
-        crate::Error::new(if diverged { ErrorKind::Diverged } else { ErrorKind::Input }, message)
+    pub fn assertion_failure(diverged: bool, message: &str) -> Error {
+        let kind = if diverged { ErrorKind::Diverged } else { ErrorKind::Input };
+        Error::new(kind, message)
     }
 
-    /// Every dimension among the op's attributes, but for those that it [measures](Self::measures).
+    /// Every dimension among the op's attributes, except those that it [measures](Self::measures).
+    /// These are what binding replaces by numbers, so a new op with a [`Dim`] must be listed here.
     pub fn dims_mut(&mut self) -> Vec<&mut Dim> {
-        fn pads(window: &mut Window) -> impl Iterator<Item = &mut Dim> {
-            window.iter_mut().flat_map(|axis| [&mut axis.pads.before, &mut axis.pads.after])
-        }
         match self {
             Self::Dims { values: dims, .. }
             | Self::DynamicSlice { sizes: dims, .. }
@@ -388,11 +223,13 @@ impl Op {
             Self::Unfold { window, .. }
             | Self::Conv { window, .. }
             | Self::ConvWeightGrad { window, .. }
-            | Self::Composite(Composite::MaxPool(window)) => pads(window).collect(),
+            | Self::Composite(Composite::MaxPool(window)) => window::pads_mut(window),
             Self::Fold { window, shape }
             | Self::ConvInputGrad { window, shape, .. }
             | Self::Composite(Composite::MaxPoolGrad { window, shape }) => {
-                pads(window).chain(shape).collect()
+                let mut dims = window::pads_mut(window);
+                dims.extend(shape);
+                dims
             }
             _ => Vec::new(),
         }

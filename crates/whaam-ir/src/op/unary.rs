@@ -1,4 +1,5 @@
-//! The functions of one element, and what each computes.
+//! The functions of one element. Each is one row of a table, which gives its name and what it
+//! computes in double and in single precision. The reference interpreter and the CPU both read it.
 
 use serde::{Deserialize, Serialize};
 
@@ -13,7 +14,7 @@ macro_rules! functions {
         }
 
         impl Unary {
-            /// Its definition.
+            /// Its definition, which the reference interpreter computes.
             pub fn on_f64(self) -> fn(f64) -> f64 {
                 match self { $(Self::$name => $double,)+ }
             }

@@ -1,4 +1,7 @@
-//! The geometry that convolutions and pools share.
+//! The geometry of a sliding window, which convolutions and pools share.
+//!
+//! A *tap* is one element of the window, and a *position* is one place where it stands. A window of
+//! 3 taps with a stride of 2 has 2 positions on an axis of length 5.
 
 use serde::{Deserialize, Serialize};
 
@@ -66,13 +69,13 @@ impl WindowAxis {
 }
 
 /// The shape `[batch, channels, positions...]` of `window` sliding over `input`.
-pub(crate) fn slide(window: &Window, input: &[Dim], channels: Option<Dim>) -> Result<Shape> {
+pub(crate) fn output_shape(window: &Window, input: &[Dim]) -> Result<Shape> {
     let rank = window.len() + 2;
     ensure!(input.len() == rank, Model, "expected an input of rank {rank}, found shape {input:?}");
-    let mut shape = vec![input[0], channels.unwrap_or(input[1])];
+    let mut shape = input[..2].to_vec();
     for (axis, &len) in window.iter().zip(&input[2..]) {
-        let positive = axis.size > 0 && axis.stride > 0 && axis.dilation > 0;
-        ensure!(positive, Model, "window sizes, strides and dilations must be positive");
+        let is_positive = axis.size > 0 && axis.stride > 0 && axis.dilation > 0;
+        ensure!(is_positive, Model, "window sizes, strides and dilations must be positive");
         let positions = axis.positions(len);
         let extent = axis.extent();
         ensure!(positions != Dim::ZERO, Model, "a window of {extent} does not fit shape {input:?}");
@@ -84,4 +87,13 @@ pub(crate) fn slide(window: &Window, input: &[Dim], channels: Option<Dim>) -> Re
 /// The number of taps in `window`.
 pub(crate) fn tap_count(window: &Window) -> Dim {
     window.iter().fold(Dim::ONE, |count, axis| count * axis.size)
+}
+
+/// The paddings of `window`, which are the only symbolic dimensions in it.
+pub(super) fn pads_mut(window: &mut Window) -> Vec<&mut Dim> {
+    let mut pads = Vec::new();
+    for axis in window {
+        pads.extend([&mut axis.pads.before, &mut axis.pads.after]);
+    }
+    pads
 }

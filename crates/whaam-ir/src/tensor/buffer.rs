@@ -1,4 +1,7 @@
-//! Owned, aligned memory whose allocation may fail.
+//! The memory behind tensors and arenas.
+//!
+//! It differs from a `Vec<u8>` in two ways. It starts on a cache line, so it can be viewed as any
+//! element type. And a request that is too large gives an error, where a `Vec` would end the process.
 
 use std::ops::{Deref, DerefMut};
 
@@ -12,9 +15,10 @@ struct CacheLine([u8; 64]);
 
 /// From this size on, memory comes straight from the system: it is zeroed only when first
 /// touched, can sit in huge pages, and goes back as soon as it is dropped.
-const MAPPED_FROM: usize = 1 << 20;
+const MMAP_THRESHOLD: usize = 1 << 20;
 
 enum Memory {
+    /// Whole cache lines, so up to 63 bytes more than were asked for.
     Heap(Vec<CacheLine>),
     Mapped(MmapMut),
 }
@@ -28,7 +32,7 @@ pub struct Buffer {
 impl Buffer {
     /// Allocates `len` zero bytes.
     pub fn zeroed(len: usize) -> Result<Self> {
-        if len < MAPPED_FROM {
+        if len < MMAP_THRESHOLD {
             let lines = vec![CacheLine([0; 64]); len.div_ceil(size_of::<CacheLine>())];
             return Ok(Self { memory: Memory::Heap(lines), len });
         }

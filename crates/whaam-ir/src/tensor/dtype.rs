@@ -1,11 +1,13 @@
-//! Element types.
+//! Element types: all that ONNX has, with their names and sizes, and the Rust types that match them.
+//!
+//! Unlike in an ONNX file, types of fewer than 8 bits are not packed. Each number takes one byte.
 
 use std::fmt;
 
 use half::{bf16, f16};
 use serde::{Deserialize, Serialize};
 
-use crate::tensor::minifloat::Minifloat;
+use super::minifloat::Minifloat;
 
 /// The type of a tensor's elements. It displays as NumPy names it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
@@ -50,6 +52,7 @@ pub enum DType {
     Map,
 }
 
+/// What kind of thing an element is.
 #[derive(Clone, Copy, PartialEq)]
 enum Class {
     Bool,
@@ -61,54 +64,67 @@ enum Class {
     Container,
 }
 
-/// Each type with its NumPy name, its class and its number of bits, in the order of the variants.
-const FACTS: [(DType, &str, Class, u32); 31] = [
-    (DType::Bool, "bool", Class::Bool, 8),
-    (DType::U8, "uint8", Class::Unsigned, 8),
-    (DType::U16, "uint16", Class::Unsigned, 16),
-    (DType::U32, "uint32", Class::Unsigned, 32),
-    (DType::U64, "uint64", Class::Unsigned, 64),
-    (DType::I8, "int8", Class::Signed, 8),
-    (DType::I16, "int16", Class::Signed, 16),
-    (DType::I32, "int32", Class::Signed, 32),
-    (DType::I64, "int64", Class::Signed, 64),
-    (DType::F16, "float16", Class::Float, 16),
-    (DType::BF16, "bfloat16", Class::Float, 16),
-    (DType::F32, "float32", Class::Float, 32),
-    (DType::F64, "float64", Class::Float, 64),
-    (DType::F8E4M3FN, "float8_e4m3fn", Class::Float, 8),
-    (DType::F8E4M3FNUZ, "float8_e4m3fnuz", Class::Float, 8),
-    (DType::F8E5M2, "float8_e5m2", Class::Float, 8),
-    (DType::F8E5M2FNUZ, "float8_e5m2fnuz", Class::Float, 8),
-    (DType::F8E8M0, "float8_e8m0fnu", Class::Float, 8),
-    (DType::F6E2M3, "float6_e2m3fn", Class::Float, 6),
-    (DType::F6E3M2, "float6_e3m2fn", Class::Float, 6),
-    (DType::F4E2M1, "float4_e2m1fn", Class::Float, 4),
-    (DType::U4, "uint4", Class::Unsigned, 4),
-    (DType::I4, "int4", Class::Signed, 4),
-    (DType::U2, "uint2", Class::Unsigned, 2),
-    (DType::I2, "int2", Class::Signed, 2),
-    (DType::Complex64, "complex64", Class::Complex, 64),
-    (DType::Complex128, "complex128", Class::Complex, 128),
-    (DType::String, "string", Class::Text, 8),
-    (DType::Sequence, "sequence", Class::Container, 8),
-    (DType::Optional, "optional", Class::Container, 8),
-    (DType::Map, "map", Class::Container, 8),
+/// The facts about one type.
+struct Facts {
+    dtype: DType,
+    numpy_name: &'static str,
+    class: Class,
+    bits: u32,
+}
+
+const fn facts(dtype: DType, numpy_name: &'static str, class: Class, bits: u32) -> Facts {
+    Facts { dtype, numpy_name, class, bits }
+}
+
+/// One row for each type, in the order of the variants, so that a type is the index of its row.
+/// Strings and containers count 8 bits, for the placeholder byte that a tensor keeps for each.
+const FACTS: [Facts; 31] = [
+    facts(DType::Bool, "bool", Class::Bool, 8),
+    facts(DType::U8, "uint8", Class::Unsigned, 8),
+    facts(DType::U16, "uint16", Class::Unsigned, 16),
+    facts(DType::U32, "uint32", Class::Unsigned, 32),
+    facts(DType::U64, "uint64", Class::Unsigned, 64),
+    facts(DType::I8, "int8", Class::Signed, 8),
+    facts(DType::I16, "int16", Class::Signed, 16),
+    facts(DType::I32, "int32", Class::Signed, 32),
+    facts(DType::I64, "int64", Class::Signed, 64),
+    facts(DType::F16, "float16", Class::Float, 16),
+    facts(DType::BF16, "bfloat16", Class::Float, 16),
+    facts(DType::F32, "float32", Class::Float, 32),
+    facts(DType::F64, "float64", Class::Float, 64),
+    facts(DType::F8E4M3FN, "float8_e4m3fn", Class::Float, 8),
+    facts(DType::F8E4M3FNUZ, "float8_e4m3fnuz", Class::Float, 8),
+    facts(DType::F8E5M2, "float8_e5m2", Class::Float, 8),
+    facts(DType::F8E5M2FNUZ, "float8_e5m2fnuz", Class::Float, 8),
+    facts(DType::F8E8M0, "float8_e8m0fnu", Class::Float, 8),
+    facts(DType::F6E2M3, "float6_e2m3fn", Class::Float, 6),
+    facts(DType::F6E3M2, "float6_e3m2fn", Class::Float, 6),
+    facts(DType::F4E2M1, "float4_e2m1fn", Class::Float, 4),
+    facts(DType::U4, "uint4", Class::Unsigned, 4),
+    facts(DType::I4, "int4", Class::Signed, 4),
+    facts(DType::U2, "uint2", Class::Unsigned, 2),
+    facts(DType::I2, "int2", Class::Signed, 2),
+    facts(DType::Complex64, "complex64", Class::Complex, 64),
+    facts(DType::Complex128, "complex128", Class::Complex, 128),
+    facts(DType::String, "string", Class::Text, 8),
+    facts(DType::Sequence, "sequence", Class::Container, 8),
+    facts(DType::Optional, "optional", Class::Container, 8),
+    facts(DType::Map, "map", Class::Container, 8),
 ];
 
 impl DType {
     /// The name that NumPy gives this type, such as `float32`.
     pub fn name(self) -> &'static str {
-        FACTS[self as usize].1
+        FACTS[self as usize].numpy_name
     }
 
     /// The type with this NumPy name.
     pub fn from_name(name: &str) -> Option<Self> {
-        FACTS.iter().find(|facts| facts.1 == name).map(|facts| facts.0)
+        FACTS.iter().find(|facts| facts.numpy_name == name).map(|facts| facts.dtype)
     }
 
     fn class(self) -> Class {
-        FACTS[self as usize].2
+        FACTS[self as usize].class
     }
 
     /// The size of one number in bytes. Narrower numbers take the low bits of one byte each.
@@ -127,10 +143,12 @@ impl DType {
     }
 }
 
+// `whaam` exports this type, but these methods are for the inner crates only.
 #[doc(hidden)]
 impl DType {
+    /// The number of bits that hold one element.
     pub fn bits(self) -> u32 {
-        FACTS[self as usize].3
+        FACTS[self as usize].bits
     }
 
     /// Whether arithmetic and back ends know it: a real number or a truth value.
@@ -138,6 +156,7 @@ impl DType {
         self.is_float() || self.is_integer() || self == Self::Bool
     }
 
+    /// Whether it is a sequence, an optional or a map.
     pub fn is_container(self) -> bool {
         self.class() == Class::Container
     }
@@ -164,7 +183,10 @@ impl DType {
 
     /// The largest finite number, if this is a signed float of at most 8 bits.
     pub fn largest_minifloat(self) -> Option<f64> {
-        Minifloat::of(self).filter(|_| self != Self::F8E8M0).map(Minifloat::largest)
+        if self == Self::F8E8M0 {
+            return None;
+        }
+        Minifloat::of(self).map(Minifloat::largest)
     }
 }
 
@@ -196,3 +218,13 @@ macro_rules! elements {
 elements!(bool => Bool, u8 => U8, u16 => U16, u32 => U32, u64 => U64);
 elements!(i8 => I8, i16 => I16, i32 => I32, i64 => I64);
 elements!(f16 => F16, bf16 => BF16, f32 => F32, f64 => F64);
+
+#[cfg(test)]
+mod tests {
+    #[test]
+    fn each_type_is_the_index_of_its_facts() {
+        for (index, facts) in super::FACTS.iter().enumerate() {
+            assert_eq!(facts.dtype as usize, index, "{}", facts.numpy_name);
+        }
+    }
+}

@@ -1,27 +1,40 @@
-//! Dense row-major tensors in host memory.
+//! Dense row-major tensors in host memory: constants, weights, and the inputs and outputs of a run.
+//!
+//! A tensor is bytes, with an element type that is known only at run time. [`Tensor`] owns its
+//! bytes and [`TensorView`] borrows them. `convert.rs` reads and writes the numbers in them.
 
-pub(crate) mod buffer;
-pub(crate) mod dtype;
+mod buffer;
+mod convert;
+mod dtype;
 mod minifloat;
-pub(crate) mod object;
-pub(crate) mod types;
+mod object;
+mod types;
 
 use std::fmt;
 use std::hash::{Hash, Hasher};
 use std::sync::Arc;
 
-use half::{bf16, f16};
+pub use self::buffer::Buffer;
+pub use self::dtype::{DType, Element};
+pub use self::object::Object;
+pub use self::types::{
+    Shape, TensorType, broadcast_shapes, element_count, inverse_permutation, row_major_strides,
+};
+use crate::{Result, ensure, error};
 
-use crate::tensor::minifloat::Minifloat;
-use crate::{Buffer, DType, Element, Object, Result, TensorType, ensure, error};
+/// Constants are hashed to merge equal nodes. This much of a large one tells it apart well enough.
+const HASHED_BYTES: usize = 4096;
+/// `Debug` shows the elements of a tensor that has at most this many.
+const MAX_SHOWN_ELEMENTS: usize = 16;
 
 /// An owned tensor. Clones share their memory until one of them is written to.
 #[derive(Clone)]
 pub struct Tensor {
     dtype: DType,
     shape: Vec<usize>,
-    /// For objects it holds one unused byte each.
+    /// The elements. For objects it has one unused byte each, so that sizes need no special case.
     data: Arc<Buffer>,
+    /// The elements, if they are strings or containers.
     objects: Option<Arc<[Object]>>,
 }
 
@@ -34,34 +47,9 @@ pub struct TensorView<'a> {
     objects: Option<&'a Arc<[Object]>>,
 }
 
-/// How many elements apart the neighbours along each axis of a row-major tensor are.
-pub fn row_major_strides(shape: &[usize]) -> Vec<usize> {
-    let mut strides = vec![1_usize; shape.len()];
-    for axis in (1..shape.len()).rev() {
-        strides[axis - 1] = strides[axis].saturating_mul(shape[axis]);
-    }
-    strides
-}
-
+/// Saturates, so that an absurd shape from a file fails to match or to be allocated.
 fn byte_count(dtype: DType, shape: &[usize]) -> usize {
     shape.iter().fold(dtype.size(), |bytes, &len| bytes.saturating_mul(len))
-}
-
-/// Runs `$body` with `$T` as the Rust type of an integer `$dtype`, or else `$otherwise`.
-macro_rules! with_integer_type {
-    ($dtype:expr, $T:ident => $body:expr, $otherwise:expr) => {
-        with_integer_type!(@ $dtype, $T, $body, $otherwise,
-            U8 u8, U16 u16, U32 u32, U64 u64, I8 i8, I16 i16, I32 i32, I64 i64)
-    };
-    (@ $dtype:expr, $T:ident, $body:expr, $otherwise:expr, $($variant:ident $rust:ty),+) => {
-        match $dtype {
-            $(DType::$variant => {
-                type $T = $rust;
-                $body
-            })+
-            _ => $otherwise,
-        }
-    };
 }
 
 impl<'a> TensorView<'a> {
@@ -72,17 +60,21 @@ impl<'a> TensorView<'a> {
 
     /// Views native-endian `bytes`, which must be aligned for `dtype`.
     pub fn from_bytes(dtype: DType, shape: &[usize], bytes: &'a [u8]) -> Result<Self> {
-        let (needed, found) = (byte_count(dtype, shape) / dtype.size(), bytes.len() / dtype.size());
+        let needed_bytes = byte_count(dtype, shape);
+        let needed = needed_bytes / dtype.size();
+        let found = bytes.len() / dtype.size();
         ensure!(
-            bytes.len() == byte_count(dtype, shape),
+            bytes.len() == needed_bytes,
             Input,
             "shape {shape:?} needs {needed} elements, found {found}"
         );
         ensure!(!dtype.is_object(), Input, "a {dtype} tensor cannot be made from bytes");
+
+        // Complex numbers are only ever copied, so they need no alignment.
+        let needs_alignment = dtype.is_plain() && !bytes.is_empty();
+        let is_aligned = bytes.as_ptr().addr().is_multiple_of(dtype.size());
         ensure!(
-            bytes.is_empty()
-                || !dtype.is_plain()
-                || bytes.as_ptr().addr().is_multiple_of(dtype.size()),
+            is_aligned || !needs_alignment,
             Input,
             "the memory of a {dtype} tensor is not aligned"
         );
@@ -111,59 +103,14 @@ impl<'a> TensorView<'a> {
 
     /// Copies the elements into an owned tensor.
     pub fn to_tensor(&self) -> Result<Tensor> {
-        Ok(Tensor {
-            objects: self.objects.cloned(),
-            ..Tensor::from_bytes(self.dtype, &self.shape, self.bytes)?
-        })
+        let mut tensor = Tensor::from_bytes(self.dtype, &self.shape, self.bytes)?;
+        tensor.objects = self.objects.cloned();
+        Ok(tensor)
     }
 
     /// The elements of a tensor of strings or containers, and nothing for any other.
     pub fn objects(&self) -> &'a [Object] {
         self.objects.map_or(&[], |objects| objects)
-    }
-
-    fn each<T: bytemuck::Pod>(&self) -> impl Iterator<Item = T> {
-        self.bytes.chunks_exact(size_of::<T>()).map(bytemuck::pod_read_unaligned)
-    }
-
-    /// Every element as an `f64`, which holds any float exactly.
-    pub fn floats(&self) -> Vec<f64> {
-        if let Some(format) = Minifloat::of(self.dtype) {
-            return self.each().map(|code| format.decode(code)).collect();
-        }
-        match self.dtype {
-            DType::F16 => self.each().map(f16::to_f64).collect(),
-            DType::BF16 => self.each().map(bf16::to_f64).collect(),
-            DType::F32 => self.each::<f32>().map(f64::from).collect(),
-            DType::F64 => self.each().collect(),
-            _ => self.integers().into_iter().map(|x| x as f64).collect(),
-        }
-    }
-
-    /// Every element as an `i128`, which holds any integer exactly. Floats are truncated, and what is
-    /// no real number gives nothing.
-    pub fn integers(&self) -> Vec<i128> {
-        with_integer_type!(self.dtype, T => self.each::<T>().map(i128::from).collect(), {
-            match self.dtype {
-                DType::Bool => self.bytes.iter().map(|&byte| i128::from(byte != 0)).collect(),
-                dtype if dtype.is_integer() => self.each::<u8>().map(|code| wrapped(dtype, code.into())).collect(),
-                dtype if dtype.is_float() => self.floats().into_iter().map(|x| x as i128).collect(),
-                _ => Vec::new(),
-            }
-        })
-    }
-
-    /// Converts each element as ONNX's Cast does.
-    pub fn cast(&self, dtype: DType) -> Result<Tensor> {
-        if dtype == self.dtype {
-            self.to_tensor()
-        } else if self.dtype == DType::String || dtype == DType::String {
-            crate::tensor::object::cast_text(self, dtype)
-        } else if self.dtype.is_float() {
-            Tensor::from_floats(dtype, &self.shape, self.floats())
-        } else {
-            Tensor::from_integers(dtype, &self.shape, self.integers())
-        }
     }
 }
 
@@ -171,24 +118,23 @@ impl Tensor {
     /// A tensor of zeros, of empty strings or of empty containers.
     pub fn zeros(dtype: DType, shape: &[usize]) -> Result<Self> {
         let data = Arc::new(Buffer::zeroed(byte_count(dtype, shape))?);
-        let objects = dtype.is_object().then(|| {
-            // Asked for in a way that may fail, as the list itself cannot.
-            Buffer::zeroed(data.len().saturating_mul(size_of::<Object>()))?;
-            Ok(std::iter::repeat_n(Object::empty(dtype), data.len()).collect())
-        });
-        Ok(Self { dtype, shape: shape.to_vec(), objects: objects.transpose()?, data })
+        let mut objects = None;
+        if dtype.is_object() {
+            let count = data.len();
+            // Failing to allocate the list would end the process, so first try a buffer of its size.
+            Buffer::zeroed(count.saturating_mul(size_of::<Object>()))?;
+            objects = Some(std::iter::repeat_n(Object::empty(dtype), count).collect());
+        }
+        Ok(Self { dtype, shape: shape.to_vec(), data, objects })
     }
 
     /// A tensor of strings or containers.
     pub fn from_objects(dtype: DType, shape: &[usize], objects: Arc<[Object]>) -> Result<Self> {
-        let (needed, found) = (byte_count(dtype, shape), objects.len());
+        let needed = byte_count(dtype, shape);
+        let found = objects.len();
         ensure!(needed == found, Input, "shape {shape:?} needs {needed} elements, found {found}");
-        Ok(Self {
-            dtype,
-            shape: shape.to_vec(),
-            data: Buffer::zeroed(found)?.into(),
-            objects: Some(objects),
-        })
+        let data = Arc::new(Buffer::zeroed(found)?);
+        Ok(Self { dtype, shape: shape.to_vec(), data, objects: Some(objects) })
     }
 
     /// See [`TensorView::objects`].
@@ -198,7 +144,8 @@ impl Tensor {
 
     /// Copies native-endian `bytes`, which may be unaligned.
     pub fn from_bytes(dtype: DType, shape: &[usize], bytes: &[u8]) -> Result<Self> {
-        let (needed, found) = (byte_count(dtype, shape), bytes.len());
+        let needed = byte_count(dtype, shape);
+        let found = bytes.len();
         ensure!(needed == found, Input, "{dtype}{shape:?} needs {needed} bytes, found {found}");
         let mut tensor = Self::zeros(dtype, shape)?;
         tensor.bytes_mut()?.copy_from_slice(bytes);
@@ -208,66 +155,6 @@ impl Tensor {
     /// Copies `elements`.
     pub fn new<T: Element>(elements: &[T], shape: &[usize]) -> Result<Self> {
         TensorView::new(elements, shape)?.to_tensor()
-    }
-
-    /// Rounds or truncates each value to `dtype`.
-    pub fn from_floats(
-        dtype: DType,
-        shape: &[usize],
-        values: impl IntoIterator<Item = f64>,
-    ) -> Result<Self> {
-        let values = values.into_iter();
-        if let Some(format) = Minifloat::of(dtype) {
-            return Ok(Self { dtype, ..Self::collect(shape, values.map(|x| format.encode(x)))? });
-        }
-        match dtype {
-            DType::Bool => Self::collect(shape, values.map(|x| x != 0.0)),
-            DType::F16 => Self::collect(shape, values.map(|x| f16::from_f32(rounded_to_odd(x)))),
-            DType::BF16 => Self::collect(shape, values.map(|x| bf16::from_f32(rounded_to_odd(x)))),
-            DType::F32 => Self::collect(shape, values.map(|x| x as f32)),
-            DType::F64 => Self::collect(shape, values),
-            // ONNX leaves these casts open. Like the back ends, they saturate at 64 bits and then wrap.
-            DType::U64 => Self::collect(
-                shape,
-                values.map(|x| if x < 0.0 { x as i64 as u64 } else { x as u64 }),
-            ),
-            _ => Self::from_wrapped(dtype, shape, values.map(|x| (x as i64).into())),
-        }
-    }
-
-    /// Wraps or rounds each value to `dtype`.
-    pub fn from_integers(
-        dtype: DType,
-        shape: &[usize],
-        values: impl IntoIterator<Item = i128>,
-    ) -> Result<Self> {
-        match dtype.is_integer() {
-            true => Self::from_wrapped(dtype, shape, values.into_iter()),
-            false => Self::from_floats(dtype, shape, values.into_iter().map(|x| x as f64)),
-        }
-    }
-
-    fn from_wrapped(
-        dtype: DType,
-        shape: &[usize],
-        values: impl Iterator<Item = i128>,
-    ) -> Result<Self> {
-        with_integer_type!(dtype, T => Self::collect(shape, values.map(|x| x as T)), {
-            ensure!(dtype.is_integer(), Model, "expected real numbers, found {dtype}");
-            let codes = values.map(|x| x as u8 & ((1 << dtype.bits()) - 1));
-            Ok(Self { dtype, ..Self::collect(shape, codes)? })
-        })
-    }
-
-    fn collect<T: Element>(shape: &[usize], mut values: impl Iterator<Item = T>) -> Result<Self> {
-        let mut tensor = Self::zeros(T::DTYPE, shape)?;
-        for slot in tensor.bytes_mut()?.chunks_exact_mut(size_of::<T>()) {
-            let value =
-                values.next().ok_or_else(|| error!(Input, "too few values for {shape:?}"))?;
-            slot.copy_from_slice(bytemuck::bytes_of(&value));
-        }
-        ensure!(values.next().is_none(), Input, "too many values for {shape:?}");
-        Ok(tensor)
     }
 
     /// The element type.
@@ -320,16 +207,6 @@ impl Tensor {
         }
     }
 
-    /// See [`TensorView::floats`].
-    pub fn floats(&self) -> Vec<f64> {
-        self.view().floats()
-    }
-
-    /// See [`TensorView::integers`].
-    pub fn integers(&self) -> Vec<i128> {
-        self.view().integers()
-    }
-
     /// The same bits as another type of their size.
     pub fn reinterpreted(&self, dtype: DType) -> Self {
         assert!(dtype.size() == self.dtype.size() && self.objects.is_none() && !dtype.is_object());
@@ -344,9 +221,7 @@ impl Tensor {
     }
 }
 
-/// Constants are hashed to merge equal nodes; a prefix tells large ones apart well enough.
-const HASHED_BYTES: usize = 4096;
-
+/// Tensors are equal if their bits are, so a NaN equals itself and 0 differs from -0.
 impl PartialEq for Tensor {
     fn eq(&self, other: &Self) -> bool {
         let same_bytes = Arc::ptr_eq(&self.data, &other.data) || self.bytes() == other.bytes();
@@ -369,27 +244,12 @@ impl Hash for Tensor {
 impl fmt::Debug for Tensor {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "{}", self.ty())?;
-        match self.count() {
-            ..=16 if self.dtype.is_object() => write!(f, " {:?}", self.objects()),
-            ..=16 => write!(f, " {:?}", self.floats()),
-            _ => Ok(()),
+        if self.count() > MAX_SHOWN_ELEMENTS {
+            Ok(())
+        } else if self.dtype.is_object() {
+            write!(f, " {:?}", self.objects())
+        } else {
+            write!(f, " {:?}", self.floats())
         }
     }
-}
-
-/// `x` in single precision, with the last bit set if any was lost, so that rounding it further gives
-/// the nearest value. The crate `half` drops low bits of a double, and then sees ties that are none.
-fn rounded_to_odd(x: f64) -> f32 {
-    let nearest = x as f32;
-    if f64::from(nearest) == x || !nearest.is_finite() {
-        return nearest;
-    }
-    let truncated = nearest.to_bits() - u32::from(f64::from(nearest).abs() > x.abs());
-    f32::from_bits(truncated | 1)
-}
-
-/// The value of `dtype` that has the low bits of `x`.
-fn wrapped(dtype: DType, x: i128) -> i128 {
-    let (low, high) = dtype.integer_range();
-    ((x - low) & (high - low)) + low
 }

@@ -1,19 +1,24 @@
-//! Elements that are no numbers: strings, and the containers of other tensors.
+//! Elements that are not numbers: strings, and containers of other tensors.
+//!
+//! ONNX's sequences, optionals and maps are all tensors of rank 0 here, whose one element holds a
+//! list of tensors. So a graph has only one kind of value, and a loop can carry or stack them.
 
 use std::sync::Arc;
 
-use crate::{DType, Result, Tensor, TensorView, error};
+use crate::{DType, Result, Tensor, TensorView};
 
 /// One element of a tensor whose type [is an object](DType::is_object).
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub enum Object {
     /// A string.
     Text(Arc<str>),
-    /// The tensors in a container. Only a gradient has gaps, which like its missing end mean zeros.
+    /// The tensors in a container. Only the gradient of a container has gaps. A gap stands for
+    /// zeros, and so does every position past the end.
     Items(Arc<[Option<Arc<Tensor>>]>),
 }
 
 impl Object {
+    /// What stands for zero among objects of type `dtype`.
     pub(crate) fn empty(dtype: DType) -> Self {
         if dtype == DType::String {
             Self::Text(Arc::default())
@@ -64,31 +69,5 @@ impl<'a> TensorView<'a> {
     /// What this holds, if it is a container.
     pub fn items(&self) -> &'a [Option<Arc<Tensor>>] {
         if let [Object::Items(items)] = self.objects() { items } else { &[] }
-    }
-}
-
-/// Writes numbers as their shortest plain decimals, or reads them.
-pub(crate) fn cast_text(x: &TensorView<'_>, dtype: DType) -> Result<Tensor> {
-    let write = |value: f64| match value {
-        f64::INFINITY => "INF".into(),
-        f64::NEG_INFINITY => "-INF".into(),
-        _ if x.dtype() == DType::F64 => value.to_string(),
-        _ => (value as f32).to_string(),
-    };
-    let texts = || x.objects().iter().map(|object| object.text().trim());
-    let float =
-        |text: &str| text.parse::<f64>().map_err(|_| error!(Input, "'{text}' is no number"));
-    let integer = |text: &str| text.parse().or_else(|_| float(text).map(|value| value as i128));
-    match dtype {
-        DType::String if x.dtype().is_float() => {
-            Tensor::from_texts(x.shape(), x.floats().into_iter().map(write))
-        }
-        DType::String => Tensor::from_texts(x.shape(), x.integers().iter().map(i128::to_string)),
-        _ if dtype.is_integer() => Tensor::from_integers(
-            dtype,
-            x.shape(),
-            texts().map(integer).collect::<Result<Vec<_>>>()?,
-        ),
-        _ => Tensor::from_floats(dtype, x.shape(), texts().map(float).collect::<Result<Vec<_>>>()?),
     }
 }

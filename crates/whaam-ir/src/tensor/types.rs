@@ -1,4 +1,4 @@
-//! Shapes and tensor types.
+//! The types of the values in a graph, such as `float32[batch, 4]`, and arithmetic on shapes.
 
 use std::fmt;
 
@@ -55,18 +55,32 @@ pub fn element_count(shape: &[Dim]) -> Dim {
     shape.iter().fold(Dim::ONE, |count, &dim| count * dim)
 }
 
-/// The shape that both shapes stretch to under NumPy's rules.
+/// The shape that both shapes broadcast to under NumPy's rules.
 pub fn broadcast_shapes(left: &[Dim], right: &[Dim]) -> Result<Shape> {
     let rank = left.len().max(right.len());
-    let at = |shape: &[Dim], axis: usize| {
-        (axis + shape.len()).checked_sub(rank).map_or(Dim::ONE, |axis| shape[axis])
-    };
-    (0..rank)
-        .map(|axis| match at(left, axis).broadcast(at(right, axis)) {
-            Some(dim) => Ok(dim),
+    let mut shape = Shape::with_capacity(rank);
+    for axis in 0..rank {
+        match padded_dim(left, rank, axis).broadcast(padded_dim(right, rank, axis)) {
+            Some(dim) => shape.push(dim),
             None => bail!(Model, "shapes {left:?} and {right:?} do not broadcast"),
-        })
-        .collect()
+        }
+    }
+    Ok(shape)
+}
+
+/// The length of `axis`, once leading axes of length 1 have brought `shape` up to `rank`.
+fn padded_dim(shape: &[Dim], rank: usize, axis: usize) -> Dim {
+    let padding = rank - shape.len();
+    if axis < padding { Dim::ONE } else { shape[axis - padding] }
+}
+
+/// How many elements apart the neighbours along each axis of a row-major tensor are.
+pub fn row_major_strides(shape: &[usize]) -> Vec<usize> {
+    let mut strides = vec![1_usize; shape.len()];
+    for axis in (1..shape.len()).rev() {
+        strides[axis - 1] = strides[axis].saturating_mul(shape[axis]);
+    }
+    strides
 }
 
 /// The permutation that undoes `permutation`.

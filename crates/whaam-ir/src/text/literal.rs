@@ -1,4 +1,5 @@
-//! Dimensions, types and constants as text.
+//! The text form of the literals inside ops: dimensions (`2*n+1`), types (`float32[n, 4]`) and
+//! constants (`float32[2] 0.5 -1`). To serde, each is a string, or a number for a known dimension.
 
 use std::str::FromStr;
 
@@ -6,13 +7,18 @@ use serde::{Deserialize, Deserializer, Serialize, Serializer, de};
 
 use crate::{DType, Dim, Error, Result, Tensor, TensorType, bail, error};
 
-/// Splits `text` at its last `separator` outside parentheses.
-fn split_outer(text: &str, separators: &[char]) -> Option<(usize, char)> {
+/// The position of the last of the `separators` in `text` that is outside all parentheses.
+fn rfind_outside_parentheses(text: &str, separators: &[char]) -> Option<usize> {
     let mut depth = 0;
-    text.char_indices().rev().find(|&(_, character)| {
-        depth += i32::from(character == ')') - i32::from(character == '(');
-        depth == 0 && separators.contains(&character)
-    })
+    for (position, character) in text.char_indices().rev() {
+        match character {
+            ')' => depth += 1,
+            '(' => depth -= 1,
+            _ if depth == 0 && separators.contains(&character) => return Some(position),
+            _ => {}
+        }
+    }
+    None
 }
 
 impl FromStr for Dim {
@@ -23,40 +29,65 @@ impl FromStr for Dim {
         if let Ok(value) = text.parse::<i64>() {
             return Ok(value.into());
         }
-        if let Some((at, operator)) = split_outer(text, &['+', '-']).or(split_outer(text, &['*'])) {
-            let left = if at == 0 { Self::ZERO } else { text[..at].parse()? };
-            let right: Self = text[at + 1..].parse()?;
-            return Ok(match operator {
-                '+' => left + right,
-                '-' => left - right,
-                _ => left * right,
-            });
+        // Splitting at the last of the weakest operators gives the usual precedence.
+        let operator = rfind_outside_parentheses(text, &['+', '-'])
+            .or_else(|| rfind_outside_parentheses(text, &['*']));
+        if let Some(position) = operator {
+            return parse_operation(text, position);
         }
-        let unreadable = || error!(Model, "cannot read the dimension '{text}'");
-        if let Some((function, arguments)) = text.strip_suffix(')').and_then(|t| t.split_once('('))
+        if let Some(call) = text.strip_suffix(')')
+            && let Some((function, arguments)) = call.split_once('(')
         {
-            let (at, _) = split_outer(arguments, &[';']).ok_or_else(unreadable)?;
-            let (a, b): (Self, Self) = (arguments[..at].parse()?, arguments[at + 1..].parse()?);
-            return match function {
-                "div" => Ok(a.floor_div(b)),
-                "product" => Ok(a * b),
-                "min" => Ok(a.minimum(b)),
-                "max" => Ok(a.maximum(b)),
-                "broadcast" => a.broadcast(b).ok_or_else(unreadable),
-                _ => Err(unreadable()),
-            };
+            return parse_call(text, function, arguments);
         }
-        if let Some(serial) = text.strip_prefix('?') {
-            let number = serial.trim_start_matches('?');
-            return Ok(Self::measured(number.parse().map_err(|_| unreadable())?, number == serial));
-        }
-        match text.split_once('#') {
-            Some((input, index)) => {
-                Ok(Self::element(input, index.parse().map_err(|_| unreadable())?))
-            }
-            None if text.is_empty() => Err(unreadable()),
-            None => Ok(Self::symbol(text)),
-        }
+        parse_symbol(text).ok_or_else(|| unreadable_dim(text))
+    }
+}
+
+fn unreadable_dim(text: &str) -> Error {
+    error!(Model, "cannot read the dimension '{text}'")
+}
+
+/// Reads `text`, whose outermost operator is at `position`.
+fn parse_operation(text: &str, position: usize) -> Result<Dim> {
+    // A leading sign reads as `0-n`.
+    let left = if position == 0 { Dim::ZERO } else { text[..position].parse()? };
+    let right: Dim = text[position + 1..].parse()?;
+    Ok(match text.as_bytes()[position] {
+        b'+' => left + right,
+        b'-' => left - right,
+        _ => left * right,
+    })
+}
+
+/// Reads `text`, which is `function(arguments)`.
+fn parse_call(text: &str, function: &str, arguments: &str) -> Result<Dim> {
+    let Some(separator) = rfind_outside_parentheses(arguments, &[';']) else {
+        return Err(unreadable_dim(text));
+    };
+    let left: Dim = arguments[..separator].parse()?;
+    let right: Dim = arguments[separator + 1..].parse()?;
+    match function {
+        "div" => Ok(left.floor_div(right)),
+        "product" => Ok(left * right),
+        "min" => Ok(left.minimum(right)),
+        "max" => Ok(left.maximum(right)),
+        "broadcast" => left.broadcast(right).ok_or_else(|| unreadable_dim(text)),
+        _ => Err(unreadable_dim(text)),
+    }
+}
+
+/// Reads a measurement (`?3` or `??3`), an element (`shape#1`) or the name of an axis.
+fn parse_symbol(text: &str) -> Option<Dim> {
+    if text.starts_with('?') {
+        let serial = text.trim_start_matches('?').parse().ok()?;
+        let is_length = !text.starts_with("??");
+        return Some(Dim::measured(serial, is_length));
+    }
+    match text.split_once('#') {
+        Some((input, index)) => Some(Dim::element(input, index.parse().ok()?)),
+        None if text.is_empty() => None,
+        None => Some(Dim::symbol(text)),
     }
 }
 
@@ -64,46 +95,59 @@ impl FromStr for TensorType {
     type Err = Error;
 
     fn from_str(text: &str) -> Result<Self> {
-        let parts = text.strip_suffix(']').and_then(|text| text.split_once('['));
-        let Some((Some(dtype), dims)) = parts.map(|(name, dims)| (DType::from_name(name), dims))
-        else {
-            bail!(Model, "cannot read the type '{text}'");
-        };
-        let shape = dims.split_terminator(',').map(str::parse).collect::<Result<Vec<_>>>()?;
-        Ok(Self::new(dtype, shape))
+        if let Some(unclosed) = text.strip_suffix(']')
+            && let Some((name, dims)) = unclosed.split_once('[')
+            && let Some(dtype) = DType::from_name(name)
+        {
+            let shape = dims.split_terminator(',').map(str::parse).collect::<Result<Vec<_>>>()?;
+            return Ok(Self::new(dtype, shape));
+        }
+        bail!(Model, "cannot read the type '{text}'")
     }
 }
 
-/// Reads a type followed by its elements, such as `float32[2] 0.5 -1`. Only real numbers are written.
+/// Reads a type followed by its elements, such as `float32[2] 0.5 -1`. Only real numbers are written
+/// out, so a tensor of anything else comes back as zeros.
 impl FromStr for Tensor {
     type Err = Error;
 
     fn from_str(text: &str) -> Result<Self> {
-        fn numbers<T: FromStr>(text: &str) -> Result<Vec<T>> {
-            let read =
-                |word: &str| word.parse().map_err(|_| error!(Model, "'{word}' is no number"));
-            text.split_whitespace().map(read).collect()
-        }
-        let (ty, elements) = text.split_at(text.find(']').map_or(0, |at| at + 1));
+        let type_len = text.find(']').map_or(0, |bracket| bracket + 1);
+        let (ty, elements) = text.split_at(type_len);
         let ty: TensorType = ty.parse()?;
-        match ty.dtype.is_float() {
-            _ if !ty.dtype.is_plain() => Self::zeros(ty.dtype, &ty.sizes()?),
-            true => Self::from_floats(ty.dtype, &ty.sizes()?, numbers(elements)?),
-            false => Self::from_integers(ty.dtype, &ty.sizes()?, numbers(elements)?),
+        let shape = ty.sizes()?;
+        if ty.dtype.is_float() {
+            Self::from_floats(ty.dtype, &shape, parse_numbers(elements)?)
+        } else if ty.dtype.is_plain() {
+            Self::from_integers(ty.dtype, &shape, parse_numbers(elements)?)
+        } else {
+            Self::zeros(ty.dtype, &shape)
         }
+    }
+}
+
+fn parse_numbers<T: FromStr>(text: &str) -> Result<Vec<T>> {
+    let mut numbers = Vec::new();
+    for word in text.split_whitespace() {
+        numbers.push(word.parse().map_err(|_| error!(Model, "'{word}' is no number"))?);
+    }
+    Ok(numbers)
+}
+
+/// The elements of `tensor`, each after a space, in the fewest digits that read back exactly.
+fn format_elements(tensor: &Tensor) -> String {
+    if tensor.dtype() == DType::F64 {
+        tensor.floats().iter().map(|value| format!(" {value:?}")).collect()
+    } else if tensor.dtype().is_float() {
+        tensor.floats().iter().map(|&value| format!(" {:?}", value as f32)).collect()
+    } else {
+        tensor.integers().iter().map(|value| format!(" {value}")).collect()
     }
 }
 
 impl Serialize for Tensor {
     fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
-        let elements: String = match self.dtype() {
-            DType::F64 => self.floats().iter().map(|x| format!(" {x:?}")).collect(),
-            dtype if dtype.is_float() => {
-                self.floats().iter().map(|&x| format!(" {:?}", x as f32)).collect()
-            }
-            _ => self.integers().iter().map(|x| format!(" {x}")).collect(),
-        };
-        serializer.collect_str(&format_args!("{}{elements}", self.ty()))
+        serializer.collect_str(&format_args!("{}{}", self.ty(), format_elements(self)))
     }
 }
 
@@ -134,8 +178,11 @@ enum DimLiteral {
 
 impl Serialize for Dim {
     fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
-        let symbolic = || DimLiteral::Symbolic(self.to_string());
-        self.known().map_or_else(symbolic, DimLiteral::Known).serialize(serializer)
+        let literal = match self.known() {
+            Some(value) => DimLiteral::Known(value),
+            None => DimLiteral::Symbolic(self.to_string()),
+        };
+        literal.serialize(serializer)
     }
 }
 

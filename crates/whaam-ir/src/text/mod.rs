@@ -18,6 +18,7 @@ mod literal;
 mod parse;
 mod print;
 
+/// RON without its doubled parentheses: `Slice(axis:0,..)` and not `Slice((axis:0,..))`.
 fn op_syntax() -> ron::Options {
     ron::Options::default()
         .with_default_extension(ron::extensions::Extensions::UNWRAP_VARIANT_NEWTYPES)

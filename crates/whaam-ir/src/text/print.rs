@@ -1,11 +1,13 @@
-//! Writes the text form.
+//! Writes a graph in the text form. Values are named by their ids, and each region has its own.
 
 use std::fmt;
 
-use crate::{Graph, ValueId};
+use crate::{Graph, Node, ValueId};
 
-fn write_values(f: &mut fmt::Formatter<'_>, values: &[ValueId]) -> fmt::Result {
-    values.iter().try_for_each(|value| write!(f, " %{}", value.index()))
+impl fmt::Display for Graph {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write_graph(f, self, "")
+    }
 }
 
 fn write_graph(f: &mut fmt::Formatter<'_>, graph: &Graph, indent: &str) -> fmt::Result {
@@ -13,25 +15,36 @@ fn write_graph(f: &mut fmt::Formatter<'_>, graph: &Graph, indent: &str) -> fmt::
         writeln!(f, "{indent}input %{}: {}", input.index(), graph.ty(input))?;
     }
     for node in graph.nodes() {
-        f.write_str(indent)?;
-        node.outputs.iter().try_for_each(|output| write!(f, "%{} ", output.index()))?;
-        write!(f, "= {}", super::op_syntax().to_string(&node.op).map_err(|_| fmt::Error)?)?;
-        write_values(f, &node.inputs)?;
-        for region in &node.regions {
-            writeln!(f, " {{")?;
-            write_graph(f, region, &format!("{indent}  "))?;
-            write!(f, "{indent}}}")?;
-        }
-        node.outputs.iter().try_for_each(|&output| write!(f, " : {}", graph.ty(output)))?;
-        writeln!(f)?;
+        write_node(f, graph, node, indent)?;
     }
     write!(f, "{indent}return")?;
-    write_values(f, &graph.outputs)?;
+    write_operands(f, &graph.outputs)?;
     writeln!(f)
 }
 
-impl fmt::Display for Graph {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write_graph(f, self, "")
+fn write_node(f: &mut fmt::Formatter<'_>, graph: &Graph, node: &Node, indent: &str) -> fmt::Result {
+    f.write_str(indent)?;
+    for output in &node.outputs {
+        write!(f, "%{} ", output.index())?;
     }
+    let op = super::op_syntax().to_string(&node.op).map_err(|_| fmt::Error)?;
+    write!(f, "= {op}")?;
+    write_operands(f, &node.inputs)?;
+
+    for region in &node.regions {
+        writeln!(f, " {{")?;
+        write_graph(f, region, &format!("{indent}  "))?;
+        write!(f, "{indent}}}")?;
+    }
+    for &output in &node.outputs {
+        write!(f, " : {}", graph.ty(output))?;
+    }
+    writeln!(f)
+}
+
+fn write_operands(f: &mut fmt::Formatter<'_>, values: &[ValueId]) -> fmt::Result {
+    for value in values {
+        write!(f, " %{}", value.index())?;
+    }
+    Ok(())
 }
