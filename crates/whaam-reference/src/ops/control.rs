@@ -1,31 +1,43 @@
-//! Branches and loops.
+//! Branches and loops, which run the graphs in their regions.
 
-use whaam_ir::{Graph, Region, Result, Tensor, TensorType};
+use whaam_ir::{Dim, Graph, Region, Result, Tensor, TensorType};
 
 use crate::run;
 
-pub(crate) fn branch(regions: &[Region], inputs: &[Tensor]) -> Result<Vec<Tensor>> {
+/// [`Op::If`](whaam_ir::Op::If): the inputs are the condition and then the captures.
+pub(super) fn branch(regions: &[Region], inputs: &[Tensor]) -> Result<Vec<Tensor>> {
     let holds = inputs[0].integers()[0] != 0;
-    run(&regions[usize::from(!holds)], &inputs[1..])
+    let taken = if holds { &regions[0] } else { &regions[1] };
+    run(taken, &inputs[1..])
 }
 
-pub(crate) fn repeat(
+/// [`Op::Loop`](whaam_ir::Op::Loop): the first `carried` inputs and outputs are the loop's state.
+/// The other inputs are captures, and the other outputs get one layer from each iteration.
+pub(super) fn repeat(
     body: &Graph,
-    count: usize,
+    count: Dim,
     carried: usize,
     inputs: &[Tensor],
-    outputs: &[TensorType],
+    output_types: &[TensorType],
 ) -> Result<Vec<Tensor>> {
-    let (mut state, captures) = (inputs[..carried].to_vec(), &inputs[carried..]);
-    let stacks = outputs[carried..].iter().map(|ty| Tensor::zeros(ty.dtype, &ty.sizes()?));
-    let mut stacks = stacks.collect::<Result<Vec<_>>>()?;
+    let count = count.bound()?.max(0) as usize;
+    let mut state = inputs[..carried].to_vec();
+    let captures = &inputs[carried..];
+    let mut stacks = Vec::new();
+    for ty in &output_types[carried..] {
+        stacks.push(Tensor::zeros(ty.dtype, &ty.sizes()?)?);
+    }
+
     for iteration in 0..count {
         let counter = Tensor::new(&[iteration as i64], &[])?;
         state = run(body, &[&[counter], &state[..], captures].concat())?;
-        for (stack, layer) in stacks.iter_mut().zip(state.split_off(carried)) {
-            let layer = layer.bytes();
-            stack.bytes_mut()?[iteration * layer.len()..][..layer.len()].copy_from_slice(layer);
+        let layers = state.split_off(carried);
+        for (stack, layer) in stacks.iter_mut().zip(layers) {
+            let size = layer.bytes().len();
+            stack.bytes_mut()?[iteration * size..][..size].copy_from_slice(layer.bytes());
         }
     }
-    Ok([state, stacks].concat())
+
+    state.append(&mut stacks);
+    Ok(state)
 }

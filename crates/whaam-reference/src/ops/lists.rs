@@ -1,4 +1,7 @@
-//! Sequences, optionals and maps.
+//! The ops on sequences, optionals and maps, which are all lists of tensors.
+//!
+//! The gradient of a list may have gaps, and may end early. Both stand for zeros, so reading a
+//! missing item is no error here. The importer adds the checks that ONNX asks for.
 
 use std::sync::Arc;
 
@@ -6,125 +9,161 @@ use whaam_ir::{
     Binary, DType, ListOp, Object, Op, Result, Span, Tensor, TensorType, bail, ensure, error,
 };
 
-fn apply(op: impl Into<Op>, inputs: &[Tensor]) -> Result<Tensor> {
-    Ok(crate::evaluate(&op.into(), &[], inputs)?.swap_remove(0))
-}
+use super::apply;
 
-fn numbers(x: &Tensor) -> Result<Vec<usize>> {
-    let convert = |value: i128| {
-        usize::try_from(value)
-            .map_err(|_| error!(Input, "expected a length or a position, found {value}"))
-    };
-    x.integers().into_iter().map(convert).collect()
-}
-
-fn vector(lens: &[usize], shape: &[usize]) -> Result<Tensor> {
-    Tensor::from_integers(DType::I64, shape, lens.iter().map(|&len| len as i128))
-}
-
-/// The item at `position`, which must be a `ty`, or zeros.
-fn item(list: &Tensor, position: usize, ty: &TensorType) -> Result<Tensor> {
-    let Some(Some(item)) = list.items().get(position) else {
-        return Tensor::zeros(ty.dtype, &ty.sizes()?);
-    };
-    ensure!(item.ty() == *ty, Input, "expected {ty} at position {position}, found {}", item.ty());
-    Ok(Tensor::clone(item))
-}
-
-fn without_axis(shape: &[usize], axis: usize, keeps: bool) -> Vec<usize> {
-    shape.iter().enumerate().filter(|own| keeps || own.0 != axis).map(|own| *own.1).collect()
-}
-
-fn cut(x: &Tensor, lens: &[usize], axis: usize, keeps: bool) -> Result<Tensor> {
-    let (total, mut start) = (lens.iter().fold(0, |sum: usize, &len| sum.saturating_add(len)), 0);
-    ensure!(
-        total == x.shape()[axis],
-        Input,
-        "cannot split {} into parts of {lens:?}",
-        x.shape()[axis]
-    );
-    let part = |&len: &usize| {
-        start += len;
-        let part = apply(Op::Slice(Span::new(axis, start - len, len)), std::slice::from_ref(x))?;
-        part.reshaped(&without_axis(part.shape(), axis, keeps))
-    };
-    Ok(Tensor::container(DType::Sequence, lens.iter().map(part).collect::<Result<Vec<_>>>()?))
-}
-
-fn join(
-    list: &Tensor,
-    lens: &[usize],
-    (axis, keeps): (usize, bool),
-    ty: &TensorType,
-) -> Result<Tensor> {
-    let part = |(position, &len): (usize, &usize)| {
-        let mut shape = ty.sizes()?;
-        shape[axis] = len;
-        item(list, position, &TensorType::known(ty.dtype, &without_axis(&shape, axis, keeps)))?
-            .reshaped(&shape)
-    };
-    match &lens.iter().enumerate().map(part).collect::<Result<Vec<_>>>()?[..] {
-        [] => Tensor::zeros(ty.dtype, &ty.sizes()?),
-        parts => apply(Op::Concat(axis), parts),
-    }
-}
-
-pub(crate) fn evaluate(op: &ListOp, inputs: &[Tensor], ty: &TensorType) -> Result<Tensor> {
-    let position = || Ok::<_, whaam_ir::Error>(numbers(&inputs[1])?[0]);
+/// `ty` is the type of the result.
+pub(super) fn evaluate(op: &ListOp, inputs: &[Tensor], ty: &TensorType) -> Result<Tensor> {
     match (op, inputs) {
         (ListOp::Of(dtype), items) => Ok(Tensor::container(*dtype, items.to_vec())),
-        (ListOp::Len, [list]) => vector(&[list.items().len()], &[]),
-        (ListOp::Insert, [list, _, new @ ..]) => {
-            let (mut items, position) = (list.items().to_vec(), position()?);
-            items.resize(items.len().max(position), None);
-            items.insert(position, new.first().cloned().map(Arc::new));
-            Ok(Tensor::with_gaps(ty.dtype, items.into()))
+        (ListOp::Len, [list]) => int64_tensor(&[list.items().len()], &[]),
+        (ListOp::Insert, [list, position, item @ ..]) => {
+            Ok(insert(list, read_position(position)?, item.first()))
         }
-        (ListOp::Erase, [list, _]) => {
-            let position = position()?;
-            let kept = list.items().iter().enumerate().filter(|item| item.0 != position);
-            Ok(Tensor::with_gaps(ty.dtype, kept.map(|item| item.1.clone()).collect()))
+        (ListOp::Erase, [list, position]) => Ok(erase(list, read_position(position)?)),
+        (ListOp::At(_), [list, position]) => item_or_zeros(list, read_position(position)?, ty),
+        (&ListOp::ShapeAt(rank), [list, position]) => {
+            shape_of_item(list, read_position(position)?, rank)
         }
-        (ListOp::At(_), [list, _]) => item(list, position()?, ty),
-        (&ListOp::ShapeAt(rank), [list, _]) => match list.items().get(position()?) {
-            Some(Some(item)) => {
-                ensure!(
-                    item.shape().len() == rank,
-                    Input,
-                    "expected an item of rank {rank}, found {}",
-                    item.ty()
-                );
-                vector(item.shape(), &[rank])
-            }
-            _ => Tensor::zeros(DType::I64, &[rank]),
-        },
-        (&ListOp::Lens { axis, .. }, [list]) => {
-            let len = |item: &Option<Arc<Tensor>>| {
-                item.as_ref().and_then(|item| item.shape().get(axis).copied())
-            };
-            vector(
-                &list.items().iter().map(|item| len(item).unwrap_or(0)).collect::<Vec<_>>(),
-                &ty.sizes()?,
-            )
+        (&ListOp::Lens { axis, .. }, [list]) => int64_tensor(&item_lens(list, axis), &ty.sizes()?),
+        (&ListOp::Cut { axis, keeps }, [x, lens]) => {
+            Partition { axis, keeps_axis: keeps, lens: read_sizes(lens)? }.cut(x)
         }
-        (&ListOp::Cut { axis, keeps }, [x, lens]) => cut(x, &numbers(lens)?, axis, keeps),
         (&ListOp::Join { axis, keeps, .. }, [list, lens]) => {
-            join(list, &numbers(lens)?, (axis, keeps), ty)
+            Partition { axis, keeps_axis: keeps, lens: read_sizes(lens)? }.join(list, ty)
         }
         _ => bail!(Internal, "{op:?} cannot take {} inputs", inputs.len()),
     }
 }
 
-/// The sum of two gradients of one list.
-pub(crate) fn add(a: &Object, b: &Object) -> Result<Object> {
-    let (Object::Items(a), Object::Items(b)) = (a, b) else {
+/// The sum of two gradients of one list, item by item.
+pub(super) fn add(left: &Object, right: &Object) -> Result<Object> {
+    let (Object::Items(left), Object::Items(right)) = (left, right) else {
         bail!(Internal, "expected two lists")
     };
-    let sum = |position: usize| match [a, b].map(|items| items.get(position).cloned().flatten()) {
-        [Some(a), Some(b)] => {
-            apply(Binary::Add, &[Tensor::clone(&a), Tensor::clone(&b)]).map(|sum| Some(sum.into()))
+    let mut sums = Vec::new();
+    for position in 0..left.len().max(right.len()) {
+        let terms = [left, right].map(|items| items.get(position).cloned().flatten());
+        sums.push(match terms {
+            [Some(left), Some(right)] => {
+                let operands = [Tensor::clone(&left), Tensor::clone(&right)];
+                Some(Arc::new(apply(&Op::Binary(Binary::Add), &operands)?))
+            }
+            [left, right] => left.or(right),
+        });
+    }
+    Ok(Object::Items(sums.into()))
+}
+
+fn read_sizes(tensor: &Tensor) -> Result<Vec<usize>> {
+    let mut sizes = Vec::new();
+    for value in tensor.integers() {
+        let size = usize::try_from(value)
+            .map_err(|_| error!(Input, "expected a length or a position, found {value}"))?;
+        sizes.push(size);
+    }
+    Ok(sizes)
+}
+
+fn read_position(scalar: &Tensor) -> Result<usize> {
+    Ok(read_sizes(scalar)?[0])
+}
+
+fn int64_tensor(sizes: &[usize], shape: &[usize]) -> Result<Tensor> {
+    Tensor::from_integers(DType::I64, shape, sizes.iter().map(|&size| size as i128))
+}
+
+/// The item at `position`, unless that is a gap or past the end.
+fn item(list: &Tensor, position: usize) -> Option<&Tensor> {
+    list.items().get(position)?.as_deref()
+}
+
+fn item_or_zeros(list: &Tensor, position: usize, ty: &TensorType) -> Result<Tensor> {
+    let Some(item) = item(list, position) else { return Tensor::zeros(ty.dtype, &ty.sizes()?) };
+    let found = item.ty();
+    ensure!(found == *ty, Input, "expected {ty} at position {position}, found {found}");
+    Ok(item.clone())
+}
+
+fn shape_of_item(list: &Tensor, position: usize, rank: usize) -> Result<Tensor> {
+    let Some(item) = item(list, position) else { return Tensor::zeros(DType::I64, &[rank]) };
+    let found = item.ty();
+    ensure!(found.rank() == rank, Input, "expected an item of rank {rank}, found {found}");
+    int64_tensor(item.shape(), &[rank])
+}
+
+/// Each item's length along `axis`, or 0 for a gap or an item without that axis.
+fn item_lens(list: &Tensor, axis: usize) -> Vec<usize> {
+    let mut lens = Vec::new();
+    for item in list.items() {
+        let len = item.as_ref().and_then(|item| item.shape().get(axis));
+        lens.push(len.copied().unwrap_or(0));
+    }
+    lens
+}
+
+fn insert(list: &Tensor, position: usize, item: Option<&Tensor>) -> Tensor {
+    let mut items = list.items().to_vec();
+    if items.len() < position {
+        items.resize(position, None);
+    }
+    items.insert(position, item.cloned().map(Arc::new));
+    Tensor::with_gaps(list.dtype(), items.into())
+}
+
+fn erase(list: &Tensor, position: usize) -> Tensor {
+    let mut items = list.items().to_vec();
+    if position < items.len() {
+        items.remove(position);
+    }
+    Tensor::with_gaps(list.dtype(), items.into())
+}
+
+/// How a tensor is divided into the items of a list.
+struct Partition {
+    axis: usize,
+    /// Whether the items have `axis`. If not, each is one layer of it.
+    keeps_axis: bool,
+    /// The length of each part along `axis`.
+    lens: Vec<usize>,
+}
+
+impl Partition {
+    fn cut(&self, whole: &Tensor) -> Result<Tensor> {
+        let lens = &self.lens;
+        let available = whole.shape()[self.axis];
+        let total = lens.iter().copied().fold(0, usize::saturating_add);
+        ensure!(total == available, Input, "cannot split {available} into parts of {lens:?}");
+
+        let mut items = Vec::new();
+        let mut start = 0;
+        for &len in lens {
+            let slice = Op::Slice(Span::new(self.axis, start, len));
+            let part = apply(&slice, std::slice::from_ref(whole))?;
+            items.push(part.reshaped(&self.item_shape(part.shape()))?);
+            start += len;
         }
-        [a, b] => Ok(a.or(b)),
-    };
-    (0..a.len().max(b.len())).map(sum).collect::<Result<_>>().map(Object::Items)
+        Ok(Tensor::container(DType::Sequence, items))
+    }
+
+    fn join(&self, list: &Tensor, whole: &TensorType) -> Result<Tensor> {
+        let mut shape = whole.sizes()?;
+        if self.lens.is_empty() {
+            return Tensor::zeros(whole.dtype, &shape);
+        }
+        let mut parts = Vec::new();
+        for (position, &len) in self.lens.iter().enumerate() {
+            shape[self.axis] = len;
+            let item_type = TensorType::known(whole.dtype, &self.item_shape(&shape));
+            parts.push(item_or_zeros(list, position, &item_type)?.reshaped(&shape)?);
+        }
+        apply(&Op::Concat(self.axis), &parts)
+    }
+
+    fn item_shape(&self, part_shape: &[usize]) -> Vec<usize> {
+        let mut shape = part_shape.to_vec();
+        if !self.keeps_axis {
+            shape.remove(self.axis);
+        }
+        shape
+    }
 }

@@ -1,40 +1,46 @@
-//! Ops that move elements without looking at them.
+//! Ops that move elements without looking at them. They copy bytes, so one function serves every type.
+//!
+//! Each op is a rule for offsets, handed to one of two loops. [`read_from`] fetches each element of
+//! the result from an operand, and [`write_into`] sends each element of an operand to the result.
 
 use whaam_ir::{
     Binary, Combine, DType, Dim, IndexKind, Result, Span, Tensor, Window, inverse_permutation,
 };
 
 use super::elementwise;
-use crate::index::{self, for_each};
+use crate::index::{self, GatherMap, WindowMap, for_each_index};
 
 fn copy_element(target: &mut [u8], to: usize, source: &Tensor, from: usize) {
     let size = source.dtype().size();
     target[to * size..][..size].copy_from_slice(&source.bytes()[from * size..][..size]);
 }
 
-/// `result` with each element for which `source` gives an offset replaced by that element of `x`.
-fn pick(
+/// Overwrites each element of `result` with the element of `source` that `source_offset` gives for
+/// its index. Where that is `None`, the element stays.
+fn read_from(
+    source: &Tensor,
     mut result: Tensor,
-    x: &Tensor,
-    mut source: impl FnMut(&[usize]) -> Option<usize>,
+    source_offset: &dyn Fn(&[usize]) -> Option<usize>,
 ) -> Result<Tensor> {
     let shape = result.shape().to_vec();
     let bytes = result.bytes_mut()?;
-    for_each(&shape, |to, index| {
-        if let Some(from) = source(index) {
-            copy_element(bytes, to, x, from);
+    for_each_index(&shape, |offset, index| {
+        if let Some(from) = source_offset(index) {
+            copy_element(bytes, offset, source, from);
         }
     });
     Ok(result)
 }
 
-/// `result` with `x` written to the positions `first, first + step, ...` of `axis`.
-fn place(mut result: Tensor, x: &Tensor, axis: usize, first: i64, step: i64) -> Result<Tensor> {
-    let shape = result.shape().to_vec();
+/// Writes each element of `source` to the offset in `result` that `target_offset` gives for its index.
+fn write_into(
+    mut result: Tensor,
+    source: &Tensor,
+    target_offset: &dyn Fn(&[usize]) -> usize,
+) -> Result<Tensor> {
     let bytes = result.bytes_mut()?;
-    for_each(x.shape(), |from, index| {
-        let position = (first + index[axis] as i64 * step) as usize;
-        copy_element(bytes, index::offset_with(&shape, index, axis, position), x, from);
+    for_each_index(source.shape(), |offset, index| {
+        copy_element(bytes, target_offset(index), source, offset);
     });
     Ok(result)
 }
@@ -43,111 +49,116 @@ fn place(mut result: Tensor, x: &Tensor, axis: usize, first: i64, step: i64) -> 
 pub fn permute(x: &Tensor, axes: &[usize]) -> Result<Tensor> {
     let shape: Vec<_> = axes.iter().map(|&axis| x.shape()[axis]).collect();
     let inverse = inverse_permutation(axes);
-    pick(Tensor::zeros(x.dtype(), &shape)?, x, |index| {
-        Some(index::offset(x.shape(), inverse.iter().map(|&axis| index[axis])))
+    read_from(x, Tensor::zeros(x.dtype(), &shape)?, &|index| {
+        Some(index::offset_by(x.shape(), |axis| index[inverse[axis]]))
     })
 }
 
-pub(crate) fn broadcast(x: &Tensor, shape: &[usize]) -> Result<Tensor> {
-    pick(Tensor::zeros(x.dtype(), shape)?, x, |index| {
-        Some(index::broadcast_offset(x.shape(), index))
-    })
+pub(super) fn broadcast(x: &Tensor, shape: &[usize]) -> Result<Tensor> {
+    let zeros = Tensor::zeros(x.dtype(), shape)?;
+    read_from(x, zeros, &|index| Some(index::broadcast_offset(x.shape(), index)))
 }
 
-pub(crate) fn slice(x: &Tensor, span: &Span, shape: &[usize]) -> Result<Tensor> {
-    let start = span.start.bound()?;
-    pick(Tensor::zeros(x.dtype(), shape)?, x, |index| {
-        let position = start + index[span.axis] as i64 * span.step;
-        Some(index::offset_with(x.shape(), index, span.axis, position as usize))
-    })
-}
-
-pub(crate) fn concat(parts: &[Tensor], axis: usize, shape: &[usize]) -> Result<Tensor> {
+pub(super) fn concat(parts: &[Tensor], axis: usize, shape: &[usize]) -> Result<Tensor> {
     let mut result = Tensor::zeros(parts[0].dtype(), shape)?;
-    let mut first = 0;
+    let mut start = 0;
     for part in parts {
-        result = place(result, part, axis, first, 1)?;
-        first += part.shape()[axis] as i64;
+        result = write_into(result, part, &|index| {
+            index::offset_with(shape, index, axis, start + index[axis])
+        })?;
+        start += part.shape()[axis];
     }
     Ok(result)
 }
 
-fn combined(
-    combine: Combine,
-    old: impl FnOnce() -> Result<Tensor>,
-    update: &Tensor,
-) -> Result<Tensor> {
-    match combine {
-        Combine::Replace => Ok(update.clone()),
-        Combine::Add => elementwise::binary(Binary::Add, &old()?, update, update.dtype()),
-    }
+/// The offset in a tensor of `shape` of the element at `index` of `span`, which begins at `start`.
+fn span_offset(shape: &[usize], span: &Span, start: i64, index: &[usize]) -> usize {
+    let position = start + index[span.axis] as i64 * span.step;
+    index::offset_with(shape, index, span.axis, position as usize)
 }
 
-pub(crate) fn update_slice(
+pub(super) fn slice(x: &Tensor, span: &Span, shape: &[usize]) -> Result<Tensor> {
+    let start = span.start.bound()?;
+    let zeros = Tensor::zeros(x.dtype(), shape)?;
+    read_from(x, zeros, &|index| Some(span_offset(x.shape(), span, start, index)))
+}
+
+pub(super) fn update_slice(
     x: &Tensor,
     span: &Span,
     combine: Combine,
     update: &Tensor,
 ) -> Result<Tensor> {
-    let update = combined(combine, || slice(x, span, update.shape()), update)?;
-    place(x.clone(), &update, span.axis, span.start.bound()?, span.step)
+    let replacement = match combine {
+        Combine::Replace => update.clone(),
+        Combine::Add => add(&slice(x, span, update.shape())?, update)?,
+    };
+    let start = span.start.bound()?;
+    write_into(x.clone(), &replacement, &|index| span_offset(x.shape(), span, start, index))
+}
+
+/// Where a dynamic window starts on every axis of `x`, given its `starts` on the listed `axes`.
+fn window_origin(x: &Tensor, axes: &[usize], starts: &Tensor) -> Vec<i128> {
+    let mut origin = vec![0; x.shape().len()];
+    for (&axis, start) in axes.iter().zip(starts.integers()) {
+        origin[axis] = start;
+    }
+    origin
 }
 
 /// The offset in a tensor of `shape` of the element at `index` of a window that wraps around.
-fn window_offset(shape: &[usize], axes: &[usize], starts: &[i128], index: &[usize]) -> usize {
-    let start = |axis| axes.iter().position(|&listed| listed == axis).map_or(0, |at| starts[at]);
-    let position =
-        |axis: usize| (start(axis) + index[axis] as i128).rem_euclid(shape[axis] as i128) as usize;
-    index::offset(shape, (0..shape.len()).map(position))
+fn window_offset(shape: &[usize], origin: &[i128], index: &[usize]) -> usize {
+    index::offset_by(shape, |axis| {
+        (origin[axis] + index[axis] as i128).rem_euclid(shape[axis] as i128) as usize
+    })
 }
 
-pub(crate) fn dynamic_slice(
+pub(super) fn dynamic_slice(
     x: &Tensor,
     axes: &[usize],
     starts: &Tensor,
     shape: &[usize],
 ) -> Result<Tensor> {
-    let starts = starts.integers();
-    pick(Tensor::zeros(x.dtype(), shape)?, x, |index| {
-        Some(window_offset(x.shape(), axes, &starts, index))
-    })
+    let origin = window_origin(x, axes, starts);
+    let zeros = Tensor::zeros(x.dtype(), shape)?;
+    read_from(x, zeros, &|index| Some(window_offset(x.shape(), &origin, index)))
 }
 
-pub(crate) fn dynamic_update(
+pub(super) fn dynamic_update(
     x: &Tensor,
     axes: &[usize],
     starts: &Tensor,
     combine: Combine,
     update: &Tensor,
 ) -> Result<Tensor> {
-    let update = combined(combine, || dynamic_slice(x, axes, starts, update.shape()), update)?;
-    let (mut result, starts) = (x.clone(), starts.integers());
-    let bytes = result.bytes_mut()?;
-    for_each(update.shape(), |from, index| {
-        copy_element(bytes, window_offset(x.shape(), axes, &starts, index), &update, from)
-    });
-    Ok(result)
+    let replacement = match combine {
+        Combine::Replace => update.clone(),
+        Combine::Add => add(&dynamic_slice(x, axes, starts, update.shape())?, update)?,
+    };
+    let origin = window_origin(x, axes, starts);
+    write_into(x.clone(), &replacement, &|index| window_offset(x.shape(), &origin, index))
 }
 
-pub(crate) fn check_index(indices: &Tensor, len: Dim, kind: IndexKind) -> Result<Tensor> {
+fn add(old: &Tensor, update: &Tensor) -> Result<Tensor> {
+    elementwise::binary(Binary::Add, old, update, update.dtype())
+}
+
+pub(super) fn check_index(indices: &Tensor, len: Dim, kind: IndexKind) -> Result<Tensor> {
     let len = len.bound()?;
-    let resolved = indices.as_slice::<i64>()?.iter().map(|&index| kind.resolve(index, len));
-    Tensor::new(&resolved.collect::<Result<Vec<_>>>()?, indices.shape())
+    let mut resolved = Vec::with_capacity(indices.count());
+    for &index in indices.as_slice::<i64>()? {
+        resolved.push(kind.resolve(index, len)?);
+    }
+    Tensor::new(&resolved, indices.shape())
 }
 
-pub(crate) fn gather(x: &Tensor, axis: usize, indices: &Tensor, shape: &[usize]) -> Result<Tensor> {
-    let positions = indices.integers();
-    pick(Tensor::zeros(x.dtype(), shape)?, x, |index| {
-        index::gather_offset(x.shape(), axis, (indices.shape(), &positions), index)
-    })
+pub(super) fn gather(x: &Tensor, axis: usize, indices: &Tensor, shape: &[usize]) -> Result<Tensor> {
+    let map = GatherMap::new(x, axis, indices);
+    read_from(x, Tensor::zeros(x.dtype(), shape)?, &|index| map.source_offset(index))
 }
 
-pub(crate) fn unfold(x: &Tensor, window: &Window, fill: f64, shape: &[usize]) -> Result<Tensor> {
-    let reads = index::window_reads(window, &x.shape()[2..], &shape[3..])?;
+pub(super) fn unfold(x: &Tensor, window: &Window, fill: f64, shape: &[usize]) -> Result<Tensor> {
+    let map = WindowMap::new(window, x.shape(), &shape[3..])?;
     let fill = Tensor::from_floats(DType::F64, &[], [fill])?.view().cast(x.dtype())?;
-    let area = index::count(&x.shape()[2..]);
-    pick(broadcast(&fill, shape)?, x, |index| {
-        let read = reads[index[2]][index::offset(&shape[3..], index[3..].iter().copied())]?;
-        Some((index[0] * shape[1] + index[1]) * area + read)
-    })
+    read_from(x, broadcast(&fill, shape)?, &|index| map.input_offset(index))
 }

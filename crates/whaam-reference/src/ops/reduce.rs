@@ -1,48 +1,50 @@
-//! Reductions and running sums.
+//! Ops that combine or rank the elements along an axis: reductions, running sums, ArgMax and TopK.
+
+use std::cmp::Ordering;
 
 use whaam_ir::{DType, Reduction, Result, Tensor};
 
-use crate::index::{self, for_each};
+use crate::index::{self, element_count, for_each_index};
 use crate::number::Number;
 
-/// The value that changes nothing, and the function.
-fn monoid<T: Number>(reduction: Reduction, dtype: DType) -> (T, fn(T, T) -> T) {
-    let (lowest, highest) = T::limits(dtype);
+/// The result of reducing no elements of type `dtype`.
+fn identity<T: Number>(reduction: Reduction, dtype: DType) -> T {
     match reduction {
-        Reduction::Sum => (T::default(), T::add),
-        Reduction::Product => (T::ONE, T::mul),
-        Reduction::Max => (lowest, T::maximum),
-        Reduction::Min => (highest, T::minimum),
+        Reduction::Sum => T::ZERO,
+        Reduction::Product => T::ONE,
+        Reduction::Max => T::lowest(dtype),
+        Reduction::Min => T::highest(dtype),
     }
 }
 
+fn combine<T: Number>(reduction: Reduction, so_far: T, next: T) -> T {
+    match reduction {
+        Reduction::Sum => so_far + next,
+        Reduction::Product => so_far * next,
+        Reduction::Max => so_far.maximum(next),
+        Reduction::Min => so_far.minimum(next),
+    }
+}
+
+/// The order of numbers, in which NaN is the largest, as it is in NumPy.
+fn compare<T: Number>(left: T, right: T) -> Ordering {
+    left.partial_cmp(&right).unwrap_or_else(|| left.is_nan().cmp(&right.is_nan()))
+}
+
 /// Combines all elements of `x` that a broadcast from `shape` would make equal.
-pub(crate) fn reduce<T: Number>(x: &Tensor, reduction: Reduction, shape: &[usize]) -> Vec<T> {
-    let (neutral, combine) = monoid::<T>(reduction, x.dtype());
-    let (values, mut results) = (T::read(x), vec![neutral; index::count(shape)]);
-    for_each(x.shape(), |from, index| {
+pub(super) fn reduce<T: Number>(x: &Tensor, reduction: Reduction, shape: &[usize]) -> Vec<T> {
+    let values = T::read(x);
+    let mut results = vec![identity(reduction, x.dtype()); element_count(shape)];
+    for_each_index(x.shape(), |offset, index| {
         let result = &mut results[index::broadcast_offset(shape, index)];
-        *result = combine(*result, values[from]);
+        *result = combine(reduction, *result, values[offset]);
     });
     results
 }
 
-/// NaN counts as the largest value, as in NumPy.
-pub(crate) fn arg_max<T: Number>(x: &Tensor, axis: usize, shape: &[usize]) -> Result<Tensor> {
-    let (values, mut results) = (T::read(x), Vec::new());
-    for_each(shape, |_, index| {
-        let at = |position| values[index::offset_with(x.shape(), index, axis, position)];
-        let beats = |new: T, best: T| new > best || (new.is_nan() && !best.is_nan());
-        let positions = 1..x.shape()[axis];
-        let best = positions.fold(0, |best, new| if beats(at(new), at(best)) { new } else { best });
-        results.push(best as i128);
-    });
-    Tensor::from_integers(DType::I64, shape, results)
-}
-
-pub(crate) fn cumulative_sum<T: Number>(x: &Tensor, axis: usize) -> Vec<T> {
+pub(super) fn cumulative_sum<T: Number>(x: &Tensor, axis: usize) -> Vec<T> {
     let mut sums = T::read(x);
-    for_each(x.shape(), |offset, index| {
+    for_each_index(x.shape(), |offset, index| {
         if index[axis] > 0 {
             let previous = sums[index::offset_with(x.shape(), index, axis, index[axis] - 1)];
             sums[offset] += previous;
@@ -51,46 +53,73 @@ pub(crate) fn cumulative_sum<T: Number>(x: &Tensor, axis: usize) -> Vec<T> {
     sums
 }
 
-pub(crate) fn scatter<T: Number>(
+/// Combines each row of `updates` into the row of `x` that its index names, if there is one.
+pub(super) fn scatter<T: Number>(
     x: &Tensor,
     reduction: Reduction,
     indices: &Tensor,
     updates: &Tensor,
 ) -> Vec<T> {
-    let (mut results, combine, width) =
-        (T::read(x), monoid::<T>(reduction, x.dtype()).1, index::count(&x.shape()[1..]));
-    for (row, index) in T::read(updates).chunks(width).zip(indices.integers()) {
-        let target =
-            usize::try_from(index).ok().and_then(|index| results.chunks_mut(width).nth(index));
-        target
-            .into_iter()
-            .flatten()
-            .zip(row)
-            .for_each(|(result, &update)| *result = combine(*result, update));
+    let rows = x.shape()[0] as i128;
+    let width = element_count(&x.shape()[1..]);
+    let mut results = T::read(x);
+    for (update_row, row) in T::read(updates).chunks(width).zip(indices.integers()) {
+        if !(0..rows).contains(&row) {
+            continue;
+        }
+        for (result, &update) in results[row as usize * width..].iter_mut().zip(update_row) {
+            *result = combine(reduction, *result, update);
+        }
     }
     results
 }
 
-pub(crate) fn top_k<T: Number>(
+pub(super) fn arg_max<T: Number>(x: &Tensor, axis: usize, shape: &[usize]) -> Result<Tensor> {
+    let values = T::read(x);
+    let mut results = Vec::new();
+    for_each_index(shape, |_, index| {
+        let value_at = |position| values[index::offset_with(x.shape(), index, axis, position)];
+        let mut best = 0;
+        for position in 1..x.shape()[axis] {
+            if compare(value_at(position), value_at(best)).is_gt() {
+                best = position;
+            }
+        }
+        results.push(best as i64);
+    });
+    Tensor::new(&results, shape)
+}
+
+pub(super) fn top_k<T: Number>(
     x: &Tensor,
     axis: usize,
     largest: bool,
     shape: &[usize],
 ) -> Result<Tensor> {
-    let (values, len, inner) = (T::read(x), x.shape()[axis], index::count(&shape[axis + 1..]));
-    let mut results = vec![0; index::count(shape)];
-    for row in 0..results.len() / shape[axis] {
-        let (outer, column) = (row / inner, row % inner);
-        let at = |position: usize| values[(outer * len + position) * inner + column];
-        let mut order: Vec<_> = (0..len).collect();
-        order.sort_by(|&a, &b| {
-            let ascending =
-                at(a).partial_cmp(&at(b)).unwrap_or(at(a).is_nan().cmp(&at(b).is_nan()));
-            if largest { ascending.reverse() } else { ascending }
-        });
-        for (rank, &position) in order[..shape[axis]].iter().enumerate() {
-            results[(outer * shape[axis] + rank) * inner + column] = position as i64;
+    let values = T::read(x);
+    let len = x.shape()[axis];
+    let count = shape[axis];
+    // The tensors are seen as `[outer, len, inner]` and `[outer, count, inner]`.
+    let inner_len = element_count(&shape[axis + 1..]);
+    let mut results = vec![0; element_count(shape)];
+    for outer in 0..element_count(&shape[..axis]) {
+        for inner in 0..inner_len {
+            let value_at = |position| values[(outer * len + position) * inner_len + inner];
+            let order = sorted_positions(len, &|left, right| {
+                let ascending = compare(value_at(left), value_at(right));
+                if largest { ascending.reverse() } else { ascending }
+            });
+            for (rank, &position) in order[..count].iter().enumerate() {
+                results[(outer * count + rank) * inner_len + inner] = position as i64;
+            }
         }
     }
     Tensor::new(&results, shape)
+}
+
+/// The sort is stable, so of equal elements the earlier one comes first.
+fn sorted_positions(len: usize, compare: &dyn Fn(usize, usize) -> Ordering) -> Vec<usize> {
+    let mut positions = Vec::from_iter(0..len);
+    positions.sort_by(|&left, &right| compare(left, right));
+    positions
 }
