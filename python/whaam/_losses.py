@@ -1,4 +1,8 @@
-"""What training minimises."""
+"""The built-in losses: what training minimises.
+
+These classes only hold arguments. The native module finds the formula by ``_kind``, and then reads
+each argument of that loss from the attribute of the same name.
+"""
 
 from collections.abc import Sequence
 from dataclasses import KW_ONLY, dataclass
@@ -7,9 +11,13 @@ from typing import ClassVar
 from whaam._value import Value
 
 
+def _tensor_name(operand: str | Value) -> str:
+    return operand._name if isinstance(operand, Value) else operand
+
+
 @dataclass(frozen=True)
 class Loss:
-    """Judges the tensor called ``output`` against a new input called ``labels``.
+    """Compares the tensor called ``output`` with a new input called ``labels``.
 
     In a ``Builder``, either may be a value.
     """
@@ -20,8 +28,9 @@ class Loss:
     labels: str | Value = "labels"
 
     @property
-    def _operands(self) -> tuple[str, ...]:
-        return tuple(x._name if isinstance(x, Value) else x for x in (self.output, self.labels))
+    def _operands(self) -> tuple[str, str]:
+        """The names of the output and of the labels."""
+        return _tensor_name(self.output), _tensor_name(self.labels)
 
 
 @dataclass(frozen=True, kw_only=True)

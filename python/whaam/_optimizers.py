@@ -1,4 +1,8 @@
-"""Optimisers, with PyTorch's argument names, defaults and formulas."""
+"""Optimisers, with PyTorch's argument names, defaults and formulas.
+
+These classes only hold arguments. The native module finds the formula by ``_kind``, and takes the
+arguments as a flat list of named numbers, whose names and ranges it checks.
+"""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, fields
@@ -7,19 +11,24 @@ from typing import Any, ClassVar, TypeAlias
 
 import numpy as np
 
-Settings: TypeAlias = list[tuple[str, float]]
+NamedNumbers: TypeAlias = list[tuple[str, float]]
 
 
-def _flat(arguments: Mapping[str, Any]) -> Settings:
+def _as_numbers(arguments: Mapping[str, Any]) -> NamedNumbers:
+    """Make each argument one number: a switch 0 or 1, and ``betas`` ``beta1`` and ``beta2``."""
     flat = dict(arguments)
     if "betas" in flat:
-        if np.shape(flat["betas"]) != (2,):
-            raise TypeError(f"betas cannot be {flat['betas']!r}")
-        flat["beta1"], flat["beta2"] = flat.pop("betas")
+        betas = flat.pop("betas")
+        if np.shape(betas) != (2,):
+            raise TypeError(f"betas cannot be {betas!r}")
+        flat["beta1"], flat["beta2"] = betas
+
+    numbers = []
     for name, value in flat.items():
         if not isinstance(value, Real | np.bool_):
             raise TypeError(f"{name} cannot be {value!r}")
-    return [(name, float(value)) for name, value in flat.items()]
+        numbers.append((name, float(value)))
+    return numbers
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -35,14 +44,21 @@ class Optimizer:
     weight_decay: float = 0.0
     groups: Mapping[str, Mapping[str, Any]] | None = None
 
-    def _settings(self) -> tuple[Settings, list[tuple[str, Settings]]]:
-        own = {field.name: getattr(self, field.name) for field in fields(self)}
-        groups = own.pop("groups") or {}
-        if not isinstance(groups, Mapping) or not all(
-            isinstance(x, Mapping) for x in groups.values()
-        ):
+    def _arguments(self) -> NamedNumbers:
+        """Return the arguments that hold for all parameters."""
+        arguments = {field.name: getattr(self, field.name) for field in fields(self)}
+        del arguments["groups"]
+        return _as_numbers(arguments)
+
+    def _group_arguments(self) -> list[tuple[str, NamedNumbers]]:
+        """Return each group's pattern, with the arguments that it overrides."""
+        groups = self.groups or {}
+        is_valid = isinstance(groups, Mapping) and all(
+            isinstance(arguments, Mapping) for arguments in groups.values()
+        )
+        if not is_valid:
             raise TypeError(f"groups cannot be {groups!r}; expected a dict for each pattern")
-        return _flat(own), [(pattern, _flat(group)) for pattern, group in groups.items()]
+        return [(pattern, _as_numbers(arguments)) for pattern, arguments in groups.items()]
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -11,7 +11,7 @@ __all__ = ["Schedule", "cosine", "linear", "step"]
 
 @dataclass(frozen=True)
 class Schedule:
-    """What this module's functions return."""
+    """What this module's functions return. Only ``step`` uses ``every`` and ``gamma``."""
 
     _kind: str
     warmup: int

@@ -3,9 +3,11 @@
 use std::num::NonZeroUsize;
 use std::path::{Path, PathBuf};
 
+use clap::builder::PossibleValuesParser;
 use clap::{Args, Parser, Subcommand, ValueEnum};
-use whaam::internal::{LossName, Rule};
-use whaam::{BatchNorm, Data, Device, Options, Pool, Precision, Repair, Tensor};
+use whaam::{
+    BatchNorm, Data, Device, Loss, Optimizer, Options, Pool, Precision, Repair, Schedule, Tensor,
+};
 
 /// Trains and runs ONNX models.
 #[derive(Parser)]
@@ -157,10 +159,8 @@ pub(crate) struct Eval {
     /// The tensor that the loss judges [default: the only output, or logits]
     #[arg(long, value_name = "NAME")]
     pub output: Option<String>,
-    /// cross-entropy, binary-cross-entropy, mse, l1, huber, ctc, kl-divergence or next-token
-    /// [default: as trained, or what the labels call for]
-    #[arg(long, value_name = "NAME")]
-    pub loss: Option<LossName>,
+    #[arg(long, value_name = "NAME", value_parser = loss_name, help = loss_help())]
+    pub loss: Option<String>,
 }
 
 #[derive(Args)]
@@ -176,12 +176,13 @@ pub(crate) struct Train {
     /// The number of passes over the data [default: 3, or 1,000 steps for a small model]
     #[arg(long, value_name = "N")]
     pub epochs: Option<NonZeroUsize>,
-    /// adamw, adam, sgd, adamax, rmsprop, adagrad, adadelta or lamb
     #[arg(long, value_name = "NAME", default_value = "adamw")]
-    pub optimizer: Rule,
+    #[arg(value_parser = Optimizer::from_name, help = optimizer_help())]
+    pub optimizer: Optimizer,
     /// How the rate falls after its warm-up; step is to a tenth after each third of the run
     #[arg(long, value_name = "NAME", ignore_case = true, default_value = "linear")]
-    pub schedule: Decay,
+    #[arg(value_parser = PossibleValuesParser::new(Schedule::names()))]
+    pub schedule: String,
     /// The number of updates over which the rate rises [default: a twentieth of the run]
     #[arg(long, value_name = "STEPS")]
     pub warmup: Option<u64>,
@@ -269,12 +270,25 @@ pub(crate) struct Run {
     pub out: Option<PathBuf>,
 }
 
-#[derive(Clone, Copy, ValueEnum)]
-pub(crate) enum Decay {
-    Linear,
-    Cosine,
-    Step,
-    Constant,
+/// The names as a choice: "a, b or c".
+fn one_of(names: &[&str]) -> String {
+    match names {
+        [others @ .., last] if !others.is_empty() => format!("{} or {last}", others.join(", ")),
+        _ => names.concat(),
+    }
+}
+
+fn loss_help() -> String {
+    format!("{} [default: as trained, or what the labels call for]", one_of(&Loss::names()))
+}
+
+fn optimizer_help() -> String {
+    one_of(&Optimizer::names()).to_lowercase()
+}
+
+/// `name`, if it is that of a loss.
+fn loss_name(name: &str) -> whaam::Result<String> {
+    Loss::from_name(name, "").map(|_| name.into())
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, ValueEnum)]

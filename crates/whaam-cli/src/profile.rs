@@ -6,8 +6,8 @@ use std::time::Duration;
 use indicatif::HumanBytes;
 use serde_json::{Value, json};
 use whaam::internal::ir::{Bindings, Dim, Tensor, TensorType};
-use whaam::internal::{Filler, LossName, write_atomically};
-use whaam::{AdamW, DType, Kernel, Model, Plan, Result, Session, Trainer};
+use whaam::internal::{Filler, write_atomically};
+use whaam::{AdamW, CrossEntropy, DType, Kernel, Loss, MSE, Model, Plan, Result, Session, Trainer};
 
 use crate::arguments::Profile;
 use crate::output;
@@ -57,11 +57,11 @@ fn measure(arguments: &Profile) -> Result<Plan> {
         .filter(|port| !filler.fills(&port.name))
         .map(|port| (port.name.as_str(), port.ty.clone()))
         .collect();
-    let mut loss = LossName::Mse;
+    let mut loss = Loss::from(MSE::new(&outputs[0]));
     if arguments.training {
         let mut labels = program.graph.ty(program.entries[0].outputs[0]).clone();
         if labels.rank() > 1 && labels.shape.pop_if(|classes| *classes != Dim::ONE).is_some() {
-            (loss, labels.dtype) = (LossName::CrossEntropy, DType::I64);
+            (loss, labels.dtype) = (CrossEntropy::new(&outputs[0]).into(), DType::I64);
         }
         inputs.push(("labels", labels));
     }
@@ -71,8 +71,7 @@ fn measure(arguments: &Profile) -> Result<Plan> {
     output::note(format_args!("Profiling on made-up {}", described.join(", ")));
     let options = arguments.machine.options().outputs(&outputs);
     if arguments.training {
-        let mut trainer =
-            Trainer::with_options(&model, loss.on(&outputs[0]), AdamW::new().lr(0.0), &options)?;
+        let mut trainer = Trainer::with_options(&model, loss, AdamW::new().lr(0.0), &options)?;
         return filler.complete(&given, |feed| median_run(|| trainer.profile(feed)));
     }
     let session = Session::with_options(&model, &options)?;

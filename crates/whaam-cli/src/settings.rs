@@ -1,10 +1,10 @@
 //! The settings of a run: what the arguments say, and the defaults for the rest.
 
 use indicatif::HumanCount;
-use whaam::internal::Rule;
-use whaam::{LoRA, Optimizer, Options, Result, Schedule};
+use whaam::internal::{Rule, RunSchedule};
+use whaam::{LoRA, Optimizer, Options, Result};
 
-use crate::arguments::{Choice, Decay, Train};
+use crate::arguments::{Choice, Train};
 use crate::inspect::trainable_count;
 use crate::task::Task;
 
@@ -36,19 +36,6 @@ fn chosen(choice: &Choice, options: Options) -> Options {
         .batch_norm(choice.batch_norm)
 }
 
-fn schedule(decay: Decay, warmup: u64, updates: u64) -> (Schedule, &'static str) {
-    let (schedule, words) = match decay {
-        Decay::Linear => (Schedule::linear(), "decays linearly"),
-        Decay::Cosine => (Schedule::cosine(), "decays along a cosine"),
-        Decay::Step => (
-            Schedule::step(updates.saturating_sub(warmup).div_ceil(3).max(1), 0.1),
-            "falls to a tenth after each third",
-        ),
-        Decay::Constant => (Schedule::step(1, 1.0), "stays"),
-    };
-    (schedule.warmup(warmup), words)
-}
-
 impl Settings {
     /// For training on `count` of the task's examples.
     pub fn new(arguments: &Train, task: &Task, count: usize) -> Result<Self> {
@@ -63,25 +50,24 @@ impl Settings {
         let steps = batches.saturating_mul(epochs);
         let updates = steps.div_ceil(accumulate.get()) as u64;
         let warmup = arguments.warmup.unwrap_or(updates.div_ceil(20));
-        let (schedule, decay) = schedule(arguments.schedule, warmup, updates);
+        let RunSchedule { schedule, decay } =
+            RunSchedule::new(&arguments.schedule, warmup, updates)?;
 
         let is_fresh = is_small || choice.lora.is_some();
-        // Adadelta's rate only scales steps whose size it finds itself.
-        let given = arguments.lr.or((arguments.optimizer == Rule::Adadelta).then_some(1.0));
-        let (lr, rate) = (given.unwrap_or(if is_fresh { FRESH_RATE } else { GENTLE_RATE }), |lr| {
-            vec![("lr".into(), lr)]
-        });
+        let rule: Rule = arguments.optimizer.name().parse()?;
+        let given = arguments.lr.or(rule.finds_step_size().then_some(1.0));
+        let lr = given.unwrap_or(if is_fresh { FRESH_RATE } else { GENTLE_RATE });
         let head = if given.is_none() && !is_fresh { task.model.untrained()? } else { Vec::new() };
         let peak = if head.is_empty() {
             format!("{lr:e}")
         } else {
             format!("{lr:e} ({FRESH_RATE:e} for the new head)")
         };
-        let optimizer = Optimizer::of(
-            arguments.optimizer,
-            rate(lr),
-            head.into_iter().map(|name| (name, rate(FRESH_RATE))).collect(),
-        );
+        let at_rate = |lr| arguments.optimizer.clone().argument("lr", lr);
+        let mut optimizer = at_rate(lr);
+        for name in head {
+            optimizer = optimizer.group(name, at_rate(FRESH_RATE));
+        }
 
         let options = arguments
             .task

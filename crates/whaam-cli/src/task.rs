@@ -2,7 +2,7 @@
 
 use serde_json::Value;
 use whaam::internal::ir::{Port, TensorType, bail, ensure};
-use whaam::internal::{Examples, Filler, Key, LossName, Wanted};
+use whaam::internal::{Examples, Filler, Key, LabelKind, LossKind, Wanted};
 use whaam::{Data, Head, Loss, Metrics, Model, Result, SGD, Trainer};
 
 use crate::arguments::{Common, Eval};
@@ -16,7 +16,7 @@ pub(crate) struct Task {
     pub output: String,
     /// The length of its last axis.
     width: Option<usize>,
-    pub loss: LossName,
+    pub loss: LossKind,
 }
 
 pub(crate) fn batch_size(arguments: &Common, examples: &Examples) -> usize {
@@ -33,7 +33,7 @@ pub(crate) fn filler(arguments: &Common, ports: &[Port]) -> Result<Filler> {
 }
 
 /// The loss that `train` recorded in the model, and the tensor that it judged.
-pub(crate) fn recorded_loss(model: &Model) -> Result<Option<(LossName, String)>> {
+pub(crate) fn recorded_loss(model: &Model) -> Result<Option<(LossKind, String)>> {
     let recorded: Option<(String, String)> = model.recorded(Key::Loss)?;
     Ok(recorded.and_then(|(loss, output)| Some((loss.parse().ok()?, output))))
 }
@@ -68,6 +68,7 @@ impl Task {
     /// `head` gets the classes that the data has.
     pub fn load(arguments: &Eval, data: &Data, head: Option<Head>) -> Result<Self> {
         let Eval { common, output, loss } = arguments;
+        let loss: Option<LossKind> = loss.as_deref().map(str::parse).transpose()?;
         let mut model = Model::load(&common.model)?;
         if let Some(head) = &head {
             // Its old classes and columns of labels have no say in reading the data.
@@ -75,13 +76,13 @@ impl Task {
             let ports = bare.import(&[])?.feeds;
             let examples =
                 data.load(&bare, &ports, &filler(common, &ports)?, Wanted::Labels("labels"))?;
-            model = model.with_head(&examples.suited_head(head.clone(), *loss)?)?;
+            model = model.with_head(&examples.suited_head(head.clone(), loss.as_ref())?)?;
             return Self::new(
                 arguments,
                 signature(&model, "logits")?.1,
                 (model, "logits".into()),
                 examples,
-                *loss,
+                loss,
             );
         }
         let output = output.as_ref().map_or_else(
@@ -93,8 +94,9 @@ impl Task {
         // Hidden states have the rank of a language model's logits.
         let may_be_language =
             ty.rank() == 3 && !output.contains("hidden") && !output.contains("embedding");
-        let wanted = match loss.or(recorded) {
-            Some(LossName::NextToken) => Wanted::Tokens("labels"),
+        let loss = loss.or(recorded);
+        let wanted = match loss.as_ref().map(LossKind::labels) {
+            Some(LabelKind::Tokens) => Wanted::Tokens("labels"),
             None if may_be_language => Wanted::Either,
             _ => Wanted::Labels("labels"),
         };
@@ -102,12 +104,12 @@ impl Task {
         ensure!(
             ty.rank() != 3
                 || ty.shape[1].size() == Some(1)
-                || loss.or(recorded).is_some()
+                || loss.is_some()
                 || !examples.has_one_label_each(),
             Options,
             "'{output}' is {ty}, but the data has one label for each example; add --head auto"
         );
-        Self::new(arguments, ty, (model, output), examples, loss.or(recorded))
+        Self::new(arguments, ty, (model, output), examples, loss)
     }
 
     fn new(
@@ -115,7 +117,7 @@ impl Task {
         ty: TensorType,
         (model, output): (Model, String),
         mut examples: Examples,
-        loss: Option<LossName>,
+        loss: Option<LossKind>,
     ) -> Result<Self> {
         // Only their order ties columns to a model that has not recorded their names.
         let (mut shown, count) = (examples.columns.clone(), examples.columns.len());
@@ -142,8 +144,8 @@ impl Task {
         })
     }
 
-    pub fn loss(&self) -> Loss {
-        self.loss.on(&self.output)
+    pub fn loss(&self) -> Result<Loss> {
+        Loss::from_name(self.loss.name(), &self.output)
     }
 
     pub fn describe_loss(&self) -> String {
@@ -207,7 +209,8 @@ pub(crate) fn evaluate(arguments: &Eval, json: bool) -> Result<()> {
         .outputs([&task.output])
         .repair(whaam::Repair::None)
         .batch_norm(whaam::BatchNorm::Freeze);
-    let trainer = Trainer::for_evaluation(&task.model, &task.loss(), &SGD::new().into(), &options)?;
+    let trainer =
+        Trainer::for_evaluation(&task.model, &task.loss()?, &SGD::new().into(), &options)?;
     let metrics = trainer.evaluate_data(&Data::from_examples(task.examples), task.batch_size)?;
     if json { output::print(metrics_json(metrics)) } else { output::print(metrics_text(metrics)) }
 }

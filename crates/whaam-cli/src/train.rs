@@ -7,7 +7,7 @@ use std::time::Instant;
 use indicatif::HumanCount;
 use serde_json::json;
 use whaam::internal::ir::{bail, ensure};
-use whaam::internal::{Fitting, Key, LossName};
+use whaam::internal::{Fitting, Key};
 use whaam::{Data, Fit, Head, Result, Trainer};
 
 use crate::arguments::{Augment, Train, Validation};
@@ -110,13 +110,10 @@ pub(crate) fn train(arguments: &Train, json: bool) -> Result<()> {
     let (data, count, validation) = split(&task, arguments)?;
     let Settings { epochs, optimizer, options, mut listed, summary } =
         Settings::new(arguments, &task, count)?;
-    let mut trainer = Trainer::with_options(&task.model, task.loss(), optimizer, &options)?;
+    let mut trainer = Trainer::with_options(&task.model, task.loss()?, optimizer, &options)?;
     trainer.repairs().iter().for_each(|repair| note(format_args!("Repair: {repair}")));
-    let (batch_size, classes, has_classes) = (
-        task.batch_size,
-        task.model.classes(),
-        matches!(task.loss, LossName::CrossEntropy | LossName::BinaryCrossEntropy),
-    );
+    let (batch_size, classes, has_classes) =
+        (task.batch_size, task.model.classes(), task.loss.classifies());
     // The first weights need no longer be kept beside those that train.
     drop(task);
 

@@ -1,9 +1,32 @@
-//! Training on several processes.
+//! Training on several processes, which are called ranks.
+//!
+//! Every rank runs the same user program on the same whole batches, and compiles its own part of
+//! the training step. To a trainer, all ranks together are one [`DistributedEngine`] with the state
+//! of a single process, so checkpoints, export and the fit loop need not know the [`Mode`].
+//!
+//! From the bottom up:
+//!
+//! - `transport` and `mpi` move bytes between ranks, and `agreement` checks that all do the same.
+//! - `collectives` wraps such transfers as ops, so that they can be part of a graph.
+//! - `data_parallel` and `pipeline` each build one rank's program, and run it.
+//! - `engine` puts either of those behind the interface of a single process.
 //!
 //! Internal to whaam; only the crate `whaam` is a stable interface.
 
+mod agreement;
+mod collectives;
+mod context;
+mod data_parallel;
+mod engine;
+mod model;
 #[cfg(feature = "mpi")]
 pub mod mpi;
+mod pipeline;
+mod share;
 mod transport;
 
+pub use agreement::Fact;
+pub use context::{CollectiveSite, RankContext};
+pub use engine::{DistributedEngine, Mode};
+pub use model::adapt_to_shares;
 pub use transport::{Job, Pending, Transport};

@@ -6,10 +6,7 @@ use std::str::FromStr;
 
 use pyo3::exceptions::PyTypeError;
 use pyo3::prelude::*;
-use whaam::{
-    BinaryCrossEntropy, CTC, CrossEntropy, Data, Huber, KLDivergence, L1, LoRA, Loss, MSE,
-    NextToken, Optimizer, Options, Schedule, Value,
-};
+use whaam::{Data, LoRA, Loss, LossArgument, Optimizer, Options, Schedule, Value};
 
 use crate::builder::Builder;
 use crate::error::compute;
@@ -66,14 +63,14 @@ fn lora(object: &Bound<'_, PyAny>) -> PyResult<LoRA> {
 }
 
 fn schedule(object: &Bound<'_, PyAny>) -> PyResult<Schedule> {
-    let schedule = match field::<String>(object, "_kind")?.as_str() {
-        "linear" => Schedule::linear(),
-        "cosine" => Schedule::cosine(),
-        _ => Schedule::step(field(object, "every")?, field(object, "gamma")?),
-    };
-    Ok(field::<Option<u64>>(object, "steps")?
-        .into_iter()
-        .fold(schedule.warmup(field(object, "warmup")?), Schedule::steps))
+    let name: String = field(object, "_kind")?;
+    let schedule = Schedule::from_name(&name, field(object, "every")?, field(object, "gamma")?)
+        .map_err(|error| crate::error::raise(object.py(), &error))?
+        .warmup(field(object, "warmup")?);
+    Ok(match field(object, "steps")? {
+        Some(steps) => schedule.steps(steps),
+        None => schedule,
+    })
 }
 
 /// Adds the options that only a trainer has.
@@ -111,34 +108,43 @@ pub(crate) fn loss(object: &Bound<'_, PyAny>) -> PyResult<Loss> {
         return Ok(builder.0.clone().finish(&Value::named(result)));
     }
     let (output, labels): (String, String) = field(object, "_operands")?;
-    Ok(match field::<String>(object, "_kind")?.as_str() {
-        "MSE" => MSE::new(output).labels(labels).into(),
-        "L1" => L1::new(output).labels(labels).into(),
-        "NextToken" => NextToken::new(output).labels(labels).into(),
-        "BinaryCrossEntropy" => BinaryCrossEntropy::new(output).labels(labels).into(),
-        "Huber" => Huber::new(output).labels(labels).delta(field(object, "delta")?).into(),
-        "KLDivergence" => KLDivergence::new(output)
-            .labels(labels)
-            .temperature(field(object, "temperature")?)
-            .into(),
-        "CTC" => {
-            let loss = CTC::new(output).labels(labels).blank(field(object, "blank")?);
-            field::<Option<String>>(object, "lengths")?.into_iter().fold(loss, CTC::lengths).into()
+    let name: String = field(object, "_kind")?;
+    let mut loss = Loss::from_name(&name, output)
+        .map_err(|error| crate::error::raise(object.py(), &error))?
+        .labels(labels);
+    for (name, argument) in loss.arguments_mut() {
+        match argument {
+            LossArgument::Axis(value) => *value = field(object, name)?,
+            LossArgument::Class(value) => *value = field(object, name)?,
+            LossArgument::Number(value) => *value = field(object, name)?,
+            LossArgument::Numbers(value) => *value = field(object, name)?,
+            LossArgument::Input(value) => *value = field(object, name)?,
+            _ => return Err(PyTypeError::new_err(format!("{name} cannot be set from Python"))),
         }
-        _ => {
-            let loss = CrossEntropy::new(output).labels(labels).axis(field(object, "axis")?);
-            let loss = loss.label_smoothing(field(object, "label_smoothing")?);
-            field::<Option<Vec<f64>>>(object, "weight")?
-                .into_iter()
-                .fold(loss, CrossEntropy::weight)
-                .into()
-        }
-    })
+    }
+    Ok(loss)
 }
 
 pub(crate) fn optimizer(object: &Bound<'_, PyAny>) -> PyResult<Optimizer> {
-    let (settings, groups) = object.call_method0("_settings")?.extract()?;
-    Ok(Optimizer::of(named(object, "_kind")?, settings, groups))
+    type Arguments = Vec<(String, f64)>;
+
+    let name: String = field(object, "_kind")?;
+    let defaults =
+        Optimizer::from_name(&name).map_err(|error| crate::error::raise(object.py(), &error))?;
+    let with_arguments = |arguments: Arguments| {
+        let mut optimizer = defaults.clone();
+        for (name, value) in arguments {
+            optimizer = optimizer.argument(name, value);
+        }
+        optimizer
+    };
+
+    let groups: Vec<(String, Arguments)> = object.call_method0("_group_arguments")?.extract()?;
+    let mut optimizer = with_arguments(object.call_method0("_arguments")?.extract()?);
+    for (pattern, arguments) in groups {
+        optimizer = optimizer.group(pattern, with_arguments(arguments));
+    }
+    Ok(optimizer)
 }
 
 /// Takes a list of arrays or a `whaam.Data`.

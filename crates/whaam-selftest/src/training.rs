@@ -7,7 +7,8 @@ use whaam_ir::{
 };
 use whaam_runtime::{Engine, ReferenceBackend, Runtime};
 use whaam_train::{
-    EntryPoint, HYPERPARAMETERS, Loss, LossKind, Optimizer, Rule, Updating, training_step,
+    EntryPoint, HYPERPARAMETERS, Loss, LossKind, Optimizer, Rule, StepSettings, TrainableWeight,
+    training_step,
 };
 
 use crate::{Open, TOLERANCE, compare, dims, graph_of, integers, program_with_state, randoms};
@@ -69,18 +70,20 @@ impl Run {
             0..shape[shape.len() - 1] as i64,
         );
         let settings = Vec::from_iter(optimizer.hyperparameters(0.01));
-        let kind = LossKind::CrossEntropy { axis: -1, weight: None, label_smoothing: 0.0 };
+        let kind = LossKind::CROSS_ENTROPY;
         let loss = Loss { output: "logits".into(), labels: "labels".into(), kind };
-        let trainable = (1..tensors.len()).map(|input| (input - 1, 0)).collect();
-        let updating = Updating {
+        let trainable =
+            (1..tensors.len()).map(|input| TrainableWeight { slot: input - 1, group: 0 }).collect();
+        let step = StepSettings {
+            loss,
+            model_inputs: 1,
             groups: vec![optimizer],
             trainable,
             accumulates: false,
             clip_norm: Some(1.0),
         };
         Ok(Self {
-            program: training_step(program_with_state(&graph, &tensors[1..]), 1, &loss, &updating)?
-                .program,
+            program: training_step(program_with_state(&graph, &tensors[1..]), &step)?.program,
             feeds: [
                 tensors[0].clone(),
                 labels,

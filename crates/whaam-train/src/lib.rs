@@ -1,20 +1,23 @@
-//! Autodiff, losses and optimisers, all as graph builders.
+//! Autodiff, losses and optimisers, all as builders of graph nodes.
+//!
+//! Nothing here computes on tensors. [`training_step`] takes a model's program and adds a [`Loss`],
+//! its gradients from [`backpropagate`] and an [`Optimizer`]'s update to the same graph. The
+//! compiler then treats the whole step like any other program.
 //!
 //! Internal to whaam; only the crate `whaam` is a stable interface.
 
 #![forbid(unsafe_code)]
 
 mod autodiff;
-pub mod distributed;
 mod loss;
 mod optim;
 mod step;
 
-pub use autodiff::backpropagate;
-pub use loss::{Loss, LossKind, mean_loss};
-pub use optim::schedule::{Decay, Schedule};
-pub use optim::update::flushed;
-pub use optim::{Optimizer, Rule};
+pub use autodiff::{backpropagate, varying_values};
+pub use loss::{LabelKind, Loss, LossArgument, LossInput, LossKind, divisor, mean, mean_loss};
+pub use optim::{Decay, Optimizer, Rule, Schedule, UpdateSpan, flushed};
 pub use step::{
-    EntryPoint, HYPERPARAMETERS, TrainingStep, Updating, diverged, finite, training_step,
+    EntryPoint, Gradients, HYPERPARAMETERS, ModelWithLoss, NoPeers, Objective, Peers, StepBuilder,
+    StepSettings, TrainableWeight, TrainingStep, attach_loss, diverged, finite, training_step,
+    value_ids,
 };

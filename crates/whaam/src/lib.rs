@@ -21,7 +21,6 @@
 
 mod data;
 mod device;
-mod distributed;
 mod model;
 mod options;
 mod session;
@@ -31,7 +30,6 @@ mod trainer;
 
 pub use data::Data;
 pub use device::{Device, Precision};
-pub use distributed::Distributed;
 pub use model::custom_op::{Attribute, Attributes, CustomOp, Failure, TensorType};
 pub use model::grad::{Grad, grad};
 pub use model::head::Head;
@@ -41,14 +39,13 @@ pub use session::Session;
 pub use session::plan::{Kernel, Plan};
 pub use tensor::{Feed, Tensor, TensorView, Tensors};
 pub use trainer::Trainer;
+pub use trainer::distributed::Distributed;
 pub use trainer::fit::{Epoch, Fit, Progress};
 pub use trainer::loss::custom::{Builder, Value};
-pub use trainer::loss::{
-    BinaryCrossEntropy, CTC, CrossEntropy, Huber, KLDivergence, L1, Loss, MSE, NextToken,
-};
+// These two are globs so that a new loss or optimiser needs no line here.
+pub use trainer::loss::*;
 pub use trainer::metrics::Metrics;
-pub use trainer::optim::schedule::Schedule;
-pub use trainer::optim::{Adadelta, Adagrad, Adam, AdamW, Adamax, Lamb, Optimizer, RMSprop, SGD};
+pub use trainer::optim::*;
 pub use trainer::selection::LoRA;
 pub use whaam_edit::{BatchNorm, Pool, Repair};
 pub use whaam_ir::{DType, Element, Error, ErrorKind, Result};
@@ -66,15 +63,15 @@ pub mod internal {
     pub use whaam_ir as ir;
     pub use whaam_onnx::{Diagnosis, Document, write_atomically};
     pub use whaam_runtime::{InterruptPoint, set_interrupt_check};
-    pub use whaam_train::Rule;
+    pub use whaam_train::{LabelKind, LossKind, Rule};
 
     pub use crate::data::Wanted;
     pub use crate::data::examples::Examples;
     pub use crate::model::metadata::Key;
     pub use crate::session::default_inputs::Filler;
-    pub use crate::task::LossName;
     pub use crate::trainer::fit::run::Fitting;
     pub use crate::trainer::metrics::Confusion;
+    pub use crate::trainer::optim::schedule::RunSchedule;
 }
 
 #[cfg(doctest)]

@@ -1,7 +1,7 @@
 //! Turns a classifier's scores into class names and probabilities.
 
 use whaam::internal::ir::{Activation, Composite, Op, Program, Tensor};
-use whaam::internal::{Key, LossName};
+use whaam::internal::{Key, LabelKind};
 use whaam::{DType, Model, Result};
 
 use crate::task::{judged_output, recorded_loss};
@@ -21,9 +21,8 @@ impl Classifier {
     pub fn of(model: &Model, program: &Program) -> Result<Option<Self>> {
         let (loss, output) =
             (recorded_loss(model)?.map(|own| own.0), judged_output(model).unwrap_or_default());
-        let is_binary = loss == Some(LossName::BinaryCrossEntropy);
-        let is_classifier =
-            is_binary || loss == Some(LossName::CrossEntropy) || model.classes().is_some();
+        let is_binary = loss.as_ref().is_some_and(|loss| loss.labels() == LabelKind::Probabilities);
+        let is_classifier = loss.is_some_and(|loss| loss.classifies()) || model.classes().is_some();
         let position =
             model.output_names().iter().position(|name| *name == output).filter(|_| is_classifier);
         let Some(value) = position.map(|position| program.entries[0].outputs[position]) else {

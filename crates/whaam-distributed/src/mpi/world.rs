@@ -218,7 +218,7 @@ impl<H: Handle> Transport for World<H> {
         String::from_utf8_lossy(&host[..len as usize]).into()
     }
 
-    fn place(&self) -> String {
+    fn core_set(&self) -> String {
         let status = std::fs::read_to_string("/proc/self/status").unwrap_or_default();
         let cores =
             status.lines().find(|line| line.starts_with("Cpus_allowed:")).unwrap_or_default();

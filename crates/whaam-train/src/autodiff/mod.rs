@@ -56,7 +56,7 @@ fn sweep<'b>(
 }
 
 /// The floats, and the lists, that change when `wrt` changes.
-pub(crate) fn varying_values(b: &Builder, nodes: &[Node], wrt: &[Val<'_>]) -> HashSet<ValueId> {
+pub fn varying_values(b: &Builder, nodes: &[Node], wrt: &[Val<'_>]) -> HashSet<ValueId> {
     let is_float = |value: &ValueId| b.graph().ty(*value).dtype.is_differentiable();
     let mut varying: HashSet<_> = wrt.iter().map(|value| value.id).filter(is_float).collect();
     for node in nodes.iter().filter(|node| node.op != Op::StopGradient) {

@@ -1,70 +1,38 @@
-//! Optimisers' arguments, with PyTorch's names and defaults. Every number is a run-time input.
+//! Optimisers, as builders of graph nodes, and schedules of the learning rate.
+//!
+//! An [`Optimizer`] is a [`Rule`] with a value for each of its arguments. Those values are inputs of
+//! the compiled step and not constants in it, so a schedule can change the learning rate without a
+//! new compilation. Only whether an argument is 0 shapes the graph: SGD without momentum keeps none.
 
-pub(crate) mod schedule;
-pub(crate) mod update;
+mod rule;
+mod schedule;
+mod update;
 
-use whaam_ir::{Result, ensure, error};
+use whaam_ir::{Result, bail, ensure};
 
-/// How gradients change the weights.
-#[derive(Clone, Copy, Debug, PartialEq)]
-#[expect(missing_docs, reason = "the variants are PyTorch's optimisers, and Lamb")]
-pub enum Rule {
-    Sgd,
-    Adam,
-    AdamW,
-    Adamax,
-    RmsProp,
-    Adagrad,
-    Adadelta,
-    Lamb,
+pub use rule::Rule;
+pub use schedule::{Decay, Schedule, UpdateSpan};
+pub(crate) use update::GroupUpdate;
+pub use update::flushed;
+
+/// One of an optimiser's arguments, under PyTorch's name for it.
+#[derive(Clone, Copy, Debug)]
+struct Argument {
+    name: &'static str,
+    /// A switch is 0 or 1.
+    value: f64,
+    /// Whether it is the share of a moving average that is kept from step to step, like Adam's
+    /// betas. Such a value must be below 1.
+    is_decay_rate: bool,
 }
 
-/// Checkpoints hold the rules' names.
-const RULES: [(Rule, &str); 8] = [
-    (Rule::Sgd, "SGD"),
-    (Rule::Adam, "Adam"),
-    (Rule::AdamW, "AdamW"),
-    (Rule::Adamax, "Adamax"),
-    (Rule::RmsProp, "RMSprop"),
-    (Rule::Adagrad, "Adagrad"),
-    (Rule::Adadelta, "Adadelta"),
-    (Rule::Lamb, "Lamb"),
-];
-
-/// The arguments that say how much of a running mean is kept.
-const KEPT_SHARES: [&str; 4] = ["beta1", "beta2", "alpha", "rho"];
-
-impl std::str::FromStr for Rule {
-    type Err = whaam_ir::Error;
-
-    fn from_str(name: &str) -> Result<Self> {
-        let found = RULES.iter().find(|own| own.1.eq_ignore_ascii_case(name));
-        let names = || RULES.map(|own| own.1.to_lowercase()).join(", ");
-        found.map(|own| own.0).ok_or_else(|| error!(Options, "expected one of {}", names()))
-    }
-}
-
-impl Rule {
-    /// The name of its class.
-    pub fn name(self) -> &'static str {
-        RULES[self as usize].1
+impl Argument {
+    fn new(name: &'static str, value: f64) -> Self {
+        Self { name, value, is_decay_rate: false }
     }
 
-    /// Each argument with its default. A switch is 0 or 1.
-    #[rustfmt::skip]
-    fn defaults(self) -> Vec<(&'static str, f64)> {
-        let betas = [("beta1", 0.9), ("beta2", 0.999)];
-        let (lr, weight_decay, others): (_, _, &[_]) = match self {
-            Self::Sgd => (1e-3, 0.0, &[("momentum", 0.0), ("dampening", 0.0), ("nesterov", 0.0)]),
-            Self::Adam => (1e-3, 0.0, &[betas[0], betas[1], ("eps", 1e-8), ("amsgrad", 0.0)]),
-            Self::AdamW => (1e-3, 1e-2, &[betas[0], betas[1], ("eps", 1e-8), ("amsgrad", 0.0)]),
-            Self::Adamax => (2e-3, 0.0, &[betas[0], betas[1], ("eps", 1e-8)]),
-            Self::RmsProp => (1e-2, 0.0, &[("alpha", 0.99), ("eps", 1e-8), ("momentum", 0.0), ("centered", 0.0)]),
-            Self::Adagrad => (1e-2, 0.0, &[("lr_decay", 0.0), ("initial_accumulator_value", 0.0), ("eps", 1e-10)]),
-            Self::Adadelta => (1.0, 0.0, &[("rho", 0.9), ("eps", 1e-6)]),
-            Self::Lamb => (1e-3, 1e-2, &[betas[0], betas[1], ("eps", 1e-6)]),
-        };
-        [&[("lr", lr), ("weight_decay", weight_decay)], others].concat()
+    fn decay_rate(name: &'static str, value: f64) -> Self {
+        Self { name, value, is_decay_rate: true }
     }
 }
 
@@ -73,55 +41,77 @@ impl Rule {
 pub struct Optimizer {
     /// The rule.
     pub rule: Rule,
-    pub(crate) arguments: Vec<(&'static str, f64)>,
+    arguments: Vec<Argument>,
 }
 
 impl Optimizer {
-    /// The rule with its defaults.
+    /// The rule with its default arguments.
     pub fn new(rule: Rule) -> Self {
-        Self { rule, arguments: rule.defaults() }
+        Self { rule, arguments: rule.default_arguments() }
     }
 
-    /// The value of an argument, or 0 if the rule has no such one.
+    fn position(&self, name: &str) -> Option<usize> {
+        self.arguments.iter().position(|argument| argument.name == name)
+    }
+
+    /// The value of an argument, or 0 if the rule has none of that name.
     pub fn get(&self, name: &str) -> f64 {
-        self.arguments.iter().find(|own| own.0 == name).map_or(0.0, |own| own.1)
+        self.position(name).map_or(0.0, |position| self.arguments[position].value)
     }
 
-    /// Sets an argument, which must be in its range.
+    /// Sets an argument. Fails if the rule has none of that name, or the value is out of range.
     pub fn set(&mut self, name: &str, value: f64) -> Result<()> {
-        let (rule, is_share) = (self.rule.name(), KEPT_SHARES.contains(&name));
-        let argument = self.arguments.iter_mut().find(|own| own.0 == name);
-        let argument =
-            argument.ok_or_else(|| error!(Options, "{rule} has no argument '{name}'"))?;
+        let Some(position) = self.position(name) else {
+            bail!(Options, "{} has no argument '{name}'", self.rule.name());
+        };
+        let argument = &mut self.arguments[position];
         let shown = match name {
             "lr" => "the learning rate",
             "beta1" | "beta2" => "betas",
             _ => name,
         };
+
+        // The step takes its hyperparameters in single precision.
         let is_valid = value >= 0.0 && (value as f32).is_finite();
         ensure!(is_valid, Options, "{shown} must be a finite number, at least 0; found {value}");
-        ensure!(!is_share || value < 1.0, Options, "{shown} must be below 1; found {value}");
-        argument.1 = value;
+        if argument.is_decay_rate {
+            ensure!(value < 1.0, Options, "{shown} must be below 1; found {value}");
+        }
+        argument.value = value;
         Ok(())
     }
 
-    pub(crate) fn has(&self, name: &str) -> bool {
+    /// Whether the rule has this argument, and it is not 0.
+    fn uses(&self, name: &str) -> bool {
         self.get(name) != 0.0
     }
 
+    /// Fails if the arguments contradict each other.
     pub(crate) fn validate(&self) -> Result<()> {
-        let is_valid = !self.has("nesterov") || (self.has("momentum") && !self.has("dampening"));
-        ensure!(is_valid, Options, "nesterov needs a momentum and no dampening");
+        if self.uses("nesterov") {
+            let is_valid = self.uses("momentum") && !self.uses("dampening");
+            ensure!(is_valid, Options, "nesterov needs a momentum and no dampening");
+        }
         Ok(())
     }
 
-    /// The run-time inputs for a step at the rate `lr`. A kept share comes as its distance from 1,
-    /// which single precision holds far better.
+    /// How many numbers [`Self::hyperparameters`] gives.
+    pub(crate) fn hyperparameter_count(&self) -> usize {
+        self.arguments.len()
+    }
+
+    /// The numbers that a step at the learning rate `lr` takes as an input, one for each argument.
+    ///
+    /// A decay rate comes as its distance from 1: single precision holds 0.001 far better than 0.999.
     pub fn hyperparameters(&self, lr: f64) -> impl Iterator<Item = f64> {
-        self.arguments.iter().map(move |&(name, value)| match name {
-            "lr" => lr,
-            _ if KEPT_SHARES.contains(&name) => 1.0 - value,
-            _ => value,
+        self.arguments.iter().map(move |argument| {
+            if argument.name == "lr" {
+                lr
+            } else if argument.is_decay_rate {
+                1.0 - argument.value
+            } else {
+                argument.value
+            }
         })
     }
 }

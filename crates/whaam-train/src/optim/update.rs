@@ -1,150 +1,165 @@
-//! The optimisers' formulas: PyTorch's, and for Lamb that of You et al. (2020).
+//! Adds one optimiser step to a graph.
+//!
+//! This is the part that all rules share: reading hyperparameters, weight decay, moving averages,
+//! bias correction and the final `weight - direction * lr`. Each rule's formula is in `rule.rs`.
 
 use whaam_ir::{Composite, Unary, Val};
 
-use crate::distributed::Peers;
-use crate::{Optimizer, Rule};
+use super::{Optimizer, Rule};
+use crate::Peers;
 
-/// One step of one optimiser, in a graph.
-pub(crate) struct Update<'o, 'b> {
-    optimizer: &'o Optimizer,
-    /// The scalars of [`Optimizer::hyperparameters`].
-    scalars: Vec<Val<'b>>,
-    /// The first is 1.
-    step: Val<'b>,
-    /// What [`Composite::Adam`] takes, if that does the whole update.
-    fused: Option<Val<'b>>,
-}
-
-/// Zeroes what is nearly denormal, since a moment that decays into that range slows every step.
+/// `moment`, with zeros where it is nearly denormal. A moment whose gradient stays 0 would decay
+/// into that range, where arithmetic is many times slower.
 pub fn flushed(moment: Val<'_>) -> Val<'_> {
-    (!moment.abs().less(1e-36)).select(moment, 0.0)
+    let is_tiny = moment.abs().less(1e-36);
+    (!is_tiny).select(moment, 0.0)
 }
 
-impl<'o, 'b> Update<'o, 'b> {
-    pub fn new(optimizer: &'o Optimizer, scalars: Vec<Val<'b>>, step: Val<'b>) -> Self {
-        let mut update = Self { optimizer, scalars, step, fused: None };
-        if matches!(optimizer.rule, Rule::Adam | Rule::AdamW) && !optimizer.has("amsgrad") {
-            let [lr, decay, rate1, rate2, eps] =
-                ["lr", "weight_decay", "beta1", "beta2", "eps"].map(|name| update.scalar(name));
-            let kept = 1.0 - lr * decay * f64::from(optimizer.rule == Rule::AdamW);
-            let (first, second) = (update.correction("beta1"), update.correction("beta2"));
-            let packed = [rate1, rate2, eps, lr / first, 1.0 / second.sqrt(), kept];
-            update.fused = Some(step.builder.concat(&packed.map(|x| x.unsqueeze(0)), 0));
+/// The step of one group of weights, which share an optimiser.
+pub(crate) struct GroupUpdate<'a, 'b> {
+    pub optimizer: &'a Optimizer,
+    /// A scalar for each number of [`Optimizer::hyperparameters`].
+    hyperparameters: Vec<Val<'b>>,
+    /// The number of this step. The first is 1.
+    step: Val<'b>,
+    /// The last operand of [`Composite::Adam`], if that op does the update.
+    fused_adam: Option<Val<'b>>,
+}
+
+/// The next values of a weight and of its moments.
+pub(crate) struct Updated<'b> {
+    pub weight: Val<'b>,
+    pub moments: Vec<Val<'b>>,
+}
+
+impl<'a, 'b> GroupUpdate<'a, 'b> {
+    pub fn new(optimizer: &'a Optimizer, hyperparameters: Vec<Val<'b>>, step: Val<'b>) -> Self {
+        let mut group = Self { optimizer, hyperparameters, step, fused_adam: None };
+        if optimizer.is_fused_adam() {
+            group.fused_adam = Some(group.fused_adam_settings());
         }
-        update
+        group
     }
 
-    fn scalar(&self, name: &str) -> Val<'b> {
-        let position = self.optimizer.arguments.iter().position(|own| own.0 == name);
-        self.scalars[position.expect("a formula reads only its own rule's arguments")]
+    /// The argument called `name`. For a decay rate, that is 1 minus its value.
+    fn hyperparameter(&self, name: &str) -> Val<'b> {
+        let position = self.optimizer.position(name);
+        self.hyperparameters[position.expect("a formula reads only its own rule's arguments")]
     }
 
-    /// `1 - beta^step`.
-    fn correction(&self, beta: &str) -> Val<'b> {
-        -(self.step * (-self.scalar(beta)).apply(Unary::Log1p)).apply(Unary::Expm1)
+    /// `1 - beta^step`, computed from `1 - beta` without the cancellation of the plain formula.
+    fn bias_correction(&self, beta: &str) -> Val<'b> {
+        let log_beta = (-self.hyperparameter(beta)).apply(Unary::Log1p);
+        -(self.step * log_beta).apply(Unary::Expm1)
     }
 
-    /// The names of the tensors that it keeps for each weight. Checkpoints hold them.
-    pub fn moments(&self) -> Vec<&'static str> {
-        let always: &[_] = match self.optimizer.rule {
-            Rule::Sgd => &[],
-            Rule::Adam | Rule::AdamW | Rule::Lamb => &["first_moment", "second_moment"],
-            Rule::Adamax => &["first_moment", "infinity_norm"],
-            Rule::RmsProp => &["second_moment"],
-            Rule::Adagrad => &["sum_of_squares"],
-            Rule::Adadelta => &["second_moment", "second_moment_of_steps"],
-        };
-        let optional = [
-            ("amsgrad", "largest_second_moment"),
-            ("centered", "first_moment"),
-            ("momentum", "momentum"),
+    /// The vector of scalars that [`Composite::Adam`] takes. It is computed once for all weights.
+    fn fused_adam_settings(&self) -> Val<'b> {
+        let lr = self.hyperparameter("lr");
+        let is_decoupled = f64::from(self.optimizer.rule == Rule::AdamW);
+        let weight_factor = 1.0 - lr * self.hyperparameter("weight_decay") * is_decoupled;
+        let first_correction = self.bias_correction("beta1");
+        let second_correction = self.bias_correction("beta2");
+        let settings = [
+            self.hyperparameter("beta1"),
+            self.hyperparameter("beta2"),
+            self.hyperparameter("eps"),
+            lr / first_correction,
+            1.0 / second_correction.sqrt(),
+            weight_factor,
         ];
-        let optional = optional.into_iter().filter(|own| self.optimizer.has(own.0));
-        always.iter().copied().chain(optional.map(|own| own.1)).collect()
+        self.step.builder.concat(&settings.map(|scalar| scalar.unsqueeze(0)), 0)
     }
 
-    /// The next values of `state`, which is a weight followed by its moments.
+    /// Updates one weight. `moments` are those that [`Optimizer::moments`] names, in that order.
     pub fn apply(
         &self,
-        state: &[Val<'b>],
-        gradient: Val<'b>,
-        peers: Peers<'_, 'b>,
-    ) -> Vec<Val<'b>> {
-        let (w, optimizer) = (state[0], self.optimizer);
-        let h = |name| self.scalar(name).cast(w.dtype());
-        let correction = |beta| self.correction(beta).cast(w.dtype());
-        let blend = |mean: Val<'b>, new: Val<'b>, share| flushed(mean + (new - mean) * h(share));
-        let is_coupled = !matches!(optimizer.rule, Rule::AdamW | Rule::Lamb);
-        let g = match is_coupled && optimizer.has("weight_decay") {
-            true => gradient + w * h("weight_decay"),
-            false => gradient,
-        };
-        if let Some(packed) = self.fused {
-            let inputs = [state, &[g, packed.cast(w.dtype())]].concat();
-            return w.builder.ops::<3>(Composite::Adam, &inputs).to_vec();
+        weight: Val<'b>,
+        moments: Vec<Val<'b>>,
+        mut gradient: Val<'b>,
+        peers: &dyn Peers<'b>,
+    ) -> Updated<'b> {
+        let rule = self.optimizer.rule;
+        let dtype = weight.dtype();
+        if self.optimizer.uses("weight_decay") && !rule.decouples_weight_decay() {
+            gradient = gradient + weight * self.hyperparameter("weight_decay").cast(dtype);
         }
-        let (step, mut next) = (self.step.cast(w.dtype()), state.to_vec());
-        let direction = match optimizer.rule {
-            Rule::Sgd if !optimizer.has("momentum") => g,
-            Rule::Sgd => {
-                // The first gradient is not dampened.
-                let share = step.greater(1.0).select(1.0 - h("dampening"), 1.0);
-                next[1] = flushed(state[1] * h("momentum") + g * share);
-                if optimizer.has("nesterov") { g + next[1] * h("momentum") } else { next[1] }
-            }
-            Rule::Adam | Rule::AdamW | Rule::Lamb => {
-                (next[1], next[2]) = (blend(state[1], g, "beta1"), blend(state[2], g * g, "beta2"));
-                if optimizer.has("amsgrad") {
-                    next[3] = state[3].max(next[2]);
-                }
-                let spread = (next[next.len() - 1] / correction("beta2")).sqrt() + h("eps");
-                let adam = next[1] / correction("beta1") / spread;
-                let decayed = if is_coupled { adam } else { adam + w * h("weight_decay") };
-                if optimizer.rule == Rule::Lamb {
-                    decayed * trust(w, decayed, peers)
-                } else {
-                    decayed
-                }
-            }
-            Rule::Adamax => {
-                next[1] = blend(state[1], g, "beta1");
-                next[2] = (state[2] * (1.0 - h("beta2"))).max(g.abs() + h("eps"));
-                next[1] / correction("beta1") / next[2]
-            }
-            Rule::RmsProp => {
-                next[1] = blend(state[1], g * g, "alpha");
-                let mut variance = next[1];
-                if optimizer.has("centered") {
-                    next[2] = blend(state[2], g, "alpha");
-                    variance = (variance - next[2] * next[2]).max(0.0);
-                }
-                let (scaled, last) = (g / (variance.sqrt() + h("eps")), state.len() - 1);
-                if optimizer.has("momentum") {
-                    next[last] = flushed(state[last] * h("momentum") + scaled);
-                }
-                if optimizer.has("momentum") { next[last] } else { scaled }
-            }
-            Rule::Adagrad => {
-                next[1] = state[1] + g * g;
-                let spread = (next[1] + h("initial_accumulator_value")).sqrt() + h("eps");
-                g / spread / ((step - 1.0) * h("lr_decay") + 1.0)
-            }
-            Rule::Adadelta => {
-                next[1] = blend(state[1], g * g, "rho");
-                let change = g * (state[2] + h("eps")).sqrt() / (next[1] + h("eps")).sqrt();
-                next[2] = blend(state[2], change * change, "rho");
-                change
-            }
-        };
-        next[0] = w - direction * h("lr");
-        next
+
+        if let Some(settings) = self.fused_adam {
+            let operands = [weight, moments[0], moments[1], gradient, settings.cast(dtype)];
+            let [weight, first, second] = weight.builder.ops(Composite::Adam, &operands);
+            return Updated { weight, moments: vec![first, second] };
+        }
+
+        let step = self.step.cast(dtype);
+        let mut update = WeightUpdate { group: self, peers, weight, gradient, step, moments };
+        let direction = rule.direction(&mut update);
+        Updated { weight: weight - direction * update.argument("lr"), moments: update.moments }
     }
 }
 
-/// The ratio of the two norms, or 1 where either is 0.
-fn trust<'b>(weight: Val<'b>, direction: Val<'b>, peers: Peers<'_, 'b>) -> Val<'b> {
-    let [own, step] =
-        peers.over_weight([weight, direction].map(|x| (x * x).sum_to(&[]))).map(Val::sqrt);
-    (own.greater(0.0) & step.greater(0.0)).select(own / step, 1.0)
+/// What a rule's formula works with, for one weight. All of it has that weight's element type.
+pub(super) struct WeightUpdate<'a, 'b> {
+    group: &'a GroupUpdate<'a, 'b>,
+    peers: &'a dyn Peers<'b>,
+    pub weight: Val<'b>,
+    /// It includes weight decay, unless the rule decouples that.
+    pub gradient: Val<'b>,
+    /// The number of this step. The first is 1.
+    pub step: Val<'b>,
+    moments: Vec<Val<'b>>,
+}
+
+impl<'b> WeightUpdate<'_, 'b> {
+    /// Whether the rule has this argument, and it is not 0.
+    pub fn uses(&self, argument: &str) -> bool {
+        self.group.optimizer.uses(argument)
+    }
+
+    /// The value of an argument that is no decay rate.
+    pub fn argument(&self, name: &str) -> Val<'b> {
+        self.group.hyperparameter(name).cast(self.weight.dtype())
+    }
+
+    /// The value of a decay rate, such as `beta1`.
+    pub fn decay_rate(&self, name: &str) -> Val<'b> {
+        1.0 - self.argument(name)
+    }
+
+    /// What a moving average with this decay rate is divided by, to make up for starting at 0.
+    pub fn bias_correction(&self, decay_rate: &str) -> Val<'b> {
+        self.group.bias_correction(decay_rate).cast(self.weight.dtype())
+    }
+
+    fn moment_position(&self, name: &str) -> usize {
+        let position = self.group.optimizer.moments().iter().position(|&moment| moment == name);
+        position.expect("a formula reads only its own rule's moments")
+    }
+
+    pub fn moment(&self, name: &str) -> Val<'b> {
+        self.moments[self.moment_position(name)]
+    }
+
+    /// Makes `value` the moment's next value, and returns it.
+    pub fn set_moment(&mut self, name: &str, value: Val<'b>) -> Val<'b> {
+        let position = self.moment_position(name);
+        self.moments[position] = value;
+        value
+    }
+
+    /// Moves the moving average `moment` towards `sample`, and returns its next value.
+    pub fn average_into(&mut self, moment: &str, sample: Val<'b>, decay_rate: &str) -> Val<'b> {
+        let average = self.moment(moment);
+        let gap = sample - average;
+        // The hyperparameter is 1 minus the decay rate, which is just the share of the new sample.
+        let next = average + gap * self.argument(decay_rate);
+        self.set_moment(moment, flushed(next))
+    }
+
+    /// The Euclidean norms of two tensors that go with the weight. They cover the whole weight, even
+    /// if this rank has only a shard of it.
+    pub fn norms(&self, tensors: [Val<'b>; 2]) -> [Val<'b>; 2] {
+        let squares = tensors.map(|tensor| (tensor * tensor).sum_to(&[]));
+        self.peers.sum_over_weight(squares).map(Val::sqrt)
+    }
 }

@@ -69,9 +69,9 @@ pub fn grad(model: &Model, gradients: &Grad) -> Result<Model> {
     let (mut y, mut ty) = (of.output.clone(), types[0].clone());
     if of.kind != LossKind::Sum {
         let inputs = of.inputs(&ty)?;
-        inputs.iter().try_for_each(|(name, ty)| editor.input(name, ty))?;
+        inputs.iter().try_for_each(|input| editor.input(input.name, &input.ty))?;
         let operands: Vec<_> =
-            [y.as_str()].into_iter().chain(inputs.iter().map(|input| input.0)).collect();
+            [y.as_str()].into_iter().chain(inputs.iter().map(|input| input.name)).collect();
         (y, ty) = (editor.loss(json(&of.kind), &operands), ty.with_shape([]));
     }
     if let Some(name) = cotangent {

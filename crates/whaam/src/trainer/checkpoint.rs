@@ -139,7 +139,7 @@ impl Trainer {
     }
 
     fn save(&self, kind: Option<Kind>, path: &Path) -> Result<()> {
-        self.write_once(
+        self.ranks.write_once(
             || write_atomically(path, |file| self.write(kind, file)),
             || self.write(kind, &mut io::sink()).map_err(|why| error!(Io, "{why}")),
         )

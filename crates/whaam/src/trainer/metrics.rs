@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use serde::{Deserialize, Serialize};
 use whaam_ir::{IGNORED_LABEL, Tensor};
-use whaam_train::LossKind;
+use whaam_train::{LabelKind, LossKind, mean};
 
 /// How well a model did on some examples.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -42,11 +42,6 @@ pub(crate) struct Tally {
     pub confusion: Confusion,
 }
 
-/// A sum over nothing is its own mean.
-pub(crate) fn mean(sum: f64, count: f64) -> f64 {
-    if count > 0.0 { sum / count } else { sum }
-}
-
 impl Tally {
     /// Adds the outputs of a step or an evaluation.
     pub fn add(&mut self, outputs: &[Tensor], kind: &LossKind) {
@@ -60,7 +55,7 @@ impl Tally {
             .map(|pair| (pair.0 as i64, pair.1 as i64));
         for (label, guess) in pairs.filter(|pair| pair.0 != IGNORED_LABEL) {
             // A vocabulary has too many pairs.
-            let pair = if *kind == LossKind::NextToken {
+            let pair = if kind.labels() == LabelKind::Tokens {
                 (1, i64::from(label == guess))
             } else {
                 (label, guess)
@@ -82,12 +77,12 @@ impl Tally {
         }
         let accuracy =
             (total > 0.0).then(|| classes.values().map(|class| class[0]).sum::<f64>() / total);
-        classes.retain(|&class, _| class == 1 || *kind != LossKind::BinaryCrossEntropy);
+        classes.retain(|&class, _| class == 1 || kind.labels() != LabelKind::Probabilities);
         let f1 = mean(
             classes.values().map(|[right, all]| 2.0 * right / all).fold(0.0, |sum, own| sum + own),
             classes.len() as f64,
         );
-        let is_language = *kind == LossKind::NextToken;
+        let is_language = kind.labels() == LabelKind::Tokens;
         Metrics {
             loss,
             accuracy,

@@ -1,6 +1,7 @@
 //! Training, one step at a time.
 
 pub(crate) mod checkpoint;
+pub(crate) mod distributed;
 pub(crate) mod fit;
 pub(crate) mod labels;
 pub(crate) mod loss;
@@ -24,6 +25,7 @@ use whaam_train::{EntryPoint, HYPERPARAMETERS, LossKind};
 
 use crate::session::default_inputs::Filler;
 use crate::tensor::{InnerFeed, Optionals, named};
+use crate::trainer::distributed::Ranks;
 use crate::trainer::labels::LabelInput;
 use crate::trainer::metrics::Tally;
 use crate::trainer::position::Clock;
@@ -35,8 +37,8 @@ use crate::{DType, Feed, Metrics, Model, Plan, Result, Tensors};
 /// left out. A step that fails changes nothing.
 pub struct Trainer {
     pub(crate) engine: Box<dyn Engine>,
-    /// The ranks that train together, if there are several.
-    pub(crate) job: Option<whaam_distributed::Job>,
+    /// The ranks that train together.
+    pub(crate) ranks: Ranks,
     /// The repaired model without the weights that change, which live in the engine.
     pub(crate) model: Model,
     /// Part of what tells the user's model from others.
@@ -143,6 +145,11 @@ impl Trainer {
         Ok(Plan::new(info))
     }
 
+    /// This process's position among those that train together, from 0.
+    pub fn rank(&self) -> usize {
+        self.ranks.rank()
+    }
+
     /// The learning rate, before any schedule scales it.
     pub fn lr(&self) -> f64 {
         self.clock.lr
@@ -180,7 +187,7 @@ impl Trainer {
         let factor = self
             .clock
             .schedule
-            .map_or(Ok(1.0), |schedule| schedule.factor(self.clock.updates, run))?;
+            .map_or(Ok(1.0), |schedule| schedule.factor(self.clock.updates, run.map(Into::into)))?;
         let outputs = self.call(
             if updates { EntryPoint::Step } else { EntryPoint::Accumulate },
             batch,

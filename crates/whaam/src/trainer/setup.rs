@@ -4,20 +4,18 @@ use std::collections::HashMap;
 
 use whaam_ir::{Port, Program, ensure};
 use whaam_onnx::Parameter;
-use whaam_runtime::Engine;
-use whaam_train::distributed::{Link, on_a_share};
-use whaam_train::{EntryPoint, LossKind, Updating, training_step};
+use whaam_train::{EntryPoint, LabelKind, StepSettings, TrainableWeight};
 
-use crate::distributed::Ranks;
 use crate::model::metadata::json;
 use crate::session::default_inputs::Filler;
 use crate::tensor::Optionals;
+use crate::trainer::distributed::{CompiledStep, Ranks};
 use crate::trainer::labels::LabelInput;
 use crate::trainer::loss::custom::Labelled;
 use crate::trainer::position::Clock;
 use crate::trainer::selection::parameters_matching;
 use crate::trainer::training_model::TrainingModel;
-use crate::{Distributed, Loss, Model, Optimizer, Options, Result, Trainer};
+use crate::{Loss, Model, Optimizer, Options, Result, Trainer};
 
 /// The parameters that training gives new values, each with its slot.
 fn changing(parameters: &[Parameter], program: &Program) -> Vec<(Parameter, usize)> {
@@ -34,19 +32,27 @@ fn grouped(
     optimizer: &Optimizer,
     parameters: &[Parameter],
     weights: &[(Parameter, usize)],
-) -> Result<Vec<(usize, usize)>> {
+) -> Result<Vec<TrainableWeight>> {
     let mut groups = HashMap::new();
-    for (group, (pattern, _)) in optimizer.groups.iter().enumerate().rev() {
+    for (group, pattern) in optimizer.group_patterns().into_iter().enumerate().rev() {
         let matched = parameters_matching(pattern, parameters)?;
         groups.extend(matched.into_iter().map(|at| (&parameters[at].name, group)));
     }
-    let group = |own: &Parameter| groups.get(&own.name).copied().unwrap_or(optimizer.groups.len());
-    Ok(weights.iter().filter(|own| own.0.trainable).map(|own| (own.1, group(&own.0))).collect())
+    let group = |own: &Parameter| {
+        groups.get(&own.name).copied().unwrap_or(optimizer.group_patterns().len())
+    };
+    Ok(weights
+        .iter()
+        .filter(|own| own.0.trainable)
+        .map(|own| TrainableWeight { slot: own.1, group: group(&own.0) })
+        .collect())
 }
 
 fn label_input(ports: &[Port], (loss, class_count): Labelled) -> Option<LabelInput> {
-    let port = ports.iter().find(|port| port.name == loss.labels && loss.kind != LossKind::Sum)?;
-    let are_tokens = loss.kind == LossKind::NextToken;
+    let port = ports
+        .iter()
+        .find(|port| port.name == loss.labels && loss.kind.labels() != LabelKind::None)?;
+    let are_tokens = loss.kind.labels() == LabelKind::Tokens;
     Some(LabelInput { port: port.clone(), class_count, are_tokens })
 }
 
@@ -107,40 +113,29 @@ impl Trainer {
             .map(|schedule| schedule.0.validate().map(|()| schedule.0))
             .transpose()?;
 
-        let facts = [("loss", format!("{:?}", loss.0)), ("optimiser", format!("#{groups:?}"))];
-        let link = options.job(model, &facts)?.map(|job| Link::new(job, options.target.join(job)));
+        let ranks = Ranks::join(model, options, &loss.0, &groups)?;
 
         // Training adds to a working copy, and the export starts from the repaired graph.
         let (mut skeleton, repairs) = model.repaired(options.repair)?;
         let TrainingModel { model: working, loss, labelled, adapters, baked, tracks_statistics } =
             TrainingModel::new(model, &skeleton, loss, options)?;
         let (outputs, parameters) = (options.output_names(model), &working.table.parameters);
-        let replicas = link
-            .as_ref()
-            .filter(|_| options.distributed != Some(Distributed::Pipeline))
-            .map_or(1, |link| link.job.size());
         let wanted = [&outputs[..], std::slice::from_ref(&loss.output)].concat();
-        let program = options.import_to_train(&working, &wanted, replicas)?;
-        let program = options.passes()?.prepare(link.iter().try_fold(program, on_a_share)?)?;
+        let program = options.import_to_train(&working, &wanted, ranks.replicas())?;
+        let program = options.passes()?.prepare(ranks.adapt(program)?)?;
 
         let weights = changing(parameters, &program);
-        let updating = Updating {
+        let is_baked = |name: &str| baked.iter().any(|own| own.0 == name);
+        let settings = StepSettings {
+            loss: loss.clone(),
+            model_inputs: model.inputs().iter().filter(|input| !is_baked(&input.name)).count(),
             groups: groups.clone(),
             trainable: grouped(optimizer, parameters, &weights)?,
             accumulates: accumulate > 1,
             clip_norm: options.clip_norm,
         };
-        let is_baked = |name: &str| baked.iter().any(|own| own.0 == name);
-        let own_feeds = model.inputs().iter().filter(|input| !is_baked(&input.name)).count();
-        let shared = link.as_ref().map(|link| (link, program.clone()));
-        let step = training_step(program, own_feeds, &loss, &updating)?;
-        let (trained, class_count) = (step.trained.clone(), step.class_count);
-        let engine: Box<dyn Engine> = match shared {
-            Some((link, model)) => {
-                Box::new(Ranks::new(link, options, (model, own_feeds), (&loss, &updating), step)?)
-            }
-            None => options.compile(step.program)?,
-        };
+        let CompiledStep { engine, trained, class_count } =
+            ranks.compile_step(program, &settings, options)?;
 
         let (added, mut factors) = (&parameters[skeleton.table.parameters.len()..], HashMap::new());
         for (weight, slot) in &weights {
@@ -152,7 +147,7 @@ impl Trainer {
 
         let Program { feeds, entries, .. } = engine.program();
         let ports = &feeds[..feeds.len() - 1];
-        let labelled = labelled.filter(|_| loss.kind == LossKind::Sum);
+        let labelled = labelled.filter(|_| loss.kind.labels() == LabelKind::None);
         let labels = label_input(ports, labelled.unwrap_or((loss.clone(), class_count)));
         let fixed: Vec<_> = options.fixed.iter().filter(|own| !is_baked(&own.0)).cloned().collect();
         let mut filler = Filler::new(ports, &fixed)?;
@@ -165,13 +160,13 @@ impl Trainer {
         let inputs = needed.filter(|own| !is_label(own)).cloned().collect();
 
         let mut warnings = Vec::from_iter(unreached_warning(&weights, &trained));
-        if link.is_some() && tracks_statistics {
+        if ranks.are_many() && tracks_statistics {
             let warning = "BatchNorm sees only a part of each batch, so results depend on the number of ranks";
             warnings.push(warning.into());
         }
         Ok(Self {
             warnings,
-            job: link.map(|link| link.job),
+            ranks,
             clock: Clock {
                 lr: groups[groups.len() - 1].get("lr"),
                 schedule,

@@ -87,7 +87,7 @@ impl Trainer {
 
     /// Saves [`to_model`](Self::to_model) atomically.
     pub fn export(&self, path: impl AsRef<Path>) -> Result<()> {
-        self.write_once(
+        self.ranks.write_once(
             || self.to_model()?.save(path),
             || self.weights.iter().try_for_each(|own| self.engine.read_state(own.1).map(drop)),
         )

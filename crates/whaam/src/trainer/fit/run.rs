@@ -3,10 +3,12 @@
 use std::sync::mpsc::IntoIter;
 
 use whaam_data::mix;
+use whaam_distributed::Fact;
 use whaam_ir::{ensure, error};
+use whaam_train::mean;
 
 use crate::trainer::fit::batches::{Batch, Batches};
-use crate::trainer::metrics::{Confusion, mean};
+use crate::trainer::metrics::Confusion;
 use crate::trainer::position::{Position, Validation};
 use crate::{Data, Epoch, Fit, Metrics, Progress, Result, Trainer};
 
@@ -67,12 +69,17 @@ impl Fitting {
             Self { options: options.clone(), training, validation, position, stream: None };
         fitting.resume(trainer)?;
         let Position { settings, steps, .. } = &fitting.position;
-        let fact = |(name, value): (&'_ String, &String)| {
-            format!("{}{value}", if name.ends_with("data") { "#" } else { "" })
-        };
-        let facts = settings.iter().map(|own| (own.0.as_str(), fact(own)));
-        let start = ("the step to start from", steps.to_string());
-        trainer.agree("starting a run", &Vec::from_iter(facts.chain([start])))?;
+        let mut facts = Vec::new();
+        for (name, value) in settings {
+            let is_digest = name.ends_with("data");
+            facts.push(if is_digest {
+                Fact::hidden(name, value)
+            } else {
+                Fact::shown(name, value)
+            });
+        }
+        facts.push(Fact::shown("the step to start from", steps.to_string()));
+        trainer.ranks.agree("starting a run", &facts)?;
         Ok(fitting)
     }
 

@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use whaam_edit::Editor;
 use whaam_ir::{Dim, bail, ensure};
-use whaam_train::LossKind;
+use whaam_train::{LabelKind, LossInput, LossKind};
 
 use crate::model::metadata::json;
 use crate::{Attribute, DType, Dimension, Loss, Model, Options, Result, Tensor};
@@ -189,11 +189,11 @@ impl Tracer<'_> {
             self.options.import_to_train(&so_far, std::slice::from_ref(&loss.output), 1)?;
         let ty = program.graph.ty(program.entries[0].outputs[0]);
         let mut operands = vec![loss.output.as_str()];
-        for (name, needed) in loss.inputs(ty)? {
+        for LossInput { name, ty: needed } in loss.inputs(ty)? {
             let is_value = name == loss.labels && name != given.labels;
             if !is_value && !self.has_input(name) {
                 self.editor.input(name, &needed)?;
-                let width = matches!(loss.kind, LossKind::CrossEntropy { axis: -1, .. })
+                let width = (loss.kind.labels() == LabelKind::Classes { axis: -1 })
                     .then(|| ty.shape.last()?.size());
                 self.labelled.get_or_insert((loss.clone(), width.flatten()));
             }
@@ -253,8 +253,8 @@ impl Loss {
             tracer.names.extend(results.iter().map(|value| value.0.as_str()).zip(names));
         }
         let mut loss = tracer.resolved(loss)?;
-        loss.output = match loss.kind {
-            LossKind::CrossEntropy { .. } => tracer.editor.logits(&loss.output)?,
+        loss.output = match loss.kind.labels() {
+            LabelKind::Classes { .. } => tracer.editor.logits(&loss.output)?,
             _ => whaam_edit::scores(&tracer.editor.document, &loss.output).0,
         };
         let Tracer { editor, labelled, .. } = tracer;

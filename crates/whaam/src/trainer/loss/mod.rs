@@ -1,27 +1,61 @@
-//! What training minimises.
+//! The public types that say what training minimises.
+//!
+//! Each built-in loss has a type of its own, such as [`Huber`], with a method for each of its
+//! arguments, and converts into a [`Loss`]. These are only constructors: formulas, names and defaults
+//! are in `whaam_train::LossKind`. The crate's root exports all that is public here.
 
 pub(crate) mod custom;
 
 use std::sync::Arc;
 
+pub use whaam_train::LossArgument;
 use whaam_train::LossKind;
 
-use crate::Builder;
+use crate::trainer::labels::LABELS;
+use crate::{Builder, Result};
 
 /// Any loss. The name of a tensor is one too, and stands for that tensor's sum.
 #[derive(Clone, Debug)]
-pub struct Loss(pub(crate) whaam_train::Loss, pub(crate) Option<Arc<Builder>>);
+pub struct Loss(
+    /// The built-in loss that training minimises.
+    pub(crate) whaam_train::Loss,
+    /// For a custom loss, the steps that compute the tensor on which that is taken.
+    pub(crate) Option<Arc<Builder>>,
+);
+
+/// The loss of this kind on the tensor called `output`, whose labels have their default name.
+fn built_in(output: impl Into<String>, kind: LossKind) -> whaam_train::Loss {
+    whaam_train::Loss { output: output.into(), labels: LABELS.into(), kind }
+}
 
 impl Loss {
     pub(crate) fn new(output: impl Into<String>, kind: LossKind) -> Self {
-        Self(
-            whaam_train::Loss {
-                output: output.into(),
-                labels: crate::trainer::labels::LABELS.into(),
-                kind,
-            },
-            None,
-        )
+        Self(built_in(output, kind), None)
+    }
+
+    /// The names of the built-in losses, such as `cross-entropy`.
+    pub fn names() -> Vec<&'static str> {
+        LossKind::NAMED.iter().map(LossKind::name).collect()
+    }
+
+    /// The loss with one of the [`names`](Self::names) on the tensor called `output`, with its default
+    /// arguments. Letter case, `-` and `_` do not matter, so `CrossEntropy` works too.
+    pub fn from_name(name: &str, output: impl Into<String>) -> Result<Self> {
+        Ok(Self::new(output, name.parse()?))
+    }
+
+    /// Gives the input for the labels another name. In a [`Builder`], it may name any value.
+    #[must_use]
+    pub fn labels(self, name: impl Into<String>) -> Self {
+        let Self(mut built_in, custom) = self;
+        built_in.labels = name.into();
+        Self(built_in, custom)
+    }
+
+    /// Each of its arguments with its name, for code that sets them without knowing the loss. Their
+    /// ranges are checked when a trainer is made.
+    pub fn arguments_mut(&mut self) -> Vec<(&'static str, LossArgument<'_>)> {
+        self.0.kind.arguments_mut()
     }
 }
 
@@ -31,29 +65,30 @@ impl From<&str> for Loss {
     }
 }
 
+/// Declares the type `$name` for the loss that with its default arguments is `$kind`.
 macro_rules! loss {
     ($(#[$doc:meta])* $name:ident, $kind:expr) => {
         $(#[$doc])*
         #[derive(Clone, Debug)]
         #[must_use]
-        pub struct $name(Loss);
+        pub struct $name(whaam_train::Loss);
 
         impl $name {
-            /// Judges the tensor called `output`, against a new input called `labels`.
+            /// Compares the tensor called `output` with a new input called `labels`.
             pub fn new(output: impl Into<String>) -> Self {
-                Self(Loss::new(output, $kind))
+                Self(built_in(output, $kind))
             }
 
             /// Gives the input for the labels another name. In a [`Builder`], it may name any value.
             pub fn labels(mut self, name: impl Into<String>) -> Self {
-                self.0.0.labels = name.into();
+                self.0.labels = name.into();
                 self
             }
         }
 
         impl From<$name> for Loss {
             fn from(loss: $name) -> Self {
-                loss.0
+                Self(loss.0, None)
             }
         }
     };
@@ -62,7 +97,7 @@ macro_rules! loss {
 loss! {
     /// The mean cross-entropy of logits against integer labels, of which -100 is ignored.
     /// It looks through a final Softmax or LogSoftmax.
-    CrossEntropy, LossKind::CrossEntropy { axis: -1, weight: None, label_smoothing: 0.0 }
+    CrossEntropy, LossKind::CROSS_ENTROPY
 }
 
 loss! {
@@ -83,13 +118,13 @@ loss! {
 
 loss! {
     /// The mean of half the squared error, which from `delta` on grows in a straight line.
-    Huber, LossKind::Huber { delta: 1.0 }
+    Huber, LossKind::HUBER
 }
 
 loss! {
     /// The mean over rows of the divergence from the labels' softmax to the output's, times the
     /// temperature squared. Both are logits.
-    KLDivergence, LossKind::KlDivergence { temperature: 1.0 }
+    KLDivergence, LossKind::KL_DIVERGENCE
 }
 
 loss! {
@@ -101,13 +136,13 @@ loss! {
 loss! {
     /// Connectionist temporal classification of logits of `[batch, frames, classes]`, against rows of
     /// labels that are padded with -100. Each example's loss is divided by its number of labels.
-    CTC, LossKind::Ctc { blank: 0, lengths: None }
+    CTC, LossKind::CTC
 }
 
 impl Huber {
     /// The error at which the loss turns straight, by default 1.
     pub fn delta(mut self, delta: f64) -> Self {
-        self.0.0.kind = LossKind::Huber { delta };
+        self.0.kind = LossKind::Huber { delta };
         self
     }
 }
@@ -115,7 +150,7 @@ impl Huber {
 impl KLDivergence {
     /// What both sides are divided by, by default 1.
     pub fn temperature(mut self, temperature: f64) -> Self {
-        self.0.0.kind = LossKind::KlDivergence { temperature };
+        self.0.kind = LossKind::KlDivergence { temperature };
         self
     }
 }
@@ -123,7 +158,7 @@ impl KLDivergence {
 impl CTC {
     /// The class that stands for no label, by default 0.
     pub fn blank(mut self, class: usize) -> Self {
-        if let LossKind::Ctc { blank, .. } = &mut self.0.0.kind {
+        if let LossKind::Ctc { blank, .. } = &mut self.0.kind {
             *blank = class;
         }
         self
@@ -131,7 +166,7 @@ impl CTC {
 
     /// Adds an input of this name, with each example's number of frames.
     pub fn lengths(mut self, name: impl Into<String>) -> Self {
-        if let LossKind::Ctc { lengths, .. } = &mut self.0.0.kind {
+        if let LossKind::Ctc { lengths, .. } = &mut self.0.kind {
             *lengths = Some(name.into());
         }
         self
@@ -141,7 +176,7 @@ impl CTC {
 impl CrossEntropy {
     /// The axis of the classes, by default the last.
     pub fn axis(mut self, value: i64) -> Self {
-        if let LossKind::CrossEntropy { axis, .. } = &mut self.0.0.kind {
+        if let LossKind::CrossEntropy { axis, .. } = &mut self.0.kind {
             *axis = value;
         }
         self
@@ -149,7 +184,7 @@ impl CrossEntropy {
 
     /// How much each class counts in the mean.
     pub fn weight(mut self, values: impl IntoIterator<Item = f64>) -> Self {
-        if let LossKind::CrossEntropy { weight, .. } = &mut self.0.0.kind {
+        if let LossKind::CrossEntropy { weight, .. } = &mut self.0.kind {
             *weight = Some(values.into_iter().collect());
         }
         self
@@ -157,7 +192,7 @@ impl CrossEntropy {
 
     /// The share of each label that is spread evenly over all classes.
     pub fn label_smoothing(mut self, share: f64) -> Self {
-        if let LossKind::CrossEntropy { label_smoothing, .. } = &mut self.0.0.kind {
+        if let LossKind::CrossEntropy { label_smoothing, .. } = &mut self.0.kind {
             *label_smoothing = share;
         }
         self

@@ -1,72 +1,137 @@
-//! Optimisers, with PyTorch's argument names, defaults and formulas.
+//! The public types that choose an optimiser, with PyTorch's argument names, defaults and formulas.
+//!
+//! Each optimiser has a type of its own, such as [`AdamW`], with a method for each of its arguments,
+//! and converts into an [`Optimizer`]. These only record what the user sets: formulas, names and
+//! defaults are in `whaam_train::Rule`. The crate's root exports all that is public here.
 
 pub(crate) mod schedule;
 
+pub use schedule::Schedule;
 use whaam_train::Rule;
 
 use crate::Result;
-
-/// The arguments that differ from the defaults.
-type Settings = Vec<(String, f64)>;
 
 /// Any optimiser.
 #[derive(Clone, Debug)]
 pub struct Optimizer {
     rule: Rule,
-    settings: Settings,
-    /// Each with the pattern of its parameters.
-    pub(crate) groups: Vec<(String, Settings)>,
+    arguments: Vec<Argument>,
+    groups: Vec<Group>,
+}
+
+/// An argument that the user has set. A later one overrides an earlier one of the same name.
+#[derive(Clone, Debug)]
+struct Argument {
+    name: String,
+    value: f64,
+}
+
+/// Arguments that hold only for the parameters that match a pattern.
+#[derive(Clone, Debug)]
+struct Group {
+    pattern: String,
+    arguments: Vec<Argument>,
 }
 
 impl Optimizer {
-    #[doc(hidden)]
-    pub fn of(rule: Rule, settings: Settings, groups: Vec<(String, Settings)>) -> Self {
-        Self { rule, settings, groups }
+    pub(crate) fn new(rule: Rule) -> Self {
+        Self { rule, arguments: Vec::new(), groups: Vec::new() }
     }
 
-    /// The optimiser of each group, and last that of all other parameters.
+    /// The names of the optimisers, which are those of their types, such as `AdamW`.
+    pub fn names() -> Vec<&'static str> {
+        Rule::ALL.iter().map(|rule| rule.name()).collect()
+    }
+
+    /// The optimiser with one of the [`names`](Self::names), in any letter case, with its defaults.
+    pub fn from_name(name: &str) -> Result<Self> {
+        Ok(Self::new(name.parse()?))
+    }
+
+    /// Which of the [`names`](Self::names) it has.
+    pub fn name(&self) -> &'static str {
+        self.rule.name()
+    }
+
+    /// Sets the argument called `name`, such as `lr`. A switch is 0 or 1, and the betas are `beta1`
+    /// and `beta2`. The name and the range are checked when a trainer is made.
+    #[must_use]
+    pub fn argument(mut self, name: impl Into<String>, value: f64) -> Self {
+        self.arguments.push(Argument { name: name.into(), value });
+        self
+    }
+
+    /// Gives the parameters that match `pattern` the arguments that are set on `settings`.
+    /// The first group that matches a parameter wins.
+    #[must_use]
+    pub fn group(mut self, pattern: impl Into<String>, settings: Self) -> Self {
+        self.groups.push(Group { pattern: pattern.into(), arguments: settings.arguments });
+        self
+    }
+
+    /// The pattern of each group.
+    pub(crate) fn group_patterns(&self) -> Vec<&str> {
+        self.groups.iter().map(|group| group.pattern.as_str()).collect()
+    }
+
+    /// The optimiser of each group, and last that of all other parameters, with every argument filled in.
     pub(crate) fn resolved(&self) -> Result<Vec<whaam_train::Optimizer>> {
-        let resolve = |own: &[(String, f64)]| {
-            let mut optimizer = whaam_train::Optimizer::new(self.rule);
-            self.settings
-                .iter()
-                .chain(own)
-                .try_for_each(|(name, value)| optimizer.set(name, *value))?;
-            Ok(optimizer)
-        };
-        self.groups.iter().map(|group| &group.1[..]).chain([&[][..]]).map(resolve).collect()
+        let mut optimizers = Vec::new();
+        for group in &self.groups {
+            optimizers.push(self.resolved_with(&group.arguments)?);
+        }
+        optimizers.push(self.resolved_with(&[])?);
+        Ok(optimizers)
+    }
+
+    fn resolved_with(&self, overrides: &[Argument]) -> Result<whaam_train::Optimizer> {
+        let mut optimizer = whaam_train::Optimizer::new(self.rule);
+        for argument in self.arguments.iter().chain(overrides) {
+            optimizer.set(&argument.name, argument.value)?;
+        }
+        Ok(optimizer)
     }
 }
 
-macro_rules! argument {
+/// Declares the method that sets an argument. Several optimisers share each, so the first rules hold
+/// each argument's type and documentation, and hand them to the last.
+macro_rules! setter {
+    (lr) => { setter!(lr: f64, "The learning rate."); };
+    (weight_decay) => { setter!(weight_decay: f64, "How strongly weights are drawn towards 0."); };
+    (eps) => { setter!(eps: f64, "What is added to the denominator."); };
+    (momentum) => { setter!(momentum: f64, "How much of the last step's direction is kept."); };
+    (dampening) => {
+        setter!(dampening: f64, "The share of each gradient that is left out of the momentum.");
+    };
+    (nesterov) => { setter!(nesterov: bool, "Whether to use Nesterov's momentum."); };
+    (amsgrad) => {
+        setter!(amsgrad: bool, "Whether to divide by the largest second moment so far.");
+    };
+    (alpha) => { setter!(alpha: f64, "How much of the mean square is kept from step to step."); };
+    (rho) => { setter!(rho: f64, "How much of the mean squares is kept from step to step."); };
+    (centered) => {
+        setter!(centered: bool, "Whether to divide by the variance instead of the mean square.");
+    };
+    (lr_decay) => { setter!(lr_decay: f64, "What each step adds to the divisor of the rate."); };
+    (initial_accumulator_value) => {
+        setter!(initial_accumulator_value: f64, "Where the sums of squares start.");
+    };
     (betas) => {
         /// How much of each moment is kept from step to step. The default is `(0.9, 0.999)`.
-        pub fn betas(mut self, betas: (f64, f64)) -> Self {
-            self.0.settings.extend([("beta1".into(), betas.0), ("beta2".into(), betas.1)]);
-            self
+        pub fn betas(self, betas: (f64, f64)) -> Self {
+            let (beta1, beta2) = betas;
+            Self(self.0.argument("beta1", beta1).argument("beta2", beta2))
         }
     };
-    (lr) => { argument!(lr: f64, "The learning rate."); };
-    (weight_decay) => { argument!(weight_decay: f64, "How strongly weights are drawn towards 0."); };
-    (eps) => { argument!(eps: f64, "What is added to the denominator."); };
-    (momentum) => { argument!(momentum: f64, "How much of the last step's direction is kept."); };
-    (dampening) => { argument!(dampening: f64, "The share of each gradient that is left out of the momentum."); };
-    (nesterov) => { argument!(nesterov: bool, "Whether to use Nesterov's momentum."); };
-    (amsgrad) => { argument!(amsgrad: bool, "Whether to divide by the largest second moment so far."); };
-    (alpha) => { argument!(alpha: f64, "How much of the mean square is kept from step to step."); };
-    (rho) => { argument!(rho: f64, "How much of the mean squares is kept from step to step."); };
-    (centered) => { argument!(centered: bool, "Whether to divide by the variance instead of the mean square."); };
-    (lr_decay) => { argument!(lr_decay: f64, "What each step adds to the divisor of the rate."); };
-    (initial_accumulator_value) => { argument!(initial_accumulator_value: f64, "Where the sums of squares start."); };
     ($name:ident: $ty:ty, $doc:literal) => {
         #[doc = $doc]
-        pub fn $name(mut self, value: $ty) -> Self {
-            self.0.settings.push((stringify!($name).into(), f64::from(value)));
-            self
+        pub fn $name(self, value: $ty) -> Self {
+            Self(self.0.argument(stringify!($name), f64::from(value)))
         }
     };
 }
 
+/// Declares a type for each row `Type = Rule(its arguments beside lr and weight_decay);`.
 macro_rules! optimizers {
     ($($(#[$doc:meta])* $name:ident = $rule:ident($($argument:ident),*);)+) => {$(
         $(#[$doc])*
@@ -77,19 +142,18 @@ macro_rules! optimizers {
         impl $name {
             /// The optimiser with its defaults.
             pub fn new() -> Self {
-                Self(Optimizer::of(Rule::$rule, Vec::new(), Vec::new()))
+                Self(Optimizer::new(Rule::$rule))
             }
 
             /// Gives the parameters that match `pattern` the arguments that are set on `settings`.
             /// The first group that matches a parameter wins.
-            pub fn group(mut self, pattern: impl Into<String>, settings: Self) -> Self {
-                self.0.groups.push((pattern.into(), settings.0.settings));
-                self
+            pub fn group(self, pattern: impl Into<String>, settings: Self) -> Self {
+                Self(self.0.group(pattern, settings.0))
             }
 
-            argument!(lr);
-            argument!(weight_decay);
-            $(argument!($argument);)*
+            setter!(lr);
+            setter!(weight_decay);
+            $(setter!($argument);)*
         }
 
         impl Default for $name {

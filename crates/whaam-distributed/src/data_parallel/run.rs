@@ -1,0 +1,80 @@
+//! Runs one rank's program for data parallelism.
+//!
+//! The sums of gradients are inside that program. What is left for here is to cut this rank's share
+//! out of the batch, and to combine the ranks' metrics and running statistics afterwards.
+
+use whaam_compile::PlanInfo;
+use whaam_ir::{DType, Result, Tensor, Transfer};
+use whaam_train::EntryPoint;
+
+use crate::context::Purpose;
+use crate::engine::{Batch, Rank, decode, encode, merge_metrics};
+use crate::share::Share;
+
+/// The results of `entry` for the whole `batch`. They are the same on all ranks.
+pub(crate) fn run(
+    rank: &Rank,
+    entry: EntryPoint,
+    batch: &Batch<'_>,
+    profile: Option<&mut PlanInfo>,
+) -> Result<Vec<Tensor>> {
+    let job = rank.context.job;
+    let shares = batch.shares(job.size());
+    let share = match entry {
+        // Not every output has a row for each example, so these are not split, but done by all.
+        EntryPoint::Run | EntryPoint::Gradients => &batch.whole(),
+        EntryPoint::Evaluate | EntryPoint::Step | EntryPoint::Accumulate => &shares[job.rank()],
+    };
+    rank.context.begin_call(share, Purpose::Run);
+    let outputs = rank.engine.run(entry as usize, &batch.feed(share)?, profile)?;
+
+    match entry {
+        EntryPoint::Run | EntryPoint::Gradients => Ok(outputs),
+        EntryPoint::Step | EntryPoint::Accumulate => {
+            average_running_statistics(rank, share)?;
+            Ok(outputs)
+        }
+        EntryPoint::Evaluate => {
+            let mut metrics = Vec::new();
+            for message in job.gather(&encode(&outputs)?) {
+                metrics.push(decode(&message)?);
+            }
+            merge_metrics(&metrics, &shares, rank.scaling)
+        }
+    }
+}
+
+/// Describes what this rank would do for its share of `batch`.
+pub(crate) fn plan(rank: &Rank, entry: usize, batch: &Batch<'_>) -> Result<PlanInfo> {
+    let job = rank.context.job;
+    let share = &batch.shares(job.size())[job.rank()];
+    rank.context.begin_call(share, Purpose::Plan);
+    rank.engine.plan(entry, &batch.feed(share)?)
+}
+
+/// Each rank has moved BatchNorm's running statistics towards those of its own share. This makes
+/// them equal again: each becomes the mean over the ranks, weighted by the size of their shares.
+fn average_running_statistics(rank: &Rank, share: &Share) -> Result<()> {
+    let state = &rank.engine.program().state;
+    let mut statistics = Vec::new();
+    let mut terms = Vec::new();
+    for &slot in &rank.model_updated_slots {
+        // Integers are counters, which are equal already.
+        if !state[slot].port.ty.dtype.is_float() {
+            continue;
+        }
+        let tensor = rank.engine.read_state(slot)?;
+        for value in tensor.floats() {
+            terms.extend((value * share.fraction()).to_ne_bytes());
+        }
+        statistics.push((slot, tensor));
+    }
+
+    let sums = rank.context.job.transfer(Transfer::Sum(DType::F64), terms);
+    let mut means = sums.as_chunks().0.iter().map(|&bytes| f64::from_ne_bytes(bytes));
+    for (_, tensor) in &mut statistics {
+        let values = means.by_ref().take(tensor.count());
+        *tensor = Tensor::from_floats(tensor.dtype(), tensor.shape(), values)?;
+    }
+    rank.engine.write_state(statistics)
+}

@@ -1,0 +1,298 @@
+//! Presents all ranks together as the [`Engine`] of a single process.
+//!
+//! Its entries and its slots of state are those of the training step that one process would run.
+//! Behind that, each rank has a program of its own, and a slot may be split among the ranks or be
+//! held by only some. Nearly every call is a collective: all ranks must make it, in the same order.
+
+mod batch;
+mod messages;
+
+use std::collections::HashMap;
+use std::sync::{Arc, Mutex};
+
+use whaam_compile::PlanInfo;
+use whaam_ir::{ErrorKind, Graph, Port, Program, Result, StateSlot, Tensor, TensorView, ensure};
+use whaam_runtime::Engine;
+use whaam_train::{EntryPoint, StepSettings, TrainingStep};
+use xxhash_rust::xxh3::xxh3_64;
+
+pub(crate) use batch::{Batch, loss_metrics, merge_metrics};
+pub(crate) use messages::{broadcast, decode, encode, receive, send};
+
+use crate::collectives::Reduction;
+use crate::context::lock;
+use crate::pipeline::{self, StageLayout, StageRunner};
+use crate::share::{LossScaling, shard};
+use crate::{Fact, Job, RankContext, data_parallel};
+
+/// How the ranks share the work.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Mode {
+    /// Each rank has the whole model, and takes its share of each batch.
+    Data,
+    /// Like [`Self::Data`], but each keeps the optimiser's state for only its shard of each weight.
+    Sharded,
+    /// Each rank has some layers, and batches pass through them in parts.
+    Pipeline,
+}
+
+/// One rank's part of a training step, before it is compiled.
+pub(crate) struct RankProgram {
+    /// Its state starts with the model's slots.
+    pub program: Program,
+    pub scaling: LossScaling,
+    /// In a pipeline, how this stage is connected to the others.
+    pub stage: Option<StageLayout>,
+}
+
+/// One rank's part of a training step, ready to run.
+pub(crate) struct Rank {
+    pub engine: Box<dyn Engine>,
+    pub context: Arc<RankContext>,
+    pub scaling: LossScaling,
+    /// The slots that the model itself updates, such as BatchNorm's running statistics.
+    pub model_updated_slots: Vec<usize>,
+}
+
+/// Where one slot of a single process's state is among the ranks.
+#[derive(Clone, Copy)]
+enum Location {
+    /// Every rank has all of it, in this slot of its program.
+    Everywhere(usize),
+    /// Every rank has a flat shard of it, in this slot of its program.
+    Sharded(usize),
+    /// Only some stages of a pipeline have it.
+    OnStages {
+        first_rank: usize,
+        /// The slot of this rank's program, if it is among them.
+        local: Option<usize>,
+    },
+}
+
+/// All ranks of a job, as one engine.
+pub struct DistributedEngine {
+    /// The step as one process would run it, without its graph or its weights.
+    whole: Program,
+    /// The location of each of that program's slots.
+    locations: Vec<Location>,
+    rank: Rank,
+    stage: Option<StageLayout>,
+    /// Held during each collective call, so that those of several threads do not interleave.
+    call_lock: Mutex<()>,
+}
+
+/// The entries in the order of their numbers.
+const ENTRIES: [EntryPoint; 5] = [
+    EntryPoint::Run,
+    EntryPoint::Evaluate,
+    EntryPoint::Gradients,
+    EntryPoint::Step,
+    EntryPoint::Accumulate,
+];
+
+/// What a rank that calls `entry` is said to be doing, if another does something else.
+fn activity(entry: EntryPoint) -> &'static str {
+    match entry {
+        EntryPoint::Run => "running the model",
+        EntryPoint::Evaluate => "evaluating",
+        EntryPoint::Gradients => "computing gradients",
+        EntryPoint::Step => "taking a step",
+        EntryPoint::Accumulate => "accumulating",
+    }
+}
+
+impl DistributedEngine {
+    /// Builds this rank's part of `step`, which is [`whaam_train::training_step`] of `model` and
+    /// `settings`, and has `compile` compile it.
+    pub fn new(
+        context: &Arc<RankContext>,
+        mode: Mode,
+        model: Program,
+        settings: &StepSettings,
+        step: TrainingStep,
+        compile: &dyn Fn(Program) -> Result<Box<dyn Engine>>,
+    ) -> Result<Self> {
+        // A stage must not keep the weights of the others alive.
+        let TrainingStep { program: mut whole, trained, .. } = step;
+        whole.graph = Graph::default();
+        for slot in &mut whole.state {
+            slot.initial = None;
+        }
+
+        let model_slot_count = model.state.len();
+        let model_updated_slots =
+            model.entries[0].updates.iter().map(|update| update.slot).collect();
+        let local = match mode {
+            Mode::Data => data_parallel::build(model, settings, context, Reduction::AllReduce)?,
+            Mode::Sharded => {
+                data_parallel::build(model, settings, context, Reduction::ReduceScatter)?
+            }
+            Mode::Pipeline => pipeline::build(model, settings, context, trained)?,
+        };
+        let locations = locate_slots(&whole.state, model_slot_count, &local, mode, context.job);
+
+        let rank = Rank {
+            engine: compile(local.program)?,
+            context: Arc::clone(context),
+            scaling: local.scaling,
+            model_updated_slots,
+        };
+        Ok(Self { whole, locations, rank, stage: local.stage, call_lock: Mutex::default() })
+    }
+
+    fn job(&self) -> Job {
+        self.rank.context.job
+    }
+
+    /// Makes a `call` that involves all ranks, once they agree that they are `doing` it on `fact`.
+    fn collectively<R>(
+        &self,
+        doing: &str,
+        fact: Fact,
+        call: impl FnOnce() -> Result<R>,
+    ) -> Result<R> {
+        let _guard = lock(&self.call_lock);
+        self.job().agree(doing, &[fact])?;
+        call().inspect_err(|error| match error.kind() {
+            // Divergence is found in a sum over all ranks, so all stop at the same point.
+            ErrorKind::Diverged => self.rank.context.discard_pending_sums(),
+            // Any other error may be this rank's alone, and would leave the others waiting.
+            _ => self.job().abort(error),
+        })
+    }
+
+    fn stage_runner<'a>(&'a self, batch: &'a Batch<'a>) -> Option<StageRunner<'a>> {
+        let layout = self.stage.as_ref()?;
+        Some(StageRunner { rank: &self.rank, layout, step_inputs: &self.whole.feeds, batch })
+    }
+}
+
+/// Finds each slot of `whole`, the state of a single process, among the ranks.
+fn locate_slots(
+    whole: &[StateSlot],
+    model_slot_count: usize,
+    local: &RankProgram,
+    mode: Mode,
+    job: Job,
+) -> Vec<Location> {
+    // The model's slots have the same positions in both programs. The optimiser's share only names.
+    let mut optimizer_slots = HashMap::new();
+    for (position, slot) in local.program.state.iter().enumerate().skip(model_slot_count) {
+        optimizer_slots.insert(&slot.port.name, position);
+    }
+    let holders = local.stage.as_ref().map_or(&[][..], |stage| &stage.holders);
+
+    let mut locations = Vec::new();
+    for (position, slot) in whole.iter().enumerate() {
+        let is_of_model = position < model_slot_count;
+        let local_slot = || if is_of_model { position } else { optimizer_slots[&slot.port.name] };
+
+        // A moment or an accumulator is wherever its weight is.
+        let weight = slot.layout_of.unwrap_or(position);
+        locations.push(match holders.get(weight) {
+            Some(ranks) if ranks.len() < job.size() => Location::OnStages {
+                first_rank: ranks[0],
+                local: ranks.contains(&job.rank()).then(local_slot),
+            },
+            _ if mode == Mode::Sharded && !is_of_model && slot.layout_of.is_some() => {
+                Location::Sharded(local_slot())
+            }
+            _ => Location::Everywhere(local_slot()),
+        });
+    }
+    locations
+}
+
+/// That all ranks have been given the same `feed`, in any order.
+fn batch_fact(feed: &[(&str, TensorView<'_>)]) -> Fact {
+    let mut hashes: Vec<_> = feed.iter().map(|(_, value)| xxh3_64(value.bytes())).collect();
+    hashes.sort_unstable();
+    Fact::of_hashes("the batch, which each must be given whole, or the learning rate", &hashes)
+}
+
+/// The flat shard of `tensor` that belongs to this rank.
+fn local_shard(tensor: &Tensor, job: Job) -> Result<Tensor> {
+    let elements = shard(tensor.count(), job.rank(), job.size());
+    let size = tensor.dtype().size();
+    let bytes = &tensor.bytes()[elements.start * size..elements.end * size];
+    Tensor::from_bytes(tensor.dtype(), &[elements.len()], bytes)
+}
+
+impl Engine for DistributedEngine {
+    fn program(&self) -> &Program {
+        &self.whole
+    }
+
+    fn run(
+        &self,
+        entry: usize,
+        feed: &[(&str, TensorView<'_>)],
+        profile: Option<&mut PlanInfo>,
+    ) -> Result<Vec<Tensor>> {
+        let entry = ENTRIES[entry];
+        self.collectively(activity(entry), batch_fact(feed), || {
+            let batch = Batch::new(&self.whole.feeds, feed)?;
+            match self.stage_runner(&batch) {
+                Some(stage) => stage.run(entry),
+                None => data_parallel::run(&self.rank, entry, &batch, profile),
+            }
+        })
+    }
+
+    fn plan(&self, entry: usize, feed: &[(&str, TensorView<'_>)]) -> Result<PlanInfo> {
+        self.collectively("planning", batch_fact(feed), || {
+            let batch = Batch::new(&self.whole.feeds, feed)?;
+            match self.stage_runner(&batch) {
+                Some(stage) => stage.plan(),
+                None => data_parallel::plan(&self.rank, entry, &batch),
+            }
+        })
+    }
+
+    fn prepare(&self, _entry: usize) -> Result<()> {
+        Ok(())
+    }
+
+    fn read_state(&self, slot: usize) -> Result<Tensor> {
+        let Port { name, ty, .. } = &self.whole.state[slot].port;
+        let engine = &self.rank.engine;
+        let fact = Fact::shown("the tensor", name);
+        match self.locations[slot] {
+            Location::Everywhere(local) => engine.read_state(local),
+            Location::Sharded(local) => {
+                self.collectively("reading the optimiser's state", fact, || {
+                    let shards = self.job().gather(engine.read_state(local)?.bytes());
+                    Tensor::from_bytes(ty.dtype, &ty.sizes()?, &shards.concat())
+                })
+            }
+            Location::OnStages { first_rank, local } => {
+                self.collectively("reading weights", fact, || {
+                    let mut held = Vec::new();
+                    if let Some(local) = local {
+                        held.push(engine.read_state(local)?);
+                    }
+                    Ok(broadcast(self.job(), first_rank, held)?.remove(0))
+                })
+            }
+        }
+    }
+
+    /// Every rank is given the whole values, and keeps its part. So nothing is sent.
+    fn write_state(&self, values: Vec<(usize, Tensor)>) -> Result<()> {
+        let mut local_values = Vec::new();
+        for (slot, tensor) in values {
+            let Port { name, ty, .. } = &self.whole.state[slot].port;
+            ensure!(tensor.ty() == *ty, Input, "'{name}': expected {ty}, found {}", tensor.ty());
+            match self.locations[slot] {
+                Location::Everywhere(local) | Location::OnStages { local: Some(local), .. } => {
+                    local_values.push((local, tensor));
+                }
+                Location::Sharded(local) => {
+                    local_values.push((local, local_shard(&tensor, self.job())?));
+                }
+                Location::OnStages { local: None, .. } => {}
+            }
+        }
+        self.rank.engine.write_state(local_values)
+    }
+}

@@ -1,0 +1,138 @@
+//! Attaches a loss to a model, which is the first half of building a training step.
+//!
+//! The result can run and evaluate the model. Gradients and updates are added by a
+//! [`StepBuilder`](super::StepBuilder), in a way that depends on how many ranks train together.
+
+use whaam_ir::{
+    Builder, Entry, Origin, Phase, Port, Program, Result, StateUpdate, Val, ValueId, ensure, error,
+};
+
+use super::builder::port;
+use super::{StepSettings, value_ids};
+use crate::{Loss, LossInput};
+
+/// A model with the nodes of its loss.
+pub struct ModelWithLoss {
+    /// Its entries are [`Run`](super::EntryPoint::Run) and [`Evaluate`](super::EntryPoint::Evaluate).
+    pub program: Program,
+    /// Where the loss is in that program.
+    pub objective: Objective,
+}
+
+/// A loss in a program, and what else the entries that train need to know.
+pub struct Objective {
+    /// The loss, summed over the batch.
+    pub sum: ValueId,
+    /// What the sum is divided by.
+    pub count: ValueId,
+    /// The quotient of the two.
+    pub mean: ValueId,
+    /// Whether the tensor that the loss is computed from has a single element.
+    pub is_on_scalar: bool,
+    /// How many values a label can take, if the loss is one for a fixed number of classes.
+    pub class_count: Option<usize>,
+    /// What the model itself changes in a training step, such as BatchNorm's running statistics.
+    pub model_updates: Vec<StateUpdate>,
+    /// The positions of the program's inputs that the loss needs, the labels among them.
+    feeds: Vec<usize>,
+}
+
+impl Objective {
+    /// An entry that takes what the loss needs, and gives `outputs`.
+    pub fn entry(&self, outputs: &[Val<'_>]) -> Entry {
+        Entry { feeds: self.feeds.clone(), outputs: value_ids(outputs), ..Entry::default() }
+    }
+}
+
+/// Adds the loss of `settings` to `model`.
+///
+/// `model` has one entry, which gives the model's outputs and then the tensor that the loss is
+/// computed from. Its updates are those that are to happen in each training step.
+pub fn attach_loss(model: Program, settings: &StepSettings) -> Result<ModelWithLoss> {
+    for optimizer in &settings.groups {
+        optimizer.validate()?;
+    }
+    ensure!(settings.clip_norm.is_none_or(|norm| norm > 0.0), Options, "clip_norm must be above 0");
+
+    let Program { graph, mut feeds, mut state, mut entries } = model;
+    for weight in &settings.trainable {
+        state[weight.slot].is_frozen = false;
+    }
+    let b = Builder::extending(graph);
+
+    // The model's entry becomes Run, which knows nothing of training.
+    let run = &mut entries[0];
+    let model_updates = std::mem::take(&mut run.updates);
+    let output = run.outputs.pop().ok_or_else(|| error!(Internal, "there is nothing to judge"))?;
+    run.feeds.truncate(settings.model_inputs);
+    run.evaluates = true;
+
+    let mut results: Vec<_> = model_updates.iter().map(|update| update.value).collect();
+    results.push(output);
+    let first_feed = first_needed_feed(&b, &feeds, settings.model_inputs, &results);
+
+    b.set_origin(Origin::named("the loss", Phase::Forward));
+    let loss = &settings.loss;
+    let output = b.val(output);
+    let inputs = add_loss_inputs(loss, output, &mut feeds)?;
+    let values = loss.kind.build(output, &inputs).map_err(|error| loss.locate(error))?;
+    let mean = values.mean();
+    b.check()?;
+
+    let objective = Objective {
+        sum: values.sum.id,
+        count: values.count.id,
+        mean: mean.id,
+        is_on_scalar: output.shape().iter().all(|dim| dim.size() == Some(1)),
+        class_count: values.classes.as_ref().and_then(|classes| classes.count),
+        model_updates,
+        feeds: (first_feed..feeds.len()).collect(),
+    };
+    let mut metrics = vec![mean, values.count];
+    if let Some(classes) = values.classes {
+        metrics.extend([classes.predicted, classes.expected]);
+    }
+    entries.push(Entry { evaluates: true, ..objective.entry(&metrics) });
+
+    let program = Program { graph: b.finish(&[])?, feeds, state, entries };
+    Ok(ModelWithLoss { program, objective })
+}
+
+/// The position of the first input that a batch must hold.
+///
+/// That is 0, unless a custom loss calls the model only on inputs of its own, as a Siamese loss
+/// does. Then the model's inputs are unused, and a batch should not have to hold them.
+fn first_needed_feed(
+    b: &Builder,
+    feeds: &[Port],
+    model_inputs: usize,
+    results: &[ValueId],
+) -> usize {
+    if feeds.len() <= model_inputs {
+        return 0;
+    }
+    let is_needed = b.graph().needed(results);
+    let reads_model_input = feeds[..model_inputs].iter().any(|feed| is_needed[feed.value.index()]);
+    if reads_model_input { 0 } else { model_inputs }
+}
+
+/// Adds the inputs that `loss` needs to the graph and to `feeds`, and returns them.
+fn add_loss_inputs<'b>(
+    loss: &Loss,
+    output: Val<'b>,
+    feeds: &mut Vec<Port>,
+) -> Result<Vec<Val<'b>>> {
+    let mut inputs = Vec::new();
+    for LossInput { name, ty } in loss.inputs(&output.ty())? {
+        let is_taken = name == super::HYPERPARAMETERS || feeds.iter().any(|feed| feed.name == name);
+        ensure!(
+            !is_taken,
+            Options,
+            "the model has an input '{name}'; give the labels another name"
+        );
+        let input = output.builder.input(ty);
+        feeds.push(port(name.into(), input));
+        inputs.push(input);
+    }
+    Ok(inputs)
+}

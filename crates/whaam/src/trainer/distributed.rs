@@ -1,0 +1,205 @@
+//! Connects a trainer to the other processes of a distributed job.
+//!
+//! The work is done by the crate `whaam-distributed`. This file holds the public choice of mode, and
+//! [`Ranks`], through which a trainer treats one process and many alike.
+
+use std::str::FromStr;
+use std::sync::Arc;
+
+use whaam_data::Column;
+#[cfg(feature = "mpi")]
+use whaam_distributed::mpi::join as join_job;
+use whaam_distributed::{
+    CollectiveSite, DistributedEngine, Fact, Job, Mode, RankContext, adapt_to_shares,
+};
+use whaam_ir::{Program, bail};
+use whaam_runtime::Engine;
+use whaam_train::{StepSettings, TrainingStep, training_step};
+use xxhash_rust::xxh3::xxh3_64_with_seed;
+
+use crate::{Error, Model, Options, Result};
+
+/// How the processes that an MPI launcher started share the work of a [`Trainer`](crate::Trainer).
+///
+/// Each makes the same calls with the same, whole batches, and gets the same results. Rank 0 alone
+/// writes files. An error that only some ranks have prints its message and ends the job.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Distributed {
+    /// Each rank has the whole model, and takes its share of a batch's first axis.
+    #[default]
+    Data,
+    /// Like [`Self::Data`], but each keeps the optimiser's state for only its share of each weight.
+    Sharded,
+    /// Each rank has some layers, and batches pass through them in parts.
+    Pipeline,
+}
+
+impl FromStr for Distributed {
+    type Err = Error;
+
+    fn from_str(name: &str) -> Result<Self> {
+        match name {
+            "data" => Ok(Self::Data),
+            "sharded" => Ok(Self::Sharded),
+            "pipeline" => Ok(Self::Pipeline),
+            _ => bail!(
+                Options,
+                "there is no distributed mode '{name}'; expected data, sharded or pipeline"
+            ),
+        }
+    }
+}
+
+#[cfg(not(feature = "mpi"))]
+fn join_job() -> Result<Job> {
+    bail!(Unsupported, "distributed training needs the feature `mpi` of the crate whaam")
+}
+
+/// The processes that train together, as one of them sees it.
+#[derive(Clone)]
+pub(crate) enum Ranks {
+    /// This process trains by itself.
+    One,
+    Many {
+        context: Arc<RankContext>,
+        mode: Mode,
+    },
+}
+
+/// A training step that is ready to run.
+pub(crate) struct CompiledStep {
+    pub engine: Box<dyn Engine>,
+    /// The slots of the trainable weights that a gradient reaches.
+    pub trained: Vec<usize>,
+    /// How many values a label can take, if the loss is one for a fixed number of classes.
+    pub class_count: Option<usize>,
+}
+
+impl Ranks {
+    /// Joins the job, if `options` ask for one. Fails on all ranks unless all have the same model,
+    /// options, loss and optimisers.
+    pub fn join(
+        model: &Model,
+        options: &Options,
+        loss: &whaam_train::Loss,
+        groups: &[whaam_train::Optimizer],
+    ) -> Result<Self> {
+        let mode = match options.distributed {
+            None => return Ok(Self::One),
+            Some(Distributed::Data) => Mode::Data,
+            Some(Distributed::Sharded) => Mode::Sharded,
+            Some(Distributed::Pipeline) => Mode::Pipeline,
+        };
+        let job = join_job()?;
+        if job.size() == 1 {
+            return Ok(Self::One);
+        }
+
+        let fixed_inputs: Vec<_> = options.fixed.iter().map(|(_, value)| value.digest()).collect();
+        let mut facts = vec![
+            Fact::of_hashes("model", &model_hashes(model)),
+            Fact::of_hashes("fixed inputs", &fixed_inputs),
+            Fact::shown("version", env!("CARGO_PKG_VERSION")),
+        ];
+        facts.extend(options.facts().into_iter().map(|(name, value)| Fact::shown(name, value)));
+        facts.push(Fact::shown("loss", format!("{loss:?}")));
+        facts.push(Fact::hidden("optimiser", format!("{groups:?}")));
+        job.agree("making a trainer", &facts)?;
+
+        let devices_are_connected = options.target.join(job);
+        let site =
+            if devices_are_connected { CollectiveSite::Device } else { CollectiveSite::Host };
+        Ok(Self::Many { context: RankContext::new(job, site), mode })
+    }
+
+    fn job(&self) -> Option<Job> {
+        match self {
+            Self::One => None,
+            Self::Many { context, .. } => Some(context.job),
+        }
+    }
+
+    /// Whether there are several, so that a model sees only a share of each batch.
+    pub fn are_many(&self) -> bool {
+        self.job().is_some()
+    }
+
+    /// This process's position, from 0.
+    pub fn rank(&self) -> usize {
+        self.job().map_or(0, |job| job.rank())
+    }
+
+    /// How many copies of the model run side by side, which its own collective ops reach.
+    pub fn replicas(&self) -> usize {
+        match self {
+            Self::One | Self::Many { mode: Mode::Pipeline, .. } => 1,
+            Self::Many { context, .. } => context.job.size(),
+        }
+    }
+
+    /// A freshly imported `model`, made fit to see only a share of each batch if it will.
+    pub fn adapt(&self, model: Program) -> Result<Program> {
+        match self {
+            Self::One => Ok(model),
+            Self::Many { context, .. } => adapt_to_shares(model, context),
+        }
+    }
+
+    /// Builds and compiles the step that trains `model`. Its engine looks like that of one process.
+    pub fn compile_step(
+        &self,
+        model: Program,
+        settings: &StepSettings,
+        options: &Options,
+    ) -> Result<CompiledStep> {
+        let Self::Many { context, mode } = self else {
+            let TrainingStep { program, trained, class_count } = training_step(model, settings)?;
+            return Ok(CompiledStep { engine: options.compile(program)?, trained, class_count });
+        };
+
+        let step = training_step(model.clone(), settings)?;
+        let trained = step.trained.clone();
+        let class_count = step.class_count;
+        let compile = |program| {
+            // This is a collective, so a rank that has been told its threads must call it too.
+            let fair_threads = context.job.threads_per_rank();
+            options.clone().threads(options.target.threads.unwrap_or(fair_threads)).compile(program)
+        };
+        let engine = DistributedEngine::new(context, *mode, model, settings, step, &compile)?;
+        Ok(CompiledStep { engine: Box::new(engine), trained, class_count })
+    }
+
+    /// Fails on all ranks unless all are `doing` the same, with the same `facts`.
+    pub fn agree(&self, doing: &str, facts: &[Fact]) -> Result<()> {
+        match self.job() {
+            Some(job) => job.agree(doing, facts),
+            None => Ok(()),
+        }
+    }
+
+    /// Lets rank 0 `write` a file. Reading state may need all ranks, so the others meanwhile `help`
+    /// by reading the same slots in the same order. When this returns, on any rank, the file is whole.
+    pub fn write_once(
+        &self,
+        write: impl FnOnce() -> Result<()>,
+        help: impl FnOnce() -> Result<()>,
+    ) -> Result<()> {
+        let Some(job) = self.job() else { return write() };
+        job.agree("writing a file", &[])?;
+        let outcome = if job.rank() == 0 { write() } else { help() };
+        if let Err(error) = outcome {
+            job.abort(&error);
+        }
+        job.agree("ending a file", &[])
+    }
+}
+
+/// Hashes that tell one model from another: of each stored tensor, and of how often each op occurs.
+fn model_hashes(model: &Model) -> Vec<u64> {
+    let mut hashes: Vec<_> = model.document.stored().map(|(_, tensor)| tensor.digest()).collect();
+    for (op, count) in model.document.op_counts() {
+        hashes.push(xxh3_64_with_seed(op.as_bytes(), count as u64));
+    }
+    hashes
+}
