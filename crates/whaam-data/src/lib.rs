@@ -1,4 +1,12 @@
-//! Reads and writes data sets.
+//! Reads data sets, in the forms that people have them, and serves them a batch at a time.
+//!
+//! | Module | Its job |
+//! |---|---|
+//! | `table` | Reads CSV, JSON Lines, Excel and Parquet files into a [`Table`] of text cells |
+//! | `text`, `images` | Turn a table's texts into tokens, and the pictures that it names into pixels |
+//! | `archive` | Reads and writes files of named arrays: [`npz`] and [`safetensors`] |
+//! | `column` | [`Column`], which all of those give: an array whose rows can be taken in any order |
+//! | `order` | Which rows make up each batch of an epoch |
 //!
 //! Internal to whaam; only the crate `whaam` is a stable interface.
 
@@ -22,11 +30,13 @@ pub use table::Table;
 use unicode_normalization::UnicodeNormalization;
 use whaam_ir::{Error, error};
 
-/// `name` with each accent in one form, since some systems write it as a character of its own.
+/// `name` in Unicode's composed form (NFC), for comparing names. Some systems, such as macOS, write
+/// `é` as an `e` and a separate accent.
 pub fn composed(name: &str) -> String {
     name.nfc().collect()
 }
 
+/// The error for a file that cannot be read. The caller adds the file's name.
 fn unreadable(why: io::Error) -> Error {
     error!(Io, "cannot read it: {why}")
 }
@@ -34,10 +44,9 @@ fn unreadable(why: io::Error) -> Error {
 /// The JSON in the file at `path`.
 #[cfg(any(feature = "images", feature = "text"))]
 fn read_json(path: &std::path::Path) -> whaam_ir::Result<serde_json::Value> {
-    let parse = |text: String| {
-        serde_json::from_str(text.trim_start_matches('\u{feff}'))
-            .map_err(|why| error!(Data, "it is not JSON: {why}"))
-    };
-    let parsed = std::fs::read_to_string(path).map_err(unreadable).and_then(parse);
-    parsed.map_err(|error| error.within(path.display()))
+    let text =
+        std::fs::read_to_string(path).map_err(|why| unreadable(why).within(path.display()))?;
+    let without_byte_order_mark = text.trim_start_matches('\u{feff}');
+    serde_json::from_str(without_byte_order_mark)
+        .map_err(|why| error!(Data, "it is not JSON: {why}").within(path.display()))
 }

@@ -1,33 +1,62 @@
-//! The order of the examples. It follows from a seed alone, so a run can go on from any batch.
+//! The order in which an epoch visits the examples.
+//!
+//! It is computed from a seed, position by position. So no list of all rows is kept, and a run that
+//! resumes from a checkpoint can go on from any batch.
 
-use std::sync::mpsc::sync_channel;
+use std::sync::mpsc;
 
 use whaam_ir::{Result, error};
 use xxhash_rust::xxh3::xxh3_64_with_seed;
 
-/// Examples are grouped by length within this many batches, so that batches still vary.
-const WINDOW: usize = 50;
+/// Examples are sorted by length within a window of this many batches. A wider window would save
+/// more padding, but would put the same examples together in every epoch.
+const BATCHES_PER_WINDOW: usize = 50;
+/// The round's number takes the low bits of the key in [`feistel`].
+const ROUND_BITS: u32 = 3;
+/// How many items [`prefetched`] keeps ready.
+const PREFETCHED_ITEMS: usize = 2;
 
-/// A new seed for each `key`.
+/// Derives an independent seed for each `key`.
 pub fn mix(seed: u64, key: u64) -> u64 {
     xxh3_64_with_seed(&key.to_le_bytes(), seed)
 }
 
-/// Where a random permutation of `count` items sends `position`. A Feistel network needs no table.
+/// Where the random permutation of `count` items that `seed` stands for sends `position`.
 pub fn shuffled(position: usize, count: usize, seed: u64) -> usize {
-    let half = count.next_power_of_two().ilog2().div_ceil(2).max(2);
-    let mask = (1 << half) - 1;
-    let scramble = |value: u64| {
-        (0..8).fold(value, |value, round| {
-            let (left, right) = (value >> half, value & mask);
-            right << half | (left ^ mix(seed, right << 3 | round)) & mask
-        })
-    };
-    let mut walk = std::iter::successors(Some(scramble(position as u64)), |&at| Some(scramble(at)));
-    walk.find(|&at| at < count as u64).unwrap_or_default() as usize
+    let half_bits = count.next_power_of_two().ilog2().div_ceil(2).max(2);
+    // The network permutes a larger range. Applying it until the value is back below `count` gives a
+    // permutation of just those values ("cycle walking").
+    let mut value = position as u64;
+    loop {
+        value = feistel(value, half_bits, seed);
+        if value < count as u64 {
+            return value as usize;
+        }
+    }
 }
 
-/// How one pass cuts examples into batches.
+/// A Feistel network: a random permutation of the numbers of `2 * half_bits` bits, without a table.
+fn feistel(value: u64, half_bits: u32, seed: u64) -> u64 {
+    let mask = (1 << half_bits) - 1;
+    let mut left = value >> half_bits;
+    let mut right = value & mask;
+    for round in 0..1 << ROUND_BITS {
+        let scrambled = (left ^ mix(seed, (right << ROUND_BITS) | round)) & mask;
+        left = right;
+        right = scrambled;
+    }
+    (left << half_bits) | right
+}
+
+/// Like [`shuffled`], but without a seed everything stays in its place.
+fn maybe_shuffled(position: usize, count: usize, seed: Option<u64>) -> usize {
+    match seed {
+        Some(seed) => shuffled(position, count, seed),
+        None => position,
+    }
+}
+
+/// How one epoch cuts examples into batches.
 #[derive(Clone, Copy)]
 pub struct Order {
     /// The number of examples.
@@ -39,36 +68,63 @@ pub struct Order {
 }
 
 impl Order {
-    /// The examples of each batch from the `first` on. Those of similar `length` go together.
+    /// The examples of each batch, from batch number `first` on. Examples of similar `length` go
+    /// together, so that batches need little padding.
     pub fn batches(
         self,
         first: usize,
         length: impl Fn(usize) -> usize,
     ) -> impl Iterator<Item = Vec<usize>> {
-        let span = self.batch_size.saturating_mul(WINDOW);
-        let window = move |window: usize| {
-            let positions = (window * span..self.count).take(span);
-            let place = |at| self.seed.map_or(at, |seed| shuffled(at, self.count, seed));
-            let mut examples: Vec<_> = positions.map(place).collect();
-            examples.sort_by_cached_key(|&example| length(example));
-            let batches: Vec<_> = examples.chunks(self.batch_size).collect();
-            let seed = self.seed.map(|seed| mix(seed, !(window as u64)));
-            let place = |at| seed.map_or(at, |seed| shuffled(at, batches.len(), seed));
-            (0..batches.len()).map(|at| batches[place(at)].to_vec()).collect::<Vec<_>>()
-        };
-        (first / WINDOW..self.count.div_ceil(span)).flat_map(window).skip(first % WINDOW)
+        let windows = first / BATCHES_PER_WINDOW..self.count.div_ceil(self.window_len());
+        let batches = windows.flat_map(move |window| self.batches_in_window(window, &length));
+        batches.skip(first % BATCHES_PER_WINDOW)
+    }
+
+    /// The number of examples in a full window.
+    fn window_len(self) -> usize {
+        self.batch_size.saturating_mul(BATCHES_PER_WINDOW)
+    }
+
+    fn batches_in_window(self, window: usize, length: &dyn Fn(usize) -> usize) -> Vec<Vec<usize>> {
+        let positions = (window * self.window_len()..self.count).take(self.window_len());
+        let mut examples: Vec<_> =
+            positions.map(|position| maybe_shuffled(position, self.count, self.seed)).collect();
+        examples.sort_by_cached_key(|&example| length(example));
+        let sorted_batches: Vec<_> = examples.chunks(self.batch_size).collect();
+
+        // The batches are shuffled too, or each window would run from short examples to long ones.
+        // Inverting the key keeps it apart from the small keys that this seed is also mixed with.
+        let window_seed = self.seed.map(|seed| mix(seed, !(window as u64)));
+        let mut batches = Vec::new();
+        for position in 0..sorted_batches.len() {
+            let chosen = maybe_shuffled(position, sorted_batches.len(), window_seed);
+            batches.push(sorted_batches[chosen].to_vec());
+        }
+        batches
     }
 }
 
 /// The same items, which another thread makes a little ahead of their use.
 pub fn prefetched<T: Send + 'static>(
-    mut items: impl Iterator<Item = T> + Send + 'static,
-) -> Result<std::sync::mpsc::IntoIter<T>> {
-    let (sender, receiver) = sync_channel(2);
-    // The thread ends when the receiver is dropped.
-    let thread =
-        std::thread::Builder::new().spawn(move || items.all(|item| sender.send(item).is_ok()));
-    thread.map(|_| receiver.into_iter()).map_err(|why| error!(Io, "cannot start a thread: {why}"))
+    items: impl Iterator<Item = T> + Send + 'static,
+) -> Result<mpsc::IntoIter<T>> {
+    let (sender, receiver) = mpsc::sync_channel(PREFETCHED_ITEMS);
+    spawn(Box::new(move || {
+        for item in items {
+            // Sending fails once the receiver is dropped, and that ends the thread.
+            if sender.send(item).is_err() {
+                break;
+            }
+        }
+    }))?;
+    Ok(receiver.into_iter())
+}
+
+fn spawn(work: Box<dyn FnOnce() + Send>) -> Result<()> {
+    match std::thread::Builder::new().spawn(work) {
+        Ok(_detached) => Ok(()),
+        Err(why) => Err(error!(Io, "cannot start a thread: {why}")),
+    }
 }
 
 #[cfg(test)]
@@ -81,8 +137,10 @@ mod tests {
             let order = Order { count, batch_size, seed: Some(count as u64) };
             let all: Vec<_> = order.batches(0, |example| example % 7).collect();
             assert_eq!(all.len(), count.div_ceil(batch_size));
+
             let rest: Vec<_> = order.batches(all.len() / 2, |example| example % 7).collect();
             assert_eq!(rest, all[all.len() / 2..]);
+
             let mut examples = all.concat();
             examples.sort_unstable();
             assert_eq!(examples, Vec::from_iter(0..count));
@@ -92,7 +150,9 @@ mod tests {
     #[test]
     fn every_place_is_about_equally_likely() {
         let mut hits = [0; 10];
-        (0..10_000).for_each(|seed| hits[shuffled(3, 10, seed)] += 1);
+        for seed in 0..10_000 {
+            hits[shuffled(3, 10, seed)] += 1;
+        }
         assert!(hits.iter().all(|hits| (880..1120).contains(hits)), "{hits:?}");
     }
 }

@@ -4,13 +4,23 @@ use serde_json::json;
 use whaam_data::Table;
 use whaam_ir::{Result, Tensor};
 
-fn read(bytes: &[u8], encoding: Option<&str>) -> Result<(Vec<f64>, Tensor)> {
+/// What training would get from a table with the columns "größe", "net weight" and "label".
+#[derive(Debug)]
+struct Examples {
+    features: Vec<f64>,
+    labels: Tensor,
+}
+
+fn read(bytes: &[u8], encoding: Option<&str>) -> Result<Examples> {
     let table = Table::parse(bytes, encoding)?;
-    let numbers = table.numbers(&[table.column("größe")?, table.column("net weight")?], None)?;
+    let features = table.numbers(&[table.column("größe")?, table.column("net weight")?], None)?;
     let label = table.column("label")?;
-    let labels =
-        if table.is_numeric(label)? { table.numbers(&[label], None) } else { table.text(label) };
-    Ok((numbers.whole()?.floats(), labels?.whole()?))
+    let labels = if table.is_numeric(label)? {
+        table.numbers(&[label], None)?
+    } else {
+        table.text(label)?
+    };
+    Ok(Examples { features: features.whole()?.floats(), labels: labels.whole()? })
 }
 
 #[test]
@@ -32,12 +42,16 @@ fn every_dialect_gives_the_same_table() {
         "größe;net weight;label\n1,5;-2;cat\n1\u{a0}234;0,125;dog\n",
         ",label,net weight,größe\n0,cat,-2,1.5\n1,dog,0.125,1234\n",
     ];
-    let others = [(&utf16[..], None), (&latin1[..], Some("windows-1252"))];
-    for (bytes, encoding) in texts.map(|text| (text.as_bytes(), None)).into_iter().chain(others) {
-        let (numbers, labels) = read(bytes, encoding).unwrap();
-        assert_eq!(numbers, [1.5, -2.0, 1234.0, 0.125]);
-        assert_eq!(Vec::from_iter(labels.texts()), ["cat", "dog"]);
+    let expect_clean_table = |bytes: &[u8], encoding| {
+        let examples = read(bytes, encoding).unwrap();
+        assert_eq!(examples.features, [1.5, -2.0, 1234.0, 0.125]);
+        assert_eq!(Vec::from_iter(examples.labels.texts()), ["cat", "dog"]);
+    };
+    for text in texts {
+        expect_clean_table(text.as_bytes(), None);
     }
+    expect_clean_table(&utf16, None);
+    expect_clean_table(&latin1, Some("windows-1252"));
 }
 
 #[test]

@@ -1,4 +1,8 @@
-//! Rows of bytes that are written once and read in any order, in constant memory.
+//! Records: strings of bytes that are written once and then read in any order, in constant memory.
+//!
+//! Data sets of every format end up here, one record for each row. That is what lets a set be larger
+//! than memory, and still be shuffled. The records lie end to end in one temporary file, and a second
+//! file has the place of each. Small files stay in memory.
 
 use std::io::{self, BufWriter, Read, Seek, SeekFrom, Write};
 use std::sync::{Mutex, PoisonError};
@@ -8,79 +12,114 @@ use whaam_ir::{Error, Result, error};
 use xxhash_rust::xxh3::Xxh3;
 
 /// Beyond this many bytes, records move to a temporary file.
-pub(crate) const SPOOLED: usize = 4 << 20;
+pub(crate) const MAX_BYTES_IN_MEMORY: usize = 4 << 20;
 
-fn failed(why: io::Error) -> Error {
+/// Where one record is in the file of data. The index is an array of these.
+#[derive(Clone, Copy, Default, bytemuck::Pod, bytemuck::Zeroable)]
+#[repr(C)]
+struct Extent {
+    start: u64,
+    len: u64,
+}
+
+fn storage_error(why: io::Error) -> Error {
     let folder = std::env::temp_dir();
     error!(Io, "cannot keep the data in '{}': {why}; TMPDIR names another folder", folder.display())
 }
 
-pub(crate) struct Writer {
+/// Records that are being written.
+pub(crate) struct RecordWriter {
     data: BufWriter<SpooledTempFile>,
-    /// The start and the length of each record.
     index: BufWriter<SpooledTempFile>,
-    written: u64,
+    bytes_written: u64,
     count: usize,
     hasher: Xxh3,
 }
 
-pub(crate) struct Records {
-    files: Mutex<[SpooledTempFile; 2]>,
-    pub count: usize,
-    pub digest: u64,
-}
-
-impl Default for Writer {
+impl Default for RecordWriter {
     fn default() -> Self {
-        let [data, index] =
-            [SPOOLED, SPOOLED / 4].map(|limit| BufWriter::new(SpooledTempFile::new(limit)));
-        Self { data, index, written: 0, count: 0, hasher: Xxh3::new() }
+        Self {
+            data: BufWriter::new(SpooledTempFile::new(MAX_BYTES_IN_MEMORY)),
+            index: BufWriter::new(SpooledTempFile::new(MAX_BYTES_IN_MEMORY / 4)),
+            bytes_written: 0,
+            count: 0,
+            hasher: Xxh3::new(),
+        }
     }
 }
 
-impl Writer {
+impl RecordWriter {
     pub fn push(&mut self, record: &[u8]) -> Result<()> {
-        let span = [self.written, record.len() as u64];
-        [bytemuck::bytes_of(&span), record].iter().for_each(|part| self.hasher.update(part));
-        (self.written, self.count) = (span[0] + span[1], self.count + 1);
-        self.index
-            .write_all(bytemuck::bytes_of(&span))
-            .and(self.data.write_all(record))
-            .map_err(failed)
+        let extent = Extent { start: self.bytes_written, len: record.len() as u64 };
+        self.bytes_written += extent.len;
+        self.count += 1;
+
+        // With the extent in the digest, the same bytes cut into other records give another one.
+        self.hasher.update(bytemuck::bytes_of(&extent));
+        self.hasher.update(record);
+
+        self.index.write_all(bytemuck::bytes_of(&extent)).map_err(storage_error)?;
+        self.data.write_all(record).map_err(storage_error)
     }
 
     pub fn finish(self) -> Result<Records> {
-        let flushed =
-            |file: BufWriter<_>| file.into_inner().map_err(|why| failed(why.into_error()));
-        let files = Mutex::new([flushed(self.data)?, flushed(self.index)?]);
-        Ok(Records { files, count: self.count, digest: self.hasher.digest() })
+        Ok(Records {
+            data: SharedFile::new(self.data)?,
+            index: SharedFile::new(self.index)?,
+            count: self.count,
+            digest: self.hasher.digest(),
+        })
     }
 }
 
+/// Records that can be read, from any thread.
+pub(crate) struct Records {
+    data: SharedFile,
+    index: SharedFile,
+    pub count: usize,
+    /// A hash of all records.
+    pub digest: u64,
+}
+
 impl Records {
-    fn read(&self, file: usize, start: u64, into: &mut [u8]) -> Result<()> {
-        let file = &mut self.files.lock().unwrap_or_else(PoisonError::into_inner)[file];
-        file.seek(SeekFrom::Start(start)).and_then(|_| file.read_exact(into)).map_err(failed)
-    }
-
-    fn span(&self, position: usize) -> Result<[u64; 2]> {
-        let mut span = [0_u64; 2];
-        self.read(1, (position * size_of_val(&span)) as u64, bytemuck::bytes_of_mut(&mut span))?;
-        Ok(span)
-    }
-
-    /// The number of bytes in one record.
+    /// The number of bytes in the record at `position`.
     pub fn size(&self, position: usize) -> Result<usize> {
-        Ok(self.span(position)?[1] as usize)
+        Ok(self.extent(position)?.len as usize)
     }
 
     pub fn get(&self, position: usize) -> Result<Vec<u8>> {
-        let [start, len] = self.span(position)?;
-        let mut record = vec![0; len as usize];
-        self.read(0, start, &mut record).map(|()| record)
+        let extent = self.extent(position)?;
+        let mut record = vec![0; extent.len as usize];
+        self.data.read_at(extent.start, &mut record)?;
+        Ok(record)
     }
 
+    /// The record at `position`, which was written from a string.
     pub fn text(&self, position: usize) -> Result<String> {
-        String::from_utf8(self.get(position)?).map_err(|why| failed(io::Error::other(why)))
+        String::from_utf8(self.get(position)?).map_err(|why| storage_error(io::Error::other(why)))
+    }
+
+    fn extent(&self, position: usize) -> Result<Extent> {
+        let mut extent = Extent::default();
+        let start = position * size_of::<Extent>();
+        self.index.read_at(start as u64, bytemuck::bytes_of_mut(&mut extent))?;
+        Ok(extent)
+    }
+}
+
+/// A file with a lock around its cursor.
+struct SharedFile(Mutex<SpooledTempFile>);
+
+impl SharedFile {
+    fn new(writer: BufWriter<SpooledTempFile>) -> Result<Self> {
+        let file = writer.into_inner().map_err(|why| storage_error(why.into_error()))?;
+        Ok(Self(Mutex::new(file)))
+    }
+
+    fn read_at(&self, start: u64, buffer: &mut [u8]) -> Result<()> {
+        // Each read sets the cursor first, so a thread that panicked has left nothing broken.
+        let mut file = self.0.lock().unwrap_or_else(PoisonError::into_inner);
+        file.seek(SeekFrom::Start(start)).map_err(storage_error)?;
+        file.read_exact(buffer).map_err(storage_error)
     }
 }

@@ -1,85 +1,68 @@
-//! Pictures in files, which are decoded whenever a batch needs them.
+//! Pictures as a column of a data set.
+//!
+//! Decoded pictures would not fit in memory, and random crops need the originals. So only their
+//! paths are kept, and each is decoded and preprocessed whenever a batch needs it.
 
+mod config;
+mod decode;
+mod folder;
 mod preprocess;
 
-use std::io::Cursor;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use image::{DynamicImage, ImageDecoder, ImageFormat, ImageReader, ImageResult};
-pub use preprocess::{Augment, Preprocess};
-use whaam_ir::{DType, Result, Tensor, ensure, error};
+use image::{DynamicImage, ImageResult};
+use whaam_ir::{DType, Result, Tensor, bail};
 use xxhash_rust::xxh3::xxh3_64_with_seed;
 
-use crate::table::Rows;
+pub use self::folder::list;
+pub use self::preprocess::{Augment, Preprocess};
 use crate::{BatchOptions, Column, Table, mix};
 
-/// A table with the column `file`, and `label` for the folder that each image is in.
-pub fn list(root: &Path) -> Result<Table> {
-    let (mut rows, mut others, mut images) = (Rows::new("image"), 0, 0);
-    let is_visible = |entry: &walkdir::DirEntry| {
-        let name = entry.file_name().to_string_lossy();
-        entry.depth() == 0 || !(name.starts_with('.') || name == "__MACOSX")
-    };
-    let walk = walkdir::WalkDir::new(root).follow_links(true).sort_by_file_name();
-    for entry in walk.into_iter().filter_entry(is_visible) {
-        let entry = entry.map_err(|why| crate::unreadable(why.into()))?;
-        let path = entry.path().strip_prefix(root).unwrap_or(entry.path());
-        // Photos that cannot be decoded must fail later, and not be left out.
-        let is_photo = path.extension().is_some_and(|own| own.eq_ignore_ascii_case("heic"));
-        match (entry.file_type().is_dir(), is_photo || ImageFormat::from_path(path).is_ok()) {
-            (true, _) => {}
-            (_, false) => others += 1,
-            _ => {
-                let name = path
-                    .to_str()
-                    .ok_or_else(|| error!(Data, "the name {path:?} is not Unicode"))?;
-                let class = name.split_once(std::path::is_separator).unwrap_or_default().0;
-                rows.push(format_args!("'{name}'"), [name, class])?;
-                images += 1;
-            }
-        }
-    }
-    ensure!(images > 0, Data, "the folder has no images; expected a folder of them for each class");
-    rows.notes
-        .extend((others > 0).then(|| format!("{others} files that are no images were left out")));
-    rows.named(vec!["file".into(), "label".into()])
-}
-
-/// Decodes by content, whatever the extension, and turns a photo upright.
-fn decode(bytes: &[u8]) -> ImageResult<DynamicImage> {
-    let mut decoder = ImageReader::new(Cursor::new(bytes)).with_guessed_format()?.into_decoder()?;
-    image::Limits::default().reserve(decoder.total_bytes())?;
-    let orientation = decoder.orientation()?;
-    let mut image = DynamicImage::from_decoder(decoder)?;
-    image.apply_orientation(orientation);
-    Ok(image)
-}
+/// The bytes of one pixel, as [`Preprocess`] gives them.
+const RGBA: usize = 4;
 
 /// How a model takes pixels.
 #[derive(Clone, Copy)]
 pub struct Pixels {
     /// 1 or 3.
     pub channels: usize,
-    /// Whether the channels are the last axis.
+    /// Whether the channels are the last axis, and not the one after the batch.
     pub channels_last: bool,
 }
 
-/// The images that a column of a table names.
+/// The pictures whose paths are in one column of a table.
 pub struct Images {
     table: Arc<Table>,
     column: usize,
+    /// Where the paths start from.
     folder: PathBuf,
     preprocess: Preprocess,
     augment: Augment,
     pixels: Pixels,
     /// The height and the width after preprocessing.
     size: [usize; 2],
+    /// A hash of all the files.
     digest: u64,
 }
 
+/// A picture's file, and what it shows.
+struct Picture {
+    file: Vec<u8>,
+    image: DynamicImage,
+}
+
+impl Picture {
+    fn read(path: &Path) -> ImageResult<Self> {
+        let file = std::fs::read(path)?;
+        let image = decode::decode(&file)?;
+        Ok(Self { file, image })
+    }
+}
+
 impl Images {
-    /// Decodes each image once, so that a bad one is found now. Paths start from `folder`.
+    /// Decodes each picture once, so that a bad one is found before training starts. The paths in
+    /// `column` start from `folder`.
     pub fn new(
         table: Arc<Table>,
         column: usize,
@@ -89,55 +72,62 @@ impl Images {
         pixels: Pixels,
     ) -> Result<Self> {
         preprocess.check(pixels.channels)?;
-        let mut images = Self {
-            table,
-            column,
-            folder: folder.into(),
-            preprocess,
-            augment,
-            pixels,
-            size: [0; 2],
-            digest: 0,
-        };
+        let folder = folder.to_path_buf();
+        let mut images =
+            Self { table, column, folder, preprocess, augment, pixels, size: [0; 2], digest: 0 };
         for row in 0..images.table.count() {
-            let (bytes, image) = images.open(row)?;
-            let size = images.preprocess.size(&image);
-            images.size = if row == 0 { size } else { images.size };
-            ensure!(
-                size == images.size,
-                Data,
-                "{} comes out as {size:?} pixels, but the first as {:?}; the preprocessing must give one size",
-                images.table.locate(row)?,
-                images.size
-            );
-            images.digest = xxh3_64_with_seed(&bytes, images.digest);
+            let picture = images.open(row)?;
+            let size = images.preprocess.output_size(&picture.image);
+            if row == 0 {
+                images.size = size;
+            } else if size != images.size {
+                bail!(
+                    Data,
+                    "{} comes out as {size:?} pixels, but the first as {:?}; the preprocessing must \
+                     give one size",
+                    images.table.locate(row)?,
+                    images.size
+                );
+            }
+            images.digest = xxh3_64_with_seed(&picture.file, images.digest);
         }
         Ok(images)
     }
 
-    fn open(&self, row: usize) -> Result<(Vec<u8>, DynamicImage)> {
-        let name = self.table.with_row(row, |place, cells| {
-            Ok(self.table.cell(place, cells, self.column)?.trim().to_string())
+    fn open(&self, row: usize) -> Result<Picture> {
+        let path = self.table.with_row(row, |place, cells| {
+            Ok(self.folder.join(self.table.cell(place, cells, self.column)?.trim()))
         })?;
-        let path = self.folder.join(name);
-        let read = || -> ImageResult<_> {
-            let bytes = std::fs::read(&path)?;
-            decode(&bytes).map(|image| (bytes, image))
-        };
-        read().or_else(|why| {
-            Err(error!(
-                Data,
-                "{}: cannot read '{}' as an image: {why}",
-                self.table.locate(row)?,
-                path.display()
-            ))
-        })
+        match Picture::read(&path) {
+            Ok(picture) => Ok(picture),
+            Err(why) => {
+                let place = self.table.locate(row)?;
+                bail!(Data, "{place}: cannot read '{}' as an image: {why}", path.display())
+            }
+        }
     }
 
-    fn shape_of(&self, count: usize) -> Vec<usize> {
-        let mut shape = vec![count, self.size[0], self.size[1]];
-        shape.insert(if self.pixels.channels_last { 3 } else { 1 }, self.pixels.channels);
-        shape
+    /// The resized picture of `row` as RGBA bytes. Only with a `seed` is it augmented.
+    fn resized(&self, row: usize, seed: Option<u64>) -> Result<Vec<u8>> {
+        let mut image = self.open(row)?.image;
+        if self.pixels.channels == 1 {
+            image = image.into_luma8().into();
+        }
+        // Each row has a generator of its own, so its crop does not depend on its batch.
+        let (augment, row_seed) = match seed {
+            Some(seed) => (self.augment, mix(seed, row as u64)),
+            None => (Augment::default(), 0),
+        };
+        self.preprocess.resize(image, self.size, augment, &mut fastrand::Rng::with_seed(row_seed))
+    }
+
+    fn batch_shape(&self, count: usize) -> Vec<usize> {
+        let [height, width] = self.size;
+        if self.pixels.channels_last {
+            vec![count, height, width, self.pixels.channels]
+        } else {
+            vec![count, self.pixels.channels, height, width]
+        }
     }
 }
 
@@ -147,30 +137,31 @@ impl Column for Images {
     }
 
     fn shape(&self) -> Vec<usize> {
-        self.shape_of(self.table.count())
+        self.batch_shape(self.table.count())
     }
 
     fn digest(&self) -> u64 {
         self.digest
     }
 
-    fn take(&self, rows: &[usize], cut: BatchOptions) -> Result<Tensor> {
-        let mut batch = Tensor::zeros(DType::F32, &self.shape_of(rows.len()))?;
-        let (area, Pixels { channels, channels_last }) = (self.size[0] * self.size[1], self.pixels);
-        let levels = self.preprocess.levels();
+    fn take(&self, rows: &[usize], options: BatchOptions) -> Result<Tensor> {
+        let Pixels { channels, channels_last } = self.pixels;
+        let [height, width] = self.size;
+        let area = height * width;
+        let normalized = self.preprocess.normalization_table();
+
+        let mut batch = Tensor::zeros(DType::F32, &self.batch_shape(rows.len()))?;
         let values: &mut [f32] = bytemuck::cast_slice_mut(batch.bytes_mut()?);
-        for (into, &row) in values.chunks_exact_mut(area * channels).zip(rows) {
-            let image = self.open(row)?.1;
-            let image = if channels == 1 { image.into_luma8().into() } else { image };
-            let random = cut
-                .seed
-                .map(|seed| (self.augment, fastrand::Rng::with_seed(mix(seed, row as u64))));
-            let rgba = self.preprocess.apply(image, self.size, random)?;
-            for (at, pixel) in rgba.chunks_exact(4).enumerate() {
+        for (example, &row) in values.chunks_exact_mut(area * channels).zip(rows) {
+            let rgba = self.resized(row, options.seed)?;
+            for (position, pixel) in rgba.chunks_exact(RGBA).enumerate() {
                 for channel in 0..channels {
-                    let place =
-                        if channels_last { at * channels + channel } else { channel * area + at };
-                    into[place] = levels[channel][usize::from(pixel[channel])];
+                    let offset = if channels_last {
+                        position * channels + channel
+                    } else {
+                        channel * area + position
+                    };
+                    example[offset] = normalized[channel][usize::from(pixel[channel])];
                 }
             }
         }

@@ -1,22 +1,34 @@
-//! Resizing, cropping and normalising, as Hugging Face's and timm's files describe them.
+//! Turns a decoded picture into the numbers that a model takes: resize, crop the middle, rescale and
+//! normalise. A pretrained model does well only if this matches how it was trained.
+//!
+//! Sizes are `[height, width]` throughout. `config.rs` reads the settings from a model's files.
 
-use std::path::Path;
-
-use fast_image_resize::images::{Image, ImageRef};
-use fast_image_resize::{FilterType, PixelType, ResizeAlg, ResizeOptions, Resizer};
+use fast_image_resize::images::TypedImage;
+use fast_image_resize::pixels::U8x4;
+use fast_image_resize::{FilterType, ResizeAlg, ResizeOptions, Resizer};
+use fastrand::Rng;
 use image::DynamicImage;
 use serde::{Deserialize, Serialize};
-use serde_json::Value;
-use whaam_ir::{Result, ensure, error};
+use whaam_ir::{Error, Result, ensure, error};
 
-use crate::read_json;
+use super::RGBA;
 
 /// The longest side that a picture may be given.
-const LARGEST_SIDE: usize = 16_384;
+const MAX_SIDE: usize = 16_384;
 /// The least share of each side that a random crop keeps.
-const SMALLEST_CROP: f64 = 0.7;
+const MIN_CROP_SHARE: f64 = 0.7;
 
-/// Random changes to the images that train.
+/// The numbers by which the library Pillow, and so a model's files, name the resampling filters.
+pub(super) mod pillow {
+    pub const NEAREST: u64 = 0;
+    pub const LANCZOS: u64 = 1;
+    pub const BILINEAR: u64 = 2;
+    pub const BICUBIC: u64 = 3;
+    pub const BOX: u64 = 4;
+    pub const HAMMING: u64 = 5;
+}
+
+/// Random changes to the pictures that a model trains on.
 #[derive(Clone, Copy, Default)]
 pub struct Augment {
     /// Mirrors half of them.
@@ -27,115 +39,39 @@ pub struct Augment {
 
 #[derive(Clone, Copy, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
-enum Resize {
-    /// To a height and a width.
+pub(super) enum Resize {
+    /// To a height and a width, whatever that does to the proportions.
     Exactly([usize; 2]),
+    /// In proportion, until the shorter side has this length.
     ShortestEdge(usize),
 }
 
-/// All that decides how a picture becomes numbers. Exported models hold it.
+/// All that decides how a picture becomes numbers. Exported models hold it as JSON, so the names of
+/// its fields are part of a stored format.
 #[derive(Clone, Serialize, Deserialize)]
 pub struct Preprocess {
-    resize: Option<Resize>,
-    /// Pillow's number for the filter.
-    resample: u64,
-    /// The height and the width of the middle that is kept.
-    crop: Option<[usize; 2]>,
+    pub(super) resize: Option<Resize>,
+    /// The filter, as one of the numbers in [`pillow`].
+    pub(super) resample: u64,
+    /// The size of the middle that is kept after resizing.
+    pub(super) crop: Option<[usize; 2]>,
     /// Whether half of an odd margin is rounded to even, as torchvision does, and not down.
-    rounds_margin: bool,
-    rescale: f64,
-    mean: Vec<f64>,
-    std: Vec<f64>,
+    pub(super) rounds_margin: bool,
+    /// A byte becomes `(byte * rescale - mean) / std`.
+    pub(super) rescale: f64,
+    /// One for each channel, or one for all.
+    pub(super) mean: Vec<f64>,
+    /// Likewise.
+    pub(super) std: Vec<f64>,
 }
 
-fn side(value: &Value) -> Option<usize> {
-    value.as_u64().map(|side| side as usize)
-}
-
-fn sides(value: &Value) -> Option<[usize; 2]> {
-    let pair = |height, width| Some([side(height)?, side(width)?]);
-    pair(&value["height"], &value["width"]).or(pair(&value[0], &value[1])).or(pair(value, value))
-}
-
-fn numbers(value: &Value) -> Option<Vec<f64>> {
-    value
-        .as_array()
-        .map_or(std::slice::from_ref(value), |all| all)
-        .iter()
-        .map(Value::as_f64)
-        .collect()
+/// A stretch of one axis of the original picture, in pixels and fractions of them.
+struct Stretch {
+    start: f64,
+    len: f64,
 }
 
 impl Preprocess {
-    /// Reads `preprocessor_config.json` or timm's `config.json`. `path` is the file or its folder.
-    pub fn open(path: &Path) -> Result<Self> {
-        let inside = ["preprocessor_config.json", "config.json"].map(|name| path.join(name));
-        let file = inside
-            .iter()
-            .find(|file| file.exists())
-            .map_or(if path.is_dir() { &inside[0] } else { path }, |file| file);
-        let config = read_json(file)?;
-        let found = config
-            .get("pretrained_cfg")
-            .map_or_else(|| Self::of_transformers(&config), Self::of_timm);
-        found.ok_or_else(|| error!(Data, "{}: expected a preprocessor_config.json with size, image_mean and image_std, or timm's config.json", file.display()))
-    }
-
-    fn of_timm(config: &Value) -> Option<Self> {
-        let crop = [side(&config["input_size"][1])?, side(&config["input_size"][2])?];
-        let scaled =
-            crop.map(|side| (side as f64 / config["crop_pct"].as_f64().unwrap_or(0.875)) as usize);
-        let is_squashed = config["crop_mode"] == "squash";
-        Some(Self {
-            resize: Some(if is_squashed {
-                Resize::Exactly(scaled)
-            } else {
-                Resize::ShortestEdge(scaled[0].max(scaled[1]))
-            }),
-            resample: if config["interpolation"] == "bicubic" { 3 } else { 2 },
-            crop: Some(crop),
-            rounds_margin: true,
-            rescale: 1.0 / 255.0,
-            mean: numbers(&config["mean"])?,
-            std: numbers(&config["std"])?,
-        })
-    }
-
-    fn of_transformers(config: &Value) -> Option<Self> {
-        let is_on = |name: &str| config[name].as_bool().unwrap_or(true);
-        let (size, mut crop) =
-            (&config["size"], sides(&config["crop_size"]).filter(|_| is_on("do_center_crop")));
-        let edge = side(&size["shortest_edge"]).or(side(size));
-        let resize = match (edge, config["crop_pct"].as_f64()) {
-            _ if !is_on("do_resize") => None,
-            // ConvNeXt's processor crops only below this size.
-            (Some(edge @ ..384), Some(share)) if crop.is_none() => {
-                crop = Some([edge; 2]);
-                Some(Resize::ShortestEdge((edge as f64 / share) as usize))
-            }
-            (Some(edge), None) if crop.is_some() || size.is_object() => {
-                Some(Resize::ShortestEdge(edge))
-            }
-            _ => Some(Resize::Exactly(sides(size).or(edge.map(|edge| [edge; 2]))?)),
-        };
-        let statistic = |name: &str, neutral| {
-            if is_on("do_normalize") { numbers(&config[name]) } else { Some(vec![neutral]) }
-        };
-        Some(Self {
-            resize,
-            resample: config["resample"].as_u64().unwrap_or(2),
-            crop,
-            rounds_margin: false,
-            rescale: if is_on("do_rescale") {
-                config["rescale_factor"].as_f64().unwrap_or(1.0 / 255.0)
-            } else {
-                1.0
-            },
-            mean: statistic("image_mean", 0.0)?,
-            std: statistic("image_std", 1.0)?,
-        })
-    }
-
     /// Whether each pixel keeps its value from 0 to 255.
     pub fn keeps_bytes(&self) -> bool {
         self.rescale == 1.0
@@ -143,91 +79,139 @@ impl Preprocess {
             && self.std.iter().all(|&std| std == 1.0)
     }
 
+    /// Fails unless the settings make sense for a model with this many `channels`.
     pub(super) fn check(&self, channels: usize) -> Result<()> {
-        let fits =
-            [&self.mean, &self.std].iter().all(|values| [1, channels].contains(&values.len()));
+        let fits = |statistic: &[f64]| statistic.len() == 1 || statistic.len() == channels;
         ensure!(
-            fits && !self.std.contains(&0.0),
+            fits(&self.mean) && fits(&self.std) && !self.std.contains(&0.0),
             Data,
-            "the preprocessing needs a mean and a deviation above 0 for each of the model's {channels} channels"
+            "the preprocessing needs a mean and a deviation above 0 for each of the model's \
+             {channels} channels"
         );
-        let resized = self.resize.map(|resize| match resize {
-            Resize::Exactly(sides) => sides,
-            Resize::ShortestEdge(edge) => [edge; 2],
-        });
-        let is_sane = [resized, self.crop]
-            .into_iter()
-            .flatten()
-            .flatten()
-            .all(|side| (1..=LARGEST_SIDE).contains(&side));
-        ensure!(is_sane, Data, "the preprocessing needs sides of 1 to {LARGEST_SIDE} pixels");
+
+        let mut sides = match self.resize {
+            Some(Resize::Exactly(size)) => size.to_vec(),
+            Some(Resize::ShortestEdge(edge)) => vec![edge],
+            None => Vec::new(),
+        };
+        if let Some(crop) = self.crop {
+            sides.extend(crop);
+        }
+        let are_sane = sides.iter().all(|side| (1..=MAX_SIDE).contains(side));
+        ensure!(are_sane, Data, "the preprocessing needs sides of 1 to {MAX_SIDE} pixels");
         Ok(())
     }
 
-    fn resized(&self, image: &DynamicImage) -> [usize; 2] {
-        let own = [image.height(), image.width()].map(|side| side as usize);
+    /// The size that `image` ends up with.
+    pub(super) fn output_size(&self, image: &DynamicImage) -> [usize; 2] {
+        self.crop.unwrap_or_else(|| self.size_before_crop(image))
+    }
+
+    fn size_before_crop(&self, image: &DynamicImage) -> [usize; 2] {
+        let height = image.height() as usize;
+        let width = image.width() as usize;
         match self.resize {
-            Some(Resize::Exactly(sides)) => sides,
+            Some(Resize::Exactly(size)) => size,
             Some(Resize::ShortestEdge(edge)) => {
-                own.map(|side| side * edge / own[0].min(own[1]).max(1))
+                let shortest = height.min(width).max(1);
+                [height * edge / shortest, width * edge / shortest]
             }
-            None => own,
+            None => [height, width],
         }
     }
 
-    /// The height and the width that `image` gets.
-    pub(super) fn size(&self, image: &DynamicImage) -> [usize; 2] {
-        self.crop.unwrap_or_else(|| self.resized(image))
+    /// For each channel, the number that each byte becomes.
+    pub(super) fn normalization_table(&self) -> [[f32; 256]; 3] {
+        let mut table = [[0.0; 256]; 3];
+        for (channel, numbers) in table.iter_mut().enumerate() {
+            let mean = self.mean[channel % self.mean.len()];
+            let std = self.std[channel % self.std.len()];
+            for (byte, number) in numbers.iter_mut().enumerate() {
+                *number = ((byte as f64 * self.rescale - mean) / std) as f32;
+            }
+        }
+        table
     }
 
-    /// For each channel, the number that each byte stands for.
-    pub(super) fn levels(&self) -> [[f32; 256]; 3] {
-        std::array::from_fn(|channel| {
-            let [mean, std] = [&self.mean, &self.std].map(|values| values[channel % values.len()]);
-            std::array::from_fn(|byte| ((byte as f64 * self.rescale - mean) / std) as f32)
+    /// Resizes and crops `image` to RGBA bytes of this `size`. The two happen as one step: the crop is
+    /// traced back to the original, and only that part is resized.
+    pub(super) fn resize(
+        &self,
+        mut image: DynamicImage,
+        size: [usize; 2],
+        augment: Augment,
+        rng: &mut Rng,
+    ) -> Result<Vec<u8>> {
+        if augment.flip && rng.bool() {
+            image = image.fliph();
+        }
+        let [rows, columns] = self.cropped_part(&image, size, augment, rng);
+        let options = ResizeOptions::new().resize_alg(self.algorithm()).use_alpha(false).crop(
+            columns.start,
+            rows.start,
+            columns.len,
+            rows.len,
+        );
+
+        // The resizer's SIMD code is compiled for each type of image that it is given. So both images
+        // have the type that it also uses between its two passes.
+        let mut rgba = image.into_rgba8();
+        let source = TypedImage::<U8x4>::from_buffer(rgba.width(), rgba.height(), &mut rgba)
+            .map_err(resize_error)?;
+        let [height, width] = size;
+        let mut bytes = vec![0; height * width * RGBA];
+        let mut target = TypedImage::from_buffer(width as u32, height as u32, &mut bytes)
+            .map_err(resize_error)?;
+        Resizer::new().resize_typed(&source, &mut target, &options).map_err(resize_error)?;
+        Ok(bytes)
+    }
+
+    /// The rows and the columns of `image` that end up in a result of this `size`.
+    fn cropped_part(
+        &self,
+        image: &DynamicImage,
+        size: [usize; 2],
+        augment: Augment,
+        rng: &mut Rng,
+    ) -> [Stretch; 2] {
+        let original = [image.height(), image.width()].map(f64::from);
+        let resized = self.size_before_crop(image);
+        // One share for both axes keeps the proportions.
+        let share =
+            if augment.crop { MIN_CROP_SHARE + (1.0 - MIN_CROP_SHARE) * rng.f64() } else { 1.0 };
+
+        [0, 1].map(|axis| {
+            let scale = original[axis] / resized[axis] as f64;
+            let kept = size[axis].min(resized[axis]);
+            let len = original[axis].min(kept as f64 * scale * share);
+            let start = if augment.crop {
+                (original[axis] - len) * rng.f64()
+            } else {
+                self.leading_margin(resized[axis] - kept) * scale
+            };
+            // The resizer refuses a part that rounding has pushed past the edge.
+            Stretch { start, len: len.min((original[axis] - start).next_down()) }
         })
     }
 
-    /// RGBA bytes of this `size`. Only the part that the crop keeps is resized.
-    pub(super) fn apply(
-        &self,
-        image: DynamicImage,
-        size: [usize; 2],
-        random: Option<(Augment, fastrand::Rng)>,
-    ) -> Result<Vec<u8>> {
-        let (augment, mut rng) =
-            random.unwrap_or_else(|| (Augment::default(), fastrand::Rng::with_seed(0)));
-        let image = if augment.flip && rng.bool() { image.fliph() } else { image };
-        let (own, resized) = ([image.height(), image.width()].map(f64::from), self.resized(&image));
-        let share =
-            if augment.crop { SMALLEST_CROP + (1.0 - SMALLEST_CROP) * rng.f64() } else { 1.0 };
-        let [(top, height), (left, width)] = [0, 1].map(|axis| {
-            let (scale, kept) = (own[axis] / resized[axis] as f64, size[axis].min(resized[axis]));
-            let (len, half) =
-                (own[axis].min(kept as f64 * scale * share), (resized[axis] - kept) as f64 / 2.0);
-            let middle =
-                if self.rounds_margin { half.round_ties_even() } else { half.floor() } * scale;
-            let start = if augment.crop { (own[axis] - len) * rng.f64() } else { middle };
-            (start, len.min((own[axis] - start).next_down()))
-        });
-        let algorithm = match self.resample {
-            0 => ResizeAlg::Nearest,
-            1 => ResizeAlg::Convolution(FilterType::Lanczos3),
-            3 => ResizeAlg::Convolution(FilterType::CatmullRom),
-            4 => ResizeAlg::Convolution(FilterType::Box),
-            5 => ResizeAlg::Convolution(FilterType::Hamming),
-            _ => ResizeAlg::Convolution(FilterType::Bilinear),
-        };
-        let options = ResizeOptions::new()
-            .resize_alg(algorithm)
-            .use_alpha(false)
-            .crop(left, top, width, height);
-        let (rgba, mut result) =
-            (image.into_rgba8(), Image::new(size[1] as u32, size[0] as u32, PixelType::U8x4));
-        let failed = |why: &dyn std::error::Error| error!(Data, "cannot resize an image: {why}");
-        let source = ImageRef::new(rgba.width(), rgba.height(), &rgba, PixelType::U8x4)
-            .map_err(|why| failed(&why))?;
-        Resizer::new().resize(&source, &mut result, &options).map_err(|why| failed(&why))?;
-        Ok(result.into_vec())
+    /// How many of the pixels that a centred crop drops from an axis come before it.
+    fn leading_margin(&self, dropped: usize) -> f64 {
+        let half = dropped as f64 / 2.0;
+        if self.rounds_margin { half.round_ties_even() } else { half.floor() }
     }
+
+    fn algorithm(&self) -> ResizeAlg {
+        match self.resample {
+            pillow::NEAREST => ResizeAlg::Nearest,
+            pillow::LANCZOS => ResizeAlg::Convolution(FilterType::Lanczos3),
+            pillow::BICUBIC => ResizeAlg::Convolution(FilterType::CatmullRom),
+            pillow::BOX => ResizeAlg::Convolution(FilterType::Box),
+            pillow::HAMMING => ResizeAlg::Convolution(FilterType::Hamming),
+            _ => ResizeAlg::Convolution(FilterType::Bilinear),
+        }
+    }
+}
+
+fn resize_error(why: impl std::error::Error) -> Error {
+    error!(Data, "cannot resize an image: {why}")
 }

@@ -1,112 +1,175 @@
-//! CSV and its relatives.
+//! CSV and its relatives, with any common delimiter, line ending and encoding.
+//!
+//! Nothing in such a file says which of those it uses, and the file's name often lies. So the
+//! delimiter is guessed from the first rows.
 
 use std::io::{self, Read};
 
 use csv::{ByteRecord, Reader, Terminator};
 use encoding_rs::Encoding;
 use encoding_rs_io::DecodeReaderBytesBuilder;
-use whaam_ir::{Result, ensure, error};
+use whaam_ir::{Result, bail, error};
 
-use super::{Rows, SAMPLED_ROWS, Table, commonest};
+use super::Table;
+use super::rows::{Mode, SAMPLED_ROWS, TableBuilder};
 use crate::unreadable;
 
 /// Later ones win a tie, because commas also turn up inside numbers.
 const DELIMITERS: [u8; 4] = *b",|;\t";
+/// How much of the file is looked at to guess the delimiter.
 const SAMPLED_BYTES: u64 = 1 << 20;
-/// Follows the text. It turns up inside a cell only if a quote is never closed.
-const END: &str = "\n\0\n";
 
-/// `source` as UTF-8.
-pub(super) fn decoded<R: Read>(source: R, label: Option<&str>) -> Result<impl Read + use<R>> {
-    let find = |label: &str| {
-        Encoding::for_label(label.as_bytes())
-            .ok_or_else(|| error!(Options, "unknown encoding '{label}'"))
-    };
-    let mut builder = DecodeReaderBytesBuilder::new();
-    builder.encoding(label.map(find).transpose()?).bom_override(true);
-    Ok(builder.utf8_passthru(true).strip_bom(true).build(source))
+/// A last line that is appended to the text. The CSV reader silently takes all that follows an
+/// unclosed quote as one cell, and finding this at the end of a cell gives that away.
+const SENTINEL: &[u8] = b"\n\0\n";
+/// The record that the sentinel becomes when all is well.
+const SENTINEL_RECORD: &[u8] = b"\0";
+
+/// Reads delimited text. Without an `encoding` or a byte-order mark, it must be UTF-8.
+pub(super) fn read(source: &mut dyn Read, encoding: Option<&str>) -> Result<Table> {
+    let mut text = LineFeeds { source: &mut to_utf8(source, encoding)?, previous: 0 };
+    let mut sample = Vec::new();
+    text.by_ref().take(SAMPLED_BYTES).read_to_end(&mut sample).map_err(unreadable)?;
+    let mut whole = sample.as_slice().chain(text).chain(SENTINEL);
+    let mut reader = csv_reader(&mut whole, guess_delimiter(&sample));
+
+    let mut table = TableBuilder::new("line");
+    let mut multiline_rows = 0;
+    let mut first_multiline_row = None;
+    let mut record = ByteRecord::new();
+    while reader.read_byte_record(&mut record).map_err(|why| unreadable(why.into()))? {
+        let bytes = record.as_slice();
+        if bytes == SENTINEL_RECORD {
+            continue;
+        }
+
+        // The reader stands after the record, so count back to the line where it began.
+        let inner_breaks = bytes.iter().filter(|&&byte| byte == b'\n').count() as u64;
+        if bytes.ends_with(SENTINEL) {
+            let line = reader.position().line() - inner_breaks;
+            bail!(Data, "line {line} opens a quote that is never closed");
+        }
+        // This record also has a line feed of its own.
+        let line = reader.position().line() - inner_breaks - 1;
+
+        table.push(&line, &cells_as_text(&record, line, encoding)?)?;
+        if inner_breaks > 0 {
+            multiline_rows += 1;
+            first_multiline_row.get_or_insert(line);
+        }
+    }
+
+    // Such cells are valid, but two stray quotes join the rows between them in just the same way.
+    if let Some(first) = first_multiline_row {
+        table.notes.push(format!(
+            "{multiline_rows} rows have a quoted cell of several lines, first at line {first}"
+        ));
+    }
+    table.finish_grid()
 }
 
-/// Makes every line end in a line feed, which is all that the CSV reader counts.
-struct LineFeeds<R> {
-    source: R,
+/// Transcodes `source` from the named `encoding`, or from the one that its byte-order mark names.
+/// With neither, the bytes pass unchanged, so that invalid UTF-8 can be reported with its line.
+pub(super) fn to_utf8<'s>(
+    source: &'s mut dyn Read,
+    encoding: Option<&str>,
+) -> Result<impl Read + use<'s>> {
+    let mut builder = DecodeReaderBytesBuilder::new();
+    builder.bom_override(true).utf8_passthru(true).strip_bom(true);
+    if let Some(label) = encoding {
+        let encoding = Encoding::for_label(label.as_bytes())
+            .ok_or_else(|| error!(Options, "unknown encoding '{label}'"))?;
+        builder.encoding(Some(encoding));
+    }
+    Ok(builder.build(source))
+}
+
+fn cells_as_text<'r>(
+    record: &'r ByteRecord,
+    line: u64,
+    encoding: Option<&str>,
+) -> Result<Vec<&'r str>> {
+    // NULs are the sign of UTF-16 without a byte-order mark. The decoder of a named encoding turns
+    // what it cannot read into replacement characters.
+    let is_garbled = |cell: &str| {
+        cell.contains('\0') || (encoding.is_some() && cell.contains(char::REPLACEMENT_CHARACTER))
+    };
+    let mut cells = Vec::with_capacity(record.len());
+    for bytes in record {
+        match str::from_utf8(bytes) {
+            Ok(cell) if !is_garbled(cell) => cells.push(cell),
+            _ => {
+                let name = encoding.unwrap_or("UTF-8");
+                bail!(
+                    Data,
+                    "line {line} is not {name} text; name its encoding, such as windows-1252"
+                );
+            }
+        }
+    }
+    Ok(cells)
+}
+
+/// A reader that takes every row as it comes. Headers and widths are checked later.
+fn csv_reader(source: &mut dyn Read, delimiter: u8) -> Reader<&mut dyn Read> {
+    csv::ReaderBuilder::new()
+        .delimiter(delimiter)
+        .terminator(Terminator::Any(b'\n'))
+        .has_headers(false)
+        .flexible(true)
+        .from_reader(source)
+}
+
+/// The delimiter that cuts the most rows into equally many cells.
+fn guess_delimiter(sample: &[u8]) -> u8 {
+    let mut best_delimiter = b',';
+    let mut best_agreement = 0;
+    for delimiter in DELIMITERS {
+        let mut widths = row_widths(sample, delimiter);
+        let uncut_rows = widths.iter().filter(|&&width| width == 1).count();
+        widths.retain(|&width| width > 1);
+        let agreement = Mode::of(&widths).occurrences;
+        // A single column of sentences has some semicolons, but more rows without them.
+        if agreement >= uncut_rows && agreement >= best_agreement {
+            best_delimiter = delimiter;
+            best_agreement = agreement;
+        }
+    }
+    best_delimiter
+}
+
+/// How many cells `delimiter` cuts each of the first rows into. Blank rows do not count.
+fn row_widths(mut sample: &[u8], delimiter: u8) -> Vec<usize> {
+    let records = csv_reader(&mut sample, delimiter).into_byte_records().flatten();
+    let filled_records = records.filter(|record| !record.as_slice().trim_ascii().is_empty());
+    filled_records.take(SAMPLED_ROWS).map(|record| record.len()).collect()
+}
+
+/// Turns `\r\n` and `\r` into `\n`, which is all that the CSV reader counts lines by.
+struct LineFeeds<'s> {
+    source: &'s mut dyn Read,
+    /// The last byte from the source, since a `\r\n` may straddle two reads.
     previous: u8,
 }
 
-impl<R: Read> Read for LineFeeds<R> {
+impl Read for LineFeeds<'_> {
     fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
         loop {
-            let (len, mut kept) = (self.source.read(buffer)?, 0);
-            for at in 0..len {
-                let byte = buffer[at];
-                buffer[kept] = if byte == b'\r' { b'\n' } else { byte };
-                kept +=
-                    usize::from([std::mem::replace(&mut self.previous, byte), byte] != *b"\r\n");
+            let len = self.source.read(buffer)?;
+            let mut kept = 0;
+            for position in 0..len {
+                let byte = buffer[position];
+                let ends_crlf = self.previous == b'\r' && byte == b'\n';
+                self.previous = byte;
+                if !ends_crlf {
+                    buffer[kept] = if byte == b'\r' { b'\n' } else { byte };
+                    kept += 1;
+                }
             }
+            // Returning 0 would mean the end, so go on if the only byte was dropped.
             if kept > 0 || len == 0 {
                 return Ok(kept);
             }
         }
     }
-}
-
-fn reader<R: Read>(source: R, delimiter: u8) -> Reader<R> {
-    let mut builder = csv::ReaderBuilder::new();
-    builder.delimiter(delimiter).terminator(Terminator::Any(b'\n'));
-    builder.has_headers(false).flexible(true).from_reader(source)
-}
-
-/// The delimiter that cuts the most rows into equally many cells. In one column of sentences, none
-/// cuts as many as it leaves whole.
-fn delimiter(sample: &[u8]) -> u8 {
-    let agreement = |delimiter: u8| {
-        let records = reader(sample, delimiter).into_byte_records().flatten();
-        let records = records.filter(|record| !record.as_slice().trim_ascii().is_empty());
-        let widths: Vec<_> = records.take(SAMPLED_ROWS).map(|record| record.len()).collect();
-        let (_, times) = commonest(widths.iter().copied().filter(|&width| width > 1));
-        (times >= widths.iter().filter(|&&width| width == 1).count()).then_some((times, delimiter))
-    };
-    let agreeing = DELIMITERS.into_iter().filter_map(agreement);
-    agreeing.max_by_key(|own| own.0).map_or(b',', |own| own.1)
-}
-
-pub(super) fn read(source: impl Read, encoding: Option<&str>) -> Result<Table> {
-    let (mut source, mut sample) =
-        (LineFeeds { source: decoded(source, encoding)?, previous: 0 }, Vec::new());
-    source.by_ref().take(SAMPLED_BYTES).read_to_end(&mut sample).map_err(unreadable)?;
-    let mut reader = reader(sample.chain(source).chain(END.as_bytes()), delimiter(&sample));
-    let (mut rows, mut record, mut spanning) = (Rows::new("line"), ByteRecord::new(), (0, 0));
-    while reader.read_byte_record(&mut record).map_err(|why| unreadable(why.into()))? {
-        let bytes = record.as_slice();
-        let breaks = bytes.iter().filter(|&&byte| byte == b'\n').count() as u64;
-        let line = reader.position().line() - breaks;
-        ensure!(
-            !bytes.ends_with(END.as_bytes()),
-            Data,
-            "line {line} opens a quote that is never closed"
-        );
-        let (line, name) = (line - 1, encoding.unwrap_or("UTF-8"));
-        let is_text = |cell: &&str| {
-            !(cell.contains('\0') || (encoding.is_some() && cell.contains('\u{fffd}')))
-        };
-        let cells: Option<Vec<_>> =
-            record.iter().map(|cell| str::from_utf8(cell).ok().filter(is_text)).collect();
-        if bytes != b"\0" {
-            let message = "name its encoding, such as windows-1252";
-            rows.push(
-                line,
-                cells.ok_or_else(|| error!(Data, "line {line} is not {name} text; {message}"))?,
-            )?;
-        }
-        if breaks > 0 {
-            spanning = (spanning.0 + 1, if spanning.0 == 0 { line } else { spanning.1 });
-        }
-    }
-    // A stray quote joins rows in the same way.
-    if let (count @ 1.., first) = spanning {
-        rows.notes.push(format!(
-            "{count} rows have a quoted cell of several lines, first at line {first}"
-        ));
-    }
-    rows.with_header()
 }

@@ -9,10 +9,10 @@ use std::io::{BufReader, Read};
 use serde_json::{Deserializer, Map, Value};
 use whaam_ir::{Result, bail, ensure, error};
 
-use super::{Rows, Table};
+use super::{Table, TableBuilder};
 
 /// The text of the cell that holds `value`. Lists and objects stay JSON.
-pub(super) fn cell(value: Value) -> String {
+pub(super) fn cell_text(value: Value) -> String {
     match value {
         Value::Null => String::new(),
         Value::String(text) => text,
@@ -22,7 +22,7 @@ pub(super) fn cell(value: Value) -> String {
 
 /// A table that is being built from JSON objects.
 pub(super) struct JsonRows {
-    rows: Rows,
+    table: TableBuilder,
     header: Vec<String>,
     /// The position in `header` of each key, as it was spelled.
     column_of_key: HashMap<String, usize>,
@@ -33,7 +33,7 @@ pub(super) struct JsonRows {
 impl JsonRows {
     pub fn new() -> Self {
         Self {
-            rows: Rows::new("record"),
+            table: TableBuilder::new("record"),
             header: Vec::new(),
             column_of_key: HashMap::new(),
             count: 0,
@@ -50,9 +50,9 @@ impl JsonRows {
                 self.header.len() - 1
             });
             cells.resize(self.header.len(), String::new());
-            cells[column] = cell(value);
+            cells[column] = cell_text(value);
         }
-        self.rows.push(self.count, cells)
+        self.table.push(&self.count, &cells)
     }
 
     /// Adds the row that has these `cells` under these `keys`.
@@ -74,12 +74,12 @@ impl JsonRows {
     }
 
     pub fn finish(self) -> Result<Table> {
-        self.rows.named(self.header)
+        self.table.finish_with_header(self.header)
     }
 }
 
 /// Reads a stream of JSON values, each of which is one row or a list of rows.
-pub(super) fn read(source: impl Read) -> Result<Table> {
+pub(super) fn read(source: &mut dyn Read) -> Result<Table> {
     let mut table = JsonRows::new();
     for value in Deserializer::from_reader(BufReader::new(source)).into_iter() {
         let value = value.map_err(|why| error!(Data, "it is not JSON in UTF-8: {why}"))?;

@@ -1,79 +1,101 @@
-//! Numbers as spreadsheets write them.
+//! Numbers as spreadsheets write them in different countries: `1234.5`, `1234,5`, `1,234.5`,
+//! `1.234,5` or `1 234,5`.
+//!
+//! A cell such as `1,234` could be two different numbers. It is read only if other cells of its table
+//! settle what a comma means, and is otherwise an error. Nothing is guessed.
+
+/// Typeset tables have this in place of a hyphen.
+const MINUS_SIGN: char = '\u{2212}';
+/// What may stand between thousands: a space, two kinds of no-break space, or either mark.
+const THOUSANDS_SEPARATORS: [char; 5] = [' ', '\u{a0}', '\u{202f}', ',', '.'];
 
 /// The character between a number's whole part and its fraction.
 #[derive(Clone, Copy, PartialEq)]
-pub(crate) enum DecimalMark {
+pub(super) enum DecimalMark {
     Point,
     Comma,
 }
 
-fn plain(cell: &str) -> Option<f64> {
-    let number = match cell.strip_prefix('\u{2212}') {
-        Some(magnitude) => magnitude.parse().map(|magnitude: f64| -magnitude),
-        None => cell.parse(),
-    };
-    number.ok().filter(|number| number.is_finite())
-}
-
-fn with_comma(cell: &str) -> Option<f64> {
-    plain(&ungrouped(cell).as_deref().unwrap_or(cell).replacen(',', ".", 1))
-}
-
-/// `cell` without separators between its thousands, where they can be nothing else: they are spaces,
-/// or the other mark follows them.
-fn ungrouped(cell: &str) -> Option<String> {
-    let separator = cell.chars().find(|character| " \u{a0}\u{202f},.".contains(*character))?;
-    let fraction = cell.rfind([',', '.']).filter(|&at| !cell[at..].starts_with(separator));
-    let (whole, rest) =
-        cell.split_at(fraction.or(separator.is_whitespace().then_some(cell.len()))?);
-    let mut groups = whole.split(separator).skip(1);
-    groups.all(|group| group.len() == 3).then(|| whole.replace(separator, "") + rest)
-}
-
-/// Whether `mark` in `cell` could just as well separate thousands, as in `1,234`.
-fn could_group(cell: &str, mark: char) -> bool {
-    let digits = |part: &str| part.bytes().all(|byte| byte.is_ascii_digit());
-    cell.trim_start_matches(['-', '+', '\u{2212}']).split_once(mark).is_some_and(|(whole, rest)| {
-        (1..=3).contains(&whole.len())
-            && !whole.starts_with('0')
-            && rest.len() == 3
-            && digits(whole)
-            && digits(rest)
-    })
-}
-
 impl DecimalMark {
     /// A comma, if any of `cells` can only be a number with a decimal comma.
-    pub fn of<'c>(mut cells: impl Iterator<Item = &'c str>) -> Self {
-        let proves_comma = |cell: &str| {
-            cell.rfind(',') > cell.rfind('.')
-                && with_comma(cell).is_some()
-                && !could_group(cell, ',')
-        };
-        if cells.any(proves_comma) { Self::Comma } else { Self::Point }
+    pub fn detect(cells: &[&str]) -> Self {
+        if cells.iter().any(|cell| proves_decimal_comma(cell)) { Self::Comma } else { Self::Point }
     }
 
-    /// Whether `cell` is a number with either mark.
+    /// Whether `cell` is a number under either mark.
     pub fn is_number(cell: &str) -> bool {
         Self::Point.read(cell).is_ok() || Self::Comma.read(cell).is_ok()
     }
 
-    /// The number in `cell`, or what is wrong with it.
+    /// The number in `cell`, or what is wrong with it. `true` and `false` count as 1 and 0.
     pub fn read(self, cell: &str) -> Result<f64, String> {
-        match (self, plain(cell)) {
-            (Self::Comma, Some(_)) if could_group(cell, '.') => Err(format!(
-                "'{cell}' is ambiguous beside decimal commas; remove any thousands separators"
-            )),
-            (_, Some(number)) => Ok(number),
-            _ if cell.is_empty() => Err("the cell is empty; expected a number".into()),
-            _ if cell.eq_ignore_ascii_case("true") => Ok(1.0),
-            _ if cell.eq_ignore_ascii_case("false") => Ok(0.0),
-            (Self::Point, None) if could_group(cell, ',') => Err(format!(
-                "'{cell}' is ambiguous; write it with a decimal point and no thousands separators"
-            )),
-            _ => {
-                with_comma(cell).ok_or_else(|| format!("expected a finite number, found '{cell}'"))
+        if let Some(number) = parse_plain(cell) {
+            if self == Self::Comma && may_separate_thousands(cell, '.') {
+                return Err(format!(
+                    "'{cell}' is ambiguous beside decimal commas; remove any thousands separators"
+                ));
             }
+            return Ok(number);
+        }
+
+        if cell.is_empty() {
+            Err("the cell is empty; expected a number".into())
+        } else if cell.eq_ignore_ascii_case("true") {
+            Ok(1.0)
+        } else if cell.eq_ignore_ascii_case("false") {
+            Ok(0.0)
+        } else if self == Self::Point && may_separate_thousands(cell, ',') {
+            Err(format!(
+                "'{cell}' is ambiguous; write it with a decimal point and no thousands separators"
+            ))
+        } else {
+            parse_localized(cell).ok_or_else(|| format!("expected a finite number, found '{cell}'"))
         }
     }
+}
+
+fn proves_decimal_comma(cell: &str) -> bool {
+    // `None` compares as less than any position.
+    let is_comma_last = cell.rfind(',') > cell.rfind('.');
+    is_comma_last && parse_localized(cell).is_some() && !may_separate_thousands(cell, ',')
+}
+
+/// A finite number as a program writes it, such as `-1.5e3`.
+fn parse_plain(cell: &str) -> Option<f64> {
+    let number = match cell.strip_prefix(MINUS_SIGN) {
+        Some(magnitude) => -magnitude.parse::<f64>().ok()?,
+        None => cell.parse().ok()?,
+    };
+    number.is_finite().then_some(number)
+}
+
+/// A finite number that may have thousands separators or a decimal comma.
+fn parse_localized(cell: &str) -> Option<f64> {
+    let ungrouped = without_thousands_separators(cell);
+    parse_plain(&ungrouped.as_deref().unwrap_or(cell).replacen(',', ".", 1))
+}
+
+/// `cell` without the separators between its thousands, if it has some that can be nothing else:
+/// they are spaces, or the other mark follows them.
+fn without_thousands_separators(cell: &str) -> Option<String> {
+    let separator = cell.chars().find(|character| THOUSANDS_SEPARATORS.contains(character))?;
+    let whole_len = match cell.rfind([',', '.']) {
+        Some(last_mark) if !cell[last_mark..].starts_with(separator) => last_mark,
+        _ if separator.is_whitespace() => cell.len(),
+        _ => return None,
+    };
+    let (whole, fraction) = cell.split_at(whole_len);
+    if whole.split(separator).skip(1).any(|group| group.len() != 3) {
+        return None;
+    }
+    Some(whole.replace(separator, "") + fraction)
+}
+
+/// Whether the `mark` in `cell` could just as well separate thousands, as in `1,234` but not `0,234`.
+fn may_separate_thousands(cell: &str, mark: char) -> bool {
+    let magnitude = cell.trim_start_matches(['-', '+', MINUS_SIGN]);
+    let Some((before, after)) = magnitude.split_once(mark) else { return false };
+    let is_digits = |part: &str| part.bytes().all(|byte| byte.is_ascii_digit());
+    let is_first_group = (1..=3).contains(&before.len()) && !before.starts_with('0');
+    is_first_group && after.len() == 3 && is_digits(before) && is_digits(after)
 }

@@ -1,4 +1,5 @@
-//! Parquet, a row at a time.
+//! Parquet files, read a row at a time. That is slower than reading columns through Arrow, but needs
+//! none of Arrow's large crates.
 
 use std::fs::File;
 use std::panic::{AssertUnwindSafe, catch_unwind};
@@ -6,41 +7,54 @@ use std::panic::{AssertUnwindSafe, catch_unwind};
 use parquet::errors::ParquetError;
 use parquet::file::reader::{FileReader, SerializedFileReader};
 use parquet::record::Field;
-use whaam_ir::{Result, error};
+use whaam_ir::{Error, Result, bail, error};
 
-use super::{Rows, Table, json};
+use super::{Table, TableBuilder, json};
 
-fn cell(field: &Field) -> String {
-    match field {
-        // JSON would turn a NaN into an empty cell.
-        Field::Float(number) => number.to_string(),
-        Field::Double(number) => number.to_string(),
-        Field::Bytes(bytes) => String::from_utf8(bytes.data().into())
-            .ok()
-            .filter(|text| !text.contains('\0'))
-            .unwrap_or_default(),
-        other => json::cell(other.to_json_value()),
+pub(super) fn read(file: File) -> Result<Table> {
+    // The library's row reader panics at types that it does not know.
+    match catch_unwind(AssertUnwindSafe(|| read_rows(file))) {
+        Ok(result) => result,
+        Err(_) => bail!(Data, "it is damaged, or has a column of an unsupported type"),
     }
 }
 
 fn read_rows(file: File) -> Result<Table> {
-    let damaged = |why: ParquetError| error!(Data, "not a Parquet file that can be read: {why}");
     let reader = SerializedFileReader::new(file).map_err(damaged)?;
-    let fields = reader.metadata().file_metadata().schema().get_fields();
-    // pandas stores its row numbers under such a name.
-    let name =
-        |name: &str| if name.starts_with("__index_level_") { "" } else { name.trim() }.into();
-    let (header, mut rows) =
-        (fields.iter().map(|field| name(field.name())).collect(), Rows::new("row"));
+    let columns = reader.metadata().file_metadata().schema().get_fields();
+    let header = columns.iter().map(|column| column_name(column.name())).collect();
+
+    let mut table = TableBuilder::new("row");
     for (number, row) in (1_u64..).zip(reader.get_row_iter(None).map_err(damaged)?) {
-        rows.push(number, row.map_err(damaged)?.get_column_iter().map(|field| cell(field.1)))?;
+        let row = row.map_err(damaged)?;
+        let cells: Vec<_> = row.get_column_iter().map(|(_, field)| cell_text(field)).collect();
+        table.push(&number, &cells)?;
     }
-    rows.named(header)
+    table.finish_with_header(header)
 }
 
-pub(super) fn read(file: File) -> Result<Table> {
-    // The library's row reader panics at types that it does not know.
-    catch_unwind(AssertUnwindSafe(|| read_rows(file))).unwrap_or_else(|_| {
-        Err(error!(Data, "it is damaged, or has a column of an unsupported type"))
-    })
+fn damaged(why: ParquetError) -> Error {
+    error!(Data, "not a Parquet file that can be read: {why}")
+}
+
+/// pandas stores its row numbers as a column. Without a name, that is not taken for data.
+fn column_name(stored_name: &str) -> String {
+    if stored_name.starts_with("__index_level_") {
+        return String::new();
+    }
+    stored_name.trim().to_string()
+}
+
+fn cell_text(field: &Field) -> String {
+    match field {
+        // Going through JSON would turn a NaN into an empty cell.
+        Field::Float(number) => number.to_string(),
+        Field::Double(number) => number.to_string(),
+        // Some writers store text as bytes. Real binary data, such as a picture, is left out.
+        Field::Bytes(bytes) => match str::from_utf8(bytes.data()) {
+            Ok(text) if !text.contains('\0') => text.to_string(),
+            _ => String::new(),
+        },
+        other => json::cell_text(other.to_json_value()),
+    }
 }
