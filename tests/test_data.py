@@ -188,6 +188,23 @@ def test_preprocessing_matches_pillow(config, resized, resample, shape, tmp_path
     np.testing.assert_allclose(pixels, expected, atol=1.01)
 
 
+@pytest.mark.parametrize("suffix", ["jpg", "png", "tiff", "webp"])
+def test_a_photo_is_turned_upright(suffix, tmp_path):
+    upright = np.zeros((16, 32, 3), np.uint8)
+    upright[:, :16] = 200
+    exif = Image.Exif()
+    exif[0x0112] = 6
+    stored = Image.fromarray(upright).transpose(Image.ROTATE_90)
+    stored.save(tmp_path / f"photo.{suffix}", exif=exif, lossless=True)
+    config = dict.fromkeys(["do_resize", "do_rescale", "do_normalize"], False)
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    model = make_model("(float[n, 3, h, w] x) => (float[n, 3, h, w] y) { y = Identity(x) }")
+    onnx.save(model, tmp_path / "model.onnx")
+    table = write_table(tmp_path / "data.csv", ["file"], [f"photo.{suffix}"])
+    found = result("run", tmp_path / "model.onnx", "--data", table, "--preprocess", tmp_path)["y"]
+    np.testing.assert_allclose(found[0], upright.transpose(2, 0, 1), atol=2)
+
+
 def test_a_folder_of_images_trains_a_new_head(tmp_path):
     rng, folder = np.random.default_rng(0), tmp_path / "pictures"
     for name, level in {"10": 200, "9": 40}.items():
