@@ -1,8 +1,12 @@
-//! Graphs that reach every kernel, on odd shapes.
+//! Small graphs that between them reach every kernel of a back end.
+//!
+//! Their sizes are odd on purpose. They leave remainders after every vector width and tile, and some
+//! are large enough to be split among threads. A family is a function that adds cases, and its name
+//! is what `whaam selftest` prints. To add one, write the function and list it below.
 
 mod elementwise;
 mod indexing;
-mod products;
+mod matmuls;
 mod rare;
 mod reductions;
 mod windows;
@@ -16,19 +20,23 @@ use crate::graph_of;
 pub struct Cases(pub Vec<(Graph, Vec<Tensor>)>);
 
 impl Cases {
-    fn add(
+    /// Adds the graph of `formula`, which gets one value for each of the `inputs`.
+    fn add<const N: usize>(
         &mut self,
         inputs: &[Tensor],
-        function: impl for<'b> Fn(&'b Builder, &[Val<'b>]) -> Vec<Val<'b>>,
+        formula: impl for<'b> Fn(&'b Builder, [Val<'b>; N]) -> Vec<Val<'b>>,
     ) {
-        self.0.push((graph_of(inputs, function), inputs.into()));
+        let graph = graph_of(inputs, |builder, values| {
+            formula(builder, values.try_into().expect("the formula names each input"))
+        });
+        self.0.push((graph, inputs.into()));
     }
 }
 
 /// The cases of related kernels.
 pub struct Family {
     name: &'static str,
-    fill: fn(&mut Cases),
+    add_cases: fn(&mut Cases),
 }
 
 impl Family {
@@ -40,14 +48,14 @@ impl Family {
     /// Builds its cases.
     pub fn cases(&self) -> Cases {
         let mut cases = Cases::default();
-        (self.fill)(&mut cases);
+        (self.add_cases)(&mut cases);
         cases
     }
 }
 
 macro_rules! families {
     ($($module:ident::$name:ident,)*) => {
-        &[$(Family { name: stringify!($name), fill: $module::$name }),*]
+        &[$(Family { name: stringify!($name), add_cases: $module::$name }),*]
     };
 }
 
@@ -60,10 +68,10 @@ pub const TUNED: &[Family] = families![
     elementwise::adam,
     elementwise::adam_on_some_rows_of_a_table,
     indexing::gathers_scatters_and_windows,
-    products::matrix_products_in_every_layout,
-    products::attention_under_every_kind_of_mask,
-    products::lstm_and_its_gradient,
-    products::gru_and_its_gradient,
+    matmuls::matrix_products_in_every_layout,
+    matmuls::attention_under_every_kind_of_mask,
+    matmuls::lstm_and_its_gradient,
+    matmuls::gru_and_its_gradient,
     reductions::reductions_over_any_axes,
     reductions::softmax_and_cross_entropy,
     reductions::layer_norm_and_its_gradient,

@@ -1,84 +1,125 @@
-//! Kernels that slide a window.
+//! Cases for the kernels that slide a window: convolutions and max pools, with their gradients.
+
+use std::ops::Range;
 
 use fastrand::Rng;
-use whaam_ir::{Composite, DType, Op, Unary, Window, WindowAxis};
+use whaam_ir::{Composite, DType, Op, Pads, Unary, Val, Window, WindowAxis};
 
+use crate::values::square_window;
 use crate::{Cases, random};
 
-pub(super) fn random_window(rng: &mut Rng, rank: usize) -> Window {
-    let axis = |_| WindowAxis {
-        size: rng.usize(1..4),
-        stride: rng.usize(1..4),
-        dilation: [1, 1, 2][rng.usize(..3)],
-        pads: whaam_ir::Pads::new(rng.i64(0..3), rng.i64(0..3)),
-    };
-    (0..rank).map(axis).collect()
-}
-
-fn add_conv(
-    cases: &mut Cases,
-    rng: &mut Rng,
-    window: &Window,
-    x: &[usize],
-    out_channels: usize,
-    groups: usize,
-) {
-    let taps = window.iter().map(|axis| axis.size);
-    let w: Vec<_> = [out_channels, x[1] / groups].into_iter().chain(taps).collect();
-    let bias = [&[out_channels][..], &vec![1; window.len()]].concat();
-    cases.add(&[x, &w, &bias].map(|shape| random(rng, shape)), |b, v| {
-        let (window, shape) = (window.clone(), v[0].shape());
-        let y = b.op(Op::Conv { window: window.clone(), groups }, &v[..2]) + v[2];
-        let dx = b.op(Op::ConvInputGrad { window: window.clone(), groups, shape }, &[y, v[1]]);
-        vec![y, dx + v[0], b.op(Op::ConvWeightGrad { window, groups }, &[v[0], y])]
-    });
-}
-
-pub(crate) fn convolutions_and_their_gradients(cases: &mut Cases) {
-    let mut rng = Rng::with_seed(4);
-    for case in 0..48 {
-        let window = random_window(&mut rng, if case % 5 == 0 { 1 } else { 2 });
-        let (in_channels, out_channels, groups) =
-            [(3, 19, 1), (1, 5, 1), (6, 4, 2), (3, 6, 3), (71, 71, 71), (37, 9, 1)][case % 6];
-        let x: Vec<_> =
-            [2, in_channels].into_iter().chain(window.iter().map(|_| rng.usize(5..10))).collect();
-        add_conv(cases, &mut rng, &window, &x, out_channels, groups);
-    }
-    let square = |size, pad: i64| {
-        vec![WindowAxis { size, stride: 1, dilation: 1, pads: whaam_ir::Pads::new(pad, pad) }; 2]
-    };
-    add_conv(cases, &mut rng, &square(1, 0), &[2, 22, 9, 7], 34, 2);
-    add_conv(cases, &mut rng, &square(3, 1), &[1, 35, 6, 5], 33, 1);
-    add_conv(cases, &mut rng, &square(3, 1), &[3, 2, 45, 47], 3, 1);
-    add_conv(cases, &mut rng, &square(3, 1), &[3, 17, 31, 29], 17, 17);
-    for (size, stride) in [(3, 2), (5, 1), (5, 3)] {
-        let window =
-            square(size, 2).into_iter().map(|axis| WindowAxis { stride, ..axis }).collect();
-        add_conv(cases, &mut rng, &window, &[1, 41, 7, 33], 41, 41);
-    }
-}
-
-pub(crate) fn max_pools_with_ties_and_nans(cases: &mut Cases) {
-    let mut rng = Rng::with_seed(5);
-    for case in 0..12 {
-        let window = random_window(&mut rng, 1 + case % 2);
-        let x: Vec<_> = [2, [3, 85][case / 6]]
-            .into_iter()
-            .chain(window.iter().map(|_| rng.usize(5..9)))
-            .collect();
-        cases.add(&[random(&mut rng, &x)], |b, x| {
-            let ties = (x[0] + 1.9).apply(Unary::Sqrt).apply(Unary::Round);
-            let [y, taps] = b.ops(Composite::MaxPool(window.clone()), &[ties]);
-            let dy = b.positions(&y.shape(), 2).cast(DType::F32).broadcast(&y.shape());
-            vec![
-                y,
-                taps,
-                (-ties).apply(Composite::MaxPool(window.clone())),
-                b.op(
-                    Composite::MaxPoolGrad { window: window.clone(), shape: x[0].shape() },
-                    &[taps, dy],
-                ),
-            ]
+/// A window that fits any input whose sides are at least 5.
+pub(super) fn random_window(rng: &mut Rng, spatial_rank: usize) -> Window {
+    let mut window = Window::new();
+    for _ in 0..spatial_rank {
+        window.push(WindowAxis {
+            size: rng.usize(1..4),
+            stride: rng.usize(1..4),
+            dilation: [1, 1, 2][rng.usize(..3)],
+            pads: Pads::new(rng.i64(0..3), rng.i64(0..3)),
         });
     }
+    window
+}
+
+/// The shape of two images for `window`, with random `sides`.
+fn random_input_shape(
+    rng: &mut Rng,
+    window: &Window,
+    channels: usize,
+    sides: Range<usize>,
+) -> Vec<usize> {
+    let mut shape = vec![2, channels];
+    for _ in window {
+        shape.push(rng.usize(sides.clone()));
+    }
+    shape
+}
+
+/// One convolution to test.
+struct Conv {
+    window: Window,
+    input_shape: Vec<usize>,
+    out_channels: usize,
+    groups: usize,
+}
+
+impl Conv {
+    /// Adds the convolution with a bias, and both its gradients.
+    fn add_to(self, cases: &mut Cases, rng: &mut Rng) {
+        let Self { window, input_shape, out_channels, groups } = self;
+        let mut weight_shape = vec![out_channels, input_shape[1] / groups];
+        let mut bias_shape = vec![out_channels];
+        for axis in &window {
+            weight_shape.push(axis.size);
+            bias_shape.push(1);
+        }
+
+        let inputs = [input_shape, weight_shape, bias_shape].map(|shape| random(rng, &shape));
+        cases.add(&inputs, |builder, [x, w, bias]| {
+            let y = builder.op(Op::Conv { window: window.clone(), groups }, &[x, w]) + bias;
+            // Any tensor of the output's shape will do as its gradient.
+            let dy = y;
+            let input_grad = Op::ConvInputGrad { window: window.clone(), groups, shape: x.shape() };
+            let dx = builder.op(input_grad, &[dy, w]) + x;
+            let dw = builder.op(Op::ConvWeightGrad { window: window.clone(), groups }, &[x, dy]);
+            vec![y, dx, dw]
+        });
+    }
+}
+
+pub(super) fn convolutions_and_their_gradients(cases: &mut Cases) {
+    let mut rng = Rng::with_seed(4);
+    let channels = [(3, 19, 1), (1, 5, 1), (6, 4, 2), (3, 6, 3), (71, 71, 71), (37, 9, 1)];
+    for case in 0..48 {
+        let (in_channels, out_channels, groups) = channels[case % channels.len()];
+        let spatial_rank = if case % 5 == 0 { 1 } else { 2 };
+        let window = random_window(&mut rng, spatial_rank);
+        let input_shape = random_input_shape(&mut rng, &window, in_channels, 5..10);
+        Conv { window, input_shape, out_channels, groups }.add_to(cases, &mut rng);
+    }
+
+    // The usual forms, for which back ends have special kernels.
+    let pointwise = square_window(1, 0);
+    let three_by_three = square_window(3, 1);
+    let usual = [
+        (&pointwise, [2, 22, 9, 7], 34, 2),
+        (&three_by_three, [1, 35, 6, 5], 33, 1),
+        (&three_by_three, [3, 2, 45, 47], 3, 1),
+        (&three_by_three, [3, 17, 31, 29], 17, 17),
+    ];
+    for (window, input_shape, out_channels, groups) in usual {
+        Conv { window: window.clone(), input_shape: input_shape.into(), out_channels, groups }
+            .add_to(cases, &mut rng);
+    }
+
+    // Depthwise convolutions, with one group for each channel.
+    for (size, stride) in [(3, 2), (5, 1), (5, 3)] {
+        let window = vec![WindowAxis { size, stride, dilation: 1, pads: Pads::new(2, 2) }; 2];
+        Conv { window, input_shape: vec![1, 41, 7, 33], out_channels: 41, groups: 41 }
+            .add_to(cases, &mut rng);
+    }
+}
+
+pub(super) fn max_pools_with_ties_and_nans(cases: &mut Cases) {
+    let mut rng = Rng::with_seed(5);
+    for channels in [3, 85] {
+        for spatial_rank in [1, 2, 1, 2, 1, 2] {
+            let window = random_window(&mut rng, spatial_rank);
+            let shape = random_input_shape(&mut rng, &window, channels, 5..9);
+            cases.add(&[random(&mut rng, &shape)], |_, [x]| max_pool_and_gradient(x, &window));
+        }
+    }
+}
+
+fn max_pool_and_gradient<'b>(x: Val<'b>, window: &Window) -> Vec<Val<'b>> {
+    let builder = x.builder;
+    // These are 0, 1 or 2, and now and then NaN.
+    let coarse = (x + 1.9).sqrt().apply(Unary::Round);
+    let [y, best_taps] = builder.ops(Composite::MaxPool(window.clone()), &[coarse]);
+    let dy = builder.positions(&y.shape(), 2).cast(DType::F32).broadcast(&y.shape());
+    // Negative values show it if padding counts as zero.
+    let of_negatives = (-coarse).apply(Composite::MaxPool(window.clone()));
+    let gradient = Composite::MaxPoolGrad { window: window.clone(), shape: x.shape() };
+    vec![y, best_taps, of_negatives, builder.op(gradient, &[best_taps, dy])]
 }
