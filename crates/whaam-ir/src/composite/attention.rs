@@ -7,7 +7,7 @@ use serde::{Deserialize, Serialize};
 
 use super::decompose::{nan_to_zero, row_sum, softmax};
 use super::signature::Signature;
-use crate::{Dim, Real, Reduction, Result, TensorType, Val, bail, ensure};
+use crate::{Dim, Real, Reduction, Result, TensorType, Val, ensure, error};
 
 const HEAD_AXIS: usize = 1;
 /// The axis of the scores that runs over the keys.
@@ -99,12 +99,13 @@ pub(super) struct Types {
 
 impl Types {
     pub fn new(q: &TensorType, v: &TensorType) -> Result<Self> {
-        let (&[batch, heads, queries, width], &[_, key_heads, keys, value_width]) =
-            (&q.shape[..], &v.shape[..])
-        else {
-            bail!(Model, "expected queries and values of rank 4, found {q} and {v}");
-        };
-        if let (Some(heads), Some(key_heads)) = (heads.size(), key_heads.size()) {
+        let wrong_rank =
+            || error!(Model, "expected queries and values of rank 4, found {q} and {v}");
+        let [batch, heads, queries, width] = q.shape[..] else { return Err(wrong_rank()) };
+        let [_, key_heads, keys, value_width] = v.shape[..] else { return Err(wrong_rank()) };
+        if let Some(heads) = heads.size()
+            && let Some(key_heads) = key_heads.size()
+        {
             let divides = heads.is_multiple_of(key_heads);
             ensure!(divides, Model, "the heads of {q} do not share those of {v}");
         }

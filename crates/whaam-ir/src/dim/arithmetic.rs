@@ -154,7 +154,9 @@ impl Dim {
     }
 
     fn plus(self, other: Self) -> Self {
-        if let (Some(left), Some(right)) = (self.known(), other.known()) {
+        if let Some(left) = self.known()
+            && let Some(right) = other.known()
+        {
             return left.saturating_add(right).into();
         }
         let mut terms = self.terms();
@@ -163,7 +165,9 @@ impl Dim {
     }
 
     fn times(self, other: Self) -> Self {
-        if let (Some(left), Some(right)) = (self.known(), other.known()) {
+        if let Some(left) = self.known()
+            && let Some(right) = other.known()
+        {
             return left.saturating_mul(right).into();
         }
         let left_terms = self.terms();

@@ -37,7 +37,7 @@ pub(super) fn evaluate(op: &ListOp, inputs: &[Tensor], ty: &TensorType) -> Resul
 
 /// The sum of two gradients of one list, item by item.
 pub(super) fn add(left: &Object, right: &Object) -> Result<Object> {
-    let (Object::Items(left), Object::Items(right)) = (left, right) else {
+    let [Object::Items(left), Object::Items(right)] = [left, right] else {
         bail!(Internal, "expected two lists")
     };
     let mut sums = Vec::new();

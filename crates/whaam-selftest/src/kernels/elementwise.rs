@@ -1,7 +1,7 @@
 //! Cases for the kernels that work on each element alone, and for Adam, which does too.
 
 use fastrand::Rng;
-use whaam_ir::{Activation, Binary, Composite, DType, Op, Tensor, Unary};
+use whaam_ir::{Activation, Binary, Composite, DType, Op, Unary};
 
 use crate::values::{random_integers, vector};
 use crate::{Cases, random, randoms};
