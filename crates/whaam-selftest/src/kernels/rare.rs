@@ -1,5 +1,5 @@
-//! Cases for ops that are rare in models. The CPU leaves some of them to the reference interpreter,
-//! but a GPU needs a kernel for each, or its data would have to travel to the host and back.
+//! Cases for ops that are rare in models. One back end may have kernels for them, while another
+//! leaves them to the reference interpreter.
 
 use fastrand::Rng;
 use whaam_ir::{Binary, DType, Op, Reduction, Tensor, Unary};
