@@ -1,4 +1,6 @@
-//! Functions of single elements.
+//! Graphcore's functions of single elements.
+//!
+//! Several were added to PopART before ONNX had them, and are lowered as the later standard op.
 
 use std::f64::consts::{FRAC_PI_2, PI};
 
@@ -15,68 +17,103 @@ operators! { n:
     "Expm1" 1 Exact => unary(n, Unary::Expm1)?;
     "Log1p" 1 Exact => unary(n, Unary::Log1p)?;
     "NearbyInt" 1 Zero => unary(n, Unary::Round)?;
-    "Round" 1 Zero Wide => {
-        let x = n.input(0)?.detach();
-        let whole = x.abs().floor();
-        (x.abs() - whole).at_least(0.5).select(whole + 1.0, whole) * x.apply(Unary::Sign)
-    };
-    "Atan2" 1 Exact Wide => angle(n.input(0)?, n.input(1)?);
+    "Round" 1 Zero Wide => round_half_away_from_zero(n.input(0)?.detach());
+    "Atan2" 1 Exact Wide => atan2(n.input(0)?, n.input(1)?);
     "Fmod" 1 Exact => divide(n, |x, y| x.binary(Binary::Rem, y))?;
     "Remainder" 1 Exact => divide(n, |x, y| x.modulo(y))?;
     "BitwiseNot" 1 None => as_standard(n, 18)?;
     "BitwiseAnd" 1 None => as_standard(n, 18)?;
     "BitwiseOr" 1 None => as_standard(n, 18)?;
     "BitwiseXor" 1 None => as_standard(n, 18)?;
-    "BitwiseXnor" 1 None => n.input(0)?.binary(Binary::Xor, n.input(1)?).binary(Binary::Xor, -1.0);
+    "BitwiseXnor" 1 None => xnor(n.input(0)?, n.input(1)?);
     "Nop" 1 Exact => n.input(0)?;
-    "TensorRemap" 1 Exact => n.int("remap_type", 0).and(n.input(0))?;
+    "TensorRemap" 1 Exact => tensor_remap(n)?;
     "Detach" 1 Zero => n.input(0)?.detach();
-    "Scale" 1 Exact Wide => {
-        let scale = n.float("scale", 1.0)?;
-        in_floats(n.input(0)?, |x| x * scale)
-    };
-    "ScaledAdd" 1 Exact Wide => term(n, 0, "scale0")? + term(n, 1, "scale1")?;
-    "IncrementMod" 1 Exact Wide => {
-        let [increment, modulus] = [n.optional_float("increment")?, n.optional_float("modulus")?];
-        (n.input(0)? + f64::from(required(increment, "increment")?))
-            .binary(Binary::Rem, f64::from(required(modulus, "modulus")?))
-    };
-    "NormalizeImage" 1 Exact => normalized_image(n)?;
+    "Scale" 1 Exact Wide => scale(n)?;
+    "ScaledAdd" 1 Exact Wide => scaled_term(n, 0, "scale0")? + scaled_term(n, 1, "scale1")?;
+    "IncrementMod" 1 Exact Wide => increment_mod(n)?;
+    "NormalizeImage" 1 Exact => normalize_image(n)?;
 }
 
-/// The smaller of the two is divided by the larger, so that no gradient overflows.
-fn angle<'b>(y: Val<'b>, x: Val<'b>) -> Val<'b> {
-    let is_negative = |x: Val<'b>| x.less(0.0) | (1.0 / x.detach()).less(0.0);
+/// Rounds like C's `round`, so 2.5 gives 3. ONNX's Round gives 2.
+fn round_half_away_from_zero(x: Val<'_>) -> Val<'_> {
+    // Adding 0.5 and rounding down would be wrong for the float just below 0.5.
+    let whole = x.abs().floor();
+    let rounds_up = (x.abs() - whole).at_least(0.5);
+    rounds_up.select(whole + 1.0, whole) * x.apply(Unary::Sign)
+}
+
+/// The angle of the point `(x, y)`, from -pi to pi, with C's results for zeros and infinities.
+fn atan2<'b>(y: Val<'b>, x: Val<'b>) -> Val<'b> {
+    // The smaller of the two is divided by the larger, so that no gradient overflows.
     let is_steep = y.abs().greater(x.abs());
-    let (smaller, larger) = (is_steep.select(x, y), is_steep.select(y, x));
+    let smaller = is_steep.select(x, y);
+    let larger = is_steep.select(y, x);
+
+    // Two infinities have the ratio of their signs, and two zeros have a ratio of zero.
     let is_finite = smaller.abs().less(f64::INFINITY);
-    let ratio = is_finite.select(smaller, smaller.apply(Unary::Sign))
-        / is_finite.select((!larger.equal(0.0)).select(larger, 1.0), larger.apply(Unary::Sign));
-    let side = is_negative(y).select(y.builder.scalar(y.dtype(), -1.0), 1.0);
-    let turned = ratio.apply(Unary::Atan);
-    is_steep.select(side * FRAC_PI_2 - turned, is_negative(x).select(turned + side * PI, turned))
+    let numerator = is_finite.select(smaller, smaller.apply(Unary::Sign));
+    let nonzero_larger = (!larger.equal(0.0)).select(larger, 1.0);
+    let ratio = numerator / is_finite.select(nonzero_larger, larger.apply(Unary::Sign));
+
+    let sign_of_y = has_sign_bit(y).select(y.builder.scalar(y.dtype(), -1.0), 1.0);
+    let angle = ratio.apply(Unary::Atan);
+    let steep_angle = sign_of_y * FRAC_PI_2 - angle;
+    let shallow_angle = has_sign_bit(x).select(angle + sign_of_y * PI, angle);
+    is_steep.select(steep_angle, shallow_angle)
 }
 
-/// One operand of ScaledAdd times its factor, which is an input or else an attribute.
-fn term<'b>(n: &Node<'_, 'b>, position: usize, attribute: &'static str) -> Result<Val<'b>> {
-    let (x, stated) = (n.input(position)?, n.float(attribute, 1.0)?);
-    Ok(match n.optional(2 + position) {
+/// Whether `x` is negative or is -0, whose reciprocal is negative.
+fn has_sign_bit(x: Val<'_>) -> Val<'_> {
+    x.less(0.0) | (1.0 / x.detach()).less(0.0)
+}
+
+fn xnor<'b>(x: Val<'b>, y: Val<'b>) -> Val<'b> {
+    // All bits of -1 are set, so the second Xor inverts.
+    x.binary(Binary::Xor, y).binary(Binary::Xor, -1.0)
+}
+
+/// On an IPU it moves a tensor to other tiles. Here it is the identity.
+fn tensor_remap<'b>(n: &Node<'_, 'b>) -> Result<Val<'b>> {
+    n.optional_int("remap_type")?;
+    n.input(0)
+}
+
+fn scale<'b>(n: &Node<'_, 'b>) -> Result<Val<'b>> {
+    let factor = n.float("scale", 1.0)?;
+    Ok(in_floats(n.input(0)?, |x| x * factor))
+}
+
+/// One of ScaledAdd's two operands times its factor, which is an input or else `attribute`.
+fn scaled_term<'b>(n: &Node<'_, 'b>, operand: usize, attribute: &'static str) -> Result<Val<'b>> {
+    let x = n.input(operand)?;
+    let stated = n.float(attribute, 1.0)?;
+    Ok(match n.optional(2 + operand) {
         Some(factor) => x * factor.reshape(&[]).cast(x.dtype()),
         None => in_floats(x, |x| x * stated),
     })
 }
 
-fn normalized_image<'b>(n: &Node<'_, 'b>) -> Result<Val<'b>> {
+fn increment_mod<'b>(n: &Node<'_, 'b>) -> Result<Val<'b>> {
+    let x = n.input(0)?;
+    let increment = f64::from(required(n.optional_float("increment")?, "increment")?);
+    let modulus = f64::from(required(n.optional_float("modulus")?, "modulus")?);
+    Ok((x + increment).binary(Binary::Rem, modulus))
+}
+
+/// `(image * scale - offsets) * scales` over three channels, with a fourth channel of zeros added. An
+/// image of bytes gives f16.
+fn normalize_image<'b>(n: &Node<'_, 'b>) -> Result<Val<'b>> {
     let image = n.input_with_min_rank(0, 1)?;
-    let (last, dtype) = (image.last_axis(), image.dtype());
-    let fits = image.dim(last) == 3.into() && (dtype.is_float() || dtype == DType::U8);
+    let channel_axis = image.last_axis();
+    let is_bytes = image.dtype() == DType::U8;
+    let fits = image.dim(channel_axis) == 3.into() && (image.dtype().is_float() || is_bytes);
     ensure!(fits, Model, "expected floats or bytes with three channels last, found {}", image.ty());
-    let x = if dtype == DType::U8 { image.cast(DType::F32) } else { image.widened() };
-    let operand = |position| n.input(position).map(|own| own.cast(x.dtype()));
-    let y = (x * n.float("scale", 1.0)? - operand(1)?) * operand(2)?;
-    Ok(y.pad(last, [Dim::ZERO, Dim::ONE], 0.0).cast(if dtype == DType::U8 {
-        DType::F16
-    } else {
-        dtype
-    }))
+
+    let pixels = if is_bytes { image.cast(DType::F32) } else { image.widened() };
+    let scaled = pixels * n.float("scale", 1.0)?;
+    let centered = scaled - n.input(1)?.cast(pixels.dtype());
+    let normalized = centered * n.input(2)?.cast(pixels.dtype());
+    let padded = normalized.pad(channel_axis, [Dim::ZERO, Dim::ONE], 0.0);
+    Ok(padded.cast(if is_bytes { DType::F16 } else { image.dtype() }))
 }

@@ -1,140 +1,131 @@
-//! Normalisation, dropout, convolution and the LSTM.
+//! Graphcore's variants of three layers: the norms, dropout and the LSTM.
 
-use whaam_ir::{Combine, Composite, DType, Dim, Result, Span, Val, WindowAxis, ensure};
+use whaam_ir::{Composite, DType, Dim, Result, Val, ensure};
 
-use crate::import::node::{Node, required};
-use crate::ops::conv::{convolve, with_bias};
+use super::may_have_shape;
+use crate::import::node::Node;
 use crate::ops::index::sequence_lengths;
-use crate::ops::normalize::{NormKind, Normalized, RunningVariance, batch_norm, standardized};
+use crate::ops::normalize::{NormKind, RunningVariance, batch_norm, standardized};
 use crate::ops::random::apply_dropout;
-use crate::ops::window::{LARGEST_SETTING, per_axis};
 
 operators! { n:
-    // PopART's builder writes a 0 that its op does not read.
-    "BatchNormalization" 1 Exact => n.int("unbiased_variance", 1).and(batch_norm(n, RunningVariance::Unbiased))?;
+    "BatchNormalization" 1 Exact => unbiased_batch_norm(n)?;
     "GroupNormalization" 1 Exact Wide => group_norm(n)?;
-    "ShapedDropout" 1 Exact Wide => {
-        let shape: Vec<_> = required(n.ints("shape")?, "shape")?.into_iter().map(Dim::from).collect();
-        let ratio = n.b.scalar(n.input(0)?.dtype(), n.float("ratio", 0.5)?);
-        apply_dropout(n, &shape, ratio, n.b.scalar(DType::Bool, n.scope.context.settings.trains.into()))?[0]
-    };
-    "MultiConv" 1 Exact Wide => convolutions(n)?;
+    "ShapedDropout" 1 Exact Wide => shaped_dropout(n)?;
     "LSTM" 1 Exact Wide => lstm(n)?;
 }
 
+/// Like the standard op, but the running variance is unbiased, as in PyTorch.
+fn unbiased_batch_norm<'b>(n: &Node<'_, 'b>) -> Result<Vec<Val<'b>>> {
+    // PopART's builder writes a 0 here, which its op does not read.
+    n.optional_int("unbiased_variance")?;
+    batch_norm(n, RunningVariance::Unbiased)
+}
+
+/// Normalises each group of channels, then scales and shifts each channel. It also gives the mean and
+/// the inverse standard deviation of each group of each example.
 fn group_norm<'b>(n: &Node<'_, 'b>) -> Result<Vec<Val<'b>>> {
-    let (x, groups) = (n.input_with_min_rank(0, 2)?, Dim::from(n.count("num_groups", None)?));
-    let (members, epsilon) = (x.dim(1).floor_div(groups), n.float("epsilon", 1e-5)?);
+    let x = n.input_with_min_rank(0, 2)?;
+    let channels = x.dim(1);
+    let groups = Dim::from(n.count("num_groups", None)?);
+    let group_size = channels.floor_div(groups);
+    let epsilon = n.float("epsilon", 1e-5)?;
+
+    // A group is a run of channels, unless PopART's option `groupNormStridedChannelGrouping` deals
+    // them out in turn. Its sessions pass that on as this annotation.
     let is_strided = n.flag("__strided_groups", false)?;
-    let (parts, group_axis) =
-        if is_strided { ([members, groups], 2) } else { ([groups, members], 1) };
-    let grouped = x.regroup(1, 1, &parts).move_axis(group_axis, 1);
-    let operand = |position| n.input(position).map(|own| own.reshape(&[x.dim(1)]));
-    // A layer norm, whose kernel also applies the scale and the bias.
-    let is_layer = groups == Dim::ONE && x.rank() == 2;
-    let affine = [operand(1)?, operand(2)?];
-    let Normalized { y, mean, inverse_deviation: inverse } = standardized(
-        grouped,
-        2,
-        affine.map(|own| is_layer.then_some(own)),
-        epsilon,
-        NormKind::Layer,
-    );
-    let y = y.move_axis(1, group_axis).reshape(&x.shape());
-    let [scale, bias] = affine.map(|own| own.along(1, x.rank()));
-    Ok(vec![if is_layer { y } else { y * scale + bias }, mean.ravel(), inverse.ravel()])
-}
+    let split = if is_strided { [group_size, groups] } else { [groups, group_size] };
+    let group_axis = if is_strided { 2 } else { 1 };
+    let grouped = x.regroup(1, 1, &split).move_axis(group_axis, 1);
 
-/// Puts `step - 1` zeros between the positions of `axis`.
-fn dilated(x: Val<'_>, axis: usize, step: i64) -> Val<'_> {
-    if step == 1 {
-        return x;
+    let scale = n.input(1)?.reshape(&[channels]);
+    let bias = n.input(2)?.reshape(&[channels]);
+    // This is how PopART's programs write a layer norm, whose kernel also applies the scale and bias.
+    let is_layer_norm = groups == Dim::ONE && x.rank() == 2;
+    let fused_affine = if is_layer_norm { [Some(scale), Some(bias)] } else { [None, None] };
+    let normalized = standardized(grouped, 2, fused_affine, epsilon, NormKind::Layer);
+
+    let mut y = normalized.y.move_axis(1, group_axis).reshape(&x.shape());
+    let scale = scale.along(1, x.rank());
+    let bias = bias.along(1, x.rank());
+    if !is_layer_norm {
+        y = y * scale + bias;
     }
-    let blank = x.builder.filled(x.dtype(), &x.shape_with(axis, (x.dim(axis) - 1) * step + 1), 0.0);
-    blank.update_slice(Span { axis, start: Dim::ZERO, len: x.dim(axis), step }, Combine::Replace, x)
+    Ok(vec![y, normalized.mean.ravel(), normalized.inverse_deviation.ravel()])
 }
 
-/// Each attribute lists the settings of all convolutions, one after the other.
-fn convolutions<'b>(n: &Node<'_, 'b>) -> Result<Vec<Val<'b>>> {
-    n.ignore(&["planType", "perConvReservedTiles", "cycleBackOff"]);
-    let count = n.count("numConvs", Some(1))? as usize;
-    let images =
-        (0..count).map(|at| n.input_with_min_rank(3 * at, 3)).collect::<Result<Vec<_>>>()?;
-    let axes: usize = images.iter().map(|x| x.rank() - 2).sum();
-    let (strides, dilations) =
-        (per_axis(n, "strides", axes, 1)?, per_axis(n, "dilations", axes, 1)?);
-    let (pads, out_pads) =
-        (per_axis(n, "pads", 2 * axes, 0)?, per_axis(n, "outPads", 2 * axes, 0)?);
-    let (in_dilations, mut first) = (per_axis(n, "inDilations", axes, 1)?, 0);
-    let convolution = |(at, &x): (usize, &Val<'b>)| {
-        let (w, rank, mut x) = (n.input(3 * at + 1)?, x.rank() - 2, x);
-        ensure!(
-            w.rank() == x.rank(),
-            Model,
-            "the weight {} does not fit an input of {}",
-            w.ty(),
-            x.ty()
-        );
-        let ends =
-            |pads: &[i64], axis: usize| [axis, rank + axis].map(|at| pads[2 * first + at].into());
-        let mut window = Vec::new();
-        for axis in 0..rank {
-            let size = n.fixed(w.dim(2 + axis), "the size of the kernel")?;
-            ensure!(
-                (1..=LARGEST_SETTING as usize).contains(&size),
-                Model,
-                "a kernel cannot have {size} taps"
-            );
-            let [stride, dilation] = [&strides, &dilations].map(|own| own[first + axis] as usize);
-            window.push(WindowAxis { size, stride, dilation, pads: ends(&pads, axis).into() });
-            x = dilated(x, 2 + axis, in_dilations[first + axis]);
-        }
-        let groups =
-            n.fixed(x.dim(1).floor_div(w.dim(1).maximum(Dim::ONE)), "the number of groups")?;
-        let y = convolve(x, w, window, groups.max(1));
-        let y = (0..rank).fold(y, |y, axis| y.pad(2 + axis, ends(&out_pads, axis), 0.0));
-        first += rank;
-        Ok(with_bias(y, n.optional(3 * at + 2)))
-    };
-    images.iter().enumerate().map(convolution).collect()
+/// Dropout whose mask has a shape of its own and is broadcast, to drop whole channels for example. It
+/// is on whenever the program trains.
+fn shaped_dropout<'b>(n: &Node<'_, 'b>) -> Result<Val<'b>> {
+    let mask_shape: Vec<_> = n.required_ints("shape")?.into_iter().map(Dim::from).collect();
+    let ratio = n.b.scalar(n.input(0)?.dtype(), n.float("ratio", 0.5)?);
+    let is_on = n.b.scalar(DType::Bool, n.scope.context.settings.trains.into());
+    let [y, _mask] = apply_dropout(n, &mask_shape, ratio, is_on)?;
+    Ok(y)
 }
 
+/// One forward LSTM layer, which gives its outputs and its last cell state. Its inputs are:
+///
+/// 0. the sequences, `[steps, batch, width]`;
+/// 1. each gate's weights for the input and then for the hidden state, `[4, width + hidden, hidden]`;
+/// 2. each gate's bias, `[4, hidden]`, if any;
+/// 3. the first hidden state and cell state, `[2, batch, hidden]`, if any;
+/// 4. each sequence's length, if any.
 fn lstm<'b>(n: &Node<'_, 'b>) -> Result<Vec<Val<'b>>> {
-    let ((x, [steps, batch, width]), (weights, [_, _, hidden])) = (n.shaped(0)?, n.shaped(1)?);
-    let shaped = |position, shape: &[Dim]| {
-        let given = n.optional(position).unwrap_or_else(|| n.b.filled(x.dtype(), shape, 0.0));
-        let fits = given.rank() == shape.len()
-            && shape.iter().zip(given.shape()).all(|(a, b)| !a.contradicts(b));
-        ensure!(fits, Model, "input {position} needs the shape {shape:?}, found {}", given.ty());
-        Ok(given.reshape(shape))
+    let (x, [steps, batch, width]) = n.shaped(0)?;
+    let (_, [_, _, hidden]) = n.shaped(1)?;
+    let gates = Dim::from(4);
+    let weights = join_gates(input_or_zeros(n, 1, &[gates, width + hidden, hidden])?);
+    let bias = join_gates(input_or_zeros(n, 2, &[gates, hidden])?);
+    let initial = input_or_zeros(n, 3, &[2.into(), batch, hidden])?;
+    let lengths = match n.optional(4) {
+        Some(_) => Some(sequence_lengths(n, 4, steps)?.reshape(&[batch])),
+        None => None,
     };
-    // From the gates f, i, c, o to the composite's i, o, f, c.
-    let joined =
-        |gates: Val<'b>| n.b.concat(&[1, 3, 0, 2].map(|at| gates.layer(0, at)), gates.rank() - 2);
-    let weights = joined(shaped(1, &[4.into(), width + hidden, weights.dim(2)])?);
-    let (bias, first) =
-        (joined(shaped(2, &[4.into(), hidden])?), shaped(3, &[2.into(), batch, hidden])?);
-    let lens = n
-        .optional(4)
-        .map(|_| sequence_lengths(n, 4, steps).map(|own| own.reshape(&[batch])))
-        .transpose()?;
-    let masked = |x: Val<'b>| {
-        lens.map_or(x, |lens| n.b.positions(&x.shape(), 0).less(lens.unsqueeze(1)).select(x, 0.0))
-    };
-    let terms = masked(x).matmul(weights.narrow(0, 0, width)) + bias;
+
+    // The inputs' share of all gates at all steps is one matmul. Only the rest is sequential.
+    let projected = zero_padding(x, lengths).matmul(weights.narrow(0, 0, width)) + bias;
     let recurrence = weights.narrow(0, width, hidden).transpose();
-    let [outputs, cells] =
-        n.b.ops(Composite::Lstm, &[terms, recurrence, first.layer(0, 0), first.layer(0, 1)]);
-    let last = |states: Val<'b>| match lens {
-        Some(lens) => {
-            let whaam_ir::FlatIndex { rows, indices: flat } =
-                states.indexed_by(&[lens - 1.0, n.b.iota(batch)], &[batch]);
-            rows.gather(0, flat)
-        }
-        None => states.layer(0, steps - 1),
+    let operands = [projected, recurrence, initial.layer(0, 0), initial.layer(0, 1)];
+    let [hidden_states, cell_states] = n.b.ops(Composite::Lstm, &operands);
+
+    let output = if n.flag("output_full_sequence", true)? {
+        zero_padding(hidden_states, lengths)
+    } else {
+        last_step(hidden_states, lengths)
     };
-    Ok(vec![
-        if n.flag("output_full_sequence", true)? { masked(outputs) } else { last(outputs) },
-        last(cells),
-    ])
+    Ok(vec![output, last_step(cell_states, lengths)])
+}
+
+/// The input at `position`, which must have `shape`, or zeros in the type of the first input.
+fn input_or_zeros<'b>(n: &Node<'_, 'b>, position: usize, shape: &[Dim]) -> Result<Val<'b>> {
+    let input = match n.optional(position) {
+        Some(given) => given,
+        None => n.b.filled(n.input(0)?.dtype(), shape, 0.0),
+    };
+    let fits = may_have_shape(input, shape);
+    ensure!(fits, Model, "input {position} needs the shape {shape:?}, found {}", input.ty());
+    Ok(input.reshape(shape))
+}
+
+/// Turns `[4, ..., hidden]` into `[..., 4 * hidden]`. PopART's gates are in the order forget, input,
+/// candidate, output, and the composite wants input, output, forget, candidate.
+fn join_gates(stacked: Val<'_>) -> Val<'_> {
+    let gates = [1, 3, 0, 2].map(|gate| stacked.layer(0, gate));
+    stacked.builder.concat(&gates, stacked.rank() - 2)
+}
+
+/// Zeroes the steps of `[steps, batch, ...]` that lie beyond each sequence's length.
+fn zero_padding<'b>(sequences: Val<'b>, lengths: Option<Val<'b>>) -> Val<'b> {
+    let Some(lengths) = lengths else { return sequences };
+    let step = sequences.builder.positions(&sequences.shape(), 0);
+    step.less(lengths.unsqueeze(1)).select(sequences, 0.0)
+}
+
+/// Each sequence's last state, out of `[steps, batch, hidden]`.
+fn last_step<'b>(states: Val<'b>, lengths: Option<Val<'b>>) -> Val<'b> {
+    let Some(lengths) = lengths else { return states.layer(0, states.dim(0) - 1) };
+    let batch = states.dim(1);
+    let last = states.indexed_by(&[lengths - 1.0, states.builder.iota(batch)], &[batch]);
+    last.rows.gather(0, last.indices)
 }

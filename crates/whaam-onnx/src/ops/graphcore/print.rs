@@ -1,105 +1,142 @@
-//! PrintTensor, which writes to standard error.
+//! PrintTensor, an identity that writes its input to standard error whenever the model runs.
+//!
+//! It may print its gradient too, in the backward pass. A matrix looks like this:
+//!
+//! ```text
+//! title: [[1.00 2.00]
+//! [3.00 4.00]]
+//! ```
 
 use std::io::Write;
 use std::sync::Arc;
 
-use whaam_ir::{DType, HostOp, Op, Result, Tensor, TensorType, Val};
+use whaam_ir::{DType, HostOp, Op, Result, Tensor, TensorType, Val, ensure};
 
 use crate::import::node::Node;
 
 operators! { n:
-    "PrintTensor" 1 Exact Plain => print(n)?;
+    "PrintTensor" 1 Exact Plain => print_tensor(n)?;
 }
 
+fn print_tensor<'b>(n: &Node<'_, 'b>) -> Result<Val<'b>> {
+    let x = n.input(0)?;
+    ensure!(x.dtype().is_plain(), Unsupported, "only numbers can be printed");
+    let format = Format::of(n)?;
+    let gradient_format = Format { title: format!("{}_gradient", format.title), ..format.clone() };
+    let prints_gradient = n.flag("print_gradient", true)?;
+
+    let mut op = printing_op(format, x.ty());
+    op.gradient = Some(Arc::new(move |[_inputs, _outputs, output_gradients]: [&[Val<'_>]; 3]| {
+        let mut gradient = output_gradients[0];
+        if prints_gradient {
+            let print = printing_op(gradient_format.clone(), gradient.ty());
+            gradient = print.apply(gradient.builder, &[gradient]);
+        }
+        vec![Some(gradient)]
+    }));
+    let [y, is_printed] = n.b.ops(Op::Host(op), &[x]);
+    // The check never fails. It keeps the op in the program even if nothing reads `y`.
+    n.scope.require(is_printed, "the tensor was not printed");
+    Ok(y)
+}
+
+/// An op that prints a tensor of type `ty`. It gives that tensor, and `true`.
+fn printing_op(format: Format, ty: TensorType) -> HostOp {
+    let run = move |inputs: &[Tensor]| {
+        // A closed stream is no reason to stop training.
+        _ = writeln!(std::io::stderr(), "{}: {}", format.title, format.text(&inputs[0]));
+        Ok(vec![inputs[0].clone(), Tensor::new(&[true], &[])?])
+    };
+    HostOp {
+        name: "PrintTensor".into(),
+        outputs: vec![ty, TensorType::new(DType::Bool, [])],
+        run: Arc::new(run),
+        direct: None,
+        collective: None,
+        gradient: None,
+    }
+}
+
+/// How a tensor is written.
 #[derive(Clone)]
 struct Format {
     title: String,
-    /// Beyond this many elements, only so many are shown at each end of an axis.
-    summary: (usize, usize),
+    /// A tensor with more elements than this is shortened. 0 means that none is.
+    summary_threshold: usize,
+    /// How many items a shortened axis shows at each end.
+    edge_items: usize,
+    /// How many digits follow a float's point.
     digits: usize,
     is_scientific: bool,
-    /// The separator and the two brackets.
-    marks: [char; 3],
+    separator: char,
+    open_bracket: char,
+    close_bracket: char,
 }
 
 impl Format {
-    fn nested(&self, shape: &[usize], values: &[f64], edge: usize, digits: usize) -> String {
-        let ([separator, open, close], Some((&len, inner))) = (self.marks, shape.split_first())
-        else {
-            let value = values[0];
-            return if self.is_scientific && digits > 0 {
-                format!("{value:.digits$e}")
-            } else {
-                format!("{value:.digits$}")
-            };
-        };
-        let size: usize = inner.iter().product();
-        let item = |at: usize| match at {
-            _ if at < edge || len - at <= edge => {
-                Some(self.nested(inner, &values[at * size..], edge, digits))
-            }
-            _ => (at == edge).then(|| "...".into()),
-        };
-        let between =
-            if inner.is_empty() { separator.to_string() } else { format!("{separator}\n") };
-        format!("{open}{}{close}", (0..len).filter_map(item).collect::<Vec<_>>().join(&between))
+    fn of(n: &Node<'_, '_>) -> Result<Self> {
+        /// The code of the scientific notation in Poplar's `FloatFormat`.
+        const SCIENTIFIC: i64 = 2;
+        const MAX_DIGITS: usize = 64;
+
+        // Lines are never wrapped.
+        n.ignore(&["maxLineWidth"]);
+        let size = |name, default| n.int(name, default).map(|value| value.max(0) as usize);
+        let character =
+            |name, default: u8| n.int(name, default.into()).map(|code| char::from(code as u8));
+        let title = n.string("title")?.unwrap_or_default();
+        Ok(Self {
+            title: if title.is_empty() { n.proto.operand(0).into() } else { title },
+            summary_threshold: size("summariseThreshold", 1000)?,
+            edge_items: size("edgeItems", 3)?,
+            digits: size("digits", 8)?.min(MAX_DIGITS),
+            is_scientific: n.int("floatFormat", 0)? == SCIENTIFIC,
+            separator: character("separator", b' ')?,
+            open_bracket: character("openBracket", b'[')?,
+            close_bracket: character("closeBracket", b']')?,
+        })
     }
 
-    /// Gives the tensor, and a truth value that stands for having printed it.
-    fn op(self, ty: TensorType) -> HostOp {
-        let run = move |inputs: &[Tensor]| {
-            let (x, (threshold, edge)) = (&inputs[0], self.summary);
-            let edge = if threshold > 0 && x.count() > threshold { edge } else { usize::MAX };
-            let digits = if x.dtype().is_float() { self.digits } else { 0 };
-            let text = if x.count() == 0 {
-                String::new()
-            } else {
-                self.nested(x.shape(), &x.floats(), edge, digits)
-            };
-            // A closed stream is no reason to stop training.
-            _ = writeln!(std::io::stderr(), "{}: {text}", self.title);
-            Ok(vec![x.clone(), Tensor::new(&[true], &[])?])
-        };
-        let outputs = vec![ty, TensorType::new(DType::Bool, [])];
-        HostOp {
-            name: "PrintTensor".into(),
-            outputs,
-            run: Arc::new(run),
-            direct: None,
-            collective: None,
-            gradient: None,
+    fn text(&self, tensor: &Tensor) -> String {
+        if tensor.count() == 0 {
+            return String::new();
+        }
+        let mut format = self.clone();
+        if self.summary_threshold == 0 || tensor.count() <= self.summary_threshold {
+            format.edge_items = usize::MAX;
+        }
+        if !tensor.dtype().is_float() {
+            format.digits = 0;
+        }
+        format.nested(tensor.shape(), &tensor.floats())
+    }
+
+    /// The tensor of `shape` that `values` start with.
+    fn nested(&self, shape: &[usize], values: &[f64]) -> String {
+        let Some((&len, item_shape)) = shape.split_first() else { return self.number(values[0]) };
+        let item_size: usize = item_shape.iter().product();
+        let mut items = Vec::new();
+        for index in 0..len {
+            if index < self.edge_items || len - index <= self.edge_items {
+                items.push(self.nested(item_shape, &values[index * item_size..]));
+            } else if index == self.edge_items {
+                items.push("...".into());
+            }
+        }
+
+        let mut separator = self.separator.to_string();
+        if !item_shape.is_empty() {
+            separator.push('\n');
+        }
+        format!("{}{}{}", self.open_bracket, items.join(&separator), self.close_bracket)
+    }
+
+    fn number(&self, value: f64) -> String {
+        let digits = self.digits;
+        if self.is_scientific && digits > 0 {
+            format!("{value:.digits$e}")
+        } else {
+            format!("{value:.digits$}")
         }
     }
-}
-
-fn print<'b>(n: &Node<'_, 'b>) -> Result<Val<'b>> {
-    n.ignore(&["maxLineWidth"]);
-    let x = n.input(0)?;
-    whaam_ir::ensure!(x.dtype().is_plain(), Unsupported, "only numbers can be printed");
-    let size = |name, default| n.int(name, default).map(|value| value.max(0) as usize);
-    let mark = |name, default: u8| n.int(name, default.into()).map(|code| char::from(code as u8));
-    let format = Format {
-        title: n
-            .string("title")?
-            .filter(|own| !own.is_empty())
-            .unwrap_or(n.proto.operand(0).into()),
-        summary: (size("summariseThreshold", 1000)?, size("edgeItems", 3)?),
-        digits: size("digits", 8)?.min(64),
-        is_scientific: n.int("floatFormat", 0)? == 2,
-        marks: [mark("separator", b' ')?, mark("openBracket", b'[')?, mark("closeBracket", b']')?],
-    };
-    let of_gradient = Format { title: format!("{}_gradient", format.title), ..format.clone() };
-    let prints_gradient = n.flag("print_gradient", true)?;
-    let mut op = format.op(x.ty());
-    op.gradient = Some(Arc::new(move |[_, _, incoming]: [&[Val<'_>]; 3]| {
-        let g = incoming[0];
-        vec![Some(if prints_gradient {
-            of_gradient.clone().op(g.ty()).apply(g.builder, &[g])
-        } else {
-            g
-        })]
-    }));
-    let [y, is_printed] = n.b.ops(Op::Host(op), &[x]);
-    n.scope.require(is_printed, "the tensor was not printed");
-    Ok(y)
 }
