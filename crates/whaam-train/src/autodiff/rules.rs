@@ -1,113 +1,114 @@
-//! The gradient rules. They emit only core ops and composites, so gradients have gradients.
+//! The gradient rules of the core ops.
 //!
-//! A rule gives the gradient of every input; those that nothing needs are removed as dead code.
-//! Masks select and never multiply, so that an infinite gradient does not become NaN.
+//! Throughout, `x` is an op's input, `y` its output, `g` the gradient of `y`, and `dx` that of `x`.
+//!
+//! - A rule emits only ops that have gradients themselves, so any order of derivative exists.
+//! - It gives the gradient of every input. Those that nothing needs are later removed as dead code.
+//! - Broadcasts are nodes of their own, so the operands of an elementwise op all have one shape.
+//! - A mask selects and never multiplies, so that an infinite gradient does not become NaN.
 
 use std::f64::consts::FRAC_2_SQRT_PI;
 
 use whaam_ir::MatMulAxis::{Columns, Depth, Rows};
-use whaam_ir::{Binary, Combine, Composite, Dim, ListOp, Op, Reduction, Span, Unary, Val};
+use whaam_ir::{
+    Binary, Combine, Dim, ListOp, Op, Reduction, Span, Split, Unary, Val, inverse_permutation,
+};
 
-use crate::autodiff::Gradient;
+use super::Gradient;
 
-/// The gradients of the leading inputs, or `None` if `op` must be differentiated another way.
-pub(crate) fn gradients<'b>(
+/// A gradient for each of an op's leading inputs. Any inputs after those have none.
+pub(super) fn leading<'b>(gradients: impl IntoIterator<Item = Val<'b>>) -> Vec<Gradient<'b>> {
+    gradients.into_iter().map(Some).collect()
+}
+
+/// The gradients of the leading inputs of `op`, or `None` if it has no rule.
+pub(super) fn gradients<'b>(
     op: &Op,
     inputs: &[Val<'b>],
-    outputs: &[Val<'b>],
-    incoming: &[Gradient<'b>],
+    y: Val<'b>,
+    g: Val<'b>,
 ) -> Option<Vec<Gradient<'b>>> {
-    match (op, incoming) {
-        (Op::Host(op), _) => {
-            let seeds: Vec<_> = incoming
-                .iter()
-                .zip(outputs)
-                .map(|(g, y)| g.unwrap_or_else(|| y.zeros_like()))
-                .collect();
-            op.gradient.as_ref().map(|rule| rule([inputs, outputs, &seeds]))
-        }
-        (Op::Composite(Composite::Lstm), &[dhs, dcs, None]) => {
-            Some(lstm(inputs, outputs, dhs, dcs))
-        }
-        (_, [Some(g), others @ ..]) if others.iter().all(Option::is_none) => match op {
-            Op::Composite(op) => composite(op, inputs, outputs, *g),
-            Op::List(op) => list(op, inputs, *g),
-            _ => core(op, inputs, outputs[0], *g),
-        },
-        _ => None,
-    }
-}
-
-fn all<'b>(terms: impl IntoIterator<Item = Val<'b>>) -> Vec<Gradient<'b>> {
-    terms.into_iter().map(Some).collect()
-}
-
-fn core<'b>(op: &Op, inputs: &[Val<'b>], y: Val<'b>, g: Val<'b>) -> Option<Vec<Gradient<'b>>> {
     let b = g.builder;
     Some(match (op.clone(), inputs) {
+        // Elementwise ops.
         (Op::Unary(function), &[x]) => vec![unary(function, x, y, g)],
         (Op::Binary(function), &[left, right]) => binary(function, left, right, y, g),
-        (Op::Cast(_), &[x]) => all([g.cast(x.dtype())]),
+        (Op::Cast(_), &[x]) => leading([g.cast(x.dtype())]),
         (Op::BitCast(_), _) => Vec::new(),
-        (Op::Select, &[c, ..]) => {
-            vec![None, Some(c.select(g, 0.0)), Some(c.select(g.zeros_like(), g))]
+        (Op::Select, &[condition, ..]) => {
+            vec![None, Some(condition.select(g, 0.0)), Some(condition.select(g.zeros_like(), g))]
         }
-        (Op::Assert { .. }, _) => all([g]),
+        (Op::Assert { .. }, _) => leading([g]),
 
-        (Op::Reshape(_), &[x]) => all([g.reshape(&x.shape())]),
-        (Op::Permute(axes), _) => all([g.permute(&whaam_ir::inverse_permutation(&axes))]),
-        (Op::Broadcast(_), &[x]) => all([g.sum_to(&x.shape())]),
-        (Op::SumTo(_), &[x]) => all([g.broadcast(&x.shape())]),
-        (Op::Slice(span), &[x]) => all([x.zeros_like().update_slice(span, Combine::Add, g)]),
-        (Op::UpdateSlice(span, Combine::Add), _) => all([g, g.slice(span)]),
+        // Ops that move elements. The gradient moves them back.
+        (Op::Reshape(_), &[x]) => leading([g.reshape(&x.shape())]),
+        (Op::Permute(axes), _) => leading([g.permute(&inverse_permutation(&axes))]),
+        (Op::Broadcast(_), &[x]) => leading([g.sum_to(&x.shape())]),
+        (Op::Slice(span), &[x]) => leading([x.zeros_like().update_slice(span, Combine::Add, g)]),
+        (Op::UpdateSlice(span, Combine::Add), _) => leading([g, g.slice(span)]),
         (Op::UpdateSlice(span, Combine::Replace), &[_, update]) => {
-            all([g.update_slice(span, Combine::Replace, update.zeros_like()), g.slice(span)])
+            let dx = g.update_slice(span, Combine::Replace, update.zeros_like());
+            leading([dx, g.slice(span)])
         }
-        (Op::DynamicSlice { axes, .. }, &[x, starts]) => all([b.op(
-            Op::DynamicUpdate { axes, combine: Combine::Add, overlaps: true },
-            &[x.zeros_like(), starts, g],
-        )]),
+        (Op::DynamicSlice { axes, .. }, &[x, starts]) => {
+            let add_back = Op::DynamicUpdate { axes, combine: Combine::Add, overlaps: true };
+            leading([b.op(add_back, &[x.zeros_like(), starts, g])])
+        }
         (Op::DynamicUpdate { axes, combine, overlaps }, &[_, starts, update]) => {
             let sizes = axes.iter().map(|&axis| update.dim(axis)).collect();
             let dupdate = b.op(Op::DynamicSlice { axes, sizes }, &[g, starts]);
-            let hides = combine == Combine::Replace && overlaps;
-            let dx = if hides { b.op(op.clone(), &[g, starts, update.zeros_like()]) } else { g };
+            let mut dx = g;
+            if combine == Combine::Replace && overlaps {
+                dx = b.op(op.clone(), &[g, starts, update.zeros_like()]);
+            }
             vec![Some(dx), None, Some(dupdate)]
         }
-        (Op::Concat(axis), parts) => all(parts.iter().scan(Dim::ZERO, |end, part| {
-            let start = std::mem::replace(end, *end + part.dim(axis));
-            Some(g.slice(Span::new(axis, start, part.dim(axis))))
-        })),
-        (Op::Gather(axis), &[x, at]) => all([b.op(Op::ScatterAdd(axis), &[x.zeros_like(), at, g])]),
-        (Op::ScatterAdd(axis), &[_, at, _]) => vec![Some(g), None, Some(g.gather(axis, at))],
-        (Op::Scatter(reduction), &[x, at, updates]) => scatter(reduction, [x, at, updates], y, g),
-        (Op::Unfold { window, .. }, &[x]) => all([g.apply(Op::Fold { window, shape: x.shape() })]),
-        (Op::Fold { window, .. }, _) => all([g.apply(Op::Unfold { window, fill: 0.0.into() })]),
+        (Op::Concat(axis), parts) => concat(axis, parts, g),
+        (Op::Gather(axis), &[x, indices]) => {
+            leading([b.op(Op::ScatterAdd(axis), &[x.zeros_like(), indices, g])])
+        }
+        (Op::ScatterAdd(axis), &[_, indices, _]) => {
+            vec![Some(g), None, Some(g.gather(axis, indices))]
+        }
+        (Op::Unfold { window, .. }, &[x]) => {
+            leading([g.apply(Op::Fold { window, shape: x.shape() })])
+        }
+        (Op::Fold { window, .. }, _) => leading([g.apply(Op::Unfold { window, fill: 0.0.into() })]),
+        (Op::List(op), _) => list(op, inputs, g)?,
 
-        (Op::Reduce(reduction, axes), &[x]) => all([reduce(reduction, &axes, x, y, g)]),
-        (Op::AllGather(group), _) => all([g.apply(Op::ReduceScatter(group))]),
-        (Op::ReduceScatter(group), _) => all([g.apply(Op::AllGather(group))]),
-        (Op::CumSum(axis), _) => all([g.flip(axis).apply(Op::CumSum(axis)).flip(axis)]),
+        // Reductions.
+        (Op::SumTo(_), &[x]) => leading([g.broadcast(&x.shape())]),
+        (Op::Reduce(reduction, axes), &[x]) => leading([reduce(reduction, &axes, x, y, g)]),
+        (Op::Scatter(reduction), &[x, indices, updates]) => {
+            scatter(reduction, x, indices, updates, y, g)
+        }
+        (Op::CumSum(axis), _) => leading([g.flip(axis).apply(Op::CumSum(axis)).flip(axis)]),
+        (Op::AllGather(group), _) => leading([g.apply(Op::ReduceScatter(group))]),
+        (Op::ReduceScatter(group), _) => leading([g.apply(Op::AllGather(group))]),
 
-        // In each product the third gradient is the addend's, if there is one.
+        // Matmuls and convolutions. A third input is an addend, whose gradient is `g`.
         (Op::MatMul(split), &[left, right, ..]) => {
-            let rows = |x: Val<'b>| if right.rank() == 2 { x.flatten(x.last_axis()) } else { x };
-            let swapped = |a, b| split.map(|split| split.swapping(a, b));
-            let dright = rows(left).transpose().split_matmul(rows(g), swapped(Rows, Depth));
-            all([g.split_matmul(right.transpose(), swapped(Depth, Columns)), dright, g])
+            let [dleft, dright] = matmul(split, left, right, g);
+            leading([dleft, dright, g])
         }
         (Op::Conv { window, groups }, &[x, w, ..]) => {
             let dw = b.op(Op::ConvWeightGrad { window: window.clone(), groups }, &[x, g]);
-            all([b.op(Op::ConvInputGrad { window, groups, shape: x.shape() }, &[g, w]), dw, g])
+            let dx = b.op(Op::ConvInputGrad { window, groups, shape: x.shape() }, &[g, w]);
+            leading([dx, dw, g])
         }
+        // A convolution and its two gradients are all bilinear, and each is a gradient of the others.
         (Op::ConvInputGrad { window, groups, .. }, &[dy, w, ..]) => {
             let dw = b.op(Op::ConvWeightGrad { window: window.clone(), groups }, &[g, dy]);
-            all([b.op(Op::Conv { window, groups }, &[g, w]), dw, g])
+            let ddy = b.op(Op::Conv { window, groups }, &[g, w]);
+            leading([ddy, dw, g])
         }
-        (Op::ConvWeightGrad { window, groups }, &[x, dy]) => all([
-            b.op(Op::ConvInputGrad { window: window.clone(), groups, shape: x.shape() }, &[dy, g]),
-            b.op(Op::Conv { window, groups }, &[x, g]),
-        ]),
+        (Op::ConvWeightGrad { window, groups }, &[x, dy]) => {
+            let input_gradient =
+                Op::ConvInputGrad { window: window.clone(), groups, shape: x.shape() };
+            let dx = b.op(input_gradient, &[dy, g]);
+            let ddy = b.op(Op::Conv { window, groups }, &[x, g]);
+            leading([dx, ddy])
+        }
         _ => return None,
     })
 }
@@ -115,6 +116,7 @@ fn core<'b>(op: &Op, inputs: &[Val<'b>], y: Val<'b>, g: Val<'b>) -> Option<Vec<G
 fn unary<'b>(function: Unary, x: Val<'b>, y: Val<'b>, g: Val<'b>) -> Gradient<'b> {
     Some(match function {
         Unary::Sign | Unary::Floor | Unary::Ceil | Unary::Round | Unary::Not => return None,
+        // The straight-through estimator, with which quantised models train.
         Unary::RoundThrough => g,
         Unary::Neg => -g,
         Unary::Abs => g * x.apply(Unary::Sign),
@@ -126,6 +128,7 @@ fn unary<'b>(function: Unary, x: Val<'b>, y: Val<'b>, g: Val<'b>) -> Gradient<'b
         Unary::Sin => g * x.apply(Unary::Cos),
         Unary::Cos => -(g * x.apply(Unary::Sin)),
         Unary::Tan => g * (y * y + 1.0),
+        // Here and below, (1 - x)(x + 1) is more accurate near 1 than 1 - x * x.
         Unary::Asin => g / ((1.0 - x) * (x + 1.0)).sqrt(),
         Unary::Acos => -g / ((1.0 - x) * (x + 1.0)).sqrt(),
         Unary::Atan => g / (x * x + 1.0),
@@ -141,25 +144,28 @@ fn unary<'b>(function: Unary, x: Val<'b>, y: Val<'b>, g: Val<'b>) -> Gradient<'b
 
 fn binary<'b>(
     function: Binary,
-    a: Val<'b>,
-    b: Val<'b>,
+    left: Val<'b>,
+    right: Val<'b>,
     y: Val<'b>,
     g: Val<'b>,
 ) -> Vec<Gradient<'b>> {
-    // Equal operands share the gradient, as in PyTorch.
-    let share = |wins: Val<'b>| a.equal(b).select(g * 0.5, wins.select(g, 0.0));
+    // In Min and Max the chosen operand gets the gradient. Equal ones share it, as in PyTorch.
+    let if_chosen =
+        |is_chosen: Val<'b>| left.equal(right).select(g * 0.5, is_chosen.select(g, 0.0));
+
     match function {
-        Binary::Add => all([g, g]),
-        Binary::Sub => all([g, -g]),
-        Binary::Mul => all([g * b, g * a]),
-        Binary::Div => all([g / b, -(g * y / b)]),
-        Binary::Rem => all([g, -(g * ((a - y) / b).apply(Unary::Round))]),
-        Binary::Pow => all([
-            (!b.equal(0.0)).select(g * b * a.binary(Binary::Pow, b - 1.0), 0.0),
-            (!(a.equal(0.0) & b.at_least(0.0))).select(g * y * a.apply(Unary::Log), 0.0),
-        ]),
-        Binary::Min => all([share(a.less(b)), share(b.less(a))]),
-        Binary::Max => all([share(b.less(a)), share(a.less(b))]),
+        Binary::Add => leading([g, g]),
+        Binary::Sub => leading([g, -g]),
+        Binary::Mul => leading([g * right, g * left]),
+        Binary::Div => leading([g / right, -(g * y / right)]),
+        Binary::Rem => {
+            // y = left - quotient * right, where the quotient is a whole number.
+            let quotient = ((left - y) / right).apply(Unary::Round);
+            leading([g, -(g * quotient)])
+        }
+        Binary::Pow => leading(power(left, right, y, g)),
+        Binary::Min => leading([if_chosen(left.less(right)), if_chosen(right.less(left))]),
+        Binary::Max => leading([if_chosen(right.less(left)), if_chosen(left.less(right))]),
         Binary::Equal
         | Binary::Less
         | Binary::LessEqual
@@ -172,141 +178,139 @@ fn binary<'b>(
     }
 }
 
+/// Where the power is constant the formulas would give 0 times infinity, so those places get 0.
+fn power<'b>(base: Val<'b>, exponent: Val<'b>, y: Val<'b>, g: Val<'b>) -> [Val<'b>; 2] {
+    let depends_on_base = !exponent.equal(0.0);
+    let dbase = g * exponent * base.binary(Binary::Pow, exponent - 1.0);
+    let dbase = depends_on_base.select(dbase, 0.0);
+
+    let depends_on_exponent = !(base.equal(0.0) & exponent.at_least(0.0));
+    let dexponent = g * y * base.apply(Unary::Log);
+    [dbase, depends_on_exponent.select(dexponent, 0.0)]
+}
+
+fn concat<'b>(axis: usize, parts: &[Val<'b>], g: Val<'b>) -> Vec<Gradient<'b>> {
+    let mut gradients = Vec::new();
+    let mut start = Dim::ZERO;
+    for part in parts {
+        let len = part.dim(axis);
+        gradients.push(Some(g.slice(Span::new(axis, start, len))));
+        start = start + len;
+    }
+    gradients
+}
+
+/// The gradients of both operands. A `split` follows its axis into the role that it has in each.
+pub(super) fn matmul<'b>(
+    split: Option<Split>,
+    left: Val<'b>,
+    right: Val<'b>,
+    g: Val<'b>,
+) -> [Val<'b>; 2] {
+    // One matrix on the right serves the whole batch, so its gradient is one matmul over all rows.
+    let all_rows = |x: Val<'b>| if right.rank() == 2 { x.flatten(x.last_axis()) } else { x };
+
+    let right_split = split.map(|split| split.swapping(Rows, Depth));
+    let dright = all_rows(left).transpose().split_matmul(all_rows(g), right_split);
+    let left_split = split.map(|split| split.swapping(Depth, Columns));
+    let dleft = g.split_matmul(right.transpose(), left_split);
+    [dleft, dright]
+}
+
 fn reduce<'b>(reduction: Reduction, axes: &[usize], x: Val<'b>, y: Val<'b>, g: Val<'b>) -> Val<'b> {
     let count = |mask: Val<'b>| mask.cast(x.dtype()).sum(axes);
     match reduction {
         Reduction::Sum => g.broadcast(&x.shape()),
+        // Elements that tie share the gradient.
         Reduction::Max | Reduction::Min => {
-            let wins = x.equal(y);
-            wins.select(g / count(wins), 0.0)
+            let is_chosen = x.equal(y);
+            is_chosen.select(g / count(is_chosen), 0.0)
         }
-        // The product of the other elements, without dividing by a zero.
+        // Each element's gradient is the product of the others. That is `y / x`, except that a zero
+        // cannot be divided out again. So zeros are left out of the product, and counted instead.
         Reduction::Product => {
             let is_zero = x.equal(0.0);
             let factors = (!is_zero).select(x, 1.0);
-            let others = factors.reduce(Reduction::Product, axes) / factors;
-            count(is_zero).equal(is_zero.cast(x.dtype())).select(g * others, 0.0)
+            let product_of_others = factors.reduce(Reduction::Product, axes) / factors;
+            let no_other_is_zero = count(is_zero).equal(is_zero.cast(x.dtype()));
+            no_other_is_zero.select(g * product_of_others, 0.0)
         }
     }
 }
 
-/// Each element of `x` is reduced with its updates, and gets its gradient as in [`reduce`].
+/// Each element of `x` is reduced with the updates that land on it, so the cases are those of [`reduce`].
 fn scatter<'b>(
     reduction: Reduction,
-    [x, at, updates]: [Val<'b>; 3],
+    x: Val<'b>,
+    indices: Val<'b>,
+    updates: Val<'b>,
     y: Val<'b>,
     g: Val<'b>,
 ) -> Vec<Gradient<'b>> {
-    let count = |own: Val<'b>, updated: Val<'b>| {
-        own.cast(g.dtype()).scatter_add(0, at, updated.cast(g.dtype()))
+    let dtype = g.dtype();
+    // From a value for each element of `x`, that of the element on which each update lands.
+    let for_updates = |values: Val<'b>| values.gather(0, indices);
+    // For each element of `x`, how many are set among its own flag and those of its updates.
+    let count = |of_x: Val<'b>, of_updates: Val<'b>| {
+        of_x.cast(dtype).scatter_add(0, indices, of_updates.cast(dtype))
     };
+
     let [dx, dupdates] = match reduction {
-        Reduction::Sum => [g, g.gather(0, at)],
+        Reduction::Sum => [g, for_updates(g)],
         Reduction::Max | Reduction::Min => {
-            let wins = [x.equal(y), updates.equal(y.gather(0, at))];
-            let share = g / count(wins[0], wins[1]);
-            [wins[0].select(share, 0.0), wins[1].select(share.gather(0, at), 0.0)]
+            let x_is_chosen = x.equal(y);
+            let update_is_chosen = updates.equal(for_updates(y));
+            let share = g / count(x_is_chosen, update_is_chosen);
+            [x_is_chosen.select(share, 0.0), update_is_chosen.select(for_updates(share), 0.0)]
         }
         Reduction::Product => {
-            let factors = |x: Val<'b>| (!x.equal(0.0)).select(x, 1.0);
-            let total =
-                g * g.builder.op(Op::Scatter(reduction), &[factors(x), at, factors(updates)]);
-            let zeros = count(x.equal(0.0), updates.equal(0.0));
-            let others = |x: Val<'b>, total: Val<'b>, zeros: Val<'b>| {
-                zeros.equal(x.equal(0.0).cast(g.dtype())).select(total / factors(x), 0.0)
-            };
-            [others(x, total, zeros), others(updates, total.gather(0, at), zeros.gather(0, at))]
+            let factors = [ones_for_zeros(x), indices, ones_for_zeros(updates)];
+            let scaled_product = g * g.builder.op(Op::Scatter(reduction), &factors);
+            let zero_count = count(x.equal(0.0), updates.equal(0.0));
+            [
+                without_factor(scaled_product, zero_count, x),
+                without_factor(for_updates(scaled_product), for_updates(zero_count), updates),
+            ]
         }
     };
     vec![Some(dx), None, Some(dupdates)]
 }
 
-/// The gradient of a list is the list of its items' gradients, in which a gap means zeros.
-fn list<'b>(op: &ListOp, inputs: &[Val<'b>], g: Val<'b>) -> Option<Vec<Gradient<'b>>> {
+fn ones_for_zeros(x: Val<'_>) -> Val<'_> {
+    (!x.equal(0.0)).select(x, 1.0)
+}
+
+/// A product without one `factor`, given the `product` of all that are not zero and how many are.
+fn without_factor<'b>(product: Val<'b>, zero_count: Val<'b>, factor: Val<'b>) -> Val<'b> {
+    let no_other_is_zero = zero_count.equal(factor.equal(0.0).cast(zero_count.dtype()));
+    no_other_is_zero.select(product / ones_for_zeros(factor), 0.0)
+}
+
+/// The gradient of a list is the list of its items' gradients, in which a gap stands for zeros.
+fn list<'b>(op: ListOp, inputs: &[Val<'b>], g: Val<'b>) -> Option<Vec<Gradient<'b>>> {
     let b = g.builder;
     Some(match (op, inputs) {
-        (ListOp::Of(_), items) => all(items
-            .iter()
-            .enumerate()
-            .map(|(at, item)| g.item(b.dim_value(at.into()), item.ty()))),
-        (ListOp::Insert, &[_, at, ref item @ ..]) => {
-            vec![
-                Some(b.op(ListOp::Erase, &[g, at])),
-                None,
-                item.first().map(|item| g.item(at, item.ty())),
-            ]
+        (ListOp::Of(_), items) => {
+            let mut gradients = Vec::new();
+            for (position, item) in items.iter().enumerate() {
+                gradients.push(Some(g.item(b.dim_value(position.into()), item.ty())));
+            }
+            gradients
         }
-        (ListOp::Erase, &[_, at]) => all([b.op(ListOp::Insert, &[g, at])]),
-        (ListOp::At(_), &[list, at]) => all([list.zeros_like().inserted(at, g)]),
-        (&ListOp::Cut { axis, keeps }, &[x, lens]) => {
-            all([b.op(ListOp::Join { axis, keeps, ty: x.ty() }, &[g, lens])])
+        // Without an item, it has inserted a gap.
+        (ListOp::Insert, &[_, position, ref item @ ..]) => {
+            let dlist = b.op(ListOp::Erase, &[g, position]);
+            let ditem = item.first().map(|item| g.item(position, item.ty()));
+            vec![Some(dlist), None, ditem]
         }
-        (&ListOp::Join { axis, keeps, .. }, &[_, lens]) => {
-            all([b.op(ListOp::Cut { axis, keeps }, &[g, lens])])
+        (ListOp::Erase, &[_, position]) => leading([b.op(ListOp::Insert, &[g, position])]),
+        (ListOp::At(_), &[list, position]) => leading([list.zeros_like().inserted(position, g)]),
+        (ListOp::Cut { axis, keeps }, &[x, lens]) => {
+            leading([b.op(ListOp::Join { axis, keeps, ty: x.ty() }, &[g, lens])])
         }
-        _ => return None,
-    })
-}
-
-fn composite<'b>(
-    op: &Composite,
-    inputs: &[Val<'b>],
-    outputs: &[Val<'b>],
-    g: Val<'b>,
-) -> Option<Vec<Gradient<'b>>> {
-    let b = g.builder;
-    Some(match (op.clone(), inputs, outputs) {
-        (Composite::Activation(function), &[x], &[y]) => {
-            let saved = if function.saves_output() { y } else { x };
-            all([b.op(Composite::ActivationGrad(function), &[saved, g])])
-        }
-        (Composite::Softmax | Composite::GuardedSoftmax, _, &[y]) => {
-            all([b.op(Composite::SoftmaxGrad, &[y, g])])
-        }
-        (Composite::LogSoftmax, _, &[y]) => {
-            all([g - y.apply(Unary::Exp) * g.sum(&[g.last_axis()])])
-        }
-        (Composite::LayerNorm { centred, .. }, &[x, scale, _], &[_, mean, inverse]) => {
-            all(b.ops::<3>(Composite::LayerNormGrad { centred }, &[x, scale, mean, inverse, g]))
-        }
-        (Composite::Attention(form), &[q, k, v, mask], &[y, statistics]) => {
-            let [dq, dk, dv] =
-                b.ops(Composite::AttentionGrad(form), &[q, k, v, mask, y, statistics, g]);
-            all([dq, dk, dv, form.gradients([q, k, v, mask], g)[3]])
-        }
-        (Composite::LiveMatMul, &[x, w, _], &[y]) => {
-            core(&Op::MatMul(None), &[x, w], y, g)?[..2].to_vec()
-        }
-        (Composite::Gru, &[_, recurrence, h0], &[hs, terms]) => {
-            let [dx, dh0] = b.ops(Composite::GruGrad, &[g, terms, hs, h0, recurrence]);
-            let multiplied = dx.slice(Span::new(2, 0, recurrence.dim(0)));
-            all([dx, recurrence_gradient(multiplied, hs, h0), dh0])
-        }
-        (Composite::CrossEntropy, &[logits, labels], _) => {
-            all([b.op(Composite::CrossEntropyGrad, &[logits, labels, g])])
-        }
-        (Composite::MaxPool(window), &[x], &[_, taps]) => {
-            all([b.op(Composite::MaxPoolGrad { window, shape: x.shape() }, &[taps, g])])
+        (ListOp::Join { axis, keeps, .. }, &[_, lens]) => {
+            leading([b.op(ListOp::Cut { axis, keeps }, &[g, lens])])
         }
         _ => return None,
     })
-}
-
-/// The recurrence's gradient is one product after the loop, not one in each step.
-fn recurrence_gradient<'b>(dproducts: Val<'b>, hs: Val<'b>, h0: Val<'b>) -> Val<'b> {
-    dproducts.flatten(2).transpose().matmul(hs.one_step_earlier(h0).flatten(2))
-}
-
-fn lstm<'b>(
-    inputs: &[Val<'b>],
-    outputs: &[Val<'b>],
-    dhs: Gradient<'b>,
-    dcs: Gradient<'b>,
-) -> Vec<Gradient<'b>> {
-    let (recurrence, h0, c0) = (inputs[1], inputs[2], inputs[3]);
-    let (hs, cs, gates) = (outputs[0], outputs[1], outputs[2]);
-    let b = hs.builder;
-    let [dhs, dcs] = [dhs, dcs].map(|g| g.unwrap_or_else(|| hs.zeros_like()));
-    let [dx, dh0, dc0] = b.ops(Composite::LstmGrad, &[dhs, dcs, gates, cs, c0, recurrence]);
-    all([dx, recurrence_gradient(dx, hs, h0), dh0, dc0])
 }
