@@ -1,86 +1,117 @@
-//! MPI's functions and constants. Handles are integers in MPICH, and addresses in Open MPI.
+//! MPI's binary interface: the functions that whaam calls, and the constants of `mpi.h`.
+//!
+//! The standard fixes only the source interface. A handle, such as a communicator or a data type, is
+//! an `int` with a fixed value in MPICH's family, and the address of a global in Open MPI. So all
+//! here is generic over the handle type `H`, and [`Family`] finds out which one a library has.
 
 use std::ffi::{c_char, c_int, c_void};
 
 use libloading::os::unix::Library;
-use whaam_ir::{Result, ensure, error};
+use whaam_ir::{Error, Result, ensure, error};
 
-pub(crate) const THREAD_SERIALIZED: c_int = 2;
+/// `MPI_THREAD_SERIALIZED`: any thread may call MPI, but only one at a time. Both families agree on it.
+pub(super) const THREAD_SERIALIZED: c_int = 2;
 
-/// The values of `mpi.h` that differ between the two.
-pub(crate) struct Constants<H> {
+/// The values of `mpi.h` that differ between the families.
+pub(super) struct Constants<H> {
+    /// `MPI_COMM_WORLD`
     pub world: H,
+    /// `MPI_BYTE`
     pub byte: H,
+    /// `MPI_FLOAT`
     pub float: H,
+    /// `MPI_DOUBLE`
     pub double: H,
+    /// `MPI_SUM`
     pub sum: H,
+    /// The pointer `MPI_IN_PLACE`
     pub in_place: usize,
+    /// The pointer `MPI_STATUS_IGNORE`
     pub ignore_status: usize,
 }
 
-pub(crate) enum Flavour {
+/// A family of MPI libraries that share a binary interface.
+pub(super) enum Family {
     Mpich(Constants<c_int>),
     OpenMpi(Constants<usize>),
 }
 
-fn missing(why: libloading::Error) -> whaam_ir::Error {
-    error!(Unsupported, "the MPI library lacks a part of MPI 3: {why}")
-}
+/// MPICH's ABI initiative keeps these values the same across its family.
+const MPICH_CONSTANTS: Constants<c_int> = Constants {
+    world: 0x4400_0000,
+    byte: 0x4c00_010d,
+    float: 0x4c00_040a,
+    double: 0x4c00_080b,
+    sum: 0x5800_0003,
+    in_place: usize::MAX,
+    ignore_status: 1,
+};
 
-impl Flavour {
+/// What the members of MPICH's family call themselves.
+const MPICH_FAMILY: [&str; 3] = ["MPICH", "Intel(R) MPI", "MVAPICH"];
+
+impl Family {
+    /// Fails for a library of neither family, which would crash on the wrong constants.
     pub fn of(library: &Library) -> Result<Self> {
-        let address = |name: &str| {
-            // SAFETY: the symbol's address is all that is used.
-            let symbol = unsafe { library.get::<*mut c_void>(name.as_bytes()) };
-            symbol.map(|symbol| symbol.into_raw().expose_provenance()).map_err(missing)
-        };
-        if let Ok(world) = address("ompi_mpi_comm_world") {
+        if let Ok(world) = address_of(library, "ompi_mpi_comm_world") {
             return Ok(Self::OpenMpi(Constants {
                 world,
-                byte: address("ompi_mpi_byte")?,
-                float: address("ompi_mpi_float")?,
-                double: address("ompi_mpi_double")?,
-                sum: address("ompi_mpi_op_sum")?,
+                byte: address_of(library, "ompi_mpi_byte")?,
+                float: address_of(library, "ompi_mpi_float")?,
+                double: address_of(library, "ompi_mpi_double")?,
+                sum: address_of(library, "ompi_mpi_op_sum")?,
                 in_place: 1,
                 ignore_status: 0,
             }));
         }
-        let (mut version, mut len) = (vec![0_u8; 1 << 14], 0);
-        // SAFETY: this function takes no handle, may be called at any time, and writes at most
-        // MPI_MAX_LIBRARY_VERSION_STRING bytes, which is 8192 or less.
-        unsafe {
-            (Functions::<c_int>::load(library)?.library_version)(version.as_mut_ptr(), &raw mut len)
-        };
-        let version = String::from_utf8_lossy(&version[..len as usize]);
+
+        let version = version_of(library)?;
         ensure!(
-            ["MPICH", "Intel(R) MPI", "MVAPICH"].iter().any(|name| version.contains(name)),
+            MPICH_FAMILY.iter().any(|name| version.contains(name)),
             Unsupported,
             "the MPI library is neither Open MPI nor of MPICH's family: {}",
             version.lines().next().unwrap_or_default()
         );
-        Ok(Self::Mpich(Constants {
-            world: 0x4400_0000,
-            byte: 0x4c00_010d,
-            float: 0x4c00_040a,
-            double: 0x4c00_080b,
-            sum: 0x5800_0003,
-            in_place: usize::MAX,
-            ignore_status: 1,
-        }))
+        Ok(Self::Mpich(MPICH_CONSTANTS))
     }
 }
 
+fn missing_symbol(why: libloading::Error) -> Error {
+    error!(Unsupported, "the MPI library lacks a part of MPI 3: {why}")
+}
+
+fn address_of(library: &Library, name: &str) -> Result<usize> {
+    // SAFETY: only the symbol's address is used, so its type does not matter.
+    let symbol = unsafe { library.get::<*mut c_void>(name.as_bytes()) }.map_err(missing_symbol)?;
+    Ok(symbol.into_raw().expose_provenance())
+}
+
+/// How the library describes itself.
+fn version_of(library: &Library) -> Result<String> {
+    let functions = Functions::<c_int>::load(library)?;
+    let mut text = vec![0_u8; 1 << 14];
+    let mut len = 0;
+    // SAFETY: this function takes no handle, may be called before MPI starts, and writes at most
+    // MPI_MAX_LIBRARY_VERSION_STRING bytes, which is 8192 or less.
+    unsafe { (functions.library_version)(text.as_mut_ptr(), &raw mut len) };
+    Ok(String::from_utf8_lossy(&text[..len as usize]).into())
+}
+
+/// Declares [`Functions`], with a field for each row `field = "C name"(argument types);`.
 macro_rules! functions {
     ($($field:ident = $name:literal ($($argument:ty),*);)*) => {
-        pub(crate) struct Functions<H> {
+        /// Pointers to MPI's functions. Each returns 0 on success.
+        pub(super) struct Functions<H> {
             $(pub $field: unsafe extern "C" fn($($argument),*) -> c_int,)*
         }
 
         impl<H> Functions<H> {
-            /// The library must never be unloaded.
+            /// The pointers stay valid only as long as `library` stays loaded.
             pub fn load(library: &Library) -> Result<Self> {
                 // SAFETY: each signature is the standard's, with `H` for every handle.
-                unsafe { Ok(Self { $($field: *library.get($name.as_bytes()).map_err(missing)?,)* }) }
+                unsafe {
+                    Ok(Self { $($field: *library.get($name.as_bytes()).map_err(missing_symbol)?,)* })
+                }
             }
         }
     };

@@ -1,4 +1,8 @@
-//! Collectives on MPICH or Open MPI, whichever started this process. Neither is needed to build.
+//! The [`Transport`](crate::Transport) on MPI: MPICH or Open MPI, whichever started this process.
+//!
+//! The two families have no common binary interface, and a user may have either or none. So nothing
+//! is linked at build time: `library` finds and loads one at run time, `abi` declares its functions
+//! and constants, and `world` runs transfers on it. This file holds the process's one membership.
 
 #[cfg(unix)]
 mod abi;
@@ -12,43 +16,65 @@ use std::sync::OnceLock;
 use std::sync::atomic::{AtomicBool, Ordering};
 
 use whaam_ir::Result;
+#[cfg(unix)]
+use world::start;
 
 use crate::Job;
 
-/// The job, and the process that joined it: a forked child is no member.
-static JOINED: OnceLock<Result<(Job, u32)>> = OnceLock::new();
-static PREFIX: OnceLock<PathBuf> = OnceLock::new();
+/// The environment variables in which launchers say how many processes they have started.
+const OPEN_MPI_SIZE: &str = "OMPI_COMM_WORLD_SIZE";
+const MPICH_SIZE: &str = "PMI_SIZE";
+const SLURM_SIZE: &str = "SLURM_STEP_NUM_TASKS";
 
-/// Names a Python environment, in whose `lib` an MPI may be installed.
+#[derive(Clone, Copy)]
+struct Membership {
+    job: Job,
+    /// The process that joined. A forked child inherits this memory, but is no member.
+    process: u32,
+}
+
+/// The outcome of the one attempt to start MPI that the standard allows.
+static MEMBERSHIP: OnceLock<Result<Membership>> = OnceLock::new();
+static PYTHON_PREFIX: OnceLock<PathBuf> = OnceLock::new();
+
+#[cfg(not(unix))]
+fn start() -> Result<Job> {
+    whaam_ir::bail!(Unsupported, "distributed training needs Linux or macOS")
+}
+
+/// Names a Python environment, in whose folder `lib` pip may have installed an MPI.
 pub fn set_prefix(prefix: PathBuf) {
-    PREFIX.get_or_init(|| prefix);
+    PYTHON_PREFIX.get_or_init(|| prefix);
 }
 
-/// The number of processes that a launcher says it has started, if it started this one.
+/// The number of processes that a launcher says it has started, if one started this process.
 pub fn launched_count() -> Option<usize> {
-    let names = ["OMPI_COMM_WORLD_SIZE", "PMI_SIZE", "SLURM_STEP_NUM_TASKS"];
-    names.into_iter().find_map(|name| std::env::var(name).ok()?.parse().ok())
+    let variables = [OPEN_MPI_SIZE, MPICH_SIZE, SLURM_SIZE];
+    variables.into_iter().find_map(|name| std::env::var(name).ok()?.parse().ok())
 }
 
-/// Loads and starts MPI, once.
+/// This process's job. The first call loads and starts MPI.
 pub fn join() -> Result<Job> {
-    #[cfg(unix)]
-    let start = world::start;
-    #[cfg(not(unix))]
-    let start = || Err(whaam_ir::error!(Unsupported, "distributed training needs Linux or macOS"));
-    JOINED.get_or_init(|| Ok((start()?, std::process::id()))).clone().map(|joined| joined.0)
+    let membership =
+        MEMBERSHIP.get_or_init(|| Ok(Membership { job: start()?, process: std::process::id() }));
+    Ok(membership.clone()?.job)
 }
 
 /// The job, if this process has joined one.
 pub fn joined() -> Option<Job> {
-    let &(job, process) = JOINED.get()?.as_ref().ok()?;
-    (process == std::process::id()).then_some(job)
+    let membership = MEMBERSHIP.get()?.as_ref().ok()?;
+    (membership.process == std::process::id()).then_some(membership.job)
 }
 
-/// Waits for all ranks to leave. If one is still at work it would wait for ever, so the job ends.
+/// Waits for all ranks to leave. If another is still at work, it would wait for this one for ever, so
+/// then the job is ended with an error. Only the first call does anything.
 pub fn leave() {
     static HAS_LEFT: AtomicBool = AtomicBool::new(false);
-    if let Some(job) = joined().filter(|_| !HAS_LEFT.swap(true, Ordering::Relaxed)) {
-        job.agree("exiting", &[]).unwrap_or_else(|error| job.abort(&error));
+    let Some(job) = joined() else { return };
+    if HAS_LEFT.swap(true, Ordering::Relaxed) {
+        return;
+    }
+    if let Err(error) = job.agree("exiting", &[]) {
+        job.abort(&error);
     }
 }
