@@ -21,10 +21,10 @@ impl InMemory for View {
     }
 
     fn whole_buffer(&self) -> Slot {
-        Slot { buffer: self.buffer, bytes: None }
+        Slot::whole(self.buffer)
     }
 
     fn slot(&self) -> Slot {
-        Slot { buffer: self.buffer, bytes: Some((self.offset * self.dtype.size(), self.bytes())) }
+        Slot::part(self.buffer, self.offset.saturating_mul(self.dtype.size()), self.bytes())
     }
 }
