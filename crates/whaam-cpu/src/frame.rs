@@ -12,7 +12,7 @@ use std::ops::Range;
 
 use bytemuck::Pod;
 
-/// More loans than any kernel makes, so that their list never grows during a run.
+/// More loans than the kernels of a training step make, so that their list does not grow in a run.
 const LOAN_CAPACITY: usize = 64;
 
 /// Names some bytes of one buffer. A kernel keeps slots from binding, and turns them into slices with

@@ -1,4 +1,7 @@
-//! The threads and the memory that runs borrow.
+//! The thread pool and the memory that a back end keeps between runs, and lends to each.
+//!
+//! Starting threads and touching fresh pages both take longer than a small model's step, so neither
+//! is done twice.
 
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
@@ -7,74 +10,119 @@ use whaam_kernels::{Isa, SCRATCH_LEN, ThreadPool, Workers};
 
 const MAX_THREADS: usize = 1024;
 
-/// Below this many operations and bytes, a job is over before it pays to share it.
-pub(crate) const PARALLEL_FLOPS: u64 = 2 << 20;
-pub(crate) const PARALLEL_BYTES: usize = 1 << 20;
+// With fewer operations and fewer bytes than these, a job is over before other threads have woken.
+const MIN_PARALLEL_FLOPS: u64 = 2 << 20;
+const MIN_PARALLEL_BYTES: usize = 1 << 20;
 
+/// Which threads work on a job. It never changes a result.
+#[derive(Clone, Copy)]
+pub(crate) enum Threading {
+    CallerOnly,
+    WithPool,
+}
+
+impl Threading {
+    /// What suits a job that does so many operations on so much memory.
+    pub fn for_work(flops: u64, bytes: usize) -> Self {
+        if flops >= MIN_PARALLEL_FLOPS || bytes >= MIN_PARALLEL_BYTES {
+            Self::WithPool
+        } else {
+            Self::CallerOnly
+        }
+    }
+}
+
+/// A processor's instruction set, threads and memory. Several runs may use it at once.
 pub(crate) struct Machine {
     pub isa: Isa,
+    /// The caller counts as one.
     pub threads: usize,
-    /// The helpers, with the process that they live in.
-    pool: Mutex<Option<(u32, Arc<ThreadPool>)>>,
-    /// One for each run that has ever been under way at the same time.
+    /// It is started by the first job that needs it.
+    pool: Mutex<Option<StartedPool>>,
+    /// Each holds the threads' scratch memory, and then an arena. There are as many as runs have ever
+    /// been under way at once.
     idle_workspaces: Mutex<Vec<Buffer>>,
 }
 
+struct StartedPool {
+    threads: Arc<ThreadPool>,
+    /// The process that the threads live in.
+    process_id: u32,
+}
+
+/// Locks `mutex`, also if a thread has panicked while it held the lock.
 fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
     mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
 impl Machine {
+    /// By default it has a thread for each available core.
     pub fn new(isa: Isa, threads: Option<usize>) -> Result<Self> {
         let threads =
             threads.unwrap_or_else(|| std::thread::available_parallelism().map_or(1, usize::from));
-        let valid = (1..=MAX_THREADS).contains(&threads);
-        ensure!(valid, Options, "threads must be from 1 to {MAX_THREADS}, found {threads}");
+        let is_valid = (1..=MAX_THREADS).contains(&threads);
+        ensure!(is_valid, Options, "threads must be from 1 to {MAX_THREADS}, found {threads}");
         Ok(Self { isa, threads, pool: Mutex::default(), idle_workspaces: Mutex::default() })
     }
 
-    /// Calls `job` with an arena of `arena_bytes` and workers, which include a thread pool if it is `parallel`.
+    /// Calls `job` with an arena of at least `arena_bytes`, and with workers. The arena holds whatever
+    /// an earlier job left there.
     pub fn run(
         &self,
         arena_bytes: usize,
-        parallel: bool,
+        threading: Threading,
         job: impl FnOnce(&mut [u8], &mut Workers<'_>) -> Result<()>,
     ) -> Result<()> {
-        let worker_count = if parallel { self.threads } else { 1 };
+        let worker_count = match threading {
+            Threading::CallerOnly => 1,
+            Threading::WithPool => self.threads,
+        };
         let scratch_bytes = worker_count * SCRATCH_LEN * size_of::<f32>();
-        let needed = arena_bytes.saturating_add(scratch_bytes);
-        // One that is too small goes back to the system before a larger one is asked for.
-        let idle = lock(&self.idle_workspaces).pop().filter(|workspace| workspace.len() >= needed);
-        let mut workspace = idle.map_or_else(|| Buffer::zeroed(needed), Ok)?;
+        let mut workspace = self.take_workspace(arena_bytes.saturating_add(scratch_bytes))?;
         let (scratch, arena) = workspace.split_at_mut(scratch_bytes);
-        let pool = (worker_count > 1).then(|| self.pool()).transpose()?;
-        let result = job(
-            arena,
-            &mut Workers::new(self.isa, bytemuck::cast_slice_mut(scratch), pool.as_deref()),
-        );
+        let pool = if worker_count > 1 { Some(self.thread_pool()?) } else { None };
+
+        let scratch = bytemuck::cast_slice_mut(scratch);
+        let result = job(arena, &mut Workers::new(self.isa, scratch, pool.as_deref()));
         lock(&self.idle_workspaces).push(workspace);
         result
     }
 
-    fn pool(&self) -> Result<Arc<ThreadPool>> {
-        let mut slot = lock(&self.pool);
-        abandon_if_inherited(&mut slot);
-        if let Some((_, pool)) = &*slot {
-            return Ok(Arc::clone(pool));
+    fn take_workspace(&self, bytes: usize) -> Result<Buffer> {
+        let idle = lock(&self.idle_workspaces).pop();
+        match idle {
+            Some(workspace) if workspace.len() >= bytes => Ok(workspace),
+            too_small => {
+                // It goes back to the system first, because both at once might not fit.
+                drop(too_small);
+                Buffer::zeroed(bytes)
+            }
         }
-        let pool = ThreadPool::new(self.threads)
-            .map_err(|why| error!(Memory, "cannot start {} threads: {why}", self.threads))?;
-        Ok(Arc::clone(&slot.insert((std::process::id(), Arc::new(pool))).1))
+    }
+
+    fn thread_pool(&self) -> Result<Arc<ThreadPool>> {
+        let mut pool = lock(&self.pool);
+        forget_if_forked(&mut pool);
+        if let Some(started) = &*pool {
+            return Ok(Arc::clone(&started.threads));
+        }
+        let threads = ThreadPool::new(self.threads)
+            .map_err(|reason| error!(Memory, "cannot start {} threads: {reason}", self.threads))?;
+        let threads = Arc::new(threads);
+        *pool = Some(StartedPool { threads: Arc::clone(&threads), process_id: std::process::id() });
+        Ok(threads)
     }
 }
 
-/// After a fork the helpers are gone and their locks may be held, so they are not even dropped.
-fn abandon_if_inherited(slot: &mut Option<(u32, Arc<ThreadPool>)>) {
-    std::mem::forget(slot.take_if(|(process, _)| *process != std::process::id()));
+/// A child of `fork` inherits the pool but not its threads, which may have held its locks. Dropping it
+/// would wait for them for ever, so it is leaked.
+fn forget_if_forked(pool: &mut Option<StartedPool>) {
+    let inherited = pool.take_if(|started| started.process_id != std::process::id());
+    std::mem::forget(inherited);
 }
 
 impl Drop for Machine {
     fn drop(&mut self) {
-        abandon_if_inherited(&mut lock(&self.pool));
+        forget_if_forked(&mut lock(&self.pool));
     }
 }

@@ -1,73 +1,117 @@
-//! Kernels and buffers for one set of input shapes, and how they run.
+//! The kernels and the buffers of a program for one set of input shapes, and the loop that runs them.
+//!
+//! A plan is a list of closures. Each has all its sizes and strides built in, so a run only finds the
+//! buffers and calls one closure after another. It allocates nothing but the outputs and a few lists.
 
 use std::time::{Duration, Instant};
 
-use whaam_compile::bind::{BoundKernel, Storage};
-use whaam_compile::{PlanInfo, State};
-use whaam_ir::{DType, Result, Tensor, TensorView};
+use whaam_compile::bind::{BoundKernel, BoundSchedule, Storage, View};
+use whaam_compile::{Layout, PlanInfo, Schedule, State};
+use whaam_ir::{Result, Tensor, TensorView};
 use whaam_kernels::Workers;
 use whaam_runtime::{InterruptPoint, InterruptPoller};
 
 use crate::frame::Frame;
-use crate::machine::Machine;
+use crate::lower::{Binder, CpuLowering};
+use crate::machine::{Machine, Threading};
 
+/// One piece of work. It finds its buffers in the frame, and may share its work among the workers.
 pub(crate) type Kernel = Box<dyn Fn(&Frame<'_>, &mut Workers<'_>) -> Result<()> + Send + Sync>;
 
 /// Kernels and buffers for one set of input shapes.
-pub struct Plan {
-    pub(crate) steps: Vec<BoundKernel<Kernel>>,
-    /// The first step that may write to state, if any does.
-    pub(crate) commit: Option<usize>,
-    pub(crate) buffers: Vec<Storage>,
-    pub(crate) arena_bytes: usize,
-    pub(crate) outputs: Vec<(DType, Vec<usize>)>,
-    /// Whether each slot of state is written.
-    pub(crate) updated: Vec<bool>,
-    /// Whether there is enough work to pay for waking other threads.
-    pub(crate) parallel: bool,
+pub struct CpuPlan {
+    kernels: Vec<BoundKernel<Kernel>>,
+    /// The position of the first kernel that may write to state, if the plan writes any.
+    commit: Option<usize>,
+    buffers: Vec<Storage>,
+    arena_bytes: usize,
+    /// These give the type and the shape of each tensor that goes to the caller.
+    outputs: Vec<View>,
+    /// For each slot of state, whether the plan writes it.
+    is_updated: Vec<bool>,
+    threading: Threading,
 }
 
-impl Plan {
-    pub(crate) fn describe(&self) -> PlanInfo {
-        let outputs = self
-            .outputs
-            .iter()
-            .map(|(dtype, shape)| dtype.size() * shape.iter().product::<usize>());
-        PlanInfo {
-            workspace_bytes: outputs.fold(self.arena_bytes, usize::saturating_add),
-            kernels: self.steps.iter().map(|step| step.info.clone()).collect(),
-            ..PlanInfo::default()
+impl CpuPlan {
+    /// Lowers `schedule`, whose dimensions are all known, for state that is stored in `layouts`.
+    pub(crate) fn new(schedule: &Schedule, layouts: &[Layout], machine: &Machine) -> Result<Self> {
+        let sinks = schedule.sinks();
+        let lowering = CpuLowering::new(schedule, layouts, machine)?;
+        let mut binder = Binder::new(schedule, &sinks, layouts, lowering)?;
+        binder.lower_nodes(0..schedule.graph.nodes().len())?;
+        let outputs = binder.visit_outputs(|binder| {
+            (0..schedule.output_count()).map(|position| binder.deliver(position)).collect()
+        });
+        let BoundSchedule { kernels, buffers, arena_bytes, kernels_before_commit, total_bytes } =
+            binder.finish();
+
+        let mut is_updated = vec![false; schedule.graph.inputs.len() - schedule.feed_count];
+        for &slot in &schedule.updated {
+            is_updated[slot] = true;
         }
+        let commit = if schedule.updated.is_empty() { None } else { Some(kernels_before_commit) };
+
+        let mut flops: u64 = 0;
+        for kernel in &kernels {
+            flops = flops.saturating_add(kernel.info.flops);
+        }
+        let threading = Threading::for_work(flops, total_bytes);
+        Ok(Self { kernels, commit, buffers, arena_bytes, outputs, is_updated, threading })
     }
 
+    pub(crate) fn describe(&self) -> PlanInfo {
+        let mut workspace_bytes = self.arena_bytes;
+        for output in &self.outputs {
+            workspace_bytes = workspace_bytes.saturating_add(output.bytes());
+        }
+        let kernels = self.kernels.iter().map(|kernel| kernel.info.clone()).collect();
+        PlanInfo { workspace_bytes, kernels, ..PlanInfo::default() }
+    }
+
+    /// Runs the plan and returns its outputs. `timings` gets the duration of each kernel.
     pub(crate) fn run(
         &self,
         machine: &Machine,
         feeds: &[TensorView<'_>],
         state: State<'_, Tensor>,
-        mut timings: Option<&mut Vec<Duration>>,
+        timings: Option<&mut Vec<Duration>>,
     ) -> Result<Vec<Tensor>> {
-        let outputs = self.outputs.iter().map(|(dtype, shape)| Tensor::zeros(*dtype, shape));
-        let mut outputs = outputs.collect::<Result<Vec<_>>>()?;
-        machine.run(self.arena_bytes, self.parallel, |arena, workers| {
+        // All memory is allocated first, so that a shortage leaves the state as it was.
+        let mut outputs = Vec::with_capacity(self.outputs.len());
+        for output in &self.outputs {
+            outputs.push(Tensor::zeros(output.dtype, &output.shape)?);
+        }
+        machine.run(self.arena_bytes, self.threading, |arena, workers| {
             let mut frame = self.frame(arena, feeds, state, &mut outputs)?;
-            let mut watch = InterruptPoller::start();
-            for (position, step) in self.steps.iter().enumerate() {
-                if self.commit == Some(position) {
-                    watch.check(InterruptPoint::Commit)?;
-                }
-                let start = timings.is_some().then(Instant::now);
-                (step.kernel)(&frame, workers).map_err(|error| step.origin.blame(error))?;
-                frame.end_loans();
-                if let Some((timings, start)) = timings.as_mut().zip(start) {
-                    timings.push(start.elapsed());
-                }
-            }
-            Ok(())
+            self.run_kernels(&mut frame, workers, timings)
         })?;
         Ok(outputs)
     }
 
+    fn run_kernels(
+        &self,
+        frame: &mut Frame<'_>,
+        workers: &mut Workers<'_>,
+        mut timings: Option<&mut Vec<Duration>>,
+    ) -> Result<()> {
+        let mut interrupts = InterruptPoller::start();
+        for (position, bound) in self.kernels.iter().enumerate() {
+            // This is the last moment at which stopping changes nothing.
+            if self.commit == Some(position) {
+                interrupts.check(InterruptPoint::Commit)?;
+            }
+            // Reading the clock takes as long as a small kernel does.
+            let start = if timings.is_some() { Some(Instant::now()) } else { None };
+            (bound.kernel)(frame, workers).map_err(|error| bound.origin.blame(error))?;
+            frame.end_loans();
+            if let (Some(timings), Some(start)) = (&mut timings, start) {
+                timings.push(start.elapsed());
+            }
+        }
+        Ok(())
+    }
+
+    /// Finds each buffer. The binder numbers the feeds first, the state next, and all others after.
     fn frame<'m>(
         &'m self,
         arena: &'m mut [u8],
@@ -76,20 +120,28 @@ impl Plan {
         outputs: &'m mut [Tensor],
     ) -> Result<Frame<'m>> {
         let mut frame = Frame::new(arena, self.buffers.len());
-        feeds.iter().for_each(|feed| frame.push(feed.bytes()));
+        for feed in feeds {
+            frame.push(feed.bytes());
+        }
+
         match state {
-            State::Shared(state) => state.iter().for_each(|tensor| frame.push(tensor.bytes())),
+            State::Shared(state) => {
+                for tensor in state {
+                    frame.push(tensor.bytes());
+                }
+            }
             State::Exclusive(state) => {
-                for (tensor, &updated) in state.iter_mut().zip(&self.updated) {
-                    // A weight that a model or a caller still shares is copied here, once.
-                    if updated {
-                        frame.push_mut(tensor.bytes_mut()?)
+                for (tensor, &is_updated) in state.iter_mut().zip(&self.is_updated) {
+                    if is_updated {
+                        // A weight that a model or a caller still shares is copied here, once.
+                        frame.push_mut(tensor.bytes_mut()?);
                     } else {
-                        frame.push(tensor.bytes())
+                        frame.push(tensor.bytes());
                     }
                 }
             }
         }
+
         let mut outputs = outputs.iter_mut().map(Tensor::bytes_mut).collect::<Result<Vec<_>>>()?;
         for storage in &self.buffers {
             match *storage {

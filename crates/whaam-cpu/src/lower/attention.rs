@@ -1,93 +1,152 @@
-//! Attention, which reads its operands through their strides.
+//! Attention and its gradient.
+//!
+//! All tensors are `[examples, heads, rows, columns]`. The kernels read them through their strides, so
+//! the transposes around attention cost nothing, and a mask is never expanded to all heads.
 
-use whaam_ir::Attention as Form;
-use whaam_kernels::attention::{Attention, GradientInputs, Gradients, Heads, Operands};
+use whaam_compile::bind::{View, row_major};
+use whaam_ir::{Attention as AttentionOp, Graph, Node};
+use whaam_kernels::attention::{Attention, GradientInputs, Gradients, Heads, MAX_WIDTH, Operands};
 
-use crate::binder::{Binder, Emit};
+use super::Binder;
+use super::emit::Emit;
 use crate::frame::{Frame, Slot};
-use crate::view::{InMemory, View, row_major};
+use crate::view::{InMemory, has_negative_stride};
 
-/// Results keep each position's heads together, as the products around attention want them.
-const BY_POSITION: [usize; 4] = [0, 2, 1, 3];
+/// The layout of results. It keeps a token's heads together, as the matmuls around attention need.
+const TOKEN_MAJOR: [usize; 4] = [0, 2, 1, 3];
 
+// The positions of the operands. The last three are the gradient's alone.
+const Q: usize = 0;
+const K: usize = 1;
+const V: usize = 2;
+const MASK: usize = 3;
+const Y: usize = 4;
+const STATISTICS: usize = 5;
+const DY: usize = 6;
+
+/// Whether the heads of `node` are known to fit in the kernels' scratch memory.
+pub(super) fn heads_fit(graph: &Graph, node: &Node) -> bool {
+    let fits = |operand: usize| {
+        let width = graph.ty(node.inputs[operand]).shape[3].size();
+        width.is_some_and(|width| width <= MAX_WIDTH)
+    };
+    fits(Q) && fits(V)
+}
+
+/// [`Heads`] with a slot in place of a slice.
 #[derive(Clone, Copy)]
 struct HeadsSlot {
-    slot: Slot,
+    buffer: Slot,
     offset: usize,
+    /// Between examples, heads and rows. Each row is contiguous.
     strides: [usize; 3],
 }
 
 impl HeadsSlot {
-    /// Copies the input only if its rows are not contiguous, and then without what it repeats.
-    fn of(b: &mut Binder<'_>, position: usize) -> Self {
-        let mut view = b.input(position);
-        if (view.width() > 1 && view.strides[3] != 1)
-            || view.strides.iter().any(|&stride| stride < 0)
-        {
-            let once = (0..3)
-                .filter(|&axis| view.repeats_along(axis))
-                .fold(view.clone(), |x, axis| x.sliced(axis, 0, 1, 1));
-            view = b.copied(&once, &row_major(4)).broadcast(&view.shape);
+    /// The input at `position`, which is copied only if the kernels cannot follow its strides.
+    fn new(binder: &mut Binder<'_>, position: usize) -> Self {
+        let mut view = binder.input(position);
+        let has_contiguous_rows = view.width() <= 1 || view.strides[3] == 1;
+        if !has_contiguous_rows || has_negative_stride(&view) {
+            // What the view repeats is copied only once.
+            let mut distinct = view.clone();
+            for axis in 0..3 {
+                if view.repeats_along(axis) {
+                    distinct = distinct.sliced(axis, 0, 1, 1);
+                }
+            }
+            view = binder.copied(&distinct, &row_major(4)).broadcast(&view.shape);
         }
-        let strides = std::array::from_fn(|axis| {
-            if view.repeats_along(axis) { 0 } else { view.strides[axis] as usize }
-        });
-        Self { slot: view.whole_buffer(), offset: view.offset, strides }
+        let stride = |axis| if view.repeats_along(axis) { 0 } else { view.strides[axis] as usize };
+        Self { buffer: view.whole_buffer(), offset: view.offset, strides: [0, 1, 2].map(stride) }
     }
 
-    fn read<'f>(self, frame: &'f Frame<'_>) -> Heads<'f> {
-        Heads { data: &frame.read(self.slot)[self.offset..], strides: self.strides }
+    fn borrow_from<'f>(self, frame: &'f Frame<'_>) -> Heads<'f> {
+        Heads { data: &frame.read(self.buffer)[self.offset..], strides: self.strides }
     }
 }
 
-fn plan(b: &mut Binder<'_>, form: Form) -> (Attention, [HeadsSlot; 4]) {
-    let (q, v) = (b.input(0).shape, b.input(2).shape);
-    let plan = Attention {
-        batch: q[0],
-        query_heads: q[1],
-        key_heads: v[1],
-        queries: q[2],
-        keys: v[2],
-        key_width: q[3],
-        value_width: v[3],
-        scale: form.scale.0 as f32,
-        is_guarded: form.guarded,
-    };
-    (plan, std::array::from_fn(|position| HeadsSlot::of(b, position)))
+/// [`Operands`] with slots in place of slices.
+#[derive(Clone, Copy)]
+struct OperandSlots {
+    q: HeadsSlot,
+    k: HeadsSlot,
+    v: HeadsSlot,
+    mask: HeadsSlot,
 }
 
-fn read<'f>(slots: [HeadsSlot; 4], frame: &'f Frame<'_>) -> Operands<'f> {
-    let [q, k, v, mask] = slots.map(|slot| slot.read(frame));
-    Operands { q, k, v, mask }
+impl OperandSlots {
+    fn new(binder: &mut Binder<'_>) -> Self {
+        Self {
+            q: HeadsSlot::new(binder, Q),
+            k: HeadsSlot::new(binder, K),
+            v: HeadsSlot::new(binder, V),
+            mask: HeadsSlot::new(binder, MASK),
+        }
+    }
+
+    fn borrow_from<'f>(self, frame: &'f Frame<'_>) -> Operands<'f> {
+        Operands {
+            q: self.q.borrow_from(frame),
+            k: self.k.borrow_from(frame),
+            v: self.v.borrow_from(frame),
+            mask: self.mask.borrow_from(frame),
+        }
+    }
 }
 
-pub(super) fn forward(b: &mut Binder<'_>, form: Form) -> Vec<View> {
-    let (plan, operands) = plan(b, form);
-    let views = [b.output_in(0, &BY_POSITION), b.output(1)];
-    let (temporary, results) =
-        (b.temporary(plan.temporary_len(operands[3].strides)), views.each_ref().map(View::slot));
-    b.emit("Attention", plan.flops(), move |frame, workers| {
+fn plan(binder: &Binder<'_>, op: AttentionOp) -> Attention {
+    let q_shape = binder.input(Q).shape;
+    let v_shape = binder.input(V).shape;
+    Attention {
+        batch: q_shape[0],
+        query_heads: q_shape[1],
+        key_heads: v_shape[1],
+        queries: q_shape[2],
+        keys: v_shape[2],
+        key_width: q_shape[3],
+        value_width: v_shape[3],
+        scale: op.scale.0 as f32,
+        is_guarded: op.guarded,
+    }
+}
+
+/// Returns the result, and the statistics from which the backward pass computes the weights again.
+pub(super) fn forward(binder: &mut Binder<'_>, op: AttentionOp) -> Vec<View> {
+    let plan = plan(binder, op);
+    let operands = OperandSlots::new(binder);
+    let outputs = [binder.output_in(0, &TOKEN_MAJOR), binder.output(1)];
+    let temporary = binder.temporary(plan.temporary_len(operands.mask.strides));
+
+    let results = outputs.each_ref().map(View::slot);
+    binder.emit_with_flops("Attention", plan.flops(), move |frame, workers| {
         let [y, statistics] = results.map(|slot| frame.write(slot));
-        plan.forward(workers, read(operands, frame), frame.write(temporary), y, statistics);
+        plan.forward(workers, operands.borrow_from(frame), frame.write(temporary), y, statistics);
     });
-    views.to_vec()
+    outputs.into()
 }
 
-pub(super) fn backward(b: &mut Binder<'_>, form: Form) -> Vec<View> {
-    let (plan, operands) = plan(b, form);
-    let (saved, statistics) =
-        ([4, 6].map(|position| HeadsSlot::of(b, position)), b.dense_input(5).slot());
-    let views = [0, 1, 2].map(|position| b.output_in(position, &BY_POSITION));
-    let (temporary, results) = (
-        b.temporary(plan.gradient_temporary_len(operands[3].strides)),
-        views.each_ref().map(View::slot),
-    );
-    b.emit("AttentionGrad", plan.flops().saturating_mul(2), move |frame, workers| {
-        let operands = read(operands, frame);
-        let [y, dy] = saved.map(|slot| slot.read(frame));
-        let inputs = GradientInputs { operands, y, statistics: frame.read(statistics), dy };
+/// Returns the gradients of q, k and v.
+pub(super) fn backward(binder: &mut Binder<'_>, op: AttentionOp) -> Vec<View> {
+    let plan = plan(binder, op);
+    let operands = OperandSlots::new(binder);
+    let y = HeadsSlot::new(binder, Y);
+    let dy = HeadsSlot::new(binder, DY);
+    let statistics = binder.row_major_input(STATISTICS);
+    let outputs = [Q, K, V].map(|position| binder.output_in(position, &TOKEN_MAJOR));
+    let temporary = binder.temporary(plan.gradient_temporary_len(operands.mask.strides));
+
+    let results = outputs.each_ref().map(View::slot);
+    let flops = plan.flops().saturating_mul(2);
+    binder.emit_with_flops("AttentionGrad", flops, move |frame, workers| {
+        let inputs = GradientInputs {
+            operands: operands.borrow_from(frame),
+            y: y.borrow_from(frame),
+            statistics: frame.read(statistics),
+            dy: dy.borrow_from(frame),
+        };
         let [dq, dk, dv] = results.map(|slot| frame.write(slot));
         plan.backward(workers, inputs, frame.write(temporary), Gradients { dq, dk, dv });
     });
-    views.to_vec()
+    outputs.into()
 }

@@ -1,236 +1,149 @@
-//! Composites that have kernels of their own.
+//! Chooses the kernel of each composite, and binds those that work on whole rows: softmax,
+//! cross-entropy and the norms. The variants of `Composite` list each one's inputs and outputs.
 
+use whaam_compile::bind::{View, row_major};
 use whaam_ir::{Composite, Result, bail};
-use whaam_kernels::nn::{adam, layer_norm, softmax};
-use whaam_kernels::recurrent::{self, Cell, Recurrent};
+use whaam_kernels::nn::{layer_norm, softmax};
 
-use super::{attention, conv, epilogue};
-use crate::binder::{Binder, Emit};
+use super::emit::Emit;
+use super::{Binder, adam, attention, conv, recurrent};
 use crate::frame::Slot;
-use crate::view::{InMemory, View, row_major};
+use crate::view::InMemory;
 
-/// The first `N` inputs, row-major.
-fn inputs<const N: usize>(b: &mut Binder<'_>) -> [Slot; N] {
-    std::array::from_fn(|position| b.dense_input(position).slot())
-}
-
-/// Row-major memory for `N` outputs.
-fn outputs<const N: usize>(b: &mut Binder<'_>) -> (Vec<View>, [Slot; N]) {
-    let views: [View; N] = std::array::from_fn(|position| b.output(position));
-    (views.to_vec(), views.each_ref().map(View::slot))
-}
-
-/// The memory of the first output, and where the input at `position` is unless it is that memory.
-fn in_place(b: &mut Binder<'_>, position: usize) -> (Option<Slot>, View) {
-    let order = row_major(b.input(position).rank());
-    match b.overwritable(position, 0, &order).is_some() || !b.input(position).is_row_major() {
-        true => (None, b.output_holding(position, 0, &order)),
-        false => (Some(b.input(position).slot()), b.output(0)),
-    }
-}
-
-pub(super) fn lower(b: &mut Binder<'_>, composite: &Composite) -> Result<Vec<View>> {
+/// Adds the kernels of the current node, which is `composite`, and returns where its outputs are.
+pub(super) fn lower(binder: &mut Binder<'_>, composite: &Composite) -> Result<Vec<View>> {
     Ok(match composite {
-        Composite::Softmax => vec![softmax(b, false)],
-        Composite::GuardedSoftmax => vec![softmax(b, true)],
-        Composite::SoftmaxGrad => vec![softmax_grad(b)],
-        Composite::CrossEntropy => cross_entropy(b),
-        Composite::CrossEntropyGrad => vec![cross_entropy_grad(b)],
+        Composite::Softmax | Composite::GuardedSoftmax => vec![softmax(binder, composite)],
+        Composite::SoftmaxGrad => vec![softmax_grad(binder)],
+        Composite::CrossEntropy => vec![cross_entropy(binder)],
+        Composite::CrossEntropyGrad => vec![cross_entropy_grad(binder)],
         &Composite::LayerNorm { epsilon, centred } => {
-            layer_norm(b, layer_norm::Settings { epsilon: epsilon.0 as f32, is_centred: centred })
+            let settings = layer_norm::Settings { epsilon: epsilon.0 as f32, is_centred: centred };
+            layer_norm(binder, settings)
         }
-        &Composite::LayerNormGrad { centred } => layer_norm_grad(b, centred),
-        &Composite::Attention(form) => attention::forward(b, form),
-        &Composite::AttentionGrad(form) => attention::backward(b, form),
-        Composite::MaxPool(window) => conv::max_pool(b, window)?,
-        Composite::MaxPoolGrad { window, .. } => vec![conv::max_pool_grad(b, window)?],
-        Composite::Lstm => lstm(b),
-        Composite::LstmGrad => lstm_grad(b),
-        Composite::Gru => gru(b),
-        Composite::GruGrad => gru_grad(b),
-        Composite::Adam => epilogue::adam(b).unwrap_or_else(|| adam(b)),
-        Composite::SparseAdam => sparse_adam(b),
+        &Composite::LayerNormGrad { centred } => layer_norm_grad(binder, centred),
+        &Composite::Attention(op) => attention::forward(binder, op),
+        &Composite::AttentionGrad(op) => attention::backward(binder, op),
+        Composite::MaxPool(window) => conv::max_pool(binder, window)?,
+        Composite::MaxPoolGrad { window, .. } => vec![conv::max_pool_grad(binder, window)?],
+        Composite::Lstm => recurrent::lstm(binder),
+        Composite::LstmGrad => recurrent::lstm_grad(binder),
+        Composite::Gru => recurrent::gru(binder),
+        Composite::GruGrad => recurrent::gru_grad(binder),
+        Composite::Adam => adam::dense(binder),
+        Composite::SparseAdam => adam::sparse(binder),
         _ => bail!(Internal, "{composite:?} has no kernel"),
     })
 }
 
-fn softmax(b: &mut Binder<'_>, is_guarded: bool) -> View {
-    let (x, output) = in_place(b, 0);
-    let (width, out) = (output.width(), output.slot());
-    b.emit("Softmax", 0, move |frame, workers| {
-        softmax::softmax(workers, width, is_guarded, x.map(|x| frame.read(x)), frame.write(out));
+/// An input and the first output, for a kernel that can work in place. Both are row-major.
+struct MaybeInPlace {
+    /// `None` if the output's memory holds the input when the kernel starts.
+    input: Option<Slot>,
+    output: View,
+}
+
+impl MaybeInPlace {
+    fn new(binder: &mut Binder<'_>, position: usize) -> Self {
+        let input = binder.input(position);
+        let order = row_major(input.rank());
+        // An input in another layout must be copied anyway, and the copy can be overwritten.
+        if binder.overwritable(position, 0, &order).is_some() || !input.is_row_major() {
+            Self { input: None, output: binder.output_holding(position, 0, &order) }
+        } else {
+            Self { input: Some(input.slot()), output: binder.output(0) }
+        }
+    }
+}
+
+fn softmax(binder: &mut Binder<'_>, composite: &Composite) -> View {
+    let is_guarded = *composite == Composite::GuardedSoftmax;
+    let MaybeInPlace { input: x, output } = MaybeInPlace::new(binder, 0);
+    let width = output.width();
+    let y = output.slot();
+    binder.emit("Softmax", move |frame, workers| {
+        let x = x.map(|slot| frame.read(slot));
+        softmax::softmax(workers, width, is_guarded, x, frame.write(y));
     });
     output
 }
 
-fn softmax_grad(b: &mut Binder<'_>) -> View {
-    let ([y], (dy, output)) = (inputs(b), in_place(b, 1));
-    let (width, out) = (output.width(), output.slot());
-    b.emit("SoftmaxGrad", 0, move |frame, workers| {
-        softmax::softmax_grad(
-            workers,
-            width,
-            frame.read(y),
-            dy.map(|dy| frame.read(dy)),
-            frame.write(out),
-        );
+fn softmax_grad(binder: &mut Binder<'_>) -> View {
+    let y = binder.row_major_input(0);
+    let MaybeInPlace { input: dy, output } = MaybeInPlace::new(binder, 1);
+    let width = output.width();
+    let dx = output.slot();
+    binder.emit("SoftmaxGrad", move |frame, workers| {
+        let dy = dy.map(|slot| frame.read(slot));
+        softmax::softmax_grad(workers, width, frame.read(y), dy, frame.write(dx));
     });
     output
 }
 
-fn cross_entropy(b: &mut Binder<'_>) -> Vec<View> {
-    let (width, [logits, labels], (views, [out])) = (b.input(0).width(), inputs(b), outputs(b));
-    b.emit("CrossEntropy", 0, move |frame, workers| {
-        softmax::cross_entropy(
-            workers,
-            width,
-            frame.read(logits),
-            frame.read(labels),
-            frame.write(out),
-        );
+fn cross_entropy(binder: &mut Binder<'_>) -> View {
+    let classes = binder.input(0).width();
+    let [logits, labels] = binder.row_major_inputs();
+    let output = binder.output(0);
+    let losses = output.slot();
+    binder.emit("CrossEntropy", move |frame, workers| {
+        let logits = frame.read(logits);
+        softmax::cross_entropy(workers, classes, logits, frame.read(labels), frame.write(losses));
     });
-    views
+    output
 }
 
-fn cross_entropy_grad(b: &mut Binder<'_>) -> View {
-    let (labels, dloss) = (b.dense_input(1).slot(), b.dense_input(2).slot());
-    let (logits, output) = in_place(b, 0);
-    let (width, out) = (output.width(), output.slot());
-    b.emit("CrossEntropyGrad", 0, move |frame, workers| {
-        let logits = logits.map(|logits| frame.read(logits));
+/// The logits are often a model's largest tensor, so their gradient takes their memory if it can.
+fn cross_entropy_grad(binder: &mut Binder<'_>) -> View {
+    let labels = binder.row_major_input(1);
+    let dlosses = binder.row_major_input(2);
+    let MaybeInPlace { input: logits, output } = MaybeInPlace::new(binder, 0);
+    let classes = output.width();
+    let dlogits = output.slot();
+    binder.emit("CrossEntropyGrad", move |frame, workers| {
+        let logits = logits.map(|slot| frame.read(slot));
+        let labels = frame.read(labels);
+        let dlosses = frame.read(dlosses);
         softmax::cross_entropy_grad(
             workers,
-            width,
+            classes,
             logits,
-            frame.read(labels),
-            frame.read(dloss),
-            frame.write(out),
+            labels,
+            dlosses,
+            frame.write(dlogits),
         );
     });
     output
 }
 
-fn layer_norm(b: &mut Binder<'_>, settings: layer_norm::Settings) -> Vec<View> {
-    let (operands, (views, results)) = (inputs(b), outputs(b));
-    b.emit("LayerNorm", 0, move |frame, workers| {
+fn layer_norm(binder: &mut Binder<'_>, settings: layer_norm::Settings) -> Vec<View> {
+    let operands = binder.row_major_inputs();
+    let outputs = [0, 1, 2].map(|position| binder.output(position));
+    let results = outputs.each_ref().map(View::slot);
+    binder.emit("LayerNorm", move |frame, workers| {
         let [x, scale, bias] = operands.map(|slot| frame.read(slot));
         let [y, means, inverse_deviations] = results.map(|slot| frame.write(slot));
         let inputs = layer_norm::Inputs { x, scale, bias };
         let outputs = layer_norm::Outputs { y, means, inverse_deviations };
         layer_norm::forward(workers, settings, inputs, outputs);
     });
-    views
+    outputs.into()
 }
 
-fn layer_norm_grad(b: &mut Binder<'_>, is_centred: bool) -> Vec<View> {
-    let (operands, (dy, dx)) = (inputs(b), in_place(b, 4));
-    let temporary = b.temporary(layer_norm::temporary_len(dx.count() / dx.width(), dx.width()));
-    let views = [dx, b.output(1), b.output(2)];
-    let results = views.each_ref().map(View::slot);
-    b.emit("LayerNormGrad", 0, move |frame, workers| {
+fn layer_norm_grad(binder: &mut Binder<'_>, is_centred: bool) -> Vec<View> {
+    let operands = binder.row_major_inputs();
+    let MaybeInPlace { input: dy, output: dx } = MaybeInPlace::new(binder, 4);
+    let rows = dx.count() / dx.width();
+    let temporary = binder.temporary(layer_norm::temporary_len(rows, dx.width()));
+    let outputs = [dx, binder.output(1), binder.output(2)];
+
+    let results = outputs.each_ref().map(View::slot);
+    binder.emit("LayerNormGrad", move |frame, workers| {
         let [x, scale, means, inverse_deviations] = operands.map(|slot| frame.read(slot));
-        let dy = dy.map(|dy| frame.read(dy));
+        let dy = dy.map(|slot| frame.read(slot));
         let [dx, dscale, dbias] = results.map(|slot| frame.write(slot));
         let saved = layer_norm::Saved { x, scale, means, inverse_deviations };
         let gradients = layer_norm::Gradients { dx, dscale, dbias };
         layer_norm::backward(workers, is_centred, saved, dy, frame.write(temporary), gradients);
     });
-    views.to_vec()
-}
-
-fn recurrent(b: &mut Binder<'_>, cell: Cell, states: &[usize]) -> (Recurrent, Slot) {
-    let plan = Recurrent { cell, steps: states[0], batch: states[1], hidden: states[2] };
-    (plan, b.temporary(plan.temporary_len()))
-}
-
-fn lstm(b: &mut Binder<'_>) -> Vec<View> {
-    let (operands, (views, results)) = (inputs(b), outputs(b));
-    let (plan, temporary) = recurrent(b, Cell::Lstm, &views[0].shape);
-    b.emit("Lstm", plan.flops(), move |frame, workers| {
-        let [x, recurrence, h0, c0] = operands.map(|slot| frame.read(slot));
-        let [hs, cs, gates] = results.map(|slot| frame.write(slot));
-        let inputs = recurrent::Inputs { x, recurrence, h0, c0 };
-        let outputs = recurrent::Outputs { hs, cs, gates };
-        plan.forward(workers, inputs, frame.write(temporary), outputs);
-    });
-    views
-}
-
-fn lstm_grad(b: &mut Binder<'_>) -> Vec<View> {
-    let (operands, (views, results)) = (inputs(b), outputs(b));
-    let (plan, temporary) = recurrent(b, Cell::Lstm, &b.input(0).shape);
-    b.emit("LstmGrad", plan.flops(), move |frame, workers| {
-        let [dhs, dcs, gates, states, initial_state, recurrence] =
-            operands.map(|slot| frame.read(slot));
-        let [dx, dh0, dc0] = results.map(|slot| frame.write(slot));
-        let inputs =
-            recurrent::GradientInputs { dhs, dcs, gates, states, initial_state, recurrence };
-        let gradients = recurrent::Gradients { dx, dh0, dc0 };
-        plan.backward(workers, inputs, frame.write(temporary), gradients);
-    });
-    views
-}
-
-fn gru(b: &mut Binder<'_>) -> Vec<View> {
-    let (operands, (views, results)) = (inputs(b), outputs(b));
-    let (plan, temporary) = recurrent(b, Cell::Gru, &views[0].shape);
-    b.emit("Gru", plan.flops(), move |frame, workers| {
-        let [x, recurrence, h0] = operands.map(|slot| frame.read(slot));
-        let [hs, gates] = results.map(|slot| frame.write(slot));
-        let inputs = recurrent::Inputs { x, recurrence, h0, c0: &[] };
-        let outputs = recurrent::Outputs { hs, cs: &mut [], gates };
-        plan.forward(workers, inputs, frame.write(temporary), outputs);
-    });
-    views
-}
-
-fn gru_grad(b: &mut Binder<'_>) -> Vec<View> {
-    let (operands, (views, results)) = (inputs(b), outputs(b));
-    let (plan, temporary) = recurrent(b, Cell::Gru, &b.input(0).shape);
-    b.emit("GruGrad", plan.flops(), move |frame, workers| {
-        let [dhs, gates, states, initial_state, recurrence] = operands.map(|slot| frame.read(slot));
-        let [dx, dh0] = results.map(|slot| frame.write(slot));
-        let inputs =
-            recurrent::GradientInputs { dhs, dcs: &[], gates, states, initial_state, recurrence };
-        let gradients = recurrent::Gradients { dx, dh0, dc0: &mut [] };
-        plan.backward(workers, inputs, frame.write(temporary), gradients);
-    });
-    views
-}
-
-fn sparse_adam(b: &mut Binder<'_>) -> Vec<View> {
-    let ([indices, rows, coefficients], table) =
-        ([3, 4, 5].map(|position| b.dense_input(position).slot()), b.input(0));
-    let (width, order) = (table.count() / table.shape[0], b.temporary(b.input(3).count()));
-    let views =
-        [0, 1, 2].map(|position| b.output_holding(position, position, &row_major(table.rank())));
-    let state = views.each_ref().map(View::slot);
-    b.emit("SparseAdam", 0, move |frame, workers| {
-        let gradient =
-            adam::SparseGradient { indices: frame.read(indices), rows: frame.read(rows), width };
-        adam::update_rows(
-            workers,
-            frame.read(coefficients)[0],
-            gradient,
-            frame.write(order),
-            state.map(|slot| frame.write(slot)).into(),
-        );
-    });
-    views.to_vec()
-}
-
-fn adam(b: &mut Binder<'_>) -> Vec<View> {
-    let order = b.input(0).order();
-    let (gradient, coefficients) = (b.dense(&b.input(3), &order).slot(), b.dense_input(4).slot());
-    let views = [0, 1, 2].map(|position| b.output_holding(position, position, &order));
-    let state = views.each_ref().map(View::slot);
-    b.emit("Adam", 0, move |frame, workers| {
-        adam::update(
-            workers,
-            frame.read(coefficients)[0],
-            frame.read(gradient),
-            state.map(|slot| frame.write(slot)).into(),
-        );
-    });
-    views.to_vec()
+    outputs.into()
 }

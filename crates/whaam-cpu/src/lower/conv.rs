@@ -1,96 +1,132 @@
-//! Convolutions and pools, which keep their images channels-last.
+//! Convolutions and max pools, with their gradients.
+//!
+//! The kernels take images with their channels last, so that one pixel's channels fill vectors. Their
+//! results have that layout too, and elementwise ops pass it on, so a network converts its input once.
+
+use std::sync::Arc;
 
 use whaam_compile::AxisOrder;
+use whaam_compile::bind::{View, channels_last};
 use whaam_ir::{Result, Window};
 use whaam_kernels::conv::{Axis, Choices, Convolution, Direction, Geometry, MaxPool, MaxPoolGrad};
 
-use super::matmul::AddendSlot;
-use crate::binder::{Binder, Emit};
-use crate::view::{InMemory, View, channels_last};
+use super::emit::Emit;
+use super::epilogue::{MatMulKernel, emit_matmul};
+use super::matmul::OutputSlots;
+use super::{Binder, prepacked};
+use crate::view::InMemory;
 
+/// The layout `[taps..., inputs, outputs]`, in which a weight is the right operand of a matmul.
 pub(super) fn weight_order(rank: usize) -> AxisOrder {
     (2..rank).chain([1, 0]).collect()
 }
 
-/// The geometry of `window` between an input of shape `x` and an output of shape `y`.
-fn geometry(window: &Window, groups: usize, x: &[usize], y: &[usize]) -> Result<Geometry> {
+/// The sizes that the kernels need, for `window` between an input and an output of these shapes.
+fn geometry(
+    window: &Window,
+    groups: usize,
+    input_shape: &[usize],
+    output_shape: &[usize],
+) -> Result<Geometry> {
+    // The kernels always have two spatial axes, so a signal is an image of one row.
     let mut axes = [Axis::ABSENT; 2];
-    for (at, (axis, slide)) in axes[2 - window.len()..].iter_mut().zip(window).enumerate() {
-        let (size, stride, dilation) = (slide.size, slide.stride, slide.dilation);
-        *axis = Axis {
-            input: x[2 + at],
-            output: y[2 + at],
-            size,
-            stride,
-            dilation,
-            pad: slide.pads.before.bound()? as isize,
+    let absent_axes = axes.len() - window.len();
+    for (spatial, window_axis) in window.iter().enumerate() {
+        axes[absent_axes + spatial] = Axis {
+            input: input_shape[2 + spatial],
+            output: output_shape[2 + spatial],
+            size: window_axis.size,
+            stride: window_axis.stride,
+            dilation: window_axis.dilation,
+            pad: window_axis.pads.before.bound()? as isize,
         };
     }
-    Ok(Geometry { batch: x[0], axes, in_channels: x[1], out_channels: y[1], groups })
+    Ok(Geometry {
+        batch: input_shape[0],
+        axes,
+        in_channels: input_shape[1],
+        out_channels: output_shape[1],
+        groups,
+    })
 }
 
+/// Lowers Conv, ConvInputGrad or ConvWeightGrad. They take `(x, w)`, `(dy, w)` and `(x, dy)`.
 pub(super) fn conv(
-    b: &mut Binder<'_>,
+    binder: &mut Binder<'_>,
     window: &Window,
     groups: usize,
     direction: Direction,
 ) -> Result<View> {
-    let (first, second, result) = (b.input(0), b.input(1), b.output_shape(0));
-    let (images, weights) = (channels_last(result.len()), weight_order(result.len()));
-    let (x, y, second_order, result_order) = match direction {
-        Direction::Forward => (&first.shape, &result, &weights, &images),
-        Direction::InputGrad => (&result, &first.shape, &weights, &images),
-        Direction::WeightGrad => (&first.shape, &second.shape, &images, &weights),
+    let first = binder.input(0);
+    let second = binder.input(1);
+    let result_shape = binder.output_shape(0);
+    let [x_shape, y_shape] = match direction {
+        Direction::Forward => [&first.shape, &result_shape],
+        Direction::InputGrad => [&result_shape, &first.shape],
+        Direction::WeightGrad => [&first.shape, &second.shape],
     };
-    let geometry = geometry(window, groups, x, y)?;
-    let choices =
-        Choices { allows_winograd: b.options.winograd, is_prepacked: b.packed(1).is_some() };
-    let plan = Convolution::new(geometry, direction, choices, b.device.isa, b.device.threads);
-    let name = format!("{} {} {x:?} to {y:?}", b.node.op.name(), plan.algorithm());
-    let second = if choices.is_prepacked {
+    let geometry = geometry(window, groups, x_shape, y_shape)?;
+    let is_prepacked = prepacked::packed_input(binder, 1).is_some();
+    let choices = Choices { allows_winograd: binder.options.winograd, is_prepacked };
+    let plan =
+        Convolution::new(geometry, direction, choices, binder.device.isa, binder.device.threads);
+    let name = format!("{} {} {x_shape:?} to {y_shape:?}", binder.node.op.name(), plan.algorithm());
+
+    let image_order = channels_last(result_shape.len());
+    let weight_order = weight_order(result_shape.len());
+    let [second_order, result_order] = match direction {
+        Direction::Forward | Direction::InputGrad => [&weight_order, &image_order],
+        Direction::WeightGrad => [&image_order, &weight_order],
+    };
+    let second = if is_prepacked {
         second.whole_buffer()
     } else {
-        b.dense(&second, second_order).slot()
+        binder.dense(&second, second_order).slot()
     };
-    let operands = [b.dense(&first, &images).slot(), second];
-    let (addend, output) = AddendSlot::with_output(b, result_order);
-    let (temporary, out) = (b.temporary(plan.temporary_len()), output.slot());
-    b.emit_product(
-        &name,
-        geometry.flops(),
-        (operands, &output),
-        move |frame, workers, epilogue| {
-            plan.run(
-                workers,
-                operands.map(|slot| frame.read(slot)),
-                addend.output(frame, epilogue, [temporary, out]),
-            );
-        },
-    );
+    let first = binder.dense(&first, &image_order).slot();
+    let (slots, output) = OutputSlots::new(binder, result_order, plan.temporary_len());
+
+    let kernel: Arc<MatMulKernel> = Arc::new(move |frame, workers, epilogue| {
+        let operands = [frame.read(first), frame.read(second)];
+        plan.run(workers, operands, slots.borrow_from(frame, epilogue));
+    });
+    emit_matmul(binder, &name, geometry.flops(), &[first, second], &output, kernel);
     Ok(output)
 }
 
-pub(super) fn max_pool(b: &mut Binder<'_>, window: &Window) -> Result<Vec<View>> {
+/// Returns the maximum of each window, and the number of the first tap that has it.
+pub(super) fn max_pool(binder: &mut Binder<'_>, window: &Window) -> Result<Vec<View>> {
     let order = channels_last(window.len() + 2);
-    let x = b.dense(&b.input(0), &order);
-    let outputs = vec![b.output_in(0, &order), b.output_in(1, &order)];
-    let plan = MaxPool::new(geometry(window, 1, &x.shape, &outputs[0].shape)?);
-    let (x, y, taps) = (x.slot(), outputs[0].slot(), outputs[1].slot());
-    let needs_taps = b.is_read(1);
-    b.emit("MaxPool", 0, move |frame, workers| match needs_taps {
-        true => plan.forward(workers, frame.read(x), frame.write(y), frame.write(taps)),
-        false => plan.maxima(workers, frame.read(x), frame.write(y)),
+    let input = binder.dense(&binder.input(0), &order);
+    let outputs = vec![binder.output_in(0, &order), binder.output_in(1, &order)];
+    let plan = MaxPool::new(geometry(window, 1, &input.shape, &outputs[0].shape)?);
+
+    let x = input.slot();
+    let y = outputs[0].slot();
+    let taps = outputs[1].slot();
+    // Only the gradient reads the taps, so inference leaves them out.
+    let needs_taps = binder.is_read(1);
+    binder.emit("MaxPool", move |frame, workers| {
+        if needs_taps {
+            plan.forward(workers, frame.read(x), frame.write(y), frame.write(taps));
+        } else {
+            plan.maxima(workers, frame.read(x), frame.write(y));
+        }
     });
     Ok(outputs)
 }
 
-pub(super) fn max_pool_grad(b: &mut Binder<'_>, window: &Window) -> Result<View> {
+/// Gives each input element the gradients of all windows in which it was the maximum.
+pub(super) fn max_pool_grad(binder: &mut Binder<'_>, window: &Window) -> Result<View> {
     let order = channels_last(window.len() + 2);
-    let (taps, dy) = (b.dense(&b.input(0), &order), b.dense(&b.input(1), &order));
-    let output = b.output_in(0, &order);
+    let taps = binder.dense(&binder.input(0), &order).slot();
+    let dy = binder.dense(&binder.input(1), &order);
+    let output = binder.output_in(0, &order);
     let plan = MaxPoolGrad::new(geometry(window, 1, &output.shape, &dy.shape)?);
-    let (taps, dy, dx) = (taps.slot(), dy.slot(), output.slot());
-    b.emit("MaxPoolGrad", 0, move |frame, workers| {
+
+    let dy = dy.slot();
+    let dx = output.slot();
+    binder.emit("MaxPoolGrad", move |frame, workers| {
         plan.run(workers, frame.read(taps), frame.read(dy), frame.write(dx))
     });
     Ok(output)

@@ -1,33 +1,53 @@
-//! Elementwise nodes and fused groups.
+//! Elementwise nodes and fused groups of them. Each becomes part of the matmul before it if it can, and
+//! else runs in the tiled interpreter.
 
-use whaam_compile::bind::{group_name, group_of};
-use whaam_ir::{Graph, Result};
+use whaam_compile::bind::{View, group_name, group_of, leading_order};
+use whaam_ir::{Binary, Combine, Graph, Result, Span};
 
-use crate::binder::{Binder, Emit};
-use crate::tiled::{Tiled, visiting_order};
-use crate::view::View;
+use super::emit::Emit;
+use super::{Binder, epilogue};
+use crate::tiled::{TiledGroup, visiting_order};
 
-pub(super) fn single(b: &mut Binder<'_>) -> Result<View> {
-    fused(b, &group_of(&b.node.op, &b.inputs())?)
+/// Lowers an elementwise node that was not fused, as a group of one.
+pub(super) fn lower_single(binder: &mut Binder<'_>) -> Result<View> {
+    let group = group_of(&binder.node.op, &binder.inputs())?;
+    lower_group(binder, &group)
 }
 
-pub(super) fn fused(b: &mut Binder<'_>, group: &Graph) -> Result<View> {
-    if let Some(output) = super::epilogue::elementwise(b, group) {
+/// Lowers the current node, which computes `group`.
+pub(super) fn lower_group(binder: &mut Binder<'_>, group: &Graph) -> Result<View> {
+    if let Some(output) = epilogue::try_append_group(binder, group) {
         return Ok(output);
     }
-    let (inputs, output) =
-        (b.inputs(), b.group_output(group, |leader| visiting_order(group, leader)));
-    emit(b, group, &inputs, &output)?;
+    let inputs = binder.inputs();
+    let output = binder.group_output(group, |leader| visiting_order(group, leader));
+    emit_tiled(binder, group, &inputs, &output)?;
     Ok(output)
 }
 
-pub(super) fn emit(
-    b: &mut Binder<'_>,
+/// Writes or adds the second input to a span of the first, in place where that is allowed.
+pub(super) fn update_slice(binder: &mut Binder<'_>, span: &Span, combine: Combine) -> Result<View> {
+    let update = binder.input(1);
+    let output = binder.output_holding(0, 0, &leading_order(&binder.inputs()));
+    let part = output.span(span)?;
+    match combine {
+        Combine::Replace => binder.copy(&update, &part),
+        Combine::Add => {
+            let terms = [part.clone(), update];
+            let sum = group_of(&Binary::Add.into(), &terms)?;
+            emit_tiled(binder, &sum, &terms, &part)?;
+        }
+    }
+    Ok(output)
+}
+
+fn emit_tiled(
+    binder: &mut Binder<'_>,
     group: &Graph,
     inputs: &[View],
     output: &View,
 ) -> Result<()> {
-    let tiled = Tiled::new(group, inputs, output)?;
-    b.emit(&group_name(group), 0, move |frame, workers| tiled.run(frame, workers));
+    let tiled = TiledGroup::new(group, inputs, output)?;
+    binder.emit(&group_name(group), move |frame, workers| tiled.run(frame, workers));
     Ok(())
 }

@@ -1,50 +1,259 @@
-//! Decides which nodes become stages of the product before them.
+//! Lets a matmul or a convolution take over the elementwise nodes that follow it, as its *epilogue*.
+//!
+//! For `relu(x w + b)`, the matmul then applies the ReLU to each tile of its result while that is in
+//! cache, and no second pass over memory is needed. Even Adam can be an epilogue, of the matmul that
+//! gives a weight's gradient.
+//!
+//! A matmul is *open* as long as its kernel is the last of the plan. When the next node is lowered and
+//! turns out to fit, it is appended to the epilogue, and that last kernel is replaced. The *running
+//! value* is the result of the matmul and all epilogue ops so far.
 
-use whaam_ir::Graph;
+use std::sync::Arc;
 
-use crate::binder::{Binder, Emit};
-use crate::epilogue::FunctionSlots;
-use crate::view::{InMemory, View};
+use whaam_compile::bind::{View, group_name};
+use whaam_ir::{DType, Graph};
+use whaam_kernels::gemm::epilogue::{Epilogue, EpilogueOp, Function, MAX_OPS};
+use whaam_kernels::{Disjoint, Workers, elementwise};
 
-/// An elementwise group overwrites the product, unless something else still reads that.
-pub(super) fn elementwise(b: &mut Binder<'_>, group: &Graph) -> Option<View> {
-    let (product, inputs) = (b.device.open_product.as_ref()?, b.inputs());
-    let position = inputs
-        .iter()
-        .position(|input| product.gives(input))
-        .filter(|_| b.destination(0).is_none())?;
-    let (functions, order) = (product.chain(group, &inputs, position)?, inputs[position].order());
-    let output = b.overwritable(position, 0, &order);
-    let is_new = output.is_none();
-    let output = output.unwrap_or_else(|| b.output_in(0, &order));
-    b.extend_product(
-        &whaam_compile::bind::group_name(group),
-        &functions,
-        is_new.then_some(&output),
-    );
+use super::emit::Emit;
+use super::{Binder, adam};
+use crate::frame::{Frame, Slot};
+use crate::plan::Kernel;
+use crate::tiled::Routine;
+use crate::view::InMemory;
+
+/// A matmul or a convolution, which is given its epilogue when it runs.
+pub(super) type MatMulKernel = dyn Fn(&Frame<'_>, &mut Workers<'_>, Epilogue<'_>) + Send + Sync;
+
+/// A matmul whose kernel is still the last of the plan.
+pub(super) struct OpenMatMul {
+    kernel: Arc<MatMulKernel>,
+    ops: Vec<PlannedOp>,
+    running_value: View,
+    /// The kernel works tile by tile. So its epilogue must not write a buffer that later tiles still
+    /// read, or read one that they have yet to write.
+    read_buffers: Vec<usize>,
+    written_buffers: Vec<usize>,
+}
+
+/// An [`EpilogueOp`] with slots in place of slices.
+#[derive(Clone, Copy)]
+struct PlannedOp {
+    function: PlannedFunction,
+    /// Where the running value goes from this op on, if the earlier one must be kept.
+    target: Option<Slot>,
+}
+
+/// A [`Function`] with slots in place of slices.
+#[derive(Clone, Copy)]
+enum PlannedFunction {
+    Unary(elementwise::Unary),
+    Binary { function: elementwise::Binary, other: Slot, value_first: bool },
+    Adam { coefficients: Slot, state: [Slot; 3], is_last_reader: bool },
+}
+
+/// Adds a matmul or a convolution, and leaves it open. It writes `result`, and reads the node's inputs
+/// and `operands`, which may be copies of those.
+pub(super) fn emit_matmul(
+    binder: &mut Binder<'_>,
+    name: &str,
+    flops: u64,
+    operands: &[Slot],
+    result: &View,
+    kernel: Arc<MatMulKernel>,
+) {
+    let mut read_buffers: Vec<_> = binder.inputs().iter().map(|view| view.buffer).collect();
+    read_buffers.extend(operands.iter().map(|slot| slot.buffer));
+    let matmul = OpenMatMul {
+        kernel,
+        ops: Vec::new(),
+        running_value: result.clone(),
+        read_buffers,
+        written_buffers: vec![result.buffer],
+    };
+    binder.emit_boxed(name, flops, matmul.to_kernel());
+    if binder.options.fuse_epilogues {
+        binder.device.open_matmul = Some(matmul);
+    }
+}
+
+/// Appends the current node, the elementwise `group`, to the open matmul if it can. Returns its output.
+pub(super) fn try_append_group(binder: &mut Binder<'_>, group: &Graph) -> Option<View> {
+    let matmul = binder.device.open_matmul.as_ref()?;
+    // State may be written only after the commit point, which the matmul may come before.
+    if binder.destination(0).is_some() {
+        return None;
+    }
+    let inputs = binder.inputs();
+    let position = inputs.iter().position(|input| matmul.is_running_value(input))?;
+    let functions = matmul.as_functions(group, &inputs, position)?;
+
+    let name = group_name(group);
+    let order = inputs[position].order();
+    if let Some(output) = binder.overwritable(position, 0, &order) {
+        append(binder, &name, &functions, None);
+        return Some(output);
+    }
+    // Something else still reads the running value, as a backward pass reads an activation's input.
+    let output = binder.output_in(0, &order);
+    append(binder, &name, &functions, Some(&output));
     Some(output)
 }
 
-/// Adam takes each part of a weight's gradient as it is finished, if it can update in place by then.
-pub(super) fn adam(b: &mut Binder<'_>) -> Option<Vec<View>> {
-    let (product, gradient, coefficients) =
-        (b.device.open_product.as_ref()?, b.input(3), b.input(4));
-    let state = (0..3)
-        .map(|position| b.overwritable(position, position, &gradient.order()))
-        .collect::<Option<Vec<_>>>()?;
-    let is_free = |view: &View| {
-        !product.read.contains(&view.buffer) && !product.written.contains(&view.buffer)
+/// Appends the current node, Adam, to the matmul that computes its gradient if it can. Each part of the
+/// gradient is then used as soon as it is finished. Returns the weight and its moments.
+pub(super) fn try_append_adam(binder: &mut Binder<'_>) -> Option<Vec<View>> {
+    let matmul = binder.device.open_matmul.as_ref()?;
+    let gradient = binder.input(adam::GRADIENT);
+    let coefficients = binder.input(adam::COEFFICIENTS);
+    let can_read_coefficients =
+        coefficients.is_row_major() && !matmul.written_buffers.contains(&coefficients.buffer);
+    if !(matmul.is_running_value(&gradient) && matmul.has_room(1) && can_read_coefficients) {
+        return None;
+    }
+
+    // The update must be in place, in the gradient's layout, on memory that the matmul does not use.
+    let mut state = Vec::new();
+    for position in 0..3 {
+        let view = binder.overwritable(position, position, &gradient.order())?;
+        if matmul.read_buffers.contains(&view.buffer)
+            || matmul.written_buffers.contains(&view.buffer)
+        {
+            return None;
+        }
+        state.push(view);
+    }
+
+    let function = PlannedFunction::Adam {
+        coefficients: coefficients.slot(),
+        state: [state[0].slot(), state[1].slot(), state[2].slot()],
+        is_last_reader: binder.is_last_reader(adam::GRADIENT),
     };
-    let is_readable =
-        coefficients.is_row_major() && !product.written.contains(&coefficients.buffer);
-    (product.gives(&gradient) && product.has_room(1) && is_readable && state.iter().all(is_free))
-        .then(|| {
-            let function = FunctionSlots::Adam {
-                coefficients: coefficients.slot(),
-                state: [0, 1, 2].map(|at| state[at].slot()),
-                is_last_reader: b.is_last_reader(3),
-            };
-            b.extend_product("Adam", &[function], None);
-            state
+    append(binder, "Adam", &[function], None);
+    // A further op might read the weight, which is only partly updated while the kernel runs.
+    binder.device.open_matmul = None;
+    Some(state)
+}
+
+/// Makes the current node part of the open matmul. Its result goes to `new_target`, or else over the
+/// running value.
+fn append(
+    binder: &mut Binder<'_>,
+    name: &str,
+    functions: &[PlannedFunction],
+    new_target: Option<&View>,
+) {
+    let inputs = binder.inputs();
+    let matmul = binder.device.open_matmul.as_mut().expect("a matmul is open");
+    // The first op moves the running value, and the others work on it where it then is.
+    let mut target = new_target.map(View::slot);
+    for &function in functions {
+        matmul.ops.push(PlannedOp { function, target: target.take() });
+    }
+    matmul.read_buffers.extend(inputs.iter().map(|view| view.buffer));
+    if let Some(new_target) = new_target {
+        matmul.written_buffers.push(new_target.buffer);
+        matmul.running_value = new_target.clone();
+    }
+    let kernel = matmul.to_kernel();
+
+    let mut sources = binder.node.sources();
+    let last = binder.extend_last_kernel(new_target);
+    last.kernel = kernel;
+    last.info.name = format!("{}+{name}", last.info.name);
+    sources.retain(|source| !last.info.sources.contains(source));
+    last.info.sources.extend(sources);
+}
+
+impl OpenMatMul {
+    /// Whether `view` is all of the running value, however its axes are grouped or ordered.
+    fn is_running_value(&self, view: &View) -> bool {
+        view.buffer == self.running_value.buffer
+            && view.offset == self.running_value.offset
+            && view.count() == self.running_value.count()
+            && view.is_dense_in(&view.order())
+    }
+
+    fn has_room(&self, further_ops: usize) -> bool {
+        self.ops.len() + further_ops <= MAX_OPS
+    }
+
+    /// `group` as a list of functions of its input at `position`. That needs a plain chain of f32 ops:
+    /// each reads the result of the one before it once, and besides that only an input of the group.
+    fn as_functions(
+        &self,
+        group: &Graph,
+        inputs: &[View],
+        position: usize,
+    ) -> Option<Vec<PlannedFunction>> {
+        if !self.has_room(group.nodes().len()) {
+            return None;
+        }
+        let order = inputs[position].order();
+        let mut running = group.inputs[position];
+        let mut functions = Vec::new();
+        for node in group.nodes() {
+            if group.ty(node.outputs[0]).dtype != DType::F32 {
+                return None;
+            }
+            functions.push(match (Routine::for_node(group, node)?, &node.inputs[..]) {
+                (Routine::Unary(function), &[operand]) if operand == running => {
+                    PlannedFunction::Unary(function)
+                }
+                (Routine::Binary(function), &[left, right])
+                    if (left == running) != (right == running) =>
+                {
+                    let value_first = left == running;
+                    let other = if value_first { right } else { left };
+                    let other_position = group.inputs.iter().position(|&input| input == other)?;
+                    let other = self.repeated_part(&inputs[other_position], &order)?;
+                    PlannedFunction::Binary { function, other, value_first }
+                }
+                _ => return None,
+            });
+            running = node.outputs[0];
+        }
+        Some(functions)
+    }
+
+    /// The contiguous floats that `operand` repeats when it is read in `order`, if the epilogue may read
+    /// them. For a bias that is one row, and for a residual it is the whole tensor.
+    fn repeated_part(&self, operand: &View, order: &[usize]) -> Option<Slot> {
+        if operand.dtype != DType::F32 || self.written_buffers.contains(&operand.buffer) {
+            return None;
+        }
+        let repeating_axes = order.iter().take_while(|&&axis| operand.repeats_along(axis)).count();
+        let part = operand.permuted(&order[repeating_axes..]);
+        if part.is_row_major() { Some(part.slot()) } else { None }
+    }
+
+    /// The matmul with the epilogue that it has so far.
+    fn to_kernel(&self) -> Kernel {
+        let kernel = Arc::clone(&self.kernel);
+        let planned_ops = self.ops.clone();
+        Box::new(move |frame, workers| {
+            // This list has a fixed capacity, and does not allocate.
+            let mut ops = planned_ops.iter().map(|op| op.borrow_from(frame)).collect();
+            kernel(frame, workers, Epilogue::new(&mut ops));
+            Ok(())
         })
+    }
+}
+
+impl PlannedOp {
+    fn borrow_from<'f>(self, frame: &'f Frame<'_>) -> EpilogueOp<'f> {
+        let shared_by_threads = |slot: Slot| Disjoint::new(frame.write(slot));
+        let function = match self.function {
+            PlannedFunction::Unary(function) => Function::Unary(function),
+            PlannedFunction::Binary { function, other, value_first } => {
+                Function::Binary { function, other: frame.read(other), value_first }
+            }
+            PlannedFunction::Adam { coefficients, state, is_last_reader } => Function::Adam {
+                coefficients: frame.read(coefficients)[0],
+                state: state.map(shared_by_threads).into(),
+                is_last_reader,
+            },
+        };
+        EpilogueOp { function, target: self.target.map(shared_by_threads) }
+    }
 }

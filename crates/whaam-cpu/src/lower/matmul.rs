@@ -1,203 +1,242 @@
-//! Matrix products, and the addends that they share with convolutions.
+//! Matmuls of floats and of quantised weights, and the handling of an addend, which convolutions share.
 
+use std::sync::Arc;
+
+use whaam_compile::bind::{View, row_major};
 use whaam_ir::{Composite, DType, Op, Phase, Quantized};
-use whaam_kernels::Walk;
 use whaam_kernels::gemm::epilogue::Epilogue;
 use whaam_kernels::gemm::{
     Addend, BlockStrides, Coding, Layout, MatMul, Output, QuantizedMatMul, Sizes, Skip,
 };
 
-use crate::binder::{Binder, Emit};
+use super::emit::Emit;
+use super::epilogue::{MatMulKernel, emit_matmul};
+use super::{Binder, prepacked};
 use crate::frame::{Frame, Slot};
-use crate::view::{InMemory, View, row_major};
+use crate::view::{InMemory, has_negative_stride};
 
-/// Looking for a row of zeros costs a miss in the cache, so it must stand for this many multiply-adds.
-const SMALLEST_SKIPPED: usize = 16 * 1024;
+/// Looking for a row of zeros costs a cache miss, so a row must stand for this many multiply-adds.
+const MIN_WORK_TO_SKIP: usize = 16 * 1024;
 
-/// What a product looks for, to leave it out.
+/// The layout of a quantised weight's codes, scales and zero points, in which columns are neighbours.
+pub(super) const COLUMNS_LAST: [usize; 2] = [1, 0];
+
+/// An [`Addend`] with slots in place of slices.
 #[derive(Clone, Copy)]
-enum Sparsity {
-    DeadRows(Slot),
-    ZeroRows,
-    ZeroSteps,
-}
-
-/// Where a product's [`Addend`] is.
-#[derive(Clone, Copy)]
-pub(super) enum AddendSlot {
+enum AddendSlot {
     Zero,
+    /// One number for each position along the innermost axis.
     Bias(Slot),
     Tensor(Slot),
+    /// The output's memory already holds it.
     Output,
 }
 
-impl AddendSlot {
-    /// Chooses the memory of the output, in the layout `order`, and finds the addend.
-    pub fn with_output(b: &mut Binder<'_>, order: &[usize]) -> (Self, View) {
-        if b.node.inputs.len() < 3 || b.node.op == Op::Composite(Composite::LiveMatMul) {
-            return (Self::Zero, b.output_in(0, order));
-        }
-        if let Some(addend) = b.overwritable(2, 0, order) {
-            return (Self::Output, addend);
-        }
-        let (addend, (outer, innermost)) = (b.input(2), order.split_at(order.len() - 1));
-        let slot = match outer.iter().all(|&axis| addend.repeats_along(axis)) {
-            true => Self::Bias(b.dense(&addend.permuted(innermost), &[0]).slot()),
-            false => Self::Tensor(b.dense(&addend, order).slot()),
+/// An [`Output`] with slots in place of slices, and without its epilogue.
+#[derive(Clone, Copy)]
+pub(super) struct OutputSlots {
+    addend: AddendSlot,
+    temporary: Slot,
+    result: Slot,
+}
+
+impl OutputSlots {
+    /// Finds the current node's addend, memory for its output in the layout `order`, and a temporary
+    /// of `temporary_len`. Returns the output's view too.
+    pub fn new(binder: &mut Binder<'_>, order: &[usize], temporary_len: usize) -> (Self, View) {
+        // The third input of these two composites is no addend.
+        let has_addend = binder.node.inputs.len() >= 3
+            && !matches!(
+                binder.node.op,
+                Op::Composite(Composite::LiveMatMul | Composite::QuantizedMatMul(_))
+            );
+        // Adding in place is how a gradient accumulates in one buffer.
+        let in_place = if has_addend { binder.overwritable(2, 0, order) } else { None };
+        let addend = match in_place {
+            Some(_) => AddendSlot::Output,
+            None if has_addend => separate_addend(binder, order),
+            None => AddendSlot::Zero,
         };
-        (slot, b.output_in(0, order))
+        let output = in_place.unwrap_or_else(|| binder.output_in(0, order));
+        let temporary = binder.temporary(temporary_len);
+        (Self { addend, temporary, result: output.slot() }, output)
     }
 
-    pub fn output<'f>(
-        self,
-        frame: &'f Frame<'_>,
-        epilogue: Epilogue<'f>,
-        [temporary, out]: [Slot; 2],
-    ) -> Output<'f> {
-        let addend = match self {
-            Self::Zero => Addend::Zero,
-            Self::Bias(slot) => Addend::Bias(frame.read(slot)),
-            Self::Tensor(slot) => Addend::Tensor(frame.read(slot)),
-            Self::Output => Addend::Output,
+    pub fn borrow_from<'f>(self, frame: &'f Frame<'_>, epilogue: Epilogue<'f>) -> Output<'f> {
+        let addend = match self.addend {
+            AddendSlot::Zero => Addend::Zero,
+            AddendSlot::Bias(slot) => Addend::Bias(frame.read(slot)),
+            AddendSlot::Tensor(slot) => Addend::Tensor(frame.read(slot)),
+            AddendSlot::Output => Addend::Output,
         };
-        Output { addend, epilogue, temporary: frame.write(temporary), out: frame.write(out) }
+        let temporary = frame.write(self.temporary);
+        Output { addend, epilogue, temporary, out: frame.write(self.result) }
     }
 }
 
-/// The kernel reads any strides but negative ones.
-fn operand(b: &mut Binder<'_>, view: View) -> (Slot, Layout) {
-    let (rank, is_reversed) = (view.rank(), view.strides.iter().any(|&stride| stride < 0));
-    let view = if is_reversed { b.copied(&view, &row_major(rank)) } else { view };
+/// The third input, as an addend that is read from its memory, for an output in the layout `order`.
+fn separate_addend(binder: &mut Binder<'_>, order: &[usize]) -> AddendSlot {
+    let addend = binder.input(2);
+    let (outer_axes, innermost_axis) = order.split_at(order.len() - 1);
+    if outer_axes.iter().all(|&axis| addend.repeats_along(axis)) {
+        AddendSlot::Bias(binder.dense(&addend.permuted(innermost_axis), &[0]).slot())
+    } else {
+        AddendSlot::Tensor(binder.dense(&addend, order).slot())
+    }
+}
+
+/// The work that a matmul leaves out. It is a [`Skip`] with slots in place of slices.
+#[derive(Clone, Copy)]
+enum Sparsity {
+    /// The rows whose flag here is false, on which nothing depends.
+    DeadRows(Slot),
+    /// The left operand's rows of zeros.
+    ZeroRows,
+    /// The steps of the sum whose terms are all zero.
+    ZeroSteps,
+}
+
+#[derive(Clone, Copy)]
+struct Skipping {
+    sparsity: Sparsity,
+    /// Memory in which the kernel lists the rows or steps that it keeps.
+    list: Slot,
+}
+
+impl Skipping {
+    /// What the current node can leave out, if anything.
+    fn choose(binder: &mut Binder<'_>, kernel: &MatMul, sizes: Sizes) -> Option<Self> {
+        let Sizes { rows, columns, depth, .. } = sizes;
+        if binder.node.op == Op::Composite(Composite::LiveMatMul) && kernel.can_skip_rows() {
+            let sparsity = Sparsity::DeadRows(binder.row_major_input(2));
+            return Some(Self { sparsity, list: binder.temporary(rows) });
+        }
+
+        // Padded tokens and ignored labels leave rows of zeros, but only in gradients. For a weight's
+        // gradient, those rows are steps of the sum.
+        if !binder.options.skip_zero_rows || binder.node.origin.phase != Phase::Backward {
+            None
+        } else if kernel.can_skip_rows() && depth * columns >= MIN_WORK_TO_SKIP {
+            Some(Self { sparsity: Sparsity::ZeroRows, list: binder.temporary(rows) })
+        } else if kernel.can_skip_steps() && rows * columns >= MIN_WORK_TO_SKIP {
+            Some(Self { sparsity: Sparsity::ZeroSteps, list: binder.temporary(depth) })
+        } else {
+            None
+        }
+    }
+}
+
+impl Sparsity {
+    fn borrow_from<'f>(self, frame: &'f Frame<'_>) -> Skip<'f> {
+        match self {
+            Self::DeadRows(flags) => Skip::DeadRows(frame.read(flags)),
+            Self::ZeroRows => Skip::ZeroRows,
+            Self::ZeroSteps => Skip::ZeroSteps,
+        }
+    }
+}
+
+/// `view`, or a copy in the layout `order` if it runs backwards. The kernels read any other strides.
+fn forwards(binder: &mut Binder<'_>, view: View, order: &[usize]) -> View {
+    if has_negative_stride(&view) { binder.copied(&view, order) } else { view }
+}
+
+/// Where the matrices of `view` lie within its buffer.
+fn matrix_layout(view: &View) -> Layout {
+    let row_axis = view.rank() - 2;
+    let column_axis = view.rank() - 1;
     // Any stride suits an axis of length 1, and the kernel is fastest with a stride of 1.
     let stride = |axis: usize| if view.shape[axis] == 1 { 1 } else { view.strides[axis] as usize };
-    let batches = Walk::new(view.offset, view.axes().take(rank - 2));
-    (
-        view.whole_buffer(),
-        Layout { batches, row_stride: stride(rank - 2), column_stride: stride(rank - 1) },
-    )
-}
-
-/// Padded tokens and ignored labels leave rows of zeros in a gradient. Returns the room for a list too.
-fn sparsity(
-    b: &mut Binder<'_>,
-    plan: &MatMul,
-    Sizes { rows, columns, depth, .. }: Sizes,
-) -> Option<(Sparsity, Slot)> {
-    let skips_rows = plan.can_skip_rows();
-    let skips_steps = plan.can_skip_steps();
-    let looks = b.options.skip_zero_rows && b.node.origin.phase == Phase::Backward;
-    let (sparsity, len) = match b.node.op {
-        Op::Composite(Composite::LiveMatMul) if skips_rows => {
-            (Sparsity::DeadRows(b.dense_input(2).slot()), rows)
-        }
-        _ if looks && skips_rows && depth * columns >= SMALLEST_SKIPPED => {
-            (Sparsity::ZeroRows, rows)
-        }
-        _ if looks && skips_steps && rows * columns >= SMALLEST_SKIPPED => {
-            (Sparsity::ZeroSteps, depth)
-        }
-        _ => return None,
-    };
-    Some((sparsity, b.temporary(len)))
-}
-
-pub(super) fn matmul(b: &mut Binder<'_>) -> View {
-    let (mut left, right) = (b.input(0), b.input(1));
-    let (rank, depth) = (left.rank(), left.width());
-    if right.rank() == 2 {
-        left = b.reshaped(&left, &[left.shape[..rank - 1].iter().product(), depth]);
+    Layout {
+        batches: view.permuted(&row_major(row_axis)).walk(),
+        row_stride: stride(row_axis),
+        column_stride: stride(column_axis),
     }
-    let (batch, matrix) = left.shape.split_at(left.rank() - 2);
-    let sizes =
-        Sizes { batches: batch.iter().product(), rows: matrix[0], columns: right.width(), depth };
-    let ((left, left_layout), (right, right_layout)) = (operand(b, left), operand(b, right));
-    let plan = MatMul::new(
-        sizes,
-        [left_layout, right_layout],
-        b.packed(1).is_some(),
-        b.device.isa,
-        b.device.threads,
-    );
+}
 
-    let sparsity = sparsity(b, &plan, sizes);
-    let (addend, output) = AddendSlot::with_output(b, &row_major(rank));
-    let (temporary, out) = (b.temporary(plan.temporary_len()), output.slot());
-    let name = format!("MatMul {}x{}x{}x{}", sizes.batches, sizes.rows, sizes.depth, sizes.columns);
-    b.emit_product(
-        &name,
-        sizes.flops(),
-        ([left, right], &output),
-        move |frame, workers, epilogue| {
-            let (operands, output) = (
-                [frame.read(left), frame.read(right)],
-                addend.output(frame, epilogue, [temporary, out]),
-            );
-            let Some((sparsity, list)) = sparsity else {
-                return plan.run(workers, operands, output);
-            };
-            let skip = match sparsity {
-                Sparsity::DeadRows(flags) => Skip::DeadRows(frame.read(flags)),
-                Sparsity::ZeroRows => Skip::ZeroRows,
-                Sparsity::ZeroSteps => Skip::ZeroSteps,
-            };
-            plan.run_sparse(workers, operands, skip, frame.write(list), output);
-        },
-    );
+/// Lowers MatMul and LiveMatMul.
+pub(super) fn matmul(binder: &mut Binder<'_>) -> View {
+    let mut left = binder.input(0);
+    let right = binder.input(1);
+    let output_rank = left.rank();
+    let depth = left.width();
+    if right.rank() == 2 {
+        // All of the left operand meets one matrix, so a single tall matmul does it.
+        let rows = left.shape[..output_rank - 1].iter().product();
+        left = binder.reshaped(&left, &[rows, depth]);
+    }
+    let (batch_shape, matrix_shape) = left.shape.split_at(left.rank() - 2);
+    let batches = batch_shape.iter().product();
+    let rows = matrix_shape[0];
+    let columns = right.width();
+    let sizes = Sizes { batches, rows, columns, depth };
+
+    let operands = [left, right].map(|view| {
+        let order = row_major(view.rank());
+        forwards(binder, view, &order)
+    });
+    let layouts = operands.each_ref().map(matrix_layout);
+    let operands = operands.each_ref().map(View::whole_buffer);
+    let is_prepacked = prepacked::packed_input(binder, 1).is_some();
+    let plan = MatMul::new(sizes, layouts, is_prepacked, binder.device.isa, binder.device.threads);
+    let skipping = Skipping::choose(binder, &plan, sizes);
+    let (slots, output) = OutputSlots::new(binder, &row_major(output_rank), plan.temporary_len());
+
+    let name = format!("MatMul {batches}x{rows}x{depth}x{columns}");
+    let kernel: Arc<MatMulKernel> = Arc::new(move |frame, workers, epilogue| {
+        let operands = operands.map(|slot| frame.read(slot));
+        let output = slots.borrow_from(frame, epilogue);
+        match skipping {
+            None => plan.run(workers, operands, output),
+            Some(Skipping { sparsity, list }) => {
+                let skip = sparsity.borrow_from(frame);
+                plan.run_sparse(workers, operands, skip, frame.write(list), output);
+            }
+        }
+    });
+    emit_matmul(binder, &name, sizes.flops(), &operands, &output, kernel);
     output
 }
 
-/// The layout of a quantised product's codes, scales and zeros, in which columns are neighbours.
-pub(super) const COLUMNS_LAST: [usize; 2] = [1, 0];
+/// Lowers QuantizedMatMul, whose inputs are floats, and the codes, scales and zero points of a weight.
+/// Each of the last three has a row for each column of the result.
+pub(super) fn quantized(binder: &mut Binder<'_>, format: Quantized) -> View {
+    let left = binder.dense_input(0);
+    let codes = binder.dense(&binder.input(1), &COLUMNS_LAST);
+    // These two are read through their strides, since they are often broadcasts.
+    let scales = forwards(binder, binder.input(2), &COLUMNS_LAST);
+    let zero_points = forwards(binder, binder.input(3), &COLUMNS_LAST);
 
-pub(super) fn quantized(b: &mut Binder<'_>, form: Quantized) -> View {
-    let (left, codes) = (b.dense_input(0), b.dense(&b.input(1), &COLUMNS_LAST));
-    let sizes = Sizes {
-        batches: 1,
-        rows: left.count() / left.width(),
-        columns: codes.shape[0],
-        depth: left.width(),
-    };
-    let settings = [2, 3].map(|position| {
-        let view = b.input(position);
-        if view.strides.iter().any(|&stride| stride < 0) {
-            b.copied(&view, &COLUMNS_LAST)
-        } else {
-            view
-        }
-    });
-    let [scale_strides, zero_strides] = settings.each_ref().map(|view| BlockStrides {
-        block: view.strides[1] as usize,
-        column: view.strides[0] as usize,
-    });
+    let depth = left.width();
+    let rows = left.count() / depth;
+    let columns = codes.shape[0];
+    let sizes = Sizes { batches: 1, rows, columns, depth };
     let coding = Coding {
-        bits: form.bits as usize,
+        bits: format.bits as usize,
         is_signed: codes.dtype == DType::I8,
-        block: form.block.unwrap_or(sizes.depth),
-        scale_strides,
-        zero_strides,
-        is_integral: form.is_integral,
+        block: format.block.unwrap_or(depth),
+        scale_strides: block_strides(&scales),
+        zero_strides: block_strides(&zero_points),
+        is_integral: format.is_integral,
     };
-    let (plan, output) =
-        (QuantizedMatMul::new(sizes, coding, b.device.isa, b.device.threads), b.output(0));
-    let (left, codes, places) =
-        (left.slot(), codes.slot(), [b.temporary(plan.temporary_len()), output.slot()]);
-    let settings = settings.map(|view| (view.whole_buffer(), view.offset));
-    let name = format!("QuantizedMatMul {}x{}x{}", sizes.rows, sizes.depth, sizes.columns);
-    b.emit_product(
-        &name,
-        sizes.flops(),
-        ([left, codes, settings[0].0, settings[1].0], &output),
-        move |frame, workers, epilogue| {
-            let [scales, zeros] = settings.map(|(slot, offset)| &frame.read(slot)[offset..]);
-            plan.run(
-                workers,
-                frame.read(left),
-                frame.read(codes),
-                scales,
-                zeros,
-                AddendSlot::Zero.output(frame, epilogue, places),
-            );
-        },
-    );
+    let plan = QuantizedMatMul::new(sizes, coding, binder.device.isa, binder.device.threads);
+    let (slots, output) = OutputSlots::new(binder, &row_major(left.rank()), plan.temporary_len());
+
+    let name = format!("QuantizedMatMul {rows}x{depth}x{columns}");
+    let left = left.slot();
+    let codes = codes.slot();
+    let operands = [left, codes, scales.whole_buffer(), zero_points.whole_buffer()];
+    let kernel: Arc<MatMulKernel> = Arc::new(move |frame, workers, epilogue| {
+        let scales = &frame.read(scales.whole_buffer())[scales.offset..];
+        let zero_points = &frame.read(zero_points.whole_buffer())[zero_points.offset..];
+        let output = slots.borrow_from(frame, epilogue);
+        plan.run(workers, frame.read(left), frame.read(codes), scales, zero_points, output);
+    });
+    emit_matmul(binder, &name, sizes.flops(), &operands, &output, kernel);
     output
+}
+
+/// The strides of a view of `[columns, blocks]`.
+fn block_strides(view: &View) -> BlockStrides {
+    BlockStrides { column: view.strides[0] as usize, block: view.strides[1] as usize }
 }

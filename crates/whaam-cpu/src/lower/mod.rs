@@ -1,57 +1,127 @@
-//! Turns each node into views and kernels.
+//! Turns each node of a schedule into views and kernels.
+//!
+//! The shared binder walks over the nodes and decides where values live. For each node it calls
+//! `lower_node`, which hands over to the file for that family of ops. There, a function asks the
+//! binder for the inputs in the layout that its kernel needs, and for memory for the outputs. It then
+//! emits a closure that holds their slots, and returns the outputs' views. `composites::softmax` is a
+//! short example.
 
+mod adam;
 mod attention;
+mod checks;
 mod composites;
 mod conv;
+mod dynamic_slice;
 mod elementwise;
+mod emit;
 mod epilogue;
+mod gather;
+mod host;
 mod matmul;
-mod movement;
 pub(crate) mod prepacked;
+mod recurrent;
 mod reduce;
 mod sequential;
-mod window;
 
-use whaam_compile::{KernelInfo, LayoutProposal};
-use whaam_ir::{
-    Combine, Composite, DType, Graph, HostOp, Node, Op, Reduction, Result, Tensor, TensorView, bail,
-};
-use whaam_kernels::attention::MAX_WIDTH;
+use std::collections::HashMap;
+
+use whaam_compile::bind::{Lowering, View, rows_first};
+use whaam_compile::{Layout, LayoutProposal, Schedule};
+use whaam_ir::{Combine, Composite, DType, Graph, HostOp, Node, Op, Reduction, Result, bail};
+use whaam_kernels::Isa;
 use whaam_kernels::conv::Direction;
+use whaam_kernels::gemm::Prepacked;
 
-use crate::binder::{Binder, Emit};
-use crate::tiled;
-use crate::view::{InMemory, View, rows_first};
+use self::epilogue::OpenMatMul;
+use crate::machine::Machine;
+use crate::plan::Kernel;
+use crate::tiled::Routine;
+use crate::view::InMemory;
 
-/// Whether the op has a scalar kernel for floats and integers, if no better one.
-fn is_sequential(op: &Op) -> bool {
-    matches!(
-        op,
-        Op::SumTo(_)
-            | Op::Reduce(..)
-            | Op::CumSum(_)
-            | Op::ScatterAdd(_)
-            | Op::Scatter(_)
-            | Op::ArgMax(_)
-            | Op::TopK { .. }
-    )
+// Where ops disagree about the layout of a weight, the highest priority wins.
+/// The kernel would have to copy the weight in each run.
+const NEEDS_LAYOUT: i32 = 1;
+/// A matmul reads any layout, and would rather that the weight were not moved.
+const KEEPS_LAYOUT: i32 = 0;
+/// A gather is faster on whole rows, but costs less than a matmul on the same table.
+const LIKES_LAYOUT: i32 = -1;
+
+pub(crate) type Binder<'s> = whaam_compile::bind::Binder<'s, CpuLowering>;
+
+/// What the CPU adds to the shared binder.
+pub(crate) struct CpuLowering {
+    isa: Isa,
+    threads: usize,
+    /// The last kernel, if it is a matmul whose epilogue can still take further nodes.
+    open_matmul: Option<OpenMatMul>,
+    /// The sizes of each packed weight, by its buffer. The views of such a buffer describe the weight
+    /// that it stands for, and not its bytes.
+    packed_weights: HashMap<usize, Prepacked>,
 }
 
-/// Whether [`lower`] has a tuned kernel for `node`, or needs none.
+impl CpuLowering {
+    /// Prepares to lower `schedule`, whose state is stored in `layouts`.
+    pub fn new(schedule: &Schedule, layouts: &[Layout], machine: &Machine) -> Result<Self> {
+        let graph = &schedule.graph;
+        let mut packed_weights = HashMap::new();
+        // An input's buffer has the same number as the input.
+        for (buffer, layout) in (schedule.feed_count..graph.inputs.len()).zip(layouts) {
+            if layout.is_packed {
+                let shape = graph.ty(graph.inputs[buffer]).sizes()?;
+                packed_weights.insert(buffer, prepacked::matrix(&shape, &layout.order));
+            }
+        }
+        Ok(Self { isa: machine.isa, threads: machine.threads, open_matmul: None, packed_weights })
+    }
+}
+
+impl Lowering for CpuLowering {
+    type Kernel = Kernel;
+
+    fn copy(&mut self, source: &View, target: &View) -> Kernel {
+        // The copy becomes the last kernel.
+        self.open_matmul = None;
+        // The target is written in the order of its memory.
+        let order = target.order();
+        let source_walk = source.permuted(&order).walk();
+        let target_walk = target.permuted(&order).walk();
+        let element_size = source.dtype.size();
+        let source = source.whole_buffer();
+        let target = target.whole_buffer();
+        Box::new(move |frame, workers| {
+            let source = frame.read(source);
+            source_walk.copy(workers, element_size, source, &target_walk, frame.write(target));
+            Ok(())
+        })
+    }
+
+    fn lower(binder: &mut Binder<'_>) -> Result<Vec<View>> {
+        lower_node(binder)
+    }
+
+    fn substitute(binder: &mut Binder<'_>, position: usize) -> Option<View> {
+        prepacked::unpack_if_needed(binder, position)
+    }
+}
+
+/// Whether the back end has a kernel for `node`, or needs none. Any other node is decomposed if it can
+/// be, and else runs in the reference interpreter.
 pub(crate) fn has_kernel(graph: &Graph, node: &Node) -> bool {
     let is_f32 = graph.ty(node.outputs[0]).dtype == DType::F32;
     match &node.op {
         Op::Const(_) | Op::Dims { .. } | Op::Iota(_) | Op::Fused => true,
         Op::Host(op) => op.direct.is_some(),
+        // These only move bytes, so they take any type.
         Op::Concat(_)
         | Op::UpdateSlice(_, Combine::Replace)
-        | Op::CheckIndex { .. }
-        | Op::Gather(_) => true,
-        Op::DynamicSlice { .. } | Op::DynamicUpdate { combine: Combine::Replace, .. } => true,
+        | Op::Gather(_)
+        | Op::DynamicSlice { .. }
+        | Op::DynamicUpdate { combine: Combine::Replace, .. } => true,
+        Op::CheckIndex { .. } => true,
         op if op.is_view() => true,
-        op if op.is_elementwise() => tiled::routine(graph, node).is_some(),
+        op if op.is_elementwise() => Routine::for_node(graph, node).is_some(),
         Op::UpdateSlice(..) | Op::DynamicUpdate { .. } | Op::MatMul(_) => is_f32,
-        op if is_sequential(op) => {
+        op if sequential::handles(op) => {
             matches!(graph.ty(node.inputs[0]).dtype, DType::F32 | DType::I64)
         }
         Op::Conv { window, .. }
@@ -61,132 +131,110 @@ pub(crate) fn has_kernel(graph: &Graph, node: &Node) -> bool {
             is_f32 && matches!(window.len(), 1 | 2)
         }
         Op::Composite(Composite::Attention(_) | Composite::AttentionGrad(_)) => {
-            let fits = |position: usize| {
-                graph.ty(node.inputs[position]).shape[3]
-                    .size()
-                    .is_some_and(|width| width <= MAX_WIDTH)
-            };
-            is_f32 && fits(0) && fits(2)
+            is_f32 && attention::heads_fit(graph, node)
         }
-        Op::Composite(composite) => is_f32 && *composite != Composite::LogSoftmax,
+        Op::Composite(Composite::LogSoftmax) => false,
+        Op::Composite(_) => is_f32,
         _ => false,
     }
 }
 
-/// A convolution needs its layout. A product reads any, and would rather that nothing were moved.
-/// A gather would like whole rows, but is the smallest cost of the three.
+/// The layout in which `node` would like the weight that is its input at `position`.
 pub(crate) fn preferred_order(
     graph: &Graph,
     node: &Node,
     position: usize,
 ) -> Option<LayoutProposal> {
     let rank = graph.ty(node.inputs[position]).rank();
-    let (order, priority) = match (&node.op, position) {
-        (Op::Conv { .. } | Op::ConvInputGrad { .. }, 1) => (conv::weight_order(rank), 1),
-        (Op::MatMul(_) | Op::Composite(Composite::LiveMatMul), 0 | 1) => (Vec::new(), 0),
-        (Op::Composite(Composite::QuantizedMatMul(_)), 1..) => (matmul::COLUMNS_LAST.into(), 1),
-        (&Op::Gather(axis), 0) => (rows_first(rank, axis), -1),
+    let proposal = match (&node.op, position) {
+        (Op::Conv { .. } | Op::ConvInputGrad { .. }, 1) => {
+            LayoutProposal { order: conv::weight_order(rank), priority: NEEDS_LAYOUT }
+        }
+        (Op::Composite(Composite::QuantizedMatMul(_)), 1..) => {
+            LayoutProposal { order: matmul::COLUMNS_LAST.into(), priority: NEEDS_LAYOUT }
+        }
+        (Op::MatMul(_) | Op::Composite(Composite::LiveMatMul), 0 | 1) => {
+            LayoutProposal { order: Vec::new(), priority: KEEPS_LAYOUT }
+        }
+        (&Op::Gather(axis), 0) => {
+            LayoutProposal { order: rows_first(rank, axis), priority: LIKES_LAYOUT }
+        }
         _ => return None,
     };
-    has_kernel(graph, node).then_some(LayoutProposal { order, priority })
+    if has_kernel(graph, node) { Some(proposal) } else { None }
 }
 
 /// Adds the kernels of the binder's current node, and returns where its outputs are.
-pub(crate) fn lower(b: &mut Binder<'_>) -> Result<Vec<View>> {
-    let node = b.node;
-    if let Some(outputs) = b.empty_outputs() {
+fn lower_node(binder: &mut Binder<'_>) -> Result<Vec<View>> {
+    let node = binder.node;
+    if let Some(outputs) = binder.empty_outputs() {
         return Ok(outputs);
     }
-    if let Op::Host(HostOp { name, direct: Some(fill), .. }) = &node.op {
-        let fill = fill.clone();
-        return Ok(in_place(b, name, move |inputs, outputs| fill(inputs, outputs)));
+    if let Op::Host(op @ HostOp { direct: Some(_), .. }) = &node.op {
+        return Ok(host::call_directly(binder, op));
     }
-    // A result from no elements at all is rare enough to be left to the reference.
-    let takes_empty = node.op.is_check()
+    if needs_interpreter(binder) {
+        return Ok(host::interpret(binder));
+    }
+    if let Some(view) = binder.lower_as_view(&node.op, &binder.inputs(), &binder.output_shape(0))? {
+        return Ok(vec![view]);
+    }
+
+    let is_f32 =
+        node.inputs.first().is_some_and(|&input| binder.graph.ty(input).dtype == DType::F32);
+    let output = match &node.op {
+        Op::Fused => elementwise::lower_group(binder, &node.regions[0])?,
+        op if op.is_elementwise() => elementwise::lower_single(binder)?,
+        Op::Assert { diverged, message } => {
+            checks::assert(binder, Op::assertion_failure(*diverged, message))
+        }
+        Op::CheckIndex { len, kind } => checks::check_index(binder, len.bound()?, *kind),
+
+        Op::Concat(axis) => binder.concat(*axis),
+        Op::UpdateSlice(span, combine) => elementwise::update_slice(binder, span, *combine)?,
+        Op::DynamicSlice { axes, .. } => dynamic_slice::slice(binder, axes),
+        Op::DynamicUpdate { axes, combine, .. } => dynamic_slice::update(binder, axes, *combine),
+        Op::Gather(axis) => gather::gather(binder, *axis),
+
+        // These have faster kernels for floats than the sequential ones below.
+        Op::ScatterAdd(axis) if is_f32 => gather::scatter_add(binder, *axis),
+        Op::SumTo(_) if is_f32 => reduce::reduce(binder, Reduction::Sum),
+        Op::Reduce(reduction, _) if is_f32 && *reduction != Reduction::Product => {
+            reduce::reduce(binder, *reduction)
+        }
+        Op::ArgMax(axis) if is_f32 => reduce::arg_max(binder, *axis),
+        op if sequential::handles(op) => sequential::lower(binder),
+
+        Op::MatMul(_) | Op::Composite(Composite::LiveMatMul) => matmul::matmul(binder),
+        Op::Composite(Composite::QuantizedMatMul(format)) => matmul::quantized(binder, *format),
+        Op::Conv { window, groups } => conv::conv(binder, window, *groups, Direction::Forward)?,
+        Op::ConvInputGrad { window, groups, .. } => {
+            conv::conv(binder, window, *groups, Direction::InputGrad)?
+        }
+        Op::ConvWeightGrad { window, groups } => {
+            conv::conv(binder, window, *groups, Direction::WeightGrad)?
+        }
+        Op::Composite(composite) => return composites::lower(binder, composite),
+        op => bail!(Internal, "{} has no lowering", op.name()),
+    };
+    Ok(vec![output])
+}
+
+/// Whether the current node is left to the reference interpreter.
+fn needs_interpreter(binder: &Binder<'_>) -> bool {
+    let node = binder.node;
+    if !has_kernel(binder.graph, node) {
+        return true;
+    }
+    // A result from an empty input, such as a sum of nothing, is too rare for each kernel to handle.
+    let handles_empty_inputs = node.op.is_check()
         || matches!(
             node.op,
             Op::Concat(_) | Op::UpdateSlice(..) | Op::ScatterAdd(_) | Op::MatMul(_) | Op::Fused
         );
-    if !has_kernel(b.graph, node)
-        || (!takes_empty && b.inputs().iter().any(|view| view.count() == 0))
-    {
-        return Ok(on_reference(b));
-    }
-    if let Some(output) = b.lower_as_view(&node.op, &b.inputs(), &b.output_shape(0))? {
-        return Ok(vec![output]);
-    }
-    let is_f32 = node.inputs.first().is_some_and(|&input| b.graph.ty(input).dtype == DType::F32);
-    Ok(vec![match &node.op {
-        Op::Fused => elementwise::fused(b, &node.regions[0])?,
-        op if op.is_elementwise() => elementwise::single(b)?,
-        Op::Assert { diverged, message } => {
-            movement::assert(b, Op::assertion_failure(*diverged, message))
-        }
-        Op::Concat(axis) => b.concat(*axis),
-        Op::UpdateSlice(span, combine) => movement::update_slice(b, span, *combine)?,
-        Op::DynamicSlice { axes, .. } => window::slice(b, axes),
-        Op::DynamicUpdate { axes, combine, .. } => window::update(b, axes, *combine),
-        Op::CheckIndex { len, kind } => movement::check_index(b, len.bound()?, *kind),
-        Op::Gather(axis) => match b.packed(0) {
-            Some(packed) => prepacked::gather(b, *axis, packed),
-            None => movement::gather(b, *axis),
-        },
-        Op::ScatterAdd(axis) if is_f32 => movement::scatter_add(b, *axis),
-        Op::SumTo(_) if is_f32 => reduce::reduce(b, Reduction::Sum),
-        Op::Reduce(reduction @ (Reduction::Sum | Reduction::Max | Reduction::Min), _) if is_f32 => {
-            reduce::reduce(b, *reduction)
-        }
-        Op::ArgMax(axis) if is_f32 => reduce::arg_max(b, *axis),
-        op if is_sequential(op) => sequential::lower(b),
-        Op::MatMul(_) | Op::Composite(Composite::LiveMatMul) => matmul::matmul(b),
-        &Op::Composite(Composite::QuantizedMatMul(form)) => matmul::quantized(b, form),
-        Op::Conv { window, groups } => conv::conv(b, window, *groups, Direction::Forward)?,
-        Op::ConvInputGrad { window, groups, .. } => {
-            conv::conv(b, window, *groups, Direction::InputGrad)?
-        }
-        Op::ConvWeightGrad { window, groups } => {
-            conv::conv(b, window, *groups, Direction::WeightGrad)?
-        }
-        Op::Composite(composite) => return composites::lower(b, composite),
-        op => bail!(Internal, "{} has no lowering", op.name()),
-    }])
+    !handles_empty_inputs && has_empty_input(binder)
 }
 
-/// Lets `fill` work on the node's inputs and outputs where they are.
-fn in_place(
-    b: &mut Binder<'_>,
-    name: &str,
-    fill: impl Fn(&[TensorView<'_>], &mut [&mut [u8]]) + Send + Sync + 'static,
-) -> Vec<View> {
-    let whaam_compile::bind::DenseOperands { inputs, outputs } = b.dense_operands();
-    let targets: Vec<_> = outputs.iter().map(View::slot).collect();
-    b.emit(name, 0, move |frame, _| {
-        let read =
-            |view: &View| TensorView::from_bytes(view.dtype, &view.shape, frame.read(view.slot()));
-        let inputs = inputs.iter().map(|view| read(view).expect("a dense view has its own size"));
-        fill(
-            &Vec::from_iter(inputs),
-            &mut Vec::from_iter(targets.iter().map(|&target| frame.write(target))),
-        );
-    });
-    outputs
-}
-
-/// Runs the node on the reference interpreter, inside the plan.
-fn on_reference(b: &mut Binder<'_>) -> Vec<View> {
-    let node = b.node.clone();
-    let whaam_compile::bind::DenseOperands { inputs, outputs } = b.dense_operands();
-    let targets: Vec<_> = outputs.iter().map(View::slot).collect();
-    b.emit_fallible(KernelInfo::reference(&node), move |frame, _| {
-        let read =
-            |view: &View| Tensor::from_bytes(view.dtype, &view.shape, frame.read(view.slot()));
-        let inputs = inputs.iter().map(read).collect::<Result<Vec<_>>>()?;
-        for (result, &target) in
-            whaam_reference::evaluate(&node.op, &node.regions, &inputs)?.iter().zip(&targets)
-        {
-            frame.write(target).copy_from_slice(result.bytes());
-        }
-        Ok(())
-    });
-    outputs
+fn has_empty_input(binder: &Binder<'_>) -> bool {
+    binder.inputs().iter().any(|view| view.count() == 0)
 }

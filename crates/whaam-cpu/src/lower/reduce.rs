@@ -1,47 +1,81 @@
-//! Reductions, in whatever layout their input has.
+//! The vectorised reductions of floats: sums, maxima, minima and ArgMax.
 
+use whaam_compile::bind::View;
 use whaam_ir::Reduction;
 use whaam_kernels::AxisSplit;
 use whaam_kernels::reduce::{self, Kind, Reduce};
 
-use crate::binder::{Binder, Emit};
-use crate::view::{InMemory, View};
+use super::Binder;
+use super::emit::Emit;
+use crate::view::InMemory;
 
-/// Reduces the input to the output's shape, with one kernel for each run of axes that are
-/// neighbours in memory.
-pub(super) fn reduce(b: &mut Binder<'_>, reduction: Reduction) -> View {
-    let (mut x, shape) = (b.input(0), b.output_shape(0));
-    let target = [vec![1; x.rank() - shape.len()], shape.clone()].concat();
-    let (kind, name) = match reduction {
-        Reduction::Max => (Kind::Max, "Max"),
-        Reduction::Min => (Kind::Min, "Min"),
-        _ => (Kind::Sum, "Sum"),
-    };
-    let order = x.order();
-    while let Some(first) = order.iter().position(|&axis| x.shape[axis] != target[axis]) {
-        let end = first + order[first..].iter().take_while(|&&axis| target[axis] == 1).count();
-        let count = |axes: &[usize]| axes.iter().map(|&axis| x.shape[axis]).product();
-        let [outer, len, inner] = [&order[..first], &order[first..end], &order[end..]].map(count);
-        let plan = Reduce::new(kind, AxisSplit { outer, len, inner });
-        let source = b.dense(&x, &order).slot();
-        let mut reduced = x.shape.clone();
-        order[first..end].iter().for_each(|&axis| reduced[axis] = 1);
-        x = b.allocate(x.dtype, &reduced, &order);
-        let (temporary, out) = (b.temporary(plan.temporary_len()), x.slot());
-        b.emit(name, 0, move |frame, workers| {
-            plan.run(workers, frame.read(source), frame.write(temporary), frame.write(out));
-        });
-    }
-    b.reshaped(&x, &shape)
+/// The current node's output shape with the rank of its input, since SumTo may also drop leading axes.
+pub(super) fn reduced_shape(binder: &Binder<'_>) -> Vec<usize> {
+    let output_shape = binder.output_shape(0);
+    let mut shape = vec![1; binder.input(0).rank() - output_shape.len()];
+    shape.extend(output_shape);
+    shape
 }
 
-pub(super) fn arg_max(b: &mut Binder<'_>, axis: usize) -> View {
-    let x = b.input(0);
-    let order: Vec<_> = (0..x.rank()).filter(|&other| other != axis).chain([axis]).collect();
-    let output = b.output_in(0, &order);
-    let (width, x, out) = (x.shape[axis], b.dense(&x, &order).slot(), output.slot());
-    b.emit("ArgMax", 0, move |frame, workers| {
-        reduce::arg_max(workers, frame.read(x), width, frame.write(out))
+/// The layout in which `axis` is innermost, and the others keep their order.
+pub(super) fn axis_last(rank: usize, axis: usize) -> Vec<usize> {
+    (0..rank).filter(|&other| other != axis).chain([axis]).collect()
+}
+
+/// Reduces the input to the output's shape, in whatever layout it has.
+///
+/// The kernel reduces the middle of three axes. So each run of reduced axes that are neighbours in
+/// memory takes one kernel. A sum of channels-last images over all but their channels is a single run.
+pub(super) fn reduce(binder: &mut Binder<'_>, reduction: Reduction) -> View {
+    let kind = match reduction {
+        Reduction::Max => Kind::Max,
+        Reduction::Min => Kind::Min,
+        Reduction::Sum => Kind::Sum,
+        Reduction::Product => unreachable!("a product has only a sequential kernel"),
+    };
+    let name = format!("{reduction:?}");
+    let target_shape = reduced_shape(binder);
+    let mut value = binder.input(0);
+    let order = value.order();
+
+    while let Some(start) = order.iter().position(|&axis| value.shape[axis] != target_shape[axis]) {
+        let (outer_axes, rest) = order.split_at(start);
+        let run_len = rest.iter().take_while(|&&axis| target_shape[axis] == 1).count();
+        let (reduced_axes, inner_axes) = rest.split_at(run_len);
+        let count = |axes: &[usize]| axes.iter().map(|&axis| value.shape[axis]).product();
+        let split = AxisSplit {
+            outer: count(outer_axes),
+            len: count(reduced_axes),
+            inner: count(inner_axes),
+        };
+        let plan = Reduce::new(kind, split);
+
+        let source = binder.dense(&value, &order).slot();
+        let mut shape = value.shape.clone();
+        for &axis in reduced_axes {
+            shape[axis] = 1;
+        }
+        value = binder.allocate(value.dtype, &shape, &order);
+        let temporary = binder.temporary(plan.temporary_len());
+        let result = value.slot();
+        binder.emit(&name, move |frame, workers| {
+            plan.run(workers, frame.read(source), frame.write(temporary), frame.write(result));
+        });
+    }
+    binder.reshaped(&value, &binder.output_shape(0))
+}
+
+/// Finds the first maximum along `axis`.
+pub(super) fn arg_max(binder: &mut Binder<'_>, axis: usize) -> View {
+    let input = binder.input(0);
+    let order = axis_last(input.rank(), axis);
+    let output = binder.output_in(0, &order);
+
+    let width = input.shape[axis];
+    let rows = binder.dense(&input, &order).slot();
+    let indices = output.slot();
+    binder.emit("ArgMax", move |frame, workers| {
+        reduce::arg_max(workers, frame.read(rows), width, frame.write(indices))
     });
     output
 }
