@@ -1,64 +1,79 @@
-//! Products with quantised weights, against their definition.
+//! Matmuls with quantised weights, against their definition `x ((codes - zero points) * scales)'`.
 
 mod support;
 
+use std::ops::RangeInclusive;
+
 use fastrand::Rng;
-use support::check_within;
+use support::TOLERANCE;
 use whaam_ir::{Activation, Composite, DType, Quantized, Tensor};
 use whaam_selftest::random;
 
+/// Rows, depth and columns.
 const SIZES: [[usize; 3]; 6] =
     [[1, 1, 1], [1, 70, 300], [2, 33, 129], [7, 300, 67], [200, 5, 17], [3, 8300, 9]];
 
-fn whole(rng: &mut Rng, dtype: DType, shape: &[usize], (low, high): (i128, i128)) -> Tensor {
-    Tensor::from_integers(dtype, shape, (0..shape.iter().product()).map(|_| rng.i128(low..=high)))
-        .unwrap()
+/// Both operands are bytes less a zero point, so integer instructions may multiply them.
+const BYTES: Quantized = Quantized { bits: 8, block: None, is_integral: true };
+
+fn random_integers(
+    rng: &mut Rng,
+    dtype: DType,
+    shape: &[usize],
+    range: RangeInclusive<i128>,
+) -> Tensor {
+    let values = (0..shape.iter().product()).map(|_| rng.i128(range.clone()));
+    Tensor::from_integers(dtype, shape, values).unwrap()
 }
 
-fn check(form: Quantized, inputs: &[Tensor], tolerance: f64) {
-    let names = check_within(tolerance, inputs, |b, x| {
-        vec![b.op(Composite::QuantizedMatMul(form), x).apply(Activation::Relu)]
+/// The inputs are the left operand, the codes, the scales and the zero points. The ReLU tests that the
+/// kernel applies its epilogue.
+fn check(format: Quantized, inputs: &[Tensor], tolerance: f64) {
+    let names = support::check(tolerance, inputs, |builder, operands| {
+        vec![builder.op(Composite::QuantizedMatMul(format), operands).apply(Activation::Relu)]
     });
     assert!(names.iter().any(|name| name.starts_with("QuantizedMatMul")), "{names:?}");
 }
 
 #[test]
-fn products_of_bytes_are_exact() {
+fn matmuls_of_bytes_are_exact() {
     let mut rng = Rng::with_seed(1);
-    for ([rows, depth, columns], dtype) in
-        SIZES.into_iter().flat_map(|sizes| [(sizes, DType::U8), (sizes, DType::I8)])
-    {
-        let (zero, range) = (rng.i128(0..256), dtype.integer_range());
-        let inputs = [
-            whole(&mut rng, DType::F32, &[rows, depth], (-zero, 255 - zero)),
-            whole(&mut rng, dtype, &[columns, depth], range),
-            whole(&mut rng, DType::F32, &[columns, 1], (1, 1)),
-            whole(&mut rng, DType::F32, &[columns, 1], range),
-        ];
-        // Without integer instructions, sums beyond 2^24 are rounded on the way.
-        check(
-            Quantized { bits: 8, block: None, is_integral: true },
-            &inputs,
-            if depth * 255 * 255 < 1 << 24 { 0.0 } else { 3e-6 },
-        );
+    for [rows, depth, columns] in SIZES {
+        for dtype in [DType::U8, DType::I8] {
+            let left_zero_point = rng.i128(0..256);
+            let left_range = -left_zero_point..=255 - left_zero_point;
+            let (lowest, highest) = dtype.integer_range();
+            let inputs = [
+                random_integers(&mut rng, DType::F32, &[rows, depth], left_range),
+                random_integers(&mut rng, dtype, &[columns, depth], lowest..=highest),
+                random_integers(&mut rng, DType::F32, &[columns, 1], 1..=1),
+                random_integers(&mut rng, DType::F32, &[columns, 1], lowest..=highest),
+            ];
+            // Without integer instructions, sums beyond 2^24 are rounded on the way.
+            let sums_fit_in_f32 = depth * 255 * 255 < 1 << 24;
+            check(BYTES, &inputs, if sums_fit_in_f32 { 0.0 } else { TOLERANCE });
+        }
     }
 }
 
-/// Such codes take a faster instruction, whose sums would saturate just beyond 64.
+/// Codes within 64 of the middle take a faster instruction, whose sums would saturate just beyond.
 #[test]
-fn products_with_small_codes_are_exact() {
+fn matmuls_with_small_codes_are_exact() {
     let mut rng = Rng::with_seed(3);
-    for range in [(-64, 64), (64, 64), (-64, -64), (64, 65), (-65, -64)] {
+    let depth = 203;
+    let columns = 150;
+    for (lowest, highest) in [(-64, 64), (64, 64), (-64, -64), (64, 65), (-65, -64)] {
         for (dtype, middle) in [(DType::I8, 0), (DType::U8, 128)] {
             // A row is shifted to start at zero, so it needs a zero to keep its large values.
-            let left = (0..7 * 203).map(|at| if at % 203 == 0 { 0 } else { 255 });
+            let left = (0..7 * depth).map(|index| if index % depth == 0 { 0 } else { 255 });
+            let codes = middle + lowest..=middle + highest;
             let inputs = [
-                Tensor::from_integers(DType::F32, &[7, 203], left).unwrap(),
-                whole(&mut rng, dtype, &[150, 203], (middle + range.0, middle + range.1)),
-                whole(&mut rng, DType::F32, &[150, 1], (-1, 1)),
-                whole(&mut rng, DType::F32, &[150, 1], (middle, middle)),
+                Tensor::from_integers(DType::F32, &[7, depth], left).unwrap(),
+                random_integers(&mut rng, dtype, &[columns, depth], codes),
+                random_integers(&mut rng, DType::F32, &[columns, 1], -1..=1),
+                random_integers(&mut rng, DType::F32, &[columns, 1], middle..=middle),
             ];
-            check(Quantized { bits: 8, block: None, is_integral: true }, &inputs, 0.0);
+            check(BYTES, &inputs, 0.0);
         }
     }
 }
@@ -66,20 +81,19 @@ fn products_with_small_codes_are_exact() {
 #[test]
 fn codes_of_every_width_in_blocks() {
     let mut rng = Rng::with_seed(2);
-    for ([rows, depth, columns], (bits, block)) in
-        SIZES.into_iter().flat_map(|sizes| [(2, 16), (4, 32), (8, 128)].map(|form| (sizes, form)))
-    {
-        let blocks = depth.div_ceil(block);
-        let inputs = [
-            random(&mut rng, &[2, rows, depth]),
-            whole(&mut rng, DType::U8, &[columns, blocks * block * bits / 8], (0, 255)),
-            random(&mut rng, &[columns, blocks]),
-            whole(&mut rng, DType::F32, &[columns, blocks], (0, (1 << bits) - 1)),
-        ];
-        check(
-            Quantized { bits: bits as u32, block: Some(block), is_integral: false },
-            &inputs,
-            3e-6,
-        );
+    for [rows, depth, columns] in SIZES {
+        for (bits, block) in [(2, 16), (4, 32), (8, 128)] {
+            let blocks = depth.div_ceil(block);
+            let bytes_per_column = blocks * block * bits / 8;
+            let highest_code = (1 << bits) - 1;
+            let inputs = [
+                random(&mut rng, &[2, rows, depth]),
+                random_integers(&mut rng, DType::U8, &[columns, bytes_per_column], 0..=255),
+                random(&mut rng, &[columns, blocks]),
+                random_integers(&mut rng, DType::F32, &[columns, blocks], 0..=highest_code),
+            ];
+            let format = Quantized { bits: bits as u32, block: Some(block), is_integral: false };
+            check(format, &inputs, TOLERANCE);
+        }
     }
 }

@@ -1,102 +1,144 @@
-//! The kernels that do less work than the plain formula, against the reference that does it all.
+//! The kernels that do less work than the plain formula, against the reference that does it all:
+//! Winograd, epilogues, skipped rows, packed weights and bf16.
 
 mod support;
 
-use support::{assert_close, check, check_within, runtime};
+use support::{TOLERANCE, assert_close, best_isa, check, kernel_names, run, runtime};
 use whaam_compile::Passes;
 use whaam_cpu::Isa;
 use whaam_ir::{
-    Activation, Builder, Composite, DType, Op, Origin, Phase, Span, StateSlot, Tensor, Unary, Val,
-    Window, WindowAxis,
+    Activation, Builder, Composite, DType, Graph, Op, Origin, Pads, Phase, Program, Span,
+    StateSlot, Tensor, Unary, Val, Window, WindowAxis,
 };
 use whaam_runtime::Engine;
-use whaam_selftest::{graph_of, program, randoms, with_feeds};
+use whaam_selftest::{graph_of, program, randoms};
 
-fn square(size: usize, stride: usize, pads: (i64, i64)) -> Window {
-    vec![WindowAxis { size, stride, dilation: 1, pads: whaam_ir::Pads::new(pads.0, pads.1) }; 2]
+/// Winograd's transforms add rounding errors.
+const WINOGRAD_TOLERANCE: f64 = 1e-5;
+
+fn square_window(size: usize, stride: usize, pads: Pads) -> Window {
+    vec![WindowAxis { size, stride, dilation: 1, pads }; 2]
+}
+
+/// Gives a name to each input of a graph.
+fn named<'b, const N: usize>(inputs: &[Val<'b>]) -> [Val<'b>; N] {
+    inputs.try_into().unwrap()
+}
+
+fn has_kernel(names: &[String], start: &str, end: &str) -> bool {
+    names.iter().any(|name| name.starts_with(start) && name.ends_with(end))
 }
 
 /// A convolution and both its gradients, each with an epilogue.
-fn convolutions<'b>(b: &'b Builder, window: &Window, groups: usize, v: &[Val<'b>]) -> Vec<Val<'b>> {
-    let (window, shape) = (window.clone(), v[0].shape());
-    let y =
-        (b.op(Op::Conv { window: window.clone(), groups }, &v[..2]) + v[2]).apply(Activation::Relu);
-    let dx = b.op(Op::ConvInputGrad { window: window.clone(), groups, shape }, &[y, v[1]]);
-    vec![
-        y,
-        dx * v[0].apply(Unary::Sin).sum(&[0, 2, 3]),
-        b.op(Op::ConvWeightGrad { window, groups }, &[v[0], y]) * 0.5,
-    ]
+fn convolutions<'b>(
+    builder: &'b Builder,
+    window: &Window,
+    groups: usize,
+    [x, weight, bias]: [Val<'b>; 3],
+) -> Vec<Val<'b>> {
+    let conv = Op::Conv { window: window.clone(), groups };
+    let input_grad = Op::ConvInputGrad { window: window.clone(), groups, shape: x.shape() };
+    let weight_grad = Op::ConvWeightGrad { window: window.clone(), groups };
+
+    let y = (builder.op(conv, &[x, weight]) + bias).apply(Activation::Relu);
+    let dx = builder.op(input_grad, &[y, weight]) * x.apply(Unary::Sin).sum(&[0, 2, 3]);
+    let dweight = builder.op(weight_grad, &[x, y]) * 0.5;
+    vec![y, dx, dweight]
 }
 
 #[test]
-fn winograd_at_the_borders_and_in_chunks() {
-    let cases =
-        [([2, 32, 11, 15], 48, (1, 1)), ([2, 80, 12, 11], 32, (0, 2)), ([4, 32, 7, 7], 80, (3, 0))];
-    for (x, out, pads) in cases {
-        let inputs = randoms(&[&x, &[out, x[1], 3, 3], &[out, 1, 1]]);
-        let names = check_within(1e-5, &inputs, |b, v| convolutions(b, &square(3, 1, pads), 1, v));
+fn winograd_at_the_borders() {
+    for (image_shape, outputs, pads) in [
+        ([2, 32, 11, 15], 48, Pads::new(1, 1)),
+        ([2, 80, 12, 11], 32, Pads::new(0, 2)),
+        ([4, 32, 7, 7], 80, Pads::new(3, 0)),
+    ] {
+        let inputs = randoms(&[&image_shape, &[outputs, image_shape[1], 3, 3], &[outputs, 1, 1]]);
+        let window = square_window(3, 1, pads);
+        let names = check(WINOGRAD_TOLERANCE, &inputs, |builder, inputs| {
+            convolutions(builder, &window, 1, named(inputs))
+        });
         assert!(names.iter().filter(|name| name.contains("winograd")).count() >= 2, "{names:?}");
     }
-    // Several chunks would take the reference too long, so the direct kernel judges them.
+}
+
+/// Several chunks would take the reference too long, so the direct kernel stands in for it.
+#[test]
+fn winograd_in_chunks() {
     let inputs = randoms(&[&[7, 32, 30, 27], &[32, 32, 3, 3], &[32, 1, 1]]);
-    let graph = graph_of(&inputs, |b, v| convolutions(b, &square(3, 1, (1, 1)), 1, v));
-    let run = |passes| {
-        with_feeds(&inputs, |feeds| {
-            runtime(program(&graph), Isa::available()[0], 3, &passes).run(0, feeds, None).unwrap()
-        })
-    };
-    assert_close(&run(Passes::default()), &run(Passes::none()), 1e-5, "chunks");
+    let window = square_window(3, 1, Pads::new(1, 1));
+    let graph =
+        graph_of(&inputs, |builder, inputs| convolutions(builder, &window, 1, named(inputs)));
+
+    let winograd = runtime(program(&graph), best_isa(), 3, &Passes::default());
+    let direct = runtime(program(&graph), best_isa(), 3, &Passes::none());
+    assert_close(&run(&winograd, &inputs), &run(&direct, &inputs), WINOGRAD_TOLERANCE, "chunks");
 }
 
 #[test]
-fn epilogues_of_products_and_convolutions() {
-    for (rows, depth, columns) in [(1, 7, 150), (2, 9, 70), (50, 300, 37), (7, 2100, 5)] {
+fn epilogues_of_matmuls() {
+    for [rows, depth, columns] in [[1, 7, 150], [2, 9, 70], [50, 300, 37], [7, 2100, 5]] {
         let inputs = randoms(&[&[rows, depth], &[depth, columns], &[columns], &[rows, columns]]);
-        let names = check_within(3e-6, &inputs, |_, x| {
-            let kept = x[0].matmul(x[1]) + x[2];
-            let gelu = (kept * 0.1).apply(Activation::Gelu);
-            vec![kept, gelu, x[3] - (-x[0]).matmul(x[1]) * x[2], (x[0] * 2.0).matmul(x[1]) * kept]
+        let names = check(TOLERANCE, &inputs, |_, inputs| {
+            let [x, weight, bias, residual] = named(inputs);
+            // This is an output too, so the epilogue after it must not overwrite it.
+            let kept = x.matmul(weight) + bias;
+            let activated = (kept * 0.1).apply(Activation::Gelu);
+            let as_second_operand = residual - (-x).matmul(weight) * bias;
+            let with_earlier_result = (x * 2.0).matmul(weight) * kept;
+            vec![kept, activated, as_second_operand, with_earlier_result]
         });
-        assert!(
-            names.iter().any(|name| name.starts_with("MatMul") && name.ends_with("+Mul+Gelu")),
-            "{names:?}"
-        );
-    }
-    for (groups, window) in
-        [(1, square(3, 2, (1, 0))), (12, square(3, 1, (1, 1))), (2, square(1, 1, (0, 0)))]
-    {
-        let inputs = randoms(&[
-            &[2, 12, 9, 11],
-            &[12, 12 / groups, window[0].size, window[0].size],
-            &[12, 1, 1],
-        ]);
-        let names = check_within(3e-6, &inputs, |b, v| convolutions(b, &window, groups, v));
-        assert!(
-            names.iter().any(|name| name.starts_with("Conv ") && name.ends_with("+Relu")),
-            "{names:?}"
-        );
+        assert!(has_kernel(&names, "MatMul", "+Mul+Gelu"), "{names:?}");
     }
 }
 
 #[test]
-fn products_skip_dead_rows_and_rows_of_zeros() {
-    for share in [-3.0, -1.0, 1.5, 3.0] {
+fn epilogues_of_convolutions() {
+    let strided = (1, square_window(3, 2, Pads::new(1, 0)));
+    let depthwise = (12, square_window(3, 1, Pads::new(1, 1)));
+    let pointwise = (2, square_window(1, 1, Pads::NONE));
+    for (groups, window) in [strided, depthwise, pointwise] {
+        let size = window[0].size;
+        let inputs = randoms(&[&[2, 12, 9, 11], &[12, 12 / groups, size, size], &[12, 1, 1]]);
+        let names = check(TOLERANCE, &inputs, |builder, inputs| {
+            convolutions(builder, &window, groups, named(inputs))
+        });
+        assert!(has_kernel(&names, "Conv ", "+Relu"), "{names:?}");
+    }
+}
+
+#[test]
+fn matmuls_skip_dead_rows_and_rows_of_zeros() {
+    // These leave from all of the rows live to none.
+    for threshold in [-3.0, -1.0, 1.5, 3.0] {
         let inputs = randoms(&[&[110, 130], &[130, 131], &[110, 1], &[110, 131]]);
-        check(&inputs, |b, x| {
-            let live = x[2].greater(share);
-            let forward = live
-                .select(b.op(Composite::LiveMatMul, &[x[0], x[1], live]).apply(Unary::Abs), 0.0);
-            b.set_origin(Origin { phase: Phase::Backward, source: None });
-            let dy = live.select(x[3], 0.0);
-            vec![
-                forward,
-                (dy.matmul(x[1].transpose()) + x[0]) * 2.0,
-                x[0].transpose().matmul(dy) + x[1],
-                dy.transpose().matmul(x[0]),
-            ]
+        check(TOLERANCE, &inputs, |builder, inputs| {
+            let [x, weight, row_scores, gradient] = named(inputs);
+            let is_live = row_scores.greater(threshold);
+            let y = builder.op(Composite::LiveMatMul, &[x, weight, is_live]).apply(Unary::Abs);
+            let y = is_live.select(y, 0.0);
+
+            // Only matmuls of a backward pass look for zeros.
+            builder.set_origin(Origin { phase: Phase::Backward, source: None });
+            let dy = is_live.select(gradient, 0.0);
+            let dx = (dy.matmul(weight.transpose()) + x) * 2.0;
+            let dweight = x.transpose().matmul(dy) + weight;
+            let transposed_dweight = dy.transpose().matmul(x);
+            vec![y, dx, dweight, transposed_dweight]
         });
     }
+}
+
+/// The program of `graph`, in which all inputs after the first `feed_count` are frozen weights.
+fn with_frozen_weights(graph: &Graph, inputs: &[Tensor], feed_count: usize) -> Program {
+    let mut program = program(graph);
+    let weight_ports = program.feeds.split_off(feed_count);
+    for (port, weight) in weight_ports.into_iter().zip(&inputs[feed_count..]) {
+        let initial = Some(weight.clone());
+        program.state.push(StateSlot { port, initial, layout_of: None, is_frozen: true });
+    }
+    program.entries[0].feeds.truncate(feed_count);
+    program
 }
 
 #[test]
@@ -109,54 +151,51 @@ fn frozen_weights_are_folded_and_packed() {
         &[48, 32, 3, 3],
         &[9, 32, 1, 1],
     ]);
-    let graph = graph_of(&inputs, |b, x| {
-        let indices = b.constant(Tensor::new(&[69_i64, -1, 3], &[3]).unwrap())
-            + (x[0] * 0.0).sum_to(&[]).cast(DType::I64);
-        let conv =
-            |w, size| b.op(Op::Conv { window: square(size, 1, (1, 1)), groups: 1 }, &[x[1], w]);
-        let row = x[0].slice(Span::new(0, 0, 1));
+    let graph = graph_of(&inputs, |builder, inputs| {
+        let [x, images, table, weight, filters, pointwise_filters] = named(inputs);
+        // The indices depend on a feed, so that the gathers are not folded.
+        let indices = builder.constant(Tensor::new(&[69_i64, -1, 3], &[3]).unwrap())
+            + (x * 0.0).sum_to(&[]).cast(DType::I64);
+        let conv = |filters, size| {
+            let window = square_window(size, 1, Pads::new(1, 1));
+            builder.op(Op::Conv { window, groups: 1 }, &[images, filters])
+        };
+        let first_row = x.slice(Span::new(0, 0, 1));
         vec![
-            x[0].matmul(x[2].transpose()),
-            x[2].gather(0, indices),
-            x[2].transpose().gather(1, indices),
-            row.matmul(x[3] * x[3]),
-            conv(x[4], 3),
-            conv(x[5], 1),
+            x.matmul(table.transpose()),
+            table.gather(0, indices),
+            table.transpose().gather(1, indices),
+            first_row.matmul(weight * weight),
+            conv(filters, 3),
+            conv(pointwise_filters, 1),
             // Only after the layouts are chosen does this weight become a left operand.
-            x[0].matmul(x[3]).apply(Op::StopGradient).transpose(),
+            x.matmul(weight).apply(Op::StopGradient).transpose(),
         ]
     });
     let want = whaam_reference::run(&graph, &inputs).unwrap();
+
+    let feeds = &inputs[..2];
     for isa in Isa::available() {
-        let mut program = program(&graph);
-        let slot = |(port, tensor): (_, &Tensor)| StateSlot {
-            port,
-            initial: Some(tensor.clone()),
-            layout_of: None,
-            is_frozen: true,
-        };
-        program.state =
-            program.feeds.split_off(2).into_iter().zip(&inputs[2..]).map(slot).collect();
-        program.entries[0].feeds.truncate(2);
+        let program = with_frozen_weights(&graph, &inputs, feeds.len());
         let engine = runtime(program, isa, 3, &Passes::default());
-        with_feeds(&inputs[..2], |feeds| {
-            assert_close(&engine.run(0, feeds, None).unwrap(), &want, 1e-5, isa.name());
-            let names: Vec<_> = engine
-                .plan(0, feeds)
-                .unwrap()
-                .kernels
-                .into_iter()
-                .map(|kernel| kernel.name)
-                .collect();
-            assert_eq!(names.iter().filter(|name| *name == "Unpack").count(), 1, "{names:?}");
-            assert_eq!(names.iter().filter(|name| *name == "Mul").count(), 1, "{names:?}");
-        });
+        assert_close(&run(&engine, feeds), &want, WINOGRAD_TOLERANCE, isa.name());
+
+        let names = kernel_names(&engine, feeds);
+        let count = |wanted: &str| names.iter().filter(|&name| name == wanted).count();
+        assert_eq!(count("Unpack"), 1, "{names:?}");
+        // The weight's square is folded, which leaves `x * 0`.
+        assert_eq!(count("Mul"), 1, "{names:?}");
         assert!(engine.read_state(0).is_err(), "the table is packed");
     }
 }
 
+fn rounded_to_bf16(tensor: &Tensor) -> Tensor {
+    let rounded = tensor.view().cast(DType::BF16).unwrap();
+    rounded.view().cast(DType::F32).unwrap()
+}
+
 #[test]
-fn bf16_products_are_those_of_the_rounded_operands() {
+fn bf16_matmuls_are_those_of_the_rounded_operands() {
     let inputs = randoms(&[
         &[51, 301],
         &[301, 51],
@@ -165,32 +204,30 @@ fn bf16_products_are_those_of_the_rounded_operands() {
         &[27, 25, 3, 3],
         &[2, 27, 4, 4],
     ]);
-    let graph = graph_of(&inputs, |b, x| {
-        let (window, groups) = (square(3, 2, (0, 0)), 1);
+    let graph = graph_of(&inputs, |builder, inputs| {
+        let [left, transposed_left, right, x, filters, dy] = named(inputs);
+        let window = square_window(3, 2, Pads::NONE);
+        let conv = Op::Conv { window: window.clone(), groups: 1 };
+        let input_grad = Op::ConvInputGrad { window: window.clone(), groups: 1, shape: x.shape() };
+        let weight_grad = Op::ConvWeightGrad { window, groups: 1 };
         vec![
-            x[0].matmul(x[2]),
-            x[1].transpose().matmul(x[2]),
-            b.op(Op::Conv { window: window.clone(), groups }, &[x[3], x[4]]),
-            b.op(
-                Op::ConvInputGrad { window: window.clone(), groups, shape: x[3].shape() },
-                &[x[5], x[4]],
-            ),
-            b.op(Op::ConvWeightGrad { window, groups }, &[x[3], x[5]]),
+            left.matmul(right),
+            transposed_left.transpose().matmul(right),
+            builder.op(conv, &[x, filters]),
+            builder.op(input_grad, &[dy, filters]),
+            builder.op(weight_grad, &[x, dy]),
         ]
     });
-    let round = |x: &Tensor| x.view().cast(DType::BF16).unwrap().view().cast(DType::F32).unwrap();
-    let want = whaam_reference::run(&graph, &inputs.iter().map(round).collect::<Vec<_>>()).unwrap();
-    let sets: Vec<_> = Isa::available().into_iter().filter_map(Isa::with_bf16).collect();
-    assert!(!sets.is_empty(), "tests emulate it");
-    for isa in sets {
-        let [alone, shared] = [1, 3].map(|threads| {
-            with_feeds(&inputs, |feeds| {
-                runtime(program(&graph), isa, threads, &Passes::default())
-                    .run(0, feeds, None)
-                    .unwrap()
-            })
-        });
-        assert_close(&alone, &want, 3e-6, isa.name());
-        assert!(alone == shared);
+    let rounded_inputs: Vec<_> = inputs.iter().map(rounded_to_bf16).collect();
+    let want = whaam_reference::run(&graph, &rounded_inputs).unwrap();
+
+    let bf16_isas: Vec<_> = Isa::available().into_iter().filter_map(Isa::with_bf16).collect();
+    assert!(!bf16_isas.is_empty(), "tests emulate it");
+    for isa in bf16_isas {
+        let one_thread = runtime(program(&graph), isa, 1, &Passes::default());
+        let three_threads = runtime(program(&graph), isa, 3, &Passes::default());
+        let got = run(&one_thread, &inputs);
+        assert_close(&got, &want, TOLERANCE, isa.name());
+        assert!(got == run(&three_threads, &inputs));
     }
 }
