@@ -100,11 +100,11 @@ impl CpuPlan {
             if self.commit == Some(position) {
                 interrupts.check(InterruptPoint::Commit)?;
             }
-            // Reading the clock takes as long as a small kernel does.
-            let start = if timings.is_some() { Some(Instant::now()) } else { None };
+            // Reading the clock takes as long as a small kernel does, so only a timed run reads it.
+            let timer = timings.as_deref_mut().map(|timings| (timings, Instant::now()));
             (bound.kernel)(frame, workers).map_err(|error| bound.origin.blame(error))?;
             frame.end_loans();
-            if let (Some(timings), Some(start)) = (&mut timings, start) {
+            if let Some((timings, start)) = timer {
                 timings.push(start.elapsed());
             }
         }

@@ -68,18 +68,23 @@ impl<'a> Tile<'a> {
             let is_last = position + 1 == instructions.len();
             if !is_last {
                 instruction.routine.apply(isa, arguments, result);
-            } else if let (Some(start), OutputBuffer::F32(buffer)) =
-                (output.direct_start, self.output_buffer)
-            {
-                let len = self.row_count * output.width;
-                // SAFETY: these are this tile's elements, and no argument is read from the output.
-                let in_output = unsafe { buffer.part(start + first_element, len) };
-                instruction.routine.apply(isa, arguments, cast_slice_mut(in_output));
-            } else {
-                instruction.routine.apply(isa, arguments, result);
-                // SAFETY: `TiledGroup::new` has checked that the result is as long as this tile's
-                // rows of the output, and that those share no memory with other rows.
-                unsafe { self.output_buffer.store(&output.walk, first_element, result) };
+                continue;
+            }
+            // The last result is the output. Contiguous floats need no register on their way there.
+            match self.output_buffer {
+                OutputBuffer::F32(buffer) if output.direct_start.is_some() => {
+                    let start = output.direct_start.unwrap_or(0) + first_element;
+                    let len = self.row_count * output.width;
+                    // SAFETY: these are this tile's elements, and no argument is read from the output.
+                    let in_output = unsafe { buffer.part(start, len) };
+                    instruction.routine.apply(isa, arguments, cast_slice_mut(in_output));
+                }
+                _ => {
+                    instruction.routine.apply(isa, arguments, result);
+                    // SAFETY: `TiledGroup::new` has checked that the result is as long as this tile's
+                    // rows of the output, and that those share no memory with other rows.
+                    unsafe { self.output_buffer.store(&output.walk, first_element, result) };
+                }
             }
         }
     }
