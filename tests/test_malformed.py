@@ -1,7 +1,7 @@
 """A damaged model gives a result or an error that blames it. It never makes whaam panic.
 
-Each of ONNX's node tests is damaged in a few seeded ways, so that a lowering meets a failure
-halfway through its formula. For a longer search, set WHAAM_DAMAGE_ROUNDS to a number above 1.
+ONNX's node tests and the tests of Microsoft's ops are damaged in seeded ways, so that a lowering
+meets a failure halfway through its formula. For a longer search, raise WHAAM_DAMAGE_ROUNDS.
 """
 
 import os
@@ -12,6 +12,7 @@ from functools import cache
 import numpy as np
 import onnx
 import pytest
+import test_microsoft
 import whaam
 from node_cases import all_cases, feed_of
 from onnx import AttributeProto, helper, numpy_helper
@@ -28,25 +29,27 @@ LARGEST_INPUT = 5000
 
 @cache
 def cases_by_op():
-    """The cases that are one node with small tensors as inputs."""
+    """The models that are one node with small inputs, each with its feed."""
+    cases = [(case.model, feed_of(case)) for case in all_cases()]
+    cases += [test_microsoft.model_of(node) for node in test_microsoft.NODES]
     by_op = defaultdict(list)
-    for case in all_cases():
-        inputs = feed_of(case).values()
-        are_small = all(np.size(x) <= LARGEST_INPUT for x in inputs if isinstance(x, np.ndarray))
-        if len(case.model.graph.node) == 1 and are_small:
-            by_op[case.model.graph.node[0].op_type].append(case)
+    for model, feed in cases:
+        arrays = [value for value in feed.values() if isinstance(value, np.ndarray)]
+        if len(model.graph.node) == 1 and all(array.size <= LARGEST_INPUT for array in arrays):
+            node = model.graph.node[0]
+            by_op[f"{node.domain}.{node.op_type}".lstrip(".")].append((model, feed))
     return by_op
 
 
 class DamagedCase:
     """A copy of a case's model and feed, with a method for each kind of damage."""
 
-    def __init__(self, case, rng):
+    def __init__(self, model, feed, rng):
         self.rng = rng
         self.model = onnx.ModelProto()
-        self.model.CopyFrom(case.model)
+        self.model.CopyFrom(model)
         self.node = self.model.graph.node[0]
-        self.feed = feed_of(case)
+        self.feed = dict(feed)
 
     def change_an_input(self, change):
         """Apply `change` to one array of the feed, and declare the input to match."""
@@ -107,18 +110,19 @@ class DamagedCase:
 
     def wrong_attribute(self):
         """Give an odd value to an attribute that the op has, whether or not the node states it."""
-        schema = onnx.defs.get_schema(self.node.op_type, domain=self.node.domain)
-        if not schema.attributes:
+        kinds = {attribute.name: attribute.type for attribute in self.node.attribute}
+        if onnx.defs.has(self.node.op_type, self.node.domain):
+            schema = onnx.defs.get_schema(self.node.op_type, domain=self.node.domain)
+            kinds |= {name: int(attribute.type) for name, attribute in schema.attributes.items()}
+        if not kinds:
             return
-        name = self.rng.choice(sorted(schema.attributes))
-        kind = int(schema.attributes[name].type)
-        integers = self.rng.choices(ODD_INTEGERS, k=self.rng.randint(0, 4))
+        name, kind = self.rng.choice(sorted(kinds.items()))
         if kind == AttributeProto.INT:
             value = self.rng.choice(ODD_INTEGERS)
         elif kind == AttributeProto.FLOAT:
             value = self.rng.choice(ODD_FLOATS)
         elif kind == AttributeProto.INTS:
-            value = integers
+            value = self.rng.choices(ODD_INTEGERS, k=self.rng.randint(0, 4))
         else:
             return
         others = [attribute for attribute in self.node.attribute if attribute.name != name]
@@ -130,10 +134,10 @@ class DamagedCase:
         opset.version = self.rng.randint(1, opset.version)
 
     def store_inputs(self):
-        """Make the small inputs constants, which the importer reads and folds."""
+        """Make the small numeric inputs constants, which the importer reads and folds."""
         for info in list(self.model.graph.input):
             value = self.feed[info.name]
-            if isinstance(value, np.ndarray) and value.size <= 8:
+            if isinstance(value, np.ndarray) and value.size <= 8 and value.dtype != object:
                 self.model.graph.input.remove(info)
                 stored = numpy_helper.from_array(self.feed.pop(info.name), info.name)
                 self.model.graph.initializer.append(stored)
@@ -171,7 +175,7 @@ def test_a_damaged_node_gives_a_result_or_an_ordinary_error(op):
     bugs = []
     for seed in range(MODELS_PER_OP * ROUNDS):
         rng = random.Random(f"{op} {seed}")
-        case = DamagedCase(rng.choice(cases_by_op()[op]), rng)
+        case = DamagedCase(*rng.choice(cases_by_op()[op]), rng)
         for damage in rng.choices(DAMAGES, k=rng.randint(1, 3)):
             damage(case)
         if rng.random() < 0.5:

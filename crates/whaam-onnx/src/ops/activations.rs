@@ -129,7 +129,8 @@ fn clip<'b>(n: &Node<'_, 'b>) -> Result<Val<'b>> {
     // With constant bounds, as in Relu6, it is one activation that a kernel can fuse.
     let constant_low = low.map_or(Some(f64::NEG_INFINITY), |low| n.scope.constant_number(low));
     let constant_high = high.map_or(Some(f64::INFINITY), |high| n.scope.constant_number(high));
-    if let (Some(low), Some(high)) = (constant_low, constant_high)
+    if let Some(low) = constant_low
+        && let Some(high) = constant_high
         && x.dtype().is_float()
     {
         return Ok(clamp(x, low, high));

@@ -317,10 +317,10 @@ fn advance<'r>(
     let outputs = number.builder.inline(&body.region, &arguments)?;
     let (carried, scanned) = outputs[1..].split_at(state.carried.len());
 
-    let mut next = State { condition: None, carried: carried.to_vec(), lists: Vec::new() };
-    if state.condition.is_some() {
-        next.condition = Some(outputs[0] & (number + 1.0).less(limit));
-    }
+    // Only a While uses this, but it checks the types of the condition and the limit for both loops.
+    let goes_on = outputs[0] & (number + 1.0).less(limit);
+    let condition = state.condition.and(Some(goes_on));
+    let mut next = State { condition, carried: carried.to_vec(), lists: Vec::new() };
     let mut to_stack = Vec::new();
     for (&value, ty) in scanned.iter().zip(&body.signature.scanned) {
         if collection.needs_list(ty) {
