@@ -1,4 +1,8 @@
-"""Trains and runs ONNX models."""
+"""Trains and runs ONNX models.
+
+``train``, ``evaluate`` and ``predict`` each do a whole job in one call, as the command does. For
+more control, a ``Session`` runs a model and a ``Trainer`` improves one.
+"""
 
 import importlib
 from types import ModuleType
@@ -8,6 +12,7 @@ from whaam._builder import Builder
 from whaam._custom import CustomOp
 from whaam._data import Data
 from whaam._errors import Error
+from whaam._jobs import evaluate, predict, train
 from whaam._losses import (
     CTC,
     L1,
@@ -53,9 +58,12 @@ __all__ = [
     "TensorInfo",
     "Trainer",
     "__version__",
+    "evaluate",
     "grad",
     "load",
+    "predict",
     "schedule",
+    "train",
 ]
 
 

@@ -8,7 +8,7 @@ from typing import Any, Protocol, TypeAlias
 import numpy as np
 
 from whaam import _native
-from whaam._arrays import numpy_dtype
+from whaam._arrays import Containers, numpy_dtype
 from whaam._errors import OptionError, checking_options
 from whaam._losses import Loss
 
@@ -49,10 +49,34 @@ class Parameter:
     reason: str
 
 
-def _info(name: str, dtype: str | None, shape: list[int | str | None] | None) -> TensorInfo:
+def _tensor_info(fields: "_native.TensorInfo") -> TensorInfo:
+    dtype = fields["dtype"]
+    shape = fields["shape"]
     return TensorInfo(
-        name, numpy_dtype(dtype) if dtype else None, None if shape is None else tuple(shape)
+        name=fields["name"],
+        dtype=None if dtype is None else numpy_dtype(dtype),
+        shape=None if shape is None else tuple(shape),
     )
+
+
+def _parameter(fields: "_native.Parameter") -> Parameter:
+    return Parameter(
+        name=fields["name"],
+        origin=fields["origin"],
+        shape=tuple(fields["shape"]),
+        dtype=numpy_dtype(fields["dtype"]),
+        trainable=fields["trainable"],
+        reason=fields["reason"],
+    )
+
+
+def container_types(model: _native.Model) -> Containers:
+    """For each input that is a sequence, an optional or a map, its type and those inside it."""
+    return {
+        fields["name"]: [fields["dtype"], *fields["holds"]]
+        for fields in model.inputs()
+        if fields["dtype"] and fields["holds"]
+    }
 
 
 class Model:
@@ -64,20 +88,17 @@ class Model:
     @property
     def inputs(self) -> list[TensorInfo]:
         """The inputs that a run needs."""
-        return [_info(*fields) for fields in self._native.inputs()]
+        return [_tensor_info(fields) for fields in self._native.inputs()]
 
     @property
     def outputs(self) -> list[TensorInfo]:
         """The outputs."""
-        return [_info(*fields) for fields in self._native.outputs()]
+        return [_tensor_info(fields) for fields in self._native.outputs()]
 
     @property
     def parameters(self) -> list[Parameter]:
         """Every stored float tensor, after the repairs that the file attests."""
-        return [
-            Parameter(name, origin, tuple(shape), numpy_dtype(dtype), trainable, reason)
-            for name, origin, shape, dtype, trainable, reason in self._native.parameters()
-        ]
+        return [_parameter(fields) for fields in self._native.parameters()]
 
     @property
     def classes(self) -> list[str] | None:
@@ -111,7 +132,8 @@ class Model:
         return self._native.to_bytes()
 
     def __repr__(self) -> str:
-        inputs, outputs = ([info.name for info in side] for side in (self.inputs, self.outputs))
+        inputs = [info.name for info in self.inputs]
+        outputs = [info.name for info in self.outputs]
         return f"<whaam.Model from {inputs} to {outputs}>"
 
 

@@ -1,22 +1,35 @@
-"""The options of sessions and trainers."""
+"""The options of sessions, trainers and jobs, on their way to the native module.
 
+Plain options travel as JSON under their keyword's name, so a new one needs no line here.
+"""
+
+import json
+import math
+import os
+import sys
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
-from typing import Any, TypeAlias
+from dataclasses import dataclass, field
+from typing import Any, SupportsFloat, SupportsIndex, TypeAlias
+
+import numpy as np
 
 from whaam._arrays import Packed
 from whaam._custom import CustomOp
+from whaam._data import PreparedData
+from whaam._errors import OptionError
 from whaam.schedule import Schedule
 
 Passes: TypeAlias = Mapping[str, bool] | bool
 Patterns: TypeAlias = str | Sequence[str] | None
 
 
-def listed(patterns: Patterns) -> list[str]:
+def pattern_list(patterns: Patterns) -> list[str]:
     """One glob or several, as a list."""
-    if patterns is not None and len(patterns) == 0:
+    if patterns is None:
+        return []
+    if len(patterns) == 0:
         raise TypeError("expected a pattern, or None for the default")
-    return [patterns] if isinstance(patterns, str) else list(patterns or ())
+    return [patterns] if isinstance(patterns, str) else list(patterns)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -34,38 +47,67 @@ class LoRA:
 
     @property
     def _patterns(self) -> list[str]:
-        return listed(self.targets)
-
-
-@dataclass(frozen=True)
-class Options:
-    """The native module reads these by name."""
-
-    device: str
-    precision: str
-    threads: int | None
-    passes: Passes
-    outputs: Sequence[str] | None
-    memory_limit: int | None
-    ops: Sequence[CustomOp]
-    seed: int
+        return pattern_list(self.targets)
 
 
 @dataclass(frozen=True, kw_only=True)
-class TrainingOptions:
-    """Those that only a trainer has."""
+class Options:
+    """The options of a session or a trainer: JSON, and beside it what JSON cannot hold."""
 
-    train: list[str]
-    freeze: list[str]
-    lora: LoRA | None
-    repair: str
-    batch_norm: str
-    fixed: list[Packed]
-    schedule: Schedule | None
-    accumulate: int
-    clip_norm: float | None
-    recompute: bool
-    distributed: str | None
+    json: str
+    ops: Sequence[CustomOp]
+    lora: LoRA | None = None
+    schedule: Schedule | None = None
+    fixed: list[Packed] = field(default_factory=list)
+
+
+@dataclass(frozen=True, kw_only=True)
+class FitOptions:
+    """The options of ``Trainer.fit``."""
+
+    epochs: int
+    batch_size: int
+    shuffle: bool
+    validation: PreparedData | None
+    patience: int | None
+
+
+def to_json(**options: Any) -> str:
+    """The options as one JSON object. The native module checks their types and ranges."""
+    plain = {}
+    for name, value in options.items():
+        try:
+            plain[name] = _plain(value)
+        except (TypeError, ValueError):
+            raise OptionError(f"{name} cannot be {value!r}") from None
+    return json.dumps(plain)
+
+
+def _plain(value: Any) -> Any:
+    """``value`` in the types that JSON has."""
+    if isinstance(value, np.generic | np.ndarray):
+        value = value.tolist()
+    if value is None or isinstance(value, bool | int | str):
+        return value
+    if isinstance(value, os.PathLike):
+        return os.fspath(value)
+    if isinstance(value, Mapping):
+        return {str(key): _plain(item) for key, item in value.items()}
+    if isinstance(value, Sequence):
+        return [_plain(item) for item in value]
+    if isinstance(value, SupportsFloat) and not math.isnan(value):
+        # JSON has no infinity, and as a limit the largest float is as good.
+        number = max(-sys.float_info.max, min(float(value), sys.float_info.max))
+        is_integer = isinstance(value, SupportsIndex) and number.is_integer()
+        return int(number) if is_integer else number
+    raise TypeError(value)
+
+
+def distributed_mode(distributed: bool | str | None) -> str | None:
+    """The name of the mode, for which ``True`` and ``False`` are short."""
+    if distributed is True:
+        return "data"
+    return distributed or None
 
 
 def public_plan(plan: dict[str, Any]) -> dict[str, Any]:

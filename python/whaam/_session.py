@@ -7,8 +7,8 @@ from whaam import _native
 from whaam._arrays import Feed, pack, unpack
 from whaam._custom import CustomOp
 from whaam._errors import checking_options
-from whaam._model import ModelLike, load
-from whaam._options import Options, Passes, public_plan
+from whaam._model import ModelLike, container_types, load
+from whaam._options import Options, Passes, public_plan, to_json
 
 
 class Session:
@@ -16,7 +16,7 @@ class Session:
 
     ``outputs`` selects any tensors of the model. ``device`` is "cpu", "cuda" or "reference".
     ``threads`` defaults to the available cores, and does not change results. With
-    ``precision="bf16"``, or on a GPU "tf32", large products round their operands where the device
+    ``precision="bf16"``, or on a GPU "tf32", large matmuls round their operands where the device
     has such instructions, and elsewhere there is a warning.
     ``passes`` switches optional compiler passes, by name or all at once.
     ``memory_limit`` is the most bytes that state and workspace may take together. ``ops`` are your
@@ -36,11 +36,20 @@ class Session:
         ops: Sequence[CustomOp] = (),
         seed: int = 0,
     ) -> None:
-        options = Options(device, precision, threads, passes, outputs, memory_limit, ops, seed)
-        only = [load(model)._native]
-        self._containers = dict(only[0].containers())
+        plain_options = to_json(
+            outputs=outputs,
+            device=device,
+            threads=threads,
+            precision=precision,
+            passes=passes,
+            memory_limit=memory_limit,
+            seed=seed,
+        )
+        # The native module takes the model out of the list, and can then free its weights early.
+        handed_over = [load(model)._native]
+        self._containers = container_types(handed_over[0])
         with checking_options():
-            self._native = _native.Session(only, options)
+            self._native = _native.Session(handed_over, Options(json=plain_options, ops=ops))
 
     def run(self, feed: Feed) -> dict[str, Any]:
         """Compute the outputs. Symbolic dimensions may differ from call to call.

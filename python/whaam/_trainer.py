@@ -4,48 +4,57 @@ import logging
 import os
 import warnings
 from collections.abc import Callable, Iterable, Mapping, Sequence, Sized
-from statistics import fmean
-from typing import Any, TypeAlias
+from typing import Any, TypeAlias, TypeGuard, cast
 
 import numpy as np
 
 from whaam import _native
-from whaam._arrays import Array, Feed, Packed, pack, unpack
+from whaam._arrays import Array, Feed, pack, unpack
 from whaam._builder import Builder, trace
 from whaam._custom import CustomOp
-from whaam._data import Data
-from whaam._errors import DataError, OptionError, checking_options
+from whaam._data import Data, PreparedData, as_data, prepare, prepare_arrays
+from whaam._errors import OptionError, checking_options
 from whaam._losses import Loss
-from whaam._model import ModelLike, StrPath, load
+from whaam._model import ModelLike, StrPath, container_types, load
 from whaam._optimizers import AdamW, Optimizer
-from whaam._options import LoRA, Options, Passes, Patterns, TrainingOptions, listed, public_plan
+from whaam._options import (
+    FitOptions,
+    LoRA,
+    Options,
+    Passes,
+    Patterns,
+    distributed_mode,
+    pattern_list,
+    public_plan,
+    to_json,
+)
+from whaam._tables import Frame, is_frame
 from whaam._value import Value
 from whaam.schedule import Schedule
 
-DataSet: TypeAlias = Feed | StrPath | Data
+DataSet: TypeAlias = Feed | StrPath | Data | Frame
 Callback: TypeAlias = Callable[[dict[str, float]], bool | None]
 
 
-Scores: TypeAlias = list[tuple[str, float]]
-
-
-def _metrics(scores: Scores, prefix: str = "") -> dict[str, float]:
+def _metrics(scores: Iterable[tuple[str, float]], prefix: str = "") -> dict[str, float]:
     # NumPy's float64 is a Python float that also acts as an array.
     return {prefix + name: np.float64(value) for name, value in scores}
 
 
-def _epoch(number: int, loss: float, validation: Scores | None) -> dict[str, float]:
-    return {"epoch": number, "loss": loss, **_metrics(validation or [], "validation_")}
+def _is_read_as_data(data: object) -> TypeGuard[StrPath | Data | Frame]:
+    """Whether ``data`` is a data set. A dict is a batch of arrays, and a list holds batches."""
+    return isinstance(data, str | os.PathLike | Data) or is_frame(data)
 
 
-def _native_data(data: DataSet) -> Data | list[Packed]:
-    if isinstance(data, str | os.PathLike):
-        return Data(data)
-    return data if isinstance(data, Data) else pack(data)
+def _prepare(data: Any) -> PreparedData:
+    return prepare(as_data(data)) if _is_read_as_data(data) else prepare_arrays(data)
 
 
-def _stops(callback: Callback | None, epoch: int, step: int, loss: float) -> bool:
-    answer = callback({"epoch": epoch, "step": step, "loss": loss}) if callback else None
+def _asks_to_stop(callback: Callback | None, progress: dict[str, float]) -> bool:
+    """Only ``False`` stops a run, and not the ``None`` of a callback that returns nothing."""
+    if callback is None:
+        return False
+    answer = callback(progress)
     return isinstance(answer, bool | np.bool_) and not answer
 
 
@@ -103,24 +112,31 @@ class Trainer:
         if not isinstance(schedule, Schedule | None) or not isinstance(lora, LoRA | None):
             raise OptionError("expected a schedule from whaam.schedule, and a whaam.LoRA as lora")
         loaded = load(model)
-        self._containers = dict(loaded._native.containers())
+        self._containers = container_types(loaded._native)
         traced = trace(loss, model, loaded) if callable(loss) else loss
-        options = Options(device, precision, threads, passes, outputs, memory_limit, ops, seed)
         with checking_options():
-            training = TrainingOptions(
-                train=listed(train),
-                freeze=listed(freeze or None),
-                lora=lora,
+            plain_options = to_json(
+                train=pattern_list(train),
+                freeze=pattern_list(freeze or None),
                 repair=repair,
                 batch_norm=batch_norm,
-                fixed=pack({} if fixed is None else fixed, self._containers),
-                schedule=schedule,
+                outputs=outputs,
+                device=device,
+                threads=threads,
+                precision=precision,
+                passes=passes,
+                memory_limit=memory_limit,
+                seed=seed,
                 accumulate=accumulate,
                 clip_norm=clip_norm,
                 recompute=recompute,
-                distributed="data" if distributed is True else distributed or None,
+                distributed=distributed_mode(distributed),
             )
-            self._native = _native.Trainer(loaded._native, traced, optimizer, options, training)
+            fixed_inputs = pack({} if fixed is None else fixed, self._containers)
+            options = Options(
+                json=plain_options, ops=ops, lora=lora, schedule=schedule, fixed=fixed_inputs
+            )
+            self._native = _native.Trainer(loaded._native, traced, optimizer, options)
         for line in self._native.repairs():
             logging.getLogger("whaam").info("Repair: %s", line)
         self._warn()
@@ -146,11 +162,17 @@ class Trainer:
 
     def step(self, batch: Feed) -> dict[str, float]:
         """Update the weights, or accumulate towards that, and return the ``loss`` from before."""
-        return _metrics([("loss", self._native.step(pack(batch, self._containers), None))])
+        return _metrics([("loss", self._native.step(pack(batch, self._containers)))])
 
-    def evaluate(self, batch: Feed) -> dict[str, float]:
-        """Return the ``loss``, and where they apply ``accuracy``, ``f1`` and ``perplexity``."""
-        return _metrics(self._native.evaluate(pack(batch, self._containers)))
+    def evaluate(self, batch: DataSet) -> dict[str, float]:
+        """Return the ``loss``, and where they apply ``accuracy``, ``f1`` and ``perplexity``.
+
+        A dict of arrays is one batch. A path, a ``Data`` or a frame is read a batch at a time.
+        """
+        if _is_read_as_data(batch):
+            with checking_options():
+                return _metrics(self._native.evaluate_data(prepare(as_data(batch))))
+        return _metrics(self._native.evaluate(pack(cast(Feed, batch), self._containers)))
 
     def run(self, feed: Feed) -> dict[str, Any]:
         """Compute the model's outputs with the current weights. Labels are ignored."""
@@ -218,53 +240,47 @@ class Trainer:
         patience: int | None = None,
         callback: Callback | None = None,
     ) -> list[dict[str, float]]:
-        """Train on a dict of arrays, a path, a ``Data``, or an iterable of ready batches.
+        """Train on a dict of arrays, a path, a ``Data``, a frame, or an iterable of ready batches.
 
         ``callback`` gets the ``epoch``, ``step`` and ``loss`` of each step, and stops the run by
         returning ``False``. The result has each epoch's ``epoch`` and mean ``loss``, and with
         ``validation`` what ``evaluate`` gives, as ``validation_loss`` and so on. With ``patience``
         it stops after that many epochs without a lower one, and ends with the best weights.
         """
-        held_out = None if validation is None else _native_data(validation)
-        if not isinstance(data, Mapping | str | os.PathLike | Data):
-            if patience is not None:
-                raise OptionError("patience needs arrays, a path or a Data, and not ready batches")
-            return self._fit_batches(data, epochs, batch_size, held_out, callback)
-        with checking_options():
-            fitting = _native.Fitting(
-                self._native, _native_data(data), epochs, batch_size, shuffle, held_out, patience
-            )
-        self._warn()
-        while progress := fitting.advance(self._native):
-            if _stops(callback, *progress):
-                break
-        history = enumerate(fitting.finish(self._native), start=1)
-        return [_epoch(number, *scores) for number, scores in history]
-
-    def _fit_batches(
-        self,
-        batches: Iterable[Feed],
-        epochs: int,
-        batch_size: int,
-        held_out: Data | list[Packed] | None,
-        callback: Callback | None,
-    ) -> list[dict[str, float]]:
-        if not isinstance(batches, Iterable):
-            raise OptionError(f"expected arrays, a path or batches, found {type(batches).__name__}")
-        history, step, stopped = [], 0, False
-        with checking_options():
-            run = self._native.run_of(len(batches) * epochs) if isinstance(batches, Sized) else None
-        for epoch in range(1, epochs + 1):
-            losses = []
-            for batch in batches:
-                losses.append(self._native.step(pack(batch, self._containers), run))
-                step += 1
-                if stopped := _stops(callback, epoch, step, losses[-1]):
+        options = FitOptions(
+            epochs=epochs,
+            batch_size=batch_size,
+            shuffle=shuffle,
+            validation=None if validation is None else _prepare(validation),
+            patience=patience,
+        )
+        if isinstance(data, Mapping) or _is_read_as_data(data):
+            with checking_options():
+                loop = _native.FitLoop(self._native, _prepare(data), options)
+            self._warn()
+            while progress := loop.step(self._native):
+                if _asks_to_stop(callback, progress):
                     break
-            if not losses:
-                raise DataError(f"epoch {epoch} got no batches; a generator gives only one epoch")
-            scores = self._native.evaluate_data(held_out, batch_size) if held_out else None
-            history.append(_epoch(epoch, fmean(losses), scores))
-            if stopped:
-                break
+        elif isinstance(data, Iterable) and not isinstance(data, str):
+            batches_per_epoch = len(data) if isinstance(data, Sized) else None
+            with checking_options():
+                loop = _native.FitLoop.over_batches(self._native, batches_per_epoch, options)
+            self._step_on_batches(loop, data, epochs, callback)
+        else:
+            raise OptionError(f"expected arrays, a path or batches, found {type(data).__name__}")
+
+        history = []
+        for epoch in loop.finish(self._native):
+            validation_metrics = _metrics(epoch["validation"], prefix="validation_")
+            history.append({"epoch": epoch["epoch"], "loss": epoch["loss"], **validation_metrics})
         return history
+
+    def _step_on_batches(
+        self, loop: _native.FitLoop, batches: Iterable[Feed], epochs: int, callback: Callback | None
+    ) -> None:
+        for _ in range(epochs):
+            for batch in batches:
+                progress = loop.step_on(self._native, pack(batch, self._containers))
+                if _asks_to_stop(callback, progress):
+                    return
+            loop.end_epoch(self._native)

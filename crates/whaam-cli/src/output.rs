@@ -1,57 +1,79 @@
-//! Results go to standard output, and everything else to standard error.
+//! Where text goes: results to standard output, and everything else to standard error.
+//!
+//! Under an MPI launcher every process runs the command, and only the first prints.
 
 use std::fmt::Display;
-use std::io::{self, Write};
-use std::path::Path;
+use std::io::{self, BufWriter, StdoutLock, Write};
+use std::ops::ControlFlow;
 
-use whaam::Result;
-use whaam::internal::ir::{ensure, error};
+use whaam::{Error, ErrorKind, Event, Result};
+use whaam_distributed::mpi;
 
-/// A closed standard error is no reason to stop.
+pub(crate) fn is_printing_rank() -> bool {
+    mpi::joined().is_none_or(|job| job.rank() == 0)
+}
+
 pub(crate) fn note(message: impl Display) {
-    if crate::ranks::leads() {
+    if is_printing_rank() {
+        // A closed standard error is no reason to stop.
         let _ = writeln!(io::stderr(), "{message}");
     }
 }
 
-pub(crate) fn warn(warnings: impl IntoIterator<Item = String>) {
-    warnings.into_iter().for_each(|warning| note(format_args!("warning: {warning}")));
+pub(crate) fn warn(warning: impl Display) {
+    note(format_args!("warning: {warning}"));
 }
 
-pub(crate) fn folder_of(path: &Path) -> &Path {
-    path.parent().filter(|folder| !folder.as_os_str().is_empty()).unwrap_or(Path::new("."))
+/// Prints a job's notes and warnings.
+pub(crate) fn show_event(event: Event<'_>) -> ControlFlow<()> {
+    match event {
+        Event::Note(text) => note(text),
+        Event::Warning(text) => warn(text),
+        _ => {}
+    }
+    ControlFlow::Continue(())
 }
 
-/// Writes a result. A reader that has seen enough, such as `head`, is no failure.
-pub(crate) fn write_result(write: impl FnOnce(&mut dyn Write) -> io::Result<()>) -> Result<()> {
-    let mut out = io::BufWriter::new(io::stdout().lock());
-    match write(&mut out).and_then(|()| out.flush()) {
-        Err(why) if why.kind() != io::ErrorKind::BrokenPipe => {
-            Err(error!(Io, "cannot write the result: {why}"))
-        }
-        _ => Ok(()),
+/// Prints a result, and a line break after it.
+pub(crate) fn print(result: impl Display) -> Result<()> {
+    if !is_printing_rank() {
+        return Ok(());
+    }
+    stream_result(|out| writeln!(out, "{result}").map_err(cannot_write))
+}
+
+/// Lets `write` write a result. A reader that has seen enough, such as `head`, is no failure.
+pub(crate) fn stream_result(write: impl FnOnce(&mut dyn Write) -> Result<()>) -> Result<()> {
+    let mut out = Stdout { buffer: BufWriter::new(io::stdout().lock()), is_closed: false };
+    let written = write(&mut out).and_then(|()| out.flush().map_err(cannot_write));
+    if out.is_closed { Ok(()) } else { written }
+}
+
+pub(crate) fn cannot_write(why: io::Error) -> Error {
+    Error::new(ErrorKind::Io, format_args!("cannot write the result: {why}"))
+}
+
+/// Standard output, which remembers whether its reader has gone.
+struct Stdout {
+    buffer: BufWriter<StdoutLock<'static>>,
+    is_closed: bool,
+}
+
+impl Stdout {
+    fn watch<T>(&mut self, result: io::Result<T>) -> io::Result<T> {
+        self.is_closed |= result.as_ref().is_err_and(|why| why.kind() == io::ErrorKind::BrokenPipe);
+        result
     }
 }
 
-pub(crate) fn print(result: impl Display) -> Result<()> {
-    if crate::ranks::leads() { write_result(|out| writeln!(out, "{result}")) } else { Ok(()) }
-}
+impl Write for Stdout {
+    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
+        let result = self.buffer.write(bytes);
+        self.watch(result)
+    }
 
-/// Fails before any work is done if `path` cannot be written, or is one of the files in `kept`.
-pub(crate) fn check_destination(path: &Path, kept: &[&Path]) -> Result<()> {
-    let shown = path.display();
-    let names_a_file = path.is_file()
-        || !(path.exists() || path.to_string_lossy().ends_with(std::path::is_separator));
-    ensure!(names_a_file, Io, "cannot write '{shown}': it is not a regular file");
-    let is_same = |other: &&Path| {
-        path.canonicalize().is_ok_and(|own| other.canonicalize().is_ok_and(|other| own == other))
-    };
-    ensure!(
-        !kept.iter().any(is_same),
-        Options,
-        "cannot write '{shown}': that would overwrite an input"
-    );
-    tempfile::tempfile_in(folder_of(path))
-        .map(drop)
-        .map_err(|why| error!(Io, "cannot write '{shown}': {}", why.kind()))
+    fn flush(&mut self) -> io::Result<()> {
+        let result = self.buffer.flush();
+        self.watch(result)
+    }
 }

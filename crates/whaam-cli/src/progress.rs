@@ -2,80 +2,105 @@
 
 use std::time::{Duration, Instant};
 
-use indicatif::{HumanDuration, ProgressBar, ProgressStyle};
-use whaam::{Epoch, Progress};
+use indicatif::{HumanDuration, ProgressBar, ProgressDrawTarget, ProgressStyle};
+use whaam::{EpochScores, Event, Progress};
 
-use crate::output::note;
-use crate::task::metrics_text;
+use crate::output;
 
+/// How long a log may stay silent during an epoch.
 const LOG_INTERVAL: Duration = Duration::from_secs(30);
 
-pub(crate) struct Display {
+pub(crate) struct ProgressDisplay {
     bar: ProgressBar,
     epochs: usize,
     examples_per_step: f64,
     /// A running mean, since the losses of single steps flicker.
-    loss: Option<f64>,
+    smoothed_loss: Option<f64>,
     last_line: Instant,
 }
 
-impl Display {
-    pub fn new(first_step: usize, total_steps: usize, epochs: usize, examples: usize) -> Self {
-        let style = ProgressStyle::with_template("{prefix} {wide_bar} {msg}")
-            .expect("the template is valid");
-        let examples_per_step = examples as f64 * epochs as f64 / total_steps as f64;
-        let bar = ProgressBar::new((total_steps - first_step) as u64).with_style(style);
-        if !crate::ranks::leads() {
-            bar.set_draw_target(indicatif::ProgressDrawTarget::hidden());
+impl ProgressDisplay {
+    /// A display that shows nothing until training starts.
+    pub fn new() -> Self {
+        Self {
+            bar: ProgressBar::hidden(),
+            epochs: 0,
+            examples_per_step: 0.0,
+            smoothed_loss: None,
+            last_line: Instant::now(),
         }
-        Self { bar, epochs, examples_per_step, loss: None, last_line: Instant::now() }
     }
 
-    fn pace(&self) -> String {
-        let speed =
-            self.bar.position() as f64 * self.examples_per_step / self.bar.elapsed().as_secs_f64();
-        let speed = if speed < 100.0 { format!("{speed:.1}") } else { format!("{speed:.0}") };
-        format!("{speed} examples/s, {:#} left", HumanDuration(self.bar.eta()))
+    pub fn show(&mut self, event: Event<'_>) {
+        match event {
+            Event::Start { steps_taken, total_steps, epochs, examples, .. } => {
+                self.bar = new_bar(total_steps - steps_taken);
+                self.epochs = epochs;
+                self.examples_per_step = examples as f64 * epochs as f64 / total_steps as f64;
+                self.last_line = Instant::now();
+            }
+            Event::Step(progress) => self.show_step(progress),
+            Event::Epoch(epoch) => self.show_epoch(epoch),
+            // Notes come before the first step and after the last, when the bar has done its job.
+            _ => {
+                self.bar.finish_and_clear();
+                let _ = output::show_event(event);
+            }
+        }
     }
 
-    pub fn step(&mut self, progress: &Progress) {
-        let loss = *self
-            .loss
-            .insert(self.loss.map_or(progress.loss, |mean| 0.9 * mean + 0.1 * progress.loss));
+    fn show_step(&mut self, progress: &Progress) {
+        let loss =
+            self.smoothed_loss.map_or(progress.loss, |mean| 0.9 * mean + 0.1 * progress.loss);
+        self.smoothed_loss = Some(loss);
         self.bar.inc(1);
-        let (place, status) = (
-            format!("epoch {}/{}", progress.epoch, self.epochs),
-            format!("loss {loss:.4}, {}", self.pace()),
-        );
+
+        let epoch = format!("epoch {}/{}", progress.epoch, self.epochs);
+        let status = format!("loss {loss:.4}, {}", self.pace());
         if self.bar.is_hidden() && self.last_line.elapsed() > LOG_INTERVAL {
-            self.line(format!(
-                "{place}, step {}/{}: {status}",
+            self.print_line(format!(
+                "{epoch}, step {}/{}: {status}",
                 progress.step, progress.total_steps
             ));
         }
-        self.bar.set_prefix(place);
+        self.bar.set_prefix(epoch);
         self.bar.set_message(status);
     }
 
-    pub fn epoch(&mut self, epoch: &Epoch) {
-        let validation =
-            epoch.validation.map(|metrics| format!("; validation {}", metrics_text(metrics)));
-        let (number, loss, validation) = (epoch.epoch, epoch.loss, validation.unwrap_or_default());
-        self.line(format!(
-            "epoch {number}/{}: loss {loss:.4}{validation}; {}",
-            self.epochs,
-            self.pace()
-        ));
+    fn show_epoch(&mut self, epoch: &EpochScores) {
+        let mut line = format!("epoch {}/{}: loss {:.4}", epoch.epoch, self.epochs, epoch.loss);
+        if let Some(scores) = &epoch.validation {
+            line += &format!("; validation {scores}");
+        }
+        self.print_line(format!("{line}; {}", self.pace()));
     }
 
-    fn line(&mut self, line: String) {
-        self.bar.suspend(|| note(line));
+    fn pace(&self) -> String {
+        let examples = self.bar.position() as f64 * self.examples_per_step;
+        let speed = examples / self.bar.elapsed().as_secs_f64();
+        let decimals = if speed < 100.0 { 1 } else { 0 };
+        format!("{speed:.decimals$} examples/s, {:#} left", HumanDuration(self.bar.eta()))
+    }
+
+    fn print_line(&mut self, line: String) {
+        self.bar.suspend(|| output::note(line));
         self.last_line = Instant::now();
     }
 }
 
-impl Drop for Display {
+impl Drop for ProgressDisplay {
     fn drop(&mut self) {
         self.bar.finish_and_clear();
     }
+}
+
+/// A bar on standard error, which hides itself unless that is a terminal.
+fn new_bar(steps: usize) -> ProgressBar {
+    let style =
+        ProgressStyle::with_template("{prefix} {wide_bar} {msg}").expect("the template is valid");
+    let bar = ProgressBar::new(steps as u64).with_style(style);
+    if !output::is_printing_rank() {
+        bar.set_draw_target(ProgressDrawTarget::hidden());
+    }
+    bar
 }

@@ -14,6 +14,7 @@
 
 mod archive;
 mod column;
+pub mod destination;
 #[cfg(feature = "images")]
 pub mod images;
 mod order;

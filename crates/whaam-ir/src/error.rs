@@ -50,8 +50,7 @@ impl Error {
         self.kind
     }
 
-    /// An error with this message. [`error!`](crate::error!) is the short way to make one.
-    #[doc(hidden)]
+    /// An error with this message, as a callback returns to end a job.
     pub fn new(kind: ErrorKind, message: impl fmt::Display) -> Self {
         Self { kind, message: message.to_string(), awaits_inputs: false }
     }

@@ -3,8 +3,8 @@
 use std::collections::BTreeMap;
 
 use pyo3::prelude::*;
-use whaam::internal::ir::error;
 use whaam::{Attribute, DType, Value};
+use whaam_ir::error;
 
 use crate::config;
 use crate::error::{compute, raise};

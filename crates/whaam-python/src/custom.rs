@@ -31,14 +31,14 @@ fn settings(attributes: &Attributes) -> BTreeMap<String, Option<Setting>> {
         Attribute::Floats(values) => Some(Setting::Floats(values)),
         Attribute::String(text) => Some(Setting::String(text)),
         Attribute::Strings(texts) => Some(Setting::Strings(texts)),
-        Attribute::Tensor(tensor) => Some(Setting::Tensor(Tensor(tensor.0))),
+        Attribute::Tensor(tensor) => Some(Setting::Tensor(Tensor(tensor))),
         _ => None,
     };
     attributes.iter().map(|(name, value)| (name.clone(), setting(value.clone()))).collect()
 }
 
 fn tensors(tensors: &[whaam::Tensor]) -> Vec<Tensor> {
-    tensors.iter().map(|tensor| Tensor(tensor.0.clone())).collect()
+    tensors.iter().map(|tensor| Tensor(tensor.clone())).collect()
 }
 
 fn call<T: for<'py> FromPyObjectOwned<'py>>(

@@ -4,6 +4,8 @@ mod builder;
 mod config;
 mod custom;
 mod error;
+mod fit;
+mod jobs;
 mod model;
 mod popart;
 mod session;
@@ -13,6 +15,7 @@ mod trainer;
 use std::ffi::OsString;
 
 use pyo3::prelude::*;
+use whaam_distributed::mpi;
 
 /// Runs the `whaam` command and returns its exit status.
 #[pyfunction]
@@ -23,23 +26,34 @@ fn main(py: Python<'_>, arguments: Vec<OsString>) -> u8 {
 /// Waits for the other ranks, if there are any.
 #[pyfunction]
 fn leave_job(py: Python<'_>) {
-    py.detach(whaam::internal::mpi::leave);
+    py.detach(mpi::leave);
+}
+
+/// Connects whaam to this Python: to its signals, its installed packages and its exit.
+fn install_hooks(module: &Bound<'_, PyModule>) -> PyResult<()> {
+    let py = module.py();
+    whaam_runtime::set_interrupt_check(error::is_interrupted);
+
+    // Pip can install MPI and NVIDIA's libraries, in places where the system's loader does not look.
+    let sys = py.import("sys")?;
+    mpi::set_prefix(sys.getattr("prefix")?.extract()?);
+    let folders = sys.getattr("path")?.try_iter()?.filter_map(|entry| entry.ok()?.extract().ok());
+    whaam_cuda::set_package_folders(folders.collect());
+
+    // Python's exit handlers run before mpi4py finalises MPI.
+    py.import("atexit")?.call_method1("register", (wrap_pyfunction!(leave_job, module)?,))?;
+    Ok(())
 }
 
 #[pymodule]
 fn _native(module: &Bound<'_, PyModule>) -> PyResult<()> {
-    whaam::internal::set_interrupt_check(error::is_interrupted);
+    install_hooks(module)?;
     module.add("__version__", env!("CARGO_PKG_VERSION"))?;
     module.add_function(wrap_pyfunction!(main, module)?)?;
-    let sys = module.py().import("sys")?;
-    whaam::internal::mpi::set_prefix(sys.getattr("prefix")?.extract()?);
-    let folders = sys.getattr("path")?.try_iter()?.filter_map(|entry| entry.ok()?.extract().ok());
-    whaam::internal::set_package_folders(folders.collect());
-    // Python's exit handlers run before mpi4py finalises MPI.
-    module
-        .py()
-        .import("atexit")?
-        .call_method1("register", (wrap_pyfunction!(leave_job, module)?,))?;
+    module.add_function(wrap_pyfunction!(jobs::option_names, module)?)?;
+    module.add_function(wrap_pyfunction!(jobs::train, module)?)?;
+    module.add_function(wrap_pyfunction!(jobs::evaluate, module)?)?;
+    module.add_function(wrap_pyfunction!(jobs::predict, module)?)?;
     module.add_class::<builder::Builder>()?;
     module.add_class::<model::Model>()?;
     module.add_function(wrap_pyfunction!(popart::infer, module)?)?;
@@ -48,6 +62,6 @@ fn _native(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add_class::<popart::PopartSession>()?;
     module.add_class::<session::Session>()?;
     module.add_class::<trainer::Trainer>()?;
-    module.add_class::<trainer::Fitting>()?;
+    module.add_class::<fit::FitLoop>()?;
     module.add_class::<tensor::Tensor>()
 }

@@ -1,15 +1,24 @@
-//! `whaam.Model`.
+//! The native side of `whaam.Model`. What it describes crosses as dicts.
 
 use std::path::PathBuf;
 
 use pyo3::prelude::*;
-use whaam::{Dimension, Grad, Head, TensorInfo};
+use pyo3::types::PyList;
+use whaam::{DType, Dimension, Grad, Head};
 
+use crate::config;
 use crate::error::{compute, warn};
 
 #[pyclass(frozen, module = "whaam._native")]
 pub(crate) struct Model(pub whaam::Model);
 
+/// Takes the model out of a list of one. An argument would keep it alive until the call returns, but
+/// this way its weights can be freed as they are compiled, if nothing else refers to it.
+pub(crate) fn take_model(list: &Bound<'_, PyList>) -> PyResult<whaam::Model> {
+    Ok(list.call_method0("pop")?.cast::<Model>()?.get().0.clone())
+}
+
+/// The length of an axis, as an int or a str. `None` stands for an open one without a name.
 #[derive(FromPyObject, IntoPyObject)]
 pub(crate) enum Axis {
     Fixed(usize),
@@ -40,15 +49,49 @@ enum Classes {
     Names(Vec<String>),
 }
 
-type Info = (String, Option<&'static str>, Option<Vec<Option<Axis>>>);
-type Parameter = (String, Option<String>, Vec<usize>, &'static str, bool, String);
+#[derive(IntoPyObject)]
+struct TensorInfo {
+    name: String,
+    dtype: Option<&'static str>,
+    shape: Option<Vec<Option<Axis>>>,
+    holds: Vec<&'static str>,
+}
 
-fn info(TensorInfo { name, dtype, shape, .. }: TensorInfo) -> Info {
-    (
-        name,
-        dtype.map(whaam::DType::name),
-        shape.map(|shape| shape.into_iter().map(Axis::of).collect()),
-    )
+impl From<whaam::TensorInfo> for TensorInfo {
+    fn from(info: whaam::TensorInfo) -> Self {
+        Self {
+            name: info.name,
+            dtype: info.dtype.map(DType::name),
+            shape: info.shape.map(|shape| shape.into_iter().map(Axis::of).collect()),
+            holds: info.holds.into_iter().map(DType::name).collect(),
+        }
+    }
+}
+
+#[derive(IntoPyObject)]
+struct Parameter {
+    name: String,
+    origin: Option<String>,
+    shape: Vec<usize>,
+    dtype: &'static str,
+    trainable: bool,
+    reason: String,
+}
+
+impl From<whaam::Parameter> for Parameter {
+    fn from(parameter: whaam::Parameter) -> Self {
+        let whaam::Parameter { name, origin, shape, dtype, trainable, reason, .. } = parameter;
+        Self { name, origin, shape, dtype: dtype.name(), trainable, reason }
+    }
+}
+
+impl Model {
+    /// The model as it is written, after any warning about that.
+    fn exported(&self, py: Python<'_>) -> PyResult<whaam::Model> {
+        let export = compute(py, || self.0.to_export())?;
+        warn(py, export.warning)?;
+        Ok(export.model)
+    }
 }
 
 #[pymethods]
@@ -70,8 +113,10 @@ impl Model {
         wrt: Vec<String>,
         cotangent: Option<String>,
     ) -> PyResult<Self> {
-        let gradients =
-            cotangent.into_iter().fold(Grad::new(crate::config::loss(of)?, wrt), Grad::cotangent);
+        let mut gradients = Grad::new(config::loss(of)?, wrt);
+        if let Some(name) = cotangent {
+            gradients = gradients.cotangent(name);
+        }
         compute(py, || whaam::grad(&self.0, &gradients).map(Self))
     }
 
@@ -83,41 +128,27 @@ impl Model {
         pool: &str,
         mask: Option<String>,
     ) -> PyResult<Self> {
-        let head = mask.into_iter().fold(Head::new(tensor), Head::mask);
-        let head = match classes {
-            Some(Classes::Count(count)) => head.classes(count),
-            Some(Classes::Names(names)) => head.class_names(names),
-            None => head,
+        let mut head = match classes {
+            Some(Classes::Count(count)) => Head::new(tensor).classes(count),
+            Some(Classes::Names(names)) => Head::new(tensor).class_names(names),
+            None => Head::new(tensor),
         };
+        if let Some(name) = mask {
+            head = head.mask(name);
+        }
         compute(py, || self.0.with_head(&head.pool(pool.parse()?)).map(Self))
     }
 
-    fn inputs(&self) -> Vec<Info> {
-        self.0.inputs().into_iter().map(info).collect()
+    fn inputs(&self) -> Vec<TensorInfo> {
+        self.0.inputs().into_iter().map(TensorInfo::from).collect()
     }
 
-    /// For each input that is a container, its type and those inside it.
-    fn containers(&self) -> Vec<(String, Vec<&'static str>)> {
-        let inputs = self.0.document().inputs().into_iter().filter(|input| !input.holds.is_empty());
-        inputs
-            .map(|input| {
-                (
-                    input.name,
-                    input.dtype.into_iter().chain(input.holds).map(whaam::DType::name).collect(),
-                )
-            })
-            .collect()
-    }
-
-    fn outputs(&self) -> Vec<Info> {
-        self.0.outputs().into_iter().map(info).collect()
+    fn outputs(&self) -> Vec<TensorInfo> {
+        self.0.outputs().into_iter().map(TensorInfo::from).collect()
     }
 
     fn parameters(&self) -> Vec<Parameter> {
-        let fields = |p: whaam::Parameter| {
-            (p.name, p.origin, p.shape, p.dtype.name(), p.trainable, p.reason)
-        };
-        self.0.parameters().into_iter().map(fields).collect()
+        self.0.parameters().into_iter().map(Parameter::from).collect()
     }
 
     fn classes(&self) -> Option<Vec<String>> {
@@ -125,14 +156,12 @@ impl Model {
     }
 
     fn save(&self, py: Python<'_>, path: PathBuf) -> PyResult<()> {
-        let (document, warning) = compute(py, || self.0.to_write())?;
-        warn(py, warning)?;
-        compute(py, || document.save(&path))
+        let model = self.exported(py)?;
+        compute(py, || model.save(path))
     }
 
     fn to_bytes(&self, py: Python<'_>) -> PyResult<Vec<u8>> {
-        let (document, warning) = compute(py, || self.0.to_write())?;
-        warn(py, warning)?;
-        compute(py, || document.to_bytes())
+        let model = self.exported(py)?;
+        compute(py, || model.to_bytes())
     }
 }

@@ -5,7 +5,7 @@ use std::path::PathBuf;
 
 use pyo3::prelude::*;
 use pyo3::pybacked::PyBackedBytes;
-use whaam_ir as ir;
+use whaam_ir::{self as ir, bail};
 
 use crate::error::compute;
 use crate::session::Plan;
@@ -19,7 +19,19 @@ fn info(ty: &ir::TensorType) -> Info {
 }
 
 fn views(inputs: &[Input]) -> whaam::Result<Vec<(&str, ir::TensorView<'_>)>> {
-    inputs.iter().map(|input| input.view().map(|(name, view)| (name, view.0))).collect()
+    inputs.iter().map(|input| Ok((input.name.as_str(), view(&input.value)?))).collect()
+}
+
+fn view(value: &Value) -> whaam::Result<ir::TensorView<'_>> {
+    let Value::Numbers(numbers) = value else {
+        bail!(Unsupported, "PopART's tensors hold numbers, not strings or sequences");
+    };
+    ir::TensorView::from_bytes(numbers.dtype, &numbers.shape, numbers.bytes()?)
+}
+
+/// Copies one of the compiler's tensors for Python.
+fn result(tensor: &ir::Tensor) -> whaam::Result<Tensor> {
+    whaam::Tensor::from_bytes(tensor.dtype(), tensor.shape(), tensor.bytes()).map(Tensor)
 }
 
 fn owned(inputs: &[Input]) -> whaam::Result<Vec<(String, ir::Tensor)>> {
@@ -33,8 +45,14 @@ pub(crate) fn infer(
     constants: Vec<Input>,
     replicas: usize,
 ) -> PyResult<Vec<(Info, Option<Tensor>)>> {
-    let found = compute(py, || whaam_popart::infer(graph, owned(&constants)?, replicas))?;
-    Ok(found.into_iter().map(|(ty, value)| (info(&ty), value.map(Tensor))).collect())
+    compute(py, || {
+        let mut outputs = Vec::new();
+        for (ty, value) in whaam_popart::infer(graph, owned(&constants)?, replicas)? {
+            let numbers = value.filter(|value| !value.dtype().is_object());
+            outputs.push((info(&ty), numbers.as_ref().map(result).transpose()?));
+        }
+        Ok(outputs)
+    })
 }
 
 #[pyfunction]
@@ -82,7 +100,7 @@ impl PopartSession {
     }
 
     fn run(&self, py: Python<'_>, inputs: Vec<Input>, index: usize) -> PyResult<Vec<Tensor>> {
-        compute(py, || Ok(self.0.run(&views(&inputs)?, index)?.into_iter().map(Tensor).collect()))
+        compute(py, || self.0.run(&views(&inputs)?, index)?.iter().map(result).collect())
     }
 
     fn plan(&self, py: Python<'_>, inputs: Vec<Input>, index: usize) -> PyResult<Plan> {
@@ -98,12 +116,12 @@ impl PopartSession {
     }
 
     fn read(&self, py: Python<'_>, name: &str, replica: usize) -> PyResult<Tensor> {
-        compute(py, || self.0.read(name, replica).map(Tensor))
+        compute(py, || result(&self.0.read(name, replica)?))
     }
 
     fn write(&self, py: Python<'_>, values: Vec<(String, Vec<usize>, Value)>) -> PyResult<()> {
         let copied = |(name, replicas, value): &(String, Vec<usize>, Value)| {
-            Ok((name.clone(), replicas.clone(), value.to_tensor()?.0))
+            Ok((name.clone(), replicas.clone(), view(value)?.to_tensor()?))
         };
         compute(py, || self.0.write(values.iter().map(copied).collect::<whaam::Result<_>>()?))
     }

@@ -1,11 +1,11 @@
-//! `whaam.Session`.
+//! The native side of `whaam.Session`, and plans, which cross as dicts.
 
 use pyo3::prelude::*;
 use pyo3::types::PyList;
 
 use crate::config;
 use crate::error::compute;
-use crate::model::Model;
+use crate::model::take_model;
 use crate::tensor::{Input, Outputs, feed, outputs};
 
 #[derive(IntoPyObject)]
@@ -25,16 +25,16 @@ pub(crate) struct Plan {
 
 impl From<whaam::Plan> for Plan {
     fn from(plan: whaam::Plan) -> Self {
-        let kernel = |k: whaam::Kernel| Kernel {
-            name: k.name,
-            nodes: k.nodes,
-            flops: k.info.flops,
-            seconds: k.info.time.map(|time| time.as_secs_f64()),
+        let describe = |kernel: whaam::Kernel| Kernel {
+            name: kernel.name,
+            nodes: kernel.nodes,
+            flops: kernel.flops,
+            seconds: kernel.time.map(|time| time.as_secs_f64()),
         };
         Self {
             state_bytes: plan.state_bytes,
             workspace_bytes: plan.workspace_bytes,
-            kernels: plan.kernels.into_iter().map(kernel).collect(),
+            kernels: plan.kernels.into_iter().map(describe).collect(),
         }
     }
 }
@@ -64,11 +64,14 @@ pub(crate) struct Session(whaam::Session);
 #[pymethods]
 impl Session {
     #[new]
-    fn new(py: Python<'_>, only: &Bound<'_, PyList>, options: &Bound<'_, PyAny>) -> PyResult<Self> {
-        // Taken out of a list, a model that nothing else refers to is freed while it is compiled.
-        let model = only.call_method0("pop")?.cast::<Model>()?.get().0.clone();
+    fn new(
+        py: Python<'_>,
+        model: &Bound<'_, PyList>,
+        options: &Bound<'_, PyAny>,
+    ) -> PyResult<Self> {
+        let model = take_model(model)?;
         let options = config::options(options)?;
-        compute(py, || whaam::Session::consuming(model, &options).map(Self))
+        compute(py, || whaam::Session::from_model(model, &options).map(Self))
     }
 
     fn run(&self, py: Python<'_>, inputs: Vec<Input>) -> PyResult<Outputs> {

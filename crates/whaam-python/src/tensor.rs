@@ -1,16 +1,28 @@
 //! Tensors cross the boundary as a type name, a shape and their elements.
+//!
+//! `python/whaam/_arrays.py` is the other side. The numbers of an input stay in NumPy's memory, and
+//! NumPy takes over those of a result, so neither is copied.
 
 use pyo3::buffer::PyBuffer;
 use pyo3::intern;
 use pyo3::prelude::*;
 use pyo3::types::PyDict;
-use whaam::internal::ir::{self, ensure, error};
-use whaam::{DType, Result, TensorView};
+use whaam::{DType, Error, ErrorKind, Result, TensorView};
 
-/// Numbers stay where they are, and all else is copied.
+use crate::error::raise;
+
+/// A value that Python gives.
 pub(crate) enum Value {
-    Borrowed(DType, Vec<usize>, PyBuffer<u8>),
-    Owned(ir::Tensor),
+    Numbers(Numbers),
+    /// Strings and containers are copied.
+    Owned(whaam::Tensor),
+}
+
+/// Numbers in Python's memory.
+pub(crate) struct Numbers {
+    pub dtype: DType,
+    pub shape: Vec<usize>,
+    buffer: PyBuffer<u8>,
 }
 
 impl FromPyObject<'_, '_> for Value {
@@ -19,61 +31,100 @@ impl FromPyObject<'_, '_> for Value {
     /// Takes `(dtype, shape, elements)`, where those are bytes, strings or a container's items.
     fn extract(object: Borrowed<'_, '_, PyAny>) -> PyResult<Self> {
         let (name, shape, elements): (String, Vec<usize>, Bound<'_, PyAny>) = object.extract()?;
-        let made = match DType::from_name(&name) {
-            None => Err(error!(Input, "arrays of {name} are not supported")),
+        let tensor = match DType::from_name(&name) {
+            None => {
+                Err(Error::new(ErrorKind::Input, format!("arrays of {name} are not supported")))
+            }
             Some(DType::String) => {
-                ir::Tensor::from_texts(&shape, elements.extract::<Vec<String>>()?)
+                whaam::Tensor::from_strings(elements.extract::<Vec<String>>()?, &shape)
             }
-            Some(dtype) if dtype.is_container() => {
-                let items: Result<Vec<_>> =
-                    elements.extract::<Vec<Self>>()?.iter().map(Self::to_tensor).collect();
-                items
-                    .map(|items| ir::Tensor::container(dtype, items.into_iter().map(|item| item.0)))
+            Some(dtype @ (DType::Sequence | DType::Optional | DType::Map)) => {
+                container(dtype, &elements.extract::<Vec<Self>>()?)
             }
-            Some(dtype) => return Ok(Self::Borrowed(dtype, shape, elements.extract()?)),
+            Some(dtype) => {
+                return Ok(Self::Numbers(Numbers { dtype, shape, buffer: elements.extract()? }));
+            }
         };
-        made.map(Self::Owned).map_err(|error| crate::error::raise(object.py(), &error))
+        tensor.map(Self::Owned).map_err(|error| raise(object.py(), &error))
+    }
+}
+
+fn container(dtype: DType, items: &[Value]) -> Result<whaam::Tensor> {
+    match (dtype, items) {
+        (DType::Map, [keys, values]) => whaam::Tensor::map(keys.to_tensor()?, values.to_tensor()?),
+        (DType::Optional, _) => {
+            Ok(whaam::Tensor::optional(items.first().map(Value::to_tensor).transpose()?))
+        }
+        _ => Ok(whaam::Tensor::sequence(
+            items.iter().map(Value::to_tensor).collect::<Result<Vec<_>>>()?,
+        )),
+    }
+}
+
+impl Numbers {
+    pub fn bytes(&self) -> Result<&[u8]> {
+        if !self.buffer.is_c_contiguous() {
+            return Err(Error::new(ErrorKind::Internal, "an array is not contiguous"));
+        }
+        let len = self.buffer.len_bytes();
+        // The pointer of an empty buffer may be null.
+        if len == 0 {
+            return Ok(&[]);
+        }
+        // SAFETY: the buffer is contiguous, and its exporter keeps it in place until `self` is
+        // dropped. As with NumPy's own functions, the caller must not write to it meanwhile.
+        Ok(unsafe { std::slice::from_raw_parts(self.buffer.buf_ptr().cast::<u8>(), len) })
     }
 }
 
 impl Value {
-    fn view(&self) -> Result<ir::TensorView<'_>> {
-        let (dtype, shape, buffer) = match self {
-            Self::Borrowed(dtype, shape, buffer) => (*dtype, shape, buffer),
-            Self::Owned(tensor) => return Ok(tensor.view()),
-        };
-        ensure!(buffer.is_c_contiguous(), Internal, "an array is not contiguous");
-        let bytes = match buffer.len_bytes() {
-            0 => &[],
-            // SAFETY: the buffer is contiguous, and its exporter keeps it in place until `self` is
-            // dropped. As with NumPy's own functions, the caller must not write to it meanwhile.
-            len => unsafe { std::slice::from_raw_parts(buffer.buf_ptr().cast::<u8>(), len) },
-        };
-        ir::TensorView::from_bytes(dtype, shape, bytes)
+    fn view(&self) -> Result<TensorView<'_>> {
+        match self {
+            Self::Numbers(numbers) => {
+                TensorView::from_bytes(numbers.dtype, &numbers.shape, numbers.bytes()?)
+            }
+            Self::Owned(tensor) => Ok(tensor.view()),
+        }
     }
 
     pub fn to_tensor(&self) -> Result<whaam::Tensor> {
-        self.view()?.to_tensor().map(whaam::Tensor)
+        match self {
+            Self::Numbers(numbers) => {
+                whaam::Tensor::from_bytes(numbers.dtype, &numbers.shape, numbers.bytes()?)
+            }
+            Self::Owned(tensor) => Ok(tensor.clone()),
+        }
     }
 }
 
 /// A value with its name.
-#[derive(FromPyObject)]
-pub(crate) struct Input(String, Value);
+pub(crate) struct Input {
+    pub name: String,
+    pub value: Value,
+}
 
-impl Input {
-    pub fn view(&self) -> Result<(&str, TensorView<'_>)> {
-        Ok((&self.0, TensorView(self.1.view()?)))
+impl FromPyObject<'_, '_> for Input {
+    type Error = PyErr;
+
+    fn extract(object: Borrowed<'_, '_, PyAny>) -> PyResult<Self> {
+        let (name, value) = object.extract()?;
+        Ok(Self { name, value })
     }
 }
 
+/// Borrows `inputs` for a session or a trainer.
 pub(crate) fn feed(inputs: &[Input]) -> Result<Vec<(&str, TensorView<'_>)>> {
-    inputs.iter().map(Input::view).collect()
+    inputs.iter().map(|input| Ok((input.name.as_str(), input.value.view()?))).collect()
 }
 
-/// The bytes of a result, which NumPy takes over without a copy.
+/// Copies `inputs`, for what keeps them after the call.
+pub(crate) fn copies(inputs: &[Input]) -> Result<Vec<(&str, whaam::Tensor)>> {
+    inputs.iter().map(|input| Ok((input.name.as_str(), input.value.to_tensor()?))).collect()
+}
+
+/// A result, whose bytes NumPy takes over without a copy.
 #[pyclass(module = "whaam._native")]
-pub(crate) struct Tensor(pub ir::Tensor);
+pub(crate) struct Tensor(pub whaam::Tensor);
 
 #[pymethods]
 impl Tensor {
@@ -87,30 +138,34 @@ impl Tensor {
         self.0.shape().to_vec()
     }
 
-    fn strings(&self) -> Vec<&str> {
-        self.0.texts().collect()
+    fn strings(&self, py: Python<'_>) -> PyResult<Vec<&str>> {
+        self.0.strings().map_err(|error| raise(py, &error))
     }
 
-    fn items(&self) -> Vec<Self> {
-        self.0.items().iter().flatten().map(|item| Self(ir::Tensor::clone(item))).collect()
+    fn items(&self, py: Python<'_>) -> PyResult<Vec<Self>> {
+        let items = self.0.items().map_err(|error| raise(py, &error))?;
+        Ok(items.into_iter().map(Self).collect())
     }
 
     /// An array made from this keeps it alive. Bytes that a weight still shares are copied first, and
     /// nothing else can reach them afterwards.
     #[getter]
     fn __array_interface__<'py>(&mut self, py: Python<'py>) -> PyResult<Bound<'py, PyDict>> {
-        let bytes = self.0.bytes_mut().map_err(|error| crate::error::raise(py, &error))?;
+        let bytes = self.0.as_bytes_mut().map_err(|error| raise(py, &error))?;
+        let address = bytes.as_mut_ptr().expose_provenance();
+        let is_read_only = false;
         let interface = PyDict::new(py);
         interface.set_item(intern!(py, "version"), 3)?;
         interface.set_item(intern!(py, "typestr"), intern!(py, "|u1"))?;
         interface.set_item(intern!(py, "shape"), (bytes.len(),))?;
-        interface.set_item(intern!(py, "data"), (bytes.as_mut_ptr().expose_provenance(), false))?;
+        interface.set_item(intern!(py, "data"), (address, is_read_only))?;
         Ok(interface)
     }
 }
 
+/// Results by name, which become a list of pairs.
 pub(crate) type Outputs = Vec<(String, Tensor)>;
 
 pub(crate) fn outputs(tensors: whaam::Tensors) -> Outputs {
-    tensors.into_iter().map(|(name, tensor)| (name, Tensor(tensor.0))).collect()
+    tensors.into_iter().map(|(name, tensor)| (name, Tensor(tensor))).collect()
 }

@@ -1,10 +1,10 @@
-//! `whaam.Trainer`.
+//! The native side of `whaam.Trainer`.
 
 use std::path::PathBuf;
-use std::sync::{Mutex, PoisonError, RwLock, RwLockReadGuard, RwLockWriteGuard};
+use std::sync::{PoisonError, RwLock, RwLockReadGuard, RwLockWriteGuard};
 
 use pyo3::prelude::*;
-use whaam::{Fit, Metrics};
+use whaam::Scores;
 
 use crate::config;
 use crate::error::compute;
@@ -16,25 +16,20 @@ use crate::tensor::{Input, Outputs, feed, outputs};
 #[pyclass(frozen, module = "whaam._native")]
 pub(crate) struct Trainer(RwLock<whaam::Trainer>);
 
-/// Each metric that there is, by name.
-type Scores = Vec<(&'static str, f64)>;
+/// The name and the value of each metric.
+pub(crate) type NamedScores = Vec<(String, f64)>;
 
-fn scores(metrics: Metrics) -> Scores {
-    let all = [
-        ("loss", Some(metrics.loss)),
-        ("accuracy", metrics.accuracy),
-        ("f1", metrics.f1),
-        ("perplexity", metrics.perplexity),
-    ];
-    all.into_iter().filter_map(|(name, value)| Some((name, value?))).collect()
+pub(crate) fn named_scores(scores: &Scores) -> NamedScores {
+    scores.iter().map(|(name, value)| (name.to_string(), value)).collect()
 }
 
+// A panic has been reported where it happened, and a step that fails changes nothing.
 impl Trainer {
-    fn read(&self) -> RwLockReadGuard<'_, whaam::Trainer> {
+    pub fn read(&self) -> RwLockReadGuard<'_, whaam::Trainer> {
         self.0.read().unwrap_or_else(PoisonError::into_inner)
     }
 
-    fn write(&self) -> RwLockWriteGuard<'_, whaam::Trainer> {
+    pub fn write(&self) -> RwLockWriteGuard<'_, whaam::Trainer> {
         self.0.write().unwrap_or_else(PoisonError::into_inner)
     }
 }
@@ -48,16 +43,13 @@ impl Trainer {
         loss: &Bound<'_, PyAny>,
         optimizer: &Bound<'_, PyAny>,
         options: &Bound<'_, PyAny>,
-        training: &Bound<'_, PyAny>,
     ) -> PyResult<Self> {
-        let (loss, optimizer, options) = (
-            config::loss(loss)?,
-            config::optimizer(optimizer)?,
-            config::training(training, config::options(options)?)?,
-        );
-        compute(py, || {
-            Ok(Self(whaam::Trainer::with_options(&model.0, loss, optimizer, &options)?.into()))
-        })
+        let loss = config::loss(loss)?;
+        let optimizer = config::optimizer(optimizer)?;
+        let options = config::options(options)?;
+        let trainer =
+            compute(py, || whaam::Trainer::with_options(&model.0, loss, optimizer, &options))?;
+        Ok(Self(RwLock::new(trainer)))
     }
 
     fn repairs(&self, py: Python<'_>) -> Vec<String> {
@@ -68,26 +60,18 @@ impl Trainer {
         py.detach(|| self.write().take_warnings())
     }
 
-    fn run_of(&self, py: Python<'_>, steps: usize) -> (u64, u64) {
-        py.detach(|| self.read().run_of(steps))
+    fn step(&self, py: Python<'_>, batch: Vec<Input>) -> PyResult<f64> {
+        compute(py, || Ok(self.write().step(&feed(&batch)?)?.loss))
     }
 
-    fn step(&self, py: Python<'_>, batch: Vec<Input>, run: Option<(u64, u64)>) -> PyResult<f64> {
-        compute(py, || Ok(self.write().step_within(&feed(&batch)?, run)?.loss))
+    fn evaluate(&self, py: Python<'_>, batch: Vec<Input>) -> PyResult<NamedScores> {
+        let metrics = compute(py, || self.read().evaluate(&feed(&batch)?))?;
+        Ok(named_scores(&metrics.into()))
     }
 
-    fn evaluate(&self, py: Python<'_>, batch: Vec<Input>) -> PyResult<Scores> {
-        compute(py, || self.read().evaluate(&feed(&batch)?).map(scores))
-    }
-
-    fn evaluate_data(
-        &self,
-        py: Python<'_>,
-        data: &Bound<'_, PyAny>,
-        batch_size: usize,
-    ) -> PyResult<Scores> {
+    fn evaluate_data(&self, py: Python<'_>, data: &Bound<'_, PyAny>) -> PyResult<NamedScores> {
         let data = config::data(data)?;
-        compute(py, || self.read().evaluate_data(&data, batch_size).map(scores))
+        Ok(named_scores(&compute(py, || self.read().evaluate_data(&data, None))?))
     }
 
     fn run(&self, py: Python<'_>, inputs: Vec<Input>) -> PyResult<Outputs> {
@@ -152,61 +136,5 @@ impl Trainer {
 
     fn load_weights(&self, py: Python<'_>, path: PathBuf) -> PyResult<()> {
         compute(py, || self.write().load_weights(path))
-    }
-}
-
-/// Python advances it a step at a time, so that callbacks and Ctrl-C need no special handling.
-#[pyclass(module = "whaam._native")]
-pub(crate) struct Fitting(Mutex<whaam::internal::Fitting>);
-
-impl Fitting {
-    fn inner(&mut self) -> &mut whaam::internal::Fitting {
-        self.0.get_mut().unwrap_or_else(PoisonError::into_inner)
-    }
-}
-
-#[pymethods]
-impl Fitting {
-    #[new]
-    fn new(
-        trainer: &Trainer,
-        data: &Bound<'_, PyAny>,
-        epochs: usize,
-        batch_size: usize,
-        shuffle: bool,
-        validation: Option<&Bound<'_, PyAny>>,
-        patience: Option<usize>,
-    ) -> PyResult<Self> {
-        let options = Fit::new().epochs(epochs).batch_size(batch_size).shuffle(shuffle);
-        let options = patience.into_iter().fold(options, Fit::patience);
-        let options =
-            validation.map(config::data).transpose()?.into_iter().fold(options, Fit::validation);
-        let (py, data) = (data.py(), config::data(data)?);
-        compute(py, || {
-            whaam::internal::Fitting::new(&mut trainer.write(), &data, &options)
-                .map(|own| Self(own.into()))
-        })
-    }
-
-    /// The epoch, the step and its loss, or `None` at the end.
-    fn advance(
-        &mut self,
-        py: Python<'_>,
-        trainer: &Trainer,
-    ) -> PyResult<Option<(usize, usize, f64)>> {
-        let progress = compute(py, || self.inner().advance(&mut trainer.write()))?;
-        Ok(progress.map(|progress| (progress.epoch, progress.step, progress.loss)))
-    }
-
-    /// Each epoch's loss and validation.
-    fn finish(
-        &mut self,
-        py: Python<'_>,
-        trainer: &Trainer,
-    ) -> PyResult<Vec<(f64, Option<Scores>)>> {
-        Ok(compute(py, || self.inner().finish(&mut trainer.write()))?
-            .iter()
-            .map(|epoch| (epoch.loss, epoch.validation.map(scores)))
-            .collect())
     }
 }

@@ -1,4 +1,4 @@
-//! Where a model runs, and in which precision.
+//! Where a model runs and in which precision, and the back end that follows from that.
 
 use std::str::FromStr;
 
@@ -38,17 +38,17 @@ impl FromStr for Device {
     }
 }
 
-/// The type that products compute in. Weights, moments and all results keep their own types.
+/// The type that matmuls compute in. Weights, moments and all results keep their own types.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Precision {
     /// Every tensor's own type.
     #[default]
     F32,
-    /// Large products and convolutions round their f32 operands to bf16, and sum in f32. A device
+    /// Large matmuls and convolutions round their f32 operands to bf16, and sum in f32. A device
     /// without such instructions computes in f32, which [`Options::warnings`](crate::Options::warnings) says.
     Bf16,
-    /// On a GPU, products and convolutions may round their f32 operands to 10 bits of fraction.
+    /// On a GPU, matmuls and convolutions may round their f32 operands to 10 bits of fraction.
     Tf32,
 }
 
@@ -66,7 +66,7 @@ impl FromStr for Precision {
 }
 
 /// The options that choose a back end.
-#[derive(Clone, Copy, Debug, Default)]
+#[derive(Clone, Copy, Debug)]
 pub(crate) struct Target {
     pub device: Device,
     pub precision: Precision,
@@ -79,13 +79,13 @@ fn without_cuda<T>() -> Result<T> {
 }
 
 impl Target {
-    fn cpu(self) -> Result<CpuBackend> {
+    fn cpu_backend(self) -> Result<CpuBackend> {
         let backend = CpuBackend::new(self.threads)?;
         Ok(if self.precision == Precision::Bf16 { backend.with_bf16() } else { backend })
     }
 
     #[cfg(feature = "cuda")]
-    fn arithmetic(self) -> Arithmetic {
+    fn gpu_arithmetic(self) -> Arithmetic {
         match self.precision {
             Precision::F32 => Arithmetic::F32,
             Precision::Bf16 => Arithmetic::Bf16,
@@ -96,7 +96,7 @@ impl Target {
     /// The name of the hardware, or why it cannot be used.
     pub fn hardware(self) -> Result<&'static str> {
         match self.device {
-            Device::Cpu => self.cpu().map(|backend| backend.isa().name()),
+            Device::Cpu => Ok(self.cpu_backend()?.isa().name()),
             #[cfg(feature = "cuda")]
             Device::Cuda => whaam_cuda::gpu_name(),
             #[cfg(not(feature = "cuda"))]
@@ -105,20 +105,34 @@ impl Target {
         }
     }
 
-    /// Says so if the device lacks the instructions for the precision.
-    pub fn warning(self) -> Option<String> {
-        let has_bf16 = || Isa::detect().is_ok_and(|isa| isa.with_bf16().is_some());
-        let (name, need) = match (self.device, self.precision) {
-            (_, Precision::F32) => return None,
-            (Device::Cpu, Precision::Bf16) if has_bf16() => return None,
+    /// Whether the device has instructions for the precision.
+    fn supports_precision(self) -> bool {
+        match (self.device, self.precision) {
+            (_, Precision::F32) => true,
+            (Device::Cpu, Precision::Bf16) => {
+                Isa::detect().is_ok_and(|isa| isa.with_bf16().is_some())
+            }
+            // A GPU that cannot be opened is an error later, and needs no warning now.
             #[cfg(feature = "cuda")]
-            (Device::Cuda, _) if self.arithmetic().is_native().unwrap_or(true) => return None,
-            (Device::Cuda, Precision::Bf16) => ("bf16", "a GPU of compute capability 8.0 or above"),
-            (_, Precision::Bf16) => ("bf16", "a processor with AVX-512 BF16"),
-            (_, Precision::Tf32) => ("tf32", "a GPU of compute capability 8.0 or above"),
+            (Device::Cuda, _) => self.gpu_arithmetic().is_native().unwrap_or(true),
+            _ => false,
+        }
+    }
+
+    /// Says so if the device lacks the instructions for the precision.
+    pub fn precision_warning(self) -> Option<String> {
+        if self.supports_precision() {
+            return None;
+        }
+        let is_bf16 = self.precision == Precision::Bf16;
+        let name = if is_bf16 { "bf16" } else { "tf32" };
+        let hardware = if is_bf16 && self.device != Device::Cuda {
+            "a processor with AVX-512 BF16"
+        } else {
+            "a GPU of compute capability 8.0 or above"
         };
         Some(format!(
-            "precision {name} will be no faster here: it needs {need}, so whaam computes in f32"
+            "precision {name} will be no faster here: it needs {hardware}, so whaam computes in f32"
         ))
     }
 
@@ -132,6 +146,7 @@ impl Target {
         }
     }
 
+    /// An engine that runs `program` on this target.
     pub fn engine(
         self,
         program: Program,
@@ -139,14 +154,12 @@ impl Target {
         budget: MemoryBudget,
     ) -> Result<Box<dyn Engine>> {
         Ok(match self.device {
-            Device::Cpu => Box::new(Runtime::new(self.cpu()?, program, passes, budget)?),
+            Device::Cpu => Box::new(Runtime::new(self.cpu_backend()?, program, passes, budget)?),
             #[cfg(feature = "cuda")]
-            Device::Cuda => Box::new(Runtime::new(
-                CudaBackend::new(self.arithmetic())?,
-                program,
-                passes,
-                budget,
-            )?),
+            Device::Cuda => {
+                let backend = CudaBackend::new(self.gpu_arithmetic())?;
+                Box::new(Runtime::new(backend, program, passes, budget)?)
+            }
             #[cfg(not(feature = "cuda"))]
             Device::Cuda => without_cuda()?,
             Device::Reference => Box::new(Runtime::new(ReferenceBackend, program, passes, budget)?),

@@ -1,16 +1,20 @@
-//! Tensors that go in and come out.
+//! The tensors that go into a model and come out of it.
+//!
+//! They wrap the compiler's tensors, so that those can change without breaking users' programs.
 
 use std::collections::BTreeMap;
 
-use crate::{DType, Element, Model, Result};
+use whaam_ir::{self as ir, ensure};
+
+use crate::{DType, Element, Result};
 
 /// An owned, row-major tensor, or else a sequence, an optional or a map. Cloning one is cheap.
 #[derive(Clone, Debug, PartialEq)]
-pub struct Tensor(#[doc(hidden)] pub whaam_ir::Tensor);
+pub struct Tensor(pub(crate) ir::Tensor);
 
 /// A row-major tensor that borrows the caller's memory.
 #[derive(Clone, Debug)]
-pub struct TensorView<'a>(#[doc(hidden)] pub whaam_ir::TensorView<'a>);
+pub struct TensorView<'a>(pub(crate) ir::TensorView<'a>);
 
 /// Inputs by name.
 pub type Feed<'a> = [(&'a str, TensorView<'a>)];
@@ -21,13 +25,13 @@ pub type Tensors = BTreeMap<String, Tensor>;
 impl Tensor {
     /// Copies `elements`, whose number must fit `shape`.
     pub fn new<T: Element>(elements: &[T], shape: &[usize]) -> Result<Self> {
-        whaam_ir::Tensor::new(elements, shape).map(Self)
+        ir::Tensor::new(elements, shape).map(Self)
     }
 
     /// Copies native-endian `bytes`. A number of fewer than 8 bits takes the low bits of a byte.
     pub fn from_bytes(dtype: DType, shape: &[usize], bytes: &[u8]) -> Result<Self> {
-        whaam_ir::ensure!(!dtype.is_object(), Input, "a {dtype} tensor cannot be made from bytes");
-        whaam_ir::Tensor::from_bytes(dtype, shape, bytes).map(Self)
+        check_holds_numbers(dtype)?;
+        ir::Tensor::from_bytes(dtype, shape, bytes).map(Self)
     }
 
     /// Copies `strings`, whose number must fit `shape`.
@@ -35,25 +39,29 @@ impl Tensor {
         strings: impl IntoIterator<Item = impl AsRef<str>>,
         shape: &[usize],
     ) -> Result<Self> {
-        whaam_ir::Tensor::from_texts(shape, strings).map(Self)
+        ir::Tensor::from_texts(shape, strings).map(Self)
     }
 
     /// A sequence of `items`.
     pub fn sequence(items: impl IntoIterator<Item = Self>) -> Self {
-        Self(whaam_ir::Tensor::container(DType::Sequence, items.into_iter().map(|item| item.0)))
+        Self(ir::Tensor::container(DType::Sequence, items.into_iter().map(|item| item.0)))
+    }
+
+    /// An optional that holds `value`, or is empty.
+    pub fn optional(value: Option<Self>) -> Self {
+        Self(ir::Tensor::container(DType::Optional, value.map(|value| value.0)))
     }
 
     /// A map, from two vectors of one length.
     pub fn map(keys: Self, values: Self) -> Result<Self> {
-        let fits = keys.shape().len() == 1 && keys.shape() == values.shape();
-        whaam_ir::ensure!(
-            fits,
+        ensure!(
+            keys.shape().len() == 1 && keys.shape() == values.shape(),
             Input,
             "a map needs as many keys as values, found {} and {}",
             keys.0.ty(),
             values.0.ty()
         );
-        Ok(Self(whaam_ir::Tensor::container(DType::Map, [keys.0, values.0])))
+        Ok(Self(ir::Tensor::container(DType::Map, [keys.0, values.0])))
     }
 
     /// The element type.
@@ -76,32 +84,24 @@ impl Tensor {
         if self.dtype().is_object() { &[] } else { self.0.bytes() }
     }
 
+    /// The bytes of a tensor of numbers, to write to. They are copied first if a clone shares them.
+    pub fn as_bytes_mut(&mut self) -> Result<&mut [u8]> {
+        if self.dtype().is_object() { Ok(&mut []) } else { self.0.bytes_mut() }
+    }
+
     /// The elements, if they are strings.
     pub fn strings(&self) -> Result<Vec<&str>> {
-        whaam_ir::ensure!(
-            self.dtype() == DType::String,
-            Input,
-            "the tensor holds {}, not strings",
-            self.dtype()
-        );
+        let dtype = self.dtype();
+        ensure!(dtype == DType::String, Input, "the tensor holds {dtype}, not strings");
         Ok(self.0.texts().collect())
     }
 
     /// The items of a sequence, the value of an optional if it has one, or a map's keys and values.
     pub fn items(&self) -> Result<Vec<Self>> {
-        whaam_ir::ensure!(
-            self.dtype().is_container(),
-            Input,
-            "a tensor of {} has no items",
-            self.dtype()
-        );
-        Ok(self
-            .0
-            .items()
-            .iter()
-            .flatten()
-            .map(|item| Self(whaam_ir::Tensor::clone(item)))
-            .collect())
+        let dtype = self.dtype();
+        ensure!(dtype.is_container(), Input, "a tensor of {dtype} has no items");
+        let items = self.0.items().iter().flatten();
+        Ok(items.map(|item| Self(ir::Tensor::clone(item))).collect())
     }
 
     /// Borrows the tensor, to use it as an input.
@@ -113,55 +113,59 @@ impl Tensor {
 impl<'a> TensorView<'a> {
     /// Borrows `elements`, whose number must fit `shape`.
     pub fn new<T: Element>(elements: &'a [T], shape: &[usize]) -> Result<Self> {
-        whaam_ir::TensorView::new(elements, shape).map(Self)
+        ir::TensorView::new(elements, shape).map(Self)
+    }
+
+    /// Borrows `bytes`, which are laid out as for [`Tensor::from_bytes`] and aligned for `dtype`.
+    pub fn from_bytes(dtype: DType, shape: &[usize], bytes: &'a [u8]) -> Result<Self> {
+        check_holds_numbers(dtype)?;
+        ir::TensorView::from_bytes(dtype, shape, bytes).map(Self)
     }
 }
 
-pub(crate) type InnerFeed<'a> = [(&'a str, whaam_ir::TensorView<'a>)];
+fn check_holds_numbers(dtype: DType) -> Result<()> {
+    ensure!(!dtype.is_object(), Input, "a {dtype} tensor cannot be made from bytes");
+    Ok(())
+}
 
-/// The names of a model's optional inputs.
-pub(crate) struct Optionals(Vec<String>);
+/// Inputs by name, as an engine takes them.
+pub(crate) type EngineFeed<'a> = [(&'a str, ir::TensorView<'a>)];
 
-impl Optionals {
-    pub fn of(model: &Model) -> Self {
-        Self(
-            model
-                .inputs()
-                .into_iter()
-                .filter(|input| input.dtype == Some(DType::Optional))
-                .map(|input| input.name)
-                .collect(),
-        )
-    }
+/// A tensor with the name of the input that it feeds, or of the output that it came from.
+#[derive(Clone, Debug)]
+pub(crate) struct NamedTensor {
+    pub name: String,
+    pub tensor: ir::Tensor,
+}
 
-    /// Each of them that `feed` leaves out or gives as a bare value, as an optional.
-    pub fn wrap(&self, feed: &Feed<'_>) -> Result<Vec<(&str, whaam_ir::Tensor)>> {
-        let mut wrapped = Vec::new();
-        for name in &self.0 {
-            let given = feed.iter().find(|input| input.0 == name).map(|input| &input.1.0);
-            if given.is_none_or(|given| given.dtype() != DType::Optional) {
-                let value = given.map(whaam_ir::TensorView::to_tensor).transpose()?;
-                wrapped.push((name.as_str(), whaam_ir::Tensor::container(DType::Optional, value)));
-            }
-        }
-        Ok(wrapped)
-    }
-
-    /// `feed` with the `wrapped` inputs in place of its own.
-    pub fn merge<'a>(
-        feed: &Feed<'a>,
-        wrapped: &'a [(&str, whaam_ir::Tensor)],
-    ) -> Vec<(&'a str, whaam_ir::TensorView<'a>)> {
-        let kept = feed.iter().filter(|input| wrapped.iter().all(|own| own.0 != input.0));
-        kept.map(|(name, tensor)| (*name, tensor.0.clone()))
-            .chain(wrapped.iter().map(|(name, tensor)| (*name, tensor.view())))
-            .collect()
+impl NamedTensor {
+    pub fn new(name: impl Into<String>, tensor: ir::Tensor) -> Self {
+        Self { name: name.into(), tensor }
     }
 }
 
-pub(crate) fn named<'n>(
+/// The value that `feed` gives the input called `name`.
+pub(crate) fn find_input<'f, 'a>(
+    feed: &'f EngineFeed<'a>,
+    name: &str,
+) -> Option<&'f ir::TensorView<'a>> {
+    feed.iter().find(|(given, _)| *given == name).map(|(_, value)| value)
+}
+
+/// Borrows `inputs` for a session or a trainer.
+pub(crate) fn as_feed(inputs: &[NamedTensor]) -> Vec<(&str, TensorView<'_>)> {
+    inputs.iter().map(|input| (input.name.as_str(), TensorView(input.tensor.view()))).collect()
+}
+
+/// Borrows `inputs` for an engine.
+pub(crate) fn as_engine_feed(inputs: &[NamedTensor]) -> Vec<(&str, ir::TensorView<'_>)> {
+    inputs.iter().map(|input| (input.name.as_str(), input.tensor.view())).collect()
+}
+
+/// Pairs an engine's results with their `names`.
+pub(crate) fn by_name<'n>(
     names: impl IntoIterator<Item = &'n String>,
-    tensors: Vec<whaam_ir::Tensor>,
+    results: Vec<ir::Tensor>,
 ) -> Tensors {
-    names.into_iter().cloned().zip(tensors.into_iter().map(Tensor)).collect()
+    names.into_iter().cloned().zip(results.into_iter().map(Tensor)).collect()
 }

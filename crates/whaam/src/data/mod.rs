@@ -1,29 +1,27 @@
-//! Where examples come from.
+//! Data sets: where examples come from, and how they become a model's inputs and labels.
+//!
+//! A [`Data`] only says where to look. [`source::Source`] opens it, and encodes it for one model as
+//! [`examples::Examples`], from which batches are taken.
 
+mod arrays;
+mod checks;
 pub(crate) mod examples;
-#[cfg(feature = "images")]
-mod images;
+pub(crate) mod labels;
+pub(crate) mod source;
 mod table;
-#[cfg(feature = "text")]
-mod text;
 
+use std::fmt;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use whaam_data::{Array, npz};
-use whaam_ir::{Port, ensure, error};
+use serde_json::{Map, Value};
+use whaam_data::Table;
 
-use crate::data::examples::Examples;
-use crate::session::default_inputs::Filler;
-use crate::trainer::labels::LABELS;
-use crate::{Model, Result, Tensor};
+use crate::tensor::NamedTensor;
+use crate::{Result, Tensor};
 
-#[derive(Clone, Debug)]
-enum Source {
-    Path(PathBuf),
-    Tensors(Vec<(String, Tensor)>),
-    Loaded(Box<Examples>),
-}
+/// What messages call data that comes from no file.
+const IN_MEMORY: &str = "the data";
 
 /// Examples to train or evaluate on. Numbers are converted to the types of the model's inputs.
 ///
@@ -31,37 +29,22 @@ enum Source {
 #[derive(Clone, Debug)]
 #[must_use]
 pub struct Data {
-    source: Source,
+    location: Location,
     labels: Vec<String>,
     columns: Option<Vec<String>>,
     encoding: Option<String>,
     tokenizer: Option<PathBuf>,
     max_length: Option<usize>,
     preprocess: Option<PathBuf>,
-    flip: bool,
-    crop: bool,
+    pub(crate) flip: bool,
+    pub(crate) crop: bool,
 }
 
-/// The labels that data is read for, with the name of their input.
-#[derive(Clone, Copy, PartialEq)]
-pub enum Wanted<'n> {
-    /// None.
-    Nothing,
-    /// Those in the data.
-    Labels(&'n str),
-    /// A language model's, which the data need not hold.
-    Tokens(&'n str),
-    /// Those in the data if there are any, and else a language model's.
-    Either,
-}
-
-/// What data is read for.
-struct Needs<'n> {
-    model: &'n Model,
-    ports: &'n [Port],
-    /// Makes the inputs that the data may lack.
-    filler: &'n Filler,
-    labels: Wanted<'n>,
+#[derive(Clone)]
+enum Location {
+    Path(PathBuf),
+    Tensors(Vec<NamedTensor>),
+    Table(Arc<Table>),
 }
 
 impl Data {
@@ -69,24 +52,33 @@ impl Data {
     /// images for each class; or a table with a column `label`, as CSV, TSV, JSON Lines, Excel or
     /// Parquet. Images, Excel and Parquet need the crate's features of those names.
     pub fn from_path(path: impl AsRef<Path>) -> Self {
-        Self::new(Source::Path(path.as_ref().into()))
+        Self::new(Location::Path(path.as_ref().into()))
     }
 
     /// Tensors named after the inputs and the labels, with one example in each row.
     pub fn from_tensors(tensors: impl IntoIterator<Item = (impl Into<String>, Tensor)>) -> Self {
-        Self::new(Source::Tensors(
-            tensors.into_iter().map(|(name, tensor)| (name.into(), tensor)).collect(),
-        ))
+        let named = tensors.into_iter().map(|(name, tensor)| NamedTensor::new(name, tensor.0));
+        Self::new(Location::Tensors(named.collect()))
     }
 
-    #[doc(hidden)]
-    pub fn from_examples(examples: Examples) -> Self {
-        Self::new(Source::Loaded(examples.into()))
+    /// A table whose rows are JSON objects such as `{"text": "It never arrived", "label": "lost"}`.
+    /// It is read as a JSON Lines file in the current folder would be.
+    pub fn from_json_rows(rows: impl IntoIterator<Item = impl AsRef<str>>) -> Result<Self> {
+        let mut failure = None;
+        let objects = rows.into_iter().enumerate().map_while(|(position, row)| {
+            let parsed = serde_json::from_str::<Map<String, Value>>(row.as_ref());
+            let number = position + 1;
+            let invalid = |why| whaam_ir::error!(Data, "record {number} is no JSON object: {why}");
+            parsed.map_err(|why| failure = Some(invalid(why))).ok()
+        });
+        let table = Table::from_json_rows(objects);
+        let table = failure.map_or(table, Err).map_err(|error| error.within(IN_MEMORY))?;
+        Ok(Self::new(Location::Table(table.into())))
     }
 
-    fn new(source: Source) -> Self {
+    fn new(location: Location) -> Self {
         Self {
-            source,
+            location,
             labels: Vec::new(),
             columns: None,
             encoding: None,
@@ -139,83 +131,26 @@ impl Data {
         Self { crop, ..self }
     }
 
-    /// Reads the examples for the inputs `ports` of `model`.
-    #[doc(hidden)]
-    pub fn load(
-        &self,
-        model: &Model,
-        ports: &[Port],
-        filler: &Filler,
-        labels: Wanted<'_>,
-    ) -> Result<Examples> {
-        let needs = Needs { model, ports, filler, labels };
-        let (place, examples) = match &self.source {
-            Source::Loaded(examples) => return Ok((**examples).clone()),
-            Source::Tensors(tensors) => {
-                let names: Vec<_> = tensors.iter().map(|(name, _)| name.clone()).collect();
-                let read = |name: &str| {
-                    let found = tensors
-                        .iter()
-                        .find(|own| own.0 == name)
-                        .map(|own| Arc::new(own.1.0.clone()) as Array);
-                    found.ok_or_else(|| error!(Data, "there is no array '{name}'; found {names:?}"))
-                };
-                ("the data".into(), self.read_arrays(&names, read, &needs))
-            }
-            Source::Path(path)
-                if path.extension().is_some_and(|own| own.eq_ignore_ascii_case("npz")) =>
-            {
-                let read = |mut archive: npz::Archive| {
-                    self.read_arrays(&archive.names(), |name| archive.read(name), &needs)
-                };
-                (path.display().to_string(), npz::Archive::open(path).and_then(read))
-            }
-            Source::Path(path) => (path.display().to_string(), self.read_table(path, &needs)),
-        };
-        let (mut examples, is_derived) = examples.map_err(|error| error.within(&place))?;
-        examples.notes.iter_mut().for_each(|note| note.insert_str(0, &format!("{place}: ")));
-        examples.place = place;
-        if !is_derived {
-            examples.check_inputs()?;
+    /// The file or folder, unless the data is in memory.
+    pub(crate) fn path(&self) -> Option<&Path> {
+        match &self.location {
+            Location::Path(path) => Some(path),
+            Location::Tensors(_) | Location::Table(_) => None,
         }
-        Ok(examples)
     }
 
-    /// The examples, and whether their numbers are whaam's own work and need no check.
-    fn read_arrays(
-        &self,
-        names: &[String],
-        mut read: impl FnMut(&str) -> Result<Array>,
-        needs: &Needs<'_>,
-    ) -> Result<(Examples, bool)> {
-        ensure!(
-            self.columns.is_none() && self.labels.len() <= 1,
-            Options,
-            "only a table has columns to choose"
-        );
-        ensure!(
-            self.tokenizer.is_none() && self.preprocess.is_none() && !self.flip && !self.crop,
-            Options,
-            "arrays are used as they are, with no tokenizer or preprocessing"
-        );
-        let (mut examples, has) =
-            (Examples::default(), |name: &str| names.iter().any(|own| own == name));
-        for port in
-            needs.ports.iter().filter(|port| has(&port.name) || !needs.filler.fills(&port.name))
-        {
-            examples.add(port, read(&port.name)?, None)?;
+    /// What messages call the data.
+    pub(crate) fn name(&self) -> String {
+        self.path().map_or_else(|| IN_MEMORY.into(), |path| path.display().to_string())
+    }
+}
+
+impl fmt::Debug for Location {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Path(path) => path.fmt(f),
+            Self::Tensors(tensors) => tensors.fmt(f),
+            Self::Table(table) => write!(f, "a table of {} rows", table.count()),
         }
-        let name = match (self.labels.first(), needs.labels) {
-            (Some(name), _) => name.as_str(),
-            (_, Wanted::Labels(own) | Wanted::Tokens(own)) if has(own) => own,
-            _ => LABELS,
-        };
-        let can_do_without = self.labels.is_empty() && !has(name) && has("input_ids");
-        examples.is_language =
-            can_do_without && matches!(needs.labels, Wanted::Tokens(_) | Wanted::Either);
-        if needs.labels != Wanted::Nothing && !examples.is_language {
-            examples.labels = Some(read(name)?);
-        }
-        Ok((examples, false))
     }
 }

@@ -6,7 +6,7 @@ use whaam_edit::Editor;
 use whaam_ir::ensure;
 use whaam_train::LossKind;
 
-use crate::model::metadata::json;
+use crate::model::metadata::to_json;
 use crate::{ErrorKind, Loss, Model, Repair, Result};
 
 /// Which gradients [`grad`] adds.
@@ -72,7 +72,7 @@ pub fn grad(model: &Model, gradients: &Grad) -> Result<Model> {
         inputs.iter().try_for_each(|input| editor.input(input.name, &input.ty))?;
         let operands: Vec<_> =
             [y.as_str()].into_iter().chain(inputs.iter().map(|input| input.name)).collect();
-        (y, ty) = (editor.loss(json(&of.kind), &operands), ty.with_shape([]));
+        (y, ty) = (editor.loss(to_json(&of.kind), &operands), ty.with_shape([]));
     }
     if let Some(name) = cotangent {
         editor.input(name, &ty)?;
@@ -87,7 +87,7 @@ pub fn grad(model: &Model, gradients: &Grad) -> Result<Model> {
 /// `model` with the parameters that it lists, if a gradient is taken for one. Weights in attributes
 /// stay constants, since a file has no tensor for them.
 fn repaired_for(model: &Model, wrt: &[String]) -> Result<Model> {
-    let mut repaired = model.repaired(Repair::Proven)?.0;
+    let mut repaired = model.repaired(Repair::Proven)?.model;
     let stored: HashSet<_> = repaired.document.stored().map(|own| own.0).collect();
     if !wrt.iter().any(|name| stored.contains(name.as_str())) {
         return Ok(model.clone());

@@ -1,4 +1,6 @@
 //! What a model's metadata says of how it was trained, so that it can be fed in the same way.
+//!
+//! Exports and checkpoints store these entries, so their names and contents must stay readable.
 
 use serde::Serialize;
 use serde::de::DeserializeOwned;
@@ -8,7 +10,7 @@ use crate::{Model, Result};
 
 /// An entry of the metadata. Each holds JSON.
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub enum Key {
+pub(crate) enum Key {
     /// The names of the classes, in the order of the output.
     Classes,
     /// The columns that feed the model.
@@ -19,18 +21,18 @@ pub enum Key {
     Tokenizer,
     /// How images become numbers.
     Preprocess,
-    /// The loss that the command trained with, and the tensor that it judged.
+    /// The loss that `train` used, and the tensor that it was applied to.
     Loss,
     /// The weights of a new head, until they have been trained.
     Untrained,
 }
 
 impl Key {
-    /// Those that training writes.
-    pub(crate) const TRAINED: [Self; 6] =
+    /// The entries that training writes.
+    pub const WRITTEN_BY_TRAINING: [Self; 6] =
         [Self::Classes, Self::Columns, Self::Labels, Self::Tokenizer, Self::Preprocess, Self::Loss];
 
-    pub(crate) fn name(self) -> &'static str {
+    pub fn name(self) -> &'static str {
         match self {
             Self::Classes => "whaam.classes",
             Self::Columns => "whaam.columns",
@@ -43,21 +45,25 @@ impl Key {
     }
 }
 
-pub(crate) fn json(value: &impl Serialize) -> String {
+pub(crate) fn to_json(value: &impl Serialize) -> String {
     serde_json::to_string(value).expect("these types have only string keys")
 }
 
-#[doc(hidden)]
 impl Model {
-    pub fn recorded<T: DeserializeOwned>(&self, key: Key) -> Result<Option<T>> {
-        let parsed = self.document.metadata(key.name()).map(serde_json::from_str).transpose();
-        parsed.map_err(|why| {
-            error!(Model, "the model's metadata '{}' is malformed: {why}", key.name())
-        })
+    pub(crate) fn has_recorded(&self, key: Key) -> bool {
+        self.document.metadata(key.name()).is_some()
     }
 
-    pub fn record(&mut self, key: Key, value: &impl Serialize) {
-        self.document.set_metadata(key.name(), Some(json(value)));
+    pub(crate) fn recorded<T: DeserializeOwned>(&self, key: Key) -> Result<Option<T>> {
+        let name = key.name();
+        let Some(text) = self.document.metadata(name) else { return Ok(None) };
+        serde_json::from_str(text)
+            .map(Some)
+            .map_err(|why| error!(Model, "the model's metadata '{name}' is malformed: {why}"))
+    }
+
+    pub(crate) fn record(&mut self, key: Key, value: &impl Serialize) {
+        self.document.set_metadata(key.name(), Some(to_json(value)));
     }
 
     pub(crate) fn forget(&mut self, key: Key) {

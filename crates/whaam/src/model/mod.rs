@@ -1,8 +1,9 @@
-//! An ONNX model.
+//! An ONNX model as users see it: its inputs, outputs and parameters, and how it is read and written.
 
 pub(crate) mod custom_op;
 pub(crate) mod grad;
 pub(crate) mod head;
+pub(crate) mod inspect;
 pub(crate) mod metadata;
 
 use std::fmt;
@@ -11,7 +12,7 @@ use std::sync::Arc;
 
 use whaam_ir::Program;
 use whaam_onnx::{
-    Assume, Declared, DeclaredDim, Diagnosis, Document, ImportSettings, Imported, ParameterTable,
+    Assume, Declared, DeclaredDim, Document, ImportSettings, Imported, ParameterTable,
 };
 
 use crate::model::metadata::Key;
@@ -22,7 +23,8 @@ use crate::{DType, Error, ErrorKind, Repair, Result};
 pub struct Model {
     pub(crate) document: Document,
     pub(crate) table: ParameterTable,
-    path: Option<PathBuf>,
+    /// The file that it came from, for messages.
+    pub(crate) path: Option<PathBuf>,
     /// Shared by clones, so that a custom loss can tell the model that trains from others.
     pub(crate) identity: Arc<()>,
     /// Whether [`grad`](crate::grad) has added Gradient ops, which are spelled out when it is written.
@@ -39,6 +41,9 @@ pub struct TensorInfo {
     pub dtype: Option<DType>,
     /// The axes, unless the model leaves the rank open.
     pub shape: Option<Vec<Dimension>>,
+    /// For a sequence, an optional or a map, the types inside it from the outside in. A map's keys
+    /// are left out.
+    pub holds: Vec<DType>,
 }
 
 /// The length of one axis of an input or output.
@@ -71,17 +76,25 @@ pub struct Parameter {
     pub reason: String,
 }
 
-impl fmt::Display for Dimension {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match self {
-            Self::Fixed(len) => len.fmt(f),
-            Self::Named(name) => name.fmt(f),
-            Self::Unnamed => f.pad("?"),
-        }
-    }
+/// What [`Model::to_export`] gives.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct Export {
+    /// The model as it is written.
+    pub model: Model,
+    /// Why other runtimes may not open it.
+    pub warning: Option<String>,
 }
 
-/// For a model without custom ops, whose lengths are no special cases.
+/// A model after an exporter's damage has been undone.
+pub(crate) struct Repaired {
+    pub model: Model,
+    /// A line for each repair.
+    pub repairs: Vec<String>,
+}
+
+/// How to import a model that has no custom ops, and whose open lengths are no special cases such
+/// as 0 or 1.
 pub(crate) const TYPICAL: ImportSettings<'static> = ImportSettings {
     differentiate: whaam_train::backpropagate,
     lower_loss: whaam_train::mean_loss,
@@ -96,19 +109,11 @@ pub(crate) const TYPICAL: ImportSettings<'static> = ImportSettings {
     outputs_effects: false,
 };
 
-fn describe(Declared { name, dtype, shape, .. }: Declared) -> TensorInfo {
-    let dimension = |dim| match dim {
-        DeclaredDim::Fixed(len) => Dimension::Fixed(len),
-        DeclaredDim::Named(name) => Dimension::Named(name),
-        DeclaredDim::Unnamed => Dimension::Unnamed,
-    };
-    TensorInfo { name, dtype, shape: shape.map(|shape| shape.into_iter().map(dimension).collect()) }
-}
-
 impl Model {
     /// Reads a model, with any external data in its folder.
     pub fn load(path: impl AsRef<Path>) -> Result<Self> {
-        Ok(Self::new(Document::open(path.as_ref())?, Some(path.as_ref().into())))
+        let path = path.as_ref();
+        Ok(Self::new(Document::open(path)?, Some(path.into())))
     }
 
     /// Reads a model that has no external data.
@@ -126,93 +131,85 @@ impl Model {
         }
     }
 
-    /// Another model, from the same file.
-    pub(crate) fn derived(&self, document: Document, table: ParameterTable) -> Self {
-        Self { document, table, path: self.path.clone(), identity: Arc::default(), ..*self }
-    }
-
-    /// The model as it trains, and a line for each repair.
-    #[doc(hidden)]
-    pub fn repaired(&self, level: Repair) -> Result<(Self, Vec<String>)> {
-        let repaired = whaam_edit::repair(&self.document, level)?;
-        Ok((self.derived(repaired.document, repaired.table), repaired.repairs))
-    }
-
     /// The inputs that a run needs.
     pub fn inputs(&self) -> Vec<TensorInfo> {
-        self.document.inputs().into_iter().map(describe).collect()
+        self.document.inputs().into_iter().map(TensorInfo::new).collect()
     }
 
     /// The outputs.
     pub fn outputs(&self) -> Vec<TensorInfo> {
-        self.document.outputs().into_iter().map(describe).collect()
+        self.document.outputs().into_iter().map(TensorInfo::new).collect()
     }
 
     /// Every stored float tensor and whether it trains, after the repairs that the file attests.
     pub fn parameters(&self) -> Vec<Parameter> {
-        self.repaired(Repair::Proven).as_ref().map_or(self, |own| &own.0).stored_parameters()
-    }
-
-    #[doc(hidden)]
-    pub fn stored_parameters(&self) -> Vec<Parameter> {
-        let describe = |parameter: &whaam_onnx::Parameter| Parameter {
-            name: parameter.name.clone(),
-            origin: parameter.origin.clone(),
-            shape: parameter.ty.sizes().unwrap_or_default(),
-            dtype: parameter.ty.dtype,
-            trainable: parameter.trainable,
-            reason: parameter.reason.into(),
-        };
-        self.table.parameters.iter().map(describe).collect()
+        match self.repaired(Repair::Proven) {
+            Ok(repaired) => repaired.model.stored_parameters(),
+            Err(_) => self.stored_parameters(),
+        }
     }
 
     /// The names of the classes in the order of the output, if it has named ones.
     pub fn classes(&self) -> Option<Vec<String>> {
-        self.recorded(Key::Classes)
-            .unwrap_or_default()
-            .or_else(|| whaam_edit::class_labels(&self.document))
+        let recorded = self.recorded(Key::Classes).unwrap_or_default();
+        recorded.or_else(|| whaam_edit::class_labels(&self.document))
     }
 
     /// Writes the model atomically. Weights over 2 GB go to a second file beside it.
     pub fn save(&self, path: impl AsRef<Path>) -> Result<()> {
-        self.to_write()?.0.save(path.as_ref())
+        self.to_export()?.model.document.save(path.as_ref())
     }
 
     /// The model as the bytes of one file.
     pub fn to_bytes(&self) -> Result<Vec<u8>> {
-        self.to_write()?.0.to_bytes()
+        self.to_export()?.model.document.to_bytes()
     }
 
-    /// The document to write, and a warning if it needs more than standard ops for its gradients.
-    #[doc(hidden)]
-    pub fn to_write(&self) -> Result<(Document, Option<String>)> {
-        let expanded = self
-            .has_new_gradients
-            .then(|| whaam_onnx::expand_gradients(&self.document, &self.table, &TYPICAL));
-        match expanded.transpose() {
+    /// What [`save`](Self::save) writes. It differs from this model only after
+    /// [`grad`](crate::grad), whose gradients it spells out in standard ops, or else warns.
+    pub fn to_export(&self) -> Result<Export> {
+        let mut model = Self { has_new_gradients: false, ..self.clone() };
+        if !self.has_new_gradients {
+            return Ok(Export { model, warning: None });
+        }
+        match whaam_onnx::expand_gradients(&self.document, &self.table, &TYPICAL) {
+            Ok(document) => {
+                model = Self::new(document, self.path.clone());
+                Ok(Export { model, warning: None })
+            }
+            // The Gradient op can stay as it is, but no file can hold one of whaam's losses.
             Err(why) if why.kind() == ErrorKind::Unsupported && !self.document.has_loss() => {
                 let warning = format!(
                     "the model uses the Gradient op of ai.onnx.preview.training, which few runtimes have: {why}"
                 );
-                Ok((self.document.clone(), Some(warning)))
+                Ok(Export { model, warning: Some(warning) })
             }
-            expanded => Ok((expanded?.unwrap_or_else(|| self.document.clone()), None)),
+            Err(error) => Err(error),
         }
     }
 
-    #[doc(hidden)]
-    pub fn output_names(&self) -> Vec<String> {
+    /// Another model, made by editing this one.
+    pub(crate) fn derived(&self, document: Document, table: ParameterTable) -> Self {
+        Self { document, table, path: self.path.clone(), identity: Arc::default(), ..*self }
+    }
+
+    pub(crate) fn repaired(&self, level: Repair) -> Result<Repaired> {
+        let repaired = whaam_edit::repair(&self.document, level)?;
+        let model = self.derived(repaired.document, repaired.table);
+        Ok(Repaired { model, repairs: repaired.repairs })
+    }
+
+    /// The parameters as the file has them, without any repair.
+    pub(crate) fn stored_parameters(&self) -> Vec<Parameter> {
+        self.table.parameters.iter().map(Parameter::new).collect()
+    }
+
+    pub(crate) fn output_names(&self) -> Vec<String> {
         self.outputs().into_iter().map(|output| output.name).collect()
     }
 
-    #[doc(hidden)]
-    pub fn document(&self) -> &Document {
-        &self.document
-    }
-
-    /// The program that computes `outputs`.
-    #[doc(hidden)]
-    pub fn import(&self, outputs: &[String]) -> Result<Program> {
+    /// The program that computes `outputs`, imported with the [`TYPICAL`] settings.
+    pub(crate) fn import(&self, outputs: &[String]) -> Result<Program> {
         Ok(self.import_with(outputs, &TYPICAL)?.program)
     }
 
@@ -226,16 +223,57 @@ impl Model {
             .map_err(|error| self.naming_file(error))
     }
 
-    #[doc(hidden)]
-    pub fn survey(&self) -> Result<Diagnosis> {
-        whaam_onnx::diagnose(&self.document, &self.table, &TYPICAL)
-            .map_err(|error| self.naming_file(error))
-    }
-
+    /// Puts the file's name before an error that is the model's fault.
     fn naming_file(&self, error: Error) -> Error {
         match (&self.path, error.kind()) {
             (Some(path), ErrorKind::Model | ErrorKind::Unsupported) => error.within(path.display()),
             _ => error,
+        }
+    }
+}
+
+/// The number of values in those of `parameters` that train.
+pub(crate) fn trainable_count(parameters: &[Parameter]) -> usize {
+    let trainable = parameters.iter().filter(|parameter| parameter.trainable);
+    trainable.map(|parameter| parameter.shape.iter().product::<usize>()).sum()
+}
+
+impl TensorInfo {
+    fn new(declared: Declared) -> Self {
+        let shape = declared.shape.map(|axes| axes.into_iter().map(Dimension::new).collect());
+        Self { name: declared.name, dtype: declared.dtype, shape, holds: declared.holds }
+    }
+}
+
+impl Dimension {
+    fn new(declared: DeclaredDim) -> Self {
+        match declared {
+            DeclaredDim::Fixed(len) => Self::Fixed(len),
+            DeclaredDim::Named(name) => Self::Named(name),
+            DeclaredDim::Unnamed => Self::Unnamed,
+        }
+    }
+}
+
+impl Parameter {
+    fn new(stored: &whaam_onnx::Parameter) -> Self {
+        Self {
+            name: stored.name.clone(),
+            origin: stored.origin.clone(),
+            shape: stored.ty.sizes().unwrap_or_default(),
+            dtype: stored.ty.dtype,
+            trainable: stored.trainable,
+            reason: stored.reason.into(),
+        }
+    }
+}
+
+impl fmt::Display for Dimension {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Fixed(len) => len.fmt(f),
+            Self::Named(name) => name.fmt(f),
+            Self::Unnamed => f.pad("?"),
         }
     }
 }

@@ -1,47 +1,161 @@
-//! Supplies the inputs that a batch lacks: fixed values, an empty cache, positions and labels.
+//! Supplies the inputs that a batch may lack.
+//!
+//! A decoder that was exported for generation takes a KV cache and positions, which a data set of
+//! texts does not hold. They are made here from the batch's tokens and mask, and so are a language
+//! model's labels. The user can fix the value of any other input.
 
+use whaam_data::{BatchOptions, Column};
 use whaam_ir::{
     Bindings, DType, Dim, IGNORED_LABEL, Port, Tensor, TensorType, TensorView, ensure, error,
 };
 
 use crate::Result;
-use crate::tensor::InnerFeed;
+use crate::tensor::{EngineFeed, NamedTensor, as_engine_feed, find_input};
 
 /// The input that picks the branch of a decoder that Optimum has merged.
 pub(crate) const CACHE_SWITCH: &str = "use_cache_branch";
 
-#[derive(Clone)]
-enum Fill {
-    Fixed(Tensor),
-    EmptyCache,
-    Positions,
-    /// The tokens, with padding ignored.
-    Labels,
+/// Knows how to make some of a program's inputs.
+#[derive(Clone, Default)]
+pub(crate) struct DefaultInputs {
+    /// All of the program's inputs, whose shapes decide how often a fixed value is repeated.
+    ports: Vec<Port>,
+    /// Where two are for the same input, the first counts.
+    defaults: Vec<DefaultInput>,
 }
 
 #[derive(Clone)]
-struct Input {
+struct DefaultInput {
     port: Port,
-    fill: Fill,
-    /// What the names of the tokens and the mask that go with it start with.
+    value: DefaultValue,
+    /// What the names of its tokens and mask start with, as in `decoder_input_ids`.
     prefix: String,
 }
 
-/// Knows how to make some of a program's inputs.
-#[derive(Clone, Default)]
-pub struct Filler {
-    ports: Vec<Port>,
-    inputs: Vec<Input>,
+#[derive(Clone)]
+enum DefaultValue {
+    Fixed(Tensor),
+    EmptyCache,
+    Positions,
+    /// The tokens themselves, with padding ignored.
+    TokenLabels,
+}
+
+impl DefaultInputs {
+    /// For a program with the inputs `ports`, of which the user has `fixed` some.
+    pub fn new(ports: &[Port], fixed: &[NamedTensor]) -> Result<Self> {
+        let mut defaults = Vec::new();
+        // In reverse, so that the last value given for an input counts.
+        for NamedTensor { name, tensor } in fixed.iter().rev() {
+            let port = ports.iter().find(|port| port.name == *name).ok_or_else(|| {
+                let names: Vec<_> = ports.iter().map(|port| &port.name).collect();
+                error!(Options, "there is no input '{name}' to fix; the inputs are {names:?}")
+            })?;
+            let value = DefaultValue::Fixed(converted(name, tensor, port.ty.dtype)?);
+            defaults.push(DefaultInput { port: port.clone(), value, prefix: String::new() });
+        }
+
+        for tokens in ports {
+            let Some(prefix) = tokens.name.strip_suffix("input_ids") else { continue };
+            for port in ports {
+                let value = match port.name.strip_prefix(prefix) {
+                    Some(CACHE_SWITCH) => DefaultValue::Fixed(Tensor::zeros(port.ty.dtype, &[])?),
+                    Some("position_ids") => DefaultValue::Positions,
+                    Some(name) if name.starts_with("past") && port.ty.rank() >= 3 => {
+                        DefaultValue::EmptyCache
+                    }
+                    _ => continue,
+                };
+                defaults.push(DefaultInput { port: port.clone(), value, prefix: prefix.into() });
+            }
+        }
+        Ok(Self { ports: ports.into(), defaults })
+    }
+
+    /// Also makes the labels of a language model, which go to `port`.
+    pub fn add_token_labels(&mut self, port: &Port) {
+        let value = DefaultValue::TokenLabels;
+        self.defaults.push(DefaultInput { port: port.clone(), value, prefix: String::new() });
+    }
+
+    /// Whether it can make the input called `name`.
+    pub fn provides(&self, name: &str) -> bool {
+        self.defaults.iter().any(|default| default.port.name == name)
+    }
+
+    /// The `given` inputs, and all that can be added to them.
+    pub fn complete(&self, mut given: Vec<NamedTensor>) -> Result<Vec<NamedTensor>> {
+        let added = self.missing(&as_engine_feed(&given), &|_| true)?;
+        given.extend(added);
+        Ok(given)
+    }
+
+    /// Makes the inputs that `feed` lacks, if their name `is_needed`.
+    pub fn missing(
+        &self,
+        feed: &EngineFeed<'_>,
+        is_needed: &dyn Fn(&str) -> bool,
+    ) -> Result<Vec<NamedTensor>> {
+        let mut made: Vec<NamedTensor> = Vec::new();
+        for default in &self.defaults {
+            let name = &default.port.name;
+            let is_there =
+                find_input(feed, name).is_some() || made.iter().any(|input| input.name == *name);
+            if is_there || !is_needed(name) {
+                continue;
+            }
+            if let Some(tensor) = self.make(default, feed)? {
+                made.push(NamedTensor::new(name, tensor));
+            }
+        }
+        Ok(made)
+    }
+
+    /// The value of `default` beside `feed`, unless that lacks the tokens to make it from.
+    fn make(&self, default: &DefaultInput, feed: &EngineFeed<'_>) -> Result<Option<Tensor>> {
+        let ty = &default.port.ty;
+        let matrix = |name: &str| {
+            let input = find_input(feed, &format!("{}{name}", default.prefix));
+            input.filter(|input| input.shape().len() == 2)
+        };
+        let mask = matrix("attention_mask");
+        let tensor = match (&default.value, matrix("input_ids")) {
+            (DefaultValue::Fixed(value), _) => {
+                repeated(&default.port.name, value, ty, &mut self.lengths_in(feed))?
+            }
+            // The engine will name the input that is missing.
+            (_, None) => return Ok(None),
+            (DefaultValue::EmptyCache, Some(tokens)) => empty_cache(ty, tokens.shape()[0])?,
+            (DefaultValue::Positions, Some(tokens)) => {
+                let positions = places(tokens, mask).into_iter().map(|place| place.position);
+                Tensor::from_integers(ty.dtype, tokens.shape(), positions)?
+            }
+            (DefaultValue::TokenLabels, Some(tokens)) => token_labels(ty.dtype, tokens, mask)?,
+        };
+        Ok(Some(tensor))
+    }
+
+    /// The lengths that `feed` gives to the symbolic axes.
+    fn lengths_in(&self, feed: &EngineFeed<'_>) -> Bindings {
+        let mut bindings = Bindings::default();
+        for port in &self.ports {
+            if let Some(given) = find_input(feed, &port.name) {
+                bindings.observe(port, given);
+            }
+        }
+        bindings
+    }
 }
 
 /// `value` as `dtype`, if that keeps it but for the rounding of floats.
 pub(crate) fn converted(name: &str, value: &Tensor, dtype: DType) -> Result<Tensor> {
     let result = value.view().cast(dtype)?;
-    let is_kept = dtype.is_float()
-        || !dtype.is_plain()
-        || !value.dtype().is_plain()
-        || result.floats() == value.floats();
-    ensure!(is_kept, Options, "the fixed value of '{name}' does not fit {dtype}");
+    let must_be_exact = !dtype.is_float() && dtype.is_plain() && value.dtype().is_plain();
+    ensure!(
+        !must_be_exact || result.floats() == value.floats(),
+        Options,
+        "the fixed value of '{name}' does not fit {dtype}"
+    );
     Ok(result)
 }
 
@@ -52,150 +166,78 @@ pub(crate) fn repeated(
     ty: &TensorType,
     bindings: &mut Bindings,
 ) -> Result<Tensor> {
-    let own: Vec<_> = value.shape().iter().copied().skip_while(|&len| len == 1).collect();
-    let leading = ty.rank().saturating_sub(own.len());
-    let len = |(axis, &dim): (usize, &Dim)| {
-        let decided = bindings.eval(dim).ok().and_then(Dim::size);
-        decided.unwrap_or_else(|| axis.checked_sub(leading).map_or(1, |axis| own[axis]))
-    };
-    let shape: Vec<_> = ty.shape.iter().enumerate().map(len).collect();
+    let value_shape: Vec<_> = value.shape().iter().copied().skip_while(|&len| len == 1).collect();
+    let leading_axes = ty.rank().saturating_sub(value_shape.len());
+
+    let mut shape = Vec::new();
+    for (axis, &dim) in ty.shape.iter().enumerate() {
+        let undecided = if axis < leading_axes { 1 } else { value_shape[axis - leading_axes] };
+        shape.push(bindings.eval(dim).ok().and_then(Dim::size).unwrap_or(undecided));
+    }
     ensure!(
-        shape.ends_with(&own),
+        shape.ends_with(&value_shape),
         Input,
         "input '{name}': expected {ty}, found the fixed value {}",
         value.ty()
     );
-    let rows = vec![0; shape[..leading].iter().product()];
-    whaam_data::Column::take(&value.reshaped(&[1, value.count()])?, &rows, Default::default())?
-        .reshaped(&shape)
+
+    let single_row = value.reshaped(&[1, value.count()])?;
+    let copies = shape[..leading_axes].iter().product();
+    Column::take(&single_row, &vec![0; copies], BatchOptions::default())?.reshaped(&shape)
 }
 
-impl Filler {
-    /// For the inputs `ports`, of which some are `fixed`.
-    pub fn new(ports: &[Port], fixed: &[(String, Tensor)]) -> Result<Self> {
-        let names: Vec<_> = ports.iter().map(|port| &port.name).collect();
-        let mut inputs = Vec::new();
-        for (name, value) in fixed.iter().rev() {
-            let port = ports.iter().find(|port| port.name == *name);
-            let port = port.ok_or_else(|| {
-                error!(Options, "there is no input '{name}' to fix; the inputs are {names:?}")
-            })?;
-            inputs.push(Input {
-                port: port.clone(),
-                fill: Fill::Fixed(converted(name, value, port.ty.dtype)?),
-                prefix: String::new(),
-            });
-        }
-        let prefixes: Vec<_> =
-            names.iter().filter_map(|name| name.strip_suffix("input_ids")).collect();
-        for (prefix, port) in
-            prefixes.into_iter().flat_map(|prefix| ports.iter().map(move |port| (prefix, port)))
-        {
-            let fill = match port.name.strip_prefix(prefix) {
-                Some(CACHE_SWITCH) => Fill::Fixed(Tensor::zeros(port.ty.dtype, &[])?),
-                Some("position_ids") => Fill::Positions,
-                Some(name) if name.starts_with("past") && port.ty.rank() >= 3 => Fill::EmptyCache,
-                _ => continue,
-            };
-            inputs.push(Input { port: port.clone(), fill, prefix: prefix.into() });
-        }
-        Ok(Self { ports: ports.into(), inputs })
+/// A KV cache of no positions. Of several open axes, the first is taken to be the batch's.
+fn empty_cache(ty: &TensorType, batch_size: usize) -> Result<Tensor> {
+    let mut shape: Vec<_> = ty.shape.iter().map(|dim| dim.size().unwrap_or(0)).collect();
+    let open_axes: Vec<_> =
+        (0..ty.rank()).filter(|&axis| ty.shape[axis].size().is_none()).collect();
+    if let [batch_axis, _, ..] = open_axes[..] {
+        shape[batch_axis] = batch_size;
     }
-
-    /// Also makes the labels of a language model, which go to `port`.
-    pub(crate) fn add_labels(&mut self, port: &Port) {
-        self.inputs.push(Input { port: port.clone(), fill: Fill::Labels, prefix: String::new() });
-    }
-
-    /// Whether it can make the input called `name`.
-    pub fn fills(&self, name: &str) -> bool {
-        self.inputs.iter().any(|input| input.port.name == name)
-    }
-
-    /// Calls `run` with the `given` inputs and all that it can add to them.
-    pub fn complete<R>(
-        &self,
-        given: &[(String, Tensor)],
-        run: impl FnOnce(&crate::Feed<'_>) -> Result<R>,
-    ) -> Result<R> {
-        let given = Vec::from_iter(given.iter().map(|(name, own)| (name.as_str(), own.view())));
-        let added = self.missing(&given, |_| true)?;
-        let all = given.into_iter().chain(added.iter().map(|(name, own)| (*name, own.view())));
-        run(&Vec::from_iter(all.map(|(name, view)| (name, crate::TensorView(view)))))
-    }
-
-    /// Those of the inputs that `is_wanted` and `feed` lacks.
-    pub(crate) fn missing(
-        &self,
-        feed: &InnerFeed<'_>,
-        is_wanted: impl Fn(&str) -> bool,
-    ) -> Result<Vec<(&str, Tensor)>> {
-        let find = |name: &str| feed.iter().find(|input| input.0 == name).map(|input| &input.1);
-        let mut made: Vec<(&str, Tensor)> = Vec::new();
-        for Input { port: Port { name, ty, .. }, fill, prefix } in &self.inputs {
-            if find(name).is_some() || !is_wanted(name) || made.iter().any(|own| own.0 == name) {
-                continue;
-            }
-            let [tokens, mask] = ["input_ids", "attention_mask"]
-                .map(|own| find(&format!("{prefix}{own}")).filter(|own| own.shape().len() == 2));
-            let value = match (fill, tokens) {
-                (Fill::Fixed(value), _) => {
-                    let mut bindings = Bindings::default();
-                    self.ports.iter().for_each(|port| {
-                        find(&port.name).into_iter().for_each(|given| bindings.observe(port, given))
-                    });
-                    repeated(name, value, ty, &mut bindings)?
-                }
-                // Running names the input that is missing.
-                (_, None) => continue,
-                (Fill::EmptyCache, Some(tokens)) => {
-                    let mut open = [tokens.shape()[0]]
-                        .into_iter()
-                        .filter(|_| ty.shape.iter().filter(|dim| dim.size().is_none()).count() > 1);
-                    let shape: Vec<_> = ty
-                        .shape
-                        .iter()
-                        .map(|dim| dim.size().or_else(|| open.next()).unwrap_or(0))
-                        .collect();
-                    Tensor::zeros(ty.dtype, &shape)?
-                }
-                (Fill::Positions, Some(tokens)) => {
-                    let positions = marks(tokens, mask).map(|(before, _)| before);
-                    Tensor::from_integers(ty.dtype, tokens.shape(), positions)?
-                }
-                (Fill::Labels, Some(tokens)) => {
-                    // The first token is predicted from nothing, or from padding.
-                    let label = |((before, is_kept), token)| {
-                        if is_kept && before > 0 { token } else { IGNORED_LABEL.into() }
-                    };
-                    Tensor::from_integers(
-                        ty.dtype,
-                        tokens.shape(),
-                        marks(tokens, mask).zip(tokens.integers()).map(label),
-                    )?
-                }
-            };
-            made.push((name, value));
-        }
-        Ok(made)
-    }
+    Tensor::zeros(ty.dtype, &shape)
 }
 
-/// For each token, how many before it the mask keeps, and whether it keeps this one. A longer mask
-/// starts with the cache.
-fn marks(
+fn token_labels(
+    dtype: DType,
     tokens: &TensorView<'_>,
     mask: Option<&TensorView<'_>>,
-) -> impl Iterator<Item = (i128, bool)> + use<> {
-    let (rows, len) = (tokens.shape()[0], tokens.shape()[1]);
-    let mask = mask.filter(|mask| mask.shape()[0] == rows && mask.shape()[1] >= len);
-    let (kept, width) =
-        mask.map_or_else(|| (vec![1.0; rows * len], len), |mask| (mask.floats(), mask.shape()[1]));
-    let row = |row: &[f64]| {
-        let counted = row.iter().scan(0, |count, &kept| {
-            Some((std::mem::replace(count, *count + i128::from(kept != 0.0)), kept != 0.0))
-        });
-        counted.skip(width - len).collect::<Vec<_>>()
-    };
-    kept.chunks(width.max(1)).flat_map(row).collect::<Vec<_>>().into_iter()
+) -> Result<Tensor> {
+    let mut labels = tokens.integers();
+    for (label, place) in labels.iter_mut().zip(places(tokens, mask)) {
+        // A text's first token would be predicted from nothing, or from padding.
+        if place.is_padding || place.position == 0 {
+            *label = IGNORED_LABEL.into();
+        }
+    }
+    Tensor::from_integers(dtype, tokens.shape(), labels)
+}
+
+/// Where a token stands in its text.
+struct Place {
+    /// How many tokens that are no padding come before it.
+    position: i128,
+    is_padding: bool,
+}
+
+/// The place of each of `tokens`. A mask that is longer than they are starts with the cache.
+fn places(tokens: &TensorView<'_>, mask: Option<&TensorView<'_>>) -> Vec<Place> {
+    let rows = tokens.shape()[0];
+    let length = tokens.shape()[1];
+    let mask = mask.filter(|mask| mask.shape()[0] == rows && mask.shape()[1] >= length);
+    let mask_length = mask.map_or(length, |mask| mask.shape()[1]);
+    let mask_values = mask.map_or_else(|| vec![1.0; rows * length], TensorView::floats);
+    let cached = mask_length - length;
+
+    let mut places = Vec::with_capacity(rows * length);
+    for row in mask_values.chunks(mask_length.max(1)) {
+        let mut position = 0;
+        for (column, &value) in row.iter().enumerate() {
+            let is_padding = value == 0.0;
+            if column >= cached {
+                places.push(Place { position, is_padding });
+            }
+            position += i128::from(!is_padding);
+        }
+    }
+    places
 }

@@ -1,6 +1,7 @@
 //! Inference.
 
 pub(crate) mod default_inputs;
+pub(crate) mod optionals;
 pub(crate) mod plan;
 
 use std::fmt;
@@ -9,22 +10,40 @@ use whaam_compile::PlanInfo;
 use whaam_onnx::{Assume, Guards};
 use whaam_runtime::{Engine, LruCache};
 
-use crate::tensor::{InnerFeed, Optionals, named};
+use crate::session::optionals::OptionalInputs;
+use crate::tensor::{EngineFeed, by_name};
 use crate::{Feed, Model, Options, Plan, Result, Tensors};
+
+/// A program for inference has a single entry point.
+const RUN: usize = 0;
 
 /// A model compiled for inference. Any number of threads may run it at once.
 ///
 /// It keeps the values of the model's variables from run to run. Runs of such a model take turns.
 pub struct Session {
     engines: Engines,
-    optionals: Optionals,
+    optionals: OptionalInputs,
     outputs: Vec<String>,
 }
 
 enum Engines {
-    One(Box<dyn Engine>),
-    /// For a model whose inputs decide a rank or an axis.
-    ByInputs(Box<(Model, Options)>, LruCache<(Guards, Box<dyn Engine>), 8>),
+    /// One engine serves all inputs, as it does for nearly every model.
+    Fixed(Box<dyn Engine>),
+    /// The inputs decide a rank or an axis, so the model is imported once they have been seen.
+    PerInputs(Box<Specializer>),
+}
+
+/// Compiles a model anew for each kind of inputs, and keeps the latest engines.
+struct Specializer {
+    model: Model,
+    options: Options,
+    recent: LruCache<SpecializedEngine, 8>,
+}
+
+struct SpecializedEngine {
+    /// What the import assumed of the inputs.
+    guards: Guards,
+    engine: Box<dyn Engine>,
 }
 
 impl Session {
@@ -35,26 +54,29 @@ impl Session {
 
     /// Compiles `model`.
     pub fn with_options(model: &Model, options: &Options) -> Result<Self> {
-        Self::consuming(model.clone(), options)
+        Self::from_model(model.clone(), options)
     }
 
-    /// Frees each weight as soon as it has been packed, unless another model shares it.
-    #[doc(hidden)]
-    pub fn consuming(model: Model, options: &Options) -> Result<Self> {
-        let (outputs, optionals) = (options.output_names(&model), Optionals::of(&model));
+    /// Like [`with_options`](Self::with_options), in less memory: each weight is freed as soon as it
+    /// has been packed for the kernels, unless a clone of `model` shares it.
+    pub fn from_model(model: Model, options: &Options) -> Result<Self> {
+        let outputs = options.output_names(&model);
+        let optionals = OptionalInputs::of(&model);
+        // Variables would not survive a change of engines.
+        let has_variables = model.table.parameters.iter().any(|parameter| parameter.is_variable);
+
         let engines = match options.import(&model, &outputs, Assume::Nothing) {
-            // Variables would not survive a change of engines.
-            Err(error)
-                if error.awaits_inputs()
-                    && !model.table.parameters.iter().any(|own| own.is_variable) =>
-            {
-                options.check()?;
-                Engines::ByInputs((model, options.clone()).into(), LruCache::default())
-            }
-            imported => {
+            Ok(imported) => {
                 drop(model);
-                Engines::One(options.engine(imported?.program)?)
+                Engines::Fixed(options.prepare_and_compile(imported.program)?)
             }
+            Err(error) if error.awaits_inputs() && !has_variables => {
+                options.check()?;
+                let options = options.clone();
+                let recent = LruCache::default();
+                Engines::PerInputs(Box::new(Specializer { model, options, recent }))
+            }
+            Err(error) => return Err(error),
         };
         Ok(Self { engines, optionals, outputs })
     }
@@ -62,47 +84,49 @@ impl Session {
     /// Computes the outputs. Symbolic dimensions may differ from call to call. An optional input is
     /// given as its value, or left out.
     pub fn run(&self, inputs: &Feed<'_>) -> Result<Tensors> {
-        Ok(named(
-            &self.outputs,
-            self.with_engine(inputs, |engine, feed| engine.run(0, feed, None))?,
-        ))
+        let results = self.with_engine(inputs, |engine, feed| engine.run(RUN, feed, None))?;
+        Ok(by_name(&self.outputs, results))
     }
 
     /// Describes what [`run`](Self::run) would do. It computes nothing, unless data decides a shape,
     /// a branch or a loop.
     pub fn plan(&self, inputs: &Feed<'_>) -> Result<Plan> {
-        self.with_engine(inputs, |engine, feed| engine.plan(0, feed)).map(Plan::new)
+        self.with_engine(inputs, |engine, feed| engine.plan(RUN, feed)).map(Plan::new)
     }
 
     /// Runs once, and describes the run with each kernel's time.
-    #[doc(hidden)]
     pub fn profile(&self, inputs: &Feed<'_>) -> Result<Plan> {
-        let mut info = PlanInfo::default();
-        self.with_engine(inputs, |engine, feed| engine.run(0, feed, Some(&mut info)))?;
-        Ok(Plan::new(info))
+        let mut profile = PlanInfo::default();
+        self.with_engine(inputs, |engine, feed| engine.run(RUN, feed, Some(&mut profile)))?;
+        Ok(Plan::new(profile))
     }
 
+    /// Calls `work` with the engine for `inputs`, and with those in the form that it takes.
     fn with_engine<R>(
         &self,
         inputs: &Feed<'_>,
-        consume: impl FnOnce(&dyn Engine, &InnerFeed<'_>) -> Result<R>,
+        work: impl FnOnce(&dyn Engine, &EngineFeed<'_>) -> Result<R>,
     ) -> Result<R> {
-        let optionals = self.optionals.wrap(inputs)?;
-        let feed = Optionals::merge(inputs, &optionals);
+        let wrapped = self.optionals.wrap(inputs)?;
+        let feed = optionals::replace(inputs, &wrapped);
         match &self.engines {
-            Engines::One(engine) => consume(engine.as_ref(), &feed),
-            Engines::ByInputs(source, recent) => {
-                let (model, options) = source.as_ref();
-                let compile = || {
-                    let imported = options.import(model, &self.outputs, Assume::Inputs(&feed))?;
-                    Ok((imported.guards, options.engine(imported.program)?))
-                };
-                consume(
-                    recent.get_or_insert_with(|engine| engine.0.hold(&feed), compile)?.1.as_ref(),
-                    &feed,
-                )
+            Engines::Fixed(engine) => work(engine.as_ref(), &feed),
+            Engines::PerInputs(specializer) => {
+                let specialized = specializer.recent.get_or_insert_with(
+                    |specialized| specialized.guards.hold(&feed),
+                    || specializer.compile(&self.outputs, &feed),
+                )?;
+                work(specialized.engine.as_ref(), &feed)
             }
         }
+    }
+}
+
+impl Specializer {
+    fn compile(&self, outputs: &[String], feed: &EngineFeed<'_>) -> Result<SpecializedEngine> {
+        let imported = self.options.import(&self.model, outputs, Assume::Inputs(feed))?;
+        let engine = self.options.prepare_and_compile(imported.program)?;
+        Ok(SpecializedEngine { guards: imported.guards, engine })
     }
 }
 

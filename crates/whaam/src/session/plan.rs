@@ -1,6 +1,9 @@
-//! Descriptions of compiled programs.
+//! Descriptions of compiled programs, for users who want to know where time and memory go.
+
+use std::time::Duration;
 
 use whaam_compile::{KernelInfo, PlanInfo};
+use whaam_ir::Phase;
 
 /// What a run does for one set of input shapes, and how much memory it takes.
 #[derive(Clone, Debug)]
@@ -23,18 +26,48 @@ pub struct Kernel {
     pub name: String,
     /// The names of the ONNX nodes that it computes a part of.
     pub nodes: Vec<String>,
-    #[doc(hidden)]
-    pub info: KernelInfo,
+    /// Like `nodes`, with the loss and the optimiser too.
+    pub sources: Vec<String>,
+    /// Its part of a training step: `forward`, `recompute`, `backward` or `update`.
+    pub phase: &'static str,
+    /// The floating-point operations of its matmuls and convolutions.
+    pub flops: u64,
+    /// The size of its operands and results.
+    pub bytes: usize,
+    /// How much of the workspace is in use while it runs.
+    pub live_bytes: usize,
+    /// How long it took, in a profile.
+    pub time: Option<Duration>,
 }
 
 impl Plan {
     pub(crate) fn new(info: PlanInfo) -> Self {
-        let kernel = |info: KernelInfo| {
-            let nodes = info.sources.iter().filter(|source| source.op_type.is_some());
-            let nodes = nodes.map(|source| source.name.clone()).collect();
-            Kernel { name: info.name.clone(), nodes, info }
+        Self {
+            state_bytes: info.state_bytes,
+            workspace_bytes: info.workspace_bytes,
+            kernels: info.kernels.into_iter().map(Kernel::new).collect(),
+        }
+    }
+}
+
+impl Kernel {
+    fn new(info: KernelInfo) -> Self {
+        let onnx_nodes = info.sources.iter().filter(|source| source.op_type.is_some());
+        let phase = match info.phase {
+            Phase::Forward => "forward",
+            Phase::Recompute => "recompute",
+            Phase::Backward => "backward",
+            Phase::Update => "update",
         };
-        let kernels = info.kernels.into_iter().map(kernel).collect();
-        Self { state_bytes: info.state_bytes, workspace_bytes: info.workspace_bytes, kernels }
+        Self {
+            nodes: onnx_nodes.map(|source| source.name.clone()).collect(),
+            sources: info.sources.iter().map(|source| source.name.clone()).collect(),
+            name: info.name,
+            phase,
+            flops: info.flops,
+            bytes: info.bytes,
+            live_bytes: info.live_bytes,
+            time: info.time,
+        }
     }
 }

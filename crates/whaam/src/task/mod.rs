@@ -1,105 +1,182 @@
-//! The loss and the head that a data set's labels call for.
+//! Tasks: what a user is teaching a model, such as to tell classes apart or to continue a text.
+//!
+//! A [`Task`] decides all that differs from one such job to the next: how examples are encoded,
+//! which head and loss they need, how the result is scored, the defaults of a run, and what a
+//! prediction means. The jobs in [`job`] and the trainer ask it, and know no task by name.
+//!
+//! To add a task, implement the trait in a new file and put it in [`TASKS`].
 
-use std::collections::BTreeSet;
+pub(crate) mod classes;
+mod classification;
+pub(crate) mod job;
+mod language_model;
+mod multi_label;
+mod regression;
+pub(crate) mod scores;
 
-use whaam_ir::{DType, Dim, IGNORED_LABEL, TensorType, bail, ensure, error};
-use whaam_train::{LabelKind, LossKind};
+use whaam_ir::{Program, TensorType, error};
+use whaam_train::LossKind;
 
-use crate::data::examples::{Examples, MOST_CLASSES, scan};
-use crate::{Head, Result};
+use crate::data::examples::Examples;
+use crate::data::labels::LabelSummary;
+use crate::data::source::{ModelInputs, Source, Targets};
+use crate::task::classes::{ClassDecoder, Exclusivity};
+use crate::task::scores::{Outcome, Tally};
+use crate::tensor::NamedTensor;
+use crate::{Head, Model, Result, Scores};
 
-/// What all labels have in common. Names count as 0 and 1.
-struct Survey {
-    shape: Vec<usize>,
-    are_binary: bool,
-    are_whole: bool,
-    /// The different ones, up to a limit.
-    distinct: BTreeSet<i64>,
+/// Every task. Where several would suit a data set, the first is taken.
+const TASKS: &[&dyn Task] = &[
+    &language_model::LanguageModel,
+    &multi_label::MultiLabel,
+    &classification::Classification,
+    &regression::Regression,
+];
+
+/// Models with more trainable values than this are nearly always pretrained.
+const SMALL_MODEL: usize = 2_000_000;
+
+/// One kind of job. The provided methods suit a task whose examples have plain labels.
+pub(crate) trait Task: Sync {
+    /// The loss to train with, unless the user names another.
+    fn default_loss(&self) -> LossKind;
+
+    /// Whether a run with `loss` is a run of this task.
+    fn has_loss(&self, loss: &LossKind) -> bool;
+
+    /// Whether the data is for this task, judging only by which columns or arrays it has.
+    fn claims(&self, _source: &Source<'_>, _model: &Model, _output: &Output) -> Result<bool> {
+        Ok(false)
+    }
+
+    /// Whether `labels` are for this task. There is no `output` yet if a new head will be made.
+    fn fits(&self, _labels: &LabelSummary, _output: Option<&TensorType>) -> bool {
+        false
+    }
+
+    /// Reads the examples for `inputs`, with the targets for the loss's input `label_input`.
+    fn encode(
+        &self,
+        source: Source<'_>,
+        inputs: &ModelInputs<'_>,
+        label_input: &str,
+    ) -> Result<Examples> {
+        source.encode(inputs, Targets::Labels { input: label_input })
+    }
+
+    /// `head` with the outputs that the labels of `examples` call for.
+    fn head(&self, head: Head, _examples: &Examples, labels: &LabelSummary) -> Result<Head> {
+        Ok(head.classes(labels.per_example()))
+    }
+
+    /// How long and how fast to train, unless the user says.
+    fn defaults(&self, run: &RunSize) -> Defaults {
+        Defaults::for_size(run)
+    }
+
+    /// The cell of the confusion matrix that counts `outcome`.
+    fn counted_as(&self, outcome: Outcome) -> Outcome {
+        outcome
+    }
+
+    /// The metrics of an evaluation, starting with the loss.
+    fn scores(&self, tally: &Tally) -> Scores {
+        Scores::of_loss(tally.loss.mean())
+    }
+
+    /// What turns the outputs of `program` into an answer, if they are none by themselves.
+    fn decoder(&self, model: &Model, program: &Program) -> Result<Option<Box<dyn Decoder>>> {
+        // A classifier stays one when it learns with another loss, as in distillation.
+        if model.classes().is_none() {
+            return Ok(None);
+        }
+        ClassDecoder::boxed(model, program, Exclusivity::OneClass)
+    }
+
+    /// Fails if one row of outputs for each example would not be this task's answer.
+    fn check_can_predict(&self) -> Result<()> {
+        Ok(())
+    }
 }
 
-impl Examples {
-    fn survey(&self) -> Result<Survey> {
-        let labels = self
-            .labels
-            .as_ref()
-            .ok_or_else(|| error!(Data, "{}: there are no labels", self.place))?;
-        let mut survey = Survey {
-            shape: labels.shape(),
-            are_binary: true,
-            are_whole: true,
-            distinct: BTreeSet::new(),
-        };
-        if labels.dtype() != DType::String {
-            scan(labels, |_, part| {
-                for value in part.floats() {
-                    survey.are_binary &= value == 0.0 || value == 1.0;
-                    survey.are_whole &= value.fract() == 0.0;
-                    survey.distinct.extend(
-                        (survey.are_whole && survey.distinct.len() < MOST_CLASSES)
-                            .then_some(value as i64),
-                    );
-                }
-                Ok(())
-            })?;
-        }
-        Ok(survey)
-    }
+/// Turns a batch of a model's outputs into what users want to know, such as each example's class.
+pub(crate) trait Decoder: Send + Sync {
+    /// The columns to add to `outputs`, each with a row for each example.
+    fn decode(&self, outputs: &[NamedTensor]) -> Result<Vec<NamedTensor>>;
+}
 
-    /// Whether each example has a single label.
-    pub fn has_one_label_each(&self) -> bool {
-        !self.is_language
-            && self
-                .labels
-                .as_ref()
-                .is_some_and(|own| own.shape().iter().skip(1).all(|&len| len == 1))
-    }
+/// The tensor that a loss is applied to.
+pub(crate) struct Output {
+    pub name: String,
+    pub ty: TensorType,
+}
 
-    /// The loss that the labels call for on an output of type `output`.
-    pub fn suited_loss(&self, output: &TensorType) -> Result<LossKind> {
-        if self.is_language {
-            return Ok(LossKind::NextToken);
-        }
-        let Survey { shape, are_binary, are_whole, .. } = self.survey()?;
-        let width = output.shape.get(1..).and_then(<[Dim]>::last).copied().unwrap_or(Dim::ONE);
-        let labels_width =
-            if shape.len() >= output.rank().max(2) { shape[shape.len() - 1] } else { 1 };
-        let is_as_wide =
-            width == labels_width.into() || (labels_width > 1 && width.known().is_none());
-        Ok(match is_as_wide {
-            true if are_binary => LossKind::BinaryCrossEntropy,
-            true => LossKind::Mse,
-            false if labels_width == 1 && are_whole => LossKind::CROSS_ENTROPY,
-            false => bail!(
-                Data,
-                "{}: labels of shape {shape:?} suit no loss on an output of {output}; expected whole class numbers, class names, or labels as wide as the output",
-                self.place
-            ),
-        })
-    }
+/// What the defaults of a run depend on.
+pub(crate) struct RunSize {
+    /// The number of values in the model's trainable parameters.
+    pub parameter_count: usize,
+    pub batches_per_epoch: usize,
+    pub uses_lora: bool,
+}
 
-    /// `head` with the classes or the width that the labels call for under `loss`.
-    pub fn suited_head(&self, head: Head, loss: Option<&LossKind>) -> Result<Head> {
-        let Survey { shape, are_whole, mut distinct, .. } = self.survey()?;
-        let width = shape.iter().skip(1).product();
-        if !loss.map_or(width == 1 && are_whole, |loss| {
-            matches!(loss.labels(), LabelKind::Classes { .. })
-        }) {
-            return Ok(head.classes(width));
+pub(crate) struct Defaults {
+    pub epochs: usize,
+    pub lr: f64,
+    /// The rate of a new head, if it should learn faster than the rest.
+    pub new_head_lr: Option<f64>,
+}
+
+impl Defaults {
+    /// Weights that start from nothing need many fast steps. Pretrained ones need a few gentle ones.
+    fn for_size(run: &RunSize) -> Self {
+        const FEWEST_EPOCHS: usize = 3;
+        const SMALL_MODEL_STEPS: usize = 1000;
+        const FRESH_RATE: f64 = 1e-3;
+        const GENTLE_RATE: f64 = 5e-5;
+
+        if run.parameter_count < SMALL_MODEL {
+            let epochs = SMALL_MODEL_STEPS.div_ceil(run.batches_per_epoch).max(FEWEST_EPOCHS);
+            Self { epochs, lr: FRESH_RATE, new_head_lr: None }
+        } else if run.uses_lora {
+            Self { epochs: FEWEST_EPOCHS, lr: FRESH_RATE, new_head_lr: None }
+        } else {
+            Self { epochs: FEWEST_EPOCHS, lr: GENTLE_RATE, new_head_lr: Some(FRESH_RATE) }
         }
-        distinct.remove(&IGNORED_LABEL);
-        let names = self.class_names()?;
-        let count = names.as_ref().map_or(distinct.len(), Vec::len);
-        ensure!(
-            count > 1,
+    }
+}
+
+/// The task that `loss` trains. Any loss that no other task has is scored as a regression is.
+pub(crate) fn with_loss(loss: &LossKind) -> &'static dyn Task {
+    TASKS.iter().copied().find(|task| task.has_loss(loss)).unwrap_or(&regression::Regression)
+}
+
+/// The task that recognises the data by its columns, if one does.
+pub(crate) fn claiming(
+    source: &Source<'_>,
+    model: &Model,
+    output: &Output,
+) -> Result<Option<&'static dyn Task>> {
+    for &task in TASKS {
+        if task.claims(source, model, output)? {
+            return Ok(Some(task));
+        }
+    }
+    Ok(None)
+}
+
+/// The task that the `labels` of `examples` call for, on `output` or else on a new head.
+pub(crate) fn fitting(
+    examples: &Examples,
+    labels: &LabelSummary,
+    output: Option<&TensorType>,
+) -> Result<&'static dyn Task> {
+    TASKS.iter().copied().find(|task| task.fits(labels, output)).ok_or_else(|| {
+        let output = output.map_or_else(|| "a new head".into(), |ty| format!("an output of {ty}"));
+        error!(
             Data,
-            "{}: all labels are the same, and a classifier needs two classes",
-            self.place
-        );
-        Ok(match (names, distinct.first().zip(distinct.last())) {
-            (Some(names), _) => head.class_names(names),
-            // Class numbers may leave a few out. Others, such as -1 and 1, are names.
-            (_, Some((0.., &last))) if last < 2 * count as i64 => head.classes(last as usize + 1),
-            _ => head.class_names(distinct.iter().map(ToString::to_string)),
-        })
-    }
+            "{}: labels of shape {:?} suit no loss on {output}; expected whole class numbers, class names, or labels as wide as the output",
+            examples.name,
+            labels.shape
+        )
+    })
 }

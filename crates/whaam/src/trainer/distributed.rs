@@ -17,7 +17,7 @@ use whaam_runtime::Engine;
 use whaam_train::{StepSettings, TrainingStep, training_step};
 use xxhash_rust::xxh3::xxh3_64_with_seed;
 
-use crate::{Error, Model, Options, Result};
+use crate::{Error, Loss, Model, Optimizer, Options, Result};
 
 /// How the processes that an MPI launcher started share the work of a [`Trainer`](crate::Trainer).
 ///
@@ -82,9 +82,10 @@ impl Ranks {
     pub fn join(
         model: &Model,
         options: &Options,
-        loss: &whaam_train::Loss,
-        groups: &[whaam_train::Optimizer],
+        loss: &Loss,
+        optimizer: &Optimizer,
     ) -> Result<Self> {
+        let groups = optimizer.resolved()?;
         let mode = match options.distributed {
             None => return Ok(Self::One),
             Some(Distributed::Data) => Mode::Data,
@@ -96,18 +97,19 @@ impl Ranks {
             return Ok(Self::One);
         }
 
-        let fixed_inputs: Vec<_> = options.fixed.iter().map(|(_, value)| value.digest()).collect();
+        let fixed_inputs: Vec<_> =
+            options.fixed.iter().map(|input| input.tensor.digest()).collect();
         let mut facts = vec![
             Fact::of_hashes("model", &model_hashes(model)),
             Fact::of_hashes("fixed inputs", &fixed_inputs),
             Fact::shown("version", env!("CARGO_PKG_VERSION")),
         ];
-        facts.extend(options.facts().into_iter().map(|(name, value)| Fact::shown(name, value)));
-        facts.push(Fact::shown("loss", format!("{loss:?}")));
+        facts.extend(options.shared_by_ranks());
+        facts.push(Fact::shown("loss", format!("{:?}", loss.0)));
         facts.push(Fact::hidden("optimiser", format!("{groups:?}")));
         job.agree("making a trainer", &facts)?;
 
-        let devices_are_connected = options.target.join(job);
+        let devices_are_connected = options.target().join(job);
         let site =
             if devices_are_connected { CollectiveSite::Device } else { CollectiveSite::Host };
         Ok(Self::Many { context: RankContext::new(job, site), mode })
@@ -130,11 +132,16 @@ impl Ranks {
         self.job().map_or(0, |job| job.rank())
     }
 
-    /// How many copies of the model run side by side, which its own collective ops reach.
-    pub fn replicas(&self) -> usize {
-        match self {
-            Self::One | Self::Many { mode: Mode::Pipeline, .. } => 1,
-            Self::Many { context, .. } => context.job.size(),
+    /// How many there are.
+    pub fn count(&self) -> usize {
+        self.job().map_or(1, |job| job.size())
+    }
+
+    /// Whether `condition` is true on any rank. All must ask at the same time.
+    pub fn any(&self, condition: bool) -> bool {
+        match self.job() {
+            Some(job) => job.gather_numbers(condition.into()).contains(&1),
+            None => condition,
         }
     }
 
@@ -164,7 +171,7 @@ impl Ranks {
         let compile = |program| {
             // This is a collective, so a rank that has been told its threads must call it too.
             let fair_threads = context.job.threads_per_rank();
-            options.clone().threads(options.target.threads.unwrap_or(fair_threads)).compile(program)
+            options.clone().threads(options.threads.unwrap_or(fair_threads)).compile(program)
         };
         let engine = DistributedEngine::new(context, *mode, model, settings, step, &compile)?;
         Ok(CompiledStep { engine: Box::new(engine), trained, class_count })
@@ -193,6 +200,22 @@ impl Ranks {
         }
         job.agree("ending a file", &[])
     }
+}
+
+/// How many copies of the model will run side by side, which its own collective ops reach.
+pub(super) fn replica_count(options: &Options) -> Result<usize> {
+    match options.distributed {
+        None | Some(Distributed::Pipeline) => Ok(1),
+        Some(Distributed::Data | Distributed::Sharded) => Ok(join_job()?.size()),
+    }
+}
+
+/// Whether `mpiexec` or `srun` has started this process as one of several.
+pub(crate) fn is_one_of_several() -> bool {
+    #[cfg(feature = "mpi")]
+    return whaam_distributed::mpi::launched_count().is_some_and(|count| count > 1);
+    #[cfg(not(feature = "mpi"))]
+    false
 }
 
 /// Hashes that tell one model from another: of each stored tensor, and of how often each op occurs.

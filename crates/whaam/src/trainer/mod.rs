@@ -1,148 +1,197 @@
 //! Training, one step at a time.
+//!
+//! A [`Trainer`] is an engine that runs the compiled step, and three parts around it: [`Feeds`]
+//! completes each batch, [`Updates`] decides the rates, and [`Weights`] knows where each parameter
+//! lives. [`setup`] makes them, [`checkpoint`] stores them, and [`fit`] drives them over a data set.
 
 pub(crate) mod checkpoint;
+pub(crate) mod clock;
 pub(crate) mod distributed;
+mod feeds;
 pub(crate) mod fit;
-pub(crate) mod labels;
 pub(crate) mod loss;
-pub(crate) mod metrics;
 pub(crate) mod optim;
-pub(crate) mod position;
 pub(crate) mod selection;
 pub(crate) mod setup;
 pub(crate) mod training_model;
-pub(crate) mod weights;
+mod updates;
+mod weights;
 
-use std::collections::HashMap;
 use std::fmt;
+use std::io;
+use std::ops::ControlFlow;
+use std::path::Path;
 
 use whaam_compile::PlanInfo;
-use whaam_edit::Adapter;
-use whaam_ir::{Port, ensure};
-use whaam_onnx::Parameter;
+use whaam_data::safetensors;
+use whaam_ir::{self as ir, ensure, error};
+use whaam_onnx::write_atomically;
 use whaam_runtime::Engine;
-use whaam_train::{EntryPoint, HYPERPARAMETERS, LossKind};
+use whaam_train::{EntryPoint, LossKind, UpdateSpan};
 
-use crate::session::default_inputs::Filler;
-use crate::tensor::{InnerFeed, Optionals, named};
+use crate::data::examples::Examples;
+use crate::data::source::{ModelInputs, Source, Targets};
+use crate::task::scores::{LossSum, Tally};
+use crate::task::{self, Task};
+use crate::tensor::{EngineFeed, by_name};
+use crate::trainer::checkpoint::{FileKind, Store};
 use crate::trainer::distributed::Ranks;
-use crate::trainer::labels::LabelInput;
-use crate::trainer::metrics::Tally;
-use crate::trainer::position::Clock;
-use crate::{DType, Feed, Metrics, Model, Plan, Result, Tensors};
+use crate::trainer::feeds::Feeds;
+use crate::trainer::fit::batches::Batches;
+use crate::trainer::updates::Updates;
+use crate::trainer::weights::Weights;
+use crate::{
+    DType, Data, Epoch, Feed, Fit, FitLoop, Loss, Metrics, Model, Optimizer, Options, Plan,
+    Progress, Result, Scores, TensorView, Tensors,
+};
 
 /// A model compiled for training, with its current weights and its optimiser's state.
 ///
 /// A batch holds the model's inputs and the loss's labels. A decoder's cache and positions may be
 /// left out. A step that fails changes nothing.
 pub struct Trainer {
-    pub(crate) engine: Box<dyn Engine>,
-    /// The ranks that train together.
-    pub(crate) ranks: Ranks,
-    /// The repaired model without the weights that change, which live in the engine.
-    pub(crate) model: Model,
-    /// Part of what tells the user's model from others.
-    pub(crate) op_counts: String,
-    pub(crate) kind: LossKind,
-    /// The optimiser of each group, and last that of all other weights.
-    pub(crate) groups: Vec<whaam_train::Optimizer>,
-    /// What the loss needs, beside its labels.
-    pub(crate) inputs: Vec<Port>,
-    pub(crate) labels: Option<LabelInput>,
-    pub(crate) optionals: Optionals,
-    pub(crate) filler: Filler,
-    /// The inputs that were compiled in.
-    pub(crate) baked: Vec<(String, whaam_ir::Tensor)>,
-    pub(crate) outputs: Vec<String>,
-    /// The parameters that change, each with its slot of state.
-    pub(crate) weights: Vec<(Parameter, usize)>,
-    /// The slots that a gradient reaches.
-    pub(crate) trained: Vec<usize>,
-    pub(crate) adapters: Vec<Adapter>,
-    /// For the slots of adapters, the position among all their factors.
-    pub(crate) factors: HashMap<usize, usize>,
-    /// How many steps make one update.
-    pub(crate) accumulate: usize,
-    pub(crate) clock: Clock,
-    /// The values of `weights` at the best epoch of a run with patience.
-    pub(crate) best: Vec<whaam_ir::Tensor>,
-    /// Whether a checkpoint was loaded since the last step.
-    pub(crate) resumes: bool,
-    pub(crate) repairs: Vec<String>,
-    pub(crate) warnings: Vec<String>,
+    engine: Box<dyn Engine>,
+    feeds: Feeds,
+    updates: Updates,
+    weights: Weights,
+    ranks: Ranks,
+    about: About,
+    /// Whether a checkpoint was loaded since the last step, so that `fit` may go on from it.
+    is_resuming: bool,
+    warnings: Vec<String>,
+}
+
+/// What a trainer was made from. None of it changes.
+struct About {
+    loss: LossKind,
+    /// The task whose examples are read for `fit`. A custom loss has that of its labelled part.
+    data_task: &'static dyn Task,
+    /// The tensors that [`Trainer::run`] returns.
+    outputs: Vec<String>,
+    /// See [`Store::op_counts`].
+    op_counts: String,
+    repairs: Vec<String>,
+}
+
+/// The place of a step in a run of known length.
+#[derive(Clone, Copy, Default)]
+struct StepInRun {
+    /// The updates that the run makes, over which a schedule falls.
+    span: Option<UpdateSpan>,
+    /// The last step updates with whatever has accumulated.
+    is_last: bool,
 }
 
 impl Trainer {
+    /// Compiles `model` with the default options.
+    pub fn new(
+        model: &Model,
+        loss: impl Into<Loss>,
+        optimizer: impl Into<Optimizer>,
+    ) -> Result<Self> {
+        Self::with_options(model, loss, optimizer, &Options::new())
+    }
+
+    /// Compiles `model`.
+    pub fn with_options(
+        model: &Model,
+        loss: impl Into<Loss>,
+        optimizer: impl Into<Optimizer>,
+        options: &Options,
+    ) -> Result<Self> {
+        setup::trainer(model, &loss.into(), &optimizer.into(), options)
+    }
+
     /// Updates the weights once, or accumulates towards that, and returns the loss from before.
     pub fn step(&mut self, batch: &Feed<'_>) -> Result<Metrics> {
-        self.step_within(batch, None)
-    }
-
-    /// Like [`step`](Self::step), in a run that has a first update and a number of them.
-    #[doc(hidden)]
-    pub fn step_within(&mut self, batch: &Feed<'_>, run: Option<(u64, u64)>) -> Result<Metrics> {
-        let tally = self.advance(batch, run, false)?;
-        self.clock.position = None;
-        Ok(tally.metrics(&LossKind::Sum))
-    }
-
-    /// The next update, and how many of them `steps` more steps make.
-    #[doc(hidden)]
-    pub fn run_of(&self, steps: usize) -> (u64, u64) {
-        (
-            self.clock.updates,
-            steps.saturating_add(self.clock.accumulated).div_ceil(self.accumulate) as u64,
-        )
+        let loss = self.take_step(batch, StepInRun::default())?;
+        Ok(Scores::of_loss(loss.mean()).to_metrics())
     }
 
     /// The loss and the other metrics, without an update, dropout or the statistics of the batch.
     pub fn evaluate(&self, batch: &Feed<'_>) -> Result<Metrics> {
         let mut tally = Tally::default();
-        self.tally(batch, &mut tally).map(|()| tally.metrics(&self.kind))
+        self.add_to_tally(batch, &mut tally)?;
+        Ok(self.task().scores(&tally).to_metrics())
+    }
+
+    /// Like [`evaluate`](Self::evaluate), over a whole data set in batches of `batch_size`. The
+    /// default is 32, or the size that the model fixes.
+    pub fn evaluate_data(&self, data: &Data, batch_size: Option<usize>) -> Result<Scores> {
+        let examples = self.read_examples(data)?;
+        let batch_size = batch_size.unwrap_or_else(|| examples.default_batch_size());
+        Ok(Batches::new(self, examples, batch_size)?.evaluate(self)?.scores)
+    }
+
+    /// Trains on `data`, and returns the history. Class names, columns and preprocessing go into
+    /// the export.
+    pub fn fit(&mut self, data: &Data, options: &Fit) -> Result<Vec<Epoch>> {
+        self.fit_with(data, options, |_| ControlFlow::Continue(()))
+    }
+
+    /// Like [`fit`](Self::fit), and calls `callback` after each step, which may stop the run.
+    pub fn fit_with(
+        &mut self,
+        data: &Data,
+        options: &Fit,
+        mut callback: impl FnMut(&Progress) -> ControlFlow<()>,
+    ) -> Result<Vec<Epoch>> {
+        let mut fit_loop = FitLoop::new(self, data, options)?;
+        while let Some(progress) = fit_loop.step(self)? {
+            if callback(&progress).is_break() {
+                break;
+            }
+        }
+        Ok(fit_loop.finish(self)?.iter().map(Epoch::new).collect())
     }
 
     /// The model's outputs with the current weights. Labels are allowed and ignored.
     pub fn run(&self, inputs: &Feed<'_>) -> Result<Tensors> {
-        let outputs = self.call(EntryPoint::Run, inputs, 1.0, None)?;
+        let names = &self.about.outputs;
+        let mut outputs = self.call(EntryPoint::Run, inputs)?;
         // A half-precision model is computed in f32.
-        let narrowed = |(name, output): (&String, whaam_ir::Tensor)| match self
-            .model
-            .document
-            .declared(name)
-            .and_then(|own| own.dtype)
-        {
-            Some(dtype @ (DType::F16 | DType::BF16)) => output.view().cast(dtype),
-            _ => Ok(output),
-        };
-        Ok(named(
-            &self.outputs,
-            self.outputs.iter().zip(outputs).map(narrowed).collect::<Result<_>>()?,
-        ))
+        for (name, output) in names.iter().zip(&mut outputs) {
+            let declared = self.weights.model.document.declared(name);
+            if let Some(dtype @ (DType::F16 | DType::BF16)) = declared.and_then(|info| info.dtype) {
+                *output = output.view().cast(dtype)?;
+            }
+        }
+        Ok(by_name(names, outputs))
     }
 
     /// The gradient of the loss for each parameter that affects it, without an update.
     pub fn gradients(&self, batch: &Feed<'_>) -> Result<Tensors> {
-        let gradients = self.call(EntryPoint::Gradients, batch, 1.0, None)?;
-        Ok(named(
-            self.trained.iter().map(|&slot| &self.engine.program().state[slot].port.name),
-            gradients,
-        ))
+        let state = &self.engine.program().state;
+        let names = self.weights.trained_slots.iter().map(|&slot| &state[slot].port.name);
+        Ok(by_name(names, self.call(EntryPoint::Gradients, batch)?))
     }
 
     /// Describes what [`step`](Self::step) would do, without running it.
     pub fn plan(&self, batch: &Feed<'_>) -> Result<Plan> {
-        self.with_feed(EntryPoint::Step, batch, 1.0, |feed| {
-            self.engine.plan(EntryPoint::Step as usize, feed)
-        })
-        .map(Plan::new)
+        let entry = EntryPoint::Step;
+        self.with_feed(entry, batch, 1.0, |feed| self.engine.plan(entry as usize, feed))
+            .map(Plan::new)
     }
 
-    /// Takes a step, and describes it with each kernel's time.
-    #[doc(hidden)]
+    /// Updates the weights once at the unscheduled rate, and describes that with each kernel's time.
     pub fn profile(&mut self, batch: &Feed<'_>) -> Result<Plan> {
-        let mut info = PlanInfo::default();
-        self.call(EntryPoint::Step, batch, 1.0, Some(&mut info))?;
-        Ok(Plan::new(info))
+        let entry = EntryPoint::Step;
+        let mut profile = PlanInfo::default();
+        self.with_feed(entry, batch, 1.0, |feed| {
+            self.engine.run(entry as usize, feed, Some(&mut profile))
+        })?;
+        self.updates.count_step(true);
+        Ok(Plan::new(profile))
+    }
+
+    /// The learning rate, before any schedule scales it.
+    pub fn lr(&self) -> f64 {
+        self.updates.clock.lr
+    }
+
+    /// Sets the learning rate of the steps that follow. The groups' rates keep their ratio to it.
+    pub fn set_lr(&mut self, lr: f64) -> Result<()> {
+        self.updates.set_lr(lr)
     }
 
     /// This process's position among those that train together, from 0.
@@ -150,19 +199,9 @@ impl Trainer {
         self.ranks.rank()
     }
 
-    /// The learning rate, before any schedule scales it.
-    pub fn lr(&self) -> f64 {
-        self.clock.lr
-    }
-
-    /// Sets the learning rate of the steps that follow. The groups' rates keep their ratio to it.
-    pub fn set_lr(&mut self, lr: f64) -> Result<()> {
-        self.groups[0].clone().set("lr", lr).map(|()| self.clock.lr = lr)
-    }
-
     /// A line for each repair that was made to the model.
     pub fn repairs(&self) -> &[String] {
-        &self.repairs
+        &self.about.repairs
     }
 
     /// Takes what the user should know since the last call: parameters that no gradient reaches, and
@@ -171,109 +210,219 @@ impl Trainer {
         std::mem::take(&mut self.warnings)
     }
 
-    pub(crate) fn tally(&self, batch: &Feed<'_>, tally: &mut Tally) -> Result<()> {
-        self.call(EntryPoint::Evaluate, batch, 1.0, None)
-            .map(|outputs| tally.add(&outputs, &self.kind))
+    /// The current value of each trainable parameter. Those of half precision are f32.
+    pub fn weights(&self) -> Result<Tensors> {
+        self.weights.read_trainable(self.engine.as_ref())
     }
 
-    /// One step. The last of a run updates with whatever has accumulated.
-    pub(crate) fn advance(
-        &mut self,
-        batch: &Feed<'_>,
-        run: Option<(u64, u64)>,
-        is_last: bool,
-    ) -> Result<Tally> {
-        let updates = is_last || self.clock.accumulated + 1 >= self.accumulate;
-        let factor = self
-            .clock
-            .schedule
-            .map_or(Ok(1.0), |schedule| schedule.factor(self.clock.updates, run.map(Into::into)))?;
-        let outputs = self.call(
-            if updates { EntryPoint::Step } else { EntryPoint::Accumulate },
-            batch,
-            factor,
-            None,
-        )?;
-        self.clock.accumulated = if updates { 0 } else { self.clock.accumulated + 1 };
-        (self.clock.updates, self.resumes) = (self.clock.updates + u64::from(updates), false);
-        let mut tally = Tally::default();
-        tally.add(&outputs, &self.kind);
-        Ok(tally)
+    /// Overwrites the named parameters, and leaves the optimiser's state as it is.
+    pub fn set_weights(&mut self, weights: &Feed<'_>) -> Result<()> {
+        self.weights.write(self.engine.as_mut(), weights)
     }
 
-    fn call(
-        &self,
-        entry: EntryPoint,
-        batch: &Feed<'_>,
-        lr_factor: f64,
-        profile: Option<&mut PlanInfo>,
-    ) -> Result<Vec<whaam_ir::Tensor>> {
-        self.with_feed(entry, batch, lr_factor, |feed| {
-            self.engine.run(entry as usize, feed, profile)
+    /// The user's own graph, repaired, with the current weights. Fails if one has turned NaN.
+    pub fn to_model(&self) -> Result<Model> {
+        self.weights.to_model(self.engine.as_ref())
+    }
+
+    /// Saves [`to_model`](Self::to_model) atomically.
+    pub fn export(&self, path: impl AsRef<Path>) -> Result<()> {
+        let path = path.as_ref();
+        self.ranks.write_once(
+            || self.to_model()?.save(path),
+            || self.weights.read_and_discard(self.engine.as_ref()),
+        )
+    }
+
+    /// Atomically writes the weights, the optimiser's state, the rate and its schedule, the random
+    /// state and the position in the data.
+    pub fn save_checkpoint(&self, path: impl AsRef<Path>) -> Result<()> {
+        self.save(FileKind::Checkpoint, path.as_ref())
+    }
+
+    /// Restores a checkpoint of a trainer with the same model and options, or else changes nothing.
+    /// If it is from the middle of a [`fit`](Self::fit), the same call goes on from there.
+    pub fn load_checkpoint(&mut self, path: impl AsRef<Path>) -> Result<()> {
+        checkpoint::with_file(path.as_ref(), |file| self.restore(FileKind::Checkpoint, file))
+    }
+
+    /// What [`save_checkpoint`](Self::save_checkpoint) writes.
+    pub fn checkpoint_bytes(&self) -> Result<Vec<u8>> {
+        self.to_bytes(FileKind::Checkpoint)
+    }
+
+    /// Like [`load_checkpoint`](Self::load_checkpoint).
+    pub fn load_checkpoint_bytes(&mut self, bytes: &[u8]) -> Result<()> {
+        self.restore(FileKind::Checkpoint, checkpoint::read_bytes(bytes)?)
+    }
+
+    /// Atomically writes all that a run with LoRA has trained, a new head included.
+    pub fn save_adapter(&self, path: impl AsRef<Path>) -> Result<()> {
+        self.check_has_adapters()?;
+        self.save(FileKind::Adapter, path.as_ref())
+    }
+
+    /// Restores an adapter for the same model, head and LoRA, or else changes nothing.
+    pub fn load_adapter(&mut self, path: impl AsRef<Path>) -> Result<()> {
+        self.check_has_adapters()?;
+        checkpoint::with_file(path.as_ref(), |file| self.restore(FileKind::Adapter, file))
+    }
+
+    /// What [`save_adapter`](Self::save_adapter) writes.
+    pub fn adapter_bytes(&self) -> Result<Vec<u8>> {
+        self.check_has_adapters()?;
+        self.to_bytes(FileKind::Adapter)
+    }
+
+    /// Like [`load_adapter`](Self::load_adapter).
+    pub fn load_adapter_bytes(&mut self, bytes: &[u8]) -> Result<()> {
+        self.check_has_adapters()?;
+        self.restore(FileKind::Adapter, checkpoint::read_bytes(bytes)?)
+    }
+
+    /// Atomically writes the weights and running statistics that change, under their own names.
+    pub fn save_weights(&self, path: impl AsRef<Path>) -> Result<()> {
+        self.save(FileKind::Weights, path.as_ref())
+    }
+
+    /// Does [`set_weights`](Self::set_weights) with the tensors of a safetensors file.
+    pub fn load_weights(&mut self, path: impl AsRef<Path>) -> Result<()> {
+        checkpoint::with_file(path.as_ref(), |file| {
+            let mut weights = Vec::new();
+            for (name, tensor) in &file.tensors {
+                weights.push((name.as_str(), TensorView(tensor.view())));
+            }
+            self.set_weights(&weights)
         })
     }
+}
 
-    fn hyperparameters(&self, lr_factor: f64) -> Result<whaam_ir::Tensor> {
-        let first = self.groups[self.groups.len() - 1].get("lr");
-        let rate = |own: f64| match own {
-            _ if own == first => self.clock.lr,
-            _ if first == 0.0 => own,
-            _ => own * (self.clock.lr / first),
-        };
-        let values: Vec<_> = self
-            .groups
-            .iter()
-            .flat_map(|group| group.hyperparameters(rate(group.get("lr")) * lr_factor))
-            .collect();
-        whaam_ir::Tensor::from_floats(DType::F32, &[values.len()], values)
+/// What the methods above, the fit loop and the jobs are built from.
+impl Trainer {
+    pub(crate) fn ranks(&self) -> &Ranks {
+        &self.ranks
     }
 
-    /// Completes `batch` for `entry`: labels get the loss's type, and a step its hyperparameters.
+    /// The model that will be exported, whose metadata says how it is fed.
+    pub(crate) fn model(&self) -> &Model {
+        &self.weights.model
+    }
+
+    pub(crate) fn trained_count(&self) -> usize {
+        self.weights.trained_count(self.engine.as_ref())
+    }
+
+    /// Whether its predictions are classes, which a confusion matrix can show.
+    #[cfg(feature = "report")]
+    pub(crate) fn classifies(&self) -> bool {
+        self.about.loss.classifies()
+    }
+
+    pub(crate) fn store(&self) -> Store<'_> {
+        Store {
+            engine: self.engine.as_ref(),
+            weights: &self.weights,
+            updates: &self.updates,
+            op_counts: &self.about.op_counts,
+        }
+    }
+
+    /// Encodes `data` for the inputs and the labels that the loss needs.
+    pub(crate) fn read_examples(&self, data: &Data) -> Result<Examples> {
+        let Feeds { inputs, defaults, labels, .. } = &self.feeds;
+        let inputs = ModelInputs { model: self.model(), ports: inputs, defaults };
+        let source = Source::open(data)?;
+        match labels {
+            Some(labels) => self.about.data_task.encode(source, &inputs, &labels.port.name),
+            None => source.encode(&inputs, Targets::None),
+        }
+    }
+
+    /// The task whose scores an evaluation gives.
+    fn task(&self) -> &'static dyn Task {
+        task::with_loss(&self.about.loss)
+    }
+
+    fn add_to_tally(&self, batch: &Feed<'_>, tally: &mut Tally) -> Result<()> {
+        tally.add(&self.call(EntryPoint::Evaluate, batch)?, self.task());
+        Ok(())
+    }
+
+    /// One step, which updates the weights or only accumulates gradients.
+    fn take_step(&mut self, batch: &Feed<'_>, place: StepInRun) -> Result<LossSum> {
+        let updates_weights = place.is_last || self.updates.is_due();
+        let entry = if updates_weights { EntryPoint::Step } else { EntryPoint::Accumulate };
+        let lr_factor = self.updates.lr_factor(place.span)?;
+        let results = self.with_feed(entry, batch, lr_factor, |feed| {
+            self.engine.run(entry as usize, feed, None)
+        })?;
+
+        self.updates.count_step(updates_weights);
+        // A fit loop over a data set stores its new position after this.
+        self.updates.clock.position = None;
+        self.is_resuming = false;
+        Ok(LossSum::of_batch(&results))
+    }
+
+    /// Runs an entry point that changes nothing.
+    fn call(&self, entry: EntryPoint, batch: &Feed<'_>) -> Result<Vec<ir::Tensor>> {
+        self.with_feed(entry, batch, 1.0, |feed| self.engine.run(entry as usize, feed, None))
+    }
+
     fn with_feed<R>(
         &self,
         entry: EntryPoint,
         batch: &Feed<'_>,
         lr_factor: f64,
-        consume: impl FnOnce(&InnerFeed<'_>) -> Result<R>,
+        run: impl FnOnce(&EngineFeed<'_>) -> Result<R>,
     ) -> Result<R> {
-        let (program, optionals) = (self.engine.program(), self.optionals.wrap(batch)?);
-        let mut feed = Optionals::merge(batch, &optionals);
-        for (name, value) in &self.baked {
-            let given = feed.iter().position(|input| input.0 == name).map(|at| feed.remove(at).1);
-            ensure!(
-                given.is_none_or(|given| given.bytes() == value.bytes()),
-                Input,
-                "input '{name}' is fixed in this trainer, and cannot take another value"
-            );
-        }
-        let is_wanted = |name: &str| {
-            program.entries[entry as usize].feeds.iter().any(|&at| program.feeds[at].name == name)
+        let hyperparameters = match entry {
+            EntryPoint::Step => Some(self.updates.hyperparameters(lr_factor)?),
+            _ => None,
         };
-        if entry == EntryPoint::Run {
-            feed.retain(|input| {
-                is_wanted(input.0) || program.feeds.iter().all(|port| port.name != input.0)
-            });
+        self.feeds.complete(self.engine.program(), entry, batch, hyperparameters, run)
+    }
+
+    fn check_has_adapters(&self) -> Result<()> {
+        let adapters = &self.weights.adapters;
+        ensure!(!adapters.is_empty(), Options, "only a trainer with LoRA has an adapter");
+        Ok(())
+    }
+
+    fn save(&self, kind: FileKind, path: &Path) -> Result<()> {
+        let store = self.store();
+        self.ranks.write_once(
+            || write_atomically(path, |file| store.write(kind, file)),
+            || store.write(kind, &mut io::sink()).map_err(|why| error!(Io, "{why}")),
+        )
+    }
+
+    fn to_bytes(&self, kind: FileKind) -> Result<Vec<u8>> {
+        let mut bytes = Vec::new();
+        self.store().write(kind, &mut bytes).map_err(|why| error!(Io, "{why}"))?;
+        Ok(bytes)
+    }
+
+    fn restore(&mut self, kind: FileKind, file: safetensors::Contents) -> Result<()> {
+        let restored = self.store().check(kind, file)?;
+        self.engine.write_state(restored.state)?;
+        for (key, value) in restored.metadata {
+            self.weights.model.document.set_metadata(&key, Some(value));
         }
-        let mut added = self.filler.missing(&feed, is_wanted)?;
-        if let Some(labels) = &self.labels
-            && let Some(at) = feed.iter().position(|input| input.0 == labels.port.name)
-        {
-            added.push((&labels.port.name, labels.conform(&feed.remove(at).1)?));
+        if let Some(clock) = restored.clock {
+            self.updates.clock = clock;
+            self.weights.best = restored.best_weights;
+            self.is_resuming = true;
         }
-        if entry == EntryPoint::Step {
-            added.push((HYPERPARAMETERS, self.hyperparameters(lr_factor)?));
-        }
-        let mut feed: Vec<_> = feed;
-        feed.extend(added.iter().map(|(name, value)| (*name, value.view())));
-        consume(&feed)
+        Ok(())
     }
 }
 
 impl fmt::Debug for Trainer {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("Trainer")
-            .field("loss", &self.kind)
-            .field("optimizer", &self.groups)
+            .field("loss", &self.about.loss)
+            .field("optimizer", &self.updates.groups())
             .finish_non_exhaustive()
     }
 }

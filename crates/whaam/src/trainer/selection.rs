@@ -12,9 +12,9 @@ use crate::{Model, Options, Result};
 #[derive(Clone, Debug)]
 #[must_use]
 pub struct LoRA {
-    rank: usize,
-    alpha: Option<f64>,
-    targets: Vec<String>,
+    pub(crate) rank: usize,
+    pub(crate) alpha: Option<f64>,
+    pub(crate) targets: Vec<String>,
 }
 
 /// The positions of those `named` whose name or origin matches the glob `pattern`. There must be one.
@@ -107,14 +107,14 @@ impl Model {
     /// Adds the parameters of `adapters`, and marks those that `options` select as trainable.
     pub(crate) fn select(&mut self, options: &Options, adapters: Vec<Parameter>) -> Result<()> {
         let (new, parameters) = (self.untrained()?, &mut self.table.parameters);
-        let by_default = options.train.is_none() && options.lora.is_none();
+        let by_default = options.train.is_empty() && options.lora.is_none();
         let mut trains: Vec<_> = parameters
             .iter()
             .map(|own| own.trainable && (by_default || new.contains(&own.name)))
             .collect();
         parameters.extend(adapters);
         trains.resize(parameters.len(), true);
-        for pattern in options.train.iter().flatten() {
+        for pattern in &options.train {
             let found = parameters_matching(pattern, parameters)?;
             let overrides = found.iter().all(|&at| !parameters[at].trainable);
             for at in found {

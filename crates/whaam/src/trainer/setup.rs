@@ -1,197 +1,273 @@
 //! Turns a model, a loss, an optimiser and options into a trainer.
+//!
+//! That takes two stages. [`TrainingImport`] repairs the model, adds adapters and the loss to a copy,
+//! and imports that. [`TrainingImport::compile`] then differentiates and compiles it. A job reads its
+//! data between the two, since it needs the inputs' types for that, and the data decides the rest.
 
 use std::collections::HashMap;
 
-use whaam_ir::{Port, Program, ensure};
+use whaam_ir::{Port, Program, TensorType, ensure};
 use whaam_onnx::Parameter;
 use whaam_train::{EntryPoint, LabelKind, StepSettings, TrainableWeight};
 
-use crate::model::metadata::json;
-use crate::session::default_inputs::Filler;
-use crate::tensor::Optionals;
-use crate::trainer::distributed::{CompiledStep, Ranks};
-use crate::trainer::labels::LabelInput;
+use crate::data::labels::LabelInput;
+use crate::model::Repaired;
+use crate::model::metadata::to_json;
+use crate::session::default_inputs::DefaultInputs;
+use crate::session::optionals::OptionalInputs;
+use crate::task;
+use crate::tensor::NamedTensor;
+use crate::trainer::About;
+use crate::trainer::distributed::{self, Ranks};
+use crate::trainer::feeds::Feeds;
 use crate::trainer::loss::custom::Labelled;
-use crate::trainer::position::Clock;
 use crate::trainer::selection::parameters_matching;
 use crate::trainer::training_model::TrainingModel;
+use crate::trainer::updates::Updates;
+use crate::trainer::weights::{AdapterFactor, Weight, Weights};
 use crate::{Loss, Model, Optimizer, Options, Result, Trainer};
 
-/// The parameters that training gives new values, each with its slot.
-fn changing(parameters: &[Parameter], program: &Program) -> Vec<(Parameter, usize)> {
-    let slots: HashMap<_, _> =
-        program.state.iter().enumerate().rev().map(|(at, slot)| (&slot.port.name, at)).collect();
-    let changing = parameters.iter().filter(|parameter| parameter.changes());
-    changing
-        .filter_map(|parameter| Some((parameter.clone(), *slots.get(&parameter.name)?)))
-        .collect()
-}
-
-/// The slot and the group of each weight that trains. Those that no pattern matches are the last group.
-fn grouped(
+/// A trainer for `model`, which must have something to train.
+pub(super) fn trainer(
+    model: &Model,
+    loss: &Loss,
     optimizer: &Optimizer,
-    parameters: &[Parameter],
-    weights: &[(Parameter, usize)],
-) -> Result<Vec<TrainableWeight>> {
-    let mut groups = HashMap::new();
-    for (group, pattern) in optimizer.group_patterns().into_iter().enumerate().rev() {
-        let matched = parameters_matching(pattern, parameters)?;
-        groups.extend(matched.into_iter().map(|at| (&parameters[at].name, group)));
-    }
-    let group = |own: &Parameter| {
-        groups.get(&own.name).copied().unwrap_or(optimizer.group_patterns().len())
-    };
-    Ok(weights
-        .iter()
-        .filter(|own| own.0.trainable)
-        .map(|own| TrainableWeight { slot: own.1, group: group(&own.0) })
-        .collect())
+    options: &Options,
+) -> Result<Trainer> {
+    // Ranks first make sure that they were given the same, so that any later error is the same too.
+    let ranks = Ranks::join(model, options, loss, optimizer)?;
+    let trainer = TrainingImport::new(model, loss, options)?.compile(ranks, optimizer, options)?;
+    check_something_trains(&trainer, loss)?;
+    Ok(trainer)
 }
 
-fn label_input(ports: &[Port], (loss, class_count): Labelled) -> Option<LabelInput> {
-    let port = ports
-        .iter()
-        .find(|port| port.name == loss.labels && loss.kind.labels() != LabelKind::None)?;
-    let are_tokens = loss.kind.labels() == LabelKind::Tokens;
-    Some(LabelInput { port: port.clone(), class_count, are_tokens })
+pub(crate) fn check_something_trains(trainer: &Trainer, loss: &Loss) -> Result<()> {
+    let is_custom = loss.1.is_some();
+    let objective = if is_custom { "the loss".into() } else { format!("'{}'", loss.0.output) };
+    let ops = trainer.model().document.op_counts();
+    let has_trees = ops.keys().any(|op| op.starts_with("TreeEnsemble"));
+    let hint = if has_trees { ". Trees have no weights that gradients can change" } else { "" };
+    ensure!(
+        !trainer.weights.trained_slots.is_empty(),
+        Options,
+        "there is nothing to train: no trainable parameter affects {objective}{hint}"
+    );
+    Ok(())
 }
 
-fn unreached_warning(weights: &[(Parameter, usize)], trained: &[usize]) -> Option<String> {
-    let unreached =
-        weights.iter().filter(|own| own.0.trainable && trained.binary_search(&own.1).is_err());
-    let names = Vec::from_iter(unreached.map(|own| own.0.name.as_str()));
-    (!names.is_empty())
-        .then(|| format!("no gradient reaches {}, so they stay as they are", names.join(", ")))
+/// A model that has been imported for training, and not yet differentiated.
+pub(crate) struct TrainingImport {
+    /// The model as the user gave it.
+    pub original: Model,
+    /// What an export starts from.
+    pub repaired: Repaired,
+    training_model: TrainingModel,
+    /// It gives the outputs that the options ask for, and then the tensor that the loss is taken on.
+    program: Program,
 }
 
-impl Trainer {
-    /// Compiles `model` with the default options.
-    pub fn new(
-        model: &Model,
-        loss: impl Into<Loss>,
-        optimizer: impl Into<Optimizer>,
-    ) -> Result<Self> {
-        Self::with_options(model, loss, optimizer, &Options::new())
+impl TrainingImport {
+    pub fn new(model: &Model, loss: &Loss, options: &Options) -> Result<Self> {
+        let repaired = model.repaired(options.repair)?;
+        let training_model = TrainingModel::new(model, &repaired.model, loss, options)?;
+        let program = import(model, &training_model, options)?;
+        Ok(Self { original: model.clone(), repaired, training_model, program })
     }
 
-    /// Compiles `model`.
-    pub fn with_options(
-        model: &Model,
-        loss: impl Into<Loss>,
-        optimizer: impl Into<Optimizer>,
-        options: &Options,
-    ) -> Result<Self> {
-        let loss = loss.into();
-        let trainer = Self::for_evaluation(model, &loss, &optimizer.into(), options)?;
-        let judged =
-            if loss.1.is_some() { "the loss".into() } else { format!("'{}'", loss.0.output) };
-        let hint = match model.document.op_counts().keys().any(|op| op.starts_with("TreeEnsemble"))
-        {
-            true => ". Trees have no weights that gradients can change",
-            false => "",
-        };
-        ensure!(
-            !trainer.trained.is_empty(),
-            Options,
-            "there is nothing to train: no trainable parameter affects {judged}{hint}"
-        );
-        Ok(trainer)
+    /// Replaces the loss by another built-in one on the same output.
+    ///
+    /// The import is kept unless the new loss is taken on another tensor, as a cross-entropy is on
+    /// the input of a final softmax.
+    pub fn set_loss(&mut self, loss: &Loss, options: &Options) -> Result<()> {
+        let training_model =
+            TrainingModel::new(&self.original, &self.repaired.model, loss, options)?;
+        if training_model.loss.output == self.training_model.loss.output {
+            self.training_model.loss = training_model.loss;
+        } else {
+            self.program = import(&self.original, &training_model, options)?;
+            self.training_model = training_model;
+        }
+        Ok(())
     }
 
-    /// Like [`with_options`](Self::with_options), but the model may have nothing to train.
-    #[doc(hidden)]
-    pub fn for_evaluation(
-        model: &Model,
-        loss: &Loss,
+    /// The inputs that have not become constants.
+    pub fn inputs(&self) -> &[Port] {
+        &self.program.feeds
+    }
+
+    /// The type of the first output that the options ask for.
+    pub fn first_output_type(&self) -> &TensorType {
+        self.program.graph.ty(self.program.entries[0].outputs[0])
+    }
+
+    /// Makes those of the [`inputs`](Self::inputs) that data may lack.
+    pub fn default_inputs(&self, options: &Options) -> Result<DefaultInputs> {
+        default_inputs(self.inputs(), &self.training_model.baked, options)
+    }
+
+    /// Builds and compiles the training step. The model may have nothing to train.
+    pub fn compile(
+        self,
+        ranks: Ranks,
         optimizer: &Optimizer,
         options: &Options,
-    ) -> Result<Self> {
-        let (accumulate, groups) = (options.accumulate.unwrap_or(1), optimizer.resolved()?);
-        ensure!(accumulate > 0, Options, "accumulate must be at least 1");
-        let schedule = options
-            .schedule
-            .map(|schedule| schedule.0.validate().map(|()| schedule.0))
-            .transpose()?;
+    ) -> Result<Trainer> {
+        let Self { original, repaired, training_model, program } = self;
+        let steps_per_update = options.accumulate.unwrap_or(1);
+        ensure!(steps_per_update > 0, Options, "accumulate must be at least 1");
+        let schedule = options.schedule.map(|schedule| schedule.0);
+        if let Some(schedule) = &schedule {
+            schedule.validate()?;
+        }
+        let groups = optimizer.resolved()?;
 
-        let ranks = Ranks::join(model, options, &loss.0, &groups)?;
-
-        // Training adds to a working copy, and the export starts from the repaired graph.
-        let (mut skeleton, repairs) = model.repaired(options.repair)?;
-        let TrainingModel { model: working, loss, labelled, adapters, baked, tracks_statistics } =
-            TrainingModel::new(model, &skeleton, loss, options)?;
-        let (outputs, parameters) = (options.output_names(model), &working.table.parameters);
-        let wanted = [&outputs[..], std::slice::from_ref(&loss.output)].concat();
-        let program = options.import_to_train(&working, &wanted, ranks.replicas())?;
         let program = options.passes()?.prepare(ranks.adapt(program)?)?;
-
-        let weights = changing(parameters, &program);
-        let is_baked = |name: &str| baked.iter().any(|own| own.0 == name);
+        let parameters = &training_model.model.table.parameters;
+        let changing = changing_weights(parameters, &repaired.model, &program);
+        let baked = training_model.baked;
+        let is_fed = |name: &str| baked.iter().all(|input| input.name != name);
         let settings = StepSettings {
-            loss: loss.clone(),
-            model_inputs: model.inputs().iter().filter(|input| !is_baked(&input.name)).count(),
+            loss: training_model.loss,
+            model_inputs: original.inputs().iter().filter(|input| is_fed(&input.name)).count(),
             groups: groups.clone(),
-            trainable: grouped(optimizer, parameters, &weights)?,
-            accumulates: accumulate > 1,
+            trainable: assign_groups(optimizer, parameters, &changing)?,
+            accumulates: steps_per_update > 1,
             clip_norm: options.clip_norm,
         };
-        let CompiledStep { engine, trained, class_count } =
-            ranks.compile_step(program, &settings, options)?;
+        let step = ranks.compile_step(program, &settings, options)?;
 
-        let (added, mut factors) = (&parameters[skeleton.table.parameters.len()..], HashMap::new());
-        for (weight, slot) in &weights {
-            match added.iter().position(|own| own.name == weight.name) {
-                Some(factor) => factors.extend([(*slot, factor)]),
-                None => skeleton.document.release(weight),
-            }
+        // The engine now has the weights that change, so the graph lets go of its copies.
+        let mut model = repaired.model;
+        for weight in changing.iter().filter(|weight| weight.factor.is_none()) {
+            model.document.release(&weight.parameter);
         }
+        let weights = Weights {
+            model,
+            changing,
+            trained_slots: step.trained,
+            adapters: training_model.adapters,
+            best: Vec::new(),
+        };
 
-        let Program { feeds, entries, .. } = engine.program();
-        let ports = &feeds[..feeds.len() - 1];
-        let labelled = labelled.filter(|_| loss.kind.labels() == LabelKind::None);
-        let labels = label_input(ports, labelled.unwrap_or((loss.clone(), class_count)));
-        let fixed: Vec<_> = options.fixed.iter().filter(|own| !is_baked(&own.0)).cloned().collect();
-        let mut filler = Filler::new(ports, &fixed)?;
-        if let Some(labels) = labels.as_ref().filter(|labels| labels.are_tokens) {
-            filler.add_labels(&labels.port);
-        }
-        let needed = entries[EntryPoint::Evaluate as usize].feeds.iter().map(|&at| &ports[at]);
-        let is_label =
-            |own: &Port| labels.as_ref().is_some_and(|labels| labels.port.name == own.name);
-        let inputs = needed.filter(|own| !is_label(own)).cloned().collect();
+        let loss = settings.loss;
+        let labelled = match training_model.labelled {
+            Some(part) if loss.kind.labels() == LabelKind::None => part,
+            _ => (loss.clone(), step.class_count),
+        };
+        let feeds = feeds(step.engine.program(), &labelled, baked, &original, options)?;
 
-        let mut warnings = Vec::from_iter(unreached_warning(&weights, &trained));
-        if ranks.are_many() && tracks_statistics {
+        let mut warnings = Vec::from_iter(weights.unreached_warning());
+        if ranks.are_many() && training_model.tracks_statistics {
             let warning = "BatchNorm sees only a part of each batch, so results depend on the number of ranks";
             warnings.push(warning.into());
         }
-        Ok(Self {
-            warnings,
-            ranks,
-            clock: Clock {
-                lr: groups[groups.len() - 1].get("lr"),
-                schedule,
-                seed: options.seed,
-                ..Clock::default()
-            },
-            op_counts: json(&model.document.op_counts()),
-            optionals: Optionals::of(model),
-            model: skeleton,
-            kind: loss.kind,
-            best: Vec::new(),
-            resumes: false,
-            engine,
-            groups,
-            inputs,
-            labels,
-            filler,
-            baked,
-            outputs,
+        Ok(Trainer {
+            engine: step.engine,
+            feeds,
+            updates: Updates::new(groups, steps_per_update, schedule, options.seed),
             weights,
-            trained,
-            adapters,
-            factors,
-            accumulate,
-            repairs,
+            ranks,
+            about: About {
+                loss: loss.kind,
+                data_task: task::with_loss(&labelled.0.kind),
+                outputs: options.output_names(&original),
+                op_counts: to_json(&original.document.op_counts()),
+                repairs: repaired.repairs,
+            },
+            is_resuming: false,
+            warnings,
         })
     }
+}
+
+fn import(original: &Model, training_model: &TrainingModel, options: &Options) -> Result<Program> {
+    let mut outputs = options.output_names(original);
+    outputs.push(training_model.loss.output.clone());
+    options.import_to_train(&training_model.model, &outputs, distributed::replica_count(options)?)
+}
+
+/// Those of `parameters` that training gives new values. The ones beyond the `exported` model's own
+/// are the adapters' factors, two for each.
+fn changing_weights(parameters: &[Parameter], exported: &Model, program: &Program) -> Vec<Weight> {
+    let mut slots = HashMap::new();
+    for (slot, state) in program.state.iter().enumerate() {
+        slots.entry(&state.port.name).or_insert(slot);
+    }
+
+    let mut weights = Vec::new();
+    for (position, parameter) in parameters.iter().enumerate() {
+        // A parameter that no output depends on has no slot.
+        if parameter.changes()
+            && let Some(&slot) = slots.get(&parameter.name)
+        {
+            let added = position.checked_sub(exported.table.parameters.len());
+            let factor = added.map(|added| AdapterFactor { adapter: added / 2, side: added % 2 });
+            weights.push(Weight { parameter: parameter.clone(), slot, factor });
+        }
+    }
+    weights
+}
+
+/// Puts each weight that trains into the first group whose pattern matches it, or else the last.
+fn assign_groups(
+    optimizer: &Optimizer,
+    parameters: &[Parameter],
+    weights: &[Weight],
+) -> Result<Vec<TrainableWeight>> {
+    let patterns = optimizer.group_patterns();
+    let mut groups = HashMap::new();
+    for (group, pattern) in patterns.iter().enumerate() {
+        for position in parameters_matching(pattern, parameters)? {
+            groups.entry(&parameters[position].name).or_insert(group);
+        }
+    }
+
+    let mut trainable = Vec::new();
+    for weight in weights.iter().filter(|weight| weight.parameter.trainable) {
+        let group = groups.get(&weight.parameter.name).copied().unwrap_or(patterns.len());
+        trainable.push(TrainableWeight { slot: weight.slot, group });
+    }
+    Ok(trainable)
+}
+
+/// Sorts the inputs of the compiled `step` by who gives them.
+fn feeds(
+    step: &Program,
+    labelled: &Labelled,
+    baked: Vec<NamedTensor>,
+    original: &Model,
+    options: &Options,
+) -> Result<Feeds> {
+    // The last input holds the hyperparameters.
+    let ports = &step.feeds[..step.feeds.len() - 1];
+    let label_kind = labelled.0.kind.labels();
+    let is_label = |port: &Port| label_kind != LabelKind::None && port.name == labelled.0.labels;
+    let label_port = ports.iter().find(|port| is_label(port));
+
+    let mut defaults = default_inputs(ports, &baked, options)?;
+    if let Some(port) = label_port
+        && label_kind == LabelKind::Tokens
+    {
+        defaults.add_token_labels(port);
+    }
+
+    let needed = step.entries[EntryPoint::Evaluate as usize].feeds.iter().map(|&feed| &ports[feed]);
+    Ok(Feeds {
+        inputs: needed.filter(|port| !is_label(port)).cloned().collect(),
+        labels: label_port.map(|port| LabelInput { port: port.clone(), class_count: labelled.1 }),
+        optionals: OptionalInputs::of(original),
+        defaults,
+        baked,
+    })
+}
+
+/// The fixed inputs that were `baked` into the program are not among its `ports`.
+fn default_inputs(
+    ports: &[Port],
+    baked: &[NamedTensor],
+    options: &Options,
+) -> Result<DefaultInputs> {
+    let mut fixed = options.fixed.clone();
+    fixed.retain(|input| baked.iter().all(|constant| constant.name != input.name));
+    DefaultInputs::new(ports, &fixed)
 }

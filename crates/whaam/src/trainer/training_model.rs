@@ -4,6 +4,7 @@ use whaam_edit::{Adapter, Editor};
 use whaam_ir::{Bindings, Tensor};
 
 use crate::session::default_inputs::{CACHE_SWITCH, converted, repeated};
+use crate::tensor::NamedTensor;
 use crate::trainer::loss::custom::Labelled;
 use crate::{DType, Loss, Model, Options, Result};
 
@@ -15,7 +16,7 @@ pub(crate) struct TrainingModel {
     pub labelled: Option<Labelled>,
     pub adapters: Vec<Adapter>,
     /// The inputs that have become constants.
-    pub baked: Vec<(String, Tensor)>,
+    pub baked: Vec<NamedTensor>,
     pub tracks_statistics: bool,
 }
 
@@ -51,10 +52,10 @@ impl TrainingModel {
 }
 
 /// Makes constants of the fixed inputs that pick a branch, so that only that one is compiled.
-fn bake_switches(editor: &mut Editor, fixed: &[(String, Tensor)]) -> Result<Vec<(String, Tensor)>> {
+fn bake_switches(editor: &mut Editor, fixed: &[NamedTensor]) -> Result<Vec<NamedTensor>> {
     let mut baked = Vec::new();
     for input in editor.document.inputs() {
-        let given = fixed.iter().rfind(|own| own.0 == input.name).map(|own| own.1.clone());
+        let given = fixed.iter().rfind(|own| own.name == input.name).map(|own| own.tensor.clone());
         let value = given.or(input
             .name
             .ends_with(CACHE_SWITCH)
@@ -70,7 +71,7 @@ fn bake_switches(editor: &mut Editor, fixed: &[(String, Tensor)]) -> Result<Vec<
                 &mut Bindings::default(),
             )?;
             editor.store(&input.name, value.clone());
-            baked.push((input.name, value));
+            baked.push(NamedTensor::new(input.name, value));
         }
     }
     Ok(baked)

@@ -1,95 +1,160 @@
-//! A trainer's weights: reading, writing and exporting them.
+//! A trainer's weights: reading them, writing them, and putting them back into the user's graph.
+//!
+//! Their current values live only in the engine, each in a slot of its state. The graph is kept
+//! beside that without them, so that no weight is in memory twice.
 
-use std::path::Path;
-
-use whaam_edit::Editor;
-use whaam_ir::{ensure, error};
+use whaam_edit::{Adapter, Editor};
+use whaam_ir::{self as ir, ensure, error};
+use whaam_onnx::Parameter;
+use whaam_runtime::Engine;
 
 use crate::model::metadata::Key;
-use crate::{DType, Feed, Model, Result, Tensor, Tensors, Trainer};
+use crate::{DType, Feed, Model, Result, Tensor, Tensors};
 
-/// Whether `weight` has a NaN, or a number beyond what `dtype` holds.
-fn has_diverged(weight: &whaam_ir::Tensor, dtype: DType) -> bool {
-    let overflows =
-        |value: f32| dtype == DType::F16 && value.is_finite() && value.abs() >= 65_520.0;
-    match weight.as_slice::<f32>() {
-        Ok(values) => values.iter().any(|&value| value.is_nan() || overflows(value)),
-        Err(_) => weight.floats().into_iter().any(f64::is_nan),
-    }
+/// Numbers from this one on round to infinity in f16.
+const F16_OVERFLOW: f32 = 65_520.0;
+
+pub(crate) struct Weights {
+    /// The repaired model, without the values of those parameters that change.
+    pub model: Model,
+    /// The parameters that change: those that train, and running statistics.
+    pub changing: Vec<Weight>,
+    /// The slots that a gradient reaches, in ascending order.
+    pub trained_slots: Vec<usize>,
+    pub adapters: Vec<Adapter>,
+    /// The values of `changing` after the best epoch of a run with patience, or none.
+    pub best: Vec<ir::Tensor>,
 }
 
-impl Trainer {
-    /// The current value of each trainable parameter. Those of half precision are f32.
-    pub fn weights(&self) -> Result<Tensors> {
-        let trainable = self.weights.iter().filter(|own| own.0.trainable);
-        trainable
-            .map(|(parameter, slot)| {
-                Ok((parameter.name.clone(), Tensor(self.engine.read_state(*slot)?)))
-            })
-            .collect()
+pub(crate) struct Weight {
+    pub parameter: Parameter,
+    /// Its position in the engine's state.
+    pub slot: usize,
+    /// Which factor of which adapter it is, unless it is a parameter of the model itself.
+    pub factor: Option<AdapterFactor>,
+}
+
+#[derive(Clone, Copy)]
+pub(crate) struct AdapterFactor {
+    pub adapter: usize,
+    /// 0 or 1.
+    pub side: usize,
+}
+
+impl Weights {
+    /// The current value of each trainable parameter.
+    pub fn read_trainable(&self, engine: &dyn Engine) -> Result<Tensors> {
+        let mut values = Tensors::new();
+        for weight in self.changing.iter().filter(|weight| weight.parameter.trainable) {
+            values.insert(weight.parameter.name.clone(), Tensor(engine.read_state(weight.slot)?));
+        }
+        Ok(values)
+    }
+
+    /// Overwrites the named parameters, or none of them if one does not fit.
+    pub fn write(&self, engine: &mut dyn Engine, values: &Feed<'_>) -> Result<()> {
+        let mut slots = Vec::new();
+        for (name, value) in values {
+            let weight = self.changing.iter().find(|weight| weight.parameter.name == *name);
+            let weight =
+                weight.ok_or_else(|| error!(Input, "there is no trainable parameter '{name}'"))?;
+            // A half-precision weight trains in f32, and may be given in either type. The engine
+            // refuses any other.
+            let mut dtype = value.0.dtype();
+            if dtype == weight.parameter.ty.dtype {
+                dtype = engine.program().state[weight.slot].port.ty.dtype;
+            }
+            slots.push((weight.slot, value.0.cast(dtype)?));
+        }
+        engine.write_state(slots)
     }
 
     /// The number of values that a gradient reaches.
-    #[doc(hidden)]
-    pub fn trained_count(&self) -> usize {
-        let sizes = self
-            .trained
-            .iter()
-            .filter_map(|&slot| self.engine.program().state[slot].port.ty.sizes().ok());
-        sizes.map(|shape| shape.iter().product::<usize>()).sum()
+    pub fn trained_count(&self, engine: &dyn Engine) -> usize {
+        let state = &engine.program().state;
+        let shapes = self.trained_slots.iter().filter_map(|&slot| state[slot].port.ty.sizes().ok());
+        shapes.map(|shape| shape.iter().product::<usize>()).sum()
     }
 
-    /// Overwrites the named parameters, and leaves the optimiser's state as it is.
-    pub fn set_weights(&mut self, weights: &Feed<'_>) -> Result<()> {
-        let values = weights.iter().map(|(name, value)| {
-            let found = self.weights.iter().find(|own| own.0.name == *name);
-            let (parameter, slot) =
-                found.ok_or_else(|| error!(Input, "there is no trainable parameter '{name}'"))?;
-            let is_as_filed = value.0.dtype() == parameter.ty.dtype;
-            let dtype = if is_as_filed {
-                self.engine.program().state[*slot].port.ty.dtype
-            } else {
-                value.0.dtype()
-            };
-            Ok((*slot, value.0.cast(dtype)?))
-        });
-        self.engine.write_state(values.collect::<Result<_>>()?)
-    }
-
-    /// The user's own graph, repaired, with the current weights. Fails if one has turned NaN.
-    pub fn to_model(&self) -> Result<Model> {
-        let (mut document, mut adapters) = (self.model.document.clone(), self.adapters.clone());
-        for (parameter, slot) in &self.weights {
-            let (name, weight) = (&parameter.name, self.engine.read_state(*slot)?);
-            ensure!(
-                parameter.is_variable || !has_diverged(&weight, parameter.ty.dtype),
-                Diverged,
-                "the weight '{name}' has turned NaN or too large. Try a lower learning rate"
-            );
-            match self.factors.get(slot) {
-                Some(factor) => adapters[factor / 2].factors[factor % 2] = weight,
-                None => document.write(parameter, &weight)?,
+    /// A warning, if some trainable parameters do not affect the loss.
+    pub fn unreached_warning(&self) -> Option<String> {
+        let mut names = Vec::new();
+        for weight in self.changing.iter().filter(|weight| weight.parameter.trainable) {
+            if self.trained_slots.binary_search(&weight.slot).is_err() {
+                names.push(weight.parameter.name.as_str());
             }
         }
-        let (plain, others): (Vec<_>, Vec<_>) =
-            adapters.into_iter().partition(|own| own.layer.is_plain);
-        plain.iter().try_for_each(|adapter| adapter.merge_into(&mut document))?;
-        if !others.is_empty() {
+        if names.is_empty() {
+            return None;
+        }
+        Some(format!("no gradient reaches {}, so they stay as they are", names.join(", ")))
+    }
+
+    /// Keeps a copy of the current values, for [`restore_best`](Self::restore_best).
+    pub fn keep_as_best(&mut self, engine: &dyn Engine) -> Result<()> {
+        let values = self.changing.iter().map(|weight| engine.read_state(weight.slot));
+        self.best = values.collect::<Result<_>>()?;
+        Ok(())
+    }
+
+    /// Puts the kept values back, if there are any, and forgets them.
+    pub fn restore_best(&mut self, engine: &mut dyn Engine) -> Result<()> {
+        let slots = self.changing.iter().map(|weight| weight.slot);
+        engine.write_state(slots.zip(std::mem::take(&mut self.best)).collect())
+    }
+
+    /// Reads what [`to_model`](Self::to_model) reads and drops it. Ranks that write no file do
+    /// this, since reading a weight that is spread over ranks takes all of them.
+    pub fn read_and_discard(&self, engine: &dyn Engine) -> Result<()> {
+        for weight in &self.changing {
+            engine.read_state(weight.slot)?;
+        }
+        Ok(())
+    }
+
+    /// The user's graph with the current weights.
+    pub fn to_model(&self, engine: &dyn Engine) -> Result<Model> {
+        let mut document = self.model.document.clone();
+        let mut adapters = self.adapters.clone();
+        for Weight { parameter, slot, factor } in &self.changing {
+            let value = engine.read_state(*slot)?;
+            ensure!(
+                parameter.is_variable || !has_diverged(&value, parameter.ty.dtype),
+                Diverged,
+                "the weight '{}' has turned NaN or too large. Try a lower learning rate",
+                parameter.name
+            );
+            match factor {
+                Some(factor) => adapters[factor.adapter].factors[factor.side] = value,
+                None => document.write(parameter, &value)?,
+            }
+        }
+
+        // An adapter is added into a float weight. Beside a quantised one it stays a side branch.
+        let (mergeable, side_branches): (Vec<_>, Vec<_>) =
+            adapters.into_iter().partition(|adapter| adapter.layer.is_plain);
+        for adapter in mergeable {
+            adapter.merge_into(&mut document)?;
+        }
+        if !side_branches.is_empty() {
             let mut editor = Editor::new(document);
-            editor.adapt(&others)?;
+            editor.adapt(&side_branches)?;
             document = editor.document;
         }
+
         let table = whaam_edit::find_parameters(&document);
         let mut model = self.model.derived(document, table);
         model.forget(Key::Untrained);
         Ok(model)
     }
+}
 
-    /// Saves [`to_model`](Self::to_model) atomically.
-    pub fn export(&self, path: impl AsRef<Path>) -> Result<()> {
-        self.ranks.write_once(
-            || self.to_model()?.save(path),
-            || self.weights.iter().try_for_each(|own| self.engine.read_state(own.1).map(drop)),
-        )
+/// Whether `weight` has a NaN, or a number beyond what the file's `dtype` holds.
+fn has_diverged(weight: &ir::Tensor, dtype: DType) -> bool {
+    let overflows =
+        |value: f32| dtype == DType::F16 && value.is_finite() && value.abs() >= F16_OVERFLOW;
+    match weight.as_slice::<f32>() {
+        Ok(values) => values.iter().any(|&value| value.is_nan() || overflows(value)),
+        Err(_) => weight.floats().into_iter().any(f64::is_nan),
     }
 }

@@ -1,100 +1,120 @@
-//! Cuts examples into batches for a trainer.
+//! Cuts a data set into batches, which another thread reads while the trainer computes.
 
 use std::sync::Arc;
 use std::sync::mpsc::IntoIter;
 
 use whaam_data::{BatchOptions, Order, prefetched};
-use whaam_ir::{Tensor, ensure};
+use whaam_ir::{ensure, error};
 
-use crate::data::Wanted;
 use crate::data::examples::Examples;
-use crate::trainer::labels::Labels;
-use crate::trainer::metrics::{Confusion, Tally};
-use crate::{Data, Metrics, Result, TensorView, Trainer};
-
-pub(crate) struct Batch(Vec<(String, Tensor)>);
-
-impl Batch {
-    pub fn feed(&self) -> Vec<(&str, TensorView<'_>)> {
-        self.0.iter().map(|(name, tensor)| (name.as_str(), TensorView(tensor.view()))).collect()
-    }
-}
+use crate::data::labels::CheckedLabels;
+use crate::task::scores::{Confusion, Tally};
+use crate::tensor::{NamedTensor, as_feed};
+use crate::{Result, Scores, Trainer};
 
 /// Examples that have been checked against a trainer.
 pub(crate) struct Batches {
     pub examples: Examples,
-    labels: Option<Arc<Labels>>,
+    labels: Option<Arc<CheckedLabels>>,
     size: usize,
 }
 
-impl Trainer {
-    pub(crate) fn examples(&self, data: &Data) -> Result<Examples> {
-        let wanted = match &self.labels {
-            Some(labels) if labels.are_tokens => Wanted::Tokens(&labels.port.name),
-            Some(labels) => Wanted::Labels(&labels.port.name),
-            None => Wanted::Nothing,
-        };
-        data.load(&self.model, &self.inputs, &self.filler, wanted)
-    }
+/// How one pass over the examples takes them.
+#[derive(Clone, Copy)]
+pub(crate) enum Pass {
+    /// With random flips and crops, and in a random order if it `shuffles`.
+    Training { seed: u64, shuffles: bool },
+    /// With nothing left to chance.
+    Evaluation,
+}
+
+/// The batches that remain of one pass.
+pub(crate) struct BatchStream(IntoIter<Result<Vec<NamedTensor>>>);
+
+/// How a model did on a whole data set.
+pub(crate) struct Evaluation {
+    pub scores: Scores,
+    #[cfg_attr(not(feature = "report"), expect(dead_code))]
+    pub confusion: Confusion,
 }
 
 impl Batches {
     pub fn new(trainer: &Trainer, examples: Examples, size: usize) -> Result<Self> {
         let count = examples.count()?;
         ensure!(size > 0, Options, "the batch size must be at least 1");
-        if let Some((name, fixed)) = examples.fixed_batch() {
-            let place = &examples.place;
+        if let Some(fixed) = examples.fixed_batch() {
+            let input = fixed.input;
             ensure!(
-                size == fixed,
+                size == fixed.size,
                 Options,
-                "input '{name}' takes only batches of {fixed}, not {size}"
+                "input '{input}' takes only batches of {}, not {size}",
+                fixed.size
             );
             ensure!(
                 count % size == 0,
                 Data,
-                "{place}: {count} examples do not make whole batches of {fixed}, which input '{name}' needs"
+                "{}: {count} examples do not make whole batches of {size}, which input '{input}' needs",
+                examples.name
             );
         }
-        let given = trainer.labels.as_ref().zip(examples.labels.clone());
-        let labels = given.map(|(input, column)| {
-            Labels::new(input, column, &examples, trainer.model.classes()).map(Arc::new)
-        });
-        Ok(Self { labels: labels.transpose()?, examples, size })
+
+        let mut labels = None;
+        if let (Some(input), Some(array)) = (&trainer.feeds.labels, &examples.labels) {
+            let classes = trainer.model().classes().unwrap_or_default();
+            labels = Some(Arc::new(CheckedLabels::new(input, array.clone(), &examples, &classes)?));
+        }
+        Ok(Self { examples, labels, size })
     }
 
+    /// The number of batches in one pass.
     pub fn count(&self) -> usize {
         self.examples.len().div_ceil(self.size)
     }
 
-    /// One pass from the batch `first` on. Only training has a `seed`, and may keep its order.
-    pub fn stream(
-        &self,
-        first: usize,
-        seed: Option<u64>,
-        reorders: bool,
-    ) -> Result<IntoIter<Result<Batch>>> {
-        let (examples, measured, labels) =
-            (self.examples.clone(), self.examples.clone(), self.labels.clone());
-        let order =
-            Order { count: examples.len(), batch_size: self.size, seed: seed.filter(|_| reorders) };
-        let batches = order
-            .batches(first, move |example| if reorders { measured.length(example) } else { 0 });
-        prefetched(batches.map(move |positions| {
-            let (rows, cut) =
-                (examples.rows(positions), BatchOptions { width: examples.width, seed });
-            let mut batch = examples.batch(&rows, cut)?;
-            batch.extend(labels.as_ref().map(|labels| labels.take(&rows, cut)).transpose()?);
-            Ok(Batch(batch))
-        }))
+    /// Starts reading one pass, from the batch `first` on.
+    pub fn stream(&self, first: usize, pass: Pass) -> Result<BatchStream> {
+        let augment_seed = match pass {
+            Pass::Training { seed, .. } => Some(seed),
+            Pass::Evaluation => None,
+        };
+        // Texts of like length share a batch, to save padding, unless their order must be kept.
+        let may_reorder = !matches!(pass, Pass::Training { shuffles: false, .. });
+        let order = Order {
+            count: self.examples.len(),
+            batch_size: self.size,
+            seed: if may_reorder { augment_seed } else { None },
+        };
+        let measured = self.examples.clone();
+        let length_of =
+            move |example| if may_reorder { measured.sequence_length(example) } else { 0 };
+
+        let examples = self.examples.clone();
+        let labels = self.labels.clone();
+        let options = BatchOptions { seed: augment_seed, ..examples.least_padding() };
+        let read_batch = move |positions| {
+            let rows = examples.rows(positions);
+            let mut batch = examples.batch(&rows, options)?;
+            if let Some(labels) = &labels {
+                batch.push(labels.batch(&rows, options)?);
+            }
+            Ok(batch)
+        };
+        prefetched(order.batches(first, length_of).map(read_batch)).map(BatchStream)
     }
 
-    pub fn evaluate(&self, trainer: &Trainer) -> Result<(Metrics, Confusion)> {
-        let (mut tally, mut batches) = (Tally::default(), 0);
-        for batch in self.stream(0, None, true)? {
-            trainer.tally(&batch?.feed(), &mut tally)?;
-            batches += 1;
+    pub fn evaluate(&self, trainer: &Trainer) -> Result<Evaluation> {
+        let mut tally = Tally::default();
+        let mut stream = self.stream(0, Pass::Evaluation)?;
+        for _ in 0..self.count() {
+            trainer.add_to_tally(&as_feed(&stream.next_batch()?), &mut tally)?;
         }
-        ensure!(batches == self.count(), Internal, "the reader of the data stopped");
-        Ok((tally.metrics(&trainer.kind), tally.confusion))
+        Ok(Evaluation { scores: trainer.task().scores(&tally), confusion: tally.confusion })
+    }
+}
+
+impl BatchStream {
+    /// Callers count the batches, so an early end means that the reading thread has died.
+    pub fn next_batch(&mut self) -> Result<Vec<NamedTensor>> {
+        self.0.next().ok_or_else(|| error!(Internal, "the reader of the data stopped"))?
     }
 }

@@ -1,28 +1,34 @@
-//! Training over whole data sets.
+//! Training over whole data sets: the options of a run, and what it reports.
+//!
+//! The loop itself is [`FitLoop`](crate::FitLoop).
 
 pub(crate) mod batches;
-pub(crate) mod run;
+pub(crate) mod fit_loop;
 
-use std::collections::BTreeMap;
-use std::ops::ControlFlow;
 use std::path::{Path, PathBuf};
 
-use crate::trainer::fit::batches::Batches;
-use crate::trainer::fit::run::Fitting;
-use crate::{Data, Metrics, Result, Trainer};
+use serde::ser::SerializeMap;
+use serde::{Serialize, Serializer};
 
-/// The options of [`Trainer::fit`].
+use crate::{Data, Metrics, Scores};
+
+/// The options of [`Trainer::fit`](crate::Trainer::fit).
 #[derive(Clone, Debug)]
 #[must_use]
 pub struct Fit {
-    pub(crate) epochs: usize,
-    pub(crate) batch_size: usize,
-    pub(crate) shuffle: bool,
-    pub(crate) validation: Option<Data>,
-    pub(crate) patience: Option<usize>,
-    pub(crate) checkpoint: Option<(PathBuf, usize)>,
-    /// What else a checkpoint's run must share with this one, if another run's is an error.
-    pub(crate) insists_on: Option<BTreeMap<String, String>>,
+    epochs: usize,
+    batch_size: usize,
+    shuffle: bool,
+    validation: Option<Data>,
+    patience: Option<usize>,
+    checkpoints: Option<RegularCheckpoints>,
+}
+
+#[derive(Clone, Debug)]
+struct RegularCheckpoints {
+    path: PathBuf,
+    /// The number of steps from one to the next.
+    interval: usize,
 }
 
 /// The result of one pass over the data.
@@ -37,6 +43,19 @@ pub struct Epoch {
     pub validation: Option<Metrics>,
 }
 
+/// Like an [`Epoch`], with all of the task's metrics as a list. It serialises as a flat object, with
+/// the keys `epoch`, `loss`, `validation_loss`, `validation_accuracy` and so on.
+#[derive(Clone, Debug, PartialEq)]
+#[non_exhaustive]
+pub struct EpochScores {
+    /// Its number, from 1.
+    pub epoch: usize,
+    /// The mean loss of its steps.
+    pub loss: f64,
+    /// How the weights at its end do on the validation data.
+    pub validation: Option<Scores>,
+}
+
 /// Where a run stands after a step.
 #[derive(Clone, Copy, Debug)]
 #[non_exhaustive]
@@ -45,10 +64,31 @@ pub struct Progress {
     pub epoch: usize,
     /// The number of steps taken.
     pub step: usize,
-    /// The number of steps of the whole run.
+    /// The number of steps of the whole run, or 0 if that is not known.
     pub total_steps: usize,
     /// The loss of this step.
     pub loss: f64,
+}
+
+impl Epoch {
+    pub(crate) fn new(scores: &EpochScores) -> Self {
+        let validation = scores.validation.as_ref().map(Scores::to_metrics);
+        Self { epoch: scores.epoch, loss: scores.loss, validation }
+    }
+}
+
+impl Serialize for EpochScores {
+    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        let mut object = serializer.serialize_map(None)?;
+        object.serialize_entry("epoch", &self.epoch)?;
+        object.serialize_entry("loss", &self.loss)?;
+        if let Some(validation) = &self.validation {
+            for (name, value) in validation.iter() {
+                object.serialize_entry(&format!("validation_{name}"), &value)?;
+            }
+        }
+        object.end()
+    }
 }
 
 impl Default for Fit {
@@ -59,8 +99,7 @@ impl Default for Fit {
             shuffle: true,
             validation: None,
             patience: None,
-            checkpoint: None,
-            insists_on: None,
+            checkpoints: None,
         }
     }
 }
@@ -98,37 +137,7 @@ impl Fit {
 
     /// Saves a checkpoint to `path` after each `every` steps, and at the end.
     pub fn checkpoint(self, path: impl AsRef<Path>, every: usize) -> Self {
-        Self { checkpoint: Some((path.as_ref().into(), every)), ..self }
-    }
-
-    #[doc(hidden)]
-    pub fn insisting_on(self, settings: BTreeMap<String, String>) -> Self {
-        Self { insists_on: Some(settings), ..self }
-    }
-}
-
-impl Trainer {
-    /// Trains on `data`, and returns the history. Class names, columns and preprocessing go into
-    /// the export.
-    pub fn fit(&mut self, data: &Data, options: &Fit) -> Result<Vec<Epoch>> {
-        self.fit_with(data, options, |_| ControlFlow::Continue(()))
-    }
-
-    /// Like [`fit`](Self::fit), and calls `callback` after each step, which may stop the run.
-    pub fn fit_with(
-        &mut self,
-        data: &Data,
-        options: &Fit,
-        mut callback: impl FnMut(&Progress) -> ControlFlow<()>,
-    ) -> Result<Vec<Epoch>> {
-        let mut fitting = Fitting::new(self, data, options)?;
-        while fitting.advance(self)?.is_some_and(|progress| callback(&progress).is_continue()) {}
-        fitting.finish(self)
-    }
-
-    /// Evaluates on a whole data set.
-    #[doc(hidden)]
-    pub fn evaluate_data(&self, data: &Data, batch_size: usize) -> Result<Metrics> {
-        Ok(Batches::new(self, self.examples(data)?, batch_size)?.evaluate(self)?.0)
+        let checkpoints = RegularCheckpoints { path: path.as_ref().into(), interval: every };
+        Self { checkpoints: Some(checkpoints), ..self }
     }
 }

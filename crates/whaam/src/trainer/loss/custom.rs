@@ -7,7 +7,7 @@ use whaam_edit::Editor;
 use whaam_ir::{Dim, bail, ensure};
 use whaam_train::{LabelKind, LossInput, LossKind};
 
-use crate::model::metadata::json;
+use crate::model::metadata::to_json;
 use crate::{Attribute, DType, Dimension, Loss, Model, Options, Result, Tensor};
 
 /// A tensor in a [`Builder`]. It converts to the name that a loss takes.
@@ -199,7 +199,7 @@ impl Tracer<'_> {
             }
             operands.push(name);
         }
-        Ok(self.editor.loss(json(&loss.kind), &operands))
+        Ok(self.editor.loss(to_json(&loss.kind), &operands))
     }
 
     fn take(&mut self, step: &Step, count: usize) -> Result<Vec<String>> {

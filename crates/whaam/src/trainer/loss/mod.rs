@@ -11,7 +11,7 @@ use std::sync::Arc;
 pub use whaam_train::LossArgument;
 use whaam_train::LossKind;
 
-use crate::trainer::labels::LABELS;
+use crate::data::labels::LABELS;
 use crate::{Builder, Result};
 
 /// Any loss. The name of a tensor is one too, and stands for that tensor's sum.

@@ -1,0 +1,394 @@
+//! The command's arguments, and the library's options that they stand for.
+//!
+//! The doc comments on the fields are the help that users read.
+
+mod values;
+
+use std::num::NonZeroUsize;
+use std::path::{Path, PathBuf};
+
+use clap::builder::{PossibleValuesParser, TypedValueParser};
+use clap::{Args, Parser, Subcommand};
+use whaam::{
+    Augment, BatchNorm, Data, Device, Distributed, JobOptions, Optimizer, Options, Pool, Precision,
+    Repair, Schedule,
+};
+
+use self::values::{FixedInput, Validation};
+
+/// Trains and runs ONNX models.
+#[derive(Parser)]
+#[command(name = "whaam", bin_name = "whaam", version)]
+pub(crate) struct Cli {
+    #[command(subcommand)]
+    pub command: Command,
+    /// Print the result as one JSON object
+    #[arg(long, global = true)]
+    pub json: bool,
+}
+
+#[derive(Subcommand)]
+pub(crate) enum Command {
+    /// Show a model's inputs, outputs and ops, and what would train
+    Inspect(Inspect),
+    /// Train a model, and write it with its new weights
+    Train(Box<Train>),
+    /// Measure a model's loss and accuracy
+    Eval(Eval),
+    /// Compute a model's outputs
+    Run(Run),
+    /// Write a model that also computes gradients
+    Grad(Grad),
+    /// Show the time, rate and memory of each kernel, on made-up inputs
+    Profile(Profile),
+    /// Compare every kernel and some small training runs with the reference
+    Selftest(Selftest),
+    /// Print the script that makes a shell complete this command
+    Completions {
+        /// The shell
+        shell: clap_complete::Shell,
+    },
+}
+
+#[derive(Args)]
+pub(crate) struct Selftest {
+    /// The device to test: cpu or cuda
+    #[arg(long, value_name = "NAME", default_value = "cpu")]
+    pub device: Device,
+}
+
+#[derive(Args)]
+pub(crate) struct Inspect {
+    /// The ONNX file
+    pub model: PathBuf,
+    /// Show the parameters after this much repair: proven, all or none
+    #[arg(long, value_name = "LEVEL", default_value = "proven")]
+    pub repair: Repair,
+}
+
+#[derive(Args)]
+pub(crate) struct Grad {
+    /// The ONNX file
+    pub model: PathBuf,
+    /// The tensor to differentiate, summed if it is no scalar
+    #[arg(long, value_name = "NAME")]
+    pub of: String,
+    /// The inputs, parameters or intermediate tensors that get an output grad/NAME
+    #[arg(long, value_name = "NAME", num_args = 1.., required = true)]
+    pub wrt: Vec<String>,
+    /// The name of a new input that weights the sum
+    #[arg(long, value_name = "NAME")]
+    pub cotangent: Option<String>,
+    /// Where to write the model
+    #[arg(long, value_name = "FILE")]
+    pub out: PathBuf,
+}
+
+/// What every command that reads data takes.
+#[derive(Args)]
+pub(crate) struct Common {
+    /// The ONNX file
+    pub model: PathBuf,
+    /// A table (CSV, TSV, Excel, JSON Lines, Parquet), an .npz, or a folder of images by class
+    #[arg(long, value_name = "PATH")]
+    pub data: PathBuf,
+    /// The column or array with the labels; repeat it for several columns [default: label, labels]
+    #[arg(long, value_name = "NAME")]
+    label: Vec<String>,
+    /// The columns that feed the model, in order [default: as trained, or all but the label]
+    #[arg(long, value_name = "NAMES", value_delimiter = ',')]
+    columns: Option<Vec<String>>,
+    /// The encoding of a table that is not UTF-8, such as windows-1252
+    #[arg(long, value_name = "NAME")]
+    encoding: Option<String>,
+    /// Hugging Face's tokenizer.json or its folder, for columns of text [default: as trained]
+    #[arg(long, value_name = "PATH")]
+    tokenizer: Option<PathBuf>,
+    /// The most tokens in an example [default: as trained, or 512, or the tokenizer's lower limit]
+    #[arg(long, value_name = "N")]
+    max_length: Option<NonZeroUsize>,
+    /// preprocessor_config.json, timm's config.json or their folder, for images [default: as trained]
+    #[arg(long, value_name = "PATH")]
+    preprocess: Option<PathBuf>,
+    /// The value of an input that the data lacks: a number, true, false, or a list such as 0.5,1
+    #[arg(long = "set", value_name = "INPUT=VALUE", value_parser = values::fixed_input)]
+    fixed: Vec<FixedInput>,
+    /// The number of examples in a batch [default: 32, or the model's fixed size]
+    #[arg(long, value_name = "N")]
+    pub batch_size: Option<NonZeroUsize>,
+    #[command(flatten)]
+    pub machine: Machine,
+}
+
+#[derive(Args)]
+pub(crate) struct Machine {
+    /// The number of threads [default: one for each available core]
+    #[arg(long, value_name = "N")]
+    threads: Option<NonZeroUsize>,
+    /// The type that large matmuls compute in: f32, bf16, or on a GPU tf32
+    #[arg(long, value_name = "NAME", default_value = "f32")]
+    precision: Precision,
+    /// Where to compute: cpu, cuda or reference
+    #[arg(long, value_name = "NAME", default_value = "cpu")]
+    device: Device,
+    /// The most memory for weights, optimiser state and workspace, such as 800MB or 2GiB
+    #[arg(long, value_name = "SIZE", value_parser = |text: &str| parse_size::parse_size(text))]
+    memory_limit: Option<u64>,
+}
+
+#[derive(Args)]
+pub(crate) struct Profile {
+    /// The ONNX file
+    pub model: PathBuf,
+    /// Profile a training step with AdamW instead of inference
+    #[arg(long)]
+    pub training: bool,
+    /// The tensor that the loss is taken on [default: the only output, or logits]
+    #[arg(long, value_name = "NAME", requires = "training")]
+    pub output: Option<String>,
+    /// The length of the inputs' first axis, where it is open [default: 1, or 32 for training]
+    #[arg(long, value_name = "N")]
+    pub batch_size: Option<NonZeroUsize>,
+    /// The length of every other open axis
+    #[arg(long, value_name = "N", default_value = "128")]
+    pub length: NonZeroUsize,
+    /// Also write a trace that Perfetto opens
+    #[arg(long, value_name = "FILE")]
+    pub trace: Option<PathBuf>,
+    #[command(flatten)]
+    pub machine: Machine,
+}
+
+#[derive(Args)]
+pub(crate) struct Eval {
+    #[command(flatten)]
+    pub common: Common,
+    /// The tensor that the loss is taken on [default: the only output, or logits]
+    #[arg(long, value_name = "NAME")]
+    pub output: Option<String>,
+    #[arg(long, value_name = "NAME", value_parser = values::loss_name, help = values::loss_help())]
+    pub loss: Option<String>,
+}
+
+#[derive(Args)]
+pub(crate) struct Train {
+    #[command(flatten)]
+    pub eval: Eval,
+    /// Where to write the trained model
+    #[arg(long, value_name = "FILE")]
+    pub out: PathBuf,
+    /// Data to evaluate on after each epoch, or the share of --data to hold out for that
+    #[arg(long, value_name = "PATH|FRACTION", value_parser = values::validation)]
+    pub validation: Option<Validation>,
+    /// The number of passes over the data [default: 3, or 1,000 steps for a small model]
+    #[arg(long, value_name = "N")]
+    pub epochs: Option<NonZeroUsize>,
+    #[arg(long, value_name = "NAME", default_value = "adamw")]
+    #[arg(value_parser = Optimizer::from_name, help = values::optimizer_help())]
+    pub optimizer: Optimizer,
+    /// How the rate falls after its warm-up; step is to a tenth after each third of the run
+    #[arg(long, value_name = "NAME", ignore_case = true, default_value = "linear")]
+    #[arg(value_parser = PossibleValuesParser::new(Schedule::names()))]
+    pub schedule: String,
+    /// The number of updates over which the rate rises [default: a twentieth of the run]
+    #[arg(long, value_name = "STEPS")]
+    pub warmup: Option<u64>,
+    /// The peak learning rate [default: 1e-3 for adapters, a new head and under two million
+    /// parameters, else 5e-5]
+    #[arg(long, value_name = "X", value_parser = values::non_negative, allow_negative_numbers = true)]
+    pub lr: Option<f64>,
+    /// How the processes of mpiexec or srun share the work: data, sharded or pipeline [default: data
+    /// under a launcher]
+    #[arg(long, value_name = "MODE")]
+    pub distributed: Option<Distributed>,
+    /// The number of batches whose gradients make one update
+    #[arg(long, value_name = "N", default_value = "1")]
+    pub accumulate: NonZeroUsize,
+    /// Scale the gradients down where their joint norm is above this
+    #[arg(long, value_name = "X", value_parser = values::non_negative, allow_negative_numbers = true)]
+    pub clip_norm: Option<f64>,
+    /// The seed for shuffling, holding data out, dropout, flips, crops and adapters
+    #[arg(long, value_name = "N", default_value_t = 0)]
+    pub seed: u64,
+    /// Random changes to the images that train
+    #[arg(long, value_name = "NAMES", value_delimiter = ',')]
+    #[arg(value_parser = PossibleValuesParser::new(["flip", "crop"]).try_map(|name| name.parse::<Augment>()))]
+    pub augment: Vec<Augment>,
+    /// Stop after this many epochs without a lower validation loss, and export the best
+    #[arg(long, value_name = "EPOCHS", requires = "validation")]
+    pub patience: Option<NonZeroUsize>,
+    /// Write an HTML page with the curves, the confusion matrix and the settings
+    #[arg(long, value_name = "FILE")]
+    pub report: Option<PathBuf>,
+    #[command(flatten)]
+    pub selection: Selection,
+    #[command(flatten)]
+    pub checkpoints: Checkpoints,
+}
+
+#[derive(Args)]
+#[command(next_help_heading = "What trains")]
+pub(crate) struct Selection {
+    /// Train only the parameters whose name or origin matches; may be repeated
+    #[arg(long, value_name = "GLOB")]
+    pub train: Vec<String>,
+    /// Keep the parameters that match as they are; may be repeated
+    #[arg(long, value_name = "GLOB")]
+    pub freeze: Vec<String>,
+    /// Train adapters of this rank in place of the model's own weights
+    #[arg(long, value_name = "RANK")]
+    pub lora: Option<NonZeroUsize>,
+    /// The weights that get adapters; may be repeated [default: all linear layers but the last]
+    #[arg(long, value_name = "GLOB", requires = "lora")]
+    pub lora_targets: Vec<String>,
+    /// Put a new head on this tensor. auto replaces the final linear layer, or uses the first output
+    #[arg(long, value_name = "TENSOR", conflicts_with = "output")]
+    pub head: Option<String>,
+    /// How the head pools a sequence: mean, first or last
+    #[arg(long, value_name = "NAME", default_value = "mean", requires = "head")]
+    pub pool: Pool,
+    /// How much of an exporter's damage to undo: proven, all or none
+    #[arg(long, value_name = "LEVEL", default_value = "proven")]
+    pub repair: Repair,
+    /// What BatchNorm's running statistics do: file, update or freeze
+    #[arg(long, value_name = "MODE", default_value = "file")]
+    pub batch_norm: BatchNorm,
+}
+
+#[derive(Args)]
+#[command(next_help_heading = "Checkpoints")]
+pub(crate) struct Checkpoints {
+    /// Keep a checkpoint in this folder [default: FILE.checkpoint, on Ctrl-C]
+    #[arg(long, value_name = "DIR")]
+    pub checkpoint: Option<PathBuf>,
+    /// The number of steps between checkpoints [default: an epoch, or 500 if that is fewer]
+    #[arg(long, value_name = "STEPS")]
+    pub checkpoint_every: Option<NonZeroUsize>,
+    /// Go on from the checkpoint, if there is one
+    #[arg(long)]
+    pub resume: bool,
+}
+
+#[derive(Args)]
+pub(crate) struct Run {
+    #[command(flatten)]
+    pub common: Common,
+    /// An .npz or CSV file for the outputs [default: CSV on standard output]
+    #[arg(long, value_name = "FILE")]
+    pub out: Option<PathBuf>,
+}
+
+/// Applies the builder `set` to `target` if the argument was given.
+fn set_if_given<T, V>(target: T, argument: Option<V>, set: impl FnOnce(T, V) -> T) -> T {
+    match argument {
+        Some(value) => set(target, value),
+        None => target,
+    }
+}
+
+impl Machine {
+    fn apply(&self, options: Options) -> Options {
+        let mut options = options.device(self.device).precision(self.precision);
+        options = set_if_given(options, self.threads.map(usize::from), Options::threads);
+        let memory_limit = self.memory_limit.map(|bytes| bytes.try_into().unwrap_or(usize::MAX));
+        set_if_given(options, memory_limit, Options::memory_limit)
+    }
+}
+
+impl Common {
+    pub fn data(&self) -> Data {
+        self.data_at(&self.data)
+    }
+
+    /// The data at `path`, read as the arguments say.
+    fn data_at(&self, path: &Path) -> Data {
+        let mut data = Data::from_path(path);
+        for name in &self.label {
+            data = data.label(name);
+        }
+        if let Some(names) = &self.columns {
+            data = data.columns(names.iter().map(|name| name.trim()));
+        }
+        data = set_if_given(data, self.encoding.as_ref(), Data::encoding);
+        data = set_if_given(data, self.tokenizer.as_ref(), Data::tokenizer);
+        data = set_if_given(data, self.max_length.map(usize::from), Data::max_length);
+        set_if_given(data, self.preprocess.as_ref(), Data::preprocess)
+    }
+
+    pub fn job_options(&self) -> JobOptions {
+        let mut job = JobOptions::new().options(|options| self.machine.apply(options));
+        for input in &self.fixed {
+            job = job.options(|options| options.fixed(&input.name, input.value.clone()));
+        }
+        set_if_given(job, self.batch_size.map(usize::from), JobOptions::batch_size)
+    }
+}
+
+impl Profile {
+    pub fn job_options(&self) -> JobOptions {
+        let mut job = JobOptions::new().options(|options| self.machine.apply(options));
+        job = job.training(self.training).length(self.length.get());
+        job = set_if_given(job, self.output.as_ref(), JobOptions::output);
+        set_if_given(job, self.batch_size.map(usize::from), JobOptions::batch_size)
+    }
+}
+
+impl Eval {
+    pub fn job_options(&self) -> JobOptions {
+        let job = set_if_given(self.common.job_options(), self.output.as_ref(), JobOptions::output);
+        set_if_given(job, self.loss.as_ref(), JobOptions::loss)
+    }
+}
+
+impl Train {
+    pub fn job_options(&self) -> JobOptions {
+        let mut job = self.eval.job_options().out(&self.out);
+        job = job.optimizer(self.optimizer.name()).schedule(&self.schedule);
+        job = match &self.validation {
+            Some(Validation::Path(path)) => job.validation(self.eval.common.data_at(path)),
+            Some(Validation::Share(share)) => job.validation_share(*share),
+            None => job,
+        };
+        job = set_if_given(job, self.epochs.map(usize::from), JobOptions::epochs);
+        job = set_if_given(job, self.warmup, JobOptions::warmup);
+        job = set_if_given(job, self.lr, JobOptions::lr);
+        job = set_if_given(job, self.patience.map(usize::from), JobOptions::patience);
+        job = set_if_given(job, self.report.as_ref(), JobOptions::report);
+        for &change in &self.augment {
+            job = job.augment(change);
+        }
+        job = job.options(|options| {
+            let mut options = options.seed(self.seed).accumulate(self.accumulate.get());
+            options = set_if_given(options, self.clip_norm, Options::clip_norm);
+            set_if_given(options, self.distributed, Options::distributed)
+        });
+        self.checkpoints.apply(self.selection.apply(job))
+    }
+}
+
+impl Selection {
+    fn apply(&self, mut job: JobOptions) -> JobOptions {
+        for pattern in &self.train {
+            job = job.options(|options| options.train(pattern));
+        }
+        for pattern in &self.freeze {
+            job = job.options(|options| options.freeze(pattern));
+        }
+        if let Some(rank) = self.lora {
+            job = job.lora(rank.get()).lora_targets(&self.lora_targets);
+        }
+        if let Some(tensor) = &self.head {
+            job = job.head(tensor).pool(self.pool);
+        }
+        job.options(|options| options.repair(self.repair).batch_norm(self.batch_norm))
+    }
+}
+
+impl Checkpoints {
+    fn apply(&self, mut job: JobOptions) -> JobOptions {
+        job = set_if_given(job, self.checkpoint.as_ref(), JobOptions::checkpoint);
+        job =
+            set_if_given(job, self.checkpoint_every.map(usize::from), JobOptions::checkpoint_every);
+        job.resume(self.resume)
+    }
+}

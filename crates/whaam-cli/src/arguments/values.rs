@@ -1,0 +1,77 @@
+//! Parses the arguments whose values have a form of their own. Clap prints the errors as wrong usage.
+
+use std::path::{Path, PathBuf};
+
+use whaam::{Loss, Optimizer, Tensor};
+
+/// The value of `--validation`.
+#[derive(Clone)]
+pub(crate) enum Validation {
+    Path(PathBuf),
+    Share(f64),
+}
+
+/// The value of `--set`.
+#[derive(Clone)]
+pub(super) struct FixedInput {
+    pub name: String,
+    pub value: Tensor,
+}
+
+pub(super) fn validation(text: &str) -> Result<Validation, &'static str> {
+    match text.parse::<f64>() {
+        Ok(share) if share > 0.0 && share < 1.0 => Ok(Validation::Share(share)),
+        // A folder of images may well be called 2024.
+        Ok(_) if !Path::new(text).exists() => Err("a fraction must be above 0 and below 1"),
+        _ => Ok(Validation::Path(text.into())),
+    }
+}
+
+/// Reads `INPUT=VALUE`. The library converts the numbers to the input's type.
+pub(super) fn fixed_input(text: &str) -> Result<FixedInput, &'static str> {
+    const EXPECTED: &str = "expected a number, true, false, or a list such as 0.5,1";
+
+    let (name, list) = text.rsplit_once('=').ok_or("expected INPUT=VALUE")?;
+    let mut numbers = Vec::new();
+    for item in list.trim_matches(['[', ']']).split(',') {
+        numbers.push(number_or_bool(item.trim()).ok_or(EXPECTED)?);
+    }
+    let value = Tensor::new(&numbers, &[numbers.len()]).map_err(|_| EXPECTED)?;
+    Ok(FixedInput { name: name.into(), value })
+}
+
+fn number_or_bool(text: &str) -> Option<f64> {
+    match text.to_lowercase().parse::<bool>() {
+        Ok(truth) => Some(f64::from(truth)),
+        Err(_) => text.parse().ok().filter(|number: &f64| !number.is_nan()),
+    }
+}
+
+pub(super) fn non_negative(text: &str) -> Result<f64, &'static str> {
+    match text.parse::<f64>() {
+        Ok(number) if number.is_finite() && number >= 0.0 => Ok(number),
+        _ => Err("expected a number, at least 0"),
+    }
+}
+
+/// `name`, if it is that of a loss.
+pub(super) fn loss_name(name: &str) -> whaam::Result<String> {
+    Loss::from_name(name, "")?;
+    Ok(name.into())
+}
+
+pub(super) fn loss_help() -> String {
+    format!("{} [default: as trained, or what the labels call for]", one_of(&Loss::names()))
+}
+
+pub(super) fn optimizer_help() -> String {
+    one_of(&Optimizer::names()).to_lowercase()
+}
+
+/// The names as a choice: "a, b or c".
+fn one_of(names: &[&str]) -> String {
+    match names {
+        [others @ .., last] if !others.is_empty() => format!("{} or {last}", others.join(", ")),
+        _ => names.concat(),
+    }
+}

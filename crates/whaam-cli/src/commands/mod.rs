@@ -1,0 +1,53 @@
+//! The subcommands. Each calls the library, and prints what it returns as text or as JSON.
+
+mod grad;
+mod inspect;
+mod profile;
+mod run;
+mod selftest;
+mod train;
+
+use clap::CommandFactory;
+use serde_json::json;
+use whaam::{Model, Result};
+
+use crate::arguments::{Cli, Command, Eval};
+use crate::output;
+
+/// How a result is printed.
+#[derive(Clone, Copy, PartialEq)]
+enum Format {
+    Text,
+    Json,
+}
+
+pub(crate) fn run(cli: &Cli) -> Result<()> {
+    let format = if cli.json { Format::Json } else { Format::Text };
+    match &cli.command {
+        Command::Inspect(arguments) => inspect::inspect(arguments, format),
+        Command::Train(arguments) => train::train(arguments, format),
+        Command::Eval(arguments) => evaluate(arguments, format),
+        Command::Run(arguments) => run::run(arguments, format),
+        Command::Grad(arguments) => grad::grad(arguments, format),
+        Command::Profile(arguments) => profile::profile(arguments, format),
+        Command::Selftest(arguments) => selftest::selftest(arguments, format),
+        Command::Completions { shell } => print_completions(*shell),
+    }
+}
+
+fn evaluate(arguments: &Eval, format: Format) -> Result<()> {
+    let model = Model::load(&arguments.common.model)?;
+    let options = arguments.job_options().on_event(output::show_event);
+    let scores = whaam::evaluate(model, &arguments.common.data(), &options)?;
+    match format {
+        Format::Text => output::print(scores),
+        Format::Json => output::print(json!(scores)),
+    }
+}
+
+fn print_completions(shell: clap_complete::Shell) -> Result<()> {
+    // The generator panics if it cannot write, so it is not given standard output itself.
+    let mut script = Vec::new();
+    clap_complete::generate(shell, &mut Cli::command(), "whaam", &mut script);
+    output::stream_result(|out| out.write_all(&script).map_err(output::cannot_write))
+}

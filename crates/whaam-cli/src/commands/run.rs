@@ -1,0 +1,31 @@
+//! `whaam run`: a model's outputs on a data set, to a file or to standard output.
+
+use serde_json::json;
+use whaam::{Model, Predictions, Result};
+use whaam_data::destination::check_destination;
+
+use crate::arguments::Run;
+use crate::commands::Format;
+use crate::output;
+
+pub(super) fn run(arguments: &Run, format: Format) -> Result<()> {
+    let common = &arguments.common;
+    if let Some(out) = &arguments.out {
+        check_destination(out, &[&common.model, &common.data])?;
+    }
+    let options = common.job_options().on_event(output::show_event);
+    let predictions = Predictions::new(Model::load(&common.model)?, &common.data(), &options)?;
+
+    let Some(out) = &arguments.out else {
+        return match format {
+            Format::Text => output::stream_result(|out| predictions.write_csv(out)),
+            Format::Json => output::print(predictions.to_json()?),
+        };
+    };
+    predictions.save(out)?;
+    output::note(format_args!("Wrote {}", out.display()));
+    if format == Format::Json {
+        output::print(json!({"out": out.to_string_lossy()}))?;
+    }
+    Ok(())
+}

@@ -1,0 +1,80 @@
+//! Checks all of a data set's numbers before a run starts, so that a bad one is named by its row
+//! and does not turn up hours later as a loss of NaN.
+
+use std::fmt::Display;
+
+use whaam_data::{Array, BatchOptions};
+use whaam_ir::{DType, Tensor, error};
+
+use crate::data::examples::Examples;
+use crate::{Error, Result};
+
+/// About how many elements are in memory at a time.
+const CHUNK_ELEMENTS: usize = 1 << 16;
+
+/// Consecutive rows of an array.
+pub(super) struct Chunk {
+    pub first_row: usize,
+    pub values: Tensor,
+}
+
+/// Calls `visit` on all of `array`, a chunk at a time.
+pub(super) fn for_each_chunk(
+    array: &Array,
+    visit: &mut dyn FnMut(&Chunk) -> Result<()>,
+) -> Result<()> {
+    let shape = array.shape();
+    let Some((&row_count, row_shape)) = shape.split_first() else {
+        return visit(&Chunk { first_row: 0, values: array.whole()? });
+    };
+    let row_elements = row_shape.iter().product::<usize>().max(1);
+    let rows_per_chunk = (CHUNK_ELEMENTS / row_elements).max(1);
+    for first_row in (0..row_count).step_by(rows_per_chunk) {
+        let rows: Vec<_> = (first_row..row_count).take(rows_per_chunk).collect();
+        visit(&Chunk { first_row, values: array.take(&rows, BatchOptions::default())? })?;
+    }
+    Ok(())
+}
+
+impl Examples {
+    /// Fails at the first number that its input cannot take.
+    pub(super) fn check_inputs(&self) -> Result<()> {
+        for input in self.inputs.iter().filter(|input| input.array.dtype() != DType::String) {
+            let what = format!("in '{}', the value", input.port.name);
+            let dtype = input.port.ty.dtype;
+            for_each_chunk(&input.array, &mut |chunk| self.check_values(&what, chunk, dtype))?;
+        }
+        Ok(())
+    }
+
+    /// Fails unless `dtype` keeps every value of `chunk` but for the rounding of floats.
+    pub(super) fn check_values(&self, what: &str, chunk: &Chunk, dtype: DType) -> Result<()> {
+        let values = chunk.values.floats();
+        let converted = chunk.values.view().cast(dtype)?.floats();
+        for (position, (value, converted)) in values.into_iter().zip(converted).enumerate() {
+            if value.is_nan() {
+                let why = format!("{what} {value} is not a number, and would make the loss NaN");
+                return Err(self.bad_element(chunk, position, why));
+            }
+            let is_kept = if dtype.is_float() {
+                converted.is_finite() == value.is_finite()
+            } else {
+                converted == value
+            };
+            if !is_kept {
+                let why = format!("{what} {value} is not a value of {dtype}");
+                return Err(self.bad_element(chunk, position, why));
+            }
+        }
+        Ok(())
+    }
+
+    /// An error about the element at `position` in `chunk`, which names its line in the user's file.
+    pub(super) fn bad_element(&self, chunk: &Chunk, position: usize, why: impl Display) -> Error {
+        let row_elements = chunk.values.shape().iter().skip(1).product::<usize>().max(1);
+        let row = chunk.first_row + position / row_elements;
+        let line = self.table.as_ref().and_then(|table| table.locate(row).ok());
+        let place = line.unwrap_or_else(|| format!("example {row}"));
+        error!(Data, "{}: {place}: {why}", self.name)
+    }
+}

@@ -1,0 +1,125 @@
+//! A data set that has been opened, and not yet encoded for a model.
+//!
+//! Which task the data is for may depend on what it holds, such as whether it has labels. So it is
+//! opened first, and the task then says which targets to read.
+
+use std::path::Path;
+use std::sync::Arc;
+
+use whaam_data::{Table, npz};
+use whaam_ir::Port;
+
+use crate::data::arrays::Arrays;
+use crate::data::examples::Examples;
+use crate::data::table::TableSource;
+use crate::data::{Data, Location};
+use crate::session::default_inputs::DefaultInputs;
+use crate::{Model, Result};
+
+/// The inputs that a data set must feed.
+pub(crate) struct ModelInputs<'a> {
+    /// Its metadata says how it was fed in training.
+    pub model: &'a Model,
+    pub ports: &'a [Port],
+    /// Makes the inputs that the data may lack.
+    pub defaults: &'a DefaultInputs,
+}
+
+impl<'a> ModelInputs<'a> {
+    /// The inputs that must come from data which `has` the columns or arrays of some names.
+    pub fn fed_by(&self, has: impl Fn(&str) -> bool) -> Vec<&'a Port> {
+        let is_fed = |port: &&Port| has(&port.name) || !self.defaults.provides(&port.name);
+        self.ports.iter().filter(is_fed).collect()
+    }
+}
+
+/// What the model's output is compared with. `input` is the name of the loss's input for that.
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) enum Targets<'a> {
+    /// Nothing, as in prediction.
+    None,
+    /// Labels that the data must hold.
+    Labels { input: &'a str },
+    /// The examples' own tokens, unless the data holds labels for them.
+    Tokens { input: &'a str },
+}
+
+impl<'a> Targets<'a> {
+    pub fn input(self) -> Option<&'a str> {
+        match self {
+            Self::None => None,
+            Self::Labels { input } | Self::Tokens { input } => Some(input),
+        }
+    }
+}
+
+/// An opened [`Data`].
+pub(crate) struct Source<'a> {
+    data: &'a Data,
+    contents: Contents<'a>,
+}
+
+enum Contents<'a> {
+    Arrays(Arrays<'a>),
+    Table(TableSource<'a>),
+}
+
+impl<'a> Source<'a> {
+    pub fn open(data: &'a Data) -> Result<Self> {
+        let contents = Contents::open(data).map_err(|error| error.within(data.name()))?;
+        Ok(Self { data, contents })
+    }
+
+    /// Whether the data could be plain text or tokens, with no labels for `model`.
+    pub fn lacks_labels(&self, model: &Model) -> Result<bool> {
+        let lacks_labels = match &self.contents {
+            Contents::Arrays(arrays) => Ok(arrays.are_unlabelled_tokens(self.data)),
+            Contents::Table(table) => table.lacks_labels(model),
+        };
+        lacks_labels.map_err(|error| error.within(self.data.name()))
+    }
+
+    /// Reads the examples, and checks that `inputs` can take them.
+    pub fn encode(self, inputs: &ModelInputs<'_>, targets: Targets<'_>) -> Result<Examples> {
+        let name = self.data.name();
+        let encoded = match self.contents {
+            Contents::Arrays(arrays) => arrays.encode(self.data, inputs, targets),
+            Contents::Table(table) => table.encode(inputs, targets),
+        };
+        let mut examples = encoded.map_err(|error| error.within(&name))?;
+        for warning in &mut examples.warnings {
+            *warning = format!("{name}: {warning}");
+        }
+        examples.name = name;
+        if examples.holds_users_numbers {
+            examples.check_inputs()?;
+        }
+        Ok(examples)
+    }
+}
+
+impl<'a> Contents<'a> {
+    fn open(data: &'a Data) -> Result<Self> {
+        Ok(match &data.location {
+            Location::Tensors(tensors) => Self::Arrays(Arrays::InMemory(tensors)),
+            Location::Table(table) => {
+                Self::Table(TableSource::new(data, Arc::clone(table), Path::new("")))
+            }
+            Location::Path(path) if has_extension(path, "npz") => {
+                Self::Arrays(Arrays::Archive(Box::new(npz::Archive::open(path)?)))
+            }
+            Location::Path(path) if path.is_dir() => {
+                Self::Table(TableSource::of_image_folder(data, path)?)
+            }
+            Location::Path(path) => {
+                let table = Table::open(path, data.encoding.as_deref())?;
+                Self::Table(TableSource::new(data, table.into(), path.parent().unwrap_or(path)))
+            }
+        })
+    }
+}
+
+/// Whether the name of the file at `path` ends in `.extension`, in any letter case.
+pub(crate) fn has_extension(path: &Path, extension: &str) -> bool {
+    path.extension().is_some_and(|found| found.eq_ignore_ascii_case(extension))
+}

@@ -1,0 +1,232 @@
+//! Feeds a model from the columns of a table.
+//!
+//! This file finds the columns that hold the labels, and decides whether the others are numbers,
+//! texts or paths to images. Each of those has its own file. A folder of images is a table too, of
+//! each image's path and class.
+
+#[cfg(feature = "images")]
+mod images;
+mod numbers;
+#[cfg(feature = "text")]
+mod text;
+
+use std::path::Path;
+use std::sync::Arc;
+
+use whaam_data::{Array, Table};
+use whaam_ir::{IGNORED_LABEL, Port, bail, ensure, error};
+
+use crate::data::examples::Examples;
+use crate::data::labels::{LABELS, as_numbers};
+use crate::data::source::{ModelInputs, Targets};
+use crate::model::metadata::{Key, to_json};
+use crate::{Data, Model, Result};
+
+/// The column that holds the labels, unless another is named.
+const LABEL_COLUMN: &str = "label";
+
+/// An opened table.
+pub(super) struct TableSource<'a> {
+    data: &'a Data,
+    table: Arc<Table>,
+    /// Where the paths in its cells start from.
+    #[cfg_attr(not(feature = "images"), expect(dead_code))]
+    folder: &'a Path,
+    is_image_folder: bool,
+}
+
+/// What the columns that feed the model hold.
+#[derive(Clone, Copy, PartialEq)]
+enum Cells {
+    Numbers,
+    Text,
+    ImagePaths,
+}
+
+/// Makes a model's inputs from a table's columns. Columns are known by their position.
+struct Encoder<'a> {
+    source: &'a TableSource<'a>,
+    model: &'a Model,
+    /// The inputs that the table must feed.
+    ports: Vec<&'a Port>,
+    /// The columns that the user or the model's metadata names for those.
+    chosen_columns: Option<Vec<usize>>,
+    /// All columns but the labels.
+    candidate_columns: Vec<usize>,
+    examples: Examples,
+}
+
+impl<'a> TableSource<'a> {
+    pub fn new(data: &'a Data, table: Arc<Table>, folder: &'a Path) -> Self {
+        Self { data, table, folder, is_image_folder: false }
+    }
+
+    #[cfg(feature = "images")]
+    pub fn of_image_folder(data: &'a Data, folder: &'a Path) -> Result<Self> {
+        let table = whaam_data::images::list(folder)?.into();
+        Ok(Self { data, table, folder, is_image_folder: true })
+    }
+
+    #[cfg(not(feature = "images"))]
+    pub fn of_image_folder(_: &'a Data, _: &'a Path) -> Result<Self> {
+        bail!(Unsupported, "a folder of images needs the crate's feature 'images'")
+    }
+
+    pub fn lacks_labels(&self, model: &Model) -> Result<bool> {
+        Ok(self.label_columns(model, Targets::None)?.is_empty())
+    }
+
+    pub fn encode(&self, inputs: &ModelInputs<'_>, targets: Targets<'_>) -> Result<Examples> {
+        let model = inputs.model;
+        let label_columns = self.label_columns(model, targets)?;
+        let mut candidate_columns = self.table.named_columns();
+        candidate_columns.retain(|column| !label_columns.contains(column));
+        let mut encoder = Encoder {
+            source: self,
+            model,
+            ports: inputs.fed_by(|name| self.table.has(name)),
+            chosen_columns: self.chosen_columns(model)?,
+            candidate_columns,
+            examples: Examples {
+                table: Some(Arc::clone(&self.table)),
+                warnings: self.table.notes.clone(),
+                ..Examples::default()
+            },
+        };
+
+        let input_columns = match encoder.cells()? {
+            Cells::Numbers => encoder.encode_numbers()?,
+            #[cfg(feature = "text")]
+            Cells::Text => encoder.encode_text(targets)?,
+            #[cfg(feature = "images")]
+            Cells::ImagePaths => encoder.encode_images()?,
+            #[cfg(not(all(feature = "images", feature = "text")))]
+            _ => {
+                bail!(Unsupported, "images and text need the crate's features 'images' and 'text'")
+            }
+        };
+        let mut examples = encoder.examples;
+
+        // The tokenizer has already made a language model's labels.
+        let reads_labels =
+            targets != Targets::None && !label_columns.is_empty() && examples.labels.is_none();
+        if reads_labels {
+            examples.labels = Some(self.read_labels(&label_columns, model)?);
+        }
+        // A folder's columns are whaam's invention, so no later table should be held to them.
+        if !self.is_image_folder {
+            examples.columns = self.names(&input_columns);
+            examples.add_metadata(Key::Columns, to_json(&examples.columns));
+            if reads_labels && !self.data.labels.is_empty() {
+                examples.add_metadata(Key::Labels, to_json(&self.names(&label_columns)));
+            }
+        }
+        Ok(examples)
+    }
+
+    fn names(&self, columns: &[usize]) -> Vec<String> {
+        columns.iter().map(|&column| self.table.name(column).to_string()).collect()
+    }
+
+    fn positions(&self, names: &[impl AsRef<str>]) -> Result<Vec<usize>> {
+        names.iter().map(|name| self.table.column(name.as_ref())).collect()
+    }
+
+    /// The columns that the user names, or those that the model was trained on, or a usual one.
+    /// They are looked for even where no labels are wanted, since they must not feed the model.
+    fn label_columns(&self, model: &Model, targets: Targets<'_>) -> Result<Vec<usize>> {
+        let recorded: Option<Vec<String>> = model.recorded(Key::Labels)?;
+        if !self.data.labels.is_empty() {
+            return self.positions(&self.data.labels);
+        }
+        if let Some(names) = recorded
+            && names.iter().all(|name| self.table.has(name))
+        {
+            return self.positions(&names);
+        }
+        let usual_names = [LABEL_COLUMN, targets.input().unwrap_or(LABELS), LABELS];
+        match usual_names.into_iter().find(|name| self.table.has(name)) {
+            Some(name) => self.positions(&[name]),
+            // This fails, with a message that lists the table's columns.
+            None if matches!(targets, Targets::Labels { .. }) => self.positions(&[LABEL_COLUMN]),
+            None => Ok(Vec::new()),
+        }
+    }
+
+    /// The columns that the user names for the inputs, or else those that the model was trained on.
+    fn chosen_columns(&self, model: &Model) -> Result<Option<Vec<usize>>> {
+        let recorded: Option<Vec<String>> = model.recorded(Key::Columns)?;
+        if self.is_image_folder {
+            return Ok(None);
+        }
+        if let Some(names) = &self.data.columns {
+            return self.positions(names).map(Some);
+        }
+        let Some(names) = recorded else { return Ok(None) };
+        self.positions(&names).map(Some).map_err(|error| {
+            error!(
+                Data,
+                "{error}. The model was trained on that column; name the columns to use others"
+            )
+        })
+    }
+
+    fn read_labels(&self, columns: &[usize], model: &Model) -> Result<Array> {
+        if let &[column] = columns {
+            let has_named_classes =
+                model.classes().is_some_and(|classes| as_numbers(&classes).is_none());
+            if self.is_image_folder || has_named_classes || !self.table.is_numeric(column)? {
+                return self.table.text(column);
+            }
+        }
+        // Lists of labels may differ in length, and the loss ignores what pads them.
+        self.table.numbers(columns, Some(IGNORED_LABEL as f64))
+    }
+}
+
+impl Encoder<'_> {
+    /// What the cells hold, as the user's options or the model's metadata say.
+    fn cells(&self) -> Result<Cells> {
+        let TableSource { data, table, is_image_folder, .. } = self.source;
+        // A table with a column for each input holds finished tokens or pixels.
+        let is_encoded = self.ports.iter().all(|port| table.has(&port.name));
+        let was_trained_with = |key| !is_encoded && self.model.has_recorded(key);
+        let has_images =
+            *is_image_folder || data.preprocess.is_some() || was_trained_with(Key::Preprocess);
+        let has_text = data.tokenizer.is_some() || was_trained_with(Key::Tokenizer);
+
+        if !has_images && (data.flip || data.crop) {
+            bail!(Options, "only images can be flipped and cropped");
+        }
+        ensure!(
+            has_text || data.max_length.is_none(),
+            Options,
+            "a largest length needs a tokenizer"
+        );
+        Ok(if has_images {
+            Cells::ImagePaths
+        } else if has_text {
+            Cells::Text
+        } else {
+            Cells::Numbers
+        })
+    }
+
+    /// The chosen columns, or the only one, or else all that are not mostly numbers.
+    #[cfg(any(feature = "images", feature = "text"))]
+    fn non_numeric_columns(&self) -> Result<Vec<usize>> {
+        if let Some(chosen) = &self.chosen_columns {
+            return Ok(chosen.clone());
+        }
+        if self.candidate_columns.len() == 1 {
+            return Ok(self.candidate_columns.clone());
+        }
+        let mut columns = Vec::new();
+        for &column in &self.candidate_columns {
+            if !self.source.table.is_numeric(column)? {
+                columns.push(column);
+            }
+        }
+        Ok(columns)
+    }
+}

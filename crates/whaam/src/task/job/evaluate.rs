@@ -1,0 +1,58 @@
+//! The job that scores a model on a labelled data set.
+
+use whaam_ir::ensure;
+
+use crate::task::job::event::Listener;
+use crate::task::job::setup::Setup;
+use crate::trainer::distributed::Ranks;
+use crate::trainer::fit::batches::Batches;
+use crate::{BatchNorm, Data, JobOptions, Model, Repair, Result, SGD, Scores};
+
+/// Measures the loss and the task's other metrics on `data`, as `whaam eval` does.
+///
+/// A model that whaam trained needs no options: it records its loss and how it is fed.
+pub fn evaluate(model: Model, data: &Data, options: &JobOptions) -> Result<Scores> {
+    options.check()?;
+    // The file is scored as it is, so nothing that only training needs is done to it.
+    let mut trainer_options =
+        options.options.clone().repair(Repair::None).batch_norm(BatchNorm::Freeze);
+    trainer_options.distributed = None;
+    trainer_options.lora = None;
+    trainer_options.train.clear();
+    trainer_options.freeze.clear();
+
+    let mut setup = Setup::new(&model, data, options, trainer_options)?;
+    let has_class_names = model.classes().is_some();
+    drop(model);
+    setup.describe_in_model()?;
+    if !has_class_names {
+        check_guessed_classes(&setup, &options.listener)?;
+    }
+    let count = setup.examples.count()?;
+    options
+        .listener
+        .note(format_args!("Evaluating {count} examples with {}", setup.describe_loss()));
+
+    // A trainer needs an optimiser. SGD keeps no state, and no step is taken.
+    let trainer = setup.import.compile(Ranks::One, &SGD::new().into(), &setup.options)?;
+    let batch_size = options.batch_size.unwrap_or_else(|| setup.examples.default_batch_size());
+    Ok(Batches::new(&trainer, setup.examples, batch_size)?.evaluate(&trainer)?.scores)
+}
+
+/// For a model without class names, the data's own are taken in sorted order. That can be right only
+/// if the data has every class.
+fn check_guessed_classes(setup: &Setup, listener: &Listener) -> Result<()> {
+    let Some(classes) = setup.model().classes() else { return Ok(()) };
+    let Some(width) = setup.output.ty.shape.last().and_then(|dim| dim.size()) else {
+        return Ok(());
+    };
+    ensure!(
+        classes.len() >= width,
+        Data,
+        "{}: the model has no class names, and {} names cannot be matched to its {width} outputs; give class numbers",
+        setup.examples.name,
+        classes.len()
+    );
+    listener.note(format_args!("The model has no class names, so taking them to be {classes:?}"));
+    Ok(())
+}

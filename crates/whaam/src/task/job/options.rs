@@ -1,0 +1,322 @@
+//! The options of whole jobs, which every front fills in.
+//!
+//! A new option is a field and a builder here, its use, and a flag of the command. Python's keywords
+//! follow from the command's flags, and arrive as JSON under the field's name.
+
+use std::fmt;
+use std::ops::ControlFlow;
+use std::path::{Path, PathBuf};
+use std::str::FromStr;
+use std::sync::Arc;
+
+use serde::{Deserialize, Deserializer};
+use whaam_ir::{bail, ensure};
+use whaam_train::LossKind;
+
+use crate::options::json;
+use crate::task::job::event::Listener;
+use crate::{Data, Error, Event, Head, LoRA, Options, Pool, Result};
+
+/// The options of [`train`](crate::train), [`evaluate`](crate::evaluate),
+/// [`predict`](crate::predict) and [`profile`](crate::profile). They are those of the command.
+///
+/// Each job ignores the options that it has no use for, so one value can serve them all. What is not
+/// set follows from the model and the data. How to read the data is set on the [`Data`].
+#[derive(Clone, Debug, Default, Deserialize)]
+#[serde(default)]
+#[must_use]
+pub struct JobOptions {
+    pub(super) batch_size: Option<usize>,
+    pub(super) output: Option<String>,
+    loss: Option<String>,
+    pub(super) out: Option<PathBuf>,
+    #[serde(deserialize_with = "validation_share")]
+    pub(super) validation: Option<Validation>,
+    pub(super) epochs: Option<usize>,
+    pub(super) optimizer: Option<String>,
+    pub(super) schedule: Option<String>,
+    pub(super) warmup: Option<u64>,
+    pub(super) lr: Option<f64>,
+    #[serde(deserialize_with = "augmentations")]
+    pub(super) augment: Vec<Augment>,
+    pub(super) patience: Option<usize>,
+    pub(super) report: Option<PathBuf>,
+    lora: Option<usize>,
+    #[serde(deserialize_with = "json::one_or_many")]
+    lora_targets: Vec<String>,
+    pub(super) head: Option<String>,
+    #[serde(deserialize_with = "json::some_by_name")]
+    pool: Option<Pool>,
+    pub(super) checkpoint: Option<PathBuf>,
+    pub(super) checkpoint_every: Option<usize>,
+    pub(super) resume: bool,
+    pub(super) training: bool,
+    pub(super) length: Option<usize>,
+    #[serde(flatten, deserialize_with = "json::from_other_keys")]
+    pub(super) options: Options,
+    #[serde(skip)]
+    pub(super) listener: Listener,
+}
+
+#[derive(Clone, Debug)]
+pub(super) enum Validation {
+    Data(Box<Data>),
+    /// This share of the training data is held out.
+    Share(f64),
+}
+
+/// A random change to the images that train.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Augment {
+    /// See [`Data::flip`].
+    Flip,
+    /// See [`Data::crop`].
+    Crop,
+}
+
+impl JobOptions {
+    /// Leaves everything to the job.
+    pub fn new() -> Self {
+        Self::default()
+    }
+
+    /// Reads a JSON object such as `{"epochs": 3, "validation": 0.1, "threads": 2}`. Its keys are the
+    /// names of these builders and those of [`Options::from_json`]. `validation` is a share.
+    pub fn from_json(text: &str) -> Result<Self> {
+        json::read(json::object(text)?)
+    }
+
+    /// Changes the options that a [`Trainer`](crate::Trainer) or a [`Session`](crate::Session) takes
+    /// too, as in `.options(|options| options.threads(2))`. The job sets their outputs and schedule.
+    pub fn options(self, change: impl FnOnce(Options) -> Options) -> Self {
+        Self { options: change(self.options), ..self }
+    }
+
+    /// Calls `callback` with each note, warning, step and epoch. If it breaks at anything but a note
+    /// or a warning, training fails with [`ErrorKind::Interrupted`](crate::ErrorKind::Interrupted),
+    /// after saving a checkpoint of any steps that it has taken.
+    pub fn on_event(
+        self,
+        callback: impl Fn(Event<'_>) -> ControlFlow<()> + Send + Sync + 'static,
+    ) -> Self {
+        Self { listener: Listener(Some(Arc::new(callback))), ..self }
+    }
+
+    /// The number of examples in a batch. The default is 32, or the size that the model fixes.
+    pub fn batch_size(self, examples: usize) -> Self {
+        Self { batch_size: Some(examples), ..self }
+    }
+
+    /// The tensor that the loss is taken on. The default is the only output, or `logits`.
+    pub fn output(self, name: impl Into<String>) -> Self {
+        Self { output: Some(name.into()), ..self }
+    }
+
+    /// One of [`Loss::names`](crate::Loss::names). The default is the loss that the model was trained
+    /// with, or the one that the labels call for.
+    pub fn loss(self, name: impl Into<String>) -> Self {
+        Self { loss: Some(name.into()), ..self }
+    }
+
+    /// Where `train` writes the model, which it needs, or `predict` an `.npz` or CSV file.
+    pub fn out(self, path: impl AsRef<Path>) -> Self {
+        Self { out: Some(path.as_ref().into()), ..self }
+    }
+
+    /// Data to evaluate on after each epoch.
+    pub fn validation(self, data: Data) -> Self {
+        Self { validation: Some(Validation::Data(data.into())), ..self }
+    }
+
+    /// Holds this share of the data out, to evaluate on after each epoch.
+    pub fn validation_share(self, share: f64) -> Self {
+        Self { validation: Some(Validation::Share(share)), ..self }
+    }
+
+    /// The number of passes over the data. The default is 3, or 1,000 steps for a small model.
+    pub fn epochs(self, epochs: usize) -> Self {
+        Self { epochs: Some(epochs), ..self }
+    }
+
+    /// One of [`Optimizer::names`](crate::Optimizer::names). The default is AdamW.
+    pub fn optimizer(self, name: impl Into<String>) -> Self {
+        Self { optimizer: Some(name.into()), ..self }
+    }
+
+    /// How the rate falls after its warm-up: one of [`Schedule::names`](crate::Schedule::names). The
+    /// default is `linear`, and `step` falls to a tenth after each third of the run.
+    pub fn schedule(self, name: impl Into<String>) -> Self {
+        Self { schedule: Some(name.into()), ..self }
+    }
+
+    /// The number of updates over which the rate rises. The default is a twentieth of the run.
+    pub fn warmup(self, updates: u64) -> Self {
+        Self { warmup: Some(updates), ..self }
+    }
+
+    /// The peak learning rate. The default is 1e-3 for adapters, a new head and a model of under two
+    /// million parameters, and else 5e-5.
+    pub fn lr(self, lr: f64) -> Self {
+        Self { lr: Some(lr), ..self }
+    }
+
+    /// Adds a random change to the images that train.
+    pub fn augment(mut self, change: Augment) -> Self {
+        self.augment.push(change);
+        self
+    }
+
+    /// Stops after this many epochs without a lower validation loss, and exports the best.
+    pub fn patience(self, epochs: usize) -> Self {
+        Self { patience: Some(epochs), ..self }
+    }
+
+    /// Writes an HTML page with the curves, the confusion matrix and the settings. It needs the
+    /// feature `report`.
+    pub fn report(self, path: impl AsRef<Path>) -> Self {
+        Self { report: Some(path.as_ref().into()), ..self }
+    }
+
+    /// Trains adapters of this rank in place of the model's own weights.
+    pub fn lora(self, rank: usize) -> Self {
+        Self { lora: Some(rank), ..self }
+    }
+
+    /// Gives adapters only to the weights that match one of these globs.
+    pub fn lora_targets(self, patterns: impl IntoIterator<Item = impl Into<String>>) -> Self {
+        Self { lora_targets: patterns.into_iter().map(Into::into).collect(), ..self }
+    }
+
+    /// Puts a new head on this tensor, with the data's classes. See [`Head::new`].
+    pub fn head(self, tensor: impl Into<String>) -> Self {
+        Self { head: Some(tensor.into()), ..self }
+    }
+
+    /// How the new head pools a sequence. The default is the mean.
+    pub fn pool(self, pool: Pool) -> Self {
+        Self { pool: Some(pool), ..self }
+    }
+
+    /// Keeps a checkpoint in this folder all along. Without it, one is saved only when the run is
+    /// stopped, in a folder named after `out`.
+    pub fn checkpoint(self, folder: impl AsRef<Path>) -> Self {
+        Self { checkpoint: Some(folder.as_ref().into()), ..self }
+    }
+
+    /// The number of steps between checkpoints. The default is an epoch, or 500 if that is fewer.
+    pub fn checkpoint_every(self, steps: usize) -> Self {
+        Self { checkpoint_every: Some(steps), ..self }
+    }
+
+    /// Whether to go on from the checkpoint, if there is one.
+    pub fn resume(self, resume: bool) -> Self {
+        Self { resume, ..self }
+    }
+
+    /// Whether `profile` times a training step with AdamW instead of inference.
+    pub fn training(self, training: bool) -> Self {
+        Self { training, ..self }
+    }
+
+    /// The length that `profile` gives every open axis but the batch's. The default is 128.
+    pub fn length(self, length: usize) -> Self {
+        Self { length: Some(length), ..self }
+    }
+}
+
+impl JobOptions {
+    /// Refuses values and combinations that make no sense, and passes on the options' warnings.
+    pub(super) fn check(&self) -> Result<()> {
+        let counts = [
+            ("batch_size", self.batch_size),
+            ("epochs", self.epochs),
+            ("patience", self.patience),
+            ("checkpoint_every", self.checkpoint_every),
+            ("length", self.length),
+            ("accumulate", self.options.accumulate),
+        ];
+        for (name, count) in counts {
+            ensure!(count != Some(0), Options, "{name} must be at least 1");
+        }
+        if let Some(Validation::Share(share)) = self.validation {
+            ensure!(
+                share > 0.0 && share < 1.0,
+                Options,
+                "a validation share must be above 0 and below 1"
+            );
+        }
+        if self.patience.is_some() && self.validation.is_none() {
+            bail!(Options, "patience needs validation");
+        }
+        if !self.lora_targets.is_empty() && self.lora.is_none() {
+            bail!(Options, "lora_targets needs lora");
+        }
+        if self.pool.is_some() && self.head.is_none() {
+            bail!(Options, "pool needs head");
+        }
+        if self.head.is_some() && self.output.is_some() {
+            bail!(Options, "a new head gives the output, so head and output cannot both be set");
+        }
+        if self.options.outputs.is_some() || self.options.schedule.is_some() {
+            bail!(Options, "a job sets the outputs and the schedule; choose them with JobOptions");
+        }
+        self.listener.warn(self.options.warnings());
+        Ok(())
+    }
+
+    pub(super) fn loss_kind(&self) -> Result<Option<LossKind>> {
+        let Some(name) = &self.loss else { return Ok(None) };
+        name.parse().map(Some).map_err(|error: Error| error.within(format_args!("loss '{name}'")))
+    }
+
+    pub(super) fn pooling(&self) -> Pool {
+        self.pool.unwrap_or(Pool::Mean)
+    }
+
+    pub(super) fn new_head(&self) -> Option<Head> {
+        self.head.as_ref().map(|tensor| Head::new(tensor).pool(self.pooling()))
+    }
+
+    /// The trainer's options, with the adapters that these ask for.
+    pub(super) fn options_with_lora(&self) -> Options {
+        let Some(rank) = self.lora else { return self.options.clone() };
+        let mut lora = LoRA::new(rank);
+        for pattern in &self.lora_targets {
+            lora = lora.target(pattern);
+        }
+        self.options.clone().lora(lora)
+    }
+}
+
+fn validation_share<'de, D: Deserializer<'de>>(
+    deserializer: D,
+) -> Result<Option<Validation>, D::Error> {
+    Ok(Some(Validation::Share(f64::deserialize(deserializer)?)))
+}
+
+fn augmentations<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Vec<Augment>, D::Error> {
+    let names = json::one_or_many(deserializer)?;
+    names.iter().map(|name| name.parse().map_err(serde::de::Error::custom)).collect()
+}
+
+impl FromStr for Augment {
+    type Err = Error;
+
+    fn from_str(name: &str) -> Result<Self> {
+        match name {
+            "flip" => Ok(Self::Flip),
+            "crop" => Ok(Self::Crop),
+            _ => bail!(Options, "there is no augmentation '{name}'; expected flip or crop"),
+        }
+    }
+}
+
+impl fmt::Display for Augment {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(match self {
+            Self::Flip => "flip",
+            Self::Crop => "crop",
+        })
+    }
+}

@@ -1,0 +1,59 @@
+//! Language modelling: each position of a text predicts the next token, so the data needs no labels.
+
+use whaam_ir::bail;
+use whaam_train::{LabelKind, LossKind};
+
+use crate::data::examples::Examples;
+use crate::data::source::{ModelInputs, Source, Targets};
+use crate::task::scores::{Outcome, Tally};
+use crate::task::{Output, Task};
+use crate::{Model, Result, Scores};
+
+pub(super) struct LanguageModel;
+
+impl Task for LanguageModel {
+    fn default_loss(&self) -> LossKind {
+        LossKind::NextToken
+    }
+
+    fn has_loss(&self, loss: &LossKind) -> bool {
+        loss.labels() == LabelKind::Tokens
+    }
+
+    fn claims(&self, source: &Source<'_>, model: &Model, output: &Output) -> Result<bool> {
+        // An encoder's hidden states are [batch, sequence, width] too, and only their name tells.
+        let is_hidden_state = output.name.contains("hidden") || output.name.contains("embedding");
+        Ok(output.ty.rank() == 3 && !is_hidden_state && source.lacks_labels(model)?)
+    }
+
+    fn encode(
+        &self,
+        source: Source<'_>,
+        inputs: &ModelInputs<'_>,
+        label_input: &str,
+    ) -> Result<Examples> {
+        source.encode(inputs, Targets::Tokens { input: label_input })
+    }
+
+    /// A matrix over the whole vocabulary would be huge, so only right and wrong are counted.
+    fn counted_as(&self, outcome: Outcome) -> Outcome {
+        Outcome { label: 1, predicted: i64::from(outcome.is_right()) }
+    }
+
+    fn scores(&self, tally: &Tally) -> Scores {
+        let loss = tally.loss.mean();
+        let mut scores = Scores::of_loss(loss);
+        if let Some(accuracy) = tally.confusion.accuracy() {
+            scores = scores.with("accuracy", accuracy);
+        }
+        // JSON cannot hold an infinity.
+        scores.with("perplexity", loss.exp().min(f64::MAX))
+    }
+
+    fn check_can_predict(&self) -> Result<()> {
+        bail!(
+            Unsupported,
+            "a language model's prediction is text, which whaam cannot generate; a Session gives its logits"
+        )
+    }
+}

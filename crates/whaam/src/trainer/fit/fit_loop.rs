@@ -1,0 +1,409 @@
+//! The one loop over epochs, with its validation, patience and checkpoints.
+//!
+//! Rust's `fit`, Python's `fit` and the command all drive it a step at a time. Each can then show
+//! progress and stop in its own way, and no user code runs while the trainer is borrowed.
+
+use std::collections::BTreeMap;
+use std::sync::{Mutex, PoisonError};
+
+use whaam_data::mix;
+use whaam_distributed::Fact;
+use whaam_ir::{bail, ensure};
+
+use crate::data::examples::Examples;
+use crate::task::scores::LossSum;
+use crate::tensor::as_feed;
+use crate::trainer::StepInRun;
+#[cfg(feature = "report")]
+use crate::trainer::clock::CurvePoint;
+use crate::trainer::clock::{EpochRecord, Position};
+use crate::trainer::fit::batches::{BatchStream, Batches, Evaluation, Pass};
+use crate::{Data, EpochScores, Feed, Fit, Progress, Result, Scores, Trainer};
+
+/// The settings whose values are hashes. Checkpoints store these names.
+const DATA_SETTING: &str = "data";
+const VALIDATION_SETTING: &str = "validation data";
+
+/// A run of [`Trainer::fit`] that its owner advances a step at a time.
+///
+/// Every call must be given the trainer that the loop was made for.
+pub struct FitLoop {
+    options: Fit,
+    /// None if the owner brings ready batches.
+    training: Option<Batches>,
+    validation: Option<Batches>,
+    /// Unknown only for ready batches that cannot be counted beforehand.
+    steps_per_epoch: Option<usize>,
+    position: Position,
+    /// The rest of the current epoch. The mutex is never locked: it only makes the loop `Sync`.
+    stream: Mutex<Option<BatchStream>>,
+}
+
+/// What to do with a checkpoint that has just been loaded.
+pub(crate) enum Resumption {
+    /// Go on from it if it is from the middle of this very run. Otherwise start at the first epoch,
+    /// with its weights.
+    IfSameRun,
+    /// Go on from it, and fail unless its run had the same data and also these settings.
+    Required(BTreeMap<String, String>),
+}
+
+impl FitLoop {
+    /// Reads and checks all data, and records in the trainer's model how it is fed.
+    pub fn new(trainer: &mut Trainer, data: &Data, options: &Fit) -> Result<Self> {
+        let model_before = trainer.weights.model.clone();
+        let started = Self::read_and_start(trainer, data, options);
+        if started.is_err() {
+            trainer.weights.model = model_before;
+        }
+        started
+    }
+
+    fn read_and_start(trainer: &mut Trainer, data: &Data, options: &Fit) -> Result<Self> {
+        check_patience(options, options.validation.is_some())?;
+        let training = trainer.read_examples(data)?;
+        // The validation data is then read with the same columns, tokenizer and classes.
+        training.describe_in(&mut trainer.weights.model)?;
+        let validation = read_validation(trainer, options)?;
+        Self::start(trainer, training, validation, options, Resumption::IfSameRun)
+    }
+
+    /// A loop over batches that the owner brings to [`step_on`](Self::step_on), ending each epoch
+    /// with [`end_epoch`](Self::end_epoch). A schedule that falls over the run needs to know
+    /// `batches_per_epoch`. Such a run has no patience, and cannot be resumed.
+    pub fn over_batches(
+        trainer: &Trainer,
+        batches_per_epoch: Option<usize>,
+        options: &Fit,
+    ) -> Result<Self> {
+        ensure!(
+            options.patience.is_none(),
+            Options,
+            "patience needs arrays, a path or a Data, and not ready batches"
+        );
+        let mut validation = None;
+        if let Some(examples) = read_validation(trainer, options)? {
+            validation = Some(Batches::new(trainer, examples, options.batch_size)?);
+        }
+        let total_steps = batches_per_epoch.unwrap_or(0).saturating_mul(options.epochs);
+        Ok(Self {
+            options: options.clone(),
+            training: None,
+            validation,
+            steps_per_epoch: batches_per_epoch,
+            position: Position::start(BTreeMap::new(), trainer.updates.span_of(total_steps)),
+            stream: Mutex::default(),
+        })
+    }
+
+    /// A loop over examples that have been read. The validation data in `options` is not looked at.
+    pub(crate) fn start(
+        trainer: &mut Trainer,
+        training: Examples,
+        validation: Option<Examples>,
+        options: &Fit,
+        resumption: Resumption,
+    ) -> Result<Self> {
+        check_patience(options, validation.is_some())?;
+        let in_batches = |examples| Batches::new(trainer, examples, options.batch_size);
+        let training = in_batches(training)?;
+        let validation = validation.map(in_batches).transpose()?;
+        trainer.warnings.extend(training.examples.warnings.clone());
+        if let Some(validation) = &validation {
+            trainer.warnings.extend(validation.examples.warnings.clone());
+        }
+
+        let mut settings = match &resumption {
+            Resumption::IfSameRun => BTreeMap::new(),
+            Resumption::Required(settings) => settings.clone(),
+        };
+        // These come last, since checkpoints store their spelling of a setting that both have.
+        settings.extend(run_settings(&training, validation.as_ref(), options));
+        let span = trainer.updates.span_of(training.count().saturating_mul(options.epochs));
+        let mut fit_loop = Self {
+            options: options.clone(),
+            steps_per_epoch: Some(training.count()),
+            training: Some(training),
+            validation,
+            position: Position::start(settings, span),
+            stream: Mutex::default(),
+        };
+        fit_loop.resume(trainer, &resumption)?;
+        fit_loop.check_ranks_agree(trainer)?;
+        Ok(fit_loop)
+    }
+
+    /// Takes the next step on the data set, unless the run is over. After the last step of an epoch
+    /// it also validates. If it fails, the next call tries the same batch again.
+    pub fn step(&mut self, trainer: &mut Trainer) -> Result<Option<Progress>> {
+        // The epoch is still open here if its validation failed in the call before.
+        self.end_epoch_if_complete(trainer)?;
+        let Some(training) = &self.training else {
+            bail!(Options, "a loop over ready batches takes them through step_on");
+        };
+        if self.is_over(&self.position) {
+            return Ok(None);
+        }
+
+        // The stream is put back only after a success, so a failure reads its batch anew.
+        let open_stream = self.stream.get_mut().unwrap_or_else(PoisonError::into_inner).take();
+        let mut stream = match open_stream {
+            Some(stream) => stream,
+            None => training.stream(self.position.steps % training.count(), self.pass(trainer))?,
+        };
+        let step = self.position.steps + 1;
+        let total_steps = self.total_steps();
+        let place = StepInRun { span: Some(self.position.span()), is_last: step == total_steps };
+        let loss = stream
+            .next_batch()
+            .and_then(|batch| trainer.take_step(&as_feed(&batch), place))
+            .map_err(|error| error.within(format_args!("step {step}")))?;
+        self.stream = Mutex::new(Some(stream));
+
+        self.position.add_to_curve(loss.mean(), total_steps);
+        let progress = self.count_step(loss);
+        trainer.updates.clock.position = Some(self.position.clone());
+        self.end_epoch_if_complete(trainer)?;
+        self.save_checkpoint_if_due(trainer)?;
+        Ok(Some(progress))
+    }
+
+    /// Takes a step on a ready `batch`, in a loop from [`over_batches`](Self::over_batches).
+    pub fn step_on(&mut self, trainer: &mut Trainer, batch: &Feed<'_>) -> Result<Progress> {
+        self.check_takes_ready_batches()?;
+        let span = self.steps_per_epoch.map(|_| self.position.span());
+        let loss = trainer.take_step(batch, StepInRun { span, is_last: false })?;
+        // Each ready batch counts the same in its epoch's mean, however many labels it has.
+        let progress = self.count_step(LossSum { sum: loss.mean(), count: 1.0 });
+        self.save_checkpoint_if_due(trainer)?;
+        Ok(progress)
+    }
+
+    /// Validates and ends an epoch of a loop from [`over_batches`](Self::over_batches).
+    pub fn end_epoch(&mut self, trainer: &Trainer) -> Result<()> {
+        self.check_takes_ready_batches()?;
+        ensure!(
+            self.position.epoch_loss.count > 0.0,
+            Data,
+            "epoch {} got no batches; a generator gives only one epoch",
+            self.current_epoch()
+        );
+        let validation = self.validate(trainer)?;
+        self.add_to_history(validation);
+        Ok(())
+    }
+
+    /// The history, with an epoch that was cut short. A run that is over gets its best weights back.
+    pub fn finish(&mut self, trainer: &mut Trainer) -> Result<Vec<EpochScores>> {
+        let mut history: Vec<_> = (1..).map_while(|epoch| self.epoch(epoch)).collect();
+        let has_open_epoch = match &self.training {
+            Some(training) => self.position.steps > history.len() * training.count(),
+            None => self.position.epoch_loss.count > 0.0,
+        };
+        if self.is_over(&self.position) {
+            if self.training.is_some() {
+                trainer.weights.restore_best(trainer.engine.as_mut())?;
+            }
+        } else if has_open_epoch {
+            history.push(EpochScores {
+                epoch: self.current_epoch(),
+                loss: self.position.epoch_loss.mean(),
+                validation: self.validate(trainer)?,
+            });
+        }
+        Ok(history)
+    }
+
+    /// The number of steps that have been taken.
+    pub(crate) fn steps(&self) -> usize {
+        self.position.steps
+    }
+
+    pub(crate) fn total_steps(&self) -> usize {
+        self.steps_per_epoch.unwrap_or(0).saturating_mul(self.options.epochs)
+    }
+
+    /// The epoch of this number, from 1, if it has ended.
+    pub(crate) fn epoch(&self, epoch: usize) -> Option<EpochScores> {
+        let record = self.position.history.get(epoch.checked_sub(1)?)?;
+        Some(EpochScores { epoch, loss: record.loss, validation: record.validation.clone() })
+    }
+
+    /// The epoch whose weights the run ends with, if it has patience.
+    pub(crate) fn best_epoch(&self) -> Option<usize> {
+        self.position.best_epoch
+    }
+
+    #[cfg(feature = "report")]
+    pub(crate) fn loss_curve(&self) -> Vec<CurvePoint> {
+        self.position.curve(self.total_steps())
+    }
+
+    /// Evaluates on the validation data, or without any on the training data.
+    pub(crate) fn evaluate(&self, trainer: &Trainer) -> Result<Evaluation> {
+        match self.validation.as_ref().or(self.training.as_ref()) {
+            Some(batches) => batches.evaluate(trainer),
+            None => bail!(Internal, "there is no data to evaluate on"),
+        }
+    }
+
+    /// Moves to the position of a checkpoint that was just loaded, as far as `resumption` allows.
+    fn resume(&mut self, trainer: &mut Trainer, resumption: &Resumption) -> Result<()> {
+        if trainer.is_resuming {
+            let saved = trainer.updates.clock.position.clone().unwrap_or_default();
+            let mut changed = Vec::new();
+            for (name, value) in &self.position.settings {
+                if saved.settings.get(name) != Some(value) {
+                    changed.push(name.as_str());
+                }
+            }
+            let is_required = matches!(resumption, Resumption::Required(_));
+            ensure!(
+                changed.is_empty() || !is_required,
+                Options,
+                "the checkpoint is from a run that differs in: {}. Repeat that run's options, or start afresh with another checkpoint",
+                changed.join(", ")
+            );
+            // After a finished run, calling `fit` again means to train some more.
+            if changed.is_empty() && (is_required || !self.is_over(&saved)) {
+                self.position = saved;
+                return Ok(());
+            }
+        }
+        trainer.weights.best.clear();
+        Ok(())
+    }
+
+    fn check_ranks_agree(&self, trainer: &Trainer) -> Result<()> {
+        let mut facts = Vec::new();
+        for (name, value) in &self.position.settings {
+            let is_hash = name == DATA_SETTING || name == VALIDATION_SETTING;
+            facts.push(if is_hash { Fact::hidden(name, value) } else { Fact::shown(name, value) });
+        }
+        facts.push(Fact::shown("the step to start from", self.position.steps.to_string()));
+        trainer.ranks.agree("starting a run", &facts)
+    }
+
+    fn check_takes_ready_batches(&self) -> Result<()> {
+        ensure!(self.training.is_none(), Options, "a loop over a data set is advanced by step");
+        Ok(())
+    }
+
+    fn current_epoch(&self) -> usize {
+        self.position.history.len() + 1
+    }
+
+    /// How the current epoch takes its examples. The seed depends on the run's first update too, so
+    /// that a second `fit` does not repeat the first one's order.
+    fn pass(&self, trainer: &Trainer) -> Pass {
+        let run_seed = mix(trainer.updates.clock.seed, self.position.span().first);
+        let seed = mix(run_seed, self.current_epoch() as u64);
+        Pass::Training { seed, shuffles: self.options.shuffle }
+    }
+
+    /// Whether a run at `position` has had all its epochs, or has run out of patience.
+    fn is_over(&self, position: &Position) -> bool {
+        let ended = position.history.len();
+        let has_given_up = match (position.best_epoch, self.options.patience) {
+            (Some(best), Some(patience)) => ended >= best.saturating_add(patience),
+            _ => false,
+        };
+        ended >= self.options.epochs || has_given_up
+    }
+
+    fn count_step(&mut self, loss: LossSum) -> Progress {
+        self.position.steps += 1;
+        self.position.epoch_loss.add(loss);
+        Progress {
+            epoch: self.current_epoch(),
+            step: self.position.steps,
+            total_steps: self.total_steps(),
+            loss: loss.mean(),
+        }
+    }
+
+    fn validate(&self, trainer: &Trainer) -> Result<Option<Scores>> {
+        let Some(validation) = &self.validation else { return Ok(None) };
+        Ok(Some(validation.evaluate(trainer)?.scores))
+    }
+
+    /// Validates and ends the current epoch over the data set, if it has taken all its steps.
+    fn end_epoch_if_complete(&mut self, trainer: &mut Trainer) -> Result<()> {
+        let Some(training) = &self.training else { return Ok(()) };
+        let epoch = self.current_epoch();
+        if self.position.steps / training.count() < epoch {
+            return Ok(());
+        }
+
+        let validation = self.validate(trainer)?;
+        if let Some(loss) = validation.as_ref().map(Scores::loss) {
+            ensure!(
+                loss.is_finite(),
+                Diverged,
+                "the validation loss of epoch {epoch} is NaN or infinite. Try a lower learning rate"
+            );
+            let best_so_far =
+                self.position.best_epoch.and_then(|best| self.epoch(best)?.validation);
+            if self.options.patience.is_some() && best_so_far.is_none_or(|best| loss < best.loss())
+            {
+                trainer.weights.keep_as_best(trainer.engine.as_ref())?;
+                self.position.best_epoch = Some(epoch);
+            }
+        }
+        self.add_to_history(validation);
+        self.stream = Mutex::default();
+        trainer.updates.clock.position = Some(self.position.clone());
+        Ok(())
+    }
+
+    fn add_to_history(&mut self, validation: Option<Scores>) {
+        let loss = std::mem::take(&mut self.position.epoch_loss).mean();
+        self.position.history.push(EpochRecord { loss, validation });
+    }
+
+    fn save_checkpoint_if_due(&self, trainer: &Trainer) -> Result<()> {
+        let Some(checkpoints) = &self.options.checkpoints else { return Ok(()) };
+        let steps = self.position.steps;
+        let is_at_end = steps == self.total_steps() || self.is_over(&self.position);
+        if steps.is_multiple_of(checkpoints.interval) || is_at_end {
+            trainer.save_checkpoint(&checkpoints.path)?;
+        }
+        Ok(())
+    }
+}
+
+fn check_patience(options: &Fit, has_validation: bool) -> Result<()> {
+    ensure!(
+        options.patience.is_none_or(|epochs| epochs > 0 && has_validation),
+        Options,
+        "patience must be at least 1, and needs validation data"
+    );
+    Ok(())
+}
+
+fn read_validation(trainer: &Trainer, options: &Fit) -> Result<Option<Examples>> {
+    options.validation.as_ref().map(|data| trainer.read_examples(data)).transpose()
+}
+
+/// What tells this run from another. Checkpoints store it, so names and values must not change.
+fn run_settings(
+    training: &Batches,
+    validation: Option<&Batches>,
+    options: &Fit,
+) -> BTreeMap<String, String> {
+    let settings = [
+        (DATA_SETTING, training.examples.digest()),
+        (VALIDATION_SETTING, validation.map_or(0, |batches| batches.examples.digest())),
+        ("epochs", options.epochs as u64),
+        ("batch size", options.batch_size as u64),
+        ("shuffling", options.shuffle.into()),
+        ("patience", options.patience.unwrap_or(0) as u64),
+    ];
+    settings.into_iter().map(|(name, value)| (name.to_string(), value.to_string())).collect()
+}
+
+impl std::fmt::Debug for FitLoop {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.debug_struct("FitLoop").field("steps", &self.position.steps).finish_non_exhaustive()
+    }
+}

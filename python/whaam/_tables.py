@@ -1,0 +1,117 @@
+"""Turns a table in memory into rows of JSON, which are then read as a JSON Lines file is.
+
+Frames and data sets are known by their methods, so that none of their packages is imported.
+"""
+
+import datetime
+import decimal
+import json
+import math
+import os
+from collections import Counter
+from collections.abc import Iterable, Iterator, Mapping, Sized
+from typing import Any, Protocol, TypeGuard
+
+from whaam._errors import DataError
+
+
+class Frame(Protocol):
+    """A pandas or a Polars frame."""
+
+    @property
+    def columns(self) -> Any: ...
+
+
+def is_frame(value: object) -> TypeGuard[Frame]:
+    """Whether ``value`` is a pandas or a Polars frame."""
+    return hasattr(value, "itertuples") or hasattr(value, "iter_rows")
+
+
+def json_rows(table: Any) -> list[str]:
+    """Each row of ``table`` as a JSON object."""
+    encoded = []
+    for number, row in enumerate(_rows(table), start=1):
+        if not isinstance(row, Mapping):
+            raise DataError(
+                f"the data: record {number} is a {type(row).__name__}; "
+                "expected a dict such as {'text': '...'}"
+            )
+        cells = {}
+        for name, value in row.items():
+            try:
+                cells[str(name)] = _cell(value)
+            except TypeError as error:
+                raise DataError(f"the data: record {number}, column '{name}': {error}") from None
+        encoded.append(json.dumps(cells))
+    return encoded
+
+
+def _rows(table: Any) -> Iterable[Any]:
+    if hasattr(table, "itertuples"):
+        return _pandas_rows(table)
+    if hasattr(table, "iter_rows"):
+        polars_rows: Iterable[Any] = table.iter_rows(named=True)
+        return polars_rows
+    if isinstance(table, Mapping):
+        return _rows_of_columns(table)
+    # A Hugging Face data set gives dicts, as a list of them does.
+    if isinstance(table, Iterable) and not isinstance(table, bytes):
+        return table
+    raise DataError(
+        "expected a path, a list of dicts, a dict of columns, a frame or a data set, "
+        f"found {type(table).__name__}"
+    )
+
+
+def _pandas_rows(frame: Any) -> Iterator[dict[str, Any]]:
+    names = [str(name) for name in frame.columns]
+    for name, count in Counter(names).items():
+        if count > 1:
+            raise DataError(f"the data: more than one column is called '{name}'")
+    # Pandas has several values for a missing cell, and only it knows them all.
+    rows = frame.itertuples(index=False, name=None)
+    for cells, are_missing in zip(rows, frame.isna().to_numpy(), strict=True):
+        yield {
+            name: None if is_missing else cell
+            for name, cell, is_missing in zip(names, cells, are_missing, strict=True)
+        }
+
+
+def _rows_of_columns(columns: Mapping[str, Any]) -> Iterator[dict[str, Any]]:
+    lengths = {}
+    for name, column in columns.items():
+        # The values of a DatasetDict are whole data sets.
+        if hasattr(column, "column_names"):
+            raise DataError(f"the data has the splits {list(columns)}; give one of them")
+        if isinstance(column, str | bytes | Mapping) or not isinstance(column, Sized):
+            raise DataError(
+                f"the data: column '{name}' is a {type(column).__name__}; expected a list with a "
+                "value for each example. For one example, put its dict in a list"
+            )
+        lengths[name] = len(column)
+    if len(set(lengths.values())) > 1:
+        raise DataError(f"the data: the columns have different lengths, {lengths}")
+    for cells in zip(*columns.values(), strict=True):
+        yield dict(zip(columns, cells, strict=True))
+
+
+def _cell(value: Any) -> Any:
+    """``value`` in the types that JSON has."""
+    if hasattr(value, "tolist"):
+        value = value.tolist()
+    if isinstance(value, float) and not math.isfinite(value):
+        # NaN marks a missing cell. An infinity is spelled as in a CSV file.
+        return None if math.isnan(value) else str(value)
+    if value is None or isinstance(value, bool | int | float | str):
+        return value
+    if isinstance(value, list | tuple):
+        return [_cell(item) for item in value]
+    if isinstance(value, Mapping):
+        return {str(key): _cell(item) for key, item in value.items()}
+    if isinstance(value, os.PathLike):
+        return os.fspath(value)
+    if isinstance(value, decimal.Decimal | datetime.date | datetime.time):
+        return str(value)
+    raise TypeError(
+        f"found a {type(value).__name__}; expected a number, a text, a list or an image's path"
+    )
