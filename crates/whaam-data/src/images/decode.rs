@@ -3,27 +3,14 @@
 
 use std::io::Cursor;
 
-use image::codecs::{jpeg::JpegDecoder, png::PngDecoder, tiff::TiffDecoder, webp::WebPDecoder};
-use image::metadata::Orientation;
-use image::{DynamicImage, ImageDecoder, ImageFormat, ImageResult};
+use image::{DynamicImage, ImageDecoder, ImageReader, ImageResult};
 
 /// Goes by the file's content, whatever its extension says.
 pub(super) fn decode(bytes: &[u8]) -> ImageResult<DynamicImage> {
-    // One `ImageReader` could give both the pixels and the tag. But it is generic, so every decoder
-    // would be compiled a second time in this crate. This function is compiled in the library.
-    let mut image = image::load_from_memory(bytes)?;
-    image.apply_orientation(orientation(bytes)?);
+    let mut decoder = ImageReader::new(Cursor::new(bytes)).with_guessed_format()?.into_decoder()?;
+    image::Limits::default().reserve(decoder.total_bytes())?;
+    let orientation = decoder.orientation()?;
+    let mut image = DynamicImage::from_decoder(decoder)?;
+    image.apply_orientation(orientation);
     Ok(image)
-}
-
-/// Reads only the file's headers.
-fn orientation(bytes: &[u8]) -> ImageResult<Orientation> {
-    let source = Cursor::new(bytes);
-    match image::guess_format(bytes)? {
-        ImageFormat::Jpeg => JpegDecoder::new(source)?.orientation(),
-        ImageFormat::Png => PngDecoder::new(source)?.orientation(),
-        ImageFormat::Tiff => TiffDecoder::new(source)?.orientation(),
-        ImageFormat::WebP => WebPDecoder::new(source)?.orientation(),
-        _ => Ok(Orientation::NoTransforms),
-    }
 }
