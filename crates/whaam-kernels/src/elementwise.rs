@@ -1,14 +1,17 @@
-//! Vector routines over runs of floats. Truth values are 0 and 1.
+//! Elementwise functions over slices of floats, which fused groups and epilogues are built from.
+//!
+//! Truth values are 0 and 1. An operand of `None` stands for what the output holds, so that each
+//! function also works in place.
+//!
+//! Each function's loop is compiled for every instruction set, so it handles whole vectors only.
+//! The last few elements go through the same loop again, in a padded copy.
 
-use std::cell::Cell;
 use std::marker::PhantomData;
-use std::slice::{from_raw_parts, from_raw_parts_mut};
 
 use fearless_simd::prelude::*;
 
 use crate::Isa;
-use crate::simd::isa::Target;
-use crate::simd::math;
+use crate::simd::{MAX_LANES, Target, math};
 
 /// A function of one float.
 #[derive(Clone, Copy, Debug)]
@@ -18,6 +21,7 @@ pub enum Unary {
     Abs,
     Floor,
     Ceil,
+    /// Ties go to the even number.
     Round,
     Sqrt,
     Exp,
@@ -26,6 +30,7 @@ pub enum Unary {
     Tanh,
     Erf,
     Not,
+    /// Takes the lower and the upper bound.
     Clamp(f32, f32),
     Sigmoid,
     Silu,
@@ -35,7 +40,8 @@ pub enum Unary {
     Scalar(fn(f32) -> f32),
 }
 
-/// A function of two floats. A gradient takes what its function saved, then the incoming gradient.
+/// A function of two floats. A gradient takes its function's input, unless it says otherwise, and
+/// then the incoming gradient.
 #[derive(Clone, Copy, Debug)]
 #[expect(missing_docs, reason = "the variants are the functions' usual names")]
 pub enum Binary {
@@ -48,11 +54,11 @@ pub enum Binary {
     Equal,
     Less,
     LessEqual,
-    /// Takes the output.
+    /// Takes the output of Relu.
     ReluGrad,
-    /// Takes the output.
+    /// Takes the output of a clamp to these bounds.
     ClampGrad(f32, f32),
-    /// Takes the output.
+    /// Takes the output of the sigmoid.
     SigmoidGrad,
     SiluGrad,
     GeluGrad,
@@ -61,150 +67,214 @@ pub enum Binary {
     Scalar(fn(f32, f32) -> f32),
 }
 
-/// A run of floats that may be an operand and the result at once.
-type Run = [Cell<f32>];
-
-fn writable(values: &mut [f32]) -> &Run {
-    Cell::from_mut(values).as_slice_of_cells()
+/// `N` inputs and an output that all have `len` floats. They are pointers because an input may be
+/// the output itself.
+struct Buffers<'a, const N: usize> {
+    inputs: [*const f32; N],
+    out: *mut f32,
+    len: usize,
+    borrow: PhantomData<&'a mut [f32]>,
 }
 
-/// An operand, which is either read-only or the result itself.
-#[derive(Clone, Copy)]
-struct Source<'a>(*const f32, usize, PhantomData<&'a [f32]>);
-
-impl<'a> Source<'a> {
-    fn of(values: &'a [f32]) -> Self {
-        Self(values.as_ptr(), values.len(), PhantomData)
-    }
-
-    fn same_as(out: &'a Run) -> Self {
-        Self(out.as_ptr().cast(), out.len(), PhantomData)
+impl<'a, const N: usize> Buffers<'a, N> {
+    #[inline(always)]
+    fn new(inputs: [Option<&'a [f32]>; N], out: &'a mut [f32]) -> Self {
+        let len = out.len();
+        let out = out.as_mut_ptr();
+        let mut pointers = [out.cast_const(); N];
+        for (pointer, input) in pointers.iter_mut().zip(inputs) {
+            if let Some(input) = input {
+                *pointer = input[..len].as_ptr();
+            }
+        }
+        Self { inputs: pointers, out, len, borrow: PhantomData }
     }
 }
 
-/// Stores `$result` for each vector of the named sources.
-macro_rules! map {
-    ($t:ident, $out:ident, |$($x:ident),+| $result:expr) => {{
-        assert!($($x.1 >= $out.len())&&+);
-        for_vectors!(T, $out.len(), |at, lanes| {
-            // SAFETY: the length was checked, and each slice is gone before anything is written.
-            $(let $x = $t.load(unsafe { from_raw_parts($x.0.add(at), lanes) }, 0, lanes);)+
+/// Stores `$result` for each whole vector of `$buffers`, with the inputs' vectors under these names.
+macro_rules! map_vectors {
+    ($simd:ident, $buffers:ident, |$($input:ident),+| $result:expr) => {{
+        let Buffers { inputs: [$($input),+], out, len, .. } = $buffers;
+        let mut at = 0;
+        while at + T::LANES <= len {
+            // SAFETY: each input has `len` floats.
+            $(let $input = unsafe { $simd.read($input.add(at)) };)+
             let result = $result;
-            // SAFETY: cells may be written through a shared reference, and no other slice is in use.
-            let out = unsafe { from_raw_parts_mut($out.as_ptr().cast::<f32>().cast_mut().add(at), lanes) };
-            $t.store(result, out, 0, lanes)
-        })
+            // SAFETY: the output has `len` floats, and `Buffers` borrows it exclusively.
+            unsafe { $simd.write(result, out.add(at)) };
+            at += T::LANES;
+        }
     }};
 }
 
+/// Computes all of `out` with a `kernel` that takes whole vectors only.
 #[inline(always)]
-fn each_lane<T: Target>(
-    t: T,
-    operands: [T::Vector; 2],
-    function: impl Fn(f32, f32) -> f32,
-) -> T::Vector {
-    let (mut x, mut y) = ([0.0; 16], [0.0; 16]);
-    t.store(operands[0], &mut x, 0, T::LANES);
-    t.store(operands[1], &mut y, 0, T::LANES);
-    x[..T::LANES].iter_mut().zip(y).for_each(|(x, y)| *x = function(*x, y));
-    t.load(&x, 0, T::LANES)
+fn apply_padded<const N: usize>(
+    isa: Isa,
+    inputs: [Option<&[f32]>; N],
+    out: &mut [f32],
+    kernel: impl Fn(Buffers<'_, N>),
+) {
+    // The number of lanes is a power of two, and a mask is much faster than a division.
+    let tail_len = out.len() & (isa.lanes() - 1);
+    let tail_start = out.len() - tail_len;
+    let (whole, tail) = out.split_at_mut(tail_start);
+    if !whole.is_empty() {
+        kernel(Buffers::new(inputs, whole));
+    }
+    if tail.is_empty() {
+        return;
+    }
+
+    let mut padded = [[0.0; MAX_LANES]; N];
+    for (padded, input) in padded.iter_mut().zip(inputs) {
+        let source = input.map_or(&*tail, |input| &input[tail_start..][..tail_len]);
+        padded[..tail_len].copy_from_slice(source);
+    }
+    let mut results = [0.0; MAX_LANES];
+    let padded_inputs = padded.each_ref().map(|input| Some(&input[..]));
+    kernel(Buffers::new(padded_inputs, &mut results[..isa.lanes()]));
+    tail.copy_from_slice(&results[..tail_len]);
 }
 
-/// Each lane's result depends on that lane alone, however the work is split.
+/// The sine or cosine of each lane. The rare angle that is too large for the vector routine gets
+/// `exact`, and only that lane does, so a result does not depend on how the work is split.
 #[inline(always)]
-fn wave<T: Target>(t: T, x: T::Vector, quarters: f32, exact: fn(f32) -> f32) -> T::Vector {
-    let (near, is_far) = (math::sine(t, x, quarters), x.abs().simd_gt(math::LARGEST_ANGLE));
-    if is_far.any_true() {
-        is_far.select(each_lane(t, [x, x], |x, _| exact(x)), near)
-    } else {
-        near
+fn sine_or_cosine<T: Target>(
+    simd: T,
+    x: T::Vector,
+    quarter_turns: f32,
+    exact: fn(f32) -> f32,
+) -> T::Vector {
+    let approximation = math::sine(simd, x, quarter_turns);
+    let is_too_large = x.abs().simd_gt(math::LARGEST_ANGLE);
+    if !is_too_large.any_true() {
+        return approximation;
+    }
+    let mut lanes = [0.0; MAX_LANES];
+    simd.store_whole(x, &mut lanes, 0);
+    map_scalars(exact, &mut lanes[..T::LANES]);
+    is_too_large.select(simd.load_whole(&lanes, 0), approximation)
+}
+
+/// Replaces each value by its image under `function`.
+#[inline(never)]
+fn map_scalars(function: fn(f32) -> f32, values: &mut [f32]) {
+    for value in values {
+        *value = function(*value);
     }
 }
 
 impl Unary {
-    /// `out = f(x)`, where `None` stands for what `out` holds.
+    /// Writes `f(x)` to `out`, where `None` stands for what `out` holds.
     pub fn apply(self, isa: Isa, x: Option<&[f32]>, out: &mut [f32]) {
-        let (x, out) = (x.map(Source::of), writable(out));
-        let x = x.unwrap_or(Source::same_as(out));
-        vectorized!(isa, |t| self.apply_with(t, x, out));
+        if let Self::Scalar(function) = self {
+            if let Some(x) = x {
+                out.copy_from_slice(&x[..out.len()]);
+            }
+            return map_scalars(function, out);
+        }
+        apply_padded(isa, [x], out, |buffers| {
+            vectorized!(isa, |simd| self.apply_to_vectors(simd, buffers));
+        });
     }
 
     #[inline(always)]
-    fn apply_with<T: Target>(self, t: T, x: Source<'_>, out: &Run) {
+    fn apply_to_vectors<T: Target>(self, simd: T, buffers: Buffers<'_, 1>) {
         match self {
-            Self::Neg => map!(t, out, |x| -x),
-            Self::Abs => map!(t, out, |x| x.abs()),
-            Self::Floor => map!(t, out, |x| x.floor()),
-            Self::Ceil => map!(t, out, |x| x.ceil()),
-            Self::Round => map!(t, out, |x| x.round_ties_even()),
-            Self::Sqrt => map!(t, out, |x| x.sqrt()),
-            Self::Exp => map!(t, out, |x| math::exp(t, x)),
-            Self::Sin => map!(t, out, |x| wave(t, x, 0.0, f32::sin)),
-            Self::Cos => map!(t, out, |x| wave(t, x, 1.0, f32::cos)),
-            Self::Tanh => map!(t, out, |x| math::tanh(t, x)),
-            Self::Erf => map!(t, out, |x| math::erf(t, x)),
-            Self::Not => map!(t, out, |x| t.splat(1.0) - x),
-            Self::Clamp(low, high) => map!(t, out, |x| {
-                let x = x.simd_lt(low).select(t.splat(low), x);
-                x.simd_gt(high).select(t.splat(high), x)
+            Self::Neg => map_vectors!(simd, buffers, |x| -x),
+            Self::Abs => map_vectors!(simd, buffers, |x| x.abs()),
+            Self::Floor => map_vectors!(simd, buffers, |x| x.floor()),
+            Self::Ceil => map_vectors!(simd, buffers, |x| x.ceil()),
+            Self::Round => map_vectors!(simd, buffers, |x| x.round_ties_even()),
+            Self::Sqrt => map_vectors!(simd, buffers, |x| x.sqrt()),
+            Self::Exp => map_vectors!(simd, buffers, |x| math::exp(simd, x)),
+            Self::Sin | Self::Cos => {
+                let is_sine = matches!(self, Self::Sin);
+                let quarter_turns = if is_sine { 0.0 } else { 1.0 };
+                let exact = if is_sine { f32::sin } else { f32::cos };
+                map_vectors!(simd, buffers, |x| sine_or_cosine(simd, x, quarter_turns, exact));
+            }
+            Self::Tanh => map_vectors!(simd, buffers, |x| math::tanh(simd, x)),
+            Self::Erf => map_vectors!(simd, buffers, |x| math::erf(simd, x)),
+            Self::Not => map_vectors!(simd, buffers, |x| simd.splat(1.0) - x),
+            // Comparisons keep a NaN, which the instructions for minimum and maximum might drop.
+            Self::Clamp(low, high) => map_vectors!(simd, buffers, |x| {
+                let raised = x.simd_lt(low).select(simd.splat(low), x);
+                raised.simd_gt(high).select(simd.splat(high), raised)
             }),
-            Self::Sigmoid => map!(t, out, |x| math::sigmoid(t, x)),
-            Self::Silu => map!(t, out, |x| x * math::sigmoid(t, x)),
-            Self::Gelu => map!(t, out, |x| x * math::gelu_gate(t, x).0),
-            Self::GeluTanh => map!(t, out, |x| x * math::gelu_tanh_gate(t, x).0),
-            Self::Scalar(function) => map!(t, out, |x| each_lane(t, [x, x], |x, _| function(x))),
+            Self::Sigmoid => map_vectors!(simd, buffers, |x| math::sigmoid(simd, x)),
+            Self::Silu => map_vectors!(simd, buffers, |x| x * math::sigmoid(simd, x)),
+            Self::Gelu => map_vectors!(simd, buffers, |x| x * math::gelu_gate(simd, x).value),
+            Self::GeluTanh => {
+                map_vectors!(simd, buffers, |x| x * math::gelu_tanh_gate(simd, x).value);
+            }
+            Self::Scalar(_) => unreachable!("`apply` handles scalar functions"),
         }
     }
 }
 
 impl Binary {
-    /// `out = f(x, y)`, where `None` stands for what `out` holds.
+    /// Writes `f(x, y)` to `out`, where `None` stands for what `out` holds.
     pub fn apply(self, isa: Isa, operands: [Option<&[f32]>; 2], out: &mut [f32]) {
-        let out = writable(out);
-        let [x, y] = operands.map(|x| x.map_or(Source::same_as(out), Source::of));
-        vectorized!(isa, |t| self.apply_with(t, x, y, out));
+        if let Self::Scalar(function) = self {
+            for (index, result) in out.iter_mut().enumerate() {
+                let [x, y] = operands.map(|operand| operand.map_or(*result, |input| input[index]));
+                *result = function(x, y);
+            }
+            return;
+        }
+        apply_padded(isa, operands, out, |buffers| {
+            vectorized!(isa, |simd| self.apply_to_vectors(simd, buffers));
+        });
     }
 
     #[inline(always)]
-    fn apply_with<T: Target>(self, t: T, x: Source<'_>, y: Source<'_>, out: &Run) {
-        let (zero, one) = (t.splat(0.0), t.splat(1.0));
+    fn apply_to_vectors<T: Target>(self, simd: T, buffers: Buffers<'_, 2>) {
+        let zero = simd.splat(0.0);
+        let one = simd.splat(1.0);
         match self {
-            Self::Add => map!(t, out, |x, y| x + y),
-            Self::Sub => map!(t, out, |x, y| x - y),
-            Self::Mul => map!(t, out, |x, y| x * y),
-            Self::Div => map!(t, out, |x, y| x / y),
-            Self::Min => map!(t, out, |x, y| (x.simd_le(y) | x.is_nan()).select(x, y)),
-            Self::Max => map!(t, out, |x, y| math::maximum::<T>(x, y)),
-            Self::Equal => map!(t, out, |x, y| x.simd_eq(y).select(one, zero)),
-            Self::Less => map!(t, out, |x, y| x.simd_lt(y).select(one, zero)),
-            Self::LessEqual => map!(t, out, |x, y| x.simd_le(y).select(one, zero)),
-            Self::ReluGrad => map!(t, out, |x, y| x.simd_gt(zero).select(y, zero)),
-            Self::ClampGrad(low, high) => {
-                map!(t, out, |x, y| (x.simd_gt(low) & x.simd_lt(high)).select(y, zero));
+            Self::Add => map_vectors!(simd, buffers, |x, y| x + y),
+            Self::Sub => map_vectors!(simd, buffers, |x, y| x - y),
+            Self::Mul => map_vectors!(simd, buffers, |x, y| x * y),
+            Self::Div => map_vectors!(simd, buffers, |x, y| x / y),
+            Self::Min => {
+                map_vectors!(simd, buffers, |x, y| (x.simd_le(y) | x.is_nan()).select(x, y));
             }
-            Self::SigmoidGrad => map!(t, out, |x, y| y * x * (one - x)),
-            Self::SiluGrad => map!(t, out, |x, y| {
-                let gate = math::sigmoid(t, x);
-                y * gate * x.mul_add(one - gate, one)
+            Self::Max => map_vectors!(simd, buffers, |x, y| math::maximum::<T>(x, y)),
+            Self::Equal => map_vectors!(simd, buffers, |x, y| x.simd_eq(y).select(one, zero)),
+            Self::Less => map_vectors!(simd, buffers, |x, y| x.simd_lt(y).select(one, zero)),
+            Self::LessEqual => map_vectors!(simd, buffers, |x, y| x.simd_le(y).select(one, zero)),
+            Self::ReluGrad => map_vectors!(simd, buffers, |y, dy| y.simd_gt(zero).select(dy, zero)),
+            Self::ClampGrad(low, high) => map_vectors!(simd, buffers, |y, dy| {
+                (y.simd_gt(low) & y.simd_lt(high)).select(dy, zero)
             }),
-            Self::GeluGrad => map!(t, out, |x, y| {
-                let (gate, slope) = math::gelu_gate(t, x);
-                y * x.mul_add(slope, gate)
+            Self::SigmoidGrad => map_vectors!(simd, buffers, |y, dy| dy * y * (one - y)),
+            Self::SiluGrad => map_vectors!(simd, buffers, |x, dy| {
+                let gate = math::sigmoid(simd, x);
+                dy * gate * x.mul_add(one - gate, one)
             }),
-            Self::GeluTanhGrad => map!(t, out, |x, y| {
-                let (gate, slope) = math::gelu_tanh_gate(t, x);
-                y * x.mul_add(slope, gate)
+            Self::GeluGrad => map_vectors!(simd, buffers, |x, dy| {
+                let gate = math::gelu_gate(simd, x);
+                dy * x.mul_add(gate.slope, gate.value)
             }),
-            Self::Scalar(function) => map!(t, out, |x, y| each_lane(t, [x, y], function)),
+            Self::GeluTanhGrad => map_vectors!(simd, buffers, |x, dy| {
+                let gate = math::gelu_tanh_gate(simd, x);
+                dy * x.mul_add(gate.slope, gate.value)
+            }),
+            Self::Scalar(_) => unreachable!("`apply` handles scalar functions"),
         }
     }
 }
 
-/// `out = condition ? x : y`.
+/// Writes `x` to `out` where `condition` is not zero, and `y` elsewhere.
 pub fn select(isa: Isa, condition: &[f32], x: &[f32], y: &[f32], out: &mut [f32]) {
-    #[inline(always)]
-    fn select_with<T: Target>(t: T, [condition, x, y]: [Source<'_>; 3], out: &Run) {
-        map!(t, out, |condition, x, y| condition.simd_eq(0.0).select(y, x));
-    }
-    vectorized!(isa, |t| select_with(t, [condition, x, y].map(Source::of), writable(out)));
+    apply_padded(isa, [Some(condition), Some(x), Some(y)], out, |buffers| {
+        vectorized!(isa, |simd| select_vectors(simd, buffers));
+    });
+}
+
+#[inline(always)]
+fn select_vectors<T: Target>(simd: T, buffers: Buffers<'_, 3>) {
+    map_vectors!(simd, buffers, |condition, x, y| condition.simd_eq(0.0).select(y, x));
 }

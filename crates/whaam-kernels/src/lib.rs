@@ -1,7 +1,15 @@
-//! SIMD kernels over slices. They know nothing of graphs and never allocate while they run.
+//! The CPU's kernels: SIMD routines over slices, which know nothing of graphs.
 //!
-//! A result never depends on the number of threads: whatever decides the order of a sum follows
-//! from shapes alone. Slices that are too short for their shapes are a bug, and cause a panic.
+//! Most kernels come in two steps. A plan, such as [`gemm::MatMul`], is made once from the sizes and
+//! says how much temporary memory it needs. Running it takes the slices and the [`Workers`], and
+//! never allocates.
+//!
+//! All kernels keep three rules:
+//!
+//! - A result never depends on the number of threads. Whatever decides the order of a sum follows
+//!   from the shapes and the instruction set alone.
+//! - A slice that is too short for its shape is the caller's bug, and causes a panic.
+//! - Each is written once, generic over an instruction set, and [`Isa`] picks a copy at run time.
 //!
 //! Internal to whaam; only the crate `whaam` is a stable interface.
 
@@ -9,7 +17,6 @@
 mod simd;
 
 pub mod attention;
-mod axis_split;
 pub mod conv;
 pub mod elementwise;
 pub mod gemm;
@@ -18,9 +25,10 @@ pub mod nn;
 mod parallel;
 pub mod recurrent;
 pub mod reduce;
+mod shape;
 
-pub use axis_split::AxisSplit;
 pub use movement::walk::Walk;
 pub use parallel::{Disjoint, SCRATCH_LEN, ThreadPool, Workers};
+pub use shape::AxisSplit;
 pub use simd::isa::Isa;
 pub use simd::peak;

@@ -1,240 +1,38 @@
-//! The gradients, from weights that are computed again.
+//! Attention's backward pass, which computes each block of weights `p` again from the statistics.
+//!
+//! ```text
+//! dp = dy v^T
+//! ds = p * (dp - sum(y * dy)) * scale     the gradient of the dot products q k^T
+//! dq += ds k      dk += ds^T q      dv += p^T dy
+//! ```
+//!
+//! Softmax's gradient needs the sum of `p * dp` over all keys. That equals the sum of `y * dy` over a
+//! head's width, so one block of keys is enough to work on.
+//!
+//! All queries add to the same dk and dv, so a task takes a whole head of keys. If that gives too few
+//! tasks, the queries are shared out among *parts*, each with a dk and a dv of its own.
+
+use std::ops::Range;
 
 use fearless_simd::prelude::*;
 
+use super::live_keys::LiveKeys;
 use super::{
-    Attention, Heads, KEY_BLOCK, Operands, QUERY_BLOCK, Reach, SCORE_STRIDE, TASK_QUERIES, blocks,
-    scores,
+    Attention, Head, Heads, HeadsMut, KEY_BLOCK, Operands, QUERY_BLOCK, SCORE_STRIDE, SCORES_LEN,
+    Statistics, TASK_QUERIES, multiply_into_scores,
 };
-use crate::gemm::pack::{Matrix, Packed};
-use crate::gemm::tile::{Start, multiply_cached};
+use crate::gemm::matrix::{Matrix, MatrixMut};
+use crate::gemm::microkernel::{MatrixAddend, multiply_cached};
+use crate::gemm::pack::Packed;
 use crate::parallel::MAX_PARTS;
 use crate::reduce::sum_parts;
-use crate::simd::isa::Target;
-use crate::simd::math;
-use crate::{Disjoint, Isa, Workers};
-
-#[inline(always)]
-fn dot<T: Target>(t: T, a: &[f32], b: &[f32]) -> f32 {
-    let mut sum = t.splat(0.0);
-    for_vectors!(T, a.len(), |at, lanes| sum =
-        t.load(a, at, lanes).mul_add(t.load(b, at, lanes), sum));
-    sum.reduce_sum()
-}
-
-/// Turns products into weights, and the weights' gradients into those of the products.
-#[inline(always)]
-fn weigh_again<T: Target>(
-    t: T,
-    [row, gradients]: [&mut [f32]; 2],
-    mask: &[f32],
-    [scale, largest, inverse, mean]: [f32; 4],
-) {
-    if inverse == 0.0 {
-        row.fill(0.0);
-        return gradients.fill(0.0);
-    }
-    for_vectors!(T, mask.len(), |at, lanes| {
-        let score = t.load(row, at, lanes).mul_add(scale, t.load(mask, at, lanes));
-        let weight = math::exp_weight(t, score - largest) * inverse;
-        t.store(weight, row, at, T::LANES);
-        t.store((t.load(gradients, at, lanes) - mean) * weight * scale, gradients, at, T::LANES)
-    });
-}
-
-impl Attention {
-    /// The pieces that the queries of one head of keys are cut into, each with its own dk and dv.
-    fn gradient_parts(&self) -> usize {
-        let worthwhile = self.group() * self.queries / TASK_QUERIES;
-        (MAX_PARTS / (self.batch * self.key_heads)).min(worthwhile).max(1)
-    }
-
-    /// The number of floats of temporary memory that [`backward`](Self::backward) needs.
-    pub fn gradient_temporary_len(&self, mask_strides: [usize; 3]) -> usize {
-        let parts = if self.gradient_parts() > 1 { self.gradient_parts() } else { 0 };
-        self.temporary_len(mask_strides)
-            + parts * self.batch * self.keys * self.key_heads * (self.key_width + self.value_width)
-    }
-
-    /// Takes `[y, dy]` and the statistics, and writes `[dq, dk, dv]`.
-    pub fn backward(
-        &self,
-        workers: &mut Workers<'_>,
-        GradientInputs { operands, y, statistics, dy }: GradientInputs<'_>,
-        temporary: &mut [f32],
-        Gradients { dq, dk, dv }: Gradients<'_>,
-    ) {
-        let (temporary, partials) =
-            temporary.split_at_mut(self.temporary_len(operands.mask.strides));
-        let (isa, reach, parts) =
-            (workers.isa, self.reach(workers, operands.mask, temporary), self.gradient_parts());
-        let (dk_parts, dv_parts) = partials.split_at_mut(partials.len().min(parts * dk.len()));
-        let outputs =
-            if parts > 1 { [dq, &mut *dk_parts, &mut *dv_parts] } else { [dq, &mut *dk, &mut *dv] }
-                .map(Disjoint::new);
-        let pass = Backward {
-            sizes: self,
-            isa,
-            operands,
-            results: [y, dy],
-            statistics: statistics.as_chunks().0,
-            reach,
-            outputs,
-        };
-        workers.for_each(self.batch * self.key_heads * parts, &|task, scratch| {
-            let (index, part) = (task / parts, task % parts);
-            // SAFETY: each task is another part of a head of keys.
-            unsafe {
-                pass.run([index / self.key_heads, index % self.key_heads], [part, parts], scratch)
-            };
-        });
-        if parts > 1 {
-            sum_parts(workers, dk_parts, parts, dk);
-            sum_parts(workers, dv_parts, parts, dv);
-        }
-    }
-}
-
-struct Backward<'a> {
-    sizes: &'a Attention,
-    isa: Isa,
-    operands: Operands<'a>,
-    /// y and dy.
-    results: [Heads<'a>; 2],
-    statistics: &'a [[f32; 2]],
-    reach: Reach<'a>,
-    /// dq, and each part's dk and dv.
-    outputs: [Disjoint<'a, f32>; 3],
-}
-
-impl Backward<'_> {
-    /// # Safety
-    ///
-    /// No other call for this part of this head may be under way.
-    unsafe fn run(&self, key_head: [usize; 2], [part, parts]: [usize; 2], scratch: &mut [f32]) {
-        let Self {
-            sizes,
-            isa,
-            operands: Operands { q, k, v, mask },
-            results: [y, dy],
-            ref reach,
-            ..
-        } = *self;
-        let Attention { queries, key_width: width, value_width, .. } = *sizes;
-        let heads = [sizes.query_heads, sizes.key_heads];
-        // SAFETY: a part has its own queries, and its own copy of this head's dk and dv. Each row is
-        // taken once at a time.
-        let (own_query, own_key) = unsafe {
-            let copy = [part * sizes.batch + key_head[0], key_head[1]];
-            (
-                |head, query| {
-                    self.outputs[0]
-                        .part(Attention::place(head, query, [queries, heads[0]]) * width, width)
-                },
-                move |side: usize, key| {
-                    let (place, width) = (
-                        Attention::place(copy, key, [sizes.keys, heads[1]]),
-                        [width, value_width][side],
-                    );
-                    self.outputs[1 + side].part(place * width, width)
-                },
-            )
-        };
-        // The blocks of queries go round the parts, which evens out a causal mask.
-        let own_blocks = || {
-            let group = (0..sizes.group())
-                .map(|member| [key_head[0], key_head[1] * sizes.group() + member]);
-            group
-                .flat_map(|head| blocks(0..queries, QUERY_BLOCK).map(move |rows| (head, rows)))
-                .skip(part)
-                .step_by(parts)
-        };
-        own_blocks()
-            .for_each(|(head, rows)| rows.for_each(|query| own_query(head, query).fill(0.0)));
-        (0..sizes.keys).for_each(|key| (0..2).for_each(|side| own_key(side, key).fill(0.0)));
-        let spans = own_blocks().map(|(head, rows)| reach.of(head, rows));
-        let all_keys =
-            spans.reduce(|a, b| a.start.min(b.start)..a.end.max(b.end)).unwrap_or_default();
-
-        let widest = width.max(value_width).next_multiple_of(isa.tile_columns());
-        let (weights, scratch) = scratch.split_at_mut(QUERY_BLOCK * SCORE_STRIDE);
-        let (gradients, scratch) = scratch.split_at_mut(QUERY_BLOCK * SCORE_STRIDE);
-        let (query_room, scratch) = scratch.split_at_mut(QUERY_BLOCK * widest);
-        let (key_room, scratch) = scratch.split_at_mut(KEY_BLOCK * widest);
-        let (turned_key_room, value_room) = scratch.split_at_mut(KEY_BLOCK * width);
-        for keys in blocks(all_keys, KEY_BLOCK) {
-            let (key_rows, value_rows) =
-                (k.rows_from(key_head, keys.start), v.rows_from(key_head, keys.start));
-            let packed_keys = Packed::of(isa, key_rows, [keys.len(), width], key_room);
-            let turned_keys =
-                Packed::of(isa, key_rows.transposed(), [width, keys.len()], turned_key_room);
-            let turned_values =
-                Packed::of(isa, value_rows.transposed(), [value_width, keys.len()], value_room);
-            for (head, rows) in own_blocks() {
-                let live = reach.within(isa, head, rows.clone(), &keys);
-                if live.is_empty() {
-                    continue;
-                }
-                let (skipped, sides) =
-                    (live.start - keys.start, [q, dy].map(|x| x.rows_from(head, rows.start)));
-                scores(
-                    isa,
-                    (sides[0], turned_keys.from(isa, 0, skipped)),
-                    [rows.len(), width, live.len()],
-                    weights,
-                );
-                scores(
-                    isa,
-                    (sides[1], turned_values.from(isa, 0, skipped)),
-                    [rows.len(), value_width, live.len()],
-                    gradients,
-                );
-                let pairs = weights
-                    .chunks_exact_mut(SCORE_STRIDE)
-                    .zip(gradients.chunks_exact_mut(SCORE_STRIDE));
-                vectorized!(isa, |t| for (query, pair) in rows.clone().zip(pairs) {
-                    let [largest, inverse] =
-                        self.statistics[(head[0] * heads[0] + head[1]) * queries + query];
-                    let mean = dot(
-                        t,
-                        &y.rows_from(head, query).data[..value_width],
-                        dy.rows_from(head, query).data,
-                    );
-                    weigh_again(
-                        t,
-                        pair.into(),
-                        &mask.rows_from(head, query).data[live.clone()],
-                        [sizes.scale, largest, inverse, mean],
-                    );
-                });
-                let [weights, gradients] =
-                    [&*weights, &*gradients].map(|scores| Matrix::row_major(scores, SCORE_STRIDE));
-                multiply_cached(
-                    isa,
-                    (gradients, packed_keys.from(isa, skipped, 0)),
-                    [rows.len(), live.len(), width],
-                    |row| (own_query(head, rows.start + row), Start::Output),
-                );
-                for (side, scores) in [gradients, weights].into_iter().enumerate() {
-                    let right = Packed::of(
-                        isa,
-                        sides[side],
-                        [rows.len(), [width, value_width][side]],
-                        query_room,
-                    );
-                    multiply_cached(
-                        isa,
-                        (scores.transposed(), right),
-                        [live.len(), rows.len(), [width, value_width][side]],
-                        |row| (own_key(side, live.start + row), Start::Output),
-                    );
-                }
-            }
-        }
-    }
-}
+use crate::shape::{chunk_range, chunks_of};
+use crate::simd::row::dot;
+use crate::simd::{Target, math};
+use crate::{Isa, Workers};
 
 /// What the backward pass reads.
+#[derive(Clone, Copy)]
 pub struct GradientInputs<'a> {
     /// What the forward pass read.
     pub operands: Operands<'a>,
@@ -246,12 +44,285 @@ pub struct GradientInputs<'a> {
     pub dy: Heads<'a>,
 }
 
-/// What the backward pass writes.
+/// What the backward pass writes, each as `[batch, positions, heads, width]`.
 pub struct Gradients<'a> {
-    /// `dq`.
+    /// The gradient of the queries.
     pub dq: &'a mut [f32],
-    /// `dk`.
+    /// The gradient of the keys.
     pub dk: &'a mut [f32],
-    /// `dv`.
+    /// The gradient of the values.
     pub dv: &'a mut [f32],
+}
+
+impl Attention {
+    /// The number of parts that the queries of one head of keys are shared out among.
+    fn gradient_parts(&self) -> usize {
+        let worthwhile_parts = self.group_size() * self.queries / TASK_QUERIES;
+        (MAX_PARTS / (self.batch * self.key_heads)).min(worthwhile_parts).max(1)
+    }
+
+    /// The number of floats of temporary memory that [`backward`](Self::backward) needs.
+    pub fn gradient_temporary_len(&self, mask_strides: [usize; 3]) -> usize {
+        let parts = self.gradient_parts();
+        let part_len =
+            self.batch * self.keys * self.key_heads * (self.key_width + self.value_width);
+        self.temporary_len(mask_strides) + if parts > 1 { parts * part_len } else { 0 }
+    }
+
+    /// Computes the gradients of the queries, the keys and the values.
+    pub fn backward(
+        &self,
+        workers: &mut Workers<'_>,
+        inputs: GradientInputs<'_>,
+        temporary: &mut [f32],
+        gradients: Gradients<'_>,
+    ) {
+        let mask = inputs.operands.mask;
+        let (temporary, partials) = temporary.split_at_mut(self.temporary_len(mask.strides));
+        let live_keys = LiveKeys::find(workers, self, mask, temporary);
+        let parts = self.gradient_parts();
+        if parts == 1 {
+            return self.backward_in_parts(workers, inputs, &live_keys, parts, gradients);
+        }
+
+        let Gradients { dq, dk, dv } = gradients;
+        let (dk_parts, dv_parts) = partials.split_at_mut(parts * dk.len());
+        let partial_gradients = Gradients { dq, dk: dk_parts, dv: dv_parts };
+        self.backward_in_parts(workers, inputs, &live_keys, parts, partial_gradients);
+        sum_parts(workers, dk_parts, parts, dk);
+        sum_parts(workers, dv_parts, parts, dv);
+    }
+
+    /// Writes dq, and one whole dk and dv for each part.
+    fn backward_in_parts(
+        &self,
+        workers: &mut Workers<'_>,
+        inputs: GradientInputs<'_>,
+        live_keys: &LiveKeys<'_>,
+        parts: usize,
+        gradients: Gradients<'_>,
+    ) {
+        let isa = workers.isa;
+        let dq = HeadsMut::new(gradients.dq, self.queries, self.query_heads, self.key_width);
+        let dk = HeadsMut::new(gradients.dk, self.keys, self.key_heads, self.key_width);
+        let dv = HeadsMut::new(gradients.dv, self.keys, self.key_heads, self.value_width);
+
+        workers.for_each(self.batch * self.key_heads * parts, &|index, scratch| {
+            let key_head = Head::nth(index / parts, self.key_heads);
+            let part = index % parts;
+            // The parts' tensors follow one another, like further examples.
+            let head_in_part = Head { example: part * self.batch + key_head.example, ..key_head };
+            let share = QueryShare { sizes: self, key_head, part, parts };
+            // SAFETY: each task has its own head of its part's dk and dv, and its own share of the queries.
+            unsafe {
+                let dk = dk.block(head_in_part, 0..self.keys);
+                let dv = dv.block(head_in_part, 0..self.keys);
+                Task { sizes: self, isa, inputs, live_keys, share, dq: &dq, dk, dv }.run(scratch);
+            }
+        });
+    }
+}
+
+/// Some queries of one head.
+struct QueryBlock {
+    head: Head,
+    queries: Range<usize>,
+}
+
+/// One part's share of the queries that attend to one head of keys.
+#[derive(Clone, Copy)]
+struct QueryShare<'a> {
+    sizes: &'a Attention,
+    key_head: Head,
+    part: usize,
+    parts: usize,
+}
+
+impl QueryShare<'_> {
+    /// The blocks are dealt out to the parts in turn, since under a causal mask the later ones take
+    /// longer.
+    fn blocks(self) -> impl Iterator<Item = QueryBlock> {
+        let group_size = self.sizes.group_size();
+        let blocks_per_head = self.sizes.queries.div_ceil(QUERY_BLOCK);
+        let first_head = self.key_head.index * group_size;
+        (self.part..group_size * blocks_per_head).step_by(self.parts).map(move |block| QueryBlock {
+            head: Head { index: first_head + block / blocks_per_head, ..self.key_head },
+            queries: chunk_range(block % blocks_per_head, QUERY_BLOCK, self.sizes.queries),
+        })
+    }
+}
+
+/// Some keys and their values, packed as right operands.
+struct KeyBlock<'a> {
+    keys: Range<usize>,
+    k: Packed<'a>,
+    k_transposed: Packed<'a>,
+    v_transposed: Packed<'a>,
+}
+
+/// Scratch memory for one block of queries and keys.
+struct BlockScratch<'a> {
+    /// Holds the dot products, and then the weights `p`.
+    p: &'a mut [f32],
+    /// Holds `dp`, and then `ds`.
+    ds: &'a mut [f32],
+    /// Holds the packed q, and then the packed dy.
+    packed: &'a mut [f32],
+}
+
+/// One part of one head of keys.
+struct Task<'a> {
+    sizes: &'a Attention,
+    isa: Isa,
+    inputs: GradientInputs<'a>,
+    live_keys: &'a LiveKeys<'a>,
+    share: QueryShare<'a>,
+    dq: &'a HeadsMut<'a>,
+    /// One row for each key.
+    dk: MatrixMut<'a>,
+    dv: MatrixMut<'a>,
+}
+
+impl Task<'_> {
+    /// # Safety
+    ///
+    /// Nothing else may use the rows of `dq` for this task's share of the queries meanwhile.
+    unsafe fn run(mut self, scratch: &mut [f32]) {
+        let isa = self.isa;
+        let Attention { key_width, value_width, .. } = *self.sizes;
+        let Operands { k, v, .. } = self.inputs.operands;
+        // SAFETY: the caller has these rows to itself, and only one block is in use at a time.
+        let dq_of =
+            |block: &QueryBlock| unsafe { self.dq.block(block.head, block.queries.clone()) };
+
+        let padded_width = key_width.max(value_width).next_multiple_of(isa.tile_columns());
+        let (p, rest) = scratch.split_at_mut(SCORES_LEN);
+        let (ds, rest) = rest.split_at_mut(SCORES_LEN);
+        let (packed, rest) = rest.split_at_mut(QUERY_BLOCK * padded_width);
+        let (k_scratch, rest) = rest.split_at_mut(KEY_BLOCK * padded_width);
+        let (k_transposed_scratch, v_scratch) = rest.split_at_mut(KEY_BLOCK * key_width);
+        let mut block_scratch = BlockScratch { p, ds, packed };
+
+        self.dk.fill_with_zeros();
+        self.dv.fill_with_zeros();
+        for block in self.share.blocks() {
+            dq_of(&block).fill_with_zeros();
+        }
+
+        for keys in chunks_of(self.needed_keys(), KEY_BLOCK) {
+            let k = k.block(self.share.key_head, keys.clone(), 0..key_width);
+            let v = v.block(self.share.key_head, keys.clone(), 0..value_width);
+            let key_block = KeyBlock {
+                keys,
+                k: Packed::pack(isa, k, k_scratch),
+                k_transposed: Packed::pack(isa, k.transposed(), k_transposed_scratch),
+                v_transposed: Packed::pack(isa, v.transposed(), v_scratch),
+            };
+            for block in self.share.blocks() {
+                let dq = dq_of(&block);
+                self.add_block(block, &key_block, dq, &mut block_scratch);
+            }
+        }
+    }
+
+    /// The smallest range with all the keys that this task's queries need.
+    fn needed_keys(&self) -> Range<usize> {
+        let mut start = usize::MAX;
+        let mut end = 0;
+        for QueryBlock { head, queries } in self.share.blocks() {
+            let keys = self.live_keys.of(head, queries);
+            start = start.min(keys.start);
+            end = end.max(keys.end);
+        }
+        start..end
+    }
+
+    /// Adds the terms of one block of queries and one of keys to all three gradients.
+    fn add_block(
+        &mut self,
+        QueryBlock { head, queries }: QueryBlock,
+        block: &KeyBlock<'_>,
+        dq: MatrixMut<'_>,
+        scratch: &mut BlockScratch<'_>,
+    ) {
+        let isa = self.isa;
+        let Attention { key_width, value_width, .. } = *self.sizes;
+        let keys = self.live_keys.in_block(head, queries.clone(), &block.keys);
+        if keys.is_empty() {
+            return;
+        }
+        let keys_in_block = keys.start - block.keys.start..keys.end - block.keys.start;
+        let q = self.inputs.operands.q.block(head, queries.clone(), 0..key_width);
+        let dy = self.inputs.dy.block(head, queries.clone(), 0..value_width);
+
+        let k_transposed = block.k_transposed.block(0..key_width, keys_in_block.clone());
+        let v_transposed = block.v_transposed.block(0..value_width, keys_in_block.clone());
+        multiply_into_scores(isa, q, k_transposed, scratch.p);
+        multiply_into_scores(isa, dy, v_transposed, scratch.ds);
+        self.apply_softmax_grad(head, queries, keys.clone(), scratch);
+
+        let p = Matrix::with_row_stride(scratch.p, q.rows, keys.len(), SCORE_STRIDE);
+        let ds = Matrix::with_row_stride(scratch.ds, q.rows, keys.len(), SCORE_STRIDE);
+        let k = block.k.block(keys_in_block, 0..key_width);
+        multiply_cached(isa, ds, k, MatrixAddend::Output, dq);
+
+        let q = Packed::pack(isa, q, scratch.packed);
+        let dk = self.dk.row_block(keys.clone());
+        multiply_cached(isa, ds.transposed(), q, MatrixAddend::Output, dk);
+
+        let dy = Packed::pack(isa, dy, scratch.packed);
+        let dv = self.dv.row_block(keys);
+        multiply_cached(isa, p.transposed(), dy, MatrixAddend::Output, dv);
+    }
+
+    /// Turns the dot products in `scratch` into `p`, and `dp` into `ds`.
+    fn apply_softmax_grad(
+        &self,
+        head: Head,
+        queries: Range<usize>,
+        keys: Range<usize>,
+        scratch: &mut BlockScratch<'_>,
+    ) {
+        let Attention { value_width, scale, .. } = *self.sizes;
+        let y = self.inputs.y.block(head, queries.clone(), 0..value_width);
+        let dy = self.inputs.dy.block(head, queries.clone(), 0..value_width);
+        let mask = self.inputs.operands.mask.block(head, queries.clone(), keys);
+        let flat_head = head.example * self.sizes.query_heads + head.index;
+        let statistics: &[Statistics] = bytemuck::cast_slice(self.inputs.statistics);
+        let statistics = &statistics[flat_head * self.sizes.queries..][queries];
+
+        vectorized!(self.isa, |simd| for (row, &statistics) in statistics.iter().enumerate() {
+            let p = &mut scratch.p[row * SCORE_STRIDE..][..SCORE_STRIDE];
+            let ds = &mut scratch.ds[row * SCORE_STRIDE..][..SCORE_STRIDE];
+            let mean_dp = dot(simd, y.row(row), dy.row(row));
+            softmax_grad_row(simd, scale, statistics, mean_dp, mask.row(row), p, ds);
+        });
+    }
+}
+
+/// Turns one query's dot products into `p`, and its `dp` into `ds`. There is one key for each element
+/// of `mask`, and `mean_dp` is `sum(y * dy)`.
+#[inline(always)]
+fn softmax_grad_row<T: Target>(
+    simd: T,
+    scale: f32,
+    Statistics { largest_score, inverse_sum }: Statistics,
+    mean_dp: f32,
+    mask: &[f32],
+    p: &mut [f32],
+    ds: &mut [f32],
+) {
+    // The guard has zeroed this query, whose scores may be NaN.
+    if inverse_sum == 0.0 {
+        p.fill(0.0);
+        ds.fill(0.0);
+        return;
+    }
+    for_vectors!(T, mask.len(), |at, lanes| {
+        let score = simd.load(p, at, lanes).mul_add(scale, simd.load(mask, at, lanes));
+        let weight = math::exp_weight(simd, score - largest_score) * inverse_sum;
+        let dp = simd.load(ds, at, lanes);
+        simd.store_whole(weight, p, at);
+        simd.store_whole((dp - mean_dp) * weight * scale, ds, at)
+    });
 }

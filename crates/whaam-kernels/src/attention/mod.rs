@@ -1,52 +1,124 @@
-//! Attention and its gradient, a block of scores at a time, so that no score matrix is stored.
+//! Attention, `softmax(q k^T * scale + mask) v`, and its gradient, in the manner of FlashAttention.
 //!
-//! Keys that the mask rules out for all queries of a block are skipped, whether the mask is causal,
-//! a window or padding. Each query keeps its largest score and the inverse of its sum, from which the
-//! gradient computes the weights again.
+//! The scores of all queries and keys are never stored, since they grow with the square of the length.
+//! Both directions compute one block of them at a time, in cache. The forward pass keeps two
+//! *statistics* for each query, its largest score and the inverse of its sum of weights, from which
+//! the backward pass computes any block of weights again.
+//!
+//! Keys that the mask rules out for all queries of a block are skipped, whether the mask is causal, a
+//! window or padding.
 
 mod backward;
 mod forward;
+mod live_keys;
 
 use std::ops::Range;
 
 pub use backward::{GradientInputs, Gradients};
 
-use crate::gemm::pack::{Matrix, Packed};
-use crate::gemm::tile::{Start, multiply_cached};
-use crate::parallel::TASK_ELEMENTS;
-use crate::reduce::Kind;
-use crate::simd::isa::Target;
-use crate::{Isa, SCRATCH_LEN, Workers};
+use crate::gemm::matrix::{Matrix, MatrixMut};
+use crate::gemm::microkernel::{MatrixAddend, multiply_cached};
+use crate::gemm::pack::Packed;
+use crate::shape::multiply_add_flops;
+use crate::simd::LINE_FLOATS;
+use crate::{Disjoint, Isa, SCRATCH_LEN};
 
 /// The widest head that fits a worker's scratch memory.
 pub const MAX_WIDTH: usize = 256;
 /// A key whose mask is this far below its row's largest gets a weight of exactly zero.
 pub const RULED_OUT: f32 = 1e30;
 
+/// The most keys in a block of scores.
 const KEY_BLOCK: usize = 256;
+/// The most queries in a block of scores.
 const QUERY_BLOCK: usize = 48;
-/// The queries of one task, which share the packing of the keys.
+/// The queries of one task, which share the cost of packing the keys.
 const TASK_QUERIES: usize = 6 * QUERY_BLOCK;
-/// The extra line keeps rows of scores from meeting in one set of the cache.
-const SCORE_STRIDE: usize = KEY_BLOCK + 16;
-const _: () = assert!(
-    (3 * KEY_BLOCK + 2 * QUERY_BLOCK) * MAX_WIDTH + 2 * QUERY_BLOCK * SCORE_STRIDE <= SCRATCH_LEN
-);
+/// The distance between rows of scores. The extra line keeps them from all falling into the same sets
+/// of the cache. It also lets a row's last vector be stored whole.
+const SCORE_STRIDE: usize = KEY_BLOCK + LINE_FLOATS;
+/// The floats of scratch memory for one block of scores.
+const SCORES_LEN: usize = QUERY_BLOCK * SCORE_STRIDE;
+
+// The backward pass needs the most scratch memory.
+const _: () =
+    assert!((3 * KEY_BLOCK + 2 * QUERY_BLOCK) * MAX_WIDTH + 2 * SCORES_LEN <= SCRATCH_LEN);
+
+/// One head of one example.
+#[derive(Clone, Copy)]
+struct Head {
+    example: usize,
+    index: usize,
+}
+
+impl Head {
+    /// Head number `flat_index`, counting through examples that each have `heads`.
+    fn nth(flat_index: usize, heads: usize) -> Self {
+        Self { example: flat_index / heads, index: flat_index % heads }
+    }
+}
 
 /// A tensor `[batch, heads, positions, width]` whose last axis is contiguous.
 #[derive(Clone, Copy)]
 pub struct Heads<'a> {
     /// The elements, from the first on.
     pub data: &'a [f32],
-    /// The strides of the other three axes.
+    /// The strides of the other three axes. Zero repeats the tensor along an axis.
     pub strides: [usize; 3],
 }
 
 impl<'a> Heads<'a> {
-    fn rows_from(self, [batch, head]: [usize; 2], row: usize) -> Matrix<'a> {
-        let [a, b, c] = self.strides;
-        Matrix::row_major(&self.data[batch * a + head * b + row * c..], c)
+    /// These positions and columns of one head.
+    #[inline]
+    fn block(self, head: Head, positions: Range<usize>, columns: Range<usize>) -> Matrix<'a> {
+        let [example_stride, head_stride, position_stride] = self.strides;
+        let start = head.example * example_stride
+            + head.index * head_stride
+            + positions.start * position_stride
+            + columns.start;
+        Matrix::with_row_stride(
+            &self.data[start..],
+            positions.len(),
+            columns.len(),
+            position_stride,
+        )
     }
+}
+
+/// A result `[batch, positions, heads, width]`, of which different tasks write different heads.
+struct HeadsMut<'a> {
+    data: Disjoint<'a, f32>,
+    positions: usize,
+    heads: usize,
+    width: usize,
+}
+
+impl<'a> HeadsMut<'a> {
+    fn new(data: &'a mut [f32], positions: usize, heads: usize, width: usize) -> Self {
+        Self { data: Disjoint::new(data), positions, heads, width }
+    }
+
+    /// These positions of one head.
+    ///
+    /// # Safety
+    ///
+    /// Nothing else may use them while the result lives.
+    unsafe fn block(&self, head: Head, positions: Range<usize>) -> MatrixMut<'a> {
+        let row_stride = self.heads * self.width;
+        let first_row = head.example * self.positions + positions.start;
+        let start = first_row * row_stride + head.index * self.width;
+        // SAFETY: the caller has these rows to itself.
+        unsafe { MatrixMut::in_shared(&self.data, start, positions.len(), self.width, row_stride) }
+    }
+}
+
+/// What the forward pass keeps of one query.
+#[derive(Clone, Copy, bytemuck::Pod, bytemuck::Zeroable)]
+#[repr(C)]
+struct Statistics {
+    largest_score: f32,
+    /// `1 / sum(exp(score - largest_score))`, or zero if the guard has zeroed this query.
+    inverse_sum: f32,
 }
 
 /// What both directions read.
@@ -58,7 +130,7 @@ pub struct Operands<'a> {
     pub k: Heads<'a>,
     /// The values.
     pub v: Heads<'a>,
-    /// What is added to the scores, with one column for each key.
+    /// What is added to the scores, with one row for each query and one column for each key.
     pub mask: Heads<'a>,
 }
 
@@ -70,7 +142,7 @@ pub struct Attention {
     pub batch: usize,
     /// The heads of the queries.
     pub query_heads: usize,
-    /// The heads of the keys and values.
+    /// The heads of the keys and values. Each serves a group of neighbouring heads of the queries.
     pub key_heads: usize,
     /// The number of queries.
     pub queries: usize,
@@ -80,115 +152,32 @@ pub struct Attention {
     pub key_width: usize,
     /// The width of values.
     pub value_width: usize,
-    /// The factor of the products of queries and keys.
+    /// The factor of the dot products of queries and keys.
     pub scale: f32,
     /// Whether a query whose weights would be NaN gets zeros.
     pub is_guarded: bool,
 }
 
-/// The columns outside of which all of `mask` is ruled out.
-#[inline(always)]
-fn live_columns<T: Target>(t: T, mask: &[f32]) -> [u32; 2] {
-    let largest = Kind::Max.of_row(t, mask);
-    let is_dead = |&&value: &&f32| value - largest < -RULED_OUT;
-    [
-        mask.iter().take_while(is_dead).count(),
-        mask.len() - mask.iter().rev().take_while(is_dead).count(),
-    ]
-    .map(|at| at as u32)
-}
-
-fn blocks(range: Range<usize>, most: usize) -> impl Iterator<Item = Range<usize>> {
-    range.clone().step_by(most).map(move |first| first..range.end.min(first + most))
-}
-
-/// Multiplies into rows of scores.
-fn scores(isa: Isa, operands: (Matrix<'_>, Packed<'_>), sizes: [usize; 3], out: &mut [f32]) {
-    let mut rows = out.chunks_exact_mut(SCORE_STRIDE);
-    multiply_cached(isa, operands, sizes, |_| (rows.next().unwrap_or_default(), Start::Zero));
-}
-
-/// For each row of the mask, the keys that it leaves.
-struct Reach<'a> {
-    columns: &'a [[u32; 2]],
-    strides: [usize; 3],
-}
-
-impl Reach<'_> {
-    fn of(&self, [batch, head]: [usize; 2], queries: Range<usize>) -> Range<usize> {
-        let first = batch * self.strides[0] + head * self.strides[1];
-        let rows = queries.map(|query| self.columns[first + query * self.strides[2]]);
-        let [start, end] = rows.fold([u32::MAX, 0], |[a, b], [c, d]| [a.min(c), b.max(d)]);
-        start as usize..end as usize
-    }
-
-    /// The part of `keys` that these queries need, from the start of a tile.
-    fn within(
-        &self,
-        isa: Isa,
-        head: [usize; 2],
-        queries: Range<usize>,
-        keys: &Range<usize>,
-    ) -> Range<usize> {
-        let live = self.of(head, queries);
-        let skipped =
-            live.start.saturating_sub(keys.start) / isa.tile_columns() * isa.tile_columns();
-        keys.start + skipped..live.end.min(keys.end)
-    }
-}
-
 impl Attention {
-    /// The number of floating-point operations of the forward products, if no key is skipped.
+    /// The number of floating-point operations of the forward matmuls, if no key is skipped.
     pub fn flops(&self) -> u64 {
-        let sizes = [
-            self.batch,
-            self.query_heads,
-            self.queries,
-            self.keys,
-            self.key_width + self.value_width,
-        ];
-        sizes.iter().fold(2, |flops: u64, &len| flops.saturating_mul(len as u64))
-    }
-
-    fn group(&self) -> usize {
-        self.query_heads / self.key_heads
-    }
-
-    /// The lengths of the mask's leading axes, without those along which it repeats.
-    fn mask_rows(&self, strides: [usize; 3]) -> [usize; 3] {
-        let lens = [self.batch, self.query_heads, self.queries];
-        std::array::from_fn(|axis| if strides[axis] == 0 { 1 } else { lens[axis] })
+        let widths = self.key_width + self.value_width;
+        multiply_add_flops(&[self.batch, self.query_heads, self.queries, self.keys, widths])
     }
 
     /// The number of floats of temporary memory that [`forward`](Self::forward) needs.
     pub fn temporary_len(&self, mask_strides: [usize; 3]) -> usize {
-        2 * self.mask_rows(mask_strides).iter().product::<usize>()
+        live_keys::temporary_len(self, mask_strides)
     }
 
-    fn reach<'t>(
-        &self,
-        workers: &mut Workers<'_>,
-        mask: Heads<'_>,
-        temporary: &'t mut [f32],
-    ) -> Reach<'t> {
-        let (isa, [_, heads, queries]) = (workers.isa, self.mask_rows(mask.strides));
-        let columns: &mut [[u32; 2]] = bytemuck::cast_slice_mut(temporary);
-        workers.for_chunks(columns, TASK_ELEMENTS.div_ceil(self.keys), |first, columns| {
-            for (row, columns) in (first..).zip(columns) {
-                let mask =
-                    mask.rows_from([row / queries / heads, row / queries % heads], row % queries);
-                *columns = vectorized!(isa, |t| live_columns(t, &mask.data[..self.keys]));
-            }
-        });
-        let dense = [heads * queries, queries, 1];
-        Reach {
-            columns,
-            strides: std::array::from_fn(|axis| dense[axis] * mask.strides[axis].min(1)),
-        }
+    /// The heads of the queries that share one head of keys.
+    fn group_size(&self) -> usize {
+        self.query_heads / self.key_heads
     }
+}
 
-    /// Where a row of a result with this many positions and heads starts, in rows.
-    fn place([batch, head]: [usize; 2], position: usize, [positions, heads]: [usize; 2]) -> usize {
-        (batch * positions + position) * heads + head
-    }
+/// Writes `left * right` to `scores`, with its rows [`SCORE_STRIDE`] apart.
+fn multiply_into_scores(isa: Isa, left: Matrix<'_>, right: Packed<'_>, scores: &mut [f32]) {
+    let out = MatrixMut::new(scores, left.rows, right.columns, SCORE_STRIDE);
+    multiply_cached(isa, left, right, MatrixAddend::Zero, out);
 }

@@ -1,30 +1,88 @@
-//! Convolutions as matrix products, whose left operand is read from the image a strip at a time.
+//! Convolutions as matmuls, whose left operand is the [`Patches`] of an image.
+//!
+//! | Direction | Left | Right | Result |
+//! |---|---|---|---|
+//! | Forward | The patches of x | The weight | y |
+//! | Input's gradient | The patches of dy | The weight, with its channel axes swapped | dx |
+//! | Weight's gradient | The patches of x, transposed | dy | dw |
+//!
+//! The groups are the batch of the matmul. With a stride, the input's gradient takes one matmul for each
+//! *phase*: the pixels whose coordinates leave the same remainders. Otherwise most of its
+//! multiplications would be by zeros.
 
 use std::ops::Range;
 
-use super::patches::{Patches, Reads, SLACK};
+use super::patches::{COPY_UNIT, Patches, WindowAxis};
 use super::{Direction, Geometry};
-use crate::gemm::ahead::Runs;
-use crate::gemm::blocked::{Blocking, Operands};
-use crate::gemm::pack::{self, Matrix, Packed, Strip};
+use crate::gemm::blocking::{Blocking, Constraints};
+use crate::gemm::matrix::Matrix;
+use crate::gemm::operands::Operands;
+use crate::gemm::pack::{Packed, Strip, pack_rows_into};
+use crate::gemm::prefetch::Region;
 use crate::gemm::{Output, Sizes};
 use crate::{Isa, Workers};
 
-/// One product for each group.
-#[derive(Clone, Debug)]
-struct Product {
-    patches: Patches,
-    blocking: Blocking,
-    /// For the input's gradient, the first of the pixels that this product writes.
-    phase: [usize; 2],
-}
+/// A transposed strip whose steps are at most this far apart wastes little of each cache line, and so
+/// is read in place.
+const MAX_IN_PLACE_STRIDE: usize = 32;
 
-/// A convolution with any number of groups, or one of its gradients.
+/// The plan of a convolution with any number of groups, or of one of its gradients.
 #[derive(Clone, Debug)]
 pub(super) struct Dense {
     geometry: Geometry,
     direction: Direction,
-    products: Vec<Product>,
+    is_prepacked: bool,
+    phases: Vec<Phase>,
+}
+
+/// The matmul for one phase. Only the input's gradient has more than one.
+#[derive(Clone, Debug)]
+struct Phase {
+    /// The first pixel that it writes.
+    first_y: usize,
+    first_x: usize,
+    patches: Patches,
+    blocking: Blocking,
+}
+
+/// The patches that the phase with this first pixel multiplies.
+fn patches_of(
+    geometry: &Geometry,
+    direction: Direction,
+    first_y: usize,
+    first_x: usize,
+) -> Patches {
+    let Geometry { axes: [down, across], in_channels, out_channels, groups, .. } = *geometry;
+    match direction {
+        Direction::InputGrad => Patches {
+            down: WindowAxis::backward(&down, first_y),
+            across: WindowAxis::backward(&across, first_x),
+            channels: out_channels / groups,
+            pixel_stride: out_channels,
+        },
+        Direction::Forward | Direction::WeightGrad => Patches {
+            down: WindowAxis::forward(&down),
+            across: WindowAxis::forward(&across),
+            channels: in_channels / groups,
+            pixel_stride: in_channels,
+        },
+    }
+}
+
+fn matmul_sizes(geometry: &Geometry, direction: Direction, patches: &Patches) -> Sizes {
+    let Geometry { batch, in_channels, out_channels, groups, .. } = *geometry;
+    let pixels = batch * patches.down.positions * patches.across.positions;
+    let forward = Sizes {
+        batches: groups,
+        rows: pixels,
+        columns: out_channels / groups,
+        depth: patches.columns(),
+    };
+    match direction {
+        Direction::Forward => forward,
+        Direction::InputGrad => Sizes { columns: in_channels / groups, ..forward },
+        Direction::WeightGrad => Sizes { rows: patches.columns(), depth: pixels, ..forward },
+    }
 }
 
 impl Dense {
@@ -35,150 +93,167 @@ impl Dense {
         isa: Isa,
         threads: usize,
     ) -> Self {
-        let Geometry { batch, axes, in_channels, out_channels, groups } = geometry;
-        let backward = direction == Direction::InputGrad;
-        let phases = axes.map(|axis| if backward { axis.stride.min(axis.input) } else { 1 });
-        let (read, written) =
-            if backward { (out_channels, in_channels) } else { (in_channels, out_channels) };
-        let product = |phase: [usize; 2]| {
-            let axes = [0, 1].map(|at| {
-                if backward {
-                    Reads::backward(&axes[at], phase[at])
-                } else {
-                    Reads::forward(&axes[at])
-                }
-            });
-            let pixels = batch * axes[0].positions * axes[1].positions;
-            let patches = Patches { axes, channels: read / groups, pixel_stride: read };
-            let (rows, depth) = match direction {
-                Direction::WeightGrad => (patches.columns(), pixels),
-                _ => (pixels, patches.columns()),
-            };
-            let sizes = Sizes { batches: groups, rows, columns: written / groups, depth };
-            let copies_left = direction == Direction::WeightGrad || !patches.is_pointwise();
-            Product {
-                blocking: Blocking::new(
-                    sizes,
-                    isa,
-                    threads,
-                    [copies_left, !is_prepacked],
-                    phases == [1, 1],
-                ),
-                patches,
-                phase,
-            }
+        let [phases_down, phases_across] = match direction {
+            Direction::InputGrad => geometry.axes.map(|axis| axis.stride.min(axis.input)),
+            Direction::Forward | Direction::WeightGrad => [1, 1],
         };
-        let products =
-            (0..phases[0] * phases[1]).map(|at| product([at / phases[1], at % phases[1]]));
-        Self { geometry, direction, products: products.collect() }
+        let mut phases = Vec::new();
+        for first_y in 0..phases_down {
+            for first_x in 0..phases_across {
+                let patches = patches_of(&geometry, direction, first_y, first_x);
+                let constraints = Constraints {
+                    copies_left: direction == Direction::WeightGrad || !patches.is_pointwise(),
+                    copies_right: !is_prepacked,
+                    may_split_sums: phases_down == 1 && phases_across == 1,
+                };
+                let sizes = matmul_sizes(&geometry, direction, &patches);
+                let blocking = Blocking::new(sizes, constraints, isa, threads);
+                phases.push(Phase { first_y, first_x, patches, blocking });
+            }
+        }
+        Self { geometry, direction, is_prepacked, phases }
     }
 
     pub fn temporary_len(&self) -> usize {
-        self.products.iter().map(|product| product.blocking.temporary_len()).max().unwrap_or(0)
+        self.phases.iter().map(|phase| phase.blocking.temporary_len()).max().unwrap_or(0)
     }
 
     pub fn run(
         &self,
         workers: &mut Workers<'_>,
-        [image, right]: [&[f32]; 2],
-        is_prepacked: bool,
-        output: Output<'_>,
+        [images, right]: [&[f32]; 2],
+        mut output: Output<'_>,
     ) {
-        let Output { addend, mut epilogue, temporary, out } = output;
-        for product in &self.products {
-            let operands = Implicit { conv: self, product, image, right, is_prepacked };
-            product.blocking.run(
-                workers,
-                &operands,
-                Output { addend, epilogue: epilogue.reborrow(), temporary, out },
-            );
+        for phase in &self.phases {
+            let operands = PatchOperands { plan: self, phase, images, right };
+            phase.blocking.run(workers, &operands, output.reborrow());
         }
     }
 }
 
-struct Implicit<'a> {
-    conv: &'a Dense,
-    product: &'a Product,
-    image: &'a [f32],
+/// One phase of a plan, with the data of one run.
+struct PatchOperands<'a> {
+    plan: &'a Dense,
+    phase: &'a Phase,
+    images: &'a [f32],
+    /// The weight, or for its gradient dy.
     right: &'a [f32],
-    is_prepacked: bool,
 }
 
-impl<'a> Implicit<'a> {
-    fn image(&self, group: usize) -> &'a [f32] {
-        self.image.get(group * self.product.patches.channels..).unwrap_or_default()
+impl<'a> PatchOperands<'a> {
+    fn sizes(&self) -> Sizes {
+        self.phase.blocking.sizes
     }
 
-    /// The left operand, if the image is that matrix already.
-    fn pointwise(&self, group: usize) -> Option<Matrix<'a>> {
-        let patches = &self.product.patches;
-        let matrix = Matrix::row_major(self.image(group), patches.pixel_stride);
-        patches.is_pointwise().then(|| {
-            if self.conv.direction == Direction::WeightGrad { matrix.transposed() } else { matrix }
+    /// The images, from the first channel of `group` on.
+    fn images_of(&self, group: usize) -> &'a [f32] {
+        self.images.get(group * self.phase.patches.channels..).unwrap_or_default()
+    }
+
+    /// The left operand, if the images are that matrix already.
+    fn pointwise_left(&self, group: usize) -> Option<Matrix<'a>> {
+        if !self.phase.patches.is_pointwise() {
+            return None;
+        }
+        let Sizes { rows, depth, .. } = self.sizes();
+        let images = self.images_of(group);
+        let pixel_stride = self.phase.patches.pixel_stride;
+        Some(match self.plan.direction {
+            Direction::WeightGrad => {
+                Matrix::with_row_stride(images, depth, rows, pixel_stride).transposed()
+            }
+            _ => Matrix::with_row_stride(images, rows, depth, pixel_stride),
         })
     }
 
-    /// The weight, or for its gradient dy.
+    /// The right operand of the forward pass or of the weight's gradient, if it is not packed.
     fn plain_right(&self, group: usize) -> Matrix<'a> {
-        Matrix::row_major(self.right, self.conv.geometry.out_channels)
-            .from(0, self.bias_offset(group))
+        let Sizes { columns, depth, .. } = self.sizes();
+        let all_groups = Matrix::row_major(self.right, depth, self.plan.geometry.out_channels);
+        all_groups.block(0..depth, group * columns..(group + 1) * columns)
     }
 
-    /// Packs the weight with its two channel axes swapped, one tap at a time.
-    fn pack_transposed_weight(
+    fn prepacked_right(&self, isa: Isa) -> Packed<'a> {
+        Packed::new(isa, self.right, self.sizes().depth, self.sizes().columns)
+    }
+
+    /// Packs a block of the right operand of the input's gradient. Each of the phase's taps gives it the
+    /// transpose of that tap's matrix in the weight.
+    fn pack_transposed_weight<'s>(
         &self,
         isa: Isa,
         group: usize,
-        depth: Range<usize>,
+        steps: Range<usize>,
         columns: Range<usize>,
-        packed: &mut [f32],
-    ) {
-        let Geometry { axes, in_channels, out_channels, groups, .. } = self.conv.geometry;
-        let Patches { axes: [down, across], channels, .. } = &self.product.patches;
-        let mut row = depth.start;
-        while row < depth.end {
-            let (tap, channel) = (row / channels, row % channels);
-            let tap = down.taps[tap / across.taps.len()].1 * axes[1].size
-                + across.taps[tap % across.taps.len()].1;
-            let data =
-                &self.right[tap * (in_channels / groups) * out_channels + group * channels..];
-            let matrix = Matrix { data, row_stride: 1, column_stride: out_channels }
-                .from(channel, columns.start);
-            let count = (channels - channel).min(depth.end - row);
-            let target = &mut packed[(row - depth.start) * isa.tile_columns()..];
-            pack::pack_right(isa, matrix, [count, columns.len()], depth.len(), target);
-            row += count;
+        scratch: &'s mut [f32],
+    ) -> Packed<'s> {
+        let Geometry { axes: [_, weight_across], out_channels, .. } = self.plan.geometry;
+        let Patches { ref down, ref across, channels, .. } = self.phase.patches;
+        let in_channels = self.sizes().columns;
+
+        let mut step = steps.start;
+        while step < steps.end {
+            let tap = step / channels;
+            let tap_down = down.taps[tap / across.taps.len()].weight_index;
+            let tap_across = across.taps[tap % across.taps.len()].weight_index;
+            let weight_tap = tap_down * weight_across.size + tap_across;
+            let data = &self.right[weight_tap * in_channels * out_channels + group * channels..];
+            let transposed =
+                Matrix::with_row_stride(data, in_channels, channels, out_channels).transposed();
+
+            let first_channel = step % channels;
+            let count = (channels - first_channel).min(steps.end - step);
+            let piece = transposed.block(first_channel..first_channel + count, columns.clone());
+            pack_rows_into(isa, piece, step - steps.start, steps.len(), scratch);
+            step += count;
         }
+        Packed::new(isa, scratch, steps.len(), columns.len())
+    }
+
+    /// Copies a block of the patches to the start of `scratch`, and returns it with the rest of that.
+    fn copy_patches<'s>(
+        &self,
+        isa: Isa,
+        group: usize,
+        pixels: Range<usize>,
+        columns: Range<usize>,
+        scratch: &'s mut [f32],
+    ) -> (Matrix<'s>, &'s mut [f32]) {
+        let patches = &self.phase.patches;
+        let images = self.images_of(group);
+        let stride = columns.len() + COPY_UNIT;
+        let (copy, rest) = scratch.split_at_mut(pixels.len() * stride);
+        vectorized!(isa, |_simd| {
+            patches.copy_block(images, pixels.clone(), columns.clone(), copy, stride)
+        });
+        (Matrix::with_row_stride(copy, pixels.len(), columns.len(), stride), rest)
     }
 }
 
 // SAFETY: each row is one pixel of the output, or one row of the weight, and each group has its own
 // channels of it. The pixels of one phase are distinct because the stride is at least 1.
-unsafe impl Operands for Implicit<'_> {
+unsafe impl Operands for PatchOperands<'_> {
     fn left<'s>(
         &'s self,
         isa: Isa,
         group: usize,
         rows: Range<usize>,
-        depth: Range<usize>,
-        room: &'s mut [f32],
+        steps: Range<usize>,
+        scratch: &'s mut [f32],
     ) -> Strip<'s> {
-        let (patches, sizes) = (&self.product.patches, [rows.len(), depth.len()]);
-        if let Some(matrix) = self.pointwise(group) {
-            return Strip::of(isa, matrix.from(rows.start, depth.start), sizes, room);
+        if let Some(matrix) = self.pointwise_left(group) {
+            return Strip::new(isa, matrix.block(rows, steps), scratch);
         }
-        let (image, is_transposed) =
-            (self.image(group), self.conv.direction == Direction::WeightGrad);
-        let (pixels, columns) = if is_transposed { (depth, rows) } else { (rows, depth) };
-        let stride = columns.len() + SLACK;
-        let (staged, room) = room.split_at_mut(pixels.len() * stride);
-        vectorized!(isa, |_t| patches.read(image, pixels, columns, staged, stride));
-        let matrix = Matrix::row_major(staged, stride);
-        // Read where it lies, a narrow matrix wastes little of each line.
-        match is_transposed {
-            true if stride <= 32 && !isa.uses_bf16 => Strip::direct(matrix.transposed()),
-            true => Strip::of(isa, matrix.transposed(), sizes, room),
-            false => Strip::direct(matrix),
+        if self.plan.direction != Direction::WeightGrad {
+            let (patches, _) = self.copy_patches(isa, group, rows, steps, scratch);
+            return Strip::in_place(patches);
+        }
+        let (patches, scratch) = self.copy_patches(isa, group, steps, rows, scratch);
+        // Pairing for bf16 needs contiguous panels.
+        if patches.row_stride <= MAX_IN_PLACE_STRIDE && !isa.uses_bf16 {
+            Strip::in_place(patches.transposed())
+        } else {
+            Strip::new(isa, patches.transposed(), scratch)
         }
     }
 
@@ -186,64 +261,56 @@ unsafe impl Operands for Implicit<'_> {
         &'s self,
         isa: Isa,
         group: usize,
-        depth: Range<usize>,
+        steps: Range<usize>,
         columns: Range<usize>,
-        room: &'s mut [f32],
+        scratch: &'s mut [f32],
     ) -> Packed<'s> {
-        if self.is_prepacked {
-            return Packed::new(isa, self.right, self.product.blocking.sizes.depth).from(
-                isa,
-                depth.start,
-                columns.start,
-            );
+        if self.plan.is_prepacked {
+            self.prepacked_right(isa).block(steps, columns)
+        } else if self.plan.direction == Direction::InputGrad {
+            self.pack_transposed_weight(isa, group, steps, columns, scratch)
+        } else {
+            Packed::pack(isa, self.plain_right(group).block(steps, columns), scratch)
         }
-        if self.conv.direction == Direction::InputGrad {
-            self.pack_transposed_weight(isa, group, depth.clone(), columns, room);
-            return Packed::new(isa, room, depth.len());
-        }
-        Packed::of(
-            isa,
-            self.plain_right(group).from(depth.start, columns.start),
-            [depth.len(), columns.len()],
-            room,
-        )
     }
 
-    fn left_source(&self, group: usize, rows: Range<usize>, depth: Range<usize>) -> Runs {
-        let matrix = self.pointwise(group).map(|matrix| matrix.from(rows.start, depth.start));
-        matrix.map_or_else(Runs::default, |matrix| Runs::of(matrix, [rows.len(), depth.len()]))
+    fn left_region(&self, group: usize, rows: Range<usize>, steps: Range<usize>) -> Region {
+        match self.pointwise_left(group) {
+            Some(matrix) => Region::of_matrix(matrix.block(rows, steps)),
+            None => Region::default(),
+        }
     }
 
-    fn right_source(
+    fn right_region(
         &self,
         isa: Isa,
         group: usize,
-        depth: Range<usize>,
+        steps: Range<usize>,
         columns: Range<usize>,
-    ) -> Runs {
-        let sizes = [depth.len(), columns.len()];
-        if self.is_prepacked {
-            Runs::of_packed(isa, self.right(isa, group, depth, columns, &mut []), sizes)
-        } else if self.conv.direction == Direction::InputGrad {
-            Runs::default()
+    ) -> Region {
+        if self.plan.is_prepacked {
+            Region::of_packed(self.prepacked_right(isa).block(steps, columns))
+        } else if self.plan.direction == Direction::InputGrad {
+            Region::default()
         } else {
-            Runs::of(self.plain_right(group).from(depth.start, columns.start), sizes)
+            Region::of_matrix(self.plain_right(group).block(steps, columns))
         }
     }
 
     fn row_offset(&self, group: usize, row: usize) -> usize {
-        let Geometry { axes: [down, across], groups, .. } = self.conv.geometry;
-        let mut pixel = row;
-        if self.conv.products.len() > 1 {
-            let ((batch, [y, x]), phase) = (self.product.patches.locate(row), self.product.phase);
-            pixel = (batch * down.input + y * down.stride + phase[0]) * across.input
-                + x * across.stride
-                + phase[1];
-        }
-        (pixel * groups + group) * self.product.blocking.sizes.columns
+        let Geometry { axes: [down, across], groups, .. } = self.plan.geometry;
+        let pixel = if self.plan.phases.len() == 1 {
+            row
+        } else {
+            let position = self.phase.patches.position_of(row);
+            let y = position.y * down.stride + self.phase.first_y;
+            let x = position.x * across.stride + self.phase.first_x;
+            (position.image * down.input + y) * across.input + x
+        };
+        (pixel * groups + group) * self.sizes().columns
     }
 
     fn bias_offset(&self, group: usize) -> usize {
-        group * self.product.blocking.sizes.columns
+        group * self.sizes().columns
     }
 }

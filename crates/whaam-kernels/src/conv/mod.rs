@@ -1,7 +1,14 @@
-//! Two-dimensional convolutions and pools, with their gradients.
+//! Two-dimensional convolutions and max pooling, with their gradients.
 //!
-//! Images are `[batch, height, width, channels]`, and weights are
-//! `[taps down, taps across, input channels of a group, output channels]`.
+//! Images are `[batch, height, width, channels]`, so that vectors run along the channels. Weights are
+//! `[taps down, taps across, input channels of a group, output channels]`. A *tap* is one position in
+//! the window, so a 3 x 3 convolution has nine.
+//!
+//! [`Convolution`] picks one of three algorithms:
+//!
+//! - `winograd`, for 3 x 3 windows with many channels, saves most of the multiplications.
+//! - `depthwise`, where each channel has its own filter, loops over the taps directly.
+//! - `dense`, for all others, is a matmul of the image's patches by the weight.
 
 mod dense;
 mod depthwise;
@@ -16,6 +23,7 @@ pub use pool::{MaxPool, MaxPoolGrad};
 use winograd::Winograd;
 
 use crate::gemm::Output;
+use crate::shape::multiply_add_flops;
 use crate::{Isa, Workers};
 
 /// How a window slides along one axis.
@@ -39,8 +47,9 @@ impl Axis {
     /// An axis that is not there, which makes a one-dimensional window two-dimensional.
     pub const ABSENT: Self = Self { input: 1, output: 1, size: 1, stride: 1, dilation: 1, pad: 0 };
 
-    /// Where `tap` reads at the first position.
-    fn shift(&self, tap: usize) -> isize {
+    /// Where `tap` reads when the window is at its first position. That is negative in the padding.
+    #[inline]
+    fn tap_offset(&self, tap: usize) -> isize {
         (tap * self.dilation) as isize - self.pad
     }
 }
@@ -69,11 +78,14 @@ impl Geometry {
         self.batch * self.axes[0].output * self.axes[1].output
     }
 
+    fn is_depthwise(&self) -> bool {
+        self.groups > 1 && self.groups == self.in_channels && self.groups == self.out_channels
+    }
+
     /// The number of floating-point operations of a convolution, and of either gradient.
     pub fn flops(&self) -> u64 {
-        let sizes =
-            [self.output_pixels(), self.taps(), self.in_channels / self.groups, self.out_channels];
-        sizes.iter().fold(2, |flops: u64, &len| flops.saturating_mul(len as u64))
+        let group_channels = self.in_channels / self.groups;
+        multiply_add_flops(&[self.output_pixels(), self.taps(), group_channels, self.out_channels])
     }
 }
 
@@ -98,11 +110,10 @@ pub struct Choices {
     pub is_prepacked: bool,
 }
 
-/// A convolution or one of its gradients, by the algorithm that suits its sizes.
+/// The plan of a convolution or of one of its gradients, by the algorithm that suits its sizes.
 #[derive(Clone, Debug)]
 pub struct Convolution {
     algorithm: Algorithm,
-    is_prepacked: bool,
 }
 
 #[derive(Clone, Debug)]
@@ -121,17 +132,16 @@ impl Convolution {
         isa: Isa,
         threads: usize,
     ) -> Self {
-        let Geometry { in_channels, out_channels, groups, .. } = geometry;
-        let algorithm = match Winograd::new(geometry, direction, isa, threads)
-            .filter(|_| allows_winograd)
+        let algorithm = if allows_winograd
+            && let Some(plan) = Winograd::new(geometry, direction, is_prepacked, isa, threads)
         {
-            Some(plan) => Algorithm::Winograd(plan.into()),
-            None if groups > 1 && groups == in_channels && groups == out_channels => {
-                Algorithm::Depthwise(Depthwise::new(geometry, direction))
-            }
-            None => Algorithm::Dense(Dense::new(geometry, direction, is_prepacked, isa, threads)),
+            Algorithm::Winograd(Box::new(plan))
+        } else if geometry.is_depthwise() {
+            Algorithm::Depthwise(Depthwise::new(geometry, direction))
+        } else {
+            Algorithm::Dense(Dense::new(geometry, direction, is_prepacked, isa, threads))
         };
-        Self { algorithm, is_prepacked }
+        Self { algorithm }
     }
 
     /// The name of the algorithm.
@@ -156,9 +166,9 @@ impl Convolution {
     /// takes no addend.
     pub fn run(&self, workers: &mut Workers<'_>, operands: [&[f32]; 2], output: Output<'_>) {
         match &self.algorithm {
-            Algorithm::Dense(plan) => plan.run(workers, operands, self.is_prepacked, output),
+            Algorithm::Dense(plan) => plan.run(workers, operands, output),
             Algorithm::Depthwise(plan) => plan.run(workers, operands, output),
-            Algorithm::Winograd(plan) => plan.run(workers, operands, self.is_prepacked, output),
+            Algorithm::Winograd(plan) => plan.run(workers, operands, output),
         }
     }
 }

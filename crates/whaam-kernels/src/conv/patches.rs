@@ -1,162 +1,234 @@
-//! An image seen as a matrix with one row for each position of a window.
+//! An image seen as a matrix, with one row for each position of a window and one column for each
+//! element under it. This is known as im2col.
+//!
+//! The matrix would be as many times larger than the image as the window has taps, so it is never
+//! stored. A matmul's task copies out the strip that it is about to multiply.
 
 use std::ops::Range;
 
 use super::Axis;
 
-/// Runs are copied in whole units of this many floats, so a row needs as many to spare.
-pub(super) const SLACK: usize = 8;
+/// Runs are copied in whole units of this many floats, so a row of the copy needs as many to spare.
+pub(super) const COPY_UNIT: usize = 8;
 
-/// Where a window reads along one axis.
+/// One tap along one axis.
+#[derive(Clone, Copy, Debug)]
+pub(super) struct Tap {
+    /// Where it reads, from `position * stride`.
+    offset: isize,
+    /// Its position along this axis of the weight.
+    pub weight_index: usize,
+}
+
+/// Where a window reads along one axis of an image.
 #[derive(Clone, Debug)]
-pub(super) struct Reads {
-    /// The length of the image.
-    pub len: usize,
+pub(super) struct WindowAxis {
+    image_len: usize,
     /// The number of positions of the window.
     pub positions: usize,
-    pub stride: usize,
-    /// Each tap's ascending offset from `position * stride`, and its index in the weight.
-    pub taps: Vec<(isize, usize)>,
+    stride: usize,
+    /// In ascending order of their offsets.
+    pub taps: Vec<Tap>,
 }
 
-impl Reads {
-    /// What the convolution reads of its input.
+impl WindowAxis {
+    /// How a convolution reads its input.
     pub fn forward(axis: &Axis) -> Self {
-        let taps = (0..axis.size).map(|tap| (axis.shift(tap), tap)).collect();
-        Self { len: axis.input, positions: axis.output, stride: axis.stride, taps }
+        let taps =
+            (0..axis.size).map(|tap| Tap { offset: axis.tap_offset(tap), weight_index: tap });
+        Self {
+            image_len: axis.input,
+            positions: axis.output,
+            stride: axis.stride,
+            taps: taps.collect(),
+        }
     }
 
-    /// What the gradient of the inputs `phase, phase + stride, ...` reads of the output's gradient.
-    /// Those inputs all meet the same taps, so theirs is a convolution of stride 1.
+    /// How the gradient of the inputs `phase, phase + stride, ...` reads the output's gradient.
+    ///
+    /// Those inputs all meet the same taps, so theirs is a convolution of stride 1 by those taps
+    /// alone, in reverse order. With a stride of 2 and 3 taps, one phase meets two and the other one.
     pub fn backward(axis: &Axis, phase: usize) -> Self {
         let stride = axis.stride as isize;
-        let distances = (0..axis.size).rev().map(|tap| (phase as isize - axis.shift(tap), tap));
-        let taps = distances.filter(|tap| tap.0 % stride == 0).map(|tap| (tap.0 / stride, tap.1));
+        let mut taps = Vec::new();
+        for tap in (0..axis.size).rev() {
+            let distance = phase as isize - axis.tap_offset(tap);
+            if distance % stride == 0 {
+                taps.push(Tap { offset: distance / stride, weight_index: tap });
+            }
+        }
         let positions = (axis.input - phase).div_ceil(axis.stride);
-        Self { len: axis.output, positions, stride: 1, taps: taps.collect() }
+        Self { image_len: axis.output, positions, stride: 1, taps }
+    }
+
+    /// Whether each position reads just the pixel of the same number.
+    fn is_identity(&self) -> bool {
+        matches!(self.taps[..], [Tap { offset: 0, .. }])
+            && self.stride == 1
+            && self.image_len == self.positions
     }
 }
 
-/// The matrix whose columns are `[taps down, taps across, channels]`.
+/// The matrix whose rows are `[batch, positions down, positions across]`, and whose columns are
+/// `[taps down, taps across, channels]`.
 #[derive(Clone, Debug)]
 pub(super) struct Patches {
-    pub axes: [Reads; 2],
+    pub down: WindowAxis,
+    pub across: WindowAxis,
     /// The channels of one group.
     pub channels: usize,
     /// The channels of all groups.
     pub pixel_stride: usize,
 }
 
-/// A stretch of columns that is contiguous in the image.
-#[derive(Clone, Copy, Default)]
+/// Where the window is for one row of [`Patches`].
+#[derive(Clone, Copy)]
+pub(super) struct WindowPosition {
+    pub image: usize,
+    pub y: usize,
+    pub x: usize,
+}
+
+/// Neighbouring columns whose elements are neighbours in the image too.
+#[derive(Clone, Copy)]
 struct Run {
-    /// The offsets of its first tap from the window's position.
-    shift: [isize; 2],
-    /// Where it starts within that tap's channels.
-    skip: usize,
+    /// The offsets of its first tap.
+    y_offset: isize,
+    x_offset: isize,
+    first_channel: usize,
     len: usize,
 }
 
 impl Patches {
     pub fn columns(&self) -> usize {
-        self.axes[0].taps.len() * self.axes[1].taps.len() * self.channels
+        self.down.taps.len() * self.across.taps.len() * self.channels
     }
 
     /// Whether each row is just one pixel, so that the image is the matrix already.
     pub fn is_pointwise(&self) -> bool {
-        self.axes.iter().all(|axis| {
-            matches!(axis.taps[..], [(0, _)]) && axis.stride == 1 && axis.len == axis.positions
-        })
+        self.down.is_identity() && self.across.is_identity()
     }
 
-    /// The image and the window's position in it, for one row.
-    pub fn locate(&self, row: usize) -> (usize, [usize; 2]) {
-        let [down, across] = [self.axes[0].positions, self.axes[1].positions];
-        (row / across / down, [row / across % down, row % across])
+    #[inline]
+    pub fn position_of(&self, row: usize) -> WindowPosition {
+        let line = row / self.across.positions;
+        WindowPosition {
+            image: line / self.down.positions,
+            y: line % self.down.positions,
+            x: row % self.across.positions,
+        }
     }
 
-    /// The run that starts at `column` and ends at `end` at the latest.
-    fn run_at(&self, column: usize, end: usize) -> Run {
-        let (across, tap) = (&self.axes[1].taps, column / self.channels);
-        let first = tap % across.len();
-        let neighbours =
-            across[first..].windows(2).take_while(|pair| pair[1].0 == pair[0].0 + 1).count();
-        let taps = if self.channels == self.pixel_stride { neighbours + 1 } else { 1 };
-        let (shift, skip) =
-            ([self.axes[0].taps[tap / across.len()].0, across[first].0], column % self.channels);
-        Run { shift, skip, len: (taps * self.channels - skip).min(end - column) }
+    /// The longest run at the start of `columns`.
+    fn first_run(&self, columns: Range<usize>) -> Run {
+        let tap = columns.start / self.channels;
+        let tap_down = self.down.taps[tap / self.across.taps.len()];
+        let taps_across = &self.across.taps[tap % self.across.taps.len()..];
+
+        // A run goes on into the next tap if that reads the next pixel, and no other group's channels
+        // lie between.
+        let mut tap_count = 1;
+        if self.channels == self.pixel_stride {
+            let pairs = taps_across.windows(2);
+            tap_count += pairs.take_while(|pair| pair[1].offset == pair[0].offset + 1).count();
+        }
+        let first_channel = columns.start % self.channels;
+        Run {
+            y_offset: tap_down.offset,
+            x_offset: taps_across[0].offset,
+            first_channel,
+            len: (tap_count * self.channels - first_channel).min(columns.len()),
+        }
     }
 
-    /// Copies these rows and columns to `target`, whose rows are `stride` apart.
+    /// Copies these rows and columns to `target`, whose rows are `stride` apart and have [`COPY_UNIT`]
+    /// floats to spare.
     #[inline(always)]
-    pub fn read(
+    pub fn copy_block(
         &self,
-        image: &[f32],
+        images: &[f32],
         rows: Range<usize>,
         columns: Range<usize>,
         target: &mut [f32],
         stride: usize,
     ) {
-        let [down, across] = &self.axes;
-        let line_len = across.len * self.pixel_stride;
+        // Runs go from left to right, so each overwrites what the one before copied in excess.
         let mut column = columns.start;
         while column < columns.end {
-            let run = self.run_at(column, columns.end);
+            let run = self.first_run(column..columns.end);
             let mut row = rows.start;
             while row < rows.end {
-                let (batch, [y, x]) = self.locate(row);
-                let count = (across.positions - x).min(rows.end - row);
-                let source_y =
-                    (y * down.stride).checked_add_signed(run.shift[0]).filter(|&y| y < down.len);
-                let start = |step: usize| {
-                    (((x + step) * across.stride) as isize + run.shift[1])
-                        * self.pixel_stride as isize
-                        + run.skip as isize
-                };
-                let (line, rest) = source_y.map_or((0, &[][..]), |y| {
-                    (line_len, &image[(batch * down.len + y) * line_len..])
-                });
+                let first = self.position_of(row);
+                let row_count = (self.across.positions - first.x).min(rows.end - row);
                 let target = &mut target[(row - rows.start) * stride + column - columns.start..];
-                let padded = run.len.next_multiple_of(SLACK);
-                for step in 0..count {
-                    let (start, target) = (start(step), &mut target[step * stride..][..padded]);
-                    match usize::try_from(start) {
-                        Ok(start) if start + run.len <= line && start + padded <= rest.len() => {
-                            copy_whole(&rest[start..], target)
-                        }
-                        _ => copy_padded(
-                            &rest[..line.min(rest.len())],
-                            start,
-                            &mut target[..run.len],
-                        ),
-                    }
-                }
-                row += count;
+                self.copy_along_line(images, run, first, row_count, target, stride);
+                row += row_count;
             }
             column += run.len;
+        }
+    }
+
+    /// Copies one run for `row_count` positions of the window, which follow `first` on one line.
+    #[inline(always)]
+    fn copy_along_line(
+        &self,
+        images: &[f32],
+        run: Run,
+        first: WindowPosition,
+        row_count: usize,
+        target: &mut [f32],
+        stride: usize,
+    ) {
+        // A line in the padding counts as empty.
+        let mut line_len = 0;
+        let mut from_line: &[f32] = &[];
+        if let Some(y) = (first.y * self.down.stride).checked_add_signed(run.y_offset)
+            && y < self.down.image_len
+        {
+            line_len = self.across.image_len * self.pixel_stride;
+            from_line = &images[(first.image * self.down.image_len + y) * line_len..];
+        }
+
+        let rounded_len = run.len.next_multiple_of(COPY_UNIT);
+        for row in 0..row_count {
+            let x = ((first.x + row) * self.across.stride) as isize + run.x_offset;
+            let start = x * self.pixel_stride as isize + run.first_channel as isize;
+            let target = &mut target[row * stride..][..rounded_len];
+            if let Ok(start) = usize::try_from(start)
+                && start + run.len <= line_len
+                && start + rounded_len <= from_line.len()
+            {
+                copy_units(&from_line[start..], target);
+            } else {
+                let line = &from_line[..line_len.min(from_line.len())];
+                copy_with_padding(line, start, &mut target[..run.len]);
+            }
         }
     }
 }
 
 /// Fills `target` from `line` at `start`, with zeros for whatever lies outside the line.
 #[inline(always)]
-fn copy_padded(line: &[f32], start: isize, target: &mut [f32]) {
+fn copy_with_padding(line: &[f32], start: isize, target: &mut [f32]) {
     target.fill(0.0);
-    let (before, first) = (start.min(0).unsigned_abs(), start.max(0) as usize);
-    if let (Some(target), Some(source)) = (target.get_mut(before..), line.get(first..)) {
+    let padding_before = start.min(0).unsigned_abs();
+    if let Some(target) = target.get_mut(padding_before..)
+        && let Some(source) = line.get(start.max(0) as usize..)
+    {
         let len = target.len().min(source.len());
         target[..len].copy_from_slice(&source[..len]);
     }
 }
 
-/// A first layer's runs are a few floats long, too short to pay for a call to `memcpy`.
+/// Fills `target`, which is a whole number of units long. A first layer's runs are too short to pay for
+/// a call to `memcpy`, and a copy of constant length becomes a few vector moves instead.
 #[inline(always)]
-fn copy_whole(source: &[f32], target: &mut [f32]) {
-    match target.len() / SLACK {
-        1 => target[..SLACK].copy_from_slice(&source[..SLACK]),
-        2 => target[..2 * SLACK].copy_from_slice(&source[..2 * SLACK]),
-        3 => target[..3 * SLACK].copy_from_slice(&source[..3 * SLACK]),
-        4 => target[..4 * SLACK].copy_from_slice(&source[..4 * SLACK]),
+fn copy_units(source: &[f32], target: &mut [f32]) {
+    match target.len() / COPY_UNIT {
+        1 => target[..COPY_UNIT].copy_from_slice(&source[..COPY_UNIT]),
+        2 => target[..2 * COPY_UNIT].copy_from_slice(&source[..2 * COPY_UNIT]),
+        3 => target[..3 * COPY_UNIT].copy_from_slice(&source[..3 * COPY_UNIT]),
+        4 => target[..4 * COPY_UNIT].copy_from_slice(&source[..4 * COPY_UNIT]),
         _ => target.copy_from_slice(&source[..target.len()]),
     }
 }

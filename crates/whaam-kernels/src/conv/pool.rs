@@ -1,116 +1,162 @@
 //! Max pooling and its gradient.
+//!
+//! For the gradient, the forward pass records which tap of each window held the maximum. Those numbers
+//! travel through the vectors as the bits of floats, so that one mask selects both a value and its tap.
 
 use fearless_simd::prelude::*;
 
 use super::Geometry;
-use super::stencil::{Stencil, for_channel_blocks, load_block, store_block};
-use crate::simd::isa::Target;
+use super::stencil::{ChannelBlock, Link, SourceRows, Stencil, Writes, for_channel_blocks};
+use crate::simd::Target;
 use crate::{Disjoint, Workers};
 
-/// Max pooling in one direction. Tap numbers travel through the vectors as the bits of floats.
+/// The plan of a max pooling.
 #[derive(Clone, Debug)]
-pub struct MaxPool(Stencil);
+pub struct MaxPool {
+    stencil: Stencil,
+}
+
+/// The maxima of some channels of one window, and the taps that hold them.
+struct Maxima<V, const N: usize> {
+    values: [V; N],
+    taps: [V; N],
+}
 
 impl MaxPool {
-    /// Plans the pool.
+    /// Plans the pooling.
     pub fn new(geometry: Geometry) -> Self {
-        Self(Stencil::new(&geometry, false))
+        Self { stencil: Stencil::new(&geometry, Writes::Output) }
     }
 
-    /// Writes each window's maximum, and the first tap that has it.
+    /// Writes each window's maximum to `y`, and the first tap that has it to `taps`.
     pub fn forward(&self, workers: &mut Workers<'_>, x: &[f32], y: &mut [f32], taps: &mut [i32]) {
-        let (isa, taps) = (workers.isa, Disjoint::new(bytemuck::cast_slice_mut(taps)));
-        workers.for_rows(y, self.0.row_len(), |row, y| {
+        let isa = workers.isa;
+        let taps = Disjoint::new(bytemuck::cast_slice_mut(taps));
+        workers.for_rows(y, self.stencil.row_len(), |row, y| {
             // SAFETY: the taps have the same rows as y, and each row is visited once.
             let taps = unsafe { taps.part(row * y.len(), y.len()) };
-            vectorized!(isa, |t| self.forward_row(t, row, x, y, Some(taps)));
+            vectorized!(isa, |simd| self.pool_row(simd, row, x, y, Some(taps)));
         });
     }
 
-    /// Writes only the maxima.
+    /// Writes only the maxima, which is faster.
     pub fn maxima(&self, workers: &mut Workers<'_>, x: &[f32], y: &mut [f32]) {
         let isa = workers.isa;
-        workers.for_rows(y, self.0.row_len(), |row, y| {
-            vectorized!(isa, |t| self.forward_row(t, row, x, y, None));
-        });
-    }
-
-    fn backward(&self, workers: &mut Workers<'_>, taps: &[i32], dy: &[f32], dx: &mut [f32]) {
-        let (isa, taps) = (workers.isa, bytemuck::cast_slice(taps));
-        workers.for_rows(dx, self.0.row_len(), |row, dx| {
-            vectorized!(isa, |t| self.backward_row(t, row, taps, dy, dx));
+        workers.for_rows(y, self.stencil.row_len(), |row, y| {
+            vectorized!(isa, |simd| self.pool_row(simd, row, x, y, None));
         });
     }
 
     #[inline(always)]
-    fn forward_row<T: Target>(
+    fn pool_row<T: Target>(
         &self,
-        t: T,
+        simd: T,
         row: usize,
         x: &[f32],
         y: &mut [f32],
         mut taps: Option<&mut [f32]>,
     ) {
-        let (channels, (image, down)) = (self.0.channels, self.0.rows_read(row));
-        for (column, across) in self.0.across.iter().enumerate() {
-            for_channel_blocks!(T, channels, 4, |at, N, lanes| {
-                let (mut best, mut winners) = ([t.splat(f32::NEG_INFINITY); N], [t.splat(0.0); N]);
-                for &(line, first_tap) in down {
-                    for &(offset, tap) in across {
-                        let values: [T::Vector; N] =
-                            load_block(t, x, image + line + offset + at, lanes);
-                        let tap = t.splat(f32::from_bits((first_tap + tap) as u32));
-                        for index in 0..N {
-                            // The first NaN wins and stays.
-                            let stays = values[index].simd_le(best[index]) | best[index].is_nan();
-                            best[index] = stays.select(best[index], values[index]);
-                            winners[index] = stays.select(winners[index], tap);
-                        }
-                    }
-                }
-                store_block(t, best, y, column * channels + at, lanes);
+        let channels = self.stencil.channels;
+        let rows = self.stencil.source_rows(row);
+        for (column, columns) in self.stencil.across.iter().enumerate() {
+            for_channel_blocks!(T, channels, 4, |block| {
+                let maxima = window_maxima(simd, block, x, rows, columns);
+                block.store(simd, maxima.values, y, column * channels);
                 if let Some(taps) = &mut taps {
-                    store_block(t, winners, taps, column * channels + at, lanes)
+                    block.store(simd, maxima.taps, taps, column * channels);
                 }
-            });
-        }
-    }
-
-    #[inline(always)]
-    fn backward_row<T: Target>(&self, t: T, row: usize, taps: &[f32], dy: &[f32], dx: &mut [f32]) {
-        let (channels, (image, down)) = (self.0.channels, self.0.rows_read(row));
-        for (column, across) in self.0.across.iter().enumerate() {
-            for_channel_blocks!(T, channels, 4, |at, N, lanes| {
-                let mut sums = [t.splat(0.0); N];
-                for &(line, first_tap) in down {
-                    for &(offset, tap) in across {
-                        let source = image + line + offset + at;
-                        let winners: [T::Vector; N] = load_block(t, taps, source, lanes);
-                        let gradients: [T::Vector; N] = load_block(t, dy, source, lanes);
-                        for index in 0..N {
-                            let won = winners[index].to_bits().simd_eq((first_tap + tap) as u32);
-                            sums[index] += won.select(gradients[index], t.splat(0.0));
-                        }
-                    }
-                }
-                store_block(t, sums, dx, column * channels + at, lanes)
             });
         }
     }
 }
 
-/// The gradient of [`MaxPool`].
+#[inline(always)]
+fn window_maxima<T: Target, const N: usize>(
+    simd: T,
+    block: ChannelBlock<N>,
+    x: &[f32],
+    rows: SourceRows<'_>,
+    columns: &[Link],
+) -> Maxima<T::Vector, N> {
+    let mut values = [simd.splat(f32::NEG_INFINITY); N];
+    let mut taps = [simd.splat(0.0); N];
+    for row in rows.links {
+        for column in columns {
+            let candidates = block.load(simd, x, rows.image_start + row.offset + column.offset);
+            let tap = simd.splat(f32::from_bits((row.tap + column.tap) as u32));
+            for index in 0..N {
+                // The first NaN wins, and stays.
+                let stays = candidates[index].simd_le(values[index]) | values[index].is_nan();
+                values[index] = stays.select(values[index], candidates[index]);
+                taps[index] = stays.select(taps[index], tap);
+            }
+        }
+    }
+    Maxima { values, taps }
+}
+
+/// The plan of the gradient of a [`MaxPool`].
 #[derive(Clone, Debug)]
-pub struct MaxPoolGrad(MaxPool);
+pub struct MaxPoolGrad {
+    stencil: Stencil,
+}
 
 impl MaxPoolGrad {
     /// Plans the gradient.
     pub fn new(geometry: Geometry) -> Self {
-        Self(MaxPool(Stencil::new(&geometry, true)))
+        Self { stencil: Stencil::new(&geometry, Writes::Input) }
     }
 
-    /// Gives each window's gradient to the tap that won it.
+    /// Gives each window's gradient to the pixel that held its maximum.
     pub fn run(&self, workers: &mut Workers<'_>, taps: &[i32], dy: &[f32], dx: &mut [f32]) {
-        self.0.backward(workers, taps, dy, dx);
+        let isa = workers.isa;
+        let taps = bytemuck::cast_slice(taps);
+        workers.for_rows(dx, self.stencil.row_len(), |row, dx| {
+            vectorized!(isa, |simd| self.gradient_row(simd, row, taps, dy, dx));
+        });
     }
+
+    #[inline(always)]
+    fn gradient_row<T: Target>(
+        &self,
+        simd: T,
+        row: usize,
+        taps: &[f32],
+        dy: &[f32],
+        dx: &mut [f32],
+    ) {
+        let channels = self.stencil.channels;
+        let rows = self.stencil.source_rows(row);
+        for (column, columns) in self.stencil.across.iter().enumerate() {
+            for_channel_blocks!(T, channels, 4, |block| {
+                let sums = pixel_gradient(simd, block, taps, dy, rows, columns);
+                block.store(simd, sums, dx, column * channels)
+            });
+        }
+    }
+}
+
+/// Adds up the gradients of those windows over one pixel in which it held the maximum.
+#[inline(always)]
+fn pixel_gradient<T: Target, const N: usize>(
+    simd: T,
+    block: ChannelBlock<N>,
+    taps: &[f32],
+    dy: &[f32],
+    rows: SourceRows<'_>,
+    columns: &[Link],
+) -> [T::Vector; N] {
+    let mut sums = [simd.splat(0.0); N];
+    for row in rows.links {
+        for column in columns {
+            let window = rows.image_start + row.offset + column.offset;
+            let winning_taps = block.load(simd, taps, window);
+            let gradients = block.load(simd, dy, window);
+            for index in 0..N {
+                let has_won = winning_taps[index].to_bits().simd_eq((row.tap + column.tap) as u32);
+                sums[index] += has_won.select(gradients[index], simd.splat(0.0));
+            }
+        }
+    }
+    sums
 }

@@ -1,146 +1,206 @@
-//! Products on the processor's bf16 dot products, which sum in single precision.
+//! Matmuls on the processor's bf16 dot products, which sum in single precision.
 //!
-//! Both operands are rounded just before use, and two steps of the sum share the place of one float.
-//! Step `k` is paired with step `k + half`, so that pairing never moves data across lanes.
+//! A task prepares its operands as floats, as usual. They are then rounded to bf16 and *paired*: two
+//! steps share the place of one float, so the micro-kernel sees a matmul of half the depth.
+//!
+//! Step `k` is paired with step `k + half` rather than with its neighbour. The two are then in the same
+//! lane of two vectors, and pairing never moves data across lanes.
+#![cfg_attr(not(target_arch = "x86_64"), allow(unused, reason = "only tests have bf16 here"))]
 
 use fearless_simd::prelude::*;
 
+use super::matrix::Matrix;
+use super::microkernel::Panel;
 use super::pack::{Packed, Strip};
-#[cfg(any(target_arch = "x86_64", feature = "emulate-wide"))]
-use super::tile::with_dot_product;
-use super::tile::{Panel, ROWS};
 use crate::Isa;
-use crate::simd::isa::{Target, Token};
+use crate::simd::Target;
+use crate::simd::isa::Token;
+
+/// Rounds and pairs a block of the right operand into `scratch`.
+pub(super) fn pair_right<'s>(isa: Isa, right: Packed<'_>, scratch: &'s mut [f32]) -> Packed<'s> {
+    let rows = right.rows.div_ceil(2);
+    let tile_stride = rows * right.tile_columns;
+    pair_rows(isa, right.tiles_as_rows(), tile_stride, scratch);
+    Packed { data: scratch, rows, tile_stride, ..right }
+}
+
+/// Rounds and pairs a strip into `scratch`. Either its rows or its panels must be contiguous.
+pub(super) fn pair_left<'s>(isa: Isa, left: Strip<'_>, scratch: &'s mut [f32]) -> Strip<'s> {
+    let depth = left.depth.div_ceil(2);
+    if left.step_stride == 1 {
+        let rows = Matrix::with_row_stride(left.data, left.rows, left.depth, left.row_stride);
+        pair_rows(isa, rows, depth, scratch);
+        return Strip::in_place(Matrix::row_major(scratch, left.rows, depth));
+    }
+    let panel_len = left.depth * left.step_stride;
+    let panels =
+        Matrix::with_row_stride(left.data, left.panel_count(), panel_len, left.panel_stride);
+    let panel_stride = depth * left.step_stride;
+    pair_rows(isa, panels, panel_stride, scratch);
+    Strip { data: scratch, depth, panel_stride, ..left }
+}
+
+/// Pairs the first `paired_len` floats of each row with the rest, into dense rows of that length.
+fn pair_rows(isa: Isa, source: Matrix<'_>, paired_len: usize, out: &mut [f32]) {
+    let out_rows = out[..source.rows * paired_len].chunks_exact_mut(paired_len);
+    for (row, out) in out_rows.enumerate() {
+        let (first, second) = source.row(row).split_at(paired_len);
+        // This is `vectorized!` for only the instruction sets that have bf16.
+        match isa.token {
+            #[cfg(target_arch = "x86_64")]
+            Token::Avx512(simd) => simd.outlined(
+                #[inline(always)]
+                || pair_halves(simd, first, second, out),
+            ),
+            #[cfg(feature = "emulate-wide")]
+            Token::Wide(simd) => pair_halves(simd, first, second, out),
+            _ => unreachable!("bf16 is chosen only where it is available"),
+        }
+    }
+}
+
+/// Pairs the halves of a row. The second is shorter if the depth is odd, and zeros then fill it up.
+#[inline(always)]
+fn pair_halves<T: Target>(simd: T, first: &[f32], second: &[f32], out: &mut [f32]) {
+    let whole_len = second.len() / T::LANES * T::LANES;
+    for at in (0..whole_len).step_by(T::LANES) {
+        let paired = pair(simd, simd.load_whole(first, at), simd.load_whole(second, at));
+        simd.store_whole(paired, out, at);
+    }
+    for at in (whole_len..out.len()).step_by(T::LANES) {
+        let lanes = T::LANES.min(out.len() - at);
+        let rest = second.get(at..).unwrap_or_default();
+        let high = simd.load(rest, 0, lanes.min(rest.len()));
+        simd.store(pair(simd, simd.load(first, at, lanes), high), out, at, lanes);
+    }
+}
+
+/// `low` and `high` as bf16, in the two halves of each lane.
+#[inline(always)]
+fn pair<T: Target>(simd: T, low: T::Vector, high: T::Vector) -> T::Vector {
+    T::Vector::from_bits(rounded(simd, high) | (rounded(simd, low) >> 16))
+}
 
 /// `x` rounded to the nearest bf16, ties to even, in the high half of each lane.
 #[inline(always)]
-fn rounded<T: Target>(t: T, x: T::Vector) -> <T::Vector as SimdFloat<T::Simd>>::Bits {
-    // Rounding would carry some NaNs into the sign.
-    let bits = x.is_nan().select(t.splat(f32::NAN), x).to_bits();
-    (bits + ((bits >> 16) & 1) + 0x7FFF) & 0xFFFF_0000
+fn rounded<T: Target>(simd: T, x: T::Vector) -> <T::Vector as SimdFloat<T::Token>>::Bits {
+    // Rounding would carry some NaNs into the sign, so all become the standard one.
+    let bits = x.is_nan().select(simd.splat(f32::NAN), x).to_bits();
+    let lowest_kept_bit = (bits >> 16) & 1;
+    (bits + lowest_kept_bit + 0x7FFF) & 0xFFFF_0000
 }
 
-/// Pairs the start of `source` with the rest, which may be shorter.
-#[inline(always)]
-fn pair<T: Target>(t: T, source: &[f32], out: &mut [f32]) {
-    let (first, second) = source.split_at(out.len());
-    let whole = second.len() / T::LANES * T::LANES;
-    for at in (0..whole).step_by(T::LANES) {
-        t.store(
-            both(t, t.load(first, at, T::LANES), t.load(second, at, T::LANES)),
-            out,
-            at,
-            T::LANES,
-        );
+/// Multiplies a panel of paired operands. Panics if its instruction set has no bf16.
+pub(super) fn multiply(panel: &Panel<'_>) {
+    match panel.isa().token {
+        #[cfg(target_arch = "x86_64")]
+        Token::Avx512(simd) if panel.isa().has_bf16() => {
+            // SAFETY: the target is the panel's, and the guard has found the feature for the kernel.
+            unsafe { panel.multiply_with(x86::Avx512Bf16::new(simd)) }
+        }
+        #[cfg(feature = "emulate-wide")]
+        // SAFETY: the target is the panel's.
+        Token::Wide(simd) => unsafe { panel.multiply_with(emulated::EmulatedBf16(simd)) },
+        _ => unreachable!("bf16 is chosen only where it is available"),
     }
-    let (first, second, out) = (&first[whole..], &second[whole..], &mut out[whole..]);
-    for_vectors!(T, out.len(), |at, lanes| {
-        let high = t.load(second, at.min(second.len()), lanes.min(second.len().saturating_sub(at)));
-        t.store(both(t, t.load(first, at, lanes), high), out, at, lanes)
-    });
 }
-
-#[inline(always)]
-fn both<T: Target>(t: T, low: T::Vector, high: T::Vector) -> T::Vector {
-    T::Vector::from_bits(rounded(t, high) | (rounded(t, low) >> 16))
-}
-
-/// Pairs the steps of `count` runs, which are `stride` apart and have `unit` floats in each step.
-/// Returns the distance between the runs in `out`.
-fn pair_runs(
-    isa: Isa,
-    (source, stride): (&[f32], usize),
-    [count, depth, unit]: [usize; 3],
-    out: &mut [f32],
-) -> usize {
-    let len = depth.div_ceil(2) * unit;
-    for (run, out) in out[..count * len].chunks_exact_mut(len).enumerate() {
-        vectorized!(isa, |t| pair(t, &source[run * stride..][..depth * unit], out));
-    }
-    len
-}
-
-pub(super) fn pair_right<'s>(
-    isa: Isa,
-    right: Packed<'_>,
-    [depth, columns]: [usize; 2],
-    out: &'s mut [f32],
-) -> Packed<'s> {
-    let sizes = [columns.div_ceil(isa.tile_columns()), depth, isa.tile_columns()];
-    Packed { tile_stride: pair_runs(isa, (right.data, right.tile_stride), sizes, out), data: out }
-}
-
-/// Takes a strip whose rows are contiguous, or one that was transposed into slots.
-pub(super) fn pair_left<'s>(
-    isa: Isa,
-    left: Strip<'_>,
-    [rows, depth]: [usize; 2],
-    out: &'s mut [f32],
-) -> Strip<'s> {
-    if left.depth_stride == 1 {
-        let row_stride = pair_runs(isa, (left.data, left.row_stride), [rows, depth, 1], out);
-        return Strip { data: out, row_stride, depth_stride: 1, panel_stride: ROWS * row_stride };
-    }
-    let sizes = [rows.div_ceil(ROWS), depth, left.depth_stride];
-    let panel_stride = pair_runs(isa, (left.data, left.panel_stride), sizes, out);
-    Strip { data: out, panel_stride, ..left }
-}
-
-/// A target whose micro-kernel reads each float as two bf16.
-#[derive(Clone, Copy)]
-#[cfg_attr(not(target_arch = "x86_64"), allow(dead_code, reason = "only tests have bf16 here"))]
-struct Paired<T>(T);
 
 #[cfg(target_arch = "x86_64")]
-with_dot_product!(Paired<fearless_simd::Avx512>, |t, a, b, sum| {
+mod x86 {
     use std::arch::x86_64::{__m512, __m512bh, _mm512_dpbf16_ps};
-    // SAFETY: both are 64 plain bytes.
-    let halves = |x: Self::Vector| unsafe { std::mem::transmute::<__m512, __m512bh>(x.into()) };
-    // SAFETY: this target is made only in `multiply_avx512`, which has the feature.
-    unsafe { _mm512_dpbf16_ps(sum.into(), halves(a), halves(b)) }.simd_into(t)
-});
+    use std::mem::transmute;
+
+    use fearless_simd::prelude::*;
+    use fearless_simd::{Avx512, f32x16};
+
+    use crate::gemm::microkernel::{LaneContent, MultiplyAdd};
+
+    /// Proves that the processor has AVX-512 with its bf16 extension.
+    #[derive(Clone, Copy)]
+    pub struct Avx512Bf16(Avx512);
+
+    impl Avx512Bf16 {
+        /// # Safety
+        ///
+        /// The processor must have `avx512bf16`.
+        pub unsafe fn new(token: Avx512) -> Self {
+            Self(token)
+        }
+    }
+
+    /// Calls `body`. The features are bf16 and all those of `fearless_simd`'s token, without which its
+    /// functions would not be inlined.
+    #[inline]
+    #[target_feature(enable = "adx,aes,avx512bitalg,avx512bw,avx512cd,avx512dq,avx512f")]
+    #[target_feature(enable = "avx512ifma,avx512vbmi,avx512vbmi2,avx512vl,avx512vnni")]
+    #[target_feature(enable = "avx512vpopcntdq,bmi1,bmi2,cmpxchg16b,fma,fxsr,gfni,lzcnt,movbe")]
+    #[target_feature(enable = "pclmulqdq,popcnt,rdrand,rdseed,sha,vaes,vpclmulqdq")]
+    #[target_feature(enable = "xsave,xsavec,xsaveopt,xsaves,avx512bf16")]
+    fn with_features(body: impl FnOnce()) {
+        body();
+    }
+
+    impl MultiplyAdd for Avx512Bf16 {
+        type Target = Avx512;
+        const CONTENT: LaneContent = LaneContent::Bf16Pair;
+
+        #[inline(always)]
+        fn target(self) -> Avx512 {
+            self.0
+        }
+
+        #[inline(always)]
+        fn multiply_add(
+            self,
+            left: f32x16<Avx512>,
+            right: f32x16<Avx512>,
+            sum: f32x16<Avx512>,
+        ) -> f32x16<Avx512> {
+            // SAFETY: `self` proves the feature, and both register types are 64 plain bytes.
+            let sum = unsafe {
+                let left = transmute::<__m512, __m512bh>(left.into());
+                let right = transmute::<__m512, __m512bh>(right.into());
+                _mm512_dpbf16_ps(sum.into(), right, left)
+            };
+            sum.simd_into(self.0)
+        }
+
+        #[inline(always)]
+        fn outlined(self, body: impl FnOnce()) {
+            // SAFETY: `self` proves the features.
+            unsafe { with_features(body) }
+        }
+    }
+}
 
 #[cfg(feature = "emulate-wide")]
-with_dot_product!(Paired<crate::simd::isa::Wide>, |_t, a, b, sum| {
-    let high = |x: Self::Vector| Self::Vector::from_bits(x.to_bits() & 0xFFFF_0000);
-    let low = |x: Self::Vector| Self::Vector::from_bits(x.to_bits() << 16);
-    sum + high(a) * high(b) + low(a) * low(b)
-});
+mod emulated {
+    use fearless_simd::prelude::*;
+    use fearless_simd::{Fallback, f32x16};
 
-/// The features are those of `fearless_simd`'s token, so that its functions inline, and bf16.
-#[cfg(target_arch = "x86_64")]
-#[target_feature(enable = "adx,aes,avx512bitalg,avx512bw,avx512cd,avx512dq,avx512f,avx512ifma")]
-#[target_feature(enable = "avx512vbmi,avx512vbmi2,avx512vl,avx512vnni,avx512vpopcntdq,bmi1,bmi2")]
-#[target_feature(enable = "cmpxchg16b,fma,fxsr,gfni,lzcnt,movbe,pclmulqdq,popcnt,rdrand,rdseed")]
-#[target_feature(enable = "sha,vaes,vpclmulqdq,xsave,xsavec,xsaveopt,xsaves,avx512bf16")]
-fn multiply_avx512(t: fearless_simd::Avx512, panel: &Panel<'_>) {
-    panel.multiply_with(Paired(t));
-}
+    use crate::gemm::microkernel::{LaneContent, MultiplyAdd};
+    use crate::simd::Wide;
 
-/// Whether `isa` has dot products of bf16.
-pub(crate) fn is_available(isa: Isa) -> bool {
-    match isa.token {
-        #[cfg(target_arch = "x86_64")]
-        Token::Avx512(_) => is_x86_feature_detected!("avx512bf16"),
-        #[cfg(feature = "emulate-wide")]
-        Token::Wide(_) => true,
-        Token::Portable(_) => false,
-        _ => false,
-    }
-}
+    type Vector = f32x16<Fallback>;
 
-/// Multiplies a panel of paired operands.
-#[cfg_attr(
-    not(target_arch = "x86_64"),
-    allow(unused_variables, reason = "only tests have bf16 here")
-)]
-pub(super) fn multiply(isa: Isa, panel: &Panel<'_>) {
-    match isa.token {
-        #[cfg(target_arch = "x86_64")]
-        // SAFETY: the token proves all features but bf16, which the guard does.
-        Token::Avx512(t) if is_available(isa) => unsafe { multiply_avx512(t, panel) },
-        #[cfg(feature = "emulate-wide")]
-        Token::Wide(t) => panel.multiply_with(Paired(t)),
-        _ => unreachable!("bf16 is chosen only where it is available"),
+    /// The dot product in scalar code, for tests.
+    #[derive(Clone, Copy)]
+    pub struct EmulatedBf16(pub Wide);
+
+    impl MultiplyAdd for EmulatedBf16 {
+        type Target = Wide;
+        const CONTENT: LaneContent = LaneContent::Bf16Pair;
+
+        #[inline(always)]
+        fn target(self) -> Wide {
+            self.0
+        }
+
+        #[inline(always)]
+        fn multiply_add(self, left: Vector, right: Vector, sum: Vector) -> Vector {
+            let high = |pairs: Vector| Vector::from_bits(pairs.to_bits() & 0xFFFF_0000);
+            let low = |pairs: Vector| Vector::from_bits(pairs.to_bits() << 16);
+            sum + high(right) * high(left) + low(right) * low(left)
+        }
     }
 }

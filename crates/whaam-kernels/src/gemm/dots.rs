@@ -1,75 +1,104 @@
-//! Products of very few rows, as dot products with the right operand's columns where they lie.
+//! Matmuls of very few rows by a transposed weight, as plain dot products.
 //!
-//! Packing those columns would take longer than the arithmetic.
+//! That is a dense layer at a batch size of one. Each element of the weight is used only a few times,
+//! so packing it would take longer than the arithmetic. Its columns are read where they lie instead.
 
 use fearless_simd::prelude::*;
 
-use super::{Addend, Output, Sizes, Strided};
+use super::matmul::StridedOperands;
+use super::matrix::Matrix;
+use super::operands::Operands;
+use super::{Addend, MatMul, Output, Sizes};
 use crate::parallel::TASK_ELEMENTS;
-use crate::simd::isa::Target;
+use crate::shape::chunk_range;
+use crate::simd::{LINE_FLOATS, Target};
 use crate::{Disjoint, Workers};
 
-const MOST_ROWS: usize = 4;
-/// A shorter sum does not pay for adding up its lanes.
-const SHORTEST: usize = 128;
-/// The columns that are summed side by side.
-const GROUP: usize = 4;
+const MAX_ROWS: usize = 4;
+/// A shorter sum does not pay for adding up the lanes of its vector.
+const MIN_DEPTH: usize = 128;
+/// So many columns are summed side by side. They share the loads of the row, and hide each other's
+/// latency.
+const COLUMNS_AT_ONCE: usize = 4;
 
-#[inline(always)]
-fn dots<T: Target>(t: T, row: &[f32], columns: [&[f32]; GROUP]) -> [f32; GROUP] {
-    let (mut sums, mut totals) = ([t.splat(0.0); GROUP], [0.0; GROUP]);
-    for_vectors!(T, row.len(), |at, lanes| {
-        let factors = t.load(row, at, lanes);
-        for (sum, column) in sums.iter_mut().zip(&columns) {
-            *sum = t.load(column, at, lanes).mul_add(factors, *sum);
+/// Whether [`run`] applies to `plan`, and beats the blocked matmul.
+pub(super) fn is_faster_for(plan: &MatMul) -> bool {
+    let Sizes { rows, depth, .. } = plan.blocking.sizes;
+    let sums_are_contiguous =
+        !plan.is_prepacked && plan.left.column_stride == 1 && plan.right.row_stride == 1;
+    sums_are_contiguous && rows <= MAX_ROWS && depth >= MIN_DEPTH
+}
+
+pub(super) fn run(workers: &mut Workers<'_>, operands: &StridedOperands<'_>, output: Output<'_>) {
+    let isa = workers.isa;
+    let Sizes { batches, rows, columns, depth } = operands.plan.blocking.sizes;
+    let Output { addend, epilogue, out, .. } = output;
+    let out = Disjoint::new(out);
+
+    // A task takes some columns of the weight, which stay in cache for all rows.
+    let task_columns = TASK_ELEMENTS.div_ceil(depth).next_multiple_of(LINE_FLOATS);
+    let tasks_across = columns.div_ceil(task_columns);
+    workers.for_each(batches * tasks_across, &|task, scratch| {
+        let batch = task / tasks_across;
+        let columns = chunk_range(task % tasks_across, task_columns, columns);
+        let left = operands.left_matrix(batch);
+        let right = operands.right_matrix(batch).block(0..depth, columns.clone());
+        let (sums, scratch) = scratch.split_at_mut(task_columns);
+
+        for row in 0..rows {
+            let left_row = left.row(row);
+            vectorized!(isa, |simd| multiply_row(simd, left_row, right, sums));
+
+            let offset = operands.row_offset(batch, row) + columns.start;
+            // SAFETY: these columns of this row are this task's.
+            let results = unsafe { out.part(offset, columns.len()) };
+            match addend {
+                Addend::Zero => results.fill(0.0),
+                Addend::Bias(bias) => results.copy_from_slice(&bias[columns.clone()]),
+                Addend::Tensor(tensor) => {
+                    results.copy_from_slice(&tensor[offset..][..columns.len()])
+                }
+                Addend::Output => {}
+            }
+            for (result, sum) in results.iter_mut().zip(&*sums) {
+                *result += sum;
+            }
+            // SAFETY: as above, and this function has the epilogue to itself.
+            unsafe { epilogue.apply(isa, offset, results, scratch) };
         }
     });
+}
+
+/// Writes `row * right` to `sums`, which must have room for whole groups of columns.
+#[inline(always)]
+fn multiply_row<T: Target>(simd: T, row: &[f32], right: Matrix<'_>, sums: &mut [f32]) {
+    for first in (0..right.columns).step_by(COLUMNS_AT_ONCE) {
+        // In the last group the row stands in for missing columns, whose sums nothing reads.
+        let mut group = [row; COLUMNS_AT_ONCE];
+        for (column, slot) in (first..right.columns).zip(&mut group) {
+            *slot = &right.column(column)[..row.len()];
+        }
+        sums[first..first + COLUMNS_AT_ONCE].copy_from_slice(&dot_products(simd, row, group));
+    }
+}
+
+#[inline(always)]
+fn dot_products<T: Target>(
+    simd: T,
+    row: &[f32],
+    columns: [&[f32]; COLUMNS_AT_ONCE],
+) -> [f32; COLUMNS_AT_ONCE] {
+    let mut sums = [simd.splat(0.0); COLUMNS_AT_ONCE];
+    for_vectors!(T, row.len(), |at, lanes| {
+        let factors = simd.load(row, at, lanes);
+        for (sum, column) in sums.iter_mut().zip(&columns) {
+            *sum = simd.load(column, at, lanes).mul_add(factors, *sum);
+        }
+    });
+
+    let mut totals = [0.0; COLUMNS_AT_ONCE];
     for (total, sum) in totals.iter_mut().zip(&sums) {
         *total = sum.reduce_sum();
     }
     totals
-}
-
-impl Strided<'_> {
-    pub(super) fn suits_dots(&self) -> bool {
-        let (Sizes { rows, depth, .. }, [left, right]) =
-            (self.plan.blocking.sizes, &self.plan.layouts);
-        let is_contiguous =
-            !self.plan.is_prepacked && left.column_stride == 1 && right.row_stride == 1;
-        is_contiguous && rows <= MOST_ROWS && depth >= SHORTEST
-    }
-
-    pub(super) fn run_dots(&self, workers: &mut Workers<'_>, output: Output<'_>) {
-        let Sizes { batches, rows, columns, depth } = self.plan.blocking.sizes;
-        let (isa, out) = (workers.isa, Disjoint::new(output.out));
-        let width = TASK_ELEMENTS.div_ceil(depth).next_multiple_of(16);
-        let across = columns.div_ceil(width);
-        workers.for_each(batches * across, &|task, scratch| {
-            let (batch, first) = (task / across, task % across * width);
-            let (left, right) = (self.matrix(0, batch), self.matrix(1, batch).from(0, first));
-            let (len, (sums, scratch)) = (width.min(columns - first), scratch.split_at_mut(width));
-            for row in 0..rows {
-                let factors = &left.from(row, 0).data[..depth];
-                vectorized!(isa, |t| for at in (0..len).step_by(GROUP) {
-                    let mut group = [factors; GROUP];
-                    for (column, own) in (at..len).zip(&mut group) {
-                        *own = &right.from(0, column).data[..depth];
-                    }
-                    sums[at..at + GROUP].copy_from_slice(&dots(t, factors, group));
-                });
-                let offset = batch * self.plan.result_stride + row * columns + first;
-                // SAFETY: these columns of this row are this task's.
-                let own = unsafe { out.part(offset, len) };
-                match output.addend {
-                    Addend::Zero => own.fill(0.0),
-                    Addend::Bias(bias) => own.copy_from_slice(&bias[first..][..len]),
-                    Addend::Tensor(tensor) => own.copy_from_slice(&tensor[offset..][..len]),
-                    Addend::Output => {}
-                }
-                own.iter_mut().zip(&*sums).for_each(|(own, sum)| *own += sum);
-                // SAFETY: as above.
-                unsafe { output.epilogue.apply(isa, offset, own, scratch) };
-            }
-        });
-    }
 }

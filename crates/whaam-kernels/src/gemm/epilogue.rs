@@ -1,21 +1,28 @@
-//! Elementwise work on a product's result, done while each part of it is still in cache.
+//! Elementwise work on the result of a matmul or a convolution, done while each part of it is still
+//! in cache.
+//!
+//! An epilogue is a short chain of ops on a running value, such as "GELU, then add the residual". As
+//! separate kernels, each would read the whole result from memory and write it back.
 
 use arrayvec::ArrayVec;
 
 use crate::elementwise::{Binary, Unary};
 use crate::nn::adam;
 use crate::parallel::TASK_ELEMENTS;
+use crate::shape::chunk_range;
 use crate::{Disjoint, Isa, Workers};
 
-/// The most stages in one epilogue.
+/// The most ops in one epilogue.
 pub const MAX_OPS: usize = 6;
+/// The most tensors that those can touch: Adam's three, and a target.
+const MAX_TENSORS: usize = 4 * MAX_OPS;
 
-/// The most elements that pass through the stages at once.
-const CHUNK: usize = 1024;
+/// The most elements that pass through the ops at once. They stay in the first-level cache.
+const CHUNK_LEN: usize = 1024;
 /// The number of floats of scratch memory that an epilogue needs.
-pub(crate) const SCRATCH: usize = CHUNK;
+pub(crate) const SCRATCH_LEN: usize = CHUNK_LEN;
 
-/// What one stage computes from the running value.
+/// What one op computes from the running value.
 pub enum Function<'a> {
     /// A function of the value alone.
     Unary(Unary),
@@ -39,83 +46,147 @@ pub enum Function<'a> {
     },
 }
 
-/// One step of an [`Epilogue`].
+/// One op of an [`Epilogue`].
 pub struct EpilogueOp<'a> {
     /// What it computes.
     pub function: Function<'a>,
-    /// Where the running value lives from here on, if the earlier one must be kept.
+    /// Where its result goes, if the value before it must be kept. Otherwise it overwrites that.
     pub target: Option<Disjoint<'a, f32>>,
 }
 
 /// The ops of one epilogue, in order. Collecting them does not allocate.
 pub type EpilogueOps<'a> = ArrayVec<EpilogueOp<'a>, MAX_OPS>;
 
-/// The exclusive right to run a chain of ops. Ops write to memory, so this is neither `Copy` nor
-/// `Clone`, and a kernel takes it by value.
+/// The exclusive right to run a chain of ops. The default has none.
+///
+/// Ops write to memory, so this is neither `Copy` nor `Clone`, and a kernel takes it by value. Two
+/// kernels cannot be given the same ops at once:
+///
+/// ```compile_fail,E0499
+/// use whaam_kernels::gemm::epilogue::{Epilogue, EpilogueOps};
+///
+/// let mut ops = EpilogueOps::new();
+/// let both = [Epilogue::new(&mut ops), Epilogue::new(&mut ops)];
+/// ```
 #[derive(Default)]
-pub struct Epilogue<'a>(&'a [EpilogueOp<'a>]);
+pub struct Epilogue<'a> {
+    ops: &'a [EpilogueOp<'a>],
+}
 
-/// The elements `offset..offset + len` of `pattern` repeated for ever.
-fn repeated<'s>(pattern: &'s [f32], offset: usize, room: &'s mut [f32]) -> &'s [f32] {
+/// The `scratch.len()` elements from `offset` of `pattern` repeated for ever. They are copied to
+/// `scratch` only if they pass the end of the pattern.
+fn repeated<'s>(pattern: &'s [f32], offset: usize, scratch: &'s mut [f32]) -> &'s [f32] {
+    // The test spares an operand of full size the division.
     let start = if offset < pattern.len() { offset } else { offset % pattern.len() };
-    match pattern {
-        _ if start + room.len() <= pattern.len() => return &pattern[start..][..room.len()],
-        &[number] => room.fill(number),
-        _ => {
-            let (head, rest) = room.split_at_mut(pattern.len() - start);
-            head.copy_from_slice(&pattern[start..]);
-            rest.chunks_mut(pattern.len())
-                .for_each(|run| run.copy_from_slice(&pattern[..run.len()]));
-        }
+    if let Some(elements) = pattern.get(start..start + scratch.len()) {
+        return elements;
     }
-    room
+    if let &[scalar] = pattern {
+        scratch.fill(scalar);
+        return scratch;
+    }
+    let (head, repeats) = scratch.split_at_mut(pattern.len() - start);
+    head.copy_from_slice(&pattern[start..]);
+    for repeat in repeats.chunks_mut(pattern.len()) {
+        repeat.copy_from_slice(&pattern[..repeat.len()]);
+    }
+    scratch
+}
+
+impl EpilogueOp<'_> {
+    /// Applies the op to `values`, which are the elements from `offset` on. Returns where the running
+    /// value is afterwards.
+    ///
+    /// # Safety
+    ///
+    /// Nothing else may use those elements of the op's tensors while the result is in use.
+    #[inline(always)]
+    unsafe fn apply<'v>(
+        &'v self,
+        isa: Isa,
+        offset: usize,
+        values: &'v mut [f32],
+        scratch: &mut [f32],
+    ) -> &'v mut [f32] {
+        if let Function::Adam { coefficients, state, .. } = &self.function {
+            // SAFETY: the caller has these elements to itself.
+            unsafe { state.update_at(isa, *coefficients, offset, values) };
+            return values;
+        }
+
+        // An input of `None` is found in the output.
+        let mut input = None;
+        let out = match &self.target {
+            Some(target) => {
+                input = Some(&*values);
+                // SAFETY: the caller has these elements to itself.
+                unsafe { target.part(offset, values.len()) }
+            }
+            None => values,
+        };
+        match self.function {
+            Function::Unary(function) => function.apply(isa, input, out),
+            Function::Binary { function, other, value_first } => {
+                let other = Some(repeated(other, offset, &mut scratch[..out.len()]));
+                let operands = if value_first { [input, other] } else { [other, input] };
+                function.apply(isa, operands, out);
+            }
+            Function::Adam { .. } => unreachable!("handled above"),
+        }
+        out
+    }
 }
 
 impl<'a> Epilogue<'a> {
     /// Borrows `ops` exclusively.
     pub fn new(ops: &'a mut EpilogueOps<'_>) -> Self {
-        Self(ops)
+        Self { ops }
     }
 
     pub(crate) fn reborrow(&mut self) -> Epilogue<'_> {
-        Epilogue(self.0)
+        Epilogue { ops: self.ops }
     }
 
     pub(crate) fn is_empty(&self) -> bool {
-        self.0.is_empty()
+        self.ops.is_empty()
     }
 
-    /// Whether the result need not be stored, once this has seen it.
-    pub(crate) fn consumes(&self) -> bool {
+    /// Whether the result need not be stored, because nothing reads it after this has.
+    pub(crate) fn consumes_result(&self) -> bool {
         matches!(
-            self.0[..],
+            self.ops,
             [EpilogueOp { function: Function::Adam { is_last_reader: true, .. }, .. }]
         )
     }
 
-    /// How many bytes from `out` each tensor lies that is read or written at the same offsets.
-    pub(crate) fn distances(&self, out: &Disjoint<'_, f32>) -> ArrayVec<usize, { 3 * MAX_OPS }> {
-        let (mut addresses, address) =
-            (ArrayVec::new(), |tensor: &Disjoint<'_, f32>| tensor.start().addr());
-        for EpilogueOp { function, target } in self.0 {
-            match function {
-                Function::Adam { state, .. } => addresses.extend(state.tensors().map(address)),
-                Function::Binary { other, .. } if other.len() == out.len() => {
-                    addresses.push(other.as_ptr().addr())
+    /// For prefetching: how many bytes from `out` each tensor lies that the ops read or write at the
+    /// same offsets. A distance wraps around if it is negative.
+    pub(crate) fn distances_from(&self, out: &Disjoint<'_, f32>) -> ArrayVec<usize, MAX_TENSORS> {
+        let mut distances = ArrayVec::new();
+        let mut add =
+            |tensor: *const f32| distances.push(tensor.addr().wrapping_sub(out.as_ptr().addr()));
+        for op in self.ops {
+            match &op.function {
+                Function::Adam { state, .. } => {
+                    add(state.weight.as_ptr());
+                    add(state.first_moment.as_ptr());
+                    add(state.second_moment.as_ptr());
                 }
-                _ => {}
+                Function::Binary { other, .. } if other.len() == out.len() => add(other.as_ptr()),
+                Function::Binary { .. } | Function::Unary(_) => {}
             }
-            addresses.extend(target.as_ref().map(address));
+            if let Some(target) = &op.target {
+                add(target.as_ptr());
+            }
         }
-        addresses.iter_mut().for_each(|own| *own = own.wrapping_sub(address(out)));
-        addresses
+        distances
     }
 
-    /// Finishes `values`, which are the result's elements from `offset` on.
+    /// Runs the ops on `values`, which are the result's elements from `offset` on.
     ///
     /// # Safety
     ///
-    /// No other call that is under way may have any of these offsets.
+    /// No other call that is under way may have any of these elements.
     pub(crate) unsafe fn apply(
         &self,
         isa: Isa,
@@ -123,42 +194,29 @@ impl<'a> Epilogue<'a> {
         values: &mut [f32],
         scratch: &mut [f32],
     ) {
-        for (index, mut values) in values.chunks_mut(CHUNK).enumerate() {
-            let (at, len) = (offset + index * CHUNK, values.len());
-            for EpilogueOp { function, target } in self.0 {
-                if let Function::Adam { coefficients, state, .. } = function {
-                    // SAFETY: the caller has these offsets to itself.
-                    let state = state.tensors().map(|tensor| unsafe { tensor.part(at, len) });
-                    adam::update_run(isa, *coefficients, values, state);
-                    continue;
-                }
-                // SAFETY: as above.
-                let target = target.as_ref().map(|target| unsafe { target.part(at, len) });
-                let x = target.map(|target| &*std::mem::replace(&mut values, target));
-                match *function {
-                    Function::Unary(function) => function.apply(isa, x, values),
-                    Function::Binary { function, other, value_first } => {
-                        let other = Some(repeated(other, at, &mut scratch[..len]));
-                        function.apply(
-                            isa,
-                            if value_first { [x, other] } else { [other, x] },
-                            values,
-                        );
-                    }
-                    Function::Adam { .. } => {}
-                }
+        for (index, chunk) in values.chunks_mut(CHUNK_LEN).enumerate() {
+            let mut running = chunk;
+            for op in self.ops {
+                // SAFETY: the caller has these elements to itself.
+                running = unsafe { op.apply(isa, offset + index * CHUNK_LEN, running, scratch) };
             }
         }
     }
 
-    /// Finishes a whole result, in a pass of its own.
-    pub(crate) fn apply_to_all(&self, workers: &mut Workers<'_>, out: &mut [f32]) {
-        let (isa, len, out) =
-            (workers.isa, if self.is_empty() { 0 } else { out.len() }, Disjoint::new(out));
-        workers.for_each(len.div_ceil(TASK_ELEMENTS), &|task, scratch| {
-            let at = task * TASK_ELEMENTS;
-            // SAFETY: each task has its own offsets.
-            unsafe { self.apply(isa, at, out.part(at, TASK_ELEMENTS.min(len - at)), scratch) };
+    /// Runs the ops on a whole result, in a pass of their own.
+    pub(crate) fn apply_to_all(&mut self, workers: &mut Workers<'_>, out: &mut [f32]) {
+        if self.is_empty() {
+            return;
+        }
+        let isa = workers.isa;
+        let out = Disjoint::new(out);
+        workers.for_each(out.len().div_ceil(TASK_ELEMENTS), &|task, scratch| {
+            let elements = chunk_range(task, TASK_ELEMENTS, out.len());
+            // SAFETY: each task has its own elements, and the epilogue is borrowed exclusively.
+            unsafe {
+                let values = out.part(elements.start, elements.len());
+                self.apply(isa, elements.start, values, scratch);
+            }
         });
     }
 }

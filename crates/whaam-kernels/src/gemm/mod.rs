@@ -1,32 +1,69 @@
-//! Matrix products.
+//! Matrix multiplication, which dense layers, convolutions, attention and recurrent layers all use.
+//!
+//! A matmul does many multiply-adds for each element that it reads, so it can run at the speed of the
+//! arithmetic, but only if each level of memory hands its data on many times. As in BLIS, the work is
+//! therefore cut up once for each level:
+//!
+//! | Piece | What it is | Why | Module |
+//! |---|---|---|---|
+//! | Task | A rectangle of the result | One thread's work | `blocking` |
+//! | Block | Up to 256 rows of the task's right operand, packed | Stays in the L2 cache | `task`, `pack` |
+//! | Strip | Up to 96 rows of the left operand | Copied together, if need be | `task`, `pack` |
+//! | Panel | Up to 6 rows of a strip | Stays in the L1 cache | `microkernel` |
+//! | Tile | A panel's rows by 2 or 4 vectors of the result | Stays in registers | `microkernel` |
+//!
+//! The left operand is `[rows, depth]` and the right one `[depth, columns]`. A *step* is one position
+//! along the depth, which is one term of each sum.
+//!
+//! The tasks get their operands through the trait `Operands`. That is how strided matrices
+//! ([`MatMul`]), chosen rows ([`Skip`]), quantised weights ([`QuantizedMatMul`]) and the patches of an
+//! image all share this code.
 
-pub(crate) mod ahead;
-pub(crate) mod bf16;
-pub(crate) mod blocked;
+mod bf16;
+pub(crate) mod blocking;
 mod dots;
 pub mod epilogue;
 mod integer;
+mod matmul;
+pub(crate) mod matrix;
+pub(crate) mod microkernel;
+pub(crate) mod operands;
 pub(crate) mod pack;
+pub(crate) mod prefetch;
 mod prepack;
 mod quantized;
 mod sparse;
 mod task;
-pub(crate) mod tile;
 
-use std::ops::Range;
-
-use ahead::Runs;
-pub use blocked::Sizes;
-use blocked::{Blocking, Operands};
-use pack::{Matrix, Packed, Strip};
+use epilogue::Epilogue;
+pub use matmul::{Layout, MatMul};
 pub use prepack::Prepacked;
 pub use quantized::{BlockStrides, Coding, QuantizedMatMul};
 pub use sparse::Skip;
 
-use crate::gemm::epilogue::Epilogue;
-use crate::{Isa, Walk, Workers};
+use crate::shape::multiply_add_flops;
 
-/// What a product is added to.
+/// The sizes of a batch of matmuls.
+#[derive(Clone, Copy, Debug)]
+pub struct Sizes {
+    /// The number of matmuls.
+    pub batches: usize,
+    /// The rows of each result.
+    pub rows: usize,
+    /// The columns of each result.
+    pub columns: usize,
+    /// The length of each sum.
+    pub depth: usize,
+}
+
+impl Sizes {
+    /// The number of floating-point operations.
+    pub fn flops(&self) -> u64 {
+        multiply_add_flops(&[self.batches, self.rows, self.columns, self.depth])
+    }
+}
+
+/// What a matmul or a convolution is added to.
 #[derive(Clone, Copy)]
 pub enum Addend<'a> {
     /// Nothing.
@@ -39,169 +76,26 @@ pub enum Addend<'a> {
     Output,
 }
 
-/// Where a product or a convolution goes: `out = epilogue(product + addend)`.
+/// Where a matmul or a convolution goes: `out = epilogue(result + addend)`.
 pub struct Output<'a> {
-    /// What the product is added to.
+    /// What the result is added to.
     pub addend: Addend<'a>,
     /// What is done to the sum.
     pub epilogue: Epilogue<'a>,
     /// As much memory as the plan asks for.
     pub temporary: &'a mut [f32],
-    /// The result.
+    /// Where the sum is written.
     pub out: &'a mut [f32],
 }
 
-/// Where the matrices of one operand are.
-#[derive(Clone, Debug)]
-pub struct Layout {
-    /// The offset of each matrix.
-    pub batches: Walk,
-    /// The distance between rows.
-    pub row_stride: usize,
-    /// The distance between columns.
-    pub column_stride: usize,
-}
-
-/// A batch of products of strided matrices, whose result is dense and row-major.
-#[derive(Clone, Debug)]
-pub struct MatMul {
-    blocking: Blocking,
-    layouts: [Layout; 2],
-    /// The distance between two results.
-    result_stride: usize,
-    is_prepacked: bool,
-}
-
-impl MatMul {
-    /// Plans the products for `threads`. The right operands may be [`Prepacked`].
-    pub fn new(
-        sizes: Sizes,
-        layouts: [Layout; 2],
-        is_prepacked: bool,
-        isa: Isa,
-        threads: usize,
-    ) -> Self {
-        let blocking = Blocking::new(
-            sizes,
-            isa,
-            threads,
-            [layouts[0].column_stride != 1, !is_prepacked],
-            true,
-        );
-        Self { blocking, layouts, result_stride: sizes.rows * sizes.columns, is_prepacked }
-    }
-
-    /// The same for packed right operands, with gaps between the results and no temporary memory.
-    pub(crate) fn spaced(
-        sizes: Sizes,
-        layouts: [Layout; 2],
-        result_stride: usize,
-        isa: Isa,
-        threads: usize,
-    ) -> Self {
-        assert!(result_stride >= sizes.rows * sizes.columns);
-        let blocking =
-            Blocking::new(sizes, isa, threads, [layouts[0].column_stride != 1, false], false);
-        Self { blocking, layouts, result_stride, is_prepacked: true }
-    }
-
-    /// The number of floats of temporary memory that [`run`](Self::run) needs.
-    pub fn temporary_len(&self) -> usize {
-        self.blocking.temporary_len()
-    }
-
-    /// Multiplies the left operand by the right one.
-    pub fn run(&self, workers: &mut Workers<'_>, operands: [&[f32]; 2], output: Output<'_>) {
-        let operands = Strided { plan: self, operands };
-        if operands.suits_dots() {
-            operands.run_dots(workers, output)
-        } else {
-            self.blocking.run(workers, &operands, output)
+impl Output<'_> {
+    /// Lends this to one of several matmuls that each write a part of it.
+    pub(crate) fn reborrow(&mut self) -> Output<'_> {
+        Output {
+            addend: self.addend,
+            epilogue: self.epilogue.reborrow(),
+            temporary: self.temporary,
+            out: self.out,
         }
-    }
-}
-
-#[derive(Clone, Copy)]
-struct Strided<'a> {
-    plan: &'a MatMul,
-    operands: [&'a [f32]; 2],
-}
-
-impl<'a> Strided<'a> {
-    fn matrix(&self, side: usize, batch: usize) -> Matrix<'a> {
-        let Layout { ref batches, row_stride, column_stride } = self.plan.layouts[side];
-        Matrix {
-            data: self.operands[side].get(batches.offset(batch)..).unwrap_or_default(),
-            row_stride,
-            column_stride,
-        }
-    }
-
-    fn prepacked(&self, isa: Isa, batch: usize) -> Option<Packed<'a>> {
-        self.plan
-            .is_prepacked
-            .then(|| Packed::new(isa, self.matrix(1, batch).data, self.plan.blocking.sizes.depth))
-    }
-}
-
-// SAFETY: the rows of the result follow one another.
-unsafe impl Operands for Strided<'_> {
-    fn left<'s>(
-        &'s self,
-        isa: Isa,
-        batch: usize,
-        rows: Range<usize>,
-        depth: Range<usize>,
-        room: &'s mut [f32],
-    ) -> Strip<'s> {
-        Strip::of(
-            isa,
-            self.matrix(0, batch).from(rows.start, depth.start),
-            [rows.len(), depth.len()],
-            room,
-        )
-    }
-
-    fn right<'s>(
-        &'s self,
-        isa: Isa,
-        batch: usize,
-        depth: Range<usize>,
-        columns: Range<usize>,
-        room: &'s mut [f32],
-    ) -> Packed<'s> {
-        match self.prepacked(isa, batch) {
-            Some(packed) => packed.from(isa, depth.start, columns.start),
-            None => Packed::of(
-                isa,
-                self.matrix(1, batch).from(depth.start, columns.start),
-                [depth.len(), columns.len()],
-                room,
-            ),
-        }
-    }
-
-    fn left_source(&self, batch: usize, rows: Range<usize>, depth: Range<usize>) -> Runs {
-        Runs::of(self.matrix(0, batch).from(rows.start, depth.start), [rows.len(), depth.len()])
-    }
-
-    fn right_source(
-        &self,
-        isa: Isa,
-        batch: usize,
-        depth: Range<usize>,
-        columns: Range<usize>,
-    ) -> Runs {
-        let sizes = [depth.len(), columns.len()];
-        match self.prepacked(isa, batch) {
-            Some(packed) => {
-                Runs::of_packed(isa, packed.from(isa, depth.start, columns.start), sizes)
-            }
-            None => Runs::of(self.matrix(1, batch).from(depth.start, columns.start), sizes),
-        }
-    }
-
-    fn row_offset(&self, batch: usize, row: usize) -> usize {
-        batch * self.plan.result_stride + row * self.plan.blocking.sizes.columns
     }
 }

@@ -1,7 +1,15 @@
-//! Weights that never change, kept in the layout that the micro-kernel reads.
+//! Weights that never change, packed once instead of in every matmul.
+//!
+//! The packed form is then the only copy, so this module also reads it back: whole, or a column at a
+//! time for an embedding that shares the weight.
 
-use super::pack::{self, Matrix};
+use super::matrix::Matrix;
+use super::pack::pack_rows_into;
+use crate::shape::position;
 use crate::{Isa, Workers};
+
+/// The columns that one task packs: a whole number of tiles on every instruction set.
+const TASK_COLUMNS: usize = 64;
 
 /// The sizes of a right operand that is packed once.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -26,17 +34,13 @@ impl Prepacked {
         [row_stride, column_stride]: [usize; 2],
         packed: &mut [f32],
     ) {
-        let (isa, Self { depth, columns }, matrix) =
-            (workers.isa, self, Matrix { data, row_stride, column_stride });
-        workers.for_chunks(packed, depth * 64, |at, tiles| {
-            let first = at / depth;
-            pack::pack_right(
-                isa,
-                matrix.from(0, first),
-                [depth, (columns - first).min(64)],
-                depth,
-                tiles,
-            );
+        let isa = workers.isa;
+        let Self { depth, columns } = self;
+        let matrix = Matrix { data, rows: depth, columns, row_stride, column_stride };
+        workers.for_chunks(packed, depth * TASK_COLUMNS, |offset, tiles| {
+            let first_column = offset / depth;
+            let task_columns = first_column..columns.min(first_column + TASK_COLUMNS);
+            pack_rows_into(isa, matrix.block(0..depth, task_columns), 0, depth, tiles);
         });
     }
 
@@ -60,14 +64,13 @@ impl Prepacked {
     ) {
         let width = workers.isa.tile_columns();
         workers.for_rows(out, self.depth, |row, out| {
-            match crate::movement::gather::position(indices[row], self.columns) {
-                Some(column) => {
-                    let values = packed[column / width * width * self.depth + column % width..]
-                        .iter()
-                        .step_by(width);
-                    out.iter_mut().zip(values).for_each(|(out, &value)| *out = value);
-                }
-                None => out.fill(0.0),
+            let Some(column) = position(indices[row], self.columns) else {
+                return out.fill(0.0);
+            };
+            let tile = &packed[column / width * width * self.depth..];
+            let values = tile[column % width..].iter().step_by(width);
+            for (slot, &value) in out.iter_mut().zip(values) {
+                *slot = value;
             }
         });
     }

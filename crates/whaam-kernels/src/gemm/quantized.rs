@@ -1,22 +1,42 @@
-//! Products whose right operand stays quantised. Each task decodes one block at a time into its cache.
+//! Matmuls whose right operand is a quantised weight, `(codes - zeros) * scales`.
+//!
+//! The weight is never stored as floats. Where a task would pack a block, it decodes that block into
+//! its cache instead, so memory holds and delivers only the codes. If the left operand is quantised
+//! too, the `integer` module multiplies without decoding.
 
 use std::ops::Range;
 
-use super::blocked::{BLOCK_DEPTH, BLOCK_LEN, Blocking, Operands};
-use super::integer::IntegerProduct;
-use super::pack::{Matrix, Packed, Strip};
+use super::blocking::{Blocking, Constraints, MAX_TASK_COLUMNS};
+use super::integer::IntegerMatMul;
+use super::matrix::Matrix;
+use super::operands::Operands;
+use super::pack::{Packed, Strip};
 use super::{Output, Sizes};
-use crate::simd::isa::{Target, prefetch};
+use crate::simd::{Target, prefetch};
 use crate::{Isa, Workers};
 
-/// The most columns that a task has.
-const WIDEST: usize = BLOCK_LEN / (BLOCK_DEPTH / 8);
+/// How many rows of codes ahead a task prefetches. It reads only a piece of each row, a pattern that
+/// the processor would not follow by itself.
+pub(super) const PREFETCH_ROWS: usize = 8;
 
-/// A task reads a piece of each row of codes, which the processor would not fetch early by itself.
-pub(super) const ROWS_AHEAD: usize = 8;
+/// The strides of a table with one number for each block and column. A stride of zero shares them.
+#[derive(Clone, Copy, Debug)]
+pub struct BlockStrides {
+    /// The distance between blocks.
+    pub block: usize,
+    /// The distance between columns.
+    pub column: usize,
+}
 
-/// How a right operand `(codes - zeros) * scales` is stored. The codes have a row of bytes for every
-/// `8 / bits` steps of the depth, of which the first is in the low bits.
+impl BlockStrides {
+    #[inline(always)]
+    fn offset(self, block: usize, column: usize) -> usize {
+        block * self.block + column * self.column
+    }
+}
+
+/// How a quantised right operand is stored. The codes have one row of bytes for every `8 / bits`
+/// steps of the depth, of which the first is in the low bits.
 #[derive(Clone, Copy, Debug)]
 pub struct Coding {
     /// The size of a code: 2, 4 or 8.
@@ -29,31 +49,50 @@ pub struct Coding {
     pub scale_strides: BlockStrides,
     /// Where the zeros are.
     pub zero_strides: BlockStrides,
-    /// Whether each row on the left is bytes less one zero, and each column on the right too.
+    /// Whether both operands are 8-bit integers less a zero point: one for each row on the left, and
+    /// one for each column on the right.
     pub is_integral: bool,
 }
 
-/// The product of a row-major matrix and a quantised one.
+/// The plan of a matmul of a row-major matrix and a quantised one.
 #[derive(Clone, Debug)]
 pub struct QuantizedMatMul {
-    blocking: Blocking,
+    sizes: Sizes,
     coding: Coding,
-    exact: Option<IntegerProduct>,
+    algorithm: Algorithm,
+}
+
+#[derive(Clone, Debug)]
+enum Algorithm {
+    /// Decodes blocks to floats.
+    Decoding(Blocking),
+    Integer(IntegerMatMul),
 }
 
 impl QuantizedMatMul {
-    /// Plans one product for `threads`.
+    /// Plans one matmul for `threads`.
     pub fn new(sizes: Sizes, coding: Coding, isa: Isa, threads: usize) -> Self {
-        let exact = IntegerProduct::new(sizes, isa, threads).filter(|_| coding.is_integral);
-        Self { blocking: Blocking::new(sizes, isa, threads, [false, true], true), coding, exact }
+        let algorithm = if coding.is_integral
+            && let Some(plan) = IntegerMatMul::new(sizes, isa, threads)
+        {
+            Algorithm::Integer(plan)
+        } else {
+            let constraints =
+                Constraints { copies_left: false, copies_right: true, may_split_sums: true };
+            Algorithm::Decoding(Blocking::new(sizes, constraints, isa, threads))
+        };
+        Self { sizes, coding, algorithm }
     }
 
     /// The number of floats of temporary memory that [`run`](Self::run) needs.
     pub fn temporary_len(&self) -> usize {
-        self.exact.map_or(self.blocking.temporary_len(), |exact| exact.temporary_len())
+        match &self.algorithm {
+            Algorithm::Decoding(blocking) => blocking.temporary_len(),
+            Algorithm::Integer(plan) => plan.temporary_len(),
+        }
     }
 
-    /// Multiplies `left` by `(codes - zeros) * scales`.
+    /// Multiplies `left` by `(codes - zeros) * scales`. The addend must be zero.
     pub fn run(
         &self,
         workers: &mut Workers<'_>,
@@ -63,130 +102,132 @@ impl QuantizedMatMul {
         zeros: &[f32],
         output: Output<'_>,
     ) {
-        let coded = Coded {
-            sizes: self.blocking.sizes,
-            coding: self.coding,
-            left,
-            codes,
-            settings: [scales, zeros],
-        };
-        match self.exact {
-            Some(exact) => exact.run(workers, &coded, output),
-            None => self.blocking.run(workers, &coded, output),
+        let Self { sizes, coding, .. } = *self;
+        let operands = QuantizedOperands { sizes, coding, left, codes, scales, zeros };
+        match &self.algorithm {
+            Algorithm::Decoding(blocking) => blocking.run(workers, &operands, output),
+            Algorithm::Integer(plan) => plan.run(workers, &operands, output),
         }
     }
 }
 
-pub(super) struct Coded<'a> {
+/// A plan's sizes, with the data of one run.
+pub(super) struct QuantizedOperands<'a> {
     sizes: Sizes,
     pub coding: Coding,
     pub left: &'a [f32],
     pub codes: &'a [u8],
-    settings: [&'a [f32]; 2],
+    scales: &'a [f32],
+    zeros: &'a [f32],
 }
 
-impl Coded<'_> {
-    /// A scale on side 0, and a zero on side 1.
+/// Takes the codes of one step out of their bytes, as numbers without a sign.
+#[derive(Clone, Copy)]
+struct Unpacker {
+    /// Flipping its top bit turns a signed code into an unsigned one that is 128 larger.
+    sign_flip: u8,
+    shift: usize,
+    mask: u8,
+}
+
+impl Unpacker {
+    /// Writes `(code - zero) * scale` for the first `len` elements of each slice.
     #[inline(always)]
-    pub fn setting(&self, side: usize, block: usize, column: usize) -> f32 {
-        let strides = [self.coding.scale_strides, self.coding.zero_strides][side];
-        self.settings[side][block * strides.block + column * strides.column]
+    fn decode(self, len: usize, bytes: &[u8], zeros: &[f32], scales: &[f32], out: &mut [f32]) {
+        let inputs = bytes[..len].iter().zip(&zeros[..len]).zip(&scales[..len]);
+        for (value, ((&byte, zero), scale)) in out[..len].iter_mut().zip(inputs) {
+            let code = (i32::from(byte ^ self.sign_flip) >> self.shift) & i32::from(self.mask);
+            *value = (code as f32 - zero) * scale;
+        }
+    }
+}
+
+impl QuantizedOperands<'_> {
+    #[inline(always)]
+    pub fn scale(&self, block: usize, column: usize) -> f32 {
+        self.scales[self.coding.scale_strides.offset(block, column)]
     }
 
     #[inline(always)]
+    pub fn zero(&self, block: usize, column: usize) -> f32 {
+        self.zeros[self.coding.zero_strides.offset(block, column)]
+    }
+
+    /// Decodes these steps and columns into the layout of a [`Packed`] matrix.
+    #[inline(always)]
     fn decode<T: Target>(
         &self,
-        t: T,
-        depth: Range<usize>,
+        simd: T,
+        steps: Range<usize>,
         columns: Range<usize>,
         packed: &mut [f32],
     ) {
         let Coding { bits, is_signed, block, .. } = self.coding;
-        let (width, row_len, padded) = (
-            t.tile_columns(),
-            self.sizes.columns,
-            columns.len().next_multiple_of(t.tile_columns()),
-        );
-        // Flipping the top bit makes a signed code an unsigned one that is 128 larger.
-        let (flip, mask) = (u8::from(is_signed) << 7, u8::MAX >> (8 - bits));
-        let mut settings = [[0.0; WIDEST]; 2];
-        for step in depth.clone() {
-            if step == depth.start || step % block == 0 {
-                for (side, offset) in [0.0, f32::from(flip)].into_iter().enumerate() {
-                    settings[side].iter_mut().zip(columns.clone()).for_each(|(slot, column)| {
-                        *slot = self.setting(side, step / block, column) + offset
-                    });
+        let width = simd.tile_columns();
+        let row_len = self.sizes.columns;
+        let sign_flip = u8::from(is_signed) << 7;
+        let mask = u8::MAX >> (8 - bits);
+
+        // The current block's numbers are gathered here, so that the inner loop finds them contiguous.
+        let mut scales = [0.0; MAX_TASK_COLUMNS];
+        let mut zeros = [0.0; MAX_TASK_COLUMNS];
+        for step in steps.clone() {
+            if step == steps.start || step % block == 0 {
+                for (scale, column) in scales.iter_mut().zip(columns.clone()) {
+                    // Adding zero makes a scale of -0 positive.
+                    *scale = self.scale(step / block, column) + 0.0;
+                }
+                for (zero, column) in zeros.iter_mut().zip(columns.clone()) {
+                    *zero = self.zero(step / block, column) + f32::from(sign_flip);
                 }
             }
-            let (codes, shift) =
-                (&self.codes[step * bits / 8 * row_len..][columns.clone()], step * bits % 8);
-            for first in (0..padded).step_by(width) {
-                let (len, out) = (
-                    width.min(codes.len() - first),
-                    &mut packed[first * depth.len() + (step - depth.start) * width..][..width],
-                );
-                prefetch(codes.as_ptr().wrapping_add(first + ROWS_AHEAD * row_len).cast());
-                let mut convert = |len: usize| {
-                    let (codes, scales, zeros) = (
-                        &codes[first..][..len],
-                        &settings[0][first..][..len],
-                        &settings[1][first..][..len],
-                    );
-                    for (((out, &code), scale), zero) in
-                        out.iter_mut().zip(codes).zip(scales).zip(zeros)
-                    {
-                        *out = (((i32::from(code ^ flip) >> shift) & i32::from(mask)) as f32
-                            - zero)
-                            * scale;
-                    }
-                };
-                // A whole tile has a length that the compiler knows.
-                if len == width {
-                    convert(width);
+
+            let unpacker = Unpacker { sign_flip, shift: step * bits % 8, mask };
+            let row = &self.codes[step * bits / 8 * row_len..][columns.clone()];
+            for first in (0..row.len()).step_by(width) {
+                let bytes = &row[first..];
+                prefetch(bytes.as_ptr().wrapping_add(PREFETCH_ROWS * row_len).cast());
+                let out =
+                    &mut packed[first * steps.len() + (step - steps.start) * width..][..width];
+                // For a whole tile the length is a constant, and the loop becomes a few vectors.
+                if bytes.len() >= width {
+                    unpacker.decode(width, bytes, &zeros[first..], &scales[first..], out);
                 } else {
-                    convert(len);
-                    out[len..].fill(0.0);
+                    unpacker.decode(bytes.len(), bytes, &zeros[first..], &scales[first..], out);
+                    out[bytes.len()..].fill(0.0);
                 }
             }
         }
     }
 }
 
-// SAFETY: the rows of the result follow one another.
-unsafe impl Operands for Coded<'_> {
+// SAFETY: there is one result, whose rows follow one another.
+unsafe impl Operands for QuantizedOperands<'_> {
     fn left<'s>(
         &'s self,
-        _: Isa,
-        _: usize,
+        _isa: Isa,
+        _batch: usize,
         rows: Range<usize>,
-        depth: Range<usize>,
-        _: &'s mut [f32],
+        steps: Range<usize>,
+        _scratch: &'s mut [f32],
     ) -> Strip<'s> {
-        Strip::direct(Matrix::row_major(self.left, self.sizes.depth).from(rows.start, depth.start))
+        let matrix = Matrix::row_major(self.left, self.sizes.rows, self.sizes.depth);
+        Strip::in_place(matrix.block(rows, steps))
     }
 
     fn right<'s>(
         &'s self,
         isa: Isa,
-        _: usize,
-        depth: Range<usize>,
+        _batch: usize,
+        steps: Range<usize>,
         columns: Range<usize>,
-        room: &'s mut [f32],
+        scratch: &'s mut [f32],
     ) -> Packed<'s> {
-        vectorized!(isa, |t| self.decode(t, depth.clone(), columns, room));
-        Packed::new(isa, room, depth.len())
+        vectorized!(isa, |simd| self.decode(simd, steps.clone(), columns.clone(), scratch));
+        Packed::new(isa, scratch, steps.len(), columns.len())
     }
 
-    fn row_offset(&self, _: usize, row: usize) -> usize {
+    fn row_offset(&self, _batch: usize, row: usize) -> usize {
         row * self.sizes.columns
     }
-}
-
-/// The strides of a table with one number for each block and column.
-#[derive(Clone, Copy, Debug)]
-pub struct BlockStrides {
-    /// The distance between blocks.
-    pub block: usize,
-    /// The distance between columns.
-    pub column: usize,
 }

@@ -1,14 +1,21 @@
-//! Products that leave out rows: ones that nothing needs, or ones that hold only zeros.
+//! Matmuls that leave out work whose result is zero, or is not needed.
+//!
+//! Padded tokens cause both. Their rows are not needed in the forward pass. In the backward pass their
+//! gradients are zero, which gives zero rows in an input's gradient and zero steps in a weight's.
+//!
+//! Each run lists the *live* rows or steps, and then multiplies only those.
 
 use std::ops::Range;
 
-use super::ahead::Runs;
-use super::blocked::{Operands, STRIP_ROWS};
-use super::pack::{self, Matrix, Packed, Strip};
-use super::{Addend, MatMul, Output, Sizes, Strided};
+use super::blocking::STRIP_ROWS;
+use super::matmul::StridedOperands;
+use super::operands::Operands;
+use super::pack::{Packed, Strip, pack_rows_into};
+use super::prefetch::Region;
+use super::{Addend, MatMul, Output, Sizes};
 use crate::{Isa, Workers};
 
-/// Which work a product may leave out.
+/// Which work a matmul may leave out.
 #[derive(Clone, Copy)]
 pub enum Skip<'a> {
     /// Rows of the left operand whose flag is zero count as zeros.
@@ -19,71 +26,93 @@ pub enum Skip<'a> {
     ZeroSteps,
 }
 
-/// Stops at the first element of a row that is not zero, so ordinary rows cost next to nothing.
-fn is_zero(row: &[f32]) -> bool {
-    row[0] == 0.0
-        && row.chunks(64).all(|run| run.iter().fold(0, |any, x| any | x.to_bits()) << 1 == 0)
-}
-
-/// Fills `list` with the positions that are live and then with the others, and splits it there.
-fn partition(list: &mut [u32], is_live: impl Fn(usize) -> bool) -> (&[u32], &[u32]) {
-    let (mut live, mut dead) = (0, list.len());
-    for position in 0..list.len() {
-        let slot = if is_live(position) { (live, live += 1).0 } else { (dead -= 1, dead).1 };
-        list[slot] = position as u32;
+/// Whether all `values` are zero, of either sign. There must be at least one.
+fn is_zero(values: &[f32]) -> bool {
+    // An ordinary row ends the search at its first element, and so costs next to nothing.
+    if values[0] != 0.0 {
+        return false;
     }
-    list[live..].reverse();
-    list.split_at(live)
-}
-
-/// Each stretch of neighbours in `list`, as its place in the list and its positions.
-fn runs(list: &[u32]) -> impl Iterator<Item = (usize, Range<usize>)> {
-    list.chunk_by(|&a, &b| a + 1 == b).scan(0, |done, run| {
-        *done += run.len();
-        Some((*done - run.len(), run[0] as usize..run[0] as usize + run.len()))
+    values.chunks(64).all(|chunk| {
+        // With no early exit, this loop is vectorised.
+        let mut any_bits = 0;
+        for value in chunk {
+            any_bits |= value.to_bits();
+        }
+        let without_sign = any_bits << 1;
+        without_sign == 0
     })
 }
 
+/// All positions along an axis in two ascending lists, each position in exactly one.
+struct Partition<'a> {
+    live: &'a [u32],
+    dead: &'a [u32],
+}
+
+impl<'a> Partition<'a> {
+    /// Sorts the positions below `list.len()`, using `list` as the memory.
+    fn new(list: &'a mut [u32], is_live: &dyn Fn(usize) -> bool) -> Self {
+        let len = u32::try_from(list.len()).expect("the positions must fit the list's type");
+        let mut live_end = 0;
+        let mut dead_start = list.len();
+        for position in 0..len {
+            if is_live(position as usize) {
+                list[live_end] = position;
+                live_end += 1;
+            } else {
+                dead_start -= 1;
+                list[dead_start] = position;
+            }
+        }
+        let (live, dead) = list.split_at_mut(live_end);
+        dead.reverse();
+        Self { live, dead }
+    }
+}
+
+/// Each run of consecutive positions in `list`: `[2, 3, 7]` gives `2..4` and `7..8`.
+fn consecutive_runs(list: &[u32]) -> impl Iterator<Item = Range<usize>> {
+    let runs = list.chunk_by(|&position, &next| position + 1 == next);
+    runs.map(|run| run[0] as usize..run[0] as usize + run.len())
+}
+
 impl MatMul {
-    /// Whether the layouts let [`run_sparse`](Self::run_sparse) leave out rows.
+    /// Whether [`run_sparse`](Self::run_sparse) can leave out rows.
     pub fn can_skip_rows(&self) -> bool {
-        self.can_skip()[0]
+        // Sums that are cut into parts need every row, and only those take temporary memory.
+        self.can_list_positions() && self.left.column_stride == 1 && self.temporary_len() == 0
     }
 
-    /// Whether the layouts let [`run_sparse`](Self::run_sparse) leave out steps of the sum.
+    /// Whether [`run_sparse`](Self::run_sparse) can leave out steps of the sum.
     pub fn can_skip_steps(&self) -> bool {
-        self.can_skip()[1]
+        let steps_are_contiguous =
+            self.left.row_stride == 1 && self.right.column_stride == 1 && !self.is_prepacked;
+        self.can_list_positions() && steps_are_contiguous
     }
 
-    fn can_skip(&self) -> [bool; 2] {
-        let (Sizes { batches, rows, columns, depth }, [left, right]) =
-            (self.blocking.sizes, &self.layouts);
-        let fits = batches == 1
-            && rows.min(columns).min(depth) > 0
-            && rows.max(depth) <= u32::MAX as usize;
-        let is_transposed = left.row_stride == 1 && right.column_stride == 1 && !self.is_prepacked;
-        [fits && left.column_stride == 1 && self.temporary_len() == 0, fits && is_transposed]
+    fn can_list_positions(&self) -> bool {
+        let Sizes { batches, rows, columns, depth } = self.blocking.sizes;
+        batches == 1 && rows.min(columns).min(depth) > 0 && rows.max(depth) <= u32::MAX as usize
     }
 
-    /// Like [`run`](Self::run), without the work that `skip` names. `list` has room for each row or step.
+    /// Like [`run`](Self::run), without the work that `skip` names. `list` is temporary memory with
+    /// one element for each row, or for each step.
     pub fn run_sparse(
         &self,
         workers: &mut Workers<'_>,
-        operands: [&[f32]; 2],
+        [left, right]: [&[f32]; 2],
         skip: Skip<'_>,
         list: &mut [u32],
-        output: Output<'_>,
+        mut output: Output<'_>,
     ) {
-        let (all, sizes) = (Strided { plan: self, operands }, self.blocking.sizes);
-        let [left, right] = [0, 1].map(|side| all.matrix(side, 0));
-        let (live, dead) = match skip {
-            Skip::DeadRows(flags) => partition(list, |row| flags[row] != 0),
-            Skip::ZeroRows => {
-                partition(list, |row| !is_zero(&left.from(row, 0).data[..sizes.depth]))
-            }
-            Skip::ZeroSteps => partition(list, |step| {
-                !is_zero(&left.from(0, step).data[..sizes.rows])
-                    && !is_zero(&right.from(step, 0).data[..sizes.columns])
+        let all = StridedOperands { plan: self, left, right };
+        let left = all.left_matrix(0);
+        let right = all.right_matrix(0);
+        let Partition { live, dead } = match skip {
+            Skip::DeadRows(flags) => Partition::new(list, &|row| flags[row] != 0),
+            Skip::ZeroRows => Partition::new(list, &|row| !is_zero(left.row(row))),
+            Skip::ZeroSteps => Partition::new(list, &|step| {
+                !is_zero(left.column(step)) && !is_zero(right.row(step))
             }),
         };
         if dead.is_empty() {
@@ -91,89 +120,96 @@ impl MatMul {
         }
         if let Skip::ZeroSteps = skip {
             let blocking = self.blocking.with_depth(live.len());
-            return blocking.run(workers, &Steps { all, list: live }, output);
+            return blocking.run(workers, &ListedSteps { all, list: live }, output);
         }
-        let Output { addend, mut epilogue, out, .. } = output;
-        for (list, depth) in [(live, sizes.depth), (dead, 0)] {
-            if depth > 0 || !matches!(addend, Addend::Output) || !epilogue.is_empty() {
-                let output =
-                    Output { addend, epilogue: epilogue.reborrow(), temporary: &mut [], out };
-                let blocking = self.blocking.with_rows(list.len()).with_depth(depth);
-                blocking.run(workers, &Rows { all, list }, output);
-            }
+
+        assert!(self.temporary_len() == 0, "rows cannot be skipped in sums that have parts");
+        let blocking = self.blocking.with_rows(live.len());
+        blocking.run(workers, &ListedRows { all, list: live }, output.reborrow());
+        // The dead rows still need their addend and the epilogue, which a matmul of no steps gives.
+        if !matches!(output.addend, Addend::Output) || !output.epilogue.is_empty() {
+            let blocking = self.blocking.with_rows(dead.len()).with_depth(0);
+            blocking.run(workers, &ListedRows { all, list: dead }, output);
         }
     }
 }
 
-/// The listed rows of a product.
-struct Rows<'a> {
-    all: Strided<'a>,
+/// A matmul of only the listed rows. Row `i` here is row `list[i]` of `all`.
+struct ListedRows<'a> {
+    all: StridedOperands<'a>,
     list: &'a [u32],
 }
 
-impl Rows<'_> {
-    /// A strip never spans a gap in the list.
-    fn actual(&self, rows: Range<usize>) -> Range<usize> {
-        let first = self.list.get(rows.start).map_or(0, |&row| row as usize);
-        first..first + rows.len()
+impl ListedRows<'_> {
+    /// The rows of `all` for one strip, which never spans a gap in the list.
+    fn original_rows(&self, strip: Range<usize>) -> Range<usize> {
+        let first = self.list.get(strip.start).map_or(0, |&row| row as usize);
+        first..first + strip.len()
     }
 }
 
-// SAFETY: `partition` lists each row once.
-unsafe impl Operands for Rows<'_> {
-    fn strip_end(&self, first: usize, end: usize) -> usize {
-        first
-            + runs(&self.list[first..end.min(first + STRIP_ROWS)])
-                .next()
-                .map_or(0, |run| run.1.len())
-    }
-
+// SAFETY: a `Partition` lists each row once, and the rows of `all` do not overlap.
+unsafe impl Operands for ListedRows<'_> {
     fn left<'s>(
         &'s self,
         isa: Isa,
-        _: usize,
+        batch: usize,
         rows: Range<usize>,
-        depth: Range<usize>,
-        room: &'s mut [f32],
+        steps: Range<usize>,
+        scratch: &'s mut [f32],
     ) -> Strip<'s> {
-        self.all.left(isa, 0, self.actual(rows), depth, room)
+        self.all.left(isa, batch, self.original_rows(rows), steps, scratch)
     }
 
     fn right<'s>(
         &'s self,
         isa: Isa,
-        _: usize,
-        depth: Range<usize>,
+        batch: usize,
+        steps: Range<usize>,
         columns: Range<usize>,
-        room: &'s mut [f32],
+        scratch: &'s mut [f32],
     ) -> Packed<'s> {
-        self.all.right(isa, 0, depth, columns, room)
+        self.all.right(isa, batch, steps, columns, scratch)
     }
 
-    fn left_source(&self, _: usize, rows: Range<usize>, depth: Range<usize>) -> Runs {
-        self.all.left_source(0, self.actual(rows), depth)
+    /// A strip ends at a gap, so that its rows can be read in place.
+    fn first_strip(&self, rows: Range<usize>) -> Range<usize> {
+        let candidates = &self.list[rows.start..rows.end.min(rows.start + STRIP_ROWS)];
+        let len = consecutive_runs(candidates).next().map_or(0, |run| run.len());
+        rows.start..rows.start + len
     }
 
-    fn right_source(&self, isa: Isa, _: usize, depth: Range<usize>, columns: Range<usize>) -> Runs {
-        self.all.right_source(isa, 0, depth, columns)
+    fn left_region(&self, batch: usize, rows: Range<usize>, steps: Range<usize>) -> Region {
+        self.all.left_region(batch, self.original_rows(rows), steps)
     }
 
-    fn row_offset(&self, _: usize, row: usize) -> usize {
-        self.all.row_offset(0, self.list[row] as usize)
+    fn right_region(
+        &self,
+        isa: Isa,
+        batch: usize,
+        steps: Range<usize>,
+        columns: Range<usize>,
+    ) -> Region {
+        self.all.right_region(isa, batch, steps, columns)
+    }
+
+    fn row_offset(&self, batch: usize, row: usize) -> usize {
+        self.all.row_offset(batch, self.list[row] as usize)
     }
 }
 
-/// A product that sums over the listed steps.
-struct Steps<'a> {
-    all: Strided<'a>,
+/// A matmul that sums over only the listed steps. Step `i` here is step `list[i]` of `all`.
+struct ListedSteps<'a> {
+    all: StridedOperands<'a>,
     list: &'a [u32],
 }
 
-impl Steps<'_> {
-    /// These steps with the gaps between them, or none if that is mostly gaps.
-    fn span(&self, depth: Range<usize>) -> Range<usize> {
-        match self.list[depth.clone()] {
-            [first, .., last] if ((last - first) as usize) < 2 * depth.len() => {
+impl ListedSteps<'_> {
+    /// The steps of `all` to prefetch: these with the gaps between them, or none if most are gaps.
+    fn steps_to_prefetch(&self, steps: Range<usize>) -> Range<usize> {
+        let listed = &self.list[steps];
+        match *listed {
+            [first, .., last] if ((last - first) as usize) < 2 * listed.len() => {
                 first as usize..last as usize + 1
             }
             _ => 0..0,
@@ -181,47 +217,56 @@ impl Steps<'_> {
     }
 }
 
-// SAFETY: the rows are those of the whole product.
-unsafe impl Operands for Steps<'_> {
+// SAFETY: the rows are those of `all`.
+unsafe impl Operands for ListedSteps<'_> {
     fn left<'s>(
         &'s self,
         isa: Isa,
-        _: usize,
+        batch: usize,
         rows: Range<usize>,
-        depth: Range<usize>,
-        room: &'s mut [f32],
+        steps: Range<usize>,
+        scratch: &'s mut [f32],
     ) -> Strip<'s> {
-        let matrix: Matrix<'_> = self.all.matrix(0, 0);
-        let pieces = runs(&self.list[depth.clone()])
-            .map(|(_, steps)| (matrix.from(rows.start, steps.start), steps.len()));
-        Strip::transposed(isa, pieces, [rows.len(), depth.len()], room)
+        let matrix = self.all.left_matrix(batch);
+        let listed = &self.list[steps];
+        let mut pieces = consecutive_runs(listed).map(|run| matrix.block(rows.clone(), run));
+        Strip::transposed(isa, &mut pieces, rows.len(), listed.len(), scratch)
     }
 
     fn right<'s>(
         &'s self,
         isa: Isa,
-        _: usize,
-        depth: Range<usize>,
+        batch: usize,
+        steps: Range<usize>,
         columns: Range<usize>,
-        room: &'s mut [f32],
+        scratch: &'s mut [f32],
     ) -> Packed<'s> {
-        for (place, steps) in runs(&self.list[depth.clone()]) {
-            let matrix = self.all.matrix(1, 0).from(steps.start, columns.start);
-            let target = &mut room[place * isa.tile_columns()..];
-            pack::pack_right(isa, matrix, [steps.len(), columns.len()], depth.len(), target);
+        let matrix = self.all.right_matrix(batch);
+        let listed = &self.list[steps];
+        let mut rows_done = 0;
+        for run in consecutive_runs(listed) {
+            let piece = matrix.block(run, columns.clone());
+            pack_rows_into(isa, piece, rows_done, listed.len(), scratch);
+            rows_done += piece.rows;
         }
-        Packed::new(isa, room, depth.len())
+        Packed::new(isa, scratch, listed.len(), columns.len())
     }
 
-    fn left_source(&self, _: usize, rows: Range<usize>, depth: Range<usize>) -> Runs {
-        self.all.left_source(0, rows, self.span(depth))
+    fn left_region(&self, batch: usize, rows: Range<usize>, steps: Range<usize>) -> Region {
+        self.all.left_region(batch, rows, self.steps_to_prefetch(steps))
     }
 
-    fn right_source(&self, isa: Isa, _: usize, depth: Range<usize>, columns: Range<usize>) -> Runs {
-        self.all.right_source(isa, 0, self.span(depth), columns)
+    fn right_region(
+        &self,
+        isa: Isa,
+        batch: usize,
+        steps: Range<usize>,
+        columns: Range<usize>,
+    ) -> Region {
+        self.all.right_region(isa, batch, self.steps_to_prefetch(steps), columns)
     }
 
-    fn row_offset(&self, _: usize, row: usize) -> usize {
-        self.all.row_offset(0, row)
+    fn row_offset(&self, batch: usize, row: usize) -> usize {
+        self.all.row_offset(batch, row)
     }
 }

@@ -1,213 +1,302 @@
-//! One task of a product, cut into blocks that fit the caches.
+//! Runs one task of a matmul: a rectangle of the result, on one thread.
 //!
-//! A task packs one block of the right operand into its own scratch memory, where it stays in the
-//! second-level cache while rows of the left operand stream past. Tasks share nothing but inputs.
+//! ```text
+//! for each block of steps:           pack the right operand, which then stays in the L2 cache
+//!     for each strip of rows:        copy the left operand, if it cannot be read in place
+//!         for each panel of 6 rows:  run the micro-kernel, and after the last block the epilogue
+//! ```
+//!
+//! The first block starts from the addend, and the others add to the output. All copies go to the
+//! worker's own scratch memory, so tasks share nothing but their inputs and never wait for each other.
 
 use std::ops::Range;
 
-use super::ahead::{Ahead, Backlog};
-use super::blocked::{BLOCK_DEPTH, BLOCK_LEN, Operands, STRIP_ROWS};
+use super::blocking::{BLOCK_DEPTH, BLOCK_LEN, STRIP_ROWS};
+use super::epilogue::{self, Epilogue};
+use super::microkernel::{PANEL_ROWS, Panel, PanelRow, RowAddend};
+use super::operands::Operands;
 use super::pack::{Packed, Strip};
-use super::tile::{Panel, ROWS, Start};
+use super::prefetch::{PrefetchList, PrefetchQueue};
 use super::{Addend, bf16};
-use crate::gemm::epilogue::{self, Epilogue};
+use crate::shape::part_range;
 use crate::{Disjoint, Isa, SCRATCH_LEN};
 
-/// Room for a strip that is first gathered and then transposed.
-const STRIP_LEN: usize = 3 * STRIP_ROWS * BLOCK_DEPTH;
-const PAIRED_BLOCK_LEN: usize = BLOCK_LEN * 9 / 16;
-const PAIRED_STRIP_LEN: usize = STRIP_ROWS * BLOCK_DEPTH;
-/// Room for the epilogue, and for one panel of a result that is not stored.
-const FINISH_LEN: usize = epilogue::SCRATCH + ROWS * 2048;
-const _: () = assert!(
-    BLOCK_LEN + STRIP_LEN + FINISH_LEN + PAIRED_BLOCK_LEN + PAIRED_STRIP_LEN <= SCRATCH_LEN
-);
+/// The next block is prefetched during this many last rows, and so shares the cache only briefly.
+const PREFETCHING_ROWS: usize = 2 * STRIP_ROWS;
+/// A shorter sum has no time to hide prefetches in, and the processor's own do better.
+const MIN_PREFETCHING_DEPTH: usize = 16;
 
-/// The next block is fetched during this many last rows, and so shares the cache only briefly.
-const FETCHING_ROWS: usize = 2 * STRIP_ROWS;
-/// A shorter sum has no time to hide fetches in, and the processor's own do better.
-const FETCHING_DEPTH: usize = 16;
+/// A worker's scratch memory, split by use.
+struct Scratch<'a> {
+    block: &'a mut [f32],
+    strip: &'a mut [f32],
+    output: OutputScratch<'a>,
+    bf16_block: &'a mut [f32],
+    bf16_strip: &'a mut [f32],
+}
 
-/// A rectangle of the output that no other task touches.
-pub(super) struct Task<'t, O> {
+struct OutputScratch<'a> {
+    epilogue: &'a mut [f32],
+    /// For one panel of a result that is not stored.
+    panel: Disjoint<'a, f32>,
+}
+
+impl<'a> Scratch<'a> {
+    /// Enough for a strip that is first gathered from an image and then transposed.
+    const STRIP_LEN: usize = 3 * STRIP_ROWS * BLOCK_DEPTH;
+    const PANEL_LEN: usize = PANEL_ROWS * 2048;
+    /// Half a block, and some more because an odd depth is rounded up.
+    const BF16_BLOCK_LEN: usize = BLOCK_LEN * 9 / 16;
+    const BF16_STRIP_LEN: usize = STRIP_ROWS * BLOCK_DEPTH;
+
+    fn new(scratch: &'a mut [f32]) -> Self {
+        const {
+            let floats = BLOCK_LEN + Self::STRIP_LEN + epilogue::SCRATCH_LEN + Self::PANEL_LEN;
+            assert!(floats + Self::BF16_BLOCK_LEN + Self::BF16_STRIP_LEN <= SCRATCH_LEN);
+        }
+        let (block, rest) = scratch.split_at_mut(BLOCK_LEN);
+        let (strip, rest) = rest.split_at_mut(Self::STRIP_LEN);
+        let (epilogue, rest) = rest.split_at_mut(epilogue::SCRATCH_LEN);
+        let (panel, rest) = rest.split_at_mut(Self::PANEL_LEN);
+        let (bf16_block, bf16_strip) = rest.split_at_mut(Self::BF16_BLOCK_LEN);
+        let output = OutputScratch { epilogue, panel: Disjoint::new(panel) };
+        Self { block, strip, output, bf16_block, bf16_strip }
+    }
+}
+
+/// A rectangle of one matmul's result, and the steps of its sums.
+pub(super) struct Task<'a> {
     pub isa: Isa,
-    pub operands: &'t O,
-    pub out: &'t Disjoint<'t, f32>,
-    pub epilogue: &'t Epilogue<'t>,
-    pub addend: Addend<'t>,
-    /// Where the whole result starts in `out`.
-    pub base: usize,
+    pub operands: &'a dyn Operands,
+    pub out: &'a Disjoint<'a, f32>,
+    pub epilogue: &'a Epilogue<'a>,
+    pub addend: Addend<'a>,
+    /// Where the result for this part of the sums starts in `out`.
+    pub part_offset: usize,
     pub batch: usize,
     pub rows: Range<usize>,
     pub columns: Range<usize>,
-    pub depth: Range<usize>,
+    pub steps: Range<usize>,
 }
 
-/// What one pass over some rows of a task reads and does.
-struct Pass<'p> {
-    right: Packed<'p>,
-    depth: usize,
-    addend: Addend<'p>,
-    is_paired: bool,
-    finishes: bool,
-    /// How far from the output, in bytes, the tensors lie that the epilogue touches.
-    beside_output: &'p [usize],
-    /// The next strip of the left operand, and the next block of the right.
-    backlogs: [Backlog; 2],
+/// The block that the worker is likely to start on after the current one.
+struct NextBlock<'a> {
+    task: &'a Task<'a>,
+    steps: Range<usize>,
 }
 
-impl<O: Operands> Task<'_, O> {
+/// What all panels share while they pass one block of the right operand.
+struct Block<'a> {
+    right: Packed<'a>,
+    /// A bias here starts at the task's first column.
+    addend: Addend<'a>,
+    is_bf16: bool,
+    runs_epilogue: bool,
+    /// Whether the sums go to the output. If not, they go to scratch memory.
+    is_stored: bool,
+    /// How many bytes from the output the tensors lie that the epilogue is about to touch.
+    epilogue_distances: &'a [usize],
+    /// What is still to be prefetched of the next strip of the left operand.
+    next_strip: PrefetchQueue,
+    /// What is still to be prefetched of the next block.
+    next_block: PrefetchQueue,
+}
+
+impl Task<'_> {
+    /// Empty sums still take one block, which writes the addend and runs the epilogue.
     fn block_count(&self) -> usize {
-        self.depth.len().div_ceil(BLOCK_DEPTH).max(1)
+        self.steps.len().div_ceil(BLOCK_DEPTH).max(1)
     }
 
-    fn steps(&self, block: usize) -> Range<usize> {
-        let edge = |block: usize| self.depth.start + self.depth.len() * block / self.block_count();
-        edge(block)..edge(block + 1)
+    fn block_steps(&self, index: usize) -> Range<usize> {
+        let steps = part_range(index, self.block_count(), self.steps.len());
+        self.steps.start + steps.start..self.steps.start + steps.end
     }
 
-    fn strip_at(&self, first: usize) -> Range<usize> {
-        first..self.operands.strip_end(first, self.rows.end)
+    fn strip_from(&self, first_row: usize) -> Range<usize> {
+        self.operands.first_strip(first_row..self.rows.end)
     }
 
-    /// Runs this task, and fetches the start of the one that is likely to follow.
-    pub fn run(&self, follower: Option<&Self>, scratch: &mut [f32]) {
-        let Self { isa, operands, batch, addend, ref columns, .. } = *self;
-        let (block_room, scratch) = scratch.split_at_mut(BLOCK_LEN);
-        let (strip_room, scratch) = scratch.split_at_mut(STRIP_LEN);
-        let (epilogue_room, scratch) = scratch.split_at_mut(FINISH_LEN);
-        let (paired_block, paired_strip) = scratch.split_at_mut(PAIRED_BLOCK_LEN);
-        let (blocks, distances) = (self.block_count(), self.epilogue.distances(self.out));
-        for block in 0..blocks {
-            let steps = self.steps(block);
-            let later =
-                if block + 1 < blocks { Some((self, block + 1)) } else { follower.zip(Some(0)) };
-            let mut next_block = later.map(|(task, block)| {
-                operands.right_source(isa, task.batch, task.steps(block), task.columns.clone())
-            });
-            let mut pass = Pass {
-                right: operands.right(isa, batch, steps.clone(), columns.clone(), block_room),
-                depth: steps.len(),
-                addend: if block == 0 { addend } else { Addend::Output },
-                is_paired: isa.uses_bf16 && !steps.is_empty(),
-                finishes: block + 1 == blocks && !self.epilogue.is_empty(),
-                beside_output: if block + 1 == blocks { &distances } else { &[] },
-                backlogs: Default::default(),
+    /// Runs this task, and towards its end prefetches the start of `next_task`.
+    ///
+    /// # Safety
+    ///
+    /// Nothing else may use this rectangle meanwhile, in the output or in the epilogue's tensors.
+    pub unsafe fn run(&self, next_task: Option<&Self>, scratch: &mut [f32]) {
+        let mut scratch = Scratch::new(scratch);
+        let block_count = self.block_count();
+        for index in 0..block_count {
+            let next = if index + 1 < block_count {
+                Some(NextBlock { task: self, steps: self.block_steps(index + 1) })
+            } else {
+                next_task.map(|task| NextBlock { task, steps: task.block_steps(0) })
             };
-            if pass.is_paired {
-                let sizes = [steps.len(), columns.len()];
-                pass.right = bf16::pair_right(isa, pass.right, sizes, paired_block);
-                pass.depth = steps.len().div_ceil(2);
-            }
-            let mut rows = self.strip_at(self.rows.start);
-            while !rows.is_empty() {
-                let (next, rows_left) = (self.strip_at(rows.end), self.rows.end - rows.start);
-                let next_strip = match later.filter(|_| next.is_empty()) {
-                    Some((task, block)) => operands.left_source(
-                        task.batch,
-                        task.strip_at(task.rows.start),
-                        task.steps(block),
-                    ),
-                    None => operands.left_source(batch, next.clone(), steps.clone()),
-                };
-                pass.backlogs[0] =
-                    Backlog::new(next_strip, columns.len(), rows.len().div_ceil(ROWS));
-                if let Some(runs) = next_block.take_if(|_| rows_left <= FETCHING_ROWS) {
-                    pass.backlogs[1] = Backlog::new(runs, columns.len(), rows_left.div_ceil(ROWS));
-                }
-                let mut strip = operands.left(isa, batch, rows.clone(), steps.clone(), strip_room);
-                if pass.is_paired {
-                    strip = bf16::pair_left(isa, strip, [rows.len(), steps.len()], paired_strip);
-                }
-                self.multiply(strip, rows, &mut pass, epilogue_room);
-                rows = next;
-            }
+            // SAFETY: the caller has the rectangle to itself.
+            unsafe { self.run_block(index, next, &mut scratch) };
         }
     }
 
-    /// Lists what the rows at `offsets` and later work will touch.
-    #[inline(always)]
-    fn look_ahead(
+    /// Packs block number `index` of the right operand, and passes all rows by it.
+    ///
+    /// # Safety
+    ///
+    /// As for [`run`](Self::run).
+    unsafe fn run_block(
         &self,
-        offsets: &[usize],
-        is_stored: bool,
-        pass: &mut Pass<'_>,
-        ahead: &mut Ahead,
+        index: usize,
+        next: Option<NextBlock<'_>>,
+        scratch: &mut Scratch<'_>,
     ) {
-        let out = self.out.start().wrapping_add(self.base).addr();
-        let addend = if let Addend::Tensor(tensor) = pass.addend {
-            Some(tensor.as_ptr().addr())
-        } else {
-            None
+        let Self { isa, operands, batch, .. } = *self;
+        let width = self.columns.len();
+        let steps = self.block_steps(index);
+
+        let mut right =
+            operands.right(isa, batch, steps.clone(), self.columns.clone(), scratch.block);
+        let is_bf16 = isa.uses_bf16 && !steps.is_empty();
+        if is_bf16 {
+            right = bf16::pair_right(isa, right, scratch.bf16_block);
+        }
+
+        let addend = if index == 0 { self.addend_from_first_column() } else { Addend::Output };
+        let runs_epilogue = index + 1 == self.block_count() && !self.epilogue.is_empty();
+        let distances = self.epilogue.distances_from(self.out);
+        // A gradient that only its update reads stays in cache, and never travels to memory.
+        let is_consumed = runs_epilogue
+            && self.epilogue.consumes_result()
+            && matches!(addend, Addend::Zero)
+            && PANEL_ROWS * width <= Scratch::PANEL_LEN;
+        let mut block = Block {
+            right,
+            addend,
+            is_bf16,
+            runs_epilogue,
+            is_stored: !is_consumed,
+            epilogue_distances: if runs_epilogue { &distances } else { &[] },
+            next_strip: PrefetchQueue::default(),
+            next_block: PrefetchQueue::default(),
         };
-        let beside = pass.beside_output.iter().map(|&distance| out.wrapping_add(distance));
-        ahead.clear();
-        is_stored.then_some(out).into_iter().chain(addend).chain(beside).for_each(|start| {
-            offsets.iter().for_each(|offset| ahead.add_row(start + offset * size_of::<f32>()));
-        });
-        pass.backlogs.iter_mut().for_each(|own| own.hand_to(ahead, pass.depth / 4));
+
+        let mut unqueued_block = next.as_ref();
+        let mut rows = self.strip_from(self.rows.start);
+        while !rows.is_empty() {
+            let next_rows = self.strip_from(rows.end);
+            let next_strip =
+                match &next {
+                    Some(NextBlock { task, steps }) if next_rows.is_empty() => operands
+                        .left_region(task.batch, task.strip_from(task.rows.start), steps.clone()),
+                    _ => operands.left_region(batch, next_rows.clone(), steps.clone()),
+                };
+            block.next_strip = PrefetchQueue::new(next_strip, width, rows.len());
+
+            let rows_left = self.rows.end - rows.start;
+            if rows_left <= PREFETCHING_ROWS
+                && let Some(NextBlock { task, steps }) = unqueued_block.take()
+            {
+                let region =
+                    operands.right_region(isa, task.batch, steps.clone(), task.columns.clone());
+                block.next_block = PrefetchQueue::new(region, width, rows_left);
+            }
+
+            let mut strip = operands.left(isa, batch, rows.clone(), steps.clone(), scratch.strip);
+            if is_bf16 {
+                strip = bf16::pair_left(isa, strip, scratch.bf16_strip);
+            }
+            // SAFETY: the caller has the rectangle to itself.
+            unsafe { self.run_strip(strip, rows.start, &mut block, &mut scratch.output) };
+            rows = next_rows;
+        }
     }
 
-    fn multiply(
+    fn addend_from_first_column(&self) -> Addend<'_> {
+        match self.addend {
+            Addend::Bias(bias) => {
+                Addend::Bias(&bias[self.operands.bias_offset(self.batch) + self.columns.start..])
+            }
+            other => other,
+        }
+    }
+
+    /// Multiplies `strip`, which starts at `first_row`, by `block`.
+    ///
+    /// # Safety
+    ///
+    /// As for [`run`](Self::run).
+    unsafe fn run_strip(
         &self,
         strip: Strip<'_>,
-        rows: Range<usize>,
-        pass: &mut Pass<'_>,
-        scratch: &mut [f32],
+        first_row: usize,
+        block: &mut Block<'_>,
+        scratch: &mut OutputScratch<'_>,
     ) {
-        let (isa, width, mut ahead) = (self.isa, self.columns.len(), Ahead::default());
-        let (scratch, unstored) = scratch.split_at_mut(epilogue::SCRATCH);
-        // A gradient that only its update reads stays in cache, and never travels to memory.
-        let is_stored = !(pass.finishes
-            && self.epilogue.consumes()
-            && matches!(pass.addend, Addend::Zero)
-            && ROWS * width <= unstored.len());
-        let unstored = Disjoint::new(unstored);
-        for (index, first) in rows.clone().step_by(ROWS).enumerate() {
-            let (count, mut offsets) = (ROWS.min(rows.end - first), [0; ROWS]);
-            for (offset, row) in offsets[..count].iter_mut().zip(first..) {
-                *offset = self.operands.row_offset(self.batch, row) + self.columns.start;
+        let width = self.columns.len();
+        let is_stored = block.is_stored;
+        let mut prefetches = PrefetchList::default();
+        for index in 0..strip.panel_count() {
+            let left = strip.panel(index);
+            let offsets = &mut [0; PANEL_ROWS][..left.rows];
+            let panel_row = first_row + index * PANEL_ROWS;
+            self.operands.row_offsets(self.batch, panel_row, self.columns.start, offsets);
+            if strip.depth >= MIN_PREFETCHING_DEPTH {
+                self.list_prefetches(offsets, block, &mut prefetches);
             }
-            if pass.depth >= FETCHING_DEPTH {
-                self.look_ahead(&offsets[..count], is_stored, pass, &mut ahead);
-            }
-            // SAFETY: rows do not overlap, and these columns of them are this task's. The panel has
-            // ended before the epilogue takes them again.
-            let result = |row: usize, len: usize| unsafe {
-                match is_stored {
-                    true => self.out.part(self.base + offsets[row], len),
-                    false => unstored.part(row * width, len),
+
+            // SAFETY: rows do not overlap, and these columns of them are this task's. The panel takes
+            // each row once, and has ended before the epilogue takes them again.
+            let result_from = |row: usize, len: usize| unsafe {
+                if is_stored {
+                    self.out.part(self.part_offset + offsets[row], len)
+                } else {
+                    scratch.panel.part(row * width, len)
                 }
             };
-            let target = |row: usize| {
-                let start = match pass.addend {
-                    Addend::Zero => Start::Zero,
-                    Addend::Output => Start::Output,
-                    Addend::Tensor(tensor) => Start::Row(&tensor[offsets[row]..]),
-                    Addend::Bias(bias) => Start::Row(
-                        &bias[self.operands.bias_offset(self.batch) + self.columns.start..],
-                    ),
+            let panel = Panel::new(self.isa, left, block.right, prefetches.streams(), |row| {
+                let addend = match block.addend {
+                    Addend::Zero => RowAddend::Zero,
+                    Addend::Output => RowAddend::Output,
+                    Addend::Tensor(tensor) => RowAddend::Row(&tensor[offsets[row]..]),
+                    Addend::Bias(bias) => RowAddend::Row(bias),
                 };
-                (result(row, width), start)
-            };
-            let operands = (strip.panel(index), pass.right);
-            let panel =
-                Panel::new(isa, operands, [count, pass.depth, width], target).fetching(&ahead);
-            if pass.is_paired {
-                bf16::multiply(isa, &panel)
+                PanelRow { out: result_from(row, width), addend }
+            });
+            if block.is_bf16 {
+                bf16::multiply(&panel);
             } else {
-                panel.multiply(isa)
+                panel.multiply();
             }
-            if pass.finishes {
+
+            if block.runs_epilogue {
+                // Rows that follow one another in memory go through the epilogue together.
                 let mut row = 0;
-                for run in offsets[..count].chunk_by(|&a, &b| a + width == b) {
-                    // SAFETY: as above.
-                    unsafe {
-                        self.epilogue.apply(isa, run[0], result(row, run.len() * width), scratch)
-                    };
-                    row += run.len();
+                for adjacent in offsets.chunk_by(|&offset, &next| offset + width == next) {
+                    let values = result_from(row, adjacent.len() * width);
+                    // SAFETY: these offsets are in this task's rectangle.
+                    unsafe { self.epilogue.apply(self.isa, adjacent[0], values, scratch.epilogue) };
+                    row += adjacent.len();
                 }
             }
         }
+    }
+
+    /// Lists what the panel with rows at `offsets` is to prefetch while it multiplies: first what it
+    /// will touch at its end, and then its share of the operands that come next.
+    #[inline(always)]
+    fn list_prefetches(&self, offsets: &[usize], block: &mut Block<'_>, list: &mut PrefetchList) {
+        let out = self.out.as_ptr().wrapping_add(self.part_offset).addr();
+        list.clear();
+        if block.is_stored {
+            list.add_rows(out, offsets);
+        }
+        if let Addend::Tensor(tensor) = block.addend {
+            list.add_rows(tensor.as_ptr().addr(), offsets);
+        }
+        for &distance in block.epilogue_distances {
+            list.add_rows(out.wrapping_add(distance), offsets);
+        }
+
+        // A tile issues at most one prefetch for every four steps.
+        let limit = block.right.rows / 4;
+        block.next_strip.move_share_to(list, limit);
+        block.next_block.move_share_to(list, limit);
     }
 }

@@ -1,87 +1,138 @@
-//! Reads and writes strided tensors as if they were flat.
+//! Reads and writes a strided tensor as if it were flat.
+//!
+//! A transpose, a slice and a broadcast are all just strides. A [`Walk`] turns the row-major index of
+//! an element into its offset in memory, and moves whole runs of elements at a time.
+
+use bytemuck::{Pod, cast_slice, cast_slice_mut};
 
 use crate::parallel::TASK_ELEMENTS;
+use crate::shape::chunk_range;
 use crate::{Disjoint, Workers};
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+struct Axis {
+    len: usize,
+    stride: isize,
+}
 
 /// The offsets of a strided tensor's elements, in row-major order of its axes.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Walk {
     start: usize,
-    /// Each axis's length and stride, innermost first. There are at least two.
-    axes: Vec<(usize, isize)>,
+    /// Innermost first. Neighbours that step through memory like one axis are merged, which makes
+    /// runs as long as they can be. There are at least two, so that loops need no special cases.
+    axes: Vec<Axis>,
+}
+
+/// Consecutive elements along the innermost axis.
+struct Run {
+    /// Where the first is in the strided tensor.
+    offset: usize,
+    /// How many of the elements that were asked for come before it.
+    skipped: usize,
+    len: usize,
 }
 
 impl Walk {
-    /// Takes each axis's length and stride, outermost first.
+    /// Takes the offset of the first element, and each axis's length and stride, outermost first.
     pub fn new(start: usize, axes: impl DoubleEndedIterator<Item = (usize, isize)>) -> Self {
-        let mut merged: Vec<(usize, isize)> = Vec::new();
-        for (len, stride) in axes.rev().filter(|axis| axis.0 != 1) {
-            match merged.last_mut() {
-                Some(inner) if inner.1 * inner.0 as isize == stride => inner.0 *= len,
-                _ => merged.push((len, stride)),
-            }
+        let mut walk = Self { start, axes: Vec::new() };
+        for (len, stride) in axes.rev() {
+            walk.push_outer_axis(Axis { len, stride });
         }
-        merged.resize(merged.len().max(2), (1, 1));
-        Self { start, axes: merged }
+        while walk.axes.len() < 2 {
+            walk.axes.push(Axis { len: 1, stride: 1 });
+        }
+        walk
+    }
+
+    fn push_outer_axis(&mut self, axis: Axis) {
+        if axis.len == 1 {
+            return;
+        }
+        match self.axes.last_mut() {
+            Some(inner) if inner.stride * inner.len as isize == axis.stride => {
+                inner.len *= axis.len
+            }
+            _ => self.axes.push(axis),
+        }
     }
 
     /// The number of elements.
     pub fn count(&self) -> usize {
-        self.axes.iter().map(|axis| axis.0).product()
+        self.axes.iter().map(|axis| axis.len).product()
     }
 
     /// The first offset, if the others follow it one by one.
     pub fn contiguous(&self) -> Option<usize> {
-        matches!(self.axes[..], [(_, 1), (1, _)]).then_some(self.start)
+        match self.axes[..] {
+            [Axis { stride: 1, .. }, Axis { len: 1, .. }] => Some(self.start),
+            _ => None,
+        }
     }
 
     /// Whether every element has the same offset.
     pub fn is_constant(&self) -> bool {
-        self.axes.iter().all(|&(len, stride)| len == 1 || stride == 0)
+        self.axes.iter().all(|axis| axis.len == 1 || axis.stride == 0)
     }
 
-    /// Whether each element has an offset of its own, so that tasks may write different elements.
+    /// Whether each element surely has an offset of its own, so that tasks may write different elements.
     pub fn is_injective(&self) -> bool {
-        let axes = || self.axes.iter().map(|axis| (axis.0, axis.1.unsigned_abs())).enumerate();
-        // Each axis must step over all that the axes with no larger stride can reach.
-        let clears = |(own, (len, stride)): (usize, (usize, usize))| {
-            let finer = axes().filter(|&(other, axis)| other != own && axis.1 <= stride);
-            len == 1 || stride > finer.map(|(_, (len, stride))| (len - 1) * stride).sum()
-        };
-        self.count() == 0 || axes().all(clears)
+        self.count() == 0 || (0..self.axes.len()).all(|index| self.steps_over_finer_axes(index))
     }
 
-    /// The offset of one element.
-    pub fn offset(&self, mut element: usize) -> usize {
-        self.axes.iter().fold(self.start, |offset, &(len, stride)| {
-            let position = element % len;
-            element /= len;
-            offset.wrapping_add_signed(position as isize * stride)
-        })
+    /// Whether one step along an axis goes further than all axes with no larger stride reach together.
+    fn steps_over_finer_axes(&self, index: usize) -> bool {
+        let stride = self.axes[index].stride.unsigned_abs();
+        let mut finer_reach = 0;
+        for (other_index, other) in self.axes.iter().enumerate() {
+            let other_stride = other.stride.unsigned_abs();
+            if other_index != index && other_stride <= stride {
+                finer_reach += (other.len - 1) * other_stride;
+            }
+        }
+        self.axes[index].len == 1 || stride > finer_reach
     }
 
-    /// Calls `run` with the offset, the position among the `count` elements from `first`, and the
-    /// length of each stretch along the innermost axis.
+    /// The offset of the element with this row-major index.
+    pub fn offset(&self, element: usize) -> usize {
+        let mut offset = self.start;
+        let mut outer_index = element;
+        for axis in &self.axes {
+            let position = outer_index % axis.len;
+            outer_index /= axis.len;
+            offset = offset.wrapping_add_signed(position as isize * axis.stride);
+        }
+        offset
+    }
+
+    /// Calls `visit` with each run of the `count` elements from `first`.
     #[inline(always)]
-    fn for_runs(&self, first: usize, count: usize, mut run: impl FnMut(usize, usize, usize)) {
-        let [(width, step), (height, row_step)] = [self.axes[0], self.axes[1]];
+    fn for_runs(&self, first: usize, count: usize, mut visit: impl FnMut(Run)) {
+        let columns = self.axes[0];
+        let rows = self.axes[1];
         let mut done = 0;
+        // Finding an offset takes a division for each axis, so that is done once for each plane of
+        // the two innermost axes. Within a plane, an addition leads from one row to the next.
         while done < count {
-            let (mut column, row) = ((first + done) % width, (first + done) / width % height);
-            let mut row_start = self.offset(first + done - column);
-            for _ in row..height {
-                let len = (width - column).min(count - done);
-                run(row_start.wrapping_add_signed(column as isize * step), done, len);
-                (column, done, row_start) =
-                    (0, done + len, row_start.wrapping_add_signed(row_step));
+            let mut column = (first + done) % columns.len;
+            let first_row = (first + done) / columns.len % rows.len;
+            let mut row_offset = self.offset(first + done - column);
+            for _ in first_row..rows.len {
+                let len = (columns.len - column).min(count - done);
+                let offset = row_offset.wrapping_add_signed(column as isize * columns.stride);
+                visit(Run { offset, skipped: done, len });
+                done += len;
                 if done == count {
                     return;
                 }
+                column = 0;
+                row_offset = row_offset.wrapping_add_signed(rows.stride);
             }
         }
     }
 
-    /// Fills `target` with the converted elements from `first` on.
+    /// Fills `target` with the converted elements of `source` from `first` on.
     #[inline(always)]
     pub fn read<S: Copy, T: Copy>(
         &self,
@@ -90,23 +141,29 @@ impl Walk {
         target: &mut [T],
         convert: impl Fn(S) -> T,
     ) {
-        let step = self.axes[0].1;
-        self.for_runs(first, target.len(), |offset, at, len| {
-            let target = &mut target[at..at + len];
-            match step {
+        let stride = self.axes[0].stride;
+        self.for_runs(first, target.len(), |Run { offset, skipped, len }| {
+            let target = &mut target[skipped..skipped + len];
+            // The compiler vectorises the first two cases.
+            match stride {
                 0 => target.fill(convert(source[offset])),
-                1 => target
-                    .iter_mut()
-                    .zip(&source[offset..offset + len])
-                    .for_each(|(t, &s)| *t = convert(s)),
-                _ => target.iter_mut().zip(0..).for_each(|(t, index)| {
-                    *t = convert(source[offset.wrapping_add_signed(index * step)]);
-                }),
+                1 => {
+                    for (slot, &element) in target.iter_mut().zip(&source[offset..offset + len]) {
+                        *slot = convert(element);
+                    }
+                }
+                _ => {
+                    for (index, slot) in target.iter_mut().enumerate() {
+                        *slot =
+                            convert(source[offset.wrapping_add_signed(index as isize * stride)]);
+                    }
+                }
             }
         });
     }
 
-    /// Calls `exchange` with each of the elements from `first` on, and its partner in `values`.
+    /// Calls `exchange` with each element of `tensor` from `first` on, and its partner in `values`.
+    /// It may copy in either direction.
     ///
     /// # Safety
     ///
@@ -119,24 +176,22 @@ impl Walk {
         values: &mut [V],
         exchange: impl Fn(&mut T, &mut V),
     ) {
-        let step = self.axes[0].1;
-        self.for_runs(first, values.len(), |offset, at, len| {
-            let values = &mut values[at..at + len];
-            // SAFETY: both arms touch only the elements that the caller has to itself.
-            unsafe {
-                match step {
-                    1 => tensor
-                        .part(offset, len)
-                        .iter_mut()
-                        .zip(values)
-                        .for_each(|(t, v)| exchange(t, v)),
-                    _ => values.iter_mut().zip(0..).for_each(|(value, index)| {
-                        exchange(
-                            &mut tensor.part(offset.wrapping_add_signed(index * step), 1)[0],
-                            value,
-                        );
-                    }),
+        let stride = self.axes[0].stride;
+        self.for_runs(first, values.len(), |Run { offset, skipped, len }| {
+            let values = &mut values[skipped..skipped + len];
+            if stride == 1 {
+                // SAFETY: the caller has these elements to itself.
+                let elements = unsafe { tensor.part(offset, len) };
+                for (element, value) in elements.iter_mut().zip(values) {
+                    exchange(element, value);
                 }
+                return;
+            }
+            for (index, value) in values.iter_mut().enumerate() {
+                let offset = offset.wrapping_add_signed(index as isize * stride);
+                // SAFETY: the caller has this element to itself, though not those between.
+                let element = unsafe { tensor.part(offset, 1) };
+                exchange(&mut element[0], value);
             }
         });
     }
@@ -151,40 +206,47 @@ impl Walk {
         to: &Self,
         target: &mut [u8],
     ) {
-        use bytemuck::{cast_slice, cast_slice_mut};
         if self.count() == 0 {
             return;
         }
         match size {
-            1 => self.copy_as(workers, source, to, target),
+            1 => self.copy_as::<u8>(workers, source, to, target),
             2 => self.copy_as::<u16>(workers, cast_slice(source), to, cast_slice_mut(target)),
             4 => self.copy_as::<u32>(workers, cast_slice(source), to, cast_slice_mut(target)),
             _ => self.copy_as::<u64>(workers, cast_slice(source), to, cast_slice_mut(target)),
         }
     }
 
-    fn copy_as<T>(&self, workers: &mut Workers<'_>, source: &[T], to: &Self, target: &mut [T])
-    where
-        T: bytemuck::Pod + Send + Sync,
-    {
+    fn copy_as<T: Pod + Send + Sync>(
+        &self,
+        workers: &mut Workers<'_>,
+        source: &[T],
+        to: &Self,
+        target: &mut [T],
+    ) {
         let count = self.count();
         if let Some(start) = to.contiguous() {
-            return workers.for_chunks(
-                &mut target[start..start + count],
-                TASK_ELEMENTS,
-                |first, chunk| {
-                    self.read(source, first, chunk, |element| element);
-                },
-            );
+            let target = &mut target[start..start + count];
+            return workers.for_chunks(target, TASK_ELEMENTS, |first, chunk| {
+                self.read_unchanged(source, first, chunk);
+            });
         }
+
+        // The runs of the two walks end at different elements, so each task goes through scratch.
         assert!(to.count() == count && to.is_injective());
         let target = Disjoint::new(target);
         workers.for_each(count.div_ceil(TASK_ELEMENTS), &|task, scratch| {
-            let first = task * TASK_ELEMENTS;
-            let staged = &mut bytemuck::cast_slice_mut(scratch)[..TASK_ELEMENTS.min(count - first)];
-            self.read(source, first, staged, |element| element);
+            let elements = chunk_range(task, TASK_ELEMENTS, count);
+            let staged = &mut cast_slice_mut(scratch)[..elements.len()];
+            self.read_unchanged(source, elements.start, staged);
             // SAFETY: tasks have different elements, which `to` keeps at different offsets.
-            unsafe { to.exchange(&target, first, staged, |slot, element| *slot = *element) };
+            unsafe { to.exchange(&target, elements.start, staged, |slot, value| *slot = *value) };
         });
+    }
+
+    /// [`read`](Self::read) without a conversion, compiled once for both kinds of copy.
+    #[inline(never)]
+    fn read_unchanged<T: Copy>(&self, source: &[T], first: usize, target: &mut [T]) {
+        self.read(source, first, target, |element| element);
     }
 }

@@ -1,4 +1,7 @@
-//! Windows whose starts are known only at run time, and which wrap around the ends.
+//! Finds the memory of a window into a tensor, for dynamic slices and updates.
+//!
+//! The window's size is fixed, but its starts are known only at run time. It wraps around the ends,
+//! so no start is out of range: 3 elements from position 4 of 5 are those at 4, 0 and 1.
 
 /// One axis of a dense tensor and of a dense window into it.
 #[derive(Clone, Copy, Debug)]
@@ -7,61 +10,8 @@ pub struct Axis {
     pub len: usize,
     /// The window's length.
     pub size: usize,
-    /// Which of the starts is this axis's, if it has one.
+    /// Which of the starts is this axis's. Without one, the window takes the whole axis.
     pub start: Option<usize>,
-}
-
-/// The stretches that a window and its tensor have in common.
-#[derive(Clone, Debug)]
-pub struct Window {
-    /// Down to the innermost axis that has a start.
-    axes: Vec<Axis>,
-    /// The length of one position of the last of them.
-    unit: usize,
-}
-
-impl Window {
-    /// Takes the axes from the outermost in memory, and the length of one element.
-    pub fn new(mut axes: Vec<Axis>, element: usize) -> Self {
-        let whole = axes.split_off(
-            axes.iter().rposition(|axis| axis.start.is_some()).map_or(0, |last| last + 1),
-        );
-        Self { axes, unit: whole.iter().fold(element, |unit, axis| unit * axis.len) }
-    }
-
-    /// Calls `run` with each stretch's offset in the tensor, its offset in the window and its length.
-    /// The time that this takes follows the window alone.
-    pub fn for_runs(&self, starts: &[i64], run: &mut dyn FnMut(Run)) {
-        self.visit(&self.axes, starts, [0, 0], run);
-    }
-
-    fn visit(
-        &self,
-        axes: &[Axis],
-        starts: &[i64],
-        [outer, within]: [usize; 2],
-        run: &mut dyn FnMut(Run),
-    ) {
-        let Some((&Axis { len, size, start }, inner)) = axes.split_first() else {
-            return run(Run { tensor_offset: 0, window_offset: 0, len: self.unit });
-        };
-        let start = start.map_or(0, |at| starts[at].rem_euclid(len as i64) as usize);
-        let (outer, within) = (outer * len, within * size);
-        if inner.is_empty() {
-            let mut run =
-                |tensor_offset, window_offset, len| run(Run { tensor_offset, window_offset, len });
-            let unwrapped = size.min(len - start);
-            run((outer + start) * self.unit, within * self.unit, unwrapped * self.unit);
-            return run(
-                outer * self.unit,
-                (within + unwrapped) * self.unit,
-                (size - unwrapped) * self.unit,
-            );
-        }
-        for position in 0..size {
-            self.visit(inner, starts, [outer + (start + position) % len, within + position], run);
-        }
-    }
 }
 
 /// A stretch that is contiguous in both the tensor and the window.
@@ -71,6 +21,70 @@ pub struct Run {
     pub tensor_offset: usize,
     /// Where it starts in the window.
     pub window_offset: usize,
-    /// Its length.
+    /// Its length, which may be zero.
     pub len: usize,
+}
+
+/// A window's shape, ready to be placed at any starts.
+#[derive(Clone, Debug)]
+pub struct Window {
+    /// The axes down to the innermost that has a start. Those after it are always taken whole.
+    axes: Vec<Axis>,
+    /// The stride of the last of `axes`, in the tensor and in the window alike.
+    inner_len: usize,
+}
+
+impl Window {
+    /// Takes the axes from the outermost in memory. Offsets and lengths will be in units of which
+    /// an element has `element_size`.
+    pub fn new(mut axes: Vec<Axis>, element_size: usize) -> Self {
+        let mut inner_len = element_size;
+        while let Some(whole) = axes.pop_if(|axis| axis.start.is_none()) {
+            inner_len *= whole.len;
+        }
+        Self { axes, inner_len }
+    }
+
+    /// Calls `visit` with each run of the window at `starts`. The time that this takes depends on the
+    /// size of the window, not on that of the tensor.
+    pub fn for_runs(&self, starts: &[i64], visit: &mut dyn FnMut(Run)) {
+        self.visit_axes(&self.axes, starts, 0, 0, visit);
+    }
+
+    /// Goes through `axes`. The two indices say, in row-major order, where the axes before those are.
+    fn visit_axes(
+        &self,
+        axes: &[Axis],
+        starts: &[i64],
+        tensor_index: usize,
+        window_index: usize,
+        visit: &mut dyn FnMut(Run),
+    ) {
+        let Some((&Axis { len, size, start }, inner_axes)) = axes.split_first() else {
+            return visit(self.run(0, 0, 1));
+        };
+        let start = start.map_or(0, |which| starts[which].rem_euclid(len as i64) as usize);
+        let tensor_base = tensor_index * len;
+        let window_base = window_index * size;
+
+        if inner_axes.is_empty() {
+            let before_wrap = size.min(len - start);
+            visit(self.run(tensor_base + start, window_base, before_wrap));
+            visit(self.run(tensor_base, window_base + before_wrap, size - before_wrap));
+            return;
+        }
+        for position in 0..size {
+            let tensor_index = tensor_base + (start + position) % len;
+            self.visit_axes(inner_axes, starts, tensor_index, window_base + position, visit);
+        }
+    }
+
+    /// The run of `count` positions of the last axis.
+    fn run(&self, tensor_index: usize, window_index: usize, count: usize) -> Run {
+        Run {
+            tensor_offset: tensor_index * self.inner_len,
+            window_offset: window_index * self.inner_len,
+            len: count * self.inner_len,
+        }
+    }
 }

@@ -1,124 +1,35 @@
-//! Adam's update as one sweep over a weight and its moments.
+//! Adam's update, as one sweep over a weight, its gradient and its two moments.
+//!
+//! The sweep is bound by memory, so what matters is that each tensor is read and written only once.
+
+use std::ops::Range;
 
 use fearless_simd::prelude::*;
 
 use crate::parallel::TASK_ELEMENTS;
-use crate::simd::isa::Target;
+use crate::shape::chunk_range;
+use crate::simd::Target;
 use crate::{Disjoint, Isa, Workers};
 
 /// Moments that get no gradient decay for ever. Below this they are flushed to zero, long after they
 /// stopped mattering and before they turn denormal, which would slow every later step.
 const NEGLIGIBLE: f32 = 1e-32;
 
-#[inline(always)]
-fn sweep<T: Target>(
-    t: T,
-    coefficients: Coefficients,
-    gradient: &[f32],
-    [w, m, v]: [&mut [f32]; 3],
-) {
-    let Coefficients {
-        one_minus_beta1: rate1,
-        one_minus_beta2: rate2,
-        epsilon,
-        step_size,
-        second_correction: correction,
-        decay,
-    } = coefficients;
-    let len = gradient.len();
-    let (w, m, v, zero) = (&mut w[..len], &mut m[..len], &mut v[..len], t.splat(0.0));
-    for_vectors!(T, len, |at, lanes| {
-        let (g, first, second) =
-            (t.load(gradient, at, lanes), t.load(m, at, lanes), t.load(v, at, lanes));
-        let first = (g - first).mul_add(rate1, first);
-        let second = g.mul_sub(g, second).mul_add(rate2, second);
-        let step = first * step_size / second.sqrt().mul_add(correction, epsilon);
-        t.store(t.load(w, at, lanes).mul_sub(decay, step), w, at, lanes);
-        t.store(first.abs().simd_lt(NEGLIGIBLE).select(zero, first), m, at, lanes);
-        t.store(second.simd_lt(NEGLIGIBLE).select(zero, second), v, at, lanes)
-    });
-}
-
-pub(crate) fn update_run(
-    isa: Isa,
-    coefficients: Coefficients,
-    gradient: &[f32],
-    state: [&mut [f32]; 3],
-) {
-    vectorized!(isa, |t| sweep(t, coefficients, gradient, state));
-}
-
-/// Updates `[weight, first moment, second moment]` in place. The coefficients are 1 - beta1,
-/// 1 - beta2, epsilon, the corrected step size, 1 / sqrt(second correction), and the decay factor.
-pub fn update(
-    workers: &mut Workers<'_>,
-    coefficients: Coefficients,
-    gradient: &[f32],
-    State { weight: w, first_moment: m, second_moment: v }: State<&mut [f32]>,
-) {
-    let (isa, m, v) = (workers.isa, Disjoint::new(m), Disjoint::new(v));
-    workers.for_chunks(w, TASK_ELEMENTS, |at, w| {
-        let gradient = &gradient[at..at + w.len()];
-        // SAFETY: the moments are cut into the same chunks as the weight.
-        let state = unsafe { [m.part(at, w.len()), v.part(at, w.len())] };
-        let [m, v] = state;
-        update_run(isa, coefficients, gradient, [w, m, v]);
-    });
-}
-
-/// Like [`update`] for a table whose gradient is zero but for the `rows` that are added at `indices`.
-/// `order` has room for one number for each index. One outside the table is skipped.
-pub fn update_rows(
-    workers: &mut Workers<'_>,
-    coefficients: Coefficients,
-    SparseGradient { indices, rows, width }: SparseGradient<'_>,
-    order: &mut [u32],
-    state: State<&mut [f32]>,
-) {
-    let state = [state.weight, state.first_moment, state.second_moment];
-    order.iter_mut().zip(0..).for_each(|(slot, position)| *slot = position);
-    order.sort_unstable_by_key(|&position| (indices[position as usize], position));
-    let (isa, len, state) = (workers.isa, state[0].len(), state.map(Disjoint::new));
-    workers.for_each(len.div_ceil(TASK_ELEMENTS), &|task, scratch| {
-        let own = task * TASK_ELEMENTS..len.min((task + 1) * TASK_ELEMENTS);
-        let before =
-            |row: usize| order.partition_point(|&position| indices[position as usize] < row as i64);
-        let gradient = &mut scratch[..own.len()];
-        gradient.fill(0.0);
-        for &position in &order[before(own.start / width)..before(own.end.div_ceil(width))] {
-            let row = indices[position as usize] as usize * width;
-            let (first, end) = (row.max(own.start), own.end.min(row + width));
-            let terms = &rows[position as usize * width + first - row..][..end - first];
-            gradient[first - own.start..]
-                .iter_mut()
-                .zip(terms)
-                .for_each(|(sum, term)| *sum += term);
-        }
-        // SAFETY: each task has its own elements.
-        update_run(
-            isa,
-            coefficients,
-            gradient,
-            state.each_ref().map(|tensor| unsafe { tensor.part(own.start, own.len()) }),
-        );
-    });
-}
-
 /// The numbers of one update, in the order in which a graph supplies them.
 #[derive(Clone, Copy, Debug, bytemuck::Pod, bytemuck::Zeroable)]
 #[repr(C)]
 pub struct Coefficients {
-    /// `1 - beta1`.
+    /// `1 - beta1`, the share of the gradient in the new first moment.
     pub one_minus_beta1: f32,
-    /// `1 - beta2`.
+    /// `1 - beta2`, the share of the squared gradient in the new second moment.
     pub one_minus_beta2: f32,
     /// What is added to the denominator.
     pub epsilon: f32,
-    /// The corrected learning rate.
+    /// The learning rate, with the first moment's bias correction.
     pub step_size: f32,
-    /// `1 / sqrt(1 - beta2^step)`.
+    /// `1 / sqrt(1 - beta2^step)`, the second moment's bias correction.
     pub second_correction: f32,
-    /// The factor of the weight.
+    /// The factor that the weight is multiplied by, for decoupled weight decay.
     pub decay: f32,
 }
 
@@ -132,24 +43,159 @@ pub struct State<T> {
     pub second_moment: T,
 }
 
-impl<T> State<T> {
-    pub(crate) fn tensors(&self) -> [&T; 3] {
-        [&self.weight, &self.first_moment, &self.second_moment]
-    }
-}
-
 impl<T> From<[T; 3]> for State<T> {
     fn from([weight, first_moment, second_moment]: [T; 3]) -> Self {
         Self { weight, first_moment, second_moment }
     }
 }
 
-/// A table's gradient that is zero but for a few rows.
+impl<'a> State<&'a mut [f32]> {
+    fn into_disjoint(self) -> State<Disjoint<'a, f32>> {
+        State {
+            weight: Disjoint::new(self.weight),
+            first_moment: Disjoint::new(self.first_moment),
+            second_moment: Disjoint::new(self.second_moment),
+        }
+    }
+}
+
+impl State<Disjoint<'_, f32>> {
+    /// Updates the elements from `offset` on, as many as `gradient` has.
+    ///
+    /// # Safety
+    ///
+    /// Nothing else may use those elements meanwhile.
+    pub(crate) unsafe fn update_at(
+        &self,
+        isa: Isa,
+        coefficients: Coefficients,
+        offset: usize,
+        gradient: &[f32],
+    ) {
+        // SAFETY: the caller has these elements to itself.
+        let state = unsafe {
+            State {
+                weight: self.weight.part(offset, gradient.len()),
+                first_moment: self.first_moment.part(offset, gradient.len()),
+                second_moment: self.second_moment.part(offset, gradient.len()),
+            }
+        };
+        vectorized!(isa, |simd| sweep(simd, coefficients, gradient, state));
+    }
+}
+
+/// With `g` the gradient, `m` and `v` the moments and `w` the weight:
+///
+/// ```text
+/// m += (g - m) * (1 - beta1)
+/// v += (g * g - v) * (1 - beta2)
+/// w = w * decay - m * step_size / (sqrt(v) * second_correction + epsilon)
+/// ```
+#[inline(always)]
+fn sweep<T: Target>(
+    simd: T,
+    coefficients: Coefficients,
+    gradient: &[f32],
+    state: State<&mut [f32]>,
+) {
+    // Slices of one known length spare the loop its bounds checks.
+    let weight = &mut state.weight[..gradient.len()];
+    let first_moment = &mut state.first_moment[..gradient.len()];
+    let second_moment = &mut state.second_moment[..gradient.len()];
+    let zero = simd.splat(0.0);
+
+    for_vectors!(T, gradient.len(), |at, lanes| {
+        let g = simd.load(gradient, at, lanes);
+        let m = simd.load(first_moment, at, lanes);
+        let v = simd.load(second_moment, at, lanes);
+        let m = (g - m).mul_add(coefficients.one_minus_beta1, m);
+        let v = g.mul_sub(g, v).mul_add(coefficients.one_minus_beta2, v);
+
+        let denominator = v.sqrt().mul_add(coefficients.second_correction, coefficients.epsilon);
+        let step = m * coefficients.step_size / denominator;
+        let w = simd.load(weight, at, lanes).mul_sub(coefficients.decay, step);
+
+        simd.store(w, weight, at, lanes);
+        simd.store(m.abs().simd_lt(NEGLIGIBLE).select(zero, m), first_moment, at, lanes);
+        simd.store(v.simd_lt(NEGLIGIBLE).select(zero, v), second_moment, at, lanes)
+    });
+}
+
+/// Updates a weight and its moments in place.
+pub fn update(
+    workers: &mut Workers<'_>,
+    coefficients: Coefficients,
+    gradient: &[f32],
+    state: State<&mut [f32]>,
+) {
+    let isa = workers.isa;
+    let len = state.weight.len();
+    let state = state.into_disjoint();
+    workers.for_each(len.div_ceil(TASK_ELEMENTS), &|task, _| {
+        let elements = chunk_range(task, TASK_ELEMENTS, len);
+        // SAFETY: each task has its own elements.
+        unsafe { state.update_at(isa, coefficients, elements.start, &gradient[elements]) };
+    });
+}
+
+/// The gradient of an embedding table, which is zero but for a few rows.
 pub struct SparseGradient<'a> {
-    /// The row of the table that each of `rows` is added to.
+    /// The row of the table that each of `rows` is added to. One outside the table is skipped.
     pub indices: &'a [i64],
     /// One row for each index.
     pub rows: &'a [f32],
     /// The length of a row.
     pub width: usize,
+}
+
+impl SparseGradient<'_> {
+    /// Writes these `elements` of the dense gradient to `dense`. `order` lists the positions in
+    /// `indices`, sorted by their index.
+    fn write_dense(&self, order: &[u32], elements: Range<usize>, dense: &mut [f32]) {
+        let Self { indices, rows, width } = *self;
+        let count_before = |table_row: usize| {
+            order.partition_point(|&position| indices[position as usize] < table_row as i64)
+        };
+        let overlapping =
+            count_before(elements.start / width)..count_before(elements.end.div_ceil(width));
+
+        dense.fill(0.0);
+        for &position in &order[overlapping] {
+            let row = &rows[position as usize * width..];
+            let row_start = indices[position as usize] as usize * width;
+            let start = row_start.max(elements.start);
+            let end = elements.end.min(row_start + width);
+            let terms = &row[start - row_start..end - row_start];
+            for (sum, term) in dense[start - elements.start..].iter_mut().zip(terms) {
+                *sum += term;
+            }
+        }
+    }
+}
+
+/// Like [`update`], without ever storing the dense gradient. Every row is still updated, since its
+/// moments decay. `order` is temporary memory with one element for each index.
+pub fn update_rows(
+    workers: &mut Workers<'_>,
+    coefficients: Coefficients,
+    gradient: SparseGradient<'_>,
+    order: &mut [u32],
+    state: State<&mut [f32]>,
+) {
+    for (index, position) in order.iter_mut().enumerate() {
+        *position = index as u32;
+    }
+    // The position breaks ties, so rows with one index add up in order. A stable sort would allocate.
+    order.sort_unstable_by_key(|&position| (gradient.indices[position as usize], position));
+
+    let isa = workers.isa;
+    let len = state.weight.len();
+    let state = state.into_disjoint();
+    workers.for_each(len.div_ceil(TASK_ELEMENTS), &|task, scratch| {
+        let elements = chunk_range(task, TASK_ELEMENTS, len);
+        let dense = &mut scratch[..elements.len()];
+        gradient.write_dense(order, elements.clone(), dense);
+        // SAFETY: each task has its own elements.
+        unsafe { state.update_at(isa, coefficients, elements.start, dense) };
+    });
 }

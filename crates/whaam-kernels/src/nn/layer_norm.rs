@@ -1,136 +1,16 @@
-//! Layer normalisation over rows as wide as `scale`, and its gradient. Where it is not centred, the
-//! mean counts as zero, which makes it RMS normalisation.
+//! Layer normalisation and its gradient, over rows as wide as the scale.
+//!
+//! Each row becomes `(x - mean) / deviation * scale + bias`. Where it is not centred the mean counts
+//! as zero, which makes it RMS normalisation.
 
 use fearless_simd::prelude::*;
 
-use crate::nn::softmax::row_of;
+use super::optional_row;
 use crate::parallel::{MAX_PARTS, TASK_ELEMENTS};
 use crate::reduce::{Kind, sum_parts};
-use crate::simd::isa::Target;
+use crate::shape::part_range;
+use crate::simd::Target;
 use crate::{Disjoint, Workers};
-
-/// The mean of `x` and the inverse of its deviation.
-#[inline(always)]
-fn statistics<T: Target>(t: T, x: &[f32], (epsilon, is_centred): (f32, bool)) -> (f32, f32) {
-    let mean = if is_centred { Kind::Sum.of_row(t, x) / x.len() as f32 } else { 0.0 };
-    // A second pass over the centred values stays accurate where the mean dwarfs the deviation.
-    let (mut residue, mut squares) = (t.splat(0.0), t.splat(0.0));
-    for_vectors!(T, x.len(), |at, lanes| {
-        let centred = t.load_or(x, at, lanes, mean) - mean;
-        residue += centred;
-        squares = centred.mul_add(centred, squares)
-    });
-    let residue = if is_centred { residue.reduce_sum() / x.len() as f32 } else { 0.0 };
-    let variance = squares.reduce_sum() / x.len() as f32 - residue * residue;
-    (mean + residue, 1.0 / (variance + epsilon).sqrt())
-}
-
-/// Writes `[y, mean, inverse deviation]`.
-pub fn forward(
-    workers: &mut Workers<'_>,
-    Settings { epsilon, is_centred }: Settings,
-    Inputs { x, scale, bias }: Inputs<'_>,
-    outputs: Outputs<'_>,
-) {
-    #[inline(always)]
-    fn row<T: Target>(
-        t: T,
-        form: (f32, bool),
-        [x, scale, bias]: [&[f32]; 3],
-        y: &mut [f32],
-    ) -> (f32, f32) {
-        let (mean, inverse) = statistics(t, x, form);
-        for_vectors!(T, y.len(), |at, lanes| {
-            let normal = (t.load(x, at, lanes) - mean) * inverse;
-            t.store(normal.mul_add(t.load(scale, at, lanes), t.load(bias, at, lanes)), y, at, lanes)
-        });
-        (mean, inverse)
-    }
-    let (isa, width, [y, means, inverses]) =
-        (workers.isa, scale.len(), [outputs.y, outputs.means, outputs.inverse_deviations]);
-    let (means, inverses) = (Disjoint::new(means), Disjoint::new(inverses));
-    workers.for_rows(y, width, |index, y| {
-        let x = &x[index * width..][..width];
-        let (mean, inverse) =
-            vectorized!(isa, |t| row(t, (epsilon, is_centred), [x, scale, bias], y));
-        // SAFETY: each row is visited once.
-        unsafe { (means.part(index, 1)[0], inverses.part(index, 1)[0]) = (mean, inverse) };
-    });
-}
-
-fn part_count(rows: usize, width: usize) -> usize {
-    (rows * width / TASK_ELEMENTS).min(rows / 16).clamp(1, MAX_PARTS)
-}
-
-/// The number of floats of temporary memory that [`backward`] needs.
-pub fn temporary_len(rows: usize, width: usize) -> usize {
-    2 * part_count(rows, width) * width
-}
-
-/// Writes one row of dx, and adds its terms to the gradients of the scale and the bias.
-#[inline(always)]
-fn backward_row<T: Target>(
-    t: T,
-    [x, scale]: [&[f32]; 2],
-    (mean, inverse, is_centred): (f32, f32, bool),
-    dy: Option<&[f32]>,
-    [dx, dscale, dbias]: [&mut [f32]; 3],
-) {
-    let (mut sum, mut weighted) = (t.splat(0.0), t.splat(0.0));
-    for_vectors!(T, x.len(), |at, lanes| {
-        let normal = (t.load_or(x, at, lanes, mean) - mean) * inverse;
-        let dy = t.load(dy.unwrap_or(dx), at, lanes);
-        let dnormal = dy * t.load(scale, at, lanes);
-        sum += dnormal;
-        weighted = dnormal.mul_add(normal, weighted);
-        t.store(dy.mul_add(normal, t.load(dscale, at, lanes)), dscale, at, lanes);
-        t.store(dy + t.load(dbias, at, lanes), dbias, at, lanes)
-    });
-    let (shift, slope) = (
-        if is_centred { sum.reduce_sum() / x.len() as f32 } else { 0.0 },
-        weighted.reduce_sum() / x.len() as f32,
-    );
-    for_vectors!(T, x.len(), |at, lanes| {
-        let normal = (t.load(x, at, lanes) - mean) * inverse;
-        let dnormal = t.load(dy.unwrap_or(dx), at, lanes) * t.load(scale, at, lanes);
-        t.store(normal.mul_add(-slope, dnormal - shift) * inverse, dx, at, lanes)
-    });
-}
-
-/// Writes `[dx, dscale, dbias]`. If `dy` is `None`, it is found in dx.
-pub fn backward(
-    workers: &mut Workers<'_>,
-    is_centred: bool,
-    Saved { x, scale, means, inverse_deviations: inverses }: Saved<'_>,
-    dy: Option<&[f32]>,
-    temporary: &mut [f32],
-    Gradients { dx, dscale, dbias }: Gradients<'_>,
-) {
-    let (isa, rows, width) = (workers.isa, means.len(), scale.len());
-    let parts = part_count(rows, width);
-    temporary.fill(0.0);
-    let (dx, partials) = (Disjoint::new(dx), Disjoint::new(temporary));
-    workers.for_each(parts, &|part, _| {
-        for index in rows * part / parts..rows * (part + 1) / parts {
-            // SAFETY: each part has its own rows of dx, and its own row in each half of the partials.
-            let outputs = unsafe {
-                let partial = |half: usize| partials.part((half * parts + part) * width, width);
-                [dx.part(index * width, width), partial(0), partial(1)]
-            };
-            let (x, statistics) =
-                (&x[index * width..][..width], (means[index], inverses[index], is_centred));
-            vectorized!(isa, |t| backward_row(
-                t,
-                [x, scale],
-                statistics,
-                row_of(dy, index, width),
-                outputs
-            ));
-        }
-    });
-    sum_parts(workers, temporary, parts, dscale);
-    sum_parts(workers, &temporary[parts * width..], parts, dbias);
-}
 
 /// The attributes of the normalisation.
 #[derive(Clone, Copy, Debug)]
@@ -157,13 +37,13 @@ pub struct Outputs<'a> {
     pub y: &'a mut [f32],
     /// Each row's mean.
     pub means: &'a mut [f32],
-    /// Each row's inverse deviation.
+    /// Each row's `1 / sqrt(variance + epsilon)`.
     pub inverse_deviations: &'a mut [f32],
 }
 
 /// What [`backward`] needs of the forward pass.
 pub struct Saved<'a> {
-    /// The rows.
+    /// The rows before normalisation.
     pub x: &'a [f32],
     /// One factor for each column.
     pub scale: &'a [f32],
@@ -177,8 +57,168 @@ pub struct Saved<'a> {
 pub struct Gradients<'a> {
     /// The gradient of the rows.
     pub dx: &'a mut [f32],
-    /// That of the scale.
+    /// The gradient of the scale.
     pub dscale: &'a mut [f32],
-    /// That of the bias.
+    /// The gradient of the bias.
     pub dbias: &'a mut [f32],
+}
+
+#[derive(Clone, Copy)]
+struct RowStatistics {
+    mean: f32,
+    inverse_deviation: f32,
+}
+
+/// Uses the corrected two-pass algorithm, which stays accurate where the mean dwarfs the deviation.
+#[inline(always)]
+fn row_statistics<T: Target>(simd: T, settings: Settings, x: &[f32]) -> RowStatistics {
+    let width = x.len() as f32;
+    let rough_mean =
+        if settings.is_centred { Kind::Sum.of_row_inline(simd, x) / width } else { 0.0 };
+
+    let mut differences = simd.splat(0.0);
+    let mut squares = simd.splat(0.0);
+    for_vectors!(T, x.len(), |at, lanes| {
+        // Lanes past the end hold the mean, so that they add nothing.
+        let difference = simd.load_or(x, at, lanes, rough_mean) - rough_mean;
+        differences += difference;
+        squares = difference.mul_add(difference, squares)
+    });
+
+    // The differences would add up to zero if the first mean had no rounding error.
+    let correction = if settings.is_centred { differences.reduce_sum() / width } else { 0.0 };
+    let variance = squares.reduce_sum() / width - correction * correction;
+    RowStatistics {
+        mean: rough_mean + correction,
+        inverse_deviation: 1.0 / (variance + settings.epsilon).sqrt(),
+    }
+}
+
+#[inline(always)]
+fn forward_row<T: Target>(
+    simd: T,
+    settings: Settings,
+    Inputs { x, scale, bias }: Inputs<'_>,
+    y: &mut [f32],
+) -> RowStatistics {
+    let statistics = row_statistics(simd, settings, x);
+    for_vectors!(T, y.len(), |at, lanes| {
+        let normalised = (simd.load(x, at, lanes) - statistics.mean) * statistics.inverse_deviation;
+        let result = normalised.mul_add(simd.load(scale, at, lanes), simd.load(bias, at, lanes));
+        simd.store(result, y, at, lanes)
+    });
+    statistics
+}
+
+/// Normalises each row, and keeps its statistics for [`backward`].
+pub fn forward(
+    workers: &mut Workers<'_>,
+    settings: Settings,
+    inputs: Inputs<'_>,
+    outputs: Outputs<'_>,
+) {
+    let isa = workers.isa;
+    let width = inputs.scale.len();
+    let means = Disjoint::new(outputs.means);
+    let inverse_deviations = Disjoint::new(outputs.inverse_deviations);
+    workers.for_rows(outputs.y, width, |row, y| {
+        let row_inputs = Inputs { x: &inputs.x[row * width..][..width], ..inputs };
+        let statistics = vectorized!(isa, |simd| forward_row(simd, settings, row_inputs, y));
+        // SAFETY: each row is visited once.
+        unsafe {
+            means.part(row, 1)[0] = statistics.mean;
+            inverse_deviations.part(row, 1)[0] = statistics.inverse_deviation;
+        }
+    });
+}
+
+/// The gradients of the scale and the bias are sums over all rows. The rows are cut into this many
+/// parts, each with sums of its own.
+fn part_count(rows: usize, width: usize) -> usize {
+    (rows * width / TASK_ELEMENTS).min(rows / 16).clamp(1, MAX_PARTS)
+}
+
+/// The number of floats of temporary memory that [`backward`] needs.
+pub fn temporary_len(rows: usize, width: usize) -> usize {
+    2 * part_count(rows, width) * width
+}
+
+/// Writes one row of dx, and adds the row's terms to `dscale` and `dbias`.
+///
+/// With `n` the normalised row and `dn = dy * scale`, dx is
+/// `(dn - mean(dn) - n * mean(dn * n)) / deviation`. Without centring, `mean(dn)` drops out.
+#[inline(always)]
+fn backward_row<T: Target>(
+    simd: T,
+    is_centred: bool,
+    x: &[f32],
+    scale: &[f32],
+    RowStatistics { mean, inverse_deviation }: RowStatistics,
+    dy: Option<&[f32]>,
+    Gradients { dx, dscale, dbias }: Gradients<'_>,
+) {
+    let mut dn_sum = simd.splat(0.0);
+    let mut dn_n_sum = simd.splat(0.0);
+    for_vectors!(T, x.len(), |at, lanes| {
+        let n = (simd.load_or(x, at, lanes, mean) - mean) * inverse_deviation;
+        let dy = simd.load(dy.unwrap_or(dx), at, lanes);
+        let dn = dy * simd.load(scale, at, lanes);
+        dn_sum += dn;
+        dn_n_sum = dn.mul_add(n, dn_n_sum);
+        simd.store(dy.mul_add(n, simd.load(dscale, at, lanes)), dscale, at, lanes);
+        simd.store(dy + simd.load(dbias, at, lanes), dbias, at, lanes)
+    });
+
+    let width = x.len() as f32;
+    let dn_mean = if is_centred { dn_sum.reduce_sum() / width } else { 0.0 };
+    let dn_n_mean = dn_n_sum.reduce_sum() / width;
+    for_vectors!(T, x.len(), |at, lanes| {
+        let n = (simd.load(x, at, lanes) - mean) * inverse_deviation;
+        let dn = simd.load(dy.unwrap_or(dx), at, lanes) * simd.load(scale, at, lanes);
+        simd.store(n.mul_add(-dn_n_mean, dn - dn_mean) * inverse_deviation, dx, at, lanes)
+    });
+}
+
+/// Computes all three gradients. If `dy` is `None`, it is found in `dx` and overwritten.
+pub fn backward(
+    workers: &mut Workers<'_>,
+    is_centred: bool,
+    saved: Saved<'_>,
+    dy: Option<&[f32]>,
+    temporary: &mut [f32],
+    gradients: Gradients<'_>,
+) {
+    let isa = workers.isa;
+    let scale = saved.scale;
+    let rows = saved.means.len();
+    let width = scale.len();
+    let parts = part_count(rows, width);
+
+    temporary.fill(0.0);
+    let (dscale_parts, dbias_parts) = temporary.split_at_mut(parts * width);
+    let dx = Disjoint::new(gradients.dx);
+    let shared_dscale = Disjoint::new(dscale_parts);
+    let shared_dbias = Disjoint::new(dbias_parts);
+    workers.for_each(parts, &|part, _| {
+        for row in part_range(part, parts, rows) {
+            // SAFETY: each part has its own rows of dx, and its own sums.
+            let out = unsafe {
+                Gradients {
+                    dx: dx.part(row * width, width),
+                    dscale: shared_dscale.part(part * width, width),
+                    dbias: shared_dbias.part(part * width, width),
+                }
+            };
+            let x = &saved.x[row * width..][..width];
+            let dy = optional_row(dy, row, width);
+            let statistics = RowStatistics {
+                mean: saved.means[row],
+                inverse_deviation: saved.inverse_deviations[row],
+            };
+            vectorized!(isa, |simd| backward_row(simd, is_centred, x, scale, statistics, dy, out));
+        }
+    });
+
+    sum_parts(workers, dscale_parts, parts, gradients.dscale);
+    sum_parts(workers, dbias_parts, parts, gradients.dbias);
 }

@@ -1,57 +1,43 @@
-//! Softmax, cross-entropy and their gradients, over rows of `width`.
+//! Softmax, cross-entropy and their gradients, over rows of `width` elements.
 //!
-//! Where an input is `None`, it is found in `out` and overwritten.
+//! All subtract a row's maximum before they exponentiate, so that nothing overflows. An input of
+//! `None` is found in `out` and overwritten.
 
 use fearless_simd::prelude::*;
 
-use crate::Workers;
-use crate::movement::gather::position;
+use super::optional_row;
 use crate::parallel::TASK_ELEMENTS;
 use crate::reduce::Kind;
-use crate::simd::isa::Target;
-use crate::simd::math;
+use crate::shape::position;
+use crate::simd::row::{dot, scale_row};
+use crate::simd::{Target, math};
+use crate::{Isa, Workers};
 
-/// One row of `input`, unless the input is in the output.
-pub(crate) fn row_of(input: Option<&[f32]>, index: usize, width: usize) -> Option<&[f32]> {
-    input.map(|input| &input[index * width..][..width])
+/// Writes `softmax(x) * factor` for one row.
+fn scaled_softmax(isa: Isa, x: Option<&[f32]>, factor: f32, out: &mut [f32]) {
+    vectorized!(isa, |simd| {
+        let sum = exponentiate(simd, x, out);
+        scale_row(simd, out, factor / sum);
+    });
 }
 
-/// Writes `exp(x - max(x))` and returns its sum.
+/// Writes `exp(x - max(x))`, and returns its sum.
 #[inline(always)]
-fn exponentiate<T: Target>(t: T, x: Option<&[f32]>, out: &mut [f32]) -> f32 {
-    let largest = Kind::Max.of_row(t, x.unwrap_or(out));
-    let mut sum = t.splat(0.0);
+fn exponentiate<T: Target>(simd: T, x: Option<&[f32]>, out: &mut [f32]) -> f32 {
+    let largest = Kind::Max.of_row_inline(simd, x.unwrap_or(out));
+    let mut sum = simd.splat(0.0);
     for_vectors!(T, out.len(), |at, lanes| {
-        let x = t.load_or(x.unwrap_or(out), at, lanes, f32::NEG_INFINITY);
-        let weight = math::exp_weight(t, x - largest);
+        // Lanes past the end get a weight of zero.
+        let x = simd.load_or(x.unwrap_or(out), at, lanes, f32::NEG_INFINITY);
+        let weight = math::exp_weight(simd, x - largest);
         sum += weight;
-        t.store(weight, out, at, lanes)
+        simd.store(weight, out, at, lanes)
     });
     sum.reduce_sum()
 }
 
-/// Writes `softmax(x) * factor`.
-#[inline(always)]
-fn scaled_softmax<T: Target>(t: T, x: Option<&[f32]>, factor: f32, out: &mut [f32]) {
-    let scale = factor / exponentiate(t, x, out);
-    for_vectors!(T, out.len(), |at, lanes| t.store(t.load(out, at, lanes) * scale, out, at, lanes));
-}
-
-/// `log(sum(exp(x)))`, as the maximum of `x` and the rest. The maximum's term of 1 is kept out of
-/// the sum, where it would swamp a small loss.
-#[inline(always)]
-fn log_sum_exp<T: Target>(t: T, x: &[f32]) -> (f32, f32) {
-    let (largest, zero) = (Kind::Max.of_row(t, x), t.splat(0.0));
-    let (mut sum, mut maxima) = (zero, zero);
-    for_vectors!(T, x.len(), |at, lanes| {
-        let shifted = t.load_or(x, at, lanes, f32::NEG_INFINITY) - largest;
-        sum += shifted.simd_eq(zero).select(zero, math::exp_weight(t, shifted));
-        maxima += shifted.simd_eq(zero).select(t.splat(1.0), zero)
-    });
-    (largest, (sum.reduce_sum() + (maxima.reduce_sum() - 1.0)).ln_1p())
-}
-
-/// `out = softmax(x)`. If it `is_guarded`, a row of NaN becomes zeros.
+/// Writes `softmax(x)`. If it `is_guarded`, a row that would be NaN becomes zeros, as is wanted
+/// where a mask rules out every element.
 pub fn softmax(
     workers: &mut Workers<'_>,
     width: usize,
@@ -60,8 +46,8 @@ pub fn softmax(
     out: &mut [f32],
 ) {
     let isa = workers.isa;
-    workers.for_rows(out, width, |index, out| {
-        vectorized!(isa, |t| scaled_softmax(t, row_of(x, index, width), 1.0, out));
+    workers.for_rows(out, width, |row, out| {
+        scaled_softmax(isa, optional_row(x, row, width), 1.0, out);
         // A NaN anywhere reaches the whole row through its sum.
         if is_guarded && out[0].is_nan() {
             out.fill(0.0);
@@ -69,7 +55,20 @@ pub fn softmax(
     });
 }
 
-/// `out = y * (dy - sum(y * dy))`, but zeros for a row of NaN that gets no gradient.
+#[inline(always)]
+fn softmax_grad_row<T: Target>(simd: T, y: &[f32], dy: Option<&[f32]>, out: &mut [f32]) {
+    let mean_dy = dot(simd, y, dy.unwrap_or(out));
+    if mean_dy.is_nan() && dy.unwrap_or(out).iter().all(|&dy| dy == 0.0) {
+        return out.fill(0.0);
+    }
+    for_vectors!(T, y.len(), |at, lanes| {
+        let dx = simd.load(y, at, lanes) * (simd.load(dy.unwrap_or(out), at, lanes) - mean_dy);
+        simd.store(dx, out, at, lanes)
+    });
+}
+
+/// Writes `y * (dy - sum(y * dy))`. A row of NaN that gets no gradient gives zeros, so that a fully
+/// masked row which the model discards does not spoil the weights.
 pub fn softmax_grad(
     workers: &mut Workers<'_>,
     width: usize,
@@ -77,32 +76,35 @@ pub fn softmax_grad(
     dy: Option<&[f32]>,
     out: &mut [f32],
 ) {
-    #[inline(always)]
-    fn row<T: Target>(t: T, y: &[f32], dy: Option<&[f32]>, out: &mut [f32]) {
-        let mut dot = t.splat(0.0);
-        for_vectors!(T, y.len(), |at, lanes| {
-            dot = t.load(y, at, lanes).mul_add(t.load(dy.unwrap_or(out), at, lanes), dot)
-        });
-        let dot = dot.reduce_sum();
-        if dot.is_nan() && dy.unwrap_or(out).iter().all(|&dy| dy == 0.0) {
-            return out.fill(0.0);
-        }
-        for_vectors!(T, y.len(), |at, lanes| {
-            t.store(
-                t.load(y, at, lanes) * (t.load(dy.unwrap_or(out), at, lanes) - dot),
-                out,
-                at,
-                lanes,
-            )
-        });
-    }
     let isa = workers.isa;
-    workers.for_rows(out, width, |index, out| {
-        vectorized!(isa, |t| row(t, &y[index * width..][..width], row_of(dy, index, width), out));
+    workers.for_rows(out, width, |row, out| {
+        let y = &y[row * width..][..width];
+        let dy = optional_row(dy, row, width);
+        vectorized!(isa, |simd| softmax_grad_row(simd, y, dy, out));
     });
 }
 
-/// The loss of each row. A label that names no class gives zero.
+/// `log(sum(exp(logits))) - logits[class]`.
+///
+/// The largest logit adds exactly 1 to the shifted sum. That term is kept out, and `ln_1p` puts it
+/// back, because it would swamp the small loss of a confident prediction.
+#[inline(always)]
+fn cross_entropy_row<T: Target>(simd: T, logits: &[f32], class: usize) -> f32 {
+    let largest = Kind::Max.of_row_inline(simd, logits);
+    let zero = simd.splat(0.0);
+    let mut smaller_terms = zero;
+    let mut largest_count = zero;
+    for_vectors!(T, logits.len(), |at, lanes| {
+        let shifted = simd.load_or(logits, at, lanes, f32::NEG_INFINITY) - largest;
+        let is_largest = shifted.simd_eq(zero);
+        smaller_terms += is_largest.select(zero, math::exp_weight(simd, shifted));
+        largest_count += is_largest.select(simd.splat(1.0), zero)
+    });
+    let sum_less_one = smaller_terms.reduce_sum() + (largest_count.reduce_sum() - 1.0);
+    sum_less_one.ln_1p() - (logits[class] - largest)
+}
+
+/// Writes the loss of each row of `logits`. A label that names no class gives zero.
 pub fn cross_entropy(
     workers: &mut Workers<'_>,
     width: usize,
@@ -111,18 +113,18 @@ pub fn cross_entropy(
     out: &mut [f32],
 ) {
     let isa = workers.isa;
-    workers.for_chunks(out, TASK_ELEMENTS.div_ceil(width.max(1)), |first, out| {
-        for (index, loss) in (first..).zip(out) {
-            let row = &logits[index * width..][..width];
-            *loss = position(labels[index], width).map_or(0.0, |class| {
-                let (largest, rest) = vectorized!(isa, |t| log_sum_exp(t, row));
-                rest - (row[class] - largest)
-            });
+    workers.for_chunks(out, TASK_ELEMENTS.div_ceil(width.max(1)), |first_row, losses| {
+        for (row, loss) in (first_row..).zip(losses) {
+            let logits = &logits[row * width..][..width];
+            *loss = match position(labels[row], width) {
+                Some(class) => vectorized!(isa, |simd| cross_entropy_row(simd, logits, class)),
+                None => 0.0,
+            };
         }
     });
 }
 
-/// `out = (softmax(logits) - one_hot(labels)) * dloss`.
+/// Writes `(softmax(logits) - one_hot(labels)) * dloss`. A label that names no class gives zeros.
 pub fn cross_entropy_grad(
     workers: &mut Workers<'_>,
     width: usize,
@@ -132,15 +134,10 @@ pub fn cross_entropy_grad(
     out: &mut [f32],
 ) {
     let isa = workers.isa;
-    workers.for_rows(out, width, |index, out| match position(labels[index], width) {
+    workers.for_rows(out, width, |row, out| match position(labels[row], width) {
         Some(class) => {
-            vectorized!(isa, |t| scaled_softmax(
-                t,
-                row_of(logits, index, width),
-                dloss[index],
-                out
-            ));
-            out[class] -= dloss[index];
+            scaled_softmax(isa, optional_row(logits, row, width), dloss[row], out);
+            out[class] -= dloss[row];
         }
         None => out.fill(0.0),
     });

@@ -1,4 +1,8 @@
 //! Runs a kernel's tasks on several threads.
+//!
+//! A kernel cuts its output into numbered tasks and gives them to [`Workers`], which lends each task
+//! scratch memory and spreads the tasks over a [`ThreadPool`]. Tasks that cannot be given separate
+//! slices write through a [`Disjoint`].
 
 mod disjoint;
 mod thread_pool;

@@ -1,7 +1,11 @@
-//! Threads that help the caller with one batch of tasks at a time.
+//! A thread pool for many short parallel loops, one after the other.
 //!
-//! A step is hundreds of short kernels, so helpers spin between batches and the caller works too.
+//! A training step is hundreds of kernels that may each take only microseconds, which is less than
+//! it takes to wake a thread. So the helper threads spin between jobs, and the caller works too.
 //! Nobody waits for a helper that has not started: its tasks are simply taken by the others.
+//!
+//! A job lives on its caller's stack. The caller publishes a pointer to it, works, withdraws the
+//! pointer, and then waits until no helper can still be using it.
 
 use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
@@ -10,144 +14,209 @@ use std::sync::{Arc, Mutex};
 use std::thread::{self, Thread};
 use std::time::{Duration, Instant};
 
-/// How long an idle helper stays awake. It bridges the gap between two calls from Python.
-const LINGER: Duration = Duration::from_micros(500);
+use crate::shape::part_range;
 
-/// A counter on a cache line of its own.
+/// How long an idle helper stays awake. It bridges the gap between two calls from Python.
+const IDLE_BEFORE_SLEEP: Duration = Duration::from_micros(500);
+
+/// A counter on a cache line of its own, so that writing it does not slow the readers of another.
 #[derive(Default)]
 #[repr(align(128))]
 struct Counter(AtomicUsize);
 
-struct Batch<'a> {
-    count: usize,
-    workers: usize,
-    /// Takes the numbers of the worker and of the task.
+impl std::ops::Deref for Counter {
+    type Target = AtomicUsize;
+
+    fn deref(&self) -> &AtomicUsize {
+        &self.0
+    }
+}
+
+/// One parallel loop.
+struct Job<'a> {
+    task_count: usize,
+    /// The workers that may take part. Worker 0 is the caller.
+    worker_count: usize,
+    /// Takes the index of the worker, and that of the task.
     task: &'a (dyn Fn(usize, usize) + Sync),
 }
 
+/// Waits in a loop: it spins at first and then yields, so that more threads than cores still make
+/// progress.
 #[derive(Default)]
-struct Board {
-    /// The batch under way, or null.
-    batch: AtomicPtr<Batch<'static>>,
-    /// The number of batches so far.
-    posted: Counter,
-    /// The number of helpers that may be looking at `batch`.
-    visitors: Counter,
+struct Backoff {
+    rounds: u32,
+}
+
+impl Backoff {
+    fn pause(&mut self) {
+        self.rounds = self.rounds.saturating_add(1);
+        if self.rounds < 256 { std::hint::spin_loop() } else { thread::yield_now() }
+    }
+}
+
+/// What the caller and the helpers share.
+#[derive(Default)]
+struct Shared {
+    /// The job under way, or null. It does not really live for ever; see `job_users`.
+    job: AtomicPtr<Job<'static>>,
+    /// Counts the jobs and the shutdown. Idle helpers watch it for a change.
+    epoch: Counter,
+    /// The number of helpers that may be looking at `job`.
+    job_users: Counter,
+    /// The number of helpers that are asleep, or about to be.
     sleepers: Counter,
-    /// The next task of each worker's share.
-    next: Vec<Counter>,
-    has_panicked: AtomicBool,
-    is_dismissed: AtomicBool,
+    /// The tasks are cut into one share for each worker. This is the next task of each share.
+    next_tasks: Vec<Counter>,
+    helper_panicked: AtomicBool,
+    is_shut_down: AtomicBool,
 }
 
-/// Spins briefly and then yields, so that more threads than cores still make progress.
-fn pause(round: &mut u32) {
-    *round = round.saturating_add(1);
-    if *round < 256 { std::hint::spin_loop() } else { thread::yield_now() }
-}
-
-impl Board {
-    /// A worker starts with its own share, and so tends to meet the same data in every kernel.
-    fn work(&self, &Batch { count, workers, task }: &Batch<'_>, worker: usize) {
-        for share in (worker..workers).chain(0..worker) {
-            let (next, end) = (&self.next[share].0, count * (share + 1) / workers);
-            while next.load(Relaxed) < end {
-                match next.fetch_add(1, Relaxed) {
-                    index if index < end => task(worker, index),
-                    _ => break,
+impl Shared {
+    /// Runs tasks until none is left.
+    ///
+    /// A worker starts with its own share, and so tends to meet the same data in every kernel, which
+    /// is then in its cache. After that it steals from the shares of the others.
+    fn work(&self, job: &Job<'_>, worker: usize) {
+        for share in (worker..job.worker_count).chain(0..worker) {
+            let next_task = &self.next_tasks[share];
+            let end = part_range(share, job.worker_count, job.task_count).end;
+            // The plain load spares a finished share's cache line a write from every worker.
+            while next_task.load(Relaxed) < end {
+                let index = next_task.fetch_add(1, Relaxed);
+                if index >= end {
+                    break;
                 }
+                (job.task)(worker, index);
             }
         }
     }
 
-    fn wait_for_news(&self, seen: usize) {
-        let (idle_since, mut round) = (Instant::now(), 0);
-        while self.posted.0.load(SeqCst) == seen {
-            pause(&mut round);
-            if round % 16 == 0 && idle_since.elapsed() > LINGER {
-                self.sleepers.0.fetch_add(1, SeqCst);
-                if self.posted.0.load(SeqCst) == seen {
+    /// Returns once the epoch is no longer `seen_epoch`.
+    fn wait_for_next_epoch(&self, seen_epoch: usize) {
+        let idle_since = Instant::now();
+        let mut backoff = Backoff::default();
+        while self.epoch.load(SeqCst) == seen_epoch {
+            backoff.pause();
+            // Reading the clock takes longer than a round, so it is done only now and then.
+            if backoff.rounds % 16 == 0 && idle_since.elapsed() > IDLE_BEFORE_SLEEP {
+                // A caller changes the epoch and then looks for sleepers. Doing the two in the other
+                // order here means that at least one side sees the other, so no wake-up is lost.
+                self.sleepers.fetch_add(1, SeqCst);
+                if self.epoch.load(SeqCst) == seen_epoch {
                     thread::park();
                 }
-                self.sleepers.0.fetch_sub(1, SeqCst);
+                self.sleepers.fetch_sub(1, SeqCst);
             }
         }
     }
 
-    fn help(&self, worker: usize) {
+    /// The whole life of a helper thread.
+    fn run_helper(&self, worker: usize) {
         loop {
-            let seen = self.posted.0.load(SeqCst);
-            if self.is_dismissed.load(SeqCst) {
+            let seen_epoch = self.epoch.load(SeqCst);
+            if self.is_shut_down.load(SeqCst) {
                 return;
             }
-            self.visitors.0.fetch_add(1, SeqCst);
-            // SAFETY: `ThreadPool::run` keeps a batch alive until it has withdrawn it and seen no visitor.
-            if let Some(batch) = unsafe { self.batch.load(SeqCst).as_ref() }
-                && worker < batch.workers
-                && catch_unwind(AssertUnwindSafe(|| self.work(batch, worker))).is_err()
+
+            self.job_users.fetch_add(1, SeqCst);
+            // SAFETY: `ThreadPool::run` keeps a job alive until it has withdrawn it and then seen no
+            // user. This thread counts as a user from before it loads the pointer.
+            let job = unsafe { self.job.load(SeqCst).as_ref() };
+            if let Some(job) = job
+                && worker < job.worker_count
             {
-                self.has_panicked.store(true, SeqCst);
+                let outcome = catch_unwind(AssertUnwindSafe(|| self.work(job, worker)));
+                if outcome.is_err() {
+                    self.helper_panicked.store(true, SeqCst);
+                }
             }
-            self.visitors.0.fetch_sub(1, SeqCst);
-            self.wait_for_news(seen);
+            self.job_users.fetch_sub(1, SeqCst);
+
+            self.wait_for_next_epoch(seen_epoch);
         }
     }
 }
 
 /// The helper threads. They end when this is dropped.
 pub struct ThreadPool {
-    board: Arc<Board>,
+    shared: Arc<Shared>,
     helpers: Vec<Thread>,
-    leader: Mutex<()>,
+    /// Held by the caller whose job is under way.
+    in_use: Mutex<()>,
 }
 
 impl ThreadPool {
     /// Starts one thread fewer than `workers`, since the caller is one of them.
     pub fn new(workers: usize) -> std::io::Result<Self> {
-        let next = (0..workers).map(|_| Counter::default()).collect();
-        let board = Arc::new(Board { next, ..Board::default() });
-        let mut pool = Self { board, helpers: Vec::new(), leader: Mutex::default() };
+        let next_tasks = (0..workers).map(|_| Counter::default()).collect();
+        let shared = Arc::new(Shared { next_tasks, ..Shared::default() });
+        // If a thread cannot be started, dropping the pool ends those that were.
+        let mut pool = Self { shared, helpers: Vec::new(), in_use: Mutex::default() };
         for worker in 1..workers {
-            let (board, name) = (Arc::clone(&pool.board), format!("whaam-{worker}"));
-            let helper = thread::Builder::new().name(name).spawn(move || board.help(worker))?;
+            let shared = Arc::clone(&pool.shared);
+            let builder = thread::Builder::new().name(format!("whaam-{worker}"));
+            let helper = builder.spawn(move || shared.run_helper(worker))?;
             pool.helpers.push(helper.thread().clone());
         }
         Ok(pool)
     }
 
-    /// Calls `task` with the number of a worker, below `workers`, and each number below `count`. No
-    /// two calls at one time have the same worker. While the pool is busy, the caller works alone.
-    pub(crate) fn run(&self, workers: usize, count: usize, task: &(dyn Fn(usize, usize) + Sync)) {
-        let Ok(leader) = self.leader.try_lock() else {
-            return (0..count).for_each(|index| task(0, index));
+    /// Calls `task(worker, index)` for each index below `task_count`, with a worker below
+    /// `worker_count`. No two calls at one time have the same worker.
+    ///
+    /// If the pool is busy with another caller's job, this caller works alone.
+    pub(crate) fn run(
+        &self,
+        worker_count: usize,
+        task_count: usize,
+        task: &(dyn Fn(usize, usize) + Sync),
+    ) {
+        let Ok(in_use) = self.in_use.try_lock() else {
+            for index in 0..task_count {
+                task(0, index);
+            }
+            return;
         };
-        let (board, batch) = (&*self.board, Batch { count, workers, task });
-        for (share, next) in board.next[..workers].iter().enumerate() {
-            next.0.store(count * share / workers, Relaxed);
+        let shared = &*self.shared;
+        let job = Job { task_count, worker_count, task };
+
+        for (share, next_task) in shared.next_tasks[..worker_count].iter().enumerate() {
+            next_task.store(part_range(share, worker_count, task_count).start, Relaxed);
         }
-        board.batch.store((&raw const batch).cast_mut().cast(), SeqCst);
-        board.posted.0.fetch_add(1, SeqCst);
-        if board.sleepers.0.load(SeqCst) > 0 {
-            self.helpers[..workers - 1].iter().for_each(Thread::unpark);
+        shared.job.store((&raw const job).cast_mut().cast(), SeqCst);
+        shared.epoch.fetch_add(1, SeqCst);
+        if shared.sleepers.load(SeqCst) > 0 {
+            for helper in &self.helpers[..worker_count - 1] {
+                helper.unpark();
+            }
         }
-        let outcome = catch_unwind(AssertUnwindSafe(|| board.work(&batch, 0)));
-        board.batch.store(std::ptr::null_mut(), SeqCst);
-        let mut round = 0;
-        while board.visitors.0.load(SeqCst) > 0 {
-            pause(&mut round);
+
+        // A panic must not unwind past the job while helpers still use it.
+        let outcome = catch_unwind(AssertUnwindSafe(|| shared.work(&job, 0)));
+        shared.job.store(std::ptr::null_mut(), SeqCst);
+        let mut backoff = Backoff::default();
+        while shared.job_users.load(SeqCst) > 0 {
+            backoff.pause();
         }
-        let helper_panicked = board.has_panicked.swap(false, SeqCst);
-        drop(leader);
-        outcome.unwrap_or_else(|panic| resume_unwind(panic));
+
+        let helper_panicked = shared.helper_panicked.swap(false, SeqCst);
+        // The lock is released first, since a panic would poison it.
+        drop(in_use);
+        if let Err(panic) = outcome {
+            resume_unwind(panic);
+        }
         assert!(!helper_panicked, "a kernel panicked on a helper thread");
     }
 }
 
 impl Drop for ThreadPool {
     fn drop(&mut self) {
-        self.board.is_dismissed.store(true, SeqCst);
-        self.board.posted.0.fetch_add(1, SeqCst);
-        self.helpers.iter().for_each(Thread::unpark);
+        self.shared.is_shut_down.store(true, SeqCst);
+        self.shared.epoch.fetch_add(1, SeqCst);
+        for helper in &self.helpers {
+            helper.unpark();
+        }
     }
 }
 
@@ -155,30 +224,42 @@ impl Drop for ThreadPool {
 mod tests {
     use super::*;
 
+    /// Runs one job, and checks that each task ran once and that no worker had two at a time.
+    fn check_job(pool: &ThreadPool, task_count: usize) {
+        let run_counts: Vec<_> = (0..task_count).map(|_| AtomicUsize::new(0)).collect();
+        let is_busy = [const { AtomicBool::new(false) }; 3];
+        pool.run(is_busy.len(), task_count, &|worker, index| {
+            assert!(!is_busy[worker].swap(true, SeqCst));
+            run_counts[index].fetch_add(1, SeqCst);
+            is_busy[worker].store(false, SeqCst);
+        });
+        assert!(run_counts.iter().all(|count| count.load(SeqCst) == 1));
+    }
+
     #[test]
     fn each_task_runs_once_with_several_callers() {
         let pool = ThreadPool::new(4).unwrap();
-        let call = || {
-            for count in (0..2000).map(|round| round % 37) {
-                let runs: Vec<_> = (0..count).map(|_| AtomicUsize::new(0)).collect();
-                let busy = [(); 3].map(|()| AtomicBool::new(false));
-                pool.run(3, count, &|worker, index| {
-                    assert!(!busy[worker].swap(true, SeqCst));
-                    runs[index].fetch_add(1, SeqCst);
-                    busy[worker].store(false, SeqCst);
+        thread::scope(|scope| {
+            for _ in 0..3 {
+                scope.spawn(|| {
+                    for round in 0..2000 {
+                        check_job(&pool, round % 37);
+                    }
                 });
-                assert!(runs.iter().all(|runs| runs.load(SeqCst) == 1));
             }
-        };
-        thread::scope(|scope| [(); 3].map(|()| scope.spawn(call)).len());
+        });
     }
 
     #[test]
     fn a_panic_reaches_the_caller_and_the_pool_goes_on() {
-        let (pool, runs) = (ThreadPool::new(2).unwrap(), AtomicUsize::new(0));
+        let pool = ThreadPool::new(2).unwrap();
         let fail = || pool.run(2, 8, &|_, index| assert_ne!(index, 6));
         assert!(catch_unwind(AssertUnwindSafe(fail)).is_err());
-        pool.run(2, 8, &|_, _| _ = runs.fetch_add(1, SeqCst));
-        assert_eq!(runs.into_inner(), 8);
+
+        let run_count = AtomicUsize::new(0);
+        pool.run(2, 8, &|_, _| {
+            run_count.fetch_add(1, SeqCst);
+        });
+        assert_eq!(run_count.into_inner(), 8);
     }
 }

@@ -1,5 +1,6 @@
-//! Spreads a kernel's tasks over threads.
+//! The parallel loops that kernels are written with.
 
+use crate::shape::chunk_range;
 use crate::{Disjoint, Isa, ThreadPool};
 
 /// The number of floats of scratch memory that each worker has.
@@ -8,10 +9,11 @@ pub const SCRATCH_LEN: usize = 320 * 1024;
 /// Elementwise tasks have about this many elements, which outweighs handing one to another thread.
 pub(crate) const TASK_ELEMENTS: usize = 16 * 1024;
 
-/// Sums are split into at most this many parts, so that as many cores can share one.
+/// A long sum is cut into at most this many parts, which different threads may compute. The limit
+/// is fixed, rather than the number of threads, because the parts decide how the sum is rounded.
 pub(crate) const MAX_PARTS: usize = 64;
 
-/// The workers of one run: their instruction set and their scratch memory.
+/// What a kernel runs on: an instruction set, and threads that each have scratch memory.
 pub struct Workers<'a> {
     /// The instruction set that kernels use.
     pub isa: Isa,
@@ -19,10 +21,12 @@ pub struct Workers<'a> {
     pool: Option<&'a ThreadPool>,
 }
 
-type Task<'t> = dyn Fn(usize, &mut [f32]) + Sync + 't;
+/// The body of a parallel loop. It takes the index of a task, and a worker's scratch memory.
+type LoopBody<'a> = dyn Fn(usize, &mut [f32]) + Sync + 'a;
 
 impl<'a> Workers<'a> {
-    /// A workers with one worker for each [`SCRATCH_LEN`] floats. More than one need a pool that large.
+    /// Makes one worker for each [`SCRATCH_LEN`] floats of `scratch`. The pool must be at least that
+    /// large. Without one, the calling thread does all the work.
     pub fn new(isa: Isa, scratch: &'a mut [f32], pool: Option<&'a ThreadPool>) -> Self {
         assert!(scratch.len() >= SCRATCH_LEN);
         Self { isa, scratch, pool }
@@ -33,35 +37,43 @@ impl<'a> Workers<'a> {
         self.scratch.len() / SCRATCH_LEN
     }
 
-    /// Calls `task` once with each number below `count`, and with a worker's scratch memory.
-    pub fn for_each(&mut self, count: usize, task: &Task<'_>) {
+    /// Calls `task` once with each index below `count`, and with a worker's scratch memory. The calls
+    /// may overlap and come in any order, and all have ended when this returns.
+    pub fn for_each(&mut self, count: usize, task: &LoopBody<'_>) {
         let worker_count = count.min(self.count());
-        let Some(pool) = self.pool.filter(|_| worker_count > 1) else {
-            return (0..count).for_each(|index| task(index, &mut self.scratch[..SCRATCH_LEN]));
-        };
-        let scratch = Disjoint::new(self.scratch);
-        pool.run(worker_count, count, &|worker, index| {
-            // SAFETY: no two tasks at one time have the same worker.
-            task(index, unsafe { scratch.part(worker * SCRATCH_LEN, SCRATCH_LEN) });
-        });
+        if let Some(pool) = self.pool
+            && worker_count > 1
+        {
+            let scratch = Disjoint::new(self.scratch);
+            pool.run(worker_count, count, &|worker, index| {
+                // SAFETY: no two tasks at one time have the same worker.
+                task(index, unsafe { scratch.part(worker * SCRATCH_LEN, SCRATCH_LEN) });
+            });
+        } else {
+            for index in 0..count {
+                task(index, &mut self.scratch[..SCRATCH_LEN]);
+            }
+        }
     }
 
-    /// Calls `task` with the start and the elements of each chunk of `out`.
+    /// Calls `task` with the offset and the elements of each chunk of `out`.
     pub fn for_chunks<T: Send>(
         &mut self,
         out: &mut [T],
-        chunk: usize,
+        chunk_len: usize,
         task: impl Fn(usize, &mut [T]) + Sync,
     ) {
-        let (len, chunk, out) = (out.len(), chunk.max(1), Disjoint::new(out));
-        self.for_each(len.div_ceil(chunk), &|index, _| {
-            let at = index * chunk;
+        let chunk_len = chunk_len.max(1);
+        let out = Disjoint::new(out);
+        self.for_each(out.len().div_ceil(chunk_len), &|index, _| {
+            let chunk = chunk_range(index, chunk_len, out.len());
             // SAFETY: each chunk belongs to one task.
-            task(at, unsafe { out.part(at, chunk.min(len - at)) });
+            task(chunk.start, unsafe { out.part(chunk.start, chunk.len()) });
         });
     }
 
-    /// Calls `task` with the index and the elements of each row of `out`.
+    /// Calls `task` with the index and the elements of each row of `out`. Short rows are grouped, so
+    /// that each thread gets enough work at a time.
     pub fn for_rows<T: Send>(
         &mut self,
         out: &mut [T],
@@ -69,10 +81,11 @@ impl<'a> Workers<'a> {
         task: impl Fn(usize, &mut [T]) + Sync,
     ) {
         let width = width.max(1);
-        self.for_chunks(out, TASK_ELEMENTS.div_ceil(width) * width, |at, rows| {
-            rows.chunks_exact_mut(width)
-                .zip(at / width..)
-                .for_each(|(row, index)| task(index, row));
+        self.for_chunks(out, TASK_ELEMENTS.div_ceil(width) * width, |offset, rows| {
+            let first_row = offset / width;
+            for (index, row) in rows.chunks_exact_mut(width).enumerate() {
+                task(first_row + index, row);
+            }
         });
     }
 }

@@ -1,103 +1,139 @@
-//! What one step of an LSTM or a GRU does to a run of hidden units, after its product.
+//! The elementwise part of one step of an LSTM or a GRU, for some hidden units of one sequence.
+//!
+//! ```text
+//! LSTM    i, o, f = sigmoid(..)    g = tanh(..)    c = f * previous_c + i * g    h = o * tanh(c)
+//! GRU     z, r = sigmoid(..)       n = tanh(r * recurrent + input)    h = z * previous_h + (1 - z) * n
+//! ```
+//!
+//! The forward functions leave the gates activated, because the derivatives of the sigmoid and of tanh
+//! are cheap from their results: `y * (1 - y)` and `1 - y * y`.
 
 use fearless_simd::prelude::*;
 
-use crate::simd::isa::Target;
+use super::GATES;
+use crate::simd::Target;
 use crate::simd::math::{sigmoid, tanh};
 
-/// Activates the gates i, o, f and c in place, and computes `[h, c]` from the earlier c.
+/// Activates the gates in place, and writes `h` and `c`.
 #[inline(always)]
 pub(super) fn lstm<T: Target>(
-    t: T,
-    gates: [&mut [f32]; 4],
-    earlier: &[f32],
-    [h, c]: [&mut [f32]; 2],
+    simd: T,
+    [input, output, forget, candidate]: [&mut [f32]; GATES],
+    previous_c: &[f32],
+    h: &mut [f32],
+    c: &mut [f32],
 ) {
-    let [input, output, forget, candidate] = gates;
     for_vectors!(T, h.len(), |at, lanes| {
-        let i = sigmoid(t, t.load(input, at, lanes));
-        let o = sigmoid(t, t.load(output, at, lanes));
-        let f = sigmoid(t, t.load(forget, at, lanes));
-        let g = tanh(t, t.load(candidate, at, lanes));
-        t.store(i, input, at, lanes);
-        t.store(o, output, at, lanes);
-        t.store(f, forget, at, lanes);
-        t.store(g, candidate, at, lanes);
-        t.store(f.mul_add(t.load(earlier, at, lanes), i * g), c, at, lanes)
+        let i = sigmoid(simd, simd.load(input, at, lanes));
+        let o = sigmoid(simd, simd.load(output, at, lanes));
+        let f = sigmoid(simd, simd.load(forget, at, lanes));
+        let g = tanh(simd, simd.load(candidate, at, lanes));
+        simd.store(i, input, at, lanes);
+        simd.store(o, output, at, lanes);
+        simd.store(f, forget, at, lanes);
+        simd.store(g, candidate, at, lanes);
+        simd.store(f.mul_add(simd.load(previous_c, at, lanes), i * g), c, at, lanes)
     });
     // In one loop, the chain from the gates to h would be too long for iterations to overlap.
     for_vectors!(T, h.len(), |at, lanes| {
-        t.store(t.load(output, at, lanes) * tanh(t, t.load(c, at, lanes)), h, at, lanes)
+        let o = simd.load(output, at, lanes);
+        simd.store(o * tanh(simd, simd.load(c, at, lanes)), h, at, lanes)
     });
 }
 
-/// Computes the gates' gradients, and turns `[dh, dc]` into what reaches the earlier states without
-/// a product.
+/// What the gradient of one LSTM step reads.
+pub(super) struct LstmStep<'a> {
+    pub gates: [&'a [f32]; GATES],
+    pub previous_c: &'a [f32],
+    pub c: &'a [f32],
+    /// The gradient that this step's h gets as an output of the layer.
+    pub dh_output: &'a [f32],
+    /// The same for c.
+    pub dc_output: &'a [f32],
+}
+
+/// Writes the gradients of the gates before their activations.
+///
+/// `dh` and `dc` hold what the later steps pass back to this one. They are replaced by what this one
+/// passes back, but for the part of `dh` that goes through the recurrent weight.
 #[inline(always)]
 pub(super) fn lstm_grad<T: Target>(
-    t: T,
-    gates: [&[f32]; 4],
-    [dhs, dcs, c, earlier]: [&[f32]; 4],
-    [dh, dc]: [&mut [f32]; 2],
-    [dinput, doutput, dforget, dcandidate]: [&mut [f32]; 4],
+    simd: T,
+    step: LstmStep<'_>,
+    dh: &mut [f32],
+    dc: &mut [f32],
+    [dinput, doutput, dforget, dcandidate]: [&mut [f32]; GATES],
 ) {
-    let one = t.splat(1.0);
+    let [input, output, forget, candidate] = step.gates;
+    let one = simd.splat(1.0);
     for_vectors!(T, dc.len(), |at, lanes| {
-        let (i, o) = (t.load(gates[0], at, lanes), t.load(gates[1], at, lanes));
-        let (f, g) = (t.load(gates[2], at, lanes), t.load(gates[3], at, lanes));
-        let squashed = tanh(t, t.load(c, at, lanes));
-        let dhidden = t.load(dh, at, lanes) + t.load(dhs, at, lanes);
-        let dcell = (dhidden * o)
-            .mul_add(one - squashed * squashed, t.load(dc, at, lanes) + t.load(dcs, at, lanes));
-        t.store(dcell * g * i * (one - i), dinput, at, lanes);
-        t.store(dhidden * squashed * o * (one - o), doutput, at, lanes);
-        t.store(dcell * t.load(earlier, at, lanes) * f * (one - f), dforget, at, lanes);
-        t.store(dcell * i * (one - g * g), dcandidate, at, lanes);
-        t.store(t.splat(0.0), dh, at, lanes);
-        t.store(dcell * f, dc, at, lanes)
+        let i = simd.load(input, at, lanes);
+        let o = simd.load(output, at, lanes);
+        let f = simd.load(forget, at, lanes);
+        let g = simd.load(candidate, at, lanes);
+        let tanh_c = tanh(simd, simd.load(step.c, at, lanes));
+
+        let dh_total = simd.load(dh, at, lanes) + simd.load(step.dh_output, at, lanes);
+        let dc_direct = simd.load(dc, at, lanes) + simd.load(step.dc_output, at, lanes);
+        let dc_total = (dh_total * o).mul_add(one - tanh_c * tanh_c, dc_direct);
+        let previous_c = simd.load(step.previous_c, at, lanes);
+
+        simd.store(dc_total * g * i * (one - i), dinput, at, lanes);
+        simd.store(dh_total * tanh_c * o * (one - o), doutput, at, lanes);
+        simd.store(dc_total * previous_c * f * (one - f), dforget, at, lanes);
+        simd.store(dc_total * i * (one - g * g), dcandidate, at, lanes);
+        simd.store(simd.splat(0.0), dh, at, lanes);
+        simd.store(dc_total * f, dc, at, lanes)
     });
 }
 
-/// Takes the sums for z and r, the recurrent term of the candidate, and its input term. Activates
-/// the first two and the last in place, and computes h.
+/// Activates the first two gates in place, writes the candidate `n` to the last, and writes `h`.
 #[inline(always)]
 pub(super) fn gru<T: Target>(
-    t: T,
-    gates: [&mut [f32]; 4],
-    [input, earlier]: [&[f32]; 2],
+    simd: T,
+    [update, reset, recurrent, candidate]: [&mut [f32]; GATES],
+    candidate_input: &[f32],
+    previous_h: &[f32],
     h: &mut [f32],
 ) {
-    let [update, reset, recurrent, candidate] = gates;
     for_vectors!(T, h.len(), |at, lanes| {
-        let (z, r) = (sigmoid(t, t.load(update, at, lanes)), sigmoid(t, t.load(reset, at, lanes)));
-        let n = tanh(t, r.mul_add(t.load(recurrent, at, lanes), t.load(input, at, lanes)));
-        t.store(z, update, at, lanes);
-        t.store(r, reset, at, lanes);
-        t.store(n, candidate, at, lanes);
-        t.store(z.mul_add(t.load(earlier, at, lanes) - n, n), h, at, lanes)
+        let z = sigmoid(simd, simd.load(update, at, lanes));
+        let r = sigmoid(simd, simd.load(reset, at, lanes));
+        let sum = r.mul_add(simd.load(recurrent, at, lanes), simd.load(candidate_input, at, lanes));
+        let n = tanh(simd, sum);
+        simd.store(z, update, at, lanes);
+        simd.store(r, reset, at, lanes);
+        simd.store(n, candidate, at, lanes);
+        simd.store(z.mul_add(simd.load(previous_h, at, lanes) - n, n), h, at, lanes)
     });
 }
 
-/// Computes the gradients of the four terms, and turns `dh` into what reaches the earlier h without
-/// a product.
+/// Like [`lstm_grad`] for a GRU. `dh_output` is the gradient that h gets as an output of the layer.
 #[inline(always)]
 pub(super) fn gru_grad<T: Target>(
-    t: T,
-    gates: [&[f32]; 4],
-    [dhs, earlier]: [&[f32]; 2],
+    simd: T,
+    [update, reset, recurrent, candidate]: [&[f32]; GATES],
+    previous_h: &[f32],
+    dh_output: &[f32],
     dh: &mut [f32],
-    [dupdate, dreset, drecurrent, dinput]: [&mut [f32]; 4],
+    [dupdate, dreset, drecurrent, dinput]: [&mut [f32]; GATES],
 ) {
-    let one = t.splat(1.0);
+    let one = simd.splat(1.0);
     for_vectors!(T, dh.len(), |at, lanes| {
-        let (z, r) = (t.load(gates[0], at, lanes), t.load(gates[1], at, lanes));
-        let (recurrent, n) = (t.load(gates[2], at, lanes), t.load(gates[3], at, lanes));
-        let dhidden = t.load(dh, at, lanes) + t.load(dhs, at, lanes);
-        let dsum = dhidden * (one - z) * (one - n * n);
-        t.store(dhidden * (t.load(earlier, at, lanes) - n) * z * (one - z), dupdate, at, lanes);
-        t.store(dsum * recurrent * r * (one - r), dreset, at, lanes);
-        t.store(dsum * r, drecurrent, at, lanes);
-        t.store(dsum, dinput, at, lanes);
-        t.store(dhidden * z, dh, at, lanes)
+        let z = simd.load(update, at, lanes);
+        let r = simd.load(reset, at, lanes);
+        let recurrent = simd.load(recurrent, at, lanes);
+        let n = simd.load(candidate, at, lanes);
+        let previous_h = simd.load(previous_h, at, lanes);
+
+        let dh_total = simd.load(dh, at, lanes) + simd.load(dh_output, at, lanes);
+        // The gradient of the sum that tanh turns into n.
+        let dsum = dh_total * (one - z) * (one - n * n);
+
+        simd.store(dh_total * (previous_h - n) * z * (one - z), dupdate, at, lanes);
+        simd.store(dsum * recurrent * r * (one - r), dreset, at, lanes);
+        simd.store(dsum * r, drecurrent, at, lanes);
+        simd.store(dsum, dinput, at, lanes);
+        simd.store(dh_total * z, dh, at, lanes)
     });
 }

@@ -1,30 +1,38 @@
-//! Sums and extremes over the middle axis of `[outer, len, inner]`.
+//! Sums, maxima and minima of floats over the middle axis of `[outer, len, inner]`.
+//!
+//! If `inner` is 1, each result comes from one contiguous row, whose lanes are combined at the end.
+//! Otherwise the vectors run along `inner`, and whole rows are combined with each other.
 
 pub mod sequential;
 
 use fearless_simd::prelude::*;
 
 use crate::parallel::{MAX_PARTS, TASK_ELEMENTS};
-use crate::simd::isa::Target;
-use crate::simd::math;
+use crate::shape::{chunk_range, part_range};
+use crate::simd::{Target, math};
 use crate::{AxisSplit, Disjoint, Isa, Workers};
 
 /// How many columns one task takes, so that its running results stay in the first-level cache.
 const TASK_COLUMNS: usize = 2048;
+/// So many rows are combined in registers before they join the running results. That saves loads
+/// and stores, and makes a sum more accurate.
+const ROWS_AT_ONCE: usize = 8;
 
-/// What is computed.
+/// What a reduction computes.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Kind {
     /// The sum.
     Sum,
     /// The maximum, which is NaN if any element is.
     Max,
-    /// The minimum, likewise.
+    /// The minimum, which is NaN if any element is.
     Min,
 }
 
 impl Kind {
-    fn neutral(self) -> f32 {
+    /// The result for no elements, which changes nothing when it is combined with another.
+    #[inline(always)]
+    fn identity(self) -> f32 {
         match self {
             Self::Sum => 0.0,
             Self::Max => f32::NEG_INFINITY,
@@ -41,86 +49,118 @@ impl Kind {
         }
     }
 
-    /// Reduces one run of elements.
+    /// Reduces one row, inside another kernel's vectorised code. `self` should be a constant.
     #[inline(always)]
-    pub(crate) fn of_row<T: Target>(self, t: T, row: &[f32]) -> f32 {
-        let mut results = [t.splat(self.neutral()); 4];
+    pub(crate) fn of_row_inline<T: Target>(self, simd: T, row: &[f32]) -> f32 {
+        // Four independent accumulators hide the latency of combining.
+        let mut accumulators = [simd.splat(self.identity()); 4];
         let mut blocks = row.chunks_exact(4 * T::LANES);
         for block in &mut blocks {
-            for (index, result) in results.iter_mut().enumerate() {
-                *result = self.combine::<T>(*result, t.load(block, index * T::LANES, T::LANES));
+            for (index, accumulator) in accumulators.iter_mut().enumerate() {
+                let vector = simd.load_whole(block, index * T::LANES);
+                *accumulator = self.combine::<T>(*accumulator, vector);
             }
         }
-        let [a, b, c, d] = results;
+        let [a, b, c, d] = accumulators;
         let mut result = self.combine::<T>(self.combine::<T>(a, b), self.combine::<T>(c, d));
-        for_vectors!(T, blocks.remainder().len(), |at, lanes| {
-            result =
-                self.combine::<T>(result, t.load_or(blocks.remainder(), at, lanes, self.neutral()))
+
+        let rest = blocks.remainder();
+        for_vectors!(T, rest.len(), |at, lanes| {
+            result = self.combine::<T>(result, simd.load_or(rest, at, lanes, self.identity()))
         });
+
         match self {
             Self::Sum => result.reduce_sum(),
-            _ if result.is_nan().any_true() => f32::NAN,
+            Self::Max | Self::Min if result.is_nan().any_true() => f32::NAN,
             Self::Max => result.reduce_max(),
             Self::Min => -(-result).reduce_max(),
         }
     }
 
+    /// Reduces one row.
+    pub(crate) fn of_row(self, isa: Isa, row: &[f32]) -> f32 {
+        let mut result = [0.0];
+        self.of_rows_of_width(isa, row, row.len(), &mut result);
+        result[0]
+    }
+
     /// Reduces each of the equally long rows of `x` to one element of `out`.
     pub fn of_rows(self, isa: Isa, x: &[f32], out: &mut [f32]) {
-        let rows = x.chunks_exact(x.len() / out.len());
-        vectorized!(isa, |t| for (row, out) in rows.zip(out) {
-            *out = match self {
-                Self::Sum => Self::Sum.of_row(t, row),
-                Self::Max => Self::Max.of_row(t, row),
-                Self::Min => Self::Min.of_row(t, row),
+        self.of_rows_of_width(isa, x, x.len() / out.len(), out);
+    }
+
+    #[inline]
+    fn of_rows_of_width(self, isa: Isa, x: &[f32], width: usize, out: &mut [f32]) {
+        vectorized!(isa, |simd| for (index, result) in out.iter_mut().enumerate() {
+            let row = &x[index * width..][..width];
+            // Each arm gets a loop of its own, in which the kind is a constant.
+            *result = match self {
+                Self::Sum => Self::Sum.of_row_inline(simd, row),
+                Self::Max => Self::Max.of_row_inline(simd, row),
+                Self::Min => Self::Min.of_row_inline(simd, row),
             };
         });
     }
 
-    /// Reduces `count` rows, `stride` apart, into `out`.
+    /// Combines the first `row_count` rows of `x`, which are `stride` apart, into the row `out`.
+    fn of_columns(self, isa: Isa, x: &[f32], row_count: usize, stride: usize, out: &mut [f32]) {
+        out.fill(self.identity());
+        vectorized!(isa, |simd| match self {
+            Self::Sum => Self::Sum.combine_rows(simd, x, row_count, stride, out),
+            Self::Max => Self::Max.combine_rows(simd, x, row_count, stride, out),
+            Self::Min => Self::Min.combine_rows(simd, x, row_count, stride, out),
+        });
+    }
+
     #[inline(always)]
-    fn of_columns<T: Target>(
+    fn combine_rows<T: Target>(
         self,
-        t: T,
-        rows: &[f32],
-        count: usize,
+        simd: T,
+        x: &[f32],
+        row_count: usize,
         stride: usize,
         out: &mut [f32],
     ) {
-        out.fill(self.neutral());
-        for first in (0..count).step_by(8) {
+        for first_row in (0..row_count).step_by(ROWS_AT_ONCE) {
             for_vectors!(T, out.len(), |at, lanes| {
-                let mut block = t.load(rows, first * stride + at, lanes);
-                for row in first + 1..count.min(first + 8) {
-                    block = self.combine::<T>(block, t.load(rows, row * stride + at, lanes));
+                let mut block = simd.load(x, first_row * stride + at, lanes);
+                for row in first_row + 1..row_count.min(first_row + ROWS_AT_ONCE) {
+                    block = self.combine::<T>(block, simd.load(x, row * stride + at, lanes));
                 }
-                t.store(self.combine::<T>(t.load(out, at, lanes), block), out, at, lanes)
+                simd.store(self.combine::<T>(simd.load(out, at, lanes), block), out, at, lanes)
             });
         }
     }
 }
 
-/// A reduction of `[outer, len, inner]` to `[outer, inner]`.
+/// The plan of a reduction of `[outer, len, inner]` to `[outer, inner]`.
 #[derive(Clone, Copy, Debug)]
 pub struct Reduce {
     kind: Kind,
-    shape: [usize; 3],
-    /// The number of pieces that the middle axis is cut into.
+    shape: AxisSplit,
+    /// The number of parts that the middle axis is cut into. With few results, that is the only way
+    /// to occupy many threads. The parts' results are reduced in a second pass.
     parts: usize,
 }
 
 impl Reduce {
     /// Plans a reduction.
-    pub fn new(kind: Kind, AxisSplit { outer, len, inner }: AxisSplit) -> Self {
-        let shape = [outer, len, inner];
-        let tasks = (outer * inner.div_ceil(TASK_COLUMNS)).max(1);
-        let worthwhile = (len * inner.min(TASK_COLUMNS) / TASK_ELEMENTS).min(len / 32);
-        Self { kind, shape, parts: (MAX_PARTS / tasks).min(worthwhile).max(1) }
+    pub fn new(kind: Kind, shape: AxisSplit) -> Self {
+        let AxisSplit { outer, len, inner } = shape;
+        let tasks_without_parts = (outer * inner.div_ceil(TASK_COLUMNS)).max(1);
+        let worthwhile_parts = (len * inner.min(TASK_COLUMNS) / TASK_ELEMENTS).min(len / 32);
+        let parts = (MAX_PARTS / tasks_without_parts).min(worthwhile_parts).max(1);
+        Self { kind, shape, parts }
+    }
+
+    /// Plans the reduction of `parts` equally long partial results to one of `len`.
+    fn of_partials(kind: Kind, parts: usize, len: usize) -> Self {
+        Self { kind, shape: AxisSplit { outer: 1, len: parts, inner: len }, parts: 1 }
     }
 
     /// The number of floats of temporary memory that [`run`](Self::run) needs.
     pub fn temporary_len(&self) -> usize {
-        if self.parts == 1 { 0 } else { self.parts * self.shape[0] * self.shape[2] }
+        if self.parts == 1 { 0 } else { self.parts * self.shape.outer * self.shape.inner }
     }
 
     /// Reduces `x` into `out`.
@@ -135,59 +175,59 @@ impl Reduce {
             return self.run_parts(workers, x, out);
         }
         self.run_parts(workers, x, temporary);
-        let shape = [1, self.parts, self.shape[0] * self.shape[2]];
-        Self { shape, parts: 1, ..*self }.run_parts(workers, temporary, out);
+        let result_len = self.shape.outer * self.shape.inner;
+        Self::of_partials(self.kind, self.parts, result_len).run_parts(workers, temporary, out);
     }
 
-    /// Writes `[parts, outer, inner]`.
+    /// Writes one result for each part, as `[parts, outer, inner]`.
     fn run_parts(&self, workers: &mut Workers<'_>, x: &[f32], out: &mut [f32]) {
-        let (Self { kind, shape: [outer, len, inner], parts }, isa) = (*self, workers.isa);
-        let blocks = inner.div_ceil(TASK_COLUMNS);
-        let pieces = parts * outer * blocks;
-        let pieces_per_task =
-            TASK_ELEMENTS.div_ceil((len / parts * inner.min(TASK_COLUMNS)).max(1));
+        let isa = workers.isa;
+        let Self { kind, shape: AxisSplit { outer, len, inner }, parts } = *self;
         let out = Disjoint::new(out);
-        workers.for_each(pieces.div_ceil(pieces_per_task), &|task, _| {
-            for piece in task * pieces_per_task..pieces.min((task + 1) * pieces_per_task) {
-                let (result, column) = (piece / blocks, piece % blocks * TASK_COLUMNS);
-                let (part, group) = (result / outer, result % outer);
-                let (first, end) = (len * part / parts, len * (part + 1) / parts);
-                let rows = x.get((group * len + first) * inner + column..).unwrap_or_default();
-                // SAFETY: each piece has its own columns of one row of the result.
-                let out =
-                    unsafe { out.part(result * inner + column, TASK_COLUMNS.min(inner - column)) };
-                vectorized!(isa, |t| match (kind, inner) {
-                    (Kind::Sum, 1) => out[0] = Kind::Sum.of_row(t, &rows[..end - first]),
-                    (Kind::Max, 1) => out[0] = Kind::Max.of_row(t, &rows[..end - first]),
-                    (Kind::Min, 1) => out[0] = Kind::Min.of_row(t, &rows[..end - first]),
-                    (Kind::Min, _) => Kind::Min.of_columns(t, rows, end - first, inner, out),
-                    (Kind::Sum, _) => Kind::Sum.of_columns(t, rows, end - first, inner, out),
-                    (Kind::Max, _) => Kind::Max.of_columns(t, rows, end - first, inner, out),
-                });
+
+        // A piece is one block of columns of one row of `out`. Small pieces share a task.
+        let column_blocks = inner.div_ceil(TASK_COLUMNS);
+        let piece_count = parts * outer * column_blocks;
+        let piece_elements = len / parts * inner.min(TASK_COLUMNS);
+        let pieces_per_task = TASK_ELEMENTS.div_ceil(piece_elements.max(1));
+
+        workers.for_each(piece_count.div_ceil(pieces_per_task), &|task, _| {
+            for piece in chunk_range(task, pieces_per_task, piece_count) {
+                let out_row = piece / column_blocks;
+                let columns = chunk_range(piece % column_blocks, TASK_COLUMNS, inner);
+                let rows = part_range(out_row / outer, parts, len);
+                let start = (out_row % outer * len + rows.start) * inner + columns.start;
+                let x = x.get(start..).unwrap_or_default();
+                // SAFETY: each piece has its own columns of one row of `out`.
+                let out = unsafe { out.part(out_row * inner + columns.start, columns.len()) };
+                if inner == 1 {
+                    kind.of_rows_of_width(isa, x, rows.len(), out);
+                } else {
+                    kind.of_columns(isa, x, rows.len(), inner, out);
+                }
             }
         });
     }
 }
 
-/// Adds up the `parts` equally long pieces of `partials`.
+/// Adds up the first `parts` slices of `partials`, each as long as `out`.
 pub(crate) fn sum_parts(
     workers: &mut Workers<'_>,
     partials: &[f32],
     parts: usize,
     out: &mut [f32],
 ) {
-    Reduce { kind: Kind::Sum, shape: [1, parts, out.len()], parts: 1 }
-        .run_parts(workers, partials, out);
+    Reduce::of_partials(Kind::Sum, parts, out.len()).run_parts(workers, partials, out);
 }
 
-/// The position of the first maximum of each row of `x`. NaN counts as the largest value.
+/// Writes the position of the first maximum of each row of `x`. NaN counts as the largest value.
 pub fn arg_max(workers: &mut Workers<'_>, x: &[f32], width: usize, out: &mut [i64]) {
     let isa = workers.isa;
-    workers.for_chunks(out, TASK_ELEMENTS.div_ceil(width.max(1)), |first, out| {
-        for (row, out) in x[first * width..].chunks_exact(width).zip(out) {
-            let best = vectorized!(isa, |t| Kind::Max.of_row(t, row));
-            *out =
-                row.iter().position(|&value| value == best || value.is_nan()).unwrap_or(0) as i64;
+    workers.for_chunks(out, TASK_ELEMENTS.div_ceil(width.max(1)), |first_row, out| {
+        for (row, result) in x[first_row * width..].chunks_exact(width).zip(out) {
+            let largest = Kind::Max.of_row(isa, row);
+            let position = row.iter().position(|&value| value == largest || value.is_nan());
+            *result = position.unwrap_or(0) as i64;
         }
     });
 }

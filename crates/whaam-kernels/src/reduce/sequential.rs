@@ -1,10 +1,22 @@
 //! Scalar kernels along the middle axis of `[outer, len, inner]`, for floats and integers alike.
+//!
+//! They serve the ops that are too rare for a vector routine. Each goes along the axis in order, so
+//! threads share only the outer axis.
 
-use crate::movement::gather::position;
+use std::cmp::Ordering;
+
 use crate::parallel::TASK_ELEMENTS;
+use crate::shape::position;
 use crate::{AxisSplit, Workers};
 
-/// Combines each run along the axis into one element.
+/// Replaces each element of `results` by its combination with that of `row`.
+fn combine_into<T: Copy>(results: &mut [T], row: &[T], combine: fn(T, T) -> T) {
+    for (result, &value) in results.iter_mut().zip(row) {
+        *result = combine(*result, value);
+    }
+}
+
+/// Combines all elements along the axis into one. An empty axis leaves `out` as it is.
 pub fn fold<T: Copy + Send + Sync>(
     workers: &mut Workers<'_>,
     AxisSplit { len, inner, .. }: AxisSplit,
@@ -12,28 +24,33 @@ pub fn fold<T: Copy + Send + Sync>(
     x: &[T],
     out: &mut [T],
 ) {
-    workers.for_rows(out, inner, |outer, out| {
-        let mut layers = x[outer * len * inner..][..len * inner].chunks_exact(inner);
-        layers.next().into_iter().for_each(|first| out.copy_from_slice(first));
-        layers.for_each(|layer| {
-            out.iter_mut().zip(layer).for_each(|(out, &x)| *out = combine(*out, x))
-        });
+    workers.for_rows(out, inner, |outer, results| {
+        let mut rows = x[outer * len * inner..][..len * inner].chunks_exact(inner);
+        if let Some(first_row) = rows.next() {
+            results.copy_from_slice(first_row);
+        }
+        for row in rows {
+            combine_into(results, row, combine);
+        }
     });
 }
 
-/// Replaces each element by the combination of all up to it.
+/// Replaces each element by the combination of all up to it along the axis, as a cumulative sum does.
 pub fn scan<T: Copy + Send>(
     workers: &mut Workers<'_>,
     AxisSplit { len, inner, .. }: AxisSplit,
     combine: fn(T, T) -> T,
     values: &mut [T],
 ) {
-    workers.for_rows(values, len * inner, |_, run| {
-        (inner..run.len()).for_each(|at| run[at] = combine(run[at - inner], run[at]))
+    workers.for_rows(values, len * inner, |_, values| {
+        for index in inner..values.len() {
+            values[index] = combine(values[index - inner], values[index]);
+        }
     });
 }
 
-/// Combines each row of `updates` into the indexed row of `out`, in order. Indices outside are skipped.
+/// Combines each row of `updates` into the row of `out` that its index names, in order. An index
+/// outside the axis is skipped.
 pub fn scatter<T: Copy + Send + Sync>(
     workers: &mut Workers<'_>,
     AxisSplit { len, inner, .. }: AxisSplit,
@@ -43,21 +60,26 @@ pub fn scatter<T: Copy + Send + Sync>(
     out: &mut [T],
 ) {
     workers.for_rows(out, len * inner, |outer, out| {
-        for (&index, row) in
-            indices.iter().zip(updates[outer * indices.len() * inner..].chunks_exact(inner))
-        {
+        let rows = updates[outer * indices.len() * inner..].chunks_exact(inner);
+        for (&index, row) in indices.iter().zip(rows) {
             if let Some(position) = position(index, len) {
-                out[position * inner..]
-                    .iter_mut()
-                    .zip(row)
-                    .for_each(|(out, &x)| *out = combine(*out, x));
+                combine_into(&mut out[position * inner..], row, combine);
             }
         }
     });
 }
 
-/// Moves to the front of each row of `order` the positions of the `count` largest or smallest elements
-/// of that row of `x`, in order. Of equal ones the first comes first, and NaN is the largest.
+/// The ascending order of numbers, with NaN after all others.
+#[inline]
+fn compare_nan_last<T: PartialOrd>(a: &T, b: &T) -> Ordering {
+    let is_nan = |value: &T| value.partial_cmp(value).is_none();
+    a.partial_cmp(b).unwrap_or_else(|| is_nan(a).cmp(&is_nan(b)))
+}
+
+/// Finds the `count` largest or smallest elements of each row of `x`, whose rows have `len` elements.
+///
+/// `order` has the shape of `x`. Each of its rows starts with the positions of those elements, best
+/// first. Of equal elements the earlier comes first, and NaN is the largest.
 pub fn top_k<T: PartialOrd + Sync>(
     workers: &mut Workers<'_>,
     len: usize,
@@ -66,17 +88,20 @@ pub fn top_k<T: PartialOrd + Sync>(
     x: &[T],
     order: &mut [i64],
 ) {
-    workers.for_chunks(order, (TASK_ELEMENTS / 8).div_ceil(len) * len, |at, rows| {
-        for (order, x) in rows.chunks_exact_mut(len).zip(x[at..].chunks_exact(len)) {
-            let is_nan = |value: &T| value.partial_cmp(value).is_none();
-            let compare = |a: &i64, b: &i64| {
-                let (first, second) = (&x[*a as usize], &x[*b as usize]);
-                let ascending =
-                    first.partial_cmp(second).unwrap_or_else(|| is_nan(first).cmp(&is_nan(second)));
-                if largest { ascending.reverse() } else { ascending }.then(a.cmp(b))
+    // Selecting costs several times as much for each element as elementwise work does.
+    let rows_per_task = (TASK_ELEMENTS / 8).div_ceil(len);
+    workers.for_chunks(order, rows_per_task * len, |offset, order| {
+        for (positions, row) in order.chunks_exact_mut(len).zip(x[offset..].chunks_exact(len)) {
+            let best_first = |a: &i64, b: &i64| {
+                let ascending = compare_nan_last(&row[*a as usize], &row[*b as usize]);
+                let by_value = if largest { ascending.reverse() } else { ascending };
+                by_value.then(a.cmp(b))
             };
-            order.iter_mut().zip(0..).for_each(|(slot, position)| *slot = position);
-            order.select_nth_unstable_by(count - 1, compare).0.sort_unstable_by(compare);
+            for (index, position) in positions.iter_mut().enumerate() {
+                *position = index as i64;
+            }
+            let (before_last, _, _) = positions.select_nth_unstable_by(count - 1, best_first);
+            before_last.sort_unstable_by(best_first);
         }
     });
 }

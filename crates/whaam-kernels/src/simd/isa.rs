@@ -1,19 +1,21 @@
-//! Instruction sets. Each kernel is written once over [`Target`] and compiled for every one.
+//! Finds the instruction sets of this processor, and runs a kernel with one of them.
 
-use fearless_simd::prelude::*;
 use fearless_simd::{Fallback, Level};
+
+use super::Target;
 
 /// An instruction set that this processor is known to have.
 #[derive(Clone, Copy, Debug)]
 pub struct Isa {
     pub(crate) token: Token,
-    /// Whether large products round their operands to bf16.
+    /// Whether large matmuls round their operands to bf16.
     pub(crate) uses_bf16: bool,
-    /// Whether products use AVX-512F and BW on AVX2's layout, for Skylake and Cascade Lake. They lack the
-    /// later extensions that all other AVX-512 code is compiled with.
-    pub(crate) widens_products: bool,
+    /// Whether matmuls use AVX-512F and BW while all else uses AVX2. This serves Skylake and Cascade
+    /// Lake, which lack the later extensions that the AVX-512 token stands for.
+    pub(crate) widens_matmuls: bool,
 }
 
+/// The proof that the processor has an instruction set: each token can be made only if it does.
 #[derive(Clone, Copy, Debug)]
 pub(crate) enum Token {
     #[cfg(target_arch = "x86_64")]
@@ -24,335 +26,148 @@ pub(crate) enum Token {
     Neon(fearless_simd::Neon),
     Portable(Fallback),
     #[cfg(feature = "emulate-wide")]
-    Wide(Wide),
+    Wide(super::Wide),
 }
 
-/// Evaluates `$body`, compiled for the instruction set of `$isa`, with `$t` as its [`Target`].
-/// All that the body calls with `$t` must be `#[inline(always)]`, closures too, or it is compiled
-/// without that instruction set.
-macro_rules! vectorized {
-    ($isa:expr, |$t:ident| $body:expr) => {{
-        #[cfg(target_arch = "x86_64")]
-        use fearless_simd::Simd as _;
+/// Evaluates `$body` with `$simd` as the [`Target`] of `$isa`. Only the code that is inlined into
+/// [`Target::outlined`] can use that instruction set; see `vectorized!` for the usual way.
+macro_rules! with_target {
+    ($isa:expr, |$simd:ident| $body:expr) => {{
         use $crate::simd::isa::Token;
         match $isa.token {
             #[cfg(target_arch = "x86_64")]
-            Token::Avx512($t) => $t.vectorize(
-                #[inline(always)]
-                || $body,
-            ),
+            Token::Avx512($simd) => $body,
             #[cfg(target_arch = "x86_64")]
-            Token::Avx2($t) => $t.vectorize(
-                #[inline(always)]
-                || $body,
-            ),
+            Token::Avx2($simd) => $body,
             #[cfg(target_arch = "aarch64")]
-            Token::Neon($t) => $body,
-            Token::Portable($t) => $body,
+            Token::Neon($simd) => $body,
+            Token::Portable($simd) => $body,
             #[cfg(feature = "emulate-wide")]
-            Token::Wide($t) => $body,
+            Token::Wide($simd) => $body,
         }
     }};
 }
 
-/// Runs `$body` for each vector of `$len` elements, with `$at` its start and `$lanes` its length.
-macro_rules! for_vectors {
-    ($T:ident, $len:expr, |$at:ident, $lanes:ident| $body:expr) => {{
-        let (len, mut $at): (usize, usize) = ($len, 0);
-        while $at + $T::LANES <= len {
-            let $lanes = $T::LANES;
-            $body;
-            $at += $T::LANES;
-        }
-        if $at < len {
-            let $lanes = len - $at;
-            $body;
+/// Evaluates `$body`, compiled for the instruction set of `$isa`, with `$simd` as its [`Target`].
+///
+/// All that the body calls with `$simd` must be `#[inline(always)]`, closures too. Whatever is not
+/// inlined is compiled without the instruction set, and is many times slower.
+macro_rules! vectorized {
+    ($isa:expr, |$simd:ident| $body:expr) => {{
+        use $crate::simd::Target;
+        use $crate::simd::isa::Token;
+        match $isa.token {
+            #[cfg(target_arch = "x86_64")]
+            Token::Avx512($simd) => Target::outlined(
+                $simd,
+                #[inline(always)]
+                || $body,
+            ),
+            #[cfg(target_arch = "x86_64")]
+            Token::Avx2($simd) => Target::outlined(
+                $simd,
+                #[inline(always)]
+                || $body,
+            ),
+            // Every function is compiled with NEON on this architecture, so none need be called.
+            #[cfg(target_arch = "aarch64")]
+            Token::Neon($simd) => $body,
+            // Outlined, this copy does not weigh on the callers of the others.
+            Token::Portable($simd) => Target::outlined(
+                $simd,
+                #[inline(always)]
+                || $body,
+            ),
+            #[cfg(feature = "emulate-wide")]
+            Token::Wide($simd) => Target::outlined(
+                $simd,
+                #[inline(always)]
+                || $body,
+            ),
         }
     }};
 }
 
 impl Isa {
+    fn new(token: Token) -> Self {
+        Self { token, uses_bf16: false, widens_matmuls: false }
+    }
+
     /// The instruction sets of this processor, best first.
     pub fn available() -> Vec<Self> {
-        let tokens = [
-            #[cfg(target_arch = "x86_64")]
-            Level::new().as_avx512().map(Token::Avx512),
-            #[cfg(target_arch = "x86_64")]
-            Level::new().as_avx2().map(Token::Avx2),
-            #[cfg(target_arch = "aarch64")]
-            Level::new().as_neon().map(Token::Neon),
-            Some(Token::Portable(Fallback::new())),
-            #[cfg(feature = "emulate-wide")]
-            Some(Token::Wide(Wide)),
-        ];
-        let plain = |token| Self { token, uses_bf16: false, widens_products: false };
-        let all = tokens.into_iter().flatten().map(plain);
+        let mut available = Vec::new();
         #[cfg(target_arch = "x86_64")]
-        let all = all.flat_map(|isa| {
-            let widens =
-                matches!(isa.token, Token::Avx2(_)) && is_x86_feature_detected!("avx512bw");
-            widens.then_some(Self { widens_products: true, ..isa }).into_iter().chain([isa])
-        });
-        all.collect()
+        if let Some(token) = Level::new().as_avx512() {
+            available.push(Self::new(Token::Avx512(token)));
+        }
+        #[cfg(target_arch = "x86_64")]
+        if let Some(token) = Level::new().as_avx2() {
+            let avx2 = Self::new(Token::Avx2(token));
+            if is_x86_feature_detected!("avx512bw") {
+                available.push(Self { widens_matmuls: true, ..avx2 });
+            }
+            available.push(avx2);
+        }
+        #[cfg(target_arch = "aarch64")]
+        if let Some(token) = Level::new().as_neon() {
+            available.push(Self::new(Token::Neon(token)));
+        }
+        available.push(Self::new(Token::Portable(Fallback::new())));
+        #[cfg(feature = "emulate-wide")]
+        available.push(Self::new(Token::Wide(super::Wide)));
+        available
     }
 
     /// The best instruction set, or the one that the environment variable `WHAAM_ISA` names.
     pub fn detect() -> Result<Self, String> {
         let available = Self::available();
         let wanted = std::env::var("WHAAM_ISA").unwrap_or_default();
-        let found = available.iter().find(|isa| wanted.is_empty() || isa.name() == wanted);
-        found.copied().ok_or_else(|| {
-            let names: Vec<_> = available.iter().map(|isa| isa.name()).collect();
-            format!("WHAAM_ISA is '{wanted}', but this processor has {}", names.join(", "))
-        })
+        if let Some(&isa) = available.iter().find(|isa| wanted.is_empty() || isa.name() == wanted) {
+            return Ok(isa);
+        }
+        let names: Vec<_> = available.iter().map(|isa| isa.name()).collect();
+        Err(format!("WHAAM_ISA is '{wanted}', but this processor has {}", names.join(", ")))
     }
 
     /// The name that `WHAAM_ISA` knows it by.
     pub fn name(self) -> &'static str {
-        if self.widens_products { "avx512f" } else { vectorized!(self, |t| t.name()) }
+        if self.widens_matmuls { "avx512f" } else { with_target!(self, |simd| simd.name()) }
     }
 
-    /// The same instruction set with large products in bf16, if it has such dot products.
+    /// The same instruction set with large matmuls in bf16, if it has bf16 dot products.
     pub fn with_bf16(self) -> Option<Self> {
-        crate::gemm::bf16::is_available(self).then_some(Self { uses_bf16: true, ..self })
+        self.has_bf16().then_some(Self { uses_bf16: true, ..self })
     }
 
-    /// The columns that the micro-kernel computes at once.
-    pub(crate) fn sweep_columns(self) -> usize {
-        self.tile_columns() * if self.widens_products { 4 } else { 1 }
-    }
-
-    /// The width of a tile of a matrix product.
-    #[inline(always)]
-    pub(crate) fn tile_columns(self) -> usize {
+    /// Whether the processor has bf16 dot products at this width.
+    pub(crate) fn has_bf16(self) -> bool {
         match self.token {
             #[cfg(target_arch = "x86_64")]
-            Token::Avx512(t) => t.tile_columns(),
+            Token::Avx512(_) => is_x86_feature_detected!("avx512bf16"),
             #[cfg(target_arch = "x86_64")]
-            Token::Avx2(t) => t.tile_columns(),
+            Token::Avx2(_) => false,
             #[cfg(target_arch = "aarch64")]
-            Token::Neon(t) => t.tile_columns(),
-            Token::Portable(t) => t.tile_columns(),
+            Token::Neon(_) => false,
+            Token::Portable(_) => false,
             #[cfg(feature = "emulate-wide")]
-            Token::Wide(t) => t.tile_columns(),
+            Token::Wide(_) => true,
         }
     }
-}
 
-/// The vectors of one instruction set.
-pub(crate) trait Target: Copy {
-    type Simd: Simd;
-    type Vector: SimdFloat<Self::Simd, Element = f32, Bits: SimdInt<Self::Simd, Element = u32>>;
-
-    const LANES: usize = Self::Vector::LEN;
-    /// The width of a tile in vectors, so that six rows of accumulators fit the registers.
-    const TILE_VECTORS: usize;
-
-    fn name(self) -> &'static str;
-
-    fn simd(self) -> Self::Simd;
-
-    fn tile_columns(self) -> usize {
-        Self::LANES * Self::TILE_VECTORS
-    }
-
+    /// The floats in one vector.
     #[inline(always)]
-    fn splat(self, value: f32) -> Self::Vector {
-        Self::Vector::splat(self.simd(), value)
+    pub(crate) fn lanes(self) -> usize {
+        with_target!(self, |simd| simd.lanes())
     }
 
-    /// The step of a product's sum.
+    /// The width of the tiles that a matmul's right operand is packed in.
     #[inline(always)]
-    fn accumulate(self, a: Self::Vector, b: Self::Vector, sum: Self::Vector) -> Self::Vector {
-        a.mul_add(b, sum)
+    pub(crate) fn tile_columns(self) -> usize {
+        with_target!(self, |simd| simd.tile_columns())
     }
 
-    /// The `lanes` elements from `at`, followed by zeros.
-    #[inline(always)]
-    fn load(self, source: &[f32], at: usize, lanes: usize) -> Self::Vector {
-        self.load_or(source, at, lanes, 0.0)
+    /// The columns that the micro-kernel computes at once: one packed tile, or four if it is widened.
+    pub(crate) fn kernel_columns(self) -> usize {
+        if self.widens_matmuls { 4 * self.tile_columns() } else { self.tile_columns() }
     }
-
-    /// The `lanes` elements from `at`, followed by `fill`.
-    #[inline(always)]
-    fn load_or(self, source: &[f32], at: usize, lanes: usize, fill: f32) -> Self::Vector {
-        if lanes == Self::LANES {
-            return Self::Vector::from_slice(self.simd(), &source[at..at + Self::LANES]);
-        }
-        self.load_part(&source[at..at + lanes], fill)
-    }
-
-    /// Fewer elements than a vector has, followed by `fill`.
-    #[inline(always)]
-    fn load_part(self, source: &[f32], fill: f32) -> Self::Vector {
-        let mut padded = [fill; 16];
-        padded[..source.len()].copy_from_slice(source);
-        Self::Vector::from_slice(self.simd(), &padded[..Self::LANES])
-    }
-
-    /// A whole vector, without a check.
-    ///
-    /// # Safety
-    ///
-    /// It must be readable at `source`.
-    #[inline(always)]
-    unsafe fn read(self, source: *const f32) -> Self::Vector {
-        // SAFETY: the caller vouches for it.
-        self.load(unsafe { std::slice::from_raw_parts(source, Self::LANES) }, 0, Self::LANES)
-    }
-
-    /// The inverse of [`read`](Self::read).
-    ///
-    /// # Safety
-    ///
-    /// A whole vector must be writable at `target`.
-    #[inline(always)]
-    unsafe fn write(self, vector: Self::Vector, target: *mut f32) {
-        // SAFETY: the caller vouches for it.
-        vector.store_slice(unsafe { std::slice::from_raw_parts_mut(target, Self::LANES) });
-    }
-
-    /// Writes the first `lanes` elements of `vector` from `at` on.
-    #[inline(always)]
-    fn store(self, vector: Self::Vector, target: &mut [f32], at: usize, lanes: usize) {
-        if lanes == Self::LANES {
-            return vector.store_slice(&mut target[at..at + Self::LANES]);
-        }
-        self.store_part(vector, &mut target[at..at + lanes]);
-    }
-
-    /// The inverse of [`load_part`](Self::load_part).
-    #[inline(always)]
-    fn store_part(self, vector: Self::Vector, target: &mut [f32]) {
-        let mut padded = [0.0; 16];
-        vector.store_slice(&mut padded[..Self::LANES]);
-        target.copy_from_slice(&padded[..target.len()]);
-    }
-}
-
-macro_rules! target {
-    ($token:ident, $name:literal, $vector:ident, $tile_vectors:literal $(, $own:item)*) => {
-        impl Target for fearless_simd::$token {
-            type Simd = Self;
-            type Vector = fearless_simd::$vector<Self>;
-            const TILE_VECTORS: usize = $tile_vectors;
-
-            fn name(self) -> &'static str {
-                $name
-            }
-
-            #[inline(always)]
-            fn simd(self) -> Self {
-                self
-            }
-
-            $(#[inline(always)] $own)*
-        }
-    };
-}
-
-#[cfg(target_arch = "x86_64")]
-target!(
-    Avx512,
-    "avx512",
-    f32x16,
-    4,
-    fn load_part(self, source: &[f32], fill: f32) -> Self::Vector {
-        let (mask, fill) = (((1_u32 << source.len().min(16)) - 1) as u16, self.splat(fill));
-        // SAFETY: the token proves the feature, and only lanes inside the slice are touched.
-        unsafe { std::arch::x86_64::_mm512_mask_loadu_ps(fill.into(), mask, source.as_ptr()) }
-            .simd_into(self)
-    },
-    fn store_part(self, vector: Self::Vector, target: &mut [f32]) {
-        let mask = ((1_u32 << target.len().min(16)) - 1) as u16;
-        // SAFETY: as above.
-        unsafe {
-            std::arch::x86_64::_mm512_mask_storeu_ps(target.as_mut_ptr(), mask, vector.into())
-        }
-    }
-);
-#[cfg(target_arch = "x86_64")]
-target!(
-    Avx2,
-    "avx2",
-    f32x8,
-    2,
-    fn load_part(self, source: &[f32], fill: f32) -> Self::Vector {
-        use std::arch::x86_64::*;
-        // SAFETY: the token proves the feature, and only lanes inside the slice are touched.
-        unsafe {
-            let mask = leading_lanes(source.len());
-            let loaded = _mm256_maskload_ps(source.as_ptr(), mask);
-            _mm256_blendv_ps(_mm256_set1_ps(fill), loaded, _mm256_castsi256_ps(mask))
-        }
-        .simd_into(self)
-    }
-);
-
-/// A mask of the first `count` lanes.
-#[cfg(target_arch = "x86_64")]
-#[inline]
-#[target_feature(enable = "avx2")]
-fn leading_lanes(count: usize) -> std::arch::x86_64::__m256i {
-    use std::arch::x86_64::*;
-    _mm256_cmpgt_epi32(_mm256_set1_epi32(count as i32), _mm256_setr_epi32(0, 1, 2, 3, 4, 5, 6, 7))
-}
-
-#[cfg(target_arch = "aarch64")]
-target!(Neon, "neon", f32x4, 4);
-target!(Fallback, "portable", f32x4, 2);
-
-/// Lets a processor without AVX-512 test the code paths that its width and its bf16 take.
-#[cfg(feature = "emulate-wide")]
-#[derive(Clone, Copy, Debug)]
-pub(crate) struct Wide;
-
-#[cfg(feature = "emulate-wide")]
-impl Target for Wide {
-    type Simd = Fallback;
-    type Vector = fearless_simd::f32x16<Fallback>;
-    const TILE_VECTORS: usize = 4;
-
-    fn name(self) -> &'static str {
-        "emulated-wide"
-    }
-
-    #[inline(always)]
-    fn simd(self) -> Fallback {
-        Fallback::new()
-    }
-}
-
-/// Asks for the cache line at `address`, which need not be valid.
-#[inline(always)]
-pub(crate) fn prefetch(address: *const f32) {
-    #[cfg(target_arch = "x86_64")]
-    // SAFETY: SSE is part of x86-64, and a prefetch never faults or reads for the program.
-    unsafe {
-        std::arch::x86_64::_mm_prefetch::<{ std::arch::x86_64::_MM_HINT_T0 }>(address.cast());
-    }
-    #[cfg(target_arch = "aarch64")]
-    // SAFETY: a prefetch never faults or reads for the program.
-    unsafe {
-        std::arch::asm!("prfm pldl1keep, [{}]", in(reg) address, options(nostack, readonly, preserves_flags));
-    }
-    let _ = address;
-}
-
-/// Like [`prefetch`], for a line that is not needed soon and should stay out of the first level.
-#[inline(always)]
-pub(crate) fn prefetch_far(address: usize) {
-    #[cfg(target_arch = "x86_64")]
-    // SAFETY: as in `prefetch`.
-    unsafe {
-        std::arch::x86_64::_mm_prefetch::<{ std::arch::x86_64::_MM_HINT_T1 }>(
-            std::ptr::without_provenance(address),
-        );
-    }
-    #[cfg(target_arch = "aarch64")]
-    // SAFETY: as in `prefetch`.
-    unsafe {
-        std::arch::asm!("prfm pldl2keep, [{}]", in(reg) address, options(nostack, readonly, preserves_flags));
-    }
-    let _ = address;
 }

@@ -1,328 +1,304 @@
 //! Convolutions of 3 x 3 taps by Winograd's F(4, 3), with a quarter of the multiplications.
 //!
-//! Tiles of the image and the weight are mapped to 36 points, at each of which the convolution is
-//! one matrix product. Tiles go through in chunks that stay in the last-level cache.
+//! Convolving is multiplying polynomials, and that can be done by evaluating both at a few points,
+//! multiplying the values, and interpolating. Along one axis, 4 outputs of 3 taps need 6 points. So a
+//! tile of 4 x 4 output pixels takes 36 multiplications for each pair of channels, rather than 144. See
+//! Lavin and Gray, "Fast Algorithms for Convolutional Neural Networks" (2016).
+//!
+//! | | Forward pass, and input's gradient | Weight's gradient |
+//! |---|---|---|
+//! | Transform to the 36 points | The weight, and 6 x 6 tiles of the image | 6 x 6 tiles of x, 4 x 4 of dy |
+//! | One matmul at each point | `[tiles, channels]` by `[channels, channels]` | `[channels, tiles]` by `[tiles, channels]` |
+//! | Transform back | To 4 x 4 tiles of the result | To the 3 x 3 taps |
+//!
+//! The input's gradient is itself a convolution, of dy by the flipped weight. Tiles go through in
+//! *chunks*, whose transformed values stay in the last-level cache.
 
 mod tiles;
 mod transforms;
+mod weight;
 
 use tiles::Tiles;
-use transforms::{Filter, Input, Map, Outcome, Transposed};
+use transforms::{InputTransform, OutputTransform, Transposed};
 
 use super::{Direction, Geometry};
 use crate::gemm::epilogue::Epilogue;
-use crate::gemm::pack::{Matrix, Packed};
 use crate::gemm::{Addend, Layout, MatMul, Output, Sizes};
-use crate::simd::isa::{Target, prefetch};
+use crate::shape::chunk_range;
+use crate::simd::{LINE_FLOATS, MAX_LANES};
 use crate::{Disjoint, Isa, Walk, Workers};
 
-const POINTS: usize = 36;
-/// The floats of one chunk at all points, before and after the products.
-const CHUNK_LEN: usize = 3 << 18;
-/// Channels come in whole vectors on every instruction set.
-const CHANNEL_UNIT: usize = 16;
+/// The taps along each axis.
+const TAPS: usize = 3;
+/// The output pixels along each side of a tile.
+const OUTPUT_SIDE: usize = 4;
+/// The input pixels along each side of a tile, and the points along each axis.
+const SIDE: usize = OUTPUT_SIDE + TAPS - 1;
+const POINTS: usize = SIDE * SIDE;
 
-/// One matrix for each point.
+/// The floats that one chunk should take at all points, before and after the matmuls together.
+const CHUNK_LEN: usize = 3 << 18;
+/// The fewest tiles in a chunk, if there are that many.
+const MIN_CHUNK_TILES: usize = 48;
+/// A task transforms tiles until it has had about this many channels.
+const TASK_CHANNELS: usize = 256;
+
+/// The layout of one matrix for each point.
 #[derive(Clone, Copy, Debug)]
-struct Points {
+struct PointMatrices {
     rows: usize,
-    /// The width of the tiles that the columns are packed in, which may be all of them.
+    /// The width of the tiles that the columns are packed in. If that is all of them, the matrix is
+    /// simply row-major.
     width: usize,
-    /// The distance between two points. It is an odd number of lines, so that they miss each other
-    /// in the cache.
+    /// The distance between two points.
     stride: usize,
 }
 
-impl Points {
-    fn new(rows: usize, columns: usize, width: usize) -> Self {
-        let stride = (rows * columns.next_multiple_of(width)) | 16;
+impl PointMatrices {
+    fn packed(rows: usize, columns: usize, width: usize) -> Self {
+        // A transform touches all points at once. An odd number of cache lines between them keeps them
+        // in different sets of the cache.
+        let stride = (rows * columns.next_multiple_of(width)) | LINE_FLOATS;
         Self { rows, width, stride }
+    }
+
+    fn row_major(rows: usize, columns: usize) -> Self {
+        Self::packed(rows, columns, columns)
     }
 
     fn len(&self) -> usize {
         POINTS * self.stride
     }
 
+    /// Where an element is at the first point.
     #[inline(always)]
     fn offset(&self, row: usize, column: usize) -> usize {
-        match column < self.width {
-            true => row * self.width + column,
-            false => (column / self.width * self.rows + row) * self.width + column % self.width,
+        // The test spares a row-major matrix the division.
+        if column < self.width {
+            row * self.width + column
+        } else {
+            (column / self.width * self.rows + row) * self.width + column % self.width
         }
     }
 
+    /// The matrices as an operand of a batch of matmuls.
     fn layout(&self, row_stride: usize, column_stride: usize) -> Layout {
-        Layout {
-            batches: Walk::new(0, [(POINTS, self.stride as isize)].into_iter()),
-            row_stride,
-            column_stride,
-        }
+        let batches = Walk::new(0, [(POINTS, self.stride as isize)].into_iter());
+        Layout { batches, row_stride, column_stride }
     }
 }
 
-/// A convolution of stride 1 without groups, or one of its gradients.
+/// The plan of a convolution of stride 1 without groups, or of one of its gradients.
 #[derive(Clone, Debug)]
 pub(super) struct Winograd {
     direction: Direction,
-    /// The image that is read with a border, and the one that is written or, for dw, read without.
-    images: [Tiles; 2],
-    /// The left operands of the products, the right ones and the results.
-    points: [Points; 3],
-    chunk: usize,
-    products: MatMul,
+    is_prepacked: bool,
+    /// The image that is read in overlapping tiles: x, or for the input's gradient dy.
+    input: Tiles,
+    /// The image that is written. For the weight's gradient it is dy, and is read.
+    output: Tiles,
+    chunk_tiles: usize,
+    left: PointMatrices,
+    right: PointMatrices,
+    results: PointMatrices,
+    matmul: MatMul,
+}
+
+/// Whether the algorithm can compute this convolution. The channels must make whole vectors.
+fn applies_to(geometry: &Geometry) -> bool {
+    geometry.axes.iter().all(|axis| axis.size == TAPS && axis.stride == 1 && axis.dilation == 1)
+        && geometry.groups == 1
+        && geometry.in_channels.is_multiple_of(MAX_LANES)
+        && geometry.out_channels.is_multiple_of(MAX_LANES)
+}
+
+/// Whether the multiplications that are saved clearly outweigh the transforms.
+fn is_faster(geometry: &Geometry, tile_count: usize) -> bool {
+    // Costs are in multiply-adds at one point.
+    const TRANSFORM_COST: f64 = 20.0;
+    let weight_elements = geometry.in_channels as f64 * geometry.out_channels as f64;
+    let tile_elements = tile_count as f64 * (geometry.in_channels + geometry.out_channels) as f64;
+    let cost =
+        tile_count as f64 * weight_elements + TRANSFORM_COST * (tile_elements + weight_elements);
+    2.0 * POINTS as f64 * cost <= 0.85 * geometry.flops() as f64
 }
 
 impl Winograd {
     /// Plans the convolution, if this algorithm applies and is the faster one.
-    pub fn new(geometry: Geometry, direction: Direction, isa: Isa, threads: usize) -> Option<Self> {
-        let Geometry { batch, axes, in_channels, out_channels, groups } = geometry;
-        let applies = axes.iter().all(|axis| (axis.size, axis.stride, axis.dilation) == (3, 1, 1))
-            && groups == 1
-            && (in_channels | out_channels).is_multiple_of(CHANNEL_UNIT);
-        let mut sides = [
-            (axes.map(|axis| axis.input), in_channels),
-            (axes.map(|axis| axis.output), out_channels),
-        ];
-        let mut pads = axes.map(|axis| axis.pad);
-        if direction == Direction::InputGrad {
-            sides.reverse();
-            pads = pads.map(|pad| 2 - pad);
-        }
-        let counts = sides[1].0.map(|len| len.div_ceil(4));
-        let images = [(sides[0], pads), (sides[1], [0, 0])].map(|((size, channels), pads)| Tiles {
-            batch,
-            size,
-            channels,
-            counts,
-            pads,
-        });
-        let (tiles, [read, written]) = (images[0].count(), images.map(|image| image.channels));
-
-        // In multiply-adds at one point, where mapping one element costs about twenty.
-        let (pairs, maps) = (read as f64 * written as f64, tiles as f64 * (read + written) as f64);
-        let cost = tiles as f64 * pairs + 20.0 * (maps + pairs);
-        if !applies || 2.0 * POINTS as f64 * cost > 0.85 * geometry.flops() as f64 {
+    pub fn new(
+        geometry: Geometry,
+        direction: Direction,
+        is_prepacked: bool,
+        isa: Isa,
+        threads: usize,
+    ) -> Option<Self> {
+        if !applies_to(&geometry) {
             return None;
         }
-        // Each chunk reads the mapped weight again, so a large one asks for large chunks.
-        let wanted = (CHUNK_LEN / POINTS / (read + written)).max(read.min(written) / 2).max(48);
-        let chunk = tiles.div_ceil(tiles.div_ceil(wanted));
-        let (rows, depth) =
-            if direction == Direction::WeightGrad { (read, chunk) } else { (chunk, read) };
-        let points = [
-            Points::new(chunk, read, read),
-            Points::new(depth, written, isa.tile_columns()),
-            Points::new(rows, written, written),
-        ];
-        let left = if direction == Direction::WeightGrad {
-            points[0].layout(1, read)
-        } else {
-            points[0].layout(read, 1)
+        let output = Tiles::of_output(&geometry, direction);
+        let input = Tiles::of_input(&geometry, direction);
+        let tile_count = input.count();
+        if !is_faster(&geometry, tile_count) {
+            return None;
+        }
+
+        // Each chunk reads the transformed weight again, so a large one asks for large chunks.
+        let most_tiles = (CHUNK_LEN / POINTS / (input.channels + output.channels))
+            .max(input.channels.min(output.channels) / 2)
+            .max(MIN_CHUNK_TILES);
+        let chunk_tiles = tile_count.div_ceil(tile_count.div_ceil(most_tiles));
+
+        let left = PointMatrices::row_major(chunk_tiles, input.channels);
+        let mut left_layout = left.layout(input.channels, 1);
+        let mut sizes = Sizes {
+            batches: POINTS,
+            rows: chunk_tiles,
+            columns: output.channels,
+            depth: input.channels,
         };
-        let sizes = Sizes { batches: POINTS, rows, columns: written, depth };
-        // The maps would magnify the rounding to bf16 far too much.
+        if direction == Direction::WeightGrad {
+            left_layout = left.layout(1, input.channels);
+            sizes = Sizes { rows: input.channels, depth: chunk_tiles, ..sizes };
+        }
+        // The transforms write the right operands packed, so those have no strides.
+        let right = PointMatrices::packed(sizes.depth, sizes.columns, isa.tile_columns());
+        let results = PointMatrices::row_major(sizes.rows, sizes.columns);
+        // The transforms would magnify the rounding to bf16 far too much.
         let isa = Isa { uses_bf16: false, ..isa };
-        let products =
-            MatMul::spaced(sizes, [left, points[1].layout(0, 0)], points[2].stride, isa, threads);
-        Some(Self { direction, images, points, chunk, products })
+        let layouts = [left_layout, right.layout(0, 0)];
+        let matmul = MatMul::with_spaced_results(sizes, layouts, results.stride, isa, threads);
+
+        Some(Self {
+            direction,
+            is_prepacked,
+            input,
+            output,
+            chunk_tiles,
+            left,
+            right,
+            results,
+            matmul,
+        })
     }
 
     pub fn temporary_len(&self) -> usize {
-        self.points.iter().map(Points::len).sum()
+        self.left.len() + self.right.len() + self.results.len()
     }
 
     pub fn run(
         &self,
         workers: &mut Workers<'_>,
-        [image, second]: [&[f32]; 2],
-        is_prepacked: bool,
+        [images, second]: [&[f32]; 2],
         output: Output<'_>,
     ) {
-        let Output { addend, epilogue, temporary, out } = output;
-        let (left, rest) = temporary.split_at_mut(self.points[0].len());
-        let (right, results) = rest.split_at_mut(self.points[1].len());
-        let for_weight = self.direction == Direction::WeightGrad;
-        if !for_weight {
-            self.spread_weight(workers, second, is_prepacked, right);
-        }
-        for first in (0..self.images[0].count()).step_by(self.chunk) {
-            self.spread::<Input, 6>(workers, 0, (image, first), left);
-            if for_weight {
-                self.spread::<Transposed<Outcome>, 4>(workers, 1, (second, first), right);
+        let Output { addend, mut epilogue, temporary, out } = output;
+        let (left, rest) = temporary.split_at_mut(self.left.len());
+        let (right, results) = rest.split_at_mut(self.right.len());
+        // The last chunk may reach past the last tile, and gets zeros there.
+        let chunk_starts = (0..self.input.count()).step_by(self.chunk_tiles);
+
+        if self.direction == Direction::WeightGrad {
+            for first_tile in chunk_starts {
+                self.transform_input(workers, images, first_tile, left);
+                self.transform_output_grad(workers, second, first_tile, right);
+                let sum_so_far = if first_tile == 0 { Addend::Zero } else { Addend::Output };
+                self.multiply(workers, left, right, sum_so_far, results);
             }
-            let sum = if for_weight && first > 0 { Addend::Output } else { Addend::Zero };
-            let output = Output {
-                addend: sum,
-                epilogue: Epilogue::default(),
-                temporary: &mut [],
-                out: results,
-            };
-            self.products.run(workers, [left, right], output);
-            if !for_weight {
-                self.collect(workers, (results, first), addend, &epilogue, out);
+            self.finish_weight_grad(workers, results, &mut epilogue, out);
+        } else {
+            self.transform_weight(workers, second, right);
+            for first_tile in chunk_starts {
+                self.transform_input(workers, images, first_tile, left);
+                self.multiply(workers, left, right, Addend::Zero, results);
+                self.finish_tiles(workers, results, first_tile, addend, &mut epilogue, out);
             }
-        }
-        if for_weight {
-            self.collect_weight(workers, results, &epilogue, out);
         }
     }
 
-    /// Calls `task` with each row of a chunk of the image at `side`.
-    fn for_tiles(
+    fn multiply(
         &self,
         workers: &mut Workers<'_>,
-        side: usize,
-        task: impl Fn(usize, &mut [f32]) + Sync,
+        left: &[f32],
+        right: &[f32],
+        addend: Addend<'_>,
+        out: &mut [f32],
     ) {
-        let step = 256_usize.div_ceil(self.images[side].channels);
-        workers.for_each(self.chunk.div_ceil(step), &|index, scratch| {
-            (index * step..self.chunk.min((index + 1) * step)).for_each(|row| task(row, scratch));
+        let output = Output { addend, epilogue: Epilogue::default(), temporary: &mut [], out };
+        self.matmul.run(workers, [left, right], output);
+    }
+
+    /// Calls `task` with the index of each tile within a chunk, and with scratch memory.
+    fn for_each_tile(
+        &self,
+        workers: &mut Workers<'_>,
+        channels: usize,
+        task: &(dyn Fn(usize, &mut [f32]) + Sync),
+    ) {
+        let tiles_per_task = TASK_CHANNELS.div_ceil(channels);
+        workers.for_each(self.chunk_tiles.div_ceil(tiles_per_task), &|index, scratch| {
+            for row in chunk_range(index, tiles_per_task, self.chunk_tiles) {
+                task(row, scratch);
+            }
         });
     }
 
-    fn spread<M: Map<SIDE, 6>, const SIDE: usize>(
+    /// Transforms a chunk of the input into the left operands.
+    fn transform_input(
         &self,
         workers: &mut Workers<'_>,
-        side: usize,
-        (image, first): (&[f32], usize),
-        target: &mut [f32],
+        images: &[f32],
+        first_tile: usize,
+        left: &mut [f32],
     ) {
-        let (isa, target, tiles, points) =
-            (workers.isa, Disjoint::new(target), &self.images[side], &self.points[side]);
-        self.for_tiles(workers, side, |row, _| {
+        let isa = workers.isa;
+        let left = Disjoint::new(left);
+        self.for_each_tile(workers, self.input.channels, &|row, _| {
+            let tile = self.input.tile::<SIDE>(first_tile + row);
+            // SAFETY: each row is visited once.
+            unsafe { tile.to_points::<InputTransform>(isa, images, self.left, row, &left) };
+        });
+    }
+
+    /// Transforms a chunk of dy into the right operands, for the weight's gradient.
+    fn transform_output_grad(
+        &self,
+        workers: &mut Workers<'_>,
+        dy: &[f32],
+        first_tile: usize,
+        right: &mut [f32],
+    ) {
+        let isa = workers.isa;
+        let right = Disjoint::new(right);
+        self.for_each_tile(workers, self.output.channels, &|row, _| {
+            let tile = self.output.tile::<OUTPUT_SIDE>(first_tile + row);
             // SAFETY: each row is visited once.
             unsafe {
-                vectorized!(isa, |t| tiles.spread::<_, M, SIDE>(
-                    t,
-                    (image, first + row),
-                    (points, row),
-                    &target
-                ))
+                tile.to_points::<Transposed<OutputTransform>>(isa, dy, self.right, row, &right)
             };
         });
     }
 
-    fn collect(
+    /// Transforms a chunk's results into tiles of `out`, with the addend and the epilogue.
+    fn finish_tiles(
         &self,
         workers: &mut Workers<'_>,
-        (results, first): (&[f32], usize),
+        results: &[f32],
+        first_tile: usize,
         addend: Addend<'_>,
-        epilogue: &Epilogue<'_>,
+        epilogue: &mut Epilogue<'_>,
         out: &mut [f32],
     ) {
-        let (isa, out, tiles) = (workers.isa, Disjoint::new(out), &self.images[1]);
-        self.for_tiles(workers, 1, |row, scratch| {
-            let (corner, [lines, pixels]) = tiles.locate(first + row, 4);
-            // SAFETY: the tiles of the output do not overlap, and each is visited once.
+        let isa = workers.isa;
+        let out = Disjoint::new(out);
+        self.for_each_tile(workers, self.output.channels, &|row, scratch| {
+            let tile = self.output.tile::<OUTPUT_SIDE>(first_tile + row);
+            // SAFETY: the tiles of the output do not overlap, and each is visited once. The epilogue
+            // is borrowed exclusively.
             unsafe {
-                vectorized!(isa, |t| tiles.collect(
-                    t,
-                    (results, &self.points[2], row),
-                    addend,
-                    (&out, first + row)
-                ));
-                for at in lines.map(|line| corner as usize + line * tiles.line_len()) {
-                    epilogue.apply(isa, at, out.part(at, pixels.len() * tiles.channels), scratch);
+                tile.write_from_points(isa, results, self.results, row, addend, &out);
+                for line in tile.lines() {
+                    epilogue.apply(isa, line.start, out.part(line.start, line.len()), scratch);
                 }
-            }
-        });
-    }
-
-    /// Maps the weight into packed matrices. For dx it is flipped, with its channel axes swapped.
-    fn spread_weight(
-        &self,
-        workers: &mut Workers<'_>,
-        weight: &[f32],
-        is_prepacked: bool,
-        target: &mut [f32],
-    ) {
-        const DEPTH: usize = 64;
-        #[inline(always)]
-        fn spread<T: Target>(t: T, taps: [&[f32]; 9], points: [&mut [f32]; POINTS]) {
-            for at in (0..points[0].len()).step_by(T::LANES) {
-                Filter::square(
-                    t,
-                    #[inline(always)]
-                    |down, across| t.load(taps[down * 3 + across], at, T::LANES),
-                    #[inline(always)]
-                    |down, across, value| t.store(value, points[down * 6 + across], at, T::LANES),
-                );
-            }
-        }
-        let (isa, target, points) = (workers.isa, Disjoint::new(target), &self.points[1]);
-        let ([read, written], width) = (self.images.map(|image| image.channels), points.width);
-        let (blocks, tiles) = (read.div_ceil(DEPTH), written.div_ceil(width));
-        workers.for_each(blocks * tiles, &|index, scratch| {
-            // Neighbouring tasks read neighbouring memory.
-            let (block, tile) = match self.direction == Direction::Forward && !is_prepacked {
-                true => (index / tiles, index % tiles),
-                false => (index % blocks, index / blocks),
-            };
-            let (row, column) = (block * DEPTH, tile * width);
-            let sizes = [DEPTH.min(read - row), width.min(written - column)];
-            let mut taps = [&[][..]; 9];
-            for (tap, room) in scratch.chunks_exact_mut(DEPTH * width + 16).take(9).enumerate() {
-                let matrix = match self.direction {
-                    _ if is_prepacked => {
-                        taps[tap] = Packed::new(isa, weight, 9 * read)
-                            .from(isa, tap * read + row, column)
-                            .data;
-                        continue;
-                    }
-                    Direction::Forward => {
-                        Matrix::row_major(&weight[tap * read * written..], written)
-                    }
-                    _ => {
-                        Matrix::row_major(&weight[(8 - tap) * read * written..], read).transposed()
-                    }
-                };
-                taps[tap] = Packed::of(isa, matrix.from(row, column), sizes, room).data;
-            }
-            // SAFETY: each task has its own rows of one tile at every point.
-            let own = |point| unsafe {
-                target.part(point * points.stride + points.offset(row, column), sizes[0] * width)
-            };
-            vectorized!(isa, |t| spread(t, taps, std::array::from_fn(own)));
-        });
-    }
-
-    fn collect_weight(
-        &self,
-        workers: &mut Workers<'_>,
-        sums: &[f32],
-        epilogue: &Epilogue<'_>,
-        out: &mut [f32],
-    ) {
-        const RUN: usize = 1024;
-        #[inline(always)]
-        fn collect<T: Target>(t: T, sums: &[f32], stride: usize, taps: [&mut [f32]; 9]) {
-            for at in (0..taps[0].len()).step_by(T::LANES) {
-                Transposed::<Filter>::square(
-                    t,
-                    #[inline(always)]
-                    |down, across| {
-                        let at = (down * 6 + across) * stride + at;
-                        prefetch(sums.as_ptr().wrapping_add(at + 32));
-                        t.load(sums, at, T::LANES)
-                    },
-                    #[inline(always)]
-                    |down, across, value| t.store(value, taps[down * 3 + across], at, T::LANES),
-                );
-            }
-        }
-        let (isa, tap_len, out) = (workers.isa, out.len() / 9, Disjoint::new(out));
-        workers.for_each(tap_len.div_ceil(RUN), &|index, scratch| {
-            let (at, len) = (index * RUN, RUN.min(tap_len - index * RUN));
-            // SAFETY: each task has its own run of every tap, and takes each once at a time.
-            unsafe {
-                let own = |tap: usize| out.part(tap * tap_len + at, len);
-                vectorized!(isa, |t| collect(
-                    t,
-                    &sums[at..],
-                    self.points[2].stride,
-                    std::array::from_fn(own)
-                ));
-                (0..9).for_each(|tap| epilogue.apply(isa, tap * tap_len + at, own(tap), scratch));
             }
         });
     }

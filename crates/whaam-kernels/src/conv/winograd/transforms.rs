@@ -1,45 +1,57 @@
 //! The linear maps of Winograd's F(4, 3), on vectors of channels.
 //!
-//! They interpolate at 0, ±A, ±B and infinity. These points lose several times less accuracy than
-//! the usual ±1 and ±2.
+//! In Lavin and Gray's notation, the outputs for pixels `d` and taps `g` are `A^T ((G g) * (B^T d))`.
+//! Each of the three matrices has a [`Transform`] here, and the weight's gradient needs the transposes
+//! of two.
+//!
+//! The six points are, in order, 0, `P`, `-P`, `Q`, `-Q` and infinity. They lose several times less
+//! accuracy than the usual ±1 and ±2. A point and its negative share the polynomial's even terms and its
+//! odd ones, which is what the names below mean.
 
 use fearless_simd::prelude::*;
 
-use crate::simd::isa::Target;
+use crate::simd::Target;
 
-const A: f32 = 0.625;
-const B: f32 = 1.5;
-const A2: f32 = A * A;
-const B2: f32 = B * B;
-/// For 0, ±A and ±B, the inverse of the product of the distances to the other points.
-const WEIGHTS: [f32; 3] = [1.0 / (A2 * B2), 0.5 / (A2 * (A2 - B2)), 0.5 / (B2 * (B2 - A2))];
+const P: f32 = 0.625;
+const Q: f32 = 1.5;
+const P2: f32 = P * P;
+const Q2: f32 = Q * Q;
 
-/// A map from `FROM` values to `TO` along one axis.
-pub(super) trait Map<const FROM: usize, const TO: usize> {
-    fn along<T: Target>(x: [T::Vector; FROM]) -> [T::Vector; TO];
+// The denominators of Lagrange's interpolation, inverted: for each point, one over the product of its
+// distances to the others. They go into the weight's transform, which runs least often.
+const SCALE_0: f32 = 1.0 / (P2 * Q2);
+const SCALE_P: f32 = 0.5 / (P2 * (P2 - Q2));
+const SCALE_Q: f32 = 0.5 / (Q2 * (Q2 - P2));
 
-    /// Maps a square along both axes. Both closures must be marked to inline.
+/// A linear map from `FROM` values to `TO`.
+pub(super) trait Transform<const FROM: usize, const TO: usize> {
+    fn apply<T: Target>(values: [T::Vector; FROM]) -> [T::Vector; TO];
+
+    /// Maps a square, first down and then across. The closures take a row and a column, and must both be
+    /// `#[inline(always)]`.
     #[inline(always)]
-    #[expect(clippy::needless_range_loop, reason = "see below")]
-    fn square<T: Target>(
-        t: T,
+    #[expect(
+        clippy::needless_range_loop,
+        reason = "iterators would move the arrays through memory"
+    )]
+    fn apply_to_square<T: Target>(
+        simd: T,
         load: impl Fn(usize, usize) -> T::Vector,
         mut store: impl FnMut(usize, usize, T::Vector),
     ) {
-        // Iterators that own these arrays would move them through memory.
-        let mut half = [[t.splat(0.0); FROM]; TO];
+        let mut half_done = [[simd.splat(0.0); FROM]; TO];
         for across in 0..FROM {
-            let mut column = [t.splat(0.0); FROM];
+            let mut column = [simd.splat(0.0); FROM];
             for down in 0..FROM {
                 column[down] = load(down, across);
             }
-            let mapped = Self::along::<T>(column);
+            let mapped = Self::apply::<T>(column);
             for down in 0..TO {
-                half[down][across] = mapped[down];
+                half_done[down][across] = mapped[down];
             }
         }
         for down in 0..TO {
-            let mapped = Self::along::<T>(half[down]);
+            let mapped = Self::apply::<T>(half_done[down]);
             for across in 0..TO {
                 store(down, across, mapped[across]);
             }
@@ -47,86 +59,92 @@ pub(super) trait Map<const FROM: usize, const TO: usize> {
     }
 }
 
-/// Six pixels of the input to the six points.
-pub(super) struct Input;
-/// Three taps to the six points.
-pub(super) struct Filter;
-/// The six points to four pixels of the output.
-pub(super) struct Outcome;
-/// The transpose of a map, which carries gradients back.
+/// `B^T`: six pixels of the input to the six points.
+pub(super) struct InputTransform;
+/// `G`: three taps to the six points.
+pub(super) struct WeightTransform;
+/// `A^T`: the six points to four pixels of the output.
+pub(super) struct OutputTransform;
+/// The transpose of a transform, which carries gradients back through it.
 pub(super) struct Transposed<M>(M);
 
-impl Map<6, 6> for Input {
+impl Transform<6, 6> for InputTransform {
     #[inline(always)]
-    fn along<T: Target>(d: [T::Vector; 6]) -> [T::Vector; 6] {
-        let (even_a, odd_a) = (d[2].mul_add(-B2, d[4]), d[1].mul_add(-B2, d[3]));
-        let (even_b, odd_b) = (d[2].mul_add(-A2, d[4]), d[1].mul_add(-A2, d[3]));
+    fn apply<T: Target>(d: [T::Vector; 6]) -> [T::Vector; 6] {
+        let even_p = d[2].mul_add(-Q2, d[4]);
+        let odd_p = d[1].mul_add(-Q2, d[3]);
+        let even_q = d[2].mul_add(-P2, d[4]);
+        let odd_q = d[1].mul_add(-P2, d[3]);
         [
-            d[0].mul_add(-B2, d[2]).mul_add(-A2, even_a),
-            odd_a.mul_add(A, even_a),
-            odd_a.mul_add(-A, even_a),
-            odd_b.mul_add(B, even_b),
-            odd_b.mul_add(-B, even_b),
-            odd_a.mul_add(-A2, d[3].mul_add(-B2, d[5])),
+            d[0].mul_add(-Q2, d[2]).mul_add(-P2, even_p),
+            odd_p.mul_add(P, even_p),
+            odd_p.mul_add(-P, even_p),
+            odd_q.mul_add(Q, even_q),
+            odd_q.mul_add(-Q, even_q),
+            odd_p.mul_add(-P2, d[3].mul_add(-Q2, d[5])),
         ]
     }
 }
 
-impl Map<3, 6> for Filter {
+impl Transform<3, 6> for WeightTransform {
     #[inline(always)]
-    fn along<T: Target>(g: [T::Vector; 3]) -> [T::Vector; 6] {
-        let (even_a, even_b) =
-            (g[2].mul_add(A2, g[0]) * WEIGHTS[1], g[2].mul_add(B2, g[0]) * WEIGHTS[2]);
-        let (a, b) = (A * WEIGHTS[1], B * WEIGHTS[2]);
-        let odd = g[1];
+    fn apply<T: Target>(g: [T::Vector; 3]) -> [T::Vector; 6] {
+        let even_p = g[2].mul_add(P2, g[0]) * SCALE_P;
+        let even_q = g[2].mul_add(Q2, g[0]) * SCALE_Q;
         [
-            g[0] * WEIGHTS[0],
-            odd.mul_add(a, even_a),
-            odd.mul_add(-a, even_a),
-            odd.mul_add(b, even_b),
-            odd.mul_add(-b, even_b),
+            g[0] * SCALE_0,
+            g[1].mul_add(P * SCALE_P, even_p),
+            g[1].mul_add(-(P * SCALE_P), even_p),
+            g[1].mul_add(Q * SCALE_Q, even_q),
+            g[1].mul_add(-(Q * SCALE_Q), even_q),
             g[2],
         ]
     }
 }
 
-impl Map<6, 3> for Transposed<Filter> {
+impl Transform<6, 3> for Transposed<WeightTransform> {
     #[inline(always)]
-    fn along<T: Target>(m: [T::Vector; 6]) -> [T::Vector; 3] {
-        let (even_a, even_b) = ((m[1] + m[2]) * WEIGHTS[1], (m[3] + m[4]) * WEIGHTS[2]);
+    fn apply<T: Target>(m: [T::Vector; 6]) -> [T::Vector; 3] {
+        let even_p = (m[1] + m[2]) * SCALE_P;
+        let even_q = (m[3] + m[4]) * SCALE_Q;
         [
-            m[0].mul_add(WEIGHTS[0], even_a + even_b),
-            (m[1] - m[2]).mul_add(A * WEIGHTS[1], (m[3] - m[4]) * (B * WEIGHTS[2])),
-            even_a.mul_add(A2, even_b.mul_add(B2, m[5])),
+            m[0].mul_add(SCALE_0, even_p + even_q),
+            (m[1] - m[2]).mul_add(P * SCALE_P, (m[3] - m[4]) * (Q * SCALE_Q)),
+            even_p.mul_add(P2, even_q.mul_add(Q2, m[5])),
         ]
     }
 }
 
-impl Map<6, 4> for Outcome {
+impl Transform<6, 4> for OutputTransform {
     #[inline(always)]
-    fn along<T: Target>(m: [T::Vector; 6]) -> [T::Vector; 4] {
-        let (even_a, odd_a, even_b, odd_b) = (m[1] + m[2], m[1] - m[2], m[3] + m[4], m[3] - m[4]);
+    fn apply<T: Target>(m: [T::Vector; 6]) -> [T::Vector; 4] {
+        let even_p = m[1] + m[2];
+        let odd_p = m[1] - m[2];
+        let even_q = m[3] + m[4];
+        let odd_q = m[3] - m[4];
         [
-            m[0] + even_a + even_b,
-            odd_a.mul_add(A, odd_b * B),
-            even_a.mul_add(A2, even_b * B2),
-            odd_a.mul_add(A2 * A, odd_b.mul_add(B2 * B, m[5])),
+            m[0] + even_p + even_q,
+            odd_p.mul_add(P, odd_q * Q),
+            even_p.mul_add(P2, even_q * Q2),
+            odd_p.mul_add(P2 * P, odd_q.mul_add(Q2 * Q, m[5])),
         ]
     }
 }
 
-impl Map<4, 6> for Transposed<Outcome> {
+impl Transform<4, 6> for Transposed<OutputTransform> {
     #[inline(always)]
-    fn along<T: Target>(y: [T::Vector; 4]) -> [T::Vector; 6] {
-        let (even_a, odd_a) = (y[2].mul_add(A2, y[0]), y[3].mul_add(A2, y[1]));
-        let (even_b, odd_b) = (y[2].mul_add(B2, y[0]), y[3].mul_add(B2, y[1]));
+    fn apply<T: Target>(dy: [T::Vector; 4]) -> [T::Vector; 6] {
+        let even_p = dy[2].mul_add(P2, dy[0]);
+        let odd_p = dy[3].mul_add(P2, dy[1]);
+        let even_q = dy[2].mul_add(Q2, dy[0]);
+        let odd_q = dy[3].mul_add(Q2, dy[1]);
         [
-            y[0],
-            odd_a.mul_add(A, even_a),
-            odd_a.mul_add(-A, even_a),
-            odd_b.mul_add(B, even_b),
-            odd_b.mul_add(-B, even_b),
-            y[3],
+            dy[0],
+            odd_p.mul_add(P, even_p),
+            odd_p.mul_add(-P, even_p),
+            odd_q.mul_add(Q, even_q),
+            odd_q.mul_add(-Q, even_q),
+            dy[3],
         ]
     }
 }

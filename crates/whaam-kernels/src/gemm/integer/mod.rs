@@ -1,221 +1,237 @@
-//! Exact products of 8-bit integers, on the processor's integer dot products.
+//! Exact matmuls of 8-bit integers, on the processor's integer dot products.
 //!
-//! Each row on the left is shifted to start at zero, and each code on the right is read with a sign.
-//! Sums over rows and columns undo both afterwards. As with bf16, the steps that share a lane are far
-//! apart, so that joining them moves nothing across lanes.
+//! Those instructions want unsigned bytes on the left and signed ones on the right. So each left row
+//! `a` is shifted by its minimum `m`, and each right column's codes `c` are read with a sign, which
+//! moves their zero point to some `z`. Sums over the row and the column undo both afterwards:
+//!
+//! ```text
+//! sum(a * (c - z)) = sum((a - m) * c) + m * sum(c) - z * sum(a)
+//! ```
+//!
+//! Only the first term is a matmul. The result is then multiplied by the column's scale.
 
-mod dot;
+mod dot_product;
+mod pack;
 
 use std::ops::Range;
 
-use dot::{Dot, LARGEST_SMALL};
+use dot_product::DotProduct;
+use pack::LeftRow;
 
-use super::ahead::Ahead;
-use super::blocked::BLOCK_LEN;
-use super::pack::{Matrix, Packed};
-use super::quantized::{Coded, ROWS_AHEAD};
-use super::tile::{Panel, ROWS, Start};
+use super::blocking::BLOCK_LEN;
+use super::epilogue::{self, Epilogue};
+use super::matrix::Matrix;
+use super::microkernel::{PANEL_ROWS, Panel, PanelRow, RowAddend};
+use super::pack::Packed;
+use super::prefetch::PrefetchList;
+use super::quantized::QuantizedOperands;
 use super::{Output, Sizes};
-use crate::gemm::epilogue;
-use crate::reduce::Kind;
-use crate::simd::isa::{Target, prefetch};
+use crate::shape::{chunk_range, chunks_of};
 use crate::{Disjoint, Isa, Workers};
 
-/// The most columns and rows of one task.
-const TASK: [usize; 2] = [1024, 32 * ROWS];
+const MAX_TASK_COLUMNS: usize = 1024;
+const MAX_TASK_ROWS: usize = 32 * PANEL_ROWS;
+/// The rows of the left operand that one task packs.
+const PACKING_ROWS: usize = 16;
 
-/// Turns the lanes of bytes in the first half of each piece into twice as many of words.
-#[inline(always)]
-fn bytes_to_words(pieces: &mut [f32], len: usize, extend: impl Fn(u16) -> [u16; 2]) {
-    for piece in pieces.chunks_exact_mut(len) {
-        let (even, odd) = bytemuck::cast_slice_mut::<_, u16>(piece).split_at_mut(len);
-        even.iter_mut().zip(odd).for_each(|(even, odd)| [*even, *odd] = extend(*even));
-    }
-}
-
-/// One product, cut into tasks that each pack their columns over the whole depth.
+/// The plan of one integer matmul. A task packs its columns over the whole depth at once, because the
+/// output cannot hold partial sums.
 #[derive(Clone, Copy, Debug)]
-pub(super) struct IntegerProduct {
+pub(super) struct IntegerMatMul {
     sizes: Sizes,
-    /// The lanes of bytes that the depth takes.
+    /// The depth in lanes of four bytes.
     lanes: usize,
-    /// The lanes that a packed tile has room for.
-    room: usize,
+    /// The lanes that a packed tile has room for: twice as many if bytes may have to become words.
+    lane_capacity: usize,
     task_columns: usize,
 }
 
-impl IntegerProduct {
-    /// `None` if the processor has no kernel, or one tile would not fit the cache.
+impl IntegerMatMul {
+    /// `None` if the processor has no such instructions, or one tile would not fit the cache.
     pub fn new(sizes: Sizes, isa: Isa, threads: usize) -> Option<Self> {
-        let (lanes, width) = (sizes.depth.div_ceil(4), isa.sweep_columns());
-        let room = if Dot::fastest(isa)? == Dot::Bytes { lanes } else { 2 * lanes };
-        let widest = (BLOCK_LEN / room).min(TASK[0]) / width * width;
-        let across = sizes
-            .columns
-            .div_ceil(widest.max(1))
-            .next_multiple_of(threads.div_ceil(sizes.rows.div_ceil(TASK[1])));
-        let task_columns = sizes.columns.div_ceil(across).next_multiple_of(width);
-        (widest > 0).then_some(Self { sizes, lanes, room, task_columns })
+        let lanes = sizes.depth.div_ceil(4);
+        let takes_any_bytes = DotProduct::fastest(isa)? == DotProduct::Bytes;
+        let lane_capacity = if takes_any_bytes { lanes } else { 2 * lanes };
+
+        let unit = isa.kernel_columns();
+        let widest = (BLOCK_LEN / lane_capacity).min(MAX_TASK_COLUMNS) / unit * unit;
+        if widest == 0 {
+            return None;
+        }
+        // The columns are cut further if the rows alone do not give each thread a task.
+        let tasks_down = sizes.rows.div_ceil(MAX_TASK_ROWS);
+        let tasks_across =
+            sizes.columns.div_ceil(widest).next_multiple_of(threads.div_ceil(tasks_down));
+        let task_columns = sizes.columns.div_ceil(tasks_across).next_multiple_of(unit);
+        Some(Self { sizes, lanes, lane_capacity, task_columns })
     }
 
-    /// Each row of the left operand takes its lanes, its minimum and its sum.
+    fn left_row_len(&self) -> usize {
+        self.lanes + LeftRow::EXTRA_LEN
+    }
+
+    /// The temporary memory holds the packed left operand.
     pub fn temporary_len(&self) -> usize {
-        self.sizes.rows * (self.lanes + 2)
-    }
-
-    #[inline(always)]
-    fn pack_left<T: Target>(&self, t: T, row: &[f32], out: &mut [f32]) {
-        // Adding this to a small whole number leaves it in the low bits.
-        const ROUNDER: f32 = 8_388_608.0;
-        let (lowest, (lanes, totals)) = (Kind::Min.of_row(t, row), out.split_at_mut(self.lanes));
-        totals.copy_from_slice(&[lowest, Kind::Sum.of_row(t, row)]);
-        lanes.fill(0.0);
-        for (part, values) in row.chunks(self.lanes).enumerate() {
-            for (lane, x) in lanes.iter_mut().zip(values) {
-                *lane = f32::from_bits(
-                    lane.to_bits() | ((x + (ROUNDER - lowest)).to_bits() & 0xFF) << (part * 8),
-                );
-            }
-        }
-    }
-
-    /// Also adds up each column, and says whether all codes are small.
-    #[inline(always)]
-    fn pack_right<T: Target>(
-        &self,
-        t: T,
-        coded: &Coded<'_>,
-        columns: Range<usize>,
-        packed: &mut [f32],
-        sums: &mut [i32],
-    ) -> bool {
-        let (width, flip) = (t.tile_columns(), u8::from(!coded.coding.is_signed) << 7);
-        let (zeros, mut joined) = ([flip; TASK[0]], [0.0; TASK[0]]);
-        let (len, row_len, mut largest) = (columns.len(), self.sizes.columns, 0);
-        for lane in 0..self.lanes {
-            let rows: [&[u8]; 4] = std::array::from_fn(|part| match lane + part * self.lanes {
-                step if step < self.sizes.depth => {
-                    &coded.codes[step * row_len + columns.start..][..len]
-                }
-                _ => &zeros[..len],
-            });
-            for row in rows {
-                let ahead = row.as_ptr().wrapping_add(ROWS_AHEAD * row_len);
-                (0..len).step_by(64).for_each(|line| prefetch(ahead.wrapping_add(line).cast()));
-                // Shifted like this, small codes are the lowest bytes.
-                let shifted = row.iter().map(|code| (code ^ flip).wrapping_add(LARGEST_SMALL));
-                largest = shifted.fold(largest, u8::max);
-            }
-            for (at, (joined, sum)) in joined[..len].iter_mut().zip(&mut sums[..len]).enumerate() {
-                // SAFETY: each row has `len` codes.
-                let codes = rows.map(|row| unsafe { row.get_unchecked(at) } ^ flip);
-                *sum += codes.iter().map(|&code| i32::from(code as i8)).sum::<i32>();
-                let bits = codes.iter().rfold(0, |bits, &code| bits << 8 | u32::from(code));
-                *joined = f32::from_bits(bits);
-            }
-            for first in (0..len).step_by(width) {
-                packed[first * self.room + lane * width..][..width]
-                    .copy_from_slice(&joined[first..][..width]);
-            }
-        }
-        largest <= 2 * LARGEST_SMALL
+        self.sizes.rows * self.left_row_len()
     }
 
     pub fn run(
         &self,
         workers: &mut Workers<'_>,
-        coded: &Coded<'_>,
+        operands: &QuantizedOperands<'_>,
         Output { epilogue, temporary, out, .. }: Output<'_>,
     ) {
-        let (isa, Sizes { rows, columns, depth, .. }, stride) =
-            (workers.isa, self.sizes, self.lanes + 2);
-        workers.for_chunks(temporary, 16 * stride, |at, chunk| {
-            let pairs =
-                coded.left[at / stride * depth..].chunks(depth).zip(chunk.chunks_mut(stride));
-            vectorized!(isa, |t| for (row, out) in pairs {
-                self.pack_left(t, row, out);
+        let isa = workers.isa;
+        let Sizes { rows, columns, depth, .. } = self.sizes;
+        let row_len = self.left_row_len();
+
+        workers.for_chunks(temporary, PACKING_ROWS * row_len, |offset, packed_rows| {
+            let rows = operands.left[offset / row_len * depth..].chunks(depth);
+            for (row, packed) in rows.zip(packed_rows.chunks_mut(row_len)) {
+                LeftRow::pack(isa, row, packed);
+            }
+        });
+
+        let left = Matrix::row_major(temporary, rows, row_len);
+        let out = Disjoint::new(out);
+        let tasks_across = columns.div_ceil(self.task_columns);
+        workers.for_each(tasks_across * rows.div_ceil(MAX_TASK_ROWS), &|index, scratch| {
+            let task = Task {
+                plan: self,
+                isa,
+                operands,
+                left,
+                out: &out,
+                epilogue: &epilogue,
+                rows: chunk_range(index / tasks_across, MAX_TASK_ROWS, rows),
+                columns: chunk_range(index % tasks_across, self.task_columns, columns),
+            };
+            // SAFETY: each index is another rectangle, and this function has the epilogue to itself.
+            unsafe { task.run(scratch) };
+        });
+    }
+}
+
+/// What the formula in the module's documentation needs of each of a task's columns.
+struct ColumnTerms {
+    code_sums: [i32; MAX_TASK_COLUMNS],
+    zeros: [i32; MAX_TASK_COLUMNS],
+    scales: [f32; MAX_TASK_COLUMNS],
+}
+
+impl ColumnTerms {
+    /// Turns one row of the micro-kernel's integer sums into the result.
+    fn finish_row(&self, isa: Isa, left: &LeftRow<'_>, values: &mut [f32]) {
+        let minimum = left.minimum as i32;
+        let row_sum = left.sum as i32;
+        // Integers would lose a NaN in the left row. This term is zero, unless it brings one back.
+        let nan_carrier = left.sum * 0.0;
+
+        let terms = self.code_sums.iter().zip(&self.zeros).zip(&self.scales);
+        vectorized!(isa, |_simd| {
+            for (value, ((&code_sum, &zero), scale)) in values.iter_mut().zip(terms) {
+                // The terms may overflow on the way to a total that does not.
+                let total = (value.to_bits() as i32)
+                    .wrapping_add(minimum.wrapping_mul(code_sum))
+                    .wrapping_sub(row_sum.wrapping_mul(zero));
+                *value = total as f32 * scale + nan_carrier;
+            }
+        });
+    }
+}
+
+/// A rectangle of the result.
+struct Task<'a> {
+    plan: &'a IntegerMatMul,
+    isa: Isa,
+    operands: &'a QuantizedOperands<'a>,
+    /// Each row is a [`LeftRow`].
+    left: Matrix<'a>,
+    out: &'a Disjoint<'a, f32>,
+    epilogue: &'a Epilogue<'a>,
+    rows: Range<usize>,
+    columns: Range<usize>,
+}
+
+impl Task<'_> {
+    /// # Safety
+    ///
+    /// Nothing else may use this rectangle meanwhile, in the output or in the epilogue's tensors.
+    unsafe fn run(&self, scratch: &mut [f32]) {
+        let isa = self.isa;
+        let width = self.columns.len();
+        let (epilogue_scratch, rest) = scratch.split_at_mut(epilogue::SCRATCH_LEN);
+        let (right_scratch, left_scratch) = rest.split_at_mut(BLOCK_LEN);
+
+        let mut terms = ColumnTerms {
+            code_sums: [0; MAX_TASK_COLUMNS],
+            zeros: [0; MAX_TASK_COLUMNS],
+            scales: [0.0; MAX_TASK_COLUMNS],
+        };
+        let dot_product = self.pack_right(right_scratch, &mut terms);
+        let right = Packed::new(isa, right_scratch, self.plan.lane_capacity, width);
+
+        let offset = |row: usize| row * self.plan.sizes.columns + self.columns.start;
+        // SAFETY: these columns are this task's, and only one slice of a row is in use at a time.
+        let result_row = |row: usize| unsafe { self.out.part(offset(row), width) };
+        for rows in chunks_of(self.rows.clone(), PANEL_ROWS) {
+            let left = if dot_product == DotProduct::Words {
+                self.left_as_words(rows.clone(), left_scratch)
+            } else {
+                self.left.block(rows.clone(), 0..self.plan.lanes)
+            };
+            let mut prefetches = PrefetchList::default();
+            for row in rows.clone() {
+                prefetches.add_row(self.out.as_ptr().addr(), offset(row));
+            }
+            let panel = Panel::new(isa, left, right, prefetches.streams(), |row| PanelRow {
+                out: result_row(rows.start + row),
+                addend: RowAddend::Zero,
             });
-        });
-        let (left, out, across) =
-            (&*temporary, Disjoint::new(out), columns.div_ceil(self.task_columns));
-        workers.for_each(across * rows.div_ceil(TASK[1]), &|task, scratch| {
-            let (top, first) = (task / across * TASK[1], task % across * self.task_columns);
-            let (own, (epilogue_room, packed)) = (
-                first..columns.min(first + self.task_columns),
-                scratch.split_at_mut(epilogue::SCRATCH),
-            );
-            let (mut sums, mut zeros, mut scales) = ([0; TASK[0]], [0; TASK[0]], [0.0; TASK[0]]);
-            let (packed, words) = packed.split_at_mut(BLOCK_LEN);
-            let tile_stride = self.room * isa.tile_columns();
-            let is_small =
-                vectorized!(isa, |t| self.pack_right(t, coded, own.clone(), packed, &mut sums));
-            let dot = Dot::fastest(isa)
-                .filter(|&dot| is_small || dot == Dot::Bytes)
-                .unwrap_or(Dot::Words);
-            if dot == Dot::Words {
-                let tiles = &mut packed[..own.len().div_ceil(isa.tile_columns()) * tile_stride];
-                vectorized!(isa, |_t| bytes_to_words(tiles, tile_stride, |pair| [
-                    pair as i8 as u16,
-                    (pair as i16 >> 8) as u16
-                ]));
+            dot_product.multiply(&panel);
+
+            for row in rows {
+                let values = result_row(row);
+                terms.finish_row(isa, &LeftRow::new(self.left.row(row)), values);
+                // SAFETY: these elements are in this task's rectangle.
+                unsafe { self.epilogue.apply(isa, offset(row), values, epilogue_scratch) };
             }
-            for (at, column) in own.clone().enumerate() {
-                (scales[at], zeros[at]) = (
-                    coded.setting(0, 0, column),
-                    coded.setting(1, 0, column) as i32
-                        - if coded.coding.is_signed { 0 } else { 128 },
-                );
-            }
-            for start in (top..rows.min(top + TASK[1])).step_by(ROWS) {
-                // SAFETY: these columns of these rows are this task's, and only one slice of a row is in use at a time.
-                let result = |row: usize| unsafe { out.part(row * columns + own.start, own.len()) };
-                let (count, right) = (ROWS.min(rows - start), Packed { data: packed, tile_stride });
-                let (mut strip, mut lanes) =
-                    (Matrix::row_major(left, stride).from(start, 0), self.lanes);
-                if dot == Dot::Words {
-                    let words = &mut words[..count * self.room];
-                    for (words, bytes) in words.chunks_mut(self.room).zip(strip.data.chunks(stride))
-                    {
-                        words[..lanes].copy_from_slice(&bytes[..lanes]);
-                    }
-                    vectorized!(isa, |_t| bytes_to_words(words, self.room, |pair| [
-                        pair & 0xFF,
-                        pair >> 8
-                    ]));
-                    (strip, lanes) = (Matrix::row_major(words, self.room), self.room);
-                }
-                let target = |row| (result(start + row), Start::Zero);
-                let panel = Panel::new(isa, (strip, right), [count, lanes, own.len()], target);
-                let mut ahead = Ahead::default();
-                (start..start + count).for_each(|row| {
-                    ahead.add_row(out.start().wrapping_add(row * columns + own.start).addr())
-                });
-                // SAFETY: the product was chosen for this instruction set.
-                unsafe { dot.multiply(isa, &panel.fetching(&ahead)) };
-                for row in start..start + count {
-                    let (lowest, total, values) = (
-                        left[row * stride + self.lanes],
-                        left[row * stride + self.lanes + 1],
-                        result(row),
-                    );
-                    // The last term keeps a NaN.
-                    let (lowest, total, poison) = (lowest as i32, total as i32, total * 0.0);
-                    vectorized!(isa, |_t| for (((value, sum), zero), scale) in
-                        values.iter_mut().zip(&sums).zip(&zeros).zip(&scales)
-                    {
-                        *value = (value.to_bits() as i32)
-                            .wrapping_add(lowest.wrapping_mul(*sum))
-                            .wrapping_sub(total.wrapping_mul(*zero))
-                            as f32
-                            * scale
-                            + poison;
-                    });
-                    // SAFETY: as above.
-                    unsafe {
-                        epilogue.apply(isa, row * columns + own.start, values, epilogue_room)
-                    };
-                }
-            }
-        });
+        }
+    }
+
+    /// Packs the task's columns for the fastest instruction that is exact for them, and returns that.
+    fn pack_right(&self, packed: &mut [f32], terms: &mut ColumnTerms) -> DotProduct {
+        let Self { plan, isa, operands, .. } = *self;
+        let zero_shift = if operands.coding.is_signed { 0 } else { 128 };
+        for (index, column) in self.columns.clone().enumerate() {
+            terms.scales[index] = operands.scale(0, column);
+            terms.zeros[index] = operands.zero(0, column) as i32 - zero_shift;
+        }
+
+        let columns = self.columns.clone();
+        let sums = &mut terms.code_sums;
+        let are_small =
+            vectorized!(isa, |simd| plan.pack_right(simd, operands, columns, packed, sums));
+        let fastest = DotProduct::fastest(isa).expect("the plan is for another instruction set");
+        if are_small || fastest == DotProduct::Bytes {
+            return fastest;
+        }
+
+        let tile_len = plan.lane_capacity * isa.tile_columns();
+        let tile_count = self.columns.len().div_ceil(isa.tile_columns());
+        pack::widen_signed(isa, &mut packed[..tile_count * tile_len], tile_len);
+        DotProduct::Words
+    }
+
+    /// Copies these rows of the left operand to `scratch`, with words in place of bytes.
+    fn left_as_words<'s>(&self, rows: Range<usize>, scratch: &'s mut [f32]) -> Matrix<'s> {
+        let row_len = self.plan.lane_capacity;
+        let words = &mut scratch[..rows.len() * row_len];
+        for (row, target) in rows.clone().zip(words.chunks_mut(row_len)) {
+            let lanes = LeftRow::new(self.left.row(row)).lanes;
+            target[..lanes.len()].copy_from_slice(lanes);
+        }
+        pack::widen_unsigned(self.isa, words, row_len);
+        Matrix::row_major(words, rows.len(), row_len)
     }
 }
