@@ -2,11 +2,9 @@
 //!
 //! Truth values are 0 and 1. An operand of `None` stands for what the output holds, so that each
 //! function also works in place.
-//!
-//! Each function's loop is compiled for every instruction set, so it handles whole vectors only.
-//! The last few elements go through the same loop again, in a padded copy.
 
 use std::marker::PhantomData;
+use std::slice::{from_raw_parts, from_raw_parts_mut};
 
 use fearless_simd::prelude::*;
 
@@ -91,50 +89,18 @@ impl<'a, const N: usize> Buffers<'a, N> {
     }
 }
 
-/// Stores `$result` for each whole vector of `$buffers`, with the inputs' vectors under these names.
+/// Stores `$result` for each vector of `$buffers`, with the inputs' vectors under these names.
 macro_rules! map_vectors {
     ($simd:ident, $buffers:ident, |$($input:ident),+| $result:expr) => {{
         let Buffers { inputs: [$($input),+], out, len, .. } = $buffers;
-        let mut at = 0;
-        while at + T::LANES <= len {
-            // SAFETY: each input has `len` floats.
-            $(let $input = unsafe { $simd.read($input.add(at)) };)+
+        for_vectors!(T, len, |at, lanes| {
+            // SAFETY: each input has `len` floats, and its slice is gone before the output is written.
+            $(let $input = $simd.load(unsafe { from_raw_parts($input.add(at), lanes) }, 0, lanes);)+
             let result = $result;
             // SAFETY: the output has `len` floats, and `Buffers` borrows it exclusively.
-            unsafe { $simd.write(result, out.add(at)) };
-            at += T::LANES;
-        }
+            $simd.store(result, unsafe { from_raw_parts_mut(out.add(at), lanes) }, 0, lanes)
+        })
     }};
-}
-
-/// Computes all of `out` with a `kernel` that takes whole vectors only.
-#[inline(always)]
-fn apply_padded<const N: usize>(
-    isa: Isa,
-    inputs: [Option<&[f32]>; N],
-    out: &mut [f32],
-    kernel: impl Fn(Buffers<'_, N>),
-) {
-    // The number of lanes is a power of two, and a mask is much faster than a division.
-    let tail_len = out.len() & (isa.lanes() - 1);
-    let tail_start = out.len() - tail_len;
-    let (whole, tail) = out.split_at_mut(tail_start);
-    if !whole.is_empty() {
-        kernel(Buffers::new(inputs, whole));
-    }
-    if tail.is_empty() {
-        return;
-    }
-
-    let mut padded = [[0.0; MAX_LANES]; N];
-    for (padded, input) in padded.iter_mut().zip(inputs) {
-        let source = input.map_or(&*tail, |input| &input[tail_start..][..tail_len]);
-        padded[..tail_len].copy_from_slice(source);
-    }
-    let mut results = [0.0; MAX_LANES];
-    let padded_inputs = padded.each_ref().map(|input| Some(&input[..]));
-    kernel(Buffers::new(padded_inputs, &mut results[..isa.lanes()]));
-    tail.copy_from_slice(&results[..tail_len]);
 }
 
 /// The sine or cosine of each lane. The rare angle that is too large for the vector routine gets
@@ -174,9 +140,8 @@ impl Unary {
             }
             return map_scalars(function, out);
         }
-        apply_padded(isa, [x], out, |buffers| {
-            vectorized!(isa, |simd| self.apply_to_vectors(simd, buffers));
-        });
+        let buffers = Buffers::new([x], out);
+        vectorized!(isa, |simd| self.apply_to_vectors(simd, buffers));
     }
 
     #[inline(always)]
@@ -224,9 +189,8 @@ impl Binary {
             }
             return;
         }
-        apply_padded(isa, operands, out, |buffers| {
-            vectorized!(isa, |simd| self.apply_to_vectors(simd, buffers));
-        });
+        let buffers = Buffers::new(operands, out);
+        vectorized!(isa, |simd| self.apply_to_vectors(simd, buffers));
     }
 
     #[inline(always)]
@@ -269,9 +233,8 @@ impl Binary {
 
 /// Writes `x` to `out` where `condition` is not zero, and `y` elsewhere.
 pub fn select(isa: Isa, condition: &[f32], x: &[f32], y: &[f32], out: &mut [f32]) {
-    apply_padded(isa, [Some(condition), Some(x), Some(y)], out, |buffers| {
-        vectorized!(isa, |simd| select_vectors(simd, buffers));
-    });
+    let buffers = Buffers::new([Some(condition), Some(x), Some(y)], out);
+    vectorized!(isa, |simd| select_vectors(simd, buffers));
 }
 
 #[inline(always)]

@@ -154,12 +154,6 @@ impl Isa {
         }
     }
 
-    /// The floats in one vector.
-    #[inline(always)]
-    pub(crate) fn lanes(self) -> usize {
-        with_target!(self, |simd| simd.lanes())
-    }
-
     /// The width of the tiles that a matmul's right operand is packed in.
     #[inline(always)]
     pub(crate) fn tile_columns(self) -> usize {

@@ -51,11 +51,6 @@ pub(crate) trait Target: Copy {
     }
 
     #[inline(always)]
-    fn lanes(self) -> usize {
-        Self::LANES
-    }
-
-    #[inline(always)]
     fn tile_columns(self) -> usize {
         Self::LANES * Self::TILE_VECTORS
     }

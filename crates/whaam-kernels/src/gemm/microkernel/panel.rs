@@ -26,7 +26,7 @@ pub(crate) struct PanelRow<'a> {
 
 /// A matmul of one to [`PANEL_ROWS`] rows, whose operands are known to be large enough.
 ///
-/// The micro-kernel is not compiled for every height, and may compute an odd number of rows as the
+/// A narrow tile is not compiled for every height, and computes an odd number of rows as the
 /// next even one. The spare row is then a second copy of the last, down to where it is written.
 pub(crate) struct Panel<'a> {
     /// The instruction set whose tile width `right` was checked for.

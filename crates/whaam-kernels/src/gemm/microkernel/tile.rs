@@ -2,7 +2,8 @@
 //!
 //! The sums stay in registers only if `M` and `N` are constants, so every shape is compiled apart, for
 //! every [`MultiplyAdd`]. These copies are a large share of the crate's build time. Heights 1, 3 and 5
-//! therefore exist only for full-width tiles of floats, and other tiles take the next even height.
+//! therefore exist only for full-width tiles. The one narrow tile at the end of a panel takes the next
+//! even height: with so few sums it mostly waits for their results, and a spare row fills that time.
 //!
 //! Each element of the result is one chain of multiply-adds over the steps in order, followed by the
 //! addend. The shape of the tile that holds it cannot change its bits.
@@ -28,12 +29,6 @@ pub(crate) enum LaneContent {
 }
 
 impl LaneContent {
-    /// Whether full-width tiles are compiled for odd heights. The others have many rows, or spend
-    /// far longer on packing than a spare row costs.
-    pub(super) const fn has_odd_heights(self) -> bool {
-        matches!(self, Self::Float)
-    }
-
     /// Whether a panel may have an addend, and a transposed left operand.
     pub(super) const fn is_floating_point(self) -> bool {
         !matches!(self, Self::Integers)
@@ -126,11 +121,11 @@ impl Panel<'_> {
     #[inline(always)]
     unsafe fn wide_tiles<K: MultiplyAdd>(&self, kernel: K) -> usize {
         let whole = |vectors: usize| self.columns - self.columns % (vectors * K::Target::LANES);
-        if const { K::CONTENT.has_odd_heights() } && self.rows == 1 {
+        if self.rows == 1 {
             // SAFETY: the caller guarantees the target, and the tiles are whole.
             unsafe { self.tiles::<K, 1, 8>(kernel, 0..whole(8)) };
             whole(8)
-        } else if const { K::Target::TILE_VECTORS == 2 } && self.rows <= 2 {
+        } else if const { K::Target::TILE_VECTORS == 2 } && self.rows == 2 {
             // SAFETY: as above.
             unsafe { self.tiles::<K, 2, 4>(kernel, 0..whole(4)) };
             whole(4)
@@ -150,15 +145,12 @@ impl Panel<'_> {
     ) {
         // SAFETY: the height is the panel's, and the caller guarantees the rest.
         unsafe {
-            if const { K::CONTENT.has_odd_heights() } {
-                match self.rows {
-                    1 => return self.tiles::<K, 1, N>(kernel, columns),
-                    3 => return self.tiles::<K, 3, N>(kernel, columns),
-                    5 => return self.tiles::<K, 5, N>(kernel, columns),
-                    _ => {}
-                }
+            match self.rows {
+                1 => self.tiles::<K, 1, N>(kernel, columns),
+                3 => self.tiles::<K, 3, N>(kernel, columns),
+                5 => self.tiles::<K, 5, N>(kernel, columns),
+                _ => self.tiles_of_even_height::<K, N>(kernel, columns),
             }
-            self.tiles_of_even_height::<K, N>(kernel, columns);
         }
     }
 

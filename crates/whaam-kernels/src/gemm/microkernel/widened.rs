@@ -132,15 +132,12 @@ impl Panel<'_> {
     unsafe fn widened_tile_of_any_height<K: WideMultiplyAdd, const N: usize>(&self, column: usize) {
         // SAFETY: the height is the panel's, and the caller guarantees the rest.
         unsafe {
-            if const { K::CONTENT.has_odd_heights() } {
-                match self.rows {
-                    1 => return K::tile::<1, N>(self, column),
-                    3 => return K::tile::<3, N>(self, column),
-                    5 => return K::tile::<5, N>(self, column),
-                    _ => {}
-                }
+            match self.rows {
+                1 => K::tile::<1, N>(self, column),
+                3 => K::tile::<3, N>(self, column),
+                5 => K::tile::<5, N>(self, column),
+                _ => self.widened_tile_of_even_height::<K, N>(column),
             }
-            self.widened_tile_of_even_height::<K, N>(column);
         }
     }
 
