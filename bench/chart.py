@@ -10,7 +10,10 @@ from matplotlib.figure import Figure
 from bench.comparison import Comparison
 from bench.report import ratios
 
+# The share of the space between two models that their bars fill.
+GROUP_HEIGHT = 0.8
 COLOURS = {
+    "baseline": "#999999",
     "pytorch": "#e69f00",
     "torch-compile": "#d55e00",
     "ort-training": "#0072b2",
@@ -24,22 +27,25 @@ def draw(path: Path, machine: str, comparisons: list[Comparison]) -> None:
     modes = list(dict.fromkeys(row.mode for row in comparisons))
     height = 1.6 + 0.42 * len(comparisons) / len(modes)
     figure = Figure(figsize=(5.5 * len(modes), height), layout="constrained")
-    for mode, axes in zip(modes, figure.subplots(1, len(modes), squeeze=False)[0], strict=True):
+    panels = figure.subplots(1, len(modes), squeeze=False)[0]
+    for mode, axes in zip(modes, panels, strict=True):
         draw_mode(axes, [row for row in comparisons if row.mode == mode])
         axes.set_title(mode.capitalize())
     figure.suptitle(machine, fontsize="medium")
+    # Without random ids and a date, the same results give the same file.
     with matplotlib.rc_context({"svg.fonttype": "none", "svg.hashsalt": "whaam"}):
         figure.savefig(path, metadata={"Date": None})
 
 
 def draw_mode(axes: Axes, rows: list[Comparison]) -> None:
     """Bars start at 1 on a logarithmic axis, so a loss is as plain as a win."""
-    by_model = [ratios(row) for row in rows]
-    peers = [peer for peer in COLOURS if any(peer in found for found in by_model)]
+    ratios_by_model = [ratios(row) for row in rows]
+    peers = [peer for peer in COLOURS if any(peer in known for known in ratios_by_model)]
     for index, peer in enumerate(peers):
-        values = np.array([found.get(peer, np.nan) for found in by_model])
-        places = np.arange(len(rows)) + (index + 0.5) / len(peers) * 0.8 - 0.4
-        bars = axes.barh(places, values - 1, 0.8 / len(peers), 1, color=COLOURS[peer], label=peer)
+        values = np.array([known.get(peer, np.nan) for known in ratios_by_model])
+        height = GROUP_HEIGHT / len(peers)
+        centres = np.arange(len(rows)) - GROUP_HEIGHT / 2 + (index + 0.5) * height
+        bars = axes.barh(centres, values - 1, height, left=1, color=COLOURS[peer], label=peer)
         axes.bar_label(bars, [f"{value:.2f}" for value in values], padding=2, fontsize="x-small")
     axes.set_xscale("log", base=2)
     axes.xaxis.set_major_formatter("{x:g}")

@@ -18,6 +18,8 @@ Step = Callable[[], Any]
 # Low enough that repeating one batch lowers every model's loss smoothly, so that engines can be
 # compared after several steps.
 LEARNING_RATE = 1e-5
+# The later steps read the optimiser's state, and weights that an earlier step changed.
+FINGERPRINT_STEPS = 3
 
 
 @dataclass(frozen=True)
@@ -31,8 +33,7 @@ class Job:
     threads: int
     seconds: float
     precision: str
-    steps: int = 3
-    """The fewest that are timed."""
+    min_timed_steps: int = 3
     distributed: str | bool = False
     device: str = "cpu"
 
@@ -48,6 +49,15 @@ class Measurement:
     peak_mb: float
     answer: Array
     """The losses of the first steps, or the logits."""
+
+
+@dataclass(frozen=True)
+class Fingerprint:
+    """What a build of whaam computed in its first training steps."""
+
+    losses: list[float]
+    weights: dict[str, str]
+    """A hash of each trained weight, by name."""
 
 
 @dataclass(frozen=True)

@@ -5,71 +5,113 @@ import pickle
 import subprocess
 import sys
 import tempfile
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
 from tabulate import tabulate
 
 from bench import workloads
-from bench.job import Failure, Job, Measurement
+from bench.job import Array, Failure, Job, Measurement
+from bench.workloads import Size
 
 TIMED_STEPS = 5
 # A machine's speed drifts between runs, so each row is the best of several.
 ROUNDS = 2
-WHAAM, PYTORCH = "bench.engines.whaam:train", "bench.engines.pytorch:train_distributed"
+WHAAM_ENTRY = "bench.engines.whaam:train"
+PYTORCH_ENTRY = "bench.engines.pytorch:train_distributed"
+ONE_PROCESS = "one process"
+PYTORCH = "PyTorch's DistributedDataParallel"
 
 
-def launch(entry: str, job: Job, ranks: int) -> list[Measurement]:
-    """Return what each rank measured."""
-    with tempfile.TemporaryDirectory() as folder:
-        (Path(folder) / "job").write_bytes(pickle.dumps(job))
-        worker = f'"$0" -m bench.worker {entry} "$1/job" "$1/$PMI_RANK"'
-        command = [Path(sys.prefix) / "bin" / "mpiexec", "-n", ranks, "sh", "-c", worker]
-        environment = os.environ | {
-            "GLOO_SOCKET_IFNAME": "lo",
-            "MEETING_FILE": f"file://{folder}/meeting",
-        }
-        subprocess.run([*map(str, command), sys.executable, folder], env=environment, check=True)
-        outcomes = [pickle.loads((Path(folder) / str(at)).read_bytes()) for at in range(ranks)]
-    for outcome in outcomes:
-        if isinstance(outcome, Failure):
-            raise RuntimeError(outcome.reason)
-    return outcomes
+@dataclass(frozen=True)
+class Launch:
+    """One row of the table: an engine's function, its job and the number of processes."""
+
+    entry: str
+    job: Job
+    ranks: int
+
+    def run(self) -> list[Measurement]:
+        """Start the processes with MPICH's launcher, and return what each measured."""
+        mpiexec = Path(sys.prefix, "bin", "mpiexec")
+        # A shell is needed to put each process's rank into the name of its result file.
+        worker = f'"$0" -m bench.worker measure {self.entry} "$1/job" "$1/$PMI_RANK"'
+        with tempfile.TemporaryDirectory() as folder:
+            Path(folder, "job").write_bytes(pickle.dumps(self.job))
+            gloo = {"GLOO_SOCKET_IFNAME": "lo", "RENDEZVOUS_URL": f"file://{folder}/rendezvous"}
+            subprocess.run(
+                [mpiexec, "-n", str(self.ranks), "sh", "-c", worker, sys.executable, folder],
+                env=os.environ | gloo,
+                check=True,
+            )
+            result_files = [Path(folder, str(rank)) for rank in range(self.ranks)]
+            outcomes = [pickle.loads(file.read_bytes()) for file in result_files]
+        for outcome in outcomes:
+            if isinstance(outcome, Failure):
+                raise RuntimeError(outcome.reason)
+        return outcomes
 
 
 def step_ms(ranks: list[Measurement]) -> float:
-    """Return the time of the slowest."""
+    """Return the time of the slowest rank."""
     return max(rank.step_ms for rank in ranks)
 
 
-def table(workload: str, size: int, sequence: int, ranks: int) -> str:
-    """Give each rank `size` examples, and compare with one process that has as many."""
+def mean_losses(ranks: list[Measurement]) -> Array:
+    """Return the loss of each of the first steps, averaged over the ranks."""
+    return np.asarray(np.mean([rank.answer for rank in ranks], axis=0))
+
+
+def plan_launches(workload: str, share: Size, ranks: int, folder: Path) -> dict[str, Launch]:
+    """Write the batches into ``folder``, and return each row's launch."""
+    share_file = folder / "share.npz"
+    whole_file = folder / "whole.npz"
+    workloads.write_batch(share_file, workload, share)
+    workloads.write_batch(whole_file, workload, replace(share, batch=share.batch * ranks))
+    alone = Job(
+        workload=workload,
+        mode="training",
+        model=workloads.model_file(workload),
+        batch=share_file,
+        threads=1,
+        seconds=0,
+        precision="f32",
+        min_timed_steps=TIMED_STEPS,
+    )
+    together = replace(alone, batch=whole_file)
+    return {
+        ONE_PROCESS: Launch(WHAAM_ENTRY, alone, 1),
+        "data": Launch(WHAAM_ENTRY, replace(together, distributed="data"), ranks),
+        "unconnected processes": Launch(WHAAM_ENTRY, alone, ranks),
+        "sharded": Launch(WHAAM_ENTRY, replace(together, distributed="sharded"), ranks),
+        "pipeline": Launch(WHAAM_ENTRY, replace(together, distributed="pipeline"), ranks),
+        PYTORCH: Launch(PYTORCH_ENTRY, together, ranks),
+    }
+
+
+def table(workload: str, share: Size, ranks: int) -> str:
+    """Give each rank a batch of the size ``share``, and compare with one process that has one."""
+    best: dict[str, list[Measurement]] = {}
     with tempfile.TemporaryDirectory() as folder:
-        files = [Path(folder) / f"{name}.npz" for name in ("share", "whole")]
-        for path, count in zip(files, (size, size * ranks), strict=True):
-            np.savez(path, allow_pickle=False, **workloads.make_batch(workload, count, sequence))
-        model = workloads.model_file(workload)
-        alone = Job(workload, "training", model, files[0], 1, 0, "f32", steps=TIMED_STEPS)
-        together = replace(alone, batch=files[1])
-        runs = {
-            "one process": (WHAAM, alone, 1),
-            "data": (WHAAM, replace(together, distributed="data"), ranks),
-            "unconnected processes": (WHAAM, alone, ranks),
-            "sharded": (WHAAM, replace(together, distributed="sharded"), ranks),
-            "pipeline": (WHAAM, replace(together, distributed="pipeline"), ranks),
-            "PyTorch's DistributedDataParallel": (PYTORCH, together, ranks),
-        }
-        rounds = [{name: launch(*run) for name, run in runs.items()} for _ in range(ROUNDS)]
-    measured = {name: min((own[name] for own in rounds), key=step_ms) for name in runs}
-    shared = [measured[name] for name, run in runs.items() if run[1] is not alone]
-    losses = [np.mean([rank.answer for rank in own], axis=0) for own in shared]
-    for own in losses:
-        np.testing.assert_allclose(own, losses[-1], rtol=1e-2, err_msg="the losses disagree")
+        launches = plan_launches(workload, share, ranks, Path(folder))
+        for _ in range(ROUNDS):
+            for name, launch in launches.items():
+                measured = launch.run()
+                if name not in best or step_ms(measured) < step_ms(best[name]):
+                    best[name] = measured
+
+    expected_losses = mean_losses(best[PYTORCH])
+    for name, launch in launches.items():
+        if launch.job.distributed:
+            np.testing.assert_allclose(
+                mean_losses(best[name]), expected_losses, rtol=1e-2, err_msg="the losses disagree"
+            )
+
     rows = []
-    for name, own in measured.items():
-        efficiency = step_ms(measured["one process"]) / step_ms(own)
-        peaks = " ".join(f"{rank.peak_mb:.0f}" for rank in own)
-        rows.append([name, f"{step_ms(own):.0f}", f"{efficiency:.0%}", peaks])
-    headers = [f"{workload}, {size} for each rank", "ms", "Efficiency", "Peak MB of each rank"]
-    return str(tabulate(rows, headers, tablefmt="github"))
+    for name, measured in best.items():
+        efficiency = step_ms(best[ONE_PROCESS]) / step_ms(measured)
+        peaks = " ".join(f"{rank.peak_mb:.0f}" for rank in measured)
+        rows.append([name, f"{step_ms(measured):.0f}", f"{efficiency:.0%}", peaks])
+    title = f"{workload}, {share.batch} for each rank"
+    return str(tabulate(rows, [title, "ms", "Efficiency", "Peak MB of each rank"], "github"))

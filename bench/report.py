@@ -1,100 +1,187 @@
-"""The results of one mode, as Markdown."""
+"""The benchmark's results, as Markdown tables."""
 
-from collections.abc import Callable, Mapping, Sequence
-from statistics import geometric_mean
+from collections.abc import Callable
+from statistics import geometric_mean, median
 
 from tabulate import tabulate
 
 from bench.comparison import Comparison
-from bench.job import Measurement
+from bench.engines import BASELINE, BUILDS, WHAAM
+from bench.job import FINGERPRINT_STEPS, Measurement
+from bench.same_bits import Verdict
+
+Row = dict[str, str]
+"""A table's cells, by the heading of their column."""
 
 
-def section(mode: str, engines: list[str], comparisons: list[Comparison]) -> str:
+def section(
+    mode: str, engines: list[str], comparisons: list[Comparison], *, with_baseline: bool
+) -> str:
     """Return every table of the mode, and then what went wrong."""
+    peers = [engine for engine in engines if engine != WHAAM]
+    columns = [*BUILDS, *peers] if with_baseline else engines
 
-    def cells(row: Comparison, show: Callable[[Measurement], str]) -> dict[str, str]:
-        return {e: show(row.measured[e]) if e in row.measured else "failed" for e in engines}
-
-    times, memory, first_steps = [], [], []
-    for row in comparisons:
-        name = {"Model": row.workload}
-        times.append(
-            name | {"Batch": row.shape} | cells(row, lambda m: figure(m.step_ms)) | limits(row)
-        )
-        memory.append(name | cells(row, lambda m: f"{m.peak_mb:.0f} ({m.imports_mb:.0f})"))
-        first_steps.append(name | cells(row, lambda m: f"{m.first_step_s:.2f}"))
+    times = []
+    memory = []
+    first_steps = []
+    notes = []
+    for comparison in comparisons:
+        model = {"Model": comparison.workload}
+        step_times = cells(comparison, columns, show_step_time)
+        times.append(model | {"Batch": comparison.shape} | step_times | limits(comparison))
+        memory.append(model | cells(comparison, columns, show_memory))
+        first_steps.append(model | cells(comparison, columns, show_first_step))
+        notes += [f"- {comparison.workload}: {note}" for note in notes_on(comparison)]
 
     parts = [f"## {mode.capitalize()}", table("Median milliseconds per step", times)]
-    if "whaam" in engines:
-        peers = [engine for engine in engines if engine != "whaam"]
+    if with_baseline:
+        caption = "The baseline's time over whaam's in the same round; above 1, whaam is faster"
+        parts.append(table(caption, race_rows(comparisons)))
+    if WHAAM in engines and (peers or not with_baseline):
         caption = "Each time over whaam's; above 1, whaam is faster"
         parts.append(table(caption, ratio_rows(peers, comparisons)))
     parts.append(table("Peak MB of the process on the host (and MB after its imports)", memory))
     if shares := memory_rows(comparisons):
         parts.append(table("whaam's peak memory over a peer's; below 1, whaam needs less", shares))
     parts.append(table("Seconds from loading the model to the end of the first step", first_steps))
-    parts.append("\n".join(f"- {row.workload}: {n}" for row in comparisons for n in notes(row)))
+    parts.append("\n".join(notes))
     return "\n\n".join(parts).strip()
 
 
-def limits(row: Comparison) -> dict[str, str]:
+def same_bits_section(verdicts: list[Verdict]) -> str:
+    """Return a table of which workloads the two builds train alike."""
+    rows = [
+        {
+            "Model": verdict.workload,
+            "Weights compared": str(verdict.compared_weights),
+            "Same bits": "no: " + "; ".join(verdict.problems) if verdict.problems else "yes",
+        }
+        for verdict in verdicts
+    ]
+    caption = f"Each loss of {FINGERPRINT_STEPS} training steps and the weights after them"
+    return f"## Same bits\n\n{table(caption, rows)}"
+
+
+def cells(comparison: Comparison, engines: list[str], show: Callable[[Measurement], str]) -> Row:
+    """Return a cell for each engine."""
+    row = {}
+    for engine in engines:
+        if engine in comparison.measured:
+            row[engine] = show(comparison.measured[engine])
+        elif engine in comparison.failed:
+            row[engine] = "failed"
+        else:
+            # The race ended when the other build failed.
+            row[engine] = "-"
+    return row
+
+
+def show_step_time(measurement: Measurement) -> str:
+    return figure(measurement.step_ms)
+
+
+def show_memory(measurement: Measurement) -> str:
+    return f"{measurement.peak_mb:.0f} ({measurement.imports_mb:.0f})"
+
+
+def show_first_step(measurement: Measurement) -> str:
+    return f"{measurement.first_step_s:.2f}"
+
+
+def limits(comparison: Comparison) -> Row:
     """Return the columns that say how fast a step could be."""
-    columns = {"Floor": row.floor_ms, "Forward GFLOP": row.work.forward_gflop}
-    if row.peak:
-        columns |= {"Peak GFLOP/s": row.peak.gflops, "Peak GB/s": row.peak.gb_per_s}
-    return {name: figure(value) for name, value in columns.items() if value is not None}
+    row = {}
+    if comparison.floor_ms is not None:
+        row["Floor"] = figure(comparison.floor_ms)
+    if comparison.work:
+        row["Forward GFLOP"] = figure(comparison.work.forward_gflop)
+    if comparison.peak:
+        row["Peak GFLOP/s"] = figure(comparison.peak.gflops)
+        row["Peak GB/s"] = figure(comparison.peak.gb_per_s)
+    return row
 
 
-def ratios(row: Comparison) -> dict[str, float]:
-    """Return the peers' times and the floor, as multiples of whaam's time."""
-    if "whaam" not in row.measured:
+def ratios(comparison: Comparison) -> dict[str, float]:
+    """Return the other engines' times and the floor, as multiples of whaam's time."""
+    if WHAAM not in comparison.measured:
         return {}
-    times = {engine: m.step_ms for engine, m in row.measured.items() if engine != "whaam"}
+    times = {name: peer.step_ms for name, peer in comparison.peers.items()}
     if times:
         times["Fastest peer"] = min(times.values())
-    if row.floor_ms is not None:
-        times["Floor"] = row.floor_ms
-    return {column: time / row.measured["whaam"].step_ms for column, time in times.items()}
+    if comparison.floor_ms is not None:
+        times["Floor"] = comparison.floor_ms
+
+    whaam_ms = comparison.measured[WHAAM].step_ms
+    by_column = {column: time / whaam_ms for column, time in times.items()}
+    if comparison.round_ratios:
+        by_column[BASELINE] = median(comparison.round_ratios)
+    return by_column
 
 
-def ratio_rows(peers: list[str], comparisons: list[Comparison]) -> list[dict[str, str]]:
+def ratio_rows(peers: list[str], comparisons: list[Comparison]) -> list[Row]:
     """Return a row of ratios for each workload, and one of their geometric means."""
-    by_model = {row.workload: ratios(row) for row in comparisons}
-    rows = {model: {"Model": model} for model in [*by_model, "Geometric mean"]}
+    rows = [{"Model": comparison.workload} for comparison in comparisons]
+    means = {"Model": "Geometric mean"}
     for column in [*peers, "Fastest peer", "Floor"]:
-        known = {model: found[column] for model, found in by_model.items() if column in found}
-        for model, row in rows.items():
-            row[column] = f"{known[model]:.2f}" if model in known else "-"
-        if known:
-            coverage = f" ({len(known)} of {len(by_model)})" if len(known) < len(by_model) else ""
-            rows["Geometric mean"][column] = f"{geometric_mean(known.values()):.2f}{coverage}"
-    return list(rows.values())
+        values = [ratios(comparison).get(column) for comparison in comparisons]
+        for row, value in zip(rows, values, strict=True):
+            row[column] = "-" if value is None else f"{value:.2f}"
+        means[column] = mean_cell(values, decimals=2)
+    return [*rows, means]
 
 
-def memory_rows(comparisons: list[Comparison]) -> list[dict[str, str]]:
+def race_rows(comparisons: list[Comparison]) -> list[Row]:
+    """Return each workload's median ratio, beside the extremes that show the machine's noise."""
+    rows = []
+    for comparison in comparisons:
+        row = {"Model": comparison.workload, "Median": "-"}
+        if comparison.round_ratios:
+            row["Median"] = f"{median(comparison.round_ratios):.3f}"
+            row["Lowest"] = f"{min(comparison.round_ratios):.3f}"
+            row["Highest"] = f"{max(comparison.round_ratios):.3f}"
+        rows.append(row)
+    medians = [ratios(comparison).get(BASELINE) for comparison in comparisons]
+    return [*rows, {"Model": "Geometric mean", "Median": mean_cell(medians, decimals=3)}]
+
+
+def mean_cell(values: list[float | None], decimals: int) -> str:
+    """Show the geometric mean of a column, and how many rows it covers if some are missing."""
+    known = [value for value in values if value is not None]
+    if not known:
+        return "-"
+    coverage = f" ({len(known)} of {len(values)})" if len(known) < len(values) else ""
+    return f"{geometric_mean(known):.{decimals}f}{coverage}"
+
+
+def memory_rows(comparisons: list[Comparison]) -> list[Row]:
     """Compare whole processes with the lowest peer's, and with PyTorch's without the imports."""
     rows = []
-    for row in comparisons:
-        peers = dict(row.measured)
-        if (own := peers.pop("whaam", None)) and peers:
-            lowest = min(peer.peak_mb for peer in peers.values())
-            rows.append({"Model": row.workload, "Lowest peer": f"{own.peak_mb / lowest:.2f}"})
-            if torch := peers.get("pytorch"):
-                share = (own.peak_mb - own.imports_mb) / (torch.peak_mb - torch.imports_mb)
-                rows[-1]["pytorch, without imports"] = f"{share:.2f}"
+    for comparison in comparisons:
+        whaam = comparison.measured.get(WHAAM)
+        if not whaam or not comparison.peers:
+            continue
+        lowest_mb = min(peer.peak_mb for peer in comparison.peers.values())
+        row = {"Model": comparison.workload, "Lowest peer": f"{whaam.peak_mb / lowest_mb:.2f}"}
+        if pytorch := comparison.peers.get("pytorch"):
+            share = (whaam.peak_mb - whaam.imports_mb) / (pytorch.peak_mb - pytorch.imports_mb)
+            row["pytorch, without imports"] = f"{share:.2f}"
+        rows.append(row)
     return rows
 
 
-def notes(row: Comparison) -> list[str]:
+def notes_on(comparison: Comparison) -> list[str]:
     """List the workload's failures and disagreements."""
-    failures = [f"{engine} failed: {reason}" for engine, reason in row.failed.items()]
-    unchecked = ["its answers were not checked, as only one engine ran"] * (len(row.measured) == 1)
-    return failures + row.disagreements + unchecked
+    notes = [f"{engine} failed: {reason}" for engine, reason in comparison.failed.items()]
+    notes += comparison.disagreements
+    if len(comparison.measured) == 1:
+        notes.append("its answers were not checked, as only one engine ran")
+    return notes
 
 
-def table(caption: str, rows: Sequence[Mapping[str, str]]) -> str:
+def table(caption: str, rows: list[Row]) -> str:
     """Return a captioned Markdown table."""
-    return f"{caption}:\n\n{tabulate(rows, 'keys', 'github', disable_numparse=True)}"
+    body = tabulate(rows, headers="keys", tablefmt="github", disable_numparse=True)
+    return f"{caption}:\n\n{body}"
 
 
 def figure(value: float) -> str:

@@ -1,4 +1,6 @@
-"""Measure one engine on one job: ``python -m bench.worker MODULE:FUNCTION JOB RESULT``.
+"""The process in which one engine does one job.
+
+    python -m bench.worker measure|fingerprint MODULE:FUNCTION JOB_FILE RESULT_FILE
 
 Memory is that of the whole process, so this imports nothing large but NumPy and the engine.
 """
@@ -12,7 +14,7 @@ from pathlib import Path
 
 import numpy as np
 
-from bench.job import Failure, Job, Measurement, Outcome
+from bench.job import Failure, Fingerprint, Job, Measurement
 
 # The first step compiles, and some engines lay out their memory in the second.
 WARM_UP_STEPS = 2
@@ -49,7 +51,7 @@ def measure(entry: str, job: Job) -> Measurement:
         timed_step()
     times: list[float] = []
     deadline = time.perf_counter() + job.seconds
-    while len(times) < job.steps or time.perf_counter() < deadline:
+    while len(times) < job.min_timed_steps or time.perf_counter() < deadline:
         times.append(timed_step())
 
     return Measurement(
@@ -62,12 +64,20 @@ def measure(entry: str, job: Job) -> Measurement:
     )
 
 
-def main(entry: str, job_file: str, result_file: str) -> None:
-    """Write the outcome of the pickled job."""
-    outcome: Outcome
+def fingerprint(entry: str, job: Job) -> Fingerprint:
+    """Have a build of whaam train briefly and say what it computed."""
+    train_briefly = pkgutil.resolve_name(entry)
+    result: Fingerprint = train_briefly(job, dict(np.load(job.batch)))
+    return result
+
+
+def main(task: str, entry: str, job_file: str, result_file: str) -> None:
+    """Do the pickled job, and pickle its result or its failure."""
+    do_task = {"measure": measure, "fingerprint": fingerprint}[task]
     try:
-        outcome = measure(entry, pickle.loads(Path(job_file).read_bytes()))
+        outcome = do_task(entry, pickle.loads(Path(job_file).read_bytes()))
     except Exception as error:
+        # The report gives each failure one line.
         outcome = Failure(" ".join(f"{type(error).__name__}: {error}".split()))
     Path(result_file).write_bytes(pickle.dumps(outcome))
 

@@ -2,12 +2,39 @@
 
 import subprocess
 import sys
+from dataclasses import dataclass
 from pathlib import Path
+
+import numpy as np
 
 from bench.job import ROOT, Batch
 from bench.zoo import MODELS
 
 EXPORTERS = ("default", "legacy")
+
+
+@dataclass(frozen=True)
+class Size:
+    """The number of examples in a batch, and for text the number of tokens in each."""
+
+    batch: int
+    sequence: int = 0
+
+
+# The sizes for training. Inference uses a batch of one, at the same length.
+SIZES = {
+    "mlp": Size(128),
+    "cnn": Size(64),
+    "resnet18": Size(16),
+    "mobilenet_v2": Size(16),
+    "minilm": Size(16, 128),
+    "distilbert": Size(8, 128),
+    "distilgpt2": Size(4, 128),
+    "vit": Size(4),
+    "lstm": Size(32, 64),
+}
+# These run only when they are named.
+EXTRA_SIZES = {"efficientnet_b0": Size(8), "smollm2": Size(2, 128), "gru": Size(32, 64)}
 
 
 def model_file(workload: str, exporter: str = "default") -> Path:
@@ -25,3 +52,8 @@ def make_batch(workload: str, size: int, sequence: int, seed: int = 0) -> Batch:
     inputs, labels = MODELS[workload].example(size, sequence, seed)
     names = [*MODELS[workload].input_names, "labels"]
     return {name: tensor.numpy() for name, tensor in zip(names, [*inputs, labels], strict=True)}
+
+
+def write_batch(path: Path, workload: str, size: Size) -> None:
+    """Save a batch for a process that must not import PyTorch to make one."""
+    np.savez(path, allow_pickle=False, **make_batch(workload, size.batch, size.sequence))

@@ -4,11 +4,9 @@ import os
 import subprocess
 import sys
 
-import numpy as np
 import pytest
 
 from bench import workloads
-from bench.__main__ import SIZES
 from tests import cuda_stand_ins
 
 STEP = """
@@ -26,12 +24,14 @@ def stand_ins(tmp_path_factory):
 
 
 def test_a_step_compiles_for_two_architectures(workload, model_file, stand_ins, tmp_path, show):
-    np.savez(batch := tmp_path / "batch.npz", **workloads.make_batch(workload, *SIZES[workload]))
+    batch = tmp_path / "batch.npz"
+    trace = tmp_path / "trace"
+    workloads.write_batch(batch, workload, workloads.SIZES[workload])
     settings = {
         "STAND_IN_IDLE": "1",
         "STAND_IN_MIB": "16384",
         "STAND_IN_SECOND_TARGET": "--gpu-architecture=sm_90",
-        "STAND_IN_TRACE": str(trace := tmp_path / "trace"),
+        "STAND_IN_TRACE": str(trace),
         "WHAAM_CACHE": str(tmp_path),
     }
     command = [sys.executable, "-c", STEP, model_file(workload), batch]

@@ -11,10 +11,16 @@ import sys
 import tempfile
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
-from bench.job import ROOT, Failure, Job, Mode, Outcome
+from bench.job import ROOT, Failure, Fingerprint, Job, Mode, Outcome
 
 TIMEOUT_S = 1800
+
+WHAAM = "whaam"
+BASELINE = "baseline"
+BUILDS = (WHAAM, BASELINE)
+"""The names under which the current build of whaam and another one are reported."""
 
 
 @dataclass(frozen=True)
@@ -23,19 +29,35 @@ class Engine:
 
     function: str
     venv: str = "peers"
+    packages: Path | None = None
+    """A folder of packages that take the place of the environment's."""
 
-    def run(self, job: Job) -> Outcome:
-        """Do the job in a new process, whose output is shown only if it fails."""
+    def measure(self, job: Job, label: str) -> Outcome:
+        """Time the job, and show the progress under ``label``."""
+        print(f"{job.mode} {job.workload} {label}: ", end="", file=sys.stderr, flush=True)
+        outcome: Outcome = self._run_worker("measure", job)
+        progress = "failed" if isinstance(outcome, Failure) else f"{outcome.step_ms:.3f} ms"
+        print(progress, file=sys.stderr)
+        return outcome
+
+    def fingerprint(self, job: Job) -> Fingerprint | Failure:
+        """Return what the engine's function computes on the job, without timing it."""
+        outcome: Fingerprint | Failure = self._run_worker("fingerprint", job)
+        return outcome
+
+    def _run_worker(self, task: str, job: Job) -> Any:
+        """Do the task in a new process, whose output is shown only if it fails."""
+        python = ROOT / "target" / "venvs" / self.venv / "bin" / "python"
+        entry = f"{__name__}.{self.function}"
         with tempfile.TemporaryDirectory() as scratch:
-            job_file, result_file = Path(scratch, "job"), Path(scratch, "result")
+            job_file = Path(scratch, "job")
+            result_file = Path(scratch, "result")
             job_file.write_bytes(pickle.dumps(job))
-            python = ROOT / "target" / "venvs" / self.venv / "bin" / "python"
-            entry = f"{__name__}.{self.function}"
             try:
                 subprocess.run(
-                    [python, "-m", "bench.worker", entry, job_file, result_file],
+                    [python, "-m", "bench.worker", task, entry, job_file, result_file],
                     cwd=ROOT,
-                    env=os.environ | {"OMP_NUM_THREADS": str(job.threads)},
+                    env=self._environment(job, cache=Path(scratch, "cache")),
                     capture_output=True,
                     timeout=TIMEOUT_S,
                     check=True,
@@ -45,23 +67,31 @@ class Engine:
                 return Failure(f"its process ended with status {error.returncode}")
             except (OSError, subprocess.TimeoutExpired) as error:
                 return Failure(str(error))
-            outcome: Outcome = pickle.loads(result_file.read_bytes())
-            return outcome
+            return pickle.loads(result_file.read_bytes())
+
+    def _environment(self, job: Job, cache: Path) -> dict[str, str]:
+        """Return the worker's environment variables."""
+        # Kernels that another build or round compiled would hide the time to the first step.
+        variables = os.environ | {"OMP_NUM_THREADS": str(job.threads), "WHAAM_CACHE": str(cache)}
+        if self.packages:
+            inherited = variables.get("PYTHONPATH", str(ROOT))
+            variables["PYTHONPATH"] = f"{self.packages}{os.pathsep}{inherited}"
+        return variables
 
 
 # The first peer that succeeds is the reference for the others' answers.
 ENGINES: dict[Mode, dict[str, Engine]] = {
     "training": {
-        "whaam": Engine("whaam:train"),
+        WHAAM: Engine("whaam:train"),
         "pytorch": Engine("pytorch:train_eager"),
         "torch-compile": Engine("pytorch:train_compiled"),
         "ort-training": Engine("ort_training:train", venv="ort-training"),
     },
     "inference": {
-        "whaam": Engine("whaam:infer"),
+        WHAAM: Engine("whaam:infer"),
         "onnxruntime": Engine("onnxruntime:infer"),
         "openvino": Engine("openvino:infer"),
     },
 }
-VERSATILE_ENGINES = ("whaam", "pytorch", "torch-compile")
+VERSATILE_ENGINES = (WHAAM, "pytorch", "torch-compile")
 """Those that train in every precision and on a GPU."""

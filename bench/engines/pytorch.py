@@ -23,9 +23,10 @@ def train_compiled(job: Job, batch: Batch) -> Step:
 
 def train_distributed(job: Job, batch: Batch) -> Step:
     """Train on this rank's share of the batch, in a job of MPICH's launcher."""
-    rank, ranks = int(os.environ["PMI_RANK"]), int(os.environ["PMI_SIZE"])
-    meeting = os.environ["MEETING_FILE"]
-    torch.distributed.init_process_group("gloo", meeting, rank=rank, world_size=ranks)
+    rank = int(os.environ["PMI_RANK"])
+    ranks = int(os.environ["PMI_SIZE"])
+    rendezvous = os.environ["RENDEZVOUS_URL"]
+    torch.distributed.init_process_group("gloo", rendezvous, rank=rank, world_size=ranks)
     share = {name: np.split(array, ranks)[rank] for name, array in batch.items()}
     wrap = partial(torch.nn.parallel.DistributedDataParallel, gradient_as_bucket_view=True)
     return train(job, share, twin.loss, wrap)

@@ -2,12 +2,12 @@
 
 import whaam
 
-from bench.job import LEARNING_RATE, Batch, Job, Step, inputs_of
+from bench.job import FINGERPRINT_STEPS, LEARNING_RATE, Batch, Fingerprint, Job, Step, inputs_of
 
 
-def train(job: Job, batch: Batch) -> Step:
-    """Train the ONNX file as it is."""
-    trainer = whaam.Trainer(
+def make_trainer(job: Job) -> whaam.Trainer:
+    """Open the ONNX file as it is. Baseline builds run this too, so it uses released names only."""
+    return whaam.Trainer(
         job.model,
         loss=whaam.CrossEntropy("logits"),
         optimizer=whaam.AdamW(lr=LEARNING_RATE),
@@ -16,7 +16,26 @@ def train(job: Job, batch: Batch) -> Step:
         distributed=job.distributed,
         device=job.device,
     )
+
+
+def train(job: Job, batch: Batch) -> Step:
+    """Train the ONNX file."""
+    trainer = make_trainer(job)
     return lambda: trainer.step(batch)["loss"]
+
+
+def fingerprint(job: Job, batch: Batch) -> Fingerprint:
+    """Train for a few steps, and hash the weights so that they need not leave the process."""
+    # At the top of the file, this would add OpenSSL to the memory that is measured.
+    import hashlib
+
+    trainer = make_trainer(job)
+    losses = [float(trainer.step(batch)["loss"]) for _ in range(FINGERPRINT_STEPS)]
+    hashes = {}
+    for name, weight in trainer.weights().items():
+        digest = hashlib.sha256(weight.tobytes()).hexdigest()
+        hashes[name] = f"{weight.dtype}{weight.shape} {digest}"
+    return Fingerprint(losses, hashes)
 
 
 def infer(job: Job, batch: Batch) -> Step:
