@@ -3,11 +3,12 @@
 python -m bench.tune text|images TRAIN TEST EPOCHS SEED
 """
 
+import argparse
 import csv
 import math
 import random
-import sys
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -15,89 +16,158 @@ import torch
 from torch import Tensor, nn
 
 MINILM = "sentence-transformers/all-MiniLM-L6-v2"
-BATCH_SIZE, WINDOW = 32, 50
+BATCH_SIZE = 32
+# Texts are sorted by length within this many batches, so that a batch needs little padding.
+BATCHES_PER_WINDOW = 50
+BACKBONE_LEARNING_RATE = 5e-5
+HEAD_LEARNING_RATE = 1e-3
 
-Examples = Sequence[tuple[Any, int]]
-Features = Callable[[list[Any]], Tensor]
+
+@dataclass(frozen=True)
+class Example:
+    """A text's token ids or a picture's path, and its class."""
+
+    source: list[int] | str
+    label: int
+
+    @property
+    def token_count(self) -> int:
+        """The length of a text, and zero for a picture."""
+        return len(self.source) if isinstance(self.source, list) else 0
 
 
-def text(paths: list[Path]) -> tuple[nn.Module, Features, int, list[Examples]]:
+@dataclass(frozen=True)
+class Backbone:
+    """A pretrained model without its head, and how to feed it."""
+
+    module: nn.Module
+    feature_count: int
+    read: Callable[[Path], list[Example]]
+    features: Callable[[list[Any]], Tensor]
+    """Runs the module on the sources of one batch."""
+
+
+def text_backbone() -> Backbone:
     """MiniLM without dropout, as in its published file, and the mean over its mask."""
     from transformers import AutoModel, AutoTokenizer
 
     tokenizer = AutoTokenizer.from_pretrained(MINILM)
-    body = AutoModel.from_pretrained(MINILM, add_pooling_layer=False).eval()
+    module = AutoModel.from_pretrained(MINILM, add_pooling_layer=False).eval()
 
-    def read(path: Path) -> Examples:
-        with path.open(newline="") as file:
+    def read(table: Path) -> list[Example]:
+        with table.open(newline="") as file:
             rows = list(csv.DictReader(file))
-        tokens = tokenizer([row["text"] for row in rows])["input_ids"]
-        return [(own, int(row["label"])) for own, row in zip(tokens, rows, strict=True)]
+        token_ids = tokenizer([row["text"] for row in rows])["input_ids"]
+        return [Example(ids, int(row["label"])) for ids, row in zip(token_ids, rows, strict=True)]
 
-    def features(tokens: list[Any]) -> Tensor:
-        batch = tokenizer.pad({"input_ids": tokens}, return_tensors="pt")
+    def features(token_ids: list[Any]) -> Tensor:
+        batch = tokenizer.pad({"input_ids": token_ids}, return_tensors="pt")
         mask = batch["attention_mask"][..., None]
-        return (body(**batch).last_hidden_state * mask).sum(1) / mask.sum(1)
+        return (module(**batch).last_hidden_state * mask).sum(1) / mask.sum(1)
 
-    return body, features, 384, [read(path) for path in paths]
+    return Backbone(module, feature_count=384, read=read, features=features)
 
 
-def images(paths: list[Path]) -> tuple[nn.Module, Features, int, list[Examples]]:
+def image_backbone() -> Backbone:
     """ResNet-18 with BatchNorm folded, as in its exported file."""
     import timm
-    import torchvision
+    from torchvision.datasets.folder import ImageFolder, pil_loader
 
     from bench import twin
 
-    body = twin.build("resnet18").to(memory_format=torch.channels_last)
-    body.fc = nn.Identity()
-    transform = timm.data.create_transform(**timm.data.resolve_data_config(model=body))
+    module = twin.build("resnet18").to(memory_format=torch.channels_last)
+    module.fc = nn.Identity()
+    transform = timm.data.create_transform(**timm.data.resolve_data_config(model=module))
+
+    def read(folder: Path) -> list[Example]:
+        return [Example(file, label) for file, label in ImageFolder(folder).samples]
 
     def features(files: list[Any]) -> Tensor:
-        pixels = [transform(torchvision.datasets.folder.pil_loader(file)) for file in files]
-        return body(torch.stack(pixels).contiguous(memory_format=torch.channels_last))
+        pixels = torch.stack([transform(pil_loader(file)) for file in files])
+        return module(pixels.contiguous(memory_format=torch.channels_last))
 
-    return body, features, 512, [torchvision.datasets.ImageFolder(path).samples for path in paths]
-
-
-def batches(examples: Examples) -> Iterator[tuple[list[Any], Tensor]]:
-    """Shuffle, and group tokens by length as whaam does."""
-    order = random.sample(examples, len(examples))
-    for start in range(0, len(order), BATCH_SIZE * WINDOW):
-        window = order[start : start + BATCH_SIZE * WINDOW]
-        window.sort(key=lambda own: len(own[0]) if isinstance(own[0], list) else 0)
-        cuts = range(0, len(window), BATCH_SIZE)
-        for cut in random.sample(cuts, len(cuts)):
-            inputs, labels = zip(*window[cut : cut + BATCH_SIZE], strict=True)
-            yield list(inputs), torch.tensor(labels)
+    return Backbone(module, feature_count=512, read=read, features=features)
 
 
-def main(kind: str, train_path: str, test_path: str, epochs: int, seed: int) -> float:
-    """Train, and return the accuracy."""
-    load = {"text": text, "images": images}[kind]
-    body, features, width, (train, test) = load([Path(train_path), Path(test_path)])
+BACKBONES = {"text": text_backbone, "images": image_backbone}
+
+
+def batches(examples: list[Example]) -> Iterator[list[Example]]:
+    """Shuffle, and group texts by length as whaam does."""
+    shuffled = random.sample(examples, len(examples))
+    window_size = BATCH_SIZE * BATCHES_PER_WINDOW
+    for window_start in range(0, len(shuffled), window_size):
+        window = shuffled[window_start : window_start + window_size]
+        window.sort(key=lambda example: example.token_count)
+        batch_starts = range(0, len(window), BATCH_SIZE)
+        for start in random.sample(batch_starts, len(batch_starts)):
+            yield window[start : start + BATCH_SIZE]
+
+
+def labels_of(batch: list[Example]) -> Tensor:
+    return torch.tensor([example.label for example in batch])
+
+
+def warm_up_then_decay(total_steps: int) -> Callable[[int], float]:
+    """Return the learning rate's factor, which rises for a twentieth of the steps, then falls."""
+    warmup_steps = math.ceil(total_steps / 20)
+
+    def factor(step: int) -> float:
+        rising = (step + 1) / warmup_steps
+        falling = (total_steps - step) / (total_steps - warmup_steps)
+        return min(rising, falling)
+
+    return factor
+
+
+def fine_tune(
+    backbone: Backbone, train_path: Path, test_path: Path, epochs: int, seed: int
+) -> float:
+    """Train the backbone with a new head, and return the accuracy on the test set."""
+    train = backbone.read(train_path)
+    test = backbone.read(test_path)
     random.seed(seed)
     torch.manual_seed(seed)
-    head = nn.Linear(width, len({label for _, label in train}))
-    groups = [{"params": body.parameters(), "lr": 5e-5}, {"params": head.parameters(), "lr": 1e-3}]
-    optimizer, total = (
-        torch.optim.AdamW(groups, fused=True),
-        epochs * math.ceil(len(train) / BATCH_SIZE),
-    )
-    warmup = math.ceil(total / 20)
-    schedule = torch.optim.lr_scheduler.LambdaLR(
-        optimizer, lambda done: min((done + 1) / warmup, (total - done) / (total - warmup))
-    )
+
+    classes = {example.label for example in train}
+    head = nn.Linear(backbone.feature_count, len(classes))
+    groups = [
+        {"params": backbone.module.parameters(), "lr": BACKBONE_LEARNING_RATE},
+        {"params": head.parameters(), "lr": HEAD_LEARNING_RATE},
+    ]
+    optimizer = torch.optim.AdamW(groups, fused=True)
+    total_steps = epochs * math.ceil(len(train) / BATCH_SIZE)
+    schedule = torch.optim.lr_scheduler.LambdaLR(optimizer, warm_up_then_decay(total_steps))
+
+    def logits_of(batch: list[Example]) -> Tensor:
+        return head(backbone.features([example.source for example in batch]))
+
     for _ in range(epochs):
-        for inputs, labels in batches(train):
-            nn.functional.cross_entropy(head(features(inputs)), labels).backward()
+        for batch in batches(train):
+            nn.functional.cross_entropy(logits_of(batch), labels_of(batch)).backward()
             optimizer.step()
             optimizer.zero_grad()
             schedule.step()
+
+    correct = 0
     with torch.no_grad():
-        right = sum(int((head(features(x)).argmax(1) == y).sum()) for x, y in batches(test))
-    return right / len(test)
+        for batch in batches(test):
+            correct += int((logits_of(batch).argmax(1) == labels_of(batch)).sum())
+    return correct / len(test)
+
+
+def main() -> None:
+    """Read the command line, train, and print the accuracy."""
+    parser = argparse.ArgumentParser(description="Fine-tune in PyTorch and print the accuracy.")
+    parser.add_argument("kind", choices=BACKBONES)
+    parser.add_argument("train", type=Path)
+    parser.add_argument("test", type=Path)
+    parser.add_argument("epochs", type=int)
+    parser.add_argument("seed", type=int)
+    given = parser.parse_args()
+    backbone = BACKBONES[given.kind]()
+    print(fine_tune(backbone, given.train, given.test, given.epochs, given.seed))
 
 
 if __name__ == "__main__":
-    print(main(sys.argv[1], sys.argv[2], sys.argv[3], int(sys.argv[4]), int(sys.argv[5])))
+    main()

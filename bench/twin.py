@@ -23,4 +23,5 @@ def build(workload: str) -> nn.Module:
 
 def loss(module: nn.Module, inputs: Sequence[Tensor], labels: Tensor) -> Tensor:
     """Return the mean cross-entropy over every label."""
-    return nn.functional.cross_entropy(module(*inputs).flatten(end_dim=-2), labels.flatten())
+    logits = module(*inputs)
+    return nn.functional.cross_entropy(logits.flatten(end_dim=-2), labels.flatten())

@@ -49,9 +49,11 @@ def model_file(workload: str, exporter: str = "default") -> Path:
 
 def make_batch(workload: str, size: int, sequence: int, seed: int = 0) -> Batch:
     """Return the model's inputs, in the order its twin takes them, and ``labels``."""
-    inputs, labels = MODELS[workload].example(size, sequence, seed)
-    names = [*MODELS[workload].input_names, "labels"]
-    return {name: tensor.numpy() for name, tensor in zip(names, [*inputs, labels], strict=True)}
+    model = MODELS[workload]
+    sample = model.example(size, sequence, seed)
+    tensors = dict(zip(model.input_names, sample.inputs, strict=True))
+    tensors["labels"] = sample.labels
+    return {name: tensor.numpy() for name, tensor in tensors.items()}
 
 
 def write_batch(path: Path, workload: str, size: Size) -> None:

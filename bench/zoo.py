@@ -1,7 +1,10 @@
 """Real models, exported to ONNX the way ordinary PyTorch users export them.
 
-Run ``python zoo.py OUT [NAME...] [--legacy]`` to write ``OUT/NAME.onnx``; files that
-already exist are kept. Import ``MODELS`` for the PyTorch twin of a file and seeded data.
+``python -m bench.zoo OUT [NAME...] [--legacy]`` writes each ``OUT/NAME.onnx`` that is missing.
+``MODELS`` gives the PyTorch module behind a file, and seeded data for it.
+
+The default exporter stores the name of each module's class in the file, and the path, number and
+text of each line of ``forward``. So moving one changes a file's bytes, though not its model.
 """
 
 import argparse
@@ -16,8 +19,17 @@ from pathlib import Path
 import torch
 from torch import Tensor, nn
 
-Batch = tuple[tuple[Tensor, ...], Tensor]
-Sampler = Callable[[torch.Generator, int, int], Batch]
+
+@dataclass(frozen=True)
+class Sample:
+    """One random batch. The labels index the last axis of the logits."""
+
+    inputs: tuple[Tensor, ...]
+    labels: Tensor
+
+
+Sampler = Callable[[torch.Generator, int, int], Sample]
+"""Draws a batch, given its size and the length of its sequences."""
 Axes = Mapping[int, str]
 
 BATCH: Axes = {0: "batch"}
@@ -26,7 +38,7 @@ SEQUENCE: Axes = {0: "batch", 1: "sequence"}
 
 @dataclass(frozen=True)
 class Workload:
-    """A model, the data it eats, and the dynamic axes of each named input."""
+    """A model, a source of data for it, and the dynamic axes of each named input."""
 
     factory: Callable[[], nn.Module]
     sampler: Sampler
@@ -43,32 +55,20 @@ class Workload:
             torch.manual_seed(0)
             return self.factory().eval()
 
-    def example(self, batch: int = 2, sequence: int = 16, seed: int = 0) -> Batch:
-        """Return ``(inputs, labels)``; the labels index the last axis of the logits."""
+    def example(self, batch: int = 2, sequence: int = 16, seed: int = 0) -> Sample:
+        """Return a random batch, the same one for the same seed."""
         return self.sampler(torch.Generator().manual_seed(seed), batch, sequence)
 
 
-def images(*shape: int, classes: int) -> Sampler:
-    """Sample normal noise of the given shape, with one label per example."""
-
-    def sample(rng: torch.Generator, batch: int, _sequence: int) -> Batch:
-        pixels = torch.randn(batch, *shape, generator=rng)
-        return (pixels,), torch.randint(classes, (batch,), generator=rng)
-
-    return sample
-
-
-def tokens(vocab: int, classes: int, *, per_token: bool = False, masked: bool = True) -> Sampler:
-    """Sample token ids; with ``masked``, every second row ends in padding."""
-
-    def sample(rng: torch.Generator, batch: int, sequence: int) -> Batch:
-        ids = torch.randint(1, vocab, (batch, sequence), generator=rng)
-        labels = torch.randint(classes, ids.shape if per_token else (batch,), generator=rng)
-        mask = torch.ones_like(ids)
-        mask[1::2, sequence - sequence // 4 :] = 0
-        return ((ids, mask) if masked else (ids,)), labels
-
-    return sample
+def mlp() -> nn.Module:
+    """Three linear layers, for flattened 28 x 28 pictures."""
+    return nn.Sequential(
+        nn.Linear(784, 1024),
+        nn.ReLU(),
+        nn.Linear(1024, 1024),
+        nn.ReLU(),
+        nn.Linear(1024, 10),
+    )
 
 
 class Logits(nn.Module):
@@ -99,21 +99,13 @@ class Tagger(nn.Module):
         return self.head(self.rnn(self.embed(input_ids))[0])
 
 
-def mlp() -> nn.Module:
-    return nn.Sequential(
-        nn.Linear(784, 1024),
-        nn.ReLU(),
-        nn.Linear(1024, 1024),
-        nn.ReLU(),
-        nn.Linear(1024, 10),
-    )
-
-
 def cnn() -> nn.Module:
-    def block(cin: int, cout: int) -> list[nn.Module]:
+    """Two convolutions and two linear layers, for 28 x 28 pictures."""
+
+    def block(in_channels: int, out_channels: int) -> list[nn.Module]:
         return [
-            nn.Conv2d(cin, cout, 3, padding=1),
-            nn.BatchNorm2d(cout),
+            nn.Conv2d(in_channels, out_channels, 3, padding=1),
+            nn.BatchNorm2d(out_channels),
             nn.ReLU(),
             nn.MaxPool2d(2),
         ]
@@ -123,6 +115,7 @@ def cnn() -> nn.Module:
 
 
 def resnet18() -> nn.Module:
+    """ResNet-18, with the weights that timm trained on ImageNet."""
     import timm
 
     return timm.create_model("resnet18.a1_in1k", pretrained=True)
@@ -136,16 +129,41 @@ def untrained(name: str, **options: object) -> nn.Module:
     """
     import torchvision
 
-    def fit(norm: nn.BatchNorm2d, args: tuple[Tensor, ...]) -> None:
+    def scale_to_input(norm: nn.BatchNorm2d, args: tuple[Tensor, ...]) -> None:
         norm.running_var.fill_(args[0].square().mean())
 
     module = torchvision.models.get_model(name, **options).eval()
     with torch.no_grad(), ExitStack() as hooks:
         for layer in module.modules():
             if isinstance(layer, nn.BatchNorm2d):
-                hooks.enter_context(layer.register_forward_pre_hook(fit))
+                hooks.enter_context(layer.register_forward_pre_hook(scale_to_input))
         module(torch.randn(1, 3, 224, 224))
     return module
+
+
+def images(*shape: int, classes: int) -> Sampler:
+    """Sample normal noise of the given shape, with one label per example."""
+
+    def sample(rng: torch.Generator, batch: int, _sequence: int) -> Sample:
+        pixels = torch.randn(batch, *shape, generator=rng)
+        return Sample((pixels,), torch.randint(classes, (batch,), generator=rng))
+
+    return sample
+
+
+def tokens(vocab: int, classes: int, *, per_token: bool = False, masked: bool = True) -> Sampler:
+    """Sample token ids; with ``masked``, every second row ends in padding."""
+
+    def sample(rng: torch.Generator, batch: int, sequence: int) -> Sample:
+        ids = torch.randint(1, vocab, (batch, sequence), generator=rng)
+        labels = torch.randint(classes, ids.shape if per_token else (batch,), generator=rng)
+
+        padding_start = sequence - sequence // 4
+        mask = torch.ones_like(ids)
+        mask[1::2, padding_start:] = 0
+        return Sample((ids, mask) if masked else (ids,), labels)
+
+    return sample
 
 
 def text(task: str, repo: str, sampler: Sampler, **config: object) -> Workload:
@@ -155,7 +173,9 @@ def text(task: str, repo: str, sampler: Sampler, **config: object) -> Workload:
 
 
 IMAGENET = images(3, 224, 224, classes=1000)
+TAGGED_TOKENS = tokens(10_000, 17, per_token=True, masked=False)
 
+# The nine workloads of the benchmark.
 ZOO: dict[str, Workload] = {
     "mlp": Workload(mlp, images(784, classes=10), {"x": BATCH}),
     "cnn": Workload(cnn, images(1, 28, 28, classes=10), {"x": BATCH}),
@@ -185,7 +205,7 @@ ZOO: dict[str, Workload] = {
     ),
     "lstm": Workload(
         Tagger,
-        tokens(10_000, 17, per_token=True, masked=False),
+        TAGGED_TOKENS,
         {"input_ids": SEQUENCE},
     ),
 }
@@ -201,30 +221,10 @@ OTHERS: dict[str, Workload] = {
     ),
     "gru": Workload(
         lambda: Tagger(nn.GRU),
-        tokens(10_000, 17, per_token=True, masked=False),
+        TAGGED_TOKENS,
         {"input_ids": SEQUENCE},
     ),
 }
-
-
-def spoken(rng: torch.Generator, batch: int, sequence: int) -> Batch:
-    (ids,), labels = tokens(50_000, 50_000, per_token=True, masked=False)(rng, batch, sequence)
-    return (torch.randn(batch, 80, 3000, generator=rng), ids), labels
-
-
-def translated(rng: torch.Generator, batch: int, sequence: int) -> Batch:
-    (ids, mask), labels = tokens(32_000, 32_000, per_token=True)(rng, batch, sequence)
-    return (ids, mask, ids.flip(1)), labels
-
-
-def labelled_everywhere(*places: int, classes: int) -> Sampler:
-    """Sample pictures, with a label for each query or pixel."""
-
-    def sample(rng: torch.Generator, batch: int, sequence: int) -> Batch:
-        labels = torch.randint(classes, (batch, *places), generator=rng)
-        return IMAGENET(rng, batch, sequence)[0], labels
-
-    return sample
 
 
 class Segmenter(nn.Module):
@@ -238,16 +238,41 @@ class Segmenter(nn.Module):
         return self.model(x)["out"].permute(0, 2, 3, 1)
 
 
-def shaken(module: nn.Module) -> nn.Module:
+def perturbed(module: nn.Module) -> nn.Module:
     """Make all parameters differ, so that the exporter neither merges nor deletes any."""
     for parameter in module.parameters():
         parameter.data += torch.randn_like(parameter) / 100
     return module
 
 
+def speech(rng: torch.Generator, batch: int, sequence: int) -> Sample:
+    """Sample spectrograms, and the tokens of their transcripts."""
+    transcript = tokens(50_000, 50_000, per_token=True, masked=False)(rng, batch, sequence)
+    spectrogram = torch.randn(batch, 80, 3000, generator=rng)
+    return Sample((spectrogram, *transcript.inputs), transcript.labels)
+
+
+def translation(rng: torch.Generator, batch: int, sequence: int) -> Sample:
+    """Sample tokens for an encoder, and give the decoder the same ones backwards."""
+    source = tokens(32_000, 32_000, per_token=True)(rng, batch, sequence)
+    ids, mask = source.inputs
+    return Sample((ids, mask, ids.flip(1)), source.labels)
+
+
+def labelled_everywhere(*places: int, classes: int) -> Sampler:
+    """Sample pictures, with a label for each query or pixel."""
+
+    def sample(rng: torch.Generator, batch: int, sequence: int) -> Sample:
+        labels = torch.randint(classes, (batch, *places), generator=rng)
+        return Sample(IMAGENET(rng, batch, sequence).inputs, labels)
+
+    return sample
+
+
 def pretrained(
     task: str, repo: str, sampler: Sampler, inputs: Mapping[str, Axes], **config: object
 ) -> Workload:
+    """Any Transformers model, with the named inputs."""
     return Workload(lambda: Logits(task, repo, *inputs, **config), sampler, inputs)
 
 
@@ -262,14 +287,14 @@ KINDS: dict[str, Workload] = {
     "whisper": pretrained(
         "ForSpeechSeq2Seq",
         "openai/whisper-tiny",
-        spoken,
+        speech,
         {"input_features": BATCH, "decoder_input_ids": SEQUENCE},
         use_cache=False,
     ),
     "t5": pretrained(
         "ForSeq2SeqLM",
         "google-t5/t5-small",
-        translated,
+        translation,
         dict.fromkeys(["input_ids", "attention_mask", "decoder_input_ids"], SEQUENCE),
         use_cache=False,
         # PyTorch cannot export its fused attention for this model.
@@ -277,30 +302,33 @@ KINDS: dict[str, Workload] = {
     ),
     "smollm2": OTHERS["smollm2"],
     "lraspp": Workload(Segmenter, labelled_everywhere(224, 224, classes=21), {"x": BATCH}),
-    "swin": Workload(lambda: shaken(untrained("swin_t")), IMAGENET, {"x": BATCH}),
+    "swin": Workload(lambda: perturbed(untrained("swin_t")), IMAGENET, {"x": BATCH}),
 }
 MODELS = ZOO | OTHERS | KINDS
 
 
 def export(workload: Workload, path: Path, *, legacy: bool = False) -> None:
     """Write ``path`` and its external data, leaving nothing behind on failure."""
-    module, (args, labels) = workload.build(), workload.example()
+    module = workload.build()
+    sample = workload.example()
     axes = {name: dict(dims) for name, dims in workload.inputs.items()}
     if legacy:
-        axes["logits"] = dict(SEQUENCE if labels.ndim == 2 else BATCH)
+        axes["logits"] = dict(SEQUENCE if sample.labels.ndim == 2 else BATCH)
         options = {"dynamo": False, "opset_version": 17, "dynamic_axes": axes}
     else:
         shapes = tuple(axes.values())
+        # Logits takes all its inputs as one variadic argument.
         options = {"dynamic_shapes": (shapes,) if isinstance(module, Logits) else shapes}
     with tempfile.TemporaryDirectory(dir=path.parent) as scratch:
         torch.onnx.export(
             module,
-            args,
+            sample.inputs,
             Path(scratch, path.name),
             input_names=workload.input_names,
             output_names=["logits"],
             **options,
         )
+        # The model comes last, so that it never exists without its external data.
         for file in sorted(Path(scratch).iterdir(), key=lambda file: file.name == path.name):
             file.replace(path.with_name(file.name))
 

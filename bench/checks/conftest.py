@@ -1,3 +1,5 @@
+"""The fixtures that give the checks their models, and that report what they measure."""
+
 from collections.abc import Callable
 from pathlib import Path
 

@@ -20,8 +20,11 @@ def twin_gradients(module: torch.nn.Module, batch: Batch) -> dict[str, Array]:
     inputs = [tensor.double() if tensor.is_floating_point() else tensor for tensor in tensors]
     loss = twin.loss(module, inputs, torch.from_numpy(batch["labels"]))
     gradients = torch.autograd.grad(loss, list(parameters.values()), allow_unused=True)
-    pairs = zip(parameters, gradients, strict=True)
-    return {name: value.float().numpy() for name, value in pairs if value is not None}
+    return {
+        name: gradient.float().numpy()
+        for name, gradient in zip(parameters, gradients, strict=True)
+        if gradient is not None
+    }
 
 
 def gradient_error(found: Array, layout: Layout, gradients: Mapping[str, Array]) -> float:
@@ -48,9 +51,9 @@ def errors_beside_others(
     found: Mapping[str, Array], expected: Mapping[str, Array]
 ) -> dict[str, float]:
     """Return each relative error. A gradient that is only rounding is judged by the others."""
-    norms = {name: np.linalg.norm(want) for name, want in expected.items()}
+    norms = {name: np.linalg.norm(gradient) for name, gradient in expected.items()}
     floor = 1e-3 * np.median(list(norms.values()))
     return {
-        name: float(np.linalg.norm(found[name] - want) / max(norms[name], floor))
-        for name, want in expected.items()
+        name: float(np.linalg.norm(found[name] - gradient) / max(norms[name], floor))
+        for name, gradient in expected.items()
     }

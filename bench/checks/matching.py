@@ -34,7 +34,10 @@ class Layout:
 
 def lstm_gates(*arrays: Array) -> Array:
     """Reorder gates from PyTorch's i, f, c, o to ONNX's i, o, f, c, and add the direction axis."""
-    gates = [np.split(array, 4)[gate] for array in arrays for gate in (0, 3, 1, 2)]
+    gates = []
+    for array in arrays:
+        input_gate, forget_gate, cell_gate, output_gate = np.split(array, 4)
+        gates += [input_gate, output_gate, forget_gate, cell_gate]
     return np.concatenate(gates)[np.newaxis]
 
 
@@ -50,14 +53,15 @@ def layouts(parameters: Mapping[str, Array]) -> Iterator[Layout]:
             yield Layout((name, name.replace("bias_ih", "bias_hh")), lstm_gates)
 
 
+def are_close(found: Array, expected: Array) -> bool:
+    return bool(np.linalg.norm(found - expected) <= SAME_VALUE_TOLERANCE * np.linalg.norm(expected))
+
+
 def same_values(stored: Array, candidate: Array) -> bool:
     """Compare a few values first, since nearly all candidates are wrong."""
     if stored.shape != candidate.shape:
         return False
-    return all(
-        np.linalg.norm(a - b) <= SAME_VALUE_TOLERANCE * np.linalg.norm(b)
-        for a, b in [(stored.flat[:256], candidate.flat[:256]), (stored, candidate)]
-    )
+    return are_close(stored.flat[:256], candidate.flat[:256]) and are_close(stored, candidate)
 
 
 def stored_once(
@@ -71,12 +75,19 @@ def stored_once(
     matches: dict[str, list[Layout]] = {}
     for tensor in weights_of(onnx.load(path)):
         stored = numpy_helper.to_array(tensor)
-        matches[tensor.name] = [found for found, value in candidates if same_values(stored, value)]
-        if strict and not matches[tensor.name]:
+        matching = [layout for layout, values in candidates if same_values(stored, values)]
+        if strict and not matching:
             raise LookupError(f"{path}: no parameter of the twin equals {tensor.name}")
-    copies = Counter(layout.parameters for found in matches.values() for layout in found)
-    return {
-        name: found[0]
-        for name, found in matches.items()
-        if len(found) == 1 and copies[found[0].parameters] == 1
-    }
+        matches[tensor.name] = matching
+
+    copies: Counter[tuple[str, ...]] = Counter()
+    for matching in matches.values():
+        copies.update(layout.parameters for layout in matching)
+
+    unique = {}
+    for name, matching in matches.items():
+        was_merged = len(matching) > 1
+        was_split = any(copies[layout.parameters] > 1 for layout in matching)
+        if matching and not was_merged and not was_split:
+            unique[name] = matching[0]
+    return unique

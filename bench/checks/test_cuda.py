@@ -38,7 +38,7 @@ def test_a_step_compiles_for_two_architectures(workload, model_file, stand_ins, 
     environment = os.environ | stand_ins | settings
     names = subprocess.check_output(command, env=environment, text=True).splitlines()
     assert not [name for name in names if name.startswith("cpu:")]
-    seen = trace.read_text()
-    assert seen.count("sm_80") == seen.count("sm_90") > 0
-    assert seen.count("launch") == 1
-    show(f"{len(names)} kernels and calls, from {seen.count('sm_80')} sources")
+    calls = trace.read_text()
+    assert calls.count("sm_80") == calls.count("sm_90") > 0
+    assert calls.count("launch") == 1
+    show(f"{len(names)} kernels and calls, from {calls.count('sm_80')} sources")

@@ -17,7 +17,8 @@ DATASET = Path("/usr/share/datasets/fashion-mnist")
 
 
 def read_idx(name, header_bytes):
-    return np.frombuffer(gzip.decompress((DATASET / name).read_bytes()), np.uint8)[header_bytes:]
+    contents = gzip.decompress((DATASET / name).read_bytes())
+    return np.frombuffer(contents, np.uint8, offset=header_bytes)
 
 
 def read_split(split):
@@ -39,10 +40,11 @@ def test_cnn_reaches_90_percent(tmp_path, show):
     reported = json.loads(subprocess.check_output(command + data + options, cwd=tmp_path))
 
     onnx.checker.check_model(tmp_path / "tuned.onnx")
-    chunks = [{"x": x} for x in np.array_split(test["x"], 20)]
+    chunks = [{"x": pixels} for pixels in np.array_split(test["x"], 20)]
     logits = np.concatenate(onnxruntime_logits(tmp_path / "tuned.onnx", chunks))
     accuracy = np.mean(logits.argmax(axis=1) == test["labels"])
-    losses = np.logaddexp.reduce(logits, axis=1) - logits[np.arange(len(logits)), test["labels"]]
+    label_logits = logits[np.arange(len(logits)), test["labels"]]
+    losses = np.logaddexp.reduce(logits, axis=1) - label_logits
     show(f"{accuracy:.2%} in ONNX Runtime; whaam reported {reported['accuracy']:.2%}")
     assert accuracy >= 0.90
     # Rounding may settle a near tie either way.

@@ -16,28 +16,33 @@ from bench.zoo import KINDS
 
 @pytest.mark.parametrize("kind", KINDS)
 def test_outputs_gradients_and_kernels(kind, model_file, show):
-    path, batch = model_file(kind), make_batch(kind, 3, 21, seed=1)
-    (expected,) = onnxruntime_logits(path, [batch])
-    output_error = relative_error(whaam.Session(path).run(inputs_of(batch))["logits"], expected)
+    path = model_file(kind)
+    batch = make_batch(kind, 3, 21, seed=1)
+    logits = whaam.Session(path).run(inputs_of(batch))["logits"]
+    (expected_logits,) = onnxruntime_logits(path, [batch])
+    output_error = relative_error(logits, expected_logits)
 
     module = twin.build(kind)
     parameters = {name: value.detach().numpy() for name, value in module.named_parameters()}
     layouts = stored_once(path, parameters, strict=False)
     trainer = whaam.Trainer(path, loss=whaam.CrossEntropy("logits"))
-    found, expected = trainer.gradients(batch), twin_gradients(module, batch)
-    expected = {
-        name: own.of(expected) for name, own in layouts.items() if own.parameters[0] in expected
+    references = twin_gradients(module, batch)
+    expected_gradients = {
+        name: layout.of(references)
+        for name, layout in layouts.items()
+        if layout.parameters[0] in references
     }
-    errors = errors_beside_others(found, expected)
+    errors = errors_beside_others(trainer.gradients(batch), expected_gradients)
     worst = max(errors, key=errors.get)
 
     trainer.step(batch)
     kernels = trainer._native.profile(whaam._arrays.pack(batch))["kernels"]
-    plain = sum(k["seconds"] for k in kernels if k["name"].startswith(("reference:", "host:")))
-    step = sum(kernel["seconds"] for kernel in kernels)
+    untuned = [kernel for kernel in kernels if kernel["name"].startswith(("reference:", "host:"))]
+    untuned_s = sum(kernel["seconds"] for kernel in untuned)
+    step_s = sum(kernel["seconds"] for kernel in kernels)
     show(
         f"outputs {output_error:.1e}; gradients {errors[worst]:.1e} for {worst}, of {len(errors)}"
-        f" among {len(parameters)}; {plain / step:.1%} of a {step:.2f} s step on plain code"
+        f" among {len(parameters)}; {untuned_s / step_s:.1%} of a {step_s:.2f} s step untuned"
     )
     assert output_error <= FORWARD_TOLERANCE
     assert len(errors) >= len(parameters) / 3

@@ -13,8 +13,10 @@ import whaam
 MIB = 1 << 20
 
 
-def resident(field):
-    return int(re.search(rf"{field}:\s*(\d+)", Path("/proc/self/status").read_text())[1]) * 1024
+def resident_bytes(field):
+    status = Path("/proc/self/status").read_text()
+    kibibytes = re.search(rf"{field}:\s*(\d+)", status)[1]
+    return int(kibibytes) * 1024
 
 
 def tokens(rows, length, seed=0, per_token=False):
@@ -28,23 +30,35 @@ def trainer_of(path, **options):
     return whaam.Trainer(path, loss=whaam.CrossEntropy("logits"), optimizer=optimizer, **options)
 
 
-def train(path, limit):
-    before, batch = resident("VmRSS"), tokens(16, 128)
-    trainer, losses, seconds = trainer_of(path, memory_limit=limit), [], []
+def train_under_limit(path, limit):
+    bytes_before = resident_bytes("VmRSS")
+    batch = tokens(16, 128)
+    trainer = trainer_of(path, memory_limit=limit)
+    losses = []
+    seconds = []
     for _ in range(6):
         start = time.perf_counter()
         losses.append(trainer.step(batch)["loss"])
         seconds.append(time.perf_counter() - start)
-    plan = trainer.plan(batch) | {"kernels": None}
-    return plan | {"losses": losses, "seconds": seconds, "taken": resident("VmHWM") - before}
+    plan = trainer.plan(batch)
+    return {
+        "state_bytes": plan["state_bytes"],
+        "workspace_bytes": plan["workspace_bytes"],
+        "planned_bytes": plan["state_bytes"] + plan["workspace_bytes"],
+        "taken_bytes": resident_bytes("VmHWM") - bytes_before,
+        "losses": losses,
+        "seconds": seconds,
+    }
 
 
-def vary(path):
-    trainer, rng, sizes = trainer_of(path), np.random.default_rng(0), []
+def train_on_changing_shapes(path):
+    trainer = trainer_of(path)
+    rng = np.random.default_rng(0)
+    sizes = []
     for step in range(2000):
-        trainer.step(tokens(rng.integers(1, 4), rng.integers(2, 34), step))
-        sizes.append(resident("VmRSS"))
-    return [max(sizes[:500]), max(sizes[500:])]
+        trainer.step(tokens(rows=rng.integers(1, 4), length=rng.integers(2, 34), seed=step))
+        sizes.append(resident_bytes("VmRSS"))
+    return sizes
 
 
 def in_new_process(function, *arguments):
@@ -62,24 +76,30 @@ def test_a_tied_language_model_needs_one_gradient_of_its_table(model_file, show)
 
 
 def test_a_limit_holds_for_the_process(model_file, show):
-    free = in_new_process(train, model_file("minilm"), None)
+    free = in_new_process(train_under_limit, model_file("minilm"), None)
     limit = free["state_bytes"] + int(0.35 * free["workspace_bytes"])
-    limited = in_new_process(train, model_file("minilm"), limit)
+    limited = in_new_process(train_under_limit, model_file("minilm"), limit)
     for name, run in {"free": free, f"under {limit / MIB:.0f} MiB": limited}.items():
-        run["planned"] = run["state_bytes"] + run["workspace_bytes"]
-        sizes = f"planned {run['planned'] / MIB:.0f} MiB, took {run['taken'] / MIB:.0f} MiB"
+        planned = run["planned_bytes"]
+        taken = run["taken_bytes"]
         first, *later = run["seconds"]
+        sizes = f"planned {planned / MIB:.0f} MiB, took {taken / MIB:.0f} MiB"
         show(f"{name}: {sizes}, {np.median(later):.2f} s a step, the first {first:.2f} s")
-        assert 0.9 < run["taken"] / run["planned"] < 1.1
-    assert limited["planned"] <= limit
+        assert 0.9 < taken / planned < 1.1
+    assert limited["planned_bytes"] <= limit
     np.testing.assert_allclose(limited["losses"], free["losses"], rtol=1e-5)
 
 
 def test_memory_stays_flat_as_shapes_change(model_file, show):
-    early, late = in_new_process(vary, model_file("minilm"))
+    sizes = in_new_process(train_on_changing_shapes, model_file("minilm"))
+    early = max(sizes[:500])
+    late = max(sizes[500:])
     show(f"at most {early / MIB:.0f} MiB in the first 500 steps, and {late / MIB:.0f} MiB later")
     assert late < 1.02 * early
 
 
+# The other side of in_new_process.
 if __name__ == "__main__":
-    print(json.dumps(globals()[sys.argv[1]](*json.loads(sys.argv[2]))))
+    function = globals()[sys.argv[1]]
+    arguments = json.loads(sys.argv[2])
+    print(json.dumps(function(*arguments)))

@@ -74,7 +74,8 @@ def test_gradients_match_pytorch(workload, model, trainer, batches, show):
 
     errors = {}
     for shape, batch in zip(SHAPES, batches, strict=True):
-        found, expected = trainer.gradients(batch), twin_gradients(module, batch)
+        found = trainer.gradients(batch)
+        expected = twin_gradients(module, batch)
         assert layouts.keys() - found.keys() == set()
         for name, layout in layouts.items():
             label = f"{layout.parameters[0]} ({name}) at {shape}"
@@ -94,8 +95,10 @@ def test_export_holds_the_trained_weights(model, trainer, batches, tmp_path, sho
     trainer.export(tuned)
 
     onnx.checker.check_model(tuned)
-    before, after = graph_of(model), graph_of(tuned)
-    assert (after.input, after.output) == (before.input, before.output)
+    before = graph_of(model)
+    after = graph_of(tuned)
+    assert after.input == before.input
+    assert after.output == before.output
     worst = output_errors(trainer, batches, onnxruntime_logits(tuned, batches)).max()
     moved = output_errors(trainer, batches, onnxruntime_logits(model, batches)).min()
     show(f"{worst:.1e}, after training moved the outputs by {moved:.1e}")
@@ -106,14 +109,16 @@ def test_export_holds_the_trained_weights(model, trainer, batches, tmp_path, sho
 
 @pytest.mark.filterwarnings("error")
 def test_the_gradient_model_runs_in_onnxruntime(model, trainer, batches, tmp_path, show):
-    expected, path = [trainer.gradients(batch) for batch in batches], tmp_path / "gradients.onnx"
+    expected = [trainer.gradients(batch) for batch in batches]
+    path = tmp_path / "gradients.onnx"
     whaam.grad(model, of=whaam.CrossEntropy("logits"), wrt=list(expected[0])).save(path)
     onnx.checker.check_model(path, full_check=True)
-    session, errors = onnxruntime.InferenceSession(path), []
+    session = onnxruntime.InferenceSession(path)
+    errors = []
     for batch, gradients in zip(batches, expected, strict=True):
-        found = session.run([f"grad/{name}" for name in gradients], batch)
-
-        errors += errors_beside_others(dict(zip(gradients, found, strict=True)), gradients).values()
+        outputs = session.run([f"grad/{name}" for name in gradients], batch)
+        found = dict(zip(gradients, outputs, strict=True))
+        errors += errors_beside_others(found, gradients).values()
     show(f"{np.max(errors):.1e}")
     assert np.max(errors) <= gradient_tolerance(model)
 

@@ -10,29 +10,48 @@ import whaam.popart as popart
 
 from bench.job import ROOT
 
+MICRO_BATCHES = 4
+
+
+def milliseconds(step):
+    start = time.perf_counter()
+    step()
+    return (time.perf_counter() - start) * 1e3
+
 
 def test_bert_is_timed_beside_a_trainer(show):
     example = runpy.run_path(ROOT / "examples" / "popart" / "bert.py")
     sizes = example["Sizes"](
-        vocabulary=8192, length=64, width=256, heads=4, layers=4, accumulation=4
+        vocabulary=8192, length=64, width=256, heads=4, layers=4, accumulation=MICRO_BATCHES
     )
-    model, data = example["Bert"](sizes), example["sentences"](sizes, 1, np.random.default_rng(0))
+    model = example["Bert"](sizes)
+    data = example["sentences"](sizes, 1, np.random.default_rng(0))
     session = example["session_of"](model, 1)
     anchors = session.initAnchorArrays()
+
     trainer = whaam.Trainer(
-        model.builder.getModelProto(), loss=model.loss, optimizer=whaam.Lamb(lr=0.005), accumulate=4
+        model.builder.getModelProto(),
+        loss=model.loss,
+        optimizer=whaam.Lamb(lr=0.005),
+        accumulate=MICRO_BATCHES,
     )
-    batches = [{name: own[0, at] for name, own in data.items()} for at in range(4)]
-    steps = [
-        lambda: session.run(popart.PyStepIO(data, anchors)) or anchors[model.loss],
-        lambda: [trainer.step(batch)["loss"] for batch in batches],
-    ]
-    np.testing.assert_allclose(*(step() for step in steps), rtol=1e-5)
-    times = [[], []]
+    micro_batches = []
+    for index in range(MICRO_BATCHES):
+        micro_batches.append({name: array[0, index] for name, array in data.items()})
+
+    def popart_step():
+        session.run(popart.PyStepIO(data, anchors))
+        return anchors[model.loss]
+
+    def trainer_step():
+        return [trainer.step(batch)["loss"] for batch in micro_batches]
+
+    np.testing.assert_allclose(popart_step(), trainer_step(), rtol=1e-5)
+    popart_times = []
+    trainer_times = []
     for _ in range(15):
-        for step, taken in zip(steps, times, strict=True):
-            start = time.perf_counter()
-            step()
-            taken.append(time.perf_counter() - start)
-    own, native = (statistics.median(taken) * 1e3 for taken in times)
-    show(f"{own:.0f} ms a step, against {native:.0f} ms for a Trainer")
+        popart_times.append(milliseconds(popart_step))
+        trainer_times.append(milliseconds(trainer_step))
+    popart_ms = statistics.median(popart_times)
+    trainer_ms = statistics.median(trainer_times)
+    show(f"{popart_ms:.0f} ms a step, against {trainer_ms:.0f} ms for a Trainer")

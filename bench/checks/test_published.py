@@ -2,6 +2,7 @@
 
 import statistics
 import time
+from dataclasses import dataclass
 
 import numpy as np
 import onnx
@@ -12,6 +13,36 @@ from huggingface_hub import hf_hub_download
 
 from bench.agreement import FORWARD_TOLERANCE, relative_error
 
+
+@dataclass(frozen=True)
+class Cut:
+    """The first input or output of each node of one type, at which a model is cut open.
+
+    Some ops magnify any rounding, so that ONNX Runtime's optimisations alone change the output by
+    percents. Each such tensor is compared, and then both engines go on from ONNX Runtime's value.
+    """
+
+    op_type: str
+    side: str
+
+    def tensors_of(self, model):
+        nodes = [node for node in model.graph.node if node.op_type == self.op_type]
+        return {getattr(node, self.side)[0] for node in nodes}
+
+
+@dataclass(frozen=True)
+class Published:
+    """A file on Hugging Face, and inputs for it."""
+
+    repository: str
+    file: str
+    feed: dict
+    cut: Cut | None = None
+
+    def download(self):
+        return hf_hub_download(self.repository, self.file)
+
+
 RNG = np.random.default_rng(0)
 SENTENCE = {
     "input_ids": RNG.integers(1000, 20_000, (1, 128)),
@@ -19,9 +50,15 @@ SENTENCE = {
     "token_type_ids": np.zeros((1, 128), np.int64),
 }
 FILES = {
-    "minilm": ("Xenova/all-MiniLM-L6-v2", "onnx/model.onnx", SENTENCE),
-    "minilm_quantized": ("Xenova/all-MiniLM-L6-v2", "onnx/model_quantized.onnx", SENTENCE),
-    "piper": (
+    "minilm": Published("Xenova/all-MiniLM-L6-v2", "onnx/model.onnx", SENTENCE),
+    "minilm_quantized": Published(
+        "Xenova/all-MiniLM-L6-v2",
+        "onnx/model_quantized.onnx",
+        SENTENCE,
+        # A quantiser rounds to the next code.
+        Cut("DynamicQuantizeLinear", "input"),
+    ),
+    "piper": Published(
         "rhasspy/piper-voices",
         "en/en_US/ljspeech/medium/en_US-ljspeech-medium.onnx",
         {
@@ -30,7 +67,7 @@ FILES = {
             "scales": np.array([0, 1, 0], np.float32),
         },
     ),
-    "kokoro": (
+    "kokoro": Published(
         "onnx-community/Kokoro-82M-v1.0-ONNX",
         "onnx/model.onnx",
         {
@@ -38,66 +75,82 @@ FILES = {
             "style": RNG.standard_normal((1, 256), np.float32) / 10,
             "speed": np.ones(1, np.float32),
         },
+        # A phase is taken of bins that hold only rounding error.
+        Cut("STFT", "output"),
     ),
 }
-# These magnify any rounding, so ONNX Runtime's own optimisations change the output by percents:
-# a quantiser rounds to the next code, and a phase is taken of bins that hold only rounding error.
-# Each such tensor is compared, and then both engines go on from ONNX Runtime's value.
-CUTS = {"minilm_quantized": ("DynamicQuantizeLinear", "input"), "kokoro": ("STFT", "output")}
 # Kokoro's source takes the sine of thousands of radians, which float32 holds to about 1e-3.
 CUT_TOLERANCE = 2e-3
 
 
-def cut_open(model, op_type, side):
-    """Make each tensor on that side of such a node an output, and let its readers take an input."""
-    names = {getattr(node, side)[0] for node in model.graph.node if node.op_type == op_type}
-    observed = onnx.ModelProto.FromString(model.SerializeToString())
-    for copy in (observed, model):
-        copy.graph.output.extend(onnx.ValueInfoProto(name=name) for name in names)
+def add_outputs(model, names):
+    model.graph.output.extend(onnx.ValueInfoProto(name=name) for name in names)
+
+
+def replace_with_inputs(model, tensors):
+    """Let the readers of each tensor take a new input in its place, and return those inputs."""
     for node in model.graph.node:
-        node.input[:] = [f"given/{name}" if name in names else name for name in node.input]
-    return observed, names
+        node.input[:] = [f"given/{name}" if name in tensors else name for name in node.input]
+    feed = {f"given/{name}": value for name, value in tensors.items()}
+    for name, value in feed.items():
+        declared = onnx.helper.make_tensor_value_info(name, onnx.TensorProto.FLOAT, value.shape)
+        model.graph.input.append(declared)
+    return feed
 
 
-def outputs_of(model, feed):
+def onnxruntime_outputs(model, feed):
     session = onnxruntime.InferenceSession(model.SerializeToString())
-    return dict(
-        zip([info.name for info in model.graph.output], session.run(None, feed), strict=True)
-    )
+    names = [output.name for output in model.graph.output]
+    return dict(zip(names, session.run(None, feed), strict=True))
 
 
-@pytest.mark.parametrize("name", FILES)
-def test_outputs_match_onnxruntime(name, show):
-    model, feed, cuts = onnx.load(hf_hub_download(*FILES[name][:2])), FILES[name][2], set()
-    assert all(np.isfinite(y).all() for y in whaam.Session(model).run(feed).values())
-    observed, cuts = cut_open(model, *CUTS[name]) if name in CUTS else (model, cuts)
-    expected = outputs_of(observed, feed)
-    given = {f"given/{cut}": expected[cut] for cut in cuts}
-    model.graph.input.extend(
-        onnx.helper.make_tensor_value_info(key, onnx.TensorProto.FLOAT, value.shape)
-        for key, value in given.items()
-    )
-    found = whaam.Session(model).run(feed | given)
-    errors = {key: relative_error(found[key], value) for key, value in expected.items()}
-    at_cuts = [errors.pop(cut) for cut in cuts]
-    show(f"{max(errors.values()):.1e}, and {max(at_cuts, default=0):.1e} at {len(cuts)} cuts")
-    assert max(errors.values()) <= FORWARD_TOLERANCE
-    assert all(error <= CUT_TOLERANCE for error in at_cuts)
+def time_repeatedly(run):
+    """Return the milliseconds that each call took, over 0.7 seconds."""
+    # The other engine's threads spin for a while.
+    time.sleep(0.3)
+    times = []
+    end = time.perf_counter() + 0.7
+    while (start := time.perf_counter()) < end:
+        run()
+        times.append((time.perf_counter() - start) * 1e3)
+    return times
 
 
-@pytest.mark.parametrize("name", FILES)
-def test_repeated_runs_agree_and_are_timed(name, show):
-    path, feed = hf_hub_download(*FILES[name][:2]), FILES[name][2]
-    own, peer = whaam.Session(path), onnxruntime.InferenceSession(path)
-    first, times = own.run(feed), [[], []]
+@pytest.mark.parametrize("published", FILES.values(), ids=FILES)
+def test_outputs_match_onnxruntime(published, show):
+    model = onnx.load(published.download())
+    uncut_outputs = whaam.Session(model).run(published.feed)
+    assert all(np.isfinite(output).all() for output in uncut_outputs.values())
+
+    cuts = published.cut.tensors_of(model) if published.cut else set()
+    add_outputs(model, cuts)
+    expected = onnxruntime_outputs(model, published.feed)
+    given = replace_with_inputs(model, {name: expected[name] for name in cuts})
+    found = whaam.Session(model).run(published.feed | given)
+
+    errors = {name: relative_error(found[name], value) for name, value in expected.items()}
+    output_error = max(error for name, error in errors.items() if name not in cuts)
+    cut_errors = [errors[name] for name in cuts]
+    show(f"{output_error:.1e}, and {max(cut_errors, default=0):.1e} at {len(cuts)} cuts")
+    assert output_error <= FORWARD_TOLERANCE
+    assert all(error <= CUT_TOLERANCE for error in cut_errors)
+
+
+@pytest.mark.parametrize("published", FILES.values(), ids=FILES)
+def test_repeated_runs_agree_and_are_timed(published, show):
+    path = published.download()
+    session = whaam.Session(path)
+    peer = onnxruntime.InferenceSession(path)
+    first = session.run(published.feed)
+
+    whaam_times = []
+    peer_times = []
     for _ in range(3):
-        for run, taken in zip([own.run, lambda feed: peer.run(None, feed)], times, strict=True):
-            # The other engine's threads spin for a while.
-            time.sleep(0.3)
-            end = time.perf_counter() + 0.7
-            while (start := time.perf_counter()) < end:
-                run(feed)
-                taken.append(time.perf_counter() - start)
-    ours, theirs = (statistics.median(taken) * 1e3 for taken in times)
-    show(f"{ours:.1f} ms, against {theirs:.1f} ms for ONNX Runtime")
-    assert all((value == first[key]).all() for key, value in own.run(feed).items())
+        whaam_times += time_repeatedly(lambda: session.run(published.feed))
+        peer_times += time_repeatedly(lambda: peer.run(None, published.feed))
+    whaam_ms = statistics.median(whaam_times)
+    peer_ms = statistics.median(peer_times)
+    show(f"{whaam_ms:.1f} ms, against {peer_ms:.1f} ms for ONNX Runtime")
+
+    last = session.run(published.feed)
+    assert all((value == first[name]).all() for name, value in last.items())

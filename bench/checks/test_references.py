@@ -23,6 +23,7 @@ def test_twin_computes_what_the_file_does(workload, model):
 def test_only_a_zero_gradient_borrows_its_neighbours_scale():
     bias = Layout(("key.bias",), np.asarray)
     weight = {"key.weight": np.ones((4, 9))}
-    zero, small = np.full(4, 1e-17), np.full(4, 1e-6)
+    zero = np.full(4, 1e-17)
+    small = np.full(4, 1e-6)
     assert np.isclose(gradient_error(small, bias, weight | {"key.bias": zero}), 1e-6)
     assert np.isclose(gradient_error(zero, bias, weight | {"key.bias": small}), 1)

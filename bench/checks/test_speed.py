@@ -9,13 +9,13 @@ import whaam
 from bench.workloads import make_batch
 
 
-def start(path, **options):
+def trainer_of(path, **options):
     return whaam.Trainer(path, loss=whaam.CrossEntropy("logits"), **options)
 
 
 def test_weights_have_the_same_bits_at_any_thread_count(workload, model_file):
     def digest(threads):
-        trainer = start(model_file(workload), threads=threads)
+        trainer = trainer_of(model_file(workload), threads=threads)
         for shape in [(2, 50), (3, 33)]:
             trainer.step(make_batch(workload, *shape))
         return [hashlib.sha256(weight).digest() for weight in trainer.weights().values()]
@@ -24,7 +24,8 @@ def test_weights_have_the_same_bits_at_any_thread_count(workload, model_file):
 
 
 def test_a_new_shape_keeps_the_kernels_tuned(workload, model_file, show):
-    trainer, times = start(model_file(workload)), []
+    trainer = trainer_of(model_file(workload))
+    times = []
     for size in range(2, 9):
         batch = make_batch(workload, size, 20 + size)
         before = time.perf_counter()

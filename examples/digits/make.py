@@ -29,17 +29,18 @@ digits (float[batch, 64] pixels) => (float[batch, 10] logits) {
     logits = Gemm <transB = 1> (features, "head.weight", "head.bias")
 }
 """
-LAYERS = {"conv1": (16, 1, 3, 3), "conv2": (32, 16, 3, 3), "head": (10, 32 * 4 * 4)}
+WEIGHT_SHAPES = {"conv1": (16, 1, 3, 3), "conv2": (32, 16, 3, 3), "head": (10, 32 * 4 * 4)}
 
 
 def write_model(rng: np.random.Generator) -> None:
     """Write a small convolutional network with He's initialisation."""
     model = onnx.parser.parse_model(GRAPH)
-    for layer, shape in LAYERS.items():
-        weight = rng.normal(0, np.sqrt(2 / np.prod(shape[1:])), shape)
-        for part, values in {"weight": weight, "bias": np.zeros(shape[0])}.items():
-            tensor = onnx.numpy_helper.from_array(values.astype(np.float32), f"{layer}.{part}")
-            model.graph.initializer.append(tensor)
+    for layer, shape in WEIGHT_SHAPES.items():
+        fan_in = np.prod(shape[1:])
+        weight = rng.normal(0, np.sqrt(2 / fan_in), shape).astype(np.float32)
+        bias = np.zeros(shape[0], np.float32)
+        model.graph.initializer.append(onnx.numpy_helper.from_array(weight, f"{layer}.weight"))
+        model.graph.initializer.append(onnx.numpy_helper.from_array(bias, f"{layer}.bias"))
     onnx.checker.check_model(model, full_check=True)
     onnx.save(model, FOLDER / "model.onnx")
 
@@ -49,9 +50,10 @@ def write_tables(rng: np.random.Generator) -> None:
     digits = load_digits()
     rows = rng.permutation(np.column_stack([digits.data, digits.target]))
     header = ",".join([*digits.feature_names, "label"])
-    test, train = np.split(rows, [round(TEST_SHARE * len(rows))])
-    for name, part in {"train": train, "test": test}.items():
-        np.savetxt(FOLDER / f"{name}.csv", part, "%d", ",", header=header, comments="")
+    test_count = round(TEST_SHARE * len(rows))
+    tables = {"test.csv": rows[:test_count], "train.csv": rows[test_count:]}
+    for name, table in tables.items():
+        np.savetxt(FOLDER / name, table, fmt="%d", delimiter=",", header=header, comments="")
 
 
 if __name__ == "__main__":
