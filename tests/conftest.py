@@ -1,4 +1,5 @@
 import os
 
-# Set before ONNX Runtime is first imported.
+# Set before the packages are first imported.
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
+os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"

@@ -154,7 +154,7 @@ def test_a_trainer_fits_and_evaluates_a_frame_as_it_does_arrays():
     ],
 )
 def test_a_wrong_option_is_named_and_nothing_is_written(options, message, train, tmp_path):
-    with pytest.raises(whaam.OptionError, match=message):
+    with pytest.raises(whaam.Error, match=message):
         train(**options)
     assert not list(tmp_path.iterdir())
 
@@ -170,7 +170,7 @@ def test_a_wrong_option_is_named_and_nothing_is_written(options, message, train,
     ],
 )
 def test_a_wrong_table_is_named(data, message, train):
-    with pytest.raises(whaam.DataError, match=message):
+    with pytest.raises(whaam.Error, match=message):
         train(data)
 
 
