@@ -1,4 +1,4 @@
-//! Fuzzes the loader, the repairs, the importer and the compiler's passes.
+//! Feeds arbitrary bytes to all that reads a model, from the parser to the compiler's first passes.
 //!
 //! Any bytes must give a program or an error: no panic, no hang and no huge allocation.
 
@@ -6,11 +6,11 @@
 
 use whaam_compile::Passes;
 use whaam_edit::{Repair, Repaired};
-use whaam_onnx::{Assume, Document, ImportSettings};
+use whaam_onnx::{Document, ImportSettings};
 
-libfuzzer_sys::fuzz_target!(|bytes: &[u8]| load_and_import(bytes));
+libfuzzer_sys::fuzz_target!(|bytes: &[u8]| read_model(bytes));
 
-fn load_and_import(bytes: &[u8]) {
+fn read_model(bytes: &[u8]) {
     let Ok(document) = Document::from_bytes(bytes) else { return };
     let Ok(Repaired { document, table, .. }) = whaam_edit::repair(&document, Repair::All) else {
         return;
@@ -18,23 +18,14 @@ fn load_and_import(bytes: &[u8]) {
     drop(whaam_edit::linear_layers(&document));
     drop(whaam_edit::class_labels(&document));
 
-    let outputs = document.outputs();
-    let output_names: Vec<_> = outputs.iter().map(|output| output.name.as_str()).collect();
     let settings = ImportSettings {
-        differentiate: whaam_train::backpropagate,
-        lower_loss: whaam_train::mean_loss,
-        // The length picks this, so that both settings are tried and each input stays an ONNX file.
+        // Half of all inputs try each way, and the same input always the same one.
         widens: bytes.len().is_multiple_of(2),
-        ops: &[],
-        seed: 0,
-        assume: Assume::TypicalLengths,
         trains: true,
-        ranks: 1,
-        dialect: None,
-        watched: &[],
-        outputs_effects: false,
+        ..ImportSettings::new(whaam_train::backpropagate)
     };
-    if let Ok(imported) = whaam_onnx::import(&document, &table, &output_names, &settings) {
+    let outputs = document.graph().output_names();
+    if let Ok(imported) = whaam_onnx::import(&document, &table, &outputs, &settings) {
         drop(Passes::default().prepare(imported.program));
     }
 }

@@ -1,4 +1,7 @@
-"""Write the tests' models into a folder, with settings stored so that import gets past them."""
+"""Write the tests' models into the folder in the first argument, for the fuzzer to start from.
+
+Inputs that decide shapes or axes are stored in each model, so that its import gets past them.
+"""
 
 import sys
 from pathlib import Path
@@ -10,6 +13,9 @@ from node_cases import all_cases, feed_of
 from onnx import ModelProto
 from test_node_gradients import with_settings_stored
 
+# The fuzzer gets through many more small files than large ones.
+MAX_BYTES = 4096
+
 
 def models() -> list[ModelProto]:
     """Each op and each kind of control flow."""
@@ -17,12 +23,14 @@ def models() -> list[ModelProto]:
     found += [test_control.model_of(name) for name in test_control.BODIES]
     found += [test_microsoft.model_of(node)[0] for node in test_microsoft.NODES]
     labels = test_classical.TARGETS["named classes"]
-    fitted = [own.fit(test_classical.X, labels) for own in test_classical.CLASSIFIERS]
-    return found + [test_classical.to_onnx(own, test_classical.X) for own in fitted]
+    for classifier in test_classical.CLASSIFIERS:
+        fitted = classifier.fit(test_classical.X, labels)
+        found.append(test_classical.to_onnx(fitted, test_classical.X))
+    return found
 
 
 for number, model in enumerate(models()):
-    if model.ByteSize() < 4096:
+    if model.ByteSize() < MAX_BYTES:
         Path(sys.argv[1], f"{number}.onnx").write_bytes(model.SerializeToString())
 for export in Path("tests/pytorch").glob("*.onnx"):
     Path(sys.argv[1], export.name).write_bytes(export.read_bytes())

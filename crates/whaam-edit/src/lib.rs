@@ -1,4 +1,15 @@
-//! Edits a user's ONNX graph: finds its parameters, repairs it, and adds heads, adapters and losses.
+//! Edits a user's ONNX graph, to make a model that was exported for inference ready to train.
+//!
+//! | Folder | Its job |
+//! |---|---|
+//! | `parameters` | Finds the weights, their names in the source model, and which of them train |
+//! | `repair` | Undoes what exporters do to weights, such as merging those that are equal |
+//! | `head` | Puts a new last layer on a model, and reads a classifier's existing one |
+//! | `lora` | Finds the linear layers, and adds low-rank adapters to them |
+//! | `loss` | Adds the nodes of a custom loss, and the Gradient op |
+//!
+//! All of it works on ONNX nodes and not on the IR, because most edits must survive in the exported
+//! file. Nodes are added through an [`Editor`].
 //!
 //! Internal to whaam; only the crate `whaam` is a stable interface.
 
@@ -12,8 +23,9 @@ mod parameters;
 mod repair;
 
 pub use editor::Editor;
-pub use head::classifier::{class_labels, scores};
-pub use head::{Head, Pool, with_head};
+pub use head::classifier::{Scores, class_labels, scores};
+pub use head::pool::Pool;
+pub use head::{Head, WithHead, with_head};
 pub use lora::Adapter;
 pub use lora::linear::{Layer, features_of, linear_layers};
 pub use parameters::batch_norm::BatchNorm;

@@ -16,7 +16,6 @@ use crate::step::{self, CONTROLS, Optimizer, Request, Subject};
 
 const TYPICAL: ImportSettings<'static> = ImportSettings {
     differentiate: whaam_train::backpropagate,
-    lower_loss: whaam_train::mean_loss,
     widens: false,
     ops: &[],
     seed: 0,

@@ -14,7 +14,7 @@ mod optim;
 mod step;
 
 pub use autodiff::{backpropagate, varying_values};
-pub use loss::{LabelKind, Loss, LossArgument, LossInput, LossKind, divisor, mean, mean_loss};
+pub use loss::{LabelKind, Loss, LossArgument, LossInput, LossKind, divisor, mean};
 pub use optim::{Decay, Optimizer, Rule, Schedule, UpdateSpan, flushed};
 pub use step::{
     EntryPoint, Gradients, HYPERPARAMETERS, ModelWithLoss, NoPeers, Objective, Peers, StepBuilder,

@@ -1,12 +1,20 @@
 //! Finds a model's linear layers, with float weights or quantised ones.
+//!
+//! A linear layer is a matmul whose right operand is stored in the file. Exporters and quantisers
+//! spell that in many ways: as one of several ops, and with the weight behind an Identity, a
+//! Transpose or a DequantizeLinear. Adapters go on these layers, and a new head replaces the last.
 
 use std::collections::{HashMap, HashSet};
 
-use whaam_ir::DType;
-
-use crate::parameters::sources::Sources;
+use whaam_ir::{DType, Tensor};
 use whaam_onnx::Document;
 use whaam_onnx::proto::{NodeProto, all_nodes, text};
+
+use crate::parameters::sources::Sources;
+
+/// The most nodes between a model's last layer and its output. A graph with a cycle is only refused
+/// later, so the search needs a limit.
+const LONGEST_TAIL: usize = 16;
 
 /// A stored matrix that activations are multiplied by.
 #[derive(Clone, Debug)]
@@ -17,112 +25,201 @@ pub struct Layer {
     pub origin: Option<String>,
     /// Whether it gives an output of the model.
     pub is_last: bool,
-    /// The widths of its input and its output, and their type.
-    pub(crate) widths: [usize; 2],
-    pub(crate) dtype: DType,
-    /// Whether the file has a row for each output.
-    pub(crate) is_transposed: bool,
-    /// Whether it is a float that nothing else reads, so that a change can be added to it.
+    /// Whether it holds floats that nothing else reads, so that a change can be added to it.
     pub is_plain: bool,
-    /// The float input and the float result of each product.
-    pub(crate) uses: Vec<[String; 2]>,
+    pub(crate) in_features: usize,
+    pub(crate) out_features: usize,
+    /// The float type of its inputs and outputs.
+    pub(crate) dtype: DType,
+    /// Whether the file has a row for each output, instead of for each input.
+    pub(crate) is_transposed: bool,
+    pub(crate) uses: Vec<LayerUse>,
 }
 
+/// One matmul by a layer's weight: the names of the floats that go in and come out.
+#[derive(Clone, Debug)]
+pub(crate) struct LayerUse {
+    pub input: String,
+    pub output: String,
+}
+
+/// The linear layers of `document`, in subgraphs too.
+pub fn linear_layers(document: &Document) -> Vec<Layer> {
+    let finder = Finder::new(document);
+
+    // A weight that several nodes multiply by, the same way round, is one layer.
+    let mut layers: Vec<Layer> = Vec::new();
+    let mut positions = HashMap::new();
+    for node in all_nodes(&document.graph().node) {
+        let Some(layer) = finder.layer(node) else { continue };
+        let key = (layer.name.clone(), layer.is_transposed);
+        let position = *positions.entry(key).or_insert(layers.len());
+        if let Some(earlier) = layers.get_mut(position) {
+            earlier.is_plain &= layer.is_plain;
+            earlier.uses.extend(layer.uses);
+        } else {
+            layers.push(layer);
+        }
+    }
+
+    let last_results = finder.last_results(document);
+    for layer in &mut layers {
+        layer.is_plain &= finder.sources.reads_of(&layer.name).len() == layer.uses.len();
+        layer.is_last = layer.uses.iter().any(|usage| last_results.contains(usage.output.as_str()));
+    }
+    layers
+}
+
+/// What goes into the linear layer that gives `output`, if one in the main graph does.
+pub fn features_of(document: &Document, output: &str) -> Option<String> {
+    let finder = Finder::new(document);
+    let result = finder.before_tail(output);
+    let layers = document.graph().node.iter().filter_map(|node| finder.layer(node));
+    let usage = layers.flat_map(|layer| layer.uses).find(|usage| usage.output == result)?;
+    Some(usage.input)
+}
+
+/// A graph, indexed for following its edges in both directions.
 struct Finder<'g> {
     sources: Sources<'g>,
+    /// Each node, by the name of its first output.
     producers: HashMap<&'g str, &'g NodeProto>,
-    stored: HashMap<&'g str, &'g whaam_ir::Tensor>,
+    stored: HashMap<&'g str, &'g Tensor>,
+}
+
+/// The right operand of a matmul, traced back as far as it is only a view of another tensor.
+struct Weight<'g> {
+    name: &'g str,
+    is_transposed: bool,
+    /// The name of its scales if it is quantised, and else empty, like any input that is left out.
+    scales: &'g str,
 }
 
 impl<'g> Finder<'g> {
     fn new(document: &'g Document) -> Self {
-        let producers = all_nodes(&document.graph().node)
-            .into_iter()
-            .map(|node| (node.result(), node))
-            .collect();
+        let nodes = all_nodes(&document.graph().node);
         Self {
             sources: Sources::of(document.graph()),
-            producers,
+            producers: nodes.into_iter().map(|node| (node.result(), node)).collect(),
             stored: document.stored().collect(),
         }
     }
 
+    /// The node that computes `name`, if it is an `op_type`.
     fn made_by(&self, name: &str, op_type: &str) -> Option<&'g NodeProto> {
         self.producers.get(name).copied().filter(|node| node.is(op_type))
     }
 
-    fn read_by(&self, name: &str, op_type: &str) -> Option<&'g str> {
-        self.sources
-            .reads_of(name)
-            .iter()
-            .find(|read| read.0.is(op_type))
-            .map(|read| read.0.result())
+    /// The result of the first `op_type` that reads `name`.
+    fn result_of_reader(&self, name: &str, op_type: &str) -> Option<&'g str> {
+        let read = self.sources.reads_of(name).iter().find(|read| read.node.is(op_type))?;
+        Some(read.node.result())
     }
 
+    /// The layer with `node` as its only use, if that is a matmul by a stored matrix.
     fn layer(&self, node: &'g NodeProto) -> Option<Layer> {
-        let (mut x, mut name, mut y) = (node.operand(0), node.operand(1), node.result());
-        let (mut is_transposed, mut scales) = (node.int("transB") == Some(1), "");
-        match text(&node.op_type) {
-            "MatMul" | "Gemm" if node.int("transA").unwrap_or(0) == 0 => {}
-            "MatMulNBits" | "DynamicQuantizeMatMul" => scales = node.operand(2),
-            "MatMulInteger" | "MatMulIntegerToFloat" => {
-                x = self.made_by(x, "DynamicQuantizeLinear")?.operand(0);
-                if node.is("MatMulInteger") {
-                    y = self.read_by(self.read_by(y, "Cast")?, "Mul")?;
-                }
-            }
-            _ => return None,
-        }
-        let mut reads = self.sources.reads_of(name).len();
-        name = self.made_by(name, "Identity").map_or(name, |alias| alias.operand(0));
-        if let Some(turn) = self
-            .made_by(name, "Transpose")
-            .filter(|own| own.find("perm").is_none_or(|perm| perm.ints == [1, 0]))
-        {
-            (name, is_transposed) = (turn.operand(0), !is_transposed);
-        }
-        if let Some(dequantize) = self.made_by(name, "DequantizeLinear") {
-            (name, scales) = (dequantize.operand(0), dequantize.operand(1));
-        }
-        reads = reads.max(self.sources.reads_of(name).len());
-        let weight = self.stored.get(name)?;
-        let widths = match *weight.shape() {
+        let usage = self.usage(node)?;
+        let Weight { name, is_transposed, scales } = self.weight(node);
+        let tensor = self.stored.get(name)?;
+        let [in_features, out_features] = match *tensor.shape() {
+            // Its weight is packed into blocks, so the shape says little.
             _ if node.is("MatMulNBits") => {
                 [node.int("K")?.try_into().ok()?, node.int("N")?.try_into().ok()?]
             }
-            [rows, columns] => {
-                if is_transposed {
-                    [columns, rows]
-                } else {
-                    [rows, columns]
-                }
-            }
+            [rows, columns] if is_transposed => [columns, rows],
+            [rows, columns] => [rows, columns],
             _ => return None,
         };
-        let is_float = weight.dtype().is_float() && scales.is_empty();
+
+        let is_float = tensor.dtype().is_float() && scales.is_empty();
         let dtype = if is_float {
-            weight.dtype()
+            tensor.dtype()
         } else {
-            self.stored.get(scales).map_or(DType::F32, |own| own.dtype())
+            self.stored.get(scales).map_or(DType::F32, |scales| scales.dtype())
         };
+
+        // A change to the weight would also reach whatever else reads a view of it.
+        let operand = node.operand(1);
+        let read_counts = [operand, name].map(|name| self.sources.reads_of(name).len());
+        let shares_no_view = operand == name || read_counts == [1, 1];
         let is_unscaled = node.find("alpha").is_none_or(|alpha| alpha.f == Some(1.0));
-        let is_direct = node.operand(1) == name || reads == 1;
         Some(Layer {
             name: name.into(),
             origin: self.sources.origin(name),
             is_last: false,
-            widths,
+            is_plain: is_float && is_unscaled && shares_no_view,
+            in_features,
+            out_features,
             dtype,
             is_transposed,
-            is_plain: is_float && is_unscaled && is_direct,
-            uses: vec![[x.into(), y.into()]],
+            uses: vec![usage],
         })
     }
 
-    /// The tensor that `name` is, but for a bias, a cast or a final activation.
-    fn before_finish(&self, mut name: &'g str) -> &'g str {
-        // A cycle is only refused later.
-        for _ in 0..16 {
+    /// The floats before and after `node`, if it is a matmul.
+    fn usage(&self, node: &'g NodeProto) -> Option<LayerUse> {
+        let mut input = node.operand(0);
+        let mut output = node.result();
+        match text(&node.op_type) {
+            "MatMul" | "Gemm" if node.int("transA").unwrap_or(0) == 0 => {}
+            "MatMulNBits" | "DynamicQuantizeMatMul" => {}
+            "MatMulIntegerToFloat" => {
+                input = self.made_by(input, "DynamicQuantizeLinear")?.operand(0);
+            }
+            "MatMulInteger" => {
+                input = self.made_by(input, "DynamicQuantizeLinear")?.operand(0);
+                // Its integer result is cast to floats, and then multiplied by the scales.
+                let unscaled = self.result_of_reader(output, "Cast")?;
+                output = self.result_of_reader(unscaled, "Mul")?;
+            }
+            _ => return None,
+        }
+        Some(LayerUse { input: input.into(), output: output.into() })
+    }
+
+    fn weight(&self, matmul: &'g NodeProto) -> Weight<'g> {
+        let takes_scales = matmul.is("MatMulNBits") || matmul.is("DynamicQuantizeMatMul");
+        let mut weight = Weight {
+            name: matmul.operand(1),
+            is_transposed: matmul.int("transB") == Some(1),
+            scales: if takes_scales { matmul.operand(2) } else { "" },
+        };
+        if let Some(identity) = self.made_by(weight.name, "Identity") {
+            weight.name = identity.operand(0);
+        }
+        if let Some(transpose) = self.made_by(weight.name, "Transpose")
+            && transpose.find("perm").is_none_or(|perm| perm.ints == [1, 0])
+        {
+            weight.name = transpose.operand(0);
+            weight.is_transposed = !weight.is_transposed;
+        }
+        if let Some(dequantize) = self.made_by(weight.name, "DequantizeLinear") {
+            weight.name = dequantize.operand(0);
+            weight.scales = dequantize.operand(1);
+        }
+        weight
+    }
+
+    /// The tensors that the model's outputs are, but for their [tails](Self::before_tail).
+    fn last_results(&self, document: &'g Document) -> HashSet<&'g str> {
+        let mut results = HashSet::new();
+        for output in document.graph().output_names() {
+            results.insert(self.before_tail(output));
+
+            // A decoder with and without a KV cache is one If, with a last layer in each branch.
+            let Some(switch) = self.made_by(output, "If") else { continue };
+            for branch in switch.subgraphs() {
+                if let Some(first) = branch.output.first() {
+                    results.insert(self.before_tail(text(&first.name)));
+                }
+            }
+        }
+        results
+    }
+
+    /// The tensor that `name` is, but for a bias, a cast, a reshape or a final activation.
+    fn before_tail(&self, mut name: &'g str) -> &'g str {
+        for _ in 0..LONGEST_TAIL {
             let Some(node) = self.producers.get(name) else { break };
             name = match text(&node.op_type) {
                 "Identity" | "Cast" | "Softmax" | "LogSoftmax" | "Sigmoid" | "Reshape"
@@ -134,46 +231,4 @@ impl<'g> Finder<'g> {
         }
         name
     }
-}
-
-/// The linear layers, in subgraphs too.
-pub fn linear_layers(document: &Document) -> Vec<Layer> {
-    let (finder, graph) = (Finder::new(document), document.graph());
-    let mut outputs: Vec<_> = graph.output.iter().map(|output| text(&output.name)).collect();
-    let branches =
-        outputs.iter().filter_map(|name| finder.made_by(name, "If")).flat_map(NodeProto::subgraphs);
-    outputs.extend(
-        branches.filter_map(|branch| Some(text(&branch.output.first()?.name))).collect::<Vec<_>>(),
-    );
-    let last: HashSet<_> = outputs.into_iter().map(|name| finder.before_finish(name)).collect();
-    let (mut layers, mut positions) = (Vec::<Layer>::new(), HashMap::new());
-    for layer in all_nodes(&graph.node).into_iter().filter_map(|node| finder.layer(node)) {
-        let position =
-            *positions.entry((layer.name.clone(), layer.is_transposed)).or_insert(layers.len());
-        match layers.get_mut(position) {
-            Some(earlier) => {
-                earlier.is_plain &= layer.is_plain;
-                earlier.uses.extend(layer.uses);
-            }
-            None => layers.push(layer),
-        }
-    }
-    for layer in &mut layers {
-        layer.is_plain &= finder.sources.reads_of(&layer.name).len() == layer.uses.len();
-        layer.is_last = layer.uses.iter().any(|own| last.contains(own[1].as_str()));
-    }
-    layers
-}
-
-/// What goes into the linear layer that gives `output`, if one in the main graph does.
-pub fn features_of(document: &Document, output: &str) -> Option<String> {
-    let finder = Finder::new(document);
-    let result = finder.before_finish(output);
-    let uses = document
-        .graph()
-        .node
-        .iter()
-        .filter_map(|node| finder.layer(node))
-        .flat_map(|layer| layer.uses);
-    uses.into_iter().find(|own| own[1] == result).map(|[x, _]| x)
 }

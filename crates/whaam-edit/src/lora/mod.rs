@@ -1,148 +1,186 @@
-//! Low-rank adapters: as a side branch of a linear layer, or added to its weight.
+//! Low-rank adapters (LoRA; Hu et al., 2021) on a model's linear layers.
+//!
+//! A layer `y = x W` gains a side branch, `y = x W + scale * x A' B'`, where `'` is a transpose. The
+//! weight `W` stays as it is, and only the two thin matrices `A` and `B` train. An export adds their
+//! product to `W` where it can, so that the model costs no more to run.
 
 pub(crate) mod linear;
 
 use std::collections::HashMap;
 
-use whaam_ir::{DType, Result, Tensor, TensorType, ensure, error};
-
+use whaam_ir::{DType, Result, Tensor, TensorType, bail, ensure};
 use whaam_onnx::proto::{NodeProto, text};
 use whaam_onnx::{Attribute, Document, Parameter, Place, Site};
 
 use crate::{Editor, Layer};
 
-/// Adds `scale * x A' B'` to a layer's result.
+/// The adapter of one layer.
 #[derive(Clone, Debug)]
 pub struct Adapter {
     /// The layer.
     pub layer: Layer,
-    /// The factor.
+    /// What the side branch is multiplied by.
     pub scale: f64,
     /// A, of `[rank, inputs]`, and B, of `[outputs, rank]`.
     pub factors: [Tensor; 2],
 }
 
-/// Uniform numbers, as PyTorch starts a linear layer of this shape.
-pub(crate) fn fresh_matrix(shape: [usize; 2], rng: &mut fastrand::Rng) -> Result<Tensor> {
-    let (bound, count) =
-        ((shape[1] as f64).sqrt().recip(), Tensor::zeros(DType::F32, &shape)?.count());
+/// A weight of `[outputs, inputs]` as PyTorch starts it: uniform within `1 / sqrt(inputs)` of 0.
+pub(crate) fn random_weight(
+    outputs: usize,
+    inputs: usize,
+    rng: &mut fastrand::Rng,
+) -> Result<Tensor> {
+    let shape = [outputs, inputs];
+    // This refuses a shape that overflows or does not fit in memory.
+    let count = Tensor::zeros(DType::F32, &shape)?.count();
+    let bound = (inputs as f64).sqrt().recip();
     Tensor::from_floats(DType::F32, &shape, (0..count).map(|_| (2.0 * rng.f64() - 1.0) * bound))
 }
 
 impl Adapter {
-    /// One that changes nothing yet.
+    /// An adapter that changes nothing yet: A is random and B is zero.
     pub fn new(layer: Layer, rank: usize, scale: f64, rng: &mut fastrand::Rng) -> Result<Self> {
-        let factors = [
-            fresh_matrix([rank, layer.widths[0]], rng)?,
-            Tensor::zeros(DType::F32, &[layer.widths[1], rank])?,
-        ];
-        Ok(Self { layer, scale, factors })
+        let a = random_weight(rank, layer.in_features, rng)?;
+        let b = Tensor::zeros(DType::F32, &[layer.out_features, rank])?;
+        Ok(Self { layer, scale, factors: [a, b] })
     }
 
-    /// Adds it to the weight of a [plain](Layer::is_plain) layer.
+    /// Adds `scale * B A` to the weight of a [plain](Layer::is_plain) layer, computed in f64.
     pub fn merge_into(&self, document: &mut Document) -> Result<()> {
-        let position =
-            document.graph().initializer.iter().position(|own| text(&own.name) == self.layer.name);
-        let weight = position.and_then(|position| document.weights[position].as_mut());
-        let weight =
-            weight.ok_or_else(|| error!(Internal, "'{}' was released", self.layer.name))?;
-        let [a, b] = self.factors.each_ref().map(Tensor::floats);
-        let (mut sums, [inputs, outputs]) = (weight.floats(), self.layer.widths);
-        let (rank, mut change) = (self.factors[0].shape()[0], vec![0.0; inputs]);
-        let [input_step, output_step] =
-            if self.layer.is_transposed { [1, inputs] } else { [outputs, 1] };
-        for (output, factors) in b.chunks(rank).enumerate() {
-            change.fill(0.0);
-            for (row, factor) in a.chunks(inputs.max(1)).zip(factors) {
-                change.iter_mut().zip(row).for_each(|(sum, value)| *sum += value * factor);
+        let Layer { ref name, in_features, out_features, is_transposed, .. } = self.layer;
+        let initializers = &document.graph().initializer;
+        let position = initializers.iter().position(|tensor| text(&tensor.name) == name);
+        let Some(weight) = position.and_then(|position| document.weights[position].as_mut()) else {
+            bail!(Internal, "'{name}' was released");
+        };
+        let input_stride = if is_transposed { 1 } else { out_features };
+        let output_stride = if is_transposed { in_features } else { 1 };
+
+        let [a, b] = &self.factors;
+        let rank = a.shape()[0];
+        let a = a.floats();
+        let mut merged = weight.floats();
+        // One row of `B A`, which is the change to the weights of one output.
+        let mut changes = vec![0.0; in_features];
+        for (output, b_row) in b.floats().chunks(rank).enumerate() {
+            changes.fill(0.0);
+            for (a_row, b_element) in a.chunks(in_features.max(1)).zip(b_row) {
+                for (change, a_element) in changes.iter_mut().zip(a_row) {
+                    *change += a_element * b_element;
+                }
             }
-            let column = sums.iter_mut().skip(output * output_step).step_by(input_step);
-            column.zip(&change).for_each(|(sum, change)| *sum += change * self.scale);
+            for (input, change) in changes.iter().enumerate() {
+                merged[output * output_stride + input * input_stride] += change * self.scale;
+            }
         }
-        *weight = Tensor::from_floats(weight.dtype(), weight.shape(), sums)?;
+        *weight = Tensor::from_floats(weight.dtype(), weight.shape(), merged)?;
         Ok(())
     }
 }
 
+/// The side branch of one use of a layer.
+#[derive(Clone, PartialEq)]
+struct Branch<'a> {
+    input: &'a str,
+    /// The names of the initializers that hold A and B.
+    a: String,
+    b: String,
+    /// It is left out if it is 1.
+    scale: Option<Tensor>,
+}
+
 impl Editor {
-    /// Adds the side branches, and returns each adapter's two parameters, named as PEFT does.
+    /// Adds the side branches of `adapters`. Returns the parameters A and B of each, in turn.
     pub fn adapt(&mut self, adapters: &[Adapter]) -> Result<Vec<Parameter>> {
-        let (mut parameters, mut branches) = (Vec::new(), HashMap::new());
+        let mut parameters = Vec::new();
+        let mut branches_by_output = HashMap::new();
         for Adapter { layer, scale, factors } in adapters {
-            let source = layer.origin.as_deref().unwrap_or(&layer.name);
-            let (module, mut names) =
-                (source.strip_suffix(".weight").unwrap_or(source), Vec::new());
-            for (letter, factor) in ["A", "B"].into_iter().zip(factors) {
-                let site = Site {
-                    place: Place::Initializer(self.document.weights.len()),
-                    transposed: true,
+            let a = self.store_factor(layer, "A", &factors[0])?;
+            let b = self.store_factor(layer, "B", &factors[1])?;
+            let scale = if *scale == 1.0 {
+                None
+            } else {
+                Some(Tensor::from_floats(layer.dtype, &[], [*scale])?)
+            };
+            for usage in &layer.uses {
+                let branch = Branch {
+                    input: &usage.input,
+                    a: a.name.clone(),
+                    b: b.name.clone(),
+                    scale: scale.clone(),
                 };
-                let stored = whaam_reference::permute(factor, &[1, 0])?.view().cast(layer.dtype)?;
-                let name = self.store_new(&format!("{module}.lora_{letter}.weight"), stored);
-                let (origin, ty) =
-                    (Some(name.clone()), TensorType::known(layer.dtype, factor.shape()));
-                names.push(name.clone());
-                parameters.push(Parameter {
-                    name,
-                    origin,
-                    ty,
-                    trainable: true,
-                    is_variable: false,
-                    reason: "a LoRA adapter",
-                    sites: vec![site],
-                });
-            }
-            let scale = (*scale != 1.0)
-                .then(|| Tensor::from_floats(layer.dtype, &[], [*scale]))
-                .transpose()?;
-            for [x, y] in &layer.uses {
-                let branch = (x, names.clone(), scale.clone());
                 // Both branches of an If may use the same names.
-                let earlier = branches.insert(y.as_str(), branch.clone());
+                let output = usage.output.as_str();
+                let earlier = branches_by_output.insert(output, branch.clone());
                 ensure!(
-                    earlier.is_none_or(|own| own == branch),
+                    earlier.is_none_or(|earlier| earlier == branch),
                     Unsupported,
-                    "two subgraphs compute different tensors called '{y}', so LoRA cannot tell them apart"
+                    "two subgraphs compute different tensors called '{output}', so LoRA cannot tell them apart"
                 );
             }
+            parameters.extend([a, b]);
         }
+
+        // The graph is taken out while it changes, so that `self` can still hand out names.
         let mut graph = std::mem::take(self.document.graph_mut());
         graph.visit(&mut |graph| {
-            for mut node in std::mem::take(&mut graph.node) {
-                // An If may give its result the name that this has inside it.
-                let found = branches
-                    .get_key_value(node.result())
-                    .filter(|_| node.subgraphs().next().is_none());
-                let Some((&y, (x, factors, scale))) = found else {
-                    graph.node.push(node);
-                    continue;
-                };
-                let [base, mut narrow, wide] =
-                    ["base", "lora_A", "lora_B"].map(|part| self.unique(&format!("{y}/{part}")));
-                let op = |op_type, inputs: [&str; 2], output: &str| {
-                    NodeProto::of(("", op_type), &inputs, &[output], Vec::new())
-                };
-                node.output[0].clone_from(&base);
-                graph.node.extend([node, op("MatMul", [x, &factors[0]], &narrow)]);
-                if let Some(scale) = scale {
-                    let [factor, scaled] = ["lora_scale", "lora_scaled"]
-                        .map(|part| self.unique(&format!("{y}/{part}")));
-                    let constant = NodeProto::of(
-                        ("", "Constant"),
-                        &[""; 0],
-                        &[&factor],
-                        vec![("value", Attribute::Tensor(scale.clone()))],
-                    );
-                    graph.node.extend([constant, op("Mul", [&narrow, &factor], &scaled)]);
-                    narrow = scaled;
+            for node in std::mem::take(&mut graph.node) {
+                // An If may give its result the name that the layer's result has inside it.
+                let has_subgraphs = node.subgraphs().next().is_some();
+                match branches_by_output.get(node.result()) {
+                    Some(branch) if !has_subgraphs => {
+                        graph.node.extend(self.with_branch(node, branch));
+                    }
+                    _ => graph.node.push(node),
                 }
-                graph.node.extend([
-                    op("MatMul", [&narrow, &factors[1]], &wide),
-                    op("Add", [&base, &wide], y),
-                ]);
             }
         });
         *self.document.graph_mut() = graph;
         Ok(parameters)
+    }
+
+    /// Stores A or B under the name that the PEFT library gives it, such as `q.lora_A.weight`.
+    fn store_factor(&mut self, layer: &Layer, letter: &str, factor: &Tensor) -> Result<Parameter> {
+        let weight_name = layer.origin.as_deref().unwrap_or(&layer.name);
+        let module = weight_name.strip_suffix(".weight").unwrap_or(weight_name);
+
+        // The parameter has PEFT's shape, and the file holds the transpose, which MatMul takes.
+        let place = Place::Initializer(self.document.weights.len());
+        let stored = whaam_reference::permute(factor, &[1, 0])?.view().cast(layer.dtype)?;
+        let name = self.store_new(&format!("{module}.lora_{letter}.weight"), stored);
+        Ok(Parameter {
+            origin: Some(name.clone()),
+            name,
+            ty: TensorType::known(layer.dtype, factor.shape()),
+            trainable: true,
+            is_variable: false,
+            reason: "a LoRA adapter",
+            sites: vec![Site { place, transposed: true }],
+        })
+    }
+
+    /// The nodes that replace `node`. The sum takes over the name of its result.
+    fn with_branch(&mut self, mut node: NodeProto, branch: &Branch<'_>) -> Vec<NodeProto> {
+        let output = node.result().to_string();
+        let base = self.unique(&format!("{output}/base"));
+        let mut narrow = self.unique(&format!("{output}/lora_A"));
+        let wide = self.unique(&format!("{output}/lora_B"));
+
+        node.output[0].clone_from(&base);
+        let mut nodes =
+            vec![node, NodeProto::new("MatMul", &[branch.input, &branch.a], &[&narrow])];
+        // Scaling is cheapest between the two matmuls, where there are only `rank` features.
+        if let Some(scale) = &branch.scale {
+            let factor = self.unique(&format!("{output}/lora_scale"));
+            let scaled = self.unique(&format!("{output}/lora_scaled"));
+            let value = Attribute::Tensor(scale.clone());
+            nodes.push(NodeProto::new("Constant", &[], &[&factor]).with("value", value));
+            nodes.push(NodeProto::new("Mul", &[&narrow, &factor], &[&scaled]));
+            narrow = scaled;
+        }
+        nodes.push(NodeProto::new("MatMul", &[&narrow, &branch.b], &[&wide]));
+        nodes.push(NodeProto::new("Add", &[&base, &wide], &[&output]));
+        nodes
     }
 }

@@ -1,178 +1,169 @@
-//! The parts of a custom loss: further calls of models, ops of any opset, and losses.
-//! They make a graph to train, which only whaam reads.
+//! Lets a custom loss call models: the trained one again, or another that is frozen.
+//!
+//! A siamese loss calls the trained model twice, on the inputs `left_x` and `right_x`, with the same
+//! weights. Distillation calls a teacher, which brings its own weights, opset and functions.
 
 use std::collections::HashSet;
-use std::sync::Arc;
 
-use whaam_ir::{Result, error};
-
-use whaam_onnx::proto::{FunctionProto, GraphProto, NodeProto, OperatorSetIdProto, text};
-use whaam_onnx::{Attribute, Document, INTERNAL_DOMAIN, OPSETS, needed_nodes};
+use whaam_ir::{Result, Tensor, bail};
+use whaam_onnx::proto::{FunctionProto, GraphProto, NodeProto, ValueInfoProto, text};
+use whaam_onnx::{Document, needed_nodes};
 
 use crate::Editor;
+use crate::editor::borrowed;
 use crate::parameters::batch_norm;
 
 impl Editor {
-    /// Adds the loss that `kind` describes, on an output followed by the loss's inputs.
-    pub fn loss(&mut self, kind: String, operands: &[&str]) -> String {
-        let output = self.unique("added/Loss");
-        self.push(NodeProto::of(
-            (INTERNAL_DOMAIN, "Loss"),
-            operands,
-            &[&output],
-            vec![("kind", Attribute::Text(kind))],
-        ));
-        output
-    }
-
-    /// Adds `function` and a call of it, and returns the results.
-    fn call(
-        &mut self,
-        mut function: FunctionProto,
-        inputs: &[impl AsRef<str>],
-        name: &str,
-    ) -> Vec<String> {
-        let name = self.unique(name);
-        let outputs: Vec<_> =
-            function.output.iter().map(|output| self.unique(&format!("{name}/{output}"))).collect();
-        self.push(NodeProto {
-            name: Some(name.clone()),
-            ..NodeProto::of((INTERNAL_DOMAIN, &name), inputs, &outputs, Vec::new())
-        });
-        (function.domain, function.name) = (Some(INTERNAL_DOMAIN.into()), Some(name));
-        Arc::make_mut(&mut self.document.model).functions.push(function);
-        outputs
-    }
-
-    /// Adds an op as the newest opset has it, or the last one that has its attributes.
-    pub fn newest_op(
-        &mut self,
-        op_type: &str,
-        inputs: &[&str],
-        outputs: usize,
-        attributes: Vec<(&str, Attribute)>,
-    ) -> Vec<String> {
-        let has = |name| attributes.iter().any(|own| own.0 == name);
-        let opset = match op_type {
-            "Slice" if has("starts") => 9,
-            "Squeeze" | "Unsqueeze" | "Split" if has("axes") || has("split") => 12,
-            _ if op_type.starts_with("Reduce") && has("axes") => 12,
-            _ => *OPSETS.end(),
-        };
-        let names =
-            |stem: &str, count| (0..count).map(|at| format!("{stem}{at}")).collect::<Vec<_>>();
-        let (input, output) = (names("input", inputs.len()), names("output", outputs));
-        let node = vec![NodeProto::of(
-            op_type.rsplit_once('.').unwrap_or(("", op_type)),
-            &input,
-            &output,
-            attributes,
-        )];
-        let function = FunctionProto {
-            input,
-            output,
-            node,
-            opset_import: vec![OperatorSetIdProto::of("", opset)],
-            ..Default::default()
-        };
-        self.call(function, inputs, &format!("loss/{op_type}"))
-    }
-
-    /// The inputs of `model` under `prefix`. Those that are new are added, with lengths of their own.
-    fn inputs_for(&mut self, model: &Document, prefix: &str) -> Result<Vec<String>> {
-        let mut names = Vec::new();
-        for mut input in model.input_protos().cloned() {
-            let name = format!("{prefix}{}", text(&input.name));
-            let shape = input
-                .r#type
-                .as_option_mut()
-                .and_then(|ty| ty.tensor_type.as_option_mut()?.shape.as_option_mut());
-            let named = shape
-                .into_iter()
-                .flat_map(|shape| &mut shape.dim)
-                .filter_map(|dim| dim.dim_param.as_mut());
-            named
-                .filter(|own| own.contains(char::is_alphabetic) && *own != "None")
-                .for_each(|own| own.insert_str(0, prefix));
-            input.name = Some(name.clone());
-            if self.document.graph().input.iter().all(|own| own.name != input.name) {
-                self.declare_input(input)?;
-            }
-            names.push(name);
-        }
-        Ok(names)
-    }
-
-    /// Calls `model`, which this document started as, with the same weights. Returns its outputs.
+    /// Calls `model`, which this document started as, on inputs whose names start with `prefix`.
+    /// The call shares the model's weights. Returns the names of its outputs.
     pub fn call_again(&mut self, model: &Document, prefix: &str) -> Result<Vec<String>> {
-        let mut outputs: Vec<_> = model.outputs().into_iter().map(|output| output.name).collect();
+        let graph = model.graph();
+        let mut outputs: Vec<_> = graph.output_names().into_iter().map(String::from).collect();
         if prefix.is_empty() {
             return Ok(outputs);
         }
+
+        // The nodes are copied. Initializers keep their names, and all other tensors get new ones.
         let inputs: HashSet<_> = self.inputs_for(model, prefix)?.into_iter().collect();
-        let (shared, scope): (HashSet<_>, _) =
-            (model.graph().stored_names().collect(), self.unique(&format!("call {prefix}")));
-        let mut rename = |name: &mut String| match format!("{prefix}{name}") {
-            input if inputs.contains(&input) => *name = input,
-            _ if shared.contains(name.as_str()) => {}
-            _ => name.insert_str(0, &scope),
+        let shared: HashSet<_> = graph.stored_names().collect();
+        let namespace = self.unique(&format!("call {prefix}"));
+        let rename = |name: &mut String| {
+            let as_input = format!("{prefix}{name}");
+            if inputs.contains(&as_input) {
+                *name = as_input;
+            } else if !shared.contains(name.as_str()) {
+                name.insert_str(0, &namespace);
+            }
         };
-        let nodes =
-            needed_nodes(&model.graph().node, &Vec::from_iter(outputs.iter().map(String::as_str)))?;
+
+        let nodes = needed_nodes(&graph.node, &graph.output_names())?;
         let mut copy =
             GraphProto { node: nodes.into_iter().cloned().collect(), ..Default::default() };
-        copy.rename(&mut rename);
-        outputs.iter_mut().for_each(rename);
+        copy.rename(rename);
+        for output in &mut outputs {
+            rename(output);
+        }
         self.document.graph_mut().node.extend(copy.node);
         Ok(outputs)
     }
 
-    /// Calls another model, in its own opset and as it evaluates. Returns its outputs.
+    /// Calls another `model`, in evaluation mode, on inputs whose names start with `prefix`. Returns
+    /// the names of its outputs.
+    ///
+    /// Its graph becomes a function, so that it keeps its own opset. A function cannot hold
+    /// initializers, so its weights are stored in this graph and passed in.
     pub fn call_frozen(&mut self, model: &Document, prefix: &str) -> Result<Vec<String>> {
-        let (mut operands, scope) = (self.inputs_for(model, prefix)?, self.unique("frozen"));
-        let mut input: Vec<_> = model.inputs().into_iter().map(|input| input.name).collect();
+        let mut arguments = self.inputs_for(model, prefix)?;
+        let namespace = self.unique("frozen");
         let graph = model.graph();
-        let sparse =
-            graph.sparse_initializer.iter().map(|own| Ok((&own.values.name, own.decode()?)));
-        let dense = graph.initializer.iter().zip(&model.weights).map(|(proto, weight)| {
-            Ok((
-                &proto.name,
-                weight.clone().ok_or_else(|| {
-                    error!(Unsupported, "the type of '{}' is not supported", text(&proto.name))
-                })?,
-            ))
-        });
-        for stored in dense.chain(sparse).collect::<Result<Vec<_>>>()? {
-            operands.push(self.store_new(&format!("{scope}/{}", text(stored.0)), stored.1));
-            input.push(text(stored.0).into());
-        }
-        let output = model.outputs().into_iter().map(|output| output.name).collect();
-        let body = FunctionProto {
-            input,
-            output,
-            node: graph.node.clone(),
+        let mut body = FunctionProto {
+            input: model.inputs().into_iter().map(|input| input.name).collect(),
+            output: graph.output_names().into_iter().map(String::from).collect(),
+            node: self.adopt_losses(model),
             opset_import: model.model.opset_import.clone(),
             ..Default::default()
         };
-        let mut functions = [&model.model.functions[..], &[body]].concat();
-        let own: HashSet<_> =
-            functions.iter().map(|own| (own.domain.clone(), own.name.clone())).collect();
-        // Its functions may have the names of the trained model's.
-        let overload = |name: &Option<String>| Some(format!("{scope}{}", text(name)));
-        for function in &mut functions {
-            let mut graph =
-                GraphProto { node: std::mem::take(&mut function.node), ..Default::default() };
-            graph.visit_nodes(|node| {
-                batch_norm::freeze(node);
-                node.input.truncate(if node.is("Dropout") { 1 } else { usize::MAX });
-                if own.contains(&(node.domain.clone(), node.op_type.clone())) {
-                    node.overload = overload(&node.overload);
-                }
-            });
-            (function.node, function.overload) = (graph.node, overload(&function.overload));
+        for (name, value) in graph.stored_names().zip(stored_values(model)?) {
+            arguments.push(self.store_new(&format!("{namespace}/{name}"), value));
+            body.input.push(name.into());
         }
-        let body = FunctionProto { overload: None, ..functions.pop().unwrap_or_default() };
-        Arc::make_mut(&mut self.document.model).functions.extend(functions);
-        Ok(self.call(body, &operands, &scope))
+
+        // Its functions may have the same names as the trained model's, so they become overloads.
+        let functions = &model.model.functions;
+        for function in functions {
+            let mut copy = function.clone();
+            copy.overload = overload_in(&namespace, &function.overload);
+            copy.node = frozen_nodes(copy.node, functions, &namespace);
+            self.document.model_mut().functions.push(copy);
+        }
+        body.node = frozen_nodes(body.node, functions, &namespace);
+        Ok(self.call_new_function(body, &borrowed(&arguments), &namespace))
     }
+
+    /// Takes over the losses of `model`, and returns its nodes with their references to those updated.
+    fn adopt_losses(&mut self, model: &Document) -> Vec<NodeProto> {
+        let offset = self.document.losses.len();
+        self.document.losses.extend(model.losses.iter().cloned());
+        let mut nodes = model.graph().node.clone();
+        for node in &mut nodes {
+            if let Some(index) = node.loss_index() {
+                *node = NodeProto::loss(offset + index, &borrowed(&node.input), node.result());
+            }
+        }
+        nodes
+    }
+
+    /// The names of the inputs of `model` under `prefix`. Those that this graph lacks are added.
+    fn inputs_for(&mut self, model: &Document, prefix: &str) -> Result<Vec<String>> {
+        let mut names = Vec::new();
+        for input in model.input_protos() {
+            let input = with_prefix(input, prefix);
+            names.push(text(&input.name).to_string());
+            if self.document.graph().input.iter().all(|existing| existing.name != input.name) {
+                self.declare_input(input)?;
+            }
+        }
+        Ok(names)
+    }
+}
+
+/// `input` with `prefix` before its name and before the names of its axes, so that two calls may
+/// have batches or sequences of different lengths.
+fn with_prefix(input: &ValueInfoProto, prefix: &str) -> ValueInfoProto {
+    let mut input = input.clone();
+    input.name = Some(format!("{prefix}{}", text(&input.name)));
+    if let Some(ty) = input.r#type.as_option_mut()
+        && let Some(tensor) = ty.tensor_type.as_option_mut()
+        && let Some(shape) = tensor.shape.as_option_mut()
+    {
+        for axis_name in shape.dim.iter_mut().filter_map(|dim| dim.dim_param.as_mut()) {
+            // `?`, `-1` and `None` mean that an axis has no name, and must go on meaning that.
+            if axis_name.contains(char::is_alphabetic) && axis_name != "None" {
+                axis_name.insert_str(0, prefix);
+            }
+        }
+    }
+    input
+}
+
+/// The value of each of the graph's [`stored_names`](GraphProto::stored_names).
+fn stored_values(model: &Document) -> Result<Vec<Tensor>> {
+    let graph = model.graph();
+    let mut values = Vec::new();
+    for (proto, weight) in graph.initializer.iter().zip(&model.weights) {
+        let Some(weight) = weight else {
+            bail!(Unsupported, "the type of '{}' is not supported", text(&proto.name));
+        };
+        values.push(weight.clone());
+    }
+    for sparse in &graph.sparse_initializer {
+        values.push(sparse.decode()?);
+    }
+    Ok(values)
+}
+
+fn overload_in(namespace: &str, overload: &Option<String>) -> Option<String> {
+    Some(format!("{namespace}{}", text(overload)))
+}
+
+/// `nodes` in evaluation mode, with their calls of `functions` led to the overloads in `namespace`.
+fn frozen_nodes(
+    nodes: Vec<NodeProto>,
+    functions: &[FunctionProto],
+    namespace: &str,
+) -> Vec<NodeProto> {
+    let defined: HashSet<_> =
+        functions.iter().map(|function| (&function.domain, &function.name)).collect();
+    let mut graph = GraphProto { node: nodes, ..Default::default() };
+    graph.visit_nodes(|node| {
+        batch_norm::freeze(node);
+        if node.is("Dropout") {
+            // Without the input `training_mode`, it drops nothing.
+            node.input.truncate(1);
+        }
+        if defined.contains(&(&node.domain, &node.op_type)) {
+            node.overload = overload_in(namespace, &node.overload);
+        }
+    });
+    graph.node
 }

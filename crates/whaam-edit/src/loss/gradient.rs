@@ -1,26 +1,34 @@
-//! Adds ONNX's Gradient op to a model.
+//! Adds ONNX's Gradient op to a model, which gives it gradients as further outputs.
 
 use whaam_ir::TensorType;
 use whaam_onnx::proto::NodeProto;
 use whaam_onnx::{Attribute, GRADIENT_DOMAIN};
 
 use crate::Editor;
+use crate::editor::borrowed;
 
 impl Editor {
-    /// Adds an output for the gradient of the sum of `y` with respect to each of `wrt`.
-    pub fn gradients(&mut self, y: String, wrt: &[(&str, &TensorType)]) {
+    /// Adds an output `grad/x` for the gradient of the sum of `y` with respect to each `x` in `wrt`.
+    /// `types` are the types of `wrt`.
+    pub fn gradients(&mut self, y: String, wrt: &[String], types: &[TensorType]) {
+        let mut outputs = Vec::new();
+        for (name, ty) in wrt.iter().zip(types) {
+            let output = self.unique_under("grad", name);
+            self.output(&output, ty);
+            outputs.push(output);
+        }
+
+        // The op also takes the inputs that `y` may depend on, but that get no gradient.
         let inputs = self.document.inputs().into_iter().map(|input| input.name);
-        let zs: Vec<_> = inputs.filter(|name| wrt.iter().all(|x| x.0 != name)).collect();
-        let (xs, outputs): (Vec<_>, Vec<_>) =
-            wrt.iter().map(|x| (x.0.to_string(), self.fresh("grad", x.0))).unzip();
-        outputs.iter().zip(wrt).for_each(|(name, x)| self.output(name, x.1));
-        let mut attributes = vec![("y", Attribute::Text(y)), ("xs", Attribute::Texts(xs.clone()))];
-        attributes.extend((!zs.is_empty()).then(|| ("zs", Attribute::Texts(zs.clone()))));
-        self.push(NodeProto::of(
-            (GRADIENT_DOMAIN, "Gradient"),
-            &[xs, zs].concat(),
-            &outputs,
-            attributes,
-        ));
+        let others: Vec<_> = inputs.filter(|name| !wrt.contains(name)).collect();
+        let operands = [wrt, &others].concat();
+        let mut node = NodeProto::new("Gradient", &borrowed(&operands), &borrowed(&outputs))
+            .in_domain(GRADIENT_DOMAIN)
+            .with("y", Attribute::Text(y))
+            .with("xs", Attribute::Texts(wrt.to_vec()));
+        if !others.is_empty() {
+            node = node.with("zs", Attribute::Texts(others));
+        }
+        self.push(node);
     }
 }

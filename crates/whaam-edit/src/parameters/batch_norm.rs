@@ -1,14 +1,21 @@
-//! Makes the running statistics of BatchNormalization update, or stay.
+//! Decides what BatchNormalization does in training, and makes its running statistics update.
+//!
+//! In training mode, the op gives the new running mean and variance as its second and third outputs,
+//! but nothing in ONNX stores them. So a CopyVarUpdate is added for each, which makes the initializer
+//! a variable that every training step overwrites.
 
 use std::collections::{HashMap, HashSet};
 use std::str::FromStr;
 
 use whaam_ir::{Error, Result, bail, ensure};
-
 use whaam_onnx::proto::{NodeProto, all_nodes, text};
-use whaam_onnx::{Attribute, is_variable_update, needed_nodes};
+use whaam_onnx::{Attribute, Document, needed_nodes};
 
 use crate::Editor;
+
+/// The opset that gave the op its attribute `training_mode`. Before that, a node was in training
+/// mode if it had more than one output.
+const TRAINING_MODE_SINCE: i64 = 14;
 
 /// What BatchNormalization does in a training step.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -40,88 +47,121 @@ fn is_batch_norm(node: &NodeProto) -> bool {
     node.is("BatchNormalization")
 }
 
+/// Puts `node` in evaluation mode, if it is a BatchNormalization.
 pub(crate) fn freeze(node: &mut NodeProto) {
     if is_batch_norm(node) {
-        node.attribute.retain(|own| text(&own.name) != "training_mode");
+        node.attribute.retain(|attribute| text(&attribute.name) != "training_mode");
         node.output.truncate(1);
     }
 }
 
+fn is_in_training_mode(node: &NodeProto, opset: Option<i64>) -> bool {
+    match node.int("training_mode") {
+        Some(flag) => flag != 0,
+        None => opset < Some(TRAINING_MODE_SINCE) && node.output.len() > 1,
+    }
+}
+
+/// Whether a subgraph or a function has a BatchNormalization. Those cannot overwrite a variable.
+fn has_nested_batch_norm(document: &Document) -> bool {
+    let subgraphs = document.graph().node.iter().flat_map(NodeProto::subgraphs);
+    let mut bodies: Vec<_> = subgraphs.map(|subgraph| &subgraph.node).collect();
+    bodies.extend(document.model.functions.iter().map(|function| &function.node));
+    bodies.into_iter().any(|nodes| all_nodes(nodes).into_iter().any(is_batch_norm))
+}
+
 impl Editor {
-    /// Applies `mode` to the nodes that `judged` needs, and returns the initializers that now update.
-    pub fn track_statistics(&mut self, mode: BatchNorm, judged: &str) -> Result<HashSet<String>> {
-        let before = self.document.clone();
+    /// Applies `mode` to the nodes that the tensor `loss_input` needs. Returns the names of the
+    /// initializers that have become variables.
+    pub fn track_statistics(
+        &mut self,
+        mode: BatchNorm,
+        loss_input: &str,
+    ) -> Result<HashSet<String>> {
         if mode == BatchNorm::Freeze {
             self.document.graph_mut().visit_nodes(freeze);
             return Ok(HashSet::new());
         }
-        let (graph, has_flag) = (before.graph(), before.opset() >= Some(14));
-        let bodies = graph.node.iter().flat_map(NodeProto::subgraphs).map(|own| &own.node);
-        let mut nested = bodies
-            .chain(before.model.functions.iter().map(|own| &own.node))
-            .flat_map(|nodes| all_nodes(nodes));
+        let original = self.document.clone();
         ensure!(
-            mode == BatchNorm::File || !nested.any(is_batch_norm),
+            mode == BatchNorm::File || !has_nested_batch_norm(&original),
             Unsupported,
             "a BatchNormalization inside a subgraph or a function cannot be made to update"
         );
-        let trains = |node: &&NodeProto| {
-            let as_filed = node
-                .int("training_mode")
-                .map_or(!has_flag && node.output.len() > 1, |flag| flag != 0);
-            is_batch_norm(node) && (mode == BatchNorm::Update || as_filed)
+
+        let graph = original.graph();
+        let opset = original.opset();
+        let mut tracker = Tracker {
+            mode,
+            stored: graph.stored_names().collect(),
+            variables: super::variables(graph),
+            scales: HashMap::new(),
         };
-        let stored: HashSet<_> = graph.stored_names().collect();
-        // The model may update them itself.
-        let own_variables: HashSet<_> = graph
-            .node
-            .iter()
-            .filter(|node| is_variable_update(node))
-            .map(|node| node.operand(0))
-            .collect();
-        let (mut scales, mut outputs) = (HashMap::new(), HashMap::new());
-        for node in needed_nodes(&graph.node, &[judged])?.into_iter().filter(trains) {
-            let mut names = node.output.clone();
-            names.resize(names.len().max(3), String::new());
-            for (name, running) in names[1..].iter_mut().zip([3, 4].map(|at| node.operand(at))) {
-                if name.is_empty() {
-                    *name = self.unique(running);
-                }
-                ensure!(
-                    mode == BatchNorm::File || stored.contains(running),
-                    Unsupported,
-                    "the statistic '{running}' is no initializer, so it cannot update"
-                );
-                if !stored.contains(running) || own_variables.contains(running) {
-                    continue;
-                }
-                // Of several calls of one layer, the first updates it.
-                match scales.insert(running.to_string(), node.operand(1)) {
-                    Some(other) => ensure!(
-                        other == node.operand(1),
-                        Unsupported,
-                        "two layers share the statistic '{running}'; repair the model, or freeze its BatchNorm"
-                    ),
-                    None => {
-                        let update = self.unique(running);
-                        self.push(NodeProto::of(
-                            ("ai.graphcore", "CopyVarUpdate"),
-                            &[running, name],
-                            &[update],
-                            Vec::new(),
-                        ));
-                    }
-                }
+        let mut new_outputs = HashMap::new();
+        for node in needed_nodes(&graph.node, &[loss_input])? {
+            let trains = mode == BatchNorm::Update || is_in_training_mode(node, opset);
+            if is_batch_norm(node) && trains {
+                new_outputs.insert(node.result(), tracker.track(self, node)?);
             }
-            outputs.insert(node.result(), names);
         }
+
         for node in &mut self.document.graph_mut().node {
-            if let Some(names) = outputs.remove(node.result()) {
-                freeze(node);
-                node.output = names;
-                node.attribute.extend(has_flag.then(|| Attribute::Int(1).named("training_mode")));
+            let Some(outputs) = new_outputs.remove(node.result()) else { continue };
+            node.attribute.retain(|attribute| text(&attribute.name) != "training_mode");
+            node.output = outputs;
+            if opset >= Some(TRAINING_MODE_SINCE) {
+                node.attribute.push(Attribute::Int(1).named("training_mode"));
             }
         }
-        Ok(scales.into_keys().collect())
+        Ok(tracker.scales.into_keys().map(String::from).collect())
+    }
+}
+
+/// Adds the updates of running statistics, one for each.
+struct Tracker<'g> {
+    mode: BatchNorm,
+    stored: HashSet<&'g str>,
+    /// The initializers that the model overwrites itself.
+    variables: HashSet<&'g str>,
+    /// For each statistic that has an update, the name of its layer's scale, which tells layers apart.
+    scales: HashMap<&'g str, &'g str>,
+}
+
+impl<'g> Tracker<'g> {
+    /// Adds the updates for `node`, and returns the outputs that it must have for them.
+    fn track(&mut self, editor: &mut Editor, node: &'g NodeProto) -> Result<Vec<String>> {
+        let mut outputs = node.output.clone();
+        outputs.resize(outputs.len().max(3), String::new());
+        let scale = node.operand(1);
+        let statistics = [node.operand(3), node.operand(4)];
+
+        for (statistic, new_value) in statistics.into_iter().zip(&mut outputs[1..]) {
+            if new_value.is_empty() {
+                *new_value = editor.unique(statistic);
+            }
+            let is_stored = self.stored.contains(statistic);
+            ensure!(
+                is_stored || self.mode == BatchNorm::File,
+                Unsupported,
+                "the statistic '{statistic}' is no initializer, so it cannot update"
+            );
+            if !is_stored || self.variables.contains(statistic) {
+                continue;
+            }
+
+            // Of several calls of one layer, only the first updates it.
+            if let Some(earlier_scale) = self.scales.insert(statistic, scale) {
+                ensure!(
+                    earlier_scale == scale,
+                    Unsupported,
+                    "two layers share the statistic '{statistic}'; repair the model, or freeze its BatchNorm"
+                );
+                continue;
+            }
+            let updated = editor.unique(statistic);
+            let update = NodeProto::new("CopyVarUpdate", &[statistic, new_value], &[&updated]);
+            editor.push(update.in_domain("ai.graphcore"));
+        }
+        Ok(outputs)
     }
 }

@@ -1,194 +1,260 @@
 //! Recovers the names that tensors had in the source model, from what exporters leave behind.
+//!
+//! A user chooses what trains by names such as `blocks.0.query.weight`, but the file may call that
+//! tensor `onnx::MatMul_412` or `val_37`. PyTorch's two exporters leave different clues:
+//!
+//! - The default exporter writes metadata: a list of the source's parameters and buffers, and for
+//!   each node the call that it was made from. What that says is *attested*.
+//! - The legacy exporter names each node after its module, as in `/blocks.0/query/MatMul`.
 
 use std::collections::HashMap;
 
-use whaam_onnx::proto::{GraphProto, NodeProto, all_nodes, entry, text};
+use whaam_onnx::proto::{GraphProto, NodeProto, ValueInfoProto, all_nodes, entry, text};
 
+/// On the graph: one line for each tensor, such as `p_fc_weight: PARAMETER target='fc.weight'`.
 const SIGNATURE_KEY: &str = "pkg.torch.export.ExportedProgram.graph_signature";
+/// On a node: a line such as `%linear = call_function[target=...](args = (%x, %p_fc_weight), ...)`.
 const CALL_KEY: &str = "pkg.torch.onnx.fx_node";
+/// On a constant: the tensors that it was computed from, such as `['fc.weight', 'val_3']`.
 const FOLDED_KEY: &str = "pkg.onnxscript.optimizer.folded_from";
+/// On an initializer: `PARAMETER`, `BUFFER` or another kind.
 const KIND_KEY: &str = "pkg.torch.export.graph_signature.InputSpec.kind";
 /// What quantisers and Optimum's merging append to a name, perhaps followed by a number.
 const SUFFIXES: [&str; 4] = ["_merged_", "_quantized", "_Q", "_transposed"];
 
-/// A node, and the position of one of its inputs.
-pub(crate) type Read<'g> = (&'g NodeProto, usize);
+/// A layer's tensors, in the order in which both PyTorch and ONNX take them.
+const LAYER_TENSORS: [&str; 4] = ["weight", "bias", "running_mean", "running_var"];
+const WEIGHT: usize = 0;
+const BIAS: usize = 1;
 
-/// What a graph says of its source.
-pub(crate) struct Sources<'g> {
-    /// The source's names, by the placeholders that PyTorch's default exporter gives them.
-    targets: HashMap<&'g str, &'g str>,
-    /// Whether each is a parameter, and not a buffer or a constant.
-    is_parameter: HashMap<&'g str, bool>,
-    /// The source tensors that a constant was computed from.
-    folded_from: HashMap<&'g str, Vec<&'g str>>,
-    /// All reads of each name, in subgraphs too.
-    pub reads: HashMap<&'g str, Vec<Read<'g>>>,
+/// One input of one node.
+#[derive(Clone, Copy)]
+pub(crate) struct Read<'g> {
+    pub node: &'g NodeProto,
+    pub position: usize,
 }
 
-/// 0 where a layer takes its weight, 1 for its bias, and then its statistics.
-fn slot((node, position): Read<'_>) -> Option<usize> {
-    match (text(&node.op_type), position) {
-        ("Mul", _) | ("Gather", 0) => Some(0),
-        ("Add", _) => Some(1),
-        ("Gemm" | "Conv" | "ConvTranspose" | "PRelu", 1..) => Some(position - 1),
-        (op, 1) if op.contains("MatMul") || op == "ConvInteger" => Some(0),
-        (op, 1..) if op.ends_with("Normalization") => Some(position - 1),
-        _ => None,
+impl Read<'_> {
+    /// Which of the [`LAYER_TENSORS`] the node takes here.
+    fn layer_tensor(self) -> Option<usize> {
+        match (text(&self.node.op_type), self.position) {
+            ("Mul", _) | ("Gather", 0) => Some(WEIGHT),
+            ("Add", _) => Some(BIAS),
+            ("Gemm" | "Conv" | "ConvTranspose" | "PRelu", 1..) => Some(self.position - 1),
+            (op_type, 1) if op_type.contains("MatMul") || op_type == "ConvInteger" => Some(WEIGHT),
+            (op_type, 1..) if op_type.ends_with("Normalization") => Some(self.position - 1),
+            _ => None,
+        }
+    }
+
+    /// PyTorch exports a GroupNorm as an InstanceNormalization with a scale of 1 and a bias of 0,
+    /// followed by the real ones. This says whether the read is of such a stand-in.
+    pub fn is_group_norm_stand_in(self) -> bool {
+        self.node.is("InstanceNormalization")
+            && self.position > 0
+            && source_call(self.node).is_some_and(|call| call.contains("group_norm"))
     }
 }
 
-fn is_number(text: &str) -> bool {
-    text.bytes().all(|byte| byte.is_ascii_digit())
-}
-
-/// `name` without a number at its end, which exporters add to tell calls of one module apart.
-pub(crate) fn unnumbered(name: &str) -> &str {
-    name.rsplit_once('_').filter(|parts| is_number(parts.1)).map_or(name, |parts| parts.0)
-}
-
-/// `name` without what tools have appended, if it is a path of modules.
-fn dotted(name: &str) -> Option<&str> {
-    let plain = SUFFIXES.iter().fold(name, |name, suffix| {
-        name.rsplit_once(suffix).filter(|parts| is_number(parts.1)).map_or(name, |parts| parts.0)
-    });
-    Some(plain).filter(|own| {
-        own.contains('.') && own.chars().all(|c| c.is_alphanumeric() || "._".contains(c))
-    })
-}
-
-/// The dotted name of the module, from a node name such as `/blocks/blocks.0/query/MatMul`.
-pub(crate) fn module(node: &NodeProto) -> Option<String> {
-    let scopes: Vec<_> =
-        text(&node.name).strip_prefix('/')?.rsplit_once('/')?.0.split('/').collect();
-    let is_repeated = |at: usize| {
-        scopes
-            .get(at + 1)
-            .and_then(|next| next.strip_prefix(scopes[at]))
-            .is_some_and(|rest| rest.starts_with('.'))
-    };
-    Some(
-        (0..scopes.len())
-            .filter(|&at| !is_repeated(at))
-            .map(|at| scopes[at])
-            .collect::<Vec<_>>()
-            .join("."),
-    )
-}
-
 /// The call in the source that `node` was made from, as the default exporter prints it.
-pub(crate) fn call(node: &NodeProto) -> Option<&str> {
+pub(crate) fn source_call(node: &NodeProto) -> Option<&str> {
     entry(&node.metadata_props, CALL_KEY)
+}
+
+/// The dotted name of the module that `node` is from, if the legacy exporter named it. The node
+/// `/blocks/blocks.0/query/MatMul` gives `blocks.0.query`.
+pub(crate) fn module(node: &NodeProto) -> Option<String> {
+    let (path, _op) = text(&node.name).strip_prefix('/')?.rsplit_once('/')?;
+    let mut parts: Vec<&str> = Vec::new();
+    for part in path.split('/') {
+        // An item of a list of modules repeats the list's name.
+        let rest = parts.last().and_then(|previous| part.strip_prefix(previous));
+        if rest.is_some_and(|rest| rest.starts_with('.')) {
+            parts.pop();
+        }
+        parts.push(part);
+    }
+    Some(parts.join("."))
+}
+
+/// `name` without its last `separator`, if only digits or nothing follow that.
+fn without_suffix<'n>(name: &'n str, separator: &str) -> &'n str {
+    match name.rsplit_once(separator) {
+        Some((stem, rest)) if rest.bytes().all(|byte| byte.is_ascii_digit()) => stem,
+        _ => name,
+    }
+}
+
+/// `name` without an ending such as `_1`, which exporters add to tell calls of one module apart.
+pub(crate) fn unnumbered(name: &str) -> &str {
+    without_suffix(name, "_")
+}
+
+/// `name` without what tools have appended, if it then looks like `blocks.0.query.weight`.
+fn dotted_name(mut name: &str) -> Option<&str> {
+    for suffix in SUFFIXES {
+        name = without_suffix(name, suffix);
+    }
+    let is_path = name.chars().all(|letter| letter.is_alphanumeric() || "._".contains(letter));
+    if is_path && name.contains('.') { Some(name) } else { None }
+}
+
+/// What a graph says of its source model.
+#[derive(Default)]
+pub(crate) struct Sources<'g> {
+    /// The source's name for each placeholder in a call: `fc.weight` for `p_fc_weight`.
+    placeholders: HashMap<&'g str, &'g str>,
+    /// For each tensor of the source, whether it is a parameter, and not a buffer or a constant.
+    is_parameter: HashMap<&'g str, bool>,
+    /// The source's tensors that a constant was computed from. No list is empty.
+    folded_from: HashMap<&'g str, Vec<&'g str>>,
+    /// All reads of each name, in subgraphs too.
+    reads: HashMap<&'g str, Vec<Read<'g>>>,
 }
 
 impl<'g> Sources<'g> {
     pub fn of(graph: &'g GraphProto) -> Self {
-        let (targets, is_parameter, folded_from, reads) = Default::default();
-        let mut sources = Self { targets, is_parameter, folded_from, reads };
-        // A line is `p_fc_weight: PARAMETER target='fc.weight'`.
+        let mut sources = Self::default();
         for line in entry(&graph.metadata_props, SIGNATURE_KEY).unwrap_or_default().lines() {
-            if let (Some((placeholder, kind)), Some(target)) =
-                (line.split_once(": "), line.split('\'').nth(1))
+            if let Some((placeholder, kind)) = line.split_once(": ")
+                && let Some(target) = quoted(line).next()
             {
-                sources.targets.insert(placeholder, target);
+                sources.placeholders.insert(placeholder, target);
                 sources.is_parameter.insert(target, kind.starts_with("PARAMETER"));
             }
         }
         for info in graph.value_info.iter().chain(&graph.input) {
-            let (name, find) = (text(&info.name), |key| entry(&info.metadata_props, key));
-            sources.is_parameter.extend(find(KIND_KEY).map(|kind| (name, kind == "PARAMETER")));
-            let folded = find(FOLDED_KEY).unwrap_or_default().split('\'').skip(1).step_by(2);
-            let folded: Vec<_> =
-                folded.filter(|own| sources.is_parameter.contains_key(own)).collect();
-            sources.folded_from.extend((!folded.is_empty()).then_some((name, folded)));
+            sources.add_metadata_of(info);
         }
         for node in all_nodes(&graph.node) {
             for (position, input) in node.input.iter().enumerate() {
-                sources.reads.entry(input).or_default().push((node, position));
+                sources.reads.entry(input).or_default().push(Read { node, position });
             }
         }
         sources
     }
 
+    fn add_metadata_of(&mut self, info: &'g ValueInfoProto) {
+        let name = text(&info.name);
+        if let Some(kind) = entry(&info.metadata_props, KIND_KEY) {
+            self.is_parameter.insert(name, kind == "PARAMETER");
+        }
+        let ingredients = quoted(entry(&info.metadata_props, FOLDED_KEY).unwrap_or_default());
+        let from_source: Vec<_> =
+            ingredients.filter(|ingredient| self.is_parameter.contains_key(ingredient)).collect();
+        if !from_source.is_empty() {
+            self.folded_from.insert(name, from_source);
+        }
+    }
+
     pub fn reads_of(&self, name: &str) -> &[Read<'g>] {
-        self.reads.get(name).map_or(&[], |reads| reads)
+        self.reads.get(name).map_or(&[], Vec::as_slice)
     }
 
     /// The source's tensors that the call behind `node` took: the weight first, and then the bias.
     pub fn arguments(&self, node: &NodeProto) -> Vec<&'g str> {
-        let (op, arguments) =
-            call(node).and_then(|call| call.split_once("(args = ")).unwrap_or_default();
-        let mut found: Vec<_> = arguments
-            .split(['%', ',', ')', ']'])
-            .filter_map(|word| self.targets.get(word).copied())
-            .collect();
-        if op.contains("aten.addmm.") {
-            found.reverse();
+        let call = source_call(node).unwrap_or_default();
+        let Some((function, arguments)) = call.split_once("(args = ") else { return Vec::new() };
+        let words = arguments.split(['%', ',', ')', ']']);
+        let mut tensors: Vec<_> =
+            words.filter_map(|word| self.placeholders.get(word).copied()).collect();
+        // `addmm` takes its bias first.
+        if function.contains("aten.addmm.") {
+            tensors.reverse();
         }
-        found
+        tensors
     }
 
     /// The source's tensor behind one read, where metadata attests it.
-    pub fn attested(&self, read @ (node, position): Read<'_>) -> Option<&'g str> {
-        let (arguments, name) = (self.arguments(node), node.operand(position));
+    pub fn attested(&self, read: Read<'_>) -> Option<&'g str> {
+        let node = read.node;
+        let call = source_call(node)?;
+        let layer_tensor = read.layer_tensor();
+        let reads_weight = layer_tensor == Some(WEIGHT);
+
+        // A layer with a BatchNorm folded into it has that one's call, whose weight is not its own.
+        let has_folded_norm = call.contains("batch_norm")
+            && matches!(text(&node.op_type), "Conv" | "ConvTranspose" | "Gemm");
+        if read.is_group_norm_stand_in() || (has_folded_norm && reads_weight) {
+            return None;
+        }
+
+        let arguments = self.arguments(node);
+        let [only] = arguments[..] else { return arguments.get(layer_tensor?).copied() };
+
+        // With one tensor in the call, its position says nothing. The read may be of a constant
+        // that the exporter made up, or of a weight that the call got as a computed value.
+        let name = node.operand(read.position);
         let is_from_source =
             self.is_parameter.contains_key(name) || self.folded_from.contains_key(name);
-        // A convolution with a normalisation folded in has that one's call.
-        let is_folded = call(node)?.contains("batch_norm")
-            && matches!(text(&node.op_type), "Conv" | "ConvTranspose" | "Gemm");
-        match (&arguments[..], slot(read)) {
-            _ if is_dummy_affine(read) => None,
-            (_, Some(0)) if is_folded => None,
-            ([only], slot) => Some(*only).filter(|own| {
-                is_from_source && !(slot == Some(0) && !node.is("Mul") && own.ends_with("bias"))
-            }),
-            (all, slot) => all.get(slot?).copied(),
-        }
+        let is_bias_for_weight = reads_weight && !node.is("Mul") && only.ends_with("bias");
+        if is_from_source && !is_bias_for_weight { Some(only) } else { None }
     }
 
-    /// The dotted name of the initializer called `name`.
+    /// The source's dotted name for the initializer called `name`, from the surest clue that there is.
     pub fn origin(&self, name: &str) -> Option<String> {
+        if self.is_parameter.contains_key(name) {
+            return Some(name.into());
+        }
         let reads = self.reads_of(name);
-        let attested = || reads.iter().find_map(|&read| self.attested(read));
-        let folded = self.folded_from.get(name).filter(|all| all.len() == 1).map(|all| all[0]);
-        let own = self.is_parameter.contains_key(name).then_some(name);
-        // Node names leave out modules that are never called, so a bias knows the path better.
-        let beside_bias = |&(node, position): &Read<'_>| {
-            let adds =
-                self.reads_of(node.result()).iter().find(|read| read.0.is("Add") && read.1 < 2);
-            let (sum, at) = adds.filter(|_| node.is("MatMul") && position == 1)?;
-            let path = dotted(sum.operand(1 - at))?.strip_suffix(".bias")?;
-            (module(sum) == module(node)
-                && module(node).is_none_or(|own| path.ends_with(unnumbered(&own))))
-            .then(|| format!("{path}.weight"))
-        };
-        let of_module = |&read: &Read<'_>| {
-            // A quantised weight reaches its layer through DequantizeLinear.
-            let read = if read.0.is("DequantizeLinear") && read.1 == 0 {
-                *self.reads_of(read.0.result()).first()?
-            } else {
-                read
-            };
-            let role = ["weight", "bias", "running_mean", "running_var"].get(slot(read)?)?;
-            Some(format!("{}.{role}", module(read.0)?)).filter(|_| !name.ends_with("_scale"))
-        };
-        let named = own.or_else(attested).or(folded).or(dotted(name));
-        named
-            .map(String::from)
-            .or_else(|| reads.iter().find_map(|read| beside_bias(read).or_else(|| of_module(read))))
+        if let Some(attested) = reads.iter().find_map(|&read| self.attested(read)) {
+            return Some(attested.into());
+        }
+        if let Some(&[only]) = self.folded_from.get(name).map(Vec::as_slice) {
+            return Some(only.into());
+        }
+        if let Some(dotted) = dotted_name(name) {
+            return Some(dotted.into());
+        }
+        reads.iter().find_map(|&read| {
+            self.origin_from_bias(read).or_else(|| self.origin_from_module(name, read))
+        })
     }
 
-    /// Whether the initializer is or was made from a parameter, if the exporter says.
+    /// Names the weight of a MatMul after the bias that is added to its result. That is better than
+    /// the node's name, which leaves out modules that are never called themselves.
+    fn origin_from_bias(&self, read: Read<'_>) -> Option<String> {
+        let matmul = read.node;
+        if !matmul.is("MatMul") || read.position != 1 {
+            return None;
+        }
+        let mut readers = self.reads_of(matmul.result()).iter();
+        let sum = readers.find(|reader| reader.node.is("Add") && reader.position < 2)?;
+        let bias = sum.node.operand(1 - sum.position);
+        let path = dotted_name(bias)?.strip_suffix(".bias")?;
+
+        let matmul_module = module(matmul);
+        let is_same_layer = module(sum.node) == matmul_module
+            && matmul_module.is_none_or(|module| path.ends_with(unnumbered(&module)));
+        if is_same_layer { Some(format!("{path}.weight")) } else { None }
+    }
+
+    /// Names the initializer `name` after the module of the node that reads it.
+    fn origin_from_module(&self, name: &str, mut read: Read<'g>) -> Option<String> {
+        // The Mul by a quantisation scale would pass for one by a weight.
+        if name.ends_with("_scale") {
+            return None;
+        }
+        // A quantised weight reaches its layer through DequantizeLinear.
+        if read.node.is("DequantizeLinear") && read.position == 0 {
+            read = *self.reads_of(read.node.result()).first()?;
+        }
+        let tensor = LAYER_TENSORS.get(read.layer_tensor()?)?;
+        Some(format!("{}.{tensor}", module(read.node)?))
+    }
+
+    /// Whether the initializer is a parameter of the source or was made from one, if the exporter says.
     pub fn is_parameter(&self, name: &str, origin: Option<&str>) -> Option<bool> {
-        let kind = |name: &str| self.is_parameter.get(name).copied();
-        let folded = || Some(self.folded_from.get(name)?.iter().any(|own| kind(own) == Some(true)));
-        kind(name).or_else(|| kind(origin?)).or_else(folded)
+        let marked = |name: &str| self.is_parameter.get(name).copied();
+        if let Some(is_parameter) = marked(name).or_else(|| marked(origin?)) {
+            return Some(is_parameter);
+        }
+        let ingredients = self.folded_from.get(name)?;
+        Some(ingredients.iter().any(|ingredient| marked(ingredient) == Some(true)))
     }
 }
 
-/// Whether it is the scale or the bias of an InstanceNormalization that stands for a GroupNorm.
-pub(crate) fn is_dummy_affine((node, position): Read<'_>) -> bool {
-    node.is("InstanceNormalization")
-        && position > 0
-        && call(node).is_some_and(|call| call.contains("group_norm"))
+/// The parts of `text` that are in single quotes.
+fn quoted(text: &str) -> impl Iterator<Item = &str> {
+    text.split('\'').skip(1).step_by(2)
 }

@@ -1,19 +1,21 @@
-//! Undoes what exporters do to a model's parameters. No repair changes its outputs.
+//! Undoes what exporters do to a model's parameters.
+//!
+//! An exporter only has to keep a model's outputs, so it merges tensors that happen to be equal,
+//! copies tied ones, and deletes biases that are zero. Such a model runs right and trains wrong: all
+//! its fresh LayerNorms might share one scale. No repair changes the outputs either.
 
 mod biases;
+mod hoist;
 mod retie;
 mod untie;
 
-use std::collections::HashMap;
 use std::str::FromStr;
 
 use whaam_ir::{Error, Result, Tensor, bail};
-
-use whaam_onnx::proto::{NodeProto, text};
 use whaam_onnx::{Document, ParameterTable};
 
 use crate::Editor;
-use crate::parameters::{add_attributes, find_parameters};
+use crate::parameters::{attribute_parameters, find_parameters};
 
 /// How much of an exporter's damage is undone before training.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -47,76 +49,42 @@ pub struct Repaired {
     pub document: Document,
     /// Its parameters.
     pub table: ParameterTable,
-    /// A line for each repair.
+    /// A line for each repair, to tell the user.
     pub repairs: Vec<String>,
 }
 
-/// Whether all elements are the same, as in a fresh bias or scale.
-fn is_uniform(tensor: &Tensor) -> bool {
-    let (bytes, size) = (tensor.bytes(), tensor.dtype().size());
-    bytes.get(size..).is_none_or(|rest| bytes.starts_with(rest))
-}
-
-/// Moves the float initializers of subgraphs to the main graph, where they can train. Both branches
-/// of an If then share one that has the same name and value.
-fn hoist(editor: &mut Editor, repairs: &mut Vec<String>) {
-    let mut nodes = std::mem::take(&mut editor.document.graph_mut().node);
-    let mut moved: HashMap<String, (String, Tensor)> = HashMap::new();
-    for subgraph in nodes.iter_mut().flat_map(NodeProto::subgraphs_mut) {
-        subgraph.visit(&mut |graph| {
-            let mut names = HashMap::new();
-            for proto in std::mem::take(&mut graph.initializer) {
-                let name = text(&proto.name).to_string();
-                let is_weight =
-                    |value: &Tensor| value.dtype().is_float() && !value.shape().is_empty();
-                let is_listed = graph.input.iter().any(|input| input.name == proto.name);
-                let Some(value) =
-                    proto.decode().ok().filter(|value| is_weight(value) && !is_listed)
-                else {
-                    graph.initializer.push(proto);
-                    continue;
-                };
-                if moved.get(&name).is_none_or(|earlier| earlier.1 != value) {
-                    // The same name may stand for something else in another subgraph.
-                    let new = editor.store_new(&format!("{name}_merged_0"), value.clone());
-                    repairs.push(format!("moved '{name}' out of its subgraph, as '{new}'"));
-                    moved.insert(name.clone(), (new, value));
-                }
-                names.insert(name.clone(), moved[&name].0.clone());
-            }
-            // A subgraph's output must be made inside it.
-            for output in &mut graph.output {
-                if let Some(new) = names.get(text(&output.name)) {
-                    let copy = editor.unique(new);
-                    graph.node.push(NodeProto::of(("", "Identity"), &[new], &[&copy], Vec::new()));
-                    output.name = Some(copy);
-                }
-            }
-            if !names.is_empty() {
-                graph.rename(|name| {
-                    names.get(name).into_iter().for_each(|new| name.clone_from(new))
-                });
-            }
-        });
-    }
-    editor.document.graph_mut().node = nodes;
-}
-
-/// The model with its repairs made.
+/// The model with the repairs of `level` made.
 pub fn repair(document: &Document, level: Repair) -> Result<Repaired> {
-    let (mut document, mut repairs) = (document.clone(), Vec::new());
+    let mut document = document.clone();
+    let mut repairs = Vec::new();
     if level != Repair::None {
+        // Hoisting comes first, because the others see only the main graph's initializers.
         let mut editor = Editor::new(document);
-        hoist(&mut editor, &mut repairs);
-        untie::aliases(&mut editor, &mut repairs);
-        untie::shared(&mut editor, level, &mut repairs);
+        hoist::hoist_weights(&mut editor, &mut repairs);
+        untie::untie_aliases(&mut editor, &mut repairs);
+        untie::untie_shared(&mut editor, level, &mut repairs);
         biases::restore(&mut editor, &mut repairs)?;
         document = editor.document;
     }
+
     let mut table = find_parameters(&document);
-    add_attributes(&mut table, &document);
+    table.parameters.extend(attribute_parameters(&document));
+    // Retying leaves the graph alone, and changes only the table.
     if level != Repair::None {
         retie::retie(&document, &mut table, level, &mut repairs)?;
     }
     Ok(Repaired { document, table, repairs })
+}
+
+/// Whether `tensor` could be a weight. A float scalar is nearly always a constant of a formula.
+fn may_be_weight(tensor: &Tensor) -> bool {
+    tensor.dtype().is_float() && !tensor.shape().is_empty()
+}
+
+/// Whether all elements are the same, as in a fresh bias or scale. Two such tensors may well be
+/// equal by chance.
+fn is_uniform(tensor: &Tensor) -> bool {
+    // They are if the bytes equal themselves shifted by one element.
+    let bytes = tensor.bytes();
+    bytes.get(tensor.dtype().size()..).is_none_or(|shifted| bytes.starts_with(shifted))
 }

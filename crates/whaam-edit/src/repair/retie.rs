@@ -1,29 +1,19 @@
-//! Makes one parameter of the copies that an exporter made. The file keeps both.
+//! Makes one parameter of the copies that an exporter made of it.
+//!
+//! A language model often uses its embedding table again as the last layer. An exporter stores the
+//! transpose for that as a second initializer, and the two would then drift apart in training. Here
+//! the copy becomes one more site of the same parameter. The file keeps both.
 
 use std::collections::HashMap;
 
 use whaam_ir::{Result, Tensor};
+use whaam_onnx::{Document, ParameterTable, Site};
 
 use super::{Repair, is_uniform};
 use crate::parameters::sources::Sources;
-use whaam_onnx::{Document, ParameterTable, Site};
 
-/// Smaller tables are not taken to be tied just because they are equal.
+/// Tables with fewer elements are not taken to be tied just because they are equal.
 const SMALLEST_TABLE: usize = 256;
-
-/// Whether `copy` is `original` transposed, or `None` if it is not a copy.
-fn likeness(original: &Tensor, copy: &Tensor) -> Option<bool> {
-    let is_transposed = || match *original.shape() {
-        [rows, columns] if copy.shape() == [columns, rows] && copy.dtype() == original.dtype() => {
-            let (size, [a, b]) = (copy.dtype().size(), [original, copy].map(Tensor::bytes));
-            a.chunks(size)
-                .enumerate()
-                .all(|(at, own)| b[(at % columns * rows + at / columns) * size..].starts_with(own))
-        }
-        _ => false,
-    };
-    if original == copy { Some(false) } else { is_transposed().then_some(true) }
-}
 
 pub(super) fn retie(
     document: &Document,
@@ -31,43 +21,69 @@ pub(super) fn retie(
     level: Repair,
     repairs: &mut Vec<String>,
 ) -> Result<()> {
-    let (sources, all) = (Sources::of(document.graph()), &mut table.parameters);
+    let sources = Sources::of(document.graph());
+    let parameters = &mut table.parameters;
     let mut by_origin: HashMap<_, Vec<_>> = HashMap::new();
-    all.iter()
-        .enumerate()
-        .for_each(|(at, own)| by_origin.entry(own.origin.clone()).or_default().push(at));
-    let is_table =
-        |name: &str| sources.reads_of(name).iter().any(|read| read.0.is("Gather") && read.1 == 0);
-    // A table keeps its name and its layout.
-    let mut order: Vec<_> = (0..all.len()).filter(|&at| all[at].trainable).collect();
-    order.sort_by_key(|&at| !is_table(&all[at].name));
-    for &kept in &order {
-        if all[kept].sites.is_empty() {
+    let mut trainable = Vec::new();
+    let mut is_embedding = Vec::new();
+    for (index, parameter) in parameters.iter().enumerate() {
+        by_origin.entry(parameter.origin.clone()).or_default().push(index);
+        if parameter.trainable {
+            trainable.push(index);
+        }
+        let reads = sources.reads_of(&parameter.name);
+        is_embedding.push(reads.iter().any(|read| read.node.is("Gather") && read.position == 0));
+    }
+    // Embedding tables go first, so that they keep their names and their layouts.
+    trainable.sort_by_key(|&index| !is_embedding[index]);
+
+    // A parameter that is tied to another gives up its site, and is removed at the end.
+    for &kept in &trainable {
+        if parameters[kept].sites.is_empty() {
             continue;
         }
-        let value = document.read(&all[kept])?;
-        let candidates = match &all[kept].origin {
-            _ if is_uniform(&value) => continue,
-            _ if level == Repair::All
-                && is_table(&all[kept].name)
-                && value.count() >= SMALLEST_TABLE =>
-            {
-                &order
-            }
-            Some(_) => &by_origin[&all[kept].origin],
-            None => continue,
+        let value = document.read(&parameters[kept])?;
+        if is_uniform(&value) {
+            continue;
+        }
+        let is_large_embedding = is_embedding[kept] && value.count() >= SMALLEST_TABLE;
+        let candidates = if level == Repair::All && is_large_embedding {
+            &trainable
+        } else if parameters[kept].origin.is_some() {
+            &by_origin[&parameters[kept].origin]
+        } else {
+            continue;
         };
+
         for &other in candidates {
-            if other == kept || !all[other].trainable || all[other].sites.len() != 1 {
+            let candidate = &parameters[other];
+            if other == kept || !candidate.trainable || candidate.sites.len() != 1 {
                 continue;
             }
-            if let Some(transposed) = likeness(&value, &document.read(&all[other])?) {
-                repairs.push(format!("retied '{}' to '{}'", all[other].name, all[kept].name));
-                let site = all[other].sites.remove(0);
-                all[kept].sites.push(Site { transposed, ..site });
+            let other_value = document.read(candidate)?;
+            let is_equal = value == other_value;
+            if is_equal || is_transpose(&value, &other_value) {
+                repairs.push(format!("retied '{}' to '{}'", candidate.name, parameters[kept].name));
+                let place = parameters[other].sites.remove(0).place;
+                parameters[kept].sites.push(Site { place, transposed: !is_equal });
             }
         }
     }
-    all.retain(|parameter| !parameter.sites.is_empty());
+    parameters.retain(|parameter| !parameter.sites.is_empty());
     Ok(())
+}
+
+/// Whether `other` is the transpose of `matrix`, bit for bit.
+fn is_transpose(matrix: &Tensor, other: &Tensor) -> bool {
+    let &[rows, columns] = matrix.shape() else { return false };
+    if other.shape() != [columns, rows] || other.dtype() != matrix.dtype() {
+        return false;
+    }
+    let size = matrix.dtype().size();
+    let other_bytes = other.bytes();
+    matrix.bytes().chunks(size).enumerate().all(|(index, element)| {
+        let row = index / columns;
+        let column = index % columns;
+        other_bytes[(column * rows + row) * size..].starts_with(element)
+    })
 }

@@ -1,144 +1,36 @@
 //! Writes a model that computes gradients in standard ops only, so that other runtimes can run it.
 //!
-//! The whole graph is imported and written anew, which frees it from the original's opset.
+//! Few runtimes have ONNX's Gradient op. So the whole model is imported, which differentiates it, and
+//! its core ops are written back as ONNX nodes. That also frees it from the original's opset.
+//!
+//! | File | Its part |
+//! |---|---|
+//! | `simplify` | Rewrites the core ops that no standard op matches |
+//! | `writer` | Collects the nodes, and makes up names for their outputs |
+//! | `nodes` | Picks the standard ops for each core op |
+//! | `control`, `indexing`, `windows` | The cases of If and loops, gather and scatter, and convolution |
+//! | `sizes` | Computes symbolic dimensions from the shapes of the inputs |
 
+mod control;
+mod indexing;
 mod nodes;
 mod simplify;
 mod sizes;
 mod windows;
+mod writer;
 
 use std::collections::{HashMap, HashSet};
-use std::sync::Arc;
 
-use whaam_ir::{DType, Dim, Graph, Result, Tensor, TensorType, ValueId, ensure};
+use whaam_ir::{Result, ValueId, ensure};
 
-use crate::proto::{
-    AttributeProto, GraphProto, NodeProto, OperatorSetIdProto, TensorProto, ValueInfoProto, text,
-};
-use crate::{Attribute, Document, ImportSettings, ParameterTable, import};
+use crate::proto::{GraphProto, NodeProto, OperatorSetIdProto, text};
+use crate::{Document, ImportSettings, Imported, ParameterTable, import};
+use writer::Writer;
 
 /// Every op that is written has had its present form since this opset.
 const OLDEST_OPSET: i64 = 18;
+/// The version of the file format that came with [`OLDEST_OPSET`].
 const OLDEST_IR_VERSION: i64 = 8;
-
-/// Writes the nodes of one graph, and those of its subgraphs meanwhile.
-struct Writer {
-    nodes: Vec<NodeProto>,
-    /// The names that may not be made up, and how many have been.
-    taken: HashSet<String>,
-    made_up: usize,
-    /// The int64 scalars that hold dimensions, in this graph and those around it.
-    sizes: HashMap<Dim, String>,
-    /// For each symbol, the input and the axis that it is the length of.
-    axes: HashMap<Dim, (String, usize)>,
-}
-
-impl Writer {
-    fn fresh(&mut self) -> String {
-        loop {
-            self.made_up += 1;
-            let name = format!("t{}", self.made_up);
-            if !self.taken.contains(&name) {
-                return name;
-            }
-        }
-    }
-
-    fn node(
-        &mut self,
-        op_type: &str,
-        inputs: &[&str],
-        attribute: Vec<AttributeProto>,
-        outputs: usize,
-    ) -> Vec<String> {
-        let (input, output): (_, Vec<_>) = (
-            inputs.iter().map(|&name| name.into()).collect(),
-            (0..outputs).map(|_| self.fresh()).collect(),
-        );
-        self.nodes.push(NodeProto {
-            op_type: Some(op_type.into()),
-            input,
-            output: output.clone(),
-            attribute,
-            ..Default::default()
-        });
-        output
-    }
-
-    fn op_with(
-        &mut self,
-        op_type: &str,
-        inputs: &[&str],
-        attributes: impl IntoIterator<Item = (&'static str, Attribute)>,
-    ) -> String {
-        self.node(
-            op_type,
-            inputs,
-            attributes.into_iter().map(|(name, value)| value.named(name)).collect(),
-            1,
-        )
-        .swap_remove(0)
-    }
-
-    fn op(&mut self, op_type: &str, inputs: &[&str]) -> String {
-        self.op_with(op_type, inputs, [])
-    }
-
-    fn cast(&mut self, x: &str, dtype: DType) -> String {
-        self.op_with(
-            "Cast",
-            &[x],
-            [("to", Attribute::Int(crate::file::tensor::code(dtype).unwrap_or(0).into()))],
-        )
-    }
-
-    fn constant(&mut self, tensor: Tensor) -> String {
-        self.op_with("Constant", &[], [("value", Attribute::Tensor(tensor))])
-    }
-
-    /// Gives the value called `from` a second name.
-    fn alias(&mut self, from: &str, name: &str) {
-        self.op("Identity", &[from]);
-        self.nodes.last_mut().into_iter().for_each(|node| node.output = vec![name.into()]);
-    }
-
-    /// Writes `graph` on these inputs, and returns the names of its outputs.
-    fn graph(&mut self, graph: &Graph, inputs: &[String]) -> Result<Vec<String>> {
-        let mut names: HashMap<ValueId, String> =
-            graph.inputs.iter().copied().zip(inputs.iter().cloned()).collect();
-        for node in graph.nodes() {
-            let inputs: Vec<_> = node.inputs.iter().map(|input| names[input].clone()).collect();
-            let outputs =
-                self.write(graph, node, &inputs).map_err(|error| node.origin.blame(error))?;
-            names.extend(node.outputs.iter().copied().zip(outputs));
-        }
-        Ok(graph.outputs.iter().map(|output| names[output].clone()).collect())
-    }
-
-    /// A subgraph with inputs of these types. `body` takes their names, and gives its outputs.
-    fn subgraph(
-        &mut self,
-        inputs: &[TensorType],
-        body: impl FnOnce(&mut Self, &[String]) -> Result<Vec<(String, TensorType)>>,
-    ) -> Result<GraphProto> {
-        let (outer, sizes) = (std::mem::take(&mut self.nodes), self.sizes.clone());
-        let names: Vec<_> = inputs.iter().map(|_| self.fresh()).collect();
-        let output = body(self, &names)?
-            .iter()
-            .map(|(name, ty)| ValueInfoProto::of(&self.op("Identity", &[name]), ty))
-            .collect();
-        let input =
-            names.iter().zip(inputs).map(|(name, ty)| ValueInfoProto::of(name, ty)).collect();
-        self.sizes = sizes;
-        Ok(GraphProto {
-            name: Some(self.fresh()),
-            node: std::mem::replace(&mut self.nodes, outer),
-            input,
-            output,
-            ..Default::default()
-        })
-    }
-}
 
 /// `document` with its Gradient ops spelled out. It keeps its inputs, its initializers and the names of
 /// the tensors that are still there. It fails if it needs something that no standard op does.
@@ -147,99 +39,91 @@ pub fn expand_gradients(
     table: &ParameterTable,
     settings: &ImportSettings<'_>,
 ) -> Result<Document> {
-    let source = document.graph();
-    let outputs: Vec<_> = source.output.iter().map(|output| text(&output.name)).collect();
-    let imported = import(document, table, &outputs, settings)?;
-    let (program, entry) = (&imported.program, &imported.program.entries[0]);
+    let imported = import(document, table, &document.graph().output_names(), settings)?;
     ensure!(
-        entry.updates.is_empty(),
+        imported.program.entries[0].updates.is_empty(),
         Unsupported,
         "standard ops cannot repeat whaam's random numbers, or update a variable"
     );
-    let inputs: HashMap<_, _> = program
-        .feeds
-        .iter()
-        .chain(program.state.iter().map(|slot| &slot.port))
-        .map(|port| (port.value, &port.name))
-        .collect();
-    let given: HashSet<_> =
-        source.input.iter().map(|input| text(&input.name)).chain(source.stored_names()).collect();
-
-    let needed = program.graph.needed(&entry.outputs);
-    let mut named: Vec<_> = imported
-        .names
-        .iter()
-        .filter(|(name, value)| needed[value.index()] && !given.contains(name.as_str()))
-        .collect();
-    named.sort_unstable();
-    let stored = imported
-        .names
-        .iter()
-        .filter(|(name, value)| given.contains(name.as_str()) && !inputs.contains_key(value));
-    // Small initializers were imported as constants, and are read from the file again.
-    let is_constant =
-        |value: ValueId| program.graph.producer(value).is_some_and(|node| node.inputs.is_empty());
-    let stored: Vec<_> = stored.filter(|own| is_constant(own.1)).collect();
-    let mut graph = program.graph.clone();
-    graph.inputs.extend(stored.iter().map(|own| own.1));
-    let graph =
-        simplify::simplified(&graph.sliced(&named.iter().map(|own| own.1).collect::<Vec<_>>()))?;
-
-    let symbols = program.feeds.iter().flat_map(|port| {
-        port.ty.shape.iter().enumerate().map(|(axis, &dim)| (dim, (port.name.clone(), axis)))
-    });
-    let taken = imported.names.iter().map(|own| own.0.clone()).collect();
-    let mut writer = Writer {
-        nodes: Vec::new(),
-        taken,
-        made_up: 0,
-        sizes: HashMap::new(),
-        axes: symbols.collect(),
-    };
-    let names = program
-        .graph
-        .inputs
-        .iter()
-        .map(|input| inputs[input].clone())
-        .chain(stored.iter().map(|own| own.0.clone()));
-    let results = writer.graph(&graph, &names.collect::<Vec<_>>())?;
-    writer.adopt(results.into_iter().zip(named.iter().map(|own| own.0.as_str())));
-
-    let mut result = document.clone();
-    let model = Arc::make_mut(&mut result.model);
-    let version = document.opset().unwrap_or(0).max(OLDEST_OPSET);
-    model.opset_import = vec![OperatorSetIdProto::of("", version)];
-    (model.ir_version, model.functions) =
-        (model.ir_version.max(Some(OLDEST_IR_VERSION)), Vec::new());
-    let graph = model.graph.get_or_insert_default();
-    let is_stored: HashSet<_> =
-        graph.initializer.iter().map(|tensor: &TensorProto| tensor.name.clone()).collect();
-    graph.value_info.retain(|info| is_stored.contains(&info.name));
-    graph.node = writer.nodes;
-    Ok(result)
+    let nodes = write_program(&imported, document.graph())?;
+    Ok(with_nodes(document, nodes))
 }
 
-impl Writer {
-    /// Renames made-up names to the user's own, so that a later gradient can be taken through them.
-    fn adopt<'n>(&mut self, pairs: impl Iterator<Item = (String, &'n str)>) {
-        fn rename(nodes: &mut [NodeProto], names: &HashMap<String, &str>) {
-            for node in nodes {
-                for name in node.input.iter_mut().chain(&mut node.output) {
-                    names.get(name).into_iter().for_each(|own| *name = own.to_string());
-                }
-                node.attribute
-                    .iter_mut()
-                    .filter_map(|attribute| attribute.g.as_option_mut())
-                    .for_each(|graph| rename(&mut graph.node, names));
-            }
-        }
-        let mut names = HashMap::new();
-        for (written, name) in pairs {
-            match self.taken.contains(&written) || names.contains_key(&written) {
-                true => self.alias(&written, name),
-                false => _ = names.insert(written, name),
-            }
-        }
-        rename(&mut self.nodes, &names);
+/// A value of the imported program, with its name in the file.
+#[derive(Clone, Copy)]
+struct NamedValue<'n> {
+    name: &'n str,
+    value: ValueId,
+}
+
+/// The nodes that compute what `imported` does, from the inputs and initializers of `source`.
+fn write_program(imported: &Imported, source: &GraphProto) -> Result<Vec<NodeProto>> {
+    let input_names = source.input.iter().map(|input| text(&input.name));
+    let given: HashSet<_> = input_names.chain(source.stored_names()).collect();
+    let inputs = given_values(imported, &given);
+    let results = computed_values(imported, &given);
+
+    let mut graph = imported.program.graph.clone();
+    graph.inputs = inputs.iter().map(|input| input.value).collect();
+    let result_values: Vec<_> = results.iter().map(|result| result.value).collect();
+    let graph = simplify::simplified(&graph.sliced(&result_values))?;
+
+    let mut writer = Writer::new(imported);
+    let input_names: Vec<_> = inputs.iter().map(|input| input.name).collect();
+    let written = writer.graph(&graph, &input_names)?;
+    let result_names: Vec<_> = results.iter().map(|result| result.name).collect();
+    Ok(writer.finish(written, &result_names))
+}
+
+/// The values that the nodes will read from the file's `given` inputs and initializers.
+fn given_values<'i>(imported: &'i Imported, given: &HashSet<&str>) -> Vec<NamedValue<'i>> {
+    let program = &imported.program;
+    let ports = program.feeds.iter().chain(program.state.iter().map(|slot| &slot.port));
+    let port_names: HashMap<_, _> = ports.map(|port| (port.value, port.name.as_str())).collect();
+    let mut values = Vec::new();
+    for &value in &program.graph.inputs {
+        values.push(NamedValue { name: port_names[&value], value });
     }
+
+    // Small initializers were imported as constants. They are still in the file, so read them there.
+    for (name, value) in &imported.names {
+        let is_constant = program.graph.producer(*value).is_some_and(|node| node.inputs.is_empty());
+        if is_constant && given.contains(name.as_str()) && !port_names.contains_key(value) {
+            values.push(NamedValue { name, value: *value });
+        }
+    }
+    values
+}
+
+/// The tensors that have a name in the file and that its outputs need, sorted by name.
+fn computed_values<'i>(imported: &'i Imported, given: &HashSet<&str>) -> Vec<NamedValue<'i>> {
+    let program = &imported.program;
+    let is_needed = program.graph.needed(&program.entries[0].outputs);
+    let mut values = Vec::new();
+    for (name, value) in &imported.names {
+        if is_needed[value.index()] && !given.contains(name.as_str()) {
+            values.push(NamedValue { name, value: *value });
+        }
+    }
+    values.sort_unstable_by_key(|value| value.name);
+    values
+}
+
+/// `document` with the standard `nodes` in place of its nodes and functions.
+fn with_nodes(document: &Document, nodes: Vec<NodeProto>) -> Document {
+    let mut result = document.clone();
+    result.losses.clear();
+
+    let opset = document.opset().unwrap_or(0).max(OLDEST_OPSET);
+    let model = result.model_mut();
+    model.opset_import = vec![OperatorSetIdProto::of("", opset)];
+    model.ir_version = model.ir_version.max(Some(OLDEST_IR_VERSION));
+    model.functions.clear();
+
+    // Many of the other tensors whose types the file declares are gone.
+    let graph = result.graph_mut();
+    let stored: HashSet<_> = graph.initializer.iter().map(|tensor| &tensor.name).collect();
+    graph.value_info.retain(|info| stored.contains(&info.name));
+    graph.node = nodes;
+    result
 }

@@ -1,44 +1,53 @@
-//! Writes each core op that is left after simplifying.
+//! Picks the standard ops for each core op that is left after `simplify`.
 
 use whaam_ir::{
-    Binary, DType, Dim, Graph, Node, Op, Reduction, Result, Tensor, TensorType, Unary, bail,
-    element_count, ensure,
+    Binary, DType, Dim, Graph, Node, Op, Reduction, Result, Span, TensorType, Unary, bail, ensure,
 };
 
-use super::Writer;
-use crate::Attribute;
-
-fn int(name: &'static str, value: usize) -> (&'static str, Attribute) {
-    (name, Attribute::Int(value as i64))
-}
+use super::windows::Convolution;
+use super::writer::{Writer, int, string};
 
 impl Writer {
-    /// Returns the names of the node's outputs.
-    pub(super) fn write(
+    /// Writes a node of `graph` on these operands, and returns the names of its outputs.
+    pub(super) fn core_node(
         &mut self,
         graph: &Graph,
         node: &Node,
-        inputs: &[String],
+        operands: &[&str],
     ) -> Result<Vec<String>> {
-        let (ty, types): (_, Vec<_>) =
-            (graph.ty(node.outputs[0]), node.inputs.iter().map(|&input| graph.ty(input)).collect());
-        let is_listed = types.iter().copied().chain([ty]).any(|own| own.dtype.is_container());
+        let types: Vec<_> = node.inputs.iter().map(|&input| graph.ty(input)).collect();
+        let result_type = graph.ty(node.outputs[0]);
+        let has_container = types.iter().chain([&result_type]).any(|ty| ty.dtype.is_container());
         ensure!(
-            !is_listed,
+            !has_container,
             Unsupported,
             "standard ops cannot carry the gradients of sequences, or of shapes that change in a loop or a branch"
         );
-        let names: Vec<_> = inputs.iter().map(String::as_str).collect();
-        Ok(vec![match (&node.op, &names[..]) {
-            (Op::If, _) => return self.branch(node, inputs),
-            (Op::Loop { .. } | Op::While { .. }, _) => return self.repeat(graph, node, inputs),
+        match &node.op {
+            Op::If => self.branch(node, operands),
+            Op::Loop { .. } | Op::While { .. } => self.repeat(graph, node, operands),
+            op => Ok(vec![self.core_op(op, operands, &types, result_type)?]),
+        }
+    }
+
+    /// Writes an op with one result. `types` are those of the operands.
+    fn core_op(
+        &mut self,
+        op: &Op,
+        operands: &[&str],
+        types: &[&TensorType],
+        result_type: &TensorType,
+    ) -> Result<String> {
+        Ok(match (op, operands) {
             (Op::Const(tensor), _) => self.constant(tensor.clone()),
             (Op::Dims { values, .. }, _) => {
-                self.vector(values).and_then(|vector| self.reshape(&vector, &ty.shape))?
+                let vector = self.vector(values)?;
+                self.reshape(&vector, &result_type.shape)?
             }
             (&Op::Iota(len), _) => {
-                let [start, end, step] =
-                    [self.size(Dim::ZERO)?, self.size(len)?, self.size(Dim::ONE)?];
+                let start = self.size(Dim::ZERO)?;
+                let end = self.size(len)?;
+                let step = self.size(Dim::ONE)?;
                 self.op("Range", &[&start, &end, &step])
             }
             (Op::Measure(symbols), &[x]) => {
@@ -48,232 +57,113 @@ impl Writer {
                 }
                 x.into()
             }
-            (Op::Unary(Unary::RoundThrough), _) => self.op("Round", &names),
-            (Op::Unary(_) | Op::Composite(_) | Op::MatMul(_), _) => {
-                self.op(&node.op.name(), &names)
-            }
-            (&Op::Binary(function), _) => self.binary(function, types[0].dtype, &names)?,
+
+            (Op::Unary(Unary::RoundThrough), _) => self.op("Round", operands),
+            // These core ops are named after the standard ones.
+            (Op::Unary(_) | Op::Composite(_) | Op::MatMul(_), _) => self.op(&op.name(), operands),
+            (&Op::Binary(function), _) => self.binary(function, types[0].dtype, operands)?,
             (&Op::Cast(dtype), &[x]) => self.cast(x, dtype),
-            (Op::Select, _) => self.op("Where", &names),
+            (Op::Select, _) => self.op("Where", operands),
+
             (Op::Reshape(shape), &[x]) => self.reshape(x, shape)?,
-            (Op::Permute(axes), _) => self.transpose(names[0], axes.iter().copied()),
+            (Op::Permute(axes), &[x]) => self.transpose(x, axes),
             (Op::Broadcast(shape), &[x]) => {
-                self.vector(shape).map(|shape| self.op("Expand", &[x, &shape]))?
+                let shape = self.vector(shape)?;
+                self.op("Expand", &[x, &shape])
             }
-            (Op::Slice(span), &[x]) => {
-                let (start, end) = (
-                    self.vector(&[span.start])?,
-                    self.vector(&[span.start + span.len * span.step])?,
-                );
-                let (axis, step) = (self.integers([span.axis as i64]), self.integers([span.step]));
-                self.op("Slice", &[x, &start, &end, &axis, &step])
-            }
-            (&Op::Concat(axis), _) => self.op_with("Concat", &names, [int("axis", axis)]),
-            (&Op::Gather(axis), &[x, indices]) => self.gather((x, types[0]), indices, axis)?,
-            (&Op::ScatterAdd(axis), _) => self.scatter(&names, &types, axis, "add")?,
-            (&Op::Scatter(reduction), _) => {
-                self.scatter(&names, &types, 0, ["add", "max", "min", "mul"][reduction as usize])?
-            }
+            (Op::Slice(span), &[x]) => self.slice(x, span)?,
+            (&Op::Concat(axis), _) => self.op_with("Concat", operands, vec![int("axis", axis)]),
+            (&Op::Gather(axis), &[x, indices]) => self.gather(x, types[0], indices, axis)?,
+            (&Op::ScatterAdd(axis), _) => self.scatter(operands, types, axis, Reduction::Sum)?,
+            (&Op::Scatter(reduction), _) => self.scatter(operands, types, 0, reduction)?,
+
             (Op::Reduce(reduction, axes), &[x]) => {
-                let axes = self.integers(axes.iter().map(|&axis| axis as i64));
-                self.op(
-                    &if *reduction == Reduction::Product {
-                        "ReduceProd".into()
-                    } else {
-                        node.op.name()
-                    },
-                    &[x, &axes],
-                )
+                let axes = self.integers(axes.iter().map(|&axis| axis as i64).collect());
+                let is_product = *reduction == Reduction::Product;
+                let op_type = if is_product { "ReduceProd".into() } else { op.name() };
+                self.op(&op_type, &[x, &axes])
             }
             (Op::SumTo(shape), &[x]) => self.sum_to(x, &types[0].shape, shape)?,
-            (&Op::ArgMax(axis), _) => self.op_with("ArgMax", &names, [int("axis", axis)]),
+            (&Op::ArgMax(axis), _) => self.op_with("ArgMax", operands, vec![int("axis", axis)]),
             (&Op::TopK { axis, count, largest }, &[x]) => {
-                let (count, attributes) =
-                    (self.vector(&[count])?, [int("axis", axis), int("largest", largest.into())]);
-                self.node(
-                    "TopK",
-                    &[x, &count],
-                    attributes.map(|(name, value)| value.named(name)).into(),
-                    2,
-                )
-                .swap_remove(1)
+                let count = self.vector(&[count])?;
+                let attributes = vec![int("axis", axis), int("largest", largest.into())];
+                // The core op gives only the indices, which are the standard one's second output.
+                self.node("TopK", &[x, &count], attributes, 2).swap_remove(1)
             }
             (&Op::CumSum(axis), &[x]) => {
-                self.size(axis.into()).map(|axis| self.op("CumSum", &[x, &axis]))?
+                let axis = self.size(axis.into())?;
+                self.op("CumSum", &[x, &axis])
             }
-            (Op::Conv { window, groups }, &[x, w]) => self.conv([x, w], window, *groups)?,
-            (Op::ConvInputGrad { window, groups, shape }, &[dy, w]) => {
-                self.input_gradient([dy, w], window, *groups, [&types[0].shape, shape])?
+
+            (Op::Conv { window, groups }, &[x, weight]) => {
+                self.conv(x, weight, &Convolution { window, groups: *groups })?
+            }
+            (Op::ConvInputGrad { window, groups, shape }, &[dy, weight]) => {
+                let conv = Convolution { window, groups: *groups };
+                self.conv_input_gradient(dy, weight, &conv, &types[0].shape, shape)?
             }
             (Op::ConvWeightGrad { window, groups }, &[x, dy]) => {
-                self.weight_gradient([x, dy], window, *groups, [&types[0].shape, &ty.shape])?
+                let conv = Convolution { window, groups: *groups };
+                self.conv_weight_gradient(x, dy, &conv, &types[0].shape, &result_type.shape)?
             }
-            (op, _) => bail!(Unsupported, "no standard op does what {} does", op.name()),
-        }])
+            _ => bail!(Unsupported, "no standard op does what {} does", op.name()),
+        })
     }
 
-    pub(super) fn transpose(&mut self, x: &str, axes: impl IntoIterator<Item = usize>) -> String {
-        self.op_with(
-            "Transpose",
-            &[x],
-            [("perm", Attribute::Ints(axes.into_iter().map(|axis| axis as i64).collect()))],
-        )
-    }
-
-    fn binary(&mut self, function: Binary, dtype: DType, names: &[&str]) -> Result<String> {
+    fn binary(&mut self, function: Binary, dtype: DType, operands: &[&str]) -> Result<String> {
         Ok(match function {
-            Binary::Rem => self.op_with("Mod", names, [int("fmod", 1)]),
-            Binary::LessEqual => self.op("LessOrEqual", names),
+            Binary::Rem => self.op_with("Mod", operands, vec![int("fmod", 1)]),
+            Binary::LessEqual => self.op("LessOrEqual", operands),
             Binary::And | Binary::Or | Binary::Xor if dtype != DType::Bool => {
-                self.op(&format!("Bitwise{function:?}"), names)
+                self.op(&format!("Bitwise{function:?}"), operands)
             }
-            // Only unsigned numbers shift in this opset, and the codes that are unpacked are not negative.
+            // In this opset only unsigned numbers shift. What whaam shifts are the packed codes of
+            // quantised weights, and those are not negative.
             Binary::ShiftLeft | Binary::ShiftRight => {
-                let [x, amount] = [0, 1].map(|at| self.cast(names[at], DType::U64));
+                let x = self.cast(operands[0], DType::U64);
+                let amount = self.cast(operands[1], DType::U64);
                 let direction = if function == Binary::ShiftLeft { "LEFT" } else { "RIGHT" };
-                let shifted = self.op_with(
-                    "BitShift",
-                    &[&x, &amount],
-                    [("direction", Attribute::Text(direction.into()))],
-                );
+                let shifted =
+                    self.op_with("BitShift", &[&x, &amount], vec![string("direction", direction)]);
                 self.cast(&shifted, dtype)
             }
             Binary::Philox => {
                 bail!(Unsupported, "standard ops cannot repeat whaam's random numbers")
             }
-            _ => self.op(&format!("{function:?}"), names),
+            // The others are named after the standard ops.
+            _ => self.op(&format!("{function:?}"), operands),
         })
     }
 
-    /// `x` with one more layer of zeros at the end of `axis`, and `indices` with that in place of any
-    /// that are outside.
-    fn with_spare_layer(
-        &mut self,
-        (x, ty): (&str, &TensorType),
-        indices: &str,
-        axis: usize,
-    ) -> Result<[String; 2]> {
-        let (mut layer, len, zero) =
-            (ty.shape.clone(), self.size(ty.shape[axis])?, self.size(Dim::ZERO)?);
-        layer[axis] = Dim::ONE;
-        let (blank, layer) = (self.constant(Tensor::zeros(ty.dtype, &[])?), self.vector(&layer)?);
-        let (layer, is_before, capped) = (
-            self.op("Expand", &[&blank, &layer]),
-            self.op("Less", &[indices, &zero]),
-            self.op("Min", &[indices, &len]),
-        );
-        Ok([
-            self.op_with("Concat", &[x, &layer], [int("axis", axis)]),
-            self.op("Where", &[&is_before, &len, &capped]),
-        ])
+    fn slice(&mut self, x: &str, span: &Span) -> Result<String> {
+        let start = self.vector(&[span.start])?;
+        let end = self.vector(&[span.start + span.len * span.step])?;
+        let axis = self.integers(vec![span.axis as i64]);
+        let step = self.integers(vec![span.step]);
+        Ok(self.op("Slice", &[x, &start, &end, &axis, &step]))
     }
 
-    fn gather(&mut self, x: (&str, &TensorType), indices: &str, axis: usize) -> Result<String> {
-        let [x, indices] = self.with_spare_layer(x, indices, axis)?;
-        Ok(self.op_with("Gather", &[&x, &indices], [int("axis", axis)]))
-    }
-
-    fn scatter(
-        &mut self,
-        names: &[&str],
-        types: &[&TensorType],
-        axis: usize,
-        reduction: &str,
-    ) -> Result<String> {
-        let (shape, count) = (&types[0].shape, element_count(&types[1].shape));
-        let [x, indices] = self.with_spare_layer((names[0], types[0]), names[1], axis)?;
-        let (mut rows, mut column) = (shape.clone(), vec![Dim::ONE; shape.len()]);
-        (rows[axis], column[axis]) = (count, count);
-        let (updates, indices, rows) =
-            (self.reshape(names[2], &rows)?, self.reshape(&indices, &column)?, self.vector(&rows)?);
-        let indices = self.op("Expand", &[&indices, &rows]);
-        let y = self.op_with(
-            "ScatterElements",
-            &[&x, &indices, &updates],
-            [int("axis", axis), ("reduction", Attribute::Text(reduction.into()))],
-        );
-        let (start, end, axis) =
-            (self.integers([0]), self.integers([-1]), self.integers([axis as i64]));
-        Ok(self.op("Slice", &[&y, &start, &end, &axis]))
-    }
-
+    /// Undoes a broadcast: sums `x`, of the shape `from`, over the axes that `to` has 1 for or lacks.
     fn sum_to(&mut self, x: &str, from: &[Dim], to: &[Dim]) -> Result<String> {
-        let target = [&vec![Dim::ONE; from.len() - to.len()], to].concat();
-        let axes =
-            match target.iter().zip(from).all(|(to, from)| to == from || to.known().is_some()) {
-                true => self.vector(
-                    &(0..from.len())
-                        .filter(|&axis| target[axis] == Dim::ONE)
-                        .map(Dim::from)
-                        .collect::<Vec<_>>(),
-                )?,
-                // Whether an axis was stretched shows only when the model runs.
-                false => {
-                    let (target, one, flat) =
-                        (self.vector(&target)?, self.size(Dim::ONE)?, self.integers([-1]));
-                    let is_single = self.op("Equal", &[&target, &one]);
-                    let axes = self.op("NonZero", &[&is_single]);
-                    self.op("Reshape", &[&axes, &flat])
-                }
-            };
-        let sum = self.op_with("ReduceSum", &[x, &axes], [int("noop_with_empty_axes", 1)]);
-        self.reshape(&sum, to)
-    }
+        let mut target = vec![Dim::ONE; from.len() - to.len()];
+        target.extend(to);
 
-    fn typed(&mut self, region: &Graph, inputs: &[String]) -> Result<Vec<(String, TensorType)>> {
-        Ok(self
-            .graph(region, inputs)?
-            .into_iter()
-            .zip(region.outputs.iter().map(|&output| region.ty(output).clone()))
-            .collect())
-    }
-
-    fn branch(&mut self, node: &Node, inputs: &[String]) -> Result<Vec<String>> {
-        let branch = |(region, name): (&whaam_ir::Region, _)| {
-            Ok(self.subgraph(&[], |writer, _| writer.typed(region, &inputs[1..]))?.named(name))
-        };
-        let branches = node
-            .regions
-            .iter()
-            .zip(["then_branch", "else_branch"])
-            .map(branch)
-            .collect::<Result<_>>()?;
-        Ok(self.node("If", &[&inputs[0]], branches, node.outputs.len()))
-    }
-
-    /// The body also stacks its iterations' numbers, which is how a While is counted.
-    fn repeat(&mut self, graph: &Graph, node: &Node, inputs: &[String]) -> Result<Vec<String>> {
-        let (Op::Loop { count, carried } | Op::While { count, carried }) = node.op else {
-            bail!(Internal, "expected a loop")
-        };
-        let (stops, region) = (matches!(node.op, Op::While { .. }), &node.regions[0]);
-        let [number, truth] = [DType::I64, DType::Bool].map(|dtype| TensorType::new(dtype, []));
-        let types: Vec<_> = [number.clone(), truth.clone()]
-            .into_iter()
-            .chain(region.inputs[1..=carried].iter().map(|&input| region.ty(input).clone()))
-            .collect();
-        let body = self.subgraph(&types, |writer, own| {
-            let outputs =
-                writer.typed(region, &[&own[..1], &own[2..], &inputs[carried..]].concat())?;
-            let go = if stops { outputs[0].clone() } else { (own[1].clone(), truth) };
-            Ok([vec![go], outputs, vec![(own[0].clone(), number)]].concat())
-        })?;
-        let first = if stops {
-            [String::new(), inputs[0].clone()]
+        let axes_are_known =
+            target.iter().zip(from).all(|(to, from)| to == from || to.known().is_some());
+        let axes = if axes_are_known {
+            let summed = (0..target.len()).filter(|&axis| target[axis] == Dim::ONE);
+            self.vector(&summed.map(Dim::from).collect::<Vec<_>>())?
         } else {
-            [self.size(count)?, self.constant(Tensor::new(&[true], &[])?)]
+            // Whether an axis was stretched shows only when the model runs.
+            let lengths = self.vector(&target)?;
+            let one = self.size(Dim::ONE)?;
+            let flat = self.integers(vec![-1]);
+            let is_summed = self.op("Equal", &[&lengths, &one]);
+            let positions = self.op("NonZero", &[&is_summed]);
+            self.op("Reshape", &[&positions, &flat])
         };
-        let operands: Vec<_> = first.iter().chain(&inputs[..carried]).map(String::as_str).collect();
-        let mut outputs =
-            self.node("Loop", &operands, vec![body.named("body")], node.outputs.len() + 1);
-        if let Some(numbers) = outputs.pop().filter(|_| stops) {
-            let name = self.op("Size", &[&numbers]);
-            self.sizes.insert(count, name);
-        }
-        // Without an iteration, a runtime cannot know the shape of a layer.
-        for (name, &output) in outputs.iter_mut().zip(&node.outputs).skip(carried) {
-            *name = self.reshape(name, &graph.ty(output).shape)?;
-        }
-        Ok(outputs)
+        let sum = self.op_with("ReduceSum", &[x, &axes], vec![int("noop_with_empty_axes", 1)]);
+        self.reshape(&sum, to)
     }
 }

@@ -1,17 +1,17 @@
-//! Writes dimensions as the ops that compute them.
+//! Writes symbolic dimensions as the ops that compute them.
+//!
+//! A core op holds its sizes as formulas, such as `2 * batch`. A standard op takes them as int64
+//! tensors, so that one becomes a Shape of the input that has the axis `batch`, a Gather and a Mul.
 
-use whaam_ir::{DType, Dim, DimFunction, Expression, Result, error};
+use whaam_ir::{DType, Dim, DimFunction, Expression, Result, Tensor, bail};
 
-use super::Writer;
+use super::writer::{InputAxis, Writer, int};
 use crate::Attribute;
 
 impl Writer {
-    pub(super) fn integers(&mut self, values: impl IntoIterator<Item = i64>) -> String {
-        self.op_with(
-            "Constant",
-            &[],
-            [("value_ints", Attribute::Ints(values.into_iter().collect()))],
-        )
+    /// A constant int64 vector.
+    pub(super) fn integers(&mut self, values: Vec<i64>) -> String {
+        self.op_with("Constant", &[], vec![Attribute::Ints(values).named("value_ints")])
     }
 
     /// One element of a vector, as a scalar.
@@ -20,92 +20,105 @@ impl Writer {
         Ok(self.op("Gather", &[vector, &index]))
     }
 
-    /// `dim` as an int64 scalar.
+    /// `dim` as an int64 scalar. Each is computed only once.
     pub(super) fn size(&mut self, dim: Dim) -> Result<String> {
         if let Some(name) = self.sizes.get(&dim) {
             return Ok(name.clone());
         }
-        let name = match dim.expression() {
-            Expression::Known(value) => {
-                self.op_with("Constant", &[], [("value_int", Attribute::Int(value))])
-            }
-            Expression::Symbol => {
-                let (input, axis) = self
-                    .axes
-                    .get(&dim)
-                    .cloned()
-                    .ok_or_else(|| error!(Internal, "nothing gives a value to {dim}"))?;
-                let shape = self.op("Shape", &[&input]);
-                self.element(&shape, axis)?
-            }
-            Expression::Element(input, index) => {
-                let (wide, flat) = (self.cast(&input, DType::I64), self.integers([-1]));
-                let vector = self.op("Reshape", &[&wide, &flat]);
-                self.element(&vector, index)?
-            }
-            Expression::Call(function, a, b) => self.call(function, a, b)?,
-            Expression::Sum(terms) => {
-                let mut sum = self.size(Dim::ZERO)?;
-                for (factors, coefficient) in terms {
-                    let factors = factors
-                        .into_iter()
-                        .map(|factor| self.size(factor))
-                        .collect::<Result<Vec<_>>>()?;
-                    let first = self.size(coefficient.into())?;
-                    let product = factors
-                        .iter()
-                        .fold(first, |product, factor| self.op("Mul", &[&product, factor]));
-                    sum = self.op("Add", &[&sum, &product]);
-                }
-                sum
-            }
-        };
+        let name = self.new_size(dim)?;
         self.sizes.insert(dim, name.clone());
         Ok(name)
     }
 
-    fn call(&mut self, function: DimFunction, a: Dim, b: Dim) -> Result<String> {
-        let (a, b, zero, one) =
-            (self.size(a)?, self.size(b)?, self.size(Dim::ZERO)?, self.size(Dim::ONE)?);
-        let mut unless = |x: &str, special: &str, then: &str| {
-            let is_special = self.op("Equal", &[x, special]);
-            self.op("Where", &[&is_special, then, x])
-        };
-        Ok(match function {
-            DimFunction::Broadcast => unless(&a, &one, &b),
-            // A size is divided by zero only where it is zero itself.
-            DimFunction::FloorDiv => {
-                let divisor = unless(&b, &zero, &one);
-                let remainder = self.op("Mod", &[&a, &divisor]);
-                let multiple = self.op("Sub", &[&a, &remainder]);
-                self.op("Div", &[&multiple, &divisor])
-            }
-            DimFunction::Product => self.op("Mul", &[&a, &b]),
-            DimFunction::Min => self.op("Min", &[&a, &b]),
-            DimFunction::Max => self.op("Max", &[&a, &b]),
-        })
-    }
-
     /// `dims` as an int64 vector.
     pub(super) fn vector(&mut self, dims: &[Dim]) -> Result<String> {
-        if let Some(numbers) = dims.iter().map(|dim| dim.known()).collect::<Option<Vec<_>>>() {
-            return whaam_ir::Tensor::new(&numbers, &[numbers.len()])
-                .map(|numbers| self.constant(numbers));
+        let numbers: Option<Vec<_>> = dims.iter().map(|dim| dim.known()).collect();
+        if let Some(numbers) = numbers {
+            return Ok(self.constant(Tensor::new(&numbers, &[numbers.len()])?));
         }
-        let axis = self.integers([0]);
-        let parts = dims
-            .iter()
-            .map(|&dim| self.size(dim).map(|size| self.op("Unsqueeze", &[&size, &axis])))
-            .collect::<Result<Vec<_>>>()?;
-        Ok(self.op_with(
-            "Concat",
-            &parts.iter().map(String::as_str).collect::<Vec<_>>(),
-            [("axis", Attribute::Int(0))],
-        ))
+
+        let first_axis = self.integers(vec![0]);
+        let mut parts = Vec::new();
+        for &dim in dims {
+            let size = self.size(dim)?;
+            parts.push(self.op("Unsqueeze", &[&size, &first_axis]));
+        }
+        let parts: Vec<_> = parts.iter().map(String::as_str).collect();
+        Ok(self.op_with("Concat", &parts, vec![int("axis", 0)]))
     }
 
     pub(super) fn reshape(&mut self, x: &str, shape: &[Dim]) -> Result<String> {
         let shape = self.vector(shape)?;
-        Ok(self.op_with("Reshape", &[x, &shape], [("allowzero", Attribute::Int(1))]))
+        // Without `allowzero`, a length of 0 would mean to keep the input's.
+        Ok(self.op_with("Reshape", &[x, &shape], vec![int("allowzero", 1)]))
+    }
+
+    fn new_size(&mut self, dim: Dim) -> Result<String> {
+        match dim.expression() {
+            Expression::Known(value) => {
+                Ok(self.op_with("Constant", &[], vec![Attribute::Int(value).named("value_int")]))
+            }
+            Expression::Symbol => {
+                let Some(InputAxis { input, axis }) = self.symbols.get(&dim).cloned() else {
+                    bail!(Internal, "nothing gives a value to {dim}");
+                };
+                let shape = self.op("Shape", &[&input]);
+                self.element(&shape, axis)
+            }
+            Expression::Element(input, index) => {
+                let integers = self.cast(&input, DType::I64);
+                let flat = self.integers(vec![-1]);
+                let vector = self.op("Reshape", &[&integers, &flat]);
+                self.element(&vector, index)
+            }
+            Expression::Call(function, left, right) => self.size_function(function, left, right),
+            Expression::Sum(terms) => {
+                let mut sum = self.size(Dim::ZERO)?;
+                for (factors, coefficient) in terms {
+                    let term = self.size_product(coefficient, &factors)?;
+                    sum = self.op("Add", &[&sum, &term]);
+                }
+                Ok(sum)
+            }
+        }
+    }
+
+    fn size_product(&mut self, coefficient: i64, factors: &[Dim]) -> Result<String> {
+        let mut sizes = Vec::new();
+        for &factor in factors {
+            sizes.push(self.size(factor)?);
+        }
+        let mut product = self.size(coefficient.into())?;
+        for size in sizes {
+            product = self.op("Mul", &[&product, &size]);
+        }
+        Ok(product)
+    }
+
+    fn size_function(&mut self, function: DimFunction, left: Dim, right: Dim) -> Result<String> {
+        let left = self.size(left)?;
+        let right = self.size(right)?;
+        let zero = self.size(Dim::ZERO)?;
+        let one = self.size(Dim::ONE)?;
+        Ok(match function {
+            DimFunction::Broadcast => self.replace_value(&left, &one, &right),
+            DimFunction::FloorDiv => {
+                // A size is divided by zero only where it is zero itself.
+                let divisor = self.replace_value(&right, &zero, &one);
+                // Div rounds towards zero, so the remainder is taken off first.
+                let remainder = self.op("Mod", &[&left, &divisor]);
+                let multiple = self.op("Sub", &[&left, &remainder]);
+                self.op("Div", &[&multiple, &divisor])
+            }
+            DimFunction::Product => self.op("Mul", &[&left, &right]),
+            DimFunction::Min => self.op("Min", &[&left, &right]),
+            DimFunction::Max => self.op("Max", &[&left, &right]),
+        })
+    }
+
+    /// `new` where `x` equals `old`, and else `x`.
+    fn replace_value(&mut self, x: &str, old: &str, new: &str) -> String {
+        let is_old = self.op("Equal", &[x, old]);
+        self.op("Where", &[&is_old, new, x])
     }
 }

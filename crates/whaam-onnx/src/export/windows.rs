@@ -1,114 +1,129 @@
-//! Writes convolutions and their gradients. Pads may be negative or follow from the inputs' shapes, so
-//! they are a Pad of their own.
+//! Writes convolutions and their two gradients.
+//!
+//! A core convolution's pads may be negative or follow from the inputs' shapes, which the attribute
+//! `pads` cannot say. So padding is always a Pad node of its own. Here `x` is a convolution's input,
+//! and `dy` is the gradient of its output.
 
-use whaam_ir::{Dim, Result, Window, WindowAxis};
+use whaam_ir::{Dim, Pads, Result, Window};
 
-use super::Writer;
-use crate::Attribute;
+use super::writer::{Writer, int, ints};
+use crate::proto::AttributeProto;
 
-fn settings(
-    window: &Window,
-    groups: usize,
-    [strides, dilations]: [fn(&WindowAxis) -> usize; 2],
-) -> [(&'static str, Attribute); 3] {
-    let each = |setting: fn(&WindowAxis) -> usize| {
-        Attribute::Ints(window.iter().map(|axis| setting(axis) as i64).collect())
-    };
-    [
-        ("strides", each(strides)),
-        ("dilations", each(dilations)),
-        ("group", Attribute::Int(groups as i64)),
-    ]
+/// The settings of a core convolution.
+pub(super) struct Convolution<'c> {
+    pub window: &'c Window,
+    pub groups: usize,
 }
 
-const PLAIN: [fn(&WindowAxis) -> usize; 2] = [|axis| axis.stride, |axis| axis.dilation];
+impl Convolution<'_> {
+    fn strides(&self) -> Vec<usize> {
+        self.window.iter().map(|axis| axis.stride).collect()
+    }
 
-/// Swaps the first two axes.
-fn swapped(rank: usize) -> impl Iterator<Item = usize> {
-    [1, 0].into_iter().chain(2..rank)
+    fn dilations(&self) -> Vec<usize> {
+        self.window.iter().map(|axis| axis.dilation).collect()
+    }
+
+    fn pads(&self) -> Vec<Pads> {
+        self.window.iter().map(|axis| axis.pads).collect()
+    }
+
+    fn attributes(&self) -> Vec<AttributeProto> {
+        attributes(&self.strides(), &self.dilations(), self.groups)
+    }
+}
+
+fn attributes(strides: &[usize], dilations: &[usize], groups: usize) -> Vec<AttributeProto> {
+    vec![ints("strides", strides), ints("dilations", dilations), int("group", groups)]
+}
+
+/// The order of `rank` axes in which the first and the one at `other` have changed places.
+fn first_swapped_with(other: usize, rank: usize) -> Vec<usize> {
+    let mut axes: Vec<_> = (0..rank).collect();
+    axes.swap(0, other);
+    axes
 }
 
 impl Writer {
-    /// Pads first and cuts afterwards, so that a cut may reach into the other end's padding.
-    fn pad(&mut self, x: &str, pads: &[whaam_ir::Pads]) -> Result<String> {
-        let all: Vec<_> = [Dim::ZERO; 2]
-            .into_iter()
-            .chain(pads.iter().map(|pad| pad.before))
-            .chain([Dim::ZERO; 2])
-            .chain(pads.iter().map(|pad| pad.after))
-            .collect();
-        let mut padded = x.to_string();
-        for part in [Dim::maximum, Dim::minimum] {
-            let amounts: Vec<_> = all.iter().map(|&amount| part(amount, Dim::ZERO)).collect();
+    pub(super) fn conv(&mut self, x: &str, weight: &str, conv: &Convolution<'_>) -> Result<String> {
+        let padded = self.pad(x, &conv.pads())?;
+        Ok(self.op_with("Conv", &[&padded, weight], conv.attributes()))
+    }
+
+    /// A transposed convolution, which is then cut or padded to the shape of `x`.
+    pub(super) fn conv_input_gradient(
+        &mut self,
+        dy: &str,
+        weight: &str,
+        conv: &Convolution<'_>,
+        dy_shape: &[Dim],
+        x_shape: &[Dim],
+    ) -> Result<String> {
+        let uncut = self.op_with("ConvTranspose", &[dy, weight], conv.attributes());
+        let mut pads = Vec::new();
+        for (position, axis) in conv.window.iter().enumerate() {
+            let uncut_len = (dy_shape[2 + position] - 1) * axis.stride + axis.extent();
+            let before = axis.pads.before;
+            pads.push(Pads::new(before * -1, x_shape[2 + position] + before - uncut_len));
+        }
+        self.pad(&uncut, &pads)
+    }
+
+    /// A convolution of `x` by `dy`, in which the batch takes the place of the channels, and so is
+    /// summed over. Strides and dilations change places too.
+    pub(super) fn conv_weight_gradient(
+        &mut self,
+        x: &str,
+        dy: &str,
+        conv: &Convolution<'_>,
+        x_shape: &[Dim],
+        weight_shape: &[Dim],
+    ) -> Result<String> {
+        let rank = x_shape.len();
+        let batch = x_shape[0];
+        let group_channels = weight_shape[1];
+        let mut padded_lens = Vec::new();
+        for (axis, &len) in conv.window.iter().zip(&x_shape[2..]) {
+            padded_lens.push(len + axis.pads.before + axis.pads.after);
+        }
+
+        // [batch, groups * channels, ...] becomes [channels, groups * batch, ...].
+        let x = self.pad(x, &conv.pads())?;
+        let split_shape = [&[batch, conv.groups.into(), group_channels], &padded_lens[..]].concat();
+        let x = self.reshape(&x, &split_shape)?;
+        let x = self.transpose(&x, &first_swapped_with(2, rank + 1));
+        let merged_shape = [&[group_channels, batch * conv.groups], &padded_lens[..]].concat();
+        let x = self.reshape(&x, &merged_shape)?;
+
+        let dy = self.transpose(dy, &first_swapped_with(1, rank));
+        let swapped = attributes(&conv.dilations(), &conv.strides(), conv.groups);
+        let sums = self.op_with("Conv", &[&x, &dy], swapped);
+        let sums = self.transpose(&sums, &first_swapped_with(1, rank));
+
+        // Where a stride left the end of `x` unread, there are more sums than weights.
+        let starts = self.integers(vec![0; rank]);
+        let ends = self.vector(weight_shape)?;
+        Ok(self.op("Slice", &[&sums, &starts, &ends]))
+    }
+
+    /// Pads the axes after the batch and the channels. A negative amount cuts.
+    fn pad(&mut self, x: &str, pads: &[Pads]) -> Result<String> {
+        // ONNX lists the amounts before all axes, and then those after.
+        let mut amounts = vec![Dim::ZERO; 2];
+        amounts.extend(pads.iter().map(|pad| pad.before));
+        amounts.extend([Dim::ZERO; 2]);
+        amounts.extend(pads.iter().map(|pad| pad.after));
+
+        // Padding comes before cutting, so that a cut may reach into the other end's padding.
+        let added: Vec<_> = amounts.iter().map(|amount| amount.maximum(Dim::ZERO)).collect();
+        let cut: Vec<_> = amounts.iter().map(|amount| amount.minimum(Dim::ZERO)).collect();
+        let mut result = x.to_string();
+        for amounts in [added, cut] {
             if amounts.iter().any(|&amount| amount != Dim::ZERO) {
-                padded =
-                    self.vector(&amounts).map(|amounts| self.op("Pad", &[&padded, &amounts]))?;
+                let amounts = self.vector(&amounts)?;
+                result = self.op("Pad", &[&result, &amounts]);
             }
         }
-        Ok(padded)
-    }
-
-    fn padded(&mut self, x: &str, window: &Window) -> Result<String> {
-        self.pad(x, &window.iter().map(|axis| axis.pads).collect::<Vec<_>>())
-    }
-
-    pub(super) fn conv(
-        &mut self,
-        [x, w]: [&str; 2],
-        window: &Window,
-        groups: usize,
-    ) -> Result<String> {
-        self.padded(x, window)
-            .map(|x| self.op_with("Conv", &[&x, w], settings(window, groups, PLAIN)))
-    }
-
-    pub(super) fn input_gradient(
-        &mut self,
-        operands: [&str; 2],
-        window: &Window,
-        groups: usize,
-        [dy, x]: [&[Dim]; 2],
-    ) -> Result<String> {
-        let full = self.op_with("ConvTranspose", &operands, settings(window, groups, PLAIN));
-        let cut = |(at, axis): (usize, &WindowAxis)| {
-            whaam_ir::Pads::new(
-                axis.pads.before * -1,
-                x[2 + at] + axis.pads.before - (dy[2 + at] - 1) * axis.stride - axis.extent(),
-            )
-        };
-        self.pad(&full, &window.iter().enumerate().map(cut).collect::<Vec<_>>())
-    }
-
-    /// A convolution of the input by the output's gradient, with the batch as the channels.
-    pub(super) fn weight_gradient(
-        &mut self,
-        [x, dy]: [&str; 2],
-        window: &Window,
-        groups: usize,
-        [image, weight]: [&[Dim]; 2],
-    ) -> Result<String> {
-        let (rank, lens): (_, Vec<_>) = (
-            image.len(),
-            window
-                .iter()
-                .zip(&image[2..])
-                .map(|(axis, &len)| len + axis.pads.before + axis.pads.after)
-                .collect(),
-        );
-        let x = self.padded(x, window).and_then(|x| {
-            self.reshape(&x, &[&[image[0], groups.into(), weight[1]], &lens[..]].concat())
-        })?;
-        let x = self.transpose(&x, [2, 1, 0].into_iter().chain(3..=rank));
-        let (x, dy) = (
-            self.reshape(&x, &[&[weight[1], image[0] * groups], &lens[..]].concat())?,
-            self.transpose(dy, swapped(rank)),
-        );
-        let sums = self.op_with("Conv", &[&x, &dy], settings(window, groups, [PLAIN[1], PLAIN[0]]));
-        let (sums, starts, ends) = (
-            self.transpose(&sums, swapped(rank)),
-            self.integers(vec![0; rank]),
-            self.vector(weight)?,
-        );
-        Ok(self.op("Slice", &[&sums, &starts, &ends]))
+        Ok(result)
     }
 }

@@ -1,4 +1,7 @@
-//! Finds the nodes that some tensors need, in an order in which they can run.
+//! Finds the nodes that some tensors need, and an order in which they can run.
+//!
+//! ONNX asks for a graph's nodes to be sorted, but some exporters do not sort them. Lowering only
+//! the needed nodes also means that an unsupported op does no harm where nothing reads its result.
 
 use std::cmp::Reverse;
 use std::collections::{BTreeSet, BinaryHeap, HashMap};
@@ -9,81 +12,114 @@ use crate::import::{annotations, gradient};
 use crate::proto::{GraphProto, NodeProto, text};
 
 impl NodeProto {
-    /// The node's name, or else that of its first output.
-    pub fn label(&self) -> &str {
-        match text(&self.name) {
-            "" => self.result(),
-            name => name,
-        }
-    }
-
     /// The names that the node's subgraphs read from outside.
     pub fn captures(&self) -> BTreeSet<&str> {
-        // PopART lists what a branch reads from outside as its inputs.
-        self.subgraphs().flat_map(|graph| free_names(graph, !self.is("If"))).collect()
+        let mut captures = BTreeSet::new();
+        for subgraph in self.subgraphs() {
+            let mut names = names_not_defined_in(subgraph);
+            // A standard If's branches have no inputs. PopART lists their captures as inputs.
+            if !self.is("If") {
+                for input in &subgraph.input {
+                    names.remove(text(&input.name));
+                }
+            }
+            captures.extend(names);
+        }
+        captures
     }
 
-    /// All names that the node reads.
+    /// All names that the node reads: as inputs, from its subgraphs, or in a Gradient's attribute.
     pub fn reads(&self) -> impl Iterator<Item = &str> {
-        let named = self.captures().into_iter().chain(gradient::names(self, "y"));
-        self.input.iter().map(String::as_str).chain(named).filter(|name| !name.is_empty())
+        let inputs = self.input.iter().map(String::as_str);
+        let all = inputs.chain(self.captures()).chain(gradient::names(self, "y"));
+        all.filter(|name| !name.is_empty())
     }
 }
 
-fn free_names(graph: &GraphProto, binds_inputs: bool) -> BTreeSet<&str> {
-    let outputs = graph.output.iter().map(|output| text(&output.name));
-    let mut names: BTreeSet<_> =
-        graph.node.iter().flat_map(NodeProto::reads).chain(outputs).collect();
-    let inputs = graph.input.iter().filter(|_| binds_inputs).map(|input| text(&input.name));
-    let stored = graph.stored_names();
-    let computed = graph.node.iter().flat_map(|node| &node.output).map(String::as_str);
-    inputs.chain(stored).chain(computed).for_each(|name| _ = names.remove(name));
+/// The names that `graph` reads, but neither stores nor computes.
+fn names_not_defined_in(graph: &GraphProto) -> BTreeSet<&str> {
+    let mut names: BTreeSet<_> = graph.node.iter().flat_map(NodeProto::reads).collect();
+    names.extend(graph.output_names());
+    for name in graph.stored_names() {
+        names.remove(name);
+    }
+    for name in graph.node.iter().flat_map(|node| &node.output) {
+        names.remove(name.as_str());
+    }
     names
 }
 
-/// The nodes that `wanted` need and those with effects, by priority and then in the file's order, as
-/// far as that is a valid one.
+/// The nodes that the tensors called `wanted` need, and those with side effects, each after all
+/// that it reads. Of the nodes that are ready, the one with the highest priority comes first, and
+/// then the first in the file.
 pub fn needed_nodes<'g>(nodes: &'g [NodeProto], wanted: &[&str]) -> Result<Vec<&'g NodeProto>> {
-    let mut producers = HashMap::new();
-    for (index, node) in nodes.iter().enumerate() {
-        for name in node.output.iter().filter(|name| !name.is_empty()) {
-            ensure!(
-                producers.insert(name.as_str(), index).is_none(),
-                Model,
-                "two nodes both define '{name}'"
-            );
+    let Dependencies { is_needed, mut pending_reads, readers } = Dependencies::of(nodes, wanted)?;
+    let urgency = |index: usize| (annotations::priority(&nodes[index]), Reverse(index));
+
+    let mut ready = BinaryHeap::new();
+    for index in 0..nodes.len() {
+        if is_needed[index] && pending_reads[index] == 0 {
+            ready.push(urgency(index));
         }
     }
-    // For each needed node, how many of its reads are of nodes that have not run.
-    let mut waiting: Vec<Option<usize>> = vec![None; nodes.len()];
-    let mut readers = vec![Vec::new(); nodes.len()];
-    let mut unvisited: Vec<usize> =
-        wanted.iter().filter_map(|name| producers.get(name).copied()).collect();
-    unvisited.extend((0..nodes.len()).filter(|&index| annotations::has_effects(&nodes[index])));
-    while let Some(index) = unvisited.pop() {
-        if waiting[index].is_none() {
-            let sources: Vec<_> =
-                nodes[index].reads().filter_map(|name| producers.get(name).copied()).collect();
-            sources.iter().for_each(|&source| readers[source].push(index));
-            waiting[index] = Some(sources.len());
-            unvisited.extend(sources);
-        }
-    }
-    let rank = |index: usize| (annotations::priority(&nodes[index]), Reverse(index));
-    let mut ready: BinaryHeap<_> =
-        (0..waiting.len()).filter(|&index| waiting[index] == Some(0)).map(rank).collect();
     let mut order = Vec::new();
     while let Some((_, Reverse(index))) = ready.pop() {
         order.push(&nodes[index]);
         for &reader in &readers[index] {
-            waiting[reader] = waiting[reader].map(|count| count - 1);
-            ready.extend((waiting[reader] == Some(0)).then(|| rank(reader)));
+            pending_reads[reader] -= 1;
+            if pending_reads[reader] == 0 {
+                ready.push(urgency(reader));
+            }
         }
     }
-    match waiting.iter().position(|count| count.is_some_and(|count| count > 0)) {
-        Some(stuck) => {
-            bail!(Model, "the graph has a cycle, so node '{}' can never run", nodes[stuck].label())
+
+    if let Some(stuck) = pending_reads.iter().position(|&count| count > 0) {
+        bail!(Model, "the graph has a cycle, so node '{}' can never run", nodes[stuck].label());
+    }
+    Ok(order)
+}
+
+/// The edges between the needed nodes. Each list has an entry for every node.
+struct Dependencies {
+    is_needed: Vec<bool>,
+    /// How many of a node's reads are of other nodes' results.
+    pending_reads: Vec<usize>,
+    /// The nodes that read a node's results, once for each read.
+    readers: Vec<Vec<usize>>,
+}
+
+impl Dependencies {
+    /// Walks backwards from the producers of `wanted`, and from the nodes with side effects.
+    fn of(nodes: &[NodeProto], wanted: &[&str]) -> Result<Self> {
+        let mut producers = HashMap::new();
+        let mut to_visit = Vec::new();
+        for (index, node) in nodes.iter().enumerate() {
+            for name in node.output.iter().filter(|name| !name.is_empty()) {
+                let earlier = producers.insert(name.as_str(), index);
+                ensure!(earlier.is_none(), Model, "two nodes both define '{name}'");
+            }
+            if annotations::has_effects(node) {
+                to_visit.push(index);
+            }
         }
-        None => Ok(order),
+        to_visit.extend(wanted.iter().filter_map(|name| producers.get(name)));
+
+        let mut is_needed = vec![false; nodes.len()];
+        let mut pending_reads = vec![0; nodes.len()];
+        let mut readers = vec![Vec::new(); nodes.len()];
+        while let Some(index) = to_visit.pop() {
+            if is_needed[index] {
+                continue;
+            }
+            is_needed[index] = true;
+            for name in nodes[index].reads() {
+                if let Some(&producer) = producers.get(name) {
+                    readers[producer].push(index);
+                    pending_reads[index] += 1;
+                    to_visit.push(producer);
+                }
+            }
+        }
+        Ok(Self { is_needed, pending_reads, readers })
     }
 }

@@ -1,33 +1,20 @@
-//! The parameter table: the model's logical parameters, and where the file stores each.
+//! The parameter table: a model's logical parameters, and where the file stores each.
+//!
+//! The two differ. A language model's embedding may be stored twice, once as a table and once
+//! transposed for the last layer, and must still train as one parameter. The importer reads weights
+//! through the table and an export writes them through it, so the file keeps its own structure.
+//! The crate `whaam-edit` makes the table.
 
-use whaam_ir::{Result, Tensor, TensorType, error};
+use whaam_ir::{Result, Tensor, TensorType, bail};
 
 use crate::Document;
 use crate::proto::text;
 
-/// Where the main graph stores numbers.
+/// A model's parameters.
 #[derive(Clone, Debug)]
-pub enum Place {
-    /// The position among the initializers.
-    Initializer(usize),
-    /// The label of a node, and the name of its list of floats.
-    Attribute(String, &'static str),
-}
-
-/// One place where a parameter is stored.
-#[derive(Clone, Debug)]
-pub struct Site {
-    /// Where it is.
-    pub place: Place,
-    /// Whether the file has the parameter, a matrix, transposed.
-    pub transposed: bool,
-}
-
-impl Site {
-    /// Converts between the parameter and what is stored, in either direction.
-    fn convert(&self, tensor: &Tensor) -> Result<Tensor> {
-        if self.transposed { whaam_reference::permute(tensor, &[1, 0]) } else { Ok(tensor.clone()) }
-    }
+pub struct ParameterTable {
+    /// The parameters, in the file's order.
+    pub parameters: Vec<Parameter>,
 }
 
 /// A float tensor that the model stores, or a variable of any type.
@@ -35,17 +22,17 @@ impl Site {
 pub struct Parameter {
     /// Its name in the file.
     pub name: String,
-    /// Its dotted name in the source model, where the file shows it.
+    /// Its dotted name in the source model, such as `encoder.0.weight`, where the file shows it.
     pub origin: Option<String>,
     /// Its type.
     pub ty: TensorType,
-    /// Whether it trains.
+    /// Whether the optimiser updates it.
     pub trainable: bool,
-    /// Whether the model overwrites it when it runs.
+    /// Whether the model overwrites it when it runs, as it does a running statistic.
     pub is_variable: bool,
     /// Why it does or does not train.
     pub reason: &'static str,
-    /// The first site is read, and all are written.
+    /// Its copies in the file. The first is read, and all are written.
     pub sites: Vec<Site>,
 }
 
@@ -56,11 +43,34 @@ impl Parameter {
     }
 }
 
-/// Import reads weights through this table and export writes them through it.
+/// One stored copy of a parameter.
 #[derive(Clone, Debug)]
-pub struct ParameterTable {
-    /// The parameters, in the file's order.
-    pub parameters: Vec<Parameter>,
+pub struct Site {
+    /// Where it is.
+    pub place: Place,
+    /// Whether the file has the parameter, a matrix, transposed.
+    pub transposed: bool,
+}
+
+impl Site {
+    /// Converts between the parameter and this copy of it, in either direction.
+    fn convert(&self, tensor: &Tensor) -> Result<Tensor> {
+        if self.transposed { whaam_reference::permute(tensor, &[1, 0]) } else { Ok(tensor.clone()) }
+    }
+}
+
+/// Where the main graph stores numbers.
+#[derive(Clone, Debug)]
+pub enum Place {
+    /// The position among the initializers.
+    Initializer(usize),
+    /// A list of floats in a node, which is where scikit-learn's linear models have their weights.
+    Attribute {
+        /// The node's label.
+        node: String,
+        /// The attribute's name.
+        name: &'static str,
+    },
 }
 
 impl Document {
@@ -69,17 +79,20 @@ impl Document {
         let site = &parameter.sites[0];
         let stored = match &site.place {
             Place::Initializer(position) => self.weights[*position].clone(),
-            Place::Attribute(label, name) => {
-                let found = self
-                    .graph()
-                    .node
-                    .iter()
-                    .find(|node| node.label() == label)
-                    .and_then(|node| node.find(name));
-                found.map(|own| Tensor::new(&own.floats, &[own.floats.len()])).transpose()?
-            }
+            Place::Attribute { node, name } => self.read_attribute(node, name)?,
         };
-        site.convert(&stored.ok_or_else(|| error!(Internal, "'{}' was released", parameter.name))?)
+        match stored {
+            Some(stored) => site.convert(&stored),
+            None => bail!(Internal, "'{}' was released", parameter.name),
+        }
+    }
+
+    fn read_attribute(&self, label: &str, name: &str) -> Result<Option<Tensor>> {
+        let node = self.graph().node.iter().find(|node| node.label() == label);
+        match node.and_then(|node| node.find(name)) {
+            Some(attribute) => Tensor::new(&attribute.floats, &[attribute.floats.len()]).map(Some),
+            None => Ok(None),
+        }
     }
 
     /// Stores `value`, in the parameter's own type, wherever the file has `parameter`.
@@ -90,24 +103,28 @@ impl Document {
         for site in &parameter.sites {
             match &site.place {
                 Place::Initializer(position) => {
-                    self.weights[*position] = Some(site.convert(&value)?)
+                    self.weights[*position] = Some(site.convert(&value)?);
                 }
-                Place::Attribute(label, name) => {
-                    let nodes =
-                        self.graph_mut().node.iter_mut().filter(|node| node.label() == label);
-                    for own in nodes
-                        .flat_map(|node| &mut node.attribute)
-                        .filter(|own| text(&own.name) == *name)
-                    {
-                        own.floats = value.as_slice()?.into();
-                    }
+                Place::Attribute { node, name } => {
+                    self.write_attribute(node, name, value.as_slice()?);
                 }
             }
         }
         Ok(())
     }
 
-    /// Lets go of the memory of `parameter`, which must be written again before the model is saved.
+    fn write_attribute(&mut self, label: &str, name: &str, floats: &[f32]) {
+        for node in self.graph_mut().node.iter_mut().filter(|node| node.label() == label) {
+            for attribute in &mut node.attribute {
+                if text(&attribute.name) == name {
+                    attribute.floats = floats.into();
+                }
+            }
+        }
+    }
+
+    /// Frees the memory of `parameter`, because a trainer now holds its value. It must be written
+    /// again before the model is saved.
     pub fn release(&mut self, parameter: &Parameter) {
         for site in &parameter.sites {
             if let Place::Initializer(position) = site.place {

@@ -1,52 +1,64 @@
-//! ONNX's Gradient op: adding it to a model, and lowering it.
+//! Lowers ONNX's Gradient op, by differentiating the part of the graph that is lowered already.
+//!
+//! The op names its tensors in attributes: `y` is differentiated with respect to those in `xs`, and
+//! `zs` lists the other inputs that `y` depends on.
 
 use whaam_ir::{Builder, Result, Val, ensure};
 
-use crate::import::node::{Node, required};
+use crate::import::node::Node;
 use crate::proto::{NodeProto, text};
 
 /// The domain of the Gradient op.
 pub const DOMAIN: &str = "ai.onnx.preview.training";
 
-/// Adds the gradients of some seeded values with respect to others. Autodiff lives in a later crate.
+/// Reverse-mode autodiff, which lives in a crate that this one does not depend on.
+///
+/// It takes pairs of a value and its gradient, and the values whose gradients are wanted. It gives
+/// those gradients, with `None` for one that is zero.
 pub type Differentiate =
     for<'b> fn(&'b Builder, &[(Val<'b>, Val<'b>)], &[Val<'b>]) -> Result<Vec<Option<Val<'b>>>>;
 
-pub(crate) fn is_gradient(node: &NodeProto) -> bool {
-    text(&node.domain) == DOMAIN && text(&node.op_type) == "Gradient"
+/// The names of tensors in an attribute of `node`. There are none unless it is a Gradient.
+pub(crate) fn names<'n>(node: &'n NodeProto, attribute_name: &str) -> Vec<&'n str> {
+    let mut names = Vec::new();
+    if text(&node.domain) != DOMAIN || !node.is("Gradient") {
+        return names;
+    }
+    for attribute in &node.attribute {
+        if text(&attribute.name) == attribute_name {
+            let strings = attribute.strings.iter().chain(&attribute.s);
+            names.extend(strings.filter_map(|bytes| str::from_utf8(bytes).ok()));
+        }
+    }
+    names
 }
 
-/// The names in an attribute of `node`, if that is a Gradient.
-pub(crate) fn names<'n>(node: &'n NodeProto, attribute: &'n str) -> impl Iterator<Item = &'n str> {
-    let attributes =
-        node.attribute.iter().filter(move |own| is_gradient(node) && text(&own.name) == attribute);
-    attributes
-        .flat_map(|own| own.strings.iter().chain(&own.s))
-        .filter_map(|name| str::from_utf8(name).ok())
-}
-
+/// The gradient of the sum of `y` for each of `xs`.
 pub(crate) fn lower<'b>(n: &Node<'_, 'b>) -> Result<Vec<Val<'b>>> {
     ensure!(
         n.scope.is_main(),
         Unsupported,
         "a Gradient inside a subgraph or a function is not supported"
     );
-    let (xs, zs) = (n.strings("xs")?, n.strings("zs")?);
+    // The standard lets the inputs be other tensors, at which the graph is evaluated again.
+    let x_names = n.strings("xs")?;
+    let z_names = n.strings("zs")?;
     ensure!(
-        n.proto.input == [&xs[..], &zs].concat(),
+        n.proto.input.iter().eq(x_names.iter().chain(&z_names)),
         Unsupported,
         "a gradient at other values than xs and zs is not supported"
     );
-    let y = n.scope.look_up(&required(n.string("y")?, "y")?)?;
-    let wrt = &n.inputs_from(0)?[..xs.len()];
-    for x in wrt.iter().chain([&y]) {
-        ensure!(x.dtype().is_float(), Model, "only floats have gradients, found {}", x.ty());
+
+    let y = n.scope.look_up(&n.required_string("y")?)?;
+    let xs = &n.inputs_from(0)?[..x_names.len()];
+    for value in xs.iter().chain([&y]) {
+        let ty = value.ty();
+        ensure!(ty.dtype.is_float(), Model, "only floats have gradients, found {ty}");
     }
-    let gradients =
-        (n.scope.context.settings.differentiate)(n.b, &[(y, n.b.full(&y.ty(), 1.0))], wrt)?;
-    Ok(gradients
-        .into_iter()
-        .zip(wrt)
-        .map(|(gradient, x)| gradient.unwrap_or_else(|| x.zeros_like()))
-        .collect())
+
+    let differentiate = n.scope.context.settings.differentiate;
+    let ones = n.b.full(&y.ty(), 1.0);
+    let gradients = differentiate(n.b, &[(y, ones)], xs)?;
+    let pairs = gradients.into_iter().zip(xs);
+    Ok(pairs.map(|(gradient, x)| gradient.unwrap_or_else(|| x.zeros_like())).collect())
 }

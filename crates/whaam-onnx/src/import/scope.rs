@@ -1,44 +1,67 @@
-//! The names that the nodes of one graph can read, and the walk that lowers those nodes.
+//! The names that the nodes of one graph can read, and what all graphs of one import share.
+//!
+//! ONNX connects nodes by the names of tensors. A [`Scope`] maps those to values of the IR. The main
+//! graph has one, and so has each subgraph and each call of a function.
 
 use std::cell::{Cell, RefCell};
 use std::collections::HashMap;
 use std::rc::Rc;
-use std::sync::Arc;
 
-use whaam_ir::{
-    Bindings, Builder, Dim, Error, ErrorKind, Op, Origin, Phase, Result, Source, Val, bail, ensure,
-    error,
-};
+use whaam_ir::{Bindings, Builder, Dim, Error, Op, Result, Val, bail, ensure, error};
 
-use crate::file::order;
-use crate::file::tensor::MAX_RANK;
-use crate::import::annotations;
 use crate::import::functions::{Frame, Functions};
-use crate::import::node::Node;
-use crate::import::static_values::StaticFacts;
-use crate::proto::{GraphProto, NodeProto, ValueInfoProto, text};
-use crate::{Assume, ImportSettings, ops};
+use crate::import::gradient;
+use crate::import::inputs::ObservedValue;
+use crate::import::static_values::{Effect, StaticFacts};
+use crate::proto::{GraphProto, text};
+use crate::{Assume, Document, ImportSettings, LowerLoss};
 
 /// The most subgraphs and functions inside one another.
 pub(crate) const MAX_NESTING: usize = 32;
-/// The most ONNX nodes, with each call of a function and each attempt at a loop's body counted.
-pub(crate) const MAX_NODES: usize = 4_000_000;
-/// The most core nodes in one graph.
-const MAX_CORE_NODES: usize = 16_000_000;
+/// What [`Assume::TypicalLengths`] takes an open length to be: one that no exporter treats specially.
+const TYPICAL_LENGTH: i64 = 7;
 
 /// What all scopes of one import share.
 pub(crate) struct Context<'g> {
     pub settings: &'g ImportSettings<'g>,
     pub functions: Functions<'g>,
-    /// The names in the main graph that gradients are taken with respect to.
-    pub watched: Vec<&'g str>,
-    /// The symbols of the inputs that were seen.
+    pub losses: &'g [LowerLoss],
+    /// The names in the main graph that gradients are taken with respect to, sorted.
+    watched: Vec<&'g str>,
+    /// The lengths and values of the inputs in [`Assume::Inputs`].
     pub samples: RefCell<Bindings>,
-    pub guards: RefCell<Vec<(Dim, i64)>>,
+    /// The numbers that were taken from `samples`.
+    pub guards: RefCell<Vec<ObservedValue>>,
+    /// How many symbols stand for numbers that are measured at run time.
     pub measurements: Cell<u32>,
     pub nodes_lowered: Cell<usize>,
-    /// If set, the main graph's unsupported nodes are listed here and passed over.
-    pub problems: Option<RefCell<Vec<Error>>>,
+    /// If set, the main graph's unsupported nodes are skipped, and their errors listed here.
+    pub skipped: Option<&'g RefCell<Vec<Error>>>,
+}
+
+impl<'g> Context<'g> {
+    pub fn new(
+        document: &'g Document,
+        settings: &'g ImportSettings<'g>,
+        skipped: Option<&'g RefCell<Vec<Error>>>,
+    ) -> Result<Self> {
+        let mut watched: Vec<_> = settings.watched.iter().map(String::as_str).collect();
+        for node in &document.graph().node {
+            watched.extend(gradient::names(node, "xs"));
+        }
+        watched.sort_unstable();
+        Ok(Self {
+            settings,
+            functions: Functions::of(&document.model)?,
+            losses: &document.losses,
+            watched,
+            samples: RefCell::default(),
+            guards: RefCell::default(),
+            measurements: Cell::new(0),
+            nodes_lowered: Cell::new(0),
+            skipped,
+        })
+    }
 }
 
 /// What a name stands for.
@@ -47,35 +70,55 @@ pub(crate) enum Named<'b> {
     Value(Val<'b>),
     /// An optional input that the caller of a function left out.
     Absent,
-    /// The output of a node that was passed over.
-    Failed,
+    /// The output of a node that is unsupported, or that needs such a node.
+    Skipped,
 }
 
+impl<'b> Named<'b> {
+    pub fn value(self) -> Option<Val<'b>> {
+        match self {
+            Self::Value(value) => Some(value),
+            Self::Absent | Self::Skipped => None,
+        }
+    }
+}
+
+/// One graph that is being lowered. `'g` borrows from the model, and `'b` from the builder.
 pub(crate) struct Scope<'g, 'b> {
+    /// The builder that the graph's core ops go to.
     pub b: &'b Builder,
     pub context: &'g Context<'g>,
     pub frame: &'g Frame<'g>,
+    /// What is known of the builder's values. All scopes with the same builder share it.
     pub facts: Rc<RefCell<StaticFacts>>,
-    /// Differs for each seed, run and iteration. Only a model with random ops has one.
+    /// What random ops draw from. It differs for each seed, run and iteration of a loop. Only a
+    /// model with random ops has one.
     pub random_keys: Option<Val<'b>>,
+    /// How many subgraphs and functions are around this graph.
     pub depth: usize,
     pub names: HashMap<&'g str, Named<'b>>,
-    /// The scope around a subgraph that is lowered in place.
+    /// For a subgraph that is lowered in place, the scope whose names it can read too.
     pub parent: Option<&'g Scope<'g, 'b>>,
 }
 
 impl<'g, 'b> Scope<'g, 'b> {
-    pub fn is_main(&self) -> bool {
-        self.depth == 0
+    /// The first scope of `builder`, without names.
+    pub fn new(builder: &'b Builder, context: &'g Context<'g>, frame: &'g Frame<'g>) -> Self {
+        Self {
+            b: builder,
+            context,
+            frame,
+            facts: Rc::default(),
+            random_keys: None,
+            depth: 0,
+            names: HashMap::new(),
+            parent: None,
+        }
     }
 
     /// An empty scope one level deeper, in the same builder.
     pub fn nested(&self) -> Result<Self> {
-        ensure!(
-            self.depth < MAX_NESTING,
-            Model,
-            "subgraphs and functions nest more than {MAX_NESTING} deep"
-        );
+        self.check_nesting()?;
         Ok(Self {
             facts: Rc::clone(&self.facts),
             depth: self.depth + 1,
@@ -85,191 +128,92 @@ impl<'g, 'b> Scope<'g, 'b> {
         })
     }
 
+    /// Fails if no further graph may be nested in this one.
+    pub fn check_nesting(&self) -> Result<()> {
+        let has_room = self.depth < MAX_NESTING;
+        ensure!(has_room, Model, "subgraphs and functions nest more than {MAX_NESTING} deep");
+        Ok(())
+    }
+
+    pub fn is_main(&self) -> bool {
+        self.depth == 0
+    }
+
+    /// Makes `name` stand for `value`, in the type that the program computes in.
     pub fn define(&mut self, name: &'g str, value: Val<'b>) {
         let mut value = value.cast(self.context.settings.computes(value.dtype()));
-        if self.is_main()
-            && value.dtype().is_float()
-            && self.context.watched.binary_search(&name).is_ok()
-        {
-            // It gets a node of its own, which no other name shares and nothing folds away.
+        let is_watched = self.is_main() && self.context.watched.binary_search(&name).is_ok();
+        if is_watched && value.dtype().is_float() {
+            // A gradient for this name must count only the reads of this name. So it gets a node of
+            // its own, which no other name shares and which is not folded into a constant.
             value = value.apply(Op::Reshape(value.shape()));
             self.facts.borrow_mut().forget(value);
         }
         self.names.insert(name, Named::Value(value));
     }
 
+    /// Defines the sparse initializers of `graph` as dense constants.
+    pub fn define_sparse(&mut self, graph: &'g GraphProto) -> Result<()> {
+        for sparse in &graph.sparse_initializer {
+            let dense = sparse.decode().map_err(|error| sparse.values.locate(error))?;
+            self.define(text(&sparse.values.name), self.b.constant(dense));
+        }
+        Ok(())
+    }
+
+    /// What `name` stands for, here or in a scope around.
     pub fn find(&self, name: &str) -> Result<Named<'b>> {
-        let found = std::iter::successors(Some(self), |scope| scope.parent)
-            .find_map(|scope| scope.names.get(name));
-        found
-            .copied()
-            .ok_or_else(|| error!(Model, "no input, initializer or node defines '{name}'"))
+        match (self.names.get(name), self.parent) {
+            (Some(&named), _) => Ok(named),
+            (None, Some(parent)) => parent.find(name),
+            (None, None) => bail!(Model, "no input, initializer or node defines '{name}'"),
+        }
     }
 
+    /// The value called `name`.
     pub fn look_up(&self, name: &str) -> Result<Val<'b>> {
-        let Named::Value(value) = self.find(name)? else { bail!(Model, "'{name}' has no value") };
-        Ok(value)
+        self.find(name)?.value().ok_or_else(|| error!(Model, "'{name}' has no value"))
     }
 
-    pub fn new_symbol(&self, is_length: bool) -> Dim {
-        Dim::measured(
-            self.context.measurements.replace(self.context.measurements.get() + 1),
-            is_length,
-        )
-    }
-
-    /// The number for `dim`, on which `what` depends. Unless it is a constant, it is taken from the
-    /// inputs that were seen, and the program is valid only for such inputs.
-    pub fn specialize(&self, dim: Dim, what: &str) -> Result<i64> {
-        match (dim.known(), &self.context.settings.assume) {
-            (Some(value), _) => Ok(value),
-            _ if dim.newest_measurement().is_some() => {
-                bail!(Unsupported, "{what} is computed from data, which is not supported")
-            }
-            (_, Assume::Inputs(_)) => {
-                let value = self.context.samples.borrow_mut().eval(dim)?.bound()?;
-                self.context.guards.borrow_mut().push((dim, value));
-                Ok(value)
-            }
-            _ => Err(error!(
-                Unsupported,
-                "{what} depends on an input; to train, it must be a constant in the model"
-            )
-            .awaiting_inputs()),
-        }
-    }
-
-    /// Like [`specialize`](Self::specialize) for a truth value, for which typical lengths may stand in.
-    pub fn specialize_condition(&self, holds: Dim, what: &str) -> Result<bool> {
-        /// A length that no exporter treats specially.
-        const TYPICAL: i64 = 7;
-        let is_of_lengths = Dim::symbols_in([holds]).iter().all(|symbol| symbol.is_symbol());
-        match self.context.settings.assume {
-            Assume::TypicalLengths if is_of_lengths => {
-                Ok(Bindings::assuming(TYPICAL).eval(holds)? != Dim::ZERO)
-            }
-            _ => Ok(self.specialize(holds, what)? != 0),
-        }
-    }
-
-    /// Lowers `graph` in place, applied to `arguments`.
-    pub fn call(&self, graph: &GraphProto, arguments: &[Val<'b>]) -> Result<Vec<Val<'b>>> {
-        let mut scope = Scope { parent: Some(self), ..self.nested()? };
-        let (expected, found) = (graph.input.len(), arguments.len());
-        let is_captured = |input: &ValueInfoProto| self.find(text(&input.name)).is_ok();
-        let fits = expected == found || (found == 0 && graph.input.iter().all(is_captured));
-        ensure!(fits, Model, "its subgraph takes {expected} inputs, but gets {found}");
-        for tensor in &graph.initializer {
-            let value = tensor
-                .decode()
-                .map_err(|error| error.within(format!("tensor '{}'", text(&tensor.name))))?;
-            scope.define(text(&tensor.name), self.b.constant(value));
-        }
-        scope.define_sparse(graph)?;
-        graph
-            .input
-            .iter()
-            .zip(arguments)
-            .for_each(|(input, &value)| scope.define(text(&input.name), value));
-        let outputs: Vec<_> = graph.output.iter().map(|output| text(&output.name)).collect();
-        scope.lower(&graph.node, &outputs)?;
-        outputs.iter().map(|name| scope.look_up(name)).collect()
+    pub fn is_skipped(&self, name: &str) -> bool {
+        matches!(self.find(name), Ok(Named::Skipped))
     }
 
     /// Makes each run that needs a result of this graph fail unless `condition` holds.
     pub fn require(&self, condition: Val<'b>, message: &'static str) {
-        self.facts.borrow_mut().required.push((condition.id, message, self.b.origin()));
+        let effect = Effect { condition: condition.id, message, origin: self.b.origin() };
+        self.facts.borrow_mut().effects.push(effect);
     }
 
-    pub fn define_sparse(&mut self, graph: &'g GraphProto) -> Result<()> {
-        for sparse in &graph.sparse_initializer {
-            let name = text(&sparse.values.name);
-            self.define(
-                name,
-                self.b.constant(
-                    sparse.decode().map_err(|error| error.within(format!("tensor '{name}'")))?,
-                ),
+    /// The number for `dim`, on which the program's structure depends. Unless it is a constant, it
+    /// is taken from the sample inputs, and the program is valid only for inputs like those. Errors
+    /// call it `what`.
+    pub fn specialize(&self, dim: Dim, what: &str) -> Result<i64> {
+        if let Some(value) = dim.known() {
+            return Ok(value);
+        }
+        if dim.newest_measurement().is_some() {
+            bail!(Unsupported, "{what} is computed from data, which is not supported");
+        }
+        if !matches!(self.context.settings.assume, Assume::Inputs(_)) {
+            let error = error!(
+                Unsupported,
+                "{what} depends on an input; to train, it must be a constant in the model"
             );
+            return Err(error.awaiting_inputs());
         }
-        Ok(())
+        let value = self.context.samples.borrow_mut().eval(dim)?.bound()?;
+        self.context.guards.borrow_mut().push(ObservedValue { dim, value });
+        Ok(value)
     }
 
-    /// Lowers those of `nodes` that `wanted` need.
-    pub fn lower(&mut self, nodes: &'g [NodeProto], wanted: &[&str]) -> Result<()> {
-        let outer = self.b.origin();
-        for proto in order::needed_nodes(nodes, wanted)? {
-            let lowered = self.context.nodes_lowered.replace(self.context.nodes_lowered.get() + 1);
-            ensure!(
-                lowered < MAX_NODES && self.b.graph().nodes().len() < MAX_CORE_NODES,
-                Model,
-                "the model expands to more than {MAX_NODES} nodes"
-            );
-            let source = Source {
-                name: format!("{}{}", self.frame.path, proto.label()),
-                op_type: Some(text(&proto.op_type).into()),
-                hints: annotations::hints(proto),
-            };
-            let origin = Origin { source: Some(Arc::new(source)), phase: Phase::Forward };
-            self.b.set_origin(origin.clone());
-            let b = self.b;
-            let lowered = b.attempt(|| self.lower_node(proto).map_err(|error| origin.blame(error)));
-            match (lowered, &self.context.problems) {
-                (Err(error), Some(problems))
-                    if self.is_main() && error.kind() == ErrorKind::Unsupported =>
-                {
-                    problems.borrow_mut().push(error);
-                    self.pass_over(proto);
-                }
-                (lowered, _) => lowered?,
-            }
+    /// Like [`specialize`](Self::specialize) for a truth value. If that depends only on the inputs'
+    /// lengths, typical ones may stand in for them.
+    pub fn specialize_condition(&self, condition: Dim, what: &str) -> Result<bool> {
+        let is_of_lengths = Dim::symbols_in([condition]).iter().all(|symbol| symbol.is_symbol());
+        if is_of_lengths && matches!(self.context.settings.assume, Assume::TypicalLengths) {
+            return Ok(Bindings::assuming(TYPICAL_LENGTH).eval(condition)? != Dim::ZERO);
         }
-        self.b.set_origin(outer);
-        Ok(())
-    }
-
-    fn pass_over(&mut self, proto: &'g NodeProto) {
-        self.names.extend(proto.output.iter().map(|name| (name.as_str(), Named::Failed)));
-    }
-
-    fn lower_node(&mut self, proto: &'g NodeProto) -> Result<()> {
-        if self.context.problems.is_some()
-            && proto.reads().any(|name| matches!(self.find(name), Ok(Named::Failed)))
-        {
-            self.pass_over(proto);
-            return Ok(());
-        }
-        let input = |name: &String| match name.is_empty() {
-            true => Ok(None),
-            false => self
-                .find(name)
-                .map(|named| if let Named::Value(value) = named { Some(value) } else { None }),
-        };
-        let outputs = ops::lower(Node::new(
-            self,
-            proto,
-            proto.input.iter().map(input).collect::<Result<_>>()?,
-        ))?;
-        for (position, name) in proto.output.iter().enumerate().filter(|(_, name)| !name.is_empty())
-        {
-            let Some(&value) = outputs.get(position) else {
-                bail!(Unsupported, "output {position}, '{name}', is not supported");
-            };
-            ensure!(value.rank() <= MAX_RANK, Model, "'{name}' has more than {MAX_RANK} axes");
-            let value = self.facts.borrow_mut().folded(self.b, value);
-            self.define(name, self.with_plain_lengths(value)?);
-        }
-        Ok(())
-    }
-
-    /// Gives a length whose formula has grown too long a symbol of its own.
-    fn with_plain_lengths(&self, value: Val<'b>) -> Result<Val<'b>> {
-        let plain = |dim: Dim| {
-            if dim.is_unwieldy() {
-                Ok(self.measure(self.b.dim_value(dim), true)?[0])
-            } else {
-                Ok(dim)
-            }
-        };
-        Ok(value.reshape(&value.shape().into_iter().map(plain).collect::<Result<Vec<_>>>()?))
+        Ok(self.specialize(condition, what)? != 0)
     }
 }

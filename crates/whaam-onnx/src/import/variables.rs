@@ -1,50 +1,58 @@
-//! Initializers that the model itself overwrites, with CopyVarUpdate.
+//! Finds a model's variables: the initializers that it overwrites each time it runs.
+//!
+//! Standard ONNX has none. They come from Graphcore's op `CopyVarUpdate(variable, new_value)`, which
+//! whaam also adds itself to update the running statistics of BatchNormalization.
 
 use std::collections::HashMap;
 
-use whaam_ir::{Result, error};
+use whaam_ir::{Result, bail, ensure};
 
 use crate::proto::{GraphProto, NodeProto, text};
 
-/// Whether `node` overwrites a variable.
-pub fn is_update(node: &NodeProto) -> bool {
-    text(&node.op_type) == "CopyVarUpdate" && text(&node.domain) == "ai.graphcore"
+/// An initializer that the model overwrites.
+pub(crate) struct Variable<'g> {
+    pub name: &'g str,
+    /// The name of the tensor that it equals after a run.
+    pub last_value: &'g str,
 }
 
-/// The name of each variable, with the name of its last value.
+/// Whether `node` overwrites a variable, which is its first input.
+pub fn is_update(node: &NodeProto) -> bool {
+    node.is("CopyVarUpdate") && text(&node.domain) == "ai.graphcore"
+}
+
+/// The variables of `graph`, in the order of its initializers.
 ///
-/// An update's result stands for the variable, so a second update must take that result. Two updates
-/// of the same value would have no order.
-pub(crate) fn last_values(graph: &GraphProto) -> Result<Vec<(&str, &str)>> {
-    let mut next = HashMap::new();
+/// An update's result stands for the variable from then on, so a second update must take that
+/// result. Two updates of the same value would have no order.
+pub(crate) fn find(graph: &GraphProto) -> Result<Vec<Variable<'_>>> {
+    let mut successors = HashMap::new();
     for node in graph.node.iter().filter(|node| is_update(node)) {
-        let names = node.input.first().zip(node.output.first());
-        let (old, new) = names.ok_or_else(|| {
-            error!(
-                Model,
-                "node '{}' (CopyVarUpdate) lacks its variable or its output",
-                node.label()
-            )
-        })?;
-        if next.insert(old.as_str(), new.as_str()).is_some() {
-            return Err(error!(
-                Model,
-                "two CopyVarUpdate nodes overwrite '{old}' in no defined order"
-            ));
-        }
-    }
-    let mut variables = Vec::new();
-    for name in graph.initializer.iter().map(|tensor| text(&tensor.name)) {
-        variables.extend(
-            std::iter::successors(next.remove(name), |value| next.remove(value))
-                .last()
-                .map(|last| (name, last)),
+        ensure!(
+            !node.input.is_empty() && !node.output.is_empty(),
+            Model,
+            "node '{}' (CopyVarUpdate) lacks its variable or its output",
+            node.label()
         );
-    }
-    match next.into_keys().min() {
-        Some(other) => {
-            Err(error!(Model, "CopyVarUpdate overwrites '{other}', which is no initializer"))
+        let old = node.operand(0);
+        if successors.insert(old, node.result()).is_some() {
+            bail!(Model, "two CopyVarUpdate nodes overwrite '{old}' in no defined order");
         }
-        None => Ok(variables),
     }
+
+    let mut variables = Vec::new();
+    for tensor in &graph.initializer {
+        let name = text(&tensor.name);
+        let Some(mut last_value) = successors.remove(name) else { continue };
+        while let Some(next) = successors.remove(last_value) {
+            last_value = next;
+        }
+        variables.push(Variable { name, last_value });
+    }
+
+    // Taking the least name keeps the message the same from run to run.
+    if let Some(stray) = successors.into_keys().min() {
+        bail!(Model, "CopyVarUpdate overwrites '{stray}', which is no initializer");
+    }
+    Ok(variables)
 }

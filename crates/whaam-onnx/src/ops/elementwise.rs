@@ -121,7 +121,7 @@ pub(super) fn divide<'b>(
     let [dividend, mut divisor] = operands(n)?;
     // A divisor that is a size is not checked, so that the quotient stays known as a size.
     let needs_check = match n.scope.static_value(divisor) {
-        Some(StaticValue::InputValues(..)) | None => divisor.dtype().is_integer(),
+        Some(StaticValue::Data { .. }) | None => divisor.dtype().is_integer(),
         Some(known) => known.dims().is_some_and(|dims| dims.contains(&Dim::ZERO)),
     };
     if needs_check {

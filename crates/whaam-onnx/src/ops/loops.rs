@@ -169,7 +169,7 @@ impl<'b> Scope<'_, 'b> {
         })?;
 
         // A While finds its count as it runs, and gives it to a new symbol.
-        let count = known_count.unwrap_or_else(|| self.new_symbol(true));
+        let count = known_count.unwrap_or_else(|| self.new_length_symbol());
         let op = match known_count {
             Some(_) => Op::Loop { count, carried },
             None => Op::While { count, carried },

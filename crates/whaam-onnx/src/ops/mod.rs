@@ -240,8 +240,8 @@ pub(crate) fn lower<'b>(n: Node<'_, 'b>) -> Result<Vec<Val<'b>>> {
             return custom::lower(&n, op);
         }
     }
-    if loss_node::is_loss(n.proto) {
-        return loss_node::lower_loss(&n);
+    if let Some(index) = n.proto.loss_index() {
+        return loss_node::lower(&n, index);
     }
 
     let built_in = find(n.proto);

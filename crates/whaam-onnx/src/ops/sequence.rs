@@ -60,7 +60,7 @@ fn optional<'b>(n: &Node<'_, 'b>) -> Result<Val<'b>> {
         && n.optional(0).is_none()
     {
         let empty = container(n, DType::Optional, &[])?;
-        return Ok(n.scope.with_item_type(empty, Some(declared.form()?)));
+        return Ok(n.scope.with_item_type(empty, Some(declared.partial_type()?)));
     }
     container(n, DType::Optional, &[n.input(0)?])
 }

@@ -111,13 +111,6 @@ impl LossKind {
     }
 }
 
-/// [`LossKind::mean_of`] for the kind that `json` describes.
-pub fn mean_loss<'b>(json: &str, operands: &[Val<'b>]) -> Result<Val<'b>> {
-    let kind: LossKind =
-        serde_json::from_str(json).map_err(|why| error!(Model, "the loss is malformed: {why}"))?;
-    kind.mean_of(operands)
-}
-
 /// The position of the axis of classes in `output`. A negative `axis` counts from the end.
 fn class_axis(output: &TensorType, axis: i64) -> Result<usize> {
     let rank = output.rank() as i64;

@@ -1,11 +1,14 @@
-//! Ops that users define.
+//! [`CustomOp`], an op that a user's own functions compute.
+//!
+//! Those functions take this crate's public types. [`UserDefinition`] converts to and from the
+//! importer's, and says in each error which of the functions failed.
 
 use std::collections::BTreeMap;
 use std::fmt;
 use std::sync::Arc;
 
-use whaam_ir::{Dim, error};
-use whaam_onnx::{Definition, OpenType};
+use whaam_ir::{Dim, bail, error};
+use whaam_onnx::{Definition, GradientArguments, OutputType};
 
 use crate::{DType, Dimension, Result, Tensor};
 
@@ -32,8 +35,36 @@ pub enum Attribute {
     Tensor(Tensor),
 }
 
-type Function<In, Out> = Arc<dyn Fn(&[In], &Attributes) -> Result<Vec<Out>, Failure> + Send + Sync>;
-type Gradient = dyn Fn(&[Tensor], &[Tensor], &[Tensor], &Attributes) -> Result<Vec<Option<Tensor>>, Failure>
+impl Attribute {
+    fn from_inner(inner: &whaam_onnx::Attribute) -> Self {
+        match inner.clone() {
+            whaam_onnx::Attribute::Int(value) => Self::Int(value),
+            whaam_onnx::Attribute::Ints(values) => Self::Ints(values),
+            whaam_onnx::Attribute::Float(value) => Self::Float(value),
+            whaam_onnx::Attribute::Floats(values) => Self::Floats(values),
+            whaam_onnx::Attribute::Text(text) => Self::String(text),
+            whaam_onnx::Attribute::Texts(texts) => Self::Strings(texts),
+            whaam_onnx::Attribute::Tensor(tensor) => Self::Tensor(Tensor(tensor)),
+        }
+    }
+
+    pub(crate) fn inner(&self) -> whaam_onnx::Attribute {
+        match self.clone() {
+            Self::Int(value) => whaam_onnx::Attribute::Int(value),
+            Self::Ints(values) => whaam_onnx::Attribute::Ints(values),
+            Self::Float(value) => whaam_onnx::Attribute::Float(value),
+            Self::Floats(values) => whaam_onnx::Attribute::Floats(values),
+            Self::String(text) => whaam_onnx::Attribute::Text(text),
+            Self::Strings(texts) => whaam_onnx::Attribute::Texts(texts),
+            Self::Tensor(tensor) => whaam_onnx::Attribute::Tensor(tensor.0),
+        }
+    }
+}
+
+type Compute = dyn Fn(&[Tensor], &Attributes) -> Result<Vec<Tensor>, Failure> + Send + Sync;
+type ShapeRule =
+    dyn Fn(&[TensorType], &Attributes) -> Result<Vec<TensorType>, Failure> + Send + Sync;
+type GradientRule = dyn Fn(&[Tensor], &[Tensor], &[Tensor], &Attributes) -> Result<Vec<Option<Tensor>>, Failure>
     + Send
     + Sync;
 
@@ -59,9 +90,9 @@ type Gradient = dyn Fn(&[Tensor], &[Tensor], &[Tensor], &Attributes) -> Result<V
 pub struct CustomOp {
     domain: String,
     name: String,
-    compute: Function<Tensor, Tensor>,
-    shape: Function<TensorType, TensorType>,
-    gradient: Option<Arc<Gradient>>,
+    compute: Arc<Compute>,
+    shape: Arc<ShapeRule>,
+    gradient: Option<Arc<GradientRule>>,
 }
 
 impl CustomOp {
@@ -71,7 +102,7 @@ impl CustomOp {
         name: impl Into<String>,
         compute: impl Fn(&[Tensor], &Attributes) -> Result<Vec<Tensor>, Failure> + Send + Sync + 'static,
     ) -> Self {
-        let shape: Function<TensorType, TensorType> =
+        let shape: Arc<ShapeRule> =
             Arc::new(|inputs, _| Ok(inputs.iter().take(1).cloned().collect()));
         Self {
             domain: domain.into(),
@@ -111,16 +142,13 @@ impl CustomOp {
         Self { gradient: Some(Arc::new(rule)), ..self }
     }
 
+    /// This op as the importer takes it.
     pub(crate) fn inner(&self) -> whaam_onnx::CustomOp {
         whaam_onnx::CustomOp {
             domain: self.domain.clone(),
             name: self.name.clone(),
-            definition: Arc::new(self.clone()),
+            definition: Arc::new(UserDefinition { op: self.clone() }),
         }
-    }
-
-    fn blame<T>(&self, function: &str, result: Result<T, Failure>) -> Result<T> {
-        result.map_err(|why| error!(CustomOp, "the {function} of {} failed: {why}", self.name))
     }
 }
 
@@ -133,55 +161,53 @@ impl fmt::Debug for CustomOp {
     }
 }
 
-fn public_attributes(attributes: &whaam_onnx::Attributes) -> Attributes {
-    use whaam_onnx::Attribute as Inner;
-    let public = |value| match value {
-        Inner::Int(value) => Attribute::Int(value),
-        Inner::Ints(values) => Attribute::Ints(values),
-        Inner::Float(value) => Attribute::Float(value),
-        Inner::Floats(values) => Attribute::Floats(values),
-        Inner::Text(text) => Attribute::String(text),
-        Inner::Texts(texts) => Attribute::Strings(texts),
-        Inner::Tensor(tensor) => Attribute::Tensor(Tensor(tensor)),
-    };
-    attributes.iter().map(|(name, value)| (name.clone(), public(value.clone()))).collect()
+/// A user's functions, behind the importer's trait.
+struct UserDefinition {
+    op: CustomOp,
 }
 
-fn public_tensors(tensors: &[whaam_ir::Tensor]) -> Vec<Tensor> {
-    tensors.iter().cloned().map(Tensor).collect()
+impl UserDefinition {
+    /// The error for the failure of the user's `function`.
+    fn failed(&self, function: &str, why: &Failure) -> crate::Error {
+        error!(CustomOp, "the {function} of {} failed: {why}", self.op.name)
+    }
+
+    /// The length of an `axis` that the shape rule gave for these `inputs`, unless it is open.
+    fn output_dim(&self, axis: &Dimension, inputs: &[whaam_ir::TensorType]) -> Result<Option<Dim>> {
+        match axis {
+            Dimension::Fixed(len) => Ok(Some(Dim::from(*len))),
+            Dimension::Unnamed => Ok(None),
+            Dimension::Named(name) => {
+                let mut input_dims = inputs.iter().flat_map(|ty| &ty.shape);
+                let Some(&dim) = input_dims.find(|dim| public_dimension(dim) == *axis) else {
+                    bail!(
+                        CustomOp,
+                        "the shape rule of {} gave an axis '{name}', which no input has",
+                        self.op.name
+                    );
+                };
+                Ok(Some(dim))
+            }
+        }
+    }
 }
 
-#[doc(hidden)]
-impl Definition for CustomOp {
+impl Definition for UserDefinition {
     fn infer(
         &self,
         inputs: &[whaam_ir::TensorType],
         attributes: &whaam_onnx::Attributes,
-    ) -> Result<Vec<OpenType>> {
-        let public = |dim: &Dim| {
-            dim.size().map_or_else(|| Dimension::Named(dim.to_string()), Dimension::Fixed)
-        };
-        let inner = |axis: Dimension| match &axis {
-            Dimension::Fixed(len) => Ok(Some(Dim::from(*len))),
-            Dimension::Unnamed => Ok(None),
-            Dimension::Named(name) => {
-                let found = inputs.iter().flat_map(|ty| &ty.shape).find(|dim| public(dim) == axis);
-                found.map(|&dim| Some(dim)).ok_or_else(|| {
-                    error!(
-                        CustomOp,
-                        "the shape rule of {} gave an axis '{name}', which no input has", self.name
-                    )
-                })
-            }
-        };
-        let types: Vec<_> =
-            inputs.iter().map(|ty| (ty.dtype, ty.shape.iter().map(public).collect())).collect();
-        let outputs =
-            self.blame("shape rule", (self.shape)(&types, &public_attributes(attributes)))?;
-        outputs
-            .into_iter()
-            .map(|(dtype, shape)| Ok((dtype, shape.into_iter().map(inner).collect::<Result<_>>()?)))
-            .collect()
+    ) -> Result<Vec<OutputType>> {
+        let input_types: Vec<_> = inputs.iter().map(public_type).collect();
+        let inferred = (self.op.shape)(&input_types, &public_attributes(attributes));
+        let inferred = inferred.map_err(|why| self.failed("shape rule", &why))?;
+
+        let mut outputs = Vec::new();
+        for (dtype, shape) in inferred {
+            let axes = shape.iter().map(|axis| self.output_dim(axis, inputs));
+            outputs.push(OutputType { dtype, axes: axes.collect::<Result<_>>()? });
+        }
+        Ok(outputs)
     }
 
     fn compute(
@@ -189,26 +215,50 @@ impl Definition for CustomOp {
         inputs: &[whaam_ir::Tensor],
         attributes: &whaam_onnx::Attributes,
     ) -> Result<Vec<whaam_ir::Tensor>> {
-        let outputs = (self.compute)(&public_tensors(inputs), &public_attributes(attributes));
-        Ok(self.blame("function", outputs)?.into_iter().map(|output| output.0).collect())
+        let outputs = (self.op.compute)(&public_tensors(inputs), &public_attributes(attributes));
+        let outputs = outputs.map_err(|why| self.failed("function", &why))?;
+        Ok(outputs.into_iter().map(|output| output.0).collect())
     }
 
     fn has_gradient(&self) -> bool {
-        self.gradient.is_some()
+        self.op.gradient.is_some()
     }
 
     fn gradient(
         &self,
-        values: [&[whaam_ir::Tensor]; 3],
+        arguments: &GradientArguments<'_>,
         attributes: &whaam_onnx::Attributes,
     ) -> Result<Vec<Option<whaam_ir::Tensor>>> {
-        let rule = self
-            .gradient
-            .as_ref()
-            .ok_or_else(|| error!(Internal, "{} has no gradient", self.name))?;
-        let [inputs, outputs, seeds] = values.map(public_tensors);
-        let gradients = self
-            .blame("gradient", rule(&inputs, &outputs, &seeds, &public_attributes(attributes)))?;
-        Ok(gradients.into_iter().map(|gradient| Some(gradient?.0)).collect())
+        let Some(rule) = &self.op.gradient else {
+            bail!(Internal, "{} has no gradient", self.op.name);
+        };
+        let gradients = rule(
+            &public_tensors(arguments.inputs),
+            &public_tensors(arguments.outputs),
+            &public_tensors(arguments.output_gradients),
+            &public_attributes(attributes),
+        );
+        let gradients = gradients.map_err(|why| self.failed("gradient", &why))?;
+        Ok(gradients.into_iter().map(|gradient| gradient.map(|tensor| tensor.0)).collect())
     }
+}
+
+/// A length that is not a number is named by its formula, such as `2*batch`.
+fn public_dimension(dim: &Dim) -> Dimension {
+    match dim.size() {
+        Some(len) => Dimension::Fixed(len),
+        None => Dimension::Named(dim.to_string()),
+    }
+}
+
+fn public_type(ty: &whaam_ir::TensorType) -> TensorType {
+    (ty.dtype, ty.shape.iter().map(public_dimension).collect())
+}
+
+fn public_attributes(attributes: &whaam_onnx::Attributes) -> Attributes {
+    attributes.iter().map(|(name, value)| (name.clone(), Attribute::from_inner(value))).collect()
+}
+
+fn public_tensors(tensors: &[whaam_ir::Tensor]) -> Vec<Tensor> {
+    tensors.iter().cloned().map(Tensor).collect()
 }

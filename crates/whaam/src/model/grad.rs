@@ -6,7 +6,7 @@ use whaam_edit::Editor;
 use whaam_ir::ensure;
 use whaam_train::LossKind;
 
-use crate::model::metadata::to_json;
+use crate::trainer::loss::custom::lowering;
 use crate::{ErrorKind, Loss, Model, Repair, Result};
 
 /// Which gradients [`grad`] adds.
@@ -72,13 +72,13 @@ pub fn grad(model: &Model, gradients: &Grad) -> Result<Model> {
         inputs.iter().try_for_each(|input| editor.input(input.name, &input.ty))?;
         let operands: Vec<_> =
             [y.as_str()].into_iter().chain(inputs.iter().map(|input| input.name)).collect();
-        (y, ty) = (editor.loss(to_json(&of.kind), &operands), ty.with_shape([]));
+        (y, ty) = (editor.loss(&operands, lowering(&of.kind)), ty.with_shape([]));
     }
     if let Some(name) = cotangent {
         editor.input(name, &ty)?;
         y = editor.op("Mul", &[&y, name], Vec::new());
     }
-    editor.gradients(y, &typed[1..]);
+    editor.gradients(y, wrt, &types[1..]);
     (model.document, model.has_new_gradients) = (editor.document, true);
     model.identity = Default::default();
     Ok(model)

@@ -115,7 +115,8 @@ impl Backbone {
             pool: head.pool,
             mask: self.mask.as_deref(),
         };
-        let (document, new_weights) = whaam_edit::with_head(&self.model.document, &edit)?;
+        let whaam_edit::WithHead { document, new_weights } =
+            whaam_edit::with_head(&self.model.document, &edit)?;
         let table = whaam_edit::find_parameters(&document);
 
         let mut model = self.model.derived(document, table);

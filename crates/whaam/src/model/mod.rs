@@ -97,7 +97,6 @@ pub(crate) struct Repaired {
 /// as 0 or 1.
 pub(crate) const TYPICAL: ImportSettings<'static> = ImportSettings {
     differentiate: whaam_train::backpropagate,
-    lower_loss: whaam_train::mean_loss,
     widens: false,
     ops: &[],
     seed: 0,

@@ -62,7 +62,7 @@ impl ClassDecoder {
         let final_ops = [Op::from(Activation::Sigmoid), Op::from(Composite::Softmax)];
         let scores_are_probabilities =
             final_ops.iter().any(|op| program.graph.comes_from(value, op))
-                || whaam_edit::scores(&model.document, &output).1;
+                || whaam_edit::scores(&model.document, &output).are_probabilities;
         Ok(Some(Box::new(Self {
             output,
             width,

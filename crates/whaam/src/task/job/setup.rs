@@ -35,7 +35,7 @@ impl Setup {
     /// For the model's own output.
     pub fn new(model: &Model, data: &Data, job: &JobOptions, options: Options) -> Result<Self> {
         let name = match &job.output {
-            Some(name) => whaam_edit::scores(&model.document, name).0,
+            Some(name) => whaam_edit::scores(&model.document, name).name,
             None => default_output(model)?,
         };
         let recorded = recorded_loss(model)?.filter(|recorded| recorded.output == name);
@@ -156,7 +156,7 @@ pub(crate) fn default_output(model: &Model) -> Result<String> {
             "the model has the outputs {names:?}; choose one with --output, or add one with --head"
         );
     };
-    Ok(whaam_edit::scores(&model.document, &output).0)
+    Ok(whaam_edit::scores(&model.document, &output).name)
 }
 
 fn task_for_labels(examples: &Examples, output: &Output) -> Result<&'static dyn task::Task> {

@@ -7,7 +7,6 @@ use whaam_edit::Editor;
 use whaam_ir::{Dim, bail, ensure};
 use whaam_train::{LabelKind, LossInput, LossKind};
 
-use crate::model::metadata::to_json;
 use crate::{Attribute, DType, Dimension, Loss, Model, Options, Result, Tensor};
 
 /// A tensor in a [`Builder`]. It converts to the name that a loss takes.
@@ -133,17 +132,10 @@ impl Value {
     }
 }
 
-fn inner(attribute: &Attribute) -> whaam_onnx::Attribute {
-    use whaam_onnx::Attribute as Inner;
-    match attribute.clone() {
-        Attribute::Int(value) => Inner::Int(value),
-        Attribute::Ints(values) => Inner::Ints(values),
-        Attribute::Float(value) => Inner::Float(value),
-        Attribute::Floats(values) => Inner::Floats(values),
-        Attribute::String(text) => Inner::Text(text),
-        Attribute::Strings(texts) => Inner::Texts(texts),
-        Attribute::Tensor(tensor) => Inner::Tensor(tensor.0),
-    }
+/// The function by which the importer builds a loss of this `kind`, as the mean over a batch.
+pub(crate) fn lowering(kind: &LossKind) -> whaam_onnx::LowerLoss {
+    let kind = kind.clone();
+    Arc::new(move |operands| kind.mean_of(operands))
 }
 
 /// A loss whose labels are an input, and its number of classes.
@@ -199,7 +191,7 @@ impl Tracer<'_> {
             }
             operands.push(name);
         }
-        Ok(self.editor.loss(to_json(&loss.kind), &operands))
+        Ok(self.editor.loss(&operands, lowering(&loss.kind)))
     }
 
     fn take(&mut self, step: &Step, count: usize) -> Result<Vec<String>> {
@@ -216,7 +208,7 @@ impl Tracer<'_> {
                 let inputs =
                     inputs.iter().map(|input| self.name(&input.0)).collect::<Result<Vec<_>>>()?;
                 let attributes =
-                    attributes.iter().map(|(name, value)| (name.as_str(), inner(value))).collect();
+                    attributes.iter().map(|(name, value)| (name.as_str(), value.inner())).collect();
                 self.editor.newest_op(
                     op_type,
                     &Vec::from_iter(inputs.iter().map(String::as_str)),
@@ -255,7 +247,7 @@ impl Loss {
         let mut loss = tracer.resolved(loss)?;
         loss.output = match loss.kind.labels() {
             LabelKind::Classes { .. } => tracer.editor.logits(&loss.output)?,
-            _ => whaam_edit::scores(&tracer.editor.document, &loss.output).0,
+            _ => whaam_edit::scores(&tracer.editor.document, &loss.output).name,
         };
         let Tracer { editor, labelled, .. } = tracer;
         model.document = editor.document;
