@@ -141,7 +141,7 @@ def test_a_trainer_fits_and_evaluates_a_frame_as_it_does_arrays():
         ({"epoch": 3}, "did you mean 'epochs'"),
         ({"epochs": 0}, "epochs"),
         ({"epochs": "three"}, "epochs"),
-        ({"lr": -1}, "lr"),
+        ({"lr": -1}, "learning rate"),
         ({"validation": 1.5}, "validation"),
         ({"loss": "hinge"}, "hinge"),
         ({"optimizer": "newton"}, "newton"),
