@@ -123,9 +123,9 @@ pub(crate) trait Target: Copy {
     /// `LANES` floats must be readable at `source`.
     #[inline(always)]
     unsafe fn read(self, source: *const f32) -> Self::Vector {
-        // SAFETY: the caller guarantees the length.
-        let lanes = unsafe { std::slice::from_raw_parts(source, Self::LANES) };
-        Self::Vector::from_slice(self.token(), lanes)
+        // Going through a slice would leave a test for a null pointer in the micro-kernel's loop.
+        // SAFETY: the array has `LANES` floats, which the caller guarantees.
+        Self::Vector::load_array(self.token(), unsafe { *source.cast() })
     }
 
     /// Stores a whole vector without a bounds check.
@@ -135,8 +135,8 @@ pub(crate) trait Target: Copy {
     /// `LANES` floats must be writable at `target`.
     #[inline(always)]
     unsafe fn write(self, vector: Self::Vector, target: *mut f32) {
-        // SAFETY: the caller guarantees the length.
-        vector.store_slice(unsafe { std::slice::from_raw_parts_mut(target, Self::LANES) });
+        // SAFETY: the array has `LANES` floats, which the caller guarantees.
+        vector.store_array(unsafe { &mut *target.cast() });
     }
 }
 
