@@ -6,15 +6,25 @@ Inputs that decide shapes or axes are stored in each model, so that its import g
 import sys
 from pathlib import Path
 
+import numpy as np
 import test_classical
 import test_control
 import test_microsoft
 from node_cases import all_cases, feed_of
-from onnx import ModelProto
-from test_node_gradients import with_settings_stored
+from onnx import ModelProto, numpy_helper
 
 # The fuzzer gets through many more small files than large ones.
 MAX_BYTES = 4096
+
+
+def with_settings_stored(model: ModelProto, feed: dict[str, object]) -> ModelProto:
+    """Turn the model's integer and boolean inputs into initializers with the fed values."""
+    for declared in list(model.graph.input):
+        value = feed[declared.name]
+        if isinstance(value, np.ndarray) and value.dtype.kind in "iub":
+            model.graph.input.remove(declared)
+            model.graph.initializer.append(numpy_helper.from_array(value, declared.name))
+    return model
 
 
 def models() -> list[ModelProto]:
