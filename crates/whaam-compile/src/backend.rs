@@ -1,4 +1,7 @@
-//! What a device must provide.
+//! The interface between the compiler and a device.
+//!
+//! A device implements two traits. [`KernelSet`] answers the passes' questions before any shape is
+//! known. [`Backend`] holds tensors, turns a schedule with known shapes into a plan, and runs it.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -13,7 +16,8 @@ pub trait KernelSet {
     /// without one runs on the reference interpreter.
     fn has_kernel(&self, graph: &Graph, node: &Node) -> bool;
 
-    /// Whether updating only some rows of a table is a kernel of its own.
+    /// Whether there is a kernel for `SparseAdam`, which takes the gradient of an embedding table
+    /// as the rows that were looked up.
     fn updates_rows(&self) -> bool {
         false
     }
@@ -34,12 +38,22 @@ pub trait KernelSet {
     }
 }
 
-/// A program's state during one run.
+/// A program's state during one run: its weights, the optimiser's moments and its variables.
 pub enum State<'a, Buffer> {
     /// For an entry without updates, which may run beside others.
     Shared(&'a [Buffer]),
     /// For an entry with updates.
     Exclusive(&'a mut [Buffer]),
+}
+
+impl<Buffer> State<'_, Buffer> {
+    /// The buffer of each slot, for reading.
+    pub fn buffers(&self) -> &[Buffer] {
+        match self {
+            Self::Shared(buffers) => buffers,
+            Self::Exclusive(buffers) => buffers,
+        }
+    }
 }
 
 /// A device that runs schedules.
@@ -94,7 +108,7 @@ pub struct KernelInfo {
     pub sources: Vec<Arc<Source>>,
     /// The part of the step that it belongs to.
     pub phase: Phase,
-    /// The floating-point operations of its products.
+    /// The floating-point operations of its matmuls and convolutions.
     pub flops: u64,
     /// The size of its operands and results.
     pub bytes: usize,
@@ -118,7 +132,7 @@ impl KernelInfo {
         }
     }
 
-    /// Describes `node` on the reference interpreter.
+    /// Describes a node that has no tuned kernel: a host op, or one that the reference interpreter runs.
     pub fn reference(node: &Node) -> Self {
         let place = if matches!(node.op, Op::Host(_)) { "host" } else { "reference" };
         Self::new(format!("{place}:{}", node.op.name()), node)

@@ -1,19 +1,31 @@
-//! Turns a program into schedules, and binds them to shapes.
+//! The compiler's middle: from a program's graph to an ordered list of kernels with planned memory.
+//!
+//! One entry of a program goes through the folders in this order:
+//!
+//! 1. `passes` simplify the graph and rewrite it for a device.
+//! 2. `fusion` groups elementwise nodes into single kernels.
+//! 3. `schedule` orders the nodes. Dimensions may still be symbols, so one [`Schedule`] serves all
+//!    input shapes.
+//! 4. [`bind`] runs once for each set of input shapes. It gives each value its strides and its
+//!    place in memory, and asks a [`Backend`] for the kernels.
+//!
+//! Nothing here runs a kernel. That is the job of `whaam-runtime` and the back ends.
 //!
 //! Internal to whaam; only the crate `whaam` is a stable interface.
 
 #![forbid(unsafe_code)]
 
+mod analysis;
 mod backend;
 pub mod bind;
 mod fusion;
 mod passes;
 mod schedule;
-mod sizes;
 
+pub use analysis::first_capture;
 pub use backend::{Backend, KernelInfo, KernelSet, PlanInfo, State};
 pub use bind::layout::{AxisOrder, Layout, LayoutProposal, PackedUse, state_layouts};
 pub use fusion::{MAX_FUSED_INPUTS, MAX_FUSED_NODES, MAX_FUSED_WIDTH};
-pub use passes::{BindOptions, FOLD_FROZEN, PREPACK_WEIGHTS, Passes, fold_frozen};
+pub use passes::{BindOptions, FOLD_FROZEN, Passes, fold_frozen};
 pub use schedule::budget::{MemoryBudget, MemoryStrategy, Recompute};
 pub use schedule::{Schedule, Sinks, is_cut};

@@ -1,4 +1,4 @@
-//! Buffers that are alive together never share memory.
+//! The arena's packing: buffers that are live together never share memory, and little is wasted.
 
 use whaam_compile::bind::arena::{ALIGNMENT, Lifetime, live_bytes, pack};
 
@@ -6,18 +6,29 @@ use whaam_compile::bind::arena::{ALIGNMENT, Lifetime, live_bytes, pack};
 fn random_lifetimes_never_overlap() {
     let mut rng = fastrand::Rng::with_seed(1);
     for _ in 0..200 {
-        let lifetime = |_| {
+        let mut buffers = Vec::new();
+        for _ in 0..60 {
             let first = rng.usize(..40);
-            Lifetime { bytes: rng.usize(..5000), first, last: first + rng.usize(..12) }
-        };
-        let buffers: Vec<_> = (0..60).map(lifetime).collect();
+            buffers.push(Lifetime {
+                bytes: rng.usize(..5000),
+                first,
+                last: first + rng.usize(..12),
+            });
+        }
+
         let arena = pack(&buffers);
-        let placed: Vec<_> = buffers.iter().zip(&arena.offsets).collect();
-        for (index, &(a, &at)) in placed.iter().enumerate() {
-            assert!(at % ALIGNMENT == 0 && at + a.bytes <= arena.bytes);
-            for &(b, &other) in &placed[..index] {
-                let apart_in_time = a.last < b.first || b.last < a.first;
-                assert!(apart_in_time || at.max(other) >= (at + a.bytes).min(other + b.bytes));
+        let memory_of = |id: usize| arena.offsets[id]..arena.offsets[id] + buffers[id].bytes;
+        for (id, buffer) in buffers.iter().enumerate() {
+            let memory = memory_of(id);
+            assert_eq!(memory.start % ALIGNMENT, 0);
+            assert!(memory.end <= arena.bytes);
+
+            for (other_id, other) in buffers[..id].iter().enumerate() {
+                let other_memory = memory_of(other_id);
+                let apart_in_time = buffer.last < other.first || other.last < buffer.first;
+                let apart_in_memory =
+                    memory.start.max(other_memory.start) >= memory.end.min(other_memory.end);
+                assert!(apart_in_time || apart_in_memory);
             }
         }
     }
@@ -27,18 +38,23 @@ fn random_lifetimes_never_overlap() {
 fn a_chain_needs_two_buffers() {
     let chain: Vec<_> =
         (0..100).map(|first| Lifetime { bytes: 640, first, last: first + 1 }).collect();
-    assert_eq!(pack(&chain).bytes, 1280);
+    assert_eq!(pack(&chain).bytes, 2 * 640);
 }
 
 #[test]
 fn packing_stays_near_the_live_peak() {
+    // As in training: activations that are kept for the backward pass, and short-lived temporaries.
     let mut rng = fastrand::Rng::with_seed(2);
-    // As in training: results kept until the way back, and short-lived ones in between.
-    let buffer = |first: usize| match rng.u8(..3) {
-        0 if first < 300 => Lifetime { bytes: 64 * rng.usize(1..400), first, last: 600 - first },
-        _ => Lifetime { bytes: 64 * rng.usize(1..900), first, last: first + rng.usize(1..5) },
-    };
-    let buffers: Vec<_> = (0..600).map(buffer).collect();
+    let mut buffers = Vec::new();
+    for first in 0..600 {
+        let is_activation = rng.u8(..3) == 0 && first < 300;
+        buffers.push(if is_activation {
+            Lifetime { bytes: 64 * rng.usize(1..400), first, last: 600 - first }
+        } else {
+            Lifetime { bytes: 64 * rng.usize(1..900), first, last: first + rng.usize(1..5) }
+        });
+    }
+
     let peak = live_bytes(&buffers, 605).into_iter().max().unwrap();
     assert!(pack(&buffers).bytes <= peak + peak / 20);
 }

@@ -1,33 +1,35 @@
-//! What the core mechanisms and the memory savings do to a training graph, with text in and text out.
+//! The mechanisms of `docs/mechanisms.md`, and the passes that save memory, with text in and text out.
 
 mod support;
 
 use insta::assert_snapshot;
-use support::{Everything, after_autodiff, before_autodiff, nodes, only, program};
-use whaam_compile::{MemoryStrategy, Passes, Recompute, Schedule};
+use support::{after_autodiff, before_autodiff, lowered, nodes, only, program};
+use whaam_compile::{MemoryStrategy, Recompute};
 use whaam_ir::{Builder, Graph};
 
-/// The gradients of the first output of `text`, seeded with a new input, for its last `count` inputs.
-/// Any other outputs stay, in front.
+/// The graph that differentiates the first output of `text` by its last `count` inputs.
+///
+/// It takes that output's gradient and then the inputs of `text`. It gives the other outputs of
+/// `text`, and then the gradients.
 fn gradients(text: &str, count: usize) -> Graph {
-    let (graph, b) = (text.parse::<Graph>().unwrap(), Builder::default());
-    let seed = b.input(graph.ty(graph.outputs[0]).clone());
-    let inputs = b.inputs_like(&graph);
-    let mut outputs = b.inline(&graph, &inputs).unwrap();
-    let y = outputs.remove(0);
+    let forward: Graph = text.parse().unwrap();
+    let builder = Builder::default();
+    let seed = builder.input(forward.ty(forward.outputs[0]).clone());
+    let inputs = builder.inputs_like(&forward);
+    let mut outputs = builder.inline(&forward, &inputs).unwrap();
+
+    let differentiated = outputs.remove(0);
+    let variables = &inputs[inputs.len() - count..];
     let gradients =
-        whaam_train::backpropagate(&b, &[(y, seed)], &inputs[inputs.len() - count..]).unwrap();
+        whaam_train::backpropagate(&builder, &[(differentiated, seed)], variables).unwrap();
     outputs.extend(gradients.into_iter().flatten());
-    let graph = b.finish(&outputs).unwrap();
+
+    let graph = builder.finish(&outputs).unwrap();
     graph.sliced(&graph.outputs)
 }
 
-fn lowered(graph: &Graph, passes: &[&str], savings: MemoryStrategy, feed_count: usize) -> String {
-    nodes(&only(passes).lower(graph, &Everything, &savings, feed_count).unwrap())
-}
-
 #[test]
-fn both_gradients_of_a_product_are_products_that_inherit_its_split() {
+fn both_gradients_of_a_matmul_are_matmuls_that_inherit_its_split() {
     let text = "
         input %x: float32[b, c, s, 4]
         input %w: float32[4, 6]
@@ -45,7 +47,7 @@ fn both_gradients_of_a_product_are_products_that_inherit_its_split() {
 }
 
 #[test]
-fn a_product_split_by_depth_accumulates() {
+fn a_matmul_split_by_depth_accumulates() {
     let text = "
         input %x: float32[3, 4]
         input %w: float32[4, 6]
@@ -111,7 +113,7 @@ const TIED: &str = "
     return %y";
 
 #[test]
-fn a_tied_lookup_reads_the_weight_itself_in_the_products_blocks() {
+fn a_tied_lookup_reads_the_weight_itself_in_the_matmuls_blocks() {
     assert_snapshot!(before_autodiff(&["tied-gather"], TIED), @r#"
     %2 = Gather(1) %1 %0
     %3 = Permute([1,0]) %2
@@ -119,8 +121,10 @@ fn a_tied_lookup_reads_the_weight_itself_in_the_products_blocks() {
     return %4
     "#);
     let direct = only(&["tied-gather"]).prepare(program(TIED, 0)).unwrap().graph;
-    let lookup = lowered(&direct, &["split-matmuls"], MemoryStrategy::default(), 0);
-    assert_snapshot!(lookup.split("\n%13").next().unwrap(), @r#"
+    let split = lowered(&direct, &["split-matmuls"], MemoryStrategy::default(), 0);
+    // The lookup ends at %12. The pieces of the matmul follow.
+    let (lookup, _matmul) = split.split_once("\n%13").unwrap();
+    assert_snapshot!(lookup, @r#"
     %2 = Slice(axis:1,start:0,len:3,step:1) %1
     %3 = Dims(shape:[],values:[0])
     %4 = Broadcast(["n"]) %3
@@ -135,26 +139,6 @@ fn a_tied_lookup_reads_the_weight_itself_in_the_products_blocks() {
     "#);
 }
 
-#[test]
-fn a_variable_is_read_before_its_next_value_is_computed_over_it() {
-    let text = "
-        input %a: float32[2]
-        input %b: float32[2]
-        %next_a = Unary(Neg) %b
-        %old_a = Unary(Exp) %a
-        return %old_a %next_a %a";
-    let schedule = Schedule::for_entry(&program(text, 2), 0).unwrap().compiled(
-        &Passes::none(),
-        &Everything,
-        &MemoryStrategy::default(),
-    );
-    assert_snapshot!(nodes(&schedule.unwrap().graph), @r#"
-    %2 = Unary(Exp) %0
-    %3 = Unary(Neg) %1
-    return %2 %3 %0
-    "#);
-}
-
 const LAYERS: &str = "
     input %x: float32[4, 8]
     input %w: float32[8, 8]
@@ -165,9 +149,9 @@ const LAYERS: &str = "
 
 #[test]
 fn a_cheap_activation_is_recomputed_just_before_its_reader() {
-    let savings =
+    let strategy =
         MemoryStrategy { recompute: Recompute::Blocks { eighths: 0 }, ..MemoryStrategy::default() };
-    assert_snapshot!(lowered(&gradients(LAYERS, 1), &["merge-duplicates"], savings, 2), @r#"
+    assert_snapshot!(lowered(&gradients(LAYERS, 1), &["merge-duplicates"], strategy, 2), @r#"
     %3 = MatMul(None) %1 %2
     %4 = Unary(Sin) %3
     %5 = MatMul(None) %4 %2
@@ -194,8 +178,8 @@ fn micro_batches_accumulate_a_weights_gradient() {
         %t = Permute([1,0]) %x
         %dw = MatMul(None) %t %y
         return %dw";
-    let savings = MemoryStrategy { micro_batches: 2, ..MemoryStrategy::default() };
-    assert_snapshot!(lowered(&text.parse().unwrap(), &["accumulate"], savings, 1), @r#"
+    let strategy = MemoryStrategy { micro_batches: 2, ..MemoryStrategy::default() };
+    assert_snapshot!(lowered(&text.parse().unwrap(), &["accumulate"], strategy, 1), @r#"
     %2 = Permute([1,0]) %0
     %3 = Slice(axis:0,start:0,len:2,step:1) %0
     %4 = MatMul(None) %3 %1

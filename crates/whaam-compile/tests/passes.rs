@@ -1,10 +1,10 @@
-//! Each general pass, with text in and text out.
+//! The general passes. Each test gives a graph as text, runs only the passes that it names, and
+//! compares the text that comes out.
 
 mod support;
 
 use insta::assert_snapshot;
-use support::{Everything, after_autodiff, before_autodiff, nodes, program};
-use whaam_compile::{MemoryStrategy, Passes, Schedule};
+use support::{after_autodiff, before_autodiff};
 
 #[test]
 fn views_merge_and_duplicates_go() {
@@ -56,10 +56,9 @@ fn gelu_is_recognised_only_with_its_own_constants() {
     %1 = Call(Activation(Gelu)) %0
     return %1
     "#);
-    assert!(
-        !before_autodiff(&["recognize-activations"], &text.replace("1.4142135", "1.41"))
-            .contains("Gelu")
-    );
+
+    let near_miss = text.replace("1.4142135", "1.41");
+    assert!(!before_autodiff(&["recognize-activations"], &near_miss).contains("Gelu"));
 }
 
 #[test]
@@ -120,53 +119,6 @@ fn a_composite_without_a_kernel_is_decomposed_and_fused() {
       return %7
     }
     return %3
-    "#);
-}
-
-#[test]
-fn an_update_waits_for_its_readers_and_for_every_check() {
-    let text = "
-        input %ids: int64[2]
-        input %w: float32[3, 3]
-        %next = Unary(Neg) %w
-        %view = Permute([1,0]) %w
-        %checked = CheckIndex(len:3,kind:Position) %ids
-        %rows = Gather(0) %view %checked
-        return %rows %next";
-    let schedule = Schedule::for_entry(&program(text, 1), 0)
-        .unwrap()
-        .compiled(&Passes::none(), &Everything, &MemoryStrategy::default())
-        .unwrap();
-    assert_eq!(schedule.commit, 2);
-    assert_snapshot!(nodes(&schedule.graph), @r#"
-    %2 = Permute([1,0]) %1
-    %3 = CheckIndex(len:3,kind:Position) %0
-    %4 = Gather(0) %2 %3
-    %5 = Unary(Neg) %1
-    return %4 %5
-    "#);
-}
-
-#[test]
-fn a_node_that_frees_memory_runs_first() {
-    let text = "
-        input %x: float32[99]
-        %a = Unary(Exp) %x
-        %b = Unary(Sin) %x
-        %small_b = SumTo([]) %b
-        %small_a = SumTo([]) %a
-        return %small_a %small_b";
-    let schedule = Schedule::for_entry(&program(text, 0), 0).unwrap().compiled(
-        &Passes::none(),
-        &Everything,
-        &MemoryStrategy::default(),
-    );
-    assert_snapshot!(nodes(&schedule.unwrap().graph), @r#"
-    %1 = Unary(Exp) %0
-    %2 = SumTo([]) %1
-    %3 = Unary(Sin) %0
-    %4 = SumTo([]) %3
-    return %2 %4
     "#);
 }
 

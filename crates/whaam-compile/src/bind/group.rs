@@ -1,57 +1,93 @@
-//! Where the result of an elementwise group goes.
+//! The part of lowering a fused group of elementwise ops that all devices share: its name, and
+//! where its result goes.
+//!
+//! An elementwise kernel works in any layout, so its result takes the layout of an operand. That is
+//! how channels-last images pass from one convolution to the next without a conversion.
 
 use whaam_ir::{Builder, Graph, Op, Result, TensorType};
 
 use super::{Binder, Lowering, View, row_major};
 use crate::AxisOrder;
+use crate::analysis::ValueTable;
 
-/// The group that consists of just `op`.
+/// The group that consists of just `op`, so that a lone op can be lowered like a fused one.
 pub fn group_of(op: &Op, inputs: &[View]) -> Result<Graph> {
     let builder = Builder::default();
-    let inputs: Vec<_> = inputs
-        .iter()
-        .map(|view| builder.input(TensorType::known(view.dtype, &view.shape)))
-        .collect();
-    builder.finish(&[builder.op(op.clone(), &inputs)])
+    let mut operands = Vec::new();
+    for view in inputs {
+        operands.push(builder.input(TensorType::known(view.dtype, &view.shape)));
+    }
+    builder.finish(&[builder.op(op.clone(), &operands)])
 }
 
+/// The group's name in plans and profiles, such as `Mul+Add+Relu`.
 pub fn group_name(group: &Graph) -> String {
-    group.nodes().iter().map(|node| node.op.name()).collect::<Vec<_>>().join("+")
+    let names: Vec<_> = group.nodes().iter().map(|node| node.op.name()).collect();
+    names.join("+")
 }
 
-/// The positions of the group's inputs, in the order in which its result depends on them: for a
-/// Select that is x, then y, then the condition.
-fn by_precedence(group: &Graph) -> Vec<usize> {
-    let (mut pending, mut seen, mut positions) =
-        (group.outputs.clone(), vec![false; group.value_count()], Vec::new());
-    while let Some(value) = pending.pop() {
-        match (std::mem::replace(&mut seen[value.index()], true), group.producer(value)) {
-            (true, _) => {}
-            (_, Some(node)) if node.op == Op::Select => {
-                pending.extend([0, 2, 1].map(|at| node.inputs[at]))
+/// The positions of the group's inputs, as a depth-first walk from its result meets them.
+///
+/// Operands count from the left, but those of `Select(condition, x, y)` count as x, y, condition:
+/// the result resembles the values more than the mask.
+fn inputs_by_precedence(group: &Graph) -> Vec<usize> {
+    let mut positions = Vec::new();
+    let mut seen = ValueTable::new(group, false);
+    let mut stack = group.outputs.clone();
+    while let Some(value) = stack.pop() {
+        if seen[value] {
+            continue;
+        }
+        seen[value] = true;
+
+        // What is pushed last is visited first.
+        match group.producer(value) {
+            Some(node) if node.op == Op::Select => {
+                stack.extend([node.inputs[0], node.inputs[2], node.inputs[1]]);
             }
-            (_, Some(node)) => pending.extend(node.inputs.iter().rev()),
-            (_, None) => positions.extend(group.inputs.iter().position(|&input| input == value)),
+            Some(node) => stack.extend(node.inputs.iter().rev()),
+            None => positions.extend(group.inputs.iter().position(|&input| input == value)),
         }
     }
     positions
 }
 
 impl<L: Lowering> Binder<'_, L> {
-    /// The result is laid out like the state that it updates, or else like the first operand that is not
-    /// a broadcast. It goes straight into that state where it may, or else over an operand.
-    pub fn group_output(&mut self, group: &Graph, layout: impl FnOnce(&View) -> AxisOrder) -> View {
+    /// Memory for the result of `group`, which is the current node's work.
+    ///
+    /// The result is laid out like the state that it updates, or else like the first operand that
+    /// is not a broadcast; `layout_like` gives the layout for that view. It goes straight into the
+    /// state where it may, or else over an operand, or else into a new temporary.
+    pub fn group_output(
+        &mut self,
+        group: &Graph,
+        layout_like: impl FnOnce(&View) -> AxisOrder,
+    ) -> View {
         let inputs = self.inputs();
-        let mut ranked = by_precedence(group);
-        ranked.retain(|&at| !inputs[at].is_broadcast());
-        ranked.sort_by_key(|&at| {
-            !self.destination(0).is_some_and(|state| state.coincides(&inputs[at]))
-        });
-        let leader = self.destination(0).or(ranked.first().map(|&at| &inputs[at]));
-        let order = leader.map_or_else(|| row_major(inputs[0].rank()), layout);
-        let reused = self
-            .free_destination(0, &order)
-            .or_else(|| ranked.iter().find_map(|&at| self.overwritable(at, 0, &order)));
-        reused.unwrap_or_else(|| self.output_in(0, &order))
+        let state = self.destination(0);
+
+        let mut candidates = inputs_by_precedence(group);
+        candidates.retain(|&position| !inputs[position].is_broadcast());
+        // The state's old value comes first. In `w - rate * gradient`, overwriting `w` completes the
+        // update, while overwriting the gradient would leave a copy to be made.
+        let is_old_state =
+            |position: usize| state.is_some_and(|old| old.coincides(&inputs[position]));
+        candidates.sort_by_key(|&position| !is_old_state(position));
+
+        let first_operand = candidates.first().map(|&position| &inputs[position]);
+        let order = match state.or(first_operand) {
+            Some(view) => layout_like(view),
+            None => row_major(inputs[0].rank()),
+        };
+
+        if let Some(state) = self.free_destination(0, &order) {
+            return state;
+        }
+        for position in candidates {
+            if let Some(operand) = self.overwritable(position, 0, &order) {
+                return operand;
+            }
+        }
+        self.output_in(0, &order)
     }
 }

@@ -1,10 +1,19 @@
-//! Chooses the one layout in which each tensor of state lives.
+//! Chooses the layout in which each tensor of state lives on the device.
+//!
+//! A weight has one resident copy, which all entries and all input shapes share. So its layout is
+//! chosen once for the whole program: each kernel that reads it makes a proposal, and the highest
+//! priority wins. A kernel that loses gets a strided view, or a copy in each run.
+//!
+//! A frozen weight may also be *packed*: stored only in the blocked form that a matmul or
+//! convolution kernel would otherwise make in every run.
 
 use std::collections::HashMap;
 
-use whaam_ir::{Graph, Node, Op, Program, StateSlot, ValueId};
+use whaam_ir::{Graph, Node, Op, Program, ValueId};
 
-use crate::KernelSet;
+use super::row_major;
+use crate::passes::PREPACK_WEIGHTS;
+use crate::{KernelSet, Passes, first_capture};
 
 /// A tensor's axes from the outermost in memory to the innermost.
 pub type AxisOrder = Vec<usize>;
@@ -36,98 +45,64 @@ pub struct Layout {
     pub is_packed: bool,
 }
 
-/// For each input of `node` that its regions capture, what each of them says of it in `tables`.
-fn captured<'n, T>(
-    node: &'n Node,
-    tables: &'n [HashMap<ValueId, T>],
-    position: usize,
-) -> impl Iterator<Item = &'n T> {
-    let first = match node.op {
-        Op::Loop { carried, .. } | Op::While { carried, .. } => carried,
-        _ => 1,
-    };
-    let inner = node.regions.iter().zip(tables).filter(move |_| position >= first);
-    inner.filter_map(move |(region, table)| {
-        table.get(&region.inputs[region.inputs.len() + position - node.inputs.len()])
-    })
-}
+/// The layout of each slot of the program's state.
+pub fn state_layouts(program: &Program, kernels: &dyn KernelSet, passes: &Passes) -> Vec<Layout> {
+    let proposals = best_proposals(&program.graph, kernels);
+    let may_pack =
+        passes.enabled(PREPACK_WEIGHTS) && program.state.iter().any(|slot| slot.is_frozen);
+    let mut packed_uses =
+        if may_pack { agreed_packed_uses(&program.graph, kernels) } else { HashMap::new() };
 
-fn agreed(old: Option<PackedUse>, new: Option<PackedUse>) -> Option<PackedUse> {
-    let (old, new) = old.zip(new).filter(|(old, new)| old.order == new.order)?;
-    Some(PackedUse { is_faster: old.is_faster || new.is_faster, ..old })
-}
-
-/// The packed form that all readers of each value agree on.
-fn packed_uses(graph: &Graph, kernels: &dyn KernelSet) -> HashMap<ValueId, Option<PackedUse>> {
-    let mut uses: HashMap<_, Option<PackedUse>> =
-        graph.outputs.iter().map(|&output| (output, None)).collect();
-    for node in graph.nodes().iter().rev() {
-        let inner: Vec<_> =
-            node.regions.iter().map(|region| packed_uses(region, kernels)).collect();
-        for (position, &input) in node.inputs.iter().enumerate() {
-            let wanted = match (&node.op, uses.get(&node.outputs[0])) {
-                (Op::Permute(axes), Some(Some(PackedUse { order, is_faster }))) => {
-                    Some(PackedUse {
-                        order: order.iter().map(|&axis| axes[axis]).collect(),
-                        is_faster: *is_faster,
-                    })
-                }
-                _ if !inner.is_empty() => {
-                    captured(node, &inner, position).cloned().reduce(agreed).flatten()
-                }
-                _ => kernels.packed_use(graph, node, position),
-            };
-            let own = uses.entry(input).or_insert_with(|| wanted.clone());
-            *own = agreed(own.take(), wanted);
+    let mut layouts = Vec::new();
+    for slot in &program.state {
+        // Packing needs all readers to agree on one form, and pays only if one of them gains.
+        if let Some(packed) = packed_uses.remove(&slot.port.value).flatten()
+            && packed.is_faster
+            && slot.is_frozen
+        {
+            layouts.push(Layout { order: packed.order, is_packed: true });
+            continue;
         }
+
+        // An optimiser's moments follow their weight, so that the update is one linear sweep.
+        let leader = match slot.layout_of {
+            Some(weight) => &program.state[weight].port,
+            None => &slot.port,
+        };
+        let order = match proposals.get(&leader.value) {
+            Some(proposal) if !proposal.order.is_empty() => proposal.order.clone(),
+            _ => row_major(leader.ty.rank()),
+        };
+        layouts.push(Layout { order, is_packed: false });
     }
-    uses
+    layouts
 }
 
-/// A frozen slot is packed if all its readers agree on one form, and one of them gains.
-pub fn state_layouts(program: &Program, kernels: &dyn KernelSet, packs: bool) -> Vec<Layout> {
-    let packs = packs && program.state.iter().any(|slot| slot.is_frozen);
-    let mut uses = if packs { packed_uses(&program.graph, kernels) } else { HashMap::new() };
-    let layout = |(slot, order): (&StateSlot, _)| match uses.remove(&slot.port.value).flatten() {
-        Some(PackedUse { order, is_faster: true }) if slot.is_frozen => {
-            Layout { order, is_packed: true }
-        }
-        _ => Layout { order, is_packed: false },
-    };
-    program.state.iter().zip(state_orders(program, kernels)).map(layout).collect()
-}
-
-/// The best proposal for each value, or for a transpose of it.
-fn proposals(graph: &Graph, kernels: &dyn KernelSet) -> HashMap<ValueId, LayoutProposal> {
-    let mut best = HashMap::<_, LayoutProposal>::new();
+/// The winning proposal for each value that has one.
+///
+/// The walk goes backwards, so that a wish for a view's layout can be passed on to its source.
+fn best_proposals(graph: &Graph, kernels: &dyn KernelSet) -> HashMap<ValueId, LayoutProposal> {
+    let mut best = HashMap::<ValueId, LayoutProposal>::new();
     for node in graph.nodes().iter().rev() {
-        let inner: Vec<_> = node.regions.iter().map(|region| proposals(region, kernels)).collect();
+        let in_regions: Vec<_> =
+            node.regions.iter().map(|region| best_proposals(region, kernels)).collect();
+
         for (position, &input) in node.inputs.iter().enumerate() {
-            let proposal = match (&node.op, best.get(&node.outputs[0])) {
-                (Op::Permute(axes), Some(LayoutProposal { order, priority })) => {
-                    Some(LayoutProposal {
-                        order: order.iter().map(|&axis| axes[axis]).collect(),
-                        priority: *priority,
-                    })
-                }
-                // Blocks of quantised codes are stored along an axis of their own.
-                (Op::Reshape(shape), Some(LayoutProposal { order, priority }))
-                    if order == &[1, 0] && graph.ty(input).shape.first() == shape.first() =>
-                {
-                    Some(LayoutProposal {
-                        order: (1..graph.ty(input).rank()).chain([0]).collect(),
-                        priority: *priority,
-                    })
-                }
-                _ if !inner.is_empty() => {
-                    captured(node, &inner, position).max_by_key(|own| own.priority).cloned()
-                }
-                _ => kernels.preferred_order(graph, node, position),
+            let for_result = best.get(&node.outputs[0]);
+            let through_view = for_result.and_then(|wish| proposal_for_source(graph, node, wish));
+            let proposal = if through_view.is_some() {
+                through_view
+            } else if node.regions.is_empty() {
+                kernels.preferred_order(graph, node, position)
+            } else {
+                let inner = entries_for_capture(node, &in_regions, position);
+                inner.into_iter().max_by_key(|proposal| proposal.priority).cloned()
             };
-            let wins = |new: &LayoutProposal| {
-                best.get(&input).is_none_or(|old| new.priority >= old.priority)
-            };
-            if let Some(proposal) = proposal.filter(wins) {
+
+            // Going backwards, a tie goes to the node that comes first.
+            if let Some(proposal) = proposal
+                && best.get(&input).is_none_or(|old| proposal.priority >= old.priority)
+            {
                 best.insert(input, proposal);
             }
         }
@@ -135,13 +110,91 @@ fn proposals(graph: &Graph, kernels: &dyn KernelSet) -> HashMap<ValueId, LayoutP
     best
 }
 
-/// Moments follow their weight.
-fn state_orders(program: &Program, kernels: &dyn KernelSet) -> Vec<AxisOrder> {
-    let proposals = proposals(&program.graph, kernels);
-    let order = |slot: usize| {
-        let port = &program.state[program.state[slot].layout_of.unwrap_or(slot)].port;
-        let best = proposals.get(&port.value).filter(|best| !best.order.is_empty());
-        best.map_or_else(|| (0..port.ty.rank()).collect(), |best| best.order.clone())
+/// If `node` is a view that passes layouts on: the proposal for its input that meets `wish` for its
+/// result.
+fn proposal_for_source(
+    graph: &Graph,
+    node: &Node,
+    wish: &LayoutProposal,
+) -> Option<LayoutProposal> {
+    let source = graph.ty(node.inputs[0]);
+    let order = match &node.op {
+        Op::Permute(axes) => order_before_permute(axes, &wish.order),
+        // Quantised codes are stored as `[rows, blocks, block]` and read as a matrix. That matrix is
+        // column-major if the rows are the innermost axis of the stored tensor.
+        Op::Reshape(shape) if wish.order == [1, 0] && source.shape.first() == shape.first() => {
+            (1..source.rank()).chain([0]).collect()
+        }
+        _ => return None,
     };
-    (0..program.state.len()).map(order).collect()
+    Some(LayoutProposal { order, priority: wish.priority })
+}
+
+/// For each value that is read, the packed form that all its readers agree on, or `None`.
+fn agreed_packed_uses(
+    graph: &Graph,
+    kernels: &dyn KernelSet,
+) -> HashMap<ValueId, Option<PackedUse>> {
+    // Whoever receives an output cannot read a packed form.
+    let mut uses: HashMap<ValueId, Option<PackedUse>> =
+        graph.outputs.iter().map(|&output| (output, None)).collect();
+
+    for node in graph.nodes().iter().rev() {
+        let in_regions: Vec<_> =
+            node.regions.iter().map(|region| agreed_packed_uses(region, kernels)).collect();
+
+        for (position, &input) in node.inputs.iter().enumerate() {
+            let wanted = if let Op::Permute(axes) = &node.op
+                && let Some(Some(of_result)) = uses.get(&node.outputs[0])
+            {
+                let order = order_before_permute(axes, &of_result.order);
+                Some(PackedUse { order, is_faster: of_result.is_faster })
+            } else if node.regions.is_empty() {
+                kernels.packed_use(graph, node, position)
+            } else {
+                let inner = entries_for_capture(node, &in_regions, position);
+                inner.into_iter().cloned().reduce(common_use).flatten()
+            };
+
+            let agreed = match uses.remove(&input) {
+                Some(of_later_readers) => common_use(of_later_readers, wanted),
+                None => wanted,
+            };
+            uses.insert(input, agreed);
+        }
+    }
+    uses
+}
+
+/// The packed form that serves two readers, if both can read the same one.
+fn common_use(first: Option<PackedUse>, second: Option<PackedUse>) -> Option<PackedUse> {
+    let first = first?;
+    let second = second?;
+    if first.order != second.order {
+        return None;
+    }
+    Some(PackedUse { order: first.order, is_faster: first.is_faster || second.is_faster })
+}
+
+/// The layout that a tensor must have for its `Permute(axes)` to have the layout `order`.
+fn order_before_permute(axes: &[usize], order: &[usize]) -> AxisOrder {
+    order.iter().map(|&axis| axes[axis]).collect()
+}
+
+/// What the regions of a branch or a loop say about its input at `position`, given one table for
+/// each region. An input that is not a capture has no entries.
+fn entries_for_capture<'t, T>(
+    node: &Node,
+    tables: &'t [HashMap<ValueId, T>],
+    position: usize,
+) -> Vec<&'t T> {
+    let mut entries = Vec::new();
+    if position >= first_capture(node) {
+        // The captures are the last inputs both of the node and of each region.
+        let from_end = node.inputs.len() - position;
+        for (region, table) in node.regions.iter().zip(tables) {
+            entries.extend(table.get(&region.inputs[region.inputs.len() - from_end]));
+        }
+    }
+    entries
 }

@@ -1,128 +1,176 @@
-//! Groups elementwise nodes and reductions of short rows, so that the values between them never reach memory.
+//! Elementwise fusion: groups nodes into one kernel, so that the values between them never reach
+//! memory.
 //!
-//! A node joins a group when all that reads it is in that group. So a group has one result and
-//! cannot be part of a cycle.
+//! `Relu(x * scale + bias)` becomes one `Fused` node, whose region holds the three ops. A group may
+//! also sum or take the maximum of short rows and broadcast the result back, so that a norm which no
+//! pattern recognised is still one pass.
+//!
+//! Groups grow backwards from their last node, the root. A node joins a group when all that reads
+//! it is in that group. So a group has one result, computes nothing twice, and cannot be part of a
+//! cycle.
+//!
+//! Fusing a group into the matmul before it needs strides, and is left to the back end.
 
 use std::collections::HashMap;
 
 use whaam_ir::{Builder, DType, Dim, Graph, Node, Op, Reduction, Result, Val, ValueId};
 
 use crate::KernelSet;
+use crate::analysis::ValueTable;
 
 /// The most nodes in one group.
 pub const MAX_FUSED_NODES: usize = 32;
 /// The most inputs of one group.
 pub const MAX_FUSED_INPUTS: usize = 16;
-
 /// The longest rows that a group reduces.
 pub const MAX_FUSED_WIDTH: usize = 1024;
 
-#[derive(Clone, Copy, PartialEq)]
-enum Readers {
-    None,
-    /// All are in the group with this last node.
-    Group(usize),
-    Mixed,
+/// Replaces each group of two or more nodes by one `Fused` node.
+pub(crate) fn fuse_elementwise(graph: &Graph, kernels: &dyn KernelSet) -> Result<Graph> {
+    let groups = find_groups(graph, kernels);
+    let builder = Builder::default();
+    let mut new_values = HashMap::<ValueId, Val<'_>>::new();
+
+    let outputs = builder.replay(graph, &builder.inputs_like(graph), |node, inputs| {
+        // By the time of a root, its members have recorded all of the group's inputs here.
+        new_values.extend(node.inputs.iter().copied().zip(inputs.iter().copied()));
+
+        let index = graph.producer_index(node.outputs[0]);
+        let Some(group) = index.and_then(|root| groups.get(&root)) else {
+            // The other members are copied too, and later removed as dead code.
+            return Ok(builder.copy(node, inputs));
+        };
+        let members: Vec<_> = group.members.iter().rev().copied().collect();
+        let body = graph.extract(&group.inputs, &members, &node.outputs);
+        let group_inputs: Vec<_> = group.inputs.iter().map(|input| new_values[input]).collect();
+        Ok(builder.node(Op::Fused, &group_inputs, vec![body.into()]))
+    })?;
+    builder.finish(&outputs)
 }
 
 #[derive(Default)]
 struct Group {
-    /// From the last node to the first.
+    /// The indices of its nodes, from the root to the first.
     members: Vec<usize>,
+    /// The values from outside that the members read.
     inputs: Vec<ValueId>,
-    width: Option<usize>,
+    /// The length of the rows that it reduces, if it does. A kernel handles only one.
+    row_width: Option<usize>,
 }
 
 impl Group {
+    /// Adds the node at `index` unless that would exceed a limit, and says whether it did.
     fn try_add(&mut self, graph: &Graph, index: usize) -> bool {
         let node = &graph.nodes()[index];
         let mut inputs: Vec<_> = self.inputs.iter().chain(&node.inputs).copied().collect();
         inputs.retain(|input| !node.outputs.contains(input));
         inputs.sort();
         inputs.dedup();
+
         let width = row_width(graph, node);
-        let fits = self.members.len() < MAX_FUSED_NODES
-            && inputs.len() <= MAX_FUSED_INPUTS
-            && width.zip(self.width).is_none_or(|(new, old)| new == old);
-        if fits {
-            self.width = self.width.or(width);
-            self.members.push(index);
-            self.inputs = inputs;
+        let widths_differ = width.is_some() && self.row_width.is_some() && width != self.row_width;
+        if widths_differ || self.members.len() >= MAX_FUSED_NODES || inputs.len() > MAX_FUSED_INPUTS
+        {
+            return false;
         }
-        fits
+
+        self.members.push(index);
+        self.inputs = inputs;
+        self.row_width = self.row_width.or(width);
+        true
     }
 }
 
-/// The width of the rows that `node` reduces to one element each, or fills from one each.
-fn row_width(graph: &Graph, node: &Node) -> Option<usize> {
-    let (from, to) = (graph.ty(*node.inputs.first()?), graph.ty(node.outputs[0]));
-    let (wide, narrow) = match node.op {
-        Op::Reduce(Reduction::Sum | Reduction::Max, _) | Op::SumTo(_) => (from, to),
-        Op::Broadcast(_) => (to, from),
-        _ => return None,
-    };
-    let (width, rows) = wide.shape.split_last()?;
-    let fits = wide.dtype == DType::F32 && narrow.shape == [rows, &[Dim::ONE]].concat();
-    width.size().filter(|width| fits && (2..=MAX_FUSED_WIDTH).contains(width))
+/// Who reads a value, among the nodes that the backward walk has passed.
+#[derive(Clone, Copy, PartialEq)]
+enum Readers {
+    Nobody,
+    /// Only members of the group with this root.
+    Group(usize),
+    /// Several groups, or something outside any group. The value must be stored.
+    Mixed,
 }
 
-/// For each node, whether it is a row reduction, or fills rows with what follows from one.
-fn row_nodes(graph: &Graph) -> Vec<bool> {
-    let mut is_reduced = vec![false; graph.value_count()];
-    let classify = |node: &Node| {
-        let follows = node.inputs.iter().any(|input| is_reduced[input.index()]);
-        let (has_rows, fills) =
-            (row_width(graph, node).is_some(), matches!(node.op, Op::Broadcast(_)));
-        is_reduced[node.outputs[0].index()] =
-            (has_rows && !fills) || (follows && node.op.is_elementwise());
-        has_rows && (follows || !fills)
-    };
-    graph.nodes().iter().map(classify).collect()
-}
-
-/// The groups of more than one node, by their last node.
+/// The groups of more than one node, by the index of their root.
 fn find_groups(graph: &Graph, kernels: &dyn KernelSet) -> HashMap<usize, Group> {
-    let (mut groups, has_rows) = (HashMap::<usize, Group>::new(), row_nodes(graph));
-    let mut readers = vec![Readers::None; graph.value_count()];
-    graph.outputs.iter().for_each(|output| readers[output.index()] = Readers::Mixed);
+    let is_row_op = find_row_ops(graph);
+    let mut groups = HashMap::new();
+    let mut readers = ValueTable::new(graph, Readers::Nobody);
+    readers.set_all(&graph.outputs, Readers::Mixed);
+
     for (index, node) in graph.nodes().iter().enumerate().rev() {
-        let mut own = Readers::Mixed;
-        if (node.op.is_elementwise() || has_rows[index]) && kernels.has_kernel(graph, node) {
-            own = readers[node.outputs[0].index()];
-            let mut join = |last: usize| groups.entry(last).or_default().try_add(graph, index);
-            if !matches!(own, Readers::Group(last) if join(last)) {
-                // On its own, a broadcast is free.
-                own = if !node.op.is_view() && join(index) {
-                    Readers::Group(index)
-                } else {
-                    Readers::Mixed
-                };
-            }
-        }
-        for input in &node.inputs {
-            let seen = &mut readers[input.index()];
-            *seen = if *seen == Readers::None || *seen == own { own } else { Readers::Mixed };
+        let can_fuse =
+            (node.op.is_elementwise() || is_row_op[index]) && kernels.has_kernel(graph, node);
+        let root = if can_fuse {
+            join_or_start_group(&mut groups, graph, index, readers[node.outputs[0]])
+        } else {
+            None
+        };
+
+        let this_reader = root.map_or(Readers::Mixed, Readers::Group);
+        for &input in &node.inputs {
+            let is_alone = readers[input] == Readers::Nobody || readers[input] == this_reader;
+            readers[input] = if is_alone { this_reader } else { Readers::Mixed };
         }
     }
+
     groups.retain(|_, group| group.members.len() > 1);
     groups
 }
 
-pub(crate) fn fuse_elementwise(graph: &Graph, kernels: &dyn KernelSet) -> Result<Graph> {
-    let groups = find_groups(graph, kernels);
-    let b = Builder::default();
-    let mut renamed = HashMap::<ValueId, Val<'_>>::new();
-    // Members are copied too, and then removed as dead code.
-    let outputs = b.replay(graph, &b.inputs_like(graph), |node, inputs| {
-        renamed.extend(node.inputs.iter().copied().zip(inputs.iter().copied()));
-        let Some(group) = graph.producer_index(node.outputs[0]).and_then(|last| groups.get(&last))
-        else {
-            return Ok(b.copy(node, inputs));
-        };
-        let members: Vec<_> = group.members.iter().rev().copied().collect();
-        let body = graph.extract(&group.inputs, &members, &node.outputs);
-        let inputs: Vec<_> = group.inputs.iter().map(|input| renamed[input]).collect();
-        Ok(b.node(Op::Fused, &inputs, vec![body.into()]))
-    })?;
-    b.finish(&outputs)
+/// Puts the node at `index` into the group of its `readers`, or else into a new one. Returns that
+/// group's root.
+fn join_or_start_group(
+    groups: &mut HashMap<usize, Group>,
+    graph: &Graph,
+    index: usize,
+    readers: Readers,
+) -> Option<usize> {
+    if let Readers::Group(root) = readers
+        && groups.entry(root).or_default().try_add(graph, index)
+    {
+        return Some(root);
+    }
+
+    // A broadcast is free as a view. As a root it would be written out in full.
+    let is_view = graph.nodes()[index].op.is_view();
+    if !is_view && groups.entry(index).or_default().try_add(graph, index) {
+        return Some(index);
+    }
+    None
+}
+
+/// For each node, whether it reduces rows, or broadcasts what follows from such a reduction back
+/// over the rows. Any other broadcast stays outside, where it is a view.
+fn find_row_ops(graph: &Graph) -> Vec<bool> {
+    let mut is_row_op = Vec::new();
+    // Whether a value is a row reduction, or an elementwise function of one.
+    let mut is_reduced = ValueTable::new(graph, false);
+    for node in graph.nodes() {
+        let reads_reduced = is_reduced.any(&node.inputs);
+        let has_rows = row_width(graph, node).is_some();
+        let reduces = has_rows && !matches!(node.op, Op::Broadcast(_));
+
+        is_reduced[node.outputs[0]] = reduces || (reads_reduced && node.op.is_elementwise());
+        is_row_op.push(reduces || (has_rows && reads_reduced));
+    }
+    is_row_op
+}
+
+/// The width of the rows that `node` reduces to one element each, or fills from one element each,
+/// if a group can do that.
+fn row_width(graph: &Graph, node: &Node) -> Option<usize> {
+    let input = graph.ty(*node.inputs.first()?);
+    let output = graph.ty(node.outputs[0]);
+    let (wide, narrow) = match node.op {
+        Op::Reduce(Reduction::Sum | Reduction::Max, _) | Op::SumTo(_) => (input, output),
+        Op::Broadcast(_) => (output, input),
+        _ => return None,
+    };
+
+    let (width, leading_axes) = wide.shape.split_last()?;
+    if wide.dtype != DType::F32 || narrow.shape != [leading_axes, &[Dim::ONE]].concat() {
+        return None;
+    }
+    width.size().filter(|width| (2..=MAX_FUSED_WIDTH).contains(width))
 }

@@ -1,7 +1,15 @@
-//! The named passes, their switches, and the order in which they run.
+//! The passes: their names, the switches that turn them off, and the order in which they run.
+//!
+//! A pass reads a graph and builds a new one. There are two sequences. [`Passes::prepare`] runs on
+//! the model before autodiff, and knows no device. [`Passes::lower`] runs on each entry of the
+//! finished program, for one device.
+//!
+//! A few names are switches for work that is done elsewhere: by the runtime when it loads a
+//! program, or by a back end when it binds ([`BindOptions`]).
 
 mod dead;
 mod decompose;
+mod duplicates;
 mod frozen;
 mod patterns;
 mod recompute;
@@ -9,30 +17,31 @@ mod sparse;
 mod split;
 mod tile;
 
-use std::collections::{BTreeSet, HashMap};
+use std::collections::BTreeSet;
 
-use whaam_ir::{Builder, Graph, Op, Phase, Program, Result, Val, ValueId, bail, ensure};
+use whaam_ir::{Graph, Program, Result, bail, ensure};
 
 use self::decompose::decompose;
 pub use self::frozen::fold_frozen;
-use self::patterns::{PATTERNS, Stage};
+use self::patterns::{Before, PATTERNS};
 use crate::{KernelSet, MemoryStrategy, Recompute, fusion};
 
+const MERGE_DUPLICATES: &str = "merge-duplicates";
 const DEAD_TOKENS: &str = "dead-tokens";
 const DEAD_ROWS: &str = "dead-rows";
-/// A pass that the runtime runs.
+/// The switch of [`fold_frozen`], which the runtime calls.
 pub const FOLD_FROZEN: &str = "fold-frozen";
-/// A pass that the runtime runs.
-pub const PREPACK_WEIGHTS: &str = "prepack-weights";
+pub(crate) const PREPACK_WEIGHTS: &str = "prepack-weights";
+const RECOMPUTE_NORMS: &str = "recompute-norms";
+const SPLIT_MATMULS: &str = "split-matmuls";
 const SPARSE_UPDATES: &str = "sparse-updates";
+const FUSE_ELEMENTWISE: &str = "fuse-elementwise";
 const FUSE_EPILOGUES: &str = "fuse-epilogues";
 const WINOGRAD: &str = "winograd";
 const SKIP_ZERO_ROWS: &str = "skip-zero-rows";
-const MERGE_DUPLICATES: &str = "merge-duplicates";
-const FUSE_ELEMENTWISE: &str = "fuse-elementwise";
-const RECOMPUTE_NORMS: &str = "recompute-norms";
-const SPLIT_MATMULS: &str = "split-matmuls";
-/// Import does the first, which brings every product into one form.
+
+/// The passes that cannot be switched off. The importer does the first, which brings every matmul
+/// into one form.
 const MANDATORY: [&str; 3] = ["canonical-matmul", "decompose", "schedule"];
 
 /// Patterns only ever shrink or canonicalise, so real graphs settle in a few rounds. Stopping early
@@ -42,11 +51,11 @@ const MAX_ROUNDS: usize = 16;
 /// The optional passes that need sizes or strides, and so happen when a back end binds.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct BindOptions {
-    /// Whether products and convolutions take over the elementwise work and the update after them.
+    /// Whether matmuls and convolutions take over the elementwise work and the update after them.
     pub fuse_epilogues: bool,
     /// Whether convolutions may use Winograd's algorithm.
     pub winograd: bool,
-    /// Whether the backward pass's products look for rows of zeros and skip them.
+    /// Whether the backward pass's matmuls look for rows of zeros and skip them.
     pub skip_zero_rows: bool,
 }
 
@@ -56,6 +65,7 @@ pub struct Passes {
     disabled: BTreeSet<&'static str>,
 }
 
+/// The switches.
 impl Passes {
     /// The names of the optional passes.
     pub fn names() -> impl Iterator<Item = &'static str> {
@@ -90,28 +100,18 @@ impl Passes {
             let names = Self::names().collect::<Vec<_>>().join(", ");
             bail!(Options, "there is no pass '{name}'; the optional passes are {names}");
         };
-        match enabled {
-            true => self.disabled.remove(name),
-            false => self.disabled.insert(name),
-        };
+
+        if enabled {
+            self.disabled.remove(name);
+        } else {
+            self.disabled.insert(name);
+        }
         Ok(())
     }
 
     /// Whether the optional pass `name` runs.
     pub fn enabled(&self, name: &str) -> bool {
         !self.disabled.contains(name)
-    }
-
-    /// Simplifies a model and recognises composites in it, which must precede autodiff.
-    pub fn prepare(&self, program: Program) -> Result<Program> {
-        program.rewritten(|graph| self.prepare_graph(graph))
-    }
-
-    fn prepare_graph(&self, graph: Graph) -> Result<Graph> {
-        let graph = graph.with_bodies(|body| self.prepare_graph(body.sliced(&body.outputs)))?;
-        let graph = self.run_patterns(graph, Stage::Model)?;
-        let graph = self.optional(DEAD_TOKENS, graph, dead::dead_tokens)?;
-        self.run_patterns(self.optional(DEAD_ROWS, graph, dead::dead_rows)?, Stage::Model)
     }
 
     /// The switches that a back end obeys.
@@ -122,14 +122,29 @@ impl Passes {
             skip_zero_rows: self.enabled(SKIP_ZERO_ROWS),
         }
     }
+}
 
-    fn optional(
-        &self,
-        name: &str,
-        graph: Graph,
-        pass: impl FnOnce(Graph) -> Result<Graph>,
-    ) -> Result<Graph> {
-        if self.enabled(name) { verified(name, pass(graph)?) } else { Ok(graph) }
+/// The sequences.
+impl Passes {
+    /// Simplifies a model and recognises composites in it.
+    ///
+    /// This must precede autodiff. A recognised composite gets its own gradient rule, and what is
+    /// removed here needs no gradient at all.
+    pub fn prepare(&self, program: Program) -> Result<Program> {
+        program.rewritten(|graph| self.prepare_graph(graph))
+    }
+
+    fn prepare_graph(&self, graph: Graph) -> Result<Graph> {
+        let mut graph = graph.with_bodies(|body| self.prepare_graph(body.sliced(&body.outputs)))?;
+        // The next two passes need to see attention and norms as single nodes.
+        graph = self.run_patterns(graph, Before::Autodiff)?;
+        if self.enabled(DEAD_TOKENS) {
+            graph = finish_pass(DEAD_TOKENS, dead::dead_tokens(graph)?)?;
+        }
+        if self.enabled(DEAD_ROWS) {
+            graph = finish_pass(DEAD_ROWS, dead::dead_rows(graph)?)?;
+        }
+        self.run_patterns(graph, Before::Autodiff)
     }
 
     /// Makes the graph of one entry ready to be scheduled for a device. Its first `feed_count`
@@ -138,70 +153,76 @@ impl Passes {
         &self,
         graph: &Graph,
         kernels: &dyn KernelSet,
-        savings: &MemoryStrategy,
+        strategy: &MemoryStrategy,
         feed_count: usize,
     ) -> Result<Graph> {
-        let mut graph = verified("decompose", decompose(graph, kernels)?)?;
-        if *savings != MemoryStrategy::default() {
-            graph = self.run_patterns(graph, Stage::Saving)?;
+        let mut graph = finish_pass("decompose", decompose(graph, kernels)?)?;
+        graph = self.save_memory(graph, strategy, feed_count)?;
+        graph = self.run_patterns(graph, Before::Fusion)?;
+
+        if self.enabled(SPLIT_MATMULS) {
+            graph = finish_pass(SPLIT_MATMULS, split::split_matmuls(graph, kernels)?)?;
         }
-        if let Recompute::Blocks { eighths } = savings.recompute {
-            graph =
-                verified("recompute", recompute::recompute_blocks(&graph, eighths, feed_count)?)?;
-        } else if self.enabled(RECOMPUTE_NORMS) {
-            graph = verified(RECOMPUTE_NORMS, recompute::recompute_norms(&graph, feed_count)?)?;
+        if self.enabled(SPARSE_UPDATES) {
+            graph = finish_pass(SPARSE_UPDATES, sparse::sparse_updates(graph, kernels)?)?;
         }
-        if savings.micro_batches > 1 || savings.loss_chunks > 1 {
-            graph = verified(
-                "micro-batches",
-                tile::micro_batches(graph, savings.micro_batches, feed_count)?,
-            )?;
-            graph = verified("chunked-loss", tile::chunk_losses(graph, savings.loss_chunks)?)?;
+        // Fusion comes last, because no other pass can see into a group.
+        if self.enabled(FUSE_ELEMENTWISE) {
+            graph = finish_pass(FUSE_ELEMENTWISE, fusion::fuse_elementwise(&graph, kernels)?)?;
         }
-        graph = self.run_patterns(graph, Stage::Entry)?;
-        graph =
-            self.optional(SPLIT_MATMULS, graph, |graph| split::split_matmuls(graph, kernels))?;
-        graph =
-            self.optional(SPARSE_UPDATES, graph, |graph| sparse::sparse_updates(graph, kernels))?;
-        self.optional(FUSE_ELEMENTWISE, graph, |graph| fusion::fuse_elementwise(&graph, kernels))
+        Ok(graph)
     }
 
-    fn run_patterns(&self, mut graph: Graph, stage: Stage) -> Result<Graph> {
-        let active = PATTERNS.iter().filter(|p| p.stages.contains(&stage) && self.enabled(p.name));
-        let active: Vec<_> = active.collect();
+    /// Runs the passes that trade time for memory.
+    fn save_memory(
+        &self,
+        mut graph: Graph,
+        strategy: &MemoryStrategy,
+        feed_count: usize,
+    ) -> Result<Graph> {
+        if *strategy != MemoryStrategy::default() {
+            graph = self.run_patterns(graph, Before::SavingMemory)?;
+        }
+
+        if let Recompute::Blocks { eighths } = strategy.recompute {
+            let recomputing = recompute::recompute_blocks(&graph, eighths, feed_count)?;
+            graph = finish_pass("recompute", recomputing)?;
+        } else if self.enabled(RECOMPUTE_NORMS) {
+            graph = finish_pass(RECOMPUTE_NORMS, recompute::recompute_norms(&graph, feed_count)?)?;
+        }
+
+        if strategy.micro_batches > 1 || strategy.loss_chunks > 1 {
+            let in_parts = tile::micro_batches(graph, strategy.micro_batches, feed_count)?;
+            graph = finish_pass("micro-batches", in_parts)?;
+            graph = finish_pass("chunked-loss", tile::chunk_losses(graph, strategy.loss_chunks)?)?;
+        }
+        Ok(graph)
+    }
+
+    /// Applies the patterns for this point of the sequence until none matches.
+    fn run_patterns(&self, mut graph: Graph, when: Before) -> Result<Graph> {
+        let active: Vec<_> = PATTERNS
+            .iter()
+            .filter(|pattern| pattern.when.contains(&when) && self.enabled(pattern.name))
+            .collect();
+
         for _ in 0..MAX_ROUNDS {
+            // Patterns compare values by identity, so equal computations must first become one.
             if self.enabled(MERGE_DUPLICATES) {
-                graph = verified(MERGE_DUPLICATES, merge_duplicates(&graph)?)?;
+                graph = finish_pass(MERGE_DUPLICATES, duplicates::merge_duplicates(&graph)?)?;
             }
-            match patterns::apply(&graph, &active)? {
-                Some(rewritten) => graph = verified("patterns", rewritten)?,
-                None => break,
-            }
+            let Some(rewritten) = patterns::apply_once(&graph, &active)? else { break };
+            graph = finish_pass("patterns", rewritten)?;
         }
         Ok(graph)
     }
 }
 
-/// Removes dead nodes, and in debug builds checks the result.
-fn verified(pass: &str, graph: Graph) -> Result<Graph> {
+/// Removes the nodes that a pass left dead, so that no pass has to. Debug builds also verify the
+/// graph, and name the pass if that fails.
+fn finish_pass(name: &str, graph: Graph) -> Result<Graph> {
     if cfg!(debug_assertions) {
-        graph.verify().map_err(|error| error.within(format_args!("after the pass '{pass}'")))?;
+        graph.verify().map_err(|error| error.within(format_args!("after the pass '{name}'")))?;
     }
     Ok(graph.sliced(&graph.outputs))
-}
-
-/// Computes each op on the same inputs once.
-fn merge_duplicates(graph: &Graph) -> Result<Graph> {
-    let b = Builder::default();
-    let mut seen = HashMap::<(Op, Vec<ValueId>, bool), Vec<Val<'_>>>::new();
-    let outputs = b.replay(graph, &b.inputs_like(graph), |node, inputs| {
-        if !node.regions.is_empty() {
-            return Ok(b.copy(node, inputs));
-        }
-        // What is recomputed on purpose stays apart from the first computation.
-        let is_repeat = node.origin.phase == Phase::Recompute;
-        let key = (node.op.clone(), inputs.iter().map(|input| input.id).collect(), is_repeat);
-        Ok(seen.entry(key).or_insert_with(|| b.copy(node, inputs)).clone())
-    })?;
-    b.finish(&outputs)
 }

@@ -1,47 +1,62 @@
-//! Leaves out positions of a tensor that no output depends on. This runs before autodiff, so their
-//! gradients are left out too.
+//! Two passes that leave out positions of a tensor that no output depends on.
+//!
+//! `rows.rs` handles positions that are known when compiling, and `tokens.rs` those that a mask
+//! decides in each run. Both walk the graph backwards and track which positions of each value are
+//! needed. They run before autodiff, so the gradients of those positions are left out too.
 
 mod rows;
 mod tokens;
 
-pub(crate) use rows::dead_rows;
-pub(crate) use tokens::dead_tokens;
 use whaam_ir::{Composite, Dim, Graph, Node, Op, element_count};
 
-/// If each position along `axis` of the node's first output depends only on that position of its
-/// inputs: the axis that this is in each input, or `None` for one that is needed whole.
-fn follow(graph: &Graph, node: &Node, axis: usize) -> Option<Vec<Option<usize>>> {
-    let (shape, own) = (&graph.ty(node.outputs[0]).shape, Some(axis));
-    let source = &graph.ty(*node.inputs.first()?).shape;
-    let uniform = || vec![own; node.inputs.len()];
-    let is_inner = axis + 1 == shape.len();
-    Some(match &node.op {
-        op if op.is_elementwise() => uniform(),
+pub(super) use self::rows::dead_rows;
+pub(super) use self::tokens::dead_tokens;
+
+/// Traces `axis` of the node's first output back to its inputs.
+///
+/// The result is `None` unless the node works position by position along that axis. If it does, each
+/// input gets the axis that holds those positions, or `None` if it is needed whole. For the rows of
+/// `MatMul(x, w)` that is `[Some(0), None]`.
+fn input_axes(graph: &Graph, node: &Node, axis: usize) -> Option<Vec<Option<usize>>> {
+    let shape = &graph.ty(node.outputs[0]).shape;
+    let source_shape = &graph.ty(*node.inputs.first()?).shape;
+    let same = Some(axis);
+    let same_in_all = || vec![same; node.inputs.len()];
+    let is_last_axis = axis + 1 == shape.len();
+
+    let axes = match &node.op {
+        op if op.is_elementwise() => same_in_all(),
+        Op::Slice(span) if span.axis != axis => same_in_all(),
+        Op::Concat(joined) if *joined != axis => same_in_all(),
+        Op::Reduce(_, reduced) if !reduced.contains(&axis) => same_in_all(),
         Op::Permute(axes) => vec![Some(axes[axis])],
-        Op::Reshape(_) => {
-            let matches = |&from: &usize| {
-                source[from] == shape[axis]
-                    && element_count(&source[..from]) == element_count(&shape[..axis])
-            };
-            vec![Some((0..source.len()).find(matches)?)]
-        }
-        Op::Broadcast(_) => match (axis + source.len()).checked_sub(shape.len()) {
-            Some(from) if source[from] == shape[axis] => vec![Some(from)],
-            Some(from) if source[from] != Dim::ONE => return None,
+        Op::Reshape(_) => vec![Some(axis_before_reshape(source_shape, shape, axis)?)],
+        Op::Broadcast(_) => match (axis + source_shape.len()).checked_sub(shape.len()) {
+            Some(from) if source_shape[from] == shape[axis] => vec![Some(from)],
+            // Only binding will tell whether this symbol is 1 or the full length.
+            Some(from) if source_shape[from] != Dim::ONE => return None,
             _ => vec![None],
         },
-        Op::Slice(span) if span.axis != axis => uniform(),
-        Op::Concat(other) if *other != axis => uniform(),
-        Op::Reduce(_, axes) if !axes.contains(&axis) => uniform(),
         Op::MatMul(None)
-            if !is_inner && node.inputs.len() == 2 && graph.ty(node.inputs[1]).rank() == 2 =>
+            if !is_last_axis && node.inputs.len() == 2 && graph.ty(node.inputs[1]).rank() == 2 =>
         {
-            vec![own, None]
+            vec![same, None]
         }
-        Op::Composite(Composite::LiveMatMul) if !is_inner => vec![own, None, own],
-        Op::Composite(Composite::LayerNorm { .. }) if !is_inner => vec![own, None, None],
-        Op::Composite(Composite::Attention(_)) if axis == 0 => uniform(),
-        Op::Composite(Composite::Attention(_)) if axis == 2 => vec![own, None, None, own],
+        Op::Composite(Composite::LiveMatMul) if !is_last_axis => vec![same, None, same],
+        Op::Composite(Composite::LayerNorm { .. }) if !is_last_axis => vec![same, None, None],
+        // Attention takes queries, keys, values and a mask, and gives `[batch, heads, queries, _]`.
+        // Examples are independent, and each query needs all keys and values.
+        Op::Composite(Composite::Attention(_)) if axis == 0 => same_in_all(),
+        Op::Composite(Composite::Attention(_)) if axis == 2 => vec![same, None, None, same],
         _ => return None,
+    };
+    Some(axes)
+}
+
+/// The axis of `source` that a reshape to `result` turns into `axis`, if it leaves that one intact.
+fn axis_before_reshape(source: &[Dim], result: &[Dim], axis: usize) -> Option<usize> {
+    (0..source.len()).find(|&from| {
+        source[from] == result[axis]
+            && element_count(&source[..from]) == element_count(&result[..axis])
     })
 }

@@ -1,75 +1,210 @@
-//! Lets products skip padded tokens, where it can be proved that no output depends on them.
+//! The pass `dead-tokens`, which lets matmuls skip padded tokens where it can prove that no output
+//! depends on them.
 //!
-//! A token is live if some query may attend to it, if a slice takes it, or if a pooling mask counts
-//! it. Which tokens those are is computed in each run. The others get other, finite values.
+//! In an encoder, a padded token's hidden state reaches the output only through attention, whose
+//! mask rules it out. So a token is *live* only if some query may attend to it, if a slice takes
+//! it, or if a pooling mask counts it. Which tokens those are is computed in each run:
+//!
+//! ```text
+//! MatMul(x, w)  ->  LiveMatMul(x, w, is_live[batch, tokens, 1])
+//! ```
+//!
+//! The other tokens get rows of zeros, and so other values downstream. Those must stay finite,
+//! because a NaN would survive being multiplied by an attention weight of zero.
 
 use std::collections::HashMap;
 
 use whaam_ir::{
     Attention, Binary, Builder, Composite, DType, Dim, Graph, Node, Op, Reduction, Result, Span,
-    Unary, Val, ValueId,
+    Tensor, Unary, Val, ValueId,
 };
 
-use super::follow;
+use super::input_axes;
+use crate::analysis::ValueTable;
 
 /// Beyond this many reasons, a value counts as needed whole.
 const MOST_REASONS: usize = 4;
 
+/// A layer norm with less epsilon may divide a row of zeros by zero.
+const SMALLEST_SAFE_EPSILON: f64 = 1e-20;
+
 /// Why some tokens are needed.
-#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+#[derive(Clone, Copy, PartialEq)]
 enum Reason {
     /// They are keys that this attention mask does not rule out.
-    Attended(ValueId),
-    /// They are not zero in this factor `[batch, tokens, 1]`.
-    Counted(ValueId),
-    /// They are this many from this position on.
-    Taken(Dim, Dim),
+    Attended { mask: ValueId },
+    /// They are not zero in this pooling mask of shape `[batch, tokens, 1]`.
+    Counted { mask: ValueId },
+    /// A slice takes them.
+    Taken { start: Dim, len: Dim },
 }
 
-/// What is needed of a value whose first axis is the batch.
+impl Reason {
+    fn mask(&self) -> Option<ValueId> {
+        match *self {
+            Self::Attended { mask } | Self::Counted { mask } => Some(mask),
+            Self::Taken { .. } => None,
+        }
+    }
+}
+
+/// What the readers need of a value whose first axis is the batch.
 #[derive(Clone, PartialEq)]
 enum Demand {
     Nothing,
-    Tokens { axis: usize, reasons: Vec<Reason> },
+    /// The positions along `axis` for which at least one of the reasons holds.
+    Tokens {
+        axis: usize,
+        reasons: Vec<Reason>,
+    },
     All,
 }
 
 impl Demand {
-    fn of(axis: usize, reason: Reason) -> Self {
+    fn tokens(axis: usize, reason: Reason) -> Self {
         Self::Tokens { axis, reasons: vec![reason] }
     }
 
     fn add(&mut self, other: Self) {
         match (&mut *self, other) {
             (Self::Nothing, other) => *self = other,
-            (Self::Tokens { axis, reasons }, Self::Tokens { axis: other, reasons: more })
-                if *axis == other && reasons.len() < MOST_REASONS =>
+            (Self::Tokens { axis, reasons }, Self::Tokens { axis: other_axis, reasons: more })
+                if *axis == other_axis && reasons.len() < MOST_REASONS =>
             {
-                reasons.extend(
-                    more.into_iter().filter(|reason| !reasons.contains(reason)).collect::<Vec<_>>(),
-                );
+                for reason in more {
+                    if !reasons.contains(&reason) {
+                        reasons.push(reason);
+                    }
+                }
             }
             _ => *self = Self::All,
         }
     }
 }
 
-fn unbroadcast(graph: &Graph, value: ValueId) -> ValueId {
-    match graph.producer(value) {
-        Some(Node { op: Op::Broadcast(_), inputs, .. }) => inputs[0],
-        _ => value,
+pub(crate) fn dead_tokens(graph: Graph) -> Result<Graph> {
+    let matmuls = find_skipping_matmuls(&graph);
+    // Moving the masks ahead could put a size before the node that measures it.
+    if matmuls.is_empty() || graph.measures() {
+        return Ok(graph);
     }
+
+    // A matmul may come before the mask that it now needs. So the masks, and all that they depend
+    // on, are computed first and in full.
+    let mut feeds_a_mask = ValueTable::new(&graph, false);
+    for mask in matmuls.values().flatten().filter_map(Reason::mask) {
+        feeds_a_mask[mask] = true;
+    }
+    for node in graph.nodes().iter().rev() {
+        if feeds_a_mask.any(&node.outputs) {
+            feeds_a_mask.set_all(&node.inputs, true);
+        }
+    }
+    let runs_early = |node: &Node| feeds_a_mask.any(&node.outputs);
+    let (early, late): (Vec<_>, Vec<_>) = graph.nodes().iter().partition(|node| runs_early(node));
+
+    let builder = Builder::default();
+    let mut new_values: HashMap<_, _> =
+        graph.inputs.iter().copied().zip(builder.inputs_like(&graph)).collect();
+    for node in early.into_iter().chain(late) {
+        builder.set_origin(node.origin.clone());
+        let inputs: Vec<_> = node.inputs.iter().map(|input| new_values[input]).collect();
+        let outputs = match matmuls.get(&node.outputs[0]) {
+            Some(reasons) if !runs_early(node) => {
+                vec![live_matmul(&builder, inputs, reasons, &new_values)]
+            }
+            _ => builder.copy(node, &inputs),
+        };
+        builder.check()?;
+        new_values.extend(node.outputs.iter().copied().zip(outputs));
+    }
+
+    let outputs: Vec<_> = graph.outputs.iter().map(|output| new_values[output]).collect();
+    builder.finish(&outputs)
 }
 
-fn constant(graph: &Graph, value: ValueId) -> Option<&whaam_ir::Tensor> {
-    match &graph.producer(unbroadcast(graph, value))?.op {
-        Op::Const(tensor) => Some(tensor),
-        _ => None,
+/// The matmuls that can skip tokens, by their result, with the reasons that make a token live.
+fn find_skipping_matmuls(graph: &Graph) -> HashMap<ValueId, Vec<Reason>> {
+    let mut matmuls = HashMap::new();
+    let mut demands = ValueTable::new(graph, Demand::Nothing);
+    demands.set_all(&graph.outputs, Demand::All);
+
+    for node in graph.nodes().iter().rev() {
+        for (&input, demand) in node.inputs.iter().zip(input_demands(graph, node, &demands)) {
+            demands[input].add(demand);
+        }
+
+        // Without a mask the live tokens are fixed, which is a case for `dead-rows`.
+        if is_linear_layer(graph, node)
+            && let Demand::Tokens { axis: 1, reasons } = &demands[node.outputs[0]]
+            && reasons.iter().any(|reason| reason.mask().is_some())
+        {
+            matmuls.insert(node.outputs[0], reasons.clone());
+        }
     }
+    matmuls
 }
 
-/// Whether the op keeps the zeros of a skipped row finite. A NaN there would survive a weight of zero.
-fn is_tame(graph: &Graph, node: &Node) -> bool {
+/// Whether `node` multiplies float32 `[batch, tokens, width]` by one matrix.
+fn is_linear_layer(graph: &Graph, node: &Node) -> bool {
+    let Op::MatMul(None) = node.op else { return false };
+    let [_, weight] = node.inputs[..] else { return false };
+    let result = graph.ty(node.outputs[0]);
+    result.rank() == 3 && result.dtype == DType::F32 && graph.ty(weight).rank() == 2
+}
+
+/// What `node` needs of each input, given what is needed of its outputs.
+fn input_demands(graph: &Graph, node: &Node, demands: &ValueTable<Demand>) -> Vec<Demand> {
+    let mut needs = vec![Demand::All; node.inputs.len()];
+    if node.outputs[1..].iter().any(|&output| demands[output] != Demand::Nothing) {
+        return needs;
+    }
+
+    // A node that works token by token passes the demand on, to the inputs that still have the
+    // batch as their first axis.
+    if let Demand::Tokens { axis, reasons } = &demands[node.outputs[0]]
+        && keeps_values_finite(graph, node)
+        && let Some(token_axes) = input_axes(graph, node, *axis)
+        && let Some(batch_axes) = input_axes(graph, node, 0)
+    {
+        for (position, need) in needs.iter_mut().enumerate() {
+            if let Some(axis) = token_axes[position]
+                && batch_axes[position] == Some(0)
+            {
+                *need = Demand::Tokens { axis, reasons: reasons.clone() };
+            }
+        }
+    }
+
+    // Three kinds of node ignore some tokens, and so start a demand.
+    match (&node.op, &node.inputs[..]) {
+        (Op::Composite(Composite::Attention(_)), &[_queries, _keys, _values, mask])
+            if constant(graph, mask).is_none() =>
+        {
+            // Keys and values are `[batch, heads, tokens, width]`.
+            let attended = Reason::Attended { mask: unbroadcast(graph, mask) };
+            needs[1..3].fill(Demand::tokens(2, attended));
+            needs[3] = Demand::All;
+        }
+        (&Op::Slice(Span { axis: axis @ 1.., start, len, step: 1 }), _)
+            if needs[0] == Demand::All =>
+        {
+            needs[0] = Demand::tokens(axis, Reason::Taken { start, len });
+        }
+        (Op::Binary(Binary::Mul), &[left, right]) => {
+            if let Some(mask) = pooling_mask(graph, left) {
+                needs = vec![Demand::All, Demand::tokens(1, Reason::Counted { mask })];
+            } else if let Some(mask) = pooling_mask(graph, right) {
+                needs = vec![Demand::tokens(1, Reason::Counted { mask }), Demand::All];
+            }
+        }
+        _ => {}
+    }
+    needs
+}
+
+/// Whether the node gives finite results for the made-up values of a skipped token.
+fn keeps_values_finite(graph: &Graph, node: &Node) -> bool {
     match &node.op {
         Op::Binary(Binary::Div) => constant(graph, node.inputs[1]).is_some(),
         Op::Binary(function) => {
@@ -78,138 +213,79 @@ fn is_tame(graph: &Graph, node: &Node) -> bool {
         Op::Unary(function) => {
             matches!(function, Unary::Neg | Unary::Abs | Unary::Tanh | Unary::Erf)
         }
-        Op::Composite(Composite::LayerNorm { epsilon, .. }) => epsilon.0 >= 1e-20,
-        _ => !matches!(node.op, Op::Reduce(..)),
+        Op::Composite(Composite::LayerNorm { epsilon, .. }) => epsilon.0 >= SMALLEST_SAFE_EPSILON,
+        Op::Reduce(..) => false,
+        _ => true,
     }
 }
 
-/// The mask of integers or truth values, one for each token, that `factor` repeats.
+/// The mask that `factor` repeats, if it has one element for each token and is cast from integers
+/// or truth values. A mask of floats could be learnt, and its gradient would need every token.
 fn pooling_mask(graph: &Graph, factor: ValueId) -> Option<ValueId> {
-    let (mask, shape) = (unbroadcast(graph, factor), &graph.ty(factor).shape);
-    let cast = graph.producer(mask).filter(|node| matches!(node.op, Op::Cast(_)))?;
-    let fits = shape.len() == 3 && graph.ty(mask).shape == [shape[0], shape[1], Dim::ONE];
-    (fits && !graph.ty(cast.inputs[0]).dtype.is_float()).then_some(mask)
+    let &[batch, tokens, _width] = &graph.ty(factor).shape[..] else { return None };
+    let mask = unbroadcast(graph, factor);
+    let producer = graph.producer(mask)?;
+    let is_discrete =
+        matches!(producer.op, Op::Cast(_)) && !graph.ty(producer.inputs[0]).dtype.is_float();
+    (is_discrete && graph.ty(mask).shape == [batch, tokens, Dim::ONE]).then_some(mask)
 }
 
-fn needs(graph: &Graph, node: &Node, demands: &[Demand]) -> Vec<Demand> {
-    let mut needs = vec![Demand::All; node.inputs.len()];
-    if node.outputs[1..].iter().any(|output| demands[output.index()] != Demand::Nothing) {
-        return needs;
+/// What `value` is a broadcast of, or else itself.
+fn unbroadcast(graph: &Graph, value: ValueId) -> ValueId {
+    match graph.producer(value) {
+        Some(Node { op: Op::Broadcast(_), inputs, .. }) => inputs[0],
+        _ => value,
     }
-    if let Demand::Tokens { axis, reasons } = &demands[node.outputs[0].index()]
-        && is_tame(graph, node)
-        && let Some((axes, batches)) = follow(graph, node, *axis).zip(follow(graph, node, 0))
-    {
-        for (need, axes) in needs.iter_mut().zip(axes.into_iter().zip(batches)) {
-            if let (Some(axis), Some(0)) = axes {
-                *need = Demand::Tokens { axis, reasons: reasons.clone() };
-            }
-        }
-    }
-    match (&node.op, &node.inputs[..]) {
-        (Op::Composite(Composite::Attention(_)), &[.., mask])
-            if constant(graph, mask).is_none() =>
-        {
-            needs[1..3].fill(Demand::of(2, Reason::Attended(unbroadcast(graph, mask))));
-            needs[3] = Demand::All;
-        }
-        (&Op::Slice(Span { axis: axis @ 1.., start, len, step: 1 }), _)
-            if needs[0] == Demand::All =>
-        {
-            needs[0] = Demand::of(axis, Reason::Taken(start, len));
-        }
-        (Op::Binary(Binary::Mul), factors) => {
-            if let Some((side, mask)) =
-                (0..2).find_map(|side| Some((side, pooling_mask(graph, factors[side])?)))
-            {
-                (needs[side], needs[1 - side]) =
-                    (Demand::All, Demand::of(1, Reason::Counted(mask)));
-            }
-        }
-        _ => {}
-    }
-    needs
 }
 
-/// A truth value for each token, which broadcasts to `[batch, tokens, 1]`.
+/// The constant that `value` is, or is a broadcast of.
+fn constant(graph: &Graph, value: ValueId) -> Option<&Tensor> {
+    match &graph.producer(unbroadcast(graph, value))?.op {
+        Op::Const(tensor) => Some(tensor),
+        _ => None,
+    }
+}
+
+/// The matmul of `operands` for the tokens that one of `reasons` needs.
+fn live_matmul<'b>(
+    builder: &'b Builder,
+    mut operands: Vec<Val<'b>>,
+    reasons: &[Reason],
+    new_values: &HashMap<ValueId, Val<'b>>,
+) -> Val<'b> {
+    let tokens = operands[0].dim(1);
+    let flag_shape = [operands[0].dim(0), tokens, Dim::ONE];
+    let flags = reasons
+        .iter()
+        .map(|&reason| is_live(builder, reason, tokens, new_values).broadcast(&flag_shape));
+    operands.extend(flags.reduce(|any, flag| any | flag));
+    builder.op(Composite::LiveMatMul, &operands)
+}
+
+/// Whether `reason` holds for each token, in a shape that broadcasts to `[batch, tokens, 1]`.
 fn is_live<'b>(
-    b: &'b Builder,
+    builder: &'b Builder,
     reason: Reason,
     tokens: Dim,
-    renamed: &HashMap<ValueId, Val<'b>>,
+    new_values: &HashMap<ValueId, Val<'b>>,
 ) -> Val<'b> {
     match reason {
-        Reason::Attended(mask) => {
-            let mask = renamed[&mask];
+        Reason::Attended { mask } => {
+            // The mask is added to the scores, which are `[batch, heads, queries, keys]`.
+            let mask = new_values[&mask];
             let mask = mask.reshape(&[vec![Dim::ONE; 4 - mask.rank()], mask.shape()].concat());
-            let is_open = !(mask - mask.reduce(Reduction::Max, &[3])).less(-Attention::RULED_OUT);
-            let is_seen = is_open.cast(DType::F32).reduce(Reduction::Max, &[1, 2]).greater(0.0);
+
+            // Softmax sees only differences within a row. If a query has all keys masked, it
+            // attends to all of them.
+            let relative = mask - mask.reduce(Reduction::Max, &[3]);
+            let is_visible = !relative.less(-Attention::RULED_OUT);
+            let is_seen = is_visible.cast(DType::F32).reduce(Reduction::Max, &[1, 2]).greater(0.0);
             is_seen.reshape(&[mask.dim(0), mask.dim(3), Dim::ONE])
         }
-        Reason::Counted(mask) => !renamed[&mask].equal(0.0),
-        Reason::Taken(start, len) => {
-            let positions = b.positions(&[tokens, Dim::ONE], 0);
+        Reason::Counted { mask } => !new_values[&mask].equal(0.0),
+        Reason::Taken { start, len } => {
+            let positions = builder.positions(&[tokens, Dim::ONE], 0);
             !positions.less(start) & positions.less(start + len)
         }
     }
-}
-
-pub(crate) fn dead_tokens(graph: Graph) -> Result<Graph> {
-    let mut demands = vec![Demand::Nothing; graph.value_count()];
-    graph.outputs.iter().for_each(|output| demands[output.index()] = Demand::All);
-    // The masks, and all that they depend on, are computed first and in full.
-    let (mut products, mut is_early) = (HashMap::new(), vec![false; graph.value_count()]);
-    for node in graph.nodes().iter().rev() {
-        for (input, need) in node.inputs.iter().zip(needs(&graph, node, &demands)) {
-            demands[input.index()].add(need);
-        }
-        let (result, ty) = (node.outputs[0], graph.ty(node.outputs[0]));
-        if let (Op::MatMul(None), &[_, right], Demand::Tokens { axis: 1, reasons }) =
-            (&node.op, &node.inputs[..], &demands[result.index()])
-            && (ty.rank(), graph.ty(right).rank(), ty.dtype) == (3, 2, DType::F32)
-        {
-            for reason in reasons {
-                if let Reason::Attended(mask) | Reason::Counted(mask) = reason {
-                    is_early[mask.index()] = true;
-                    products.insert(result, reasons.clone());
-                }
-            }
-        }
-    }
-    // Moving the masks ahead could put a size before its measurement.
-    if products.is_empty() || graph.measures() {
-        return Ok(graph);
-    }
-    let runs_early =
-        |node: &Node, is_early: &[bool]| node.outputs.iter().any(|output| is_early[output.index()]);
-    for node in graph.nodes().iter().rev() {
-        if runs_early(node, &is_early) {
-            node.inputs.iter().for_each(|input| is_early[input.index()] = true);
-        }
-    }
-    let (early, late): (Vec<_>, Vec<_>) =
-        graph.nodes().iter().partition(|node| runs_early(node, &is_early));
-    let b = Builder::default();
-    let mut renamed: HashMap<_, _> =
-        graph.inputs.iter().copied().zip(b.inputs_like(&graph)).collect();
-    for node in early.into_iter().chain(late) {
-        b.set_origin(node.origin.clone());
-        let inputs: Vec<_> = node.inputs.iter().map(|input| renamed[input]).collect();
-        let outputs = match products.get(&node.outputs[0]).filter(|_| !runs_early(node, &is_early))
-        {
-            Some(reasons) => {
-                let rows = [inputs[0].dim(0), inputs[0].dim(1), Dim::ONE];
-                let flags = reasons
-                    .iter()
-                    .map(|&reason| is_live(&b, reason, rows[1], &renamed).broadcast(&rows));
-                let operands: Vec<_> =
-                    inputs.into_iter().chain(flags.reduce(|any, flag| any | flag)).collect();
-                vec![b.op(Composite::LiveMatMul, &operands)]
-            }
-            None => b.copy(node, &inputs),
-        };
-        b.check()?;
-        renamed.extend(node.outputs.iter().copied().zip(outputs));
-    }
-    b.finish(&graph.outputs.iter().map(|output| renamed[output]).collect::<Vec<_>>())
 }

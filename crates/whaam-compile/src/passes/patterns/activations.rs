@@ -1,91 +1,123 @@
-//! Finds activation functions in the forms that exporters write them in.
+//! Patterns for activation functions.
+//!
+//! Exporters write GELU and SiLU as formulas. Differentiated op by op, such a formula would save
+//! several intermediate tensors for the backward pass. As one composite it saves only its input.
 
 use std::f64::consts::FRAC_1_SQRT_2;
 
-use whaam_ir::{Activation, Binary, Composite, DType, Op, Unary, Val};
+use whaam_ir::{Activation, Binary, Composite, DType, Dim, Op, Unary, Val};
 
-use super::{Site, both_ways, scaled};
+use super::Site;
+use super::matching::{both_orders, commuted_operands, is_number, split_factor};
 
-/// Equal up to the rounding of a constant to single precision.
-fn close(found: f64, expected: f64) -> bool {
-    (found - expected).abs() <= 2e-7 * expected.abs()
-}
+/// The relative error of a constant that a file stores in single precision.
+const CONSTANT_TOLERANCE: f64 = 2e-7;
 
-fn is_multiple(value: Val<'_>, factor: f64, of: impl Fn(Val<'_>) -> bool) -> bool {
-    let (found, rest) = scaled(value);
-    close(found, factor) && of(rest)
-}
-
-/// Which GELU `x * gate / 2` is, if any.
-fn gelu_kind(x: Val<'_>, gate: Val<'_>) -> Option<Activation> {
-    let terms = both_ways(gate.operands_of(Binary::Add)?);
-    let (curve, _) = terms.into_iter().find(|(_, one)| one.as_number() == Some(1.0))?;
-    let is_x = |value: Val<'_>| value.id == x.id;
-    let is_product = |value: Val<'_>, of: &dyn Fn(Val<'_>) -> bool| {
-        value
-            .operands_of(Binary::Mul)
-            .into_iter()
-            .flat_map(both_ways)
-            .any(|(a, b)| is_x(a) && of(b))
-    };
-    let is_cube = |value: Val<'_>| is_product(value, &|square| is_product(square, &is_x));
-    let is_cubic = |value: Val<'_>| {
-        let mut terms = value.operands_of(Binary::Add).into_iter().flat_map(both_ways);
-        terms.any(|(a, b)| is_x(a) && is_multiple(b, Activation::GELU_CUBIC, is_cube))
-    };
-    match curve.definition()? {
-        (Op::Unary(Unary::Erf), inner) => {
-            is_multiple(inner[0], FRAC_1_SQRT_2, is_x).then_some(Activation::Gelu)
-        }
-        (Op::Unary(Unary::Tanh), inner) => {
-            is_multiple(inner[0], Activation::GELU_SCALE, is_cubic).then_some(Activation::GeluTanh)
-        }
-        _ => None,
-    }
-}
-
+/// The pattern `recognize-activations`, which finds these:
+///
+/// ```text
+/// Silu(x)     = x * sigmoid(x)
+/// Gelu(x)     = 0.5 * x * (1 + erf(x / sqrt(2)))
+/// GeluTanh(x) = 0.5 * x * (1 + tanh(sqrt(2 / pi) * (x + 0.044715 * x^3)))
+/// ```
 pub(super) fn recognize<'b>(site: &Site<'_, 'b>) -> Option<Val<'b>> {
-    let (Op::Binary(Binary::Mul), &[a, b]) = (site.op, site.inputs) else { return None };
+    let Op::Binary(Binary::Mul) = site.op else { return None };
+    let &[left, right] = site.inputs else { return None };
     // In double precision the file's rounded constants are part of the answer.
-    if a.dtype() != DType::F32 {
+    if left.dtype() != DType::F32 {
         return None;
     }
-    both_ways([a, b]).into_iter().find_map(|(a, b)| {
-        if b.operands_of(Activation::Sigmoid) == Some([a]) {
-            return Some(a.apply(Activation::Silu));
+
+    for [first, second] in both_orders([left, right]) {
+        if second.operands_of(Activation::Sigmoid) == Some([first]) {
+            return Some(first.apply(Activation::Silu));
         }
-        // The half may multiply x, the gate or their product.
-        let (x, gate) = match (b.as_number(), scaled(a)) {
-            (Some(0.5), _) => a.operands_of::<2>(Binary::Mul)?.into(),
-            (_, (0.5, unscaled)) => (unscaled, b),
-            _ => return None,
-        };
-        both_ways([x, gate]).into_iter().find_map(|(x, gate)| Some(x.apply(gelu_kind(x, gate)?)))
-    })
+        let Some(factors) = factors_beside_a_half(first, second) else { continue };
+        for [x, gate] in both_orders(factors) {
+            if let Some(gelu) = gelu_kind(x, gate) {
+                return Some(x.apply(gelu));
+            }
+        }
+    }
+    None
 }
 
-/// Pooling commutes with a function that never decreases, and leaves it fewer elements.
+/// `[p, q]`, if `first * second` is written as `(p * q) * 0.5` or as `(0.5 * p) * q`.
+fn factors_beside_a_half<'b>(first: Val<'b>, second: Val<'b>) -> Option<[Val<'b>; 2]> {
+    if is_number(second, 0.5) {
+        return first.operands_of(Binary::Mul);
+    }
+    let scaled = split_factor(first);
+    (scaled.factor == 0.5).then_some([scaled.value, second])
+}
+
+/// Which GELU `0.5 * x * gate` is, if any.
+fn gelu_kind<'b>(x: Val<'b>, gate: Val<'b>) -> Option<Activation> {
+    let terms = commuted_operands(gate, Binary::Add);
+    let [curve, _] = terms.into_iter().find(|&[_, term]| is_number(term, 1.0))?;
+
+    if let Some([argument]) = curve.operands_of(Unary::Erf) {
+        return (without_factor(argument, FRAC_1_SQRT_2)? == x).then_some(Activation::Gelu);
+    }
+
+    let [argument] = curve.operands_of(Unary::Tanh)?;
+    let polynomial = without_factor(argument, Activation::GELU_SCALE)?;
+    let cubic_term = other_operand(polynomial, Binary::Add, x)?;
+    let cube = without_factor(cubic_term, Activation::GELU_CUBIC)?;
+    // `simplify-arithmetic` has turned a power into multiplications.
+    let square = other_operand(cube, Binary::Mul, x)?;
+    (other_operand(square, Binary::Mul, x)? == x).then_some(Activation::GeluTanh)
+}
+
+/// `value / factor`, if `value` is written as a multiplication by about that number.
+fn without_factor(value: Val<'_>, factor: f64) -> Option<Val<'_>> {
+    let scaled = split_factor(value);
+    let is_close = (scaled.factor - factor).abs() <= CONSTANT_TOLERANCE * factor.abs();
+    is_close.then_some(scaled.value)
+}
+
+/// If `value` is the commutative `function` of `known` and something else: that other operand.
+fn other_operand<'b>(value: Val<'b>, function: Binary, known: Val<'b>) -> Option<Val<'b>> {
+    let orders = commuted_operands(value, function);
+    let [_, other] = orders.into_iter().find(|&[operand, _]| operand == known)?;
+    Some(other)
+}
+
+/// The pattern `pool-first`: `MaxPool(Relu(x))` becomes `Relu(MaxPool(x))`.
+///
+/// A maximum commutes with a function that never decreases, and leaves it fewer elements.
 pub(super) fn pool_first<'b>(site: &Site<'_, 'b>) -> Option<Val<'b>> {
     let Op::Composite(Composite::MaxPool(window)) = site.op else { return None };
-    // A window that lies wholly in the padding would give the function's value at minus infinity.
-    let reaches_input = window.iter().all(|axis| {
-        let inside = |pad: whaam_ir::Dim| pad.size().is_some_and(|pad| pad < axis.size);
-        axis.dilation == 1 && inside(axis.pads.before) && inside(axis.pads.after)
-    });
     let (function, operands) = site.sole_definition(site.inputs[0])?;
-    let rises = matches!(
+    let never_decreases = matches!(
         function,
         Op::Composite(Composite::Activation(Activation::Relu | Activation::Clamp(..)))
     );
-    (rises && reaches_input && !site.reads_extra_outputs)
-        .then(|| operands[0].apply(site.op.clone()).apply(function))
+
+    // A window that lies wholly in the padding would give the function's value at minus infinity.
+    let every_window_meets_the_input = window.iter().all(|axis| {
+        let is_narrow = |pad: Dim| pad.size().is_some_and(|pad| pad < axis.size);
+        axis.dilation == 1 && is_narrow(axis.pads.before) && is_narrow(axis.pads.after)
+    });
+
+    // The second output is the positions of the maxima, which the function's ties would change.
+    if !never_decreases || !every_window_meets_the_input || site.reads_extra_outputs {
+        return None;
+    }
+    Some(operands[0].apply(site.op.clone()).apply(function))
 }
 
-/// Exporters follow attention's softmax with a guard against NaN. Apart, both results would be saved.
+/// The pattern `guard-softmax`: `Select(y == y, y, 0)` with `y = Softmax(x)` becomes one op.
+///
+/// Exporters add this guard after attention's softmax, because a row that is masked throughout
+/// gives NaN. As two ops, both results would be saved for the backward pass.
 pub(super) fn guard_softmax<'b>(site: &Site<'_, 'b>) -> Option<Val<'b>> {
-    let (Op::Select, &[is_number, y, otherwise]) = (site.op, site.inputs) else { return None };
+    let Op::Select = site.op else { return None };
+    let &[condition, y, fallback] = site.inputs else { return None };
     let [x] = y.operands_of(Composite::Softmax)?;
-    let is_guard =
-        is_number.operands_of(Binary::Equal) == Some([y, y]) && otherwise.as_number() == Some(0.0);
-    is_guard.then(|| x.apply(Composite::GuardedSoftmax))
+    let tests_for_nan = condition.operands_of(Binary::Equal) == Some([y, y]);
+    if !tests_for_nan || !is_number(fallback, 0.0) {
+        return None;
+    }
+    Some(x.apply(Composite::GuardedSoftmax))
 }

@@ -1,51 +1,67 @@
-//! Arithmetic that needs no doing.
+//! Patterns that remove arithmetic which need not be done in each run: ops on constants, and ops
+//! with a neutral operand.
 
 use whaam_ir::{Binary, Combine, Op, Unary, Val};
 
 use super::Site;
-use super::views::unbroadcast;
+use super::matching::{broadcast_source, is_number};
 
 /// Constants up to this many elements are folded; the reference interpreter is slow on more.
-const FOLDED_ELEMENTS: usize = 4096;
+const MOST_FOLDED_ELEMENTS: usize = 4096;
 
-/// Only ops that cannot grow their inputs are folded.
+/// The pattern `fold-constants`, which evaluates an op whose inputs are small constants.
 pub(super) fn fold_constants<'b>(site: &Site<'_, 'b>) -> Option<Val<'b>> {
-    if !site.op.is_elementwise() && !matches!(site.op, Op::Reshape(_) | Op::Permute(_)) {
+    // Any other op, such as a broadcast, could give a constant far larger than its inputs.
+    let keeps_size = site.op.is_elementwise() || matches!(site.op, Op::Reshape(_) | Op::Permute(_));
+    if !keeps_size {
         return None;
     }
-    let constant = |x: &Val<'b>| match x.definition()?.0 {
-        Op::Const(tensor) if tensor.count() <= FOLDED_ELEMENTS => Some(tensor),
-        _ => None,
-    };
-    let inputs: Vec<_> = site.inputs.iter().map(constant).collect::<Option<_>>()?;
-    Some(site.b.constant(whaam_reference::evaluate(site.op, &[], &inputs).ok()?.pop()?))
+
+    let mut constants = Vec::new();
+    for input in site.inputs {
+        match input.definition()? {
+            (Op::Const(tensor), _) if tensor.count() <= MOST_FOLDED_ELEMENTS => {
+                constants.push(tensor);
+            }
+            _ => return None,
+        }
+    }
+    // If the op fails, it stays, and reports that when it runs.
+    let mut results = whaam_reference::evaluate(site.op, &[], &constants).ok()?;
+    Some(site.builder.constant(results.pop()?))
 }
 
+/// The pattern `simplify-arithmetic`.
 pub(super) fn simplify<'b>(site: &Site<'_, 'b>) -> Option<Val<'b>> {
-    let is = |x: Val<'b>, number: f64| x.as_number() == Some(number);
     match (site.op, site.inputs) {
-        (Op::Binary(Binary::Mul | Binary::Div), &[x, y]) if is(y, 1.0) => Some(x),
-        (Op::Binary(Binary::Mul), &[x, y]) if is(x, 1.0) => Some(y),
-        (Op::Binary(Binary::Pow), &[x, y]) => match y.as_number()? {
+        (Op::Binary(Binary::Mul | Binary::Div), &[x, y]) if is_number(y, 1.0) => Some(x),
+        (Op::Binary(Binary::Mul), &[x, y]) if is_number(x, 1.0) => Some(y),
+        (Op::Binary(Binary::Pow), &[x, exponent]) => match exponent.as_number()? {
             1.0 => Some(x),
             2.0 => Some(x * x),
             3.0 => Some(x * x * x),
             0.5 => Some(x.apply(Unary::Sqrt)),
             _ => None,
         },
-        (Op::Select, &[condition, x, y]) => {
-            if let (Op::Const(holds), _) =
-                unbroadcast(condition).unwrap_or(condition).definition()?
-                && holds.count() == 1
-            {
-                return Some(if holds.bytes()[0] != 0 { x } else { y });
+        (Op::Select, &[condition, if_true, if_false]) => {
+            if let Some(holds) = as_truth_value(condition) {
+                return Some(if holds { if_true } else { if_false });
             }
             let [opposite] = condition.operands_of(Unary::Not)?;
-            Some(site.b.op(Op::Select, &[opposite, y, x]))
+            Some(site.builder.op(Op::Select, &[opposite, if_false, if_true]))
         }
-        (Op::UpdateSlice(span, Combine::Add), &[x, update]) if is(x, 0.0) => {
-            Some(x.update_slice(*span, Combine::Replace, update))
+        // Adding to zeros is a plain copy.
+        (Op::UpdateSlice(span, Combine::Add), &[base, update]) if is_number(base, 0.0) => {
+            Some(base.update_slice(*span, Combine::Replace, update))
         }
+        _ => None,
+    }
+}
+
+/// The value of `condition`, if it is one constant, repeated.
+fn as_truth_value(condition: Val<'_>) -> Option<bool> {
+    match broadcast_source(condition).unwrap_or(condition).definition()? {
+        (Op::Const(tensor), _) if tensor.count() == 1 => Some(tensor.bytes()[0] != 0),
         _ => None,
     }
 }

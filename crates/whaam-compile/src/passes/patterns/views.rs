@@ -1,157 +1,219 @@
-//! Rewrites of reshapes, transposes and broadcasts.
+//! Patterns that merge and move views: reshapes, transposes, broadcasts and slices.
+//!
+//! A view needs no kernel, so removing one saves little in itself. But a view between two nodes
+//! hides them from other patterns and from fusion, and a reshape of a transpose may need a copy.
 
 use std::cmp::Ordering;
 
-use whaam_ir::{Dim, IndexKind, MatMulAxis, Op, Shape, Span, Val, broadcast_shapes, element_count};
+use whaam_ir::{Binary, Dim, IndexKind, MatMulAxis, Op, Shape, Span, Split, Val, broadcast_shapes};
 
 use super::Site;
+use super::matching::{broadcast_source, repeats_a_row};
 
-/// What `x` is a broadcast of.
-pub(super) fn unbroadcast(x: Val<'_>) -> Option<Val<'_>> {
-    match x.definition()? {
-        (Op::Broadcast(_), operands) => Some(operands[0]),
-        _ => None,
-    }
-}
-
-/// Whether `x` is one row, repeated.
-pub(super) fn repeats_a_row(x: Val<'_>) -> bool {
-    let is_row = |row: Val<'_>| element_count(&row.shape()[..row.last_axis()]) == Dim::ONE;
-    unbroadcast(x).is_some_and(is_row)
-}
-
-/// Two views of one kind are one view.
+/// The pattern `merge-views`, which simplifies a view of a view.
 pub(super) fn merge<'b>(site: &Site<'_, 'b>) -> Option<Val<'b>> {
-    let (inner, operands) = site.inputs.first().filter(|_| site.op.is_view())?.definition()?;
-    match (site.op, inner) {
-        (Op::Reshape(shape), Op::Reshape(_)) => Some(operands[0].reshape(shape)),
-        (Op::Broadcast(shape), Op::Broadcast(_)) => Some(operands[0].broadcast(shape)),
+    if !site.op.is_view() {
+        return None;
+    }
+    let input = site.inputs[0];
+    let (inner_op, operands) = input.definition()?;
+    let source = *operands.first()?;
+
+    match (site.op, inner_op) {
+        (Op::Reshape(shape), Op::Reshape(_)) => Some(source.reshape(shape)),
+        (Op::Broadcast(shape), Op::Broadcast(_)) => Some(source.broadcast(shape)),
         (Op::Permute(outer), Op::Permute(inner)) => {
-            Some(operands[0].permute(&outer.iter().map(|&axis| inner[axis]).collect::<Vec<_>>()))
+            let combined: Vec<_> = outer.iter().map(|&axis| inner[axis]).collect();
+            Some(source.permute(&combined))
         }
-        (Op::Reshape(shape), Op::Broadcast(from)) => {
-            let keeps_rows = repeats_a_row(site.inputs[0]) && from.last() == shape.last();
-            let row = operands[0];
-            keeps_rows.then(|| row.reshape(&[row.dim(row.last_axis())]).broadcast(shape))
+        // One row, repeated, can be repeated into any shape with rows of the same length.
+        (Op::Reshape(shape), Op::Broadcast(inner_shape))
+            if repeats_a_row(input) && inner_shape.last() == shape.last() =>
+        {
+            Some(source.reshape(&[source.dim(source.last_axis())]).broadcast(shape))
         }
-        (&Op::Slice(span), Op::Broadcast(mut shape)) => {
-            let own = (span.axis + operands[0].rank())
-                .checked_sub(shape.len())
-                .filter(|&own| operands[0].dim(own) != Dim::ONE);
-            let source = match own {
-                Some(axis) if operands[0].dim(axis) == shape[span.axis] => {
-                    operands[0].slice(Span { axis, ..span })
-                }
-                // Unless it is certainly inside, the slice stays, to be checked when sizes are known.
-                None if shape[span.axis].less(span.start + span.len) == Dim::ZERO
-                    || span == Span::new(span.axis, 0, 1) =>
-                {
-                    operands[0]
-                }
-                _ => return None,
-            };
-            shape[span.axis] = span.len;
-            Some(source.broadcast(&shape))
-        }
-        (Op::Reshape(shape), Op::Permute(axes)) => {
-            transpose_between_reshapes(shape, &axes, operands[0])
-        }
+        (&Op::Slice(span), Op::Broadcast(shape)) => slice_before_broadcast(source, shape, span),
+        (Op::Reshape(shape), Op::Permute(axes)) => transpose_between_reshapes(source, &axes, shape),
         _ => None,
     }
 }
 
+/// The `span` of a broadcast of `source` to `shape`, as a broadcast of a slice.
+fn slice_before_broadcast(source: Val<'_>, mut shape: Shape, span: Span) -> Option<Val<'_>> {
+    let full_len = shape[span.axis];
+    let source_axis = (span.axis + source.rank()).checked_sub(shape.len());
+
+    let sliced = if let Some(axis) = source_axis
+        && source.dim(axis) != Dim::ONE
+    {
+        // Another symbol may turn out to be 1 or the full length.
+        if source.dim(axis) != full_len {
+            return None;
+        }
+        source.slice(Span { axis, ..span })
+    } else {
+        // The source repeats along the axis, so every slice looks alike. But unless it certainly
+        // lies inside, the slice stays, to be checked when sizes are known.
+        let is_inside = full_len.less(span.start + span.len) == Dim::ZERO;
+        if !is_inside && span != Span::new(span.axis, 0, 1) {
+            return None;
+        }
+        source
+    };
+
+    shape[span.axis] = span.len;
+    Some(sliced.broadcast(&shape))
+}
+
+/// One transpose for `Reshape[shape](Permute[axes](merged))`, where `merged` is a reshape too.
+///
 /// PyTorch transposes the last two axes by merging the batch axes first and splitting them after.
 fn transpose_between_reshapes<'b>(
-    shape: &[Dim],
-    axes: &[usize],
     merged: Val<'b>,
+    axes: &[usize],
+    shape: &[Dim],
 ) -> Option<Val<'b>> {
-    let (Op::Reshape(inner), operands) = merged.definition()? else { return None };
-    let (source, mut expected) = (operands[0], operands[0].shape());
-    let rows = expected.len().checked_sub(2)?;
-    let keeps_matrices = axes == [0, 2, 1] && inner[1..] == expected[rows..];
-    expected.swap(rows, rows + 1);
-    (keeps_matrices && expected == shape).then(|| source.transpose())
+    let (Op::Reshape(merged_shape), operands) = merged.definition()? else { return None };
+    let source = operands[0];
+    let source_shape = source.shape();
+    let row_axis = source_shape.len().checked_sub(2)?;
+    if axes != [0, 2, 1] || merged_shape[1..] != source_shape[row_axis..] {
+        return None;
+    }
+
+    let mut transposed_shape = source_shape;
+    transposed_shape.swap(row_axis, row_axis + 1);
+    if transposed_shape == shape { Some(source.transpose()) } else { None }
 }
 
-/// An elementwise op on broadcasts is the broadcast of a smaller op.
+/// The pattern `delay-broadcasts`: an elementwise op on broadcasts becomes the broadcast of a
+/// smaller op, as in `Sqrt(Broadcast(v))` to `Broadcast(Sqrt(v))`.
 pub(super) fn delay_broadcast<'b>(site: &Site<'_, 'b>) -> Option<Val<'b>> {
-    let full = site.inputs.first().filter(|_| site.op.is_elementwise())?.shape();
-    let sources: Vec<_> = site.inputs.iter().map(|&x| unbroadcast(x)).collect::<Option<_>>()?;
-    let joint =
-        sources.iter().try_fold(Shape::new(), |s, x| broadcast_shapes(&s, &x.shape())).ok()?;
-    let smaller = joint.len() < full.len()
-        || joint.iter().zip(&full).any(|(&part, &whole)| part == Dim::ONE && whole != Dim::ONE);
-    smaller.then(|| {
-        let operands: Vec<_> = sources.iter().map(|x| x.broadcast(&joint)).collect();
-        site.b.op(site.op.clone(), &operands).broadcast(&full)
-    })
+    if !site.op.is_elementwise() {
+        return None;
+    }
+    let full_shape = site.inputs.first()?.shape();
+
+    let mut sources = Vec::new();
+    let mut joint_shape = Shape::new();
+    for &input in site.inputs {
+        let source = broadcast_source(input)?;
+        joint_shape = broadcast_shapes(&joint_shape, &source.shape()).ok()?;
+        sources.push(source);
+    }
+
+    // Without a certain gain, the rewrite would match its own result for ever.
+    let mut axes = joint_shape.iter().zip(&full_shape);
+    let is_smaller = joint_shape.len() < full_shape.len()
+        || axes.any(|(&joint, &full)| joint == Dim::ONE && full != Dim::ONE);
+    if !is_smaller {
+        return None;
+    }
+    let operands: Vec<_> = sources.iter().map(|source| source.broadcast(&joint_shape)).collect();
+    Some(site.builder.op(site.op.clone(), &operands).broadcast(&full_shape))
 }
 
-/// A product can come out transposed, or with its rows regrouped, at no cost. What follows it then
-/// meets it directly, and a weight's gradient comes out in the weight's own layout.
+/// The pattern `absorb-matmul-views`, which moves a transpose or a reshape of a matmul's result to
+/// its operands.
+///
+/// What follows the matmul then meets it directly, and can become its epilogue. A weight's gradient
+/// comes out in the weight's own layout.
 pub(super) fn absorb_into_matmul<'b>(site: &Site<'_, 'b>) -> Option<Val<'b>> {
-    let (Op::Permute(_) | Op::Reshape(_), &[x]) = (site.op, site.inputs) else { return None };
-    let product = |x: Val<'b>| match site.sole_definition(x)? {
-        (Op::MatMul(split), operands) if operands.len() == 2 => {
-            Some((operands[0], operands[1], split))
+    match (site.op, site.inputs) {
+        (Op::Permute(axes), &[input]) => MatMul::defining(site, input)?.transposed(axes),
+        (Op::Reshape(shape), &[input]) => {
+            // A bias may stand between the two.
+            if let (Op::Binary(Binary::Add), terms) = site.sole_definition(input)?
+                && repeats_a_row(terms[1])
+            {
+                let result = MatMul::defining(site, terms[0])?.reshaped(shape)?;
+                return Some(site.builder.op(Binary::Add, &[result, terms[1].reshape(shape)]));
+            }
+            MatMul::defining(site, input)?.reshaped(shape)
         }
-        _ => None,
-    };
-    let regroup = |(a, b, split): (Val<'b>, Val<'b>, _), shape: &[Dim]| {
-        let (&columns, rows) = shape.split_last()?;
-        let keeps_rows = !rows.is_empty() && b.rank() == 2 && columns == b.dim(1);
-        keeps_rows.then(|| a.reshape(&[rows, &[b.dim(0)]].concat()).split_matmul(b, split))
-    };
-    match (site.op, site.sole_definition(x)?) {
-        (Op::Permute(axes), _) => {
-            let (a, b, split) = product(x)?;
-            let split = split.map(|split| split.swapping(MatMulAxis::Rows, MatMulAxis::Columns));
-            let rows = axes.len() - 2;
-            let swaps = axes.iter().copied().eq((0..rows).chain([rows + 1, rows]));
-            (swaps && a.rank() == b.rank())
-                .then(|| b.transpose().split_matmul(a.transpose(), split))
-        }
-        (Op::Reshape(shape), (sum @ Op::Binary(whaam_ir::Binary::Add), terms))
-            if repeats_a_row(terms[1]) =>
-        {
-            Some(site.b.op(sum, &[regroup(product(terms[0])?, shape)?, terms[1].reshape(shape)]))
-        }
-        (Op::Reshape(shape), _) => regroup(product(x)?, shape),
         _ => None,
     }
 }
 
-/// A lookup in a transposed table is a lookup in the table itself. Its gradient then has the table's
-/// own shape, and can share a buffer with that of a product.
-pub(super) fn gather_from_source<'b>(site: &Site<'_, 'b>) -> Option<Val<'b>> {
-    let (&Op::Gather(axis), &[table, indices]) = (site.op, site.inputs) else { return None };
-    let (Op::Permute(axes), operands) = table.definition()? else { return None };
-    let (source_axis, added) = (axes[axis], indices.rank());
-    let positions = |&own: &usize| match own.cmp(&source_axis) {
-        Ordering::Less => own..own + 1,
-        Ordering::Equal => own..own + added,
-        Ordering::Greater => own + added - 1..own + added,
-    };
-    Some(
-        operands[0]
-            .gather(source_axis, indices)
-            .permute(&axes.iter().flat_map(positions).collect::<Vec<_>>()),
-    )
+/// A matmul without an addend, whose result is read once.
+struct MatMul<'b> {
+    left: Val<'b>,
+    right: Val<'b>,
+    split: Option<Split>,
 }
 
-/// A lookup of one constant position is a slice, which is free and shows that the rest is dead.
+impl<'b> MatMul<'b> {
+    fn defining(site: &Site<'_, 'b>, value: Val<'b>) -> Option<Self> {
+        let (Op::MatMul(split), operands) = site.sole_definition(value)? else { return None };
+        let &[left, right] = &operands[..] else { return None };
+        Some(Self { left, right, split })
+    }
+
+    /// `(left · right)ᵀ` as `rightᵀ · leftᵀ`, if `axes` swaps just the last two.
+    fn transposed(self, axes: &[usize]) -> Option<Val<'b>> {
+        let row_axis = axes.len() - 2;
+        let transposition = (0..row_axis).chain([row_axis + 1, row_axis]);
+        if !axes.iter().copied().eq(transposition) || self.left.rank() != self.right.rank() {
+            return None;
+        }
+        let split = self.split.map(|split| split.swapping(MatMulAxis::Rows, MatMulAxis::Columns));
+        Some(self.right.transpose().split_matmul(self.left.transpose(), split))
+    }
+
+    /// The result under `shape`, if that only regroups the rows and the right operand is shared.
+    fn reshaped(self, shape: &[Dim]) -> Option<Val<'b>> {
+        let (&columns, row_axes) = shape.split_last()?;
+        if row_axes.is_empty() || self.right.rank() != 2 || columns != self.right.dim(1) {
+            return None;
+        }
+        let left_shape = [row_axes, &[self.right.dim(0)]].concat();
+        Some(self.left.reshape(&left_shape).split_matmul(self.right, self.split))
+    }
+}
+
+/// The pattern `tied-gather`: a lookup in a transposed table becomes a lookup in the table itself.
+///
+/// Its gradient then has the table's own shape, and can share a buffer with that of a matmul.
+pub(super) fn gather_from_source<'b>(site: &Site<'_, 'b>) -> Option<Val<'b>> {
+    let &Op::Gather(axis) = site.op else { return None };
+    let &[table, indices] = site.inputs else { return None };
+    let (Op::Permute(axes), operands) = table.definition()? else { return None };
+    let indexed_axis = axes[axis];
+
+    // In the result the indices' axes stand in for the indexed one, which shifts those after it.
+    let index_rank = indices.rank();
+    let mut result_axes = Vec::new();
+    for from in axes {
+        match from.cmp(&indexed_axis) {
+            Ordering::Less => result_axes.push(from),
+            Ordering::Equal => result_axes.extend(from..from + index_rank),
+            Ordering::Greater => result_axes.push(from + index_rank - 1),
+        }
+    }
+    Some(operands[0].gather(indexed_axis, indices).permute(&result_axes))
+}
+
+/// The pattern `gather-as-slice`: a lookup of one constant position becomes a slice, which is free
+/// and shows `dead-rows` that the other positions are not needed.
 pub(super) fn gather_as_slice<'b>(site: &Site<'_, 'b>) -> Option<Val<'b>> {
-    let (&Op::Gather(axis), &[x, checked]) = (site.op, site.inputs) else { return None };
-    let len = x.dim(axis);
-    let [index] = checked.operands_of(Op::CheckIndex { len, kind: IndexKind::Position })?;
-    let (Op::Const(index), _) = index.definition()? else { return None };
-    let index = index.as_slice::<i64>().ok().filter(|values| values.len() == 1)?[0];
+    let &Op::Gather(axis) = site.op else { return None };
+    let &[table, indices] = site.inputs else { return None };
+    let len = table.dim(axis);
+    let [unchecked] = indices.operands_of(Op::CheckIndex { len, kind: IndexKind::Position })?;
+    let (Op::Const(constant), _) = unchecked.definition()? else { return None };
+    let &[index] = constant.as_slice::<i64>().ok()? else { return None };
+
     // Where it might be out of range, only the lookup gives the right error.
-    let is_inside = len.known().map_or(matches!(index, 0 | -1), |len| (-len..len).contains(&index));
-    let shape = [&x.shape()[..axis], &checked.shape(), &x.shape()[axis + 1..]].concat();
-    is_inside.then(|| {
-        x.slice(Span::new(axis, if index < 0 { len + index } else { index.into() }, 1))
-            .reshape(&shape)
-    })
+    let is_inside = match len.known() {
+        Some(len) => (-len..len).contains(&index),
+        None => matches!(index, 0 | -1),
+    };
+    if !is_inside {
+        return None;
+    }
+
+    let start = if index < 0 { len + index } else { index.into() };
+    let table_shape = table.shape();
+    let shape = [&table_shape[..axis], &indices.shape(), &table_shape[axis + 1..]].concat();
+    Some(table.slice(Span::new(axis, start, 1)).reshape(&shape))
 }

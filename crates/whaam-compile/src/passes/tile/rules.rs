@@ -1,38 +1,50 @@
 //! How each op can be computed in parts.
 //!
-//! A value that is cut "along" an axis has, on that axis, the same number of equal units as the axis
-//! that the cutting started from. A part is a range of units. Every rule is an identity, so a graph
-//! whose examples interact gives the same results too; it only saves less.
+//! A rule answers this question: if one input is split along an axis, how must the other inputs be
+//! split, and how do the parts' results give the whole result? For a sum over axis 0 whose input is
+//! split along axis 0, the results are added. If it is split along axis 1, they lie side by side.
+//!
+//! Each rule is exact, up to the order of sums. An op that has no such rule gets `None`.
 
-use whaam_ir::{Composite, Graph, Node, Op, Reduction};
+use whaam_ir::{Binary, Composite, Graph, Node, Op, Reduction, ValueId};
+
+use self::Partition::{Along, Summed};
 
 /// How a value follows from its parts.
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub(super) enum Cut {
+pub(super) enum Partition {
+    /// They lie side by side along this axis.
     Along(usize),
+    /// Each has the full shape, and the value is their sum.
     Summed,
 }
 
-/// For each input the axis to cut, if any, and how each output follows from the parts' outputs.
+/// How one node runs in parts.
 pub(super) struct Rule {
+    /// For each input, the axis along which it is split, or [`WHOLE`].
     pub inputs: Vec<Option<usize>>,
-    pub outputs: Vec<Cut>,
+    /// How each output follows from the parts' outputs.
+    pub outputs: Vec<Partition>,
 }
 
-fn rule(inputs: &[Option<usize>], outputs: &[Cut]) -> Option<Rule> {
-    Some(Rule { inputs: inputs.to_vec(), outputs: outputs.to_vec() })
-}
+/// An input that each part reads in full, such as a weight.
+const WHOLE: Option<usize> = None;
 
-/// Whether `value` is zeros, so that each part may start from it.
-fn is_zero(graph: &Graph, value: whaam_ir::ValueId) -> bool {
-    match graph.producer(value).map(|node| (&node.op, &node.inputs)) {
-        Some((Op::Const(tensor), _)) => tensor.bytes().iter().all(|&byte| byte == 0),
-        Some((Op::Broadcast(_), inputs)) => is_zero(graph, inputs[0]),
-        _ => false,
+impl Rule {
+    pub fn new(inputs: &[Option<usize>], outputs: &[Partition]) -> Self {
+        Self { inputs: inputs.to_vec(), outputs: outputs.to_vec() }
+    }
+
+    /// All inputs and outputs of `node` are split along `axis`.
+    fn all_along(node: &Node, axis: usize) -> Self {
+        Self {
+            inputs: vec![Some(axis); node.inputs.len()],
+            outputs: vec![Along(axis); node.outputs.len()],
+        }
     }
 }
 
-/// The rule for `node` when its input at `position` is cut along `axis` into `units`.
+/// The rule for `node` when its input at `position` is split along `axis`, which has `units` units.
 pub(super) fn find(
     graph: &Graph,
     node: &Node,
@@ -40,114 +52,192 @@ pub(super) fn find(
     axis: usize,
     units: usize,
 ) -> Option<Rule> {
-    use Cut::{Along, Summed};
     let shape = graph.ty(node.inputs[position]).sizes().ok()?;
-    let result = graph.ty(node.outputs[0]).sizes().ok()?;
-    let rank_of = |position: usize| graph.ty(node.inputs[position]).rank();
-    let own = Some(axis);
-    let uniform = || rule(&vec![own; node.inputs.len()], &vec![Along(axis); node.outputs.len()]);
-    match (&node.op, position) {
-        (op, _) if op.is_elementwise() => uniform(),
-        (Op::CheckIndex { .. }, _) => uniform(),
-        (Op::Assert { .. }, _)
-            if graph.ty(node.inputs[0]).shape == graph.ty(node.inputs[1]).shape =>
-        {
-            uniform()
+    let result_shape = graph.ty(node.outputs[0]).sizes().ok()?;
+    let input_type = |position: usize| graph.ty(node.inputs[position]);
+    let split = Some(axis);
+
+    let rule = match &node.op {
+        // These leave the axis alone.
+        op if op.is_elementwise() => Rule::all_along(node, axis),
+        Op::CheckIndex { .. } => Rule::all_along(node, axis),
+        Op::Assert { .. } if input_type(0).shape == input_type(1).shape => {
+            Rule::all_along(node, axis)
         }
-        (Op::Permute(axes), _) => {
-            rule(&[own], &[Along(axes.iter().position(|&from| from == axis)?)])
+        Op::Reduce(_, reduced) if !reduced.contains(&axis) => Rule::all_along(node, axis),
+        Op::Slice(span) | Op::UpdateSlice(span, _) if span.axis != axis => {
+            Rule::all_along(node, axis)
         }
-        (Op::Reshape(_), _) => {
-            let before: usize = shape[..axis].iter().product();
-            let to =
-                (0..result.len()).rfind(|&to| result[..to].iter().product::<usize>() == before)?;
-            rule(&[own], &[Along(to)]).filter(|_| result[to] % units == 0)
+        Op::ArgMax(other) | Op::CumSum(other) | Op::Concat(other) if *other != axis => {
+            Rule::all_along(node, axis)
         }
-        (Op::Broadcast(_), _) => rule(&[own], &[Along(axis + result.len() - shape.len())]),
-        (Op::SumTo(_), _) => {
-            let kept = (axis + result.len()).checked_sub(shape.len()).filter(|&to| result[to] > 1);
-            rule(&[own], &[kept.map_or(Summed, Along)])
+
+        // These move it.
+        Op::Permute(axes) => {
+            let moved = axes.iter().position(|&from| from == axis)?;
+            Rule::new(&[split], &[Along(moved)])
         }
-        (Op::Reduce(_, axes), _) if !axes.contains(&axis) => uniform(),
-        (Op::Reduce(Reduction::Sum, _), _) => rule(&[own], &[Summed]),
-        (Op::Slice(span) | Op::UpdateSlice(span, _), _) if span.axis != axis => uniform(),
-        (Op::ArgMax(other) | Op::CumSum(other) | Op::Concat(other), _) if *other != axis => {
-            uniform()
+        Op::Reshape(_) => {
+            let moved = axis_after_reshape(&shape, &result_shape, axis, units)?;
+            Rule::new(&[split], &[Along(moved)])
         }
-        (&Op::Gather(at), 0) if at != axis => {
-            rule(&[own, None], &[Along(if axis < at { axis } else { axis + rank_of(1) - 1 })])
+        Op::Broadcast(_) => Rule::new(&[split], &[Along(axis + result_shape.len() - shape.len())]),
+        &Op::Gather(indexed) if position == 0 && indexed != axis => {
+            // The indexed axis is replaced by the axes of the indices.
+            let moved = if axis < indexed { axis } else { axis + input_type(1).rank() - 1 };
+            Rule::new(&[split, WHOLE], &[Along(moved)])
         }
-        (&Op::Gather(at), 1) => rule(&[None, own], &[Along(at + axis)]),
-        (&Op::ScatterAdd(at), 2)
-            if (at..at + rank_of(1)).contains(&axis) && is_zero(graph, node.inputs[0]) =>
-        {
-            rule(&[None, Some(axis - at), own], &[Summed])
+        &Op::Gather(indexed) if position == 1 => {
+            Rule::new(&[WHOLE, split], &[Along(indexed + axis)])
         }
-        (Op::MatMul(_), _) if node.inputs.len() == 2 => {
-            matmul(rank_of(0), rank_of(1), position, axis)
-        }
-        (Op::Conv { .. } | Op::ConvInputGrad { .. }, 0) if axis == 0 && node.inputs.len() == 2 => {
-            rule(&[own, None], &[Along(0)])
-        }
-        (Op::ConvWeightGrad { .. }, _) if axis == 0 => rule(&[own, own], &[Summed]),
-        (Op::Composite(composite), _) => match (composite, position) {
-            (Composite::MaxPool(_) | Composite::MaxPoolGrad { .. }, _) if axis == 0 => uniform(),
-            (Composite::Lstm, 0) if axis == 1 => {
-                rule(&[own, None, Some(0), Some(0)], &[Along(1); 3])
-            }
-            (Composite::LstmGrad, 0..4) if axis == 1 => {
-                rule(&[own, own, own, own, Some(0), None], &[Along(1), Along(0), Along(0)])
-            }
-            (Composite::Gru, 0) if axis == 1 => rule(&[own, None, Some(0)], &[Along(1); 2]),
-            (Composite::GruGrad, 0..3) if axis == 1 => {
-                rule(&[own, own, own, Some(0), None], &[Along(1), Along(0)])
-            }
-            (Composite::Attention(_) | Composite::AttentionGrad(_), _) if axis == 0 => uniform(),
-            _ if axis + 1 == shape.len() => None,
-            (Composite::LiveMatMul, 0 | 2) => rule(&[own, None, own], &[Along(axis)]),
-            (
-                Composite::Softmax
-                | Composite::GuardedSoftmax
-                | Composite::SoftmaxGrad
-                | Composite::CrossEntropy
-                | Composite::CrossEntropyGrad,
-                _,
-            ) => uniform(),
-            (Composite::LayerNorm { .. }, _) => rule(&[own, None, None], &[Along(axis); 3]),
-            (Composite::LayerNormGrad { .. }, _) => {
-                rule(&[own, None, own, own, own], &[Along(axis), Summed, Summed])
-            }
-            _ => None,
+
+        // These may sum over it.
+        Op::Reduce(Reduction::Sum, _) => Rule::new(&[split], &[Summed]),
+        Op::SumTo(_) => match (axis + result_shape.len()).checked_sub(shape.len()) {
+            Some(kept) if result_shape[kept] > 1 => Rule::new(&[split], &[Along(kept)]),
+            _ => Rule::new(&[split], &[Summed]),
         },
-        _ => None,
+        // Each part starts from the base, which would be counted several times unless it is zero.
+        &Op::ScatterAdd(indexed)
+            if position == 2
+                && (indexed..indexed + input_type(1).rank()).contains(&axis)
+                && is_zero(graph, node.inputs[0]) =>
+        {
+            Rule::new(&[WHOLE, Some(axis - indexed), split], &[Summed])
+        }
+        Op::MatMul(_) if node.inputs.len() == 2 => {
+            matmul_rule(input_type(0).rank(), input_type(1).rank(), position, axis)
+        }
+
+        // Convolutions are split only by images.
+        Op::Conv { .. } | Op::ConvInputGrad { .. }
+            if position == 0 && axis == 0 && node.inputs.len() == 2 =>
+        {
+            Rule::new(&[split, WHOLE], &[Along(0)])
+        }
+        Op::ConvWeightGrad { .. } if axis == 0 => Rule::new(&[split, split], &[Summed]),
+
+        Op::Composite(composite) => composite_rule(composite, node, position, axis, shape.len())?,
+        _ => return None,
+    };
+    Some(rule)
+}
+
+/// The axis of `result` that starts where `axis` of `source` does, if it too divides into `units`.
+///
+/// `[batch, tokens, width]` as `[batch * tokens, width]` is still split along axis 0, with `tokens`
+/// rows to a unit.
+fn axis_after_reshape(
+    source: &[usize],
+    result: &[usize],
+    axis: usize,
+    units: usize,
+) -> Option<usize> {
+    let count_before = |shape: &[usize], axis: usize| shape[..axis].iter().product::<usize>();
+    let outer_count = count_before(source, axis);
+    // From the end, to pass over axes of length 1.
+    let moved = (0..result.len()).rfind(|&to| count_before(result, to) == outer_count)?;
+    result[moved].is_multiple_of(units).then_some(moved)
+}
+
+/// The rule for `[batch..., rows, depth]` times `[batch..., depth, columns]` or `[depth, columns]`.
+fn matmul_rule(left_rank: usize, right_rank: usize, position: usize, axis: usize) -> Rule {
+    let is_left = position == 0;
+    let left_depth = left_rank - 1;
+    let right_depth = right_rank - 2;
+    let split = Some(axis);
+
+    if axis == if is_left { left_depth } else { right_depth } {
+        Rule::new(&[Some(left_depth), Some(right_depth)], &[Summed])
+    } else if !is_left && axis == right_depth + 1 {
+        // Columns.
+        Rule::new(&[WHOLE, split], &[Along(left_rank - 1)])
+    } else if is_left && (axis == left_depth - 1 || right_rank == 2) {
+        // Rows, which with a shared right operand include the batch.
+        Rule::new(&[split, WHOLE], &[Along(axis)])
+    } else {
+        // A batch axis of both.
+        Rule::new(&[split, split], &[Along(axis)])
     }
 }
 
-fn matmul(left: usize, right: usize, position: usize, axis: usize) -> Option<Rule> {
-    let own = Some(axis);
-    match (position, [left, right][position] - axis) {
-        (0, 1) | (1, 2) => rule(&[Some(left - 1), Some(right - 2)], &[Cut::Summed]),
-        (1, 1) => rule(&[None, own], &[Cut::Along(left - 1)]),
-        (_, 2) => rule(&[own, None], &[Cut::Along(axis)]),
-        _ => rule(&[own, own.filter(|_| right > 2)], &[Cut::Along(axis)]),
+/// The rule for a composite whose input at `position`, which has `rank` axes, is split along `axis`.
+fn composite_rule(
+    composite: &Composite,
+    node: &Node,
+    position: usize,
+    axis: usize,
+    rank: usize,
+) -> Option<Rule> {
+    let split = Some(axis);
+    // A recurrent op's sequences are `[time, batch, width]`, and its states `[batch, width]`.
+    let state = Some(0);
+
+    let rule = match composite {
+        Composite::MaxPool(_)
+        | Composite::MaxPoolGrad { .. }
+        | Composite::Attention(_)
+        | Composite::AttentionGrad(_)
+            if axis == 0 =>
+        {
+            Rule::all_along(node, axis)
+        }
+
+        Composite::Lstm if position == 0 && axis == 1 => {
+            Rule::new(&[split, WHOLE, state, state], &[Along(1); 3])
+        }
+        Composite::LstmGrad if position < 4 && axis == 1 => {
+            Rule::new(&[split, split, split, split, state, WHOLE], &[Along(1), Along(0), Along(0)])
+        }
+        Composite::Gru if position == 0 && axis == 1 => {
+            Rule::new(&[split, WHOLE, state], &[Along(1); 2])
+        }
+        Composite::GruGrad if position < 3 && axis == 1 => {
+            Rule::new(&[split, split, split, state, WHOLE], &[Along(1), Along(0)])
+        }
+
+        // The rest work on whole rows, so they can be split along any axis but the last.
+        _ if axis + 1 == rank => return None,
+        Composite::Softmax
+        | Composite::GuardedSoftmax
+        | Composite::SoftmaxGrad
+        | Composite::CrossEntropy
+        | Composite::CrossEntropyGrad => Rule::all_along(node, axis),
+        Composite::LiveMatMul if position != 1 => Rule::new(&[split, WHOLE, split], &[Along(axis)]),
+        Composite::LayerNorm { .. } => Rule::new(&[split, WHOLE, WHOLE], &[Along(axis); 3]),
+        // The gradients of the scale and the bias are sums over the rows.
+        Composite::LayerNormGrad { .. } => {
+            Rule::new(&[split, WHOLE, split, split, split], &[Along(axis), Summed, Summed])
+        }
+        _ => return None,
+    };
+    Some(rule)
+}
+
+/// Whether `value` is a constant of zeros, or a broadcast of one.
+fn is_zero(graph: &Graph, value: ValueId) -> bool {
+    let Some(producer) = graph.producer(value) else { return false };
+    match &producer.op {
+        Op::Const(tensor) => tensor.bytes().iter().all(|&byte| byte == 0),
+        Op::Broadcast(_) => is_zero(graph, producer.inputs[0]),
+        _ => false,
     }
 }
 
-/// Whether the sum of the op's results on parts is its result on their sums.
+/// Whether the sum of the op's results on parts is its result on their sums. Such an op can go on
+/// working on parts that are still to be [`Summed`].
 pub(super) fn is_linear(op: &Op) -> bool {
-    matches!(op, Op::Reshape(_) | Op::Permute(_) | Op::Binary(whaam_ir::Binary::Add))
+    matches!(op, Op::Reshape(_) | Op::Permute(_) | Op::Binary(Binary::Add))
 }
 
-/// The op for a part whose output has `len` on `axis`.
-pub(super) fn resized(op: &Op, axis: usize, len: usize) -> Op {
-    let mut op = op.clone();
+/// Adapts an op that holds its result's shape to a part whose `axis` has the length `len`.
+pub(super) fn set_result_length(op: &mut Op, axis: usize, len: usize) {
     if let Op::Reshape(shape)
     | Op::Broadcast(shape)
     | Op::SumTo(shape)
     | Op::ConvInputGrad { shape, .. }
-    | Op::Composite(Composite::MaxPoolGrad { shape, .. }) = &mut op
+    | Op::Composite(Composite::MaxPoolGrad { shape, .. }) = op
     {
         shape[axis] = len.into();
     }
-    op
 }
