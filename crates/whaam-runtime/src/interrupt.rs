@@ -1,10 +1,16 @@
-//! Lets a program that handles Ctrl-C itself stop a run while that still changes nothing.
+//! Lets Ctrl-C stop a long run, at a point where that still changes nothing.
+//!
+//! Python handles the signal by setting a flag that only its interpreter looks at, so a native call
+//! would run to its end. A program like that registers a function with [`set_interrupt_check`], and
+//! runs call it now and then through an [`InterruptPoller`].
 
 use std::sync::OnceLock;
 use std::time::{Duration, Instant};
 
 use whaam_ir::{Result, ensure};
 
+/// The least time between two checks. Python's check takes the interpreter's lock, which a short
+/// step cannot afford to wait for.
 const INTERVAL: Duration = Duration::from_millis(50);
 
 static IS_INTERRUPTED: OnceLock<fn(InterruptPoint) -> bool> = OnceLock::new();
@@ -23,21 +29,23 @@ pub fn set_interrupt_check(is_interrupted: fn(InterruptPoint) -> bool) {
     IS_INTERRUPTED.get_or_init(|| is_interrupted);
 }
 
-/// When one run last asked.
-pub struct InterruptPoller(Instant);
+/// Checks for an interrupt on behalf of one run, but not too often.
+pub struct InterruptPoller {
+    last_check: Instant,
+}
 
 impl InterruptPoller {
     /// For a run that starts now.
     pub fn start() -> Self {
-        Self(Instant::now())
+        Self { last_check: Instant::now() }
     }
 
     /// Fails if the user wants the run to stop. A short run does not ask.
-    pub fn check(&mut self, moment: InterruptPoint) -> Result<()> {
-        if let Some(is_interrupted) = IS_INTERRUPTED.get().filter(|_| self.0.elapsed() >= INTERVAL)
-        {
-            ensure!(!is_interrupted(moment), Interrupted, "the run was interrupted");
-            self.0 = Instant::now();
+    pub fn check(&mut self, point: InterruptPoint) -> Result<()> {
+        let Some(is_interrupted) = IS_INTERRUPTED.get() else { return Ok(()) };
+        if self.last_check.elapsed() >= INTERVAL {
+            ensure!(!is_interrupted(point), Interrupted, "the run was interrupted");
+            self.last_check = Instant::now();
         }
         Ok(())
     }

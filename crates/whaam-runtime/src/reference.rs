@@ -1,12 +1,15 @@
-//! The reference interpreter as a device.
+//! The reference interpreter as a back end, so that a whole session or trainer can run on it and be
+//! compared with a real device.
+//!
+//! It has no kernels, so every composite is decomposed and nothing is fused. Its plan is just the
+//! schedule, and its buffers are plain row-major tensors.
 
 use std::time::{Duration, Instant};
 
+use whaam_compile::{Backend, KernelInfo, KernelSet, Layout, PlanInfo, Schedule, State};
 use whaam_ir::{DType, Graph, Node, Result, Tensor, TensorView};
 
-use whaam_compile::{Backend, KernelInfo, KernelSet, Layout, PlanInfo, Schedule, State};
-
-/// Runs whole schedules on the reference interpreter. It proposes no layout, so all are row-major.
+/// Runs whole schedules on the reference interpreter.
 pub struct ReferenceBackend;
 
 impl KernelSet for ReferenceBackend {
@@ -48,19 +51,24 @@ impl Backend for ReferenceBackend {
         mut timings: Option<&mut Vec<Duration>>,
     ) -> Result<Vec<Tensor>> {
         let mut inputs = feeds.iter().map(TensorView::to_tensor).collect::<Result<Vec<_>>>()?;
-        inputs.extend_from_slice(match &state {
-            State::Shared(state) => state,
-            State::Exclusive(state) => state,
-        });
-        let mut last = Instant::now();
-        let mut outputs = whaam_reference::run_observed(&plan.graph, &inputs, &mut || {
+        inputs.extend_from_slice(state.buffers());
+
+        let mut node_start = Instant::now();
+        let mut after_each_node = || {
             if let Some(timings) = &mut timings {
-                timings.push(std::mem::replace(&mut last, Instant::now()).elapsed());
+                timings.push(node_start.elapsed());
+                node_start = Instant::now();
             }
-        })?;
-        let updates = outputs.split_off(plan.output_count());
-        if let State::Exclusive(state) = state {
-            plan.updated.iter().zip(updates).for_each(|(&slot, next)| state[slot] = next);
+        };
+        let mut outputs =
+            whaam_reference::run_observed(&plan.graph, &inputs, &mut after_each_node)?;
+
+        // The state changes only now, when nothing can fail any more.
+        let next_state = outputs.split_off(plan.output_count());
+        if let State::Exclusive(buffers) = state {
+            for (&slot, tensor) in plan.updated.iter().zip(next_state) {
+                buffers[slot] = tensor;
+            }
         }
         Ok(outputs)
     }

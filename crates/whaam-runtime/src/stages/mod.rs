@@ -1,17 +1,33 @@
-//! Cuts a schedule where its next sizes or its next nodes depend on data.
+//! Runs a graph whose shapes or whose next nodes depend on data.
 //!
-//! Between two cuts lies a segment, which a back end binds and runs like any schedule. The nodes at
-//! the cuts run on the host: measurements, branches, loops, and all that touches strings or lists.
+//! A back end plans all kernels and memory before a run, which it cannot do past a branch, a loop,
+//! or a shape that is measured from a tensor. So the schedule is cut at each such node, and at each
+//! that touches strings or containers. That gives two kinds of stage:
+//!
+//! - A *cut* is one of those nodes, and runs on the host (`cuts.rs`).
+//! - A *segment* is the nodes between two cuts. A back end binds and runs it like any schedule, when
+//!   its shapes are known (`segments.rs`).
+//!
+//! NonZero, for example, is a segment that counts, a cut that gives a symbol that count, and a
+//! segment that is bound for it. The body of a loop or a branch is a list of stages in turn.
+//!
+//! `split.rs` makes the stages, and `run.rs` goes through them. Values pass between stages as
+//! tensors on the host, but state stays on the device.
 
+mod cuts;
 mod run;
+mod segments;
+mod split;
 
-use std::collections::{BTreeSet, HashMap};
+use std::collections::HashMap;
 
-use whaam_ir::{Dim, Graph, Node, Op, Result, Tensor, ValueId};
+use whaam_compile::{KernelSet, Passes, Schedule, is_cut};
+use whaam_ir::{Dim, Graph, Result, Tensor, ValueId};
 
 pub(crate) use self::run::{Device, Report};
-use crate::cache::Plans;
-use whaam_compile::{KernelSet, MemoryStrategy, Passes, Schedule, is_cut};
+use self::segments::SegmentPlan;
+use self::split::Splitter;
+use crate::cache::PlanCache;
 
 /// Whether a back end cannot run `graph` in one piece.
 pub(crate) fn needs_stages(graph: &Graph) -> bool {
@@ -19,223 +35,71 @@ pub(crate) fn needs_stages(graph: &Graph) -> bool {
         || graph.inputs.iter().any(|&input| !graph.ty(input).dtype.is_plain())
 }
 
-/// A segment's plan for these values of its symbols.
-struct Bound<Plan> {
-    values: Vec<i64>,
-    shapes: Vec<Vec<usize>>,
-    plan: Plan,
+/// An entry as stages, with the plans that its segments have been bound to.
+pub(crate) struct StagedEntry<Plan> {
+    graph: StagedGraph,
+    /// By [`Stage::id`]. Those of cuts stay empty.
+    plans: Vec<PlanCache<SegmentPlan<Plan>>>,
 }
 
-struct Segment<Plan> {
-    schedule: Schedule,
-    /// The slots of state that its schedule takes after its feeds.
-    slots: Vec<usize>,
-    plans: Plans<Bound<Plan>>,
+impl<Plan> StagedEntry<Plan> {
+    /// Cuts a compiled schedule into stages, and compiles the regions of its branches and loops.
+    pub fn new(schedule: Schedule, passes: &Passes, kernels: &dyn KernelSet) -> Result<Self> {
+        let mut splitter = Splitter { passes, kernels, stage_count: 0 };
+        let graph = splitter.split_entry(schedule)?;
+        let plans = (0..splitter.stage_count).map(|_| PlanCache::default()).collect();
+        Ok(Self { graph, plans })
+    }
 }
 
-enum Work<Plan> {
-    Segment(Box<Segment<Plan>>),
-    /// The node at this position, and its regions.
-    Cut(usize, Vec<Routine<Plan>>),
-}
+/// For each input of a graph that is state, its slot.
+type StateSlots = HashMap<ValueId, usize>;
 
-struct Stage<Plan> {
-    work: Work<Plan>,
-    inputs: Vec<ValueId>,
-    outputs: Vec<ValueId>,
-    symbols: Vec<Dim>,
-    /// The values that no later stage reads.
-    spent: Vec<ValueId>,
-}
-
-/// A graph as a list of stages.
-pub(crate) struct Routine<Plan> {
+/// An entry or a region as a list of stages.
+struct StagedGraph {
     graph: Graph,
-    /// The inputs that are state, which stays on the device.
-    slots: HashMap<ValueId, usize>,
-    constants: Vec<(ValueId, Tensor)>,
-    stages: Vec<Stage<Plan>>,
+    state_slots: StateSlots,
+    /// The constants that a cut or the caller reads, which no segment has to compute.
+    constants: HashMap<ValueId, Tensor>,
+    stages: Vec<Stage>,
+    /// The graph's outputs, without the next values of state.
     results: Vec<ValueId>,
 }
 
-/// The nodes of a stage, and the values that it takes from others.
-#[derive(Default)]
-struct Part {
-    own: Vec<usize>,
-    /// Views and constants of other segments, which cost less to make again than to copy.
-    repeated: BTreeSet<usize>,
-    reads: BTreeSet<ValueId>,
+struct Stage {
+    /// Its number among all stages of the entry, those in regions included.
+    id: usize,
+    kind: StageKind,
+    /// What it reads from the host. The state that a segment reads is not among these.
+    inputs: Vec<ValueId>,
+    outputs: Vec<ValueId>,
+    /// The symbols in its shapes and attributes.
+    symbols: Vec<Dim>,
+    /// Its inputs and outputs that no later stage reads, and that can be freed after it.
+    last_uses: Vec<ValueId>,
 }
 
-impl Part {
-    fn segment(graph: &Graph, own: Vec<usize>, also_reads: &[ValueId]) -> Self {
-        let mut pending: Vec<_> = own
-            .iter()
-            .flat_map(|&index| &graph.nodes()[index].inputs)
-            .chain(also_reads)
-            .copied()
-            .collect();
-        let mut part = Self { own, ..Self::default() };
-        while let Some(value) = pending.pop() {
-            let is_free = |node: &Node| {
-                (node.op.is_view() || node.inputs.is_empty())
-                    && !node.op.is_check()
-                    && !is_cut(graph, node)
-            };
-            match graph.producer_index(value) {
-                Some(index) if part.own.first().is_some_and(|&first| index >= first) => {}
-                Some(index) if is_free(&graph.nodes()[index]) => {
-                    if part.repeated.insert(index) {
-                        pending.extend(&graph.nodes()[index].inputs);
-                    }
-                }
-                _ => _ = part.reads.insert(value),
-            }
-        }
-        part
+enum StageKind {
+    Segment(Box<Segment>),
+    Cut(Cut),
+}
+
+struct Segment {
+    schedule: Schedule,
+    /// The slots of state that its schedule takes after its feeds.
+    slots: Vec<usize>,
+}
+
+impl Segment {
+    /// Only an entry's last stage does, so that a failure in any other changes nothing.
+    fn updates_state(&self) -> bool {
+        !self.schedule.updated.is_empty()
     }
 }
 
-/// What cutting needs to know.
-#[derive(Clone, Copy)]
-pub(crate) struct Cutter<'a> {
-    pub passes: &'a Passes,
-    pub kernels: &'a dyn KernelSet,
-}
-
-impl Cutter<'_> {
-    /// The routine of a whole entry. Only its last stage writes to state.
-    pub fn entry<Plan>(self, schedule: Schedule) -> Result<Routine<Plan>> {
-        let slots = schedule.graph.inputs[schedule.feed_count..].iter().copied().zip(0..).collect();
-        self.routine(schedule, slots)
-    }
-
-    fn regions<Plan>(
-        self,
-        node: &Node,
-        slots: &HashMap<ValueId, usize>,
-    ) -> Result<Vec<Routine<Plan>>> {
-        let varying = if let Op::Loop { carried, .. } | Op::While { carried, .. } = node.op {
-            carried
-        } else {
-            1
-        };
-        let compile = |region: &whaam_ir::Region| {
-            let schedule = Schedule::new(Graph::clone(region), region.inputs.len(), Vec::new())
-                .compiled(self.passes, self.kernels, &MemoryStrategy::default())?;
-            let captures =
-                schedule.graph.inputs.iter().rev().zip(node.inputs[varying..].iter().rev());
-            let slots =
-                captures.filter_map(|(&inner, outer)| Some((inner, *slots.get(outer)?))).collect();
-            self.routine(schedule, slots)
-        };
-        node.regions.iter().map(compile).collect()
-    }
-
-    fn routine<Plan>(
-        self,
-        schedule: Schedule,
-        slots: HashMap<ValueId, usize>,
-    ) -> Result<Routine<Plan>> {
-        let graph = &schedule.graph;
-        let (results, updates) = graph.outputs.split_at(schedule.output_count());
-        // Segments and cuts alternate.
-        let (mut parts, mut own) = (Vec::new(), Vec::new());
-        for (index, node) in graph.nodes().iter().enumerate() {
-            if is_cut(graph, node) {
-                parts.push(Part::segment(graph, std::mem::take(&mut own), &[]));
-                parts.push(Part {
-                    own: vec![index],
-                    reads: node.inputs.iter().copied().collect(),
-                    ..Part::default()
-                });
-            } else {
-                own.push(index);
-            }
-        }
-        parts.push(Part::segment(graph, own, updates));
-
-        let mut crossing: BTreeSet<_> =
-            parts.iter().flat_map(|part| &part.reads).chain(results).copied().collect();
-        let constant = |&value: &ValueId| match &graph.producer(value)?.op {
-            Op::Const(tensor) => Some((value, tensor.clone())),
-            _ => None,
-        };
-        let constants: Vec<_> = crossing.iter().filter_map(constant).collect();
-        constants.iter().for_each(|constant| _ = crossing.remove(&constant.0));
-        let mut stages = Vec::new();
-        for (position, part) in parts.iter().enumerate() {
-            let outputs = part.own.iter().flat_map(|&index| &graph.nodes()[index].outputs);
-            let outputs: Vec<_> =
-                outputs.filter(|&output| crossing.contains(output)).copied().collect();
-            let writes = position + 1 == parts.len() && !updates.is_empty();
-            if position % 2 == 1 {
-                let node = &graph.nodes()[part.own[0]];
-                let shapes = node.outputs.iter().flat_map(|&output| graph.ty(output).shape.clone());
-                let own: Vec<_> = node.op.clone().dims_mut().into_iter().map(|dim| *dim).collect();
-                let (work, symbols) = (
-                    Work::Cut(part.own[0], self.regions(node, &slots)?),
-                    Dim::symbols_in(shapes.chain(own)),
-                );
-                stages.push(Stage {
-                    work,
-                    inputs: node.inputs.clone(),
-                    outputs: node.outputs.clone(),
-                    symbols,
-                    spent: Vec::new(),
-                });
-            } else if writes || !outputs.is_empty() {
-                stages.push(self.segment(&schedule, &slots, part, outputs, writes)?);
-            }
-        }
-        let mut seen: BTreeSet<_> = results.iter().copied().collect();
-        for stage in stages.iter_mut().rev() {
-            stage.spent = stage
-                .inputs
-                .iter()
-                .chain(&stage.outputs)
-                .copied()
-                .filter(|&value| seen.insert(value))
-                .collect();
-        }
-        Ok(Routine { results: results.to_vec(), graph: schedule.graph, slots, constants, stages })
-    }
-
-    fn segment<Plan>(
-        self,
-        whole: &Schedule,
-        slots: &HashMap<ValueId, usize>,
-        part: &Part,
-        outputs: Vec<ValueId>,
-        writes: bool,
-    ) -> Result<Stage<Plan>> {
-        let (mut state, inputs): (Vec<ValueId>, Vec<_>) =
-            part.reads.iter().partition(|&value| slots.contains_key(value));
-        let (mut results, mut updated) = (outputs.clone(), Vec::new());
-        if writes {
-            state = whole.graph.inputs[whole.feed_count..].to_vec();
-            results.extend(&whole.graph.outputs[whole.output_count()..]);
-            updated.clone_from(&whole.updated);
-        }
-        let order: Vec<_> = part.repeated.iter().chain(&part.own).copied().collect();
-        let graph = whole.graph.extract(&[&inputs[..], &state].concat(), &order, &results);
-        let graph = graph.sliced(&graph.outputs);
-        let shapes = graph.inputs.iter().flat_map(|&input| graph.ty(input).shape.clone());
-        let symbols = Dim::symbols_in(shapes.chain(graph.nodes().iter().flat_map(Node::dims)));
-        let schedule =
-            Schedule { options: whole.options, ..Schedule::new(graph, inputs.len(), updated) }
-                .ordered(self.kernels)?;
-        let segment = Segment {
-            schedule,
-            slots: state.iter().map(|value| slots[value]).collect(),
-            plans: Plans::default(),
-        };
-        Ok(Stage {
-            work: Work::Segment(segment.into()),
-            inputs,
-            outputs,
-            symbols,
-            spent: Vec::new(),
-        })
-    }
+struct Cut {
+    /// The node's position in its graph.
+    node: usize,
+    /// The two branches of an If, or the body of a loop.
+    regions: Vec<StagedGraph>,
 }

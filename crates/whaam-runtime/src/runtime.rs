@@ -1,0 +1,347 @@
+//! A program with its state on one device.
+//!
+//! Work is done as late as it must be, and then kept:
+//!
+//! | When | What |
+//! |---|---|
+//! | [`Runtime::new`] | Folds what depends only on frozen weights, chooses layouts, uploads the state |
+//! | An entry's first call | Runs the passes and the scheduler |
+//! | The first call with new shapes | Binds a plan, and fits it to the memory limit |
+//! | Each call | Checks the inputs, finds the plan, and runs it |
+
+use std::sync::{OnceLock, PoisonError, RwLock, RwLockReadGuard, RwLockWriteGuard};
+
+use whaam_compile::{
+    Backend, FOLD_FROZEN, Layout, MemoryBudget, MemoryStrategy, Passes, PlanInfo, Schedule, State,
+    fold_frozen, state_layouts,
+};
+use whaam_ir::{Bindings, Graph, Port, Program, Result, Tensor, TensorView, ensure};
+
+use crate::cache::PlanCache;
+use crate::stages::{Device, Report, StagedEntry, needs_stages};
+use crate::{Engine, feeds};
+
+/// An immutable program plus its state. Use it as an [`Engine`].
+pub struct Runtime<B: Backend> {
+    backend: B,
+    program: Program,
+    passes: Passes,
+    budget: MemoryBudget,
+    state: RwLock<Vec<B::Buffer>>,
+    state_bytes: usize,
+    /// The layout of each slot of state.
+    layouts: Vec<Layout>,
+    /// Each entry that has been used, or the error that compiling it gave.
+    entries: Vec<OnceLock<Result<CompiledEntry<B::Plan>>>>,
+    /// The plans of the entries that run whole.
+    plans: PlanCache<CachedPlan<B::Plan>>,
+}
+
+/// An entry after its passes.
+enum CompiledEntry<Plan> {
+    /// The inputs decide all shapes and kernels, so one plan runs all of it.
+    Whole(Schedule),
+    /// It has control flow, or shapes that depend on values that it computes.
+    Staged(StagedEntry<Plan>),
+}
+
+struct CachedPlan<Plan> {
+    key: PlanKey,
+    plan: Plan,
+}
+
+/// What a call must have in common with the one that a plan was bound for.
+struct PlanKey {
+    entry: usize,
+    shapes: Vec<Vec<usize>>,
+    guards: Vec<Guard>,
+}
+
+/// A feed whose elements decided a shape, such as the target of a Reshape.
+struct Guard {
+    position: usize,
+    bytes: Vec<u8>,
+}
+
+impl PlanKey {
+    /// `bindings` must be those that the plan was bound with, since they record what that read.
+    fn new(entry: usize, ports: &[&Port], feeds: &[TensorView<'_>], bindings: &Bindings) -> Self {
+        let mut guards = Vec::new();
+        for (position, port) in ports.iter().enumerate() {
+            if bindings.elements_read().iter().any(|(name, _)| *name == port.name) {
+                guards.push(Guard { position, bytes: feeds[position].bytes().to_vec() });
+            }
+        }
+        let shapes = feeds.iter().map(|feed| feed.shape().to_vec()).collect();
+        Self { entry, shapes, guards }
+    }
+
+    fn matches(&self, entry: usize, feeds: &[TensorView<'_>]) -> bool {
+        self.entry == entry
+            && self.shapes.iter().zip(feeds).all(|(shape, feed)| shape == feed.shape())
+            && self.guards.iter().all(|guard| guard.bytes == feeds[guard.position].bytes())
+    }
+}
+
+/// A run's hold on the state.
+enum StateLock<'a, Buffer> {
+    Read(RwLockReadGuard<'a, Vec<Buffer>>),
+    Write(RwLockWriteGuard<'a, Vec<Buffer>>),
+}
+
+impl<Buffer> StateLock<'_, Buffer> {
+    fn state(&mut self) -> State<'_, Buffer> {
+        match self {
+            Self::Read(buffers) => State::Shared(buffers),
+            Self::Write(buffers) => State::Exclusive(buffers),
+        }
+    }
+}
+
+impl<B: Backend> Runtime<B> {
+    /// Moves the state of `program` to the device. A slot without a first value starts as zeros.
+    pub fn new(
+        backend: B,
+        mut program: Program,
+        passes: Passes,
+        budget: MemoryBudget,
+    ) -> Result<Self> {
+        let folds_frozen = passes.enabled(FOLD_FROZEN);
+        if folds_frozen {
+            let evaluate = |graph, inputs: &[Tensor]| run_once(&backend, &passes, graph, inputs);
+            program = fold_frozen(program, &evaluate)?;
+        }
+        let layouts = state_layouts(&program, &backend, &passes);
+
+        let use_counts = program.graph.use_counts();
+        let mut state = Vec::new();
+        let mut state_bytes = 0;
+        for (slot, layout) in program.state.iter_mut().zip(&layouts) {
+            let dtype = slot.port.ty.dtype;
+            let mut shape = slot.port.ty.sizes()?;
+            let mut initial = slot.initial.take();
+
+            // A weight that was folded into others keeps its slot, but gives up its memory.
+            if folds_frozen && slot.is_frozen && use_counts[slot.port.value.index()] == 0 {
+                shape.fill(0);
+                initial = None;
+            }
+
+            state_bytes += shape.iter().product::<usize>() * dtype.size();
+            state.push(match initial {
+                Some(tensor) => backend.upload(tensor, layout)?,
+                None => backend.zeros(dtype, &shape, layout)?,
+            });
+        }
+
+        let entries = program.entries.iter().map(|_| OnceLock::new()).collect();
+        Ok(Self {
+            backend,
+            program,
+            passes,
+            budget,
+            state: RwLock::new(state),
+            state_bytes,
+            layouts,
+            entries,
+            plans: PlanCache::default(),
+        })
+    }
+
+    /// Runs an entry, or only plans it if `report` asks for a dry run.
+    fn call(
+        &self,
+        entry: usize,
+        named_feeds: &[(&str, TensorView<'_>)],
+        report: Option<Report<'_>>,
+    ) -> Result<Vec<Tensor>> {
+        let feeds = feeds::arrange(&self.feed_ports(entry), named_feeds)?;
+        match self.compiled(entry)? {
+            CompiledEntry::Whole(schedule) => self.call_whole(entry, schedule, &feeds, report),
+            CompiledEntry::Staged(staged) => self.call_staged(entry, staged, &feeds, report),
+        }
+    }
+
+    fn call_whole(
+        &self,
+        entry: usize,
+        schedule: &Schedule,
+        feeds: &[TensorView<'_>],
+        report: Option<Report<'_>>,
+    ) -> Result<Vec<Tensor>> {
+        let cached = self.plans.get_or_insert_with(
+            |cached| cached.key.matches(entry, feeds),
+            || self.bind(entry, schedule, feeds),
+        )?;
+        let plan = &cached.plan;
+
+        let Some(Report { info, is_dry_run }) = report else {
+            return self.backend.run(plan, feeds, self.lock_for(entry).state(), None);
+        };
+
+        let mut outputs = Vec::new();
+        let mut timings = Vec::new();
+        if !is_dry_run {
+            let mut lock = self.lock_for(entry);
+            outputs = self.backend.run(plan, feeds, lock.state(), Some(&mut timings))?;
+        }
+        *info = PlanInfo { state_bytes: self.state_bytes, ..self.backend.describe(plan) };
+        for (kernel, time) in info.kernels.iter_mut().zip(timings) {
+            kernel.time = Some(time);
+        }
+        Ok(outputs)
+    }
+
+    fn call_staged(
+        &self,
+        entry: usize,
+        staged: &StagedEntry<B::Plan>,
+        feeds: &[TensorView<'_>],
+        report: Option<Report<'_>>,
+    ) -> Result<Vec<Tensor>> {
+        let symbols = feeds::bind_symbols(&self.feed_ports(entry), feeds)?;
+        let is_dry_run = report.as_ref().is_some_and(|report| report.is_dry_run);
+        let mut lock =
+            if is_dry_run { StateLock::Read(self.read_lock()) } else { self.lock_for(entry) };
+        let device = Device {
+            backend: &self.backend,
+            layouts: &self.layouts,
+            state: lock.state(),
+            state_bytes: self.state_bytes,
+            budget: self.budget,
+        };
+        staged.run(device, feeds, symbols, report)
+    }
+
+    /// The entry after its passes, which run on the first call.
+    fn compiled(&self, entry: usize) -> Result<&CompiledEntry<B::Plan>> {
+        let compiled = self.entries[entry].get_or_init(|| self.compile(entry));
+        compiled.as_ref().map_err(Clone::clone)
+    }
+
+    fn compile(&self, entry: usize) -> Result<CompiledEntry<B::Plan>> {
+        let strategy = self.budget.requested_strategy();
+        let source = Schedule::for_entry(&self.program, entry)?;
+        let schedule = source.compiled(&self.passes, &self.backend, &strategy)?;
+        if needs_stages(&schedule.graph) {
+            Ok(CompiledEntry::Staged(StagedEntry::new(schedule, &self.passes, &self.backend)?))
+        } else {
+            Ok(CompiledEntry::Whole(schedule))
+        }
+    }
+
+    /// Makes the plan of an entry for the shapes of `feeds`.
+    fn bind(
+        &self,
+        entry: usize,
+        schedule: &Schedule,
+        feeds: &[TensorView<'_>],
+    ) -> Result<CachedPlan<B::Plan>> {
+        let ports = self.feed_ports(entry);
+        let mut bindings = feeds::bind_symbols(&ports, feeds)?;
+        let mut plan = self.backend.bind(schedule.bound(&mut bindings)?, &self.layouts)?;
+
+        if !self.budget.allows(self.state_bytes, || self.backend.describe(&plan)) {
+            // The passes that split a batch need its size. So here the sizes come before the passes,
+            // which run again for each strategy.
+            let source = Schedule::for_entry(&self.program, entry)?.bound(&mut bindings)?;
+            let build = |strategy: &MemoryStrategy| {
+                let schedule = source.compiled(&self.passes, &self.backend, strategy)?;
+                self.backend.bind(schedule, &self.layouts)
+            };
+            plan = self.budget.cheapest_fit(&self.backend, self.state_bytes, &source, &build)?;
+        }
+        Ok(CachedPlan { key: PlanKey::new(entry, &ports, feeds, &bindings), plan })
+    }
+
+    fn feed_ports(&self, entry: usize) -> Vec<&Port> {
+        self.program.entries[entry].feeds.iter().map(|&feed| &self.program.feeds[feed]).collect()
+    }
+
+    /// Locks the state as a run of `entry` needs it.
+    fn lock_for(&self, entry: usize) -> StateLock<'_, B::Buffer> {
+        if self.program.entries[entry].updates.is_empty() {
+            StateLock::Read(self.read_lock())
+        } else {
+            StateLock::Write(self.write_lock())
+        }
+    }
+
+    fn read_lock(&self) -> RwLockReadGuard<'_, Vec<B::Buffer>> {
+        self.state.read().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    fn write_lock(&self) -> RwLockWriteGuard<'_, Vec<B::Buffer>> {
+        self.state.write().unwrap_or_else(PoisonError::into_inner)
+    }
+}
+
+/// Compiles and runs a graph that has no state and whose sizes are all known.
+fn run_once(
+    backend: &impl Backend,
+    passes: &Passes,
+    graph: Graph,
+    inputs: &[Tensor],
+) -> Result<Vec<Tensor>> {
+    let source = Schedule::new(graph, inputs.len(), Vec::new());
+    let schedule = source.compiled(passes, backend, &MemoryStrategy::default())?;
+    let feeds: Vec<_> = inputs.iter().map(Tensor::view).collect();
+    let device = Device {
+        backend,
+        layouts: &[],
+        state: State::Shared(&[]),
+        state_bytes: 0,
+        budget: MemoryBudget::default(),
+    };
+    StagedEntry::new(schedule, passes, backend)?.run(device, &feeds, Bindings::default(), None)
+}
+
+impl<B: Backend> Engine for Runtime<B> {
+    fn program(&self) -> &Program {
+        &self.program
+    }
+
+    fn run(
+        &self,
+        entry: usize,
+        feeds: &[(&str, TensorView<'_>)],
+        profile: Option<&mut PlanInfo>,
+    ) -> Result<Vec<Tensor>> {
+        let Some(info) = profile else { return self.call(entry, feeds, None) };
+        *info = PlanInfo { state_bytes: self.state_bytes, ..PlanInfo::default() };
+        self.call(entry, feeds, Some(Report { info, is_dry_run: false }))
+    }
+
+    fn plan(&self, entry: usize, feeds: &[(&str, TensorView<'_>)]) -> Result<PlanInfo> {
+        let mut info = PlanInfo { state_bytes: self.state_bytes, ..PlanInfo::default() };
+        self.call(entry, feeds, Some(Report { info: &mut info, is_dry_run: true }))?;
+        Ok(info)
+    }
+
+    fn prepare(&self, entry: usize) -> Result<()> {
+        self.compiled(entry)?;
+        Ok(())
+    }
+
+    fn read_state(&self, slot: usize) -> Result<Tensor> {
+        self.backend.download(&self.read_lock()[slot], &self.layouts[slot])
+    }
+
+    fn write_state(&self, values: Vec<(usize, Tensor)>) -> Result<()> {
+        // All that can fail comes before the first slot changes.
+        let mut slots = Vec::new();
+        let mut buffers = Vec::new();
+        for (slot, tensor) in values {
+            let Port { name, ty, .. } = &self.program.state[slot].port;
+            ensure!(tensor.ty() == *ty, Input, "'{name}': expected {ty}, found {}", tensor.ty());
+            slots.push(slot);
+            buffers.push(self.backend.upload(tensor, &self.layouts[slot])?);
+        }
+
+        let mut state = self.write_lock();
+        for (slot, buffer) in slots.into_iter().zip(buffers) {
+            state[slot] = buffer;
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,112 @@
+//! Runs a segment, the nodes between two cuts, on the device.
+//!
+//! A segment is bound when it is reached, since only then are its shapes known. Its plans are
+//! cached by the values of its symbols, so a loop whose shapes do not change binds its body once.
+
+use whaam_compile::{Backend, State};
+use whaam_ir::{Result, Tensor, TensorView, bail, ensure};
+
+use super::run::{Run, Value};
+use super::{Segment, Stage};
+
+/// A segment's plan for one set of values of its symbols.
+pub(super) struct SegmentPlan<Plan> {
+    symbol_values: Vec<i64>,
+    feed_shapes: Vec<Vec<usize>>,
+    plan: Plan,
+}
+
+impl<B: Backend> Run<'_, B> {
+    /// Runs a segment and returns its outputs, or `None` if a dry run must not run it.
+    pub(super) fn run_segment(
+        &mut self,
+        stage: &Stage,
+        segment: &Segment,
+        inputs: &[Value<'_>],
+    ) -> Result<Option<Vec<Tensor>>> {
+        let symbol_values: Vec<_> =
+            stage.symbols.iter().filter_map(|&symbol| self.symbols.get(symbol)).collect();
+        let cached = self.entry.plans[stage.id].get_or_insert_with(
+            |cached| cached.symbol_values == symbol_values,
+            || self.bind_segment(stage, segment, &symbol_values),
+        )?;
+        let plan = &cached.plan;
+        let feeds = checked_feeds(inputs, &cached.feed_shapes)?;
+        self.account_for_workspace(plan)?;
+
+        let backend = self.device.backend;
+        let mut timings = Vec::new();
+        let wanted_timings = self.report.is_some().then_some(&mut timings);
+        let outputs = if !segment.updates_state() {
+            // A clone of a buffer shares its memory.
+            let buffers = self.device.state.buffers();
+            let state: Vec<_> = segment.slots.iter().map(|&slot| buffers[slot].clone()).collect();
+            Some(backend.run(plan, &feeds, State::Shared(&state), wanted_timings)?)
+        } else if let State::Exclusive(state) = &mut self.device.state {
+            Some(backend.run(plan, &feeds, State::Exclusive(state), wanted_timings)?)
+        } else {
+            // An entry with updates has the state shared only in a dry run.
+            None
+        };
+
+        self.record(stage, &|| backend.describe(plan).kernels, &timings);
+        Ok(outputs)
+    }
+
+    fn bind_segment(
+        &self,
+        stage: &Stage,
+        segment: &Segment,
+        symbol_values: &[i64],
+    ) -> Result<SegmentPlan<B::Plan>> {
+        let schedule = segment.schedule.bound(&mut self.bindings_for(stage))?;
+        let feed_shapes = schedule.feeds().iter().map(|&feed| schedule.graph.ty(feed).sizes());
+        let feed_shapes = feed_shapes.collect::<Result<_>>()?;
+        let layouts: Vec<_> =
+            segment.slots.iter().map(|&slot| self.device.layouts[slot].clone()).collect();
+        let plan = self.device.backend.bind(schedule, &layouts)?;
+        Ok(SegmentPlan { symbol_values: symbol_values.to_vec(), feed_shapes, plan })
+    }
+
+    /// Checks the memory that running `plan` takes against the limit, and reports the peak.
+    fn account_for_workspace(&mut self, plan: &B::Plan) -> Result<()> {
+        let device = &self.device;
+        // Describing a plan is too slow to do for nothing in each iteration of a loop.
+        if device.budget.limit.is_none() && self.report.is_none() {
+            return Ok(());
+        }
+
+        let workspace =
+            device.backend.describe(plan).workspace_bytes.saturating_add(self.held_bytes);
+        device.budget.check_stage(device.state_bytes.saturating_add(workspace))?;
+        if let Some(report) = &mut self.report {
+            report.info.workspace_bytes = report.info.workspace_bytes.max(workspace);
+        }
+        Ok(())
+    }
+}
+
+/// Views of `inputs`, if they have the `shapes` that the plan was bound for.
+///
+/// Kernels trust those shapes, but a model's branch or loop may give another than it declares.
+fn checked_feeds<'v>(
+    inputs: &'v [Value<'_>],
+    shapes: &[Vec<usize>],
+) -> Result<Vec<TensorView<'v>>> {
+    let mut feeds = Vec::new();
+    for (input, shape) in inputs.iter().zip(shapes) {
+        let feed = match input {
+            Value::Tensor(tensor) => tensor.view(),
+            Value::Feed(feed) => TensorView::clone(feed),
+            Value::State { .. } => bail!(Internal, "state was taken for a feed"),
+        };
+        ensure!(
+            feed.shape() == shape,
+            Input,
+            "a branch or a loop should give shape {shape:?}, but gave {}",
+            feed.ty()
+        );
+        feeds.push(feed);
+    }
+    Ok(feeds)
+}
