@@ -1,8 +1,11 @@
-//! Ops that stand for a few standard ones.
+//! Ops into which ONNX Runtime's optimiser fuses a few standard ones, such as a bias and a GELU.
+//!
+//! They are taken apart again. The parts have gradients, and whaam's passes fuse them for its kernels.
 
 use whaam_ir::{Activation, DType, Result, Val};
 
-use crate::import::node::{Node, checked_indices, required};
+use super::add_optional;
+use crate::import::node::{Node, checked_indices};
 use crate::ops::activations::{NamedActivation, swish};
 use crate::ops::conv::{conv, with_bias};
 use crate::ops::linear::{broadcast_matmul, gemm};
@@ -11,83 +14,118 @@ use crate::ops::normalize::{NormKind, Normalized, standardized};
 operators! { n:
     "Gelu" 1 Exact => n.input(0)?.apply(Activation::Gelu);
     "BiasGelu" 1 Exact Wide => (n.input(0)? + n.input(1)?).apply(Activation::Gelu);
-    "FastGelu" 1 Exact Wide => plus(n.input(0)?, n.optional(1)).apply(Activation::GeluTanh);
+    "FastGelu" 1 Exact Wide => add_optional(n.input(0)?, n.optional(1)).apply(Activation::GeluTanh);
     "QuickGelu" 1 Exact Wide => swish(n.input(0)?, n.float("alpha", 1.702)?);
-    "FusedMatMul" 1 Exact Wide => {
-        let [a, b] = [oriented(n, 0, ["transBatchA", "transA"])?, oriented(n, 1, ["transBatchB", "transB"])?];
-        broadcast_matmul(n, a, b)? * n.float("alpha", 1.0)?
-    };
-    "FusedGemm" 1 Exact Wide => {
-        let [alpha, beta] = [n.optional_float("activation_alpha")?, n.optional_float("activation_beta")?];
-        NamedActivation::new(&required(n.string("activation")?, "activation")?, &mut alpha.into_iter(), &mut beta.into_iter())?.apply(gemm(n)?)
-    };
-    "FusedConv" 1 Exact Wide => {
-        let sum = plus(with_bias(conv(n, n.input(0)?, n.input(1)?)?, n.optional(2)), n.optional(3));
-        let parameters = n.floats("activation_params")?.unwrap_or_default().iter().copied();
-        match n.string("activation")? {
-            Some(name) => NamedActivation::new(&name, &mut parameters.clone(), &mut parameters.skip(1))?.apply(sum),
-            None => sum,
-        }
-    };
-    "SkipLayerNormalization" 1 Exact => skip_norm(n, n.optional(3), n.optional(4), NormKind::Layer)?;
-    "SkipSimplifiedLayerNormalization" 1 Exact => skip_norm(n, None, n.optional(3), NormKind::Rms)?;
-    "EmbedLayerNormalization" 1 Exact => embed(n)?;
+    "FusedMatMul" 1 Exact Wide => fused_matmul(n)?;
+    "FusedGemm" 1 Exact Wide => fused_gemm(n)?;
+    "FusedConv" 1 Exact Wide => fused_conv(n)?;
+    "SkipLayerNormalization" 1 Exact => skip_norm(n, NormKind::Layer)?;
+    "SkipSimplifiedLayerNormalization" 1 Exact => skip_norm(n, NormKind::Rms)?;
+    "EmbedLayerNormalization" 1 Exact => embed_and_normalize(n)?;
 }
 
-pub(super) fn plus<'b>(x: Val<'b>, other: Option<Val<'b>>) -> Val<'b> {
-    other.map_or(x, |other| x + other)
+const DEFAULT_EPSILON: f32 = 1e-12;
+
+/// A matmul with transposes before it and a factor after it.
+fn fused_matmul<'b>(n: &Node<'_, 'b>) -> Result<Val<'b>> {
+    let left = transposed_input(n, 0, "transBatchA", "transA")?;
+    let right = transposed_input(n, 1, "transBatchB", "transB")?;
+    Ok(broadcast_matmul(n, left, right)? * n.float("alpha", 1.0)?)
 }
 
-fn oriented<'b>(
+/// An operand of FusedMatMul. `batch_flag` says that its rows are its first axis, before the batch
+/// axes, and `matrix_flag` that its last two axes swap.
+fn transposed_input<'b>(
     n: &Node<'_, 'b>,
     position: usize,
-    [batch, matrix]: [&'static str; 2],
+    batch_flag: &'static str,
+    matrix_flag: &'static str,
 ) -> Result<Val<'b>> {
-    let x = n.input_with_min_rank(position, 1)?;
-    let x = if n.flag(batch, false)? { x.move_axis(0, x.rank().saturating_sub(2)) } else { x };
-    Ok(if n.flag(matrix, false)? { x.transpose() } else { x })
+    let mut x = n.input_with_min_rank(position, 1)?;
+    if n.flag(batch_flag, false)? {
+        x = x.move_axis(0, x.rank().saturating_sub(2));
+    }
+    if n.flag(matrix_flag, false)? {
+        x = x.transpose();
+    }
+    Ok(x)
 }
 
-fn skip_norm<'b>(
-    n: &Node<'_, 'b>,
-    shift: Option<Val<'b>>,
-    bias: Option<Val<'b>>,
-    kind: NormKind,
-) -> Result<Vec<Val<'b>>> {
-    let sum = plus(n.input_with_min_rank(0, 1)?, bias) + n.input(1)?;
-    let Normalized { y, mean, inverse_deviation } = standardized(
-        sum,
-        sum.last_axis(),
-        [Some(n.input(2)?), shift],
-        n.float("epsilon", 1e-12)?,
-        kind,
-    );
+/// Gemm and an activation.
+fn fused_gemm<'b>(n: &Node<'_, 'b>) -> Result<Val<'b>> {
+    let mut alpha = n.optional_float("activation_alpha")?.into_iter();
+    let mut beta = n.optional_float("activation_beta")?.into_iter();
+    let name = n.required_string("activation")?;
+    let activation = NamedActivation::new(&name, &mut alpha, &mut beta)?;
+    Ok(activation.apply(gemm(n)?))
+}
+
+/// Conv, a residual connection and an activation, of which the last two are optional.
+fn fused_conv<'b>(n: &Node<'_, 'b>) -> Result<Val<'b>> {
+    let convolved = with_bias(conv(n, n.input(0)?, n.input(1)?)?, n.optional(2));
+    let sum = add_optional(convolved, n.optional(3));
+
+    // One list holds the activation's alpha and then its beta.
+    let parameters = n.floats("activation_params")?.unwrap_or_default();
+    let Some(name) = n.string("activation")? else { return Ok(sum) };
+    let mut alpha = parameters.iter().copied();
+    let mut beta = parameters.iter().copied().skip(1);
+    Ok(NamedActivation::new(&name, &mut alpha, &mut beta)?.apply(sum))
+}
+
+/// The norm of `x + bias + residual`. Gives that, its two statistics, and the sum itself, which is
+/// the next layer's residual.
+fn skip_norm<'b>(n: &Node<'_, 'b>, kind: NormKind) -> Result<Vec<Val<'b>>> {
+    const RESIDUAL: usize = 1;
+    const SCALE: usize = 2;
+    // RMSNorm has no shift, so its bias comes one input earlier.
+    let has_shift = matches!(kind, NormKind::Layer);
+    let shift = if has_shift { n.optional(3) } else { None };
+    let bias = if has_shift { n.optional(4) } else { n.optional(3) };
+
+    let sum = add_optional(n.input_with_min_rank(0, 1)?, bias) + n.input(RESIDUAL)?;
+    let scale_and_shift = [Some(n.input(SCALE)?), shift];
+    let epsilon = n.float("epsilon", DEFAULT_EPSILON)?;
+    let Normalized { y, mean, inverse_deviation } =
+        standardized(sum, sum.last_axis(), scale_and_shift, epsilon, kind);
     Ok(vec![y, mean, inverse_deviation, sum])
 }
 
-fn embed<'b>(n: &Node<'_, 'b>) -> Result<Vec<Val<'b>>> {
+/// BERT's first layer: the LayerNorm of the sum of the embeddings of words, positions and segments.
+/// Gives that, the number of real tokens in each example, and the sum itself.
+fn embed_and_normalize<'b>(n: &Node<'_, 'b>) -> Result<Vec<Val<'b>>> {
+    const WORD_IDS: usize = 0;
+    const SEGMENT_IDS: usize = 1;
+    const WORD_TABLE: usize = 2;
+    const POSITION_TABLE: usize = 3;
+    const SEGMENT_TABLE: usize = 4;
+    const SCALE: usize = 5;
+    const SHIFT: usize = 6;
+    const MASK: usize = 7;
+    const POSITION_IDS: usize = 8;
+
     n.ignore(&["mask_index_type"]);
-    let (_, shape) = n.shaped::<2>(0)?;
-    let rows = |table, ids| {
-        n.input(table).map(|table| table.gather(0, checked_indices(ids, table.dim(0))))
+    let (_, [batch, token_count]) = n.shaped(WORD_IDS)?;
+    let positions = n.optional_integers(POSITION_IDS)?.unwrap_or_else(|| n.b.iota(token_count));
+    let segments = match n.optional_integers(SEGMENT_IDS)? {
+        Some(ids) => Some(look_up(n, SEGMENT_TABLE, ids)?),
+        None => None,
     };
-    let positions = n.optional(8).map_or_else(|| Ok(n.b.iota(shape[1])), |_| n.integers(8))?;
-    let segments = n.optional(1).map(|_| rows(4, n.integers(1)?)).transpose()?;
-    let sum = plus(rows(2, n.integers(0)?)? + rows(3, positions)?, segments);
-    let lens = n.optional(7).map_or_else(
-        || n.b.filled(DType::I32, &shape[..1], 0.0),
-        |mask| mask.sum(&[1]).squeeze(&[1]),
-    );
-    Ok(vec![
-        standardized(
-            sum,
-            sum.last_axis(),
-            [Some(n.input(5)?), n.optional(6)],
-            n.float("epsilon", 1e-12)?,
-            NormKind::Layer,
-        )
-        .y,
-        lens,
-        sum,
-    ])
+    let words = look_up(n, WORD_TABLE, n.integers(WORD_IDS)?)?;
+    let sum = add_optional(words + look_up(n, POSITION_TABLE, positions)?, segments);
+
+    let lengths = match n.optional(MASK) {
+        Some(mask) => mask.sum(&[1]).squeeze(&[1]),
+        None => n.b.filled(DType::I32, &[batch], 0.0),
+    };
+    let scale_and_shift = [Some(n.input(SCALE)?), n.optional(SHIFT)];
+    let epsilon = n.float("epsilon", DEFAULT_EPSILON)?;
+    let normalized = standardized(sum, sum.last_axis(), scale_and_shift, epsilon, NormKind::Layer);
+    Ok(vec![normalized.y, lengths, sum])
+}
+
+/// The rows `ids` of the embedding table that is the input at `table_position`.
+fn look_up<'b>(n: &Node<'_, 'b>, table_position: usize, ids: Val<'b>) -> Result<Val<'b>> {
+    let table = n.input(table_position)?;
+    Ok(table.gather(0, checked_indices(ids, table.dim(0))))
 }

@@ -1,77 +1,62 @@
-//! The domain `ai.onnx.ml`. Where its specification is silent, these follow ONNX Runtime.
+//! The domain `ai.onnx.ml`: the classical models that converters from scikit-learn, XGBoost and
+//! LightGBM write.
+//!
+//! These ops keep their model in attributes, not in inputs. Where the specification is silent, they
+//! follow ONNX Runtime. This file has what several of them share.
 
 mod features;
+mod forest;
 mod linear;
+mod maps;
+mod scores;
+mod svm;
 mod trees;
 
-use whaam_ir::{Activation, Composite, DType, Op, Reduction, Result, Unary, Val};
+use whaam_ir::{DType, Result, Val};
 
 use super::Operator;
 use crate::import::node::{Node, required};
 
 pub(super) const TABLES: &[&[Operator]] =
-    &[features::OPERATORS, linear::OPERATORS, trees::OPERATORS];
+    &[features::OPERATORS, maps::OPERATORS, linear::OPERATORS, svm::OPERATORS, trees::OPERATORS];
 
-const TRANSFORMS: [&str; 5] = ["NONE", "SOFTMAX", "LOGISTIC", "SOFTMAX_ZERO", "PROBIT"];
-
-/// The first input as a matrix of floats, with one row for each example.
+/// The first input as a matrix of floats, `[examples, features]`. A vector is one example.
 fn examples<'b>(n: &Node<'_, 'b>) -> Result<Val<'b>> {
     let x = n.input_with_min_rank(0, 1)?;
-    Ok(x.flatten(x.last_axis().min(1)).cast(if x.dtype() == DType::F64 {
-        DType::F64
-    } else {
-        DType::F32
-    }))
+    let dtype = if x.dtype() == DType::F64 { DType::F64 } else { DType::F32 };
+    Ok(x.flatten(x.last_axis().min(1)).cast(dtype))
 }
 
-/// A list of floats as a vector of the type of `like`. One that trains has a name in the main graph.
-fn numbers<'b>(n: &Node<'_, 'b>, name: &'static str, like: Val<'b>) -> Result<Option<Val<'b>>> {
-    let trained =
-        n.scope.look_up(&format!("{}.{name}", n.proto.label())).ok().filter(|_| n.scope.is_main());
-    let values =
-        n.vector(["", name, ""])?.map(|values| trained.unwrap_or_else(|| n.b.constant(values)));
-    Ok(values.map(|values| values.cast(like.dtype())))
-}
-
-/// The name of each class.
-fn classes<'b>(n: &Node<'_, 'b>, integers: &'static str) -> Result<Val<'b>> {
-    Ok(n.b.constant(required(n.vector([integers, "", "classlabels_strings"])?, "classlabels")?))
-}
-
-fn best(scores: Val<'_>) -> Val<'_> {
-    scores.apply(Op::ArgMax(1)).squeeze(&[1])
-}
-
-/// The scores of two classes, given that of the second.
-fn both_sides(score: Val<'_>) -> Val<'_> {
-    score.builder.concat(&[-score, score], 1)
-}
-
-fn transformed<'b>(scores: Val<'b>, transform: &str) -> Val<'b> {
-    match transform {
-        "SOFTMAX" => scores.apply(Composite::Softmax),
-        "LOGISTIC" => scores.apply(Activation::Sigmoid),
-        "SOFTMAX_ZERO" => {
-            let weights = scores
-                .abs()
-                .greater(1e-7)
-                .select((scores - scores.reduce(Reduction::Max, &[1]).detach()).exp(), 0.0);
-            weights / weights.sum(&[1])
-        }
-        // Winitzki's approximation of the inverse error function.
-        "PROBIT" => {
-            let x = scores * 2.0 - 1.0;
-            let log = ((1.0 - x) * (x + 1.0)).log();
-            let middle = log * 0.5 + 2.0 / (std::f64::consts::PI * 0.147);
-            ((middle * middle - log / 0.147).sqrt() - middle).max(0.0).sqrt()
-                * x.apply(Unary::Sign)
-                * std::f64::consts::SQRT_2
-        }
-        _ => scores,
+/// The list of floats in `attribute` as a vector of `dtype`, or `None` if it is missing or empty.
+///
+/// Such a list can be trained. The main graph then has a parameter called `node.attribute`, which is
+/// read in its place.
+fn parameter<'b>(
+    n: &Node<'_, 'b>,
+    attribute: &'static str,
+    dtype: DType,
+) -> Result<Option<Val<'b>>> {
+    let Some(stored) = n.vector(["", attribute, ""])? else { return Ok(None) };
+    if n.scope.is_main()
+        && let Ok(trained) = n.scope.look_up(&format!("{}.{attribute}", n.proto.label()))
+    {
+        return Ok(Some(trained.cast(dtype)));
     }
+    Ok(Some(n.b.constant(stored).cast(dtype)))
 }
 
-/// Applies the node's `post_transform`.
-fn finished<'b>(n: &Node<'_, 'b>, scores: Val<'b>) -> Result<Val<'b>> {
-    Ok(transformed(scores, n.choice("post_transform", &TRANSFORMS)?).cast(DType::F32))
+/// Like [`parameter`], for a list that must be there.
+fn required_parameter<'b>(
+    n: &Node<'_, 'b>,
+    attribute: &'static str,
+    dtype: DType,
+) -> Result<Val<'b>> {
+    required(parameter(n, attribute, dtype)?, attribute)
+}
+
+/// The label of each class: strings, or the integers in `integer_attribute`, whose name differs
+/// from op to op.
+fn class_labels<'b>(n: &Node<'_, 'b>, integer_attribute: &'static str) -> Result<Val<'b>> {
+    let labels = n.vector([integer_attribute, "", "classlabels_strings"])?;
+    Ok(n.b.constant(required(labels, "classlabels")?))
 }
