@@ -1,4 +1,8 @@
-"""Custom losses."""
+"""The ``Builder`` in which a user's function describes a custom loss.
+
+The function runs only once, when the trainer is made. The builder records what it does, and that is
+compiled together with the model, so no Python runs during a step.
+"""
 
 import os
 from collections.abc import Callable, Sequence
@@ -20,37 +24,24 @@ class Builder:
 
     def __init__(self, given: ModelLike, trained: Model, /) -> None:
         self._native = _native.Builder()
-        self._given, self._trained = given, trained
-
-    def _value(self, name: str) -> Value:
-        return Value(name, self.op)
-
-    def _name(self, operand: Operand) -> str:
-        if isinstance(operand, Value):
-            if operand._op != self.op:
-                raise OptionError("a value of the loss is from another builder")
-            return operand._name
-        # A Python float is double precision, and models seldom are.
-        array = np.asarray(operand)
-        is_untyped = array.dtype == np.float64 and not hasattr(operand, "dtype")
-        return self._native.constant(pack_array(array.astype(np.float32) if is_untyped else array))
+        # The model as the trainer was given it, which may be a path, and as it was loaded.
+        self._given = given
+        self._trained = trained
 
     def call(self, model: ModelLike, *, prefix: str = "") -> dict[str, Value]:
         """Add the inputs of ``model`` under ``prefix``, and return its outputs by name.
 
         Calls of the model that the trainer was given share its weights. Any other is frozen.
         """
-        paths = [os.fspath(x) for x in (model, self._given) if isinstance(x, str | os.PathLike)]
-        is_trained = model is self._given or (len(paths) == 2 and paths[0] == paths[1])
-        called = self._trained if is_trained else load(model)
+        called = self._trained if self._is_trained(model) else load(model)
         with checking_options():
             results = self._native.call(called._native, prefix)
-        return {output.name: self._value(results[output.name]) for output in called.outputs}
+        return {output.name: self._wrap(results[output.name]) for output in called.outputs}
 
     def input(self, name: str, dtype: DTypeLike, shape: Sequence[int | str | None]) -> Value:
         """Add an input, or stand for the model's input of that name."""
         with checking_options():
-            return self._value(self._native.input(name, type_name(np.dtype(dtype)), shape))
+            return self._wrap(self._native.input(name, type_name(np.dtype(dtype)), shape))
 
     def op(self, op_type: str, /, *inputs: Operand, outputs: int = 1, **attributes: Any) -> Any:
         """Add an ONNX op of the newest opset, and return its output, or a list of ``outputs``.
@@ -59,29 +50,53 @@ class Builder:
         constants. An op of another domain is written ``domain.Op``.
         """
         with checking_options():
-            settings = [
+            packed_attributes = [
                 (name, pack_array(value) if isinstance(value, np.ndarray) else value)
                 for name, value in attributes.items()
             ]
-            names = self._native.op(op_type, [self._name(x) for x in inputs], settings, outputs)
-        return self._value(names[0]) if outputs == 1 else [self._value(name) for name in names]
+            operands = [self._unwrap(operand) for operand in inputs]
+            results = self._native.op(op_type, operands, packed_attributes, outputs)
+        return (
+            self._wrap(results[0]) if outputs == 1 else [self._wrap(result) for result in results]
+        )
 
     def loss(self, loss: Loss) -> Value:
         """Apply a loss object to a value. Its labels are another value, or else an input."""
         if not isinstance(loss, Loss):
             raise OptionError(f"expected a loss such as CrossEntropy(value), found {loss!r}")
         with checking_options():
-            return self._value(self._native.loss(loss))
+            return self._wrap(self._native.loss(loss))
+
+    def _is_trained(self, model: ModelLike) -> bool:
+        """Whether ``model`` is the object that the trainer was given, or the same path."""
+        if isinstance(model, str | os.PathLike) and isinstance(self._given, str | os.PathLike):
+            return os.fspath(model) == os.fspath(self._given)
+        return model is self._given
+
+    def _wrap(self, native: _native.BuilderValue) -> Value:
+        return Value(native, self.op)
+
+    def _unwrap(self, operand: Operand) -> _native.BuilderValue:
+        """The native value of ``operand``. A number or an array becomes a constant."""
+        if isinstance(operand, Value):
+            if operand._op != self.op:
+                raise OptionError("a value of the loss is from another builder")
+            return operand._native
+        array = np.asarray(operand)
+        # A Python float is double precision, and models seldom are.
+        if array.dtype == np.float64 and not hasattr(operand, "dtype"):
+            array = array.astype(np.float32)
+        return self._native.constant(pack_array(array))
 
 
 def trace(
     function: Callable[[Builder], Value | Loss], given: ModelLike, trained: Model
-) -> tuple[_native.Builder, str]:
-    """What the native module takes for a custom loss."""
+) -> _native.CustomLoss:
+    """Record the custom loss that ``function`` describes, for a trainer of the model ``given``."""
     builder = Builder(given, trained)
     result = function(builder)
-    if not isinstance(result, Value | Loss):
+    if isinstance(result, Loss):
+        result = builder.loss(result)
+    if not isinstance(result, Value):
         raise OptionError(f"the loss must return a value of its builder, found {result!r}")
-    return builder._native, builder._name(
-        builder.loss(result) if isinstance(result, Loss) else result
-    )
+    return builder._native.finish(builder._unwrap(result))

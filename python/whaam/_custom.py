@@ -1,4 +1,8 @@
-"""Ops that users define."""
+"""``CustomOp``, an op that a user's own Python functions compute.
+
+The native module calls its private methods, which convert tensors to NumPy's arrays and back around
+each of those functions.
+"""
 
 from collections.abc import Callable, Sequence
 from dataclasses import KW_ONLY, dataclass
@@ -9,17 +13,24 @@ import numpy as np
 from whaam import _native
 from whaam._arrays import Value, numpy_dtype, pack_array, type_name, unpack_value
 
-_Type: TypeAlias = tuple[str, list[int | str | None]]
+# The name of an element type, and a shape.
+_NativeType: TypeAlias = tuple[str, list[int | str | None]]
 
 
-def _settings(attributes: dict[str, Any]) -> dict[str, Any]:
+def _arrays(tensors: list[_native.Tensor]) -> list[Any]:
+    return [unpack_value(tensor) for tensor in tensors]
+
+
+def _keywords(attributes: dict[str, Any]) -> dict[str, Any]:
+    """A node's attributes as keyword arguments, with arrays in place of tensors."""
     return {
         name: unpack_value(value) if isinstance(value, _native.Tensor) else value
         for name, value in attributes.items()
     }
 
 
-def _several(result: Any) -> Sequence[Any]:
+def _as_sequence(result: Any) -> Sequence[Any]:
+    """A function with one result need not put it in a list."""
     return result if isinstance(result, list | tuple) else [result]
 
 
@@ -46,20 +57,30 @@ class CustomOp:
     shape: Callable[..., Sequence[tuple[Any, Sequence[int | str | None]]]] | None = None
     gradient: Callable[..., Any] | None = None
 
-    def _infer(self, inputs: list[_Type], attributes: dict[str, Any]) -> list[_Type]:
+    def _infer(self, inputs: list[_NativeType], attributes: dict[str, Any]) -> list[_NativeType]:
         if self.shape is None:
             return inputs[:1]
         types = [(numpy_dtype(dtype), tuple(shape)) for dtype, shape in inputs]
-        outputs = self.shape(*types, **_settings(attributes))
+        outputs = self.shape(*types, **_keywords(attributes))
         return [(type_name(np.dtype(dtype)), list(shape)) for dtype, shape in outputs]
 
     def _compute(self, inputs: list[_native.Tensor], attributes: dict[str, Any]) -> list[Value]:
-        outputs = self.compute(*map(unpack_value, inputs), **_settings(attributes))
-        return [pack_array(output) for output in _several(outputs)]
+        outputs = self.compute(*_arrays(inputs), **_keywords(attributes))
+        return [pack_array(output) for output in _as_sequence(outputs)]
 
     def _gradient(
-        self, values: list[list[_native.Tensor]], attributes: dict[str, Any]
+        self,
+        inputs: list[_native.Tensor],
+        outputs: list[_native.Tensor],
+        output_gradients: list[_native.Tensor],
+        attributes: dict[str, Any],
     ) -> list[Value | None]:
-        arrays = [[unpack_value(tensor) for tensor in tensors] for tensors in values]
-        gradients = self.gradient(*arrays, **_settings(attributes)) if self.gradient else []
-        return [None if own is None else pack_array(own) for own in _several(gradients)]
+        if self.gradient is None:
+            return []
+        gradients = self.gradient(
+            _arrays(inputs), _arrays(outputs), _arrays(output_gradients), **_keywords(attributes)
+        )
+        return [
+            None if gradient is None else pack_array(gradient)
+            for gradient in _as_sequence(gradients)
+        ]

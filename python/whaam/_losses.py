@@ -8,11 +8,12 @@ from collections.abc import Sequence
 from dataclasses import KW_ONLY, dataclass
 from typing import ClassVar
 
+from whaam._native import BuilderValue
 from whaam._value import Value
 
 
-def _tensor_name(operand: str | Value) -> str:
-    return operand._name if isinstance(operand, Value) else operand
+def _native_operand(operand: str | Value) -> str | BuilderValue:
+    return operand._native if isinstance(operand, Value) else operand
 
 
 @dataclass(frozen=True)
@@ -28,9 +29,9 @@ class Loss:
     labels: str | Value = "labels"
 
     @property
-    def _operands(self) -> tuple[str, str]:
-        """The names of the output and of the labels."""
-        return _tensor_name(self.output), _tensor_name(self.labels)
+    def _operands(self) -> tuple[str | BuilderValue, str | BuilderValue]:
+        """The output and the labels, as the native module takes them."""
+        return _native_operand(self.output), _native_operand(self.labels)
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -6,6 +6,8 @@ from typing import TypeAlias
 
 from numpy.typing import ArrayLike
 
+from whaam._native import BuilderValue
+
 Operand: TypeAlias = "Value | ArrayLike"
 
 
@@ -13,7 +15,7 @@ Operand: TypeAlias = "Value | ArrayLike"
 class Value:
     """A tensor in a ``Builder``. A number or an array beside it takes its type."""
 
-    _name: str = field(repr=False)
+    _native: BuilderValue = field(repr=False)
     _op: Callable[..., "Value"] = field(repr=False)
     # Makes NumPy leave ``array * value`` to this class.
     __array_ufunc__ = None

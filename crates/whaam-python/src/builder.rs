@@ -1,21 +1,33 @@
-//! `whaam.Builder`. Values cross as their names.
+//! The native half of `whaam.Builder`, which records a custom loss.
+//!
+//! `_builder.py` makes constants of numbers and arrays, and wraps each value so that it has Python's
+//! operators. These methods only convert their arguments and pass them on.
 
 use std::collections::BTreeMap;
 
 use pyo3::prelude::*;
-use whaam::{Attribute, DType, Value};
+use whaam::{Attribute, DType};
 use whaam_ir::error;
 
-use crate::config;
 use crate::error::{compute, raise};
 use crate::model::{Axis, Model};
-use crate::tensor;
+use crate::{config, tensor};
 
 #[pyclass(module = "whaam._native")]
-pub(crate) struct Builder(pub whaam::Builder);
+pub(crate) struct Builder(whaam::Builder);
 
+/// All that a [`Builder`] has recorded, as a trainer takes it.
+#[pyclass(module = "whaam._native", frozen)]
+pub(crate) struct CustomLoss(pub whaam::Loss);
+
+/// A tensor in a [`Builder`]. Python can only hand it back.
+#[pyclass(module = "whaam._native", frozen)]
+pub(crate) struct BuilderValue(pub whaam::Value);
+
+/// The value of an op's attribute, as Python gives it. The first variant that fits is taken, so
+/// integers come before floats.
 #[derive(FromPyObject)]
-enum Setting {
+enum GivenAttribute {
     Int(i64),
     Float(f32),
     String(String),
@@ -25,8 +37,8 @@ enum Setting {
     Tensor(tensor::Value),
 }
 
-impl Setting {
-    fn attribute(self) -> whaam::Result<Attribute> {
+impl GivenAttribute {
+    fn into_attribute(self) -> whaam::Result<Attribute> {
         Ok(match self {
             Self::Int(value) => Attribute::Int(value),
             Self::Float(value) => Attribute::Float(value),
@@ -46,12 +58,9 @@ impl Builder {
         Self(whaam::Builder::new())
     }
 
-    fn call(&mut self, model: &Model, prefix: &str) -> BTreeMap<String, String> {
-        self.0
-            .call(&model.0, prefix)
-            .into_iter()
-            .map(|(name, value)| (name, (&value).into()))
-            .collect()
+    fn call(&mut self, model: &Model, prefix: &str) -> BTreeMap<String, BuilderValue> {
+        let outputs = self.0.call(&model.0, prefix);
+        outputs.into_iter().map(|(name, value)| (name, BuilderValue(value))).collect()
     }
 
     fn input(
@@ -60,40 +69,42 @@ impl Builder {
         name: &str,
         dtype: &str,
         shape: Vec<Option<Axis>>,
-    ) -> PyResult<String> {
-        let dtype = DType::from_name(dtype)
-            .ok_or_else(|| raise(py, &error!(Options, "inputs of {dtype} are not supported")))?;
-        Ok((&self.0.input(name, dtype, &Vec::from_iter(shape.into_iter().map(Axis::dimension))))
-            .into())
+    ) -> PyResult<BuilderValue> {
+        let Some(dtype) = DType::from_name(dtype) else {
+            return Err(raise(py, &error!(Options, "inputs of {dtype} are not supported")));
+        };
+        let shape: Vec<_> = shape.into_iter().map(Axis::dimension).collect();
+        Ok(BuilderValue(self.0.input(name, dtype, &shape)))
     }
 
-    fn constant(&mut self, py: Python<'_>, value: tensor::Value) -> PyResult<String> {
-        compute(py, || Ok((&self.0.constant(value.to_tensor()?)).into()))
+    fn constant(&mut self, py: Python<'_>, value: tensor::Value) -> PyResult<BuilderValue> {
+        let tensor = compute(py, || value.to_tensor())?;
+        Ok(BuilderValue(self.0.constant(tensor)))
     }
 
     fn op(
         &mut self,
         py: Python<'_>,
         op_type: &str,
-        inputs: Vec<String>,
-        attributes: Vec<(String, Setting)>,
-        outputs: usize,
-    ) -> PyResult<Vec<String>> {
-        let (names, settings): (Vec<_>, Vec<_>) = attributes.into_iter().unzip();
-        let values = compute(py, || {
-            settings.into_iter().map(Setting::attribute).collect::<whaam::Result<Vec<_>>>()
-        })?;
+        inputs: Vec<PyRef<'_, BuilderValue>>,
+        attributes: Vec<(String, GivenAttribute)>,
+        output_count: usize,
+    ) -> PyResult<Vec<BuilderValue>> {
+        let (names, given): (Vec<_>, Vec<_>) = attributes.into_iter().unzip();
+        let values: Vec<_> =
+            compute(py, || given.into_iter().map(GivenAttribute::into_attribute).collect())?;
         let attributes: Vec<_> = names.iter().map(String::as_str).zip(values).collect();
-        let inputs: Vec<_> = inputs.into_iter().map(Value::named).collect();
-        Ok(self
-            .0
-            .op_with_outputs(op_type, &Vec::from_iter(&inputs), &attributes, outputs)
-            .iter()
-            .map(String::from)
-            .collect())
+
+        let inputs: Vec<_> = inputs.iter().map(|input| &input.0).collect();
+        let outputs = self.0.op_with_outputs(op_type, &inputs, &attributes, output_count);
+        Ok(outputs.into_iter().map(BuilderValue).collect())
     }
 
-    fn loss(&mut self, loss: &Bound<'_, PyAny>) -> PyResult<String> {
-        Ok((&self.0.loss(config::loss(loss)?)).into())
+    fn loss(&mut self, loss: &Bound<'_, PyAny>) -> PyResult<BuilderValue> {
+        Ok(BuilderValue(self.0.loss(config::loss(loss)?)))
+    }
+
+    fn finish(&self, result: &BuilderValue) -> CustomLoss {
+        CustomLoss(self.0.clone().finish(&result.0))
     }
 }

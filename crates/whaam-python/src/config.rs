@@ -4,9 +4,9 @@ use std::path::PathBuf;
 
 use pyo3::exceptions::PyTypeError;
 use pyo3::prelude::*;
-use whaam::{Data, LoRA, Loss, LossArgument, Optimizer, Options, Schedule, Value};
+use whaam::{Data, LoRA, Loss, LossArgument, Optimizer, Options, Schedule};
 
-use crate::builder::Builder;
+use crate::builder::{BuilderValue, CustomLoss};
 use crate::error::{compute, raise, warn};
 use crate::tensor::{Input, copies};
 
@@ -64,15 +64,31 @@ fn schedule(object: &Bound<'_, PyAny>) -> PyResult<Schedule> {
     })
 }
 
-/// Takes a name, a loss object, or a builder with the name of its result.
+/// A loss's output or its labels: a tensor's name, or a value of a builder.
+#[derive(FromPyObject)]
+enum Operand<'py> {
+    Name(String),
+    Value(PyRef<'py, BuilderValue>),
+}
+
+impl From<Operand<'_>> for String {
+    fn from(operand: Operand<'_>) -> Self {
+        match operand {
+            Operand::Name(name) => name,
+            Operand::Value(value) => Self::from(&value.0),
+        }
+    }
+}
+
+/// Takes a name, a loss object, or a recorded custom loss.
 pub(crate) fn loss(object: &Bound<'_, PyAny>) -> PyResult<Loss> {
     if let Ok(tensor) = object.extract::<String>() {
         return Ok(tensor.as_str().into());
     }
-    if let Ok((builder, result)) = object.extract::<(PyRef<'_, Builder>, String)>() {
-        return Ok(builder.0.clone().finish(&Value::named(result)));
+    if let Ok(custom) = object.extract::<PyRef<'_, CustomLoss>>() {
+        return Ok(custom.0.clone());
     }
-    let (output, labels): (String, String) = field(object, "_operands")?;
+    let (output, labels): (Operand<'_>, Operand<'_>) = field(object, "_operands")?;
     let name: String = field(object, "_kind")?;
     let mut loss =
         Loss::from_name(&name, output).map_err(|error| raise(object.py(), &error))?.labels(labels);

@@ -55,6 +55,8 @@ fn _native(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add_function(wrap_pyfunction!(jobs::evaluate, module)?)?;
     module.add_function(wrap_pyfunction!(jobs::predict, module)?)?;
     module.add_class::<builder::Builder>()?;
+    module.add_class::<builder::BuilderValue>()?;
+    module.add_class::<builder::CustomLoss>()?;
     module.add_class::<model::Model>()?;
     module.add_function(wrap_pyfunction!(popart::infer, module)?)?;
     module.add_function(wrap_pyfunction!(popart::supported, module)?)?;

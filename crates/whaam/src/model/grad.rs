@@ -1,13 +1,17 @@
-//! Models that compute gradients.
+//! [`grad`], which gives a model gradients as further outputs.
+//!
+//! It only adds a node of ONNX's Gradient op. The differentiating happens when the model is imported:
+//! by a session that runs it, or by an export that spells the gradients out in standard ops.
 
 use std::collections::HashSet;
+use std::sync::Arc;
 
 use whaam_edit::Editor;
-use whaam_ir::ensure;
+use whaam_ir::{TensorType, ensure};
 use whaam_train::LossKind;
 
-use crate::trainer::loss::custom::lowering;
-use crate::{ErrorKind, Loss, Model, Repair, Result};
+use crate::trainer::loss::replay::lowering;
+use crate::{ErrorKind, Loss, Model, Options, Repair, Result};
 
 /// Which gradients [`grad`] adds.
 #[derive(Clone, Debug)]
@@ -40,59 +44,82 @@ impl Grad {
 pub fn grad(model: &Model, gradients: &Grad) -> Result<Model> {
     let Grad { of, wrt, cotangent } = gradients;
     let mut model = repaired_for(model, wrt)?;
-    let of = &of.added_to(&mut model, &crate::Options::new())?.0;
-    let is_distinct = (0..wrt.len()).all(|at| !wrt[..at].contains(&wrt[at]));
-    ensure!(
-        !wrt.is_empty() && is_distinct,
-        Options,
-        "wrt must name at least one tensor, and each once"
-    );
-    let names = [std::slice::from_ref(&of.output), wrt].concat();
-    let types: Vec<_> = match model.import(&names) {
-        Ok(program) => program.entries[0]
-            .outputs
-            .iter()
-            .map(|&value| program.graph.ty(value).clone())
-            .collect(),
-        // A session may still run it, with custom ops or once it has seen the inputs.
+    let loss = of.add_to(&mut model, &Options::new())?.loss;
+    let distinct: HashSet<_> = wrt.iter().collect();
+    let is_valid = !wrt.is_empty() && distinct.len() == wrt.len();
+    ensure!(is_valid, Options, "wrt must name at least one tensor, and each once");
+
+    let names = [std::slice::from_ref(&loss.output), wrt].concat();
+    let mut wrt_types = float_types(&model, &names)?;
+    let mut y_type = wrt_types.remove(0);
+
+    // The Gradient op differentiates the sum of one tensor, `y`.
+    let mut editor = Editor::new(model.document);
+    let mut y = loss.output.clone();
+    if loss.kind != LossKind::Sum {
+        y = add_loss(&mut editor, &loss, &y_type)?;
+        y_type = y_type.with_shape([]);
+    }
+    if let Some(cotangent) = cotangent {
+        editor.input(cotangent, &y_type)?;
+        y = editor.op("Mul", &[&y, cotangent], Vec::new());
+    }
+    editor.gradients(y, wrt, &wrt_types);
+
+    Ok(Model {
+        document: editor.document,
+        has_new_gradients: true,
+        // To a custom loss, it is no longer the model that it was made from.
+        identity: Arc::default(),
+        ..model
+    })
+}
+
+/// `model` after the repairs that [`Model::parameters`] assumes, if `wrt` names a stored tensor. The
+/// gradient is then that of the parameter which the user has seen listed.
+fn repaired_for(model: &Model, wrt: &[String]) -> Result<Model> {
+    let mut repaired = model.repaired(Repair::Proven)?.model;
+    let stored: HashSet<_> = repaired.document.stored().map(|(name, _)| name).collect();
+    if !wrt.iter().any(|name| stored.contains(name.as_str())) {
+        return Ok(model.clone());
+    }
+    // Weights in attributes stay constants, since a file has no tensor for them.
+    repaired.table.parameters.retain(|parameter| stored.contains(parameter.name.as_str()));
+    repaired.identity = model.identity.clone();
+    Ok(repaired)
+}
+
+/// The types of the tensors with these `names`, which must all be floats.
+fn float_types(model: &Model, names: &[String]) -> Result<Vec<TensorType>> {
+    let types: Vec<_> = match model.import(names) {
+        Ok(program) => {
+            let outputs = program.entries[0].outputs.iter();
+            outputs.map(|&output| program.graph.ty(output).clone()).collect()
+        }
+        // A session may still run it, with custom ops or once it has seen the inputs. So the types
+        // that the file declares must do.
         Err(error) if error.kind() == ErrorKind::Unsupported => {
             let declared = names.iter().map(|name| model.document.declared(name)?.ty());
             declared.collect::<Option<_>>().ok_or(error)?
         }
         Err(error) => return Err(error),
     };
-    let typed: Vec<_> = names.iter().map(String::as_str).zip(&types).collect();
-    for (name, ty) in &typed {
+    for (name, ty) in names.iter().zip(&types) {
         ensure!(ty.dtype.is_float(), Options, "only floats have gradients, and '{name}' is {ty}");
     }
-    let mut editor = Editor::new(model.document.clone());
-    let (mut y, mut ty) = (of.output.clone(), types[0].clone());
-    if of.kind != LossKind::Sum {
-        let inputs = of.inputs(&ty)?;
-        inputs.iter().try_for_each(|input| editor.input(input.name, &input.ty))?;
-        let operands: Vec<_> =
-            [y.as_str()].into_iter().chain(inputs.iter().map(|input| input.name)).collect();
-        (y, ty) = (editor.loss(&operands, lowering(&of.kind)), ty.with_shape([]));
-    }
-    if let Some(name) = cotangent {
-        editor.input(name, &ty)?;
-        y = editor.op("Mul", &[&y, name], Vec::new());
-    }
-    editor.gradients(y, wrt, &types[1..]);
-    (model.document, model.has_new_gradients) = (editor.document, true);
-    model.identity = Default::default();
-    Ok(model)
+    Ok(types)
 }
 
-/// `model` with the parameters that it lists, if a gradient is taken for one. Weights in attributes
-/// stay constants, since a file has no tensor for them.
-fn repaired_for(model: &Model, wrt: &[String]) -> Result<Model> {
-    let mut repaired = model.repaired(Repair::Proven)?.model;
-    let stored: HashSet<_> = repaired.document.stored().map(|own| own.0).collect();
-    if !wrt.iter().any(|name| stored.contains(name.as_str())) {
-        return Ok(model.clone());
+/// Adds the node of `loss` with new inputs for its labels, and returns the name of its value.
+fn add_loss(
+    editor: &mut Editor,
+    loss: &whaam_train::Loss,
+    output_type: &TensorType,
+) -> Result<String> {
+    let mut operands = vec![loss.output.as_str()];
+    for input in loss.inputs(output_type)? {
+        editor.input(input.name, &input.ty)?;
+        operands.push(input.name);
     }
-    repaired.table.parameters.retain(|own| stored.contains(own.name.as_str()));
-    repaired.identity = model.identity.clone();
-    Ok(repaired)
+    Ok(editor.loss(&operands, lowering(&loss.kind)))
 }

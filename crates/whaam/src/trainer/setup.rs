@@ -20,7 +20,7 @@ use crate::tensor::NamedTensor;
 use crate::trainer::About;
 use crate::trainer::distributed::{self, Ranks};
 use crate::trainer::feeds::Feeds;
-use crate::trainer::loss::custom::Labelled;
+use crate::trainer::loss::replay::LabelledLoss;
 use crate::trainer::selection::parameters_matching;
 use crate::trainer::training_model::TrainingModel;
 use crate::trainer::updates::Updates;
@@ -152,7 +152,7 @@ impl TrainingImport {
         let loss = settings.loss;
         let labelled = match training_model.labelled {
             Some(part) if loss.kind.labels() == LabelKind::None => part,
-            _ => (loss.clone(), step.class_count),
+            _ => LabelledLoss { loss: loss.clone(), class_count: step.class_count },
         };
         let feeds = feeds(step.engine.program(), &labelled, baked, &original, options)?;
 
@@ -169,7 +169,7 @@ impl TrainingImport {
             ranks,
             about: About {
                 loss: loss.kind,
-                data_task: task::with_loss(&labelled.0.kind),
+                data_task: task::with_loss(&labelled.loss.kind),
                 outputs: options.output_names(&original),
                 op_counts: to_json(&original.document.op_counts()),
                 repairs: repaired.repairs,
@@ -233,15 +233,15 @@ fn assign_groups(
 /// Sorts the inputs of the compiled `step` by who gives them.
 fn feeds(
     step: &Program,
-    labelled: &Labelled,
+    labelled: &LabelledLoss,
     baked: Vec<NamedTensor>,
     original: &Model,
     options: &Options,
 ) -> Result<Feeds> {
     // The last input holds the hyperparameters.
     let ports = &step.feeds[..step.feeds.len() - 1];
-    let label_kind = labelled.0.kind.labels();
-    let is_label = |port: &Port| label_kind != LabelKind::None && port.name == labelled.0.labels;
+    let label_kind = labelled.loss.kind.labels();
+    let is_label = |port: &Port| label_kind != LabelKind::None && port.name == labelled.loss.labels;
     let label_port = ports.iter().find(|port| is_label(port));
 
     let mut defaults = default_inputs(ports, &baked, options)?;
@@ -254,7 +254,8 @@ fn feeds(
     let needed = step.entries[EntryPoint::Evaluate as usize].feeds.iter().map(|&feed| &ports[feed]);
     Ok(Feeds {
         inputs: needed.filter(|port| !is_label(port)).cloned().collect(),
-        labels: label_port.map(|port| LabelInput { port: port.clone(), class_count: labelled.1 }),
+        labels: label_port
+            .map(|port| LabelInput { port: port.clone(), class_count: labelled.class_count }),
         optionals: OptionalInputs::of(original),
         defaults,
         baked,

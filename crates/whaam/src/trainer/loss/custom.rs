@@ -1,31 +1,99 @@
-//! Custom losses.
+//! The [`Builder`] in which a user describes a custom loss.
+//!
+//! A builder only records steps, such as "call this model" or "subtract these two values". It does
+//! not know the model that will train, so it can check nothing. `replay.rs` later turns the steps
+//! into nodes of that model.
 
-use std::collections::{BTreeMap, HashMap};
+use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use whaam_edit::Editor;
-use whaam_ir::{Dim, bail, ensure};
-use whaam_train::{LabelKind, LossInput, LossKind};
+use whaam_ir::{Dim, TensorType};
+use whaam_train::LossKind;
 
-use crate::{Attribute, DType, Dimension, Loss, Model, Options, Result, Tensor};
+use crate::{Attribute, DType, Dimension, Loss, Model, Tensor};
 
 /// A tensor in a [`Builder`]. It converts to the name that a loss takes.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Value(String);
+pub struct Value(ValueId);
+
+/// One output of one of a builder's steps.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) struct ValueId {
+    pub step: usize,
+    pub output: usize,
+}
+
+/// Starts the name of a [`Value`]. No tensor of a model has such a name.
+const VALUE_PREFIX: char = '\0';
 
 impl From<&Value> for String {
     fn from(value: &Value) -> Self {
-        value.0.clone()
+        let ValueId { step, output } = value.0;
+        format!("{VALUE_PREFIX}{step}.{output}")
     }
 }
 
+impl ValueId {
+    /// The value that converts to `name`, if there is one.
+    fn from_name(name: &str) -> Option<Self> {
+        let (step, output) = name.strip_prefix(VALUE_PREFIX)?.split_once('.')?;
+        Some(Self { step: step.parse().ok()?, output: output.parse().ok()? })
+    }
+}
+
+/// What a built-in loss is taken on, or compares that with.
+#[derive(Clone, Debug, PartialEq)]
+pub(super) enum Operand {
+    Value(ValueId),
+    /// A tensor of the model, or an input that the loss adds to it.
+    Tensor(String),
+}
+
+impl Operand {
+    /// Constructors such as `MSE::new` take a name, which may be that of a [`Value`].
+    fn from_name(name: &str) -> Self {
+        match ValueId::from_name(name) {
+            Some(value) => Self::Value(value),
+            None => Self::Tensor(name.into()),
+        }
+    }
+}
+
+/// A built-in loss with its operands.
 #[derive(Clone, Debug)]
-enum Step {
-    Call(Model, String),
-    Input(String, whaam_ir::TensorType),
+pub(super) struct Term {
+    pub kind: LossKind,
+    pub output: Operand,
+    pub labels: Operand,
+}
+
+impl Term {
+    pub fn of(loss: &whaam_train::Loss) -> Self {
+        Self {
+            kind: loss.kind.clone(),
+            output: Operand::from_name(&loss.output),
+            labels: Operand::from_name(&loss.labels),
+        }
+    }
+}
+
+/// One call of a method of a [`Builder`].
+#[derive(Clone, Debug)]
+pub(super) enum Step {
+    Call { model: Model, prefix: String },
+    Input { name: String, ty: TensorType },
     Constant(Tensor),
-    Op(String, Vec<Value>, Vec<(String, Attribute)>),
-    Loss(whaam_train::Loss),
+    Op(OpStep),
+    Loss(Term),
+}
+
+/// An ONNX op on a builder's values.
+#[derive(Clone, Debug)]
+pub(super) struct OpStep {
+    pub op_type: String,
+    pub inputs: Vec<ValueId>,
+    pub attributes: Vec<(String, Attribute)>,
+    pub output_count: usize,
 }
 
 /// Records a loss of your own. Mistakes are reported when a trainer is made.
@@ -35,17 +103,19 @@ enum Step {
 ///
 /// # std::env::set_current_dir(concat!(env!("CARGO_MANIFEST_DIR"), "/../.."))?;
 /// # let load = || Model::load("examples/digits/model.onnx");
-/// let (student, teacher) = (load()?, load()?);
+/// let student = load()?;
+/// let teacher = load()?;
 /// let mut b = Builder::new();
-/// let (own, target) = (b.call(&student, ""), b.call(&teacher, ""));
-/// let gap = b.loss(KLDivergence::new(&own["logits"]).labels(&target["logits"]).temperature(2.0));
+/// let answers = b.call(&student, "");
+/// let targets = b.call(&teacher, "");
+/// let divergence = KLDivergence::new(&answers["logits"]).labels(&targets["logits"]);
+/// let gap = b.loss(divergence.temperature(2.0));
 /// let trainer = Trainer::new(&student, b.finish(&gap), AdamW::new())?;
 /// # Ok::<(), Box<dyn std::error::Error>>(())
 /// ```
 #[derive(Clone, Debug, Default)]
 pub struct Builder {
-    /// Each with its results.
-    steps: Vec<(Step, Vec<Value>)>,
+    pub(super) steps: Vec<Step>,
 }
 
 impl Builder {
@@ -54,37 +124,32 @@ impl Builder {
         Self::default()
     }
 
-    fn add(&mut self, step: Step, count: usize) -> Vec<Value> {
-        // No ONNX name has a NUL in it.
-        let results: Vec<_> =
-            (0..count).map(|at| Value(format!("\0{}.{at}", self.steps.len()))).collect();
-        self.steps.push((step, results.clone()));
-        results
-    }
-
     /// Adds the inputs of `model` under `prefix`, and returns its outputs by name. The trained model
     /// and its clones share their weights. Any other is frozen.
     pub fn call(&mut self, model: &Model, prefix: &str) -> BTreeMap<String, Value> {
         let names = model.output_names();
-        let results = self.add(Step::Call(model.clone(), prefix.into()), names.len());
-        names.into_iter().zip(results).collect()
+        let step = Step::Call { model: model.clone(), prefix: prefix.into() };
+        let outputs = self.record(step, names.len());
+        names.into_iter().zip(outputs).collect()
     }
 
     /// Adds an input, or stands for the model's input of that name.
     pub fn input(&mut self, name: &str, dtype: DType, shape: &[Dimension]) -> Value {
-        let dim = |(axis, dimension): (usize, &Dimension)| match dimension {
-            Dimension::Fixed(len) => Dim::from(*len),
-            Dimension::Named(name) => Dim::symbol(name),
-            Dimension::Unnamed => Dim::symbol(&format!("{name}.shape[{axis}]")),
-        };
-        let ty =
-            whaam_ir::TensorType::new(dtype, shape.iter().enumerate().map(dim).collect::<Vec<_>>());
-        self.add(Step::Input(name.into(), ty), 1).remove(0)
+        let mut dims = Vec::new();
+        for (axis, dimension) in shape.iter().enumerate() {
+            dims.push(match dimension {
+                Dimension::Fixed(len) => Dim::from(*len),
+                Dimension::Named(symbol) => Dim::symbol(symbol),
+                Dimension::Unnamed => whaam_onnx::unnamed_axis(name, axis),
+            });
+        }
+        let ty = TensorType::new(dtype, dims);
+        self.record(Step::Input { name: name.into(), ty }, 1).remove(0)
     }
 
     /// Adds a constant.
     pub fn constant(&mut self, value: Tensor) -> Value {
-        self.add(Step::Constant(value), 1).remove(0)
+        self.record(Step::Constant(value), 1).remove(0)
     }
 
     /// Adds an ONNX op of the newest opset, and returns its first output. `axes` and `split` may be
@@ -106,151 +171,31 @@ impl Builder {
         attributes: &[(&str, Attribute)],
         outputs: usize,
     ) -> Vec<Value> {
-        let attributes =
-            attributes.iter().map(|(name, value)| (name.to_string(), value.clone())).collect();
-        self.add(
-            Step::Op(op_type.into(), inputs.iter().copied().cloned().collect(), attributes),
-            outputs,
-        )
+        let attributes = attributes.iter().map(|(name, value)| (name.to_string(), value.clone()));
+        let op = OpStep {
+            op_type: op_type.into(),
+            inputs: inputs.iter().map(|input| input.0).collect(),
+            attributes: attributes.collect(),
+            output_count: outputs,
+        };
+        self.record(Step::Op(op), outputs)
     }
 
     /// Applies a loss to a value. Its labels are another value, or else an input.
     pub fn loss(&mut self, loss: impl Into<Loss>) -> Value {
-        self.add(Step::Loss(loss.into().0), 1).remove(0)
+        let Loss(built_in, _) = loss.into();
+        self.record(Step::Loss(Term::of(&built_in)), 1).remove(0)
     }
 
     /// The loss that is the sum of `value`.
     pub fn finish(self, value: &Value) -> Loss {
-        Loss(Loss::new(value, LossKind::Sum).0, Some(Arc::new(self)))
-    }
-}
-
-impl Value {
-    #[doc(hidden)]
-    pub fn named(name: String) -> Self {
-        Self(name)
-    }
-}
-
-/// The function by which the importer builds a loss of this `kind`, as the mean over a batch.
-pub(crate) fn lowering(kind: &LossKind) -> whaam_onnx::LowerLoss {
-    let kind = kind.clone();
-    Arc::new(move |operands| kind.mean_of(operands))
-}
-
-/// A loss whose labels are an input, and its number of classes.
-pub(crate) type Labelled = (whaam_train::Loss, Option<usize>);
-
-/// Adds the steps of a builder to a model.
-struct Tracer<'t> {
-    model: &'t Model,
-    options: &'t Options,
-    editor: Editor,
-    names: HashMap<&'t str, String>,
-    /// The first such loss.
-    labelled: Option<Labelled>,
-}
-
-impl Tracer<'_> {
-    fn name(&self, value: &str) -> Result<String> {
-        match self.names.get(value) {
-            Some(name) => Ok(name.clone()),
-            None if value.starts_with('\0') => {
-                bail!(Options, "a value of the loss is from another builder")
-            }
-            None => Ok(value.into()),
-        }
+        Loss(super::built_in(value, LossKind::Sum), Some(Arc::new(self)))
     }
 
-    fn has_input(&self, name: &str) -> bool {
-        self.editor.document.inputs().iter().any(|input| input.name == name)
-    }
-
-    fn resolved(&self, loss: &whaam_train::Loss) -> Result<whaam_train::Loss> {
-        Ok(whaam_train::Loss {
-            output: self.name(&loss.output)?,
-            labels: self.name(&loss.labels)?,
-            kind: loss.kind.clone(),
-        })
-    }
-
-    fn judge(&mut self, given: &whaam_train::Loss) -> Result<String> {
-        let loss = self.resolved(given)?;
-        let so_far = self.model.derived(self.editor.document.clone(), self.model.table.clone());
-        let program =
-            self.options.import_to_train(&so_far, std::slice::from_ref(&loss.output), 1)?;
-        let ty = program.graph.ty(program.entries[0].outputs[0]);
-        let mut operands = vec![loss.output.as_str()];
-        for LossInput { name, ty: needed } in loss.inputs(ty)? {
-            let is_value = name == loss.labels && name != given.labels;
-            if !is_value && !self.has_input(name) {
-                self.editor.input(name, &needed)?;
-                let width = (loss.kind.labels() == LabelKind::Classes { axis: -1 })
-                    .then(|| ty.shape.last()?.size());
-                self.labelled.get_or_insert((loss.clone(), width.flatten()));
-            }
-            operands.push(name);
-        }
-        Ok(self.editor.loss(&operands, lowering(&loss.kind)))
-    }
-
-    fn take(&mut self, step: &Step, count: usize) -> Result<Vec<String>> {
-        Ok(match step {
-            Step::Call(other, prefix) if Arc::ptr_eq(&other.identity, &self.model.identity) => {
-                self.editor.call_again(&self.model.document, prefix)?
-            }
-            Step::Call(other, prefix) => self.editor.call_frozen(&other.document, prefix)?,
-            Step::Input(name, _) if self.has_input(name) => vec![name.clone()],
-            Step::Input(name, ty) => self.editor.input(name, ty).map(|()| vec![name.clone()])?,
-            Step::Constant(value) => vec![self.editor.store_new("loss/constant", value.0.clone())],
-            Step::Op(op_type, inputs, attributes) => {
-                ensure!(count > 0, Options, "{op_type} needs an output");
-                let inputs =
-                    inputs.iter().map(|input| self.name(&input.0)).collect::<Result<Vec<_>>>()?;
-                let attributes =
-                    attributes.iter().map(|(name, value)| (name.as_str(), value.inner())).collect();
-                self.editor.newest_op(
-                    op_type,
-                    &Vec::from_iter(inputs.iter().map(String::as_str)),
-                    count,
-                    attributes,
-                )
-            }
-            Step::Loss(loss) => vec![self.judge(loss)?],
-        })
-    }
-}
-
-impl Loss {
-    /// Adds to `model` what this loss needs. Returns the loss on that, and for a custom one the first
-    /// of its own losses that takes labels, with its number of classes.
-    pub(crate) fn added_to(
-        &self,
-        model: &mut Model,
-        options: &Options,
-    ) -> Result<(whaam_train::Loss, Option<Labelled>)> {
-        let editor = Editor::new(model.document.clone());
-        let mut tracer = Tracer { model, options, editor, names: HashMap::new(), labelled: None };
-        let (mut loss, mut steps) = (&self.0, self.1.as_ref().map_or(&[][..], |own| &own.steps));
-        // A plain loss at the end keeps its count and its accuracy.
-        if let [earlier @ .., (Step::Loss(last), results)] = steps
-            && results[0].0 == loss.output
-            && !last.labels.starts_with('\0')
-            && !earlier.iter().any(|step| matches!(step.0, Step::Loss(_) | Step::Input(..)))
-        {
-            (loss, steps) = (last, earlier);
-        }
-        for (step, results) in steps {
-            let names = tracer.take(step, results.len())?;
-            tracer.names.extend(results.iter().map(|value| value.0.as_str()).zip(names));
-        }
-        let mut loss = tracer.resolved(loss)?;
-        loss.output = match loss.kind.labels() {
-            LabelKind::Classes { .. } => tracer.editor.logits(&loss.output)?,
-            _ => whaam_edit::scores(&tracer.editor.document, &loss.output).name,
-        };
-        let Tracer { editor, labelled, .. } = tracer;
-        model.document = editor.document;
-        Ok((loss, labelled))
+    /// Adds `step`, and returns its outputs.
+    fn record(&mut self, step: Step, output_count: usize) -> Vec<Value> {
+        let position = self.steps.len();
+        self.steps.push(step);
+        (0..output_count).map(|output| Value(ValueId { step: position, output })).collect()
     }
 }

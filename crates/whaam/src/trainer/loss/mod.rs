@@ -5,6 +5,7 @@
 //! are in `whaam_train::LossKind`. The crate's root exports all that is public here.
 
 pub(crate) mod custom;
+pub(crate) mod replay;
 
 use std::sync::Arc;
 

@@ -1,0 +1,185 @@
+//! Adds to a model the nodes that a loss needs.
+//!
+//! The training step can only minimise a built-in loss on one tensor. So the steps of a custom loss
+//! are replayed as ONNX nodes on a working copy of the model, and what is left to minimise is the
+//! sum of their result. A built-in loss has no steps, and only needs its tensor found.
+
+use std::sync::Arc;
+
+use whaam_edit::Editor;
+use whaam_ir::{TensorType, ensure, error};
+use whaam_onnx::LowerLoss;
+use whaam_train::{LabelKind, LossInput, LossKind};
+
+use super::custom::{OpStep, Operand, Step, Term, ValueId};
+use crate::{Loss, Model, Options, Result};
+
+/// A loss whose nodes are in the model.
+pub(crate) struct AddedLoss {
+    /// The built-in loss that is left to minimise.
+    pub loss: whaam_train::Loss,
+    /// The first term of a custom loss that has added an input for its labels.
+    pub labelled: Option<LabelledLoss>,
+}
+
+/// A built-in loss whose labels are an input. It decides how the labels of a data set are read.
+pub(crate) struct LabelledLoss {
+    pub loss: whaam_train::Loss,
+    /// The number of classes, if the loss has classes and the model fixes how many.
+    pub class_count: Option<usize>,
+}
+
+impl Loss {
+    /// Adds to `model` the nodes that this loss needs.
+    pub(crate) fn add_to(&self, model: &mut Model, options: &Options) -> Result<AddedLoss> {
+        let Self(built_in, builder) = self;
+        let mut steps = match builder {
+            Some(builder) => builder.steps.as_slice(),
+            None => &[],
+        };
+        let mut objective = &Term::of(built_in);
+        if let Some(last) = only_term(steps, objective) {
+            objective = last;
+            steps = &steps[..steps.len() - 1];
+        }
+
+        let editor = Editor::new(model.document.clone());
+        let mut replay = Replay { model, options, editor, names: Vec::new(), labelled: None };
+        for step in steps {
+            let outputs = replay.add_step(step)?;
+            replay.names.push(outputs);
+        }
+        let mut loss = replay.resolve(objective)?;
+        let Replay { mut editor, labelled, .. } = replay;
+
+        // A classifier from scikit-learn hides its scores behind further nodes.
+        loss.output = match loss.kind.labels() {
+            LabelKind::Classes { .. } => editor.logits(&loss.output)?,
+            _ => whaam_edit::scores(&editor.document, &loss.output).name,
+        };
+        model.document = editor.document;
+        Ok(AddedLoss { loss, labelled })
+    }
+}
+
+/// The last of `steps`, if it is the whole `objective`, and is a built-in loss on the only labels.
+///
+/// Such a term is minimised as the built-in loss that it is, and not as a sum. So it still reports
+/// its accuracy, and batches are still weighted by their numbers of labels.
+fn only_term<'s>(steps: &'s [Step], objective: &Term) -> Option<&'s Term> {
+    let [earlier @ .., Step::Loss(last)] = steps else { return None };
+    let is_result = objective.output == Operand::Value(ValueId { step: earlier.len(), output: 0 });
+    let has_input_labels = matches!(last.labels, Operand::Tensor(_));
+    let has_other_labels =
+        earlier.iter().any(|step| matches!(step, Step::Loss(_) | Step::Input { .. }));
+    (is_result && has_input_labels && !has_other_labels).then_some(last)
+}
+
+/// The function by which the importer builds a loss of this `kind`, as the mean over a batch.
+pub(crate) fn lowering(kind: &LossKind) -> LowerLoss {
+    let kind = kind.clone();
+    Arc::new(move |operands| kind.mean_of(operands))
+}
+
+/// A model to which the steps of a builder are being added.
+struct Replay<'r> {
+    /// The model that trains, as it was before the first step.
+    model: &'r Model,
+    options: &'r Options,
+    editor: Editor,
+    /// For each step so far, the names that its outputs have in the model.
+    names: Vec<Vec<String>>,
+    labelled: Option<LabelledLoss>,
+}
+
+impl Replay<'_> {
+    /// Adds the nodes of `step`, and returns the names of its outputs.
+    fn add_step(&mut self, step: &Step) -> Result<Vec<String>> {
+        match step {
+            Step::Call { model, prefix } => {
+                if Arc::ptr_eq(&model.identity, &self.model.identity) {
+                    self.editor.call_again(&self.model.document, prefix)
+                } else {
+                    self.editor.call_frozen(&model.document, prefix)
+                }
+            }
+            Step::Input { name, ty } => {
+                if !self.editor.document.has_input(name) {
+                    self.editor.input(name, ty)?;
+                }
+                Ok(vec![name.clone()])
+            }
+            Step::Constant(value) => {
+                Ok(vec![self.editor.store_new("loss/constant", value.0.clone())])
+            }
+            Step::Op(op) => self.add_op(op),
+            Step::Loss(term) => Ok(vec![self.add_term(term)?]),
+        }
+    }
+
+    fn add_op(&mut self, op: &OpStep) -> Result<Vec<String>> {
+        ensure!(op.output_count > 0, Options, "{} needs an output", op.op_type);
+        let mut inputs = Vec::new();
+        for &input in &op.inputs {
+            inputs.push(self.value_name(input)?);
+        }
+        let inputs: Vec<_> = inputs.iter().map(String::as_str).collect();
+        let attributes = op.attributes.iter().map(|(name, value)| (name.as_str(), value.inner()));
+        Ok(self.editor.newest_op(&op.op_type, &inputs, op.output_count, attributes.collect()))
+    }
+
+    /// Adds the node of a built-in loss, and those of its inputs that the model lacks.
+    fn add_term(&mut self, term: &Term) -> Result<String> {
+        let loss = self.resolve(term)?;
+        let output_type = self.type_of(&loss.output)?;
+        let labels_are_computed = matches!(term.labels, Operand::Value(_));
+
+        let mut operands = vec![loss.output.as_str()];
+        for LossInput { name, ty } in loss.inputs(&output_type)? {
+            let is_computed = labels_are_computed && name == loss.labels;
+            if !is_computed && !self.editor.document.has_input(name) {
+                self.editor.input(name, &ty)?;
+                let class_count = class_count(&loss.kind, &output_type);
+                self.labelled.get_or_insert(LabelledLoss { loss: loss.clone(), class_count });
+            }
+            operands.push(name);
+        }
+        Ok(self.editor.loss(&operands, lowering(&loss.kind)))
+    }
+
+    /// The type of a tensor in the model so far. Only an import can infer it.
+    fn type_of(&self, name: &str) -> Result<TensorType> {
+        let so_far = self.model.derived(self.editor.document.clone(), self.model.table.clone());
+        let program = self.options.import_to_train(&so_far, &[name.into()], 1)?;
+        Ok(program.graph.ty(program.entries[0].outputs[0]).clone())
+    }
+
+    /// `term` with the names that its operands have in the model.
+    fn resolve(&self, term: &Term) -> Result<whaam_train::Loss> {
+        Ok(whaam_train::Loss {
+            output: self.operand_name(&term.output)?,
+            labels: self.operand_name(&term.labels)?,
+            kind: term.kind.clone(),
+        })
+    }
+
+    fn operand_name(&self, operand: &Operand) -> Result<String> {
+        match operand {
+            Operand::Value(value) => self.value_name(*value),
+            Operand::Tensor(name) => Ok(name.clone()),
+        }
+    }
+
+    fn value_name(&self, value: ValueId) -> Result<String> {
+        let name = self.names.get(value.step).and_then(|outputs| outputs.get(value.output));
+        name.cloned().ok_or_else(|| error!(Options, "a value of the loss is from another builder"))
+    }
+}
+
+/// The number of classes, for a loss that has them along a fixed last axis of its `output`.
+fn class_count(kind: &LossKind, output: &TensorType) -> Option<usize> {
+    if kind.labels() != (LabelKind::Classes { axis: -1 }) {
+        return None;
+    }
+    output.shape.last()?.size()
+}
