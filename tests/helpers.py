@@ -20,6 +20,7 @@ onnxruntime.disable_telemetry_events()
 
 
 def make_model(graph, opset=20, **weights):
+    """A model from a graph in ONNX's text form, with ``weights`` as its initializers."""
     model = onnx.parser.parse_model(f'<ir_version: 10, opset_import: ["" : {opset}]> g {graph}')
     for name, value in weights.items():
         model.graph.initializer.append(onnx.numpy_helper.from_array(np.asarray(value), name))
@@ -27,12 +28,15 @@ def make_model(graph, opset=20, **weights):
 
 
 def declare(arrays):
-    def one(name, array):
+    """The arrays as a graph's inputs in ONNX's text form, such as ``float[2, 3] x, int64 n``."""
+    declarations = []
+    for name, value in arrays.items():
+        array = np.asarray(value)
         code = onnx.helper.np_dtype_to_tensor_dtype(array.dtype)
-        dims = f"[{', '.join(map(str, array.shape))}]" if array.ndim else ""
-        return f"{onnx.TensorProto.DataType.Name(code).lower()}{dims} {name}"
-
-    return ", ".join(one(name, np.asarray(array)) for name, array in arrays.items())
+        element_type = onnx.TensorProto.DataType.Name(code).lower()
+        shape = str(list(array.shape)) if array.ndim else ""
+        declarations.append(f"{element_type}{shape} {name}")
+    return ", ".join(declarations)
 
 
 def build(body, feed, outputs="y", opset=20, **weights):
@@ -46,6 +50,7 @@ def build(body, feed, outputs="y", opset=20, **weights):
 
 
 def normal(*shape, seed=0):
+    """Random float32 values, which are the same whenever the shape and the seed are."""
     return np.random.default_rng([seed, *shape]).standard_normal(shape, dtype=np.float32)
 
 
@@ -60,7 +65,8 @@ def run_in_onnxruntime(model, feed):
     options = onnxruntime.SessionOptions()
     # Some of its rewrites trade accuracy for speed.
     options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
-    options.log_severity_level, options.intra_op_num_threads = 4, 1
+    options.log_severity_level = 4  # Fatal errors only.
+    options.intra_op_num_threads = 1
     session = onnxruntime.InferenceSession(source, options, providers=["CPUExecutionProvider"])
     names = [output.name for output in session.get_outputs()]
     return dict(zip(names, session.run(None, feed), strict=True))
@@ -87,6 +93,7 @@ def digits(name):
 
 
 def call(*arguments, status=0):
+    """Runs the whaam command, which must end with ``status``."""
     command = [sys.executable, "-m", "whaam", *map(str, arguments)]
     done = subprocess.run(command, capture_output=True, text=True, check=False)
     assert done.returncode == status, done.stderr
@@ -94,6 +101,7 @@ def call(*arguments, status=0):
 
 
 def result(*arguments):
+    """What the command prints with ``--json``."""
     return json.loads(call(*arguments, "--json").stdout)
 
 
@@ -104,4 +112,5 @@ def write_table(path, header, *columns):
 
 
 def rows(*arguments):
+    """The CSV table that the command prints, with a dict for each row."""
     return list(csv.DictReader(call(*arguments).stdout.splitlines(keepends=True)))

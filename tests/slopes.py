@@ -6,7 +6,17 @@ import whaam
 from onnx import TensorProto, helper, numpy_helper
 
 FLOATS = (TensorProto.FLOAT16, TensorProto.BFLOAT16, TensorProto.FLOAT, TensorProto.DOUBLE)
-TYPE_ATTRIBUTES = ("to", "dtype", "output_datatype", "output_dtype", "precision", "stash_type")
+TYPE_ATTRIBUTES = (
+    "to",
+    "dtype",
+    "output_datatype",
+    "output_dtype",
+    "precision",
+    "softmax_precision",
+    "stash_type",
+)
+FLOAT_ATTRIBUTES = ("value_float", "value_floats")
+# Attributes that mean float32 when they are absent, so that retype() has to write them out.
 DEFAULTS = {
     "LayerNormalization": ("stash_type", TensorProto.FLOAT),
     "ConstantOfShape": ("value", numpy_helper.from_array(np.zeros(1, np.float32))),
@@ -25,25 +35,30 @@ def retype(message, code):
         message.CopyFrom(numpy_helper.from_array(array, message.name))
     elif isinstance(message, onnx.TypeProto.Tensor) and message.elem_type in FLOATS:
         message.elem_type = code
-    elif isinstance(message, onnx.AttributeProto) and message.name in (
-        "value_float",
-        "value_floats",
-    ):
+    elif isinstance(message, onnx.AttributeProto) and message.name in FLOAT_ATTRIBUTES:
         array = np.array(helper.get_attribute_value(message), helper.tensor_dtype_to_np_dtype(code))
         message.CopyFrom(helper.make_attribute("value", numpy_helper.from_array(array)))
     elif isinstance(message, onnx.AttributeProto) and message.i in FLOATS:
-        if message.name in (*TYPE_ATTRIBUTES, "softmax_precision"):
+        if message.name in TYPE_ATTRIBUTES:
             message.i = code
     else:
         if isinstance(message, onnx.NodeProto) and message.op_type in DEFAULTS:
             default = helper.make_attribute(*DEFAULTS[message.op_type])
             if all(attribute.name != default.name for attribute in message.attribute):
                 message.attribute.append(default)
-        for field, value in message.ListFields():
-            if field.message_type:
-                for part in [value] if hasattr(value, "ListFields") else value:
-                    retype(part, code)
+        for child in child_messages(message):
+            retype(child, code)
     return message
+
+
+def child_messages(message):
+    for field, value in message.ListFields():
+        if not field.message_type:
+            continue
+        if field.is_repeated:
+            yield from value
+        else:
+            yield value
 
 
 def moved(x, factor, rng):
@@ -53,25 +68,43 @@ def moved(x, factor, rng):
     return np.asarray(x, np.float32).astype(np.float64)
 
 
+def point_near(feed, wrt, exact, rng):
+    """A float64 feed a little below or above ``feed``, whichever gives fewer NaNs."""
+    points = []
+    for factor in (0.98, 1.02):
+        points.append(feed | {name: moved(feed[name], factor, rng) for name in wrt})
+
+    def count_nans(point):
+        return sum(np.isnan(output).sum() for output in exact.run(point).values())
+
+    return min(points, key=count_nans)
+
+
 def check_slopes(model, feed, dtype=np.float32):
-    """Compare a slope in a random direction for each float input and output. Return how many."""
-    model, rng = onnx.ModelProto.FromString(model.SerializeToString()), np.random.default_rng(0)
+    """Compare a slope in a random direction for each float input and output. Return how many.
+
+    The gradients are computed in ``dtype``, and the differences by the reference in float64.
+    """
+    model = onnx.ModelProto.FromString(model.SerializeToString())
+    rng = np.random.default_rng(0)
     wrt = [name for name, value in feed.items() if is_float(value)]
     exact = whaam.Session(retype(model, TensorProto.DOUBLE), device="reference")
-    points = [feed | {name: moved(feed[name], f, rng) for name in wrt} for f in (0.98, 1.02)]
-    wide = min(points, key=lambda point: sum(np.isnan(y).sum() for y in exact.run(point).values()))
-    feed = wide | {name: wide[name].astype(dtype) for name in wrt}
+    point = point_near(feed, wrt, exact, rng)
+    feed = point | {name: point[name].astype(dtype) for name in wrt}
     model = whaam.load(retype(model, helper.np_dtype_to_tensor_dtype(np.dtype(dtype))))
-    results = {name: y for name, y in exact.run(wide).items() if is_float(y)}
+    results = {name: y for name, y in exact.run(point).items() if is_float(y)}
     for output, y in results.items():
-        seed = np.where(np.isfinite(y), rng.standard_normal(y.shape), 0).astype(dtype)
+        cotangent = np.where(np.isfinite(y), rng.standard_normal(y.shape), 0).astype(dtype)
         derived = whaam.grad(model, of=output, wrt=wrt, cotangent="seed")
-        gradients = whaam.Session(derived).run(feed | {"seed": seed})
-        for name, added in zip(wrt, derived.outputs[-len(wrt) :], strict=True):
-            direction = rng.standard_normal(feed[name].shape) * np.maximum(abs(wide[name]), 1)
-            up, down = (exact.run(wide | {name: wide[name] + h * direction}) for h in (STEP, -STEP))
-            found = gradients[added.name] * direction
-            want = np.where(np.isfinite(y), (up[output] - down[output]) / (2 * STEP), 0) * seed
+        gradients = whaam.Session(derived).run(feed | {"seed": cotangent})
+        gradient_outputs = derived.outputs[-len(wrt) :]
+        for name, gradient_output in zip(wrt, gradient_outputs, strict=True):
+            x = point[name]
+            direction = rng.standard_normal(x.shape) * np.maximum(abs(x), 1)
+            up = exact.run(point | {name: x + STEP * direction})[output]
+            down = exact.run(point | {name: x - STEP * direction})[output]
+            found = gradients[gradient_output.name] * direction
+            want = np.where(np.isfinite(y), (up - down) / (2 * STEP), 0) * cotangent
             allowed = 1e-4 * (np.abs(found).sum() + np.abs(want).sum()) + 1e-5
             message = f"d {output} / d {name} is {found.sum()}, not {want.sum()}"
             assert abs(found.sum() - want.sum()) <= allowed, message

@@ -10,8 +10,8 @@ import whaam
 CASES = Path(__file__).parent / "cases"
 
 
-def named(*kinds):
-    return sorted(path.name for kind in kinds for path in CASES.glob(f"{kind}-*"))
+def cases_of(kind):
+    return sorted(path.name for path in CASES.glob(f"{kind}-*"))
 
 
 def read(name):
@@ -30,7 +30,7 @@ def assert_match(got, case, part):
 
 
 @pytest.mark.parametrize("passes", [True, False])
-@pytest.mark.parametrize("name", named("run", "grad"))
+@pytest.mark.parametrize("name", cases_of("grad") + cases_of("run"))
 def test_outputs_and_gradients(name, passes):
     path, case = read(name)
     session = whaam.Session(path, passes=passes)
@@ -44,7 +44,7 @@ def test_outputs_and_gradients(name, passes):
             assert_match({key: outputs[f"grad/{key}"] for key in case["wrt"]}, case, "grad")
 
 
-@pytest.mark.parametrize("name", named("refuse"))
+@pytest.mark.parametrize("name", cases_of("refuse"))
 def test_refusals(name):
     path, case = read(name)
     with pytest.raises(whaam.Error) as refusal:

@@ -37,10 +37,10 @@ def noisy_model():
 
 
 def full_trainer(model, **options):
-    schedule, optimizer = whaam.schedule.cosine(warmup=2), whaam.AdamW(lr=0.05)
+    """A trainer with every kind of state that a checkpoint has to hold."""
     settings = {
-        "optimizer": optimizer,
-        "schedule": schedule,
+        "optimizer": whaam.AdamW(lr=0.05),
+        "schedule": whaam.schedule.cosine(warmup=2),
         "accumulate": 2,
         "batch_norm": "update",
     }
@@ -48,10 +48,8 @@ def full_trainer(model, **options):
 
 
 def lora_trainer(model, rank=2, alpha=4):
-    headed, lora = (
-        whaam.load(model).with_head("auto", classes=3),
-        whaam.LoRA(rank=rank, alpha=alpha),
-    )
+    headed = whaam.load(model).with_head("auto", classes=3)
+    lora = whaam.LoRA(rank=rank, alpha=alpha)
     return whaam.Trainer(
         headed, loss=whaam.CrossEntropy("logits"), optimizer=whaam.Adam(lr=0.05), lora=lora
     )
@@ -64,7 +62,10 @@ def exported(trainer, folder):
 
 @pytest.mark.parametrize("stop", [1, 6, 9, 23])
 def test_fit_goes_on_with_the_same_bits(stop, tmp_path):
-    whole, first, second = (full_trainer(noisy_model(), seed=seed) for seed in (1, 1, 2))
+    whole = full_trainer(noisy_model(), seed=1)
+    first = full_trainer(noisy_model(), seed=1)
+    # The checkpoint must bring the first trainer's seed with it.
+    second = full_trainer(noisy_model(), seed=2)
     history = whole.fit(DATA, **FIT)
     first.fit(DATA, **FIT, callback=lambda now: now["step"] < stop)
     first.save_checkpoint(tmp_path / "checkpoint")
@@ -75,8 +76,10 @@ def test_fit_goes_on_with_the_same_bits(stop, tmp_path):
 
 def test_files_of_format_version_1_open():
     """The expected values are from the trainers that wrote the files, which must never change."""
-    expected, data = np.load(STORED / "expected.npz"), dict(np.load(STORED / "data.npz"))
-    trainer, steps = full_trainer(STORED / "model.onnx"), []
+    expected = np.load(STORED / "expected.npz")
+    data = dict(np.load(STORED / "data.npz"))
+    steps = []
+    trainer = full_trainer(STORED / "model.onnx")
     trainer.load_checkpoint(STORED / "checkpoint.safetensors")
     trainer.fit(data, **FIT | {"validation": data}, callback=lambda now: steps.append(now["step"]))
     assert steps == list(range(10, 25))
@@ -89,22 +92,27 @@ def test_files_of_format_version_1_open():
 
 
 def test_adapters_and_weights_are_plain_safetensors(tmp_path):
-    trainer, other, third = (lora_trainer(noisy_model()) for _ in range(3))
+    trainer = lora_trainer(noisy_model())
     trainer.fit(DATA)
     trainer.save_adapter(tmp_path / "adapter")
     stored = safetensors.numpy.load_file(tmp_path / "adapter")
     assert sorted(stored) == ["head.bias", "head.weight", "w.lora_A.weight", "w.lora_B.weight"]
+
+    other = lora_trainer(noisy_model())
     other.load_adapter(tmp_path / "adapter")
     assert exported(other, tmp_path) == exported(trainer, tmp_path)
+
     safetensors.numpy.save_file(stored, tmp_path / "weights")
+    third = lora_trainer(noisy_model())
     third.load_weights(tmp_path / "weights")
     third.save_weights(tmp_path / "weights")
     np.testing.assert_equal(safetensors.numpy.load_file(tmp_path / "weights"), trainer.weights())
 
 
 def test_what_does_not_fit_is_refused_and_changes_nothing(tmp_path):
-    path, other_base = tmp_path / "file", noisy_model()
+    path = tmp_path / "file"
     lora_trainer(noisy_model()).save_adapter(path)
+    other_base = noisy_model()
     other_base.graph.initializer[0].CopyFrom(
         onnx.numpy_helper.from_array(normal(4, 6, seed=9), "w")
     )
@@ -140,16 +148,8 @@ def test_what_does_not_fit_is_refused_and_changes_nothing(tmp_path):
 def command(tmp_path):
     onnx.save(noisy_model(), tmp_path / "model.onnx")
     data = write_table(tmp_path / "data.csv", [*"abcd", "label"], *X.T, DATA["labels"])
-    options = [
-        "--batch-size",
-        4,
-        "--batch-norm",
-        "update",
-        "--validation",
-        0.25,
-        "--out",
-        tmp_path / "out.onnx",
-    ]
+    options = ["--batch-size", 4, "--batch-norm", "update", "--validation", 0.25]
+    options += ["--out", tmp_path / "out.onnx"]
     return ["train", tmp_path / "model.onnx", "--data", data, *options]
 
 
@@ -161,21 +161,26 @@ def start(command):
         stdout=subprocess.PIPE,
         text=True,
     )
-    next((line for line in process.stderr if line.startswith("epoch")), None)
+    for line in process.stderr:
+        if line.startswith("epoch"):
+            break
     return process
 
 
 def test_a_run_that_is_killed_again_and_again_ends_with_the_same_bits(command, tmp_path):
     command += ["--epochs", 80, "--accumulate", 3]
-    expected, weights = result(*command), (tmp_path / "out.onnx").read_bytes()
+    expected = result(*command)
+    weights = (tmp_path / "out.onnx").read_bytes()
     (tmp_path / "out.onnx").unlink()
     command += ["--checkpoint", tmp_path / "saved", "--checkpoint-every", 1]
-    rng, kills = random.Random(0), 0
+    rng = random.Random(0)
+    kills = 0
     for _ in range(8):
         with start([*command, "--resume"]) as process:
             time.sleep(rng.random() * 0.01)
             process.kill()
-        kills += process.returncode == -signal.SIGKILL
+        if process.returncode == -signal.SIGKILL:
+            kills += 1
     assert kills > 0
     for _ in range(2):
         assert result(*command, "--resume") == expected
@@ -185,25 +190,25 @@ def test_a_run_that_is_killed_again_and_again_ends_with_the_same_bits(command, t
 
 
 def test_ctrl_c_saves_a_checkpoint(command, tmp_path):
+    checkpoint = tmp_path / "out.onnx.checkpoint" / "checkpoint.safetensors"
     steps = []
     for extra in ([], ["--resume"]):
         with start([*command, "--epochs", 10**6, *extra]) as process:
             process.send_signal(signal.SIGINT)
             assert "--resume to go on" in process.stderr.read()
-        with safetensors.safe_open(
-            tmp_path / "out.onnx.checkpoint" / "checkpoint.safetensors", "np"
-        ) as file:
-            steps.append(json.loads(file.metadata()["whaam"])["clock"]["position"]["steps"])
+        with safetensors.safe_open(checkpoint, "np") as file:
+            state = json.loads(file.metadata()["whaam"])
+        steps.append(state["clock"]["position"]["steps"])
     assert 0 < steps[0] < steps[1]
-    assert (process.returncode, (tmp_path / "out.onnx").exists()) == (1, False)
+    assert process.returncode == 1
+    assert not (tmp_path / "out.onnx").exists()
 
 
 def test_patience_stops_early_and_keeps_the_best(tmp_path):
     wrong = DATA | {"labels": np.roll(DATA["labels"], 1)}
     trainer = whaam.Trainer(linear(), loss=whaam.CrossEntropy("y"), optimizer=whaam.Adam(lr=0.1))
-    losses = [
-        own["validation_loss"] for own in trainer.fit(DATA, epochs=99, validation=wrong, patience=3)
-    ]
+    history = trainer.fit(DATA, epochs=99, validation=wrong, patience=3)
+    losses = [epoch["validation_loss"] for epoch in history]
     assert len(losses) == np.argmin(losses) + 4 < 99
     numbers = np.searchsorted(["a", "b", "c"], wrong["labels"])
     assert trainer.evaluate({"x": X, "labels": numbers})["loss"] == pytest.approx(min(losses))

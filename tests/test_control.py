@@ -1,5 +1,6 @@
 """Branches, loops, sequences and shapes that depend on data."""
 
+import contextlib
 import signal
 
 import numpy as np
@@ -53,7 +54,13 @@ BODIES = {
         y = If (has) <then_branch = l () => (float[a, 3] f) { v = OptionalGetElement(some) f = MatMul(v, w) },
                       else_branch = r () => (float[b, 3] g) { g = Identity(w) }>""",
 }
-IN_STANDARD_OPS = [*list(BODIES)[:2], "a branch in a loop in a scan", "a selection by value"]
+# The bodies whose gradient models other runtimes can run.
+IN_STANDARD_OPS = [
+    "a counted loop that stacks",
+    "a loop that data stops",
+    "a branch in a loop in a scan",
+    "a selection by value",
+]
 
 
 def model_of(name):
@@ -81,7 +88,8 @@ def test_outputs_and_gradients(name):
 
 @pytest.mark.parametrize("name", BODIES)
 def test_second_derivatives(name):
-    with pytest.warns() if name not in [*IN_STANDARD_OPS, "an optional"] else np.errstate():
+    is_standard = name in IN_STANDARD_OPS or name == "an optional"
+    with contextlib.nullcontext() if is_standard else pytest.warns():
         first = onnx.load_from_string(whaam.grad(model_of(name), of="y", wrt=["w"]).to_bytes())
     assert check_slopes(first, feed_of(3, 2)) == 4
 
@@ -99,7 +107,8 @@ def test_gradient_models_run_elsewhere(name):
 
 @pytest.mark.parametrize("name", BODIES)
 def test_a_weight_trains_through_it(name):
-    model, feed = model_of(name), feed_of(4, 3)
+    model = model_of(name)
+    feed = feed_of(4, 3)
     want = whaam.Session(whaam.grad(model, of="y", wrt=["w"])).run(feed)["grad/w"]
     w = feed.pop("w")
     del model.graph.input[1]
@@ -132,7 +141,8 @@ def test_containers_and_strings_go_in_and_out():
     for extra in ({}, {"extra": None}):
         got = session.run(feed | extra)
         assert [len(item) for item in got["longer"]] == [2, 3, 2]
-        assert (got["same"], got["joined"].tolist()) == (None, ["néné", ""])
+        assert got["same"] is None
+        assert got["joined"].tolist() == ["néné", ""]
     assert (session.run(feed | {"extra": normal(2)})["same"] == normal(2)).all()
     for wrong, message in [
         ({"items": normal(2)}, "'items'.*expected a list"),
@@ -153,12 +163,11 @@ def test_inputs_may_decide_ranks_and_axes():
 def test_random_ops_follow_the_seed_and_move_on():
     graph = """(float[n] x) => (float[n] y, float[n] z) {
         y = RandomNormalLike <mean = 1.0, scale = 2.0> (x) z = Dropout(x, ratio, training) }"""
-    model, feed = (
-        make_model(graph, ratio=np.float32(0.25), training=np.True_),
-        {"x": np.ones(20_000, "f")},
-    )
+    model = make_model(graph, ratio=np.float32(0.25), training=np.True_)
+    feed = {"x": np.ones(20_000, np.float32)}
     session = whaam.Session(model, seed=1)
-    first, second = session.run(feed), session.run(feed)
+    first = session.run(feed)
+    second = session.run(feed)
     assert (first["y"] == whaam.Session(model, seed=1, threads=1).run(feed)["y"]).all()
     for other in (second, whaam.Session(model, seed=2).run(feed)):
         assert abs(np.corrcoef(first["y"], other["y"])[0, 1]) < 0.05

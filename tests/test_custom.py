@@ -17,12 +17,11 @@ POWER = whaam.CustomOp(
 
 def test_an_op_runs_and_trains_like_its_standard_twin():
     twin = build("h = MatMul(x, w) y = Pow(h, three)", FEED, w=normal(3, 2), three=np.float32(3))
-    trainers = [
-        whaam.Trainer(model, loss="y", optimizer=whaam.SGD(lr=0.01), ops=[POWER])
-        for model in (build(BODY, FEED, w=normal(3, 2)), twin)
-    ]
+    options = {"loss": "y", "optimizer": whaam.SGD(lr=0.01), "ops": [POWER]}
+    custom = whaam.Trainer(build(BODY, FEED, w=normal(3, 2)), **options)
+    standard = whaam.Trainer(twin, **options)
     for _ in range(3):
-        assert trainers[0].step(FEED)["loss"] == pytest.approx(trainers[1].step(FEED)["loss"], 1e-5)
+        assert custom.step(FEED)["loss"] == pytest.approx(standard.step(FEED)["loss"], 1e-5)
 
 
 def test_a_shape_rule_may_leave_a_length_to_the_data():

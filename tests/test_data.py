@@ -10,7 +10,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 from helpers import call, linear, make_model, normal, result, rows, write_table
-from PIL import Image
+from PIL import ExifTags, Image
 
 X = normal(12, 4).astype(float).round(3)
 COLUMNS = dict(zip("abcd", X.T.tolist(), strict=True)) | {"label": ["x", "y", "z"] * 4}
@@ -24,19 +24,33 @@ def write_workbook(path, columns):
     book.save(path)
 
 
+def write_parquet(path, columns):
+    pq.write_table(pa.table(columns), path, row_group_size=5)
+
+
+def write_zstd_parquet(path, columns):
+    pq.write_table(pa.table(columns), path, compression="zstd")
+
+
+def write_csv(path, columns):
+    write_table(path, columns, *columns.values())
+
+
 def write_lines(path, columns):
-    records = (dict(zip(columns, row, strict=True)) for row in zip(*columns.values(), strict=True))
-    path.write_text("\r\n\r\n".join(map(json.dumps, records)), encoding="utf-8-sig")
+    """JSON Lines, with a byte order mark, Windows line ends and blank lines."""
+    lines = []
+    for row in zip(*columns.values(), strict=True):
+        record = dict(zip(columns, row, strict=True))
+        lines.append(json.dumps(record))
+    path.write_text("\r\n\r\n".join(lines), encoding="utf-8-sig")
 
 
 WRITERS = {
     "xlsx": write_workbook,
     "jsonl": write_lines,
-    "parquet": lambda path, columns: pq.write_table(pa.table(columns), path, row_group_size=5),
-    "zstd.parquet": lambda path, columns: pq.write_table(
-        pa.table(columns), path, compression="zstd"
-    ),
-    "csv": lambda path, columns: write_table(path, columns, *columns.values()),
+    "parquet": write_parquet,
+    "zstd.parquet": write_zstd_parquet,
+    "csv": write_csv,
 }
 
 
@@ -45,15 +59,9 @@ def evaluate(tmp_path):
     onnx.save(linear(), tmp_path / "model.onnx")
 
     def evaluate(kind, columns, status=0):
-        WRITERS[kind](tmp_path / f"data.{kind}", columns)
-        return call(
-            "eval",
-            tmp_path / "model.onnx",
-            "--data",
-            tmp_path / f"data.{kind}",
-            "--json",
-            status=status,
-        )
+        data = tmp_path / f"data.{kind}"
+        WRITERS[kind](data, columns)
+        return call("eval", tmp_path / "model.onnx", "--data", data, "--json", status=status)
 
     return evaluate
 
@@ -63,9 +71,8 @@ def test_each_format_gives_the_same_result(evaluate, kind):
     expected = evaluate("csv", COLUMNS).stdout
     assert evaluate(kind, COLUMNS).stdout == expected
     if kind != "xlsx":
-        assert (
-            evaluate(kind, {"features": X.tolist(), "label": COLUMNS["label"]}).stdout == expected
-        )
+        as_lists = {"features": X.tolist(), "label": COLUMNS["label"]}
+        assert evaluate(kind, as_lists).stdout == expected
 
 
 @pytest.mark.parametrize(
@@ -84,9 +91,8 @@ def test_each_format_gives_the_same_result(evaluate, kind):
     ],
 )
 def test_a_bad_cell_is_named(evaluate, kind, value, message):
-    assert (
-        message in evaluate(kind, COLUMNS | {"b": [1.0, 2.0, value, *[0.0] * 9]}, status=1).stderr
-    )
+    column = [1.0, 2.0, value] + [0.0] * 9
+    assert message in evaluate(kind, COLUMNS | {"b": column}, status=1).stderr
 
 
 @pytest.mark.parametrize("kind", ["xlsx", "parquet", "jsonl"])
@@ -105,22 +111,11 @@ def test_a_new_head_follows_the_labels(labels, classes, width, tmp_path):
     onnx.save(linear(), tmp_path / "model.onnx")
     data = write_table(tmp_path / "data.csv", [*"abcd", "label"], *X.T, np.array(labels * 6, float))
     out = tmp_path / "out.onnx"
-    call(
-        "train",
-        tmp_path / "model.onnx",
-        "--head",
-        "auto",
-        "--data",
-        data,
-        "--validation",
-        data,
-        "--out",
-        out,
-        "--epochs",
-        1,
-    )
+    options = ["--head", "auto", "--validation", data, "--epochs", 1]
+    call("train", tmp_path / "model.onnx", "--data", data, "--out", out, *options)
     described = result("inspect", out)
-    assert (described["classes"], described["outputs"][0]["shape"]) == (classes, ["n", width])
+    assert described["classes"] == classes
+    assert described["outputs"][0]["shape"] == ["n", width]
 
 
 def test_both_forms_of_an_accent_are_one_class(evaluate):
@@ -136,8 +131,16 @@ def test_an_archive_too_large_for_memory_is_read_by_rows(tmp_path):
     np.testing.assert_allclose(np.ravel(found), normal(600, 2048).max(1))
 
 
-MEAN, STD = [0.4, 0.5, 0.6], [0.2, 0.3, 0.4]
+MEAN = [0.4, 0.5, 0.6]
+STD = [0.2, 0.3, 0.4]
 STATISTICS = {"image_mean": MEAN, "image_std": STD}
+
+
+def save_sideways(picture, path, **options):
+    """Stores the picture as a camera on its side does: turned, with a tag that says so."""
+    exif = Image.Exif()
+    exif[ExifTags.Base.Orientation] = 6
+    picture.transpose(Image.ROTATE_90).save(path, exif=exif, **options)
 
 
 @pytest.mark.parametrize(
@@ -169,33 +172,30 @@ STATISTICS = {"image_mean": MEAN, "image_std": STD}
 @pytest.mark.parametrize("shape", ["n, 3, h, w", "n, 16, 16, 3"])
 def test_preprocessing_matches_pillow(config, resized, resample, shape, tmp_path):
     picture = Image.fromarray(np.random.default_rng(0).integers(40, 200, (40, 60, 3), np.uint8))
-    exif = Image.Exif()
-    exif[0x0112] = 6
-    picture.transpose(Image.ROTATE_90).save(tmp_path / "turned.png", exif=exif)
+    save_sideways(picture, tmp_path / "turned.png")
     (tmp_path / "config.json").write_text(json.dumps(config))
-    onnx.save(
-        make_model(f"(float[{shape}] x) => (float[{shape}] y) {{ y = Identity(x) }}"),
-        tmp_path / "model.onnx",
-    )
+    model = make_model(f"(float[{shape}] x) => (float[{shape}] y) {{ y = Identity(x) }}")
+    onnx.save(model, tmp_path / "model.onnx")
     table = write_table(tmp_path / "data.csv", ["file"], ["turned.png"])
-    found = np.array(
-        result("run", tmp_path / "model.onnx", "--data", table, "--preprocess", tmp_path)["y"][0]
-    )
-    rounded = round if "pretrained_cfg" in config else int
-    left, top = (rounded((side - 16) / 2) for side in resized)
+    outputs = result("run", tmp_path / "model.onnx", "--data", table, "--preprocess", tmp_path)
+    found = np.array(outputs["y"][0])
+    if shape == "n, 3, h, w":
+        found = found.transpose(1, 2, 0)
+
+    # timm rounds the offset of a centre crop, and Transformers truncates it.
+    to_pixel = round if "pretrained_cfg" in config else int
+    width, height = resized
+    left = to_pixel((width - 16) / 2)
+    top = to_pixel((height - 16) / 2)
     expected = np.array(picture.resize(resized, resample))[top : top + 16, left : left + 16]
-    pixels = ((found if shape.endswith("3") else found.transpose(1, 2, 0)) * STD + MEAN) * 255
-    np.testing.assert_allclose(pixels, expected, atol=1.01)
+    np.testing.assert_allclose((found * STD + MEAN) * 255, expected, atol=1.01)
 
 
 @pytest.mark.parametrize("suffix", ["jpg", "png", "tiff", "webp"])
 def test_a_photo_is_turned_upright(suffix, tmp_path):
     upright = np.zeros((16, 32, 3), np.uint8)
     upright[:, :16] = 200
-    exif = Image.Exif()
-    exif[0x0112] = 6
-    stored = Image.fromarray(upright).transpose(Image.ROTATE_90)
-    stored.save(tmp_path / f"photo.{suffix}", exif=exif, lossless=True)
+    save_sideways(Image.fromarray(upright), tmp_path / f"photo.{suffix}", lossless=True)
     config = dict.fromkeys(["do_resize", "do_rescale", "do_normalize"], False)
     (tmp_path / "config.json").write_text(json.dumps(config))
     model = make_model("(float[n, 3, h, w] x) => (float[n, 3, h, w] y) { y = Identity(x) }")
@@ -205,49 +205,39 @@ def test_a_photo_is_turned_upright(suffix, tmp_path):
     np.testing.assert_allclose(found[0], upright.transpose(2, 0, 1), atol=2)
 
 
-def test_a_folder_of_images_trains_a_new_head(tmp_path):
-    rng, folder = np.random.default_rng(0), tmp_path / "pictures"
+def write_picture_folder(folder):
+    """Eight bright pictures of class 10 and eight dark ones of class 9, among stray files."""
+    rng = np.random.default_rng(0)
+    formats = [("L", "png"), ("RGBA", "png"), ("RGB", "JPG"), ("P", "bmp")] * 2
     for name, level in {"10": 200, "9": 40}.items():
         (folder / name / "more").mkdir(parents=True)
-        for at, (mode, suffix) in enumerate(
-            [("L", "png"), ("RGBA", "png"), ("RGB", "JPG"), ("P", "bmp")] * 2
-        ):
-            pixels = rng.integers(level, level + 40, (9 + at, 12, 3), np.uint8)
-            Image.fromarray(pixels).convert(mode).save(
-                folder / name / ("more" * (at % 2)) / f"{at}.{suffix}"
-            )
+        for index, (mode, suffix) in enumerate(formats):
+            pixels = rng.integers(level, level + 40, (9 + index, 12, 3), np.uint8)
+            parent = folder / name / "more" if index % 2 else folder / name
+            Image.fromarray(pixels).convert(mode).save(parent / f"{index}.{suffix}")
     for stray in ("9/Thumbs.db", "9/._0.png"):
         (folder / stray).write_text("no image")
+
+
+def test_a_folder_of_images_trains_a_new_head(tmp_path):
+    folder = tmp_path / "pictures"
+    write_picture_folder(folder)
     (tmp_path / "preprocessor_config.json").write_text(json.dumps({"size": 8} | STATISTICS))
     graph = "(float[n, 3, 8, 8] x) => (float[n, 4, 6, 6] y) { y = Conv(x, w) }"
     onnx.save(make_model(graph, w=normal(4, 3, 3, 3) / 5), tmp_path / "model.onnx")
     out = tmp_path / "out.onnx"
-    command = [
-        "train",
-        tmp_path / "model.onnx",
-        "--data",
-        folder,
-        "--head",
-        "auto",
-        "--out",
-        out,
-        "--lr",
-        0.03,
-        "--epochs",
-        15,
-    ]
+    command = ["train", tmp_path / "model.onnx", "--data", folder, "--out", out]
+    command += ["--head", "auto", "--lr", 0.03, "--epochs", 15]
     assert "images need preprocess" in call(*command, status=1).stderr
     command += ["--preprocess", tmp_path]
-    plain, changed, again = (
-        result(*command, *extra)["loss"] for extra in ([], *[["--augment", "flip,crop"]] * 2)
-    )
-    assert plain != changed == again
+    plain_loss = result(*command)["loss"]
+    augmented_loss = result(*command, "--augment", "flip,crop")["loss"]
+    assert augmented_loss != plain_loss
+    assert result(*command, "--augment", "flip,crop")["loss"] == augmented_loss
     written = rows("run", out, "--data", folder)
-    assert (
-        [row["class"] for row in written]
-        == [row["file"].split("/")[0] for row in written]
-        == ["10"] * 8 + ["9"] * 8
-    )
+    classes = ["10"] * 8 + ["9"] * 8
+    assert [row["class"] for row in written] == classes
+    assert [row["file"].split("/")[0] for row in written] == classes
     assert result("inspect", out)["classes"] == ["9", "10"]
     (folder / "9" / "0.png").write_bytes((folder / "9" / "0.png").read_bytes()[:60])
     assert "image '9/0.png': cannot read" in call(*command, status=1).stderr

@@ -12,8 +12,10 @@ GRAPH = """(float[n] x, int64[n] i) => (float[n] y) {
     k = Exp(c)
     scaled = Mul(s, k)
     y = Mul(scaled, x) }"""
-MODEL, X = make_model(GRAPH, c=np.float32(0.5)), normal(4)
-FEED, K = {"x": X, "i": np.arange(4)}, np.exp(0.5)
+MODEL = make_model(GRAPH, c=np.float32(0.5))
+K = np.exp(0.5)
+X = normal(4)
+FEED = {"x": X, "i": np.arange(4)}
 
 
 def test_inputs_constants_and_intermediate_tensors_have_gradients():
@@ -62,7 +64,8 @@ def test_bad_arguments_are_named(arguments, message):
     ],
 )
 def test_a_loss_gives_the_trainers_gradient(head, loss, labels):
-    model, batch = linear(head=head), {"x": normal(4, 4), "labels": labels}
+    model = linear(head=head)
+    batch = {"x": normal(4, 4), "labels": labels}
     gradients = whaam.grad(model, of=loss, wrt=["w"])
     onnx.checker.check_model(onnx.load_from_string(gradients.to_bytes()))
     want = whaam.Trainer(model, loss=loss).gradients(batch)["w"]

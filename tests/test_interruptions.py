@@ -4,6 +4,7 @@ import os
 import signal
 import time
 from contextlib import contextmanager
+from typing import NamedTuple
 
 import numpy as np
 import pytest
@@ -20,17 +21,26 @@ def slow_trainer():
     return whaam.Trainer(model, loss="x8", threads=2)
 
 
+class LongStep(NamedTuple):
+    batch: dict
+    seconds: float
+    weight_after_two_steps: np.ndarray
+
+
 @pytest.fixture(scope="module")
 def long_step():
-    """A batch whose step takes over half a second, its time, and the weights after two steps."""
-    rows, seconds = 512, 0
+    """A step that takes over half a second on this machine."""
+    rows = 512
+    seconds = 0
     while seconds < 0.6:
-        trainer, batch = slow_trainer(), {"x0": normal(rows := 2 * rows, WIDTH)}
+        rows *= 2
+        batch = {"x0": normal(rows, WIDTH)}
+        trainer = slow_trainer()
         trainer.step(batch)
         start = time.perf_counter()
         trainer.step(batch)
         seconds = time.perf_counter() - start
-    return batch, seconds, trainer.weights()["w"]
+    return LongStep(batch, seconds, trainer.weights()["w"])
 
 
 @contextmanager
@@ -45,41 +55,46 @@ def alarm(seconds, handler):
 
 
 def test_ctrl_c_in_the_forward_pass_changes_nothing(long_step):
-    (batch, _, after), trainer = long_step, slow_trainer()
-    trainer.step(batch)
+    trainer = slow_trainer()
+    trainer.step(long_step.batch)
     before = trainer.weights()["w"]
     with alarm(0.03, signal.default_int_handler), pytest.raises(KeyboardInterrupt):
-        trainer.step(batch)
+        trainer.step(long_step.batch)
     np.testing.assert_array_equal(trainer.weights()["w"], before)
-    trainer.step(batch)
-    np.testing.assert_array_equal(trainer.weights()["w"], after)
+    trainer.step(long_step.batch)
+    np.testing.assert_array_equal(trainer.weights()["w"], long_step.weight_after_two_steps)
 
 
 def test_a_later_ctrl_c_never_leaves_half_an_update(long_step):
-    (batch, seconds, after), trainer = long_step, slow_trainer()
-    trainer.step(batch)
+    trainer = slow_trainer()
+    trainer.step(long_step.batch)
     before = trainer.weights()["w"]
-    with alarm(0.6 * seconds, signal.default_int_handler), pytest.raises(KeyboardInterrupt):
-        trainer.step(batch)
-        time.sleep(seconds)
-    assert any(np.array_equal(trainer.weights()["w"], whole) for whole in (before, after))
+    delay = 0.6 * long_step.seconds
+    with alarm(delay, signal.default_int_handler), pytest.raises(KeyboardInterrupt):
+        trainer.step(long_step.batch)
+        time.sleep(long_step.seconds)
+    found = trainer.weights()["w"]
+    assert np.array_equal(found, before) or np.array_equal(found, long_step.weight_after_two_steps)
 
 
 def test_a_handler_of_the_users_may_call_the_trainer(long_step):
-    (batch, _, after), trainer, saved = long_step, slow_trainer(), {}
-    trainer.step(batch)
+    trainer = slow_trainer()
+    trainer.step(long_step.batch)
+    saved = {}
     with alarm(0.03, lambda *_: saved.update(trainer.weights())):
-        trainer.step(batch)
-    np.testing.assert_array_equal(saved["w"], after)
+        trainer.step(long_step.batch)
+    np.testing.assert_array_equal(saved["w"], long_step.weight_after_two_steps)
 
 
 @pytest.mark.filterwarnings("ignore:.*fork")
 def test_a_forked_process_goes_on_training(long_step):
-    (batch, _, after), trainer = long_step, slow_trainer()
-    trainer.step(batch)
+    trainer = slow_trainer()
+    trainer.step(long_step.batch)
     child = os.fork()
-    trainer.step(batch)
-    agrees = np.array_equal(trainer.weights()["w"], after)
+    trainer.step(long_step.batch)
+    agrees = np.array_equal(trainer.weights()["w"], long_step.weight_after_two_steps)
     if child == 0:
-        os._exit(int(not agrees))
-    assert agrees and os.waitpid(child, 0)[1] == 0
+        os._exit(0 if agrees else 1)
+    _, child_status = os.waitpid(child, 0)
+    assert agrees
+    assert child_status == 0

@@ -14,25 +14,28 @@ X = {"x": np.ones(1, np.float32)}
 
 
 def with_functions(count, calls):
-    """Each function calls the next this many times."""
+    """A chain of ``count`` functions, each of which calls the next ``calls`` times."""
     model = build("y = custom.F0(x)", X)
-    for at in range(count):
-        callee = ("custom", f"F{at + 1}") if at + 1 < count else ("", "Sin")
+    for index in range(count):
+        is_last = index == count - 1
+        callee = "Sin" if is_last else f"F{index + 1}"
+        domain = "" if is_last else "custom"
         nodes = [
-            helper.make_node(callee[1], [f"v{n}"], [f"v{n + 1}"], domain=callee[0])
-            for n in range(calls)
+            helper.make_node(callee, [f"v{call}"], [f"v{call + 1}"], domain=domain)
+            for call in range(calls)
         ]
-        model.functions.append(
-            helper.make_function(
-                "custom", f"F{at}", ["v0"], [f"v{calls}"], nodes, model.opset_import
-            )
+        function = helper.make_function(
+            "custom", f"F{index}", ["v0"], [f"v{calls}"], nodes, model.opset_import
         )
+        model.functions.append(function)
     return model
 
 
 def recursive():
     model = with_functions(2, 1)
-    model.functions[1].node[0].domain, model.functions[1].node[0].op_type = "custom", "F0"
+    last_call = model.functions[1].node[0]
+    last_call.domain = "custom"
+    last_call.op_type = "F0"
     return model
 
 
@@ -99,13 +102,7 @@ threading.Thread(target=main).start()"""
 def test_lowering_survives_its_own_failure(body):
     """A formula stops at its first failure, since the values that follow have no axes."""
     feed = {"x": np.ones((1, 1, 2, 2), np.float32)}
+    sizes = np.array([7, 1, -(2**59), 2])
+    model = build(body, feed, one=np.ones(1, np.float32), two=np.array([2]), sizes=sizes)
     with pytest.raises(whaam.Error, match=r"MaxPool|Resize|GroupNormalization"):
-        whaam.Session(
-            build(
-                body,
-                feed,
-                one=np.ones(1, np.float32),
-                two=np.array([2]),
-                sizes=np.array([7, 1, -(2**59), 2]),
-            )
-        ).run(feed)
+        whaam.Session(model).run(feed)

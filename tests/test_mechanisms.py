@@ -1,4 +1,4 @@
-"""Products, Where, dynamic windows, tied gathers and variables, against NumPy."""
+"""Matmuls, Where, dynamic windows, tied gathers and variables, against NumPy."""
 
 import ml_dtypes
 import numpy as np
@@ -19,7 +19,8 @@ def differentiate(body, feed, wrt, dy, options):
     session = whaam.Session(model, **options)
     for _ in range(2):
         outputs = session.run(feed | {"dy": dy})
-    return outputs["y"], *(outputs[f"grad/{name}"] for name in wrt)
+    gradients = [outputs[f"grad/{name}"] for name in wrt]
+    return outputs["y"], *gradients
 
 
 def transposed(function, x, dy):
@@ -53,12 +54,19 @@ SHAPES = [
 MODES = ["input_channels", "reducing_dim", "output_channels"]
 
 
-@pytest.mark.parametrize(
-    ("left", "right", "attributes"),
-    [(*shapes, "") for shapes in SHAPES] + [(*s, split(m)) for s in SHAPES[3:] for m in MODES],
-)
-def test_products_of_any_rank_and_split(left, right, attributes, options):
-    a, b = normal(*left), normal(*right, seed=1)
+def matmul_cases():
+    """Every pair of shapes whole, and those without a vector also split in each way."""
+    for left, right in SHAPES:
+        yield left, right, ""
+        if len(left) > 1 and len(right) > 1:
+            for mode in MODES:
+                yield left, right, split(mode)
+
+
+@pytest.mark.parametrize(("left", "right", "attributes"), list(matmul_cases()))
+def test_matmuls_of_any_rank_and_split(left, right, attributes, options):
+    a = normal(*left)
+    b = normal(*right, seed=1)
     dy = np.asarray(normal(*(a @ b).shape, seed=2))
     body = f"y = MatMul {attributes} (a, b)"
     y, da, db = differentiate(body, {"a": a, "b": b}, ["a", "b"], dy, options)
@@ -72,8 +80,8 @@ def test_an_unbatched_weight_folds_the_batch_and_needs_no_sum(right):
     feed = {"a": normal(2, 3, 5, 4), "labels": normal(2, 3, 5, 6)}
     model = build("y = MatMul(a, w)", {"a": feed["a"]}, w=normal(*right))
     names = kernels(whaam.Trainer(model, loss=whaam.MSE("y")), feed)
-    products = [name.split("+")[0] for name in names if "MatMul" in name]
-    assert products == ["MatMul 1x30x4x6", "MatMul 1x4x30x6"]
+    matmuls = [name.split("+")[0] for name in names if "MatMul" in name]
+    assert matmuls == ["MatMul 1x30x4x6", "MatMul 1x4x30x6"]
     assert names.count("Sum") == 1
 
 
@@ -85,16 +93,17 @@ def test_a_split_must_divide_its_axis():
 
 def test_gradients_inherit_the_accumulator_type():
     """Added up in float16, eight pieces of 1 would all be lost beside 4096."""
-    a, b = np.ones((9, 1), np.float16), np.ones((1, 1), np.float16)
+    feed = {"a": np.ones((9, 1), np.float16), "b": np.ones((1, 1), np.float16)}
     dy = np.array([[4096]] + [[1]] * 8, np.float16)
     for partials, want in [("float", 4104), ("half", 4096)]:
         attributes = split("input_channels", 9).replace(">", f', __partials_type = "{partials}">')
         body = f"y = MatMul {attributes} (a, b)"
-        assert differentiate(body, {"a": a, "b": b}, ["b"], dy, {})[1] == want
+        _, db = differentiate(body, feed, ["b"], dy, {})
+        assert db == want
 
 
 @pytest.mark.parametrize("attributes", ["", *map(split, MODES)])
-def test_float8_products_keep_their_run_time_scale(attributes, options):
+def test_float8_matmuls_keep_their_run_time_scale(attributes, options):
     a = normal(3, 2, 4).astype(ml_dtypes.float8_e4m3fnuz)
     b = normal(4, 6).astype(ml_dtypes.float8_e5m2fnuz)
     feed = {"a": a, "b": b, "scale": np.int32(0)}
@@ -109,7 +118,9 @@ def test_float8_products_keep_their_run_time_scale(attributes, options):
 
 
 def test_where_broadcasts_three_ways_and_never_multiplies_by_its_mask(options):
-    c, x, z = np.array([True, False]).reshape(2, 1, 1), normal(3, 1), normal(4)
+    c = np.array([True, False]).reshape(2, 1, 1)
+    x = normal(3, 1)
+    z = normal(4)
     dy = normal(2, 3, 4)
     dy[0, 0, 0] = np.inf
     y, dx, dz = differentiate(
@@ -122,13 +133,14 @@ def test_where_broadcasts_three_ways_and_never_multiplies_by_its_mask(options):
 
 @pytest.mark.parametrize("sides", ["p, s", "s, p"])
 def test_where_overwrites_whichever_side_is_free_and_takes_its_layout(sides):
-    """The product's buffer and the output are all the memory, and no copy transposes anything."""
+    """The matmul's buffer and the output are all the memory, and no copy transposes anything."""
     feed = {"c": normal(64, 64) > 0, "x": normal(64, 64), "s": np.float32(1)}
     body = f"m = MatMul(x, x) p = Transpose(m) w = Where(c, {sides}) y = Transpose(w)"
     session = whaam.Session(build(body, feed), passes={"absorb-matmul-views": False})
     assert kernels(session, feed) == ["MatMul 1x64x64x64", "Select"]
     assert session.plan(feed)["workspace_bytes"] == feed["x"].nbytes
-    operands = [(feed["x"] @ feed["x"]).T, 1][:: 1 if sides == "p, s" else -1]
+    p = (feed["x"] @ feed["x"]).T
+    operands = (p, 1) if sides == "p, s" else (1, p)
     close(session.run(feed)["y"], np.where(feed["c"], *operands).T, 1e-4)
 
 
@@ -138,7 +150,9 @@ WINDOW = "axes = [2, 0], sizes = [3, 2]"
 @pytest.mark.parametrize("starts", [[0, 0], [4, 2]])
 @pytest.mark.parametrize("no_overlap", [0, 1])
 def test_dynamic_windows_wrap_around(starts, no_overlap, options):
-    x, s, dy = normal(3, 2, 5), normal(2, 2, 3), normal(3, 2, 5, seed=1)
+    x = normal(3, 2, 5)
+    s = normal(2, 2, 3)
+    dy = normal(3, 2, 5, seed=1)
     feed = {"x": x, "i": np.array([starts], np.uint32), "s": s}
     window = np.ix_((starts[1] + np.arange(2)) % 3, range(2), (starts[0] + np.arange(3)) % 5)
     attributes = f"<{WINDOW}, noOverlap = {no_overlap}>"
@@ -148,18 +162,17 @@ def test_dynamic_windows_wrap_around(starts, no_overlap, options):
         result[window] = values
         return result
 
-    expected = {
-        "Slice": ("x, i", s, (x[window], put(0 * x, s), 0 * s)),
-        "Update": ("x, i, s", dy, (put(x, s), dy if no_overlap else put(dy, 0), dy[window])),
-        "Add": ("x, i, s", dy, (put(x, x[window] + s), dy, dy[window])),
-        "Zero": ("x, i", dy, (put(x, 0), put(dy, 0), 0 * s)),
-    }
-    for op, (operands, seed, wanted) in expected.items():
-        body = f"y = ai.graphcore.Dynamic{op} {attributes} ({operands})"
-        for got, want in zip(
-            differentiate(body, feed, ["x", "s"], seed, options), wanted, strict=True
-        ):
+    def check(op, operands, cotangent, *, y, dx, ds):
+        body = f"y = ai.graphcore.{op} {attributes} ({operands})"
+        found = differentiate(body, feed, ["x", "s"], cotangent, options)
+        for got, want in zip(found, (y, dx, ds), strict=True):
             close(got, want)
+
+    check("DynamicSlice", "x, i", s, y=x[window], dx=put(0 * x, s), ds=0 * s)
+    update_dx = dy if no_overlap else put(dy, 0)
+    check("DynamicUpdate", "x, i, s", dy, y=put(x, s), dx=update_dx, ds=dy[window])
+    check("DynamicAdd", "x, i, s", dy, y=put(x, x[window] + s), dx=dy, ds=dy[window])
+    check("DynamicZero", "x, i", dy, y=put(x, 0), dx=put(dy, 0), ds=0 * s)
 
 
 @pytest.mark.parametrize("starts", [[5, 0], [0, 3], [-1, 0]])
@@ -198,8 +211,10 @@ TIED = {
 @pytest.mark.parametrize("indices", [[5, -1, 0, 5, -4], []])
 @pytest.mark.parametrize("form", TIED)
 def test_a_tied_table_gets_both_gradients(form, indices, attributes, options):
-    (shape, body), i = TIED[form], np.array(indices, np.int64)
-    w, dy = normal(*shape), normal(len(i), 6)
+    shape, body = TIED[form]
+    i = np.array(indices, np.int64)
+    w = normal(*shape)
+    dy = normal(len(i), 6)
     y, dw = differentiate(body.format(attributes), {"w": w, "i": i}, ["w"], dy, options)
     table = w if form == "rows" else w.T
     want = dy.T @ table[i]
@@ -210,8 +225,8 @@ def test_a_tied_table_gets_both_gradients(form, indices, attributes, options):
 
 @pytest.mark.parametrize("form", TIED)
 def test_a_tied_table_has_one_copy_and_one_gradient_buffer(form):
-    shape, body = TIED[form]
-    w = normal(*({4: 64, 6: 5000}[size] for size in shape))
+    _, body = TIED[form]
+    w = normal(5000, 64) if form == "rows" else normal(64, 5000)
     feed = {"i": np.array([1, 2])}
     trainer = whaam.Trainer(build(body.format(""), feed, w=w), loss=whaam.CrossEntropy("y"))
     plan = trainer.plan(feed | {"labels": feed["i"]})
@@ -220,14 +235,18 @@ def test_a_tied_table_has_one_copy_and_one_gradient_buffer(form):
 
 
 def test_blocks_of_a_table_give_zeros_even_beside_infinity(options):
-    w, feed = normal(6, 4), {"i": np.array([1, -1])}
+    feed = {"i": np.array([1, -1])}
+    w = normal(6, 4)
     w[[0, 2, 4]] = np.inf
-    model = build(TIED["rows"][1].format(split("output_channels", 3)), feed, w=w)
+    _, body = TIED["rows"]
+    model = build(body.format(split("output_channels", 3)), feed, w=w)
     close(whaam.Session(model, outputs=["e", "y"], **options).run(feed)["e"], w[[1, -1]])
 
 
 def test_a_lookup_on_a_later_axis_of_a_transposed_table(options):
-    w, i, dy = normal(2, 5, 3, 4), np.array([[4, 0], [-1, 1]]), normal(4, 2, 2, 2, 3)
+    w = normal(2, 5, 3, 4)
+    i = np.array([[4, 0], [-1, 1]])
+    dy = normal(4, 2, 2, 2, 3)
     body = "t = Transpose <perm = [3, 0, 1, 2]> (w) y = Gather <axis = 2> (t, i)"
     y, dw = differentiate(body, {"w": w, "i": i}, ["w"], dy, options)
     close(y, w.transpose(3, 0, 1, 2).take(i, 2))
@@ -243,13 +262,17 @@ def test_variables_keep_their_values_and_may_swap_or_overlap(options):
         new_c = ai.graphcore.CopyVarUpdate(c, flipped)
         next = Add(count, one)
         counted = ai.graphcore.CopyVarUpdate(count, next)"""
-    a, b, c, feed = normal(3, 3), normal(3, 3, seed=1), normal(3, 3, seed=2), {"x": np.float32(0)}
+    a = normal(3, 3)
+    b = normal(3, 3, seed=1)
+    c = normal(3, 3, seed=2)
+    feed = {"x": np.float32(0)}
     model = build(body, feed, a=a, b=b, c=c, count=np.int64(0), one=np.int64(1))
     session = whaam.Session(model, outputs=["y", "new_c", "counted"], **options)
     for runs in range(1, 5):
         got = session.run(feed)
         close(got["y"], a)
-        a, b, c = b.T, a, c.T
+        a, b = b.T, a
+        c = c.T
         close(got["new_c"], c)
         assert got["counted"] == runs
 

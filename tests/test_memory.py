@@ -7,7 +7,8 @@ import pytest
 import whaam
 from helpers import DIGITS, digits, linear, make_model, normal
 
-WIDTH, WORDS = 16, 400
+WIDTH = 16
+WORDS = 400
 
 
 def language_model(layers=6, mixing="Identity(x{i})"):
@@ -22,7 +23,10 @@ def language_model(layers=6, mixing="Identity(x{i})"):
     graph = f"""(int64[n, t] ids) => (float[n, t, {WORDS}] y) {{
         x0 = Gather(table, ids) {blocks} head = Transpose(table) y = MatMul(x{layers}, head) }}"""
     shapes = {"scale": (WIDTH,), "up": (WIDTH, 8 * WIDTH), "down": (8 * WIDTH, WIDTH)}
-    weights = {f"{k}{i}": normal(*s, seed=i) / 8 for k, s in shapes.items() for i in range(layers)}
+    weights = {}
+    for name, shape in shapes.items():
+        for layer in range(layers):
+            weights[f"{name}{layer}"] = normal(*shape, seed=layer) / 8
     return make_model(graph, table=normal(WORDS, WIDTH) / 4, **weights)
 
 
@@ -65,8 +69,10 @@ def smallest_limit(model, batch, output="y"):
 
 
 def test_recomputation_gives_the_same_bits_in_less_memory():
-    model, batch = language_model(12), tokens(4)
-    plain, thrifty = trainer_of(model), trainer_of(model, recompute=True)
+    model = language_model(12)
+    batch = tokens(4)
+    plain = trainer_of(model)
+    thrifty = trainer_of(model, recompute=True)
     assert thrifty.plan(batch)["workspace_bytes"] < 0.4 * plain.plan(batch)["workspace_bytes"]
     np.testing.assert_equal(thrifty.gradients(batch), plain.gradients(batch))
 
@@ -74,7 +80,8 @@ def test_recomputation_gives_the_same_bits_in_less_memory():
 @pytest.mark.parametrize("rows", [1, 7])
 @pytest.mark.parametrize("share", [0.9, 0.6, 0.35])
 def test_a_limit_is_kept_with_the_same_results(rows, share):
-    model, batch = language_model(), tokens(rows, 336 // rows)
+    model = language_model()
+    batch = tokens(rows, 336 // rows)
     plain = trainer_of(model)
     free = plain.plan(batch)
     limit = free["state_bytes"] + int(share * free["workspace_bytes"])
@@ -84,7 +91,8 @@ def test_a_limit_is_kept_with_the_same_results(rows, share):
 
 
 def test_a_limit_that_is_already_met_changes_nothing():
-    model, batch = language_model(), tokens(4)
+    model = language_model()
+    batch = tokens(4)
     free = trainer_of(model).plan(batch)
     assert trainer_of(model, memory_limit=total(free)).plan(batch) == free
 
@@ -108,7 +116,8 @@ def test_the_smallest_limit_is_named_and_works(model, output, batch):
 
 
 def test_a_session_keeps_a_limit():
-    path, feed = DIGITS / "model.onnx", {"pixels": digits("test")["pixels"]}
+    path = DIGITS / "model.onnx"
+    feed = {"pixels": digits("test")["pixels"]}
     plain = whaam.Session(path)
     limited = whaam.Session(path, memory_limit=total(plain.plan(feed)) // 4)
     np.testing.assert_allclose(limited.run(feed)["logits"], plain.run(feed)["logits"], atol=1e-5)
@@ -116,9 +125,11 @@ def test_a_session_keeps_a_limit():
 
 @pytest.mark.parametrize("options", [{}, {"clip_norm": 0.1}, {"passes": False}])
 def test_accumulated_steps_update_as_one_large_batch(options):
-    model, batch = language_model(2), tokens(6)
+    model = language_model(2)
+    batch = tokens(6)
     batch["labels"][:1] = -100
-    whole, parts = trainer_of(model, **options), trainer_of(model, accumulate=3, **options)
+    whole = trainer_of(model, **options)
+    parts = trainer_of(model, accumulate=3, **options)
     for _ in range(2):
         before = parts.weights()
         for rows in (slice(0, 1), slice(1, 4), slice(4, 6)):
@@ -134,8 +145,10 @@ def test_accumulated_steps_update_as_one_large_batch(options):
 def test_gradients_are_clipped_by_their_joint_norm(largest):
     batch = {"x": normal(5, 4), "labels": np.arange(5) % 3}
     trainer = trainer_of(linear(), clip_norm=largest)
-    before, gradients = trainer.weights(), trainer.gradients(batch)
-    factor = min(1, largest / np.sqrt(sum(np.sum(g * g) for g in gradients.values())))
+    before = trainer.weights()
+    gradients = trainer.gradients(batch)
+    norm = np.sqrt(sum(np.sum(gradient**2) for gradient in gradients.values()))
+    factor = min(1, largest / norm)
     trainer.step(batch)
     for name, after in trainer.weights().items():
         np.testing.assert_allclose(after, before[name] - 0.1 * factor * gradients[name], atol=1e-6)

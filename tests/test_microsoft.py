@@ -68,8 +68,11 @@ NODES = [
 
 def model_of(node):
     outputs, call = node.split(" = ", 1)
-    feed = {name: ARRAYS[name] for name in call.split("(")[1].strip(")").split(", ") if name}
-    return build(f"{outputs} = com.microsoft.{call}", feed, outputs.replace(",", "")), feed
+    operands = call.split("(")[1].removesuffix(")").split(", ")
+    # An empty name is an optional input that is left out.
+    feed = {name: ARRAYS[name] for name in operands if name}
+    model = build(f"{outputs} = com.microsoft.{call}", feed, outputs.replace(",", ""))
+    return model, feed
 
 
 @pytest.mark.parametrize("node", NODES)

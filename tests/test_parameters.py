@@ -50,18 +50,17 @@ def test_a_repaired_export_trains_as_its_source_does(path, repair, tmp_path):
     losses = [trainer.step(TEXT)["loss"] for _ in range(STEPS)]
     np.testing.assert_allclose(losses, FRESH["losses"], rtol=1e-4)
     assert_exports(trainer, TEXT, tmp_path)
-    assert (
-        result("inspect", tmp_path / "out.onnx", "--repair", repair)["trainable_count"]
-        == FRESH["count"]
-    )
+    described = result("inspect", tmp_path / "out.onnx", "--repair", repair)
+    assert described["trainable_count"] == FRESH["count"]
     damaged = whaam.Trainer(path, repair="none", **options)
     assert set(damaged.weights()) <= set(stored_weights(onnx.load(path)))
-    assert [damaged.step(TEXT)["loss"] for _ in range(3)][-1] != pytest.approx(losses[2], rel=1e-3)
+    damaged_losses = [damaged.step(TEXT)["loss"] for _ in range(3)]
+    assert damaged_losses[2] != pytest.approx(losses[2], rel=1e-3)
 
 
 @pytest.mark.parametrize("path", EXPORTS)
 def test_source_names_choose_what_trains(path):
-    origins = {own.name: own.origin for own in whaam.load(path).parameters}
+    origins = {parameter.name: parameter.origin for parameter in whaam.load(path).parameters}
     trainer = whaam.Trainer(
         path, loss="y", train=["*query*", "conv.bias"], freeze="blocks.0.*.bias"
     )
@@ -89,10 +88,8 @@ def test_gradient_models_have_the_repaired_parameters(path):
 def test_all_unties_what_nothing_attests():
     graph = "(float[n, 4] x) => (float[n, 4] y) { a = Mul(x, s) t = Tanh(a) y = Mul(t, s) }"
     model = make_model(graph, s=np.ones(4, np.float32))
-    counts = [
-        len(whaam.Trainer(model, loss="y", repair=level).weights()) for level in ("proven", "all")
-    ]
-    assert counts == [1, 2]
+    assert len(whaam.Trainer(model, loss="y", repair="proven").weights()) == 1
+    assert len(whaam.Trainer(model, loss="y", repair="all").weights()) == 2
 
 
 def test_constants_train_on_request_and_unreached_weights_are_reported():
@@ -107,11 +104,10 @@ def test_constants_train_on_request_and_unreached_weights_are_reported():
 @pytest.mark.parametrize("pool", ["mean", "first", "last"])
 def test_heads_pool_over_the_mask(opset, pool, tmp_path):
     graph = "(float[n, t, 4] x, int64[n, t] attention_mask) => (float[n, t, 4] logits) { logits = Mul(x, s) }"
-    model, mask = (
-        whaam.load(make_model(graph, opset, s=normal(4))),
-        np.array([[1, 1, 0], [0, 1, 1], [1, 0, 0]]),
-    )
-    feed, hidden = {"x": normal(3, 3, 4), "attention_mask": mask}, normal(3, 3, 4) * normal(4)
+    model = whaam.load(make_model(graph, opset, s=normal(4)))
+    mask = np.array([[1, 1, 0], [0, 1, 1], [1, 0, 0]])
+    feed = {"x": normal(3, 3, 4), "attention_mask": mask}
+    hidden = feed["x"] * normal(4)
     expected = {
         "mean": (hidden * mask[..., None]).sum(1) / mask.sum(1, keepdims=True),
         "first": hidden[:, 0],
@@ -130,7 +126,8 @@ def test_heads_pool_over_the_mask(opset, pool, tmp_path):
 def test_auto_replaces_the_last_linear_layer():
     graph = "(float[n, 4] x) => (float[n, 3] y) { h = Mul(x, s) p = MatMul(h, w) z = Add(b, p) y = Softmax(z) }"
     model = whaam.load(make_model(graph, s=normal(4), w=normal(4, 3), b=normal(3)))
-    shapes = {own.name: own.shape for own in model.with_head("auto", classes=7).parameters}
+    headed = model.with_head("auto", classes=7)
+    shapes = {parameter.name: parameter.shape for parameter in headed.parameters}
     assert shapes == {"s": (4,), "head.weight": (7, 4), "head.bias": (7,)}
 
 
@@ -138,40 +135,40 @@ def test_auto_replaces_the_last_linear_layer():
 @pytest.mark.parametrize("mode", ["file", "update", "freeze"])
 @pytest.mark.parametrize("is_training", [False, True])
 def test_batch_norm_statistics_update_or_stay(opset, mode, is_training, tmp_path):
-    training = (
-        "y, m, v = BatchNormalization<training_mode=1>"
-        if opset > 14
-        else "y, m, v, a, c = BatchNormalization"
-    )
-    node = f"{training if is_training else 'y = BatchNormalization'}(x, scale, bias, mean, var)"
+    if not is_training:
+        op = "y = BatchNormalization"
+    elif opset > 14:
+        op = "y, m, v = BatchNormalization<training_mode=1>"
+    else:
+        op = "y, m, v, a, c = BatchNormalization"
+    node = f"{op}(x, scale, bias, mean, var)"
     weights = {
         "scale": normal(4),
         "bias": normal(4, seed=1),
         "mean": normal(4, seed=2),
         "var": np.full(4, 2, np.float32),
     }
-    model, x = (
-        make_model(f"(float[n, 4] x) => (float[n, 4] y) {{ {node} }}", opset, **weights),
-        normal(8, 4),
-    )
+    model = make_model(f"(float[n, 4] x) => (float[n, 4] y) {{ {node} }}", opset, **weights)
+    x = normal(8, 4)
     trainer = whaam.Trainer(model, loss=whaam.MSE("y"), optimizer=whaam.SGD(lr=0), batch_norm=mode)
     updates = mode == "update" or (mode == "file" and is_training)
 
     def output(mean, var):
         return (x - mean) / np.sqrt(var + 1e-5) * weights["scale"] + weights["bias"]
 
-    used = (x.mean(0), x.var(0)) if updates else (weights["mean"], weights["var"])
-    assert trainer.step({"x": x, "labels": x})["loss"] == pytest.approx(
-        ((output(*used) - x) ** 2).mean(), rel=1e-5
-    )
-    running = [
-        0.9 * weights[name] + 0.1 * new for name, new in zip(["mean", "var"], used, strict=True)
-    ]
-    np.testing.assert_allclose(trainer.run({"x": x})["y"], output(*running), atol=1e-5)
+    step_mean = x.mean(0) if updates else weights["mean"]
+    step_var = x.var(0) if updates else weights["var"]
+    loss = ((output(step_mean, step_var) - x) ** 2).mean()
+    assert trainer.step({"x": x, "labels": x})["loss"] == pytest.approx(loss, rel=1e-5)
+    running_mean = 0.9 * weights["mean"] + 0.1 * step_mean
+    running_var = 0.9 * weights["var"] + 0.1 * step_var
+    y = trainer.run({"x": x})["y"]
+    np.testing.assert_allclose(y, output(running_mean, running_var), atol=1e-5)
     trainer.export(tmp_path / "out.onnx")
     exported = onnx.load(tmp_path / "out.onnx")
-    np.testing.assert_allclose(stored_weights(exported)["var"], running[1], atol=1e-6)
-    assert (exported.graph.node, list(trainer.weights())) == (model.graph.node, ["bias", "scale"])
+    np.testing.assert_allclose(stored_weights(exported)["var"], running_var, atol=1e-6)
+    assert exported.graph.node == model.graph.node
+    assert list(trainer.weights()) == ["bias", "scale"]
 
 
 @pytest.mark.parametrize(
@@ -181,16 +178,15 @@ def test_half_precision_keeps_small_updates_and_its_type(name, dtype, tmp_path):
     model = make_model(
         f"({name}[n, 4] x) => ({name}[n, 4] y) {{ y = Mul(x, w) }}", w=np.ones(4, dtype)
     )
-    trainer, feed = (
-        whaam.Trainer(model, loss="y", optimizer=whaam.SGD(lr=1e-4)),
-        {"x": np.ones((1, 4), dtype)},
-    )
+    trainer = whaam.Trainer(model, loss="y", optimizer=whaam.SGD(lr=1e-4))
+    feed = {"x": np.ones((1, 4), dtype)}
     for _ in range(100):
         trainer.step(feed)
     np.testing.assert_allclose(trainer.weights()["w"], 0.99, atol=1e-5)
     trainer.export(tmp_path / "out.onnx")
     for y in (whaam.Session(tmp_path / "out.onnx").run(feed)["y"], trainer.run(feed)["y"]):
-        assert (y.dtype, y[0, 0]) == (dtype, dtype(0.99))
+        assert y.dtype == dtype
+        assert y[0, 0] == dtype(0.99)
 
 
 def train_lora(model, feed, targets=None, loss=None):
@@ -208,9 +204,8 @@ def train_lora(model, feed, targets=None, loss=None):
 def test_lora_is_merged_into_float_weights(path, tmp_path):
     trainer = train_lora(path, TEXT, "*query*")
     assert trainer.weights()["blocks.1.query.lora_A.weight"].shape == (2, 8)
-    assert not any(
-        "lora" in name for name in stored_weights(assert_exports(trainer, TEXT, tmp_path))
-    )
+    exported = stored_weights(assert_exports(trainer, TEXT, tmp_path))
+    assert not any("lora" in name for name in exported)
     trainer = train_lora(path, TEXT)
     assert len(trainer.weights()) == 6
     assert_exports(trainer, TEXT, tmp_path)
@@ -219,30 +214,24 @@ def test_lora_is_merged_into_float_weights(path, tmp_path):
 def test_lora_on_a_tied_table_leaves_the_embedding(tmp_path):
     graph = "(int64[n, t] input_ids) => (float[n, t, 40] y) { h = Gather(e, input_ids) w = Transpose(e) y = MatMul(h, w) }"
     trainer = train_lora(make_model(graph, e=normal(40, 8)), TEXT)
-    assert (stored_weights(assert_exports(trainer, TEXT, tmp_path))["e"] == normal(40, 8)).all()
+    exported = stored_weights(assert_exports(trainer, TEXT, tmp_path))
+    assert (exported["e"] == normal(40, 8)).all()
 
 
 @pytest.mark.parametrize("form", ["dynamic", "dequantize", "four bits"])
 def test_lora_is_a_side_branch_beside_quantised_weights(form, tmp_path):
-    codes, scales = (
-        np.random.default_rng(0).integers(0, 255, (16, 16), np.uint8),
-        np.full(16, 0.01, np.float32),
-    )
-    body, weights = {
-        "dynamic": ("y = MatMul(x, w)", {"w": normal(16, 16)}),
-        "dequantize": (
-            "w = DequantizeLinear(q, s) y = MatMul(x, w)",
-            {"q": codes, "s": np.float32(0.01)},
-        ),
-        "four bits": (
-            "y = com.microsoft.MatMulNBits<K=16, N=16, bits=4, block_size=16>(x, q, s)",
-            {"q": codes[:, None, :8], "s": scales},
-        ),
-    }[form]
-    model, path = (
-        make_model(f"(float[n, 16] x) => (float[n, 16] y) {{ {body} }}", **weights),
-        tmp_path / "model.onnx",
-    )
+    codes = np.random.default_rng(0).integers(0, 255, (16, 16), np.uint8)
+    if form == "dynamic":
+        body = "y = MatMul(x, w)"
+        weights = {"w": normal(16, 16)}
+    elif form == "dequantize":
+        body = "w = DequantizeLinear(q, s) y = MatMul(x, w)"
+        weights = {"q": codes, "s": np.float32(0.01)}
+    else:
+        body = "y = com.microsoft.MatMulNBits<K=16, N=16, bits=4, block_size=16>(x, q, s)"
+        weights = {"q": codes[:, None, :8], "s": np.full(16, 0.01, np.float32)}
+    model = make_model(f"(float[n, 16] x) => (float[n, 16] y) {{ {body} }}", **weights)
+    path = tmp_path / "model.onnx"
     model.opset_import.append(onnx.helper.make_opsetid("com.microsoft", 1))
     onnx.save(model, path)
     if form == "dynamic":
@@ -250,14 +239,14 @@ def test_lora_is_a_side_branch_beside_quantised_weights(form, tmp_path):
     feed = {"x": normal(5, 16)}
     trainer = train_lora(path, feed | {"labels": np.arange(5)}, loss=whaam.CrossEntropy("y"))
     exported = stored_weights(assert_exports(trainer, feed, tmp_path, atol=1e-4))
-    assert all(
-        (exported[name] == value).all() for name, value in stored_weights(onnx.load(path)).items()
-    )
+    for name, value in stored_weights(onnx.load(path)).items():
+        assert (exported[name] == value).all(), name
 
 
 def test_fixed_inputs_are_repeated_for_each_example(tmp_path):
     graph = "(float[n, 4] x, float[n, 4] gain, float k) => (float[n, 4] y) { a = Mul(x, gain) b = Mul(a, k) y = Add(b, w) }"
-    model, x = make_model(graph, w=np.zeros(4, np.float32)), normal(5, 4)
+    model = make_model(graph, w=np.zeros(4, np.float32))
+    x = normal(5, 4)
     trainer = whaam.Trainer(model, loss="y", fixed={"gain": [1, 2, 3, 4], "k": 0.5})
     np.testing.assert_allclose(trainer.run({"x": x})["y"], x * [1, 2, 3, 4] / 2)
     np.testing.assert_allclose(trainer.run({"x": x, "gain": x})["y"], x * x / 2)
@@ -282,18 +271,8 @@ def test_scikit_learns_classifiers_train_from_the_command(kind, names, tmp_path)
     labels = np.array(names)[x[:, : len(names)].argmax(1)]
     onnx.save(to_onnx(kind.fit(x, np.roll(labels, 1)), x[:1]), tmp_path / "model.onnx")
     data = write_table(tmp_path / "data.csv", [*"abcd", "label"], *x.T, labels)
-    command = [
-        "train",
-        tmp_path / "model.onnx",
-        "--data",
-        data,
-        "--out",
-        tmp_path / "out.onnx",
-        "--lr",
-        0.05,
-        "--epochs",
-        40,
-    ]
+    command = ["train", tmp_path / "model.onnx", "--data", data, "--out", tmp_path / "out.onnx"]
+    command += ["--lr", 0.05, "--epochs", 40]
     if isinstance(kind, DecisionTreeClassifier):
         assert "nothing to train" in call(*command, status=1).stderr
         return

@@ -38,7 +38,9 @@ def test_a_pair_passes_gradients_unless_it_saturates(zero, inside):
     feed = {"x": np.array([-300, -70, -3.1, -1.5, 0.2, 1.26, 3.5, 60, 126, 300], np.float32)}
     body = "q = QuantizeLinear(x, s, z) r = Transpose(q) y = DequantizeLinear(r, s, z)"
     model = build(body, feed, opset=21, s=np.float32(0.5), z=zero)
-    assert (slope(model, feed) == ((inside[0] <= feed["x"]) & (feed["x"] <= inside[1]))).all()
+    lowest, highest = inside
+    is_inside = (lowest <= feed["x"]) & (feed["x"] <= highest)
+    assert (slope(model, feed) == is_inside).all()
 
 
 @pytest.mark.parametrize(
@@ -53,10 +55,10 @@ def test_a_pair_passes_gradients_unless_it_saturates(zero, inside):
         "f = DequantizeLinear(w, scale, zero) y = MatMul(x, f)",
     ],
 )
-def test_integer_products_have_the_gradient_of_the_float_product(body):
-    feed, w = {"x": normal(5, 96)}, codes(96, 800)
-    settings = {"scale": 0.01, "fine": 0.05, "coarse": 1.0}
-    settings = {name: np.float32(value) for name, value in settings.items()}
+def test_integer_matmuls_have_the_gradient_of_the_float_matmul(body):
+    feed = {"x": normal(5, 96)}
+    w = codes(96, 800)
+    settings = {"scale": np.float32(0.01), "fine": np.float32(0.05), "coarse": np.float32(1)}
     model = build(body, feed, w=w, zero=np.uint8(120), middle=np.uint8(128), **settings)
     assert_agrees_with_onnxruntime(model, feed, atol=1e-4)
     want = np.broadcast_to(((w - 120.0) * 0.01).sum(1), (5, 96))
@@ -68,15 +70,18 @@ def test_integer_products_have_the_gradient_of_the_float_product(body):
 @pytest.mark.parametrize("bits", [2, 4, 8])
 @pytest.mark.parametrize("has_zeros", [False, True])
 def test_blocks_of_narrow_codes(bits, has_zeros):
-    feed, w = {"x": normal(2, 3, 250)}, codes(300, 8, 4 * bits)
+    feed = {"x": normal(2, 3, 250)}
+    w = codes(300, 8, 4 * bits)
     body = f"y = com.microsoft.MatMulNBits <K = 250, N = 300, bits = {bits}, block_size = 32>"
     body += "(x, w, scales, zeros)" if has_zeros else "(x, w, scales)"
     model = build(body, feed, w=w, scales=normal(300, 8) / 2**bits, zeros=codes(300, bits))
     assert_agrees_with_onnxruntime(model, feed, atol=1e-4)
     plan = whaam.Session(model).plan(feed)
     assert plan["state_bytes"] + plan["workspace_bytes"] < w.nbytes + 50_000
-    rows = whaam.Session(build(body, {"x": np.eye(250, dtype="f")}, **stored_weights(model)))
-    want = rows.run({"x": np.eye(250, dtype="f")})["y"].sum(1)
+    # Multiplying the identity gives the dequantised weights.
+    identity = {"x": np.eye(250, dtype=np.float32)}
+    dequantised = whaam.Session(build(body, identity, **stored_weights(model))).run(identity)["y"]
+    want = dequantised.sum(1)
     np.testing.assert_allclose(slope(model, feed)[1, 2], want, atol=1e-4)
 
 
@@ -90,7 +95,8 @@ class Calibration(quantization.CalibrationDataReader):
 
 @pytest.mark.parametrize("form", ["dynamic", "QDQ", "QOperator"])
 def test_onnx_runtimes_own_quantised_files_run_and_train(form, tmp_path):
-    path, batch = tmp_path / "quantised.onnx", digits("test")
+    path = tmp_path / "quantised.onnx"
+    batch = digits("test")
     only = {"op_types_to_quantize": ["Conv", "Relu", "MaxPool"]}
     if form == "dynamic":
         quantization.quantize_dynamic(

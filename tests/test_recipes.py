@@ -27,21 +27,29 @@ def assert_same_run(expected, loss, optimizer, inputs):
     ("case", "expected"), list(zip(OPTIMIZERS, RUNS["optimizers"], strict=True))
 )
 def test_optimizers_match_pytorch(case, expected):
-    assert_same_run(expected, whaam.MSE("y"), getattr(whaam, case[0])(**case[1]), BATCH)
+    name, settings = case
+    optimizer = getattr(whaam, name)(**settings)
+    assert_same_run(expected, whaam.MSE("y"), optimizer, BATCH)
 
 
 @pytest.mark.parametrize(("case", "expected"), list(zip(LOSSES, RUNS["losses"], strict=True)))
 def test_losses_match_pytorch(case, expected):
-    assert_same_run(expected, getattr(whaam, case[0])("y", **case[1]), whaam.SGD(lr=0.3), case[2])
+    name, settings, inputs = case
+    loss = getattr(whaam, name)("y", **settings)
+    assert_same_run(expected, loss, whaam.SGD(lr=0.3), inputs)
 
 
 def test_lamb_follows_its_paper():
     trainer = whaam.Trainer(MODEL, loss=whaam.MSE("y"), optimizer=whaam.Lamb(lr=0.05))
-    w, m, v = WEIGHTS["w"].astype(float), 0, 0
+    # The letters are the paper's.
+    w = WEIGHTS["w"].astype(float)
+    m = 0
+    v = 0
     for step in range(1, STEPS + 1):
         g = trainer.gradients(BATCH)["w"]
         trainer.step(BATCH)
-        m, v = 0.9 * m + 0.1 * g, 0.999 * v + 0.001 * g * g
+        m = 0.9 * m + 0.1 * g
+        v = 0.999 * v + 0.001 * g * g
         r = m / (1 - 0.9**step) / (np.sqrt(v / (1 - 0.999**step)) + 1e-6) + 0.01 * w
         w -= 0.05 * np.linalg.norm(w) / np.linalg.norm(r) * r
     np.testing.assert_allclose(trainer.weights()["w"], w, atol=1e-5)
@@ -49,8 +57,9 @@ def test_lamb_follows_its_paper():
 
 def slope_trainer(lr=1, groups=None, **options):
     """Each update lowers ``a`` and ``b`` by their rates."""
-    one = np.zeros(1, np.float32)
-    model = make_model("(float[n] x) => (float[n] y) { z = Add(x, a) y = Add(z, b) }", a=one, b=one)
+    zero = np.zeros(1, np.float32)
+    graph = "(float[n] x) => (float[n] y) { z = Add(x, a) y = Add(z, b) }"
+    model = make_model(graph, a=zero, b=zero)
     return whaam.Trainer(model, loss="y", optimizer=whaam.SGD(lr=lr, groups=groups), **options)
 
 
@@ -68,7 +77,8 @@ ONE = {"x": np.zeros(1, np.float32)}
 )
 @pytest.mark.parametrize("data", [{"x": np.zeros(3, np.float32)}, [ONE] * 3])
 def test_schedules_count_updates(schedule, rates, data):
-    trainer, seen = slope_trainer(schedule=schedule, accumulate=2), [0]
+    trainer = slope_trainer(schedule=schedule, accumulate=2)
+    seen = [0]
     trainer.fit(
         data, epochs=4, batch_size=1, callback=lambda _: seen.append(trainer.weights()["a"][0])
     )
@@ -93,7 +103,9 @@ def test_groups_keep_their_ratio_to_the_rate():
 
 @pytest.mark.parametrize("case", LOSSES[:7], ids=lambda case: case[0])
 def test_gradient_models_take_the_losses(case):
-    loss, feed = getattr(whaam, case[0])("y", **case[1]), {"x": X} | case[2]
+    name, settings, inputs = case
+    loss = getattr(whaam, name)("y", **settings)
+    feed = {"x": X} | inputs
     written = whaam.grad(MODEL, of=loss, wrt=["w"]).to_bytes()
     expected = whaam.Trainer(MODEL, loss=loss).gradients(feed)["w"]
     np.testing.assert_allclose(run_in_onnxruntime(written, feed)["grad/w"], expected, atol=1e-6)
@@ -102,7 +114,8 @@ def test_gradient_models_take_the_losses(case):
 def test_f1_is_scikit_learns():
     from sklearn.metrics import f1_score
 
-    x, labels = normal(50, 4), np.arange(50) % 3
+    x = normal(50, 4)
+    labels = np.arange(50) % 3
     trainer = whaam.Trainer(linear(), loss=whaam.CrossEntropy("y"))
     expected = f1_score(labels, trainer.run({"x": x})["y"].argmax(1), average="macro")
     assert trainer.evaluate({"x": x, "labels": labels})["f1"] == pytest.approx(expected)

@@ -101,7 +101,8 @@ def test_settings_and_statistics_do_not_train():
         y = Pow(scaled, power) }"""
     names = ["scale", "bias", "mean", "variance", "power", "unused"]
     model = make_model(graph, factor=np.float32(2), **dict.fromkeys(names, normal(2)))
-    trainable = [p.name for p in whaam.load(model).parameters if p.trainable]
+    parameters = whaam.load(model).parameters
+    trainable = [parameter.name for parameter in parameters if parameter.trainable]
     assert trainable == ["scale", "bias"]
 
 
@@ -165,7 +166,8 @@ def test_an_unknown_attribute_is_refused():
 
 
 def test_damaged_files_give_errors_or_run():
-    whole, rng = attention().SerializeToString(), np.random.default_rng(0)
+    whole = attention().SerializeToString()
+    rng = np.random.default_rng(0)
     refused = 0
     for _ in range(1500):
         damaged = bytearray(whole)
@@ -186,7 +188,8 @@ def large_session():
 
 
 def test_threads_share_a_session():
-    session, feeds = large_session(), [{"x": normal(20 + rows, 512)} for rows in range(24)]
+    session = large_session()
+    feeds = [{"x": normal(20 + rows, 512)} for rows in range(24)]
     want = [session.run(feed)["y"] for feed in feeds]
     with ThreadPoolExecutor(8) as pool:
         for got, expected in zip(pool.map(session.run, feeds), want, strict=True):
@@ -195,8 +198,9 @@ def test_threads_share_a_session():
 
 def test_other_threads_run_while_whaam_computes():
     model = make_model("(float[n, n] x) => (float[n, n] y) { y = MatMul(x, x) }")
-    session, feed = whaam.Session(model, device="reference"), {"x": normal(600, 600)}
-    worker, ticks = threading.Thread(target=session.run, args=[feed]), 0
+    session = whaam.Session(model, device="reference")
+    worker = threading.Thread(target=session.run, args=[{"x": normal(600, 600)}])
+    ticks = 0
     worker.start()
     while worker.is_alive():
         time.sleep(0.001)
@@ -206,11 +210,15 @@ def test_other_threads_run_while_whaam_computes():
 
 @pytest.mark.filterwarnings("ignore:.*fork")
 def test_a_forked_process_goes_on_working():
-    session, feed = large_session(), {"x": normal(64, 512)}
+    session = large_session()
+    feed = {"x": normal(64, 512)}
     want = session.run(feed)["y"]
-    if (child := os.fork()) == 0:
-        os._exit(int(not np.array_equal(session.run(feed)["y"], want)))
-    assert os.waitpid(child, 0)[1] == 0
+    child = os.fork()
+    if child == 0:
+        agrees = np.array_equal(session.run(feed)["y"], want)
+        os._exit(0 if agrees else 1)
+    _, child_status = os.waitpid(child, 0)
+    assert child_status == 0
 
 
 def test_a_level_signal_keeps_the_small_bins_of_its_window():

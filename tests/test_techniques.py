@@ -3,6 +3,7 @@
 import warnings
 
 import numpy as np
+import onnx
 import pytest
 import whaam
 from helpers import linear, make_model, normal, run_in_onnxruntime
@@ -14,8 +15,10 @@ def kernel_names(plan):
     return [kernel["name"] for kernel in plan["kernels"]]
 
 
-def count(names, start):
-    return sum(name.split("+")[0].split()[0] == start for name in names)
+def count(names, op):
+    """How many kernels start with ``op``. A name reads like ``MatMul 1x4x8x8+Add+Relu``."""
+    first_ops = [name.split("+")[0].split()[0] for name in names]
+    return first_ops.count(op)
 
 
 def check(model, feed):
@@ -23,11 +26,10 @@ def check(model, feed):
     expected = run_in_onnxruntime(model, feed)["y"]
     np.testing.assert_allclose(whaam.Session(model).run(feed)["y"], expected, rtol=1e-4, atol=1e-5)
     batch = feed | {"labels": normal(*expected.shape, seed=1)}
-    tuned, plain = (
-        whaam.Trainer(model, loss=whaam.MSE("y"), **options)
-        for options in [{}, {"device": "reference", "passes": False}]
-    )
-    found, wanted = tuned.gradients(batch), plain.gradients(batch)
+    tuned = whaam.Trainer(model, loss=whaam.MSE("y"))
+    plain = whaam.Trainer(model, loss=whaam.MSE("y"), device="reference", passes=False)
+    found = tuned.gradients(batch)
+    wanted = plain.gradients(batch)
     assert found.keys() == wanted.keys()
     scale = max(np.abs(gradient).max() for gradient in wanted.values())
     for name, gradient in wanted.items():
@@ -66,7 +68,8 @@ def test_attention(form):
     if form == "learned":
         mask[..., 0] = True
     names = check(model, {"x": normal(3, 2, 7, 4), "open": mask})
-    assert (count(names, "Attention"), count(names, "AttentionGrad")) == (1, 1)
+    assert count(names, "Attention") == 1
+    assert count(names, "AttentionGrad") == 1
 
 
 def test_grouped_heads_are_not_copied():
@@ -82,8 +85,9 @@ def test_grouped_heads_are_not_copied():
     )
     feed = {"q": normal(1, 6, 5, 4), "x": normal(1, 2, 5, 4)}
     assert count(check(model, feed), "Attention") == 1
-    kernels = whaam.Session(model).plan(feed)["kernels"]
-    assert not any({"repeat", "regroup"} & set(kernel["nodes"]) for kernel in kernels)
+    for kernel in whaam.Session(model).plan(feed)["kernels"]:
+        assert "repeat" not in kernel["nodes"]
+        assert "regroup" not in kernel["nodes"]
 
 
 NORMS = {
@@ -185,7 +189,8 @@ def test_updates_in_epilogues_and_on_rows_are_the_plain_ones():
         w=normal(8, 20),
         v=normal(20, 8),
     )
-    tuned, plain = (whaam.Trainer(model, loss=whaam.MSE("y"), passes=p) for p in (True, False))
+    tuned = whaam.Trainer(model, loss=whaam.MSE("y"), passes=True)
+    plain = whaam.Trainer(model, loss=whaam.MSE("y"), passes=False)
     assert sum(name.endswith("+Adam") for name in kernel_names(tuned.plan(batch))) == 2
     for _ in range(3):
         assert tuned.step(batch)["loss"] == pytest.approx(plain.step(batch)["loss"], rel=1e-5)
@@ -198,9 +203,8 @@ def test_nothing_is_differentiated_before_the_first_trained_layer():
         "(float[n, 4] x) => (float[n, 3] y) { a = MatMul(x, c) b = Tanh(a) y = MatMul(b, w) }",
         w=normal(5, 3),
     )
-    frozen = make_model("() => (float[4, 5] c) { c = Constant<value = float {0}>() }").graph.node[0]
-    frozen.attribute[0].t.CopyFrom(make_model("() => () {}", c=normal(4, 5)).graph.initializer[0])
-    model.graph.node.insert(0, frozen)
+    frozen = onnx.numpy_helper.from_array(normal(4, 5), "c")
+    model.graph.node.insert(0, onnx.helper.make_node("Constant", [], ["c"], value=frozen))
     assert count(check(model, {"x": normal(6, 4)}), "MatMul") == 3
 
 

@@ -1,5 +1,6 @@
 """Tokenizers, chat templates, and decoders as they are published."""
 
+import itertools
 import json
 
 import numpy as np
@@ -26,7 +27,8 @@ def tokenizer(tmp_path):
     def start(kind):
         return {"SpecialToken": {"id": "<start>", "type_id": kind}}
 
-    first, second = ({"Sequence": {"id": name, "type_id": kind}} for kind, name in enumerate("AB"))
+    first = {"Sequence": {"id": "A", "type_id": 0}}
+    second = {"Sequence": {"id": "B", "type_id": 1}}
     special = {"<start>": {"id": "<start>", "ids": [2], "tokens": ["<start>"]}}
     description = {
         "model": {
@@ -69,7 +71,8 @@ def branch(keys, name):
         x = Unsqueeze(sum, one)  new = MatMul(x, key)  {name}_present = {keys}
         turned = Transpose<perm=[0, 1, 3, 2]>({name}_present)  scores = MatMul(x, turned)
         total = Shape<start=2, end=3>({name}_present)  count = Squeeze(total)  before = Range(zero, count, step)
-        own = Unsqueeze(position_ids, axes)  later = Greater(before, own)  kept = Where(later, low, scores)
+        query_position = Unsqueeze(position_ids, axes)  later = Greater(before, query_position)
+        kept = Where(later, low, scores)
         shares = Softmax(kept)  seen = MatMul(shares, {name}_present)  both = Add(seen, x)
         flat = Squeeze(both, one)  logits = MatMul(flat, out)
     }}"""
@@ -78,7 +81,8 @@ def branch(keys, name):
 def decoder(folder):
     """Two branches under an If, as Optimum merges them."""
     inputs = "int64[n, t] input_ids, int64[n, all] attention_mask, int64[n, t] position_ids, float[n, 1, p, 8] past, bool[1] use_cache_branch"
-    cached, first = branch("Concat<axis=2>(past, new)", "cached"), branch("Identity(new)", "first")
+    cached = branch("Concat<axis=2>(past, new)", "cached")
+    first = branch("Identity(new)", "first")
     body = f"logits, present = If<then_branch={cached}, else_branch={first}>(use_cache_branch)"
     numbers = {
         "one": np.array([1]),
@@ -94,6 +98,7 @@ def decoder(folder):
 
 
 def decode(path, tokens, past=None):
+    """The logits and the new KV cache, from ONNX Runtime."""
     before = 0 if past is None else past.shape[2]
     feed = {
         "input_ids": np.array([tokens]),
@@ -102,7 +107,21 @@ def decode(path, tokens, past=None):
         "past": np.zeros((1, 1, 0, 8), np.float32) if past is None else past,
         "use_cache_branch": np.array([past is not None]),
     }
-    return run_in_onnxruntime(path, feed).values()
+    outputs = run_in_onnxruntime(path, feed)
+    return outputs["logits"], outputs["present"]
+
+
+def generate(path, prompt):
+    """Greedy decoding, up to the end token or nine tokens."""
+    end = WORDS.index("<end>")
+    tokens = prompt
+    past = None
+    written = []
+    while end not in written and len(written) < 9:
+        logits, past = decode(path, tokens, past)
+        tokens = [logits[0, -1].argmax()]
+        written += tokens
+    return written
 
 
 def expected_loss(path, *examples):
@@ -110,18 +129,17 @@ def expected_loss(path, *examples):
     losses = []
     for example in examples:
         tokens = ids(example.lower())
-        logits = next(iter(decode(path, tokens)))[0]
-        learnt = [at for at, word in enumerate(example.split()) if word.isupper()]
-        losses += [
-            np.logaddexp.reduce(logits[at - 1]) - logits[at - 1, tokens[at]] for at in learnt
-        ]
+        logits, _ = decode(path, tokens)
+        for position, word in enumerate(example.split()):
+            if word.isupper():
+                scores = logits[0, position - 1]
+                losses.append(np.logaddexp.reduce(scores) - scores[tokens[position]])
     return np.mean(losses)
 
 
 def chat(*turns):
-    return [
-        {"role": ["user", "assistant"][at % 2], "content": text} for at, text in enumerate(turns)
-    ]
+    roles = itertools.cycle(["user", "assistant"])
+    return [{"role": next(roles), "content": text} for text in turns]
 
 
 @pytest.mark.parametrize(
@@ -149,47 +167,31 @@ def chat(*turns):
     ],
 )
 def test_only_what_is_learnt_counts(tokenizer, records, examples):
-    model, data = decoder(tokenizer), write_records(tokenizer / "data.jsonl", *records)
-    found, loss = (
-        result("eval", model, "--data", data, "--tokenizer", tokenizer),
-        expected_loss(model, *examples),
-    )
-    assert (found["loss"], found["perplexity"]) == pytest.approx((loss, np.exp(loss)), rel=1e-5)
+    model = decoder(tokenizer)
+    data = write_records(tokenizer / "data.jsonl", *records)
+    found = result("eval", model, "--data", data, "--tokenizer", tokenizer)
+    loss = expected_loss(model, *examples)
+    assert found["loss"] == pytest.approx(loss, rel=1e-5)
+    assert found["perplexity"] == pytest.approx(np.exp(loss), rel=1e-5)
 
 
 @pytest.mark.parametrize("options", [[], ["--lora", 8, "--lora-targets", "*"]])
 def test_a_merged_decoder_learns_for_both_branches(tokenizer, options):
     taught = {"a b": "k j i h", "c": "d e"}
-    data = write_records(
-        tokenizer / "data.jsonl", *({"prompt": p, "completion": c} for p, c in taught.items())
-    )
-    model, out = decoder(tokenizer), tokenizer / "out.onnx"
-    trained = result(
-        "train",
-        model,
-        "--data",
-        data,
-        "--tokenizer",
-        tokenizer,
-        "--out",
-        out,
-        "--lr",
-        0.05,
-        "--epochs",
-        120,
-        *options,
-    )
+    records = [{"prompt": prompt, "completion": answer} for prompt, answer in taught.items()]
+    data = write_records(tokenizer / "data.jsonl", *records)
+    model = decoder(tokenizer)
+    out = tokenizer / "out.onnx"
+    command = ["train", model, "--data", data, "--tokenizer", tokenizer, "--out", out]
+    trained = result(*command, "--lr", 0.05, "--epochs", 120, *options)
     assert result("eval", out, "--data", data)["loss"] == pytest.approx(trained["loss"], abs=1e-5)
     onnx.checker.check_model(out, full_check=True)
-    before, after = onnx.load(model).graph, onnx.load(out).graph
-    assert (after.input, after.output) == (before.input, before.output)
-    for prompt, completion in taught.items():
-        tokens, past, written = ids(f"<start> {prompt}"), None, []
-        while 0 not in written and len(written) < 9:
-            logits, past = decode(out, tokens, past)
-            tokens = [logits[0, -1].argmax()]
-            written += tokens
-        assert written == ids(f"{completion} <end>")
+    before = onnx.load(model).graph
+    after = onnx.load(out).graph
+    assert after.input == before.input
+    assert after.output == before.output
+    for prompt, answer in taught.items():
+        assert generate(out, ids(f"<start> {prompt}")) == ids(f"{answer} <end>")
 
 
 def test_a_batch_needs_only_tokens_and_a_mask(tmp_path):
@@ -220,17 +222,8 @@ def test_pairs_are_truncated_counted_and_padded(tokenizer):
         ["a b c d e f", "a"],
         ["g h", "zebra"],
     )
-    done = call(
-        "run",
-        tokenizer / "pooled.onnx",
-        "--data",
-        data,
-        "--tokenizer",
-        tokenizer / "tokenizer.json",
-        "--max-length",
-        7,
-        "--json",
-    )
+    options = ["--tokenizer", tokenizer / "tokenizer.json", "--max-length", 7, "--json"]
+    done = call("run", tokenizer / "pooled.onnx", "--data", data, *options)
     assert "1 of 2 examples were truncated to 7 tokens" in done.stderr
     feed = {
         "input_ids": np.array(
@@ -246,26 +239,15 @@ def test_pairs_are_truncated_counted_and_padded(tokenizer):
 
 def test_a_text_classifier_carries_its_tokenizer(tokenizer):
     rng = np.random.default_rng(0)
-    texts = [
-        " ".join(rng.choice([*"abc", "=1"] if at % 2 else [*"def"], rng.integers(1, 9)))
-        for at in range(60)
-    ]
+    texts = []
+    for index in range(60):
+        words = ["a", "b", "c", "=1"] if index % 2 else ["d", "e", "f"]
+        texts.append(" ".join(rng.choice(words, rng.integers(1, 9))))
     data = write_table(tokenizer / "data.csv", ["Review", "Mood"], texts, ["sad", "<b>glad"] * 30)
-    model, out, page = encoder(tokenizer), tokenizer / "out.onnx", tokenizer / "report.html"
-    command = [
-        "train",
-        model,
-        "--data",
-        data,
-        "--label",
-        "mood",
-        "--out",
-        out,
-        "--lr",
-        0.05,
-        "--epochs",
-        10,
-    ]
+    out = tokenizer / "out.onnx"
+    page = tokenizer / "report.html"
+    command = ["train", encoder(tokenizer), "--data", data, "--label", "mood", "--out", out]
+    command += ["--lr", 0.05, "--epochs", 10]
     assert "needs a tokenizer" in call(*command, "--head", "auto", status=1).stderr
     assert "--head auto" in call(*command, "--tokenizer", tokenizer, status=1).stderr
     call(
@@ -276,7 +258,9 @@ def test_a_text_classifier_carries_its_tokenizer(tokenizer):
     (tokenizer / "tokenizer.json").unlink()
     assert result("eval", out, "--data", data)["f1"] == 1
     for row, text in zip(rows("run", out, "--data", data, "--batch-size", 7), texts, strict=True):
-        assert (row["Review"], row["class"]) == ("'" * text.startswith("=") + text, row["Mood"])
+        # The quote keeps a spreadsheet from running the text as a formula.
+        assert row["Review"] == (f"'{text}" if text.startswith("=") else text)
+        assert row["class"] == row["Mood"]
         assert float(row[f"probability_{row['Mood']}"]) > 0.5
 
 
@@ -284,7 +268,8 @@ def test_each_call_of_a_custom_loss_takes_its_own_column(tokenizer):
     model = whaam.load(encoder(tokenizer)).with_head("auto")
 
     def loss(b):
-        one, other = (b.call(model, prefix=prefix)["embedding"] for prefix in ("a/", "b/"))
+        one = b.call(model, prefix="a/")["embedding"]
+        other = b.call(model, prefix="b/")["embedding"]
         return whaam.MSE(one, labels=other)
 
     for others, is_zero in [(["b a", "c"], True), (["a", "c"], False)]:

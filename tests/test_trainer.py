@@ -26,19 +26,21 @@ def binary_cross_entropy(z, labels):
 def differences(formula, weights):
     """The gradient of ``formula(X @ w + b)`` by central differences in float64."""
 
-    def at(name, shift):
+    def loss_at(name, shift):
         moved = {key: value.astype(np.float64) for key, value in weights.items()}
         moved[name] += shift
         return formula(X @ moved["w"] + moved["b"])
 
     def gradient(name, value):
         shifts = np.eye(value.size).reshape(-1, *value.shape) * 1e-6
-        return np.reshape([(at(name, s) - at(name, -s)) / 2e-6 for s in shifts], value.shape)
+        slopes = [(loss_at(name, shift) - loss_at(name, -shift)) / 2e-6 for shift in shifts]
+        return np.reshape(slopes, value.shape)
 
     return {name: gradient(name, value) for name, value in weights.items()}
 
 
-SOFT, FLAGS = np.abs(np.tanh(normal(5, 3))), np.array([0, 1, 1, 0, 1])
+SOFT = np.abs(np.tanh(normal(5, 3)))
+FLAGS = np.array([0, 1, 1, 0, 1])
 WEIGHTED = whaam.CrossEntropy("y", weight=np.array([1, 2, 0.5]), label_smoothing=0.2)
 
 
@@ -61,7 +63,8 @@ WEIGHTED = whaam.CrossEntropy("y", weight=np.array([1, 2, 0.5]), label_smoothing
     ],
 )
 def test_losses_and_their_gradients(model, loss, labels, formula):
-    trainer, weights = whaam.Trainer(model, loss=loss), stored_weights(model)
+    trainer = whaam.Trainer(model, loss=loss)
+    weights = stored_weights(model)
     batch = {"x": X} if labels is None else {"x": X, "labels": labels}
     want = formula(X @ weights["w"] + weights["b"])
     assert trainer.evaluate(batch)["loss"] == pytest.approx(want, rel=1e-5)
@@ -73,7 +76,8 @@ def test_losses_and_their_gradients(model, loss, labels, formula):
 
 def test_classes_may_lie_on_any_axis_and_labels_have_any_name():
     model = make_model("(float[n, 3, t] x) => (float[n, 3, t] y) { y = Mul(x, w) }", w=normal(3, 1))
-    x, labels = normal(2, 3, 4), np.arange(8).reshape(2, 4) % 3
+    x = normal(2, 3, 4)
+    labels = np.arange(8).reshape(2, 4) % 3
     trainer = whaam.Trainer(model, loss=whaam.CrossEntropy("y", axis=1, labels="tags"))
     rows = (x * normal(3, 1)).transpose(0, 2, 1).reshape(8, 3)
     metrics = trainer.evaluate({"x": x, "tags": labels})
@@ -81,21 +85,29 @@ def test_classes_may_lie_on_any_axis_and_labels_have_any_name():
     assert metrics["accuracy"] == np.mean(rows.argmax(1) == labels.ravel())
 
 
-def sgd(o, lr, w, g, state, step):
-    g = g + o.weight_decay * w
-    state["v"] = g if step == 1 else o.momentum * state["v"] + (1 - o.dampening) * g
-    return w - lr * (g + o.momentum * state["v"] if o.nesterov else state["v"])
-
-
-def adam(o, lr, w, g, state, step):
-    if isinstance(o, whaam.AdamW):
-        w = w * (1 - lr * o.weight_decay)
+def sgd(settings, lr, weight, gradient, state, step):
+    gradient = gradient + settings.weight_decay * weight
+    if step == 1:
+        velocity = gradient
     else:
-        g = g + o.weight_decay * w
-    b1, b2 = o.betas
-    state["m"] = b1 * state.get("m", 0) + (1 - b1) * g
-    state["v"] = b2 * state.get("v", 0) + (1 - b2) * g * g
-    return w - lr * state["m"] / (1 - b1**step) / (np.sqrt(state["v"] / (1 - b2**step)) + o.eps)
+        velocity = settings.momentum * state["velocity"] + (1 - settings.dampening) * gradient
+    state["velocity"] = velocity
+    if settings.nesterov:
+        return weight - lr * (gradient + settings.momentum * velocity)
+    return weight - lr * velocity
+
+
+def adam(settings, lr, weight, gradient, state, step):
+    if isinstance(settings, whaam.AdamW):
+        weight = weight * (1 - lr * settings.weight_decay)
+    else:
+        gradient = gradient + settings.weight_decay * weight
+    beta1, beta2 = settings.betas
+    state["mean"] = beta1 * state.get("mean", 0) + (1 - beta1) * gradient
+    state["square"] = beta2 * state.get("square", 0) + (1 - beta2) * gradient * gradient
+    mean = state["mean"] / (1 - beta1**step)
+    square = state["square"] / (1 - beta2**step)
+    return weight - lr * mean / (np.sqrt(square) + settings.eps)
 
 
 @pytest.mark.parametrize("options", [{}, {"passes": False}, {"device": "reference"}])
@@ -111,12 +123,14 @@ def adam(o, lr, w, g, state, step):
 )
 def test_optimizers_follow_their_formulas(optimizer, update, options):
     trainer = whaam.Trainer(linear(), loss=whaam.CrossEntropy("y"), optimizer=optimizer, **options)
-    weights, states = stored_weights(linear()), {"w": {}, "b": {}}
+    weights = stored_weights(linear())
+    states = {"w": {}, "b": {}}
     for step in range(1, 21):
         if step == 10:
             trainer.lr /= 2
-        for name, g in differences(cross_entropy, weights).items():
-            weights[name] = update(optimizer, trainer.lr, weights[name], g, states[name], step)
+        for name, gradient in differences(cross_entropy, weights).items():
+            state = states[name]
+            weights[name] = update(optimizer, trainer.lr, weights[name], gradient, state, step)
         trainer.step(BATCH)
     for name, got in trainer.weights().items():
         np.testing.assert_allclose(got, weights[name], rtol=1e-4, atol=1e-5)
@@ -133,7 +147,8 @@ def test_optimizers_follow_their_formulas(optimizer, update, options):
     ],
 )
 def test_a_failed_step_changes_nothing(change, message):
-    troubled, calm = (whaam.Trainer(linear(), loss=whaam.CrossEntropy("y")) for _ in range(2))
+    troubled = whaam.Trainer(linear(), loss=whaam.CrossEntropy("y"))
+    calm = whaam.Trainer(linear(), loss=whaam.CrossEntropy("y"))
     for _ in range(2):
         with pytest.raises(whaam.Error, match=message):
             troubled.step(BATCH | change)
@@ -150,19 +165,22 @@ def test_a_batch_without_counted_labels_has_no_loss():
 
 def test_the_export_is_the_users_file_with_new_weights(tmp_path):
     original = onnx.load(DIGITS / "model.onnx")
-    original.doc_string, original.graph.node[0].doc_string = "About", "A node"
+    original.doc_string = "About"
+    original.graph.node[0].doc_string = "A node"
     onnx.helper.set_model_props(original, {"licence": "mine"})
     path = tmp_path / "model.onnx"
     onnx.save(
         onnx.ModelProto.FromString(original.SerializeToString()), path, save_as_external_data=True
     )
-    model, test = whaam.load(path), digits("test")
+    model = whaam.load(path)
+    test = digits("test")
     trainer = whaam.Trainer(model, loss=whaam.CrossEntropy("logits"))
     trainer.step(test)
     trainer.export(path)
 
     onnx.checker.check_model(path, full_check=True)
-    exported, feed = onnx.load(path), {"pixels": test["pixels"]}
+    exported = onnx.load(path)
+    feed = {"pixels": test["pixels"]}
     want = run_in_onnxruntime(exported, feed)["logits"]
     np.testing.assert_allclose(trainer.run(feed)["logits"], want, atol=1e-5)
     np.testing.assert_equal(stored_weights(exported), trainer.weights())
@@ -175,7 +193,8 @@ def test_the_export_is_the_users_file_with_new_weights(tmp_path):
 
 def test_weights_are_set_all_or_not_at_all(tmp_path):
     trainer = whaam.Trainer(DIGITS / "model.onnx", loss=whaam.CrossEntropy("logits"))
-    before, new = trainer.weights(), {"conv2.weight": normal(32, 16, 3, 3)}
+    before = trainer.weights()
+    new = {"conv2.weight": normal(32, 16, 3, 3)}
     with pytest.raises(whaam.Error, match=r"'head.bias': expected float32\[10\]"):
         trainer.set_weights(new | {"head.bias": normal(3)})
     np.testing.assert_equal(trainer.weights(), before)
@@ -191,7 +210,8 @@ def fitted(data, threads=2, **options):
     trainer = whaam.Trainer(
         DIGITS / "model.onnx", loss=whaam.CrossEntropy("logits"), threads=threads
     )
-    return trainer.fit(data, epochs=2, batch_size=100, **options), trainer.weights()
+    history = trainer.fit(data, epochs=2, batch_size=100, **options)
+    return history, trainer.weights()
 
 
 def test_fit_gives_the_same_bits_from_any_source_on_any_threads():
@@ -205,12 +225,23 @@ def test_fit_gives_the_same_bits_from_any_source_on_any_threads():
 
 def test_fit_takes_ready_batches_and_stops_when_told():
     data = digits("test")
-    batches = [{key: data[key][at : at + 100] for key in data} for at in range(0, 359, 100)]
-    np.testing.assert_equal(fitted(batches)[1], fitted(data, shuffle=False)[1])
+    batches = []
+    for start in range(0, 359, 100):
+        batches.append({name: column[start : start + 100] for name, column in data.items()})
+    _, from_batches = fitted(batches)
+    _, from_arrays = fitted(data, shuffle=False)
+    np.testing.assert_equal(from_batches, from_arrays)
+
+    steps = []
+
+    def stop_after_three(progress):
+        steps.append(progress["step"])
+        return len(steps) < 3
+
     for source in (batches, data):
-        seen = []
-        history, _ = fitted(source, callback=lambda at, seen=seen: seen.append(at) or len(seen) < 3)
-        assert [at["step"] for at in seen] == [1, 2, 3]
+        steps.clear()
+        history, _ = fitted(source, callback=stop_after_three)
+        assert steps == [1, 2, 3]
         assert len(history) == 1
     with pytest.raises(whaam.Error, match="epoch 2 got no batches"):
         fitted(iter(batches))

@@ -19,8 +19,9 @@ def ctc(y, labels, blank=0, lengths=None, frames=None):
 
 
 def divergence(y, labels, temperature):
-    own, target = ((x / temperature).flatten(0, 1).log_softmax(-1) for x in (y, labels))
-    return F.kl_div(own, target, reduction="batchmean", log_target=True) * temperature**2
+    student = (y / temperature).flatten(0, 1).log_softmax(-1)
+    teacher = (labels / temperature).flatten(0, 1).log_softmax(-1)
+    return F.kl_div(student, teacher, reduction="batchmean", log_target=True) * temperature**2
 
 
 FORMULAS = {
@@ -48,7 +49,8 @@ def train(optimizer, loss_of):
 
 
 def run(optimizer, settings, loss, options, inputs):
-    w, b = (torch.tensor(value, requires_grad=True) for value in WEIGHTS.values())
+    w = torch.tensor(WEIGHTS["w"], requires_grad=True)
+    b = torch.tensor(WEIGHTS["b"], requires_grad=True)
     given = {name: torch.tensor(value) for name, value in inputs.items()}
     losses = train(
         getattr(torch.optim, optimizer)([w, b], **settings),
@@ -62,12 +64,15 @@ class Fresh(nn.Module):
 
     def __init__(self):
         super().__init__()
-        self.embedding, self.head = nn.Embedding(40, 8), nn.Linear(8, 40, bias=False)
+        self.embedding = nn.Embedding(40, 8)
+        self.head = nn.Linear(8, 40, bias=False)
         self.blocks = nn.ModuleList(
             nn.ModuleDict({"norm": nn.LayerNorm(8), "query": nn.Linear(8, 8)}) for _ in range(2)
         )
-        self.conv, self.groups = nn.Conv1d(8, 8, 1), nn.GroupNorm(2, 8)
-        self.summary, self.head.weight = nn.Linear(8, 8), self.embedding.weight
+        self.conv = nn.Conv1d(8, 8, 1)
+        self.groups = nn.GroupNorm(2, 8)
+        self.summary = nn.Linear(8, 8)
+        self.head.weight = self.embedding.weight
         for layer in (self.conv, self.summary, *(block.query for block in self.blocks)):
             nn.init.zeros_(layer.bias)
 
@@ -81,9 +86,11 @@ class Fresh(nn.Module):
 
 def fresh():
     torch.manual_seed(0)
-    model, tokens = Fresh().eval(), torch.tensor(TOKENS)
+    model = Fresh().eval()
+    tokens = torch.tensor(TOKENS)
+    names = {"input_names": ["input_ids"], "output_names": ["y"]}
     for name in ("default", "legacy"):
-        path, names = HERE / f"{name}.onnx", {"input_names": ["input_ids"], "output_names": ["y"]}
+        path = HERE / f"{name}.onnx"
         torch.onnx.export(
             model, (tokens,), path, dynamo=name == "default", external_data=False, **names
         )
