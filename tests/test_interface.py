@@ -1,25 +1,25 @@
-"""The public interface equals its listing in tests/interface.
+"""The public interface equals its listings in tests/interface.
 
-A line that goes or changes there may break a caller. After an addition, run this file with
-UPDATE_INTERFACE=1.
+Each line of a listing is a promise to users, so lines may come but never go or change. After an
+addition, run this file with UPDATE_INTERFACE=1. An indented line belongs to the line above it.
 """
 
 import enum
-import html
 import inspect
-import json
 import os
 import re
-import subprocess
 from pathlib import Path
 
 import pytest
+import rust_interface
 import whaam
 import whaam.backend
 import whaam.popart
 from helpers import call
 
 LISTINGS = Path(__file__).parent / "interface"
+INDENT = "    "
+MODULES = (whaam, whaam.schedule, whaam.backend)
 # Users get these from whaam, and never construct them.
 HANDED_OUT = (
     whaam.Builder,
@@ -30,113 +30,159 @@ HANDED_OUT = (
 )
 
 
-def text_of(markup):
-    text = html.unescape(re.sub("<[^>]*>", "", markup)).replace("]pub", "] pub")
-    return re.sub(r"(?<=\() |, (?=\))", "", " ".join(text.split()))
+def indented(lines):
+    return [INDENT + line for line in lines]
 
 
-def rust():
-    """Rustdoc's pages hold what users see: with re-exported items, and without hidden ones."""
-    cargo = {"cwd": LISTINGS, "env": os.environ | {"RUSTDOCFLAGS": "--deny warnings"}}
-    subprocess.check_call(
-        ["cargo", "doc", "--locked", "--no-deps", "--all-features", "-pwhaam"], **cargo
-    )
-    about = ["cargo", "metadata", "--no-deps", "--format-version=1"]
-    metadata = json.loads(subprocess.check_output(about, **cargo))
-    package = next(own for own in metadata["packages"] if own["name"] == "whaam")
-    yield from (f"feature {name}" for name in package["features"])
-    folder = Path(metadata["target_directory"]) / "doc" / "whaam"
-    pages = re.findall(r'<li><a href="([^"#]+)">', (folder / "all.html").read_text())
-    for page in sorted(pages, key=lambda page: page.split(".")[1]):
-        markup = (folder / page).read_text().partition('id="blanket-implementations-list"')[0]
-        markup = re.sub(
-            r'<summary class="hideme">.*?</summary>|<a href="#" class="tooltip".*?</a>', "", markup
-        )
-        yield text_of(re.search(r'<pre class="rust item-decl">(.*?)</pre>', markup, re.S)[1])
-        for kind, header in re.findall(
-            r'<section id="(\w+)[^>]*>.*?class="code-header">(.*?)</h\d>', markup, re.S
-        ):
-            line = text_of(header)
-            is_promised = (
-                kind == "impl"
-                and " for " in line
-                and not re.search(r"Freeze|Unpin|Unwind|Structural", line)
-            )
-            if is_promised or line.startswith("pub "):
-                yield f"    {line}"
+def describe_call(name, function):
+    """The required parameters, and then a line for each optional one, so that more can be added.
 
-
-def signature(function):
-    """Types are left out, since they may widen."""
-    whole = inspect.signature(function)
-    parameters = [own.replace(annotation=own.empty) for own in whole.parameters.values()]
-    return str(whole.replace(parameters=parameters, return_annotation=whole.empty))
+    Types are left out, since they may widen.
+    """
+    required = []
+    optional = []
+    for position, parameter in enumerate(inspect.signature(function).parameters.values()):
+        parameter = parameter.replace(annotation=parameter.empty)
+        if parameter.default is parameter.empty:
+            required.append(parameter)
+        elif parameter.kind is parameter.KEYWORD_ONLY:
+            optional.append(f"keyword {parameter}")
+        else:
+            optional.append(f"argument {position}: {parameter}")
+    return [f"{name}{inspect.Signature(required)}", *indented(optional)]
 
 
 def is_ours(thing):
     return getattr(thing, "__module__", "").startswith("whaam")
 
 
-def members(kind):
-    for own in filter(is_ours, kind.__mro__):
-        yield from vars(own)
-        yield from inspect.get_annotations(own)
+def public_members(cls):
+    names = set(getattr(cls, "__members__", []))
+    for base in cls.__mro__:
+        if is_ours(base):
+            names.update(vars(base), inspect.get_annotations(base))
+    return sorted(name for name in names if not name.startswith("_"))
 
 
 def describe(name, thing):
-    if inspect.isclass(thing):
-        has_arguments = is_ours(thing.__init__) and not issubclass(thing, (enum.Enum, *HANDED_OUT))
-        yield f"class {name}{signature(thing) if has_arguments else ''}"
-        names = set(members(thing)) | set(getattr(thing, "__members__", []))
-        for member in sorted(own for own in names if not own.startswith("_")):
-            value = getattr(thing, member, None)
-            yield f"    {member}{signature(value) if inspect.isroutine(value) else ''}"
+    if inspect.isroutine(thing):
+        return describe_call(name, thing)
+    return [name]
+
+
+def describe_class(name, cls):
+    if is_ours(cls.__init__) and not issubclass(cls, (enum.Enum, *HANDED_OUT)):
+        lines = describe_call(f"class {name}", cls)
     else:
-        yield name + (signature(thing) if inspect.isroutine(thing) else "")
+        lines = [f"class {name}"]
+    for member in public_members(cls):
+        lines += indented(describe(member, getattr(cls, member, None)))
+    return lines
 
 
-def listing_of(*modules):
+def list_modules(*modules):
+    lines = []
     for module in modules:
         for name in sorted(module.__all__):
-            yield from describe(f"{module.__name__}.{name}", getattr(module, name))
+            thing = getattr(module, name)
+            if inspect.isclass(thing):
+                lines += describe_class(f"{module.__name__}.{name}", thing)
+            else:
+                lines += describe(f"{module.__name__}.{name}", thing)
+    return lines
 
 
-def python():
-    return listing_of(whaam, whaam.schedule, whaam.backend)
+# In a help page: a flag with its value, and all the text up to the next flag.
+OPTION = re.compile(r"^ {2,6}((?:-\w, )?--\S+(?: <\S+)?)(.*?)(?=^ {2,6}-|\Z)", re.M | re.S)
 
 
-def popart():
-    return listing_of(whaam.popart)
+def describe_option(flag, help_text):
+    help_text = " ".join(help_text.split())
+    defaults = re.findall(r"\[default: [^]]*\]", help_text)
+    lines = [" ".join([flag, *defaults])]
+    for values in re.findall(r"\[possible values: ([^]]*)\]", help_text):
+        lines += indented(values.split(", "))
+    return lines
 
 
-def command():
+def list_command():
+    lines = []
     commands = call("-h").stdout.partition("Commands:")[2].partition("Options:")[0]
     for name in re.findall(r"^  (?!help)(\w+)", commands, re.M):
         page = call(name, "-h").stdout
-        yield re.search("Usage: (.*)", page)[1]
-        for flag, meaning in re.findall(
-            r"^ {2,6}((?:-\w, )?--\S+(?: <\S+)?)(.*?)(?=^ {2,6}-|\Z)", page, re.M | re.S
-        ):
-            facts = re.findall(r"\[(?:default|possible values): [^]]*\]", " ".join(meaning.split()))
-            yield " ".join([f"    {flag}", *facts])
+        lines.append(re.search("Usage: (.*)", page)[1])
+        for flag, help_text in OPTION.findall(page):
+            lines += indented(describe_option(flag, help_text))
+    return lines
 
 
-@pytest.mark.parametrize("lines", [rust, python, popart, command])
-def test_the_interface_is_as_listed(lines):
-    path, found = LISTINGS / f"{lines.__name__}.txt", list(lines())
-    if os.environ.get("UPDATE_INTERFACE"):
-        path.write_text("".join(f"{line}\n" for line in found))
-    assert found == path.read_text().splitlines()
+LISTERS = {
+    "rust": rust_interface.list_crate,
+    "python": lambda: list_modules(*MODULES),
+    "popart": lambda: list_modules(whaam.popart),
+    "command": list_command,
+}
+
+
+def promises(lines):
+    """Each line behind those that it belongs to, as in ``whaam train ... > --json``."""
+    found = []
+    owners = []
+    for line in lines:
+        text = line.lstrip()
+        depth = (len(line) - len(text)) // len(INDENT)
+        owners = [*owners[:depth], text]
+        found.append(" > ".join(owners))
+    return found
+
+
+def check_listing(path, lines, update):
+    listed = path.read_text().splitlines()
+    kept = set(promises(lines))
+    broken = [promise for promise in promises(listed) if promise not in kept]
+    if broken:
+        heading = f"These lines of {path.name} are gone or changed, which may break a caller:"
+        advice = "Restore them in the code. Only an unreleased line may be deleted, and by hand."
+        pytest.fail("\n".join([heading, *indented(broken), advice]), pytrace=False)
+    if update:
+        path.write_text("".join(f"{line}\n" for line in lines))
+    else:
+        assert lines == listed, "The interface grew. List it by running with UPDATE_INTERFACE=1."
+
+
+@pytest.mark.parametrize("name", LISTERS)
+def test_the_interface_is_as_listed(name):
+    update = bool(os.environ.get("UPDATE_INTERFACE"))
+    check_listing(LISTINGS / f"{name}.txt", LISTERS[name](), update)
+
+
+def test_an_update_adds_lines_and_never_drops_one(tmp_path):
+    path = tmp_path / "listing.txt"
+    path.write_text("train\n    --json\n")
+    grown = ["train", "    --json", "run", "    --json"]
+    with pytest.raises(AssertionError, match="UPDATE_INTERFACE=1"):
+        check_listing(path, grown, update=False)
+    check_listing(path, grown, update=True)
+    with pytest.raises(pytest.fail.Exception, match="run > --json"):
+        check_listing(path, grown[:-1], update=True)
+    assert path.read_text().splitlines() == grown
 
 
 def test_each_public_python_item_has_a_docstring():
-    things = [
-        getattr(own, name) for own in (whaam, whaam.schedule, whaam.backend) for name in own.__all__
-    ]
-    for kind in list(filter(inspect.isclass, things)):
-        things += [getattr(kind, own, None) for own in members(kind) if not own.startswith("_")]
-    documented = [own for own in things if callable(own) or isinstance(own, property)]
-    assert [own for own in documented if not inspect.getdoc(own)] == []
+    things = {}
+    for module in MODULES:
+        for name in module.__all__:
+            thing = getattr(module, name)
+            things[f"{module.__name__}.{name}"] = thing
+            if inspect.isclass(thing):
+                for member in public_members(thing):
+                    things[f"{module.__name__}.{name}.{member}"] = getattr(thing, member, None)
+    undocumented = []
+    for name, thing in things.items():
+        can_have_docstring = callable(thing) or isinstance(thing, property)
+        if can_have_docstring and not inspect.getdoc(thing):
+            undocumented.append(name)
+    assert undocumented == []
 
 
 @pytest.mark.parametrize("shell", ["bash", "zsh", "fish", "powershell"])
