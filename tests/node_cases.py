@@ -44,8 +44,8 @@ def assert_same(got, want, rtol, atol):
         np.testing.assert_allclose([got[key] for key in want], list(want.values()), rtol, atol)
     elif isinstance(want, list):
         assert isinstance(got, list)
-        for pair in zip(got, want, strict=True):
-            assert_same(*pair, rtol, atol)
+        for got_item, want_item in zip(got, want, strict=True):
+            assert_same(got_item, want_item, rtol, atol)
     elif want.dtype.kind in "OU":
         assert (got.dtype, got.tolist()) == (object, want.tolist())
     else:
@@ -53,5 +53,6 @@ def assert_same(got, want, rtol, atol):
         if want.dtype.name == "bfloat16":
             rtol = max(rtol, 2**-6)
         if want.dtype.kind not in "biufc" or "float8" in want.dtype.name:
-            got, want = got.astype(np.float32), want.astype(np.float32)
+            got = got.astype(np.float32)
+            want = want.astype(np.float32)
         np.testing.assert_allclose(got, want, rtol=rtol, atol=atol)

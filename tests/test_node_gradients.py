@@ -1,19 +1,22 @@
 """The gradient of each of ONNX's node tests, against finite differences in float64."""
 
-import re
-
 import numpy as np
 import onnx
-import whaam
+import pytest
+from excuses import as_parameters, unused_excuses
 from node_cases import all_cases, expected_of, feed_of
 from onnx import helper, numpy_helper
 from slopes import check_slopes, is_float
 
-RANDOM = r"bernoulli|training_dropout|random"
-# test_quantized.py checks the rule of what rounds, and bits have no slope.
-ROUNDING = r"(dynamic)?quantizelinear|bitcast"
-# Its items differ in rank, so that no tensor can be taken out; test_control.py has its like.
-RAGGED = r"loop16_seq_none"
+EXCUSES = {
+    r"bernoulli.*|training_dropout.*": "Each run draws new numbers, so a difference is no slope.",
+    r"dynamicquantizelinear(_max_adjusted|_min_adjusted|_zero_input)?": (
+        "Its scale counts as a constant, by the rule that test_quantized.py checks."
+    ),
+    r"loop16_seq_none": (
+        "Its items differ in rank, so no tensor can be taken out. test_control.py has its like."
+    ),
+}
 # It divides by a deviation near zero, which magnifies the rounding of float32 past any slope.
 SINGULAR = "mvn_zero_variance"
 FEWEST_CHECKED = 1600
@@ -24,73 +27,97 @@ def declared(name, array):
     return helper.make_tensor_value_info(name, code, array.shape)
 
 
-def with_tensors_only(case):
-    """The model and its feed, with each item of a sequence apart, and only float outputs."""
-    model, feed, outputs = onnx.ModelProto(), feed_of(case), {}
-    model.CopyFrom(case.model)
-    graph = model.graph
+def holds_floats(value):
+    if isinstance(value, list):
+        return any(is_float(item) for item in value)
+    return is_float(value)
+
+
+def has_gradients(case):
+    takes_floats = any(holds_floats(value) for value in feed_of(case).values())
+    return takes_floats and any(holds_floats(value) for value in expected_of(case).values())
+
+
+def unpack_inputs(graph, feed):
+    """Feeds the tensors of each sequence or optional singly, and puts it together in the graph."""
     for info in list(graph.input):
-        value, kind = feed[info.name], info.type.WhichOneof("value")
-        if kind == "tensor_type" or not (is_float(value) or (isinstance(value, list) and value)):
+        value = feed[info.name]
+        kind = info.type.WhichOneof("value")
+        if kind == "tensor_type":
             continue
-        items = value if isinstance(value, list) else [value]
-        names = [f"{info.name}/{at}" for at in range(len(items))]
+        if isinstance(value, list) and value:
+            items = value
+            ops = ["SequenceConstruct"]
+        elif is_float(value):
+            items = [value]
+            ops = []
+        else:
+            continue
+        if kind == "optional_type":
+            ops.append("Optional")
+
         graph.input.remove(info)
-        graph.input.extend(map(declared, names, items))
         del feed[info.name]
-        feed |= zip(names, items, strict=True)
-        steps = ["SequenceConstruct"] * isinstance(value, list) + ["Optional"] * (
-            "optional" in kind
-        )
-        for step in steps:
-            graph.node.append(helper.make_node(step, names, [f"{info.name}/{step}"]))
+        names = [f"{info.name}/{index}" for index in range(len(items))]
+        for name, item in zip(names, items, strict=True):
+            graph.input.append(declared(name, item))
+            feed[name] = item
+        for op in ops:
+            graph.node.append(helper.make_node(op, names, [f"{info.name}/{op}"]))
             names = graph.node[-1].output
         graph.node.append(helper.make_node("Identity", names, [info.name]))
-    for name, value in expected_of(case).items():
-        if value is not None and not isinstance(value, dict):
-            graph.node.append(helper.make_node("OptionalGetElement", [name], [f"{name}/value"]))
-        if isinstance(value, list):
-            for at, item in enumerate(value):
-                position, own = f"{name}/position{at}", f"{name}/item{at}"
-                graph.initializer.append(numpy_helper.from_array(np.array(at), position))
-                graph.node.append(
-                    helper.make_node("SequenceAt", [f"{name}/value", position], [own])
-                )
-                outputs[own] = item
-        else:
-            outputs[f"{name}/value"] = value
+
+
+def unpack_outputs(graph, expected):
+    """Makes the outputs the float tensors alone, taken out of their sequences and optionals."""
+    tensors = {}
+    for name, value in expected.items():
+        if value is None or isinstance(value, dict):
+            continue
+        # OptionalGetElement passes on what is no optional.
+        content = f"{name}/value"
+        graph.node.append(helper.make_node("OptionalGetElement", [name], [content]))
+        if not isinstance(value, list):
+            tensors[content] = value
+            continue
+        for index, item in enumerate(value):
+            position = f"{name}/position{index}"
+            item_name = f"{name}/item{index}"
+            graph.initializer.append(numpy_helper.from_array(np.array(index), position))
+            graph.node.append(helper.make_node("SequenceAt", [content, position], [item_name]))
+            tensors[item_name] = item
     del graph.output[:]
-    graph.output.extend(declared(*output) for output in outputs.items() if is_float(output[1]))
-    return model, feed
+    for name, tensor in tensors.items():
+        if is_float(tensor):
+            graph.output.append(declared(name, tensor))
 
 
-def with_settings_stored(model, feed):
+def store_settings(graph, feed):
     """Real files store axes and shapes, which these tests feed."""
-    for info in list(model.graph.input):
+    for info in list(graph.input):
         value = feed[info.name]
         if isinstance(value, np.ndarray) and value.dtype.kind in "iub":
-            model.graph.input.remove(info)
-            model.graph.initializer.append(numpy_helper.from_array(feed.pop(info.name), info.name))
-    return model
+            graph.input.remove(info)
+            graph.initializer.append(numpy_helper.from_array(feed.pop(info.name), info.name))
 
 
-def check(case):
-    model, feed = with_tensors_only(case)
-    if not (any(map(is_float, feed.values())) and model.graph.output):
-        return 0
+GRADIENT_TESTS = as_parameters(filter(has_gradients, all_cases()), EXCUSES)
+
+
+@pytest.mark.parametrize("case", GRADIENT_TESTS)
+def test_gradients_match_finite_differences(case):
+    model = onnx.ModelProto()
+    model.CopyFrom(case.model)
+    feed = feed_of(case)
+    unpack_inputs(model.graph, feed)
+    unpack_outputs(model.graph, expected_of(case))
+    store_settings(model.graph, feed)
     dtype = np.float64 if SINGULAR in case.name else np.float32
-    return check_slopes(with_settings_stored(model, feed), feed, dtype)
+    with np.errstate(all="ignore"):
+        assert check_slopes(model, feed, dtype) > 0
 
 
-def test_gradients_match_finite_differences():
-    checked, failures = 0, {}
-    for case in all_cases():
-        if re.match(f"test_({RANDOM}|{ROUNDING}|{RAGGED})", case.name):
-            continue
-        try:
-            with np.errstate(all="ignore"):
-                checked += check(case) > 0
-        except (AssertionError, whaam.Error) as failure:
-            failures[case.name] = str(failure).splitlines()[0]
-    assert not failures
-    assert checked >= FEWEST_CHECKED
+def test_enough_gradients_are_checked():
+    checked = [test for test in GRADIENT_TESTS if not test.marks]
+    assert len(checked) >= FEWEST_CHECKED
+    assert unused_excuses(GRADIENT_TESTS, EXCUSES) == []
