@@ -68,16 +68,20 @@ def moved(x, factor, rng):
     return np.asarray(x, np.float32).astype(np.float64)
 
 
+def count_nans(outputs):
+    return sum(np.isnan(output).sum() for output in outputs.values())
+
+
 def point_near(feed, wrt, exact, rng):
-    """A float64 feed a little below or above ``feed``, whichever gives fewer NaNs."""
-    points = []
-    for factor in (0.98, 1.02):
-        points.append(feed | {name: moved(feed[name], factor, rng) for name in wrt})
-
-    def count_nans(point):
-        return sum(np.isnan(output).sum() for output in exact.run(point).values())
-
-    return min(points, key=count_nans)
+    """A float64 feed just below or above ``feed``, whichever gives fewer NaNs, and its outputs."""
+    below = feed | {name: moved(feed[name], 0.98, rng) for name in wrt}
+    above = feed | {name: moved(feed[name], 1.02, rng) for name in wrt}
+    outputs_below = exact.run(below)
+    if count_nans(outputs_below) > 0:
+        outputs_above = exact.run(above)
+        if count_nans(outputs_above) < count_nans(outputs_below):
+            return above, outputs_above
+    return below, outputs_below
 
 
 def check_slopes(model, feed, dtype=np.float32):
@@ -89,10 +93,10 @@ def check_slopes(model, feed, dtype=np.float32):
     rng = np.random.default_rng(0)
     wrt = [name for name, value in feed.items() if is_float(value)]
     exact = whaam.Session(retype(model, TensorProto.DOUBLE), device="reference")
-    point = point_near(feed, wrt, exact, rng)
+    point, outputs = point_near(feed, wrt, exact, rng)
     feed = point | {name: point[name].astype(dtype) for name in wrt}
     model = whaam.load(retype(model, helper.np_dtype_to_tensor_dtype(np.dtype(dtype))))
-    results = {name: y for name, y in exact.run(point).items() if is_float(y)}
+    results = {name: y for name, y in outputs.items() if is_float(y)}
     for output, y in results.items():
         cotangent = np.where(np.isfinite(y), rng.standard_normal(y.shape), 0).astype(dtype)
         derived = whaam.grad(model, of=output, wrt=wrt, cotangent="seed")
