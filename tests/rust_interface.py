@@ -15,7 +15,7 @@ from pathlib import Path
 ROOT = Path(__file__).parent.parent
 LISTER = ROOT / "tests" / "interface" / "lister"
 # The crates from which whaam re-exports.
-INNER_CRATES = ["whaam-edit", "whaam-ir"]
+INNER_CRATES = ["whaam-edit", "whaam-ir", "whaam-train"]
 # The compiler implements these by itself. Of such traits whaam promises only Send and Sync.
 UNPROMISED = re.compile(r"impl.*\b(Freeze|(Unsafe)?Unpin|(Ref)?UnwindSafe|Structural\w+) for ")
 TRAIT_IMPL = re.compile(r"impl\b.* for ")
