@@ -10,12 +10,14 @@ import numpy as np
 import whaam.popart as popart
 from numpy.typing import NDArray
 
-MASK, IGNORED = 0, -1
+# The token that hides another, and the label of a position that has no loss.
+MASK = 0
+IGNORED = -1
 
 
 @dataclass(frozen=True)
 class Sizes:
-    """Those of the model and of a step."""
+    """The sizes of the model and of a step."""
 
     vocabulary: int = 32
     length: int = 8
@@ -30,15 +32,18 @@ class Bert:
     """The model, with the inputs ``tokens`` and ``labels``."""
 
     def __init__(self, sizes: Sizes) -> None:
-        self.sizes, self.rng = sizes, np.random.default_rng(0)
+        self.sizes = sizes
+        self.rng = np.random.default_rng(0)
         self.builder = popart.Builder(opsets={"ai.onnx": 11, "ai.graphcore": 1})
-        self.onnx, self.graphcore = self.builder.aiOnnx, self.builder.aiGraphcore
+        self.onnx = self.builder.aiOnnx
+        self.graphcore = self.builder.aiGraphcore
         tokens = self.builder.addInputTensor("INT32", [sizes.batch, sizes.length], "tokens")
         labels = self.builder.addInputTensor("INT32", [sizes.batch * sizes.length], "labels")
 
         embedding = self.weight("embedding", sizes.vocabulary, sizes.width)
         positions = self.weight("positions", sizes.length, sizes.width)
         x = self.onnx.add([self.onnx.gather([embedding, tokens]), positions])
+        # From here on each token is a row, of all sentences alike.
         x = self.norm(self.reshape(x, -1, sizes.width))
         for layer in range(sizes.layers):
             with self.builder.nameScope(f"layer{layer}"), self.builder.virtualGraph(layer):
@@ -46,9 +51,8 @@ class Bert:
                 hidden = self.graphcore.gelu([self.dense(x, 4 * sizes.width)])
                 x = self.norm(self.onnx.add([x, self.dense(hidden, sizes.width)]))
         logits = self.onnx.matmul([x, self.onnx.transpose([embedding])])
-        self.loss = self.graphcore.nllloss(
-            [self.onnx.softmax([logits]), labels], ignoreIndex=IGNORED
-        )
+        probabilities = self.onnx.softmax([logits])
+        self.loss = self.graphcore.nllloss([probabilities, labels], ignoreIndex=IGNORED)
         self.builder.addOutputTensor(self.loss)
 
     def weight(self, name: str, *shape: int) -> str:
@@ -66,25 +70,30 @@ class Bert:
         return str(self.onnx.add([self.onnx.matmul([x, weight]), self.filled("bias", width, 0)]))
 
     def norm(self, x: str) -> str:
-        scale, bias = (
-            self.filled(*own)
-            for own in [("scale", self.sizes.width, 1), ("bias", self.sizes.width, 0)]
-        )
-        return self.graphcore.groupnormalization([x, scale, bias], 1)[0]
+        """A layer norm, which PopART writes as a group norm with one group."""
+        scale = self.filled("scale", self.sizes.width, 1)
+        bias = self.filled("bias", self.sizes.width, 0)
+        return self.graphcore.groupnormalization([x, scale, bias], num_groups=1)[0]
+
+    def heads(self, x: str, perm: list[int]) -> str:
+        """A projection of ``x`` as [batch, length, heads, head width], with those axes permuted."""
+        sizes = self.sizes
+        projected = self.dense(x, sizes.width)
+        split = self.reshape(projected, sizes.batch, -1, sizes.heads, sizes.width // sizes.heads)
+        return str(self.onnx.transpose([split], perm=perm))
 
     def attention(self, x: str) -> str:
-        sizes, width = self.sizes, self.sizes.width // self.sizes.heads
+        head_width = self.sizes.width // self.sizes.heads
+        queries = self.heads(x, perm=[0, 2, 1, 3])
+        transposed_keys = self.heads(x, perm=[0, 2, 3, 1])
+        scores = self.onnx.matmul([queries, transposed_keys])
+        scaled = self.graphcore.scale([scores], head_width**-0.5)
+        probabilities = self.onnx.softmax([scaled], axis=-1)
 
-        def heads(*order: int) -> str:
-            split = self.reshape(self.dense(x, sizes.width), sizes.batch, -1, sizes.heads, width)
-            return str(self.onnx.transpose([split], perm=order))
-
-        scores = self.graphcore.scale(
-            [self.onnx.matmul([heads(0, 2, 1, 3), heads(0, 2, 3, 1)])], width**-0.5
-        )
-        mixed = self.onnx.matmul([self.onnx.softmax([scores], axis=-1), heads(0, 2, 1, 3)])
-        joined = self.reshape(self.onnx.transpose([mixed], perm=[0, 2, 1, 3]), -1, sizes.width)
-        return self.dense(joined, sizes.width)
+        values = self.heads(x, perm=[0, 2, 1, 3])
+        mixed = self.onnx.matmul([probabilities, values])
+        joined = self.reshape(self.onnx.transpose([mixed], perm=[0, 2, 1, 3]), -1, self.sizes.width)
+        return self.dense(joined, self.sizes.width)
 
 
 def sentences(sizes: Sizes, steps: int, rng: np.random.Generator) -> dict[str, NDArray[np.int32]]:
@@ -92,11 +101,10 @@ def sentences(sizes: Sizes, steps: int, rng: np.random.Generator) -> dict[str, N
     starts = rng.integers(sizes.vocabulary, size=(steps, sizes.accumulation, sizes.batch, 1))
     tokens = (1 + (starts + np.arange(sizes.length)) % (sizes.vocabulary - 1)).astype(np.int32)
     is_masked = rng.random(tokens.shape) < 0.25
+    labels = np.where(is_masked, tokens, np.int32(IGNORED))
     return {
         "tokens": np.where(is_masked, np.int32(MASK), tokens),
-        "labels": np.where(is_masked, tokens, np.int32(IGNORED)).reshape(
-            steps, sizes.accumulation, -1
-        ),
+        "labels": labels.reshape(steps, sizes.accumulation, -1),
     }
 
 
@@ -109,6 +117,7 @@ def session_of(model: Bert, steps: int) -> popart.TrainingSession:
     options.virtualGraphMode = popart.VirtualGraphMode.Manual
     patterns = popart.Patterns()
     patterns.enablePattern("TiedGather", True).enablePattern("TiedGatherAccumulate", True)
+    # Each value comes with whether it is constant.
     values = {"defaultLearningRate": (0.005, False), "defaultWeightDecay": (0.01, True)}
     session = popart.TrainingSession(
         fnModel=model.builder.getModelProto(),
@@ -125,7 +134,8 @@ def session_of(model: Bert, steps: int) -> popart.TrainingSession:
 
 
 if __name__ == "__main__":
-    model, rng = Bert(Sizes()), np.random.default_rng(1)
+    model = Bert(Sizes())
+    rng = np.random.default_rng(1)
     session = session_of(model, steps=100)
     anchors = session.initAnchorArrays()
     for run in range(4):

@@ -1,28 +1,36 @@
-//! What `whaam.popart` runs on.
+//! The native half of `whaam.popart`: thin bindings of the crate `whaam-popart`.
+//!
+//! Only types are converted here. Everything that may take long runs without the interpreter's lock.
 
+use std::collections::HashMap;
 use std::io::Write;
 use std::path::PathBuf;
 
 use pyo3::prelude::*;
 use pyo3::pybacked::PyBackedBytes;
-use whaam_ir::{self as ir, bail};
+use whaam_ir::{self as ir, Result, bail};
+use whaam_popart::StateWrite;
 
 use crate::error::compute;
 use crate::session::Plan;
 use crate::tensor::{Input, Tensor, Value};
 
-/// An element type, and the lengths that do not depend on data.
-type Info = (&'static str, Vec<Option<usize>>);
-
-fn info(ty: &ir::TensorType) -> Info {
-    (ty.dtype.name(), ty.shape.iter().map(|dim| dim.size()).collect())
+/// A tensor's type, which Python gets as a dict.
+#[derive(IntoPyObject)]
+pub(crate) struct TensorType {
+    dtype: &'static str,
+    /// A length that depends on data is `None`.
+    shape: Vec<Option<usize>>,
 }
 
-fn views(inputs: &[Input]) -> whaam::Result<Vec<(&str, ir::TensorView<'_>)>> {
-    inputs.iter().map(|input| Ok((input.name.as_str(), view(&input.value)?))).collect()
+impl From<&ir::TensorType> for TensorType {
+    fn from(ty: &ir::TensorType) -> Self {
+        Self { dtype: ty.dtype.name(), shape: ty.shape.iter().map(|dim| dim.size()).collect() }
+    }
 }
 
-fn view(value: &Value) -> whaam::Result<ir::TensorView<'_>> {
+/// One of Python's arrays, where it lies.
+fn view(value: &Value) -> Result<ir::TensorView<'_>> {
     let Value::Numbers(numbers) = value else {
         bail!(Unsupported, "PopART's tensors hold numbers, not strings or sequences");
     };
@@ -30,36 +38,45 @@ fn view(value: &Value) -> whaam::Result<ir::TensorView<'_>> {
 }
 
 /// Copies one of the compiler's tensors for Python.
-fn result(tensor: &ir::Tensor) -> whaam::Result<Tensor> {
+fn to_python(tensor: &ir::Tensor) -> Result<Tensor> {
     whaam::Tensor::from_bytes(tensor.dtype(), tensor.shape(), tensor.bytes()).map(Tensor)
 }
 
-fn owned(inputs: &[Input]) -> whaam::Result<Vec<(String, ir::Tensor)>> {
-    views(inputs)?.into_iter().map(|(name, view)| Ok((name.into(), view.to_tensor()?))).collect()
+/// Python's arrays with their names, where they lie.
+fn borrow(inputs: &[Input]) -> Result<Vec<(&str, ir::TensorView<'_>)>> {
+    inputs.iter().map(|input| Ok((input.name.as_str(), view(&input.value)?))).collect()
 }
 
+/// Copies of Python's arrays, with their names.
+fn copy(inputs: &[Input]) -> Result<Vec<(String, ir::Tensor)>> {
+    borrow(inputs)?.into_iter().map(|(name, view)| Ok((name.into(), view.to_tensor()?))).collect()
+}
+
+/// The type of each output of the ONNX model `graph`, and its value if that is a small constant.
 #[pyfunction]
 pub(crate) fn infer(
     py: Python<'_>,
     graph: &[u8],
     constants: Vec<Input>,
     replicas: usize,
-) -> PyResult<Vec<(Info, Option<Tensor>)>> {
+) -> PyResult<Vec<(TensorType, Option<Tensor>)>> {
     compute(py, || {
         let mut outputs = Vec::new();
-        for (ty, value) in whaam_popart::infer(graph, owned(&constants)?, replicas)? {
-            let numbers = value.filter(|value| !value.dtype().is_object());
-            outputs.push((info(&ty), numbers.as_ref().map(result).transpose()?));
+        for output in whaam_popart::infer(graph, copy(&constants)?, replicas)? {
+            let numbers = output.value.filter(|value| !value.dtype().is_object());
+            outputs.push(((&output.ty).into(), numbers.as_ref().map(to_python).transpose()?));
         }
         Ok(outputs)
     })
 }
 
+/// The domain and the name of each op, with the first version that has it.
 #[pyfunction]
 pub(crate) fn supported() -> Vec<(&'static str, &'static str, i64)> {
     whaam_onnx::supported().collect()
 }
 
+/// Writes `parts` one after the other, to a file that appears whole or not at all.
 #[pyfunction]
 pub(crate) fn write_atomically(
     py: Python<'_>,
@@ -73,18 +90,19 @@ pub(crate) fn write_atomically(
     })
 }
 
+/// Each method is the one of that name on [`whaam_popart::Session`].
 #[pyclass(module = "whaam._native")]
 pub(crate) struct PopartSession(whaam_popart::Session);
 
 #[pymethods]
 impl PopartSession {
     #[new]
-    fn new(py: Python<'_>, graph: &[u8], weights: Vec<Input>, setup: &str) -> PyResult<Self> {
-        compute(py, || whaam_popart::Session::new(graph, owned(&weights)?, setup).map(Self))
+    fn new(py: Python<'_>, graph: &[u8], weights: Vec<Input>, request: &str) -> PyResult<Self> {
+        compute(py, || whaam_popart::Session::new(graph, copy(&weights)?, request).map(Self))
     }
 
-    fn types(&self) -> Vec<(&str, Info)> {
-        self.0.types().iter().map(|(name, ty)| (name.as_str(), info(ty))).collect()
+    fn types(&self) -> HashMap<&str, TensorType> {
+        self.0.types().iter().map(|(name, ty)| (name.as_str(), ty.into())).collect()
     }
 
     fn inputs(&self) -> Vec<String> {
@@ -95,16 +113,12 @@ impl PopartSession {
         compute(py, || self.0.prepare())
     }
 
-    fn state_names(&self) -> Vec<String> {
-        self.0.state_names()
-    }
-
     fn run(&self, py: Python<'_>, inputs: Vec<Input>, index: usize) -> PyResult<Vec<Tensor>> {
-        compute(py, || self.0.run(&views(&inputs)?, index)?.iter().map(result).collect())
+        compute(py, || self.0.run(&borrow(&inputs)?, index)?.iter().map(to_python).collect())
     }
 
     fn plan(&self, py: Python<'_>, inputs: Vec<Input>, index: usize) -> PyResult<Plan> {
-        compute(py, || self.0.plan(&views(&inputs)?, index).map(Plan::from))
+        compute(py, || self.0.plan(&borrow(&inputs)?, index).map(Plan::from))
     }
 
     fn abandon_step(&self, py: Python<'_>) -> PyResult<()> {
@@ -115,15 +129,25 @@ impl PopartSession {
         compute(py, || self.0.set_optimizer(optimizer))
     }
 
-    fn read(&self, py: Python<'_>, name: &str, replica: usize) -> PyResult<Tensor> {
-        compute(py, || result(&self.0.read(name, replica)?))
+    fn state_names(&self) -> Vec<String> {
+        self.0.state_names()
     }
 
+    fn read(&self, py: Python<'_>, name: &str, replica: usize) -> PyResult<Tensor> {
+        compute(py, || to_python(&self.0.read(name, replica)?))
+    }
+
+    /// Each of `values` is a name, the replicas that take the value, and the value.
     fn write(&self, py: Python<'_>, values: Vec<(String, Vec<usize>, Value)>) -> PyResult<()> {
-        let copied = |(name, replicas, value): &(String, Vec<usize>, Value)| {
-            Ok((name.clone(), replicas.clone(), view(value)?.to_tensor()?))
-        };
-        compute(py, || self.0.write(values.iter().map(copied).collect::<whaam::Result<_>>()?))
+        compute(py, || {
+            let mut writes = Vec::new();
+            // By reference, since Python's buffers are best released while its lock is held.
+            for (name, replicas, value) in &values {
+                let value = view(value)?.to_tensor()?;
+                writes.push(StateWrite { name: name.clone(), replicas: replicas.clone(), value });
+            }
+            self.0.write(writes)
+        })
     }
 
     fn random_state(&self, py: Python<'_>) -> PyResult<Vec<i64>> {

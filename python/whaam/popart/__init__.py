@@ -1,6 +1,11 @@
 """PopART's Python interface, on a CPU: ``import whaam.popart as popart``.
 
-It needs the package onnx. docs/popart.md says what differs.
+It needs the package onnx. docs/popart.md says what differs from PopART. The public names, with
+their camel case, are PopART's.
+
+The work is split in two. ``Builder`` (in ``_builder``, over ``_graph``) writes ONNX messages. A
+session (in ``_session``) describes its options in a ``_request`` to the Rust crate whaam-popart,
+which compiles the model. It then moves arrays in and out, through ``_streams`` and ``_weights``.
 """
 
 from whaam.popart._builder import Builder, DebugContext, defaultAiGraphcoreOpset, defaultAiOnnxOpset

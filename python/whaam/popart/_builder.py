@@ -1,4 +1,8 @@
-"""Builds ONNX models."""
+"""``Builder``, with which a program writes an ONNX model one op at a time.
+
+Tensors are strings: each method takes the names of its inputs and returns those of its results. The
+ops themselves are in ``_onnx_ops`` and ``_graphcore_ops``, and ``_graph`` holds what they build.
+"""
 
 import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -11,16 +15,22 @@ from onnx import ModelProto
 from whaam._arrays import Array
 from whaam.popart import _files as files
 from whaam.popart._annotations import Annotator
-from whaam.popart._dataflow import STREAM_MODE, InputSettings
+from whaam.popart._dataflow import InputSettings, stream_mode_key
+from whaam.popart._enums import CommGroupType
 from whaam.popart._errors import popart_exception
-from whaam.popart._graph import Facts, Family, Graph, attribute
+from whaam.popart._graph import ONNX_DOMAIN, Graph, Known, SharedModel, Unknown, make_attribute
 from whaam.popart._graphcore_ops import AiGraphcore
 from whaam.popart._onnx_ops import AiOnnx
 from whaam.popart._replicas import VariableSettings
-from whaam.popart._tensors import TensorInfo, store
+from whaam.popart._tensors import TensorInfo
 
-defaultAiOnnxOpset, defaultAiGraphcoreOpset = 10, 1
+defaultAiOnnxOpset = 10
+defaultAiGraphcoreOpset = 1
+
+# The opsets that PopART's builder has. A model that is loaded may have any other.
 _OPSETS = range(6, 12)
+# The parameters of all of PopART's overloads of ``addInputTensor``, in their order.
+_INPUT_PARAMETERS = ("tensorInfo", "dataType", "shape", "settings", "debugContext")
 
 
 class DebugContext(str):
@@ -45,41 +55,43 @@ class Builder(Annotator):
             model = ModelProto(ir_version=6)
             model.graph.name = "BuilderGraph"
         else:
-            model = files.read_to_edit(modelProtoOrFilename)
-        self._attach(Graph(Family(model)))
+            model = files.read_model_to_edit(modelProtoOrFilename)
+        self._attach(Graph(SharedModel(model)))
         self._graph.read_contents()
         if opsets and "ai.onnx" in opsets:
-            self._opset(opsets["ai.onnx"])
+            self._use_opset(opsets["ai.onnx"])
 
     def _attach(self, graph: Graph) -> None:
         self._graph = graph
-        self.aiGraphcore = self.aiGraphcoreOpset1 = AiGraphcore(graph)
+        self.aiGraphcore = AiGraphcore(graph)
+        self.aiGraphcoreOpset1 = self.aiGraphcore
 
-    def _opset(self, version: int) -> AiOnnx:
-        family = self._graph.family
-        if family.version("") is None and version not in _OPSETS:
-            raise ValueError(f"there is no opset {version} here; expected 6 to 11")
-        family.require("", version)
-        if family.version("") != version:
-            raise RuntimeError(
-                f"cannot use opset {version} in a model of opset {family.version('')}"
-            )
+    def _use_opset(self, version: int) -> AiOnnx:
+        """The standard ops of an opset, which the model must have or be free to choose."""
+        chosen = self._graph.shared.opset(ONNX_DOMAIN)
+        if chosen is None:
+            if version not in _OPSETS:
+                raise ValueError(f"there is no opset {version} here; expected 6 to 11")
+            self._graph.shared.choose_opset(ONNX_DOMAIN, version)
+        elif chosen != version:
+            raise RuntimeError(f"cannot use opset {version} in a model of opset {chosen}")
         return AiOnnx(self._graph, version)
 
     @property
     def aiOnnx(self) -> AiOnnx:
         """The standard ops."""
-        return self._opset(self._graph.family.version("") or defaultAiOnnxOpset)
+        return self._use_opset(self._graph.shared.opset(ONNX_DOMAIN) or defaultAiOnnxOpset)
 
     def __getattr__(self, name: str) -> AiOnnx:
-        if found := re.fullmatch(r"aiOnnxOpset(\d+)", name):
-            return self._opset(int(found[1]))
+        if match := re.fullmatch(r"aiOnnxOpset(\d+)", name):
+            return self._use_opset(int(match[1]))
         raise AttributeError(f"a Builder has no attribute '{name}'")
 
     def createSubgraphBuilder(self) -> "Builder":
         """A builder for a branch, a body or a callee, which can read this one's tensors."""
+        # Without ``__init__``, which would start another model.
         builder = Builder.__new__(Builder)
-        builder._attach(Graph(self._graph.family, self._graph))
+        builder._attach(Graph(self._graph.shared, parent=self._graph))
         return builder
 
     def setGraphName(self, name: str) -> None:
@@ -92,20 +104,21 @@ class Builder(Annotator):
 
     def addInputTensor(self, *arguments: Any, **named: Any) -> str:
         """Takes a ``TensorInfo``, or a type and a shape; then any ``InputSettings``, and a name."""
-        order = ("tensorInfo", "dataType", "shape", "settings", "debugContext")
-        given = [*arguments, *(named.pop(key) for key in order if key in named)]
-        if named or not given or (len(given) < 2 and not isinstance(given[0], TensorInfo)):
+        given = [*arguments, *(named[key] for key in _INPUT_PARAMETERS if key in named)]
+        has_info = bool(given) and isinstance(given[0], TensorInfo)
+        if not named.keys() <= set(_INPUT_PARAMETERS) or not (has_info or len(given) >= 2):
             raise TypeError("addInputTensor takes a TensorInfo, or a type and a shape")
-        info = (
-            given.pop(0)
-            if isinstance(given[0], TensorInfo)
-            else TensorInfo(given.pop(0), given.pop(0))
-        )
-        name = self._graph.add_input(
-            next((own for own in given if isinstance(own, str)), "") or "input", info
-        )
-        if any(isinstance(own, InputSettings) and own._is_broadcast for own in given):
-            self._graph.family.model.metadata_props.add(key=f"{STREAM_MODE}/{name}", value="1")
+        if has_info:
+            info, *rest = given
+        else:
+            dtype, shape, *rest = given
+            info = TensorInfo(dtype, shape)
+
+        # Both of the remaining arguments are optional, so they are told apart by their types.
+        name = next((argument for argument in rest if isinstance(argument, str)), "")
+        name = self._graph.add_input(name or "input", info)
+        if any(isinstance(argument, InputSettings) and argument._is_broadcast for argument in rest):
+            self._graph.shared.model.metadata_props.add(key=stream_mode_key(name), value="1")
         return name
 
     def addUntypedInputTensor(self, debugContext: str = "") -> str:
@@ -118,7 +131,7 @@ class Builder(Annotator):
         """Make a tensor of a graph around this one an input, under its own name."""
         if self._graph.parent is None:
             raise popart_exception("only a subgraph has a parent")
-        self._graph.proto.input.append(self._graph.parent.described(tensorId))
+        self._graph.proto.input.append(self._graph.parent.value_info(tensorId))
 
     def addInitializedInputTensor(
         self,
@@ -127,25 +140,25 @@ class Builder(Annotator):
         debugContext: str = "",
     ) -> str:
         """A weight. The name may stand in place of the settings."""
-        array, graph = np.asarray(initVal), self._graph
+        array = np.asarray(initVal)
         name = variableSettings if isinstance(variableSettings, str) else debugContext
-        name = graph.add_input(name or "init_input", TensorInfo(array), array)
-        store(graph.proto.initializer.add(name=name), array)
+        name = self._graph.add_initializer(name or "init_input", array)
         if isinstance(variableSettings, VariableSettings):
-            variableSettings._record(graph.family.model, name)
-            if variableSettings.getSharedVariableDomain().type:
-                is_grouped = (
-                    graph.replicas > 1 and variableSettings.getGroupCount(graph.replicas) > 1
-                )
-                unknown = "its weight differs between replicas; call embedReplicationFactor first"
-                graph.facts[name] = Facts(
-                    TensorInfo(array.dtype, array.shape[1:]) if is_grouped else unknown
-                )
+            variableSettings._write_metadata(self._graph.shared.model, name)
+            if variableSettings.getSharedVariableDomain().type != CommGroupType.All:
+                self._graph.tensors[name] = self._grouped_weight(array, variableSettings)
         return name
+
+    def _grouped_weight(self, array: Array, settings: VariableSettings) -> Known | Unknown:
+        """What the ops see of a weight whose array has a first axis for groups of replicas."""
+        replicas = self._graph.replicas
+        if replicas > 1 and settings.getGroupCount(replicas) > 1:
+            return Known(TensorInfo(array.dtype, array.shape[1:]))
+        return Unknown("its weight differs between replicas; call embedReplicationFactor first")
 
     def addOutputTensor(self, outputName: str) -> None:
         """Make a tensor an output of the graph."""
-        self._graph.proto.output.append(self._graph.described(outputName))
+        self._graph.proto.output.append(self._graph.value_info(outputName))
 
     def reshape_const(
         self, aiOnnx: AiOnnx, args: Sequence[str], shape: Iterable[int], debugContext: str = ""
@@ -166,80 +179,79 @@ class Builder(Annotator):
         name: str = "",
     ) -> list[str]:
         """A node of any op. A session runs it if whaam has that op."""
-        domain = "" if domain == "ai.onnx" else domain
-        self._graph.family.require(domain, opVersion)
+        if domain == "ai.onnx":
+            domain = ONNX_DOMAIN
+        self._graph.shared.choose_opset(domain, opVersion)
+        protos = [make_attribute(key, value) for key, value in attributes.items()]
         return self._graph.add_node(
-            (domain, opName),
-            inputs,
-            numOutputs,
-            [attribute(*own) for own in attributes.items()],
-            name,
+            domain, opName, inputs, protos, output_count=numOutputs, name=name
         )
 
     @contextmanager
     def nameScope(self, name: str) -> Iterator[None]:
         """A block in which names start with this one and a slash."""
-        self._graph.scopes.append(name)
+        self._graph.name_scopes.append(name)
         try:
             yield
         finally:
-            self._graph.scopes.pop()
+            self._graph.name_scopes.pop()
 
     def getNameScope(self, name: str = "") -> str:
-        """What a name would become here."""
+        """What a name would become inside the open name scopes."""
         return self._graph.scoped(name)
 
-    def _info(self, id: str) -> TensorInfo:
-        if isinstance(info := self._graph.known(id).info, str):
-            raise popart_exception(f"the type of '{id}' is not known: {info}")
-        return info
+    def _info(self, name: str) -> TensorInfo:
+        tensor = self._graph.look_up(name)
+        if isinstance(tensor, Unknown):
+            raise popart_exception(f"the type of '{name}' is not known: {tensor.reason}")
+        return tensor.info
 
     def getTensorShape(self, id: str) -> list[int]:
         """A tensor's shape."""
         return self._info(id).shape()
 
     def getTensorDtypeString(self, id: str) -> str:
-        """NumPy's name for its type."""
+        """NumPy's name for a tensor's type."""
         return self._info(id).data_type_lcase()
 
     def getInputTensorIds(self) -> list[str]:
-        """The inputs, weights among them."""
-        return [info.name for info in self._graph.proto.input]
+        """The names of the inputs, weights among them."""
+        return [value_info.name for value_info in self._graph.proto.input]
 
     def getOutputTensorIds(self) -> list[str]:
-        """The outputs."""
-        return [info.name for info in self._graph.proto.output]
+        """The names of the outputs."""
+        return [value_info.name for value_info in self._graph.proto.output]
 
     def getValueTensorIds(self) -> list[str]:
-        """The results of nodes."""
+        """The names of the nodes' results."""
         return list(self._graph.producers)
 
     def getTrainableTensorIds(self) -> list[str]:
-        """The initializers."""
+        """The names of the initializers."""
         return [tensor.name for tensor in self._graph.proto.initializer]
 
     def isInitializer(self, id: str) -> bool:
-        """Whether a tensor is one."""
+        """Whether a tensor is an initializer."""
         return id in self.getTrainableTensorIds()
 
     def saveInitializersExternally(self, ids: Iterable[str], filename: files.StrPath) -> None:
         """Move the data of these initializers into a file."""
-        files.save_externally(self._graph.family.model, ids, filename)
+        files.save_externally(self._graph.shared.model, ids, filename)
 
     def getModelProto(self) -> bytes:
-        """The model as ONNX bytes."""
-        model = self._graph.family.model
-        if self._graph.parent or self._graph.family.version("") is None:
-            opsets = [*model.opset_import]
+        """The model as ONNX bytes. A subgraph's builder gives a model of that subgraph."""
+        model = self._graph.shared.model
+        if self._graph.parent or self._graph.shared.opset(ONNX_DOMAIN) is None:
+            # A valid model names an opset. A copy gets the default, so that the choice stays open.
             model = ModelProto(
                 ir_version=model.ir_version,
                 graph=self._graph.proto,
-                opset_import=opsets,
+                opset_import=model.opset_import,
                 metadata_props=model.metadata_props,
             )
-            Family(model).require("", defaultAiOnnxOpset)
-        return files.encoded(model)
+            SharedModel(model).choose_opset(ONNX_DOMAIN, defaultAiOnnxOpset)
+        return files.encode_model(model)
 
     def saveModelProto(self, filename: files.StrPath) -> None:
-        """Write it to a file."""
+        """Write the model to a file."""
         files.write(filename, [self.getModelProto()])

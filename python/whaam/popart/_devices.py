@@ -1,4 +1,8 @@
-"""Devices. Whichever a program asks for, it gets this machine's cores."""
+"""Stand-ins for PopART's devices.
+
+A program must acquire a device and hand it to its session. Whichever it asks for, it gets this
+machine's cores. A ``DeviceInfo`` only remembers the request, for programs that read it back.
+"""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -23,14 +27,14 @@ class DeviceInfo:
     isAttached: bool = True
 
     def attach(self) -> bool:
-        """It always succeeds."""
+        """Mark the device as attached, which always succeeds."""
         self.isAttached = True
         return True
 
     tryAttachUntilTimeout = attach
 
     def detach(self) -> None:
-        """Sessions go on working."""
+        """Mark the device as detached. Its sessions go on working."""
         self.isAttached = False
 
     def __enter__(self) -> Self:
@@ -40,12 +44,14 @@ class DeviceInfo:
         self.detach()
 
 
-def _described(kind: DeviceType, options: Mapping[str, Any]) -> DeviceInfo:
-    return DeviceInfo(kind, int(options.get("numIPUs", 1)), int(options.get("tilesPerIPU") or 0))
+def _device_from_options(kind: DeviceType, options: Mapping[str, Any]) -> DeviceInfo:
+    ipus = int(options.get("numIPUs", 1))
+    tiles = int(options.get("tilesPerIPU") or 0)
+    return DeviceInfo(kind, ipus, tiles)
 
 
 class DeviceManager:
-    """Every request succeeds at once."""
+    """Hands out devices. Every request succeeds at once."""
 
     def createCpuDevice(self) -> DeviceInfo:
         """The CPU."""
@@ -53,15 +59,15 @@ class DeviceManager:
 
     def createIpuModelDevice(self, options: Mapping[str, Any]) -> DeviceInfo:
         """The CPU, in place of a model of IPUs."""
-        return _described(DeviceType.IpuModel, options)
+        return _device_from_options(DeviceType.IpuModel, options)
 
     def createSimDevice(self, options: Mapping[str, Any]) -> DeviceInfo:
         """The CPU, in place of a simulator."""
-        return _described(DeviceType.Sim, options)
+        return _device_from_options(DeviceType.Sim, options)
 
     def createOfflineIPUDevice(self, options: Mapping[str, Any]) -> DeviceInfo:
         """The CPU, in place of IPUs that are only compiled for."""
-        return _described(DeviceType.OfflineIpu, options)
+        return _device_from_options(DeviceType.OfflineIpu, options)
 
     def acquireAvailableDevice(
         self,
@@ -80,10 +86,11 @@ class DeviceManager:
         pattern: SyncPattern = SyncPattern.Full,
         connectionType: DeviceConnectionType = DeviceConnectionType.Always,
     ) -> DeviceInfo:
-        """The CPU, in place of one of them."""
+        """The CPU, in place of the IPU with this id."""
         return DeviceInfo(DeviceType.Ipu, id=id)
 
-    tryAcquireAvailableDevice, tryAcquireDeviceById = acquireAvailableDevice, acquireDeviceById
+    tryAcquireAvailableDevice = acquireAvailableDevice
+    tryAcquireDeviceById = acquireDeviceById
 
     def enumerateDevices(
         self,

@@ -1,4 +1,7 @@
-"""PopART's exceptions and its logger."""
+"""PopART's exceptions and its logger.
+
+PopART's programs catch ``popart_exception``, so every failure that leaves this package is one.
+"""
 
 import logging
 from collections.abc import Iterator
@@ -7,6 +10,7 @@ from contextlib import contextmanager
 from whaam._errors import Error, OutOfMemoryError
 
 LOG = logging.getLogger("whaam.popart")
+# PopART's levels, with Python's numbers. Python has no TRACE and no OFF.
 _LEVELS = {"TRACE": 5, "DEBUG": 10, "INFO": 20, "WARN": 30, "ERR": 40, "CRITICAL": 50, "OFF": 60}
 
 
@@ -23,7 +27,7 @@ class OutOfMemoryException(popart_exception):
 
 
 @contextmanager
-def translated() -> Iterator[None]:
+def as_popart_errors() -> Iterator[None]:
     """Raise whaam's errors, and those of files, as PopART's."""
     try:
         yield
@@ -38,12 +42,16 @@ def translated() -> Iterator[None]:
 class Logger:
     """Writes to Python's logger ``whaam.popart``."""
 
-    debug, info, warn = LOG.debug, LOG.info, LOG.warning
-    error, critical = LOG.error, LOG.critical
+    debug = LOG.debug
+    info = LOG.info
+    warn = LOG.warning
+    error = LOG.error
+    critical = LOG.critical
 
     def setLevel(self, level: str) -> None:
         """Take one of TRACE, DEBUG, INFO, WARN, ERR, CRITICAL and OFF."""
-        if (name := level.upper().replace("ERROR", "ERR")) not in _LEVELS:
+        name = level.upper().replace("ERROR", "ERR")
+        if name not in _LEVELS:
             raise popart_exception(f"there is no level '{level}'; expected one of {[*_LEVELS]}")
         LOG.setLevel(_LEVELS[name])
 

@@ -1,11 +1,12 @@
-"""Models in files, and their external data.
+"""Reads and writes models, and their external data.
 
-PopART takes any path for external data. A model is untrusted, so here it must lie in the model's
-folder, unless this process has put it there.
+An initializer may keep its data in another file, whose path is its *location*. PopART takes any
+path there. A model is not trusted, so here the file must lie in the model's folder, unless this
+process has written it.
 """
 
 import os
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import TypeAlias
 
@@ -14,30 +15,50 @@ from onnx import ModelProto, TensorProto
 
 from whaam import _native
 from whaam._arrays import Array
-from whaam.popart._errors import popart_exception, translated
-from whaam.popart._tensors import array_of, clear_data, store
+from whaam.popart._errors import as_popart_errors, popart_exception
+from whaam.popart._tensors import clear_data, store_array, to_array, with_raw_data
 
 StrPath: TypeAlias = str | os.PathLike[str]
 ModelSource: TypeAlias = bytes | StrPath
 
-_written: set[Path] = set()
+# The files of external data that this process has written, which any model may point to.
+_written_files: set[Path] = set()
 
 
-def read_model(source: ModelSource) -> tuple[ModelProto, Path]:
-    """A model without its external data, and the folder of that."""
-    with translated():
+def read_model(source: ModelSource) -> ModelProto:
+    """The model in ONNX bytes or in a file. Its external data is not read."""
+    with as_popart_errors():
         data = source if isinstance(source, bytes) else Path(source).read_bytes()
     try:
-        model = ModelProto.FromString(data)
+        model: ModelProto = ModelProto.FromString(data)
     except DecodeError as error:
         raise popart_exception(f"not an ONNX model: {error}") from error
     if not model.HasField("graph"):
         raise popart_exception("not an ONNX model: it has no graph")
-    return model, Path.cwd() if isinstance(source, bytes) else Path(source).absolute().parent
+    return model
 
 
-def encoded(model: ModelProto) -> bytes:
-    """The bytes of one file."""
+def folder_of(source: ModelSource) -> Path:
+    """The folder that a model's locations are relative to."""
+    return Path.cwd() if isinstance(source, bytes) else Path(source).absolute().parent
+
+
+def read_model_to_edit(source: ModelSource) -> ModelProto:
+    """A model that no longer needs its folder, since its external data has been read into it."""
+    model = read_model(source)
+    for tensor in model.graph.initializer:
+        location = location_of(tensor)
+        if location is None:
+            continue
+        # Such a location stays valid wherever the model goes.
+        can_stay = os.path.isabs(location) and Path(location).resolve() in _written_files
+        if not can_stay:
+            store_array(tensor, read_tensor(tensor, folder_of(source)))
+    return model
+
+
+def encode_model(model: ModelProto) -> bytes:
+    """The model as ONNX bytes."""
     try:
         return bytes(model.SerializeToString())
     except (EncodeError, ValueError) as error:
@@ -46,92 +67,84 @@ def encoded(model: ModelProto) -> bytes:
 
 def write(path: StrPath, parts: list[bytes]) -> None:
     """Write a file that appears whole or not at all."""
-    with translated():
+    with as_popart_errors():
         _native.write_atomically(path, parts)
 
 
-def location(tensor: TensorProto) -> str | None:
-    """The file that holds a tensor's data, if the model does not."""
+def location_of(tensor: TensorProto) -> str | None:
+    """The file that holds a tensor's data, or None if the model holds it."""
     if tensor.data_location != TensorProto.EXTERNAL:
         return None
     return next((entry.value for entry in tensor.external_data if entry.key == "location"), "")
 
 
-def checked_path(place: str, folder: Path) -> Path:
-    """Where a location points, if a model in ``folder`` may point there."""
-    path = (folder / place).resolve()
-    if path not in _written and not path.is_relative_to(folder.resolve()):
+def checked_path(location: str, folder: Path) -> Path:
+    """Where a location points. Raises unless a model in ``folder`` may point there."""
+    path = (folder / location).resolve()
+    if path not in _written_files and not path.is_relative_to(folder.resolve()):
         raise popart_exception(
-            f"the external data '{place}' lies outside the model's folder, {folder}"
+            f"the external data '{location}' lies outside the model's folder, {folder}"
         )
     return path
 
 
 def read_tensor(tensor: TensorProto, folder: Path) -> Array:
-    """A tensor's data, wherever it is."""
-    with translated():
-        if (place := location(tensor)) is None:
-            return array_of(tensor)
-        path, entries = (
-            checked_path(place, folder),
-            {own.key: own.value for own in tensor.external_data},
-        )
-        if not path.is_file():
-            raise popart_exception(f"the external data of '{tensor.name}', {path}, is not a file")
-        offset, length = entries.get("offset", "0"), entries.get("length", str(path.stat().st_size))
-        if not (offset.isdecimal() and length.isdecimal()):
-            raise popart_exception(
-                f"the offset and length of '{tensor.name}' must be whole numbers"
-            )
-        with path.open("rb") as file:
-            file.seek(min(int(offset), path.stat().st_size))
-            data = file.read(min(int(length), path.stat().st_size))
-        return array_of(
-            TensorProto(
-                name=tensor.name, dims=tensor.dims, data_type=tensor.data_type, raw_data=data
-            )
-        )
+    """The data of a tensor of a model in ``folder``, whether it is external or not."""
+    with as_popart_errors():
+        location = location_of(tensor)
+        if location is None:
+            return to_array(tensor)
+        data = _read_external_data(tensor, checked_path(location, folder))
+        return to_array(with_raw_data(tensor, data))
 
 
-def write_tensors(
-    tensors: Iterable[TensorProto], arrays: Mapping[str, Array], place: str, folder: Path
+def _read_external_data(tensor: TensorProto, path: Path) -> bytes:
+    if not path.is_file():
+        raise popart_exception(f"the external data of '{tensor.name}', {path}, is not a file")
+    file_size = path.stat().st_size
+    entries = {entry.key: entry.value for entry in tensor.external_data}
+    offset = entries.get("offset", "0")
+    length = entries.get("length", str(file_size))
+    if not (offset.isdecimal() and length.isdecimal()):
+        raise popart_exception(f"the offset and length of '{tensor.name}' must be whole numbers")
+    # Bounded by the file, so that a model cannot ask for a huge buffer.
+    with path.open("rb") as file:
+        file.seek(min(int(offset), file_size))
+        return file.read(min(int(length), file_size))
+
+
+def write_external_data(
+    tensors: Sequence[TensorProto], arrays: Mapping[str, Array], location: str, folder: Path
 ) -> None:
     """Write the arrays of these tensors into one file, and make the tensors point there."""
-    tensors, path, offset = list(tensors), (folder / place).resolve(), 0
+    path = (folder / location).resolve()
     parts = [arrays[tensor.name].tobytes() for tensor in tensors]
     write(path, parts)
-    _written.add(path)
+    _written_files.add(path)
+
+    offset = 0
     for tensor, part in zip(tensors, parts, strict=True):
         clear_data(tensor)
         tensor.data_location = TensorProto.EXTERNAL
-        for key, value in {"location": place, "length": len(part), "offset": offset}.items():
-            tensor.external_data.add(key=key, value=str(value))
+        tensor.external_data.add(key="location", value=location)
+        tensor.external_data.add(key="length", value=str(len(part)))
+        tensor.external_data.add(key="offset", value=str(offset))
         offset += len(part)
 
 
 def save_externally(model: ModelProto, ids: Iterable[str], filename: StrPath) -> None:
-    """Move the data of these initializers into a file."""
-    tensors, place = (
-        {tensor.name: tensor for tensor in model.graph.initializer},
-        os.fspath(filename),
-    )
-    names = list(dict.fromkeys(ids))
-    for name in names:
-        if name not in tensors:
+    """Move the data of these initializers into a file that no other initializer uses."""
+    initializers = {tensor.name: tensor for tensor in model.graph.initializer}
+    location = os.fspath(filename)
+    moving = []
+    for name in dict.fromkeys(ids):
+        if name not in initializers:
             raise popart_exception(f"'{name}' is not an initializer")
-        if (own := location(tensors[name])) is not None:
-            raise popart_exception(f"'{name}' is already saved externally, in '{own}'")
-    if any(location(tensor) == place for tensor in tensors.values()):
-        raise popart_exception(f"'{place}' already holds other initializers of this model")
-    arrays = {name: array_of(tensors[name]) for name in names}
-    write_tensors((tensors[name] for name in names), arrays, place, Path.cwd())
-
-
-def read_to_edit(source: ModelSource) -> ModelProto:
-    """A model that no longer needs its folder."""
-    model, folder = read_model(source)
-    for tensor in model.graph.initializer:
-        place = location(tensor)
-        if place is not None and not (os.path.isabs(place) and Path(place).resolve() in _written):
-            store(tensor, read_tensor(tensor, folder))
-    return model
+        old_location = location_of(initializers[name])
+        if old_location is not None:
+            raise popart_exception(f"'{name}' is already saved externally, in '{old_location}'")
+        moving.append(initializers[name])
+    if any(location_of(tensor) == location for tensor in initializers.values()):
+        raise popart_exception(f"'{location}' already holds other initializers of this model")
+    arrays = {tensor.name: to_array(tensor) for tensor in moving}
+    write_external_data(moving, arrays, location, Path.cwd())

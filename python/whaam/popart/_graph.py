@@ -1,9 +1,13 @@
-"""A graph under construction: its names, its nodes, and what is known of its tensors."""
+"""A graph under construction: its names, its nodes, and what is known of its tensors.
+
+PopART's builder knows each tensor's shape as soon as its node is added. So each new node is put in
+a model of its own and given to whaam's importer, which is also what a session will use.
+"""
 
 from collections import ChainMap, Counter
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from onnx import AttributeProto, GraphProto, ModelProto, NodeProto, ValueInfoProto, helper
@@ -12,209 +16,263 @@ from whaam import _native
 from whaam._arrays import Array, pack, unpack_value
 from whaam._errors import Error
 from whaam.popart._errors import popart_exception
-from whaam.popart._files import location
-from whaam.popart._tensors import TensorInfo, array_of
+from whaam.popart._files import location_of
+from whaam.popart._tensors import TensorInfo, fixed_shape, store_array, to_array
 
-# A tensor of up to this many elements may decide a shape.
-_SMALL = 64
+if TYPE_CHECKING:
+    from whaam._native import _TensorType
+
+ONNX_DOMAIN = ""
+GRAPHCORE_DOMAIN = "ai.graphcore"
+
+# The value of a constant with up to this many elements is kept, since it may decide a shape.
+_LARGEST_KEPT_CONSTANT = 64
 
 
 @dataclass(frozen=True)
-class Facts:
-    """A tensor's type or why it has none, and its value if that is small and constant."""
+class Known:
+    """A tensor whose type and shape are known, with its value if that is a small constant."""
 
-    info: TensorInfo | str
+    info: TensorInfo
     value: Array | None = None
 
 
+@dataclass(frozen=True)
+class Unknown:
+    """A tensor whose type is not known. That is an error only if somebody asks for it."""
+
+    reason: str
+
+
 @dataclass
-class Family:
-    """What a graph shares with its subgraphs."""
+class SharedModel:
+    """What a graph shares with its subgraphs: the model's opsets, and the names that are in use."""
 
     model: ModelProto
-    taken: set[str] = field(default_factory=set)
-    repeats: Counter[str] = field(default_factory=Counter)
+    taken_names: set[str] = field(default_factory=set)
+    # The last number that each name has been given, so that the search for a free one is short.
+    last_suffixes: Counter[str] = field(default_factory=Counter)
 
-    def unique(self, name: str) -> str:
-        """Take ``name``, or that with the first free number."""
-        found = name
-        while found in self.taken:
-            self.repeats[name] += 1
-            found = f"{name}/{self.repeats[name]}"
-        self.taken.add(found)
-        return found
+    def unique_name(self, name: str) -> str:
+        """Take ``name``, or else the first that is free of "name/1", "name/2" and so on."""
+        candidate = name
+        while candidate in self.taken_names:
+            self.last_suffixes[name] += 1
+            candidate = f"{name}/{self.last_suffixes[name]}"
+        self.taken_names.add(candidate)
+        return candidate
 
-    def version(self, domain: str) -> int | None:
-        """That of a domain, once it is chosen."""
-        names = ("", "ai.onnx") if domain == "" else (domain,)
-        return next((own.version for own in self.model.opset_import if own.domain in names), None)
+    def opset(self, domain: str) -> int | None:
+        """The model's version of a domain, or None if it has not been chosen."""
+        spellings = (ONNX_DOMAIN, "ai.onnx") if domain == ONNX_DOMAIN else (domain,)
+        imports = self.model.opset_import
+        return next((entry.version for entry in imports if entry.domain in spellings), None)
 
-    def require(self, domain: str, version: int) -> None:
-        """Choose one, unless there is one."""
-        if self.version(domain) is None:
+    def choose_opset(self, domain: str, version: int) -> None:
+        """Choose the version of a domain, unless the model has one."""
+        if self.opset(domain) is None:
             self.model.opset_import.add(domain=domain, version=version)
 
 
-def reads(node: NodeProto) -> Iterator[str]:
+def subgraphs(node: NodeProto) -> list[GraphProto]:
+    """The graphs in a node's attributes."""
+    return [attribute.g for attribute in node.attribute if attribute.HasField("g")]
+
+
+def names_read_by(node: NodeProto) -> Iterator[str]:
     """The node's inputs, and all that its subgraphs take from outside."""
-    yield from filter(None, node.input)
-    for graph in (own.g for own in node.attribute if own.HasField("g")):
-        own = {name for inner in graph.node for name in inner.output}
-        own |= {info.name for info in graph.initializer}
-        own |= {info.name for info in graph.input if node.op_type != "If"}
-        used = [name for inner in graph.node for name in reads(inner)] + [
-            info.name for info in graph.output
-        ]
-        yield from (name for name in used if name not in own)
+    yield from (name for name in node.input if name)
+    for graph in subgraphs(node):
+        defined = {name for inner in graph.node for name in inner.output}
+        defined |= {tensor.name for tensor in graph.initializer}
+        # PopART lists what a branch reads from outside as its inputs.
+        if node.op_type != "If":
+            defined |= {value_info.name for value_info in graph.input}
+        used = [name for inner in graph.node for name in names_read_by(inner)]
+        used += [value_info.name for value_info in graph.output]
+        yield from (name for name in used if name not in defined)
 
 
-def attribute(name: str, value: Any, kind: int | None = None) -> AttributeProto:
+def make_attribute(name: str, value: Any, attribute_type: int | None = None) -> AttributeProto:
     """An attribute of a stated type, or of the type that fits the value."""
-    if isinstance(value, Graph):
-        value = value.proto
-    elif isinstance(value, np.ndarray | np.generic):
+    if isinstance(value, np.ndarray | np.generic):
         value = value.tolist()
-    convert: dict[int | None, Any] = {
-        AttributeProto.FLOAT: float,
-        AttributeProto.INT: int,
-        AttributeProto.FLOATS: lambda values: list(map(float, values)),
-        AttributeProto.INTS: lambda values: list(map(int, values)),
-    }
-    value = convert[kind](value) if kind in convert else value
-    if (
-        kind is None
-        and isinstance(value, Sequence)
-        and not isinstance(value, str | bytes)
-        and not value
-    ):
-        kind = AttributeProto.INTS
-    return helper.make_attribute(name, value, attr_type=kind)
+
+    if attribute_type == AttributeProto.FLOAT:
+        value = float(value)
+    elif attribute_type == AttributeProto.INT:
+        value = int(value)
+    elif attribute_type == AttributeProto.FLOATS:
+        value = [float(item) for item in value]
+    elif attribute_type == AttributeProto.INTS:
+        value = [int(item) for item in value]
+
+    # An empty list has no items to tell its type.
+    is_list = isinstance(value, Sequence) and not isinstance(value, str | bytes)
+    if attribute_type is None and is_list and not value:
+        attribute_type = AttributeProto.INTS
+    return helper.make_attribute(name, value, attr_type=attribute_type)
 
 
 class Graph:
-    """The main graph or a subgraph."""
+    """The main graph, or a subgraph, which can read the tensors of the graphs around it."""
 
-    def __init__(self, family: Family, parent: "Graph | None" = None) -> None:
-        self.family, self.parent = family, parent
-        self.proto: GraphProto = (
-            GraphProto(name=family.unique("Subgraph")) if parent else family.model.graph
-        )
-        self.facts: ChainMap[str, Facts] = parent.facts.new_child() if parent else ChainMap()
+    def __init__(self, shared: SharedModel, parent: "Graph | None" = None) -> None:
+        self.shared = shared
+        self.parent = parent
+        self.proto: GraphProto
+        self.tensors: ChainMap[str, Known | Unknown]
+        # The number of replicas that shapes are inferred for.
+        self.replicas: int
+        if parent is None:
+            self.proto = shared.model.graph
+            self.tensors = ChainMap()
+            self.replicas = 1
+        else:
+            self.proto = GraphProto(name=shared.unique_name("Subgraph"))
+            self.tensors = parent.tensors.new_child()
+            self.replicas = parent.replicas
+        # The node that gives each tensor.
         self.producers: dict[str, NodeProto] = {}
-        self.scopes: list[str] = []
-        # The attributes that each new node gets.
+        # The name scopes that are open, outermost first.
+        self.name_scopes: list[str] = []
+        # The attributes that each new node gets, from the ``with`` blocks that are open.
         self.annotations: dict[str, Any] = {}
-        self.replicas: int = parent.replicas if parent else 1
 
     def read_contents(self) -> None:
         """Learn the tensors of a model that was loaded."""
-        for info in self.proto.input:
-            self.facts[info.name] = Facts(
-                TensorInfo._declared(info) or "the model leaves its shape open"
-            )
+        for value_info in self.proto.input:
+            info = TensorInfo._from_value_info(value_info)
+            is_open = Unknown("the model leaves its shape open")
+            self.tensors[value_info.name] = is_open if info is None else Known(info)
         for tensor in self.proto.initializer:
-            own = TensorInfo(helper.tensor_dtype_to_np_dtype(tensor.data_type), tensor.dims)
-            self.facts[tensor.name] = Facts(
-                own,
-                array_of(tensor) if own.nelms() <= _SMALL and location(tensor) is None else None,
-            )
+            info = TensorInfo(helper.tensor_dtype_to_np_dtype(tensor.data_type), tensor.dims)
+            keeps_value = info.nelms() <= _LARGEST_KEPT_CONSTANT and location_of(tensor) is None
+            self.tensors[tensor.name] = Known(info, to_array(tensor) if keeps_value else None)
         for node in self.proto.node:
-            self._learn(node)
-        self.family.taken.update(self.facts)
+            self._learn_outputs(node)
+        self.shared.taken_names.update(self.tensors)
 
     def scoped(self, name: str) -> str:
         """A name inside the open name scopes."""
-        return "/".join([*self.scopes, name])
+        return "/".join([*self.name_scopes, name])
 
-    def add_input(self, name: str, info: TensorInfo | None, value: Array | None = None) -> str:
-        """Declare an input, and return its name."""
-        name = self.family.unique(self.scoped(name))
-        self.facts[name] = Facts(
-            info or "it follows from an untyped input",
-            value.copy() if value is not None and value.size <= _SMALL else None,
-        )
-        if value is None or self.parent is None:
-            self.proto.input.append(self.described(name))
+    def look_up(self, name: str) -> Known | Unknown:
+        """What is known of a tensor, which must exist."""
+        if name not in self.tensors:
+            raise popart_exception(f"there is no tensor '{name}' in this graph or around it")
+        return self.tensors[name]
+
+    def value_info(self, name: str) -> ValueInfoProto:
+        """A message with a tensor's name, and its type if that is known."""
+        tensor = self.look_up(name)
+        if isinstance(tensor, Unknown):
+            return ValueInfoProto(name=name)
+        return tensor.info._to_value_info(name)
+
+    def add_input(self, name: str, info: TensorInfo | None) -> str:
+        """Declare an input, and return the name that it gets."""
+        name = self.shared.unique_name(self.scoped(name))
+        is_untyped = Unknown("it follows from an untyped input")
+        self.tensors[name] = is_untyped if info is None else Known(info)
+        self.proto.input.append(self.value_info(name))
         return name
 
-    def known(self, name: str) -> Facts:
-        """What is known of a tensor, which must exist."""
-        if name not in self.facts:
-            raise popart_exception(f"there is no tensor '{name}' in this graph or around it")
-        return self.facts[name]
-
-    def described(self, name: str) -> ValueInfoProto:
-        """A tensor's name, with its type if that is known."""
-        info = self.known(name).info
-        return info._named(name) if isinstance(info, TensorInfo) else ValueInfoProto(name=name)
+    def add_initializer(self, name: str, array: Array) -> str:
+        """Store a weight, and return the name that it gets."""
+        info = TensorInfo(array)
+        name = self.shared.unique_name(self.scoped(name))
+        keeps_value = array.size <= _LARGEST_KEPT_CONSTANT
+        self.tensors[name] = Known(info, array.copy() if keeps_value else None)
+        # PopART also lists weights as inputs. In a subgraph they would count as its arguments.
+        if self.parent is None:
+            self.proto.input.append(self.value_info(name))
+        store_array(self.proto.initializer.add(name=name), array)
+        return name
 
     def add_node(
         self,
-        op: tuple[str, str],
+        domain: str,
+        op_type: str,
         inputs: Sequence[str],
-        outputs: int,
         attributes: Sequence[AttributeProto],
-        name: str,
+        *,
+        output_count: int = 1,
+        name: str = "",
     ) -> list[str]:
-        """Add a node of an op, which is a domain and a type, and return its outputs."""
-        if isinstance(inputs, str) or not all(isinstance(own, str) for own in inputs):
-            raise TypeError(f"{op[1]} takes a list of tensors' names, found {inputs!r}")
-        for own in filter(None, inputs):
-            self.known(own)
-        stem = self.scoped(name or op[1])
-        names = [self.family.unique(f"{stem}:{at}") for at in range(outputs)]
-        node = self.proto.node.add(op_type=op[1], input=inputs, output=names, attribute=attributes)
-        given = {own.name for own in attributes}
-        node.attribute.extend(
-            attribute(*own) for own in self.annotations.items() if own[0] not in given
+        """Add a node, and return its outputs, which are called "name:0", "name:1" and so on."""
+        if isinstance(inputs, str) or not all(isinstance(item, str) for item in inputs):
+            raise TypeError(f"{op_type} takes a list of tensors' names, found {inputs!r}")
+        # An empty name is an optional input that is left out. Any other must exist.
+        for input_name in inputs:
+            if input_name:
+                self.look_up(input_name)
+
+        stem = self.scoped(name or op_type)
+        outputs = [self.shared.unique_name(f"{stem}:{index}") for index in range(output_count)]
+        node = self.proto.node.add(
+            op_type=op_type, input=inputs, output=outputs, attribute=attributes
         )
-        if op[0]:
-            node.domain = op[0]
-        if name or self.scopes:
+        if domain != ONNX_DOMAIN:
+            node.domain = domain
+        if name or self.name_scopes:
             node.name = stem
-        self._learn(node)
-        self.proto.value_info.extend(
-            info for info in map(self.described, names) if info.HasField("type")
-        )
-        return names
+        stated = {attribute.name for attribute in attributes}
+        for key, value in self.annotations.items():
+            if key not in stated:
+                node.attribute.append(make_attribute(key, value))
 
-    def _learn(self, node: NodeProto) -> None:
-        names = list(filter(None, node.output))
-        self.producers |= dict.fromkeys(names, node)
-        operands = {
-            name: self.facts.get(name, Facts(f"nothing defines '{name}'")) for name in reads(node)
-        }
-        why = next((own.info for own in operands.values() if isinstance(own.info, str)), None)
-        self.facts.update(
-            dict.fromkeys(names, Facts(why)) if why else self._inferred(node, names, operands)
-        )
+        self._learn_outputs(node)
+        for output in outputs:
+            if isinstance(self.tensors[output], Known):
+                self.proto.value_info.append(self.value_info(output))
+        return outputs
 
-    def _inferred(
-        self, node: NodeProto, names: list[str], operands: Mapping[str, Facts]
-    ) -> dict[str, Facts]:
-        """A node that is invalid fails only if a session needs it, or if its shape is asked for."""
-        values = {name: own.value for name, own in operands.items() if own.value is not None}
-        inputs = [self.described(name) for name in operands if name not in values]
-        graph = GraphProto(
-            node=[node], input=inputs, output=[ValueInfoProto(name=name) for name in names]
-        )
-        model = ModelProto(ir_version=7, opset_import=self.family.model.opset_import, graph=graph)
-        try:
-            found = (
-                _native.infer(model.SerializeToString(), pack(values), self.replicas)
-                if names
-                else []
-            )
-        except Error as error:
-            return dict.fromkeys(names, Facts(str(error)))
-        facts = {}
-        for name, ((dtype, shape), value) in zip(names, found, strict=True):
-            fixed = [length for length in shape if length is not None]
-            if fixed != shape or dtype in ("string", "sequence", "optional", "map"):
-                facts[name] = Facts(f"the shape of '{name}' depends on data or on its value")
+    def _learn_outputs(self, node: NodeProto) -> None:
+        outputs = [name for name in node.output if name]
+        self.producers |= dict.fromkeys(outputs, node)
+
+        operands = {}
+        for name in names_read_by(node):
+            operand = self.tensors.get(name, Unknown(f"nothing defines '{name}'"))
+            if isinstance(operand, Unknown):
+                self.tensors.update(dict.fromkeys(outputs, operand))
+                return
+            operands[name] = operand
+        if outputs:
+            self.tensors.update(self._infer(node, outputs, operands))
+
+    def _infer(
+        self, node: NodeProto, outputs: list[str], operands: Mapping[str, Known]
+    ) -> dict[str, Known | Unknown]:
+        """Ask the importer what a node gives."""
+        constants = {}
+        graph = GraphProto(node=[node], output=[ValueInfoProto(name=name) for name in outputs])
+        for name, operand in operands.items():
+            if operand.value is None:
+                graph.input.append(self.value_info(name))
             else:
-                info = TensorInfo(np.dtype(dtype), fixed)
-                facts[name] = Facts(
-                    info, unpack_value(value) if value and info.nelms() <= _SMALL else None
-                )
-        return facts
+                constants[name] = operand.value
+        model = ModelProto(ir_version=7, opset_import=self.shared.model.opset_import, graph=graph)
+
+        try:
+            inferred = _native.infer(model.SerializeToString(), pack(constants), self.replicas)
+        except Error as error:
+            # An invalid node fails only if a session needs it, or if its shape is asked for.
+            return dict.fromkeys(outputs, Unknown(str(error)))
+        return {
+            name: _from_native(name, tensor_type, value)
+            for name, (tensor_type, value) in zip(outputs, inferred, strict=True)
+        }
+
+
+def _from_native(
+    name: str, tensor_type: "_TensorType", value: _native.Tensor | None
+) -> Known | Unknown:
+    shape = fixed_shape(tensor_type)
+    if shape is None or tensor_type["dtype"] in ("string", "sequence", "optional", "map"):
+        return Unknown(f"the shape of '{name}' depends on data or on its value")
+    info = TensorInfo(np.dtype(tensor_type["dtype"]), shape)
+    if value is None or info.nelms() > _LARGEST_KEPT_CONSTANT:
+        return Known(info)
+    return Known(info, unpack_value(value))

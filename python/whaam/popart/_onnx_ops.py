@@ -1,6 +1,11 @@
-"""The builder's methods for standard ops, whose signatures follow from ONNX's schemas."""
+"""The builder's methods for standard ops, such as ``builder.aiOnnx.conv``.
 
-from collections.abc import Callable, Sequence
+PopART generates these from ONNX's schemas when it is built. Here they are made from the same
+schemas when they are first asked for, with PopART's order of parameters. For example, opset 11 has
+``softmax(args, axis=None, debugContext=None)``.
+"""
+
+from collections.abc import Callable, Mapping, Sequence
 from functools import cache
 from inspect import Parameter, Signature
 from typing import Any
@@ -10,62 +15,121 @@ from onnx import AttributeProto, defs
 
 from whaam._arrays import Array
 from whaam.popart._errors import popart_exception
-from whaam.popart._graph import Graph, attribute
-from whaam.popart._tensors import stored, type_code
+from whaam.popart._graph import ONNX_DOMAIN, Graph, make_attribute
+from whaam.popart._tensors import onnx_type_code, to_proto
 
-_KEYWORDS = ("And", "If", "Not", "Or", "Xor")
-
-
-@cache
-def _op_types() -> dict[str, str]:
-    names = {schema.name for schema in defs.get_all_schemas_with_history() if not schema.domain}
-    return {
-        f"logical_{name.lower()}" if name in _KEYWORDS else name.lower(): name for name in names
-    }
+# In lower case most of these are Python's keywords, so their methods start with "logical_".
+_LOGICAL_OPS = ("And", "If", "Not", "Or", "Xor")
+# A schema says that an op takes any number of inputs with a limit above this.
+_UNBOUNDED = 1 << 20
 
 
 @cache
-def _signature(op_type: str, version: int) -> tuple[defs.OpSchema, Signature]:
+def _op_types_by_method() -> dict[str, str]:
+    op_types = {}
+    for schema in defs.get_all_schemas_with_history():
+        if schema.domain == ONNX_DOMAIN:
+            prefix = "logical_" if schema.name in _LOGICAL_OPS else ""
+            op_types[prefix + schema.name.lower()] = schema.name
+    return op_types
+
+
+def _signature(schema: defs.OpSchema) -> Signature:
     """The inputs, any number of outputs, the required attributes, the others, and the name."""
-    schema = defs.get_schema(op_type, version)
-    attributes = sorted(schema.attributes.values(), key=lambda own: (not own.required, own.name))
-    listed = [own for own in attributes if own.name != "auto_pad"]
-    names = [
-        "args",
-        *(["num_outputs"] if schema.min_output != schema.max_output else []),
-        *(own.name for own in listed if own.required),
-    ]
-    if op_type.startswith("Random") and not schema.max_input:
-        names.remove("args")
-    parameters = [Parameter(name, Parameter.POSITIONAL_OR_KEYWORD) for name in names]
-    optional = [*(own.name for own in listed if not own.required), "debugContext"]
-    parameters += [
-        Parameter(name, Parameter.POSITIONAL_OR_KEYWORD, default=None) for name in optional
-    ]
-    by_name = (
-        ["auto_pad"] if "auto_pad" in schema.attributes else ["name"] if op_type == "If" else []
-    )
-    return schema, Signature(
-        parameters + [Parameter(name, Parameter.KEYWORD_ONLY, default=None) for name in by_name]
+    required = []
+    has_no_inputs = schema.name.startswith("Random") and schema.max_input == 0
+    if not has_no_inputs:
+        required.append("args")
+    if schema.min_output != schema.max_output:
+        required.append("num_outputs")
+
+    optional = []
+    keyword_only = ["name"] if schema.name == "If" else []
+    for name, attribute in sorted(schema.attributes.items()):
+        if name == "auto_pad":
+            # PopART's methods lack it, so it must not shift the positions of the others.
+            keyword_only.append(name)
+        elif attribute.required:
+            required.append(name)
+        else:
+            optional.append(name)
+    optional.append("debugContext")
+
+    return Signature(
+        [Parameter(name, Parameter.POSITIONAL_OR_KEYWORD) for name in required]
+        + [Parameter(name, Parameter.POSITIONAL_OR_KEYWORD, default=None) for name in optional]
+        + [Parameter(name, Parameter.KEYWORD_ONLY, default=None) for name in keyword_only]
     )
 
 
-def _attribute(schema: defs.OpSchema, name: str, value: Any) -> AttributeProto:
-    kind: int = schema.attributes[name].type.value  # type: ignore[attr-defined]
-    if kind == AttributeProto.TENSOR:
-        value = stored(value)
-    elif kind == AttributeProto.GRAPH:
-        value = value._graph
-    elif name == "to":
-        value = type_code(value)
-    return attribute(name, value, kind)
+class _Op:
+    """One version of a standard op. Raises ``SchemaError`` if the opset lacks it."""
+
+    def __init__(self, op_type: str, opset: int) -> None:
+        self.schema = defs.get_schema(op_type, opset)
+        self.signature = _signature(self.schema)
+
+    def add_to(self, graph: Graph, arguments: dict[str, Any]) -> str | list[str]:
+        """Add a node. An op that can have several outputs returns a list of them."""
+        schema = self.schema
+        inputs: Sequence[str] = arguments.pop("args", [])
+        self._check_input_count(len(inputs))
+        output_count = arguments.pop("num_outputs", schema.min_output)
+        name = arguments.pop("debugContext", None) or arguments.pop("name", None) or ""
+        attributes = self._attributes(arguments)
+        outputs = graph.add_node(
+            ONNX_DOMAIN, schema.name, inputs, attributes, output_count=output_count, name=name
+        )
+        return outputs if schema.max_output > 1 else outputs[0]
+
+    def _check_input_count(self, count: int) -> None:
+        schema = self.schema
+        # PopART's MatMul may have a third input, which scales 8-bit floats.
+        allowed = schema.max_input + 1 if schema.name == "MatMul" else schema.max_input
+        if not schema.min_input <= count <= allowed:
+            most = "" if schema.max_input > _UNBOUNDED else f" and at most {schema.max_input}"
+            raise popart_exception(
+                f"{schema.name} takes at least {schema.min_input}{most} inputs, found {count}"
+            )
+
+    def _attributes(self, arguments: Mapping[str, Any]) -> list[AttributeProto]:
+        attributes = []
+        for name, value in arguments.items():
+            if value is None:
+                continue
+            # An empty list asks for the default. But a reduction over no axes reduces nothing.
+            keeps_empty = self.schema.name.startswith("Reduce")
+            if np.size(value) > 0 or self.schema.attributes[name].required or keeps_empty:
+                attributes.append(self._attribute(name, value))
+        return attributes
+
+    def _attribute(self, name: str, value: Any) -> AttributeProto:
+        attribute_type: int = self.schema.attributes[name].type.value  # type: ignore[attr-defined]
+        if attribute_type == AttributeProto.TENSOR:
+            value = to_proto(value)
+        elif attribute_type == AttributeProto.GRAPH:
+            # The value is the subgraph's builder.
+            value = value._graph.proto
+        elif name == "to":
+            # Cast takes the name of a type.
+            value = onnx_type_code(value)
+        return make_attribute(name, value, attribute_type)
+
+
+@cache
+def _find_op(method: str, opset: int) -> _Op:
+    try:
+        return _Op(_op_types_by_method().get(method, ""), opset)
+    except defs.SchemaError:
+        raise AttributeError(f"opset {opset} has no op '{method}'") from None
 
 
 class AiOnnx:
     """One method for each op of an opset, under its name in lower case."""
 
     def __init__(self, graph: Graph, version: int) -> None:
-        self._graph, self.version = graph, version
+        self._graph = graph
+        self.version = version
 
     def __str__(self) -> str:
         return f"AiOnnx{self.version}"
@@ -73,43 +137,17 @@ class AiOnnx:
     def constant(
         self, value: Array, *names: Any, debugContext: str = "", is_value_sparse: bool = False
     ) -> str:
-        """A constant. In opset 11, ``is_value_sparse`` comes before the name."""
-        name = next((own for own in names if isinstance(own, str)), debugContext)
-        return self._graph.add_node(
-            ("", "Constant"), [], 1, [attribute("value", stored(np.asarray(value)))], name
-        )[0]
+        """A constant. Its name may come second, or as in opset 11 after ``is_value_sparse``."""
+        name = next((argument for argument in names if isinstance(argument, str)), debugContext)
+        attributes = [make_attribute("value", to_proto(value))]
+        return self._graph.add_node(ONNX_DOMAIN, "Constant", [], attributes, name=name)[0]
 
     def __getattr__(self, method: str) -> Callable[..., Any]:
-        op_type = _op_types().get(method, "")
-        try:
-            schema, signature = _signature(op_type, self.version)
-        except defs.SchemaError:
-            raise AttributeError(f"opset {self.version} has no op '{method}'") from None
-
-        # An empty list means the default, but for the axes of a reduction.
-        reduces = op_type.startswith("Reduce")
+        op = _find_op(method, self.version)
 
         def add(*positional: Any, **named: Any) -> str | list[str]:
-            given = signature.bind(*positional, **named).arguments
-            inputs: Sequence[str] = given.pop("args", [])
-            # A third input of MatMul scales 8-bit floats.
-            if not schema.min_input <= len(inputs) <= schema.max_input + (op_type == "MatMul"):
-                most = "" if schema.max_input > 1 << 20 else f" and at most {schema.max_input}"
-                raise popart_exception(
-                    f"{op_type} takes at least {schema.min_input}{most} inputs, found {len(inputs)}"
-                )
-            outputs = given.pop("num_outputs", schema.min_output)
-            name = given.pop("debugContext", None) or given.pop("name", None) or ""
-            is_set = {
-                key: value is not None
-                and (np.size(value) > 0 or schema.attributes[key].required or reduces)
-                for key, value in given.items()
-            }
-            attributes = [
-                _attribute(schema, key, value) for key, value in given.items() if is_set[key]
-            ]
-            names = self._graph.add_node(("", op_type), inputs, outputs, attributes, name)
-            return names if schema.max_output > 1 else names[0]
+            return op.add_to(self._graph, op.signature.bind(*positional, **named).arguments)
 
-        add.__name__, add.__doc__ = method, f"{method}{signature}"
+        add.__name__ = method
+        add.__doc__ = f"{method}{op.signature}"
         return add

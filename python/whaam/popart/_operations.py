@@ -1,4 +1,4 @@
-"""The ops that a session runs."""
+"""The list of the ops that a session runs, in the form in which PopART gives it."""
 
 from dataclasses import dataclass
 
@@ -18,13 +18,12 @@ class OperatorIdentifier:
 
 def getSupportedOperations(includeInternal: bool = False) -> list[OperatorIdentifier]:
     """Each version of each op."""
-    known = {(domain, name): since for domain, name, since in _native.supported()}
-    versions = {
-        (own.domain, own.name, own.since_version)
-        for own in defs.get_all_schemas_with_history()
-        if (own.domain, own.name) in known
-    }
-    versions |= {(*op, since) for op, since in known.items()}
+    # whaam lists an op once, with its first version. The later ones come from ONNX's schemas.
+    versions = set(_native.supported())
+    supported = {(domain, name) for domain, name, _ in versions}
+    for schema in defs.get_all_schemas_with_history():
+        if (schema.domain, schema.name) in supported:
+            versions.add((schema.domain, schema.name, schema.since_version))
     return [
         OperatorIdentifier(domain or "ai.onnx", name, version)
         for domain, name, version in sorted(versions)

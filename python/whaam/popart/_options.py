@@ -1,15 +1,17 @@
-"""The options of a session that have an effect."""
+"""The options of a session that have an effect. The others are in ``_placement``.
+
+All have PopART's names and defaults. ``_request`` turns them into what the compiler is asked for.
+"""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field, fields
-from typing import Any
 
 from whaam.popart import _enums as enums
 from whaam.popart._errors import popart_exception
 from whaam.popart._placement import Placement
 
-# Each is a copy of the graph.
-_MOST_REPLICAS = 256
+# Each replica is a copy of the graph, so their number bounds the time to compile.
+_MAX_REPLICAS = 256
 
 
 @dataclass(slots=True)
@@ -73,56 +75,33 @@ class SessionOptions(Placement):
 
     def enableExplicitIR(self, enable: bool) -> None:
         """Set three options, none of which has an effect."""
-        self.enableExplicitMainLoops = self.explicitRecomputation = self.useHostCopyOps = enable
+        self.enableExplicitMainLoops = enable
+        self.explicitRecomputation = enable
+        self.useHostCopyOps = enable
 
     def getGlobalReplicationFactor(self) -> int:
         """The number of replicas."""
         return int(self.replicatedGraphCount) if self.enableReplicatedGraphs else 1
 
-    def _without_effect(self) -> list[str]:
-        usual = Placement()
-        return [
-            own.name for own in fields(usual) if getattr(self, own.name) != getattr(usual, own.name)
-        ]
+    def _set_without_effect(self) -> list[str]:
+        """The names of the options that differ from their defaults, but have no effect."""
+        defaults = Placement()
+        names = [option.name for option in fields(defaults)]
+        return [name for name in names if getattr(self, name) != getattr(defaults, name)]
 
-    def _check(self, trains: bool) -> None:
-        reduction = self.accumulationAndReplicationReductionType
-        is_distributed = self.enableDistributedReplicatedGraphs
-        faults = {
-            "enableDistributedReplicatedGraphs is not supported": is_distributed,
-            "syntheticDataMode is not supported": self.syntheticDataMode
-            != enums.SyntheticDataMode.Off,
-            "only a TrainingSession can accumulate gradients": self.enableGradientAccumulation
-            and not trains,
-            "accumulationFactor needs enableGradientAccumulation": self.accumulationFactor > 1
-            and not self.enableGradientAccumulation,
-            "accumulationFactor must be at least 1": self.accumulationFactor < 1,
-            f"replicatedGraphCount must be from 1 to {_MOST_REPLICAS}": not 1
-            <= self.getGlobalReplicationFactor()
-            <= _MOST_REPLICAS,
-            "gradients are reduced by Sum or Mean": reduction == enums.ReductionType.NoReduction,
-        }
-        for message, is_true in faults.items():
-            if is_true:
-                raise popart_exception(message)
-
-    def _training(self) -> dict[str, Any]:
-        scaling, methods = self.automaticLossScalingSettings, enums.GradientTensorTrackingMethod
-        is_running = (
-            self.meanAccumulationAndReplicationReductionStrategy
-            == enums.MeanReductionStrategy.Running
-        )
-        is_sum = self.accumulationAndReplicationReductionType == enums.ReductionType.Sum
-        automatic = {
-            "edge": float(scaling.binEdgeLocation),
-            "threshold": float(scaling.thresholdUpperCountProportion),
-            "period": int(scaling.updatePeriod),
-            "only_products": scaling.gradientTensorTrackingMethod == methods.ConvAndMatmulGradients,
-        }
-        return {
-            "accumulation": int(self.accumulationFactor),
-            "combination": "Sum" if is_sum else "RunningMean" if is_running else "Mean",
-            "automatic_scaling": automatic if scaling.enabled else None,
-            "tracked": list(scaling.toTrackTensors or ()) if scaling.enabled else [],
-            "rounds_stochastically": bool(self.enableStochasticRounding),
-        }
+    def _check(self, *, trains: bool) -> None:
+        """Raise unless a session can have these options."""
+        if self.enableDistributedReplicatedGraphs:
+            raise popart_exception("enableDistributedReplicatedGraphs is not supported")
+        if self.syntheticDataMode != enums.SyntheticDataMode.Off:
+            raise popart_exception("syntheticDataMode is not supported")
+        if self.enableGradientAccumulation and not trains:
+            raise popart_exception("only a TrainingSession can accumulate gradients")
+        if self.accumulationFactor > 1 and not self.enableGradientAccumulation:
+            raise popart_exception("accumulationFactor needs enableGradientAccumulation")
+        if self.accumulationFactor < 1:
+            raise popart_exception("accumulationFactor must be at least 1")
+        if not 1 <= self.getGlobalReplicationFactor() <= _MAX_REPLICAS:
+            raise popart_exception(f"replicatedGraphCount must be from 1 to {_MAX_REPLICAS}")
+        if self.accumulationAndReplicationReductionType == enums.ReductionType.NoReduction:
+            raise popart_exception("gradients are reduced by Sum or Mean")

@@ -1,10 +1,15 @@
-"""Switches for PopART's patterns. whaam's own never change results, so levels do not bind them."""
+"""Switches for PopART's patterns, which are its rewrites of a graph.
+
+whaam has patterns of its own, which never change results. They stay on whatever the level is. Only
+if a program switches a pattern off by name, so is the one of whaam's that does the same work.
+"""
 
 from collections.abc import Iterable
 
 from whaam.popart._enums import PatternsLevel
 from whaam.popart._errors import popart_exception
 
+# PopART cannot compile a model without these, so it refuses to switch them off.
 _MANDATORY = frozenset(
     [
         "AllReduceToIdentity",
@@ -40,7 +45,17 @@ _OFF_BY_DEFAULT = frozenset(
 )
 
 
+def _lowest_level_with(name: str) -> PatternsLevel:
+    """The lowest level at which PopART has a pattern on."""
+    if name in _MANDATORY:
+        return PatternsLevel.Minimal
+    if name in _OFF_BY_DEFAULT:
+        return PatternsLevel.All
+    return PatternsLevel.Default
+
+
 def _switch(name: str) -> property:
+    """A property that reads and sets whether a pattern is on."""
     return property(
         lambda self: self.isPatternEnabled(name),
         lambda self, enabled: self.enablePattern(name, enabled),
@@ -57,26 +72,23 @@ class Patterns:
         patterns: Iterable[str] | None = None,
     ) -> None:
         given = level if patterns is None else patterns
-        self._level = given if isinstance(given, PatternsLevel) else PatternsLevel.NoPatterns
-        self._switched = {} if isinstance(given, PatternsLevel) else dict.fromkeys(given, True)
+        # The patterns that were switched by name, which overrides the level.
+        self._switched: dict[str, bool] = {}
+        if isinstance(given, PatternsLevel):
+            self._level = given
+        else:
+            self._level = PatternsLevel.NoPatterns
+            self._switched = dict.fromkeys(given, True)
         self._checks = True
 
     def enablePattern(self, name: str, enabled: bool) -> "Patterns":
-        """Switch one. Switching it off also stops any of whaam's that does its work."""
+        """Switch a pattern on or off, and return ``self`` for the next call."""
         self._switched[name] = bool(enabled)
         return self
 
     def isPatternEnabled(self, name: str) -> bool:
-        """Whether it is on."""
-        is_usual = name not in _OFF_BY_DEFAULT
-        lowest = (
-            PatternsLevel.Minimal
-            if name in _MANDATORY
-            else PatternsLevel.Default
-            if is_usual
-            else PatternsLevel.All
-        )
-        return self._switched.get(name, self._level >= lowest)
+        """Whether a pattern is on."""
+        return self._switched.get(name, self._level >= _lowest_level_with(name))
 
     def enableRuntimeAsserts(self, enabled: bool) -> "Patterns":
         """Without them, a session accepts mandatory patterns that are switched off."""
@@ -84,17 +96,23 @@ class Patterns:
         return self
 
     def _disabled(self) -> list[str]:
+        """The patterns that were switched off by name."""
         disabled = [name for name, enabled in self._switched.items() if not enabled]
-        if self._checks and (mandatory := sorted(_MANDATORY.intersection(disabled))):
+        mandatory = sorted(_MANDATORY.intersection(disabled))
+        if self._checks and mandatory:
             raise popart_exception(
                 f"the pattern {mandatory[0]} is mandatory and cannot be switched off"
             )
         return disabled
 
-    InPlace, OpToIdentity = _switch("InPlace"), _switch("OpToIdentity")
-    PreUniRepl, PostNRepl = _switch("PreUniRepl"), _switch("PostNRepl")
+    InPlace = _switch("InPlace")
+    OpToIdentity = _switch("OpToIdentity")
+    PreUniRepl = _switch("PreUniRepl")
+    PostNRepl = _switch("PostNRepl")
     SoftMaxGradDirect = _switch("SoftmaxGradDirect")
     NlllWithSoftMaxGradDirect = _switch("NlllWithSoftmaxGradDirect")
-    SubtractArg1GradOp, MulArgGradOp = _switch("SubtractArg1GradOp"), _switch("MulArgGradOp")
+    SubtractArg1GradOp = _switch("SubtractArg1GradOp")
+    MulArgGradOp = _switch("MulArgGradOp")
     MatMulOp = _switch("MatMulOp")
-    MatMulLhsGradOp, MatMulRhsGradOp = _switch("MatMulLhsGradOp"), _switch("MatMulRhsGradOp")
+    MatMulLhsGradOp = _switch("MatMulLhsGradOp")
+    MatMulRhsGradOp = _switch("MatMulRhsGradOp")

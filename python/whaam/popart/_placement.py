@@ -1,6 +1,10 @@
-"""The options that only place work on an IPU, or tune its compiler. None has an effect."""
+"""The options that only place work on an IPU, or tune its compiler. None has an effect.
 
-from collections.abc import Collection
+They exist so that a program which sets them still runs, and have PopART's names and defaults. The
+classes have slots, so a misspelt option raises an error as it does in PopART.
+"""
+
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -8,19 +12,20 @@ from whaam.popart import _enums as enums
 from whaam.popart._replicas import CommGroup
 
 
+def _given_or(settings: Sequence[object], default: object) -> Any:
+    """The first of ``settings`` that has the type of ``default``, or else the default."""
+    return next((setting for setting in settings if isinstance(setting, type(default))), default)
+
+
 class TensorLocation:
     """Where a tensor is kept. It takes any of its attributes, in PopART's orders or by name."""
 
     def __init__(self, *settings: object, **named: object) -> None:
-        def given(kind: type[Any], default: object) -> Any:
-            return next((own for own in settings if isinstance(own, kind)), default)
-
-        self.storage = given(enums.TensorStorage, enums.TensorStorage.OnChip)
-        self.loadTileSet = self.storageTileSet = given(enums.TileSet, enums.TileSet.Compute)
-        self.replicatedTensorSharding = given(
-            enums.ReplicatedTensorSharding, enums.ReplicatedTensorSharding.Off
-        )
-        self.shardingDomain = given(CommGroup, CommGroup())
+        self.storage = _given_or(settings, enums.TensorStorage.OnChip)
+        self.loadTileSet = _given_or(settings, enums.TileSet.Compute)
+        self.storageTileSet = self.loadTileSet
+        self.replicatedTensorSharding = _given_or(settings, enums.ReplicatedTensorSharding.Off)
+        self.shardingDomain = _given_or(settings, CommGroup())
         vars(self).update(named)
 
     def __eq__(self, other: object) -> bool:
@@ -88,7 +93,7 @@ class ExperimentalSettings:
 
 @dataclass(slots=True)
 class Placement:
-    """Those among the options of a session."""
+    """The part of ``SessionOptions`` that has no effect."""
 
     accumulateOuterFragmentSettings: AccumulateOuterFragmentSettings = field(
         default_factory=AccumulateOuterFragmentSettings

@@ -1,4 +1,8 @@
-"""Groups of replicas, and weights that differ between them."""
+"""Groups of replicas, and weights that differ between them.
+
+All replicas share a weight unless its ``VariableSettings`` divide them into groups. Each group then
+trains a value of its own, and the weight's array has a first axis for the groups.
+"""
 
 from dataclasses import dataclass
 
@@ -7,8 +11,10 @@ from onnx import ModelProto
 from whaam.popart._enums import CommGroupType, VariableRetrievalMode
 from whaam.popart._errors import popart_exception
 
-# A model's metadata has these before a slash and the weight's name.
-_KEYS = ("__comm_group_type", "__comm_group_size", "__variable_settings")
+# A model's metadata has a weight's settings under these keys, each followed by "/" and its name.
+_TYPE_KEY = "__comm_group_type"
+_SIZE_KEY = "__comm_group_size"
+_RETRIEVAL_KEY = "__variable_settings"
 
 
 @dataclass
@@ -23,18 +29,20 @@ class VariableSettings:
     """Which replicas share a weight, and whose values are read back. Takes either or both."""
 
     def __init__(self, *settings: CommGroup | VariableRetrievalMode) -> None:
-        self._group, self._mode = CommGroup(), VariableRetrievalMode.OnePerGroup
+        self._group = CommGroup()
+        self._mode = VariableRetrievalMode.OnePerGroup
         for setting in settings:
             if isinstance(setting, CommGroup):
                 self._group = setting
-            elif setting is VariableRetrievalMode.AllReduceReplicas or not isinstance(
-                setting, VariableRetrievalMode
+            elif (
+                isinstance(setting, VariableRetrievalMode)
+                and setting is not VariableRetrievalMode.AllReduceReplicas
             ):
+                self._mode = setting
+            else:
                 raise popart_exception(
                     f"expected a CommGroup, OnePerGroup or AllReplicas, found {setting!r}"
                 )
-            else:
-                self._mode = setting
 
     def getSharedVariableDomain(self) -> CommGroup:
         """The replicas that share a value."""
@@ -46,8 +54,12 @@ class VariableSettings:
 
     def getRealGroupSize(self, replicaCount: int) -> int:
         """The number of replicas that share a value."""
-        sizes = {CommGroupType.All: replicaCount, CommGroupType.Ungrouped: 1}
-        size = sizes.get(self._group.type, self._group.replicaGroupSize)
+        if self._group.type == CommGroupType.All:
+            size = replicaCount
+        elif self._group.type == CommGroupType.Ungrouped:
+            size = 1
+        else:
+            size = self._group.replicaGroupSize
         if size < 1 or replicaCount % size:
             raise popart_exception(f"groups of {size} do not divide {replicaCount} replicas")
         return size
@@ -58,29 +70,35 @@ class VariableSettings:
 
     def numReplicasReturningVariable(self, replicaCount: int) -> int:
         """The number of values that are read back."""
-        return (
-            replicaCount
-            if self._mode == VariableRetrievalMode.AllReplicas
-            else self.getGroupCount(replicaCount)
-        )
+        if self._mode == VariableRetrievalMode.AllReplicas:
+            return replicaCount
+        return self.getGroupCount(replicaCount)
 
     def groups(self, replicaCount: int) -> list[list[int]]:
-        """The replicas of each group."""
-        size, count = self.getRealGroupSize(replicaCount), self.getGroupCount(replicaCount)
+        """Each group's replicas, such as [[0, 1], [2, 3]], or [[0, 2], [1, 3]] if orthogonal."""
+        size = self.getRealGroupSize(replicaCount)
+        count = self.getGroupCount(replicaCount)
         if self._group.type == CommGroupType.Orthogonal:
             return [list(range(group, replicaCount, count)) for group in range(count)]
         return [list(range(group * size, (group + 1) * size)) for group in range(count)]
 
-    def _record(self, model: ModelProto, weight: str) -> None:
-        numbers = (self._group.type, self._group.replicaGroupSize, self._mode)
-        for key, number in zip(_KEYS, numbers, strict=True):
+    def _write_metadata(self, model: ModelProto, weight: str) -> None:
+        numbers = {
+            _TYPE_KEY: self._group.type,
+            _SIZE_KEY: self._group.replicaGroupSize,
+            _RETRIEVAL_KEY: self._mode,
+        }
+        for key, number in numbers.items():
             model.metadata_props.add(key=f"{key}/{weight}", value=str(int(number)))
 
     @classmethod
-    def _recorded(cls, metadata: dict[str, str], weight: str) -> "VariableSettings":
+    def _from_metadata(cls, metadata: dict[str, str], weight: str) -> "VariableSettings":
+        """A weight's settings. Each number that is missing is 0, which is the default."""
         try:
-            kind, size, mode = (int(metadata.get(f"{key}/{weight}", 0)) for key in _KEYS)
-            return cls(CommGroup(CommGroupType(kind), size), VariableRetrievalMode(mode))
+            group_type = int(metadata.get(f"{_TYPE_KEY}/{weight}", 0))
+            size = int(metadata.get(f"{_SIZE_KEY}/{weight}", 0))
+            mode = int(metadata.get(f"{_RETRIEVAL_KEY}/{weight}", 0))
+            return cls(CommGroup(CommGroupType(group_type), size), VariableRetrievalMode(mode))
         except ValueError as error:
             raise popart_exception(
                 f"the variable settings of '{weight}' are malformed: {error}"

@@ -1,102 +1,112 @@
-"""A session's copy of its weights on the host, and the model that holds them."""
+"""A session's copy of its weights on the host, and the model that they came in.
+
+PopART keeps two copies of each weight: one on the device, which trains, and one on the host, which
+a program reads and writes. Only ``weightsToHost`` and ``weightsFromHost`` copy between them. Here
+the "device" is the native session. The optimiser's state is kept and saved like the weights.
+"""
 
 import os
 from pathlib import Path
 
 import numpy as np
-from onnx import ModelProto, TensorProto
+from onnx import GraphProto, ModelProto, TensorProto
 
 from whaam import _native
 from whaam._arrays import Array, pack_array, unpack_value
 from whaam.popart import _files as files
 from whaam.popart._enums import VariableRetrievalMode
 from whaam.popart._errors import popart_exception
-from whaam.popart._prefixes import STATE
+from whaam.popart._prefixes import in_saved_order, is_optimizer_state, weight_of
 from whaam.popart._replicas import VariableSettings
-from whaam.popart._streams import conformed, destination, rows_of
-from whaam.popart._tensors import TensorInfo, clear_data, store
-
-
-def _owner(name: str) -> str:
-    """The weight that a tensor of the optimiser goes with, or the name itself."""
-    return next((name.removeprefix(prefix) for prefix in STATE if name.startswith(prefix)), name)
+from whaam.popart._streams import as_dtype_of, as_tensor, as_writable_rows
+from whaam.popart._tensors import TensorInfo, clear_data, store_array
 
 
 class HostWeights:
-    """One with several groups of replicas has a first axis for them."""
+    """The arrays of a model's initializers.
+
+    That of a weight which differs between groups of replicas has a first axis for the groups.
+    """
 
     def __init__(self, source: files.ModelSource, replicas: int) -> None:
-        self.model, self._folder = files.read_model(source)
+        model = files.read_model(source)
+        self._folder = files.folder_of(source)
         self._replicas = replicas
+        self.metadata = {entry.key: entry.value for entry in model.metadata_props}
         self.arrays: dict[str, Array] = {}
-        self.metadata = {entry.key: entry.value for entry in self.model.metadata_props}
+        # The file of each initializer that has external data.
         self._locations: dict[str, str] = {}
-        # What the last download found on each replica, of the weights that ask for that.
-        self._on_replicas: dict[str, Array] = {}
-        for tensor in self.model.graph.initializer:
+        # For weights that are read back from all replicas, what the last download found on each.
+        self._of_each_replica: dict[str, Array] = {}
+
+        for tensor in model.graph.initializer:
             self.arrays[tensor.name] = files.read_tensor(tensor, self._folder)
-            if (place := files.location(tensor)) is not None:
-                self._locations[tensor.name] = place
+            location = files.location_of(tensor)
+            if location is not None:
+                self._locations[tensor.name] = location
             clear_data(tensor)
-        # A message holds on to the memory of fields that were cleared.
-        self.model = ModelProto.FromString(self.model.SerializeToString())
+        # The model without its data. A message holds on to the memory of cleared fields, and a
+        # fresh copy does not.
+        self.model = ModelProto.FromString(model.SerializeToString())
+
+    def names_in_model(self) -> list[str]:
+        """The names of all arrays but the optimiser's."""
+        return [name for name in self.arrays if not is_optimizer_state(name)]
 
     def _settings(self, name: str) -> VariableSettings:
-        return VariableSettings._recorded(self.metadata, _owner(name))
+        return VariableSettings._from_metadata(self.metadata, weight_of(name))
 
     def groups(self, name: str) -> list[list[int]]:
-        """The replicas that share each value."""
+        """The replicas that share each value of a tensor."""
         return self._settings(name).groups(self._replicas)
 
-    def values(self, name: str) -> list[Array]:
-        """The value of each group."""
-        array, count = self.arrays[name], len(self.groups(name))
-        if count > 1 and array.shape[:1] != (count,):
+    def values_by_group(self, name: str) -> list[Array]:
+        """The value that a tensor has in each of its ``groups``."""
+        array = self.arrays[name]
+        count = len(self.groups(name))
+        if count == 1:
+            return [array]
+        if array.shape[:1] != (count,):
             raise popart_exception(
                 f"'{name}' needs a first axis for its {count} groups of replicas, "
                 f"found {list(array.shape)}"
             )
-        return [array[group, ...] for group in range(count)] if count > 1 else [array]
+        return [array[group, ...] for group in range(count)]
 
-    def of_model(self) -> list[str]:
-        """The names, but for an optimiser's."""
-        return [name for name in self.arrays if not name.startswith(STATE)]
+    def add_optimizer_state(self, device: _native.PopartSession, names: list[str]) -> None:
+        """Give the host a copy of these tensors of a new session.
 
-    def adopt(self, native: _native.PopartSession, names: list[str]) -> None:
-        """Add the optimiser's state that the model did not bring. Each starts as one number."""
-        for name in sorted(
-            names, key=lambda own: ([own.startswith(prefix) for prefix in STATE].index(True), own)
-        ):
-            first, count = unpack_value(native.read(name, 0)), len(self.groups(name))
-            shape = (count, *first.shape) if count > 1 else first.shape
+        A saved model may have brought one, which then takes the session's type and shape.
+        """
+        for name in in_saved_order(names):
+            initial = unpack_value(device.read(name, 0))
+            group_count = len(self.groups(name))
+            shape = (group_count, *initial.shape) if group_count > 1 else initial.shape
             if name in self.arrays:
-                self.arrays[name] = rows_of(
-                    name, self.arrays[name].astype(first.dtype), TensorInfo(first.dtype, shape), 1
-                )[0, ...]
+                saved = self.arrays[name].astype(initial.dtype)
+                self.arrays[name] = as_tensor(name, saved, TensorInfo(initial.dtype, shape))
             else:
-                self.arrays[name] = np.broadcast_to(first.flat[0] if first.size else first, shape)
+                # All elements start equal, so a broadcast view stands for them without memory.
+                element = initial.flat[0] if initial.size else initial
+                self.arrays[name] = np.broadcast_to(element, shape)
 
-    def upload(self, native: _native.PopartSession, names: list[str]) -> None:
-        """Copy to the device."""
+    def upload(self, device: _native.PopartSession, names: list[str]) -> None:
+        """Copy these tensors to the device."""
         for name in names:
-            native.write(
-                [
-                    (name, group, pack_array(value))
-                    for group, value in zip(self.groups(name), self.values(name), strict=True)
-                ]
-            )
+            pairs = zip(self.groups(name), self.values_by_group(name), strict=True)
+            device.write([(name, replicas, pack_array(value)) for replicas, value in pairs])
 
-    def download(self, native: _native.PopartSession, names: list[str]) -> None:
-        """Copy from the device."""
+    def download(self, device: _native.PopartSession, names: list[str]) -> None:
+        """Copy these tensors from the device."""
         for name in names:
-            values = [unpack_value(native.read(name, group[0])) for group in self.groups(name)]
+            values = [unpack_value(device.read(name, group[0])) for group in self.groups(name)]
             self.arrays[name] = np.stack(values) if len(values) > 1 else values[0]
             if self._settings(name).getRetrievalMode() == VariableRetrievalMode.AllReplicas:
-                self._on_replicas[name] = np.stack(
-                    [unpack_value(native.read(name, own)) for own in range(self._replicas)]
-                )
+                replicas = range(self._replicas)
+                values = [unpack_value(device.read(name, replica)) for replica in replicas]
+                self._of_each_replica[name] = np.stack(values)
 
-    def _known(self, name: str) -> Array:
+    def _array(self, name: str) -> Array:
         if name not in self.arrays:
             raise popart_exception(f"the session has no weight '{name}'")
         return self.arrays[name]
@@ -104,51 +114,66 @@ class HostWeights:
     def read_into(self, arrays: dict[str, Array]) -> None:
         """Fill the caller's arrays."""
         for name, array in arrays.items():
-            value = self._on_replicas.get(name, self._known(name))
-            np.copyto(destination(name, array, TensorInfo(value), 1), value)
+            value = self._of_each_replica.get(name, self._array(name))
+            np.copyto(as_writable_rows(name, array, TensorInfo(value), 1), value)
 
     def replace(self, arrays: dict[str, Array]) -> None:
-        """Take copies of all arrays, or after a failure of none."""
-        infos = {name: TensorInfo(self._known(name)) for name in arrays}
-        self.arrays |= {
-            name: rows_of(name, conformed(name, arrays[name], info), info, 1)[0, ...].copy()
-            for name, info in infos.items()
-        }
+        """Take copies of all of the caller's arrays, or after a failure of none."""
+        infos = {name: TensorInfo(self._array(name)) for name in arrays}
+        copies = {}
+        for name, info in infos.items():
+            copies[name] = as_tensor(name, as_dtype_of(name, arrays[name], info), info).copy()
+        self.arrays |= copies
 
-    def move(self, old: str, new: str) -> None:
-        """Keep the tensors of one external file in another from now on."""
-        moved = [name for name, place in self._locations.items() if place == old]
-        if not moved:
-            raise popart_exception(f"no initializer of the model is saved in '{old}'")
-        files.write_tensors(
-            [TensorProto(name=name) for name in moved], self.arrays, new, Path.cwd()
-        )
-        self._locations |= dict.fromkeys(moved, new)
+    def move_external_data(self, old_location: str, new_location: str) -> None:
+        """Write the tensors of one external file to another, and keep them there from now on."""
+        names = [name for name, location in self._locations.items() if location == old_location]
+        if not names:
+            raise popart_exception(f"no initializer of the model is saved in '{old_location}'")
+        tensors = [TensorProto(name=name) for name in names]
+        files.write_external_data(tensors, self.arrays, new_location, Path.cwd())
+        self._locations |= dict.fromkeys(names, new_location)
 
     def save(self, path: files.StrPath) -> None:
-        """External data goes back to an absolute location, and otherwise beside the model."""
-        model, folder = ModelProto(), Path(path).absolute().parent
+        """Write the model with the host's arrays.
+
+        External data goes back to its location if that is absolute, and otherwise beside the model.
+        """
+        model = ModelProto()
         model.CopyFrom(self.model)
-        graph, listed = model.graph, {info.name for info in model.graph.input}
-        present = {tensor.name for tensor in graph.initializer}
-        for name in (name for name in self.arrays if name not in present):
-            info = TensorInfo(self.arrays[name])
-            graph.initializer.add(name=name, dims=info.shape(), data_type=info._code)
-            graph.input.extend([info._named(name)] if _owner(name) in listed else [])
-        by_file: dict[str, list[TensorProto]] = {}
-        for tensor in graph.initializer:
-            if place := self._locations.get(tensor.name, self._locations.get(_owner(tensor.name))):
-                by_file.setdefault(place, []).append(tensor)
+        self._declare_optimizer_state(model.graph)
+
+        tensors_by_location: dict[str, list[TensorProto]] = {}
+        for tensor in model.graph.initializer:
+            # The optimiser's state goes into the file of its weight.
+            location = self._locations.get(tensor.name, self._locations.get(weight_of(tensor.name)))
+            if location:
+                tensors_by_location.setdefault(location, []).append(tensor)
             else:
-                store(tensor, self.arrays[tensor.name])
-        for place in by_file:
-            if (
-                files.checked_path(place, self._folder if os.path.isabs(place) else folder)
-                == Path(path).resolve()
-            ):
+                store_array(tensor, self.arrays[tensor.name])
+
+        # All paths are checked before any file is written.
+        folder = Path(path).absolute().parent
+        for location in tensors_by_location:
+            allowed_folder = self._folder if os.path.isabs(location) else folder
+            if files.checked_path(location, allowed_folder) == Path(path).resolve():
                 raise popart_exception(f"'{path}' is where the model's external data goes")
         if not folder.is_dir():
             raise popart_exception(f"cannot write '{path}': its folder does not exist")
-        for place, tensors in by_file.items():
-            files.write_tensors(tensors, self.arrays, place, folder)
-        files.write(path, [files.encoded(model)])
+
+        for location, tensors in tensors_by_location.items():
+            files.write_external_data(tensors, self.arrays, location, folder)
+        files.write(path, [files.encode_model(model)])
+
+    def _declare_optimizer_state(self, graph: GraphProto) -> None:
+        """Add an initializer without data for each array that the model did not bring."""
+        inputs = {value_info.name for value_info in graph.input}
+        initializers = {tensor.name for tensor in graph.initializer}
+        for name, array in self.arrays.items():
+            if name in initializers:
+                continue
+            info = TensorInfo(array)
+            graph.initializer.add(name=name, dims=info.shape(), data_type=info._onnx_code)
+            # Old models must list each initializer as an input, so the state follows its weight.
+            if weight_of(name) in inputs:
+                graph.input.append(info._to_value_info(name))

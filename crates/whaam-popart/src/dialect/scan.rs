@@ -31,7 +31,10 @@ pub(super) fn lower<'b>(mut node: DialectNode<'_, 'b>) -> Result<Vec<Val<'b>>> {
     if let Some(axes) = &output_axes {
         node.set_attribute("scan_output_axes", Attribute::Ints(vec![0; axes.len()]));
     }
+    let builder = node.builder();
     let mut outputs = node.lower()?;
+    // After a failure the outputs have lost their axes.
+    builder.check()?;
     for (index, stack) in outputs[state_count..].iter_mut().enumerate() {
         let stated = output_axes.as_ref().map_or(0, |axes| axes[index]);
         *stack = concatenated(*stack, stated)?;

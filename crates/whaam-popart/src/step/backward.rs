@@ -1,127 +1,194 @@
-//! Adds the gradients that training and the anchors need to one replica.
+//! The graph of one replica: the model's forward pass, and the gradients that the session needs.
+//!
+//! The model is differentiated once, here, and the result is then copied for each replica.
 
 use std::collections::HashMap;
 
 use whaam_ir::{
-    Builder, DType, Dim, Graph, Origin, Phase, Program, Result, TensorType, ensure, error,
+    Builder, DType, Dim, Graph, Origin, Phase, Result, TensorType, Val, ValueId, element_count,
+    ensure, error,
 };
 use whaam_train::{backpropagate, finite};
 
-use super::program::Model;
-use super::request::{GRADIENT, Request, Training};
+use super::loss_scaling;
+use crate::import::Model;
+use crate::request::{Request, Training, names};
 
-/// What one replica computes, by name.
-pub(super) struct Replica {
+/// What one replica computes. Each `usize` here is a position among the graph's outputs.
+pub(super) struct ReplicaGraph {
+    /// Its inputs are the model's inputs, the model's state, and the loss scale.
     pub graph: Graph,
-    /// The position among the outputs of each tensor and gradient.
+    /// The model's outputs and the gradients, by their names.
     pub outputs: HashMap<String, usize>,
-    /// The weights that a gradient reaches.
+    /// The names of the weights that a gradient reaches.
     pub trained: Vec<String>,
-    /// The model's slots that it overwrites, each with the position of the next value.
-    pub updates: Vec<(usize, usize)>,
-    /// The position of the truth value that stands for its effects and checks.
+    /// The state that the model itself overwrites, such as running statistics.
+    pub updates: Vec<ModelUpdate>,
+    /// A truth value that depends on all of the model's effects and checks.
     pub effects: usize,
-    /// The position of what automatic loss scaling counts.
-    pub census: Option<usize>,
+    /// The histogram of automatic loss scaling, if that is on.
+    pub histogram: Option<usize>,
 }
 
-impl Replica {
-    /// Adds the backward pass, and a last input for the loss scale.
-    pub fn of(model: &Model<'_>, request: &Request) -> Result<Self> {
-        let Program { graph, feeds, state, entries } = &model.program;
-        let b = Builder::extending(graph.clone());
-        let mut named: Vec<_> = model
-            .outputs
-            .iter()
-            .cloned()
-            .zip(entries[0].outputs.iter().map(|&own| b.val(own)))
-            .collect();
-        let (scale, mut trained, mut census) =
-            (b.input(TensorType::new(DType::F32, [])), Vec::new(), None);
-        let mut effects = b.val(entries[0].outputs[model.outputs.len()]);
+pub(super) struct ModelUpdate {
+    /// A slot of the model's own program.
+    pub slot: usize,
+    /// The output that has its next value.
+    pub output: usize,
+}
+
+/// A value, with the name that PopART has for it.
+struct Named<'b> {
+    name: String,
+    value: Val<'b>,
+}
+
+/// The results of the backward pass.
+#[derive(Default)]
+struct Gradients<'b> {
+    /// All that are needed. One that the loss does not reach is zeros.
+    all: Vec<Named<'b>>,
+    /// The names of the weights that the loss reaches.
+    trained: Vec<String>,
+    /// Those that the user has chosen to decide the loss scale.
+    tracked: Vec<Val<'b>>,
+}
+
+impl ReplicaGraph {
+    pub fn build(model: &Model, request: &Request) -> Result<Self> {
+        let entry = &model.program.entries[0];
+        let b = Builder::extending(model.program.graph.clone());
+        let loss_scale = b.input(TensorType::new(DType::F32, []));
+        let mut results = Vec::new();
+        for (name, &value) in model.outputs.iter().zip(&entry.outputs) {
+            results.push(Named { name: name.clone(), value: b.val(value) });
+        }
+        let mut effects = b.val(entry.outputs[model.outputs.len()]);
+
+        let mut trained = Vec::new();
+        let mut histogram = None;
         if let Some(training) = &request.training {
-            let loss = named.iter().find(|own| own.0 == training.loss).map(|own| own.1);
-            let loss = loss.ok_or_else(|| error!(Internal, "the loss was not imported"))?;
-            let fits =
-                loss.dtype().is_float() && whaam_ir::element_count(&loss.shape()) == Dim::ONE;
-            ensure!(
-                fits,
-                Options,
-                "the loss must be one float, but '{}' is {}",
-                training.loss,
-                loss.ty()
-            );
+            let loss = find_loss(&results, &training.loss)?;
             if request.checks_floats {
+                // The comparison only turns the check into a truth value.
                 effects = effects & finite(loss, "the loss").equal(loss).reshape(&[]);
             }
-            let ports = feeds.iter().chain(state.iter().map(|slot| &slot.port));
-            let mut wrt: Vec<_> = ports
-                .map(|port| (&port.name, port.value))
-                .filter(|own| !model.watched.contains_key(own.0))
-                .collect();
-            let is_anchored = |name: &str| {
-                request.anchors.iter().any(|own| own.name.strip_prefix(GRADIENT) == Some(name))
-            };
-            let is_asked = |name: &String| is_anchored(name) || training.tracked.contains(name);
-            wrt.retain(|own| model.trainable.contains(own.0) || is_asked(own.0));
-            wrt.extend(model.watched.iter().map(|(name, &value)| (name, value)));
-            wrt.sort_by_key(|own| own.1);
-            let values: Vec<_> = wrt.iter().map(|own| b.val(own.1)).collect();
-            let seed = if training.is_scaled() {
-                scale.cast(loss.dtype())
-            } else {
-                b.scalar(loss.dtype(), 1.0)
-            };
-            let (mut tracked, gradients) =
-                (Vec::new(), backpropagate(&b, &[(loss, seed.broadcast(&loss.shape()))], &values)?);
-            b.set_origin(Origin::named("the gradients", Phase::Backward));
-            for (((name, _), x), gradient) in wrt.into_iter().zip(values).zip(gradients) {
-                ensure!(
-                    x.dtype().is_float(),
-                    Options,
-                    "only floats have gradients, and '{name}' is {}",
-                    x.ty()
-                );
-                trained.extend(
-                    gradient.filter(|_| model.trainable.contains(name)).map(|_| name.clone()),
-                );
-                tracked.extend(gradient.filter(|_| training.tracked.contains(name)));
-                named.push((
-                    format!("{GRADIENT}{name}"),
-                    gradient.unwrap_or_else(|| x.zeros_like()),
-                ));
-            }
+            let gradients = differentiate(model, request, training, loss, loss_scale)?;
+            results.extend(gradients.all);
+            trained = gradients.trained;
             if let Some(scaling) = &training.automatic_scaling {
-                let gradients = if training.tracked.is_empty() {
-                    scaling.gradients(&b, &Vec::from_iter(named.iter().map(|own| own.1.id)))
-                } else {
-                    tracked
-                };
-                census = Some(scaling.census(&b, &gradients)?);
+                let mut counted = gradients.tracked;
+                if scaling.tracked.is_empty() {
+                    let ids: Vec<_> = results.iter().map(|result| result.value.id).collect();
+                    counted = loss_scaling::f16_gradients(scaling, &b, &ids);
+                }
+                histogram = Some(loss_scaling::histogram(scaling, &b, &counted)?);
             }
         }
-        let effects_at = named.len() + entries[0].updates.len();
-        let outputs = named.iter().enumerate().map(|(at, own)| (own.0.clone(), at)).collect();
-        let updates =
-            entries[0].updates.iter().zip(named.len()..).map(|(own, at)| (own.slot, at)).collect();
-        let next = entries[0].updates.iter().map(|own| b.val(own.value));
-        let values: Vec<_> =
-            named.iter().map(|own| own.1).chain(next).chain([effects]).chain(census).collect();
+
+        let mut values = Vec::new();
+        let mut add_output = |value| {
+            values.push(value);
+            values.len() - 1
+        };
+        let outputs =
+            results.into_iter().map(|result| (result.name, add_output(result.value))).collect();
+        let mut updates = Vec::new();
+        for update in &entry.updates {
+            updates
+                .push(ModelUpdate { slot: update.slot, output: add_output(b.val(update.value)) });
+        }
+        let effects = add_output(effects);
+        let histogram = histogram.map(add_output);
         let graph = b.finish(&values)?;
-        let census = census.map(|_| values.len() - 1);
         Ok(Self {
             graph: graph.sliced(&graph.outputs),
             outputs,
             trained,
             updates,
-            effects: effects_at,
-            census,
+            effects,
+            histogram,
         })
     }
 }
 
-impl Training {
-    pub(super) fn is_scaled(&self) -> bool {
-        self.automatic_scaling.is_some() || !self.optimizer.loss_scaling.is_always(1.0)
+fn find_loss<'b>(results: &[Named<'b>], name: &str) -> Result<Val<'b>> {
+    let found = results.iter().find(|result| result.name == name);
+    let loss = found.ok_or_else(|| error!(Internal, "the loss was not imported"))?.value;
+    let is_one_float = loss.dtype().is_float() && element_count(&loss.shape()) == Dim::ONE;
+    ensure!(is_one_float, Options, "the loss must be one float, but '{name}' is {}", loss.ty());
+    Ok(loss)
+}
+
+/// Adds the backward pass. All of its gradients are multiplied by the loss scale.
+fn differentiate<'b>(
+    model: &Model,
+    request: &Request,
+    training: &Training,
+    loss: Val<'b>,
+    loss_scale: Val<'b>,
+) -> Result<Gradients<'b>> {
+    let b = loss.builder;
+    let targets = targets(model, request, training);
+    let values: Vec<_> = targets.iter().map(|target| b.val(target.value)).collect();
+    let seed = if training.scales_loss() {
+        loss_scale.cast(loss.dtype())
+    } else {
+        b.scalar(loss.dtype(), 1.0)
+    };
+    let found = backpropagate(b, &[(loss, seed.broadcast(&loss.shape()))], &values)?;
+
+    b.set_origin(Origin::named("the gradients", Phase::Backward));
+    let mut gradients = Gradients::default();
+    for (Target { name, value }, gradient) in targets.into_iter().zip(found) {
+        let value = b.val(value);
+        ensure!(
+            value.dtype().is_float(),
+            Options,
+            "only floats have gradients, and '{name}' is {}",
+            value.ty()
+        );
+        if let Some(gradient) = gradient {
+            if model.trainable.contains(name) {
+                gradients.trained.push(name.clone());
+            }
+            if training.tracked().contains(name) {
+                gradients.tracked.push(gradient);
+            }
+        }
+        gradients.all.push(Named {
+            name: format!("{}{name}", names::GRADIENT),
+            value: gradient.unwrap_or_else(|| value.zeros_like()),
+        });
     }
+    Ok(gradients)
+}
+
+/// A tensor whose gradient is needed.
+struct Target<'m> {
+    name: &'m String,
+    value: ValueId,
+}
+
+/// The weights that may train, and the tensors whose gradients are anchored or tracked.
+fn targets<'m>(model: &'m Model, request: &Request, training: &Training) -> Vec<Target<'m>> {
+    let anchored = request.anchors.iter();
+    let anchored: Vec<_> =
+        anchored.filter_map(|anchor| anchor.name.strip_prefix(names::GRADIENT)).collect();
+
+    let mut targets = Vec::new();
+    let state_ports = model.program.state.iter().map(|slot| &slot.port);
+    for port in model.program.feeds.iter().chain(state_ports) {
+        let name = &port.name;
+        let is_needed = model.trainable.contains(name)
+            || anchored.contains(&name.as_str())
+            || training.tracked().contains(name);
+        if is_needed && !model.watched.contains_key(name) {
+            targets.push(Target { name, value: port.value });
+        }
+    }
+    targets.extend(model.watched.iter().map(|(name, &value)| Target { name, value }));
+    // A hash map has no fixed order, and the program must be the same each time.
+    targets.sort_by_key(|target| target.value);
+    targets
 }

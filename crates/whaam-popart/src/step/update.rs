@@ -1,190 +1,223 @@
-//! The formulas of PopART's optimisers.
+//! From the replicas' gradients to the next weights.
+//!
+//! The gradients of the replicas that share a weight are summed, accumulated over the micro-batches of a
+//! step, freed of the loss scale, clipped, and then given to the optimiser. Gradients in f16 are widened
+//! to f32 first, and all results are rounded once, when they are stored.
 
-use whaam_ir::{Composite, DType, Result, Unary, Val};
-use whaam_train::flushed;
+use std::collections::{BTreeMap, HashMap};
 
-use super::optimizer::{Form, Optimizer, Rule, Values};
+use whaam_ir::{Binary, DType, Dim, Result, TensorType, Val, ensure};
 
-/// A tensor that an optimiser keeps for a weight.
-pub(super) struct Kept {
-    /// What its name starts with.
-    pub prefix: &'static str,
-    /// `None` for a count of the steps.
-    pub dtype: Option<DType>,
-    pub starts_at_one: bool,
+use super::rounding::round_stochastically;
+use super::state::{State, Updates};
+use crate::optimizer::NormClip;
+use crate::optimizer::formulas::WeightUpdate;
+use crate::request::{GradientReduction, Training, names};
+
+/// A weight that trains, and its gradient in each replica.
+pub(super) struct ReplicaGradients<'a, 'b> {
+    pub weight: &'a str,
+    pub gradients: Vec<Val<'b>>,
 }
 
-/// The update of one weight.
-pub(super) struct Update<'o, 'b> {
-    form: &'o Form,
-    values: &'o Values,
-    /// The hyperparameters from this weight's first on.
-    numbers: Val<'b>,
-    loss_scale: Val<'b>,
+/// The gradient of each slot that holds a weight.
+type SlotGradients<'b> = BTreeMap<usize, Val<'b>>;
+
+/// What training does to the state in a micro-batch.
+#[derive(Default)]
+pub(super) struct TrainingUpdates<'b> {
+    /// If more micro-batches of the step follow: the accumulators, with this one added.
+    pub within_step: Updates<'b>,
+    /// If it ends the step: the next weights and optimiser state, and zeros for the accumulators.
+    pub at_step_end: Updates<'b>,
+    /// With automatic loss scaling, whether all gradients are finite. If not, the step is skipped.
+    pub is_finite: Option<Val<'b>>,
 }
 
-impl<'o, 'b> Update<'o, 'b> {
-    pub fn new(
-        optimizer: &'o Optimizer,
-        weight: &str,
-        hyperparameters: Val<'b>,
-        loss_scale: Val<'b>,
-    ) -> Self {
-        let (values, first) = optimizer.values(weight);
-        let numbers = hyperparameters.narrow(0, first, values.len());
-        Self { form: &optimizer.form, values, numbers, loss_scale }
+/// Builds the [`TrainingUpdates`], and adds the state that they need.
+pub(super) struct Updater<'a, 'b> {
+    pub training: &'a Training,
+    pub state: &'a mut State<'b>,
+    /// How many micro-batches of this step came before.
+    pub position: Val<'b>,
+    /// The optimiser's input vector.
+    pub optimizer_numbers: Val<'b>,
+    /// `None` if it is always 1.
+    pub loss_scale: Option<Val<'b>>,
+    /// If rounding is stochastic, a key that differs for each seed and micro-batch.
+    pub rounding_key: Option<Val<'b>>,
+}
+
+impl<'b> Updater<'_, 'b> {
+    pub fn build(mut self, weights: &[ReplicaGradients<'_, 'b>]) -> Result<TrainingUpdates<'b>> {
+        let mut updates = TrainingUpdates::default();
+        let mut gradients = self.sum_over_replicas(weights);
+        for (&slot, gradient) in &mut gradients {
+            *gradient = self.gradient_of_step(slot, *gradient, &mut updates)?;
+        }
+        if self.training.automatic_scaling.is_some() {
+            updates.is_finite = all_finite(&gradients);
+        }
+        for clip in &self.training.optimizer.structure.clips {
+            gradients = self.clip(clip, &gradients)?;
+        }
+        for (slot, gradient) in gradients {
+            self.update_weight(slot, gradient, &mut updates)?;
+        }
+        Ok(updates)
     }
 
-    fn has(&self, name: &str) -> bool {
-        self.values.get(name).is_some_and(|value| !value.is_always(0.0))
-    }
-
-    fn number(&self, name: &str, like: Val<'b>) -> Val<'b> {
-        let position = self.values.keys().position(|own| own == name);
-        let missing =
-            || like.builder.fail(whaam_ir::error!(Internal, "the optimiser lacks {name}"));
-        position.map_or_else(missing, |at| self.numbers.layer(0, at).cast(like.dtype()))
-    }
-
-    fn is_corrected(&self) -> bool {
-        matches!(self.form.rule, Rule::Adam | Rule::AdaMax | Rule::Lamb)
-    }
-
-    /// What is kept for a weight of this type.
-    pub fn kept(&self, weight: DType) -> Result<Vec<Kept>> {
-        use Rule::{AdaDelta, AdaGrad, CenteredRmsProp, CombinedSgd, RmsProp, SeparateSgd};
-        let (rule, has_momentum) = (self.form.rule, self.has("momentum"));
-        let is_there = match rule {
-            CombinedSgd | SeparateSgd => [has_momentum, false, false],
-            AdaGrad | RmsProp => [true, false, has_momentum],
-            CenteredRmsProp | AdaDelta => [true, true, has_momentum],
-            _ => [true, true, false],
-        };
-        let prefixes =
-            [if rule == CombinedSgd { "Accl___" } else { "Accl1___" }, "Accl2___", "Accl3___"];
-        let tensor = |at: usize| {
-            let dtype = Some(self.form.dtype(at + 1, weight)?);
-            Ok(Kept { prefix: prefixes[at], dtype, starts_at_one: at == 0 && self.form.is_tf })
-        };
-        let count = self.is_corrected().then_some(Ok(Kept {
-            prefix: "Step___",
-            dtype: None,
-            starts_at_one: false,
-        }));
-        (0..3).filter(|&at| is_there[at]).map(tensor).chain(count).collect()
-    }
-
-    /// The next values of `state`, which is a weight and what is kept for it, all of the gradient's type.
-    pub fn apply(&self, state: &[Val<'b>], gradient: Val<'b>) -> Vec<Val<'b>> {
-        let decay =
-            self.has("weightDecay").then(|| state[0] * self.number("weightDecay", gradient));
-        let is_sgd = matches!(self.form.rule, Rule::CombinedSgd | Rule::SeparateSgd);
-        let (g, decay) = match decay {
-            Some(decay) if is_sgd || self.form.is_l2 => (gradient + decay, None),
-            _ => (gradient, decay),
-        };
-        match self.form.rule {
-            _ if is_sgd => self.sgd(state, g),
-            Rule::AdaGrad | Rule::RmsProp | Rule::CenteredRmsProp | Rule::AdaDelta => {
-                self.adaptive(state, g, decay)
+    fn sum_over_replicas(&self, weights: &[ReplicaGradients<'_, 'b>]) -> SlotGradients<'b> {
+        let mut sums = SlotGradients::new();
+        for ReplicaGradients { weight, gradients } in weights {
+            for (&slot, gradient) in self.state.by_name[*weight].iter().zip(gradients) {
+                let gradient = gradient.widened();
+                sums.entry(slot).and_modify(|sum| *sum = *sum + gradient).or_insert(gradient);
             }
-            _ => self.adam(state, g, decay),
         }
+        sums
     }
 
-    fn sgd(&self, state: &[Val<'b>], g: Val<'b>) -> Vec<Val<'b>> {
-        let (w, h) = (state[0], |name| self.number(name, g));
-        let Some(&velocity) = state.get(1) else {
-            let share = h("nesterov")
-                .greater(0.0)
-                .select(g.builder.scalar(g.dtype(), 1.0), 1.0 - h("dampening"));
-            return vec![w - g * (h("learningRate") * share)];
-        };
-        let scale = h("velocityScaling");
-        let velocity = flushed(velocity * h("momentum") + g * (scale * (1.0 - h("dampening"))));
-        let mut direction = velocity / scale;
-        if self.has("nesterov") {
-            direction = h("nesterov").greater(0.0).select(g + direction * h("momentum"), direction);
+    /// The gradient of the whole step, should it end with this micro-batch, without the loss scale.
+    /// `gradient` is this micro-batch's, summed over the replicas.
+    fn gradient_of_step(
+        &mut self,
+        weight_slot: usize,
+        mut gradient: Val<'b>,
+        updates: &mut TrainingUpdates<'b>,
+    ) -> Result<Val<'b>> {
+        let Training { reduction, accumulation, .. } = *self.training;
+        let replica_slots = &self.state.by_name[self.state.name(weight_slot)];
+        let sharing_replicas = replica_slots.iter().filter(|&&slot| slot == weight_slot).count();
+        // What `gradient` must still be divided by.
+        let mut divisor = if reduction == GradientReduction::Sum { 1 } else { sharing_replicas };
+
+        if accumulation > 1 {
+            let weight_dtype = self.state.read(weight_slot).dtype();
+            let dtype = self.training.optimizer.structure.accumulator_dtype(weight_dtype)?;
+            let ty = TensorType::new(dtype, gradient.shape());
+            let slot = self.state.add_for_weight(weight_slot, names::ACCUMULATOR, ty, None);
+            let so_far = self.state.read(slot).cast(gradient.dtype());
+            match reduction {
+                GradientReduction::Sum => gradient = so_far + gradient,
+                GradientReduction::Mean => {
+                    gradient = so_far + gradient;
+                    divisor *= accumulation;
+                }
+                GradientReduction::RunningMean => {
+                    let deviation = gradient / divisor as f64 - so_far;
+                    gradient = so_far + deviation / (self.position + 1.0).cast(gradient.dtype());
+                    divisor = 1;
+                }
+            }
+            updates.within_step.insert(slot, self.round_for(slot, gradient));
+            updates.at_step_end.insert(slot, self.state.read(slot).zeros_like());
         }
-        vec![w - direction * h("learningRate"), velocity]
+
+        Ok(match self.loss_scale {
+            Some(scale) => gradient / (scale * divisor as f64).cast(gradient.dtype()),
+            None if divisor > 1 => gradient / divisor as f64,
+            None => gradient,
+        })
     }
 
-    fn adam(&self, state: &[Val<'b>], g: Val<'b>, decay: Option<Val<'b>>) -> Vec<Val<'b>> {
-        let (w, rule, h) = (state[0], self.form.rule, |name| self.number(name, g));
-        let (step, one) = (state.get(3).map(|&step| step + 1.0), g.builder.scalar(g.dtype(), 1.0));
-        let correction = |beta| {
-            step.map_or(one, |step| -(step * (-h(beta)).apply(Unary::Log1p)).apply(Unary::Expm1))
-        };
-        let scale = self.form.is_scaled.then(|| self.loss_scale.cast(g.dtype()));
-        let scales = [scale, scale.map(|own| if rule == Rule::AdaMax { own } else { own * own })];
-        let [m, v] =
-            [0, 1].map(|at| scales[at].map_or(state[1 + at], |scale| state[1 + at] / scale));
-        let mut next = if matches!(rule, Rule::Adam | Rule::AdamNoBias) {
-            let lr = h("learningRate");
-            let kept = if decay.is_some() { 1.0 - lr * h("weightDecay") } else { one };
-            let packed = [
-                h("beta1"),
-                h("beta2"),
-                h("eps"),
-                lr / correction("beta1"),
-                1.0 / correction("beta2").sqrt(),
-                kept,
-            ];
-            let packed = g.builder.concat(&packed.map(|x| x.unsqueeze(0)), 0);
-            g.builder.ops(Composite::Adam, &[w, m, v, g, packed])
-        } else {
-            let m = flushed(m + (g - m) * h("beta1"));
-            let v = flushed(if rule == Rule::AdaMax {
-                (v * (1.0 - h("beta2"))).max(g.abs())
-            } else {
-                v + (g * g - v) * h("beta2")
-            });
-            let spread = if rule == Rule::AdaMax { v } else { (v / correction("beta2")).sqrt() };
-            let u = m / correction("beta1") / (spread + h("eps"));
-            let u = decay.map_or(u, |decay| u + decay);
-            let trust = || {
-                let [own, change] = [w, u].map(|x| (x * x).sum_to(&[]).sqrt());
-                let own = own.min(h("maxWeightNorm"));
-                (own.greater(0.0) & change.greater(0.0)).select(own / change, 1.0)
+    /// Scales the gradients of the clip's weights down until their joint norm is within its bound.
+    fn clip(&self, clip: &NormClip, gradients: &SlotGradients<'b>) -> Result<SlotGradients<'b>> {
+        // The slots of one weight are neighbours.
+        let mut trained: Vec<_> =
+            gradients.keys().map(|&slot| self.state.name(slot).to_owned()).collect();
+        trained.dedup();
+        let weights = clip.weights.as_ref().unwrap_or(&trained);
+        for name in weights {
+            ensure!(
+                trained.contains(name),
+                Options,
+                "cannot clip the gradient of '{name}', which is no weight that trains"
+            );
+        }
+        ensure!(clip.max_norm > 0.0, Options, "the largest norm must be above 0");
+
+        // Replicas whose weights differ have different norms. A slot that several of them share must
+        // have one gradient, so the first of them decides, by being visited last.
+        let mut clipped = gradients.clone();
+        let mut factors = HashMap::new();
+        for name in weights {
+            for (replica, slot) in self.state.by_name[name].iter().enumerate().rev() {
+                let factor = factors.entry(replica).or_insert_with(|| {
+                    let slots = weights.iter().map(|name| self.state.by_name[name][replica]);
+                    let seen: Vec<_> = slots.map(|slot| gradients[&slot]).collect();
+                    clip.max_norm / joint_norm(&seen).max(clip.max_norm)
+                });
+                clipped.insert(*slot, gradients[slot] * factor.cast(gradients[slot].dtype()));
+            }
+        }
+        Ok(clipped)
+    }
+
+    /// Adds the optimiser's state for one weight, and the next values of both.
+    fn update_weight(
+        &mut self,
+        weight_slot: usize,
+        gradient: Val<'b>,
+        updates: &mut TrainingUpdates<'b>,
+    ) -> Result<()> {
+        // The formulas are computed in the gradient's type.
+        let dtype = gradient.dtype();
+        let update = WeightUpdate::new(
+            &self.training.optimizer,
+            self.state.name(weight_slot),
+            self.optimizer_numbers,
+            self.loss_scale.unwrap_or_else(|| gradient.builder.scalar(DType::F32, 1.0)),
+            dtype,
+        );
+        let mut slots = vec![weight_slot];
+        for tensor in update.state_tensors(&self.state.read(weight_slot).ty())? {
+            slots.push(self.state.add_for_weight(
+                weight_slot,
+                tensor.prefix,
+                tensor.ty,
+                tensor.initial,
+            ));
+        }
+
+        let current: Vec<_> = slots.iter().map(|&slot| self.state.read(slot).cast(dtype)).collect();
+        let next = update.apply(current[0], &current[1..], gradient);
+        for (index, slot) in slots.into_iter().enumerate() {
+            let value = match updates.is_finite {
+                Some(is_finite) => is_finite.select(next[index], current[index]),
+                None => next[index],
             };
-            [w - u * (h("learningRate") * if rule == Rule::AdaMax { one } else { trust() }), m, v]
-        };
-        (0..2).for_each(|at| {
-            next[1 + at] = scales[at].map_or(next[1 + at], |scale| next[1 + at] * scale)
-        });
-        next.into_iter().chain(step).collect()
+            updates.at_step_end.insert(slot, self.round_for(slot, value));
+        }
+        Ok(())
     }
 
-    fn adaptive(&self, state: &[Val<'b>], g: Val<'b>, decay: Option<Val<'b>>) -> Vec<Val<'b>> {
-        let (w, mut next, h) = (state[0], state.to_vec(), |name| self.number(name, g));
-        let average = |mean: Val<'b>, new: Val<'b>| flushed(mean + (new - mean) * h("alpha"));
-        let root =
-            |x: Val<'b>| if self.form.is_tf { (x + h("eps")).sqrt() } else { x.sqrt() + h("eps") };
-        next[1] = if self.form.rule == Rule::AdaGrad {
-            state[1] + g * g
-        } else {
-            average(state[1], g * g)
-        };
-        let mut u = match self.form.rule {
-            Rule::CenteredRmsProp => {
-                next[2] = average(state[2], g);
-                g / root((next[1] - next[2] * next[2]).max(0.0))
+    /// `value` in the type of `slot`.
+    fn round_for(&self, slot: usize, value: Val<'b>) -> Val<'b> {
+        match (self.state.read(slot).dtype(), self.rounding_key) {
+            (DType::F16, Some(key)) => {
+                let slot_key = key.binary(Binary::Philox, Dim::from(slot));
+                let key = slot_key.binary(Binary::Philox, self.position.cast(DType::I64));
+                round_stochastically(value.cast(DType::F32), key)
             }
-            Rule::AdaDelta => {
-                let u = g * (state[2] + h("eps")).sqrt() / (next[1] + h("eps")).sqrt();
-                next[2] = average(state[2], u * u);
-                u
-            }
-            _ => g / root(next[1]),
-        };
-        let (last, mut lr) = (state.len() - 1, Some(h("learningRate")));
-        if self.has("momentum") {
-            let early = lr.take_if(|_| self.form.is_tf);
-            u = flushed(state[last] * h("momentum") + early.map_or(u, |lr| u * lr));
-            next[last] = u;
+            (dtype, _) => value.cast(dtype),
         }
-        let u = decay.map_or(u, |decay| u + decay);
-        next[0] = w - lr.map_or(u, |lr| u * lr);
-        next
     }
+}
+
+/// Whether all elements are finite. `None` if there are no gradients.
+fn all_finite<'b>(gradients: &SlotGradients<'b>) -> Option<Val<'b>> {
+    // Zero times an infinity or a NaN is NaN, and a sum of the other products cannot overflow.
+    let zeros = gradients.values().map(|&gradient| (gradient * 0.0).sum_to(&[]).cast(DType::F32));
+    Some(zeros.reduce(|sum, term| sum + term)?.equal(0.0))
+}
+
+/// The L2 norm of all elements of one or more tensors, in f32.
+fn joint_norm<'b>(tensors: &[Val<'b>]) -> Val<'b> {
+    let sum_of_squares = |x: Val<'b>| (x * x).sum_to(&[]).cast(DType::F32);
+    let mut total = sum_of_squares(tensors[0]);
+    for &tensor in &tensors[1..] {
+        total = total + sum_of_squares(tensor);
+    }
+    total.sqrt()
 }
