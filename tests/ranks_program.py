@@ -1,4 +1,8 @@
-"""What each rank does in test_distributed.py: ``python ranks_program.py FUNCTION ARGUMENT...``."""
+"""What each rank does in test_distributed.py: ``python ranks_program.py FUNCTION ARGUMENT...``.
+
+Most functions compare a trainer that works ``together`` with the other ranks with one that works
+``alone``. A failed assertion ends the job. The models and batches come first.
+"""
 
 import os
 import sys
@@ -12,44 +16,55 @@ import pytest
 import whaam
 from helpers import linear, make_model, normal, stored_weights
 
-WORDS, WIDTH, LENGTH = 61, 8, 5
+WORDS = 61
+WIDTH = 8
+LENGTH = 5
+
+
+def decoder_layer(i):
+    """The nodes from ``x{i}`` to ``x{i + 1}``: causal attention, an activation and a residual."""
+    return f"""
+        normed{i} = LayerNormalization(x{i}, g{i})
+        queries{i} = MatMul(normed{i}, wq{i})
+        keys{i} = Transpose<perm=[0, 2, 1]>(normed{i})
+        scores{i} = MatMul(queries{i}, keys{i})
+        masked{i} = Where(is_future, low, scores{i})
+        attention{i} = Softmax(masked{i})
+        mixed{i} = MatMul(attention{i}, normed{i})
+        projected{i} = MatMul(mixed{i}, wo{i})
+        activated{i} = Gelu(projected{i})
+        dropped{i} = Dropout(activated{i}, ratio, on)
+        x{i + 1} = Add(x{i}, dropped{i})
+    """
 
 
 def transformer(layers=3):
     """A decoder with dropout, whose embedding is also its last layer."""
-    lines = [
-        "word = Gather(words, input_ids)  t = Shape<start=1>(input_ids)  n = Squeeze(t)",
-        "at = Range(zero, n, step)  place = Gather(places, at)  x0 = Add(word, place)",
-        "own = Unsqueeze(at, one)  later = Greater(at, own)",
-    ]
+    body = """
+        word = Gather(words, input_ids)
+        length_list = Shape<start=1>(input_ids)
+        length = Squeeze(length_list)
+        positions = Range(zero, length, step)
+        place = Gather(places, positions)
+        x0 = Add(word, place)
+        query_positions = Unsqueeze(positions, one)
+        is_future = Greater(positions, query_positions)
+    """
     weights = {"words": normal(WORDS, WIDTH), "places": normal(LENGTH, WIDTH)}
-    for at in range(layers):
-        lines.append(
-            f"""n{at} = LayerNormalization(x{at}, g{at})  q{at} = MatMul(n{at}, wq{at})
-            k{at} = Transpose<perm=[0, 2, 1]>(n{at})  s{at} = MatMul(q{at}, k{at})
-            m{at} = Where(later, low, s{at})  p{at} = Softmax(m{at})  a{at} = MatMul(p{at}, n{at})
-            h{at} = MatMul(a{at}, wo{at})  e{at} = Gelu(h{at})  d{at} = Dropout(e{at}, ratio, on)
-            x{at + 1} = Add(x{at}, d{at})"""
-        )
-        weights[f"g{at}"] = 1 + normal(WIDTH, seed=at) / 8
-        weights[f"wq{at}"], weights[f"wo{at}"] = normal(2, WIDTH, WIDTH, seed=at) / 3
-    lines.append(f"turned = Transpose(words)  logits = MatMul(x{layers}, turned)")
+    for layer in range(layers):
+        body += decoder_layer(layer)
+        projections = normal(2, WIDTH, WIDTH, seed=layer) / 3
+        weights[f"g{layer}"] = 1 + normal(WIDTH, seed=layer) / 8
+        weights[f"wq{layer}"] = projections[0]
+        weights[f"wo{layer}"] = projections[1]
+    body += f"""
+        unembedding = Transpose(words)
+        logits = MatMul(x{layers}, unembedding)
+    """
     constants = {"zero": 0, "step": 1, "one": [1], "on": True}
     constants |= {"low": np.float32(-1e9), "ratio": np.float32(0.2)}
-    graph = f"(int64[b, t] input_ids) => (float[b, t, {WORDS}] logits) {{ {' '.join(lines)} }}"
+    graph = f"(int64[b, t] input_ids) => (float[b, t, {WORDS}] logits) {{ {body} }}"
     return make_model(graph, **weights, **constants)
-
-
-def sentences(count):
-    """The first has no label that counts."""
-    tokens = np.random.default_rng(count).integers(0, WORDS, (count, LENGTH))
-    labels = np.where(tokens % 4 == 0, -100, tokens)
-    labels[0] = -100 if count > 1 else tokens[0]
-    return {"input_ids": tokens, "labels": labels}
-
-
-def points(count):
-    return {"x": normal(count, 4), "labels": np.arange(count) % 3}
 
 
 def looked_up():
@@ -59,46 +74,93 @@ def looked_up():
     return make_model(graph, words=normal(WORDS, WIDTH), out=normal(WIDTH, WORDS))
 
 
-def branching():
-    """Control flow in the middle of the model."""
-    body = """h = MatMul(x, a)  top = ReduceMax<keepdims=0>(a)  is_high = Greater(top, zero)
-        k = If(is_high) <then_branch = t () => (p) { p = Tanh(h) },
-            else_branch = e () => (q) { q = Neg(h) }>
-        l = MatMul(k, b)  kept = Compress<axis=1>(l, chosen)  y = MatMul(kept, c)"""
-    weights = {"a": normal(4, 6), "b": normal(6, 6), "c": normal(4, 3), "zero": np.float32(0)}
-    graph = f"(float[n, 4] x) => (float[n, 3] y) {{ {body} }}"
-    return make_model(graph, **weights, chosen=np.arange(6) % 3 > 0)
-
-
-def wide():
-    """Several buckets, and a weight whose shards are larger than one."""
-    body = "p = MatMul(x, a) q = MatMul(p, b) r = MatMul(q, c) s = MatMul(r, d) y = MatMul(s, e)"
-    sizes = pairwise([4, 1801, 1801, 601, 1801, 3])
-    weights = {name: normal(*own) / own[0] ** 0.5 for name, own in zip("abcde", sizes, strict=True)}
+def classifier(body, **weights):
+    """A model from the four features ``x`` to the three logits ``y``."""
     return make_model(f"(float[n, 4] x) => (float[n, 3] y) {{ {body} }}", **weights)
 
 
+def branching():
+    """Control flow, and a shape that depends on data, in the middle of the model."""
+    body = """
+        h = MatMul(x, a)
+        top = ReduceMax<keepdims=0>(a)
+        is_high = Greater(top, zero)
+        k = If(is_high) <
+            then_branch = t () => (p) { p = Tanh(h) },
+            else_branch = e () => (q) { q = Neg(h) }
+        >
+        l = MatMul(k, b)
+        kept = Compress<axis=1>(l, chosen)
+        y = MatMul(kept, c)
+    """
+    weights = {"a": normal(4, 6), "b": normal(6, 6), "c": normal(4, 3)}
+    return classifier(body, **weights, zero=np.float32(0), chosen=np.arange(6) % 3 > 0)
+
+
+def wide():
+    """Gradients that fill several buckets, and a weight whose shards are larger than a bucket."""
+    body = "p = MatMul(x, a) q = MatMul(p, b) r = MatMul(q, c) s = MatMul(r, d) y = MatMul(s, e)"
+    widths = [4, 1801, 1801, 601, 1801, 3]
+    weights = {}
+    for name, (rows, columns) in zip("abcde", pairwise(widths), strict=True):
+        weights[name] = normal(rows, columns) / rows**0.5
+    return classifier(body, **weights)
+
+
+def perceptron(stages=()):
+    """Eight layers of 64 x 64 weights. ``stages`` gives each its pipeline stage."""
+    body = " ".join(f"h{i} = MatMul(x{i}, w{i})  x{i + 1} = Relu(h{i})" for i in range(8))
+    weights = {f"w{i}": normal(64, 64, seed=i) for i in range(8)}
+    model = make_model(f"(float[n, 64] x0) => (float[n, 64] x8) {{ {body} }}", **weights)
+    matmuls = model.graph.node[::2]
+    for matmul, stage in zip(matmuls, stages, strict=False):
+        matmul.attribute.append(onnx.helper.make_attribute("__pipeline_stage", stage))
+    return model
+
+
+def sentences(count):
+    """A batch for a language model. Of several sentences, the first has no label that counts."""
+    tokens = np.random.default_rng(count).integers(0, WORDS, (count, LENGTH))
+    labels = np.where(tokens % 4 == 0, -100, tokens)
+    labels[0] = -100 if count > 1 else tokens[0]
+    return {"input_ids": tokens, "labels": labels}
+
+
+def points(count):
+    """A batch for a classifier."""
+    return {"x": normal(count, 4), "labels": np.arange(count) % 3}
+
+
+def unlabelled_points(count):
+    return {"x": normal(count, 4)}
+
+
 def cases():
-    tokens, classes = {"loss": whaam.NextToken("logits")}, {"loss": whaam.CrossEntropy("y")}
-    momentum = {"optimizer": whaam.SGD(lr=0.1, momentum=0.9)}
-    yield transformer(), sentences, tokens | {"optimizer": whaam.AdamW(lr=0.01, eps=1e-4)}
+    """Each is a model, what makes a batch of some size for it, and the trainer's options."""
+    next_token = {"loss": whaam.NextToken("logits")}
+    cross_entropy = {"loss": whaam.CrossEntropy("y")}
+    adamw = {"optimizer": whaam.AdamW(lr=0.01, eps=1e-4)}
     lamb = {"optimizer": whaam.Lamb(lr=0.01, eps=1e-4), "clip_norm": 0.1, "accumulate": 2}
-    yield transformer(), sentences, tokens | lamb
-    yield (
-        transformer(),
-        sentences,
-        tokens | momentum | {"lora": whaam.LoRA(rank=2), "recompute": True},
-    )
-    yield looked_up(), sentences, tokens | momentum
-    yield linear(), points, classes | momentum | {"device": "reference", "clip_norm": 0.1}
-    yield branching(), points, classes | momentum
-    yield linear(), lambda count: {"x": normal(count, 4)}, momentum | {"loss": "y"}
+    momentum = {"optimizer": whaam.SGD(lr=0.1, momentum=0.9)}
+    lora = {"lora": whaam.LoRA(rank=2), "recompute": True}
+    yield transformer(), sentences, next_token | adamw
+    yield transformer(), sentences, next_token | lamb
+    yield transformer(), sentences, next_token | momentum | lora
+    yield looked_up(), sentences, next_token | momentum
+    yield linear(), points, cross_entropy | momentum | {"device": "reference", "clip_norm": 0.1}
+    yield branching(), points, cross_entropy | momentum
+    yield linear(), unlabelled_points, {"loss": "y"} | momentum
 
 
 def assert_close(found, expected):
     assert found.keys() == expected.keys()
     for name, value in expected.items():
         np.testing.assert_allclose(found[name], value, rtol=1e-3, atol=2e-5, err_msg=name)
+
+
+def exported_weights(trainer, path):
+    trainer.export(path)
+    return stored_weights(onnx.load(path))
 
 
 def train_as_one(mode, folder):
@@ -116,33 +178,37 @@ def train_as_one(mode, folder):
         for count in (7, 2):
             assert_close(together.evaluate(batch_of(count)), alone.evaluate(batch_of(count)))
 
-        # A checkpoint goes from many ranks to one process, and from there back.
-        path = Path(folder) / f"{number}.safetensors"
-        together.save_checkpoint(path)
-        resumed = [whaam.Trainer(model, distributed=own, **options) for own in (False, mode)]
+        # A checkpoint of many ranks resumes in one process, and on many ranks.
+        checkpoint = folder / f"{number}.safetensors"
+        together.save_checkpoint(checkpoint)
+        resumed_alone = whaam.Trainer(model, distributed=False, **options)
+        resumed_together = whaam.Trainer(model, distributed=mode, **options)
         alone.step(batch)
-        for trainer in resumed:
-            trainer.load_checkpoint(path)
-            trainer.step(batch)
-            assert_close(trainer.weights(), alone.weights())
-        resumed[1].export(path.with_suffix(".onnx"))
-        alone.export(own := path.with_suffix(f".{together.rank}.onnx"))
-        assert_close(
-            *(stored_weights(onnx.load(file)) for file in (path.with_suffix(".onnx"), own))
-        )
+        for resumed in (resumed_alone, resumed_together):
+            resumed.load_checkpoint(checkpoint)
+            resumed.step(batch)
+            assert_close(resumed.weights(), alone.weights())
+
+        # The ranks write one file together. Alone, each needs a file of its own.
+        found = exported_weights(resumed_together, folder / f"{number}.onnx")
+        expected = exported_weights(alone, folder / f"{number}.{together.rank}.onnx")
+        assert_close(found, expected)
 
 
 def fill_buckets(mode):
     options = {"loss": whaam.CrossEntropy("y"), "optimizer": whaam.SGD(lr=0.1), "threads": 1}
-    alone, together = (whaam.Trainer(wide(), distributed=own, **options) for own in (False, mode))
+    alone = whaam.Trainer(wide(), distributed=False, **options)
+    together = whaam.Trainer(wide(), distributed=mode, **options)
     for count in (5, 3):
         assert_close(together.step(points(count)), alone.step(points(count)))
     assert_close(together.weights(), alone.weights())
 
 
 def survive_divergence(mode):
+    """A NaN in one rank's share fails the step on all ranks, and changes no weight."""
     options = {"loss": whaam.CrossEntropy("y"), "optimizer": whaam.SGD(lr=0.1)}
-    alone, together = (whaam.Trainer(linear(), distributed=own, **options) for own in (False, mode))
+    alone = whaam.Trainer(linear(), distributed=False, **options)
+    together = whaam.Trainer(linear(), distributed=mode, **options)
     batch = points(6)
     batch["x"][5] = np.nan
     with pytest.raises(whaam.Error, match="NaN or infinite"):
@@ -153,62 +219,64 @@ def survive_divergence(mode):
 
 def share_statistics(mode, folder):
     """The running mean is linear in the batch, so it does not depend on the ranks."""
+    weights = {}
+    for seed, name in enumerate(["scale", "bias", "mean", "variance"]):
+        weights[name] = 1 + normal(4, seed=seed) / 8
     body = "h = BatchNormalization(x, scale, bias, mean, variance)  y = MatMul(h, w)"
-    weights = {
-        name: 1 + normal(4, seed=at) / 8
-        for at, name in enumerate(["scale", "bias", "mean", "variance"])
-    }
-    model = make_model(
-        f"(float[n, 4] x) => (float[n, 3] y) {{ {body} }}", w=normal(4, 3), **weights
-    )
+    model = classifier(body, w=normal(4, 3), **weights)
     options = {"loss": whaam.CrossEntropy("y"), "batch_norm": "update"}
+    alone = whaam.Trainer(model, distributed=False, **options)
     with pytest.warns(UserWarning, match="BatchNorm sees only a part"):
-        trainers = [whaam.Trainer(model, distributed=own, **options) for own in (False, mode)]
-    means = []
-    for trainer in trainers:
-        trainer.step(points(50))
-        path = Path(folder) / f"{len(means)}-{0 if means else os.getpid()}.onnx"
-        trainer.export(path)
-        means.append(stored_weights(onnx.load(path))["mean"])
-    np.testing.assert_allclose(*means, rtol=1e-5)
-    assert not np.allclose(means[0], weights["mean"])
+        together = whaam.Trainer(model, distributed=mode, **options)
+
+    alone.step(points(50))
+    together.step(points(50))
+    mean_alone = exported_weights(alone, folder / f"alone.{together.rank}.onnx")["mean"]
+    mean_together = exported_weights(together, folder / "together.onnx")["mean"]
+    np.testing.assert_allclose(mean_alone, mean_together, rtol=1e-5)
+    assert not np.allclose(mean_alone, weights["mean"])
 
 
 def everything(mode, folder):
     warnings.simplefilter("error")
-    train_as_one(mode, folder)
+    train_as_one(mode, Path(folder))
     fill_buckets(mode)
     survive_divergence(mode)
-    share_statistics(mode, folder)
-
-
-def perceptron(stages=None):
-    body = " ".join(f"h{at} = MatMul(x{at}, w{at})  x{at + 1} = Relu(h{at})" for at in range(8))
-    weights = {f"w{at}": normal(64, 64, seed=at) for at in range(8)}
-    model = make_model(f"(float[n, 64] x0) => (float[n, 64] x8) {{ {body} }}", **weights)
-    for node, stage in zip(model.graph.node[::2], stages or [], strict=False):
-        node.attribute.append(onnx.helper.make_attribute("__pipeline_stage", stage))
-    return model
+    share_statistics(mode, Path(folder))
 
 
 def hold_shares():
-    """In units of one layer's weights, on four ranks."""
+    """The state on each of four ranks, in units of one layer's weights."""
 
-    def held(mode, stages=None):
-        trainer = whaam.Trainer(perceptron(stages), loss="x8", distributed=mode)
-        return trainer.plan({"x0": normal(8, 64)})["state_bytes"] // (64 * 64 * 4), trainer.rank
+    def make_trainer(mode, stages=()):
+        return whaam.Trainer(perceptron(stages), loss="x8", distributed=mode)
 
-    assert [held(mode)[0] for mode in (True, "sharded", "pipeline")] == [24, 8 + 16 // 4, 2 * 4]
-    layers, rank = held("pipeline", [0, 2, 2, 2, 2, 2, 5, 9])
-    assert layers == [1, 5, 1, 1][rank] * 4
+    def units_held(trainer):
+        return trainer.plan({"x0": normal(8, 64)})["state_bytes"] // (64 * 64 * 4)
+
+    # Each of the eight layers has its weights and Adam's two moments.
+    assert units_held(make_trainer(True)) == 24
+    assert units_held(make_trainer("sharded")) == 8 + 16 // 4
+    # A pipeline also accumulates the gradient of each of its layers.
+    assert units_held(make_trainer("pipeline")) == 2 * 4
+
+    trainer = make_trainer("pipeline", stages=[0, 2, 2, 2, 2, 2, 5, 9])
+    layers_by_rank = [1, 5, 1, 1]
+    assert units_held(trainer) == layers_by_rank[trainer.rank] * 4
 
 
 def reduce_in_the_model():
     """On two ranks, each of which has two of the four rows."""
-    body = """h = MatMul(x, w)  total = ai.graphcore.ReplicatedAllReduce(h)
-        half = ai.graphcore.ReplicatedReduceScatter(h)  t = ReduceSumSquare<keepdims=0>(total)
-        s = ReduceSumSquare<keepdims=0>(half)  y = Add(t, s)"""
-    x, w = normal(4, 4), normal(4, 3)
+    body = """
+        h = MatMul(x, w)
+        total = ai.graphcore.ReplicatedAllReduce(h)
+        half = ai.graphcore.ReplicatedReduceScatter(h)
+        total_squares = ReduceSumSquare<keepdims=0>(total)
+        half_squares = ReduceSumSquare<keepdims=0>(half)
+        y = Add(total_squares, half_squares)
+    """
+    x = normal(4, 4)
+    w = normal(4, 3)
     model = make_model(f"(float[n, 4] x) => (float y) {{ {body} }}", w=w)
     model.opset_import.append(onnx.helper.make_opsetid("ai.graphcore", 1))
     trainer = whaam.Trainer(model, loss="y", optimizer=whaam.SGD(lr=0.01), distributed=True)
@@ -218,35 +286,49 @@ def reduce_in_the_model():
     assert_close(trainer.weights(), {"w": w - 0.01 * 3 * both.T @ both @ w})
 
 
-def beside_mpi4py(first):
-    def trainer():
+def beside_mpi4py(starts_mpi):
+    """Either library may start MPI: whaam with its first trainer, or mpi4py when it is imported."""
+
+    def make_trainer():
         return whaam.Trainer(linear(), loss=whaam.CrossEntropy("y"), distributed=True)
 
-    early = trainer() if first == "whaam" else None
-    from mpi4py import MPI
+    if starts_mpi == "whaam":
+        trainer = make_trainer()
+        from mpi4py import MPI
+    else:
+        from mpi4py import MPI
 
-    own = early or trainer()
-    assert own.rank == MPI.COMM_WORLD.rank
-    assert len(set(MPI.COMM_WORLD.allgather(own.step(points(5))["loss"]))) == 1
+        trainer = make_trainer()
+
+    assert trainer.rank == MPI.COMM_WORLD.rank
+    losses = MPI.COMM_WORLD.allgather(trainer.step(points(5))["loss"])
+    assert len(set(losses)) == 1
 
 
-def misbehave(how):
-    """Rank 1 does."""
-    is_odd = os.environ.get("PMI_RANK", os.environ.get("OMPI_COMM_WORLD_RANK")) == "1"
-    does = {how: is_odd}.get
-    model = linear(head="Tanh" if does("model") else "Identity")
-    trainer = whaam.Trainer(
-        model, loss=whaam.CrossEntropy("y"), seed=int(does("seed", 0)), distributed=True
-    )
-    batch = points(7 if does("data") or does("batch") else 6)
-    if how == "label":
+def misbehave(fault):
+    """Rank 1 of two commits the fault."""
+    # The fault may lie in the trainer's arguments, so the rank is asked of the launcher.
+    rank = os.environ.get("PMI_RANK", os.environ.get("OMPI_COMM_WORLD_RANK"))
+    fault_here = fault if rank == "1" else None
+
+    model = linear(head="Tanh" if fault_here == "model" else "Identity")
+    seed = 1 if fault_here == "seed" else 0
+    trainer = whaam.Trainer(model, loss=whaam.CrossEntropy("y"), seed=seed, distributed=True)
+    batch = points(7 if fault_here in ("data", "batch") else 6)
+    # All ranks get the same batch, whose last row is in the share of rank 1.
+    if fault == "label":
         batch["labels"][-1] = 7
-    if does("raise"):
+    if fault_here == "raise":
         raise RuntimeError("a bug of the user's")
-    if does("call"):
+    if fault_here == "call":
         trainer.evaluate(batch)
-    trainer.fit(batch) if how == "data" else trainer.step(batch)
+
+    if fault == "data":
+        trainer.fit(batch)
+    else:
+        trainer.step(batch)
 
 
 if __name__ == "__main__":
-    globals()[sys.argv[1]](*sys.argv[2:])
+    function, *arguments = sys.argv[1:]
+    globals()[function](*arguments)
