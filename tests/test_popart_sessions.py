@@ -418,6 +418,14 @@ def test_narrow_types_as_popart_packs_them(values):
     np.testing.assert_array_equal(run(session)["y"], values, strict=True)
 
 
+def test_a_model_may_store_strings():
+    x = np.int64([1, 0])
+    body = "chosen = Gather(names, x)  y = Equal(chosen, wanted)"
+    strings = {"names": np.array(["cat", "dog"], object), "wanted": np.array(["dog"], object)}
+    model = build(body, {"x": x}, **strings).SerializeToString()
+    assert run(session_of(model, ["y"]), x=x)["y"].tolist() == [True, False]
+
+
 def test_a_transformer_converts_types_and_freezes_weights():
     builder, loss = model_with_given_gradients(w=W, v=W)
     transformer = popart.GraphTransformer(builder.getModelProto())

@@ -47,9 +47,17 @@ fn borrow(inputs: &[Input]) -> Result<Vec<(&str, ir::TensorView<'_>)>> {
     inputs.iter().map(|input| Ok((input.name.as_str(), view(&input.value)?))).collect()
 }
 
-/// Copies of Python's arrays, with their names.
-fn copy(inputs: &[Input]) -> Result<Vec<(String, ir::Tensor)>> {
-    borrow(inputs)?.into_iter().map(|(name, view)| Ok((name.into(), view.to_tensor()?))).collect()
+/// Copies of a model's initializers, with their names. Unlike its inputs, they may hold strings.
+fn copy(initializers: &[Input]) -> Result<Vec<(String, ir::Tensor)>> {
+    let mut copies = Vec::new();
+    for Input { name, value } in initializers {
+        let tensor = match value {
+            Value::Numbers(_) => view(value)?.to_tensor()?,
+            Value::Owned(tensor) => ir::Tensor::from_texts(tensor.shape(), tensor.strings()?)?,
+        };
+        copies.push((name.clone(), tensor));
+    }
+    Ok(copies)
 }
 
 /// The type of each output of the ONNX model `graph`, and its value if that is a small constant.
