@@ -81,6 +81,14 @@ def transformer_arguments(folder, sentence_count):
     return ["train", folder / "model.onnx", "--data", folder / "data.npz", "--loss", "next-token"]
 
 
+def assert_same_result(expected, found):
+    """Compares what two runs printed with ``--json``, with each epoch of their histories."""
+    assert found.keys() == expected.keys()
+    for name in expected.keys() - {"history"}:
+        assert found[name] == pytest.approx(expected[name], rel=1e-3), name
+    assert found["history"] == [pytest.approx(epoch, rel=1e-3) for epoch in expected["history"]]
+
+
 def assert_same_model(expected_path, found_path):
     expected = stored_weights(onnx.load(expected_path))
     found = stored_weights(onnx.load(found_path))
@@ -104,7 +112,7 @@ def test_the_command_gives_one_result_which_is_that_of_one_process(launcher, mod
     if mode != "data":
         arguments += ["--distributed", mode]
     printed = finish(start_command(launcher, 3, *arguments))
-    assert json.loads(printed.stdout) == pytest.approx(expected, rel=1e-3)
+    assert_same_result(expected, json.loads(printed.stdout))
     assert printed.stderr.count(f"On 3 ranks, in {mode} mode") == 1
     assert printed.stderr.count("Wrote") == 1
     # Blank pixels put the digits' first ReLU at exactly 0, where rounding picks its slope.
@@ -212,7 +220,7 @@ def test_a_run_that_loses_a_rank_resumes_on_another_number(launcher, stop_signal
     printed = finish(job)
     lines = printed.stdout.splitlines()
     assert "Resuming after step" in printed.stderr
-    assert json.loads(lines[0]) == pytest.approx(expected, rel=1e-3)
+    assert_same_result(expected, json.loads(lines[0]))
     if launcher is TWO_HOSTS:
         bytes_between_hosts = int(lines[1])
         assert bytes_between_hosts > 1e5
