@@ -38,39 +38,53 @@ fn shipped_model() -> whaam::Result<Model> {
     trainer.to_model()
 }
 
-/// Stands in for the user: some drawings that they corrected, and those that they make later.
-fn user_drawings() -> Result<[Drawings; 2], Box<dyn Error>> {
-    let mut drawings = <[Drawings; 2]>::default();
+/// Stands in for the user.
+#[derive(Default)]
+struct User {
+    corrected: Drawings,
+    drawn_later: Drawings,
+}
+
+/// A user whose drawings are the mirrored test set.
+fn user() -> Result<User, Box<dyn Error>> {
+    const CORRECTIONS: usize = 100;
+    let mut user = User::default();
     let table = std::fs::read_to_string(format!("{DIGITS}/test.csv"))?;
     for (row, line) in table.lines().skip(1).enumerate() {
         let cells = line.split(',').map(str::parse).collect::<Result<Vec<f32>, _>>()?;
         let (pixels, digit) = cells.split_at(SIDE * SIDE);
-        let own = &mut drawings[usize::from(row >= 100)];
-        own.pixels.extend(pixels.chunks(SIDE).flat_map(|line| line.iter().rev()));
-        own.digits.push(digit[0] as i64);
+        let drawings = if row < CORRECTIONS { &mut user.corrected } else { &mut user.drawn_later };
+        drawings.pixels.extend(pixels.chunks(SIDE).flat_map(|line| line.iter().rev()));
+        drawings.digits.push(digit[0] as i64);
     }
-    Ok(drawings)
+    Ok(user)
 }
 
 fn accuracy(model: &Model, drawings: &Drawings) -> whaam::Result<f64> {
     let outputs = Session::new(model)?.run(&drawings.batch()?[..1])?;
-    let rows = outputs["logits"].as_slice::<f32>()?.chunks(10).zip(&drawings.digits);
-    let is_right = |(row, digit): &(&[f32], &i64)| row.iter().all(|&x| x <= row[**digit as usize]);
-    Ok(rows.filter(is_right).count() as f64 / drawings.digits.len() as f64)
+    let logits = outputs["logits"].as_slice::<f32>()?;
+    let mut right = 0;
+    for (scores, &digit) in logits.chunks(10).zip(&drawings.digits) {
+        if scores.iter().all(|&score| score <= scores[digit as usize]) {
+            right += 1;
+        }
+    }
+    Ok(f64::from(right) / drawings.digits.len() as f64)
 }
 
 fn main() -> Result<(), Box<dyn Error>> {
-    let (shipped, [corrections, later]) = (shipped_model()?, user_drawings()?);
+    let shipped = shipped_model()?;
+    let user = user()?;
 
     let mut trainer = Trainer::new(&shipped, CrossEntropy::new("logits"), AdamW::new().lr(3e-3))?;
     for _ in 0..40 {
-        trainer.step(&corrections.batch()?)?;
+        trainer.step(&user.corrected.batch()?)?;
     }
     // These bytes are an ordinary ONNX file, to keep with the user's settings.
     let stored = trainer.to_model()?.to_bytes()?;
 
-    let before = accuracy(&shipped, &later)?;
-    let after = accuracy(&Model::from_bytes(&stored)?, &later)?;
+    let before = accuracy(&shipped, &user.drawn_later)?;
+    let after = accuracy(&Model::from_bytes(&stored)?, &user.drawn_later)?;
     println!("Accuracy on this user's drawings: {before:.2} as shipped, {after:.2} personalised");
     if after > before { Ok(()) } else { Err("personalising did not help".into()) }
 }

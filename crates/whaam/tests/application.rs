@@ -31,7 +31,8 @@ fn step(trainer: &mut Trainer, labels: [i64; 2]) -> Result<f64> {
 #[test]
 fn eight_threads_share_a_session() -> Result<()> {
     let run = |session: &Session, rows| session.run(&[("pixels", pixels(rows)?.view())]);
-    let (shared, alone) = (Session::new(&model()?)?, Session::new(&model()?)?);
+    let shared = Session::new(&model()?)?;
+    let alone = Session::new(&model()?)?;
     let run_all = |session| (1..12).map(|rows| run(session, rows)).collect::<Result<Vec<_>>>();
     let expected = run_all(&alone)?;
     std::thread::scope(|scope| {
@@ -54,7 +55,8 @@ fn a_failed_step_leaves_the_whole_state_as_it_was() -> Result<()> {
 
 #[test]
 fn a_checkpoint_in_memory_goes_on_in_another_thread() -> Result<()> {
-    let (mut first, mut second) = (trainer(&Options::new())?, trainer(&Options::new())?);
+    let mut first = trainer(&Options::new())?;
+    let mut second = trainer(&Options::new())?;
     step(&mut first, [1, 2])?;
     second.load_checkpoint_bytes(&first.checkpoint_bytes()?)?;
     let moved = std::thread::spawn(move || step(&mut second, [3, 4]).and(second.weights()));
@@ -66,7 +68,8 @@ fn a_checkpoint_in_memory_goes_on_in_another_thread() -> Result<()> {
 #[test]
 fn an_adapter_in_memory_restores_what_was_learnt() -> Result<()> {
     let options = Options::new().lora(LoRA::new(2).target("head.*"));
-    let (mut first, mut second) = (trainer(&options)?, trainer(&options)?);
+    let mut first = trainer(&options)?;
+    let mut second = trainer(&options)?;
     step(&mut first, [1, 2])?;
     assert_ne!(first.weights()?, second.weights()?);
     second.load_adapter_bytes(&first.adapter_bytes()?)?;
@@ -76,7 +79,8 @@ fn an_adapter_in_memory_restores_what_was_learnt() -> Result<()> {
 
 #[test]
 fn a_callback_stops_a_run() -> Result<()> {
-    let (data, mut seen) = (Data::from_path(format!("{DIGITS}/test.csv")), Vec::new());
+    let data = Data::from_path(format!("{DIGITS}/test.csv"));
+    let mut seen = Vec::new();
     let history = trainer(&Options::new())?.fit_with(&data, &Fit::new(), |progress| {
         seen.push(progress.step);
         if progress.step < 2 { ControlFlow::Continue(()) } else { ControlFlow::Break(()) }

@@ -56,6 +56,14 @@ fn decode_texts(attribute: &AttributeProto) -> Vec<String> {
     attribute.strings.iter().map(|bytes| decode_text(bytes)).collect()
 }
 
+/// The name of an attribute that holds a list, with the type of its elements.
+#[derive(Clone, Copy)]
+pub enum List {
+    Ints(&'static str),
+    Floats(&'static str),
+    Strings(&'static str),
+}
+
 impl Attribute {
     /// This value as an attribute called `name`.
     pub fn named(self, name: &str) -> AttributeProto {
@@ -279,19 +287,31 @@ impl<'n> Node<'n, '_> {
     }
 
     /// A vector that an op takes in one of several attributes, by its element type: the first of
-    /// these lists that is not empty. An op that lacks one of the three passes `""` for it.
-    pub fn vector(&self, [ints, floats, strings]: [&'static str; 3]) -> Result<Option<Tensor>> {
-        let texts = self.strings(strings)?;
-        let ints = self.ints(ints)?.unwrap_or_default();
-        let floats = self.floats(floats)?.unwrap_or_default();
-        if !ints.is_empty() {
-            Tensor::new(&ints, &[ints.len()]).map(Some)
-        } else if !floats.is_empty() {
-            Tensor::new(floats, &[floats.len()]).map(Some)
-        } else if !texts.is_empty() {
-            Tensor::from_texts(&[texts.len()], texts).map(Some)
-        } else {
-            Ok(None)
+    /// these lists that is not empty.
+    pub fn vector(&self, lists: &[List]) -> Result<Option<Tensor>> {
+        // All are read, since an attribute that was never read counts as unsupported.
+        let mut vectors = Vec::new();
+        for list in lists {
+            vectors.push(self.list(*list)?);
+        }
+        Ok(vectors.into_iter().find(|vector| vector.count() > 0))
+    }
+
+    /// An absent list gives an empty vector.
+    fn list(&self, list: List) -> Result<Tensor> {
+        match list {
+            List::Ints(name) => {
+                let ints = self.ints(name)?.unwrap_or_default();
+                Tensor::new(&ints, &[ints.len()])
+            }
+            List::Floats(name) => {
+                let floats = self.floats(name)?.unwrap_or_default();
+                Tensor::new(floats, &[floats.len()])
+            }
+            List::Strings(name) => {
+                let texts = self.strings(name)?;
+                Tensor::from_texts(&[texts.len()], texts)
+            }
         }
     }
 

@@ -9,6 +9,7 @@ use std::collections::BTreeMap;
 use whaam_ir::{DType, Dim, HostOp, Result, Tensor, TensorType, Val, bail, ensure};
 
 use super::text::{Key, keys};
+use crate::import::attributes::List;
 use crate::import::node::{Node, required};
 
 operators! { n:
@@ -84,7 +85,8 @@ impl NgramCounter {
 
 fn tf_idf<'b>(n: &Node<'_, 'b>) -> Result<Val<'b>> {
     let x = n.input_with_min_rank(0, 1)?;
-    let pool = required(n.vector(["pool_int64s", "", "pool_strings"])?, "pool")?;
+    let pool =
+        required(n.vector(&[List::Ints("pool_int64s"), List::Strings("pool_strings")])?, "pool")?;
     let vocabulary = read_vocabulary(n, &pool)?;
     // The column of the output for each n-gram of the pool.
     let columns = n.required_ints("ngram_indexes")?;
@@ -103,7 +105,7 @@ fn tf_idf<'b>(n: &Node<'_, 'b>) -> Result<Val<'b>> {
         HostOp::new("TfIdfVectorizer", counts_type, move |inputs| counter.count(&inputs[0]));
     let counts = counting.apply(n.b, &[rows]);
 
-    let weights = match n.vector(["", "weights", ""])? {
+    let weights = match n.vector(&[List::Floats("weights")])? {
         Some(weights) => n.b.constant(weights),
         None => n.b.scalar(DType::F32, 1.0),
     };

@@ -3,6 +3,7 @@
 use whaam_ir::{DType, Dim, Reduction, Result, Tensor, Val, ensure};
 
 use super::parameter;
+use crate::import::attributes::List;
 use crate::import::node::{Node, checked_indices, required};
 use crate::ops::normalize::lp_normalized;
 use crate::ops::text::positions_in;
@@ -68,7 +69,8 @@ fn normalize<'b>(n: &Node<'_, 'b>) -> Result<Val<'b>> {
 /// Replaces the value that marks a missing one. There is one replacement, or one for each feature.
 fn impute<'b>(n: &Node<'_, 'b>) -> Result<Val<'b>> {
     let x = n.input(0)?;
-    let replacements = n.vector(["imputed_value_int64s", "imputed_value_floats", ""])?;
+    let replacements =
+        n.vector(&[List::Ints("imputed_value_int64s"), List::Floats("imputed_value_floats")])?;
     let replacements = required(replacements, "imputed_value")?;
     let float_marker = n.float("replaced_value_float", 0.0)?;
     let integer_marker = n.int("replaced_value_int64", 0)?;
@@ -100,7 +102,8 @@ fn join_features<'b>(n: &Node<'_, 'b>) -> Result<Val<'b>> {
 
 /// Adds an axis of categories. An unknown category is all zeros, or an error if `zeros` is off.
 fn one_hot<'b>(n: &Node<'_, 'b>) -> Result<Val<'b>> {
-    let categories = required(n.vector(["cats_int64s", "", "cats_strings"])?, "cats")?;
+    let categories =
+        required(n.vector(&[List::Ints("cats_int64s"), List::Strings("cats_strings")])?, "cats")?;
     let mut positions = positions_in(n.input(0)?, &categories);
     if !n.flag("zeros", true)? {
         let is_known = positions.at_least(0.0);
@@ -112,23 +115,31 @@ fn one_hot<'b>(n: &Node<'_, 'b>) -> Result<Val<'b>> {
 
 fn encode_labels<'b>(n: &Node<'_, 'b>) -> Result<Val<'b>> {
     // The first version lists only names, which stand for their positions.
-    if let Some(names) = n.vector(["", "", "classes_strings"])? {
+    if let Some(names) = n.vector(&[List::Strings("classes_strings")])? {
         let numbers = Tensor::from_integers(DType::I64, names.shape(), 0..names.count() as i128)?;
         return translate_either_way(n, names, numbers);
     }
 
     let key_tensor = n.tensor("keys_tensor")?;
-    let key_list = n.vector(["keys_int64s", "keys_floats", "keys_strings"])?;
+    let key_list = n.vector(&[
+        List::Ints("keys_int64s"),
+        List::Floats("keys_floats"),
+        List::Strings("keys_strings"),
+    ])?;
     let value_tensor = n.tensor("values_tensor")?;
-    let value_list = n.vector(["values_int64s", "values_floats", "values_strings"])?;
+    let value_list = n.vector(&[
+        List::Ints("values_int64s"),
+        List::Floats("values_floats"),
+        List::Strings("values_strings"),
+    ])?;
     let keys = required(key_tensor.or(key_list), "keys")?;
     let values = required(value_tensor.or(value_list), "values")?;
     translate(n, keys, values)
 }
 
 fn map_categories<'b>(n: &Node<'_, 'b>) -> Result<Val<'b>> {
-    let numbers = required(n.vector(["cats_int64s", "", ""])?, "cats_int64s")?;
-    let names = required(n.vector(["", "", "cats_strings"])?, "cats_strings")?;
+    let numbers = required(n.vector(&[List::Ints("cats_int64s")])?, "cats_int64s")?;
+    let names = required(n.vector(&[List::Strings("cats_strings")])?, "cats_strings")?;
     translate_either_way(n, names, numbers)
 }
 

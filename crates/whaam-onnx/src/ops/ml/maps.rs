@@ -5,6 +5,7 @@
 use whaam_ir::{DType, Dim, HostOp, ListOp, Op, Result, Tensor, TensorType, Val};
 
 use super::class_labels;
+use crate::import::attributes::List;
 use crate::import::node::{Node, required};
 use crate::import::partial_type::PartialType;
 use crate::ops::scatter::overwrite;
@@ -34,7 +35,8 @@ fn input_entries<'b>(n: &Node<'_, 'b>, key_type: DType) -> Result<Entries<'b>> {
 
 /// One row with the map's value for each word of a vocabulary, or zero if it has none.
 fn dict_vectorizer<'b>(n: &Node<'_, 'b>) -> Result<Val<'b>> {
-    let vocabulary = n.vector(["int64_vocabulary", "", "string_vocabulary"])?;
+    let vocabulary =
+        n.vector(&[List::Ints("int64_vocabulary"), List::Strings("string_vocabulary")])?;
     let vocabulary = required(vocabulary, "vocabulary")?;
     let Entries { keys, values } = input_entries(n, vocabulary.dtype())?;
     let zeros = n.b.filled(values.dtype(), &[vocabulary.count().into()], 0.0);

@@ -15,6 +15,7 @@ mod trees;
 use whaam_ir::{DType, Result, Val};
 
 use super::Operator;
+use crate::import::attributes::List;
 use crate::import::node::{Node, required};
 
 pub(super) const TABLES: &[&[Operator]] =
@@ -36,7 +37,7 @@ fn parameter<'b>(
     attribute: &'static str,
     dtype: DType,
 ) -> Result<Option<Val<'b>>> {
-    let Some(stored) = n.vector(["", attribute, ""])? else { return Ok(None) };
+    let Some(stored) = n.vector(&[List::Floats(attribute)])? else { return Ok(None) };
     if n.scope.is_main()
         && let Ok(trained) = n.scope.look_up(&format!("{}.{attribute}", n.proto.label()))
     {
@@ -57,6 +58,7 @@ fn required_parameter<'b>(
 /// The label of each class: strings, or the integers in `integer_attribute`, whose name differs
 /// from op to op.
 fn class_labels<'b>(n: &Node<'_, 'b>, integer_attribute: &'static str) -> Result<Val<'b>> {
-    let labels = n.vector([integer_attribute, "", "classlabels_strings"])?;
+    let labels =
+        n.vector(&[List::Ints(integer_attribute), List::Strings("classlabels_strings")])?;
     Ok(n.b.constant(required(labels, "classlabels")?))
 }
