@@ -1,16 +1,17 @@
 //! ONNX's protobuf messages as Rust structs, with helpers to inspect and build them.
 //!
-//! `build.rs` generates the structs from `onnx.proto`, which lists only the fields that whaam reads or
-//! changes. All others pass through as unknown fields, so a saved model loses none of them.
+//! The structs are generated from `proto/onnx.proto` by `tests/generated.rs`. That schema lists only
+//! the fields that whaam reads or changes. All others pass through as unknown fields, so a saved model
+//! loses none of them.
 
 use crate::Attribute;
 
-#[allow(clippy::all, clippy::pedantic, missing_docs, unused, reason = "generated code")]
+#[allow(clippy::all, clippy::pedantic, missing_docs, non_camel_case_types, unused, reason = "generated code")]
 mod generated {
-    include!(concat!(env!("OUT_DIR"), "/generated.rs"));
+    include!("../../proto/onnx.rs");
 }
 
-pub use generated::onnx::*;
+pub use generated::*;
 
 /// The text of a string field. An absent string means an empty one.
 pub fn text(field: &Option<String>) -> &str {
