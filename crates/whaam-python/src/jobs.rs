@@ -9,11 +9,11 @@ use pyo3::prelude::*;
 use pyo3::types::PyList;
 use whaam::{Data, ErrorKind, Event, JobOptions, Model};
 
-use crate::config::{self, field};
-use crate::error::{compute, detached, raise, warn};
+use crate::convert::config::{self, field};
+use crate::convert::error::{compute, detached, raise, warn};
+use crate::convert::tensor::{Input, Outputs, copies, outputs};
 use crate::model::take_model;
-use crate::tensor::{Input, Outputs, copies, outputs};
-use crate::trainer::{NamedScores, named_scores};
+use crate::training::trainer::{NamedScores, named_scores};
 
 /// The keywords of the job that the subcommand called `command` does.
 #[pyfunction]

@@ -1,21 +1,19 @@
 //! The native module of the Python package. `python/whaam` gives it its public, typed form.
 
-mod builder;
-mod config;
-mod custom;
-mod error;
-mod fit;
+mod convert;
 mod jobs;
 mod model;
 mod popart;
 mod session;
-mod tensor;
-mod trainer;
+mod training;
 
 use std::ffi::OsString;
 
 use pyo3::prelude::*;
 use whaam_distributed::mpi;
+
+use crate::convert::{error, tensor};
+use crate::training::{builder, fit, trainer};
 
 /// Runs the `whaam` command and returns its exit status.
 #[pyfunction]

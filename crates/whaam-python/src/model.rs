@@ -6,8 +6,8 @@ use pyo3::prelude::*;
 use pyo3::types::PyList;
 use whaam::{DType, Dimension, Grad, Head};
 
-use crate::config;
-use crate::error::{compute, warn};
+use crate::convert::config;
+use crate::convert::error::{compute, warn};
 
 #[pyclass(frozen, module = "whaam._native")]
 pub(crate) struct Model(pub whaam::Model);

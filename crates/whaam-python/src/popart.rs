@@ -11,9 +11,9 @@ use pyo3::pybacked::PyBackedBytes;
 use whaam_ir::{self as ir, Result, bail};
 use whaam_popart::StateWrite;
 
-use crate::error::compute;
+use crate::convert::error::compute;
+use crate::convert::tensor::{Input, Tensor, Value};
 use crate::session::Plan;
-use crate::tensor::{Input, Tensor, Value};
 
 /// A tensor's type, which Python gets as a dict.
 #[derive(IntoPyObject)]

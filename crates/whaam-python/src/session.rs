@@ -3,10 +3,10 @@
 use pyo3::prelude::*;
 use pyo3::types::PyList;
 
-use crate::config;
-use crate::error::compute;
+use crate::convert::config;
+use crate::convert::error::compute;
+use crate::convert::tensor::{Input, Outputs, feed, outputs};
 use crate::model::take_model;
-use crate::tensor::{Input, Outputs, feed, outputs};
 
 #[derive(IntoPyObject)]
 struct Kernel {

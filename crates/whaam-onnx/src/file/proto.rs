@@ -6,7 +6,14 @@
 
 use crate::Attribute;
 
-#[allow(clippy::all, clippy::pedantic, missing_docs, non_camel_case_types, unused, reason = "generated code")]
+#[allow(
+    clippy::all,
+    clippy::pedantic,
+    missing_docs,
+    non_camel_case_types,
+    unused,
+    reason = "generated code"
+)]
 mod generated {
     include!("../../proto/onnx.rs");
 }

@@ -6,11 +6,11 @@ use std::sync::{PoisonError, RwLock, RwLockReadGuard, RwLockWriteGuard};
 use pyo3::prelude::*;
 use whaam::Scores;
 
-use crate::config;
-use crate::error::compute;
+use crate::convert::config;
+use crate::convert::error::compute;
+use crate::convert::tensor::{Input, Outputs, feed, outputs};
 use crate::model::Model;
 use crate::session::Plan;
-use crate::tensor::{Input, Outputs, feed, outputs};
 
 /// Python threads that update it take turns. The lock is only ever taken without the GIL.
 #[pyclass(frozen, module = "whaam._native")]

@@ -9,9 +9,9 @@ use pyo3::prelude::*;
 use whaam::{Attribute, DType};
 use whaam_ir::error;
 
-use crate::error::{compute, raise};
+use crate::convert::error::{compute, raise};
+use crate::convert::{config, tensor};
 use crate::model::{Axis, Model};
-use crate::{config, tensor};
 
 #[pyclass(module = "whaam._native")]
 pub(crate) struct Builder(whaam::Builder);

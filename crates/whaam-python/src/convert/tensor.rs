@@ -9,7 +9,7 @@ use pyo3::prelude::*;
 use pyo3::types::PyDict;
 use whaam::{DType, Error, ErrorKind, Result, TensorView};
 
-use crate::error::raise;
+use crate::convert::error::raise;
 
 /// A value that Python gives.
 pub(crate) enum Value {

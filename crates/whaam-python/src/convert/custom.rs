@@ -10,10 +10,10 @@ use pyo3::call::PyCallArgs;
 use pyo3::prelude::*;
 use whaam::{Attribute, Attributes, CustomOp, DType, Failure, TensorType};
 
-use crate::config::field;
-use crate::error::remember;
+use crate::convert::config::field;
+use crate::convert::error::remember;
+use crate::convert::tensor::{Tensor, Value};
 use crate::model::Axis;
-use crate::tensor::{Tensor, Value};
 
 /// The op that calls the functions of `object`, which is a `whaam.CustomOp`.
 pub(crate) fn op(object: Bound<'_, PyAny>) -> PyResult<CustomOp> {

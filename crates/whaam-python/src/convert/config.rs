@@ -6,9 +6,9 @@ use pyo3::exceptions::PyTypeError;
 use pyo3::prelude::*;
 use whaam::{Data, LoRA, Loss, LossArgument, Optimizer, Options, Schedule};
 
-use crate::builder::{BuilderValue, CustomLoss};
-use crate::error::{compute, raise, warn};
-use crate::tensor::{Input, copies};
+use crate::convert::error::{compute, raise, warn};
+use crate::convert::tensor::{Input, copies};
+use crate::training::builder::{BuilderValue, CustomLoss};
 
 /// The attribute called `name`. The package turns the `TypeError` into its own error.
 pub(crate) fn field<'py, T: FromPyObjectOwned<'py>>(
@@ -27,7 +27,7 @@ pub(crate) fn options(object: &Bound<'_, PyAny>) -> PyResult<Options> {
     warn(py, options.warnings())?;
 
     for op in field::<Vec<Bound<'_, PyAny>>>(object, "ops")? {
-        options = options.op(crate::custom::op(op)?);
+        options = options.op(crate::convert::custom::op(op)?);
     }
     if let Some(given) = field::<Option<Bound<'_, PyAny>>>(object, "lora")? {
         options = options.lora(lora(&given)?);

@@ -4,10 +4,10 @@
 use pyo3::prelude::*;
 use whaam::{EpochScores, Fit};
 
-use crate::config::{self, field};
-use crate::error::compute;
-use crate::tensor::{Input, feed};
-use crate::trainer::{NamedScores, Trainer, named_scores};
+use crate::convert::config::{self, field};
+use crate::convert::error::compute;
+use crate::convert::tensor::{Input, feed};
+use crate::training::trainer::{NamedScores, Trainer, named_scores};
 
 #[pyclass(module = "whaam._native")]
 pub(crate) struct FitLoop(whaam::FitLoop);
