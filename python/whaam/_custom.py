@@ -43,8 +43,8 @@ class CustomOp:
     ``compute(*inputs)`` returns an array, or a list of them. Equal inputs must give equal results.
 
     ``shape(*inputs)`` gets a ``(dtype, shape)`` for each input, and returns a list of those for the
-    outputs. An axis is a number, the name of an input's axis, or ``None`` for any other length.
-    Without it there is one output, of the first input's type.
+    outputs. Each length in a shape is a number, a name taken from an input's shape, or ``None`` for
+    any other length. Without ``shape`` there is one output, of the first input's type.
 
     ``gradient(inputs, outputs, output_gradients)`` gets three lists, and returns for each input its
     gradient or ``None``. Without it, a gradient through the op is an error.
@@ -76,6 +76,7 @@ class CustomOp:
         attributes: dict[str, Any],
     ) -> list[Value | None]:
         if self.gradient is None:
+            # For the type checker: the native module never calls this without a gradient.
             return []
         gradients = self.gradient(
             _arrays(inputs), _arrays(outputs), _arrays(output_gradients), **_keywords(attributes)

@@ -16,8 +16,8 @@ pub trait KernelSet {
     /// without one runs on the reference interpreter.
     fn has_kernel(&self, graph: &Graph, node: &Node) -> bool;
 
-    /// Whether there is a kernel for `SparseAdam`, which takes the gradient of an embedding table
-    /// as the rows that were looked up.
+    /// Whether the device can update an embedding table from the gradients of only the rows that were
+    /// looked up. That takes a kernel for `SparseAdam`, and saves building the whole gradient.
     fn updates_rows(&self) -> bool {
         false
     }
@@ -40,9 +40,9 @@ pub trait KernelSet {
 
 /// A program's state during one run: its weights, the optimiser's moments and its variables.
 pub enum State<'a, Buffer> {
-    /// For an entry without updates, which may run beside others.
+    /// For a call that only reads the state, as inference does. Several may run at once.
     Shared(&'a [Buffer]),
-    /// For an entry with updates.
+    /// For a call that overwrites some of it, as a training step does.
     Exclusive(&'a mut [Buffer]),
 }
 
@@ -102,7 +102,7 @@ pub struct PlanInfo {
 /// One kernel of a plan.
 #[derive(Clone, Debug)]
 pub struct KernelInfo {
-    /// What it does. It starts with `reference:` if it is not tuned.
+    /// What it does. Without a tuned kernel, it is the op's name after `reference:` or `host:`.
     pub name: String,
     /// The user's nodes that it computes a part of.
     pub sources: Vec<Arc<Source>>,

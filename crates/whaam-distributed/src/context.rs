@@ -38,7 +38,7 @@ struct Call {
 
 /// The job, and what the ops of one rank's program keep between them.
 pub struct RankContext {
-    /// The ranks.
+    /// The group of processes, or *ranks*, that work together, and this one's place in it.
     pub job: Job,
     pub(crate) site: CollectiveSite,
     call: Mutex<Call>,
@@ -59,6 +59,7 @@ impl RankContext {
         Arc::new(Self {
             job,
             site,
+            // A placeholder, until `begin_call` gives the real share.
             call: Mutex::new(Call { share: Share::whole(1), purpose: Purpose::Run }),
             pending_sums: Mutex::default(),
             spare_buffers: Mutex::default(),
@@ -105,7 +106,8 @@ impl RankContext {
         lock(&self.spare_buffers).push(buffer);
     }
 
-    /// Adds a scalar to a graph, which in each call is what `read` gives for that call's share.
+    /// Adds a scalar that is computed at run time, by `read` from the current call's share of the
+    /// batch. So the share can change without compiling again.
     pub(crate) fn share_scalar<'b>(
         self: &Arc<Self>,
         b: &'b Builder,

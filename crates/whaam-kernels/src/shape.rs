@@ -7,11 +7,11 @@ use std::ops::Range;
 /// Axis 2 of the shape `[2, 3, 5, 7]` has `outer` 6, `len` 5 and `inner` 7.
 #[derive(Clone, Copy, Debug)]
 pub struct AxisSplit {
-    /// The product of the axes before it.
+    /// The product of the lengths before the middle axis.
     pub outer: usize,
-    /// The length of the axis.
+    /// The length of the middle axis.
     pub len: usize,
-    /// The product of the axes after it, which is its stride.
+    /// The product of the lengths after the middle axis, which is that axis's stride.
     pub inner: usize,
 }
 

@@ -1,8 +1,9 @@
 //! The reference interpreter as a back end, so that a whole session or trainer can run on it and be
 //! compared with a real device.
 //!
-//! It has no kernels, so every composite is decomposed and nothing is fused. Its plan is just the
-//! schedule, and its buffers are plain row-major tensors.
+//! It has no kernels, so nothing is fused, and every composite op, such as a softmax, is decomposed
+//! into core ops. Its plan is just the schedule: the graph, with its nodes in running order. Its
+//! buffers are plain row-major tensors.
 
 use std::time::{Duration, Instant};
 

@@ -40,6 +40,7 @@ impl Indexing {
 
 /// Looks up each index of the second input along `axis` of the first.
 pub(super) fn gather(binder: &mut Binder<'_>, axis: usize) -> View {
+    // A frozen table that a matmul also reads may exist only in that kernel's packed layout.
     if let Some(packed) = prepacked::packed_input(binder, 0) {
         return prepacked::gather(binder, axis, packed);
     }
@@ -60,7 +61,8 @@ pub(super) fn gather(binder: &mut Binder<'_>, axis: usize) -> View {
     output
 }
 
-/// Adds the third input to the first at those indices, in place where that is allowed.
+/// Adds the third input to the first, at the second's indices along `axis`. It works in place where
+/// that is allowed.
 pub(super) fn scatter_add(binder: &mut Binder<'_>, axis: usize) -> View {
     let base = binder.input(0);
     let indices = binder.dense_input(1);
@@ -69,6 +71,8 @@ pub(super) fn scatter_add(binder: &mut Binder<'_>, axis: usize) -> View {
     let Indexing { split, gathered_order } =
         Indexing::new(&base.shape, &order, axis, indices.rank());
     let updates = binder.dense(&binder.input(2), &gathered_order).slot();
+    // The kernel only adds, so the output must start out as the base, in its memory or in a copy. The
+    // two zeros are the positions of that input and that output.
     let output = binder.output_holding(0, 0, &order);
 
     let indices = indices.slot();

@@ -25,7 +25,8 @@ pub struct Layer {
     pub origin: Option<String>,
     /// Whether it gives an output of the model.
     pub is_last: bool,
-    /// Whether it holds floats that nothing else reads, so that a change can be added to it.
+    /// Whether an adapter's change can be added straight to the stored weight: it holds floats, only
+    /// this layer reads it, and no Gemm scales it by an `alpha`.
     pub is_plain: bool,
     pub(crate) in_features: usize,
     pub(crate) out_features: usize,
@@ -138,7 +139,8 @@ impl<'g> Finder<'g> {
             self.stored.get(scales).map_or(DType::F32, |scales| scales.dtype())
         };
 
-        // A change to the weight would also reach whatever else reads a view of it.
+        // The operand may be a view of the weight, such as its Transpose. A change to the weight would
+        // reach all readers of either, so each must then have only one.
         let operand = node.operand(1);
         let read_counts = [operand, name].map(|name| self.sources.reads_of(name).len());
         let shares_no_view = operand == name || read_counts == [1, 1];
@@ -200,7 +202,8 @@ impl<'g> Finder<'g> {
         weight
     }
 
-    /// The tensors that the model's outputs are, but for their [tails](Self::before_tail).
+    /// The names that a last layer's result may have: each output of the model, traced back by
+    /// `before_tail`.
     fn last_results(&self, document: &'g Document) -> HashSet<&'g str> {
         let mut results = HashSet::new();
         for output in document.graph().output_names() {
@@ -217,7 +220,8 @@ impl<'g> Finder<'g> {
         results
     }
 
-    /// The tensor that `name` is, but for a bias, a cast, a reshape or a final activation.
+    /// Follows `name` back through its *tail*, which is any biases, casts, reshapes and final
+    /// activations, and returns the tensor that goes into those.
     fn before_tail(&self, mut name: &'g str) -> &'g str {
         for _ in 0..LONGEST_TAIL {
             let Some(node) = self.producers.get(name) else { break };

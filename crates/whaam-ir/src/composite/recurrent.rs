@@ -33,7 +33,8 @@ impl<'b> Val<'b> {
     }
 }
 
-/// Gives `[hs, cs, gates]`.
+/// Gives `[hs, cs, gates]`. `inputs` are already multiplied by their weight and hold the biases.
+/// `recurrence` is the weight that multiplies the previous `h`.
 pub(super) fn lstm<'b>(
     inputs: Val<'b>,
     recurrence: Val<'b>,
@@ -94,7 +95,8 @@ fn lstm_grad_step<'r>(
     vec![d_previous_h, d_previous_c, dgates]
 }
 
-/// Gives `[hs, terms]`.
+/// Gives `[hs, terms]`, from operands like those of `lstm`. The `terms` are what the gradient needs of
+/// each step: `z`, `r`, the part of the candidate that `r` multiplies, and `n`.
 pub(super) fn gru<'b>(inputs: Val<'b>, recurrence: Val<'b>, h0: Val<'b>) -> Result<Vec<Val<'b>>> {
     let mut outputs = inputs.recur([h0], [inputs, recurrence], gru_step)?;
     Ok(outputs.split_off(1))
@@ -133,6 +135,7 @@ fn gru_grad_step<'r>(
     [sequences @ .., recurrence]: [Val<'r>; 4],
 ) -> Vec<Val<'r>> {
     let [dh, terms, previous_h] = sequences.map(|sequence| sequence.gather(0, step));
+    // `direct` is the part of the previous `h`'s gradient that does not pass through the matmul.
     let [dterms @ .., direct] = cell::gru_grad(carried_dh + dh, previous_h, terms.chunks(1));
     // Only the first three terms have a share of the matmul.
     let through_matmul = step.builder.concat(&dterms[..3], 1).matmul(recurrence);

@@ -1,14 +1,15 @@
-//! The counter-based generator behind every random op.
+//! The counter-based generator behind every random op: Philox, from "Parallel Random Numbers: As Easy
+//! as 1, 2, 3" (Salmon et al., 2011).
 //!
 //! It is a pure function of a key and a counter. So a graph needs no generator's state, and each
 //! element gets the same bits on every back end and at any number of threads.
 
 const ROUNDS: usize = 10;
-/// The paper's constants: what each round multiplies by, and what it adds to the key.
+/// Philox's constants: what each round multiplies by, and what it adds to the key.
 const MULTIPLIERS: [u64; 2] = [0xD251_1F53, 0xCD9E_8D57];
 const KEY_INCREMENTS: [u32; 2] = [0x9E37_79B9, 0xBB67_AE85];
 
-/// The first 64 bits of Philox 4x32-10 (Salmon et al., 2011) for a counter whose upper half is zero.
+/// The first 64 bits of Philox 4x32-10 for a counter whose upper half is zero.
 #[inline]
 pub fn philox(key: i64, counter: i64) -> i64 {
     let mut key = low_and_high(key as u64);

@@ -5,6 +5,11 @@
 //!
 //! Step `k` is paired with step `k + half` rather than with its neighbour. The two are then in the same
 //! lane of two vectors, and pairing never moves data across lanes.
+//!
+//! The *depth* is the length of each sum, and a *step* is one of its terms. A *task* is one thread's
+//! rectangle of the result. It works on *blocks* of the right operand, packed in *tiles* of columns,
+//! and on *strips* of the left one, in *panels* of up to six rows. `gemm/mod.rs` shows how they fit
+//! together.
 #![cfg_attr(not(target_arch = "x86_64"), allow(unused, reason = "only tests have bf16 here"))]
 
 use fearless_simd::prelude::*;

@@ -7,6 +7,9 @@
 //! A small result with long sums, like a weight's gradient, has too few rectangles to share out. Its
 //! sums are also cut into parts, whose results are added up afterwards. That does change the
 //! rounding, so the number of parts depends on the sizes alone.
+//!
+//! The *depth* is the length of each sum, and a *step* is one of its terms. A *panel* is up to six
+//! rows of the left operand.
 
 use super::epilogue::Epilogue;
 use super::microkernel::PANEL_ROWS;

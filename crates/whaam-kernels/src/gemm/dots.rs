@@ -2,6 +2,8 @@
 //!
 //! That is a dense layer at a batch size of one. Each element of the weight is used only a few times,
 //! so packing it would take longer than the arithmetic. Its columns are read where they lie instead.
+//!
+//! The *depth* is the length of each sum. A *task* is one thread's share of the columns.
 
 use fearless_simd::prelude::*;
 

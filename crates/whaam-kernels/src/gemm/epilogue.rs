@@ -3,6 +3,8 @@
 //!
 //! An epilogue is a short chain of ops on a running value, such as "GELU, then add the residual". As
 //! separate kernels, each would read the whole result from memory and write it back.
+//!
+//! A *task* is one thread's rectangle of the result.
 
 use arrayvec::ArrayVec;
 

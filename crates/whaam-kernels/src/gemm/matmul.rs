@@ -1,4 +1,7 @@
 //! The plain matmul: a batch of strided matrices of floats, with a dense row-major result.
+//!
+//! The *depth* is the length of each sum, and a *step* is one of its terms. `gemm/mod.rs` defines the
+//! other terms.
 
 use std::ops::Range;
 

@@ -2,6 +2,9 @@
 //!
 //! Tasks call it once for a block, a strip or a panel, and never for an element. So it is used as
 //! `dyn Operands`, and the loops of a task are compiled only once.
+//!
+//! A *task* is one thread's rectangle of the result. A *step* is one term of each sum. `gemm/mod.rs`
+//! defines blocks, strips and panels.
 
 use std::ops::Range;
 

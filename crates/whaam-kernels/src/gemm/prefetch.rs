@@ -9,6 +9,9 @@
 //!    part of every stream at that tile's columns, one stream every few steps.
 //!
 //! Addresses here are plain numbers. They are never read, so they need not be valid.
+//!
+//! A *task* is one thread's rectangle of the result. A *panel* is up to six rows of the left operand,
+//! and a *tile* is a few vectors of those rows of the result. A *step* is one term of each sum.
 
 use std::ops::Range;
 

@@ -2,6 +2,9 @@
 //!
 //! The packed form is then the only copy, so this module also reads it back: whole, or a column at a
 //! time for an embedding that shares the weight.
+//!
+//! A weight is `[depth, columns]`. Packing cuts it into *tiles* of a few vectors of columns, as
+//! `pack/right.rs` shows. A *task* is one thread's share of the work.
 
 use super::matrix::Matrix;
 use super::pack::pack_rows_into;

@@ -3,6 +3,9 @@
 //! The weight is never stored as floats. Where a task would pack a block, it decodes that block into
 //! its cache instead, so memory holds and delivers only the codes. If the left operand is quantised
 //! too, the `integer` module multiplies without decoding.
+//!
+//! The *depth* is the length of each sum, and a *step* is one of its terms. A *task* is one thread's
+//! rectangle of the result. `gemm/mod.rs` defines the other terms.
 
 use std::ops::Range;
 

@@ -4,6 +4,8 @@
 //! gradients are zero, which gives zero rows in an input's gradient and zero steps in a weight's.
 //!
 //! Each run lists the *live* rows or steps, and then multiplies only those.
+//!
+//! The *depth* is the length of each sum, and a *step* is one of its terms.
 
 use std::ops::Range;
 

@@ -8,6 +8,10 @@
 //!
 //! The first block starts from the addend, and the others add to the output. All copies go to the
 //! worker's own scratch memory, so tasks share nothing but their inputs and never wait for each other.
+//!
+//! The *depth* is the length of each sum, and a *step* is one of its terms. A *block* is some steps of
+//! the right operand, a *strip* is some rows of the left one, and a *panel* is up to six of those.
+//! `gemm/mod.rs` has their sizes.
 
 use std::ops::Range;
 

@@ -10,7 +10,8 @@ pub struct Axis {
     pub len: usize,
     /// The window's length.
     pub size: usize,
-    /// Which of the starts is this axis's. Without one, the window takes the whole axis.
+    /// The index of this axis's start in the `starts` of `for_runs`. Without one, the window takes the
+    /// whole axis.
     pub start: Option<usize>,
 }
 
@@ -35,8 +36,8 @@ pub struct Window {
 }
 
 impl Window {
-    /// Takes the axes from the outermost in memory. Offsets and lengths will be in units of which
-    /// an element has `element_size`.
+    /// `axes` are in memory order, outermost first. Runs count `element_size` units for each element,
+    /// so its size in bytes gives runs of bytes.
     pub fn new(mut axes: Vec<Axis>, element_size: usize) -> Self {
         let mut inner_len = element_size;
         while let Some(whole) = axes.pop_if(|axis| axis.start.is_none()) {
@@ -51,7 +52,8 @@ impl Window {
         self.visit_axes(&self.axes, starts, 0, 0, visit);
     }
 
-    /// Goes through `axes`. The two indices say, in row-major order, where the axes before those are.
+    /// Visits the runs within `axes`, which are the inner ones that remain. The two indices are the
+    /// position reached on the outer axes, flattened row-major, in the tensor and in the window.
     fn visit_axes(
         &self,
         axes: &[Axis],

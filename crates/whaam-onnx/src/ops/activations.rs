@@ -8,6 +8,8 @@ use whaam_ir::{Activation, Result, Unary, Val, bail};
 use super::elementwise::{in_floats, unary};
 use crate::import::node::Node;
 
+// Each row: name, first opset, kind of gradient, any traits => the formula for the node `n`.
+// `ops/mod.rs` explains the gradients and the traits.
 operators! { n:
     "Relu" 1 Exact => relu(n.input(0)?);
     "Sigmoid" 1 Exact => unary(n, Activation::Sigmoid)?;

@@ -9,12 +9,15 @@ use whaam_ir::{Attention, Composite, DType, Dim, Result, Unary, Val};
 
 use crate::import::node::{Node, required};
 
+// Each row: name, first opset, kind of gradient, any traits => the formula for the node `n`.
+// `ops/mod.rs` explains the gradients and the traits.
 operators! { n:
     "Attention" 23 Exact => attention(n)?;
 }
 
 /// The domain `ai.onnx.preview`.
 pub(super) mod preview {
+    // The columns are those of the table above.
     operators! { n:
         "FlexAttention" 1 Exact => super::flex_attention(n)?;
     }

@@ -8,6 +8,8 @@ use whaam_ir::{Dim, Result, Val, element_count, ensure};
 use super::window::{pixels_read, sliding};
 use crate::import::node::Node;
 
+// Each row: name, first opset, kind of gradient, any traits => the formula for the node `n`.
+// `ops/mod.rs` explains the gradients and the traits.
 operators! { n:
     "DepthToSpace" 1 Exact => depth_to_space(n)?;
     "SpaceToDepth" 1 Exact => space_to_depth(n)?;

@@ -9,6 +9,8 @@ use super::activations::clamp;
 use crate::file::tensor;
 use crate::import::node::Node;
 
+// Each row: name, first opset, kind of gradient, any traits => the formula for the node `n`.
+// `ops/mod.rs` explains the gradients and the traits.
 operators! { n:
     "Cast" 1 Exact => cast(n, n.scope.context.settings.computes(target_type(n)?))?;
     "CastLike" 15 Exact => cast(n, n.input(1)?.dtype())?;

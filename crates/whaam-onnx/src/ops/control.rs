@@ -17,6 +17,8 @@ use crate::import::node::{Node, axis};
 use crate::import::partial_type::{PartialType, boxed};
 use crate::proto::GraphProto;
 
+// Each row: name, first opset, kind of gradient, any traits => the formula for the node `n`.
+// `ops/mod.rs` explains the gradients and the traits.
 operators! { n:
     "If" 1 Exact => lower_if(n)?;
     "Loop" 1 Exact => lower_loop(n)?;

@@ -9,6 +9,8 @@ use whaam_ir::{Combine, Dim, Op, Result, Span, Val, Window, WindowAxis, ensure};
 use super::window::{per_axis, sliding};
 use crate::import::node::Node;
 
+// Each row: name, first opset, kind of gradient, any traits => the formula for the node `n`.
+// `ops/mod.rs` explains the gradients and the traits.
 operators! { n:
     "Conv" 1 Exact Wide => with_bias(conv(n, n.input(0)?, n.input(1)?)?, n.optional(2));
     "ConvTranspose" 1 Exact Wide => with_bias(conv_transpose(n)?, n.optional(2));

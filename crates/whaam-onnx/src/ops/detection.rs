@@ -9,6 +9,8 @@ use whaam_ir::{DType, HostOp, Result, Tensor, TensorType, Val, ensure};
 use crate::import::node::Node;
 use crate::import::partial_type::PartialType;
 
+// Each row: name, first opset, kind of gradient, any traits => the formula for the node `n`.
+// `ops/mod.rs` explains the gradients and the traits.
 operators! { n:
     "NonMaxSuppression" 10 None Plain => non_max_suppression(n)?;
 }

@@ -10,6 +10,8 @@ use whaam_ir::{Dim, Result, Val, bail, element_count, ensure};
 
 use crate::import::node::{Node, required};
 
+// Each row: name, first opset, kind of gradient, any traits => the formula for the node `n`.
+// `ops/mod.rs` explains the gradients and the traits.
 operators! { n:
     "Einsum" 12 Exact Wide => einsum(n)?;
 }

@@ -8,6 +8,8 @@ use whaam_ir::{Binary, DType, Dim, Op, Result, Unary, Val, ensure};
 use crate::import::node::Node;
 use crate::import::static_values::StaticValue;
 
+// Each row: name, first opset, kind of gradient, any traits => the formula for the node `n`.
+// `ops/mod.rs` explains the gradients and the traits.
 operators! { n:
     "Abs" 1 Exact => unary(n, Unary::Abs)?;
     "Acos" 7 Exact => unary(n, Unary::Acos)?;

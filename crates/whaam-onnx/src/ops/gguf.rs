@@ -13,6 +13,8 @@ use whaam_ir::{Binary, DType, Dim, Op, Result, Tensor, Unary, Val, bail, element
 
 use crate::import::node::Node;
 
+// Each row: name, first opset, kind of gradient, any traits => the formula for the node `n`.
+// `ops/mod.rs` explains the gradients and the traits.
 operators! { n:
     "DequantizePacked" 29 None Plain => dequantize_packed(n)?;
 }

@@ -7,6 +7,8 @@ use whaam_ir::{DType, Dim, HostOp, Result, Tensor, TensorType, Val, ensure};
 use crate::import::node::Node;
 use crate::import::partial_type::PartialType;
 
+// Each row: name, first opset, kind of gradient, any traits => the formula for the node `n`.
+// `ops/mod.rs` explains the gradients and the traits.
 operators! { n:
     "ImageDecoder" 20 None Plain => image_decoder(n)?;
 }

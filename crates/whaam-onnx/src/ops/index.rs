@@ -7,6 +7,8 @@ use whaam_ir::{Dim, FlatIndex, Result, Val, ensure};
 
 use crate::import::node::{Node, axes, checked_indices};
 
+// Each row: name, first opset, kind of gradient, any traits => the formula for the node `n`.
+// `ops/mod.rs` explains the gradients and the traits.
 operators! { n:
     "Gather" 1 Exact => gather(n)?;
     "GatherElements" 11 Exact => index_by_elements(n)?.gather();

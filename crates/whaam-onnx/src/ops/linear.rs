@@ -12,6 +12,8 @@ use whaam_ir::{
 use super::elementwise::in_floats;
 use crate::import::node::{Node, checked_labels};
 
+// Each row: name, first opset, kind of gradient, any traits => the formula for the node `n`.
+// `ops/mod.rs` explains the gradients and the traits.
 operators! { n:
     "MatMul" 1 Exact => matmul(n, n.input_with_min_rank(0, 1)?, n.input_with_min_rank(1, 1)?)?;
     "Gemm" 1 Exact => gemm(n)?;

@@ -8,6 +8,8 @@ use whaam_ir::{Composite, DType, Dim, Result, Val};
 
 use crate::import::node::{Node, checked_labels};
 
+// Each row: name, first opset, kind of gradient, any traits => the formula for the node `n`.
+// `ops/mod.rs` explains the gradients and the traits.
 operators! { n:
     "NegativeLogLikelihoodLoss" 12 Exact Wide => loss(n, negative_log_likelihood)?;
     "SoftmaxCrossEntropyLoss" 12 Exact Wide => {

@@ -8,6 +8,8 @@ use whaam_ir::{Composite, DType, Dim, Op, Reduction, Result, Val, element_count,
 use super::reduce::lp_norm;
 use crate::import::node::{Node, axes};
 
+// Each row: name, first opset, kind of gradient, any traits => the formula for the node `n`.
+// `ops/mod.rs` explains the gradients and the traits.
 operators! { n:
     "Softmax" 1 Exact => over_rows(n, |x| x.apply(Composite::Softmax))?;
     "LogSoftmax" 1 Exact => over_rows(n, |x| x.apply(Composite::LogSoftmax))?;

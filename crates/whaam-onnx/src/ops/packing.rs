@@ -8,6 +8,8 @@ use whaam_ir::{Binary, DType, Dim, Result, Tensor, Val, bail};
 
 use crate::import::node::Node;
 
+// Each row: name, first opset, kind of gradient, any traits => the formula for the node `n`.
+// `ops/mod.rs` explains the gradients and the traits.
 operators! { n:
     "Pack" 29 None => pack(n)?;
     "Unpack" 29 None => unpack(n)?;

@@ -13,6 +13,8 @@ use super::scatter::overwrite;
 use super::window::{flat_pixel, per_axis, sliding, tap_coordinates};
 use crate::import::node::{Node, checked_indices};
 
+// Each row: name, first opset, kind of gradient, any traits => the formula for the node `n`.
+// `ops/mod.rs` explains the gradients and the traits.
 operators! { n:
     "MaxPool" 1 Exact => max_pool(n)?;
     "MaxUnpool" 9 Exact => max_unpool(n)?;

@@ -12,6 +12,8 @@ use super::conv::{conv, with_bias};
 use super::linear::broadcast_matmul;
 use crate::import::node::{Node, axis};
 
+// Each row: name, first opset, kind of gradient, any traits => the formula for the node `n`.
+// `ops/mod.rs` explains the gradients and the traits.
 operators! { n:
     "QuantizeLinear" 10 Through => quantize_linear(n)?;
     "DequantizeLinear" 10 Through => dequantize_linear(n)?;

@@ -14,6 +14,8 @@ use whaam_ir::{
 use crate::import::node::Node;
 use crate::proto::{ModelProto, all_nodes};
 
+// Each row: name, first opset, kind of gradient, any traits => the formula for the node `n`.
+// `ops/mod.rs` explains the gradients and the traits.
 operators! { n:
     "RandomUniform" 1 None => uniform(n, &stated_type(n)?)?;
     "RandomUniformLike" 1 None => uniform(n, &type_like_input(n)?)?;

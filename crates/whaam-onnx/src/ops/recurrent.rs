@@ -12,6 +12,8 @@ use super::activations::{NamedActivation, clamp};
 use super::index::{reverse_each, sequence_lengths};
 use crate::import::node::Node;
 
+// Each row: name, first opset, kind of gradient, any traits => the formula for the node `n`.
+// `ops/mod.rs` explains the gradients and the traits.
 operators! { n:
     "RNN" 1 Exact Wide => recurrent_layer(n, Cell::Rnn)?;
     "GRU" 1 Exact Wide => recurrent_layer(n, Cell::Gru)?;

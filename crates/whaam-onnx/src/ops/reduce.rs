@@ -8,6 +8,8 @@ use whaam_ir::{Dim, Op, Reduction, Result, Unary, Val};
 use super::elementwise::in_floats;
 use crate::import::node::{Node, axes, axis};
 
+// Each row: name, first opset, kind of gradient, any traits => the formula for the node `n`.
+// `ops/mod.rs` explains the gradients and the traits.
 operators! { n:
     "ReduceSum" 1 Exact => reduce(n, Val::sum)?;
     "ReduceMean" 1 Exact Wide => reduce(n, Val::mean)?;

@@ -11,6 +11,8 @@ use super::activations::clamp;
 use super::sampling::cubic_weight;
 use crate::import::node::{Node, axes, first_axes, required};
 
+// Each row: name, first opset, kind of gradient, any traits => the formula for the node `n`.
+// `ops/mod.rs` explains the gradients and the traits.
 operators! { n:
     "Resize" 10 Exact Wide => resize(n)?;
     "Upsample" 1 Exact Wide => resize(n)?;

@@ -8,6 +8,8 @@ use whaam_ir::{Binary, DType, Dim, Reduction, Result, Unary, Val, ensure};
 use super::sampling::{interpolate, linear_taps, weighted_corners};
 use crate::import::node::{Node, checked_labels};
 
+// Each row: name, first opset, kind of gradient, any traits => the formula for the node `n`.
+// `ops/mod.rs` explains the gradients and the traits.
 operators! { n:
     "RoiAlign" 10 Exact Wide => roi_align(n)?;
     "MaxRoiPool" 1 Exact Wide => max_roi_pool(n)?;

@@ -9,6 +9,8 @@ use whaam_ir::{DType, Dim, Result, Val, ensure};
 use super::attention::{join_heads, split_heads};
 use crate::import::node::{Node, checked_indices};
 
+// Each row: name, first opset, kind of gradient, any traits => the formula for the node `n`.
+// `ops/mod.rs` explains the gradients and the traits.
 operators! { n:
     "RotaryEmbedding" 23 Exact Wide => rotary_embedding(n)?;
 }

@@ -12,6 +12,8 @@ use super::conv::{group_count, kernel_sizes, with_bias};
 use super::window::{flat_pixel, sliding, tap_coordinates};
 use crate::import::node::Node;
 
+// Each row: name, first opset, kind of gradient, any traits => the formula for the node `n`.
+// `ops/mod.rs` explains the gradients and the traits.
 operators! { n:
     "GridSample" 16 Exact Wide => grid_sample(n)?;
     "AffineGrid" 20 Exact Wide => affine_grid(n)?;

@@ -9,6 +9,8 @@ use whaam_ir::{Binary, DType, Dim, FlatIndex, Op, Reduction, Result, Val, ensure
 use super::index::{index_by_elements, index_by_tuples};
 use crate::import::node::{Node, checked_indices};
 
+// Each row: name, first opset, kind of gradient, any traits => the formula for the node `n`.
+// `ops/mod.rs` explains the gradients and the traits.
 operators! { n:
     "Scatter" 9 Exact => scatter(n, index_by_elements(n)?)?;
     "ScatterElements" 11 Exact Wide => scatter(n, index_by_elements(n)?)?;

@@ -13,6 +13,8 @@ use super::normalize::over_rows;
 use super::text::keys;
 use crate::import::node::{Node, checked_indices};
 
+// Each row: name, first opset, kind of gradient, any traits => the formula for the node `n`.
+// `ops/mod.rs` explains the gradients and the traits.
 operators! { n:
     "TopK" 1 Exact => top_k(n)?;
     "Hardmax" 1 Zero => over_rows(n, hardmax)?;

@@ -13,6 +13,8 @@ use crate::import::node::{Node, axis, checked_indices};
 use crate::import::partial_type::PartialType;
 use crate::import::scope::Scope;
 
+// Each row: name, first opset, kind of gradient, any traits => the formula for the node `n`.
+// `ops/mod.rs` explains the gradients and the traits.
 operators! { n:
     "SequenceEmpty" 11 None => container(n, DType::Sequence, &[])?;
     "SequenceConstruct" 11 Exact => container(n, DType::Sequence, &n.all_inputs()?)?;

@@ -11,6 +11,8 @@ use whaam_ir::{
 use crate::import::node::{Node, axes, axis, first_axes, required};
 use crate::import::static_values::StaticValue;
 
+// Each row: name, first opset, kind of gradient, any traits => the formula for the node `n`.
+// `ops/mod.rs` explains the gradients and the traits.
 operators! { n:
     "Constant" 1 None => constant(n)?;
     "ConstantOfShape" 9 None => constant_of_shape(n)?;

@@ -13,6 +13,8 @@ use whaam_ir::{DType, Dim, HostOp, Result, Tensor, Unary, Val, ensure};
 
 use crate::import::node::{Node, axis};
 
+// Each row: name, first opset, kind of gradient, any traits => the formula for the node `n`.
+// `ops/mod.rs` explains the gradients and the traits.
 operators! { n:
     "DFT" 17 Exact Wide Plain => dft(n)?;
     "STFT" 17 Exact Wide => stft(n)?;

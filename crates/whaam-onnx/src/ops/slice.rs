@@ -7,6 +7,8 @@ use whaam_ir::{DType, Dim, Result, Span, Val, ensure};
 
 use crate::import::node::{Node, axes, checked_indices, first_axes, required};
 
+// Each row: name, first opset, kind of gradient, any traits => the formula for the node `n`.
+// `ops/mod.rs` explains the gradients and the traits.
 operators! { n:
     "Slice" 1 Exact => slice(n)?;
     "Split" 1 Exact => split(n)?;

@@ -9,6 +9,8 @@ use super::attention::scale_queries;
 use super::conv::{convolve, with_bias};
 use crate::import::node::Node;
 
+// Each row: name, first opset, kind of gradient, any traits => the formula for the node `n`.
+// `ops/mod.rs` explains the gradients and the traits.
 operators! { n:
     "CausalConvWithState" 27 Exact Wide => causal_conv(n)?;
     "LinearAttention" 27 Exact => linear_attention(n)?;

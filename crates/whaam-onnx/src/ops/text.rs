@@ -15,6 +15,8 @@ use super::select::true_positions;
 use crate::import::node::Node;
 use crate::import::partial_type::PartialType;
 
+// Each row: name, first opset, kind of gradient, any traits => the formula for the node `n`.
+// `ops/mod.rs` explains the gradients and the traits.
 operators! { n:
     "StringConcat" 20 None Plain => string_concat(n)?;
     "RegexFullMatch" 20 None Plain => regex_full_match(n)?;

@@ -12,6 +12,8 @@ use super::text::{Key, keys};
 use crate::import::attributes::List;
 use crate::import::node::{Node, required};
 
+// Each row: name, first opset, kind of gradient, any traits => the formula for the node `n`.
+// `ops/mod.rs` explains the gradients and the traits.
 operators! { n:
     "TfIdfVectorizer" 9 None Plain => tf_idf(n)?;
 }

@@ -7,6 +7,8 @@ use whaam_ir::{Result, Val, ensure};
 
 use crate::import::node::Node;
 
+// Each row: name, first opset, kind of gradient, any traits => the formula for the node `n`.
+// `ops/mod.rs` explains the gradients and the traits.
 operators! { n:
     "Gradient" 1 Exact => crate::import::gradient::lower(n)?;
     "Adagrad" 1 Exact => adagrad(n)?;

@@ -143,6 +143,8 @@ fn add(old: &Tensor, update: &Tensor) -> Result<Tensor> {
     elementwise::binary(Binary::Add, old, update, update.dtype())
 }
 
+/// Fails on an index that `kind` does not allow on an axis of `len`. Negative positions count from the
+/// end, and come back as plain ones.
 pub(super) fn check_index(indices: &Tensor, len: Dim, kind: IndexKind) -> Result<Tensor> {
     let len = len.bound()?;
     let mut resolved = Vec::with_capacity(indices.count());
@@ -157,7 +159,9 @@ pub(super) fn gather(x: &Tensor, axis: usize, indices: &Tensor, shape: &[usize])
     read_from(x, Tensor::zeros(x.dtype(), shape)?, &|index| map.source_offset(index))
 }
 
+/// Copies out what `window` covers at each position, with `fill` in the padding.
 pub(super) fn unfold(x: &Tensor, window: &Window, fill: f64, shape: &[usize]) -> Result<Tensor> {
+    // The result is `[batch, channels, taps, positions...]`, where a tap is one place in the window.
     let map = WindowMap::new(window, x.shape(), &shape[3..])?;
     let fill = Tensor::from_floats(DType::F64, &[], [fill])?.view().cast(x.dtype())?;
     read_from(x, broadcast(&fill, shape)?, &|index| map.input_offset(index))

@@ -1,4 +1,7 @@
 //! Cases for the kernels that work on each element alone, and for Adam, which does too.
+//!
+//! Each case is a graph that runs on the device and is compared with the reference interpreter. Odd
+//! sizes are on purpose: they leave a remainder after the last whole vector or tile.
 
 use fastrand::Rng;
 use whaam_ir::{Activation, Binary, Composite, DType, Op, Unary};

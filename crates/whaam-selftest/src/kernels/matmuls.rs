@@ -1,4 +1,7 @@
 //! Cases for matmuls, and for the layers that are made of them: attention, the LSTM and the GRU.
+//!
+//! Each case is a graph that runs on the device and is compared with the reference interpreter. Odd
+//! sizes are on purpose: they leave a remainder after the last whole vector or tile.
 
 use fastrand::Rng;
 use whaam_ir::{Attention, Composite, DType, Dim, Span, Val};

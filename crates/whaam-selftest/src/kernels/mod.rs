@@ -1,4 +1,5 @@
-//! Small graphs that between them reach every kernel of a back end.
+//! Small graphs that between them reach every kernel of a back end. Each runs on the device, and its
+//! results are compared with the reference interpreter's.
 //!
 //! Their sizes are odd on purpose. They leave remainders after every vector width and tile, and some
 //! are large enough to be split among threads. A family is a function that adds cases, and its name

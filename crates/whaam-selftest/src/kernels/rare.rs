@@ -1,5 +1,8 @@
 //! Cases for ops that are rare in models. One back end may have kernels for them, while another
 //! leaves them to the reference interpreter.
+//!
+//! Each case is a graph that runs on the device and is compared with the reference interpreter. Odd
+//! sizes are on purpose: they leave a remainder after the last whole vector or tile.
 
 use fastrand::Rng;
 use whaam_ir::{Binary, DType, Op, Reduction, Tensor, Unary};

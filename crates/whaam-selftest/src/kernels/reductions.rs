@@ -1,4 +1,7 @@
 //! Cases for the kernels that combine elements along axes: sums, maxima, softmaxes and norms.
+//!
+//! Each case is a graph that runs on the device and is compared with the reference interpreter. Odd
+//! sizes are on purpose: they leave a remainder after the last whole vector or tile.
 
 use fastrand::Rng;
 use whaam_ir::{Composite, Op, Reduction};

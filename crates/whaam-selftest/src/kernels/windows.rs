@@ -1,4 +1,7 @@
 //! Cases for the kernels that slide a window: convolutions and max pools, with their gradients.
+//!
+//! Each case is a graph that runs on the device and is compared with the reference interpreter. Odd
+//! sizes are on purpose: they leave a remainder after the last whole vector or tile.
 
 use std::ops::Range;
 

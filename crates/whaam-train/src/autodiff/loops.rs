@@ -2,7 +2,8 @@
 //!
 //! A loop's inputs are *carried* values, which each iteration hands to the next, and then *captures*,
 //! which all iterations read. Its outputs are the last carried values, and then *stacks* with one
-//! layer from each iteration. Its gradient takes two more loops:
+//! *layer* from each iteration. A layer here is one iteration's slice of a tensor, not a layer of a
+//! network. The loop's gradient takes two more loops:
 //!
 //! 1. One runs the body again, to stack the carried values that each iteration started from.
 //! 2. One goes through the iterations backwards. Each time it computes the body from those saved
@@ -76,7 +77,8 @@ fn save_carried_values<'b>(
     carried: usize,
     inputs: &[Val<'b>],
 ) -> Result<Vec<Val<'b>>> {
-    // The body's first input is the number of the iteration.
+    // The same body, but its outputs are the next carried values and then, to be stacked, those that
+    // it was given. They start at input 1, since input 0 is the number of the iteration.
     let saving_body = body.sliced(&[&body.outputs[..carried], &body.inputs[1..=carried]].concat());
     let outputs = b.node(Op::Loop { count, carried }, inputs, vec![saving_body.into()]);
     b.check()?;
@@ -152,6 +154,7 @@ impl BackwardLoop<'_, '_> {
                 None
             });
         }
+        // Only stacks that have a gradient were captured, so the others get their `None` back.
         output_gradients.extend(in_places_of(self.stack_gradients, &layer_gradients));
         let mut running_sums = state;
 

@@ -17,7 +17,8 @@ use super::{LossInput, LossValues, class_axis, ctc};
 /// A loss's formula, with its arguments.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub enum LossKind {
-    /// The output's sum is the loss, and there are no labels. Custom losses end in this.
+    /// The output's sum is the loss, and there are no labels. A custom loss computes its own value in
+    /// the graph, and then applies this to it.
     Sum,
     /// The mean negative log-probability of integer labels.
     CrossEntropy {
@@ -72,7 +73,8 @@ pub enum LabelKind {
     Tokens,
     /// Any numbers, in the shape of the output.
     Values,
-    /// A padded row of class numbers for each example, whose length is not the output's.
+    /// A padded row of class numbers for each example, such as a transcript for CTC. Its length is
+    /// independent of the output's number of frames.
     Sequences,
 }
 
@@ -170,7 +172,8 @@ impl LossKind {
         }
     }
 
-    /// The inputs that it needs on an output of type `output`. The first is called `labels`.
+    /// The names and types of the inputs that this loss adds to a model whose output has the type
+    /// `output`. The labels come first, under the name given in `labels`.
     pub(super) fn inputs<'a>(
         &'a self,
         output: &TensorType,

@@ -21,9 +21,10 @@ impl Task for Classification {
         matches!(loss.labels(), LabelKind::Classes { .. })
     }
 
-    /// One whole number or name must pick among several outputs.
+    /// Labels suit a classifier if they are names or whole numbers, one for each row of the output.
     fn fits(&self, labels: &LabelSummary, output: Option<&TensorType>) -> bool {
         let picks_one = match output {
+            // An output of one number for each label leaves no classes to pick from.
             Some(output) => labels.per_row_of(output) == 1 && !labels.are_as_wide_as(output),
             None => labels.per_example() == 1,
         };
@@ -45,7 +46,9 @@ impl Task for Classification {
             return Ok(head.class_names(names));
         }
 
-        // Class numbers may leave a few out. Others, such as -1 and 1, or years, are names.
+        // Numbers are the classes' positions if at least half of `0..=highest` occur: the data may
+        // miss some, and the head is then at most twice as wide as needed. Others, such as -1 and 1,
+        // or years, are names.
         if let (Some(&lowest), Some(&highest)) = (numbers.first(), numbers.last())
             && lowest >= 0
             && highest < 2 * class_count as i64

@@ -46,7 +46,8 @@ struct Tap {
     in_window: Position,
     /// The position that it links to. The axes before the spatial ones are the thread's.
     in_source: Position,
-    /// Whether that position exists, and is not in the padding or between two strides.
+    /// Whether that position exists. It does not if it is in the padding or, towards the output, if
+    /// the stride skips the window that would have this tap here.
     is_inside: String,
 }
 
@@ -66,6 +67,7 @@ impl<'a> Taps<'a> {
         for (axis, WindowAxis { stride, dilation, .. }) in self.window.iter().enumerate() {
             let index = &spatial_position[axis];
             let tap = &in_window[axis];
+            // `pass_int` makes a number an argument of the kernel, and gives its name in the code.
             let padding = code.pass_int(self.paddings[axis]);
             let linked = match self.direction {
                 Direction::ToInput => {

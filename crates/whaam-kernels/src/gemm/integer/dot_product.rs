@@ -2,6 +2,8 @@
 //!
 //! Each multiplies several steps in one 32-bit lane, and adds the products to an `i32`. The left
 //! operand has no sign, and the right one has. Only x86 has them so far.
+//!
+//! A *step* is one term of each sum. A *panel* is up to six rows of the left operand.
 
 use crate::Isa;
 use crate::gemm::microkernel::Panel;

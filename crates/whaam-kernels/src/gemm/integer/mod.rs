@@ -9,6 +9,9 @@
 //! ```
 //!
 //! Only the first term is a matmul. The result is then multiplied by the column's scale.
+//!
+//! The *depth* is the length of each sum. A *task* is one thread's rectangle of the result. It
+//! multiplies *panels*, of up to six left rows, by *tiles*, of a few vectors of right columns.
 
 mod dot_product;
 mod pack;

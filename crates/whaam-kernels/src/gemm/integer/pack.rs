@@ -3,6 +3,9 @@
 //! With `n` lanes, lane `i` holds the steps `i`, `i + n`, `i + 2n` and `i + 3n`. As with bf16, steps
 //! that far apart are in the same position of four vectors, so joining them moves nothing across
 //! lanes. Steps past the end are zero.
+//!
+//! A *step* is one term of each sum, and a *tile* is a few vectors of the right operand's columns.
+//! `gemm/mod.rs` defines the other terms.
 
 use std::ops::Range;
 

@@ -8,6 +8,9 @@
 //! - [`Panel`] checks the operands once, so that the loops need no bounds checks.
 //! - `tile` has the loops, generic over the tile's shape and over a [`MultiplyAdd`].
 //! - `widened` has them again for processors with only the first AVX-512 extensions.
+//!
+//! Those rows are a *panel*, and a tile is a few vectors of their columns. A *step* is one term of
+//! each sum.
 
 mod panel;
 mod tile;

@@ -1,4 +1,7 @@
 //! The checked arguments of the micro-kernel.
+//!
+//! A *panel* is up to six rows of the left operand, and a *tile* is a few vectors of those rows of the
+//! result. The *depth* is the length of each sum, and a *step* is one of its terms.
 
 use std::ops::Range;
 use std::ptr::{null, null_mut};

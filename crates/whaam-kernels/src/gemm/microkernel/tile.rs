@@ -7,6 +7,9 @@
 //!
 //! Each element of the result is one chain of multiply-adds over the steps in order, followed by the
 //! addend. The shape of the tile that holds it cannot change its bits.
+//!
+//! A *panel* is up to six rows of the left operand, and a *tile* is a few vectors of those rows of the
+//! result. The *depth* is the length of each sum, and a *step* is one of its terms.
 
 use std::ops::Range;
 

@@ -6,6 +6,9 @@
 //!
 //! The loops follow those of the `tile` module. They use intrinsics, because `fearless_simd` has no
 //! token for this set of extensions.
+//!
+//! The *depth* is the length of each sum, and a *step* is one of its terms. A *panel* is up to six
+//! rows of the left operand.
 
 use std::arch::x86_64::*;
 

@@ -1,5 +1,9 @@
 //! Prepares rows of a matmul's left operand.
 //!
+//! The operand is `[rows, depth]`, so each column is one *step*: one term of each sum. A *panel* is up
+//! to six rows, which the micro-kernel multiplies at once. A *band* is a few steps that are copied
+//! together.
+//!
 //! Contiguous rows are read where they lie. A transposed matrix, as in a weight's gradient, is not:
 //! a panel would touch a new cache line at each step and use only six floats of it. So its panels are
 //! copied out, each with its steps one after the other:

@@ -10,6 +10,9 @@
 //! ```
 //!
 //! Zeros pad the last tile's rows to whole vectors, and nothing uses what lies beyond those.
+//!
+//! The operand is `[depth, columns]`, so each row is one *step*: one term of each sum. A *band* is a
+//! few rows that are copied together.
 
 use std::ops::Range;
 

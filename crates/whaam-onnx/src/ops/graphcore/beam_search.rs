@@ -13,6 +13,8 @@ use whaam_ir::{DType, Dim, HostOp, Op, Result, Tensor, TensorType, Val, ensure};
 use crate::import::node::Node;
 use crate::ops::index::sequence_lengths;
 
+// Each row: name, first opset, kind of gradient, any traits => the formula for the node `n`.
+// `ops/mod.rs` explains the gradients and the traits.
 operators! { n:
     "CtcBeamSearchDecoder" 1 None Plain => decoder(n)?;
 }

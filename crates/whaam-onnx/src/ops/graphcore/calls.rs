@@ -10,6 +10,8 @@ use crate::ops::control::{scan_body, stacking_loop};
 use crate::ops::loops::TripCount;
 use crate::ops::scatter::overwrite;
 
+// Each row: name, first opset, kind of gradient, any traits => the formula for the node `n`.
+// `ops/mod.rs` explains the gradients and the traits.
 operators! { n:
     "Call" 1 Exact => call(n)?;
     "PackedDataBlock" 1 Exact => packed_data_block(n)?;

@@ -8,6 +8,8 @@ use whaam_ir::{DType, Dim, Group, Op, Reduction, Result, Val, bail, ensure};
 
 use crate::import::node::Node;
 
+// Each row: name, first opset, kind of gradient, any traits => the formula for the node `n`.
+// `ops/mod.rs` explains the gradients and the traits.
 operators! { n:
     "ReplicatedAllReduce" 1 Exact Wide => all_reduce(n, n.input(0)?, replica_group(n)?)?;
     "ReplicatedReduceScatter" 1 Exact Wide => reduce_scatter(n)?;

@@ -9,6 +9,8 @@ use crate::import::node::Node;
 use crate::ops::conv::{convolve, with_bias};
 use crate::ops::window::{LARGEST_SETTING, per_axis};
 
+// Each row: name, first opset, kind of gradient, any traits => the formula for the node `n`.
+// `ops/mod.rs` explains the gradients and the traits.
 operators! { n:
     "MultiConv" 1 Exact Wide => multi_conv(n)?;
 }

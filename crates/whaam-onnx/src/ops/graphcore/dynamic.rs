@@ -11,6 +11,8 @@ use whaam_ir::{
 use super::may_have_shape;
 use crate::import::node::{Node, axes, checked_labels};
 
+// Each row: name, first opset, kind of gradient, any traits => the formula for the node `n`.
+// `ops/mod.rs` explains the gradients and the traits.
 operators! { n:
     "DynamicSlice" 1 Exact => dynamic_slice(n)?;
     "DynamicUpdate" 1 Exact => dynamic_update(n)?;

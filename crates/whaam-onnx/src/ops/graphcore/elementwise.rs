@@ -1,6 +1,7 @@
 //! Graphcore's functions of single elements.
 //!
-//! Several were added to PopART before ONNX had them, and are lowered as the later standard op.
+//! Several were added to PopART before ONNX had them, and are lowered as the later standard op:
+//! `as_standard(n, 24)` uses the op of the same name, as ONNX's opset 24 defines it.
 
 use std::f64::consts::{FRAC_PI_2, PI};
 
@@ -10,6 +11,8 @@ use crate::import::node::{Node, required};
 use crate::ops::as_standard;
 use crate::ops::elementwise::{divide, in_floats, unary};
 
+// Each row: name, first opset, kind of gradient, any traits => the formula for the node `n`.
+// `ops/mod.rs` explains the gradients and the traits.
 operators! { n:
     "Gelu" 1 Exact => unary(n, Activation::GeluTanh)?;
     "GeluErf" 1 Exact => unary(n, Activation::Gelu)?;
@@ -75,6 +78,7 @@ fn xnor<'b>(x: Val<'b>, y: Val<'b>) -> Val<'b> {
 
 /// On an IPU it moves a tensor to other tiles. Here it is the identity.
 fn tensor_remap<'b>(n: &Node<'_, 'b>) -> Result<Val<'b>> {
+    // It means nothing here, but a node with an attribute that was never read is refused.
     n.optional_int("remap_type")?;
     n.input(0)
 }
@@ -87,6 +91,7 @@ fn scale<'b>(n: &Node<'_, 'b>) -> Result<Val<'b>> {
 /// One of ScaledAdd's two operands times its factor, which is an input or else `attribute`.
 fn scaled_term<'b>(n: &Node<'_, 'b>, operand: usize, attribute: &'static str) -> Result<Val<'b>> {
     let x = n.input(operand)?;
+    // Read even if the input overrides it, or the node would be refused.
     let stated = n.float(attribute, 1.0)?;
     Ok(match n.optional(2 + operand) {
         Some(factor) => x * factor.reshape(&[]).cast(x.dtype()),

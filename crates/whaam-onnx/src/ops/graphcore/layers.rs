@@ -8,6 +8,8 @@ use crate::ops::index::sequence_lengths;
 use crate::ops::normalize::{NormKind, RunningVariance, batch_norm, standardized};
 use crate::ops::random::apply_dropout;
 
+// Each row: name, first opset, kind of gradient, any traits => the formula for the node `n`.
+// `ops/mod.rs` explains the gradients and the traits.
 operators! { n:
     "BatchNormalization" 1 Exact => unbiased_batch_norm(n)?;
     "GroupNormalization" 1 Exact Wide => group_norm(n)?;

@@ -9,6 +9,8 @@ use super::may_have_shape;
 use crate::import::node::{Node, checked_labels, required};
 use crate::ops::index::sequence_lengths;
 
+// Each row: name, first opset, kind of gradient, any traits => the formula for the node `n`.
+// `ops/mod.rs` explains the gradients and the traits.
 operators! { n:
     "IdentityLoss" 1 Exact Wide => reduce(n.input(0)?, LossReduction::of(n)?);
     "L1" 1 Exact Wide => l1(n)?;

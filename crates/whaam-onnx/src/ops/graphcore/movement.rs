@@ -1,12 +1,16 @@
 //! Graphcore's ops that reshape, slice or gather a tensor, and Init, which makes one.
 //!
 //! Reshape and Slice are the first opset's, which have their shapes in attributes.
+//!
+//! `as_standard(n, 11)` lowers a node as the op of the same name in ONNX's opset 11.
 
 use whaam_ir::{DType, Dim, Result, Span, Val, bail, ensure};
 
 use crate::import::node::{Node, axes, checked_indices};
 use crate::ops::as_standard;
 
+// Each row: name, first opset, kind of gradient, any traits => the formula for the node `n`.
+// `ops/mod.rs` explains the gradients and the traits.
 operators! { n:
     "Reshape" 1 Exact => as_standard(n, 1)?;
     "Slice" 1 Exact => as_standard(n, 1)?;

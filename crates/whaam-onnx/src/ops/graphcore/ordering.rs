@@ -6,6 +6,8 @@ use whaam_ir::{DType, Dim, Op, Result, Val, element_count};
 
 use crate::import::node::{Node, axes, first_axes};
 
+// Each row: name, first opset, kind of gradient, any traits => the formula for the node `n`.
+// `ops/mod.rs` explains the gradients and the traits.
 operators! { n:
     "Sort" 1 Exact => sort(n)?;
     "ReduceMedian" 1 Exact => median(n)?;

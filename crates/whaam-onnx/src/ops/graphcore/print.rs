@@ -14,6 +14,8 @@ use whaam_ir::{DType, HostOp, Op, Result, Tensor, TensorType, Val, ensure};
 
 use crate::import::node::Node;
 
+// Each row: name, first opset, kind of gradient, any traits => the formula for the node `n`.
+// `ops/mod.rs` explains the gradients and the traits.
 operators! { n:
     "PrintTensor" 1 Exact Plain => print_tensor(n)?;
 }

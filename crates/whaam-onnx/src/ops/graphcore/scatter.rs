@@ -6,6 +6,8 @@ use whaam_ir::{Builder, DType, Dim, FlatIndex, Op, Reduction, Result, Tensor, Va
 use crate::import::node::{Node, checked_labels};
 use crate::ops::scatter::overwrite;
 
+// Each row: name, first opset, kind of gradient, any traits => the formula for the node `n`.
+// `ops/mod.rs` explains the gradients and the traits.
 operators! { n:
     "ScatterReduce" 1 Exact Wide => scatter_reduce(n)?;
     "SequenceSlice" 1 Exact => sequence_slice(n)?;

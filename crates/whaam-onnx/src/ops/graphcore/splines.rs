@@ -8,6 +8,8 @@ use whaam_ir::{Binary, DType, Dim, Result, Val, ensure};
 
 use crate::import::node::{Node, checked_labels};
 
+// Each row: name, first opset, kind of gradient, any traits => the formula for the node `n`.
+// `ops/mod.rs` explains the gradients and the traits.
 operators! { n:
     "SplineBasis" 1 Exact Wide => spline_basis(n)?;
     "SplineWeighting" 1 Exact Wide => spline_weighting(n)?;

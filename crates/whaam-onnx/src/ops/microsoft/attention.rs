@@ -11,6 +11,8 @@ use crate::import::node::Node;
 use crate::ops::attention::{Scoring, additive_mask, band_mask, join_heads, split_heads};
 use crate::ops::quantize::{QuantizedOperand, quantized_matmul};
 
+// Each row: name, first opset, kind of gradient, any traits => the formula for the node `n`.
+// `ops/mod.rs` explains the gradients and the traits.
 operators! { n:
     "Attention" 1 Exact Wide => attention(n)?;
     "QAttention" 1 Through => quantized_attention(n)?;

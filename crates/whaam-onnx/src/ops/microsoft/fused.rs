@@ -11,6 +11,8 @@ use crate::ops::conv::{conv, with_bias};
 use crate::ops::linear::{broadcast_matmul, gemm};
 use crate::ops::normalize::{NormKind, Normalized, standardized};
 
+// Each row: name, first opset, kind of gradient, any traits => the formula for the node `n`.
+// `ops/mod.rs` explains the gradients and the traits.
 operators! { n:
     "Gelu" 1 Exact => n.input(0)?.apply(Activation::Gelu);
     "BiasGelu" 1 Exact Wide => (n.input(0)? + n.input(1)?).apply(Activation::Gelu);

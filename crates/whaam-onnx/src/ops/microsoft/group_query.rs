@@ -13,6 +13,8 @@ use crate::ops::attention::{
 };
 use crate::ops::rotary::{apply_rotary, rotary_rows};
 
+// Each row: name, first opset, kind of gradient, any traits => the formula for the node `n`.
+// `ops/mod.rs` explains the gradients and the traits.
 operators! { n:
     "GroupQueryAttention" 1 Exact Wide => group_query_attention(n)?;
 }

@@ -13,6 +13,8 @@ use crate::ops::quantize::{
     quantized_matmul,
 };
 
+// Each row: name, first opset, kind of gradient, any traits => the formula for the node `n`.
+// `ops/mod.rs` explains the gradients and the traits.
 operators! { n:
     "QuantizeLinear" 1 Through => quantize_linear(n)?;
     "DequantizeLinear" 1 Through => dequantize_linear(n)?;

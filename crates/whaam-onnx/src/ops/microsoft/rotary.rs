@@ -9,6 +9,8 @@ use crate::import::node::Node;
 use crate::ops::attention::{join_heads, split_heads};
 use crate::ops::rotary::{apply_rotary, rotary_rows};
 
+// Each row: name, first opset, kind of gradient, any traits => the formula for the node `n`.
+// `ops/mod.rs` explains the gradients and the traits.
 operators! { n:
     "RotaryEmbedding" 1 Exact Wide => rotary_embedding(n)?;
 }

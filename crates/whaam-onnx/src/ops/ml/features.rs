@@ -8,6 +8,8 @@ use crate::import::node::{Node, checked_indices, required};
 use crate::ops::normalize::lp_normalized;
 use crate::ops::text::positions_in;
 
+// Each row: name, first opset, kind of gradient, any traits => the formula for the node `n`.
+// `ops/mod.rs` explains the gradients and the traits.
 operators! { n:
     "ArrayFeatureExtractor" 1 Exact => extract_features(n)?;
     "Binarizer" 1 Zero => binarize(n)?;

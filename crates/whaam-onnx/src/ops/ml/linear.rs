@@ -6,6 +6,8 @@ use super::scores::{classifier_outputs, output_scores, two_class_scores};
 use super::{class_labels, examples, parameter, required_parameter};
 use crate::import::node::Node;
 
+// Each row: name, first opset, kind of gradient, any traits => the formula for the node `n`.
+// `ops/mod.rs` explains the gradients and the traits.
 operators! { n:
     "LinearRegressor" 1 Exact => regressor(n)?;
     "LinearClassifier" 1 Exact => classifier(n)?;

@@ -11,6 +11,8 @@ use crate::import::partial_type::PartialType;
 use crate::ops::scatter::overwrite;
 use crate::ops::text::positions_in;
 
+// Each row: name, first opset, kind of gradient, any traits => the formula for the node `n`.
+// `ops/mod.rs` explains the gradients and the traits.
 operators! { n:
     "DictVectorizer" 1 Exact Plain => dict_vectorizer(n)?;
     "CastMap" 1 Exact Plain => cast_map(n)?;

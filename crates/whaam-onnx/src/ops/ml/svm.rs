@@ -12,6 +12,8 @@ use super::{class_labels, examples, parameter, required_parameter};
 use crate::import::node::Node;
 use crate::ops::activations::clamp;
 
+// Each row: name, first opset, kind of gradient, any traits => the formula for the node `n`.
+// `ops/mod.rs` explains the gradients and the traits.
 operators! { n:
     "SVMRegressor" 1 Exact => regressor(n)?;
     "SVMClassifier" 1 Exact => classifier(n)?;

@@ -13,6 +13,8 @@ use super::forest::{Aggregate, Branch, Comparison, Forest, TreeNode, Vote};
 use super::scores::{PostTransform, classifier_outputs, output_scores, two_class_scores};
 use crate::import::node::{Node, required};
 
+// Each row: name, first opset, kind of gradient, any traits => the formula for the node `n`.
+// `ops/mod.rs` explains the gradients and the traits.
 operators! { n:
     "TreeEnsemble" 5 Zero => ensemble(n)?;
     "TreeEnsembleRegressor" 1 Zero => regressor(n)?;
