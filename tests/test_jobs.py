@@ -200,3 +200,30 @@ def test_the_command_resumes_a_run_that_ctrl_c_stopped_in_python(train, tmp_path
     arguments = ["--data", data, "--out", out, "--epochs", 3, "--resume"]
     assert "Resuming after step 2" in call("train", tmp_path / "model.onnx", *arguments).stderr
     assert out.read_bytes() == expected
+
+
+def test_a_resumed_run_records_the_columns_as_they_are_now_called(tmp_path):
+    before = write_table(tmp_path / "before.csv", COLUMNS, *COLUMNS.values())
+    renamed = write_table(tmp_path / "renamed.csv", [*"pqrs", "label"], *COLUMNS.values())
+    options = {"out": tmp_path / "out.onnx", "epochs": 1, "checkpoint": tmp_path / "saved"}
+    first = whaam.train(linear(), before, validation=before, **options)
+    assert whaam.train(linear(), renamed, validation=renamed, resume=True, **options) == first
+    assert whaam.evaluate(tmp_path / "out.onnx", renamed)["loss"] == pytest.approx(first["loss"])
+
+
+def test_a_new_head_does_not_inherit_the_old_heads_class_names(tmp_path):
+    graph = """(float[n, 4] x) => (string[n] label, float[n, 2] scores) {
+        hidden = MatMul(x, w)
+        label, scores = ai.onnx.ml.LinearClassifier<
+            classlabels_strings=["no", "yes"], coefficients=[1.0, 2.0, 3.0, 4.0],
+            intercepts=[0.0, 0.0]
+        >(hidden)
+    }"""
+    model = make_model(graph, w=normal(4, 2))
+    model.opset_import.append(onnx.helper.make_opsetid("ai.onnx.ml", 1))
+    assert whaam.load(model).classes == ["no", "yes"]
+
+    measurements = COLUMNS | {"label": FEATURES.sum(1).tolist()}
+    whaam.train(model, measurements, out=tmp_path / "out.onnx", head="hidden", epochs=1)
+    assert whaam.load(tmp_path / "out.onnx").classes is None
+    assert whaam.predict(tmp_path / "out.onnx", measurements)[0].keys() == {"logits"}

@@ -262,3 +262,32 @@ def test_fit_takes_ready_batches_and_stops_when_told():
 def test_bad_options_are_named(options, message):
     with pytest.raises(whaam.Error, match=message):
         whaam.Trainer(linear(), **options)
+
+
+class StreamOfUnknownLength(list):
+    """Behaves as PyTorch's DataLoader does on an iterable data set."""
+
+    def __len__(self):
+        raise TypeError("this data set has no length")
+
+
+def test_ready_batches_need_no_length_and_ignore_how_data_sets_are_batched():
+    batches = [{"x": normal(2, 4), "labels": np.array([0, 2])}] * 3
+
+    def fit(data, **options):
+        return whaam.Trainer(linear(), loss=whaam.CrossEntropy("y")).fit(data, **options)
+
+    expected = fit(batches)
+    assert fit(StreamOfUnknownLength(batches)) == expected
+    assert fit(batches, batch_size=None, shuffle=None, validation={}) == expected
+
+
+def test_an_option_takes_whatever_python_counts_as_an_integer():
+    class Two:
+        def __index__(self):
+            return 2
+
+    batch = {"x": normal(2, 4), "labels": np.array([0, 2])}
+    trainer = whaam.Trainer(linear(), loss=whaam.CrossEntropy("y"), accumulate=Two(), seed=True)
+    losses = [trainer.step(batch)["loss"] for _ in range(3)]
+    assert losses[0] == losses[1] > losses[2]

@@ -3,8 +3,10 @@
 Plain options travel as JSON under their keyword's name, so a new one needs no line here.
 """
 
+import contextlib
 import json
 import math
+import operator
 import os
 import sys
 from collections.abc import Mapping, Sequence
@@ -21,6 +23,9 @@ from whaam.schedule import Schedule
 
 Passes: TypeAlias = Mapping[str, bool] | bool
 Patterns: TypeAlias = str | Sequence[str] | None
+
+# These take whatever Python counts as a number, and so also a bool, which in JSON is none.
+_BOOL_IS_A_NUMBER = {"accumulate", "clip_norm", "memory_limit", "seed", "threads"}
 
 
 def pattern_list(patterns: Patterns) -> list[str]:
@@ -76,6 +81,8 @@ def to_json(**options: Any) -> str:
     """The options as one JSON object. The native module checks their types and ranges."""
     plain = {}
     for name, value in options.items():
+        if isinstance(value, bool) and name in _BOOL_IS_A_NUMBER:
+            value = int(value)
         try:
             plain[name] = _plain(value)
         except (TypeError, ValueError):
@@ -95,11 +102,13 @@ def _plain(value: Any) -> Any:
         return {str(key): _plain(item) for key, item in value.items()}
     if isinstance(value, Sequence):
         return [_plain(item) for item in value]
+    if isinstance(value, SupportsIndex):
+        # A PyTorch tensor has this method whatever its type, and raises if it holds a float.
+        with contextlib.suppress(TypeError):
+            return operator.index(value)
     if isinstance(value, SupportsFloat) and not math.isnan(value):
         # JSON has no infinity, and as a limit the largest float is as good.
-        number = max(-sys.float_info.max, min(float(value), sys.float_info.max))
-        is_integer = isinstance(value, SupportsIndex) and number.is_integer()
-        return int(number) if is_integer else number
+        return max(-sys.float_info.max, min(float(value), sys.float_info.max))
     raise TypeError(value)
 
 

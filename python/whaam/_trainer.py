@@ -1,6 +1,7 @@
 """Training."""
 
 import logging
+import dataclasses
 import os
 import warnings
 from collections.abc import Callable, Iterable, Mapping, Sequence, Sized
@@ -44,6 +45,15 @@ def _metrics(scores: Iterable[tuple[str, float]], prefix: str = "") -> dict[str,
 def _is_read_as_data(data: object) -> TypeGuard[StrPath | Data | Frame]:
     """Whether ``data`` is a data set. A dict is a batch of arrays, and a list holds batches."""
     return isinstance(data, str | os.PathLike | Data) or is_frame(data)
+
+
+def _length(batches: Iterable[Feed]) -> int | None:
+    """The number of batches, if it is known."""
+    try:
+        return len(batches) if isinstance(batches, Sized) else None
+    except TypeError:
+        # PyTorch's DataLoader has a length only if its data set has.
+        return None
 
 
 def _prepare(data: Any) -> PreparedData:
@@ -262,9 +272,12 @@ class Trainer:
                 if _asks_to_stop(callback, progress):
                     break
         elif isinstance(data, Iterable) and not isinstance(data, str):
-            batches_per_epoch = len(data) if isinstance(data, Sized) else None
+            # Ready batches have their size and order, so those arguments may be anything.
+            options = dataclasses.replace(options, shuffle=False)
+            if validation is None or (isinstance(validation, Mapping) and not validation):
+                options = dataclasses.replace(options, validation=None, batch_size=1)
             with checking_options():
-                loop = _native.FitLoop.over_batches(self._native, batches_per_epoch, options)
+                loop = _native.FitLoop.over_batches(self._native, _length(data), options)
             self._step_on_batches(loop, data, epochs, callback)
         else:
             raise OptionError(f"expected arrays, a path or batches, found {type(data).__name__}")

@@ -58,7 +58,7 @@ impl Head {
 /// It does not depend on the head's classes, so the data can be read before those are known.
 pub(crate) struct Backbone {
     /// The model, without its records of what the old head predicted.
-    pub model: Model,
+    model: Model,
     pub inputs: Vec<Port>,
     /// The tensor that the head reads.
     features: String,

@@ -327,6 +327,11 @@ impl Trainer {
         }
     }
 
+    /// Records in the model how `examples` feed it, so that other data is read in the same way.
+    pub(crate) fn record_data(&mut self, examples: &Examples) -> Result<()> {
+        examples.describe_in(&mut self.weights.model)
+    }
+
     /// Encodes `data` for the inputs and the labels that the loss needs.
     pub(crate) fn read_examples(&self, data: &Data) -> Result<Examples> {
         let Feeds { inputs, defaults, labels, .. } = &self.feeds;

@@ -84,8 +84,10 @@ impl Setup {
     ) -> Result<Self> {
         let backbone = Backbone::new(model, &head)?;
         let defaults = DefaultInputs::new(&backbone.inputs, &options.fixed)?;
+        // This has none of the old head's nodes, whose class names must not apply to the new labels.
+        let without_classes = backbone.with_head(&head)?;
         let inputs =
-            ModelInputs { model: &backbone.model, ports: &backbone.inputs, defaults: &defaults };
+            ModelInputs { model: &without_classes, ports: &backbone.inputs, defaults: &defaults };
         let mut examples =
             Source::open(data)?.encode(&inputs, Targets::Labels { input: LABELS })?;
         report_reading(&mut examples, &job.listener);

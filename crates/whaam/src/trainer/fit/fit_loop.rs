@@ -63,7 +63,7 @@ impl FitLoop {
         check_patience(options, options.validation.is_some())?;
         let training = trainer.read_examples(data)?;
         // The validation data is then read with the same columns, tokenizer and classes.
-        training.describe_in(&mut trainer.weights.model)?;
+        trainer.record_data(&training)?;
         let validation = read_validation(trainer, options)?;
         Self::start(trainer, training, validation, options, Resumption::IfSameRun)
     }

@@ -133,6 +133,8 @@ impl Run {
         }
         if checkpoints.resumes {
             trainer.load_checkpoint(&checkpoints.path)?;
+            // The checkpoint brings its own metadata, but the columns may have been renamed since.
+            trainer.record_data(&split.training)?;
         }
         let validation = match &options.validation {
             Some(Validation::Data(data)) => Some(trainer.read_examples(data)?),
