@@ -1,7 +1,7 @@
 """Training."""
 
-import logging
 import dataclasses
+import logging
 import os
 import warnings
 from collections.abc import Callable, Iterable, Mapping, Sequence, Sized
