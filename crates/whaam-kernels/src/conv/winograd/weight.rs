@@ -71,10 +71,12 @@ impl Winograd {
 
             let offset = self.right.offset(rows.start, columns.start);
             let len = rows.len() * width;
-            // SAFETY: each task has its own rows of one tile, at every point.
-            let mut points =
-                unsafe { MatrixMut::in_shared(&right, offset, POINTS, len, self.right.stride) };
-            vectorized!(isa, |simd| taps_to_points(simd, &taps, len, &mut points));
+            let stride = self.right.stride;
+            let first_point = right.checked_ptr(offset, (POINTS - 1) * stride + len);
+            // SAFETY: the last point was checked, and each task has its own rows of one tile.
+            unsafe {
+                vectorized!(isa, |simd| taps_to_points(simd, &taps, len, first_point, stride));
+            }
         });
     }
 
@@ -109,21 +111,33 @@ impl Winograd {
     }
 }
 
-/// Transforms `len` elements of each tap into one row for each point.
+/// Transforms `len` elements of each tap into one row for each point, `stride` floats apart.
+///
+/// A check for each of the 36 stores would show in the time of a layer with many channels.
+///
+/// # Safety
+///
+/// The rows from `first_point` on must be writable, and nothing else may use them meanwhile.
 #[inline(always)]
-fn taps_to_points<T: Target>(
+unsafe fn taps_to_points<T: Target>(
     simd: T,
     taps: &[&[f32]; WINDOW_TAPS],
     len: usize,
-    points: &mut MatrixMut<'_>,
+    first_point: *mut f32,
+    stride: usize,
 ) {
+    assert!(len.is_multiple_of(T::LANES));
     for at in (0..len).step_by(T::LANES) {
         WeightTransform::apply_to_square(
             simd,
             #[inline(always)]
             |down, across| simd.load_whole(taps[down * TAPS + across], at),
             #[inline(always)]
-            |down, across, value| simd.store_whole(value, points.row(down * SIDE + across), at),
+            |down, across, value| {
+                let offset = (down * SIDE + across) * stride + at;
+                // SAFETY: a whole vector at `at` lies inside the row, which the caller guarantees.
+                unsafe { simd.write(value, first_point.add(offset)) }
+            },
         );
     }
 }
