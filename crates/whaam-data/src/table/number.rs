@@ -9,6 +9,45 @@ const MINUS_SIGN: char = '\u{2212}';
 /// What may stand between thousands: a space, two kinds of no-break space, or either mark.
 const THOUSANDS_SEPARATORS: [char; 5] = [' ', '\u{a0}', '\u{202f}', ',', '.'];
 
+/// From here on, a float64 no longer has a value for each integer.
+const FIRST_LONG_INTEGER: u64 = 1 << f64::MANTISSA_DIGITS;
+
+/// A number in a cell.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Number {
+    /// A fraction, or an integer that a float64 holds exactly.
+    Float(f64),
+    /// An integer that a float64 could round, such as an id of 19 digits.
+    LongInteger(i128),
+}
+
+impl Number {
+    /// The integer `value`, exactly.
+    pub fn integer(value: i128) -> Self {
+        if value.unsigned_abs() < FIRST_LONG_INTEGER.into() {
+            Self::Float(value as f64)
+        } else {
+            Self::LongInteger(value)
+        }
+    }
+
+    /// The nearest float64.
+    pub fn to_float(self) -> f64 {
+        match self {
+            Self::Float(value) => value,
+            Self::LongInteger(value) => value as f64,
+        }
+    }
+
+    /// Its value, if that is whole.
+    pub fn to_integer(self) -> Option<i128> {
+        match self {
+            Self::Float(value) => (value.fract() == 0.0).then_some(value as i128),
+            Self::LongInteger(value) => Some(value),
+        }
+    }
+}
+
 /// The character between a number's whole part and its fraction.
 #[derive(Clone, Copy, PartialEq)]
 pub(super) enum DecimalMark {
@@ -28,7 +67,7 @@ impl DecimalMark {
     }
 
     /// The number in `cell`, or what is wrong with it. `true` and `false` count as 1 and 0.
-    pub fn read(self, cell: &str) -> Result<f64, String> {
+    pub fn read(self, cell: &str) -> Result<Number, String> {
         if let Some(number) = parse_plain(cell) {
             if self == Self::Comma && may_separate_thousands(cell, '.') {
                 return Err(format!(
@@ -41,9 +80,9 @@ impl DecimalMark {
         if cell.is_empty() {
             Err("the cell is empty; expected a number".into())
         } else if cell.eq_ignore_ascii_case("true") {
-            Ok(1.0)
+            Ok(Number::Float(1.0))
         } else if cell.eq_ignore_ascii_case("false") {
-            Ok(0.0)
+            Ok(Number::Float(0.0))
         } else if self == Self::Point && may_separate_thousands(cell, ',') {
             Err(format!(
                 "'{cell}' is ambiguous; write it with a decimal point and no thousands separators"
@@ -61,16 +100,25 @@ fn proves_decimal_comma(cell: &str) -> bool {
 }
 
 /// A finite number as a program writes it, such as `-1.5e3`.
-fn parse_plain(cell: &str) -> Option<f64> {
-    let number = match cell.strip_prefix(MINUS_SIGN) {
-        Some(magnitude) => -magnitude.parse::<f64>().ok()?,
-        None => cell.parse().ok()?,
-    };
-    number.is_finite().then_some(number)
+fn parse_plain(cell: &str) -> Option<Number> {
+    if let Some(magnitude) = cell.strip_prefix(MINUS_SIGN) {
+        return parse_plain(&format!("-{magnitude}"));
+    }
+    let float: f64 = cell.parse().ok()?;
+    if float.abs() >= FIRST_LONG_INTEGER as f64 {
+        // A decimal type writes an integer with a point, and perhaps zeros after it.
+        let (whole, fraction) = cell.split_once('.').unwrap_or((cell, ""));
+        if fraction.bytes().all(|digit| digit == b'0')
+            && let Ok(integer) = whole.parse()
+        {
+            return Some(Number::LongInteger(integer));
+        }
+    }
+    float.is_finite().then_some(Number::Float(float))
 }
 
 /// A finite number that may have thousands separators or a decimal comma.
-fn parse_localized(cell: &str) -> Option<f64> {
+fn parse_localized(cell: &str) -> Option<Number> {
     let ungrouped = without_thousands_separators(cell);
     parse_plain(&ungrouped.as_deref().unwrap_or(cell).replacen(',', ".", 1))
 }

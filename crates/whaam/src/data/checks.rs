@@ -36,6 +36,22 @@ pub(super) fn for_each_chunk(
     Ok(())
 }
 
+/// The position of the first of `values` that `dtype` would change by more than a float's rounding.
+pub(crate) fn first_changed(values: &Tensor, dtype: DType) -> Result<Option<usize>> {
+    let converted = values.view().cast(dtype)?;
+    let floats = values.floats();
+    if dtype.is_float() {
+        let converted = converted.floats();
+        return Ok(
+            (0..floats.len()).find(|&at| floats[at].is_finite() != converted[at].is_finite())
+        );
+    }
+    // Integers are compared as such, since two long ones can round to the same float.
+    let integers = values.integers();
+    let converted = converted.integers();
+    Ok((0..floats.len()).find(|&at| floats[at].fract() != 0.0 || integers[at] != converted[at]))
+}
+
 impl Examples {
     /// Fails at the first number that its input cannot take.
     pub(super) fn check_inputs(&self) -> Result<()> {
@@ -49,22 +65,18 @@ impl Examples {
 
     /// Fails unless `dtype` keeps every value of `chunk` but for the rounding of floats.
     pub(super) fn check_values(&self, what: &str, chunk: &Chunk, dtype: DType) -> Result<()> {
-        let values = chunk.values.floats();
-        let converted = chunk.values.view().cast(dtype)?.floats();
-        for (position, (value, converted)) in values.into_iter().zip(converted).enumerate() {
-            if value.is_nan() {
-                let why = format!("{what} {value} is not a number, and would make the loss NaN");
-                return Err(self.bad_element(chunk, position, why));
-            }
-            let is_kept = if dtype.is_float() {
-                converted.is_finite() == value.is_finite()
+        if let Some(position) = chunk.values.floats().iter().position(|value| value.is_nan()) {
+            let why = format!("{what} NaN is not a number, and would make the loss NaN");
+            return Err(self.bad_element(chunk, position, why));
+        }
+        if let Some(position) = first_changed(&chunk.values, dtype)? {
+            let value = if chunk.values.dtype().is_float() {
+                chunk.values.floats()[position].to_string()
             } else {
-                converted == value
+                chunk.values.integers()[position].to_string()
             };
-            if !is_kept {
-                let why = format!("{what} {value} is not a value of {dtype}");
-                return Err(self.bad_element(chunk, position, why));
-            }
+            let why = format!("{what} {value} is not a value of {dtype}");
+            return Err(self.bad_element(chunk, position, why));
         }
         Ok(())
     }
