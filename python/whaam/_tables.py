@@ -3,8 +3,11 @@
 Frames and data sets are known by their methods, so that none of their packages is imported.
 """
 
+import base64
+import dataclasses
 import datetime
 import decimal
+import io
 import json
 import math
 import os
@@ -54,6 +57,8 @@ def _rows(table: Any) -> Iterable[Any]:
         return polars_rows
     if isinstance(table, Mapping):
         return _rows_of_columns(table)
+    if hasattr(table, "cast_column"):
+        table = _with_undecoded_pictures(table)
     # A Hugging Face data set gives dicts, as a list of them does.
     if isinstance(table, Iterable) and not isinstance(table, bytes):
         return table
@@ -61,6 +66,17 @@ def _rows(table: Any) -> Iterable[Any]:
         "expected a path, a list of dicts, a dict of columns, a frame or a data set, "
         f"found {type(table).__name__}"
     )
+
+
+def _with_undecoded_pictures(data_set: Any) -> Any:
+    """A Hugging Face data set that gives the files of its pictures, and not their pixels."""
+    # A transform or a format expects decoded pictures.
+    if getattr(data_set, "format", {}).get("type") is not None:
+        return data_set
+    for name, feature in (data_set.features or {}).items():
+        if type(feature).__name__ == "Image" and feature.mode is None:
+            data_set = data_set.cast_column(name, dataclasses.replace(feature, decode=False))
+    return data_set
 
 
 def _pandas_rows(frame: Any) -> Iterator[dict[str, Any]]:
@@ -106,6 +122,12 @@ def _cell(value: Any) -> Any:
         return value
     if isinstance(value, list | tuple):
         return [_cell(item) for item in value]
+    if isinstance(value, bytes):
+        return _file_cell(value, None)
+    if isinstance(value, Mapping) and isinstance(value.get("bytes"), bytes):
+        return _file_cell(value["bytes"], value.get("path"))
+    if hasattr(value, "getexif"):
+        return _file_cell(_as_png(value), None)
     if isinstance(value, Mapping):
         return {str(key): _cell(item) for key, item in value.items()}
     if isinstance(value, os.PathLike):
@@ -113,5 +135,19 @@ def _cell(value: Any) -> Any:
     if isinstance(value, decimal.Decimal | datetime.date | datetime.time):
         return str(value)
     raise TypeError(
-        f"found a {type(value).__name__}; expected a number, a text, a list or an image's path"
+        f"found a {type(value).__name__}; expected a number, a text, a list, an image or its path"
     )
+
+
+def _file_cell(contents: bytes, path: str | None) -> dict[str, str | None]:
+    return {"bytes": base64.b64encode(contents).decode(), "path": path}
+
+
+def _as_png(picture: Any) -> bytes:
+    """A picture of Pillow's as a file, with the same pixels and orientation."""
+    exif = picture.getexif()
+    if picture.mode not in ("1", "L", "LA", "P", "RGB", "RGBA", "I;16"):
+        picture = picture.convert("RGB")
+    file = io.BytesIO()
+    picture.save(file, "PNG", compress_level=1, exif=exif)
+    return file.getvalue()

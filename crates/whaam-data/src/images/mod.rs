@@ -53,8 +53,7 @@ struct Picture {
 }
 
 impl Picture {
-    fn read(path: &Path) -> ImageResult<Self> {
-        let file = std::fs::read(path)?;
+    fn decode(file: Vec<u8>) -> ImageResult<Self> {
         let image = decode::decode(&file)?;
         Ok(Self { file, image })
     }
@@ -95,10 +94,17 @@ impl Images {
     }
 
     fn open(&self, row: usize) -> Result<Picture> {
+        if let Some(file) = self.table.file(row, self.column)? {
+            return Picture::decode(file).or_else(|why| {
+                let place = self.table.locate(row)?;
+                let column = self.table.name(self.column);
+                bail!(Data, "{place}, column '{column}': cannot read it as an image: {why}")
+            });
+        }
         let path = self.table.with_row(row, |place, cells| {
             Ok(self.folder.join(self.table.cell(place, cells, self.column)?.trim()))
         })?;
-        match Picture::read(&path) {
+        match std::fs::read(&path).map_err(Into::into).and_then(Picture::decode) {
             Ok(picture) => Ok(picture),
             Err(why) => {
                 let place = self.table.locate(row)?;

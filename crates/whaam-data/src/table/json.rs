@@ -3,12 +3,15 @@
 //! There is no header row. Each key becomes a column when it first appears, and a row that lacks a
 //! key has an empty cell there.
 
-use std::collections::HashMap;
+use std::collections::{BTreeMap, HashMap};
 use std::io::{BufReader, Read};
 
+use base64::Engine;
+use base64::engine::general_purpose::STANDARD;
 use serde_json::{Deserializer, Map, Value};
 use whaam_ir::{Result, bail, ensure, error};
 
+use super::embedded::EmbeddedFile;
 use super::{Table, TableBuilder};
 
 /// The text of the cell that holds `value`. Lists and objects stay JSON.
@@ -18,6 +21,27 @@ pub(super) fn cell_text(value: Value) -> String {
         Value::String(text) => text,
         other => other.to_string(),
     }
+}
+
+/// A cell that holds a file, or names one, or both.
+struct FileCell {
+    path: String,
+    bytes: Option<Vec<u8>>,
+}
+
+/// Reads `{"bytes": ..., "path": ...}`, in which Hugging Face's `datasets` keeps a picture. The bytes
+/// are in Base64.
+fn as_file(value: &Value) -> Option<FileCell> {
+    let members = value.as_object().filter(|members| members.len() == 2)?;
+    let path = match members.get("path")? {
+        Value::Null => String::new(),
+        path => path.as_str()?.to_string(),
+    };
+    let bytes = match members.get("bytes")? {
+        Value::Null => None,
+        bytes => Some(STANDARD.decode(bytes.as_str()?).ok()?),
+    };
+    Some(FileCell { path, bytes })
 }
 
 /// A table that is being built from JSON objects.
@@ -44,15 +68,25 @@ impl JsonRows {
     pub fn push(&mut self, fields: Map<String, Value>) -> Result<()> {
         self.count += 1;
         let mut cells = vec![String::new(); self.header.len()];
+        let mut contents = BTreeMap::new();
         for (key, value) in fields {
             let column = *self.column_of_key.entry(key).or_insert_with_key(|key| {
                 self.header.push(key.trim().to_string());
                 self.header.len() - 1
             });
             cells.resize(self.header.len(), String::new());
-            cells[column] = cell_text(value);
+            let Some(file) = as_file(&value) else {
+                cells[column] = cell_text(value);
+                continue;
+            };
+            cells[column] = file.path;
+            if let Some(bytes) = file.bytes {
+                contents.insert(column, bytes);
+            }
         }
-        self.table.push(&self.count, &cells)
+        let files: Vec<_> =
+            contents.iter().map(|(&column, bytes)| EmbeddedFile { column, bytes }).collect();
+        self.table.push_with_files(&self.count, &cells, &files)
     }
 
     /// Adds the row that has these `cells` under these `keys`.

@@ -6,6 +6,7 @@
 
 mod columns;
 mod delimited;
+mod embedded;
 #[cfg(feature = "excel")]
 mod excel;
 mod json;
@@ -14,6 +15,7 @@ mod number;
 mod parquet;
 mod rows;
 
+use std::collections::BTreeMap;
 use std::fmt::Display;
 use std::fs::File;
 use std::io::Read;
@@ -37,6 +39,8 @@ pub struct Table {
     header: Vec<String>,
     /// One for each row: its place, and then its cells.
     records: Records,
+    /// The files that cells hold, by column, with a record for each row.
+    files: BTreeMap<usize, Records>,
     /// The record of the first row. Any title and the header come before it.
     first_record: usize,
     /// What messages put before a place: "line", "row", "record" or "image".

@@ -8,6 +8,7 @@ use std::fmt::Display;
 
 use whaam_ir::{Result, ensure};
 
+use super::embedded::{EmbeddedFile, FileWriter};
 use super::number::DecimalMark;
 use super::{SEPARATOR, Table};
 use crate::column::records::RecordWriter;
@@ -18,6 +19,8 @@ pub(super) const SAMPLED_ROWS: usize = 100;
 /// A table that is being read.
 pub(crate) struct TableBuilder {
     writer: RecordWriter,
+    files: FileWriter,
+    row_count: usize,
     /// See [`Table::place_name`].
     place_name: &'static str,
     /// See [`Table::notes`].
@@ -27,13 +30,29 @@ pub(crate) struct TableBuilder {
 impl TableBuilder {
     /// `place_name` is what messages call a row of this format, such as "line".
     pub fn new(place_name: &'static str) -> Self {
-        Self { writer: RecordWriter::default(), place_name, notes: Vec::new() }
+        Self {
+            writer: RecordWriter::default(),
+            files: FileWriter::default(),
+            row_count: 0,
+            place_name,
+            notes: Vec::new(),
+        }
     }
 
     /// Adds a row, unless it is blank. `place` says where the user finds it, such as a line's number.
     pub fn push(&mut self, place: &dyn Display, cells: &[impl AsRef<str>]) -> Result<()> {
+        self.push_with_files(place, cells, &[])
+    }
+
+    /// Adds a row, some of whose cells hold `files`.
+    pub(super) fn push_with_files(
+        &mut self,
+        place: &dyn Display,
+        cells: &[impl AsRef<str>],
+        files: &[EmbeddedFile<'_>],
+    ) -> Result<()> {
         let mut record = place.to_string();
-        let mut is_blank = true;
+        let mut is_blank = files.is_empty();
         for cell in cells {
             let cell = cell.as_ref();
             let place_name = self.place_name;
@@ -42,7 +61,14 @@ impl TableBuilder {
             record.push(SEPARATOR);
             record.push_str(cell);
         }
-        if is_blank { Ok(()) } else { self.writer.push(record.as_bytes()) }
+        if is_blank {
+            return Ok(());
+        }
+        for file in files {
+            self.files.push(self.row_count, file)?;
+        }
+        self.row_count += 1;
+        self.writer.push(record.as_bytes())
     }
 
     /// Finishes the table of a format that names its columns.
@@ -52,6 +78,7 @@ impl TableBuilder {
         Ok(Table {
             header,
             records,
+            files: self.files.finish()?,
             first_record: 0,
             place_name: self.place_name,
             decimal_mark: DecimalMark::Point,
