@@ -32,6 +32,9 @@ pub fn role(node: &NodeProto, position: usize) -> Option<&'static str> {
         ("QuantizeLinear" | "DequantizeLinear", 1..)
         | ("MatMulNBits" | "DynamicQuantizeMatMul" | "GatherBlockQuantized", 2 | 3)
         | ("MatMulIntegerToFloat", 2..6)
+        | ("MatMulBnb4", 2)
+        | ("QGemm", 1 | 4 | 7)
+        | ("DynamicQuantizeLSTM" | "QEmbedLayerNormalization", 8..)
         | ("QAttention", 3 | 4) => Some(QUANTISATION_SCALE),
         (op_type, _) if op_type.starts_with("QLinear") => Some(QUANTISATION_SCALE),
         ("RotaryEmbedding", 1..) | ("GroupQueryAttention", 7 | 8) => Some("a table of rotations"),

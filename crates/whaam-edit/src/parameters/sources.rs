@@ -20,7 +20,7 @@ const FOLDED_KEY: &str = "pkg.onnxscript.optimizer.folded_from";
 /// On an initializer: `PARAMETER`, `BUFFER` or another kind.
 const KIND_KEY: &str = "pkg.torch.export.graph_signature.InputSpec.kind";
 /// What quantisers and Optimum's merging append to a name, perhaps followed by a number.
-const SUFFIXES: [&str; 4] = ["_merged_", "_quantized", "_Q", "_transposed"];
+const SUFFIXES: [&str; 5] = ["_merged_", "_quantized", "_Q", "_Bnb", "_transposed"];
 
 /// A layer's tensors, in the order in which both PyTorch and ONNX take them.
 const LAYER_TENSORS: [&str; 4] = ["weight", "bias", "running_mean", "running_var"];
@@ -41,6 +41,7 @@ impl Read<'_> {
             ("Mul", _) | ("Gather", 0) => Some(WEIGHT),
             ("Add", _) => Some(BIAS),
             ("Gemm" | "Conv" | "ConvTranspose" | "PRelu", 1..) => Some(self.position - 1),
+            ("QEmbedLayerNormalization", _) => None,
             (op_type, 1) if op_type.contains("MatMul") || op_type == "ConvInteger" => Some(WEIGHT),
             (op_type, 1..) if op_type.ends_with("Normalization") => Some(self.position - 1),
             _ => None,

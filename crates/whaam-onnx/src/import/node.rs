@@ -42,6 +42,20 @@ impl<'n, 'b> Node<'n, 'b> {
         }
     }
 
+    /// Applies `lower` to this node as if it had `inputs`, and were in a model of `opset`. The
+    /// attributes that it reads count as read for this node.
+    pub fn lower_with<T>(
+        &self,
+        opset: i64,
+        inputs: Vec<Option<Val<'b>>>,
+        lower: impl FnOnce(&Self) -> Result<T>,
+    ) -> Result<T> {
+        let changed = Self { opset, ..Self::new(self.scope, self.proto, inputs) };
+        let lowered = lower(&changed);
+        self.ignore(&changed.asked.take());
+        lowered
+    }
+
     pub fn op_type(&self) -> &'n str {
         text(&self.proto.op_type)
     }

@@ -42,7 +42,7 @@ fn positive_or<'b>(x: Val<'b>, otherwise: Val<'b>) -> Val<'b> {
     x.greater(0.0).select(x, otherwise)
 }
 
-fn leaky_relu(x: Val<'_>, slope: f64) -> Val<'_> {
+pub(super) fn leaky_relu(x: Val<'_>, slope: f64) -> Val<'_> {
     positive_or(x, x * slope)
 }
 

@@ -286,9 +286,5 @@ pub(crate) fn lower_built_in<'b>(mut n: Node<'_, 'b>, op: &Operator) -> Result<V
 /// Lowers a node of another domain as the standard op of its name in `opset`.
 fn as_standard<'b>(n: &Node<'_, 'b>, opset: i64) -> Result<Vec<Val<'b>>> {
     let op = find_by_name(STANDARD_DOMAIN, n.op_type()).ok_or_else(|| refusal(n.proto))?;
-    let standard = Node { opset, ..Node::new(n.scope, n.proto, n.inputs.clone()) };
-    let outputs = (op.lower)(&standard);
-    // The attributes that the standard op has read count as read for this node.
-    n.ignore(&standard.asked.take());
-    outputs
+    n.lower_with(opset, n.inputs.clone(), op.lower)
 }

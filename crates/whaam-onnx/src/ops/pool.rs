@@ -77,7 +77,7 @@ impl PoolWindow {
 }
 
 /// Gives the maxima and, if they are wanted, their indices in the flattened input.
-fn max_pool<'b>(n: &Node<'_, 'b>) -> Result<Vec<Val<'b>>> {
+pub(super) fn max_pool<'b>(n: &Node<'_, 'b>) -> Result<Vec<Val<'b>>> {
     let input = n.input_with_min_rank(0, 3)?;
     let is_column_major = n.flag("storage_order", false)?;
     // Integers are taken to be quantised, and are pooled as floats.
@@ -146,7 +146,7 @@ fn sum_pool(x: Val<'_>, window: Window) -> Val<'_> {
 }
 
 /// The sums, divided by how many elements each window covers. Pooling an image of ones counts those.
-fn average_pool<'b>(n: &Node<'_, 'b>) -> Result<Val<'b>> {
+pub(super) fn average_pool<'b>(n: &Node<'_, 'b>) -> Result<Val<'b>> {
     let x = n.input_with_min_rank(0, 3)?;
     let PoolWindow { stated, extended } = PoolWindow::of(n, x)?;
     let mut ones_shape = [vec![Dim::ONE; 2], x.dims_from(2)].concat();

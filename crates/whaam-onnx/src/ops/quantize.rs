@@ -10,6 +10,7 @@ use whaam_ir::{
 use super::cast::saturating_cast;
 use super::conv::{conv, with_bias};
 use super::linear::broadcast_matmul;
+use super::shadow::rounded_codes;
 use crate::import::node::{Node, axis};
 
 // Each row: name, first opset, kind of gradient, any traits => the formula for the node `n`.
@@ -102,17 +103,37 @@ fn with_f32_gradient(x: Val<'_>) -> Val<'_> {
     }
 }
 
-/// The outputs of DynamicQuantizeLinear: `x` as uint8, and the scale and the zero point that make
-/// its range fit. The range always includes zero.
+/// A tensor as codes from 0 to 255, with the scale and the zero point that make its range fit. The
+/// range always includes zero. The codes and the zero point are held in f32.
+struct DynamicCodes<'b> {
+    codes: Val<'b>,
+    scale: Val<'b>,
+    zero_point: Val<'b>,
+}
+
+impl<'b> DynamicCodes<'b> {
+    fn of(x: Val<'b>) -> Self {
+        let all_axes: Vec<_> = (0..x.rank()).collect();
+        let extreme = |reduction| x.detach().reduce(reduction, &all_axes).reshape(&[]);
+        let above_zero = extreme(Reduction::Max).max(0.0);
+        let below_zero = -extreme(Reduction::Min).min(0.0);
+        let range = above_zero + below_zero;
+        let scale = range.greater(0.0).select(range / 255.0, 1.0);
+        let zero_point = rounded_codes(below_zero / scale, None, DType::U8);
+        Self { codes: rounded_codes(x / scale, Some(zero_point), DType::U8), scale, zero_point }
+    }
+}
+
+/// The outputs of DynamicQuantizeLinear: `x` as uint8, its scale and its zero point.
 pub(super) fn dynamic_quantize<'b>(n: &Node<'_, 'b>, x: Val<'b>) -> [Val<'b>; 3] {
-    let all_axes: Vec<_> = (0..x.rank()).collect();
-    let extreme = |reduction| x.detach().reduce(reduction, &all_axes).reshape(&[]);
-    let above_zero = extreme(Reduction::Max).max(0.0);
-    let below_zero = -extreme(Reduction::Min).min(0.0);
-    let range = above_zero + below_zero;
-    let scale = range.greater(0.0).select(range / 255.0, 1.0);
-    let zero_point = n.quantize(below_zero / scale, None, DType::U8);
-    [n.quantize(x / scale, Some(zero_point), DType::U8), scale, zero_point]
+    let DynamicCodes { codes, scale, zero_point } = DynamicCodes::of(x);
+    [n.as_integers(codes, DType::U8), scale, n.as_integers(zero_point, DType::U8)]
+}
+
+/// The floats that the outputs of DynamicQuantizeLinear stand for.
+pub(super) fn dynamically_rounded(x: Val<'_>) -> Val<'_> {
+    let DynamicCodes { codes, scale, zero_point } = DynamicCodes::of(x);
+    (codes - zero_point).cast(scale.dtype()) * scale
 }
 
 /// A quantised operand of a matmul or a convolution.
@@ -213,7 +234,7 @@ fn qlinear_matmul<'b>(n: &Node<'_, 'b>) -> Result<Val<'b>> {
 }
 
 /// The inputs are as for [`qlinear_matmul`], followed by a bias in the units of the sums.
-fn qlinear_conv<'b>(n: &Node<'_, 'b>) -> Result<Val<'b>> {
+pub(super) fn qlinear_conv<'b>(n: &Node<'_, 'b>) -> Result<Val<'b>> {
     let x = QuantizedOperand::of(n, 0, 2)?;
     let weight = QuantizedOperand::of(n, 3, 5)?;
     let sums = conv(n, x.centred_for_conv(n, DType::F32), weight.centred_for_conv(n, DType::F32))?;

@@ -6,10 +6,11 @@
 //!
 //! The letters are those of ONNX's formulas: `h` is the hidden state, and `c` an LSTM's cell state.
 
-use whaam_ir::{Composite, Dim, Result, Val, ensure};
+use whaam_ir::{Composite, Dim, Reduction, Result, Val, ensure};
 
 use super::activations::{NamedActivation, clamp};
 use super::index::{reverse_each, sequence_lengths};
+use super::quantize::dynamically_rounded;
 use crate::import::node::Node;
 
 // Each row: name, first opset, kind of gradient, any traits => the formula for the node `n`.
@@ -31,6 +32,8 @@ enum Cell {
     Rnn,
     Gru,
     Lstm,
+    /// It rounds `x` and `h` to 8 bits before their matmuls, each to its range over the whole batch.
+    QuantizedLstm,
 }
 
 impl Cell {
@@ -38,14 +41,14 @@ impl Cell {
         match self {
             Self::Rnn => &["Tanh"],
             Self::Gru => &["Sigmoid", "Tanh"],
-            Self::Lstm => &["Sigmoid", "Tanh", "Tanh"],
+            Self::Lstm | Self::QuantizedLstm => &["Sigmoid", "Tanh", "Tanh"],
         }
     }
 
     fn state_count(self) -> usize {
         match self {
             Self::Rnn | Self::Gru => 1,
-            Self::Lstm => 2,
+            Self::Lstm | Self::QuantizedLstm => 2,
         }
     }
 }
@@ -131,6 +134,11 @@ struct Operands<'b> {
     activations: Activations,
 }
 
+/// ONNX Runtime's DynamicQuantizeLSTM, for a node whose weights have been decoded.
+pub(super) fn quantized_lstm<'b>(n: &Node<'_, 'b>) -> Result<Vec<Val<'b>>> {
+    recurrent_layer(n, Cell::QuantizedLstm)
+}
+
 /// Gives `h` after every step, and then each state after the last step. Steps beyond a sequence's
 /// length are computed, and then dropped.
 fn recurrent_layer<'b>(n: &Node<'_, 'b>, cell: Cell) -> Result<Vec<Val<'b>>> {
@@ -145,7 +153,7 @@ fn recurrent_layer<'b>(n: &Node<'_, 'b>, cell: Cell) -> Result<Vec<Val<'b>>> {
     let is_batch_first = n.flag("layout", false)?;
     let swap_layout = |x: Val<'b>| if is_batch_first { x.permute(&[1, 0, 2]) } else { x };
 
-    let x = swap_layout(n.input_with_rank(0, 3)?);
+    let mut x = swap_layout(n.input_with_rank(0, 3)?);
     let weights = n.input_with_rank(1, 3)?;
     let (recurrences, [stored_directions, gate_width, hidden]) = n.shaped(2)?;
     let stated_hidden = n.optional_int("hidden_size")?.map_or(hidden, Dim::from);
@@ -161,6 +169,12 @@ fn recurrent_layer<'b>(n: &Node<'_, 'b>, cell: Cell) -> Result<Vec<Val<'b>>> {
         Some(_) => Some(sequence_lengths(n, SEQUENCE_LENGTHS, x.dim(0))?.reshape(&[batch])),
         None => None,
     };
+
+    if matches!(cell, Cell::QuantizedLstm) {
+        // The range is that of all steps up to the end of the longest sequence.
+        let longest = lens.map(|lens| lens.reduce(Reduction::Max, &[0]));
+        x = dynamically_rounded(zero_beyond(x, longest));
+    }
 
     let mut sequences = Vec::new();
     let mut final_states = vec![Vec::new(); cell.state_count()];
@@ -196,7 +210,11 @@ fn recurrent_layer<'b>(n: &Node<'_, 'b>, cell: Cell) -> Result<Vec<Val<'b>>> {
         let histories = match cell {
             Cell::Rnn => rnn(operands)?,
             Cell::Gru => gru(operands, n.flag("linear_before_reset", false)?)?,
-            Cell::Lstm => lstm(operands, n.flag("input_forget", false)?)?,
+            Cell::Lstm => lstm(operands, n.flag("input_forget", false)?, None)?,
+            Cell::QuantizedLstm => {
+                let lens = lens.unwrap_or_else(|| n.b.dim_value(x.dim(0)).broadcast(&[batch]));
+                lstm(operands, n.flag("input_forget", false)?, Some(lens))?
+            }
         };
         sequences.push(direction.reorder(zero_beyond(histories[0], lens), lens).unsqueeze(1));
         for (finals, history) in final_states.iter_mut().zip(histories) {
@@ -240,12 +258,18 @@ fn rnn(operands: Operands<'_>) -> Result<Vec<Val<'_>>> {
     Ok(vec![outputs[1]])
 }
 
-/// If it `couples_gates`, the forget gate is one minus the input gate.
-fn lstm(operands: Operands<'_>, couples_gates: bool) -> Result<Vec<Val<'_>>> {
+/// If it `couples_gates`, the forget gate is one minus the input gate. With `quantized_lens`, the
+/// lengths of the sequences, `h` is rounded to 8 bits before its matmul.
+fn lstm<'b>(
+    operands: Operands<'b>,
+    couples_gates: bool,
+    quantized_lens: Option<Val<'b>>,
+) -> Result<Vec<Val<'b>>> {
     let Operands { projected, recurrence, initial, peepholes, activations, .. } = operands;
     let b = projected.builder;
     let biased = projected + (operands.input_bias + operands.recurrent_bias);
-    if activations.are_default && peepholes.is_none() && !couples_gates {
+    if activations.are_default && peepholes.is_none() && !couples_gates && quantized_lens.is_none()
+    {
         return Ok(b
             .ops::<2>(Composite::Lstm, &[biased, recurrence, initial[0], initial[1]])
             .into());
@@ -253,9 +277,16 @@ fn lstm(operands: Operands<'_>, couples_gates: bool) -> Result<Vec<Val<'_>>> {
 
     let hidden = recurrence.dim(1);
     let peepholes = peepholes.unwrap_or_else(|| b.filled(recurrence.dtype(), &[hidden * 3], 0.0));
-    let captures = [biased, recurrence, peepholes];
+    let lens = quantized_lens.unwrap_or_else(|| b.dim_value(biased.dim(0)));
+    let captures = [biased, recurrence, peepholes, lens];
     let outputs = biased.recur([initial[0], initial[1]], captures, |step, [h, c], captures| {
-        let [biased, recurrence, peepholes] = captures;
+        let [biased, recurrence, peepholes, lens] = captures;
+        let h = if quantized_lens.is_some() {
+            // A sequence that has ended must not widen the range of the others.
+            dynamically_rounded(step.at_most(lens).unsqueeze(1).select(h, 0.0))
+        } else {
+            h
+        };
         let gates = biased.gather(0, step) + h.matmul(recurrence.transpose());
         let [input, output, forget, candidate] = gates.chunks(1);
         let [input_peephole, output_peephole, forget_peephole] = peepholes.chunks(0);

@@ -104,8 +104,10 @@ fn resize<'b>(n: &Node<'_, 'b>) -> Result<Val<'b>> {
     let input = n.input(0)?;
     let method = Method::of(n)?;
     let float_type = if input.dtype() == DType::F64 { DType::F64 } else { DType::F32 };
-    let mut y =
-        if method.interpolation == Interpolation::Nearest { input } else { input.cast(float_type) };
+    let mut y = input;
+    if method.interpolation != Interpolation::Nearest {
+        y = n.shadow(input).unwrap_or(input).cast(float_type);
+    }
 
     let crops = method.mapping == Mapping::TfCropAndResize;
     let mut inside_masks = Vec::new();
@@ -128,6 +130,9 @@ fn resize<'b>(n: &Node<'_, 'b>) -> Result<Val<'b>> {
     }
     // Integers were interpolated as floats, and a cubic can overshoot their range.
     let (low, high) = input.dtype().integer_range();
+    if n.shadow(input).is_some() && input.dtype().size() <= 2 {
+        return Ok(n.quantize(y, None, input.dtype()));
+    }
     Ok(clamp(y.apply(Unary::Round), low as f64, high as f64).cast(input.dtype()))
 }
 

@@ -93,14 +93,23 @@ impl<'b> Node<'_, 'b> {
         zero_point: Option<Val<'b>>,
         dtype: DType,
     ) -> Val<'b> {
-        let mut rounded = scaled.widened().apply(Unary::RoundThrough).cast(DType::F32);
-        if let Some(zero_point) = zero_point {
-            rounded = rounded + self.as_floats(zero_point);
-        }
-        // The quarter keeps the bounds themselves inside the clamp, where there is a gradient. The
-        // second rounding takes it off again.
-        let (low, high) = dtype.integer_range();
-        let saturated = clamp(rounded, low as f64 - 0.25, high as f64 + 0.25);
-        self.as_integers(saturated.apply(Unary::RoundThrough), dtype)
+        let zero_point = zero_point.map(|zero_point| self.as_floats(zero_point));
+        self.as_integers(rounded_codes(scaled, zero_point, dtype), dtype)
     }
+}
+
+/// The shadow of what [`Node::quantize`] gives, for a zero point in f32.
+pub(super) fn rounded_codes<'b>(
+    scaled: Val<'b>,
+    zero_point: Option<Val<'b>>,
+    dtype: DType,
+) -> Val<'b> {
+    let mut rounded = scaled.widened().apply(Unary::RoundThrough).cast(DType::F32);
+    if let Some(zero_point) = zero_point {
+        rounded = rounded + zero_point;
+    }
+    // The quarter keeps the bounds themselves inside the clamp, where there is a gradient. The
+    // second rounding takes it off again.
+    let (low, high) = dtype.integer_range();
+    clamp(rounded, low as f64 - 0.25, high as f64 + 0.25).apply(Unary::RoundThrough)
 }

@@ -23,7 +23,8 @@ operators! { n:
     "FusedConv" 1 Exact Wide => fused_conv(n)?;
     "SkipLayerNormalization" 1 Exact => skip_norm(n, NormKind::Layer)?;
     "SkipSimplifiedLayerNormalization" 1 Exact => skip_norm(n, NormKind::Rms)?;
-    "EmbedLayerNormalization" 1 Exact => embed_and_normalize(n)?;
+    "EmbedLayerNormalization" 1 Exact => embed_and_normalize(n, Storage::Floats)?;
+    "QEmbedLayerNormalization" 1 None => embed_and_normalize(n, Storage::Codes)?;
 }
 
 const DEFAULT_EPSILON: f32 = 1e-12;
@@ -93,9 +94,28 @@ fn skip_norm<'b>(n: &Node<'_, 'b>, kind: NormKind) -> Result<Vec<Val<'b>>> {
     Ok(vec![y, mean, inverse_deviation, sum])
 }
 
+/// How an embedding layer stores its five weights, which are the inputs from 2 on.
+#[derive(Clone, Copy, PartialEq)]
+enum Storage {
+    Floats,
+    /// Their five scales follow the mask, and then their five zero points.
+    Codes,
+}
+
+impl Storage {
+    /// The real values of `stored`, which is the input at `position` or a part of it.
+    fn decode<'b>(self, n: &Node<'_, 'b>, position: usize, stored: Val<'b>) -> Result<Val<'b>> {
+        if self == Self::Floats {
+            return Ok(stored);
+        }
+        let steps = n.minus_zero_point(stored, n.optional(position + 11), DType::F32);
+        Ok(steps * n.input(position + 6)?)
+    }
+}
+
 /// BERT's first layer: the LayerNorm of the sum of the embeddings of words, positions and segments.
 /// Gives that, the number of real tokens in each example, and the sum itself.
-fn embed_and_normalize<'b>(n: &Node<'_, 'b>) -> Result<Vec<Val<'b>>> {
+fn embed_and_normalize<'b>(n: &Node<'_, 'b>, storage: Storage) -> Result<Vec<Val<'b>>> {
     const WORD_IDS: usize = 0;
     const SEGMENT_IDS: usize = 1;
     const WORD_TABLE: usize = 2;
@@ -106,28 +126,34 @@ fn embed_and_normalize<'b>(n: &Node<'_, 'b>) -> Result<Vec<Val<'b>>> {
     const MASK: usize = 7;
     const POSITION_IDS: usize = 8;
 
+    // It only serves the inference of shapes.
     n.ignore(&["mask_index_type"]);
+    let weight = |position: usize| storage.decode(n, position, n.input(position)?);
+    let look_up = |position: usize, ids: Val<'b>| {
+        let table = n.input(position)?;
+        storage.decode(n, position, table.gather(0, checked_indices(ids, table.dim(0))))
+    };
+
     let (_, [batch, token_count]) = n.shaped(WORD_IDS)?;
-    let positions = n.optional_integers(POSITION_IDS)?.unwrap_or_else(|| n.b.iota(token_count));
+    let stated_positions = match storage {
+        Storage::Floats => n.optional_integers(POSITION_IDS)?,
+        Storage::Codes => None,
+    };
+    let positions = stated_positions.unwrap_or_else(|| n.b.iota(token_count));
     let segments = match n.optional_integers(SEGMENT_IDS)? {
-        Some(ids) => Some(look_up(n, SEGMENT_TABLE, ids)?),
+        Some(ids) => Some(look_up(SEGMENT_TABLE, ids)?),
         None => None,
     };
-    let words = look_up(n, WORD_TABLE, n.integers(WORD_IDS)?)?;
-    let sum = add_optional(words + look_up(n, POSITION_TABLE, positions)?, segments);
+    let words = look_up(WORD_TABLE, n.integers(WORD_IDS)?)?;
+    let sum = add_optional(words + look_up(POSITION_TABLE, positions)?, segments);
 
     let lengths = match n.optional(MASK) {
         Some(mask) => mask.sum(&[1]).squeeze(&[1]),
         None => n.b.filled(DType::I32, &[batch], 0.0),
     };
-    let scale_and_shift = [Some(n.input(SCALE)?), n.optional(SHIFT)];
+    let scale_and_shift =
+        [Some(weight(SCALE)?), n.optional(SHIFT).map(|_| weight(SHIFT)).transpose()?];
     let epsilon = n.float("epsilon", DEFAULT_EPSILON)?;
     let normalized = standardized(sum, sum.last_axis(), scale_and_shift, epsilon, NormKind::Layer);
     Ok(vec![normalized.y, lengths, sum])
-}
-
-/// The rows `ids` of the embedding table that is the input at `table_position`.
-fn look_up<'b>(n: &Node<'_, 'b>, table_position: usize, ids: Val<'b>) -> Result<Val<'b>> {
-    let table = n.input(table_position)?;
-    Ok(table.gather(0, checked_indices(ids, table.dim(0))))
 }

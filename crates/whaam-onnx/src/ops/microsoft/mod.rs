@@ -6,6 +6,7 @@
 mod attention;
 mod fused;
 mod group_query;
+mod qlinear;
 mod quantized;
 mod rotary;
 
@@ -19,6 +20,7 @@ pub(super) const TABLES: &[&[Operator]] = &[
     rotary::OPERATORS,
     fused::OPERATORS,
     quantized::OPERATORS,
+    qlinear::OPERATORS,
 ];
 
 /// `x + term`, for a term that the node may leave out, such as a bias.
