@@ -8,6 +8,7 @@
 mod arguments;
 mod commands;
 mod output;
+mod printable;
 mod progress;
 
 use std::ffi::OsString;
@@ -15,6 +16,7 @@ use std::ffi::OsString;
 use clap::{CommandFactory, Parser};
 
 use crate::arguments::Cli;
+pub use crate::printable::printable;
 
 /// Runs the command and returns its exit status: 0, 1 for a failure, or 2 for wrong usage.
 pub fn main(arguments: impl IntoIterator<Item = OsString>) -> u8 {

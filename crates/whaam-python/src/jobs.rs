@@ -108,6 +108,6 @@ fn pass_on(py: Python<'_>, event: Event<'_>) -> PyResult<()> {
 
 fn log(py: Python<'_>, line: &str) -> PyResult<()> {
     let logger = py.import("logging")?.call_method1("getLogger", ("whaam",))?;
-    logger.call_method1("info", ("%s", line))?;
+    logger.call_method1("info", ("%s", whaam_cli::printable(line)))?;
     Ok(())
 }

@@ -1,6 +1,7 @@
 //! Parses the arguments whose values have a form of their own. Clap prints the errors as wrong usage.
 
 use std::path::{Path, PathBuf};
+use std::str::FromStr;
 
 use whaam::{Loss, Optimizer, Tensor};
 
@@ -32,12 +33,25 @@ pub(super) fn fixed_input(text: &str) -> Result<FixedInput, &'static str> {
     const EXPECTED: &str = "expected a number, true, false, or a list such as 0.5,1";
 
     let (name, list) = text.rsplit_once('=').ok_or("expected INPUT=VALUE")?;
-    let mut numbers = Vec::new();
-    for item in list.trim_matches(['[', ']']).split(',') {
-        numbers.push(number_or_bool(item.trim()).ok_or(EXPECTED)?);
-    }
-    let value = Tensor::new(&numbers, &[numbers.len()]).map_err(|_| EXPECTED)?;
-    Ok(FixedInput { name: name.into(), value })
+    let items: Vec<_> = list.trim_matches(['[', ']']).split(',').map(str::trim).collect();
+    let numbers: Option<Vec<_>> = items.iter().copied().map(number_or_bool).collect();
+    let numbers = numbers.ok_or(EXPECTED)?;
+    let shape = [items.len()];
+
+    // A float64 would round a long integer, such as a seed.
+    let has_long = numbers.iter().any(|number| number.abs() >= 2_f64.powi(53));
+    let value = if has_long && let Some(integers) = parse_all::<i64>(&items) {
+        Tensor::new(&integers, &shape)
+    } else if has_long && let Some(integers) = parse_all::<u64>(&items) {
+        Tensor::new(&integers, &shape)
+    } else {
+        Tensor::new(&numbers, &shape)
+    };
+    Ok(FixedInput { name: name.into(), value: value.map_err(|_| EXPECTED)? })
+}
+
+fn parse_all<T: FromStr>(items: &[&str]) -> Option<Vec<T>> {
+    items.iter().map(|item| item.parse().ok()).collect()
 }
 
 fn number_or_bool(text: &str) -> Option<f64> {

@@ -10,15 +10,16 @@ use crate::output;
 
 pub(super) fn run(arguments: &Run, format: Format) -> Result<()> {
     let common = &arguments.common;
+    let mut options = common.job_options().on_event(output::show_event);
     if let Some(out) = &arguments.out {
         check_destination(out, &[&common.model, &common.data])?;
+        options = options.out(out);
     }
-    let options = common.job_options().on_event(output::show_event);
     let predictions = Predictions::new(Model::load(&common.model)?, &common.data(), &options)?;
 
     let Some(out) = &arguments.out else {
         return match format {
-            Format::Text => output::stream_result(|out| predictions.write_csv(out)),
+            Format::Text => output::stream_table(|out| predictions.write_csv(out)),
             Format::Json => output::print(predictions.to_json()?),
         };
     };

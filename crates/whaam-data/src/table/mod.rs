@@ -166,7 +166,11 @@ impl Table {
         }
         match matches[..] {
             [column] => Ok(column),
-            [] => bail!(Data, "there is no column '{name}'; found {}", self.list_names()),
+            [] => bail!(
+                Data,
+                "there is no column '{name}'; found {}",
+                self.list_names(&self.named_columns())
+            ),
             _ => bail!(Data, "more than one column is called '{name}'"),
         }
     }
@@ -175,11 +179,11 @@ impl Table {
         (0..self.header.len()).filter(|&column| accepts_name(&self.header[column])).collect()
     }
 
-    /// The columns' names for a message. Of a long list, only the start and the end are shown.
-    fn list_names(&self) -> String {
+    /// The names of `columns` for a message. Of a long list, only the start and the end are shown.
+    pub fn list_names(&self, columns: &[usize]) -> String {
         const FIRST_SHOWN: usize = 8;
         const LAST_SHOWN: usize = 3;
-        let names: Vec<_> = self.named_columns().iter().map(|&column| self.name(column)).collect();
+        let names: Vec<_> = columns.iter().map(|&column| self.name(column)).collect();
         if names.len() <= FIRST_SHOWN + 1 + LAST_SHOWN {
             return names.join(", ");
         }

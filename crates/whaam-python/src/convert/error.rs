@@ -10,6 +10,7 @@ use std::panic::{AssertUnwindSafe, catch_unwind};
 use pyo3::exceptions::{PyException, PyUserWarning};
 use pyo3::prelude::*;
 use whaam::{Error, ErrorKind};
+use whaam_cli::printable;
 use whaam_runtime::InterruptPoint;
 
 thread_local! {
@@ -39,7 +40,7 @@ pub(crate) fn raise(py: Python<'_>, error: &Error) -> PyErr {
     let kind = format!("{:?}", error.kind());
     let made = py
         .import("whaam._errors")
-        .and_then(|module| module.call_method1("of_kind", (kind, error.to_string())));
+        .and_then(|module| module.call_method1("of_kind", (kind, printable(&error.to_string()))));
     let exception = match made {
         Ok(exception) => PyErr::from_value(exception),
         Err(failure) => failure,
@@ -72,7 +73,7 @@ pub(crate) fn compute<T: Send>(
 pub(crate) fn warn(py: Python<'_>, warnings: impl IntoIterator<Item = String>) -> PyResult<()> {
     let category = py.get_type::<PyUserWarning>();
     for warning in warnings {
-        PyErr::warn(py, &category, &CString::new(warning)?, 2)?;
+        PyErr::warn(py, &category, &CString::new(printable(&warning))?, 2)?;
     }
     Ok(())
 }

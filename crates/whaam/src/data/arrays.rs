@@ -24,11 +24,11 @@ impl Arrays<'_> {
         }
     }
 
-    fn has(&self, name: &str) -> bool {
+    pub fn has(&self, name: &str) -> bool {
         self.names().iter().any(|found| found == name)
     }
 
-    fn read(&mut self, name: &str) -> Result<Array> {
+    pub fn read(&mut self, name: &str) -> Result<Array> {
         match self {
             Self::Archive(archive) => archive.read(name),
             Self::InMemory(tensors) => match tensors.iter().find(|named| named.name == name) {
@@ -60,6 +60,9 @@ impl Arrays<'_> {
         );
 
         let mut examples = Examples { holds_users_numbers: true, ..Examples::default() };
+        if data.max_length.is_some() {
+            examples.warnings.push("arrays are used whole, whatever the largest length".into());
+        }
         for port in inputs.fed_by(|name| self.has(name)) {
             examples.add_input(port, self.read(&port.name)?, None)?;
         }

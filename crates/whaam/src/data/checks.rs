@@ -4,9 +4,10 @@
 use std::fmt::Display;
 
 use whaam_data::{Array, BatchOptions};
-use whaam_ir::{DType, Tensor, error};
+use whaam_ir::{DType, Tensor, ensure, error};
 
 use crate::data::examples::Examples;
+use crate::tensor::NamedTensor;
 use crate::{Error, Result};
 
 /// About how many elements are in memory at a time.
@@ -50,6 +51,22 @@ pub(crate) fn first_changed(values: &Tensor, dtype: DType) -> Result<Option<usiz
     let integers = values.integers();
     let converted = converted.integers();
     Ok((0..floats.len()).find(|&at| floats[at].fract() != 0.0 || integers[at] != converted[at]))
+}
+
+/// Fails unless every row of `array` holds the value of the `constant`, an input that is compiled in.
+pub(super) fn check_constant(constant: &NamedTensor, array: &Array) -> Result<()> {
+    let NamedTensor { name, tensor } = constant;
+    let expected = tensor.floats();
+    let mut expected = expected.iter().cycle();
+    for_each_chunk(array, &mut |chunk| {
+        ensure!(
+            chunk.values.floats().iter().all(|found| Some(found) == expected.next()),
+            Data,
+            "input '{name}' is fixed in this run, and the data has another value for it; \
+             remove it from the data, or change --set"
+        );
+        Ok(())
+    })
 }
 
 impl Examples {

@@ -28,10 +28,10 @@ pub(crate) struct Examples {
     pub holds_users_numbers: bool,
     /// The table that it came from.
     pub table: Option<Arc<Table>>,
-    /// The columns of that table which feed the model.
-    pub columns: Vec<String>,
     /// How it was read, for the metadata of a model that is trained on it.
     pub metadata: Vec<MetadataEntry>,
+    /// What was decided in reading it, and why.
+    pub notes: Vec<String>,
     pub warnings: Vec<String>,
     /// The length that the model fixes for sequences, or 0.
     pub fixed_length: usize,

@@ -4,7 +4,7 @@
 //! [`examples::Examples`], from which batches are taken.
 
 mod arrays;
-mod checks;
+pub(crate) mod checks;
 pub(crate) mod examples;
 pub(crate) mod labels;
 pub(crate) mod source;

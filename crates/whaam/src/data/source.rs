@@ -6,10 +6,11 @@
 use std::path::Path;
 use std::sync::Arc;
 
-use whaam_data::{Table, npz};
+use whaam_data::{Array, Table, npz};
 use whaam_ir::Port;
 
 use crate::data::arrays::Arrays;
+use crate::data::checks::check_constant;
 use crate::data::examples::Examples;
 use crate::data::table::TableSource;
 use crate::data::{Data, Location};
@@ -80,13 +81,30 @@ impl<'a> Source<'a> {
     }
 
     /// Reads the examples, and checks that `inputs` can take them.
-    pub fn encode(self, inputs: &ModelInputs<'_>, targets: Targets<'_>) -> Result<Examples> {
+    pub fn encode(mut self, inputs: &ModelInputs<'_>, targets: Targets<'_>) -> Result<Examples> {
         let name = self.data.name();
+        let defaults = inputs.defaults;
+        for constant in &defaults.constants {
+            if self.contents.has(&constant.name) {
+                let array = self.contents.read(&constant.name);
+                let checked = array.and_then(|array| check_constant(constant, &array));
+                checked.map_err(|error| error.within(&name))?;
+            }
+        }
+        let made_up = defaults.describe(|input| self.contents.has(input));
+
         let encoded = match self.contents {
             Contents::Arrays(arrays) => arrays.encode(self.data, inputs, targets),
             Contents::Table(table) => table.encode(inputs, targets),
         };
         let mut examples = encoded.map_err(|error| error.within(&name))?;
+        examples.notes.extend(made_up);
+        for input in examples.inputs.iter().map(|input| &input.port.name) {
+            if defaults.is_fixed(input) {
+                let warning = format!("its values for '{input}' are used, and not the fixed one");
+                examples.warnings.push(warning);
+            }
+        }
         for warning in &mut examples.warnings {
             *warning = format!("{name}: {warning}");
         }
@@ -99,6 +117,22 @@ impl<'a> Source<'a> {
 }
 
 impl<'a> Contents<'a> {
+    /// Whether there is an array or a column called `name`.
+    fn has(&self, name: &str) -> bool {
+        match self {
+            Self::Arrays(arrays) => arrays.has(name),
+            Self::Table(source) => source.table.has(name),
+        }
+    }
+
+    /// The numbers in the array or the column called `name`.
+    fn read(&mut self, name: &str) -> Result<Array> {
+        match self {
+            Self::Arrays(arrays) => arrays.read(name),
+            Self::Table(source) => source.table.numbers(&[source.table.column(name)?], None),
+        }
+    }
+
     fn open(data: &'a Data) -> Result<Self> {
         Ok(match &data.location {
             Location::Tensors(tensors) => Self::Arrays(Arrays::InMemory(tensors)),

@@ -10,6 +10,7 @@ use whaam_ir::{
 };
 
 use crate::Result;
+use crate::data::checks::first_changed;
 use crate::tensor::{EngineFeed, NamedTensor, as_engine_feed, find_input};
 
 /// The input that picks the branch of a decoder that Optimum has merged.
@@ -22,6 +23,8 @@ pub(crate) struct DefaultInputs {
     ports: Vec<Port>,
     /// Where two are for the same input, the first counts.
     defaults: Vec<DefaultInput>,
+    /// The model's inputs that were compiled in, and so are none of the program's.
+    pub constants: Vec<NamedTensor>,
 }
 
 #[derive(Clone)]
@@ -34,7 +37,10 @@ struct DefaultInput {
 
 #[derive(Clone)]
 enum DefaultValue {
+    /// What the user has set.
     Fixed(Tensor),
+    /// False, for the [`CACHE_SWITCH`].
+    SwitchedOff,
     EmptyCache,
     Positions,
     /// The tokens themselves, with padding ignored.
@@ -59,7 +65,7 @@ impl DefaultInputs {
             let Some(prefix) = tokens.name.strip_suffix("input_ids") else { continue };
             for port in ports {
                 let value = match port.name.strip_prefix(prefix) {
-                    Some(CACHE_SWITCH) => DefaultValue::Fixed(Tensor::zeros(port.ty.dtype, &[])?),
+                    Some(CACHE_SWITCH) => DefaultValue::SwitchedOff,
                     Some("position_ids") => DefaultValue::Positions,
                     Some(name) if name.starts_with("past") && port.ty.rank() >= 3 => {
                         DefaultValue::EmptyCache
@@ -69,7 +75,12 @@ impl DefaultInputs {
                 defaults.push(DefaultInput { port: port.clone(), value, prefix: prefix.into() });
             }
         }
-        Ok(Self { ports: ports.into(), defaults })
+        Ok(Self { ports: ports.into(), defaults, constants: Vec::new() })
+    }
+
+    /// Notes the inputs that were compiled in, so that data with other values for them is refused.
+    pub fn with_constants(self, constants: &[NamedTensor]) -> Self {
+        Self { constants: constants.into(), ..self }
     }
 
     /// Also makes the labels of a language model, which go to `port`.
@@ -81,6 +92,39 @@ impl DefaultInputs {
     /// Whether it can make the input called `name`.
     pub fn provides(&self, name: &str) -> bool {
         self.defaults.iter().any(|default| default.port.name == name)
+    }
+
+    /// Whether the user has fixed the value of the input called `name`.
+    pub fn is_fixed(&self, name: &str) -> bool {
+        let default = self.defaults.iter().find(|default| default.port.name == name);
+        default.is_some_and(|default| matches!(default.value, DefaultValue::Fixed(_)))
+    }
+
+    /// What it makes up for data that `has` only some inputs, in words.
+    pub fn describe(&self, has: impl Fn(&str) -> bool) -> Option<String> {
+        let mut made = Vec::new();
+        let mut cache_inputs = Vec::new();
+        for DefaultInput { port, value, .. } in &self.defaults {
+            let name = &port.name;
+            if has(name) || self.is_fixed(name) {
+                continue;
+            }
+            match value {
+                DefaultValue::SwitchedOff => made.push(format!("'{name}' as false")),
+                DefaultValue::Positions => made.push(format!("'{name}' counted from 0")),
+                DefaultValue::EmptyCache => cache_inputs.push(name),
+                DefaultValue::Fixed(_) | DefaultValue::TokenLabels => {}
+            }
+        }
+        match cache_inputs[..] {
+            [] => {}
+            [only] => made.push(format!("'{only}' as an empty cache")),
+            [first, .., last] => made.push(format!("'{first}' to '{last}' as an empty cache")),
+        }
+        if made.is_empty() {
+            return None;
+        }
+        Some(format!("Feeding what the data lacks: {}. --set gives other values", made.join(", ")))
     }
 
     /// The `given` inputs, and all that can be added to them.
@@ -123,6 +167,10 @@ impl DefaultInputs {
             (DefaultValue::Fixed(value), _) => {
                 repeated(&default.port.name, value, ty, &mut self.lengths_in(feed))?
             }
+            (DefaultValue::SwitchedOff, _) => {
+                let off = Tensor::zeros(ty.dtype, &[])?;
+                repeated(&default.port.name, &off, ty, &mut self.lengths_in(feed))?
+            }
             // The engine will name the input that is missing.
             (_, None) => return Ok(None),
             (DefaultValue::EmptyCache, Some(tokens)) => empty_cache(ty, tokens.shape()[0])?,
@@ -152,7 +200,7 @@ pub(crate) fn converted(name: &str, value: &Tensor, dtype: DType) -> Result<Tens
     let result = value.view().cast(dtype)?;
     let must_be_exact = !dtype.is_float() && dtype.is_plain() && value.dtype().is_plain();
     ensure!(
-        !must_be_exact || result.floats() == value.floats(),
+        !must_be_exact || first_changed(value, dtype)?.is_none(),
         Options,
         "the fixed value of '{name}' does not fit {dtype}"
     );

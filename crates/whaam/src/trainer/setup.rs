@@ -270,5 +270,5 @@ fn default_inputs(
 ) -> Result<DefaultInputs> {
     let mut fixed = options.fixed.clone();
     fixed.retain(|input| baked.iter().all(|constant| constant.name != input.name));
-    DefaultInputs::new(ports, &fixed)
+    Ok(DefaultInputs::new(ports, &fixed)?.with_constants(baked))
 }

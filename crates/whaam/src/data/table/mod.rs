@@ -10,6 +10,7 @@ mod numbers;
 #[cfg(feature = "text")]
 mod text;
 
+use std::collections::HashSet;
 use std::path::Path;
 use std::sync::Arc;
 
@@ -28,7 +29,7 @@ const LABEL_COLUMN: &str = "label";
 /// An opened table.
 pub(super) struct TableSource<'a> {
     data: &'a Data,
-    table: Arc<Table>,
+    pub table: Arc<Table>,
     /// Where the paths in its cells start from.
     #[cfg_attr(not(feature = "images"), expect(dead_code))]
     folder: &'a Path,
@@ -80,7 +81,11 @@ impl<'a> TableSource<'a> {
         let model = inputs.model;
         let label_columns = self.label_columns(model, targets)?;
         let mut candidate_columns = self.table.named_columns();
-        candidate_columns.retain(|column| !label_columns.contains(column));
+        let mut excluded: HashSet<_> = label_columns.iter().copied().collect();
+        for constant in &inputs.defaults.constants {
+            excluded.extend(self.table.column(&constant.name).ok());
+        }
+        candidate_columns.retain(|column| !excluded.contains(column));
         let mut encoder = Encoder {
             source: self,
             model,
@@ -115,8 +120,15 @@ impl<'a> TableSource<'a> {
         }
         // A folder's columns are whaam's invention, so no later table should be held to them.
         if !self.is_image_folder {
-            examples.columns = self.names(&input_columns);
-            examples.add_metadata(Key::Columns, to_json(&examples.columns));
+            let names = self.names(&input_columns);
+            examples.notes.push(match &names[..] {
+                [only] => format!("Feeding the column {only}"),
+                _ => {
+                    let shown = self.table.list_names(&input_columns);
+                    format!("Feeding {} columns in the order {shown}", names.len())
+                }
+            });
+            examples.add_metadata(Key::Columns, to_json(&names));
             if reads_labels && !self.data.labels.is_empty() {
                 examples.add_metadata(Key::Labels, to_json(&self.names(&label_columns)));
             }

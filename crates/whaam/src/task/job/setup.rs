@@ -173,21 +173,10 @@ fn task_for_labels(examples: &Examples, output: &Output) -> Result<&'static dyn 
     task::fitting(examples, &labels, Some(ty))
 }
 
-/// Passes on the reader's warnings, and names the columns: only their order ties them to a model
-/// that has not recorded their names, so a user should see it.
-fn report_reading(examples: &mut Examples, listener: &Listener) {
-    match &examples.columns[..] {
-        [] => {}
-        [only] => listener.note(format_args!("Feeding the column {only}")),
-        columns => {
-            let count = columns.len();
-            let shown = if count > 8 {
-                format!("{}, ..., {}", columns[..4].join(", "), columns[count - 2..].join(", "))
-            } else {
-                columns.join(", ")
-            };
-            listener.note(format_args!("Feeding {count} columns in the order {shown}"));
-        }
+/// Passes on what the reader has decided, and its warnings.
+pub(super) fn report_reading(examples: &mut Examples, listener: &Listener) {
+    for note in std::mem::take(&mut examples.notes) {
+        listener.note(note);
     }
     listener.warn(std::mem::take(&mut examples.warnings));
 }

@@ -4,9 +4,11 @@
 //! outputs of a large data set are never all in memory.
 
 mod batching;
+mod format;
 mod sheet;
 mod values;
 
+use std::collections::HashSet;
 use std::fmt;
 use std::io::{self, Write};
 use std::ops::Range;
@@ -19,10 +21,11 @@ use whaam_ir::{self as ir, DType, ensure, error};
 use whaam_onnx::write_atomically;
 
 use crate::data::examples::Examples;
-use crate::data::source::{ModelInputs, Source, Targets, has_extension};
+use crate::data::source::{ModelInputs, Source, Targets};
 use crate::session::default_inputs::DefaultInputs;
-use crate::task::job::predict::sheet::Sheet;
-use crate::task::job::setup::recorded_loss;
+use crate::task::job::predict::format::FileFormat;
+use crate::task::job::predict::sheet::{RENAMING_PREFIX, Sheet};
+use crate::task::job::setup::{recorded_loss, report_reading};
 use crate::task::{self, Decoder, Task};
 use crate::tensor::{NamedTensor, as_feed};
 use crate::{Data, JobOptions, Model, Result, Session, Tensor, Tensors};
@@ -86,12 +89,15 @@ impl Predictions {
     /// Reads and checks the data, and compiles the model.
     pub fn new(model: Model, data: &Data, options: &JobOptions) -> Result<Self> {
         options.check()?;
+        if let Some(out) = &options.out {
+            FileFormat::of(out)?;
+        }
         let output_names = model.output_names();
         let program = model.import(&output_names)?;
         let defaults = DefaultInputs::new(&program.feeds, &options.options.fixed)?;
         let inputs = ModelInputs { model: &model, ports: &program.feeds, defaults: &defaults };
         let mut examples = Source::open(data)?.encode(&inputs, Targets::None)?;
-        options.listener.warn(std::mem::take(&mut examples.warnings));
+        report_reading(&mut examples, &options.listener);
 
         let size = options.batch_size.unwrap_or_else(|| examples.default_batch_size());
         let padding = batching::padding(&program, &defaults, &examples);
@@ -107,7 +113,7 @@ impl Predictions {
     /// Writes CSV: for each example its cells if the data is a table, what the task makes of the
     /// outputs, and a column for each element of those.
     pub fn write_csv(&self, out: &mut dyn Write) -> Result<()> {
-        self.write_sheet(&mut self.batches()?, out)?
+        self.write_sheet(&mut self.batches()?, out, b',')?
             .map_err(|why| error!(Io, "cannot write the result: {why}"))
     }
 
@@ -125,7 +131,8 @@ impl Predictions {
         Ok(Value::Object(object).to_string())
     }
 
-    /// Atomically writes the raw outputs if `path` ends in `.npz`, and otherwise CSV.
+    /// Atomically writes the raw outputs if `path` ends in `.npz`, and a table if it ends in `.csv`
+    /// or `.tsv`. The ending of another format is an error.
     pub fn save(&self, path: impl AsRef<Path>) -> Result<()> {
         self.save_batches(path.as_ref(), &mut self.batches()?)
     }
@@ -162,10 +169,16 @@ impl Predictions {
     }
 
     fn decode(&self, outputs: &[NamedTensor]) -> Result<Vec<NamedTensor>> {
-        match &self.decoder {
-            Some(decoder) => decoder.decode(outputs),
-            None => Ok(Vec::new()),
+        let Some(decoder) = &self.decoder else { return Ok(Vec::new()) };
+        let mut decoded = decoder.decode(outputs)?;
+        // Results are given by name, so an output that is called `class` must not hide the class.
+        let taken: HashSet<_> = outputs.iter().map(|output| &output.name).collect();
+        for column in &mut decoded {
+            while taken.contains(&column.name) {
+                column.name.insert_str(0, RENAMING_PREFIX);
+            }
         }
+        Ok(decoded)
     }
 
     /// Each output over all examples.
@@ -198,8 +211,9 @@ impl Predictions {
         &self,
         batches: &mut BatchResults<'_>,
         out: &mut dyn Write,
+        delimiter: u8,
     ) -> Result<io::Result<()>> {
-        let mut sheet = Sheet::new(out, self.examples.table.as_deref());
+        let mut sheet = Sheet::new(out, delimiter, self.examples.table.as_deref());
         for batch in batches {
             let batch = batch?;
             let columns = [batch.decoded, batch.outputs].concat();
@@ -211,15 +225,15 @@ impl Predictions {
     }
 
     fn save_batches(&self, path: &Path, batches: &mut BatchResults<'_>) -> Result<()> {
-        if has_extension(path, "npz") {
+        let FileFormat::Sheet { delimiter } = FileFormat::of(path)? else {
             let outputs = self.joined(batches)?.into_iter();
             let arrays: Vec<_> = outputs.map(|output| (output.name, output.tensor)).collect();
             return write_atomically(path, |file| npz::write(file, &arrays));
-        }
+        };
         // A failure to compute must abandon the file too, but keeps its own message.
         let mut failure = None;
         let written = write_atomically(path, |file| {
-            self.write_sheet(batches, file).unwrap_or_else(|error| {
+            self.write_sheet(batches, file, delimiter).unwrap_or_else(|error| {
                 failure = Some(error);
                 Err(io::ErrorKind::Other.into())
             })

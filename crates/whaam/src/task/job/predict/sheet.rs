@@ -1,11 +1,15 @@
 //! Writes predictions as CSV, a batch at a time, beside the rows of the table that they are for.
 
+use std::collections::HashSet;
 use std::io::{self, Write};
 
 use whaam_data::Table;
 
 use crate::task::job::predict::values::{cells, escape_formula};
 use crate::tensor::NamedTensor;
+
+/// What goes before the name of a result if that name is taken.
+pub(super) const RENAMING_PREFIX: &str = "predicted_";
 
 pub(super) struct Sheet<'a> {
     writer: csv::Writer<&'a mut dyn Write>,
@@ -15,8 +19,9 @@ pub(super) struct Sheet<'a> {
 }
 
 impl<'a> Sheet<'a> {
-    pub fn new(out: &'a mut dyn Write, table: Option<&'a Table>) -> Self {
-        Self { writer: csv::Writer::from_writer(out), table, rows_written: 0 }
+    pub fn new(out: &'a mut dyn Write, delimiter: u8, table: Option<&'a Table>) -> Self {
+        let writer = csv::WriterBuilder::new().delimiter(delimiter).from_writer(out);
+        Self { writer, table, rows_written: 0 }
     }
 
     /// Adds the `results` of `example_count` examples, with a column for each element of a row.
@@ -64,6 +69,7 @@ fn common_row_count(results: &[NamedTensor]) -> usize {
     if counts.all(|count| count == first) { first.max(1) } else { 1 }
 }
 
+/// The names of the table's columns, and then those of the results, which repeat none before them.
 fn header(table: Option<&Table>, results: &[NamedTensor], row_count: usize) -> Vec<String> {
     let mut header = Vec::new();
     if let Some(table) = table {
@@ -71,13 +77,29 @@ fn header(table: Option<&Table>, results: &[NamedTensor], row_count: usize) -> V
             header.push(escape_formula(table.name(column)));
         }
     }
-    for NamedTensor { name, tensor } in results {
-        let is_taken = table.is_some_and(|table| table.has(name));
-        let name = if is_taken { format!("predicted_{name}") } else { escape_formula(name) };
-        match tensor.count() / row_count {
-            1 => header.push(name),
-            width => header.extend((0..width).map(|element| format!("{name}_{element}"))),
+
+    let is_in_table = |name: &String| table.is_some_and(|table| table.has(name));
+    let mut taken: HashSet<_> = header.iter().cloned().collect();
+    for result in results {
+        let width = result.tensor.count() / row_count;
+        let mut stem = result.name.clone();
+        let mut names = column_names(&stem, width);
+        while is_in_table(&stem)
+            || names.iter().any(|name| is_in_table(name) || taken.contains(name))
+        {
+            stem.insert_str(0, RENAMING_PREFIX);
+            names = column_names(&stem, width);
         }
+        taken.extend(names.iter().cloned());
+        header.extend(names);
     }
     header
+}
+
+fn column_names(stem: &str, width: usize) -> Vec<String> {
+    let stem = escape_formula(stem);
+    if width == 1 {
+        return vec![stem];
+    }
+    (0..width).map(|element| format!("{stem}_{element}")).collect()
 }

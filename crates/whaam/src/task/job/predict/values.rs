@@ -63,10 +63,18 @@ fn flatten_maps(
     plain: &mut Vec<NamedTensor>,
 ) -> Result<()> {
     let values: Vec<_> = maps.iter().filter_map(|map| map_part(map, VALUES)).collect();
-    let rows: Vec<_> = values.iter().map(|row| row.floats()).collect();
+    let dtype = values[0].dtype();
+    let size = dtype.size();
+    ensure!(
+        values.iter().all(|row| row.dtype() == dtype) && dtype.is_plain(),
+        Unsupported,
+        "output '{name}' holds maps of {dtype}, which only the libraries can return"
+    );
     for (position, key) in keys.view().cast(DType::String)?.texts().enumerate() {
-        let column = rows.iter().filter_map(|row| row.get(position).copied());
-        let column = Tensor::from_floats(values[0].dtype(), &[rows.len()], column)?;
+        // Copying bytes keeps integers exact.
+        let elements = values.iter().filter_map(|row| row.bytes().chunks(size).nth(position));
+        let column =
+            Tensor::from_bytes(dtype, &[values.len()], &Vec::from_iter(elements).concat())?;
         plain.push(NamedTensor::new(format!("{name}_{key}"), column));
     }
     Ok(())
