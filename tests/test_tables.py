@@ -1,11 +1,18 @@
 """Tables as other tools write them give the right numbers, or a message that names the cause."""
 
+import decimal
 import json
+from pathlib import Path
 
+import numpy as np
 import onnx
+import openpyxl
+import pandas as pd
+import polars as pl
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
+import whaam
 from helpers import call, make_model, result, write_table
 
 
@@ -47,3 +54,165 @@ def test_an_integer_just_beyond_its_type_is_refused(tmp_path):
     message = call("run", identity("int64", 1), "--data", data, status=1).stderr
     assert "line 3" in message
     assert "9223372036854775808 is not a value of int64" in message
+
+
+def outputs(data, *options, element_type="float", width=2):
+    return result("run", identity(element_type, width), "--data", data, *options)["y"]
+
+
+def refusal(data, *options, element_type="float", width=2):
+    return call("run", identity(element_type, width), "--data", data, *options, status=1).stderr
+
+
+def write(name, text):
+    Path(name).write_text(text)
+    return name
+
+
+def test_long_integers_are_exact_in_lists_decimals_and_frames():
+    ids = [2**53 + 1, 2**62 + 1]
+    decimals = pa.array([decimal.Decimal(value) for value in ids], pa.decimal128(20, 0))
+    pq.write_table(pa.table({"a": decimals[:1], "b": decimals[1:]}), "decimals.parquet")
+    pq.write_table(pa.table({"x": pa.ListArray.from_arrays([0, 2], decimals)}), "lists.parquet")
+    for data in (
+        "decimals.parquet",
+        "lists.parquet",
+        write("lists.csv", f'x\n"{ids}"'),
+        write("points.csv", f"a,b\n{ids[0]}.0,{ids[1]}.00"),
+        pd.DataFrame({"a": ids[:1], "b": ids[1:]}),
+        pl.DataFrame({"x": [ids]}),
+        [{"x": np.array(ids)}],
+    ):
+        assert whaam.predict(identity("int64"), data)[0]["y"].tolist() == ids
+
+
+def test_a_large_float_keeps_its_value_as_an_integer():
+    table = pa.table({"a": pa.array([2.0**30], pa.float32()), "b": [2.0**60]})
+    pq.write_table(table, "data.parquet")
+    assert outputs("data.parquet", element_type="int64") == [[2**30, 2**60]]
+
+
+def test_a_workbook_needs_long_integers_as_text():
+    pd.DataFrame({"x": [2**53 + 1]}).to_excel("numbers.xlsx", index=False)
+    assert "store it as text" in refusal("numbers.xlsx", element_type="int64", width=1)
+    assert outputs("numbers.xlsx", element_type="double", width=1) == [[2.0**53]]
+    pd.DataFrame({"x": [str(2**53 + 1)]}).to_excel("texts.xlsx", index=False)
+    assert outputs("texts.xlsx", element_type="int64", width=1) == [[2**53 + 1]]
+
+
+def test_an_unused_column_does_not_turn_thousands_into_a_fraction():
+    data = write("data.csv", 'price,rate,rooms\n"1,250",0.5,"2,3"\n980,0.25,4\n')
+    assert "'1,250' is ambiguous" in refusal(data, "--columns", "price,rate")
+
+
+FRAME = pd.DataFrame({"a": [1.5, -2.0, 0.25], "b": [True, False, True]}, index=[7, 3, 5])
+FRAME_VALUES = [[1.5, 1], [-2, 0], [0.25, 1]]
+
+
+@pytest.mark.parametrize("orient", ["records", "columns", "index", "split"])
+def test_the_json_that_pandas_writes_is_read(orient):
+    FRAME.to_json("data.json", orient=orient)
+    assert outputs("data.json") == FRAME_VALUES
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        (FRAME.to_json(orient="values"), "expected an object for each example"),
+        (FRAME.set_axis([*"pqr"]).to_json(), 'orient="records"'),
+        ('{"a": 1, "b": 2}\n{"a": 1, "a": 3, "b": 2}', "the key 'a' has two values at line 2"),
+        (json.dumps({"a": float("nan"), "b": 1}), "column 'a': the cell is empty"),
+        (json.dumps({"a": float("-inf"), "b": 1}), "found '-Infinity'"),
+    ],
+)
+def test_json_that_cannot_be_read_is_named(text, message):
+    assert message in refusal(write("data.json", text))
+
+
+def test_records_that_share_no_keys_are_refused_at_a_limit():
+    records = "\n".join(json.dumps({str(key): 1}) for key in range(100_000))
+    assert "limit of 10000" in refusal(write("data.jsonl", records))
+
+
+def test_a_dict_of_columns_in_a_file_is_not_silently_one_example():
+    data = write("data.json", json.dumps({"a": [1, 2], "b": [3, 4]}))
+    assert "a single example" in call("run", identity(width="w"), "--data", data).stderr
+
+
+def test_lists_are_read_as_pandas_writes_them_to_csv():
+    matrix = np.array([[1.0, -2.5], [30.0, 4.0]])
+    pd.DataFrame({"x": [matrix, matrix.ravel(), [True, 2.5, 3, 4]]}).to_csv("data.csv")
+    assert outputs("data.csv", width=4) == [[1, -2.5, 30, 4], [1, -2.5, 30, 4], [1, 2.5, 3, 4]]
+
+
+def test_the_columns_of_a_frame_that_was_an_array_are_no_example():
+    pd.DataFrame(FRAME_VALUES).to_csv("data.csv")
+    assert outputs("data.csv") == FRAME_VALUES
+
+
+@pytest.mark.parametrize("unit", ["ms", "us", "ns"])
+def test_a_time_is_no_number(unit):
+    times = np.array(["2024-03-01"], f"datetime64[{unit}]")
+    pd.DataFrame({"x": times}).to_parquet("data.parquet")
+    for data in ("data.parquet", {"x": times}, pd.DataFrame({"x": times})):
+        with pytest.raises(whaam.Error, match="found '2024-03-01"):
+            whaam.predict(identity(width=1), data)
+
+
+def test_parquet_has_decimals_and_categories():
+    prices = [decimal.Decimal("1.250"), decimal.Decimal("-0.050")]
+    pd.DataFrame({"a": prices, "b": pd.Categorical([30, 10])}).to_parquet("data.parquet")
+    assert outputs("data.parquet", element_type="double") == [[1.25, 30], [-0.05, 10]]
+
+
+def write_workbook(cells, **more_sheets):
+    """The sheet with these cells comes last. The others are in the given states."""
+    book = openpyxl.Workbook()
+    for place, value in cells.items():
+        book.active[place] = value
+    for name, state in more_sheets.items():
+        sheet = book.create_sheet(name, 0)
+        sheet.sheet_state = state
+        sheet["A1"] = " " if state == "visible" else "hidden"
+    book.save("data.xlsx")
+    return "data.xlsx"
+
+
+def test_a_far_cell_in_a_workbook_costs_nothing():
+    # The sheet's rectangle has 17 billion cells.
+    data = write_workbook({"B2": "x", "B3": 1.5, "XFD1048576": " "})
+    assert outputs(data, width=1) == [[1.5]]
+
+
+def test_hidden_and_blank_sheets_are_passed_over_with_a_warning():
+    data = write_workbook({"A1": "x", "A2": 1.5}, Old="hidden", Blank="visible")
+    done = call("run", identity(width=1), "--data", data)
+    assert done.stdout == "x,y\n1.5,1.5\n"
+    assert "only the sheet 'Sheet' is read, of 3" in done.stderr
+
+
+def test_a_formula_without_a_result_is_no_empty_cell():
+    data = write_workbook({"A1": "a", "B1": "b", "A2": 1, "B2": "=A2*2"})
+    assert "row 2, column 'b': the formula '=A2*2' has no result" in refusal(data)
+
+
+@pytest.mark.parametrize(
+    ("text", "warning"),
+    [
+        ("Sales,\na,b,c\n1,2,3\n1,2,3", "line 2 is taken for the header"),
+        ("a,,b,c\n1,9,2,3", "a column without a name is left out, though it has '9' in line 2"),
+    ],
+)
+def test_what_is_left_out_is_named(text, warning):
+    assert warning in call("run", identity(width=3), "--data", write("data.csv", text)).stderr
+
+
+def test_a_wide_header_in_another_letter_case_is_read():
+    # Comparing each name with every other would take hours.
+    names = [f"feature {column}" for column in range(50_000)]
+    model = onnx.load(identity(width=len(names)))
+    onnx.helper.set_model_props(model, {"whaam.columns": json.dumps(names)})
+    values = list(range(len(names)))
+    header = [name.upper() for name in reversed(names)]
+    write_table(Path("data.csv"), header, *([value] for value in reversed(values)))
+    assert whaam.predict(model, "data.csv")[0]["y"].tolist() == values

@@ -12,7 +12,7 @@ import json
 import math
 import os
 from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping, Sized
+from collections.abc import Iterable, Iterator, Mapping, Set, Sized
 from typing import Any, Protocol, TypeGuard
 
 from whaam._errors import DataError
@@ -42,9 +42,14 @@ def json_rows(table: Any) -> list[str]:
         cells = {}
         for name, value in row.items():
             try:
-                cells[str(name)] = _cell(value)
+                cell = _cell(value)
             except TypeError as error:
                 raise DataError(f"the data: record {number}, column '{name}': {error}") from None
+            # The reader of JSON would round such an integer, but takes its digits as they are.
+            is_too_wide = isinstance(cell, int) and not -(2**63) <= cell < 2**64
+            cells[str(name)] = str(cell) if is_too_wide else cell
+        if len(cells) < len(row):
+            _check_unique([str(name) for name in row])
         encoded.append(json.dumps(cells))
     return encoded
 
@@ -79,11 +84,15 @@ def _with_undecoded_pictures(data_set: Any) -> Any:
     return data_set
 
 
-def _pandas_rows(frame: Any) -> Iterator[dict[str, Any]]:
-    names = [str(name) for name in frame.columns]
+def _check_unique(names: list[str]) -> None:
     for name, count in Counter(names).items():
         if count > 1:
             raise DataError(f"the data: more than one column is called '{name}'")
+
+
+def _pandas_rows(frame: Any) -> Iterator[dict[str, Any]]:
+    names = [str(name) for name in frame.columns]
+    _check_unique(names)
     # Pandas has several values for a missing cell, and only it knows them all.
     rows = frame.itertuples(index=False, name=None)
     for cells, are_missing in zip(rows, frame.isna().to_numpy(), strict=True):
@@ -99,7 +108,7 @@ def _rows_of_columns(columns: Mapping[str, Any]) -> Iterator[dict[str, Any]]:
         # The values of a DatasetDict are whole data sets.
         if hasattr(column, "column_names"):
             raise DataError(f"the data has the splits {list(columns)}; give one of them")
-        if isinstance(column, str | bytes | Mapping) or not isinstance(column, Sized):
+        if isinstance(column, str | bytes | Mapping | Set) or not isinstance(column, Sized):
             raise DataError(
                 f"the data: column '{name}' is a {type(column).__name__}; expected a list with a "
                 "value for each example. For one example, put its dict in a list"
@@ -113,6 +122,11 @@ def _rows_of_columns(columns: Mapping[str, Any]) -> Iterator[dict[str, Any]]:
 
 def _cell(value: Any) -> Any:
     """``value`` in the types that JSON has."""
+    if type(value).__name__ in ("NAType", "NaTType"):
+        return None
+    # NumPy would give a time in nanoseconds as an ordinary integer.
+    if getattr(getattr(value, "dtype", None), "kind", None) in ("M", "m"):
+        return None if str(value) == "NaT" else str(value)
     if hasattr(value, "tolist"):
         value = value.tolist()
     if isinstance(value, float) and not math.isfinite(value):
@@ -132,7 +146,7 @@ def _cell(value: Any) -> Any:
         return {str(key): _cell(item) for key, item in value.items()}
     if isinstance(value, os.PathLike):
         return os.fspath(value)
-    if isinstance(value, decimal.Decimal | datetime.date | datetime.time):
+    if isinstance(value, decimal.Decimal | datetime.date | datetime.time | datetime.timedelta):
         return str(value)
     raise TypeError(
         f"found a {type(value).__name__}; expected a number, a text, a list, an image or its path"

@@ -27,7 +27,7 @@ use std::io;
 pub use archive::{npz, safetensors};
 pub use column::{Array, BatchOptions, Column, Sequences};
 pub use order::{Order, mix, prefetched, shuffled};
-pub use table::Table;
+pub use table::{MarkEvidence, Marker, Number, NumberOptions, Table, is_missing, is_wide_integer};
 use unicode_normalization::UnicodeNormalization;
 use whaam_ir::{Error, error};
 

@@ -64,6 +64,14 @@ fn what_cannot_be_read_is_named() {
         ),
         ("\n\"1,234\",2,0", "'1,234' is ambiguous"),
         ("\n1.234,\"2,5\",0", "'1.234' is ambiguous"),
+        ("\n\"1,234\",0.5,\"2,5\"", "'1,234' is ambiguous"),
+        ("\n\"1,234\",2,\"2,5\"", "'1,234' is ambiguous"),
+        ("\n1.234,2,\"2,5\"", "'1.234' is ambiguous"),
+        ("\n1,2,a\n\u{feff}größe,net weight,label\n1,2,a", "line 3 repeats the header"),
+        ("\n[0.1 ... 0.9],2,a", "cut short"),
+        ("\n\"[1,,2]\",2,a", "expected a list of numbers"),
+        ("\n\"[1,5 2,5]\",2,a", "expected a list of numbers"),
+        ("\n[1 2]],2,a", "expected a list of numbers"),
         ("\n1 23,2,0", "found '1 23'"),
         ("\n1,2,0\n1,2,0\n1,2", "line 4 has 2 cells, but the header has 3"),
         ("\n1,2,0\n1,2,1\n1,2,n/a", "line 4, column 'label'"),
@@ -76,14 +84,30 @@ fn what_cannot_be_read_is_named() {
             read(format!("größe,net weight,label{rows}").as_bytes(), None).unwrap_err().to_string();
         assert!(message.contains(expected), "{message}");
     }
-    let whole_files: [(&[u8], _); 4] = [
+    let whole_files: [(&[u8], _); 6] = [
         (b"", "empty"),
         (b"1,2\n3,4", "header"),
+        (b"1.5,NA\n3,4", "expected a header row"),
+        (b"5.1,3.5,setosa\n4.9,3.0,setosa", "expected a header row"),
         (b"gr\xf6\xdfe\n1", "encoding"),
         (b"a,b\n1,2", "no column"),
     ];
     for (bytes, expected) in whole_files {
         assert!(read(bytes, None).unwrap_err().to_string().contains(expected));
+    }
+}
+
+#[test]
+fn a_decimal_mark_is_settled_by_a_column_itself_and_then_by_those_read_with_it() {
+    let cases = [
+        ("1,250;0,5;a", [1.25, 0.5]),
+        ("1.250;0.5;2,3", [1.25, 0.5]),
+        ("1,250;0.5;a\n2,5;1;a", [1.25, 0.5]),
+        ("1,250;0,5;0.5", [1.25, 0.5]),
+    ];
+    for (rows, expected) in cases {
+        let text = format!("größe;net weight;label\n{rows}");
+        assert_eq!(read(text.as_bytes(), None).unwrap().features[..2], expected, "{rows}");
     }
 }
 

@@ -7,7 +7,7 @@ use whaam_ir::{DType, Result, Tensor};
 use super::records::{RecordWriter, Records};
 use super::{Array, BatchOptions, Column};
 
-/// A column with one record for each row: a string, or the bytes of the row's numbers.
+/// A column with one record for each row: its strings with NULs between them, or the bytes of its numbers.
 pub(crate) struct StoredColumn {
     pub dtype: DType,
     /// The shape of the largest row.
@@ -21,9 +21,9 @@ impl StoredColumn {
     fn take_texts(&self, rows: &[usize]) -> Result<Tensor> {
         let mut texts = Vec::with_capacity(rows.len());
         for &row in rows {
-            texts.push(self.records.text(row)?);
+            texts.extend(self.records.text(row)?.split('\0').map(String::from));
         }
-        Tensor::from_texts(&[rows.len()], texts)
+        Tensor::from_texts(&[&[rows.len()], &self.row_shape[..]].concat(), texts)
     }
 
     /// A tensor with room for `records`, which holds only padding so far.

@@ -39,7 +39,9 @@ pub(super) fn read(source: &mut dyn Read, encoding: Option<&str>) -> Result<Tabl
     let mut record = ByteRecord::new();
     while reader.read_byte_record(&mut record).map_err(|why| unreadable(why.into()))? {
         let bytes = record.as_slice();
-        if bytes == SENTINEL_RECORD {
+        // A line of spaces is no row, whereas `,,` and `""` are rows of empty cells.
+        let is_spacing = record.len() == 1 && !bytes.is_empty() && bytes.trim_ascii().is_empty();
+        if bytes == SENTINEL_RECORD || is_spacing {
             continue;
         }
 
@@ -65,7 +67,7 @@ pub(super) fn read(source: &mut dyn Read, encoding: Option<&str>) -> Result<Tabl
             "{multiline_rows} rows have a quoted cell of several lines, first at line {first}"
         ));
     }
-    table.finish_grid()
+    table.finish_delimited()
 }
 
 /// Transcodes `source` from the named `encoding`, or from the one that its byte-order mark names.

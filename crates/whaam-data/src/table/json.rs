@@ -4,15 +4,20 @@
 //! key has an empty cell there.
 
 use std::collections::{BTreeMap, HashMap};
-use std::io::{BufReader, Read};
+use std::io::Read;
 
 use base64::Engine;
 use base64::engine::general_purpose::STANDARD;
-use serde_json::{Deserializer, Map, Value};
-use whaam_ir::{Result, bail, ensure, error};
+use serde_json::{Map, Value};
+use whaam_ir::{Result, ensure};
 
 use super::embedded::EmbeddedFile;
-use super::{Table, TableBuilder};
+use super::json_text::{self, Records};
+use super::{Table, TableBuilder, orients};
+
+/// Each row has a cell for every key so far, so records that all have keys of their own would take
+/// quadratic room. Beyond this many columns, the fullest record must have a hundredth of them.
+const MOST_SPARSE_COLUMNS: usize = 10_000;
 
 /// The text of the cell that holds `value`. Lists and objects stay JSON.
 pub(super) fn cell_text(value: Value) -> String {
@@ -52,6 +57,8 @@ pub(super) struct JsonRows {
     column_of_key: HashMap<String, usize>,
     /// The number of objects so far, blank ones included. Messages name a row by it.
     count: usize,
+    /// The most keys in one object.
+    most_keys: usize,
 }
 
 impl JsonRows {
@@ -61,12 +68,19 @@ impl JsonRows {
             header: Vec::new(),
             column_of_key: HashMap::new(),
             count: 0,
+            most_keys: 0,
         }
     }
 
     /// Adds a row, and a column for each key that is new.
     pub fn push(&mut self, fields: Map<String, Value>) -> Result<()> {
         self.count += 1;
+        self.most_keys = self.most_keys.max(fields.len());
+        ensure!(
+            self.header.len() <= MOST_SPARSE_COLUMNS.max(100 * self.most_keys),
+            Data,
+            "the records share few keys, and have more different ones than the limit of {MOST_SPARSE_COLUMNS}"
+        );
         let mut cells = vec![String::new(); self.header.len()];
         let mut contents = BTreeMap::new();
         for (key, value) in fields {
@@ -114,22 +128,20 @@ impl JsonRows {
 
 /// Reads a stream of JSON values, each of which is one row or a list of rows.
 pub(super) fn read(source: &mut dyn Read) -> Result<Table> {
+    let mut values = json_text::records(source).peekable();
+    let first = match values.next() {
+        Some(Ok(Records::One(object))) if values.peek().is_none() => return orients::read(object),
+        first => first,
+    };
     let mut table = JsonRows::new();
-    for value in Deserializer::from_reader(BufReader::new(source)).into_iter() {
-        let value = value.map_err(|why| error!(Data, "it is not JSON in UTF-8: {why}"))?;
-        let records = match value {
-            Value::Array(records) => records,
-            record => vec![record],
-        };
-        for record in records {
-            let Value::Object(fields) = record else {
-                let number = table.count + 1;
-                bail!(
-                    Data,
-                    "record {number} is no object; expected one such as {{\"text\": \"...\"}}"
-                )
-            };
-            table.push(fields)?;
+    for value in first.into_iter().chain(values) {
+        match value? {
+            Records::One(record) => table.push(record)?,
+            Records::List(records) => {
+                for record in records {
+                    table.push(record)?;
+                }
+            }
         }
     }
     table.finish()

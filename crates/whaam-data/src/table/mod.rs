@@ -9,8 +9,14 @@ mod delimited;
 mod embedded;
 #[cfg(feature = "excel")]
 mod excel;
+mod gaps;
+mod grid;
+mod header;
 mod json;
+mod json_text;
+mod list;
 mod number;
+mod orients;
 #[cfg(feature = "parquet")]
 mod parquet;
 mod rows;
@@ -24,10 +30,13 @@ use std::path::Path;
 use serde_json::{Map, Value};
 use whaam_ir::{Error, Result, bail, error};
 
-use self::number::DecimalMark;
+pub use self::columns::NumberOptions;
+pub use self::gaps::{Marker, is_missing};
+use self::header::Header;
+pub use self::number::{MarkEvidence, Number, is_wide_integer};
 pub(crate) use self::rows::TableBuilder;
 use crate::column::records::Records;
-use crate::{composed, unreadable};
+use crate::unreadable;
 
 /// Stands before each cell of a stored row. No cell may hold it.
 const SEPARATOR: char = '\0';
@@ -36,16 +45,29 @@ const SEPARATOR: char = '\0';
 ///
 /// Each row remembers its *place*: where the user finds it in the file, such as a line's number.
 pub struct Table {
-    header: Vec<String>,
+    header: Header,
     /// One for each row: its place, and then its cells.
     records: Records,
+    /// One for each row that was set aside since all its cells are empty.
+    blank_rows: Records,
     /// The files that cells hold, by column, with a record for each row.
     files: BTreeMap<usize, Records>,
     /// The record of the first row. Any title and the header come before it.
     first_record: usize,
     /// What messages put before a place: "line", "row", "record" or "image".
     place_name: &'static str,
-    decimal_mark: DecimalMark,
+    /// Whether the file is a grid of cells, and not a list of records.
+    is_grid: bool,
+    /// For each column of a grid, what its numbers show of the decimal mark.
+    marks: Vec<MarkEvidence>,
+    /// Whether any column shows a decimal comma.
+    has_decimal_commas: bool,
+    /// Whether the format stores every number as a float64.
+    rounds_long_integers: bool,
+    /// See [`Table::class_names`].
+    class_names: BTreeMap<usize, Vec<String>>,
+    /// See [`Table::caution`].
+    cautions: BTreeMap<usize, String>,
     /// What the user should know about how it was read.
     pub notes: Vec<String>,
 }
@@ -64,14 +86,17 @@ impl Table {
                 bail!(Unsupported, "it needs the crate's feature 'excel'")
             }
             #[cfg(feature = "parquet")]
-            "parquet" => parquet::read(file),
+            "parquet" | "pq" => parquet::read(file),
             #[cfg(not(feature = "parquet"))]
-            "parquet" => bail!(Unsupported, "it needs the crate's feature 'parquet'"),
+            "parquet" | "pq" => bail!(Unsupported, "it needs the crate's feature 'parquet'"),
             "json" | "jsonl" | "ndjson" => {
                 json::read(&mut delimited::to_utf8(&mut file, encoding)?)
             }
             "npy" => bail!(Data, ".npy files are not supported; write an .npz with numpy.savez"),
-            "gz" | "zip" => bail!(Data, "it is compressed; unpack it first"),
+            "arrow" | "feather" | "pkl" | "pickle" | "rds" | "rdata" | "h5" | "hdf5" => {
+                bail!(Data, "this format is not supported; save the table as Parquet or CSV")
+            }
+            "gz" | "zip" | "bz2" | "xz" | "zst" => bail!(Data, "it is compressed; unpack it first"),
             _ => delimited::read(&mut file, encoding),
         }
     }
@@ -136,8 +161,8 @@ impl Table {
         let mut parts = record.split(SEPARATOR);
         let place = parts.next().unwrap_or_default();
         let mut cells: Vec<_> = parts.collect();
-        if cells.len() < self.header.len() {
-            cells.resize(self.header.len(), "");
+        if cells.len() < self.header.names.len() {
+            cells.resize(self.header.names.len(), "");
         }
         (place, cells)
     }
@@ -147,57 +172,20 @@ impl Table {
         self.with_row(row, |place, _| Ok(format!("{} {place}", self.place_name)))
     }
 
-    /// The positions of the columns. One without a name, such as a row number, is left out.
-    pub fn named_columns(&self) -> Vec<usize> {
-        self.columns_where(&|name| !name.is_empty())
+    /// The names that the file gives to the classes 0, 1 and so on in `column`.
+    pub fn class_names(&self, column: usize) -> Option<&[String]> {
+        self.class_names.get(&column).map(Vec::as_slice)
     }
 
-    /// Whether a column has this name, whatever its letter case and spacing.
-    pub fn has(&self, name: &str) -> bool {
-        self.header.iter().any(|candidate| is_same_name(candidate, name))
-    }
-
-    /// The position of the column called `name`. If none is spelled just so, letter case and spacing
-    /// do not count.
-    pub fn column(&self, name: &str) -> Result<usize> {
-        let mut matches = self.columns_where(&|candidate| candidate == name);
-        if matches.is_empty() {
-            matches = self.columns_where(&|candidate| is_same_name(candidate, name));
-        }
-        match matches[..] {
-            [column] => Ok(column),
-            [] => bail!(
-                Data,
-                "there is no column '{name}'; found {}",
-                self.list_names(&self.named_columns())
-            ),
-            _ => bail!(Data, "more than one column is called '{name}'"),
-        }
-    }
-
-    fn columns_where(&self, accepts_name: &dyn Fn(&str) -> bool) -> Vec<usize> {
-        (0..self.header.len()).filter(|&column| accepts_name(&self.header[column])).collect()
-    }
-
-    /// The names of `columns` for a message. Of a long list, only the start and the end are shown.
-    pub fn list_names(&self, columns: &[usize]) -> String {
-        const FIRST_SHOWN: usize = 8;
-        const LAST_SHOWN: usize = 3;
-        let names: Vec<_> = columns.iter().map(|&column| self.name(column)).collect();
-        if names.len() <= FIRST_SHOWN + 1 + LAST_SHOWN {
-            return names.join(", ");
-        }
-        [&names[..FIRST_SHOWN], &["..."], &names[names.len() - LAST_SHOWN..]].concat().join(", ")
-    }
-
-    /// The name of the column at `position`.
-    pub fn name(&self, position: usize) -> &str {
-        &self.header[position]
+    /// What the user should know before relying on `column`.
+    pub fn caution(&self, column: usize) -> Option<String> {
+        let caution = self.cautions.get(&column)?;
+        Some(format!("column '{}': {caution}", self.name(column)))
     }
 
     /// An error about the cell in `column` of the row at `place`.
     pub fn bad_cell(&self, place: &str, column: usize, why: impl Display) -> Error {
-        error!(Data, "{} {place}, column '{}': {why}", self.place_name, self.header[column])
+        error!(Data, "{} {place}, column '{}': {why}", self.place_name, self.name(column))
     }
 
     /// One of a row's `cells`, which must not be blank.
@@ -208,12 +196,4 @@ impl Table {
         }
         Ok(cell)
     }
-}
-
-/// Whether two names differ only in letter case, spacing or how accents are encoded.
-fn is_same_name(first: &str, second: &str) -> bool {
-    let words = |name: &str| -> Vec<String> {
-        composed(name).split_whitespace().map(str::to_lowercase).collect()
-    };
-    words(first) == words(second)
 }

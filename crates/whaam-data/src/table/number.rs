@@ -1,7 +1,7 @@
 //! Numbers as spreadsheets write them in different countries: `1234.5`, `1234,5`, `1,234.5`,
 //! `1.234,5` or `1 234,5`.
 //!
-//! A cell such as `1,234` could be two different numbers. It is read only if other cells of its table
+//! A cell such as `1,234` could be two different numbers. It is read only if the cells that are read with it
 //! settle what a comma means, and is otherwise an error. Nothing is guessed.
 
 /// Typeset tables have this in place of a hyphen.
@@ -10,7 +10,7 @@ const MINUS_SIGN: char = '\u{2212}';
 const THOUSANDS_SEPARATORS: [char; 5] = [' ', '\u{a0}', '\u{202f}', ',', '.'];
 
 /// From here on, a float64 no longer has a value for each integer.
-const FIRST_LONG_INTEGER: u64 = 1 << f64::MANTISSA_DIGITS;
+pub(super) const FIRST_LONG_INTEGER: u64 = 1 << f64::MANTISSA_DIGITS;
 
 /// A number in a cell.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -48,17 +48,67 @@ impl Number {
     }
 }
 
+/// Whether `cell` is an integer that neither int64 nor uint64 holds.
+pub fn is_wide_integer(cell: &str) -> bool {
+    let digits = cell.strip_prefix('-').unwrap_or(cell);
+    let is_integer = !digits.is_empty() && digits.bytes().all(|byte| byte.is_ascii_digit());
+    is_integer && cell.parse::<i64>().is_err() && cell.parse::<u64>().is_err()
+}
+
+/// The text of a cell that holds the float `value`. Where its digits alone would pass for an exact
+/// integer, it has an exponent.
+#[cfg(any(feature = "excel", feature = "parquet"))]
+pub(super) fn float_text(value: f64) -> String {
+    if value.abs() >= FIRST_LONG_INTEGER as f64 { format!("{value:e}") } else { value.to_string() }
+}
+
+/// What some cells prove about the decimal mark. `2,5` and `0.125` are proof, and `1,250` is none.
+#[derive(Clone, Copy, Default)]
+pub struct MarkEvidence {
+    /// Whether one of them can only be a number with a decimal comma.
+    pub has_comma: bool,
+    has_point: bool,
+}
+
+impl MarkEvidence {
+    pub(super) fn add(&mut self, cell: &str) {
+        match cell.rfind([',', '.']).map(|position| &cell[position..=position]) {
+            Some(",") if !self.has_comma => self.has_comma = proves_mark(cell, ','),
+            Some(".") if !self.has_point => self.has_point = proves_mark(cell, '.'),
+            _ => {}
+        }
+    }
+
+    /// The evidence of both.
+    pub fn or(self, other: Self) -> Self {
+        Self {
+            has_comma: self.has_comma || other.has_comma,
+            has_point: self.has_point || other.has_point,
+        }
+    }
+}
+
 /// The character between a number's whole part and its fraction.
 #[derive(Clone, Copy, PartialEq)]
 pub(super) enum DecimalMark {
     Point,
     Comma,
+    /// The table has signs of both, so that neither `1,234` nor `1.234` can be read.
+    Unsettled,
 }
 
 impl DecimalMark {
-    /// A comma, if any of `cells` can only be a number with a decimal comma.
-    pub fn detect(cells: &[&str]) -> Self {
-        if cells.iter().any(|cell| proves_decimal_comma(cell)) { Self::Comma } else { Self::Point }
+    /// The mark of a column. Its own cells decide, or else those of all the columns `in_use`. A
+    /// comma in an unused column, where it may well separate the items of a list, can only raise doubt.
+    pub fn settle(column: MarkEvidence, in_use: MarkEvidence, is_any_comma: bool) -> Self {
+        let evidence = if column.has_comma || column.has_point { column } else { in_use };
+        if evidence.has_comma {
+            if evidence.has_point { Self::Unsettled } else { Self::Comma }
+        } else if is_any_comma && !evidence.has_point {
+            Self::Unsettled
+        } else {
+            Self::Point
+        }
     }
 
     /// Whether `cell` is a number under either mark.
@@ -69,7 +119,7 @@ impl DecimalMark {
     /// The number in `cell`, or what is wrong with it. `true` and `false` count as 1 and 0.
     pub fn read(self, cell: &str) -> Result<Number, String> {
         if let Some(number) = parse_plain(cell) {
-            if self == Self::Comma && may_separate_thousands(cell, '.') {
+            if self != Self::Point && may_separate_thousands(cell, '.') {
                 return Err(format!(
                     "'{cell}' is ambiguous beside decimal commas; remove any thousands separators"
                 ));
@@ -79,11 +129,15 @@ impl DecimalMark {
 
         if cell.is_empty() {
             Err("the cell is empty; expected a number".into())
+        } else if cell.starts_with('=') {
+            Err(format!(
+                "the formula '{cell}' has no result; save the file from a spreadsheet program"
+            ))
         } else if cell.eq_ignore_ascii_case("true") {
             Ok(Number::Float(1.0))
         } else if cell.eq_ignore_ascii_case("false") {
             Ok(Number::Float(0.0))
-        } else if self == Self::Point && may_separate_thousands(cell, ',') {
+        } else if self != Self::Comma && may_separate_thousands(cell, ',') {
             Err(format!(
                 "'{cell}' is ambiguous; write it with a decimal point and no thousands separators"
             ))
@@ -93,10 +147,9 @@ impl DecimalMark {
     }
 }
 
-fn proves_decimal_comma(cell: &str) -> bool {
-    // `None` compares as less than any position.
-    let is_comma_last = cell.rfind(',') > cell.rfind('.');
-    is_comma_last && parse_localized(cell).is_some() && !may_separate_thousands(cell, ',')
+/// Whether the `mark` that comes last in `cell` can only be a decimal one.
+fn proves_mark(cell: &str, mark: char) -> bool {
+    parse_localized(cell).is_some() && !may_separate_thousands(cell, mark)
 }
 
 /// A finite number as a program writes it, such as `-1.5e3`.

@@ -4,13 +4,19 @@
 use std::fs::File;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 
+use parquet::basic::LogicalType;
 use parquet::errors::ParquetError;
+use parquet::file::metadata::FileMetaData;
 use parquet::file::reader::{FileReader, SerializedFileReader};
 use parquet::record::Field;
+use parquet::schema::types::Type;
+use serde::Deserialize;
+use serde_json::Value;
 use whaam_ir::{Error, Result, bail, error};
 
 use super::embedded::EmbeddedFile;
-use super::{Table, TableBuilder, json};
+use super::number::float_text;
+use super::{Table, TableBuilder, json, json_text};
 
 /// How many rows the library decodes at once. Its default of 1,024 is too many pictures to hold.
 const ROWS_AT_ONCE: usize = 64;
@@ -36,7 +42,7 @@ fn read_rows(file: File) -> Result<Table> {
         let mut files = Vec::new();
         for (column, (_, field)) in row.get_column_iter().enumerate() {
             let Some(file) = as_file(field) else {
-                cells.push(cell_text(field));
+                cells.push(cell_text(as_time(&columns[column], field).as_ref().unwrap_or(field)));
                 continue;
             };
             cells.push(file.path.to_string());
@@ -46,7 +52,9 @@ fn read_rows(file: File) -> Result<Table> {
         }
         table.push_with_files(&number, &cells, &files)?;
     }
-    table.finish_with_header(header)
+    let mut table = table.finish_with_header(header)?;
+    read_metadata(reader.metadata().file_metadata(), &mut table)?;
+    Ok(table)
 }
 
 fn damaged(why: ParquetError) -> Error {
@@ -94,10 +102,75 @@ fn as_file(field: &Field) -> Option<FileCell<'_>> {
 
 fn cell_text(field: &Field) -> String {
     match field {
-        // Going through JSON would turn a NaN into an empty cell.
+        // Its shortest digits would spell another integer.
+        Field::Float(number) if number.abs() >= (1 << f32::MANTISSA_DIGITS) as f32 => {
+            float_text((*number).into())
+        }
+        // Going through JSON would turn a NaN or an infinity into an empty cell.
         Field::Float(number) => number.to_string(),
-        Field::Double(number) => number.to_string(),
+        Field::Double(number) => float_text(*number),
+        Field::Float16(number) => number.to_f64().to_string(),
         Field::Bytes(bytes) => String::from_utf8_lossy(bytes.data()).into_owned(),
-        other => json::cell_text(other.to_json_value()),
+        // The library ends a whole decimal with a point.
+        Field::Decimal(_) => json::cell_text(field.to_json_value()).trim_end_matches('.').into(),
+        other => json::cell_text(to_json(other)),
     }
+}
+
+/// Like the library's conversion, but a list's decimals stay numbers and its infinities do not
+/// become gaps.
+fn to_json(field: &Field) -> Value {
+    let is_infinite = match field {
+        Field::ListInternal(list) => return list.elements().iter().map(to_json).collect(),
+        Field::Decimal(_) => {
+            return cell_text(field).parse().unwrap_or_else(|_| field.to_json_value());
+        }
+        Field::Float16(number) => number.is_infinite(),
+        Field::Float(number) => number.is_infinite(),
+        Field::Double(number) => number.is_infinite(),
+        _ => false,
+    };
+    if is_infinite { cell_text(field).into() } else { field.to_json_value() }
+}
+
+/// The library gives a time in nanoseconds as an ordinary integer. This gives it as a time.
+fn as_time(column: &Type, field: &Field) -> Option<Field> {
+    let &Field::Long(nanoseconds) = field else { return None };
+    let microseconds = nanoseconds.div_euclid(1000);
+    match column.get_basic_info().logical_type_ref()? {
+        LogicalType::Timestamp { .. } => Some(Field::TimestampMicros(microseconds)),
+        LogicalType::Time { .. } => Some(Field::TimeMicros(microseconds)),
+        _ => None,
+    }
+}
+
+/// Reads what pandas and Hugging Face's `datasets` say of the columns.
+fn read_metadata(metadata: &FileMetaData, table: &mut Table) -> Result<()> {
+    let entry = |key: &str| -> Result<Value> {
+        let mut entries = metadata.key_value_metadata().into_iter().flatten();
+        match entries.find(|entry| entry.key == key).and_then(|entry| entry.value.as_ref()) {
+            Some(text) => json_text::value(text)
+                .map_err(|why| error!(Data, "its metadata '{key}' is not JSON: {why}")),
+            None => Ok(Value::Null),
+        }
+    };
+
+    let pandas = entry("pandas")?;
+    // An index that only counts the rows is described by an object, and has no column.
+    for name in pandas["index_columns"].as_array().into_iter().flatten().filter_map(Value::as_str) {
+        table.header.declare_index(name);
+    }
+
+    let datasets = entry("huggingface")?;
+    for (name, feature) in datasets["info"]["features"].as_object().into_iter().flatten() {
+        // A column of lists describes its items.
+        let item = feature.get("feature").or(feature.get(0)).unwrap_or(feature);
+        if item["_type"] == "ClassLabel"
+            && let Ok(column) = table.column(name)
+            && let Ok(names) = Vec::deserialize(&item["names"])
+        {
+            table.class_names.insert(column, names);
+        }
+    }
+    Ok(())
 }

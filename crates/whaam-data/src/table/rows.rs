@@ -1,7 +1,6 @@
 //! Collects the rows that a format's reader finds, and makes a [`Table`] of them.
 //!
-//! Some formats name their columns. CSV files and worksheets are only grids of cells, often with a
-//! title above the data, so for those the header row has to be found.
+//! Blank rows are set aside. They are no examples, unless the model fills in every missing value.
 
 use std::collections::BTreeMap;
 use std::fmt::Display;
@@ -9,7 +8,7 @@ use std::fmt::Display;
 use whaam_ir::{Result, ensure};
 
 use super::embedded::{EmbeddedFile, FileWriter};
-use super::number::DecimalMark;
+use super::header::Header;
 use super::{SEPARATOR, Table};
 use crate::column::records::RecordWriter;
 
@@ -19,6 +18,7 @@ pub(super) const SAMPLED_ROWS: usize = 100;
 /// A table that is being read.
 pub(crate) struct TableBuilder {
     writer: RecordWriter,
+    blank_rows: RecordWriter,
     files: FileWriter,
     row_count: usize,
     /// See [`Table::place_name`].
@@ -32,6 +32,7 @@ impl TableBuilder {
     pub fn new(place_name: &'static str) -> Self {
         Self {
             writer: RecordWriter::default(),
+            blank_rows: RecordWriter::default(),
             files: FileWriter::default(),
             row_count: 0,
             place_name,
@@ -39,7 +40,7 @@ impl TableBuilder {
         }
     }
 
-    /// Adds a row, unless it is blank. `place` says where the user finds it, such as a line's number.
+    /// Adds a row. `place` says where the user finds it, such as a line's number.
     pub fn push(&mut self, place: &dyn Display, cells: &[impl AsRef<str>]) -> Result<()> {
         self.push_with_files(place, cells, &[])
     }
@@ -62,7 +63,8 @@ impl TableBuilder {
             record.push_str(cell);
         }
         if is_blank {
-            return Ok(());
+            let next_record = self.row_count.to_ne_bytes();
+            return self.blank_rows.push(&[&next_record, place.to_string().as_bytes()].concat());
         }
         for file in files {
             self.files.push(self.row_count, file)?;
@@ -74,37 +76,89 @@ impl TableBuilder {
     /// Finishes the table of a format that names its columns.
     pub fn finish_with_header(self, header: Vec<String>) -> Result<Table> {
         let records = self.writer.finish()?;
-        ensure!(records.count > 0, Data, "the table is empty");
+        let blank_rows = self.blank_rows.finish()?;
+        ensure!(records.count + blank_rows.count > 0, Data, "the table is empty");
         Ok(Table {
-            header,
+            header: Header::new(header),
             records,
+            blank_rows,
             files: self.files.finish()?,
             first_record: 0,
             place_name: self.place_name,
-            decimal_mark: DecimalMark::Point,
+            is_grid: false,
+            marks: Vec::new(),
+            has_decimal_commas: false,
+            rounds_long_integers: false,
+            class_names: BTreeMap::new(),
+            cautions: BTreeMap::new(),
             notes: self.notes,
         })
     }
+}
 
-    /// Finishes a grid of cells, in which one of the first rows is the header.
-    pub(super) fn finish_grid(self) -> Result<Table> {
-        let mut table = self.finish_with_header(Vec::new())?;
-        let header_row = find_header_row(&table)?;
-        table.header = read_header(&table, header_row)?;
-        table.first_record = header_row + 1;
-        ensure!(table.count() > 0, Data, "the table has a header but no rows");
+/// A row whose cells are all empty.
+struct BlankRow {
+    /// The position among the records of the next row that is not blank.
+    next_record: usize,
+    place: String,
+}
 
-        for row in 0..table.count() {
-            let record = table.record(row)?;
-            let parts: Vec<_> = record.split(SEPARATOR).map(str::trim).collect();
-            let cells = &parts[1..];
-            check_width(&table, parts[0], cells)?;
-            // One number that must have a decimal comma settles it for the whole table.
-            if table.decimal_mark == DecimalMark::Point {
-                table.decimal_mark = DecimalMark::detect(cells);
-            }
+impl Table {
+    fn blank_row(&self, position: usize) -> Result<BlankRow> {
+        let record = self.blank_rows.get(position)?;
+        let (next_record, place) = record.split_at(size_of::<usize>());
+        Ok(BlankRow {
+            next_record: bytemuck::pod_read_unaligned(next_record),
+            place: String::from_utf8_lossy(place).into_owned(),
+        })
+    }
+
+    /// Says that blank rows are skipped, where that could surprise: in a grid they are only spacing.
+    pub fn skipped_rows_warning(&self) -> Result<Option<String>> {
+        if self.is_grid || self.blank_rows.count == 0 {
+            return Ok(None);
         }
-        Ok(table)
+        Ok(Some(format!(
+            "{} rows are skipped since all their cells are empty, first {} {}",
+            self.blank_rows.count,
+            self.place_name,
+            self.blank_row(0)?.place
+        )))
+    }
+
+    /// The same table with its blank rows as rows, if it has any. The files in cells are left out.
+    pub fn with_blank_rows(&self) -> Result<Option<Self>> {
+        if self.blank_rows.count == 0 {
+            return Ok(None);
+        }
+        let mut writer = RecordWriter::default();
+        let mut next_record = self.first_record;
+        for position in 0..self.blank_rows.count {
+            let blank = self.blank_row(position)?;
+            if blank.next_record < self.first_record {
+                continue;
+            }
+            for record in next_record..blank.next_record {
+                writer.push(&self.records.get(record)?)?;
+            }
+            next_record = blank.next_record;
+            writer.push(blank.place.as_bytes())?;
+        }
+        for record in next_record..self.records.count {
+            writer.push(&self.records.get(record)?)?;
+        }
+        Ok(Some(Self {
+            header: self.header.clone(),
+            records: writer.finish()?,
+            blank_rows: RecordWriter::default().finish()?,
+            files: BTreeMap::new(),
+            first_record: 0,
+            marks: self.marks.clone(),
+            class_names: self.class_names.clone(),
+            cautions: self.cautions.clone(),
+            notes: self.notes.clone(),
+            ..*self
+        }))
     }
 }
 
@@ -130,44 +184,4 @@ impl Mode {
         }
         mode
     }
-}
-
-/// A title fills far fewer cells than the rows below it. So the header is the first row that fills
-/// more than half as many as most rows do.
-fn find_header_row(grid: &Table) -> Result<usize> {
-    let count_filled = |cells: &[&str]| cells.iter().filter(|cell| !cell.trim().is_empty()).count();
-    let mut filled_counts = Vec::new();
-    for row in 0..grid.count().min(SAMPLED_ROWS) {
-        filled_counts.push(grid.with_row(row, |_, cells| Ok(count_filled(cells)))?);
-    }
-    let usual = Mode::of(&filled_counts).value;
-    Ok(filled_counts.iter().position(|filled| 2 * filled > usual).unwrap_or(0))
-}
-
-fn read_header(grid: &Table, row: usize) -> Result<Vec<String>> {
-    grid.with_row(row, |place, cells| {
-        let names: Vec<_> = cells.iter().map(|cell| cell.trim().to_string()).collect();
-        ensure!(
-            names.iter().any(|name| !name.is_empty() && !DecimalMark::is_number(name)),
-            Data,
-            "{} {place} holds only numbers; expected a header row that names the columns",
-            grid.place_name
-        );
-        Ok(names)
-    })
-}
-
-/// A row may be longer or shorter than the header, as long as only empty cells stick out.
-fn check_width(table: &Table, place: &str, cells: &[&str]) -> Result<()> {
-    let found = cells.len();
-    let expected = table.header.len();
-    let has_extra_values = cells.iter().skip(expected).any(|cell| !cell.is_empty());
-    let lacks_named_columns = table.header.iter().skip(found).any(|name| !name.is_empty());
-    ensure!(
-        !has_extra_values && !lacks_named_columns,
-        Data,
-        "{} {place} has {found} cells, but the header has {expected}",
-        table.place_name
-    );
-    Ok(())
 }

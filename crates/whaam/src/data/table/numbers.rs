@@ -3,6 +3,7 @@
 //! The columns are dealt out to the inputs in order: an input of `[batch, 8, 8]` takes the next 64.
 //! A cell may also hold a whole list, such as `[1, 2, 3]`.
 
+use whaam_data::NumberOptions;
 use whaam_ir::{DType, Port, bail, ensure, error};
 
 use crate::data::table::Encoder;
@@ -77,7 +78,14 @@ impl Encoder<'_> {
             _ => {
                 // Only an input of open length can take lists of different lengths.
                 let padding = if row_shape.is_none() { Some(0.0) } else { None };
-                table.numbers(columns, padding)?
+                table.numbers_with(
+                    columns,
+                    NumberOptions {
+                        padding,
+                        dtype: Some(port.ty.dtype),
+                        ..NumberOptions::default()
+                    },
+                )?
             }
         };
         // Rows of the wrong size keep their own shape, which the error then shows.

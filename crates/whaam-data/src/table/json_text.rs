@@ -1,0 +1,132 @@
+//! Reads the records in JSON text, without what a JSON parser would lose or refuse.
+//!
+//! A parser keeps only the last of two equal keys, rounds an integer beyond 64 bits, and refuses the
+//! `NaN` that Python's `json` writes for a missing value.
+
+use std::fmt;
+use std::io::{self, BufRead, BufReader, Cursor, Read};
+
+use serde::de::{self, Deserialize, Deserializer, MapAccess, SeqAccess, Visitor};
+use serde_json::{Map, Value};
+use whaam_ir::{Result, error};
+
+/// A value at the top of the text.
+pub(super) enum Records {
+    One(Map<String, Value>),
+    List(Vec<Map<String, Value>>),
+}
+
+/// The values in `source`, which follow one another as in JSON Lines.
+pub(super) fn records(source: &mut dyn Read) -> impl Iterator<Item = Result<Records>> {
+    let lines = StandardJson { source: BufReader::new(source), line: Cursor::default() };
+    let values = serde_json::Deserializer::from_reader(BufReader::new(lines)).into_iter();
+    values.map(|value| {
+        value.map_err(|why| {
+            if why.is_data() {
+                error!(Data, "{why}")
+            } else {
+                error!(Data, "it is not JSON in UTF-8: {why}")
+            }
+        })
+    })
+}
+
+/// The one value in `text`.
+#[cfg(feature = "parquet")]
+pub(super) fn value(text: &str) -> serde_json::Result<Value> {
+    serde_json::from_slice(&respelled(text.as_bytes()))
+}
+
+impl<'de> Deserialize<'de> for Records {
+    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        deserializer.deserialize_any(RecordsVisitor)
+    }
+}
+
+struct RecordsVisitor;
+
+impl<'de> Visitor<'de> for RecordsVisitor {
+    type Value = Records;
+
+    fn expecting(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(r#"an object for each example, such as {"text": "..."}"#)
+    }
+
+    fn visit_map<A: MapAccess<'de>>(self, mut entries: A) -> Result<Records, A::Error> {
+        let mut record = Map::new();
+        while let Some((key, value)) = entries.next_entry::<String, Value>()? {
+            if record.get(&key).is_some_and(|earlier| *earlier != value) {
+                return Err(de::Error::custom(format!("the key '{key}' has two values")));
+            }
+            record.insert(key, value);
+        }
+        Ok(Records::One(record))
+    }
+
+    fn visit_seq<A: SeqAccess<'de>>(self, mut items: A) -> Result<Records, A::Error> {
+        let mut list = Vec::new();
+        while let Some(item) = items.next_element()? {
+            let Records::One(record) = item else {
+                return Err(de::Error::invalid_type(de::Unexpected::Seq, &self));
+            };
+            list.push(record);
+        }
+        Ok(Records::List(list))
+    }
+}
+
+/// Respells the text a line at a time, which works since no JSON string holds a line break.
+struct StandardJson<R> {
+    source: R,
+    line: Cursor<Vec<u8>>,
+}
+
+impl<R: BufRead> Read for StandardJson<R> {
+    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
+        if self.line.fill_buf()?.is_empty() {
+            let mut line = Vec::new();
+            self.source.read_until(b'\n', &mut line)?;
+            self.line = Cursor::new(respelled(&line));
+        }
+        self.line.read(buffer)
+    }
+}
+
+/// `line` with null for `NaN`, and with quotes around infinities and around a key's integer that
+/// needs more than 64 bits.
+fn respelled(line: &[u8]) -> Vec<u8> {
+    let is_in_word = |byte: &u8| byte.is_ascii_alphanumeric() || b"+-.".contains(byte);
+    let mut result = Vec::with_capacity(line.len());
+    let mut rest = line;
+    while let Some(&first) = rest.first() {
+        let len = match first {
+            b'"' => string_len(rest),
+            _ => rest.iter().take_while(|byte| is_in_word(byte)).count().max(1),
+        };
+        let (token, after) = rest.split_at(len);
+        let needs_quotes = matches!(token, b"Infinity" | b"-Infinity")
+            || (is_wide_integer(token) && result.trim_ascii_end().ends_with(b":"));
+        if token == b"NaN" {
+            result.extend(b"null");
+        } else if needs_quotes {
+            result.extend([b"\"", token, b"\""].concat());
+        } else {
+            result.extend_from_slice(token);
+        }
+        rest = after;
+    }
+    result
+}
+
+/// The length of the string that `text` starts with, including its quotes.
+fn string_len(text: &[u8]) -> usize {
+    let mut position = 1;
+    while position < text.len() && text[position] != b'"' {
+        position += if text[position] == b'\\' { 2 } else { 1 };
+    }
+    text.len().min(position + 1)
+}
+
+fn is_wide_integer(token: &[u8]) -> bool {
+    token.len() >= 20 && str::from_utf8(token).is_ok_and(super::is_wide_integer)
+}
