@@ -5,6 +5,7 @@ Most functions compare a trainer that works ``together`` with the other ranks wi
 """
 
 import os
+import re
 import sys
 import warnings
 from itertools import pairwise
@@ -217,6 +218,33 @@ def survive_divergence(mode):
     assert_close(together.weights(), alone.weights())
 
 
+def keep_good_files(mode, folder):
+    """All ranks refuse to save a NaN, which perhaps only one holds, and can then go on."""
+    trainer = whaam.Trainer(perceptron(), loss="x8", distributed=mode)
+    path = folder / "good"
+    trainer.save_checkpoint(path)
+    trainer.set_weights({"w7": normal(64, 64) * np.nan})
+    for save in (trainer.save_checkpoint, trainer.export):
+        with pytest.raises(whaam.Error, match="'w7' has turned NaN"):
+            save(path)
+    trainer.load_checkpoint(path)
+    assert np.isfinite(trainer.weights()["w7"]).all()
+
+
+def name_a_working_limit(mode):
+    """The ranks' shares differ in size, and so do their needs."""
+
+    def fit(model, limit):
+        options = {"accumulate": 2, "clip_norm": 1, "memory_limit": limit, "distributed": mode}
+        trainer = whaam.Trainer(model, loss=whaam.CrossEntropy("y"), **options)
+        trainer.fit(points(11), epochs=1, batch_size=7, validation=points(5))
+
+    for model in (linear(), branching()):
+        with pytest.raises(whaam.Error, match="smallest limit") as refusal:
+            fit(model, 1)
+        fit(model, int(re.search(r"would work is (\d+)", str(refusal.value))[1]))
+
+
 def share_statistics(mode, folder):
     """The running mean is linear in the batch, so it does not depend on the ranks."""
     weights = {}
@@ -242,6 +270,9 @@ def everything(mode, folder):
     train_as_one(mode, Path(folder))
     fill_buckets(mode)
     survive_divergence(mode)
+    keep_good_files(mode, Path(folder))
+    if mode != "pipeline":
+        name_a_working_limit(mode)
     share_statistics(mode, Path(folder))
 
 

@@ -15,6 +15,7 @@ import safetensors
 import safetensors.numpy
 import whaam
 from helpers import call, linear, make_model, normal, result, write_table
+from PIL import Image
 
 STORED = Path(__file__).parent / "stored" / "version-1"
 X = normal(22, 4)
@@ -144,6 +145,42 @@ def test_what_does_not_fit_is_refused_and_changes_nothing(tmp_path):
         assert exported(trainer, tmp_path) == before
 
 
+@pytest.mark.parametrize("kind", ["checkpoint", "adapter"])
+def test_damage_anywhere_is_refused_and_changes_nothing(kind, tmp_path):
+    path = tmp_path / "file"
+    trained = lora_trainer(noisy_model())
+    trained.fit(DATA, **FIT, callback=lambda now: now["step"] < 9)
+    getattr(trained, f"save_{kind}")(path)
+    whole = path.read_bytes()
+
+    trainer = lora_trainer(noisy_model())
+    load = getattr(trainer, f"load_{kind}")
+    before = exported(trainer, tmp_path)
+    # Damage to the name of the header's digest makes a file look like one that has none, and no more.
+    name_start = whole.index(b"header_digest")
+    harmless = range(name_start, name_start + len("header_digest"))
+    first_tensor = 8 + int.from_bytes(whole[:8], "little")
+    for position in range(0, len(whole), 3):
+        if position in harmless:
+            continue
+        damaged = bytearray(whole)
+        damaged[position] ^= 1
+        path.write_bytes(damaged)
+        message = "damaged: the bytes of" if position >= first_tensor else None
+        with pytest.raises(whaam.Error, match=message):
+            load(path)
+    assert exported(trainer, tmp_path) == before
+
+
+def test_fit_says_when_it_cannot_go_on_from_a_checkpoint(tmp_path):
+    trainer = full_trainer(noisy_model())
+    trainer.fit(DATA, **FIT, callback=lambda now: now["step"] < 9)
+    trainer.save_checkpoint(tmp_path / "checkpoint")
+    trainer.load_checkpoint(tmp_path / "checkpoint")
+    with pytest.warns(UserWarning, match="differs in: data, so a new run starts"):
+        assert len(trainer.fit(DATA | {"x": X + 1}, **FIT)) == 4
+
+
 @pytest.fixture
 def command(tmp_path):
     onnx.save(noisy_model(), tmp_path / "model.onnx")
@@ -187,6 +224,43 @@ def test_a_run_that_is_killed_again_and_again_ends_with_the_same_bits(command, t
         assert (tmp_path / "out.onnx").read_bytes() == weights
     assert "add --resume" in call(*command, status=1).stderr
     assert "differs in: peak rate" in call(*command, "--resume", "--lr", 1, status=1).stderr
+
+
+def test_resuming_notices_other_weights_and_other_data(command, tmp_path):
+    command += ["--epochs", 1, "--resume"]
+    assert "so starting afresh" in call(*command).stderr
+
+    (tmp_path / "out.onnx").replace(tmp_path / "model.onnx")
+    assert "differs in: the model's weights." in call(*command, status=1).stderr
+
+    onnx.save(noisy_model(), tmp_path / "model.onnx")
+    changed = X.copy()
+    changed[-1, -1] += 1
+    write_table(tmp_path / "data.csv", [*"abcd", "label"], *changed.T, DATA["labels"])
+    assert "differs in: data" in call(*command, status=1).stderr
+
+
+def test_a_run_that_writes_over_its_model_can_be_repeated(command, tmp_path):
+    command[command.index("--out") + 1] = tmp_path / "model.onnx"
+    command += ["--epochs", 1, "--resume"]
+    assert result(*command) == result(*command)
+
+
+def test_resuming_notices_other_preprocessing(tmp_path):
+    body = "m = GlobalAveragePool(x) f = Flatten(m) y = MatMul(f, w)"
+    model = make_model(f"(float[n, 3, 4, 4] x) => (float[n, 2] y) {{ {body} }}", w=normal(3, 2))
+    onnx.save(model, tmp_path / "model.onnx")
+    for colour in ("red", "blue"):
+        (tmp_path / "data" / colour).mkdir(parents=True)
+        Image.new("RGB", (4, 4), colour).save(tmp_path / "data" / colour / "picture.png")
+    steps = tmp_path / "steps.json"
+    arguments = ["train", tmp_path / "model.onnx", "--data", tmp_path / "data", "--epochs", 1]
+    arguments += ["--preprocess", steps, "--out", tmp_path / "out.onnx", "--resume"]
+
+    steps.write_text(json.dumps({"size": 4, "image_mean": [0.5] * 3, "image_std": [0.5] * 3}))
+    assert result(*arguments) == result(*arguments)
+    steps.write_text(json.dumps({"size": 4, "image_mean": [0.1] * 3, "image_std": [0.5] * 3}))
+    assert "differs in: preprocessing" in call(*arguments, status=1).stderr
 
 
 def test_ctrl_c_saves_a_checkpoint(command, tmp_path):

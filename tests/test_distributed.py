@@ -18,6 +18,7 @@ import onnx
 import pytest
 from helpers import DIGITS, MPICH, result, stored_weights
 from ranks_program import sentences, transformer
+from test_divergence import assert_keeps_its_checkpoint, root_command
 
 TESTS = Path(__file__).parent
 TIMEOUT_SECONDS = 240
@@ -158,6 +159,16 @@ def test_a_fault_on_one_rank_ends_the_job_with_its_cause(launcher, fault, messag
 def test_an_error_of_all_ranks_is_printed_once(tmp_path):
     job = start_command(MPICH, 3, *TRAIN_DIGITS, "--out", tmp_path / "absent" / "out.onnx")
     assert finish(job, succeeds=False).stderr.count("cannot write") == 1
+
+
+def test_ranks_that_diverge_keep_their_last_good_checkpoint(tmp_path):
+    saving = ["--checkpoint", tmp_path, "--checkpoint-every", 1, "--distributed", "sharded"]
+    stderr = finish(
+        start_command(MPICH, 2, *root_command(tmp_path), *saving), succeeds=False
+    ).stderr
+    assert "the weight 'w' has turned NaN" in stderr
+    assert_keeps_its_checkpoint(stderr, tmp_path / "checkpoint.safetensors")
+    assert not (tmp_path / "out.onnx").exists()
 
 
 def test_without_a_library_it_says_what_to_install(tmp_path, monkeypatch):

@@ -1,6 +1,7 @@
 """Ways to train in less memory give the results of the plain way."""
 
 import re
+from functools import partial
 
 import numpy as np
 import pytest
@@ -113,6 +114,103 @@ def test_the_smallest_limit_is_named_and_works(model, output, batch):
     plain = trainer_of(model, output)
     assert limit < total(plain.plan(batch))
     assert_same_training(plain, trainer_of(model, output, memory_limit=limit), batch)
+
+
+def on_sequences(body, **weights):
+    """A classifier of each position of ``x``. ``body`` turns ``h`` into ``g``, both 8 wide."""
+    graph = (
+        f"(float[n, t, 8] x) => (float[n, t, 3] y) {{ h = MatMul(x, a) {body} y = MatMul(g, z) }}"
+    )
+    return make_model(graph, a=normal(8, 8) / 4, z=normal(8, 3), **weights)
+
+
+def recurrent(op, gates):
+    body = f"""by_time = Transpose <perm = [1, 0, 2]> (h)
+        states = {op} <hidden_size = 8> (by_time, w, r)
+        squeezed = Squeeze(states, one) g = Transpose <perm = [1, 0, 2]> (squeezed)"""
+    weights = {"w": normal(1, 8 * gates, 8) / 4, "r": normal(1, 8 * gates, 8, seed=1) / 4}
+    return on_sequences(body, **weights, one=[1])
+
+
+REPEATED = """g = Loop (three, , h) <body = b (int64 i, bool c, float[n, t, 8] s)
+    => (bool c, float[n, t, 8] r) { m = MatMul(s, w) r = Tanh(m) }>"""
+BRANCHING = """total = ReduceSum <keepdims = 0> (x) is_high = Greater(total, zero)
+    g = If (is_high) <then_branch = t () => (p) { wide = MatMul(h, up) p = MatMul(wide, down) },
+        else_branch = e () => (q) { q = Neg(h) }>"""
+SELECTING = """is_high = Greater(x, zero) places = NonZero(is_high) rows = Transpose(places)
+    picked = GatherND(h, rows) mean = ReduceMean(picked) g = Add(h, mean)"""
+ZERO = np.float32(0)
+SEQUENCE_MODELS = {
+    "plain": on_sequences(
+        "u = MatMul(h, up) v = Gelu(u) g = MatMul(v, down)",
+        up=normal(8, 256) / 4,
+        down=normal(256, 8) / 16,
+    ),
+    "RNN": recurrent("RNN", 1),
+    "LSTM": recurrent("LSTM", 4),
+    "loop": on_sequences(REPEATED, w=normal(8, 8), three=3),
+    "branch": on_sequences(BRANCHING, up=normal(8, 64) / 8, down=normal(64, 8) / 8, zero=ZERO),
+    "sizes from data": on_sequences(SELECTING, zero=ZERO),
+}
+
+
+def sequences(count, length):
+    labels = np.arange(count * length).reshape(count, length) % 3
+    return {"x": normal(count, length, 8), "labels": labels}
+
+
+def accumulate_steps(model, limit):
+    trainer = trainer_of(model, accumulate=2, clip_norm=1.0, memory_limit=limit)
+    trainer.step(sequences(2, 6))
+    trainer.step(sequences(2, 6))
+
+
+def fit_with_longer_validation(model, limit, **options):
+    trainer = trainer_of(model, memory_limit=limit, **options)
+    trainer.fit(sequences(7, 3), epochs=2, batch_size=4, validation=sequences(2, 60))
+
+
+def evaluate_batch(model, limit):
+    trainer_of(model, memory_limit=limit).evaluate(sequences(2, 6))
+
+
+def run_session(model, limit):
+    whaam.Session(model, memory_limit=limit).run({"x": normal(2, 6, 8)})
+
+
+WORKS = {
+    "accumulate": accumulate_steps,
+    "fit": fit_with_longer_validation,
+    "thrifty fit": partial(fit_with_longer_validation, accumulate=3, recompute=True),
+    "evaluate": evaluate_batch,
+    "session": run_session,
+}
+
+
+def named_limit(work, limit):
+    with pytest.raises(whaam.Error, match="smallest limit") as refusal:
+        work(limit)
+    return int(re.search(r"would work is (\d+) bytes", str(refusal.value))[1])
+
+
+@pytest.mark.parametrize("work", WORKS)
+@pytest.mark.parametrize("model", SEQUENCE_MODELS)
+def test_the_limit_that_is_named_works_for_all_that_follows(model, work):
+    under_limit = partial(WORKS[work], SEQUENCE_MODELS[model])
+    limit = named_limit(under_limit, 1)
+    under_limit(limit)
+    # Where values decide sizes, whaam also tries a batch that the data need not have.
+    if model not in ("branch", "sizes from data"):
+        assert named_limit(under_limit, limit - 1) == limit
+
+
+def test_the_need_of_an_rnn_is_named_without_taking_it():
+    graph = """(float[t, n, 1] x) => (float[t, 1, n, 512] y) {
+        y = RNN <hidden_size = 512> (x, w, r) }"""
+    model = make_model(graph, w=normal(1, 512, 1), r=normal(1, 512, 512))
+    feed = {"x": np.zeros((4096, 1024, 1), np.float32)}
+    limit = named_limit(lambda limit: whaam.Session(model, memory_limit=limit).run(feed), 1 << 22)
+    assert limit > 4095 * 1024 * 512 * 4
 
 
 def test_a_session_keeps_a_limit():

@@ -6,6 +6,7 @@
 //!
 //! From the bottom up:
 //!
+//! - `launch` finds out how this process was started.
 //! - `transport` and `mpi` move bytes between ranks, and `agreement` checks that all do the same.
 //! - `collectives` wraps such transfers as ops, so that they can be part of a graph.
 //! - `data_parallel` and `pipeline` each build one rank's program, and run it.
@@ -18,6 +19,7 @@ mod collectives;
 mod context;
 mod data_parallel;
 mod engine;
+pub mod launch;
 mod model;
 #[cfg(feature = "mpi")]
 pub mod mpi;

@@ -7,6 +7,8 @@
 use whaam_compile::PlanInfo;
 use whaam_ir::{Program, Result, Tensor, TensorView};
 
+use crate::MemoryNeed;
+
 /// A program with its state. Entries and slots are named by their positions in the [`Program`].
 pub trait Engine: Send + Sync {
     /// The program, without the first values of its state.
@@ -26,6 +28,18 @@ pub trait Engine: Send + Sync {
     /// Describes what [`run`](Self::run) would do, and changes no state. Where the kernels depend on
     /// data, it has to run all but the updates to find out.
     fn plan(&self, entry: usize, feeds: &[(&str, TensorView<'_>)]) -> Result<PlanInfo>;
+
+    /// The most bytes that state and workspace may take together, if there is a limit.
+    fn memory_limit(&self) -> Option<usize>;
+
+    /// If the memory limit is too small for [`run`](Self::run) to take these inputs, raises `need` to
+    /// one that is not. It changes no state.
+    fn raise_need(
+        &self,
+        entry: usize,
+        feeds: &[(&str, TensorView<'_>)],
+        need: &mut MemoryNeed,
+    ) -> Result<()>;
 
     /// Runs an entry's passes now, and not when it is first used.
     fn prepare(&self, entry: usize) -> Result<()>;

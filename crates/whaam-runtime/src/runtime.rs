@@ -9,17 +9,20 @@
 //! | The first call with new shapes | Binds a plan, and fits it to the memory limit |
 //! | Each call | Checks the inputs, finds the plan, and runs it |
 
-use std::sync::{OnceLock, PoisonError, RwLock, RwLockReadGuard, RwLockWriteGuard};
+use std::sync::{Arc, OnceLock, PoisonError, RwLock, RwLockReadGuard, RwLockWriteGuard};
 
 use whaam_compile::{
-    Backend, FOLD_FROZEN, Layout, MemoryBudget, MemoryStrategy, Passes, PlanInfo, Schedule, State,
-    fold_frozen, state_layouts,
+    Backend, FOLD_FROZEN, Fitting, Layout, MemoryBudget, MemoryStrategy, Passes, PlanInfo,
+    Schedule, State, fold_frozen, state_layouts,
 };
 use whaam_ir::{Bindings, Graph, Port, Program, Result, Tensor, TensorView, ensure};
 
 use crate::cache::PlanCache;
 use crate::stages::{Device, Report, StagedEntry, needs_stages};
-use crate::{Engine, feeds};
+use crate::{Engine, MemoryNeed, feeds};
+
+/// Where data decides sizes, only a run shows what they need. It may pass the limit by this much.
+const MEASURING_ALLOWANCE: usize = 256 << 20;
 
 /// An immutable program plus its state. Use it as an [`Engine`].
 pub struct Runtime<B: Backend> {
@@ -47,7 +50,8 @@ enum CompiledEntry<Plan> {
 
 struct CachedPlan<Plan> {
     key: PlanKey,
-    plan: Plan,
+    /// A refusal is kept too, since the search that ends in one is slow.
+    fitting: Fitting<Plan>,
 }
 
 /// What a call must have in common with the one that a plan was bound for.
@@ -158,7 +162,9 @@ impl<B: Backend> Runtime<B> {
         let feeds = feeds::arrange(&self.feed_ports(entry), named_feeds)?;
         match self.compiled(entry)? {
             CompiledEntry::Whole(schedule) => self.call_whole(entry, schedule, &feeds, report),
-            CompiledEntry::Staged(staged) => self.call_staged(entry, staged, &feeds, report),
+            CompiledEntry::Staged(staged) => {
+                self.call_staged(entry, staged, &feeds, self.budget, report)
+            }
         }
     }
 
@@ -169,11 +175,14 @@ impl<B: Backend> Runtime<B> {
         feeds: &[TensorView<'_>],
         report: Option<Report<'_>>,
     ) -> Result<Vec<Tensor>> {
-        let cached = self.plans.get_or_insert_with(
-            |cached| cached.key.matches(entry, feeds),
-            || self.bind(entry, schedule, feeds),
-        )?;
-        let plan = &cached.plan;
+        let cached = self.cached_plan(entry, schedule, feeds)?;
+        let plan = match &cached.fitting {
+            Fitting::Plan(plan) => plan,
+            &Fitting::Refused { smallest_limit } => {
+                let limit = self.budget.limit.unwrap_or(usize::MAX);
+                return Err(MemoryBudget::refusal(limit, smallest_limit));
+            }
+        };
 
         let Some(Report { info, is_dry_run }) = report else {
             return self.backend.run(plan, feeds, self.lock_for(entry).state(), None);
@@ -197,20 +206,50 @@ impl<B: Backend> Runtime<B> {
         entry: usize,
         staged: &StagedEntry<B::Plan>,
         feeds: &[TensorView<'_>],
+        budget: MemoryBudget,
         report: Option<Report<'_>>,
     ) -> Result<Vec<Tensor>> {
         let symbols = feeds::bind_symbols(&self.feed_ports(entry), feeds)?;
         let is_dry_run = report.as_ref().is_some_and(|report| report.is_dry_run);
         let mut lock =
             if is_dry_run { StateLock::Read(self.read_lock()) } else { self.lock_for(entry) };
-        let device = Device {
-            backend: &self.backend,
-            layouts: &self.layouts,
-            state: lock.state(),
-            state_bytes: self.state_bytes,
-            budget: self.budget,
-        };
-        staged.run(device, feeds, symbols, report)
+        staged.run(self.device(lock.state(), budget), feeds, symbols, report)
+    }
+
+    fn device<'a>(&'a self, state: State<'a, B::Buffer>, budget: MemoryBudget) -> Device<'a, B> {
+        let Self { backend, layouts, state_bytes, .. } = self;
+        Device { backend, layouts, state, state_bytes: *state_bytes, budget }
+    }
+
+    /// What a run of stages needs, which is its peak.
+    fn need_of_staged(
+        &self,
+        entry: usize,
+        staged: &StagedEntry<B::Plan>,
+        feeds: &[TensorView<'_>],
+    ) -> Result<MemoryNeed> {
+        let symbols = feeds::bind_symbols(&self.feed_ports(entry), feeds)?;
+        let device = self.device(State::Shared(&[]), self.budget);
+        if let Some(workspace) = staged.peak_from_shapes(device, symbols)? {
+            let bytes = self.state_bytes.saturating_add(workspace);
+            return Ok(MemoryNeed { bytes, depends_on_data: false });
+        }
+
+        let limit = self.budget.limit.map(|limit| {
+            // The state is in memory already, even if it alone is over the limit.
+            limit.max(self.state_bytes).saturating_add(MEASURING_ALLOWANCE)
+        });
+        let mut info = PlanInfo::default();
+        let report = Report { info: &mut info, is_dry_run: true };
+        self.call_staged(
+            entry,
+            staged,
+            feeds,
+            MemoryBudget { limit, ..self.budget },
+            Some(report),
+        )?;
+        let bytes = self.state_bytes.saturating_add(info.workspace_bytes);
+        Ok(MemoryNeed { bytes, depends_on_data: true })
     }
 
     /// The entry after its passes, which run on the first call.
@@ -230,6 +269,18 @@ impl<B: Backend> Runtime<B> {
         }
     }
 
+    fn cached_plan(
+        &self,
+        entry: usize,
+        schedule: &Schedule,
+        feeds: &[TensorView<'_>],
+    ) -> Result<Arc<CachedPlan<B::Plan>>> {
+        self.plans.get_or_insert_with(
+            |cached| cached.key.matches(entry, feeds),
+            || self.bind(entry, schedule, feeds),
+        )
+    }
+
     /// Makes the plan of an entry for the shapes of `feeds`.
     fn bind(
         &self,
@@ -239,9 +290,11 @@ impl<B: Backend> Runtime<B> {
     ) -> Result<CachedPlan<B::Plan>> {
         let ports = self.feed_ports(entry);
         let mut bindings = feeds::bind_symbols(&ports, feeds)?;
-        let mut plan = self.backend.bind(schedule.bound(&mut bindings)?, &self.layouts)?;
+        let plan = self.backend.bind(schedule.bound(&mut bindings)?, &self.layouts)?;
 
-        if !self.budget.allows(self.state_bytes, || self.backend.describe(&plan)) {
+        let fitting = if self.budget.allows(self.state_bytes, || self.backend.describe(&plan)) {
+            Fitting::Plan(plan)
+        } else {
             // The passes that split a batch need its size. So here the sizes come before the passes,
             // which run again for each strategy.
             let source = Schedule::for_entry(&self.program, entry)?.bound(&mut bindings)?;
@@ -249,9 +302,9 @@ impl<B: Backend> Runtime<B> {
                 let schedule = source.compiled(&self.passes, &self.backend, strategy)?;
                 self.backend.bind(schedule, &self.layouts)
             };
-            plan = self.budget.cheapest_fit(&self.backend, self.state_bytes, &source, &build)?;
-        }
-        Ok(CachedPlan { key: PlanKey::new(entry, &ports, feeds, &bindings), plan })
+            self.budget.cheapest_fit(&self.backend, self.state_bytes, &source, &build)?
+        };
+        Ok(CachedPlan { key: PlanKey::new(entry, &ports, feeds, &bindings), fitting })
     }
 
     fn feed_ports(&self, entry: usize) -> Vec<&Port> {
@@ -316,6 +369,33 @@ impl<B: Backend> Engine for Runtime<B> {
         let mut info = PlanInfo { state_bytes: self.state_bytes, ..PlanInfo::default() };
         self.call(entry, feeds, Some(Report { info: &mut info, is_dry_run: true }))?;
         Ok(info)
+    }
+
+    fn memory_limit(&self) -> Option<usize> {
+        self.budget.limit
+    }
+
+    fn raise_need(
+        &self,
+        entry: usize,
+        feeds: &[(&str, TensorView<'_>)],
+        need: &mut MemoryNeed,
+    ) -> Result<()> {
+        let feeds = feeds::arrange(&self.feed_ports(entry), feeds)?;
+        match self.compiled(entry)? {
+            CompiledEntry::Whole(schedule) => {
+                let cached = self.cached_plan(entry, schedule, &feeds)?;
+                if let Fitting::Refused { smallest_limit } = cached.fitting {
+                    need.bytes = need.bytes.max(smallest_limit);
+                }
+            }
+            CompiledEntry::Staged(staged) => {
+                let found = self.need_of_staged(entry, staged, &feeds)?;
+                need.bytes = need.bytes.max(found.bytes);
+                need.depends_on_data |= found.depends_on_data;
+            }
+        }
+        Ok(())
     }
 
     fn prepare(&self, entry: usize) -> Result<()> {

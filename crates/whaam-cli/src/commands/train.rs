@@ -8,7 +8,7 @@ use serde_json::json;
 use signal_hook::consts::{SIGINT, SIGTERM};
 use signal_hook::flag;
 use whaam::{Error, ErrorKind, Event, Model, Result, Training};
-use whaam_distributed::mpi;
+use whaam_distributed::{launch, mpi};
 
 use crate::arguments::Train;
 use crate::commands::Format;
@@ -17,13 +17,14 @@ use crate::progress::ProgressDisplay;
 
 pub(super) fn train(arguments: &Train, format: Format) -> Result<()> {
     // Joining first tells this process whether it is the one that prints.
-    let is_launched = mpi::launched_count().is_some_and(|count| count > 1);
+    let is_launched = launch::may_be_one_of_several();
     let job =
         if is_launched || arguments.distributed.is_some() { Some(mpi::join()?) } else { None };
 
     let result = run_job(arguments).and_then(|training| print(&training, format));
     // Other ranks may be waiting for this one. After Ctrl-C, all stop together by themselves.
-    if let (Err(error), Some(job)) = (&result, job)
+    if let Err(error) = &result
+        && let Some(job) = job
         && job.size() > 1
         && error.kind() != ErrorKind::Interrupted
     {

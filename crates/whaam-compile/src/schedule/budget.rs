@@ -5,7 +5,7 @@
 //! depends on the schedule and on the packing of the arena, so the search does not predict it. It
 //! compiles and binds each strategy that it considers, and reads the size from the plan.
 
-use whaam_ir::{Composite, Graph, Op, Phase, Result, ValueId, element_count, ensure, error};
+use whaam_ir::{Composite, Error, Graph, Op, Phase, Result, ValueId, element_count, ensure, error};
 
 use crate::{Backend, PlanInfo, Schedule};
 
@@ -58,6 +58,17 @@ pub struct MemoryBudget {
     pub limit: Option<usize>,
 }
 
+/// What the search for a plan under a memory limit has found.
+pub enum Fitting<Plan> {
+    /// One that fits.
+    Plan(Plan),
+    /// Nothing fits.
+    Refused {
+        /// The smallest limit that would work.
+        smallest_limit: usize,
+    },
+}
+
 impl MemoryBudget {
     /// The strategy that the user asks for outright, which is tried before any search.
     pub fn requested_strategy(&self) -> MemoryStrategy {
@@ -79,8 +90,8 @@ impl MemoryBudget {
         ensure!(
             bytes <= limit,
             Memory,
-            "a stage needs {} against a memory limit of {}; a model with loops, branches or sizes \
-             that depend on data is not rearranged to fit",
+            "a stage needs {} against a memory limit of {}, and later ones may need more; a model \
+             with loops, branches or sizes that depend on data is not rearranged to fit",
             format_bytes(bytes),
             format_bytes(limit)
         );
@@ -90,14 +101,14 @@ impl MemoryBudget {
     /// The plan of least estimated time among those that fit.
     ///
     /// `source` has known dimensions and has not been through the passes. `build` compiles and
-    /// binds it with one strategy. The error names the smallest limit that would work.
+    /// binds it with one strategy.
     pub fn cheapest_fit<B: Backend>(
         &self,
         backend: &B,
         state_bytes: usize,
         source: &Schedule,
         build: &dyn Fn(&MemoryStrategy) -> Result<B::Plan>,
-    ) -> Result<B::Plan> {
+    ) -> Result<Fitting<B::Plan>> {
         let mut search = Search {
             backend,
             build,
@@ -124,15 +135,20 @@ impl MemoryBudget {
             }
         }
 
-        match search.best {
-            Some(best) => Ok(best.plan),
-            None => Err(error!(
-                Memory,
-                "nothing fits a memory limit of {}; the smallest limit that would work is {}",
-                format_bytes(search.limit),
-                format_bytes(search.smallest_bytes)
-            )),
-        }
+        Ok(match search.best {
+            Some(best) => Fitting::Plan(best.plan),
+            None => Fitting::Refused { smallest_limit: search.smallest_bytes },
+        })
+    }
+
+    /// The error for a `limit` that is too small.
+    pub fn refusal(limit: usize, smallest_limit: usize) -> Error {
+        error!(
+            Memory,
+            "nothing fits a memory limit of {}; the smallest limit that would work is {}",
+            format_bytes(limit),
+            format_bytes(smallest_limit)
+        )
     }
 
     /// The amounts of recomputation worth trying, from the least.

@@ -7,5 +7,5 @@
 mod run;
 mod step;
 
-pub(crate) use run::{plan, run};
+pub(crate) use run::{plan, raise_need, run};
 pub(crate) use step::build;

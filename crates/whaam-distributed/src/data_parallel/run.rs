@@ -4,7 +4,8 @@
 //! out of the batch, and to combine the ranks' metrics and running statistics afterwards.
 
 use whaam_compile::PlanInfo;
-use whaam_ir::{DType, Result, Tensor, Transfer};
+use whaam_ir::{DType, ErrorKind, Result, Tensor, Transfer};
+use whaam_runtime::MemoryNeed;
 use whaam_train::EntryPoint;
 
 use crate::context::Purpose;
@@ -19,12 +20,7 @@ pub(crate) fn run(
     profile: Option<&mut PlanInfo>,
 ) -> Result<Vec<Tensor>> {
     let job = rank.context.job;
-    let shares = batch.shares(job.size());
-    let share = match entry {
-        // Not every output has a row for each example, so these are not split, but done by all.
-        EntryPoint::Run | EntryPoint::Gradients => &batch.whole(),
-        EntryPoint::Evaluate | EntryPoint::Step | EntryPoint::Accumulate => &shares[job.rank()],
-    };
+    let share = &share_for(rank, entry, batch);
     rank.context.begin_call(share, Purpose::Run);
     let outputs = rank.engine.run(entry as usize, &batch.feed(share)?, profile)?;
 
@@ -39,8 +35,36 @@ pub(crate) fn run(
             for message in job.gather(&encode(&outputs)?) {
                 metrics.push(decode(&message)?);
             }
-            merge_metrics(&metrics, &shares, rank.scaling)
+            merge_metrics(&metrics, &batch.shares(job.size()), rank.scaling)
         }
+    }
+}
+
+/// The part of `batch` that this rank runs `entry` on.
+fn share_for(rank: &Rank, entry: EntryPoint, batch: &Batch<'_>) -> Share {
+    let job = rank.context.job;
+    match entry {
+        // Not every output has a row for each example, so these are not split, but done by all.
+        EntryPoint::Run | EntryPoint::Gradients => batch.whole(),
+        EntryPoint::Evaluate | EntryPoint::Step | EntryPoint::Accumulate => {
+            batch.shares(job.size()).swap_remove(job.rank())
+        }
+    }
+}
+
+/// Raises `need` to the memory that this rank takes for its part of `entry`. It sends nothing.
+pub(crate) fn raise_need(
+    rank: &Rank,
+    entry: EntryPoint,
+    batch: &Batch<'_>,
+    need: &mut MemoryNeed,
+) -> Result<()> {
+    let share = share_for(rank, entry, batch);
+    rank.context.begin_call(&share, Purpose::Plan);
+    match rank.engine.raise_need(entry as usize, &batch.feed(&share)?, need) {
+        // Only this rank has seen that. The real call finds it on all ranks together.
+        Err(error) if error.kind() == ErrorKind::Diverged => Ok(()),
+        outcome => outcome,
     }
 }
 

@@ -7,12 +7,12 @@
 mod batch;
 mod messages;
 
-use std::collections::HashMap;
+use std::collections::{BTreeMap, HashMap};
 use std::sync::{Arc, Mutex};
 
-use whaam_compile::PlanInfo;
+use whaam_compile::{MemoryBudget, PlanInfo};
 use whaam_ir::{ErrorKind, Graph, Port, Program, Result, StateSlot, Tensor, TensorView, ensure};
-use whaam_runtime::Engine;
+use whaam_runtime::{Engine, LruCache, MemoryNeed};
 use whaam_train::{EntryPoint, StepSettings, TrainingStep};
 use xxhash_rust::xxh3::xxh3_64;
 
@@ -79,6 +79,18 @@ pub struct DistributedEngine {
     stage: Option<StageLayout>,
     /// Held during each collective call, so that those of several threads do not interleave.
     call_lock: Mutex<()>,
+    /// The lowest of the ranks' memory limits, if they compare their needs before a call. The stages
+    /// of a pipeline cannot, since only a run tells the shapes that pass between them.
+    memory_limit: Option<usize>,
+    /// The calls that are known to stay under every rank's limit.
+    fitting_calls: LruCache<CallShapes, 64>,
+}
+
+/// What decides the memory that a call takes.
+#[derive(Clone, PartialEq)]
+struct CallShapes {
+    entry: EntryPoint,
+    shapes: BTreeMap<String, Vec<usize>>,
 }
 
 /// The entries in the order of their numbers.
@@ -137,7 +149,45 @@ impl DistributedEngine {
             scaling: local.scaling,
             model_updated_slots,
         };
-        Ok(Self { whole, locations, rank, stage: local.stage, call_lock: Mutex::default() })
+        let limits = context.job.gather_numbers(rank.engine.memory_limit().unwrap_or(usize::MAX));
+        let lowest_limit = limits.into_iter().filter(|&limit| limit < usize::MAX).min();
+        Ok(Self {
+            whole,
+            locations,
+            rank,
+            stage: local.stage,
+            call_lock: Mutex::default(),
+            memory_limit: if mode == Mode::Pipeline { None } else { lowest_limit },
+            fitting_calls: LruCache::default(),
+        })
+    }
+
+    /// Fails on all ranks together if a call would be over the limit of any. A rank that found that
+    /// out in the middle of the call could only end the job.
+    fn check_fits(&self, entry: EntryPoint, feed: &[(&str, TensorView<'_>)]) -> Result<()> {
+        let Some(lowest_limit) = self.memory_limit else { return Ok(()) };
+        let shapes = feed.iter().map(|(name, value)| (name.to_string(), value.shape().to_vec()));
+        let call = CallShapes { entry, shapes: shapes.collect() };
+        let check = || {
+            let excesses = self.collectively(activity(entry), batch_fact(feed), || {
+                let mut excess = 0;
+                if let Some(limit) = self.rank.engine.memory_limit() {
+                    let mut need = MemoryNeed { bytes: limit, depends_on_data: false };
+                    let batch = Batch::new(&self.whole.feeds, feed)?;
+                    data_parallel::raise_need(&self.rank, entry, &batch, &mut need)?;
+                    excess = need.bytes - limit;
+                }
+                Ok(self.job().gather_numbers(excess))
+            })?;
+            if excesses.iter().all(|&excess| excess == 0) {
+                return Ok(call.clone());
+            }
+            let mut need = MemoryNeed { bytes: lowest_limit, depends_on_data: false };
+            self.raise_need(entry as usize, feed, &mut need)?;
+            Err(MemoryBudget::refusal(lowest_limit, need.bytes))
+        };
+        self.fitting_calls.get_or_insert_with(|known| *known == call, check)?;
+        Ok(())
     }
 
     fn job(&self) -> Job {
@@ -230,6 +280,7 @@ impl Engine for DistributedEngine {
         profile: Option<&mut PlanInfo>,
     ) -> Result<Vec<Tensor>> {
         let entry = ENTRIES[entry];
+        self.check_fits(entry, feed)?;
         self.collectively(activity(entry), batch_fact(feed), || {
             let batch = Batch::new(&self.whole.feeds, feed)?;
             match self.stage_runner(&batch) {
@@ -246,6 +297,28 @@ impl Engine for DistributedEngine {
                 Some(stage) => stage.plan(),
                 None => data_parallel::plan(&self.rank, entry, &batch),
             }
+        })
+    }
+
+    fn memory_limit(&self) -> Option<usize> {
+        self.memory_limit
+    }
+
+    /// The need is that of the rank which takes most.
+    fn raise_need(
+        &self,
+        entry: usize,
+        feed: &[(&str, TensorView<'_>)],
+        need: &mut MemoryNeed,
+    ) -> Result<()> {
+        ensure!(self.stage.is_none(), Internal, "a pipeline cannot tell its need of memory");
+        self.collectively("measuring memory", batch_fact(feed), || {
+            let batch = Batch::new(&self.whole.feeds, feed)?;
+            data_parallel::raise_need(&self.rank, ENTRIES[entry], &batch, need)?;
+            need.bytes = self.job().gather_numbers(need.bytes).into_iter().fold(0, usize::max);
+            need.depends_on_data =
+                self.job().gather_numbers(need.depends_on_data.into()).contains(&1);
+            Ok(())
         })
     }
 

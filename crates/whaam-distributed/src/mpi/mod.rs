@@ -1,6 +1,6 @@
 //! The [`Transport`](crate::Transport) on MPI: MPICH or Open MPI, whichever started this process.
 //!
-//! The two families have no common binary interface, and a user may have either or none. So nothing
+//! The families differ in their binary interface, and a user may have any or none. So nothing
 //! is linked at build time: `library` finds and loads one at run time, `abi` declares its functions
 //! and constants, and `world` runs transfers on it. This file holds the process's one membership.
 
@@ -19,12 +19,7 @@ use whaam_ir::Result;
 #[cfg(unix)]
 use world::start;
 
-use crate::Job;
-
-/// The environment variables in which launchers say how many processes they have started.
-const OPEN_MPI_SIZE: &str = "OMPI_COMM_WORLD_SIZE";
-const MPICH_SIZE: &str = "PMI_SIZE";
-const SLURM_SIZE: &str = "SLURM_STEP_NUM_TASKS";
+use crate::{Job, launch};
 
 #[derive(Clone, Copy)]
 struct Membership {
@@ -47,14 +42,9 @@ pub fn set_prefix(prefix: PathBuf) {
     PYTHON_PREFIX.get_or_init(|| prefix);
 }
 
-/// The number of processes that a launcher says it has started, if one started this process.
-pub fn launched_count() -> Option<usize> {
-    let variables = [OPEN_MPI_SIZE, MPICH_SIZE, SLURM_SIZE];
-    variables.into_iter().find_map(|name| std::env::var(name).ok()?.parse().ok())
-}
-
 /// This process's job. The first call loads and starts MPI.
 pub fn join() -> Result<Job> {
+    launch::check_can_join()?;
     let membership =
         MEMBERSHIP.get_or_init(|| Ok(Membership { job: start()?, process: std::process::id() }));
     Ok(membership.clone()?.job)

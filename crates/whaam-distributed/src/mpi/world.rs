@@ -16,8 +16,10 @@ use std::time::{Duration, Instant};
 use libloading::os::unix::Library;
 use whaam_ir::{DType, Error, Result, Transfer, ensure, error};
 
-use super::abi::{Constants, Family, Functions, THREAD_SERIALIZED};
+use super::abi::{Constants, Family, Functions};
 use crate::context::lock;
+use crate::launch::Launch;
+use crate::launch::processes::Process;
 use crate::{Job, Pending, Transport};
 
 /// MPI counts elements in 32 bits, so a larger buffer travels in pieces of this size.
@@ -60,16 +62,14 @@ pub(super) fn start() -> Result<Job> {
     let library = ManuallyDrop::new(super::library::load()?);
     let job = match Family::of(&library)? {
         Family::Mpich(constants) => World::join(&library, constants)?,
-        Family::OpenMpi(constants) => World::join(&library, constants)?,
+        Family::OpenMpi(constants) | Family::Standard(constants) => {
+            World::join(&library, constants)?
+        }
     };
 
-    let launched = super::launched_count().unwrap_or(1);
-    ensure!(
-        job.size() > 1 || launched == 1,
-        Options,
-        "the launcher started {launched} processes, but MPI sees one, so the library is not the \
-         launcher's own. Set WHAAM_MPI_LIBRARY to the right one, or give srun its --mpi option"
-    );
+    if let Some(launch) = Launch::find() {
+        launch.check_joined(job.size())?;
+    }
     // SAFETY: the handler takes no argument, and cannot unwind into C.
     unsafe { libc::atexit(at_exit) };
     Ok(job)
@@ -87,7 +87,7 @@ extern "C" fn at_exit() {
 }
 
 /// Starts MPI, unless the program has done so.
-fn ensure_running<H>(mpi: &Functions<H>) -> Result<()> {
+fn ensure_running<H>(mpi: &Functions<H>, wanted_level: c_int) -> Result<()> {
     let mut has_started = 0;
     let mut has_ended = 0;
     // SAFETY: these two may be called at any time, and each writes one int.
@@ -102,9 +102,8 @@ fn ensure_running<H>(mpi: &Functions<H>) -> Result<()> {
 
     let mut thread_level = 0;
     // SAFETY: MPI has not been started, and the pointers for the program's arguments may be null.
-    let code = unsafe {
-        (mpi.init_thread)(null_mut(), null_mut(), THREAD_SERIALIZED, &raw mut thread_level)
-    };
+    let code =
+        unsafe { (mpi.init_thread)(null_mut(), null_mut(), wanted_level, &raw mut thread_level) };
     ensure!(code == SUCCESS, Unsupported, "MPI failed to start, with error {code}");
     FINALIZE.get_or_init(|| mpi.finalize);
     Ok(())
@@ -118,7 +117,7 @@ fn has_blocks(transfer: Transfer) -> bool {
 impl<H: Handle> World<H> {
     fn join(library: &Library, constants: Constants<H>) -> Result<Job> {
         let mpi = Functions::<H>::load(library)?;
-        ensure_running(&mpi)?;
+        ensure_running(&mpi, constants.thread_serialized)?;
 
         let mut thread_level = 0;
         let mut communicator = H::default();
@@ -132,7 +131,7 @@ impl<H: Handle> World<H> {
             (mpi.size)(communicator, &raw mut size);
         }
         ensure!(
-            thread_level >= THREAD_SERIALIZED,
+            thread_level >= constants.thread_serialized,
             Options,
             "MPI must be started with MPI_THREAD_SERIALIZED or MPI_THREAD_MULTIPLE"
         );
@@ -287,9 +286,7 @@ impl<H: Handle> Transport for World<H> {
 
     fn core_set(&self) -> String {
         // A launcher may pin each rank to cores of its own. Only Linux tells.
-        let status = std::fs::read_to_string("/proc/self/status").unwrap_or_default();
-        let cores = status.lines().find(|line| line.starts_with("Cpus_allowed:"));
-        format!("{} {}", self.host(), cores.unwrap_or_default())
+        format!("{} {}", self.host(), Process::current().core_mask().unwrap_or_default())
     }
 
     fn start(&'static self, transfer: Transfer, buffer: Vec<u8>) -> Pending {

@@ -12,9 +12,10 @@
 //! segment that is bound for it. The body of a loop or a branch is a list of stages in turn.
 //!
 //! `split.rs` makes the stages, and `run.rs` goes through them. Values pass between stages as
-//! tensors on the host, but state stays on the device.
+//! tensors on the host, but state stays on the device. `peak.rs` works out the memory that this takes.
 
 mod cuts;
+mod peak;
 mod run;
 mod segments;
 mod split;

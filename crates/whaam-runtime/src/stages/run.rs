@@ -78,20 +78,21 @@ impl<Plan> StagedEntry<Plan> {
         let mut arguments: Vec<_> = feeds.iter().map(Value::Feed).collect();
         arguments.extend((0..self.graph.state_slots.len()).map(|slot| Value::State { slot }));
 
-        let mut run = Run {
-            entry: self,
-            device,
-            symbols,
-            interrupts: InterruptPoller::start(),
-            report,
-            held_bytes: 0,
-            reported: HashMap::new(),
-        };
-        run.run_graph(&self.graph, arguments)
+        Run::new(self, device, symbols, report).run_graph(&self.graph, arguments)
     }
 }
 
 impl<'a, B: Backend> Run<'a, B> {
+    pub fn new(
+        entry: &'a StagedEntry<B::Plan>,
+        device: Device<'a, B>,
+        symbols: Bindings,
+        report: Option<Report<'a>>,
+    ) -> Self {
+        let interrupts = InterruptPoller::start();
+        Self { entry, device, symbols, interrupts, report, held_bytes: 0, reported: HashMap::new() }
+    }
+
     /// Runs the entry or one of its regions, and returns its results.
     pub fn run_graph(
         &mut self,

@@ -3,6 +3,8 @@
 //! A segment is bound when it is reached, since only then are its shapes known. Its plans are
 //! cached by the values of its symbols, so a loop whose shapes do not change binds its body once.
 
+use std::sync::Arc;
+
 use whaam_compile::{Backend, State};
 use whaam_ir::{Result, Tensor, TensorView, bail, ensure};
 
@@ -13,7 +15,7 @@ use super::{Segment, Stage};
 pub(super) struct SegmentPlan<Plan> {
     symbol_values: Vec<i64>,
     feed_shapes: Vec<Vec<usize>>,
-    plan: Plan,
+    pub plan: Plan,
 }
 
 impl<B: Backend> Run<'_, B> {
@@ -24,12 +26,7 @@ impl<B: Backend> Run<'_, B> {
         segment: &Segment,
         inputs: &[Value<'_>],
     ) -> Result<Option<Vec<Tensor>>> {
-        let symbol_values: Vec<_> =
-            stage.symbols.iter().filter_map(|&symbol| self.symbols.get(symbol)).collect();
-        let cached = self.entry.plans[stage.id].get_or_insert_with(
-            |cached| cached.symbol_values == symbol_values,
-            || self.bind_segment(stage, segment, &symbol_values),
-        )?;
+        let cached = self.plan_of(stage, segment)?;
         let plan = &cached.plan;
         let feeds = checked_feeds(inputs, &cached.feed_shapes)?;
         self.account_for_workspace(plan)?;
@@ -51,6 +48,20 @@ impl<B: Backend> Run<'_, B> {
 
         self.record(stage, &|| backend.describe(plan).kernels, &timings);
         Ok(outputs)
+    }
+
+    /// The segment's plan for the present values of its symbols.
+    pub(super) fn plan_of(
+        &self,
+        stage: &Stage,
+        segment: &Segment,
+    ) -> Result<Arc<SegmentPlan<B::Plan>>> {
+        let symbol_values: Vec<_> =
+            stage.symbols.iter().filter_map(|&symbol| self.symbols.get(symbol)).collect();
+        self.entry.plans[stage.id].get_or_insert_with(
+            |cached| cached.symbol_values == symbol_values,
+            || self.bind_segment(stage, segment, &symbol_values),
+        )
     }
 
     fn bind_segment(

@@ -8,7 +8,7 @@ use std::fmt;
 
 use whaam_compile::PlanInfo;
 use whaam_onnx::{Assume, Guards};
-use whaam_runtime::{Engine, LruCache};
+use whaam_runtime::{Engine, LruCache, with_working_limit};
 
 use crate::session::optionals::OptionalInputs;
 use crate::tensor::{EngineFeed, by_name};
@@ -109,16 +109,20 @@ impl Session {
     ) -> Result<R> {
         let wrapped = self.optionals.wrap(inputs)?;
         let feed = optionals::replace(inputs, &wrapped);
-        match &self.engines {
-            Engines::Fixed(engine) => work(engine.as_ref(), &feed),
+        let specialized;
+        let engine = match &self.engines {
+            Engines::Fixed(engine) => engine.as_ref(),
             Engines::PerInputs(specializer) => {
-                let specialized = specializer.recent.get_or_insert_with(
+                specialized = specializer.recent.get_or_insert_with(
                     |specialized| specialized.guards.hold(&feed),
                     || specializer.compile(&self.outputs, &feed),
                 )?;
-                work(specialized.engine.as_ref(), &feed)
+                specialized.engine.as_ref()
             }
-        }
+        };
+        work(engine, &feed).map_err(|error| {
+            with_working_limit(error, engine, &mut |need| engine.raise_need(RUN, &feed, need))
+        })
     }
 }
 

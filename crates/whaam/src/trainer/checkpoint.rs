@@ -1,8 +1,8 @@
 //! The files that hold a trainer's state: checkpoints, adapters and bare weights.
 //!
 //! All are safetensors. A checkpoint and an adapter also have a [`Header`] in the file's metadata,
-//! by which a file from another model is refused before anything is changed. Users keep these
-//! files, so every format version that was ever released must stay readable.
+//! by which a file from another model or a damaged one is refused before anything is changed. Users
+//! keep these files, so every format version that was ever released must stay readable.
 
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::fs::File;
@@ -12,14 +12,16 @@ use std::path::Path;
 use serde::{Deserialize, Serialize};
 use whaam_data::{Column, safetensors};
 use whaam_ir::{Tensor, TensorType, bail, ensure, error};
+use whaam_onnx::Document;
 use whaam_runtime::Engine;
 use xxhash_rust::xxh3::{xxh3_64, xxh3_64_with_seed};
 
 use crate::Result;
 use crate::model::metadata::{Key, to_json};
 use crate::trainer::clock::Clock;
+use crate::trainer::divergence::{Exempt, diverged};
 use crate::trainer::updates::Updates;
-use crate::trainer::weights::Weights;
+use crate::trainer::weights::{Weight, Weights};
 
 const FORMAT_VERSION: u64 = 1;
 /// The one entry of the file's metadata.
@@ -55,6 +57,8 @@ impl FileKind {
 #[derive(Serialize, Deserialize)]
 struct Header {
     format_version: u64,
+    /// A hash of the header's text with this field empty. The first release wrote no digests.
+    header_digest: Option<String>,
     kind: FileKind,
     /// See [`Store::fingerprint`].
     #[serde(rename = "model")]
@@ -67,15 +71,38 @@ struct Header {
     /// Only a checkpoint has these two.
     optimizer: Option<String>,
     clock: Option<Clock>,
+    /// A hash of each tensor's bytes, by its name.
+    digests: Option<BTreeMap<String, String>>,
 }
 
 /// A tensor of a file, and where a trainer keeps it.
-struct Entry {
+struct Entry<'a> {
     name: String,
     /// The slot of the engine's state that it is a value of.
     slot: usize,
     /// For a weight of the best epoch, its position among those. The engine does not hold it.
     best: Option<usize>,
+    /// The weight that it is a value of, unless it is other state.
+    weight: Option<&'a Weight>,
+}
+
+/// A file whose tensors have all been found finite, so that it may replace an earlier one.
+pub(crate) struct CheckedFile<'a> {
+    store: Store<'a>,
+    entries: Vec<Entry<'a>>,
+    metadata: HashMap<String, String>,
+}
+
+impl CheckedFile<'_> {
+    /// Streams it to `out`, with one tensor in memory at a time.
+    pub fn write(&self, out: &mut dyn Write) -> io::Result<()> {
+        let Self { store, entries, metadata } = self;
+        let types: Vec<_> = entries
+            .iter()
+            .map(|entry| (entry.name.clone(), store.type_of(entry).clone()))
+            .collect();
+        safetensors::write(out, metadata.clone(), &types, |position| store.read(&entries[position]))
+    }
 }
 
 /// The contents of a file, once all of them are known to fit the trainer.
@@ -97,20 +124,49 @@ pub(crate) struct Store<'a> {
     pub op_counts: &'a str,
 }
 
-impl Store<'_> {
-    /// Streams a file to `out`, with one tensor in memory at a time.
-    pub fn write(&self, kind: FileKind, out: &mut dyn Write) -> io::Result<()> {
+impl<'a> Store<'a> {
+    /// Reads all that a file of this `kind` holds, to check it and to take its digests, which come
+    /// first in the file. All ranks must call it, and fail alike.
+    pub fn checked_file(self, kind: FileKind) -> Result<CheckedFile<'a>> {
+        let entries = self.entries(kind, !self.weights.best.is_empty());
+        let mut digests = BTreeMap::new();
+        for entry in &entries {
+            let tensor = self.read(entry)?;
+            match entry.weight {
+                Some(weight) => weight.check(&tensor)?,
+                None => self.check_state(entry.slot, &tensor)?,
+            }
+            digests.insert(entry.name.clone(), digest_of(tensor.bytes()));
+        }
+
         let mut metadata = HashMap::new();
         if kind != FileKind::Weights {
-            metadata.insert(HEADER_KEY.to_string(), to_json(&self.header(kind)));
+            let mut header = self.header(kind, digests);
+            header.header_digest = Some(digest_of(to_json(&header).as_bytes()));
+            metadata.insert(HEADER_KEY.to_string(), to_json(&header));
         }
-        let entries = self.entries(kind, !self.weights.best.is_empty());
-        let types: Vec<_> =
-            entries.iter().map(|entry| (entry.name.clone(), self.type_of(entry).clone())).collect();
-        safetensors::write(out, metadata, &types, |position| match entries[position].best {
+        Ok(CheckedFile { store: self, entries, metadata })
+    }
+
+    fn read(&self, entry: &Entry<'_>) -> Result<Tensor> {
+        match entry.best {
             Some(best) => Ok(self.weights.best[best].clone()),
-            None => self.engine.read_state(entries[position].slot),
-        })
+            None => self.engine.read_state(entry.slot),
+        }
+    }
+
+    /// Fails if `value`, of a slot that holds no weight, has turned NaN or infinite.
+    fn check_state(&self, slot: usize, value: &Tensor) -> Result<()> {
+        if Exempt::NONE.admits_state(value) {
+            return Ok(());
+        }
+        let state = &self.engine.program().state[slot];
+        let weight =
+            self.weights.changing.iter().find(|weight| Some(weight.slot) == state.layout_of);
+        if weight.is_some_and(|weight| weight.exempt.admits_state(value)) {
+            return Ok(());
+        }
+        Err(diverged("the optimiser's state", &state.port.name))
     }
 
     /// Checks that `file` is of this `kind` and from a trainer like this one.
@@ -131,6 +187,13 @@ impl Store<'_> {
             let found = tensor.ty();
             let expected = self.type_of(&entry);
             ensure!(found == *expected, Data, "'{name}' is {found} and not {expected}, {ADVICE}");
+            if let Some(digests) = &header.digests {
+                ensure!(
+                    digests.get(name) == Some(&digest_of(tensor.bytes())),
+                    Data,
+                    "it is damaged: the bytes of '{name}' are not those that were saved"
+                );
+            }
             if entry.best.is_some() {
                 best_weights.push(tensor);
             } else {
@@ -155,14 +218,14 @@ impl Store<'_> {
     }
 
     /// The tensors of a file, in order. Only a checkpoint can have those of the best epoch.
-    fn entries(&self, kind: FileKind, has_best: bool) -> Vec<Entry> {
+    fn entries(&self, kind: FileKind, has_best: bool) -> Vec<Entry<'a>> {
         let is_checkpoint = kind == FileKind::Checkpoint;
         let weights = &self.weights.changing;
         let mut entries = Vec::new();
         for weight in weights {
             let prefix = if is_checkpoint { WEIGHT_PREFIX } else { "" };
             let name = format!("{prefix}{}", weight.parameter.name);
-            entries.push(Entry { name, slot: weight.slot, best: None });
+            entries.push(Entry { name, slot: weight.slot, best: None, weight: Some(weight) });
         }
         if !is_checkpoint {
             return entries;
@@ -173,19 +236,24 @@ impl Store<'_> {
         for (slot, state) in self.engine.program().state.iter().enumerate() {
             if !state.is_frozen && !weight_slots.contains(&slot) {
                 let name = format!("{STATE_PREFIX}{}", state.port.name);
-                entries.push(Entry { name, slot, best: None });
+                entries.push(Entry { name, slot, best: None, weight: None });
             }
         }
         if has_best {
             for (position, weight) in weights.iter().enumerate() {
                 let name = format!("{BEST_PREFIX}{}", weight.parameter.name);
-                entries.push(Entry { name, slot: weight.slot, best: Some(position) });
+                entries.push(Entry {
+                    name,
+                    slot: weight.slot,
+                    best: Some(position),
+                    weight: Some(weight),
+                });
             }
         }
         entries
     }
 
-    fn type_of(&self, entry: &Entry) -> &TensorType {
+    fn type_of(&self, entry: &Entry<'_>) -> &TensorType {
         &self.engine.program().state[entry.slot].port.ty
     }
 
@@ -194,24 +262,11 @@ impl Store<'_> {
     }
 
     /// A hash of the model's ops and of the weights that do not train.
-    ///
-    /// Repairs add biases of zeros and copy shared weights. Zeros and copies are left out, so that a
-    /// release which repairs more still gives the same hash.
     fn fingerprint(&self) -> String {
-        let mut digests = BTreeSet::new();
-        for (_, frozen) in self.weights.model.document.stored() {
-            if frozen.bytes().iter().any(|&byte| byte != 0) {
-                digests.insert(Column::digest(frozen));
-            }
-        }
-        let mut hash = xxh3_64(self.op_counts.as_bytes());
-        for digest in digests {
-            hash = xxh3_64_with_seed(&digest.to_le_bytes(), hash);
-        }
-        format!("{hash:016x}")
+        hash_of_stored(&self.weights.model.document, xxh3_64(self.op_counts.as_bytes()))
     }
 
-    fn header(&self, kind: FileKind) -> Header {
+    fn header(&self, kind: FileKind, digests: BTreeMap<String, String>) -> Header {
         let mut metadata = BTreeMap::new();
         for key in Key::WRITTEN_BY_TRAINING {
             if let Some(value) = self.weights.model.document.metadata(key.name()) {
@@ -221,12 +276,14 @@ impl Store<'_> {
         let is_checkpoint = kind == FileKind::Checkpoint;
         Header {
             format_version: FORMAT_VERSION,
+            header_digest: Some(String::new()),
             kind,
             fingerprint: self.fingerprint(),
             lora_scale: self.lora_scale(),
             metadata,
             optimizer: is_checkpoint.then(|| self.updates.rule().name().into()),
             clock: is_checkpoint.then(|| self.updates.clock.clone()),
+            digests: Some(digests),
         }
     }
 
@@ -251,6 +308,28 @@ impl Store<'_> {
     }
 }
 
+/// A hash of the tensors that `document` stores, which goes on from `seed`.
+///
+/// Repairs add biases of zeros and copy shared weights. Zeros and copies are left out, so that a
+/// release which repairs more still gives the same hash.
+pub(crate) fn hash_of_stored(document: &Document, seed: u64) -> String {
+    let mut digests = BTreeSet::new();
+    for (_, tensor) in document.stored() {
+        if tensor.bytes().iter().any(|&byte| byte != 0) {
+            digests.insert(Column::digest(tensor));
+        }
+    }
+    let mut hash = seed;
+    for digest in digests {
+        hash = xxh3_64_with_seed(&digest.to_le_bytes(), hash);
+    }
+    format!("{hash:016x}")
+}
+
+pub(crate) fn digest_of(bytes: &[u8]) -> String {
+    format!("{:016x}", xxh3_64(bytes))
+}
+
 fn read_header(metadata: &HashMap<String, String>, kind: FileKind) -> Result<Header> {
     let expected = kind.describe();
     let text = metadata.get(HEADER_KEY);
@@ -267,6 +346,13 @@ fn read_header(metadata: &HashMap<String, String>, kind: FileKind) -> Result<Hea
         "it has format version {version}, and this whaam reads {FORMAT_VERSION}; upgrade whaam"
     );
     let header: Header = serde_json::from_value(header).map_err(damaged)?;
+    if let Some(digest) = &header.header_digest {
+        ensure!(
+            *digest == digest_of(text.replacen(digest, "", 1).as_bytes()),
+            Data,
+            "its header is damaged: it is not the one that was saved"
+        );
+    }
     ensure!(header.kind == kind, Data, "it is {}, not {expected}", header.kind.describe());
     Ok(header)
 }

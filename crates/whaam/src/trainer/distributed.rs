@@ -7,6 +7,7 @@ use std::str::FromStr;
 use std::sync::Arc;
 
 use whaam_data::Column;
+use whaam_distributed::launch::Binding;
 #[cfg(feature = "mpi")]
 use whaam_distributed::mpi::join as join_job;
 use whaam_distributed::{
@@ -137,6 +138,11 @@ impl Ranks {
         self.job().map_or(1, |job| job.size())
     }
 
+    /// The cores that the launcher has confined this process to, if it has. All must ask at the same time.
+    pub fn binding(&self) -> Option<Binding> {
+        Binding::find(self.job())
+    }
+
     /// Whether `condition` is true on any rank. All must ask at the same time.
     pub fn any(&self, condition: bool) -> bool {
         match self.job() {
@@ -208,14 +214,6 @@ pub(super) fn replica_count(options: &Options) -> Result<usize> {
         None | Some(Distributed::Pipeline) => Ok(1),
         Some(Distributed::Data | Distributed::Sharded) => Ok(join_job()?.size()),
     }
-}
-
-/// Whether `mpiexec` or `srun` has started this process as one of several.
-pub(crate) fn is_one_of_several() -> bool {
-    #[cfg(feature = "mpi")]
-    return whaam_distributed::mpi::launched_count().is_some_and(|count| count > 1);
-    #[cfg(not(feature = "mpi"))]
-    false
 }
 
 /// Hashes that tell one model from another: of each stored tensor, and of how often each op occurs.

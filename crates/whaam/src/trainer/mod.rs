@@ -7,6 +7,7 @@
 pub(crate) mod checkpoint;
 pub(crate) mod clock;
 pub(crate) mod distributed;
+mod divergence;
 mod feeds;
 pub(crate) mod fit;
 pub(crate) mod loss;
@@ -26,7 +27,7 @@ use whaam_compile::PlanInfo;
 use whaam_data::safetensors;
 use whaam_ir::{self as ir, ensure, error};
 use whaam_onnx::write_atomically;
-use whaam_runtime::Engine;
+use whaam_runtime::{Engine, MemoryNeed, with_working_limit};
 use whaam_train::{EntryPoint, LossKind, UpdateSpan};
 
 use crate::data::examples::Examples;
@@ -41,8 +42,8 @@ use crate::trainer::fit::batches::Batches;
 use crate::trainer::updates::Updates;
 use crate::trainer::weights::Weights;
 use crate::{
-    DType, Data, Epoch, Feed, Fit, FitLoop, Loss, Metrics, Model, Optimizer, Options, Plan,
-    Progress, Result, Scores, TensorView, Tensors,
+    DType, Data, Epoch, Error, ErrorKind, Feed, Fit, FitLoop, Loss, Metrics, Model, Optimizer,
+    Options, Plan, Progress, Result, Scores, TensorView, Tensors,
 };
 
 /// A model compiled for training, with its current weights and its optimiser's state.
@@ -104,7 +105,8 @@ impl Trainer {
 
     /// Updates the weights once, or accumulates towards that, and returns the loss from before.
     pub fn step(&mut self, batch: &Feed<'_>) -> Result<Metrics> {
-        let loss = self.take_step(batch, StepInRun::default())?;
+        let loss = self.take_step(batch, StepInRun::default());
+        let loss = loss.map_err(|error| self.with_limit_for(error, self.step_entries(), batch))?;
         Ok(Scores::of_loss(loss.mean()).to_metrics())
     }
 
@@ -171,6 +173,7 @@ impl Trainer {
         let entry = EntryPoint::Step;
         self.with_feed(entry, batch, 1.0, |feed| self.engine.plan(entry as usize, feed))
             .map(Plan::new)
+            .map_err(|error| self.with_limit_for(error, self.step_entries(), batch))
     }
 
     /// Updates the weights once at the unscheduled rate, and describes that with each kernel's time.
@@ -179,7 +182,8 @@ impl Trainer {
         let mut profile = PlanInfo::default();
         self.with_feed(entry, batch, 1.0, |feed| {
             self.engine.run(entry as usize, feed, Some(&mut profile))
-        })?;
+        })
+        .map_err(|error| self.with_limit_for(error, &[entry], batch))?;
         self.updates.count_step(true);
         Ok(Plan::new(profile))
     }
@@ -220,7 +224,8 @@ impl Trainer {
         self.weights.write(self.engine.as_mut(), weights)
     }
 
-    /// The user's own graph, repaired, with the current weights. Fails if one has turned NaN.
+    /// The user's own graph, repaired, with the current weights. Fails if one has turned NaN or
+    /// infinite, as does every method that saves them.
     pub fn to_model(&self) -> Result<Model> {
         self.weights.to_model(self.engine.as_ref())
     }
@@ -228,8 +233,12 @@ impl Trainer {
     /// Saves [`to_model`](Self::to_model) atomically.
     pub fn export(&self, path: impl AsRef<Path>) -> Result<()> {
         let path = path.as_ref();
+        // All ranks must fail together, since an error while rank 0 writes ends the job.
+        if self.ranks.are_many() {
+            self.weights.check(self.engine.as_ref()).map_err(|error| not_written(error, path))?;
+        }
         self.ranks.write_once(
-            || self.to_model()?.save(path),
+            || self.to_model().map_err(|error| not_written(error, path))?.save(path),
             || self.weights.read_and_discard(self.engine.as_ref()),
         )
     }
@@ -327,6 +336,12 @@ impl Trainer {
         }
     }
 
+    /// Whether the run that a checkpoint has just restored recorded the setting of this name.
+    pub(crate) fn resumes_with_setting(&self, name: &str) -> bool {
+        let position = self.updates.clock.position.as_ref();
+        position.is_some_and(|position| position.settings.contains_key(name))
+    }
+
     /// Records in the model how `examples` feed it, so that other data is read in the same way.
     pub(crate) fn record_data(&mut self, examples: &Examples) -> Result<()> {
         examples.describe_in(&mut self.weights.model)
@@ -358,9 +373,9 @@ impl Trainer {
         let updates_weights = place.is_last || self.updates.is_due();
         let entry = if updates_weights { EntryPoint::Step } else { EntryPoint::Accumulate };
         let lr_factor = self.updates.lr_factor(place.span)?;
-        let results = self.with_feed(entry, batch, lr_factor, |feed| {
-            self.engine.run(entry as usize, feed, None)
-        })?;
+        let results = self
+            .with_feed(entry, batch, lr_factor, |feed| self.engine.run(entry as usize, feed, None));
+        let results = results.map_err(|error| self.blame_weights(error))?;
 
         self.updates.count_step(updates_weights);
         // A fit loop over a data set stores its new position after this.
@@ -369,9 +384,49 @@ impl Trainer {
         Ok(LossSum::of_batch(&results))
     }
 
+    /// If a step has diverged because an earlier one ruined the weights, says that instead.
+    fn blame_weights(&self, error: Error) -> Error {
+        if error.kind() != ErrorKind::Diverged {
+            return error;
+        }
+        self.weights.check(self.engine.as_ref()).err().unwrap_or(error)
+    }
+
+    /// The entry points that steps go through.
+    fn step_entries(&self) -> &'static [EntryPoint] {
+        if self.updates.accumulates() {
+            &[EntryPoint::Step, EntryPoint::Accumulate]
+        } else {
+            &[EntryPoint::Step]
+        }
+    }
+
+    /// Raises `need` to a memory limit under which each of `entries` takes `batch`.
+    fn raise_need(
+        &self,
+        entries: &[EntryPoint],
+        batch: &Feed<'_>,
+        need: &mut MemoryNeed,
+    ) -> Result<()> {
+        for &entry in entries {
+            self.with_feed(entry, batch, 1.0, |feed| {
+                self.engine.raise_need(entry as usize, feed, need)
+            })?;
+        }
+        Ok(())
+    }
+
+    /// Makes a refusal of the memory limit name one under which each of `entries` takes `batch`.
+    fn with_limit_for(&self, error: Error, entries: &[EntryPoint], batch: &Feed<'_>) -> Error {
+        with_working_limit(error, self.engine.as_ref(), &mut |need| {
+            self.raise_need(entries, batch, need)
+        })
+    }
+
     /// Runs an entry point that changes nothing.
     fn call(&self, entry: EntryPoint, batch: &Feed<'_>) -> Result<Vec<ir::Tensor>> {
         self.with_feed(entry, batch, 1.0, |feed| self.engine.run(entry as usize, feed, None))
+            .map_err(|error| self.with_limit_for(error, &[entry], batch))
     }
 
     fn with_feed<R>(
@@ -395,22 +450,22 @@ impl Trainer {
     }
 
     fn save(&self, kind: FileKind, path: &Path) -> Result<()> {
-        let store = self.store();
+        let file = self.store().checked_file(kind).map_err(|error| not_written(error, path))?;
         self.ranks.write_once(
-            || write_atomically(path, |file| store.write(kind, file)),
-            || store.write(kind, &mut io::sink()).map_err(|why| error!(Io, "{why}")),
+            || write_atomically(path, |out| file.write(out)),
+            || file.write(&mut io::sink()).map_err(|why| error!(Io, "{why}")),
         )
     }
 
     fn to_bytes(&self, kind: FileKind) -> Result<Vec<u8>> {
         let mut bytes = Vec::new();
-        self.store().write(kind, &mut bytes).map_err(|why| error!(Io, "{why}"))?;
+        self.store().checked_file(kind)?.write(&mut bytes).map_err(|why| error!(Io, "{why}"))?;
         Ok(bytes)
     }
 
     fn restore(&mut self, kind: FileKind, file: safetensors::Contents) -> Result<()> {
         let restored = self.store().check(kind, file)?;
-        self.engine.write_state(restored.state)?;
+        self.weights.write_given(self.engine.as_mut(), restored.state)?;
         for (key, value) in restored.metadata {
             self.weights.model.document.set_metadata(&key, Some(value));
         }
@@ -421,6 +476,12 @@ impl Trainer {
         }
         Ok(())
     }
+}
+
+/// Adds to an `error` from before any writing what that means for the file at `path`.
+fn not_written(error: Error, path: &Path) -> Error {
+    let outcome = if path.exists() { "is left as it was" } else { "was not written" };
+    Error::new(error.kind(), format_args!("{error}. '{}' {outcome}", path.display()))
 }
 
 impl fmt::Debug for Trainer {

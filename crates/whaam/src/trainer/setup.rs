@@ -19,6 +19,7 @@ use crate::task;
 use crate::tensor::NamedTensor;
 use crate::trainer::About;
 use crate::trainer::distributed::{self, Ranks};
+use crate::trainer::divergence::Exempt;
 use crate::trainer::feeds::Feeds;
 use crate::trainer::loss::replay::LabelledLoss;
 use crate::trainer::selection::parameters_matching;
@@ -36,8 +37,15 @@ pub(super) fn trainer(
 ) -> Result<Trainer> {
     // Ranks first make sure that they were given the same, so that any later error is the same too.
     let ranks = Ranks::join(model, options, loss, optimizer)?;
-    let trainer = TrainingImport::new(model, loss, options)?.compile(ranks, optimizer, options)?;
+    let mut trainer =
+        TrainingImport::new(model, loss, options)?.compile(ranks, optimizer, options)?;
     check_something_trains(&trainer, loss)?;
+    if options.distributed.is_some()
+        && let Some(binding) = trainer.ranks.binding()
+        && binding.slows(options.threads)
+    {
+        trainer.warnings.push(binding.to_string());
+    }
     Ok(trainer)
 }
 
@@ -123,7 +131,7 @@ impl TrainingImport {
 
         let program = options.passes()?.prepare(ranks.adapt(program)?)?;
         let parameters = &training_model.model.table.parameters;
-        let changing = changing_weights(parameters, &repaired.model, &program);
+        let changing = changing_weights(parameters, &repaired.model, &program)?;
         let baked = training_model.baked;
         let is_fed = |name: &str| baked.iter().all(|input| input.name != name);
         let settings = StepSettings {
@@ -188,7 +196,11 @@ fn import(original: &Model, training_model: &TrainingModel, options: &Options) -
 
 /// Those of `parameters` that training gives new values. The ones beyond the `exported` model's own
 /// are the adapters' factors, two for each.
-fn changing_weights(parameters: &[Parameter], exported: &Model, program: &Program) -> Vec<Weight> {
+fn changing_weights(
+    parameters: &[Parameter],
+    exported: &Model,
+    program: &Program,
+) -> Result<Vec<Weight>> {
     let mut slots = HashMap::new();
     for (slot, state) in program.state.iter().enumerate() {
         slots.entry(&state.port.name).or_insert(slot);
@@ -202,10 +214,16 @@ fn changing_weights(parameters: &[Parameter], exported: &Model, program: &Progra
         {
             let added = position.checked_sub(exported.table.parameters.len());
             let factor = added.map(|added| AdapterFactor { adapter: added / 2, side: added % 2 });
-            weights.push(Weight { parameter: parameter.clone(), slot, factor });
+            let exempt = match exported.table.parameters.get(position) {
+                // Running statistics are variables only in the copy that trains.
+                Some(stored) if stored.is_variable => Exempt::All,
+                Some(stored) => Exempt::of(&exported.document.read(stored)?),
+                None => Exempt::NONE,
+            };
+            weights.push(Weight { parameter: parameter.clone(), slot, factor, exempt });
         }
     }
-    weights
+    Ok(weights)
 }
 
 /// Puts each weight that trains into the first group whose pattern matches it, or else the last.

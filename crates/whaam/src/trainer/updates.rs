@@ -54,6 +54,11 @@ impl Updates {
         UpdateSpan { first: self.clock.updates, count: count as u64 }
     }
 
+    /// Whether some steps only add to the gradients.
+    pub fn accumulates(&self) -> bool {
+        self.steps_per_update > 1
+    }
+
     /// Whether the next step completes an update.
     pub fn is_due(&self) -> bool {
         self.clock.accumulated + 1 >= self.steps_per_update

@@ -3,12 +3,15 @@
 //! Their current values live only in the engine, each in a slot of its state. The graph is kept
 //! beside that without them, so that no weight is in memory twice.
 
+use std::collections::HashMap;
+
 use whaam_edit::{Adapter, Editor};
 use whaam_ir::{self as ir, ensure, error};
-use whaam_onnx::Parameter;
+use whaam_onnx::{Document, Parameter};
 use whaam_runtime::Engine;
 
 use crate::model::metadata::Key;
+use crate::trainer::divergence::{Exempt, diverged};
 use crate::{DType, Feed, Model, Result, Tensor, Tensors};
 
 /// Numbers from this one on round to infinity in f16.
@@ -32,6 +35,25 @@ pub(crate) struct Weight {
     pub slot: usize,
     /// Which factor of which adapter it is, unless it is a parameter of the model itself.
     pub factor: Option<AdapterFactor>,
+    pub exempt: Exempt,
+}
+
+impl Weight {
+    /// Fails if `value` shows that training has made this weight NaN or infinite.
+    pub fn check(&self, value: &ir::Tensor) -> Result<()> {
+        if self.exempt.admits(value) {
+            return Ok(());
+        }
+        let what = if self.parameter.is_variable { "the running statistic" } else { "the weight" };
+        Err(diverged(what, &self.parameter.name))
+    }
+
+    /// The current value, if it is still finite.
+    fn read_checked(&self, engine: &dyn Engine) -> Result<ir::Tensor> {
+        let value = engine.read_state(self.slot)?;
+        self.check(&value)?;
+        Ok(value)
+    }
 }
 
 #[derive(Clone, Copy)]
@@ -52,7 +74,7 @@ impl Weights {
     }
 
     /// Overwrites the named parameters, or none of them if one does not fit.
-    pub fn write(&self, engine: &mut dyn Engine, values: &Feed<'_>) -> Result<()> {
+    pub fn write(&mut self, engine: &mut dyn Engine, values: &Feed<'_>) -> Result<()> {
         let mut slots = Vec::new();
         for (name, value) in values {
             let weight = self.changing.iter().find(|weight| weight.parameter.name == *name);
@@ -66,7 +88,38 @@ impl Weights {
             }
             slots.push((weight.slot, value.0.cast(dtype)?));
         }
-        engine.write_state(slots)
+        self.write_given(engine, slots)
+    }
+
+    /// Overwrites slots of state with values from the user, who may have masked some elements.
+    pub fn write_given(
+        &mut self,
+        engine: &mut dyn Engine,
+        values: Vec<(usize, ir::Tensor)>,
+    ) -> Result<()> {
+        let by_slot: HashMap<_, _> = values.iter().map(|(slot, value)| (*slot, value)).collect();
+        let mut exemptions = Vec::new();
+        for weight in &self.changing {
+            let mut exempt = weight.exempt.clone();
+            if let Some(value) = by_slot.get(&weight.slot) {
+                exempt.add_masked(value);
+            }
+            exemptions.push(exempt);
+        }
+
+        engine.write_state(values)?;
+        for (weight, exempt) in self.changing.iter_mut().zip(exemptions) {
+            weight.exempt = exempt;
+        }
+        Ok(())
+    }
+
+    /// Fails if training has made a weight NaN or infinite. All ranks must call it, and fail alike.
+    pub fn check(&self, engine: &dyn Engine) -> Result<()> {
+        for weight in &self.changing {
+            weight.read_checked(engine)?;
+        }
+        Ok(())
     }
 
     /// The number of values that a gradient reaches.
@@ -90,17 +143,17 @@ impl Weights {
         Some(format!("no gradient reaches {}, so they stay as they are", names.join(", ")))
     }
 
-    /// Keeps a copy of the current values, for [`restore_best`](Self::restore_best).
+    /// Keeps a copy of the current values, for [`restore_best`](Self::restore_best), if they are finite.
     pub fn keep_as_best(&mut self, engine: &dyn Engine) -> Result<()> {
-        let values = self.changing.iter().map(|weight| engine.read_state(weight.slot));
+        let values = self.changing.iter().map(|weight| weight.read_checked(engine));
         self.best = values.collect::<Result<_>>()?;
         Ok(())
     }
 
-    /// Puts the kept values back, if there are any, and forgets them.
-    pub fn restore_best(&mut self, engine: &mut dyn Engine) -> Result<()> {
+    /// Puts the kept values back, if there are any.
+    pub fn restore_best(&self, engine: &mut dyn Engine) -> Result<()> {
         let slots = self.changing.iter().map(|weight| weight.slot);
-        engine.write_state(slots.zip(std::mem::take(&mut self.best)).collect())
+        engine.write_state(slots.zip(self.best.iter().cloned()).collect())
     }
 
     /// Reads what [`to_model`](Self::to_model) reads and drops it. Ranks that write no file do
@@ -116,12 +169,13 @@ impl Weights {
     pub fn to_model(&self, engine: &dyn Engine) -> Result<Model> {
         let mut document = self.model.document.clone();
         let mut adapters = self.adapters.clone();
-        for Weight { parameter, slot, factor } in &self.changing {
-            let value = engine.read_state(*slot)?;
+        for weight in &self.changing {
+            let Weight { parameter, factor, exempt, .. } = weight;
+            let value = weight.read_checked(engine)?;
             ensure!(
-                parameter.is_variable || !has_diverged(&value, parameter.ty.dtype),
+                matches!(exempt, Exempt::All) || !overflows(&value, parameter.ty.dtype),
                 Diverged,
-                "the weight '{}' has turned NaN or too large. Try a lower learning rate",
+                "the weight '{}' has turned too large for float16. Try a lower learning rate",
                 parameter.name
             );
             match factor {
@@ -134,7 +188,7 @@ impl Weights {
         let (mergeable, side_branches): (Vec<_>, Vec<_>) =
             adapters.into_iter().partition(|adapter| adapter.layer.is_plain);
         for adapter in mergeable {
-            adapter.merge_into(&mut document)?;
+            merge(&adapter, &mut document)?;
         }
         if !side_branches.is_empty() {
             let mut editor = Editor::new(document);
@@ -149,12 +203,24 @@ impl Weights {
     }
 }
 
-/// Whether `weight` has a NaN, or a number beyond what the file's `dtype` holds.
-fn has_diverged(weight: &ir::Tensor, dtype: DType) -> bool {
-    let overflows =
-        |value: f32| dtype == DType::F16 && value.is_finite() && value.abs() >= F16_OVERFLOW;
-    match weight.as_slice::<f32>() {
-        Ok(values) => values.iter().any(|&value| value.is_nan() || overflows(value)),
-        Err(_) => weight.floats().into_iter().any(f64::is_nan),
+/// Whether `weight` has a finite number that becomes infinite in the file's `dtype`.
+fn overflows(weight: &ir::Tensor, dtype: DType) -> bool {
+    let is_too_large = |value: &f32| value.is_finite() && value.abs() >= F16_OVERFLOW;
+    dtype == DType::F16
+        && weight.as_slice::<f32>().is_ok_and(|values| values.iter().any(is_too_large))
+}
+
+/// Adds `adapter` into its weight. The product of finite factors may still overflow.
+fn merge(adapter: &Adapter, document: &mut Document) -> Result<()> {
+    let name = &adapter.layer.name;
+    let exempt = stored_weight(document, name).map_or(Exempt::NONE, Exempt::of);
+    adapter.merge_into(document)?;
+    if stored_weight(document, name).is_some_and(|merged| !exempt.admits(merged)) {
+        return Err(diverged("with its adapter, the weight", name));
     }
+    Ok(())
+}
+
+fn stored_weight<'d>(document: &'d Document, name: &str) -> Option<&'d ir::Tensor> {
+    document.stored().find(|(stored, _)| *stored == name).map(|(_, weight)| weight)
 }

@@ -5,6 +5,8 @@ use std::sync::mpsc::IntoIter;
 
 use whaam_data::{BatchOptions, Order, prefetched};
 use whaam_ir::{ensure, error};
+use whaam_runtime::{MemoryNeed, with_working_limit};
+use whaam_train::EntryPoint;
 
 use crate::data::examples::Examples;
 use crate::data::labels::CheckedLabels;
@@ -12,7 +14,11 @@ use crate::task::scores::{Confusion, Tally};
 use crate::tensor::{NamedTensor, as_feed};
 use crate::{Result, Scores, Trainer};
 
+/// Where values decide a model's sizes, this many real batches are tried to find its need of memory.
+const MEASURED_BATCHES: usize = 64;
+
 /// Examples that have been checked against a trainer.
+#[derive(Clone)]
 pub(crate) struct Batches {
     pub examples: Examples,
     labels: Option<Arc<CheckedLabels>>,
@@ -59,7 +65,9 @@ impl Batches {
         }
 
         let mut labels = None;
-        if let (Some(input), Some(array)) = (&trainer.feeds.labels, &examples.labels) {
+        if let Some(input) = &trainer.feeds.labels
+            && let Some(array) = &examples.labels
+        {
             let classes = trainer.model().classes().unwrap_or_default();
             labels = Some(Arc::new(CheckedLabels::new(input, array.clone(), &examples, &classes)?));
         }
@@ -88,21 +96,70 @@ impl Batches {
         let length_of =
             move |example| if may_reorder { measured.sequence_length(example) } else { 0 };
 
-        let examples = self.examples.clone();
-        let labels = self.labels.clone();
-        let options = BatchOptions { seed: augment_seed, ..examples.least_padding() };
-        let read_batch = move |positions| {
-            let rows = examples.rows(positions);
-            let mut batch = examples.batch(&rows, options)?;
-            if let Some(labels) = &labels {
-                batch.push(labels.batch(&rows, options)?);
-            }
-            Ok(batch)
-        };
+        let batches = self.clone();
+        let read_batch = move |positions| batches.read(positions, augment_seed);
         prefetched(order.batches(first, length_of).map(read_batch)).map(BatchStream)
     }
 
+    /// The batch of the examples at these positions.
+    fn read(&self, positions: Vec<usize>, augment_seed: Option<u64>) -> Result<Vec<NamedTensor>> {
+        let options = BatchOptions { seed: augment_seed, ..self.examples.least_padding() };
+        let rows = self.examples.rows(positions);
+        let mut batch = self.examples.batch(&rows, options)?;
+        if let Some(labels) = &self.labels {
+            batch.push(labels.batch(&rows, options)?);
+        }
+        Ok(batch)
+    }
+
+    /// Raises `need` to a memory limit under which each of `entries` takes the batches of `passes`.
+    pub fn raise_need(
+        &self,
+        trainer: &Trainer,
+        entries: &[EntryPoint],
+        passes: &mut dyn Iterator<Item = Pass>,
+        need: &mut MemoryNeed,
+    ) -> Result<()> {
+        // The longest example may come in a whole batch or in the last, smaller one. That one can need
+        // more, since it splits into other micro-batches.
+        let count = self.examples.len();
+        let longest = (0..count).max_by_key(|&example| self.examples.sequence_length(example));
+        for size in [self.size.min(count), count % self.size] {
+            if let Some(longest) = longest
+                && size > 0
+            {
+                let batch = self.read(vec![longest; size], None)?;
+                trainer.raise_need(entries, &as_feed(&batch), need)?;
+            }
+        }
+        if !need.depends_on_data {
+            return Ok(());
+        }
+
+        for pass in passes.take(MEASURED_BATCHES.div_ceil(self.count())) {
+            let mut stream = self.stream(0, pass)?;
+            for _ in 0..self.count().min(MEASURED_BATCHES) {
+                trainer.raise_need(entries, &as_feed(&stream.next_batch()?), need)?;
+            }
+        }
+        Ok(())
+    }
+
+    /// Raises `need` to a memory limit under which [`evaluate`](Self::evaluate) succeeds.
+    pub fn raise_need_to_evaluate(&self, trainer: &Trainer, need: &mut MemoryNeed) -> Result<()> {
+        let mut passes = std::iter::once(Pass::Evaluation);
+        self.raise_need(trainer, &[EntryPoint::Evaluate], &mut passes, need)
+    }
+
     pub fn evaluate(&self, trainer: &Trainer) -> Result<Evaluation> {
+        self.evaluate_each(trainer).map_err(|error| {
+            with_working_limit(error, trainer.engine.as_ref(), &mut |need| {
+                self.raise_need_to_evaluate(trainer, need)
+            })
+        })
+    }
+
+    fn evaluate_each(&self, trainer: &Trainer) -> Result<Evaluation> {
         let mut tally = Tally::default();
         let mut stream = self.stream(0, Pass::Evaluation)?;
         for _ in 0..self.count() {

@@ -8,7 +8,8 @@ use std::sync::{Mutex, PoisonError};
 
 use whaam_data::mix;
 use whaam_distributed::Fact;
-use whaam_ir::{bail, ensure};
+use whaam_ir::{bail, ensure, error};
+use whaam_runtime::{MemoryNeed, with_working_limit};
 
 use crate::data::examples::Examples;
 use crate::task::scores::LossSum;
@@ -18,7 +19,7 @@ use crate::trainer::StepInRun;
 use crate::trainer::clock::CurvePoint;
 use crate::trainer::clock::{EpochRecord, Position};
 use crate::trainer::fit::batches::{BatchStream, Batches, Evaluation, Pass};
-use crate::{Data, EpochScores, Feed, Fit, Progress, Result, Scores, Trainer};
+use crate::{Data, EpochScores, Error, ErrorKind, Feed, Fit, Progress, Result, Scores, Trainer};
 
 /// The settings whose values are hashes. Checkpoints store these names.
 const DATA_SETTING: &str = "data";
@@ -35,6 +36,8 @@ pub struct FitLoop {
     /// Unknown only for ready batches that cannot be counted beforehand.
     steps_per_epoch: Option<usize>,
     position: Position,
+    /// The step after which the run's checkpoint was last saved.
+    saved_step: Option<usize>,
     /// The rest of the current epoch. The mutex is never locked: it only makes the loop `Sync`.
     stream: Mutex<Option<BatchStream>>,
 }
@@ -92,6 +95,7 @@ impl FitLoop {
             validation,
             steps_per_epoch: batches_per_epoch,
             position: Position::start(BTreeMap::new(), trainer.updates.span_of(total_steps)),
+            saved_step: None,
             stream: Mutex::default(),
         })
     }
@@ -126,6 +130,7 @@ impl FitLoop {
             training: Some(training),
             validation,
             position: Position::start(settings, span),
+            saved_step: None,
             stream: Mutex::default(),
         };
         fit_loop.resume(trainer, &resumption)?;
@@ -135,7 +140,23 @@ impl FitLoop {
 
     /// Takes the next step on the data set, unless the run is over. After the last step of an epoch
     /// it also validates. If it fails, the next call tries the same batch again.
+    ///
+    /// If the weights have turned NaN or infinite, a run with patience gets its best ones back.
     pub fn step(&mut self, trainer: &mut Trainer) -> Result<Option<Progress>> {
+        self.advance(trainer).map_err(|error| self.fall_back_to_best(trainer, error))
+    }
+
+    /// Like [`step`](Self::step), for an owner that drops the trainer after a failure.
+    pub(crate) fn advance(&mut self, trainer: &mut Trainer) -> Result<Option<Progress>> {
+        self.step_on_data(trainer).map_err(|error| {
+            let error = with_working_limit(error, trainer.engine.as_ref(), &mut |need| {
+                self.raise_need(trainer, need)
+            });
+            self.with_kept_checkpoint(error)
+        })
+    }
+
+    fn step_on_data(&mut self, trainer: &mut Trainer) -> Result<Option<Progress>> {
         // The epoch is still open here if its validation failed in the call before.
         self.end_epoch_if_complete(trainer)?;
         let Some(training) = &self.training else {
@@ -149,7 +170,10 @@ impl FitLoop {
         let open_stream = self.stream.get_mut().unwrap_or_else(PoisonError::into_inner).take();
         let mut stream = match open_stream {
             Some(stream) => stream,
-            None => training.stream(self.position.steps % training.count(), self.pass(trainer))?,
+            None => {
+                let pass = self.pass(trainer, self.current_epoch());
+                training.stream(self.position.steps % training.count(), pass)?
+            }
         };
         let step = self.position.steps + 1;
         let total_steps = self.total_steps();
@@ -172,10 +196,17 @@ impl FitLoop {
     pub fn step_on(&mut self, trainer: &mut Trainer, batch: &Feed<'_>) -> Result<Progress> {
         self.check_takes_ready_batches()?;
         let span = self.steps_per_epoch.map(|_| self.position.span());
-        let loss = trainer.take_step(batch, StepInRun { span, is_last: false })?;
+        let loss =
+            trainer.take_step(batch, StepInRun { span, is_last: false }).map_err(|error| {
+                let error = with_working_limit(error, trainer.engine.as_ref(), &mut |need| {
+                    trainer.raise_need(trainer.step_entries(), batch, need)?;
+                    self.raise_need(trainer, need)
+                });
+                self.with_kept_checkpoint(error)
+            })?;
         // Each ready batch counts the same in its epoch's mean, however many labels it has.
         let progress = self.count_step(LossSum { sum: loss.mean(), count: 1.0 });
-        self.save_checkpoint_if_due(trainer)?;
+        self.save_checkpoint_if_due(trainer).map_err(|error| self.with_kept_checkpoint(error))?;
         Ok(progress)
     }
 
@@ -194,17 +225,23 @@ impl FitLoop {
     }
 
     /// The history, with an epoch that was cut short. A run that is over gets its best weights back.
+    /// It fails if the weights have turned NaN or infinite.
     pub fn finish(&mut self, trainer: &mut Trainer) -> Result<Vec<EpochScores>> {
         let mut history: Vec<_> = (1..).map_while(|epoch| self.epoch(epoch)).collect();
         let has_open_epoch = match &self.training {
             Some(training) => self.position.steps > history.len() * training.count(),
             None => self.position.epoch_loss.count > 0.0,
         };
-        if self.is_over(&self.position) {
-            if self.training.is_some() {
-                trainer.weights.restore_best(trainer.engine.as_mut())?;
-            }
-        } else if has_open_epoch {
+        let is_over = self.is_over(&self.position);
+        if is_over && self.training.is_some() {
+            trainer.weights.restore_best(trainer.engine.as_mut())?;
+            trainer.weights.best.clear();
+        }
+        // A step sees the loss from before its update, so nothing has checked the last update.
+        if let Err(error) = trainer.weights.check(trainer.engine.as_ref()) {
+            return Err(self.fall_back_to_best(trainer, self.with_kept_checkpoint(error)));
+        }
+        if !is_over && has_open_epoch {
             history.push(EpochScores {
                 epoch: self.current_epoch(),
                 loss: self.position.epoch_loss.mean(),
@@ -247,6 +284,47 @@ impl FitLoop {
         }
     }
 
+    /// Raises `need` to a memory limit for the rest of the run, and for an evaluation after it.
+    fn raise_need(&self, trainer: &Trainer, need: &mut MemoryNeed) -> Result<()> {
+        if let Some(training) = &self.training {
+            let epochs = self.current_epoch()..=self.options.epochs;
+            let mut passes = epochs.map(|epoch| self.pass(trainer, epoch));
+            training.raise_need(trainer, trainer.step_entries(), &mut passes, need)?;
+        }
+        match self.validation.as_ref().or(self.training.as_ref()) {
+            Some(batches) => batches.raise_need_to_evaluate(trainer, need),
+            None => Ok(()),
+        }
+    }
+
+    /// Tells a user whose run has diverged how far its checkpoint goes.
+    pub(crate) fn with_kept_checkpoint(&self, error: Error) -> Error {
+        if error.kind() == ErrorKind::Diverged
+            && let Some(checkpoints) = &self.options.checkpoints
+            && let Some(step) = self.saved_step
+        {
+            let path = checkpoints.path.display();
+            return error!(Diverged, "{error}. The checkpoint of step {step} is kept in '{path}'");
+        }
+        error
+    }
+
+    /// Replaces weights that have turned NaN or infinite by the best ones, if the run has kept any.
+    fn fall_back_to_best(&self, trainer: &mut Trainer, error: Error) -> Error {
+        if error.kind() == ErrorKind::Diverged
+            && let Some(epoch) = self.position.best_epoch
+            && !trainer.weights.best.is_empty()
+            && trainer.weights.check(trainer.engine.as_ref()).is_err()
+            && trainer.weights.restore_best(trainer.engine.as_mut()).is_ok()
+        {
+            return error!(
+                Diverged,
+                "{error}. The trainer has the weights of epoch {epoch} again, which was the best"
+            );
+        }
+        error
+    }
+
     /// Moves to the position of a checkpoint that was just loaded, as far as `resumption` allows.
     fn resume(&mut self, trainer: &mut Trainer, resumption: &Resumption) -> Result<()> {
         if trainer.is_resuming {
@@ -266,8 +344,21 @@ impl FitLoop {
             );
             // After a finished run, calling `fit` again means to train some more.
             if changed.is_empty() && (is_required || !self.is_over(&saved)) {
+                // Only a job is sure to save to the file that it has loaded.
+                self.saved_step = is_required.then_some(saved.steps);
                 self.position = saved;
                 return Ok(());
+            }
+
+            let span = saved.span();
+            let was_cut_short =
+                trainer.updates.clock.updates < span.first.saturating_add(span.count);
+            if was_cut_short && !self.is_over(&saved) {
+                trainer.warnings.push(format!(
+                    "the checkpoint is from the middle of a run that differs in: {}, so a new run \
+                     starts from its weights",
+                    changed.join(", ")
+                ));
             }
         }
         trainer.weights.best.clear();
@@ -293,11 +384,11 @@ impl FitLoop {
         self.position.history.len() + 1
     }
 
-    /// How the current epoch takes its examples. The seed depends on the run's first update too, so
+    /// How this epoch takes its examples. The seed depends on the run's first update too, so
     /// that a second `fit` does not repeat the first one's order.
-    fn pass(&self, trainer: &Trainer) -> Pass {
+    fn pass(&self, trainer: &Trainer, epoch: usize) -> Pass {
         let run_seed = mix(trainer.updates.clock.seed, self.position.span().first);
-        let seed = mix(run_seed, self.current_epoch() as u64);
+        let seed = mix(run_seed, epoch as u64);
         Pass::Training { seed, shuffles: self.options.shuffle }
     }
 
@@ -337,11 +428,12 @@ impl FitLoop {
 
         let validation = self.validate(trainer)?;
         if let Some(loss) = validation.as_ref().map(Scores::loss) {
-            ensure!(
-                loss.is_finite(),
-                Diverged,
-                "the validation loss of epoch {epoch} is NaN or infinite. Try a lower learning rate"
-            );
+            if !loss.is_finite() {
+                return Err(trainer.blame_weights(error!(
+                    Diverged,
+                    "the validation loss of epoch {epoch} is NaN or infinite. Try a lower learning rate"
+                )));
+            }
             let best_so_far =
                 self.position.best_epoch.and_then(|best| self.epoch(best)?.validation);
             if self.options.patience.is_some() && best_so_far.is_none_or(|best| loss < best.loss())
@@ -361,12 +453,13 @@ impl FitLoop {
         self.position.history.push(EpochRecord { loss, validation });
     }
 
-    fn save_checkpoint_if_due(&self, trainer: &Trainer) -> Result<()> {
+    fn save_checkpoint_if_due(&mut self, trainer: &Trainer) -> Result<()> {
         let Some(checkpoints) = &self.options.checkpoints else { return Ok(()) };
         let steps = self.position.steps;
         let is_at_end = steps == self.total_steps() || self.is_over(&self.position);
         if steps.is_multiple_of(checkpoints.interval) || is_at_end {
             trainer.save_checkpoint(&checkpoints.path)?;
+            self.saved_step = Some(steps);
         }
         Ok(())
     }

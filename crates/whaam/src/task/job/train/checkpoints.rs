@@ -1,15 +1,23 @@
-//! Where and how often a run saves its checkpoint, so that it overwrites no other run's.
+//! Where and how often a run saves its checkpoint, so that it overwrites and resumes no other run's.
 
+use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 
-use whaam_data::destination::{check_destination, check_room, folder_of};
+use whaam_data::destination::{check_destination, check_room, folder_of, is_same_destination};
 use whaam_ir::{ensure, error};
 
-use crate::{JobOptions, Result, Trainer};
+use crate::model::metadata::Key;
+use crate::trainer::checkpoint::{digest_of, hash_of_stored};
+use crate::trainer::fit::fit_loop::Resumption;
+use crate::{JobOptions, Model, Result, Trainer};
 
 const FILE_NAME: &str = "checkpoint.safetensors";
 /// The most steps between regular checkpoints, unless the user says.
 const LONGEST_INTERVAL: usize = 500;
+
+// The names of the settings that the first release did not record. Checkpoints store them.
+const FIRST_WEIGHTS_SETTING: &str = "the model's weights";
+const PREPROCESSING_SETTING: &str = "preprocessing";
 
 pub(super) struct Checkpoints {
     pub path: PathBuf,
@@ -18,11 +26,16 @@ pub(super) struct Checkpoints {
     interval: Option<usize>,
     /// Whether the run goes on from the one at `path`.
     pub resumes: bool,
+    /// A hash of the model's weights. A checkpoint replaces those that train, and so would fit any model
+    /// of the same architecture.
+    first_weights: String,
+    /// Whether the run writes its result over the model, which then has other weights than at first.
+    overwrites_model: bool,
 }
 
 impl Checkpoints {
-    /// For a run that writes its model to `out`.
-    pub fn new(out: &Path, options: &JobOptions) -> Result<Self> {
+    /// For a run that trains `model`, and writes the result to `out`.
+    pub fn new(model: &Model, out: &Path, options: &JobOptions) -> Result<Self> {
         let folder = options.checkpoint.clone();
         let path = folder.unwrap_or_else(|| out.with_added_extension("checkpoint")).join(FILE_NAME);
         let are_regular =
@@ -38,7 +51,41 @@ impl Checkpoints {
             options.listener.warn([message]);
         }
         let resumes = options.resume && path.exists();
-        Ok(Self { path, are_regular, interval: options.checkpoint_every, resumes })
+        if options.resume && !resumes {
+            options
+                .listener
+                .note(format_args!("There is no '{}', so starting afresh", path.display()));
+        }
+        Ok(Self {
+            path,
+            are_regular,
+            interval: options.checkpoint_every,
+            resumes,
+            first_weights: hash_of_stored(&model.document, 0),
+            overwrites_model: model
+                .path
+                .as_ref()
+                .is_some_and(|path| is_same_destination(path, out)),
+        })
+    }
+
+    /// What the run records in its checkpoints, and demands of one that `trainer` has loaded.
+    pub fn resumption(
+        &self,
+        trainer: &Trainer,
+        mut settings: BTreeMap<String, String>,
+    ) -> Resumption {
+        let is_known = |name| !self.resumes || trainer.resumes_with_setting(name);
+        if is_known(FIRST_WEIGHTS_SETTING) && !(self.resumes && self.overwrites_model) {
+            settings.insert(FIRST_WEIGHTS_SETTING.into(), self.first_weights.clone());
+        }
+        // The hash of the data is that of the pictures' files, and not of their pixels.
+        if is_known(PREPROCESSING_SETTING)
+            && let Some(steps) = trainer.model().document.metadata(Key::Preprocess.name())
+        {
+            settings.insert(PREPROCESSING_SETTING.into(), digest_of(steps.as_bytes()));
+        }
+        Resumption::Required(settings)
     }
 
     /// The steps between regular checkpoints, if there are any, once it is sure that they can be written.

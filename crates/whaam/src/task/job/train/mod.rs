@@ -15,6 +15,7 @@ use std::time::Instant;
 use serde::ser::SerializeMap;
 use serde::{Serialize, Serializer};
 use whaam_data::destination::{check_destination, check_room, is_same_destination};
+use whaam_distributed::launch;
 use whaam_ir::{bail, ensure, error};
 
 use crate::data::examples::Examples;
@@ -24,12 +25,11 @@ use crate::task::job::options::Validation;
 use crate::task::job::setup::Setup;
 use crate::task::job::train::checkpoints::Checkpoints;
 use crate::task::job::train::settings::RunSettings;
-use crate::trainer::distributed::{self, Ranks};
-use crate::trainer::fit::fit_loop::Resumption;
+use crate::trainer::distributed::Ranks;
 use crate::trainer::setup::check_something_trains;
 use crate::{
-    Augment, Data, Distributed, EpochScores, ErrorKind, Event, Fit, FitLoop, JobOptions, Model,
-    Result, Scores, Trainer,
+    Augment, Data, Distributed, EpochScores, Error, ErrorKind, Event, Fit, FitLoop, JobOptions,
+    Model, Result, Scores, Trainer,
 };
 
 /// What [`train`] returns. It serialises as the object that `whaam train --json` prints.
@@ -78,8 +78,8 @@ pub fn train(model: Model, data: &Data, options: &JobOptions) -> Result<Training
     check_destinations(&model, data, out, options)?;
 
     let mut run = Run::prepare(model, data, out, options)?;
-    run.take_all_steps(&options.listener)?;
-    let training = run.finish()?;
+    let training = run.take_all_steps(&options.listener).and_then(|()| run.finish());
+    let training = training.map_err(|error| with_untouched_out(error, out))?;
     run.trainer.export(out)?;
 
     let epochs = training.history.len();
@@ -100,6 +100,14 @@ pub fn train(model: Model, data: &Data, options: &JobOptions) -> Result<Training
     Ok(training)
 }
 
+/// Tells a user whose run has diverged that its weights did not reach `out`.
+fn with_untouched_out(error: Error, out: &Path) -> Error {
+    if error.kind() != ErrorKind::Diverged {
+        return error;
+    }
+    error!(Diverged, "{error}. Nothing was written to '{}'", out.display())
+}
+
 /// A run that is ready for its next step.
 struct Run {
     trainer: Trainer,
@@ -111,7 +119,7 @@ struct Run {
 impl Run {
     fn prepare(model: Model, data: &Data, out: &Path, options: &JobOptions) -> Result<Self> {
         let listener = &options.listener;
-        let checkpoints = Checkpoints::new(out, options)?;
+        let checkpoints = Checkpoints::new(&model, out, options)?;
         let augment = augmentations(data, options);
         let setup = read_data(model, &augmented(data, &augment), options)?;
         let stored = setup.import.original.document.stored();
@@ -140,7 +148,7 @@ impl Run {
             Some(Validation::Data(data)) => Some(trainer.read_examples(data)?),
             Some(Validation::Share(_)) | None => split.held_out,
         };
-        let resumption = Resumption::Required(settings.to_map());
+        let resumption = checkpoints.resumption(&trainer, settings.to_map());
         let fit_loop = FitLoop::start(&mut trainer, split.training, validation, &fit, resumption)?;
         listener.warn(trainer.take_warnings());
 
@@ -159,6 +167,13 @@ impl Run {
             let mode = settings::lower_case(&mode);
             listener.note(format_args!("On {} ranks, in {mode} mode", trainer.ranks().count()));
         }
+        match trainer.ranks().binding() {
+            Some(binding) if binding.slows(settings.options.threads) => {
+                listener.warn([binding.to_string()]);
+            }
+            Some(binding) => listener.note(binding),
+            None => {}
+        }
         if checkpoints.resumes {
             listener.note(format_args!("Resuming after step {}", fit_loop.steps()));
         }
@@ -175,7 +190,7 @@ impl Run {
             bail!(Interrupted, "stopped before taking a step");
         }
         loop {
-            let progress = match self.fit_loop.step(&mut self.trainer) {
+            let progress = match self.fit_loop.advance(&mut self.trainer) {
                 Ok(Some(progress)) => progress,
                 Ok(None) => return Ok(()),
                 // Python's Ctrl-C stops a step halfway, which then has changed nothing.
@@ -202,7 +217,8 @@ impl Run {
 
     /// Saves a checkpoint, and fails with a message that says how to go on.
     fn stop(&self) -> Result<()> {
-        self.checkpoints.save(&self.trainer)?;
+        let saved = self.checkpoints.save(&self.trainer);
+        saved.map_err(|error| self.fit_loop.with_kept_checkpoint(error))?;
         bail!(
             Interrupted,
             "stopped after step {}, and saved '{}'; repeat the command with --resume to go on",
@@ -223,11 +239,12 @@ impl Run {
             None => self.fit_loop.evaluate(&self.trainer)?.scores,
         };
         // A step reports the loss from before its update, so the last update is still unchecked.
-        ensure!(
-            scores.loss().is_finite(),
-            Diverged,
-            "the last step made the loss NaN or infinite. Try a lower learning rate"
-        );
+        if !scores.loss().is_finite() {
+            return Err(self.fit_loop.with_kept_checkpoint(error!(
+                Diverged,
+                "the last step made the loss NaN or infinite. Try a lower learning rate"
+            )));
+        }
         Ok(Training { scores, is_validated, history, steps: self.fit_loop.steps(), best_epoch })
     }
 }
@@ -267,7 +284,7 @@ fn augmented(data: &Data, augment: &[Augment]) -> Data {
 /// Takes `model` by value, so that its first weights are not kept beside those that train.
 fn read_data(model: Model, data: &Data, job: &JobOptions) -> Result<Setup> {
     let mut options = job.options_with_lora();
-    if options.distributed.is_none() && distributed::is_one_of_several() {
+    if options.distributed.is_none() && launch::may_be_one_of_several() {
         options = options.distributed(Distributed::Data);
     }
     let mut setup = match job.new_head() {
