@@ -13,6 +13,7 @@
 mod branches;
 mod composite_rules;
 mod loops;
+mod roots;
 mod rules;
 
 use std::collections::{HashMap, HashSet};

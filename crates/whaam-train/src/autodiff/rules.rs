@@ -14,7 +14,7 @@ use whaam_ir::{
     Binary, Combine, Dim, ListOp, Op, Reduction, Span, Split, Unary, Val, inverse_permutation,
 };
 
-use super::Gradient;
+use super::{Gradient, roots};
 
 /// A gradient for each of an op's leading inputs. Any inputs after those have none.
 pub(super) fn leading<'b>(gradients: impl IntoIterator<Item = Val<'b>>) -> Vec<Gradient<'b>> {
@@ -120,7 +120,11 @@ fn unary<'b>(function: Unary, x: Val<'b>, y: Val<'b>, g: Val<'b>) -> Gradient<'b
         Unary::RoundThrough => g,
         Unary::Neg => -g,
         Unary::Abs => g * x.apply(Unary::Sign),
-        Unary::Sqrt => g / (y * 2.0),
+        Unary::Sqrt => {
+            // Zero must not be divided by even where that is not selected, for the next derivative.
+            let passes = !roots::passes_nothing(x, g);
+            passes.select(g / (passes.select(y, 1.0) * 2.0), 0.0)
+        }
         Unary::Exp => g * y,
         Unary::Expm1 => g * (y + 1.0),
         Unary::Log => g / x,
@@ -180,8 +184,16 @@ fn binary<'b>(
 
 /// Where the power is constant the formulas would give 0 times infinity, so those places get 0.
 fn power<'b>(base: Val<'b>, exponent: Val<'b>, y: Val<'b>, g: Val<'b>) -> [Val<'b>; 2] {
-    let depends_on_base = !exponent.equal(0.0);
-    let dbase = g * exponent * base.binary(Binary::Pow, exponent - 1.0);
+    let mut depends_on_base = !exponent.equal(0.0);
+    let mut safe_base = base;
+    if exponent.as_number().is_none_or(|exponent| exponent < 1.0) {
+        // A negative base is in order for a whole exponent.
+        let is_valid = base.less(0.0) & exponent.floor().equal(exponent);
+        let is_flat = exponent.less(1.0) & !is_valid & roots::passes_nothing(base, g);
+        depends_on_base = depends_on_base & !is_flat;
+        safe_base = (!is_flat).select(base, 1.0);
+    }
+    let dbase = g * exponent * safe_base.binary(Binary::Pow, exponent - 1.0);
     let dbase = depends_on_base.select(dbase, 0.0);
 
     let depends_on_exponent = !(base.equal(0.0) & exponent.at_least(0.0));
