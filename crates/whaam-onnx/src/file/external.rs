@@ -1,7 +1,8 @@
 //! Reads tensors whose data is in another file, as in every model over 2 GiB.
 //!
 //! Such a tensor names a file, an offset and a length. The model may come from a stranger, so the
-//! file must be in the model's own folder: a model cannot make whaam read any other.
+//! file must be in the model's own folder: a model cannot make whaam read any other. A link there may
+//! lead out of it only into the store of a download cache that the model itself is in.
 
 use std::fs::File;
 use std::io::{self, Read, Seek, SeekFrom};
@@ -14,6 +15,9 @@ use crate::proto::{TensorProto, entry};
 
 /// The value of `data_location` for data in another file.
 pub(crate) const EXTERNAL: i32 = 1;
+
+/// The most links that are followed from a model's path, which is what Linux allows.
+const MOST_LINKS: usize = 40;
 
 /// An open file, positioned at the first of the `len` bytes of one tensor.
 pub(crate) struct ExternalData {
@@ -121,13 +125,42 @@ fn checked_path(location: &str, model_path: &Path) -> Result<PathBuf> {
 /// a link, the folder of its target counts too: download caches link both files into one store.
 fn is_beside(data_path: &Path, model_path: &Path) -> io::Result<bool> {
     let real_data_path = data_path.canonicalize()?;
-    for model in [std::path::absolute(model_path)?, model_path.canonicalize()?] {
-        if let Some(folder) = model.parent()
-            && let Ok(real_folder) = folder.canonicalize()
-            && real_data_path.starts_with(real_folder)
-        {
-            return Ok(true);
+    let folders = linked_folders(model_path)?;
+    let mut allowed: Vec<_> = folders.iter().flat_map(|folder| hub_stores(folder)).collect();
+    allowed.extend(folders);
+    Ok(allowed.iter().any(|folder| real_data_path.starts_with(folder)))
+}
+
+/// The real folder of `path`, and then that of each link's target on the way to the file itself.
+fn linked_folders(path: &Path) -> io::Result<Vec<PathBuf>> {
+    let mut path = std::path::absolute(path)?;
+    let mut folders = Vec::new();
+    while let Some(folder) = path.parent()
+        && folders.len() <= MOST_LINKS
+    {
+        let folder = folder.canonicalize()?;
+        folders.push(folder.clone());
+        if !path.is_symlink() {
+            break;
+        }
+        path = folder.join(path.read_link()?);
+    }
+    Ok(folders)
+}
+
+/// Where the cache of Hugging Face's hub keeps the contents of files, if `folder` is a part of one.
+///
+/// `CACHE/REPO/snapshots/REVISION/FILE` links to `CACHE/REPO/blobs/HASH`. That is the file, or else a
+/// link to `CACHE/blobs/XX/HASH`, where `XX` is the start of the hash. The stores' own paths are not
+/// resolved, so that a link called `blobs` opens no other folder.
+fn hub_stores(folder: &Path) -> Vec<PathBuf> {
+    let mut stores = Vec::new();
+    for (height, ancestor) in folder.ancestors().enumerate() {
+        let is_snapshots = ancestor.ends_with("snapshots") && height >= 1;
+        let is_store = ancestor.ends_with("blobs") && height <= 1;
+        if is_snapshots || is_store {
+            stores.extend(ancestor.ancestors().skip(1).take(2).map(|above| above.join("blobs")));
         }
     }
-    Ok(false)
+    stores
 }
