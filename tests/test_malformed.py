@@ -14,6 +14,7 @@ import onnx
 import pytest
 import test_microsoft
 import whaam
+from helpers import build, run_in_onnxruntime
 from node_cases import all_cases, feed_of
 from onnx import AttributeProto, helper, numpy_helper
 from whaam._errors import InternalError
@@ -191,3 +192,54 @@ def test_a_quantised_matmul_of_scalars_is_refused():
     graph = helper.make_graph([node], "g", inputs, [helper.make_empty_tensor_value_info("y")])
     with pytest.raises(whaam.Error, match="cannot multiply a scalar"):
         whaam.Session(helper.make_model(graph)).run({"a": np.uint8(1), "b": np.uint8(2)})
+
+
+@pytest.mark.parametrize(
+    ("body", "opset", "message"),
+    [
+        ("y = ReduceSum(x, axes)", 11, "an input only since opset 13"),
+        ("y = Squeeze(x, axes)", 11, "an input only since opset 13"),
+        ("y = Softmax <axis = 0, axis = 1> (x)", 20, "'axis' is given twice"),
+        ("y = Constant <value_int = 1, value_float = 2.0> ()", 20, "one value"),
+        ("y = com.microsoft.FastGelu(x, , x)", 20, "input 2, 'x', is not supported"),
+        (
+            "y = com.microsoft.Attention <num_heads = 1, qkv_hidden_sizes = [2, 2]> (x, w)",
+            20,
+            "qkv_hidden_sizes needs 3",
+        ),
+        (
+            """y = ai.onnx.ml.Imputer
+                   <imputed_value_floats = [1.0], imputed_value_int64s = [2]> (x)""",
+            20,
+            "only one of the attributes",
+        ),
+        (
+            """y = ai.onnx.ml.SVMRegressor <n_supports = 1, support_vectors = [1.0, 1.0],
+                   kernel_type = "POLY", kernel_params = [1.0], coefficients = [1.0],
+                   rho = [0.0]> (rows)""",
+            20,
+            "kernel_params needs 3",
+        ),
+    ],
+)
+def test_what_could_change_a_result_is_never_passed_over(body, opset, message):
+    feed = {"x": np.ones((1, 3, 2), np.float32), "rows": np.ones((3, 2), np.float32)}
+    model = build(body, feed, opset=opset, axes=np.array([0]), w=np.ones((2, 6), np.float32))
+    with pytest.raises(whaam.Error, match=message):
+        whaam.Session(model).run(feed)
+
+
+def test_the_mode_of_padding_means_the_same_in_any_letter_case():
+    feed = {"x": np.float32([[[1, 2, 3]]])}
+    body = 'y = ConvTranspose <auto_pad = "{}", strides = [2]> (x, w)'
+    w = np.float32([[[1, 10, 100]]])
+    expected = run_in_onnxruntime(build(body.format("SAME_UPPER"), feed, w=w), feed)["y"]
+    found = whaam.Session(build(body.format("same_upper"), feed, w=w)).run(feed)["y"]
+    np.testing.assert_array_equal(found, expected)
+
+
+def test_an_old_batch_norm_in_test_mode_has_no_statistics_to_give():
+    feed = {"x": np.float32([[1, 2], [3, 6]])}
+    body = "y, mean, var = BatchNormalization <is_test = 1> (x, ones, ones, ones, ones)"
+    with pytest.raises(whaam.Error, match="output 1"):
+        whaam.Session(build(body, feed, opset=6, ones=np.ones(2, np.float32)))

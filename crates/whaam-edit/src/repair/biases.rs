@@ -74,7 +74,7 @@ fn deleted_bias<'g>(
         ("ConvTranspose", &[_, channels_per_group, ..]) => {
             channels_per_group.checked_mul(node.int("group").unwrap_or(1) as usize)?
         }
-        ("Gemm", &[rows, _]) if node.int("transB") == Some(1) => rows,
+        ("Gemm", &[rows, _]) if node.int("transB").unwrap_or(0) != 0 => rows,
         ("Gemm", &[_, columns]) => columns,
         ("MatMul", &[_, columns]) if !is_continued(node, sources) => columns,
         _ => return None,

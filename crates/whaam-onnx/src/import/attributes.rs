@@ -3,6 +3,8 @@
 //! A node remembers which attributes its lowering has asked for, and any other is refused
 //! afterwards. So an attribute that whaam does not implement is an error, never a wrong result.
 
+use std::fmt;
+
 use whaam_ir::{DType, Result, Tensor, bail, ensure};
 
 use crate::file::tensor;
@@ -62,6 +64,13 @@ pub enum List {
     Ints(&'static str),
     Floats(&'static str),
     Strings(&'static str),
+}
+
+impl fmt::Debug for List {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let (Self::Ints(name) | Self::Floats(name) | Self::Strings(name)) = self;
+        f.write_str(name)
+    }
 }
 
 impl Attribute {
@@ -139,9 +148,10 @@ impl<'n> Node<'n, '_> {
         ty: AttributeType,
     ) -> Result<Option<&'n AttributeProto>> {
         self.asked.borrow_mut().push(name);
-        let Some((_, attribute)) = self.attributes().find(|&(other, _)| other == name) else {
-            return Ok(None);
-        };
+        let mut found = self.attributes().filter(|&(other, _)| other == name);
+        let Some((_, attribute)) = found.next() else { return Ok(None) };
+        let is_unambiguous = found.all(|(_, other)| other == attribute);
+        ensure!(is_unambiguous, Model, "attribute '{name}' is given twice, with different values");
         // The oldest files state no type.
         let fits = attribute.r#type.is_none_or(|code| code == ty.code);
         ensure!(fits, Model, "attribute '{name}' must be {}", ty.description);
@@ -286,7 +296,7 @@ impl<'n> Node<'n, '_> {
         attribute.map(|attribute| attribute.sparse_tensor.decode()).transpose()
     }
 
-    /// A vector that an op takes in one of several attributes, by its element type: the first of
+    /// A vector that an op takes in one of several attributes, by its element type: the one of
     /// these lists that is not empty.
     pub fn vector(&self, lists: &[List]) -> Result<Option<Tensor>> {
         // All are read, since an attribute that was never read counts as unsupported.
@@ -294,7 +304,9 @@ impl<'n> Node<'n, '_> {
         for list in lists {
             vectors.push(self.list(*list)?);
         }
-        Ok(vectors.into_iter().find(|vector| vector.count() > 0))
+        vectors.retain(|vector| vector.count() > 0);
+        ensure!(vectors.len() <= 1, Model, "expected only one of the attributes {lists:?}");
+        Ok(vectors.pop())
     }
 
     /// An absent list gives an empty vector.

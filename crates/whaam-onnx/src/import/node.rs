@@ -5,7 +5,7 @@
 //! The file is not trusted, so each accessor checks what it promises and fails with a message for the
 //! user.
 
-use std::cell::RefCell;
+use std::cell::{Cell, RefCell};
 
 use whaam_ir::{Builder, DType, Dim, IndexKind, Op, Result, Val, bail, ensure, error};
 
@@ -24,6 +24,8 @@ pub(crate) struct Node<'n, 'b> {
     pub inputs: Vec<Option<Val<'b>>>,
     /// The attributes that lowering has asked for. Any other is refused afterwards.
     pub asked: RefCell<Vec<&'static str>>,
+    /// The position after the last input that lowering has asked for.
+    pub asked_inputs: Cell<usize>,
 }
 
 impl<'n, 'b> Node<'n, 'b> {
@@ -39,11 +41,12 @@ impl<'n, 'b> Node<'n, 'b> {
             opset: scope.frame.opset,
             inputs,
             asked: RefCell::default(),
+            asked_inputs: Cell::new(0),
         }
     }
 
     /// Applies `lower` to this node as if it had `inputs`, and were in a model of `opset`. The
-    /// attributes that it reads count as read for this node.
+    /// attributes and inputs that it reads count as read for this node.
     pub fn lower_with<T>(
         &self,
         opset: i64,
@@ -53,6 +56,7 @@ impl<'n, 'b> Node<'n, 'b> {
         let changed = Self { opset, ..Self::new(self.scope, self.proto, inputs) };
         let lowered = lower(&changed);
         self.ignore(&changed.asked.take());
+        self.asked_inputs.update(|count| count.max(changed.asked_inputs.get()));
         lowered
     }
 
@@ -70,6 +74,7 @@ impl<'n, 'b> Node<'n, 'b> {
 impl<'b> Node<'_, 'b> {
     /// The input at `position`, unless the node leaves it out.
     pub fn optional(&self, position: usize) -> Option<Val<'b>> {
+        self.asked_inputs.update(|count| count.max(position + 1));
         self.inputs.get(position).copied().flatten()
     }
 
@@ -134,6 +139,11 @@ impl<'b> Node<'_, 'b> {
         self.optional(position).map(|_| self.integers(position)).transpose()
     }
 
+    /// Fails if the node has an input beyond all that lowering has asked for.
+    pub fn refuse_further_inputs(&self) -> Result<()> {
+        self.refuse_inputs(self.asked_inputs.get()..self.inputs.len())
+    }
+
     /// Fails if one of these inputs is given.
     pub fn refuse_inputs(&self, positions: impl IntoIterator<Item = usize>) -> Result<()> {
         for position in positions {
@@ -184,6 +194,12 @@ impl Node<'_, '_> {
         if self.opset >= since {
             return self.optional(position).map(|_| self.dims(position)).transpose();
         }
+        ensure!(
+            self.optional(position).is_none(),
+            Model,
+            "'{attribute}' is an input only since opset {since}, and the model has opset {}",
+            self.opset
+        );
         Ok(self.ints(attribute)?.map(|ints| ints.into_iter().map(Dim::from).collect()))
     }
 

@@ -6,7 +6,7 @@
 
 use whaam_ir::{Combine, Dim, Op, Result, Span, Val, Window, WindowAxis, ensure};
 
-use super::window::{per_axis, sliding};
+use super::window::{auto_pad, per_axis, sliding};
 use crate::import::node::Node;
 
 // Each row: name, first opset, kind of gradient, any traits => the formula for the node `n`.
@@ -135,7 +135,7 @@ fn conv_transpose<'b>(n: &Node<'_, 'b>) -> Result<Val<'b>> {
     let groups = group_count(n)?;
     let mut window = sliding(n, &x.dims_from(2), &sizes)?;
     let output_padding = per_axis(n, "output_padding", rank, 0)?;
-    let auto_pad = n.string("auto_pad")?.unwrap_or_default();
+    let auto_pad = auto_pad(n)?;
     let mut output_shape = n.ints("output_shape")?;
     if let Some(lens) = &mut output_shape {
         ensure!(lens.len() >= rank, Model, "output_shape needs {rank} numbers");

@@ -272,6 +272,10 @@ pub(crate) fn lower_built_in<'b>(mut n: Node<'_, 'b>, op: &Operator) -> Result<V
     // A hint about memory from the first opset.
     n.ignore(&["consumed_inputs"]);
     n.refuse_other_attributes()?;
+    // ONNX Runtime gives its ops further inputs without a new version of the domain.
+    if domain(&n.proto.domain) == "com.microsoft" {
+        n.refuse_further_inputs()?;
+    }
 
     if let Some(narrow_type) = narrow_type {
         for output in &mut outputs {

@@ -63,7 +63,6 @@ struct Statistics<'b> {
 /// Gives the result. In training mode, the next running mean and variance follow, and then the
 /// batch's mean and variance.
 pub(super) fn batch_norm<'b>(n: &Node<'_, 'b>, kind: RunningVariance) -> Result<Vec<Val<'b>>> {
-    n.ignore(&["is_test"]);
     let input = n.input_with_min_rank(0, 1)?;
     let x = input.widened();
     let momentum = n.float("momentum", 0.9)?;
@@ -71,7 +70,8 @@ pub(super) fn batch_norm<'b>(n: &Node<'_, 'b>, kind: RunningVariance) -> Result<
     let is_spatial = n.flag("spatial", true)?;
     // Before opset 14, and in Graphcore's op, only the further outputs say that it trains.
     let outputs_tell_mode = n.opset < 14 || kind == RunningVariance::Unbiased;
-    let trains = n.flag("training_mode", outputs_tell_mode && n.wants_output(1))?;
+    let is_test = n.flag("is_test", false)?;
+    let trains = n.flag("training_mode", outputs_tell_mode && n.wants_output(1))? && !is_test;
 
     // Statistics are for each channel. Without `spatial` they are for each pixel too.
     let reduced_axes: Vec<_> =

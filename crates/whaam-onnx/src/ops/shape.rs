@@ -56,6 +56,7 @@ fn constant<'b>(n: &Node<'_, 'b>) -> Result<Val<'b>> {
     }
     // A form that is not supported says more than that the value is missing.
     n.refuse_other_attributes()?;
+    ensure!(values.len() <= 1, Model, "expected one value, found {}", values.len());
     Ok(n.b.constant(required(values.into_iter().next(), "value")?))
 }
 

@@ -28,6 +28,11 @@ pub(super) fn per_axis(
     Ok(values)
 }
 
+/// The node's mode of padding, in capitals.
+pub(super) fn auto_pad(n: &Node<'_, '_>) -> Result<&'static str> {
+    n.choice("auto_pad", &["NOTSET", "VALID", "SAME_UPPER", "SAME_LOWER"])
+}
+
 /// The window that the node's attributes slide over axes of `lens`. It has a size for each of them.
 pub(super) fn sliding(n: &Node<'_, '_>, lens: &[Dim], sizes: &[i64]) -> Result<Window> {
     let rank = lens.len();
@@ -39,7 +44,7 @@ pub(super) fn sliding(n: &Node<'_, '_>, lens: &[Dim], sizes: &[i64]) -> Result<W
     let strides = per_axis(n, "strides", rank, 1)?;
     let dilations = per_axis(n, "dilations", rank, 1)?;
     let pads = per_axis(n, "pads", 2 * rank, 0)?;
-    let auto_pad = n.choice("auto_pad", &["NOTSET", "VALID", "SAME_UPPER", "SAME_LOWER"])?;
+    let auto_pad = auto_pad(n)?;
 
     let mut window = Window::new();
     for (index, (&len, &size)) in lens.iter().zip(sizes).enumerate() {

@@ -89,7 +89,8 @@ fn self_attention<'b>(
             projected.narrow(2, q_width, k_width),
             projected.narrow(2, q_width.saturating_add(k_width), v_width),
         ],
-        _ => projected.chunks(2),
+        Some(sizes) => bail!(Model, "qkv_hidden_sizes needs 3 numbers, found {sizes:?}"),
+        None => projected.chunks(2),
     };
     let heads = n.count("num_heads", None)?;
     let [q, mut k, mut v] = parts.map(|part| split_heads(part, heads.into()));

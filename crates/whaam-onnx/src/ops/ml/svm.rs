@@ -4,7 +4,7 @@
 //! classifier makes one decision for each pair of classes, and the class that wins most pairs is its
 //! answer. A machine without support vectors is a linear model.
 
-use whaam_ir::{Activation, Dim, Reduction, Result, Tensor, Unary, Val, ensure};
+use whaam_ir::{Activation, Dim, Reduction, Result, Tensor, Unary, Val, bail, ensure};
 
 use super::linear::{linear_scores, parameter_matrix};
 use super::scores::{best_label, classifier_outputs, output_scores, two_class_scores};
@@ -34,10 +34,11 @@ fn kernel_matrix<'b>(n: &Node<'_, 'b>, vector_count: Dim) -> Result<Val<'b>> {
     let x = examples(n)?;
     let vectors = parameter_matrix(n, "support_vectors", vector_count, x.dtype())?;
     let stated = n.floats("kernel_params")?.unwrap_or_default();
-    let setting = |position: usize| f64::from(stated.get(position).copied().unwrap_or(0.0));
-    let gamma = setting(0);
-    let offset = setting(1);
-    let degree = setting(2);
+    let [gamma, offset, degree] = match *stated {
+        [] => [0.0; 3],
+        [gamma, offset, degree, ..] => [gamma, offset, degree].map(f64::from),
+        _ => bail!(Model, "kernel_params needs 3 numbers, found {}", stated.len()),
+    };
 
     let dot_products = x.matmul(vectors.transpose());
     Ok(match n.choice("kernel_type", &["LINEAR", "POLY", "RBF", "SIGMOID"])? {
@@ -101,6 +102,11 @@ fn classifier<'b>(n: &Node<'_, 'b>) -> Result<Vec<Val<'b>>> {
 
     let slope = parameter(n, "prob_a", dtype)?;
     let offset = parameter(n, "prob_b", dtype)?;
+    ensure!(
+        slope.is_some() == offset.is_some(),
+        Model,
+        "expected both prob_a and prob_b, or neither"
+    );
     let scores = if let Some((slope, offset)) = slope.zip(offset) {
         // Platt scaling turns each decision into a probability.
         let first_wins = (-(decisions * slope + offset)).apply(Activation::Sigmoid);
