@@ -6,25 +6,45 @@
 //! Errors here are plain strings, to which the caller adds the row and the column.
 
 use std::cell::OnceCell;
+use std::ops::Range;
 
-use serde_json::Value;
-use tokenizers::{Encoding, PostProcessor, TruncationDirection};
+use tokenizers::{AddedToken, Encoding, PostProcessor, TruncationDirection};
 use whaam_ir::{IGNORED_LABEL, Result, error};
 
-use super::Recipe;
-use super::chat::Template;
+use super::chat::conversation::Conversation;
+use super::chat::{Ending, Templates};
+use super::recipe::Side;
+use super::{Purpose, Recipe};
 
-/// The end tokens to look for if `tokenizer.json` comes without the files that name one.
+/// The tokens to look for if `tokenizer.json` comes without the files that name them.
 const USUAL_END_TOKENS: [&str; 4] = ["<|endoftext|>", "<|end_of_text|>", "</s>", "<eos>"];
+const USUAL_PADDING_TOKENS: [&str; 2] = ["<pad>", "[PAD]"];
+
+/// The library takes hundreds of bytes for each byte of a text, so it first sees no more than this
+/// many, and [`BYTES_PER_TOKEN`] for each token that is kept.
+const FIRST_WINDOW: usize = 64 << 10;
+const BYTES_PER_TOKEN: usize = 16;
+/// How far the window may grow in search of enough tokens.
+const MAX_WINDOW: usize = 4 << 20;
+/// The tokens next to a window's cut may not be the whole text's, so this many more are needed.
+const SPARE_TOKENS: usize = 256;
 
 /// A [`Recipe`] that is ready for use.
 pub struct Tokenizer<'r> {
     pub(super) recipe: &'r Recipe,
     inner: tokenizers::Tokenizer,
     /// Compiled on first use, so that a missing or broken template matters only to chats.
-    template: OnceCell<Result<Template, String>>,
-    end_id: Option<u32>,
-    pub(super) padding_id: u32,
+    templates: OnceCell<Result<Templates, String>>,
+    pub(super) end: Option<SpecialToken>,
+    pub(super) padding: Option<SpecialToken>,
+}
+
+/// A token with a job.
+#[derive(Clone, Copy)]
+pub(super) struct SpecialToken {
+    pub id: u32,
+    /// Whether it is known only by its usual spelling, as no file names it.
+    pub is_assumed: bool,
 }
 
 /// The tokens of one row.
@@ -36,6 +56,8 @@ pub(super) struct Example {
     /// For each token, its id if it is to be learnt, and else [`IGNORED_LABEL`].
     pub labels: Vec<i32>,
     pub is_truncated: bool,
+    /// What the user should know. Each continues "3 of 10 examples".
+    pub remarks: Vec<&'static str>,
 }
 
 impl Example {
@@ -64,18 +86,45 @@ impl<'r> Tokenizer<'r> {
         let mut inner: tokenizers::Tokenizer =
             recipe.tokenizer.to_string().parse().map_err(invalid)?;
 
-        let id_of_setting = |name: &str| inner.token_to_id(recipe.settings.get(name)?.as_str()?);
-        let end_id = id_of_setting("eos_token")
-            .or_else(|| stated_end_id(recipe))
-            .or_else(|| USUAL_END_TOKENS.iter().find_map(|token| inner.token_to_id(token)));
-        // Padding is masked, so any valid token will do if the tokenizer has none for it.
-        let padding_id = id_of_setting("pad_token")
+        inner.set_encode_special_tokens(recipe.split_special_tokens);
+
+        let added = inner.get_added_vocabulary().get_vocab();
+        let mut whole_tokens = recipe.whole_tokens.clone();
+        // A token that the vocabulary lacks would get an id that the model has no row for.
+        whole_tokens.retain(|text| !added.contains_key(text) && inner.token_to_id(text).is_some());
+        let special = |text| AddedToken::from(text, true);
+        inner.add_special_tokens(whole_tokens.into_iter().map(special)).map_err(invalid)?;
+
+        let named = |name: &str| inner.token_to_id(recipe.settings.get(name)?.as_str()?);
+        let stated =
+            |name: &str| recipe.stated_id(name).filter(|&id| inner.id_to_token(id).is_some());
+        let choose = |id: Option<u32>, usual: &[&str]| match id {
+            Some(id) => Some(SpecialToken { id, is_assumed: false }),
+            None => {
+                let id = usual.iter().find_map(|token| inner.token_to_id(token))?;
+                Some(SpecialToken { id, is_assumed: true })
+            }
+        };
+        let end = choose(named("eos_token").or(stated("eos_token_id")), &USUAL_END_TOKENS);
+        let padding_id = named("pad_token")
             .or(inner.get_padding().map(|padding| padding.pad_id))
-            .or(end_id)
-            .unwrap_or(0);
+            .or(stated("pad_token_id"));
+        let usual_padding: &[&str] =
+            if recipe.follows_transformers { &USUAL_PADDING_TOKENS } else { &[] };
+        let padding = choose(padding_id, usual_padding);
 
         inner.with_padding(None).with_truncation(None).map_err(invalid)?;
-        Ok(Self { recipe, inner, template: OnceCell::new(), end_id, padding_id })
+        Ok(Self { recipe, inner, templates: OnceCell::new(), end, padding })
+    }
+
+    /// What messages call a token.
+    pub(super) fn spell(&self, id: u32) -> String {
+        format!("{:?} (id {id})", self.inner.id_to_token(id).unwrap_or_default())
+    }
+
+    /// Whether any example so far depends on the date.
+    pub(super) fn has_read_clock(&self) -> bool {
+        matches!(self.templates.get(), Some(Ok(templates)) if templates.has_read_clock())
     }
 
     /// One text or a pair for a classifier, with the tokens such as `[CLS]` and `[SEP]` around them.
@@ -93,15 +142,17 @@ impl<'r> Tokenizer<'r> {
         }
         let room = self.recipe.max_length - added;
 
-        let mut first = self.encode_bare(first)?;
-        let mut second = second.map(|text| self.encode_bare(text)).transpose()?;
-        let second_len = second.as_ref().map_or(0, Encoding::len);
-        let is_truncated = first.len() + second_len > room;
-        let [first_room, second_room] = share_room(room, first.len(), second_len);
-        truncate(&mut first, first_room);
+        let mut first = self.encode_window(first)?;
+        let mut second = second.map(|text| self.encode_window(text)).transpose()?;
+        let second_len = second.as_ref().map_or(0, |second| second.whole_len);
+        let is_truncated = first.whole_len + second_len > room;
+        let [first_room, second_room] = share_room(room, first.whole_len, second_len);
+        self.truncate(&mut first.encoding, first_room);
         if let Some(second) = &mut second {
-            truncate(second, second_room);
+            self.truncate(&mut second.encoding, second_room);
         }
+        let first = first.encoding;
+        let second = second.map(|second| second.encoding);
 
         let adds_special_tokens = true;
         let whole =
@@ -119,8 +170,9 @@ impl<'r> Tokenizer<'r> {
         prompt: &str,
         completion: &str,
     ) -> Result<Example, String> {
-        let end_id =
-            self.end_id.ok_or("the tokenizer names no end token; give its whole folder")?;
+        let end_id = self.end.ok_or("the tokenizer names no end token; give its whole folder")?.id;
+        let prompt = &prompt[self.window(prompt)?];
+        let completion = &completion[self.window(completion)?];
         let mut example = Example::default();
 
         // A start token is wanted here, but not an end token between prompt and completion.
@@ -147,28 +199,115 @@ impl<'r> Tokenizer<'r> {
         if example.labels.last() != Some(&(end_id as i32)) {
             example.push_learnt(&[end_id]);
         }
+
+        // A start token stays when a text is cut from the left.
+        let start_len = start.get_special_tokens_mask().iter().take_while(|&&is| is == 1).count();
+        let excess = example.ids.len().saturating_sub(self.recipe.max_length);
+        let cut_at = match self.recipe.truncation_side {
+            Side::Left => start_len.min(self.recipe.max_length - 1),
+            Side::Right => self.recipe.max_length,
+        };
+        if excess > 0 {
+            example.ids.drain(cut_at..cut_at + excess);
+            example.labels.drain(cut_at..cut_at + excess);
+            example.is_truncated = true;
+        }
         Ok(example)
     }
 
-    /// A conversation, of which the assistant's turns are learnt.
-    pub(super) fn encode_chat(&self, messages: &[Value]) -> Result<Example, String> {
-        let template = self.template.get_or_init(|| Template::new(&self.recipe.settings));
-        let transcript = template.as_ref()?.transcript(messages)?;
+    /// A conversation, of which a language model learns the assistant's turns after the prompt.
+    pub(super) fn encode_chat(
+        &self,
+        conversation: &Conversation,
+        purpose: Purpose,
+    ) -> Result<Example, String> {
+        let templates = self.templates.get_or_init(|| Templates::new(self.recipe));
+        let awaits_answer = purpose == Purpose::Continue && !conversation.ends_with_answer();
+        let ending = if awaits_answer { Ending::GenerationPrompt } else { Ending::LastMessage };
+        let transcript = templates.as_ref()?.transcript(conversation, ending)?;
+
         // The template writes all special tokens itself. Unlike `encode_fast`, this gives offsets.
         let adds_special_tokens = false;
-        let encoding =
-            self.inner.encode(transcript.text.as_str(), adds_special_tokens).map_err(describe)?;
+        let window = self.window(transcript.text())?;
+        let text = &transcript.text()[window.clone()];
+        let mut encoding = self.inner.encode(text, adds_special_tokens).map_err(describe)?;
+        let is_truncated = encoding.len() > self.recipe.max_length;
+        self.truncate(&mut encoding, self.recipe.max_length);
+        let in_transcript =
+            |&(start, end): &(usize, usize)| window.start + start..window.start + end;
+        let tokens: Vec<_> = encoding.get_offsets().iter().map(in_transcript).collect();
 
-        let mut example = Example::default();
-        for (&id, &(_, end)) in encoding.get_ids().iter().zip(encoding.get_offsets()) {
-            // A token belongs to the turn that its last byte is in.
-            if transcript.assistant_spans.iter().any(|span| span.start < end && end <= span.end) {
+        let remarks = transcript.remarks(&window);
+        let mut example = Example { is_truncated, remarks, ..Example::default() };
+        if purpose != Purpose::Learn {
+            example.push_learnt(encoding.get_ids());
+            return Ok(example);
+        }
+
+        let kept = match (self.recipe.truncation_side, &tokens[..]) {
+            (Side::Left, [first, ..]) if is_truncated => first.start..window.end,
+            (Side::Right, [.., last]) if is_truncated => 0..last.end,
+            _ => window,
+        };
+        let spans = transcript.spans(&kept)?;
+        for (&id, bytes) in encoding.get_ids().iter().zip(tokens) {
+            if spans.hold(bytes) {
                 example.push_learnt(&[id]);
             } else {
                 example.push_context(&[id]);
             }
         }
+        if !is_truncated && example.labels.iter().all(|&label| label < 0) {
+            return Err("the chat template writes no answer, so there is nothing to learn".into());
+        }
         Ok(example)
+    }
+
+    /// The bytes of `text` that have all the tokens which truncation keeps, and some more.
+    fn window(&self, text: &str) -> Result<Range<usize>, String> {
+        let max_length = self.recipe.max_length;
+        let first_len = FIRST_WINDOW.saturating_add(max_length.saturating_mul(BYTES_PER_TOKEN));
+        let max_len = first_len.max(MAX_WINDOW);
+        let mut len = first_len;
+        while len < text.len() {
+            let window = match self.recipe.truncation_side {
+                Side::Right => 0..text.floor_char_boundary(len),
+                Side::Left => {
+                    // Digits are grouped from a word's start, so the window starts at one if it can.
+                    let start = text.floor_char_boundary(text.len() - len);
+                    let mut first_half = text[start..].bytes().take(len / 2);
+                    start + first_half.position(|byte| byte == b' ').unwrap_or(0)..text.len()
+                }
+            };
+            if self.encode_bare(&text[window.clone()])?.len() > max_length + SPARE_TOKENS {
+                return Ok(window);
+            }
+            if len == max_len {
+                return Err(format!(
+                    "the text has hardly any tokens in {max_len} bytes, which is the limit for that"
+                ));
+            }
+            len = max_len.min(len * 2);
+        }
+        Ok(0..text.len())
+    }
+
+    fn encode_window(&self, text: &str) -> Result<EncodedWindow, String> {
+        let window = self.window(text)?;
+        let encoding = self.encode_bare(&text[window.clone()])?;
+        let scale = text.len() as f64 / window.len().max(1) as f64;
+        Ok(EncodedWindow { whole_len: (encoding.len() as f64 * scale) as usize, encoding })
+    }
+
+    fn truncate(&self, encoding: &mut Encoding, len: usize) {
+        let overlap = 0;
+        let direction = match self.recipe.truncation_side {
+            Side::Left => TruncationDirection::Left,
+            Side::Right => TruncationDirection::Right,
+        };
+        encoding.truncate(len, overlap, direction);
+        // The library keeps what was cut off, and would post-process that too.
+        encoding.take_overflowing();
     }
 
     /// The tokens of `text` alone, without special ones around it.
@@ -178,11 +317,11 @@ impl<'r> Tokenizer<'r> {
     }
 }
 
-/// The id in a model's `config.json`, or the first of them.
-fn stated_end_id(recipe: &Recipe) -> Option<u32> {
-    let stated = recipe.settings.get("eos_token_id")?;
-    let first = stated.get(0).unwrap_or(stated);
-    Some(first.as_u64()? as u32)
+/// The tokens of a text's window.
+struct EncodedWindow {
+    encoding: Encoding,
+    /// How many tokens the whole text has. It is an estimate if the window is only a part.
+    whole_len: usize,
 }
 
 /// How many tokens each text of a pair may keep. The longer one is cut first.
@@ -190,13 +329,6 @@ fn share_room(room: usize, first_len: usize, second_len: usize) -> [usize; 2] {
     let for_shorter = first_len.min(second_len).min(room / 2);
     let for_longer = room - for_shorter;
     if first_len > second_len { [for_longer, for_shorter] } else { [for_shorter, for_longer] }
-}
-
-fn truncate(encoding: &mut Encoding, len: usize) {
-    let overlap = 0;
-    encoding.truncate(len, overlap, TruncationDirection::Right);
-    // The library keeps what was cut off, and would post-process that too.
-    encoding.take_overflowing();
 }
 
 fn describe(why: tokenizers::Error) -> String {

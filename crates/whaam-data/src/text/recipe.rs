@@ -1,84 +1,81 @@
-//! Reads a tokenizer from the folder that Hugging Face's libraries save.
+//! The facts that decide how text becomes tokens, in the form that exported models store them.
 //!
-//! `tokenizer.json` has the vocabulary and the rules. The special tokens, the chat template and the
-//! longest input are spread over the files beside it, and are gathered here into one value.
-
-use std::path::{Path, PathBuf};
+//! `folder.rs` gathers them from Hugging Face's files.
 
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value};
-use whaam_ir::Result;
 
-use crate::read_json;
-
-const TOKENIZER_FILE: &str = "tokenizer.json";
-/// The files beside it that are read. Where they disagree, later ones win.
-const COMPANION_FILES: [&str; 3] =
-    ["config.json", "special_tokens_map.json", "tokenizer_config.json"];
-/// What is taken from those files.
-const SETTINGS: [&str; 6] =
-    ["bos_token", "eos_token", "pad_token", "eos_token_id", "chat_template", "model_max_length"];
-/// Unless the user sets a limit, texts are cut here, or earlier if the tokenizer says so.
-const DEFAULT_MAX_LENGTH: usize = 512;
+use super::chat::DEFAULT_TEMPLATE;
 
 /// All that decides how text becomes tokens. Exported models hold it as JSON, so the names of its
-/// fields are part of a stored format.
+/// fields are part of a stored format. A field that an export lacks has the meaning it had then.
 #[derive(Serialize, Deserialize)]
 pub struct Recipe {
-    /// The whole of `tokenizer.json`.
+    /// The whole of `tokenizer.json`, with the changes that the files beside it make.
     pub(super) tokenizer: Value,
-    /// Those of the [`SETTINGS`] that were found.
+    /// The named special tokens, such as `eos_token`, and where the files give them
+    /// `eos_token_id`, `pad_token_id`, `chat_template` and `model_max_length`.
     pub(super) settings: Map<String, Value>,
     /// The most tokens in an example.
     pub max_length: usize,
+    /// Whether a classifier's cells are read as in Transformers. The first release trimmed them,
+    /// and took a list of messages for a text.
+    #[serde(default)]
+    pub follows_transformers: bool,
+    #[serde(default)]
+    pub(super) padding_side: Side,
+    #[serde(default)]
+    pub(super) truncation_side: Side,
+    /// Tokens of the vocabulary that are never cut up, though `tokenizer.json` may not say so.
+    #[serde(default)]
+    pub(super) whole_tokens: Vec<String>,
+    /// Whether a special token in a text is cut up like any other text.
+    #[serde(default)]
+    pub(super) split_special_tokens: bool,
+}
+
+/// An end of a sequence.
+#[derive(Clone, Copy, Default, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub(super) enum Side {
+    Left,
+    #[default]
+    Right,
 }
 
 impl Recipe {
-    /// Reads `tokenizer.json` and the files beside it. `path` is one of them, or their folder.
-    pub fn open(path: &Path) -> Result<Self> {
-        let tokenizer_file = find_tokenizer_file(path);
-        let tokenizer = read_json(&tokenizer_file)?;
-        let settings = read_settings(&tokenizer_file)?;
-        // Tokenizers without a limit state one of 1e30, which is why this is read as a float.
-        let max_length = match settings.get("model_max_length").and_then(Value::as_f64) {
-            Some(stated) if stated >= 1.0 => DEFAULT_MAX_LENGTH.min(stated as usize),
-            _ => DEFAULT_MAX_LENGTH,
-        };
-        Ok(Self { tokenizer, settings, max_length })
+    /// Whether lists of messages can be made into a text.
+    pub fn has_chat_template(&self) -> bool {
+        self.settings.contains_key("chat_template")
     }
-}
 
-fn find_tokenizer_file(path: &Path) -> PathBuf {
-    if path.is_dir() {
-        path.join(TOKENIZER_FILE)
-    } else if COMPANION_FILES.iter().any(|name| path.ends_with(name)) {
-        path.with_file_name(TOKENIZER_FILE)
-    } else {
-        path.to_path_buf()
-    }
-}
-
-fn read_settings(tokenizer_file: &Path) -> Result<Map<String, Value>> {
-    let mut settings = Map::new();
-    for file_name in COMPANION_FILES {
-        let path = tokenizer_file.with_file_name(file_name);
-        if !path.exists() {
-            continue;
-        }
-        let companion = read_json(&path)?;
-        for name in SETTINGS {
-            let value = &companion[name];
-            if !value.is_null() {
-                // A token is given as its text, or as an object that holds the text.
-                settings.insert(name.into(), value.get("content").unwrap_or(value).clone());
+    /// The source of the template called `name`. The setting is one template, or a list of named ones.
+    pub(super) fn chat_template(&self, name: &str) -> Option<&str> {
+        match self.settings.get("chat_template")? {
+            Value::Array(templates) => {
+                templates.iter().find(|template| template["name"] == name)?["template"].as_str()
             }
+            template if name == DEFAULT_TEMPLATE => template.as_str(),
+            _ => None,
         }
     }
 
-    // Newer tokenizers keep their template in a file of its own.
-    let template_file = tokenizer_file.with_file_name("chat_template.jinja");
-    if let Ok(template) = std::fs::read_to_string(template_file) {
-        settings.insert("chat_template".into(), template.into());
+    /// The variables such as `eos_token` that templates use.
+    pub(super) fn special_tokens(&self) -> Map<String, Value> {
+        let mut tokens = self.settings.clone();
+        tokens.retain(|name, value| value.is_string() && name != "chat_template");
+        tokens
     }
-    Ok(settings)
+
+    /// The id in a setting such as `eos_token_id`, or the first of several. Some files write -1 for none.
+    pub(super) fn stated_id(&self, name: &str) -> Option<u32> {
+        let stated = self.settings.get(name)?;
+        u32::try_from(stated.get(0).unwrap_or(stated).as_u64()?).ok()
+    }
+
+    /// The most tokens that the model takes. Tokenizers without a limit state one of 1e30.
+    pub(super) fn stated_max_length(&self) -> Option<usize> {
+        let stated = self.settings.get("model_max_length")?.as_f64()?;
+        (stated >= 1.0).then_some(stated as usize)
+    }
 }

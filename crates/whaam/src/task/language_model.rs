@@ -11,6 +11,29 @@ use crate::{Model, Result, Scores};
 
 pub(super) struct LanguageModel;
 
+/// Whether `model` continues texts. A job without a loss, such as `run`, has only the model to go by.
+#[cfg(feature = "text")]
+pub(crate) fn is_language_model(model: &Model) -> Result<bool> {
+    use crate::model::metadata::Key;
+
+    let recorded: Option<[String; 2]> = model.recorded(Key::Loss)?;
+    if let Some([loss, _]) = recorded {
+        return Ok(loss.parse().is_ok_and(|loss| LanguageModel.has_loss(&loss)));
+    }
+    let is_for_each_token = |output: &crate::TensorInfo| match output.shape.as_ref().map(Vec::len) {
+        Some(3) => !is_hidden_state(&output.name),
+        // The model may pick the tokens itself.
+        Some(2) => output.dtype == Some(crate::DType::I64),
+        _ => false,
+    };
+    Ok(model.classes().is_none() && model.outputs().iter().any(is_for_each_token))
+}
+
+/// An encoder's hidden states are [batch, sequence, width] like logits, and only their name tells.
+fn is_hidden_state(output_name: &str) -> bool {
+    output_name.contains("hidden") || output_name.contains("embedding")
+}
+
 impl Task for LanguageModel {
     fn default_loss(&self) -> LossKind {
         LossKind::NextToken
@@ -21,9 +44,7 @@ impl Task for LanguageModel {
     }
 
     fn claims(&self, source: &Source<'_>, model: &Model, output: &Output) -> Result<bool> {
-        // An encoder's hidden states are [batch, sequence, width] too, and only their name tells.
-        let is_hidden_state = output.name.contains("hidden") || output.name.contains("embedding");
-        Ok(output.ty.rank() == 3 && !is_hidden_state && source.lacks_labels(model)?)
+        Ok(output.ty.rank() == 3 && !is_hidden_state(&output.name) && source.lacks_labels(model)?)
     }
 
     fn encode(

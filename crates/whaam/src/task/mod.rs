@@ -9,7 +9,7 @@
 pub(crate) mod classes;
 mod classification;
 pub(crate) mod job;
-mod language_model;
+pub(crate) mod language_model;
 mod multi_label;
 mod regression;
 pub(crate) mod scores;
