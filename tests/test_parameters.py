@@ -110,7 +110,7 @@ def test_heads_pool_over_the_mask(opset, pool, tmp_path):
     hidden = feed["x"] * normal(4)
     expected = {
         "mean": (hidden * mask[..., None]).sum(1) / mask.sum(1, keepdims=True),
-        "first": hidden[:, 0],
+        "first": hidden[[0, 1, 2], [0, 1, 0]],
         "last": hidden[[0, 1, 2], [1, 2, 0]],
     }
     found = run_in_onnxruntime(model.with_head("auto", pool=pool).to_bytes(), feed)["embedding"]

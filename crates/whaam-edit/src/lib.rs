@@ -23,11 +23,14 @@ mod parameters;
 mod repair;
 
 pub use editor::Editor;
-pub use head::classifier::{Scores, class_labels, scores};
-pub use head::pool::Pool;
-pub use head::{Head, WithHead, with_head};
+pub use head::last_layer::LastLayer;
+pub use head::layout::{Channels, channels};
+pub use head::pool::{Pool, fingerprinted_ops};
+pub use head::scikit_learn::class_labels;
+pub use head::tail::{Ending, Link, Tail};
+pub use head::{Head, WithHead, has_new_head, with_head};
 pub use lora::Adapter;
-pub use lora::linear::{Layer, features_of, linear_layers};
+pub use lora::linear::{Layer, linear_layers};
 pub use parameters::batch_norm::BatchNorm;
 pub use parameters::{find_parameters, role};
 pub use repair::{Repair, Repaired, repair};

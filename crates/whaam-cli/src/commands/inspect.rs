@@ -17,9 +17,11 @@ pub(super) fn inspect(arguments: &Inspect, format: Format) -> Result<()> {
     let model = Model::load(&arguments.model)?;
     let inspection = model.inspect(arguments.repair)?;
     match format {
-        Format::Text => output::stream_result(|out| {
-            write_text(out, &model, &inspection).map_err(output::cannot_write)
-        })?,
+        Format::Text => {
+            let mut text = Vec::new();
+            write_text(&mut text, &model, &inspection).map_err(output::cannot_write)?;
+            output::print(String::from_utf8_lossy(&text).trim_end())?;
+        }
         Format::Json => output::print(to_json(&model, &inspection))?,
     }
 
@@ -38,6 +40,7 @@ fn to_json(model: &Model, inspection: &Inspection) -> Value {
         "outputs": model.outputs().iter().map(tensor_json).collect::<Value>(),
         "ops": inspection.ops,
         "classes": model.classes(),
+        "probabilities": inspection.probabilities,
         "repairs": inspection.repairs,
         "parameters": inspection.parameters.iter().map(parameter_json).collect::<Value>(),
         "trainable_count": inspection.trainable_count,
@@ -75,6 +78,7 @@ fn parameter_json(parameter: &Parameter) -> Value {
 fn write_text(out: &mut dyn Write, model: &Model, inspection: &Inspection) -> io::Result<()> {
     write_tensors(out, "Inputs", &model.inputs())?;
     write_tensors(out, "Outputs", &model.outputs())?;
+    write_section(out, "Probabilities", &inspection.probabilities)?;
     if let Some(classes) = model.classes() {
         writeln!(out, "Classes\n  {}", classes.join(", "))?;
     }

@@ -3,8 +3,12 @@
 //! The graph is cut off after a tensor of features, which are pooled into one vector for each
 //! example. That vector is the output `embedding`, or goes into a new linear layer that gives `logits`.
 
-pub(crate) mod classifier;
+pub(crate) mod last_layer;
+pub(crate) mod layout;
+mod nodes;
 pub(crate) mod pool;
+pub(crate) mod scikit_learn;
+pub(crate) mod tail;
 
 use std::collections::HashSet;
 
@@ -15,12 +19,17 @@ use whaam_onnx::{Attribute, Document, needed_nodes};
 use crate::lora::random_weight;
 use crate::{Editor, Pool};
 
+/// The name of a new layer's weight, to which a number is added if the model has one already.
+const NEW_WEIGHT: &str = "head.weight";
+
 /// What to put on a tensor of features.
 pub struct Head<'a> {
     /// The tensor's name.
     pub features: &'a str,
-    /// Its type: `[batch, width]`, `[batch, sequence, width]`, or `[batch, width, ...]` for an image.
+    /// Its type. The batch comes first, and a sequence or an image has further axes of positions.
     pub ty: &'a TensorType,
+    /// The axis of the features of one position.
+    pub channel_axis: usize,
     /// The number of outputs of the new layer, if there is one.
     pub classes: Option<usize>,
     /// How the features are pooled.
@@ -32,7 +41,7 @@ pub struct Head<'a> {
 impl Head<'_> {
     /// The length of a pooled vector.
     fn width(&self) -> Dim {
-        self.ty.shape[if self.ty.rank() == 3 { 2 } else { 1 }]
+        self.ty.shape[self.channel_axis]
     }
 }
 
@@ -84,6 +93,19 @@ pub fn with_head(document: &Document, head: &Head<'_>) -> Result<WithHead> {
     Ok(WithHead { document: editor.document, new_weights })
 }
 
+/// Whether the output of `document` is one that [`with_head`] made. What other files say of the
+/// model's classes is then about the head that it replaced.
+pub fn has_new_head(document: &Document) -> bool {
+    let graph = document.graph();
+    let [output] = graph.output_names()[..] else { return false };
+    let Some(node) = graph.node.iter().find(|node| node.result() == output) else { return false };
+    // Exporters name their nodes. timm's own last layer has a weight of the same name.
+    let is_unnamed = text(&node.name).is_empty();
+    let is_new_layer = node.is("Gemm") && node.operand(1).starts_with(NEW_WEIGHT);
+    is_unnamed
+        && ((output == "logits" && is_new_layer) || (output == "embedding" && node.is("Identity")))
+}
+
 impl Editor {
     /// Stores the weight and the bias of a new layer, and returns their names.
     fn store_new_layer(&mut self, head: &Head<'_>, classes: usize) -> Result<[String; 2]> {
@@ -95,7 +117,7 @@ impl Editor {
 
         // With a fixed seed, the same model and head always give the same file.
         let weight = random_weight(classes, width, &mut fastrand::Rng::with_seed(0))?;
-        let weight = self.store_new("head.weight", weight.view().cast(ty.dtype)?);
+        let weight = self.store_new(NEW_WEIGHT, weight.view().cast(ty.dtype)?);
         let bias = self.store_new("head.bias", Tensor::zeros(ty.dtype, &[classes])?);
         Ok([weight, bias])
     }

@@ -2,10 +2,12 @@
 //!
 //! These nodes are exported with the model, so they are written in the model's own opset.
 
+use std::collections::BTreeMap;
 use std::str::FromStr;
 
 use whaam_ir::{DType, Error, Result, Tensor, bail, ensure};
-use whaam_onnx::{Attribute, dtype_code};
+use whaam_onnx::proto::text;
+use whaam_onnx::{Attribute, Document, dtype_code};
 
 use crate::{Editor, Head};
 
@@ -16,7 +18,7 @@ pub enum Pool {
     /// The mean of the positions that the mask keeps, or of all pixels.
     #[default]
     Mean,
-    /// The first position.
+    /// The first position that the mask keeps.
     First,
     /// The last position that the mask keeps.
     Last,
@@ -35,26 +37,45 @@ impl FromStr for Pool {
     }
 }
 
+/// What the names of the nodes that pick the first position of a mask start with.
+const FIRST_KEPT: &str = "added/first_kept";
+
+/// How many nodes of each op `document` has, as a checkpoint's fingerprint counts them.
+///
+/// Checkpoints and adapters exist whose heads took position 0 with a Constant and a Gather, whatever
+/// the mask said. So that they still open, the nodes that do this job now count as those two.
+pub fn fingerprinted_ops(document: &Document) -> BTreeMap<&str, usize> {
+    let mut counts = BTreeMap::new();
+    for node in &document.graph().node {
+        if !text(&node.name).starts_with(FIRST_KEPT) {
+            *counts.entry(text(&node.op_type)).or_default() += 1;
+        } else if node.is("Hardmax") {
+            *counts.entry("Constant").or_default() += 1;
+            *counts.entry("Gather").or_default() += 1;
+        }
+    }
+    counts
+}
+
 impl Editor {
     /// Pools the features of `head`, and returns the name of the result, of `[batch, width]`.
     pub(super) fn pool(&mut self, head: &Head<'_>) -> Result<String> {
-        let Head { features, ty, pool, mask, .. } = *head;
-        match (ty.rank(), pool, mask) {
-            (2, ..) => Ok(features.into()),
-            (3, Pool::First, _) => self.position(features, 0),
-            (3, Pool::Last, None) => self.position(features, -1),
-            (3, Pool::Mean, None) => self.reduce_mean(features, &[1]),
-            (3, Pool::Mean | Pool::Last, Some(mask)) => {
+        let Head { features, ty, pool, mask, channel_axis, .. } = *head;
+        let position_axes = (1..ty.rank()).filter(|&axis| axis != channel_axis);
+        let position_axes: Vec<_> = position_axes.map(|axis| axis as i64).collect();
+        match (&position_axes[..], pool, mask) {
+            ([], ..) if ty.rank() == 2 => Ok(features.into()),
+            (&[axis], Pool::First, None) => self.position(features, axis, 0),
+            (&[axis], Pool::Last, None) => self.position(features, axis, -1),
+            (&[axis], Pool::First, Some(mask)) => self.first_kept(head, axis, mask),
+            (&[axis], Pool::Mean | Pool::Last, Some(mask)) => {
                 let weights = self.position_weights(mask, pool)?;
-                let weights = self.unsqueeze(&weights, 2)?;
+                let weights = self.unsqueeze(&weights, channel_axis as i64)?;
                 let weights = self.cast(&weights, ty.dtype);
                 let weighted = self.op("Mul", &[features, &weights], Vec::new());
-                self.reduce_sum(&weighted, 1)
+                self.reduce_sum(&weighted, axis)
             }
-            (rank @ 4.., Pool::Mean, _) => {
-                let pixel_axes: Vec<_> = (2..rank as i64).collect();
-                self.reduce_mean(features, &pixel_axes)
-            }
+            ([_, ..], Pool::Mean, _) => self.reduce_mean(features, &position_axes),
             _ => bail!(
                 Options,
                 "'{features}' is {ty}; expected [batch, width], [batch, sequence, width], or for the mean [batch, channels, height, width]"
@@ -62,10 +83,35 @@ impl Editor {
         }
     }
 
-    /// One position of each sequence. A negative `index` counts from the end.
-    fn position(&mut self, sequences: &str, index: i64) -> Result<String> {
+    /// One position along `axis` of each sequence. A negative `index` counts from the end.
+    fn position(&mut self, sequences: &str, axis: i64, index: i64) -> Result<String> {
         let index = self.constant(Tensor::new(&[index], &[])?);
-        Ok(self.op("Gather", &[sequences, &index], vec![("axis", Attribute::Int(1))]))
+        Ok(self.op("Gather", &[sequences, &index], vec![("axis", Attribute::Int(axis))]))
+    }
+
+    /// The first position along `axis` that `mask` keeps, whichever side is padded.
+    fn first_kept(&mut self, head: &Head<'_>, axis: i64, mask: &str) -> Result<String> {
+        let first_new_node = self.document.graph().node.len();
+
+        // Hardmax marks the first of a row's largest numbers.
+        let mask = self.cast(mask, DType::F32);
+        let is_first = self.op("Hardmax", &[&mask], vec![("axis", Attribute::Int(1))]);
+        let is_first = self.unsqueeze(&is_first, head.channel_axis as i64)?;
+        // Unlike a product, Where is not spoilt by a NaN in the padding. It came with opset 9.
+        let picked = if self.document.opset().is_none_or(|opset| opset >= 9) {
+            let is_first = self.cast(&is_first, DType::Bool);
+            let zero = self.constant(Tensor::zeros(head.ty.dtype, &[])?);
+            self.op("Where", &[&is_first, head.features, &zero], Vec::new())
+        } else {
+            let weights = self.cast(&is_first, head.ty.dtype);
+            self.op("Mul", &[head.features, &weights], Vec::new())
+        };
+        let pooled = self.reduce_sum(&picked, axis)?;
+
+        for node in &mut self.document.graph_mut().node[first_new_node..] {
+            node.name = Some(format!("{FIRST_KEPT}/{}", node.result()));
+        }
+        Ok(pooled)
     }
 
     /// How much each position counts, as `[batch, sequence]`. Each row adds up to 1, unless the mask

@@ -2,7 +2,7 @@
 //!
 //! A linear layer is a matmul whose right operand is stored in the file. Exporters and quantisers
 //! spell that in many ways: as one of several ops, and with the weight behind an Identity, a
-//! Transpose or a DequantizeLinear. Adapters go on these layers, and a new head replaces the last.
+//! Transpose or a DequantizeLinear. Adapters go on these layers.
 
 use std::collections::{HashMap, HashSet};
 
@@ -69,15 +69,6 @@ pub fn linear_layers(document: &Document) -> Vec<Layer> {
         layer.is_last = layer.uses.iter().any(|usage| last_results.contains(usage.output.as_str()));
     }
     layers
-}
-
-/// What goes into the linear layer that gives `output`, if one in the main graph does.
-pub fn features_of(document: &Document, output: &str) -> Option<String> {
-    let finder = Finder::new(document);
-    let result = finder.before_tail(output);
-    let layers = document.graph().node.iter().filter_map(|node| finder.layer(node));
-    let usage = layers.flat_map(|layer| layer.uses).find(|usage| usage.output == result)?;
-    Some(usage.input)
 }
 
 /// A graph, indexed for following its edges in both directions.

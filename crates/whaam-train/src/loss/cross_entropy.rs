@@ -2,6 +2,7 @@
 //!
 //! Both want logits. Many exported classifiers end in a Softmax or a Sigmoid, so both look through
 //! such a last node and take its input, which is also more accurate than a logarithm of its output.
+//! What else may stand there in a file, such as a Clip, has been taken off before the import.
 
 use whaam_ir::{
     Activation, Binary, Composite, DType, Dim, IGNORED_LABEL, IndexKind, Op, Result, Tensor, Val,
@@ -106,6 +107,11 @@ pub(super) fn binary_cross_entropy<'b>(output: Val<'b>, labels: Val<'b>) -> Loss
     // This is -y log(sigmoid(x)) - (1 - y) log(1 - sigmoid(x)), in a form that cannot overflow.
     let losses = logits.softplus() - logits * labels;
     LossValues { classes: Some(classes), ..LossValues::mean_of(losses) }
+}
+
+/// What went into the Softmax that gives `scores`, or else `scores`, for a loss that applies one.
+pub(super) fn without_softmax(scores: Val<'_>) -> Val<'_> {
+    input_of(&Composite::Softmax.into(), scores).unwrap_or(scores)
 }
 
 /// The input of `op`, if `value` is its result. If `value` was reshaped or transposed after `op`,

@@ -11,7 +11,7 @@ use whaam_ir::{
     Composite, DType, Dim, Error, IGNORED_LABEL, Result, TensorType, Val, ensure, error,
 };
 
-use super::cross_entropy::{binary_cross_entropy, cross_entropy};
+use super::cross_entropy::{binary_cross_entropy, cross_entropy, without_softmax};
 use super::{LossInput, LossValues, class_axis, ctc};
 
 /// A loss's formula, with its arguments.
@@ -151,6 +151,19 @@ impl LossKind {
         matches!(self.labels(), LabelKind::Classes { .. } | LabelKind::Probabilities)
     }
 
+    /// Whether it applies a softmax to the output.
+    pub fn applies_softmax(&self) -> bool {
+        match self {
+            Self::CrossEntropy { .. }
+            | Self::NextToken
+            | Self::KlDivergence { .. }
+            | Self::Ctc { .. } => true,
+            Self::Sum | Self::BinaryCrossEntropy | Self::Mse | Self::L1 | Self::Huber { .. } => {
+                false
+            }
+        }
+    }
+
     /// Its arguments, under the names that they have in Python.
     pub fn arguments_mut(&mut self) -> Vec<(&'static str, LossArgument<'_>)> {
         use LossArgument::{Axis, Class, Input, Number, Numbers};
@@ -220,7 +233,8 @@ impl LossKind {
             Self::KlDivergence { temperature } => kl_divergence(output, inputs[0], *temperature),
             Self::Ctc { blank, .. } => {
                 let lengths = inputs.get(1).copied();
-                Ok(LossValues::mean_of(ctc::losses(output, inputs[0], lengths, *blank)?))
+                let logits = without_softmax(output);
+                Ok(LossValues::mean_of(ctc::losses(logits, inputs[0], lengths, *blank)?))
             }
         }
     }
@@ -278,8 +292,8 @@ fn huber<'b>(output: Val<'b>, labels: Val<'b>, delta: f64) -> Result<LossValues<
 fn kl_divergence<'b>(output: Val<'b>, labels: Val<'b>, temperature: f64) -> Result<LossValues<'b>> {
     require_positive("temperature", temperature)?;
     let last_axis = class_axis(&output.ty(), -1)?;
-    let log_predicted = (output / temperature).apply(Composite::LogSoftmax);
-    let log_target = (labels / temperature).apply(Composite::LogSoftmax);
+    let log_predicted = (without_softmax(output) / temperature).apply(Composite::LogSoftmax);
+    let log_target = (without_softmax(labels) / temperature).apply(Composite::LogSoftmax);
 
     // A class that the target rules out adds nothing, where 0 times infinity would be NaN.
     let is_ruled_out = log_target.equal(f64::NEG_INFINITY);

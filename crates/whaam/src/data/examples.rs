@@ -10,6 +10,7 @@ use whaam_data::{Array, BatchOptions, Table, mix, shuffled};
 use whaam_ir::{DType, Dim, Port, Tensor, TensorType, bail, ensure};
 
 use crate::data::labels::LABELS;
+use crate::model::classes::{ClassSource, Classes, ProblemType};
 use crate::model::metadata::Key;
 use crate::tensor::NamedTensor;
 use crate::{Model, Result};
@@ -23,6 +24,12 @@ pub(crate) struct Examples {
     pub name: String,
     pub inputs: Vec<Input>,
     pub labels: Option<Array>,
+    /// The names of the model's outputs, if it or the labels have any.
+    pub classes: Option<Classes>,
+    /// Which of the model's classes the labels would rename, in words.
+    pub renaming: Option<String>,
+    /// What the model's `config.json` says that its labels are.
+    pub problem_type: Option<ProblemType>,
     /// Whether the inputs are numbers from the user's file, which may not fit the model's types.
     /// Tokens and pixels are whaam's own work, and need no check.
     pub holds_users_numbers: bool,
@@ -136,10 +143,11 @@ impl Examples {
         for entry in &self.metadata {
             model.document.set_metadata(entry.key.name(), Some(entry.json.to_string()));
         }
-        if model.classes().is_none()
-            && let Some(names) = self.class_names()?
+        if let Some(classes) = &self.classes
+            && classes.source != ClassSource::Graph
+            && !model.has_recorded(Key::Classes)
         {
-            model.record(Key::Classes, &names);
+            model.record(Key::Classes, &classes.names);
         }
         Ok(())
     }

@@ -7,6 +7,7 @@ mod arrays;
 pub(crate) mod checks;
 pub(crate) mod examples;
 pub(crate) mod labels;
+pub(crate) mod literal;
 pub(crate) mod source;
 mod table;
 

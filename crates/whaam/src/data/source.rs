@@ -109,6 +109,7 @@ impl<'a> Source<'a> {
             *warning = format!("{name}: {warning}");
         }
         examples.name = name;
+        examples.find_classes(inputs.model, self.data)?;
         if examples.holds_users_numbers {
             examples.check_inputs()?;
         }

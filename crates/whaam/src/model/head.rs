@@ -2,10 +2,16 @@
 
 use std::collections::HashSet;
 
-use whaam_ir::{Port, TensorType, ensure, error};
+use whaam_edit::{Editor, Ending, LastLayer, Tail};
+use whaam_ir::{Dim, Port, Program, TensorType, ensure, error};
 
+use crate::model::classes::ULTRALYTICS_NAMES;
 use crate::model::metadata::Key;
+use crate::model::output::USUAL_OUTPUTS;
 use crate::{Model, Pool, Result};
+
+/// What exporters call the input that is 0 for padding.
+const MASKS: [&str; 2] = ["attention_mask", "input_mask"];
 
 /// What [`Model::with_head`] adds.
 #[derive(Clone, Debug)]
@@ -20,7 +26,7 @@ pub struct Head {
 
 impl Head {
     /// Pools the tensor of this name into the output `embedding`. `"auto"` stands for the input of
-    /// the final linear layer, or else for the first output.
+    /// the last layer, or else for the first output.
     pub fn new(tensor: impl Into<String>) -> Self {
         Self {
             tensor: tensor.into(),
@@ -47,7 +53,7 @@ impl Head {
         Self { pool, ..self }
     }
 
-    /// The tensor that is 0 for padding, by default the input `attention_mask` if there is one.
+    /// The tensor that is 0 for padding, by default the input `attention_mask` or `input_mask`.
     pub fn mask(self, name: impl Into<String>) -> Self {
         Self { mask: Some(name.into()), ..self }
     }
@@ -60,23 +66,37 @@ pub(crate) struct Backbone {
     /// The model, without its records of what the old head predicted.
     model: Model,
     pub inputs: Vec<Port>,
-    /// The tensor that the head reads.
-    features: String,
+    features: Features,
     features_type: TensorType,
+    channel_axis: usize,
+    /// Why the channels are taken to be on that axis.
+    axis_reason: String,
     /// The mask to pool over, if the features are a sequence.
     mask: Option<String>,
+}
+
+/// The tensor that a head reads.
+struct Features {
+    name: String,
+    /// Why it was chosen, unless the user named it.
+    reason: Option<String>,
+    /// Whether it holds the old head's probabilities, for want of anything better.
+    is_last_resort: bool,
 }
 
 impl Backbone {
     /// Imports `model` up to where `head` goes, since files seldom declare inner tensors' shapes.
     pub fn new(model: &Model, head: &Head) -> Result<Self> {
-        let features =
-            if head.tensor == "auto" { default_features(model)? } else { head.tensor.clone() };
-        let mut mask = head.mask.clone().or_else(|| {
-            model.inputs().into_iter().map(|input| input.name).find(|name| name == "attention_mask")
-        });
+        let mut model = model.clone();
+        let features = if head.tensor == "auto" {
+            default_features(&mut model)?
+        } else {
+            Features { name: head.tensor.clone(), reason: None, is_last_resort: false }
+        };
+        let usual_mask = MASKS.into_iter().find(|name| model.document.has_input(name));
+        let mut mask = head.mask.clone().or(usual_mask.map(String::from));
 
-        let mut wanted = vec![features.clone()];
+        let mut wanted = vec![features.name.clone()];
         wanted.extend(mask.clone());
         let program = model.import(&wanted)?;
         let type_of = |position: usize| program.graph.ty(program.entries[0].outputs[position]);
@@ -95,11 +115,55 @@ impl Backbone {
             );
         }
 
-        let mut model = model.clone();
         for key in [Key::Classes, Key::Labels, Key::Loss, Key::Untrained] {
             model.forget(key);
         }
-        Ok(Self { model, inputs: program.feeds, features, features_type, mask })
+        if model.ultralytics_names().is_some() {
+            model.document.set_metadata(ULTRALYTICS_NAMES, None);
+        }
+        let ChannelAxis { axis: channel_axis, reason: axis_reason } = ChannelAxis::of(&program);
+        let inputs = program.feeds;
+        Ok(Self { model, inputs, features, features_type, channel_axis, axis_reason, mask })
+    }
+
+    /// What the head reads, and how it is pooled, with the reasons. `pool` is the user's choice.
+    pub fn notes(&self, pool: Option<Pool>) -> Vec<String> {
+        let Self { features, features_type, channel_axis, axis_reason, mask, .. } = self;
+        let reason =
+            features.reason.as_ref().map(|reason| format!(", {reason}")).unwrap_or_default();
+        let mut notes =
+            vec![format!("The head reads '{}', {features_type}{reason}", features.name)];
+        if features_type.rank() <= 2 {
+            if pool.is_some() {
+                notes.push(
+                    "That is one vector for each example already, so nothing is pooled".into(),
+                );
+            }
+            return notes;
+        }
+
+        let how = match pool {
+            None => "the mean of all positions (the default of --pool)",
+            Some(Pool::First) => "the first position",
+            Some(Pool::Last) => "the last position",
+            Some(_) => "the mean of all positions",
+        };
+        let padding = match mask {
+            Some(mask) => format!(", without the padding that '{mask}' marks"),
+            None if features_type.rank() == 3 => ", with any padding, as there is no mask".into(),
+            None => String::new(),
+        };
+        notes.push(format!("It takes {how}{padding}"));
+        notes.push(format!("Its channels are on axis {channel_axis}, since {axis_reason}"));
+        notes
+    }
+
+    /// What is likely to keep the head from learning well.
+    pub fn warning(&self) -> Option<String> {
+        let Features { name, is_last_resort, .. } = &self.features;
+        is_last_resort.then(|| {
+            format!("'{name}' holds probabilities, but no last layer was found before it; name the features with --head TENSOR")
+        })
     }
 
     /// The model with `head` in place of its outputs.
@@ -109,8 +173,9 @@ impl Backbone {
             ensure!(distinct.len() == names.len(), Options, "two classes have the same name");
         }
         let edit = whaam_edit::Head {
-            features: &self.features,
+            features: &self.features.name,
             ty: &self.features_type,
+            channel_axis: self.channel_axis,
             classes: head.class_count,
             pool: head.pool,
             mask: self.mask.as_deref(),
@@ -130,12 +195,78 @@ impl Backbone {
     }
 }
 
-/// The input of the linear layer that gives the main output, or else that output itself.
-fn default_features(model: &Model) -> Result<String> {
-    let outputs = model.output_names();
-    let main_output = outputs.iter().find(|name| *name == "logits").or(outputs.first());
-    let main_output = main_output.ok_or_else(|| error!(Model, "the model has no output"))?;
-    Ok(whaam_edit::features_of(&model.document, main_output).unwrap_or_else(|| main_output.clone()))
+/// The axis of some features that pooling keeps.
+struct ChannelAxis {
+    axis: usize,
+    reason: String,
+}
+
+impl ChannelAxis {
+    /// For the first output of `program`.
+    fn of(program: &Program) -> Self {
+        let features = program.entries[0].outputs[0];
+        let shape = &program.graph.ty(features).shape;
+        let last = shape.len().saturating_sub(1);
+        let is_fixed = |axis: usize| shape[axis].size().is_some();
+        let on = |axis, reason: &str| Self { axis, reason: reason.into() };
+        if shape.len() <= 2 {
+            return on(last, "it has no other");
+        }
+
+        // A matmul may also mix the positions of a sequence, as in MLP-Mixer, and a softmax weigh them.
+        let is_telling =
+            |made_by| made_by == "convolution" || (made_by == "matmul" && shape.len() > 3);
+        match whaam_edit::channels(&program.graph, features) {
+            Some(found)
+                if is_fixed(found.axis) && (is_telling(found.made_by) || found.axis == last) =>
+            {
+                on(found.axis, &format!("a {} puts them there", found.made_by))
+            }
+            _ if shape.len() == 3 => on(last, "a sequence usually has them last"),
+            _ if !is_fixed(1) && is_fixed(last) => on(last, "axis 1 has no fixed length"),
+            _ => on(1, "an image usually has them first"),
+        }
+    }
+}
+
+/// The input of the last layer before the main output, or else that output itself. If that input is
+/// quantised, `model` gets a node that makes floats of it.
+fn default_features(model: &mut Model) -> Result<Features> {
+    let output = main_output(model)?;
+    if let Some(layer) = LastLayer::of(&model.document, &output)
+        && gives_scores(model, &layer)?
+    {
+        let mut editor = Editor::new(model.document.clone());
+        let name = editor.features_of(&layer);
+        model.document = editor.document;
+        let reason = format!("the input of the {} that gives '{output}'", layer.op_type);
+        return Ok(Features { name, reason: Some(reason), is_last_resort: false });
+    }
+    let Tail { scores, ending, .. } = Tail::read(&model.document, &output);
+    Ok(Features {
+        name: scores,
+        reason: Some("an output that no classifier's last layer gives".into()),
+        is_last_resort: ending != Ending::Logits,
+    })
+}
+
+/// The output `logits`, or else the first. A first one that holds labels gives way to the scores.
+fn main_output(model: &Model) -> Result<String> {
+    let outputs = model.outputs();
+    let named =
+        |names: &[&str]| outputs.iter().find(|output| names.contains(&output.name.as_str()));
+    let first = outputs.first().ok_or_else(|| error!(Model, "the model has no output"))?;
+    let holds_labels = first.dtype.is_some_and(|dtype| !dtype.is_float());
+    let preferred = if holds_labels { named(&USUAL_OUTPUTS) } else { named(&["logits"]) };
+    Ok(preferred.unwrap_or(first).name.clone())
+}
+
+/// A convolution that gives a single pixel is a linear layer. One that gives more may be a backbone's.
+fn gives_scores(model: &Model, layer: &LastLayer) -> Result<bool> {
+    let Some(result) = &layer.doubtful_result else { return Ok(true) };
+    let program = model.import(std::slice::from_ref(result))?;
+    let shape = &program.graph.ty(program.entries[0].outputs[0]).shape;
+    Ok(shape.iter().skip(2).all(|&len| len == Dim::ONE))
 }
 
 impl Model {

@@ -2,6 +2,10 @@
 
 use std::collections::BTreeMap;
 
+use whaam_edit::{Ending, Tail};
+use whaam_onnx::proto::{ValueInfoProto, text};
+use whaam_onnx::{Diagnosis, Document};
+
 use crate::model::{TYPICAL, trainable_count};
 use crate::{Model, Parameter, Repair, Result};
 
@@ -13,6 +17,8 @@ pub struct Inspection {
     pub opset: Option<i64>,
     /// How many nodes there are of each op.
     pub ops: BTreeMap<String, usize>,
+    /// A line for each output that holds probabilities or their logarithms, which says so.
+    pub probabilities: Vec<String>,
     /// A line for each repair.
     pub repairs: Vec<String>,
     /// Every stored float tensor, after the repairs.
@@ -33,19 +39,56 @@ impl Model {
     pub fn inspect(&self, repair: Repair) -> Result<Inspection> {
         let repaired = self.repaired(repair)?;
         let model = repaired.model;
-        let diagnosis = whaam_onnx::diagnose(&model.document, &model.table, &TYPICAL)
-            .map_err(|error| model.naming_file(error))?;
+        let diagnosis = model.diagnose(&model.document)?;
+        let gradients = match with_only_scores(&model.document) {
+            Some(document) if diagnosis.unsupported.is_empty() => Some(model.diagnose(&document)?),
+            _ => None,
+        };
+        let Diagnosis { gradient_stops, unreached, .. } = gradients.as_ref().unwrap_or(&diagnosis);
+
+        let mut probabilities = Vec::new();
+        for output in model.output_names() {
+            let ending = Tail::read(&model.document, &output).ending;
+            if ending != Ending::Logits {
+                probabilities.push(format!("'{output}' holds {}", ending.describe()));
+            }
+        }
         let parameters = model.stored_parameters();
         let op_counts = model.document.op_counts().into_iter();
         Ok(Inspection {
             opset: model.document.opset(),
             ops: op_counts.map(|(op_type, count)| (op_type.to_string(), count)).collect(),
+            probabilities,
             repairs: repaired.repairs,
             trainable_count: trainable_count(&parameters),
             parameters,
-            gradient_stops: diagnosis.gradient_stops,
-            unreached: diagnosis.unreached,
+            gradient_stops: gradient_stops.clone(),
+            unreached: unreached.clone(),
             unsupported: diagnosis.unsupported,
         })
     }
+
+    /// Examines `document`, which is this model's but for its outputs.
+    fn diagnose(&self, document: &Document) -> Result<Diagnosis> {
+        whaam_onnx::diagnose(document, &self.table, &TYPICAL)
+            .map_err(|error| self.naming_file(error))
+    }
+}
+
+/// A classifier from scikit-learn with its scores as its only output, which is what a loss is taken
+/// on. Its own outputs are labels and maps, from which no gradient starts.
+fn with_only_scores(document: &Document) -> Option<Document> {
+    let outputs = document.graph().output_names();
+    let scores = outputs.iter().find_map(|&output| {
+        let scores = Tail::read(document, output).scores;
+        let is_beside_labels = output == "probabilities" && outputs.contains(&"label");
+        (scores != output || is_beside_labels).then_some(scores)
+    })?;
+    let mut document = document.clone();
+    let outputs = &mut document.graph_mut().output;
+    outputs.retain(|output| text(&output.name) == scores);
+    if outputs.is_empty() {
+        outputs.push(ValueInfoProto { name: Some(scores), ..ValueInfoProto::default() });
+    }
+    Some(document)
 }

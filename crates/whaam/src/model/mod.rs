@@ -1,10 +1,12 @@
 //! An ONNX model as users see it: its inputs, outputs and parameters, and how it is read and written.
 
+pub(crate) mod classes;
 pub(crate) mod custom_op;
 pub(crate) mod grad;
 pub(crate) mod head;
 pub(crate) mod inspect;
 pub(crate) mod metadata;
+pub(crate) mod output;
 
 use std::fmt;
 use std::path::{Path, PathBuf};
@@ -15,7 +17,6 @@ use whaam_onnx::{
     Assume, Declared, DeclaredDim, Document, ImportSettings, Imported, ParameterTable,
 };
 
-use crate::model::metadata::Key;
 use crate::{DType, Error, ErrorKind, Repair, Result};
 
 /// An ONNX model, held in memory so that its file may be overwritten. Cloning one is cheap.
@@ -146,12 +147,6 @@ impl Model {
             Ok(repaired) => repaired.model.stored_parameters(),
             Err(_) => self.stored_parameters(),
         }
-    }
-
-    /// The names of the classes in the order of the output, if it has named ones.
-    pub fn classes(&self) -> Option<Vec<String>> {
-        let recorded = self.recorded(Key::Classes).unwrap_or_default();
-        recorded.or_else(|| whaam_edit::class_labels(&self.document))
     }
 
     /// Writes the model atomically. Weights over 2 GB go to a second file beside it.

@@ -1,10 +1,13 @@
 //! Turns a classifier's scores into class names and probabilities.
 
-use whaam_ir::{Activation, Composite, DType, Op, Program, Tensor, TensorType};
+use std::collections::HashSet;
 
+use whaam_edit::Ending;
+use whaam_ir::{DType, Program, Tensor};
+
+use crate::data::examples::Examples;
 use crate::model::metadata::Key;
-use crate::task::Decoder;
-use crate::task::job::setup::default_output;
+use crate::task::{Decoder, Output};
 use crate::tensor::NamedTensor;
 use crate::{Model, Result};
 
@@ -23,8 +26,7 @@ pub(super) struct ClassDecoder {
     width: usize,
     class_names: Vec<String>,
     exclusivity: Exclusivity,
-    /// Whether the model already ends in a softmax or a sigmoid.
-    scores_are_probabilities: bool,
+    ending: Ending,
 }
 
 impl ClassDecoder {
@@ -32,54 +34,54 @@ impl ClassDecoder {
     pub fn boxed(
         model: &Model,
         program: &Program,
+        examples: &Examples,
         mut exclusivity: Exclusivity,
     ) -> Result<Option<Box<dyn Decoder>>> {
-        let Ok(output) = default_output(model) else { return Ok(None) };
-        let Some(position) = model.output_names().iter().position(|name| *name == output) else {
+        // A model with several outputs and no usual one just gives them all.
+        let Ok(default) = model.default_output() else { return Ok(None) };
+        let Some(position) = model.output_names().iter().position(|name| *name == default.name)
+        else {
             return Ok(None);
         };
-        let value = program.entries[0].outputs[position];
-        let Some(width) = scores_per_example(program.graph.ty(value)) else { return Ok(None) };
+        let output = Output::read(model, &default.name, program, position);
+        let Some(width @ 1..) = output.row_length() else { return Ok(None) };
+        if !output.ty.dtype.is_float() {
+            return Ok(None);
+        }
         if width == 1 {
             exclusivity = Exclusivity::OneClass;
         }
 
+        // Where each output had a column of labels, it is named after that.
+        let columns: Option<Vec<String>> = model.recorded(Key::Labels)?;
+        let columns = columns.filter(|columns| columns.len() == width && width > 1);
+        let classes = examples.classes.as_ref().map(|classes| classes.names.clone());
         let names = match exclusivity {
-            Exclusivity::OneClass => model.classes(),
-            // Each output is named after the column that held its labels.
-            Exclusivity::AnyNumber => {
-                let columns: Option<Vec<String>> = model.recorded(Key::Labels)?;
-                columns.filter(|columns| columns.len() == width)
-            }
+            Exclusivity::OneClass => classes.or(columns),
+            Exclusivity::AnyNumber => columns.or(classes),
         };
-        let class_count = width.max(2);
         let mut class_names = names.unwrap_or_default();
+        let class_count = width.max(2);
         if class_names.len() > class_count {
             return Ok(None);
         }
         class_names.extend((class_names.len()..class_count).map(|class| class.to_string()));
 
-        let final_ops = [Op::from(Activation::Sigmoid), Op::from(Composite::Softmax)];
-        let scores_are_probabilities =
-            final_ops.iter().any(|op| program.graph.comes_from(value, op))
-                || whaam_edit::scores(&model.document, &output).are_probabilities;
-        Ok(Some(Box::new(Self {
-            output,
-            width,
-            class_names,
-            exclusivity,
-            scores_are_probabilities,
-        })))
+        let Output { name, ending, .. } = output;
+        Ok(Some(Box::new(Self { output: name, width, class_names, exclusivity, ending })))
     }
 
     /// The probability of each class, from one example's `scores`.
     fn probabilities(&self, scores: &[f64]) -> Vec<f64> {
-        let independently =
-            |score: f64| if self.scores_are_probabilities { score } else { sigmoid(score) };
+        let independently = |score: f64| match self.ending {
+            Ending::Logits => sigmoid(score),
+            Ending::LogSoftmax => score.exp(),
+            _ => score,
+        };
         if let &[score] = scores {
             let yes = independently(score);
             vec![1.0 - yes, yes]
-        } else if self.exclusivity == Exclusivity::AnyNumber || self.scores_are_probabilities {
+        } else if self.exclusivity == Exclusivity::AnyNumber || self.ending.gives_probabilities() {
             scores.iter().copied().map(independently).collect()
         } else {
             softmax(scores)
@@ -115,23 +117,16 @@ impl Decoder for ClassDecoder {
             let classes = rows.iter().map(|row| self.likeliest(row));
             columns.push(NamedTensor::new("class", Tensor::from_texts(&shape, classes)?));
         }
+        let mut seen = HashSet::new();
         for (class, name) in self.class_names.iter().enumerate() {
+            // ImageNet has two classes called crane.
+            let name = if seen.insert(name) { name.clone() } else { format!("{name}_{class}") };
             let column =
                 Tensor::from_floats(DType::F32, &shape, rows.iter().map(|row| row[class]))?;
             columns.push(NamedTensor::new(format!("probability_{name}"), column));
         }
         Ok(columns)
     }
-}
-
-/// The width of an output that has a fixed number of floats for each example.
-fn scores_per_example(ty: &TensorType) -> Option<usize> {
-    let width = match ty.shape[..] {
-        [_] => 1,
-        [_, width] => width.size()?,
-        _ => return None,
-    };
-    (width > 0 && ty.dtype.is_float()).then_some(width)
 }
 
 fn sigmoid(score: f64) -> f64 {

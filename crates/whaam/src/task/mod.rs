@@ -14,12 +14,14 @@ mod multi_label;
 mod regression;
 pub(crate) mod scores;
 
-use whaam_ir::{Program, TensorType, error};
+use whaam_ir::{Program, bail};
 use whaam_train::LossKind;
 
 use crate::data::examples::Examples;
 use crate::data::labels::LabelSummary;
 use crate::data::source::{ModelInputs, Source, Targets};
+use crate::model::classes::ProblemType;
+pub(crate) use crate::model::output::Output;
 use crate::task::classes::{ClassDecoder, Exclusivity};
 use crate::task::scores::{Outcome, Tally};
 use crate::tensor::NamedTensor;
@@ -49,9 +51,20 @@ pub(crate) trait Task: Sync {
         Ok(false)
     }
 
-    /// Whether `labels` are for this task. There is no `output` yet if a new head will be made.
-    fn fits(&self, _labels: &LabelSummary, _output: Option<&TensorType>) -> bool {
-        false
+    /// Why `labels` are for this task, if they are. There is no `output` yet if a new head will be made.
+    fn fits(&self, _labels: &LabelSummary, _output: Option<&Output>) -> Result<Option<Reason>> {
+        Ok(None)
+    }
+
+    /// Sets those arguments of `loss` that follow from `output` and the labels of `examples`, and
+    /// says in their notes and warnings what the user should know of that.
+    fn adapt(
+        &self,
+        _loss: &mut LossKind,
+        _examples: &mut Examples,
+        _output: &Output,
+    ) -> Result<()> {
+        Ok(())
     }
 
     /// Reads the examples for `inputs`, with the targets for the loss's input `label_input`.
@@ -65,7 +78,7 @@ pub(crate) trait Task: Sync {
     }
 
     /// `head` with the outputs that the labels of `examples` call for.
-    fn head(&self, head: Head, _examples: &Examples, labels: &LabelSummary) -> Result<Head> {
+    fn head(&self, head: Head, _examples: &mut Examples, labels: &LabelSummary) -> Result<Head> {
         Ok(head.classes(labels.per_example()))
     }
 
@@ -85,12 +98,19 @@ pub(crate) trait Task: Sync {
     }
 
     /// What turns the outputs of `program` into an answer, if they are none by themselves.
-    fn decoder(&self, model: &Model, program: &Program) -> Result<Option<Box<dyn Decoder>>> {
+    fn decoder(
+        &self,
+        model: &Model,
+        program: &Program,
+        examples: &Examples,
+    ) -> Result<Option<Box<dyn Decoder>>> {
         // A classifier stays one when it learns with another loss, as in distillation.
-        if model.classes().is_none() {
-            return Ok(None);
-        }
-        ClassDecoder::boxed(model, program, Exclusivity::OneClass)
+        let exclusivity = match examples.problem_type {
+            Some(ProblemType::MultiLabel) => Exclusivity::AnyNumber,
+            _ if examples.classes.is_some() => Exclusivity::OneClass,
+            _ => return Ok(None),
+        };
+        ClassDecoder::boxed(model, program, examples, exclusivity)
     }
 
     /// Fails if one row of outputs for each example would not be this task's answer.
@@ -105,10 +125,13 @@ pub(crate) trait Decoder: Send + Sync {
     fn decode(&self, outputs: &[NamedTensor]) -> Result<Vec<NamedTensor>>;
 }
 
-/// The tensor that a loss is applied to.
-pub(crate) struct Output {
-    pub name: String,
-    pub ty: TensorType,
+/// Why a task was chosen, as a clause that can follow "since".
+pub(crate) type Reason = &'static str;
+
+/// A task that was chosen for the user.
+pub(crate) struct Choice {
+    pub task: &'static dyn Task,
+    pub reason: Reason,
 }
 
 /// What the defaults of a run depend on.
@@ -155,10 +178,11 @@ pub(crate) fn claiming(
     source: &Source<'_>,
     model: &Model,
     output: &Output,
-) -> Result<Option<&'static dyn Task>> {
+) -> Result<Option<Choice>> {
     for &task in TASKS {
         if task.claims(source, model, output)? {
-            return Ok(Some(task));
+            let reason = "the data has no labels, and the output has a row for each of its tokens";
+            return Ok(Some(Choice { task, reason }));
         }
     }
     Ok(None)
@@ -168,15 +192,21 @@ pub(crate) fn claiming(
 pub(crate) fn fitting(
     examples: &Examples,
     labels: &LabelSummary,
-    output: Option<&TensorType>,
-) -> Result<&'static dyn Task> {
-    TASKS.iter().copied().find(|task| task.fits(labels, output)).ok_or_else(|| {
-        let output = output.map_or_else(|| "a new head".into(), |ty| format!("an output of {ty}"));
-        error!(
-            Data,
-            "{}: labels of shape {:?} suit no loss on {output}; expected whole class numbers, class names, or labels as wide as the output",
-            examples.name,
-            labels.shape
-        )
-    })
+    output: Option<&Output>,
+) -> Result<Choice> {
+    for &task in TASKS {
+        if let Some(reason) = task.fits(labels, output)? {
+            return Ok(Choice { task, reason });
+        }
+    }
+    let output = match output {
+        Some(output) => format!("an output of {}", output.ty),
+        None => "a new head".into(),
+    };
+    bail!(
+        Data,
+        "{}: labels of shape {:?} suit no loss on {output}; expected whole class numbers, class names, lists of either, or labels as wide as the output",
+        examples.name,
+        labels.shape
+    )
 }

@@ -6,13 +6,14 @@
 
 use std::collections::HashMap;
 
-use whaam_ir::{Port, Program, TensorType, ensure};
+use whaam_ir::{Port, Program, ensure};
 use whaam_onnx::Parameter;
 use whaam_train::{EntryPoint, LabelKind, StepSettings, TrainableWeight};
 
 use crate::data::labels::LabelInput;
 use crate::model::Repaired;
 use crate::model::metadata::to_json;
+use crate::model::output::Output;
 use crate::session::default_inputs::DefaultInputs;
 use crate::session::optionals::OptionalInputs;
 use crate::task;
@@ -85,7 +86,7 @@ impl TrainingImport {
     /// Replaces the loss by another built-in one on the same output.
     ///
     /// The import is kept unless the new loss is taken on another tensor, as a cross-entropy is on
-    /// the input of a final softmax.
+    /// a softmax before it is quantised.
     pub fn set_loss(&mut self, loss: &Loss, options: &Options) -> Result<()> {
         let training_model =
             TrainingModel::new(&self.original, &self.repaired.model, loss, options)?;
@@ -103,9 +104,9 @@ impl TrainingImport {
         &self.program.feeds
     }
 
-    /// The type of the first output that the options ask for.
-    pub fn first_output_type(&self) -> &TensorType {
-        self.program.graph.ty(self.program.entries[0].outputs[0])
+    /// What the first output that the options ask for holds. It is called `name`.
+    pub fn first_output(&self, name: &str) -> Output {
+        Output::read(&self.original, name, &self.program, 0)
     }
 
     /// Makes those of the [`inputs`](Self::inputs) that data may lack.
@@ -179,7 +180,7 @@ impl TrainingImport {
                 loss: loss.kind,
                 data_task: task::with_loss(&labelled.loss.kind),
                 outputs: options.output_names(&original),
-                op_counts: to_json(&original.document.op_counts()),
+                op_counts: to_json(&whaam_edit::fingerprinted_ops(&original.document)),
                 repairs: repaired.repairs,
             },
             is_resuming: false,
@@ -272,8 +273,11 @@ fn feeds(
     let needed = step.entries[EntryPoint::Evaluate as usize].feeds.iter().map(|&feed| &ports[feed]);
     Ok(Feeds {
         inputs: needed.filter(|port| !is_label(port)).cloned().collect(),
-        labels: label_port
-            .map(|port| LabelInput { port: port.clone(), class_count: labelled.class_count }),
+        labels: label_port.map(|port| LabelInput {
+            port: port.clone(),
+            kind: label_kind,
+            class_count: labelled.class_count,
+        }),
         optionals: OptionalInputs::of(original),
         defaults,
         baked,

@@ -6,6 +6,7 @@
 
 #[cfg(feature = "images")]
 mod images;
+mod labels;
 mod numbers;
 #[cfg(feature = "text")]
 mod text;
@@ -14,11 +15,11 @@ use std::collections::HashSet;
 use std::path::Path;
 use std::sync::Arc;
 
-use whaam_data::{Array, Table};
-use whaam_ir::{IGNORED_LABEL, Port, bail, ensure, error};
+use whaam_data::Table;
+use whaam_ir::{Port, bail, ensure, error};
 
 use crate::data::examples::Examples;
-use crate::data::labels::{LABELS, as_numbers};
+use crate::data::labels::LABELS;
 use crate::data::source::{ModelInputs, Targets};
 use crate::model::metadata::{Key, to_json};
 use crate::{Data, Model, Result};
@@ -149,7 +150,7 @@ impl<'a> TableSource<'a> {
     fn label_columns(&self, model: &Model, targets: Targets<'_>) -> Result<Vec<usize>> {
         let recorded: Option<Vec<String>> = model.recorded(Key::Labels)?;
         if !self.data.labels.is_empty() {
-            return self.positions(&self.data.labels);
+            return self.in_order_of_outputs(self.positions(&self.data.labels)?, model);
         }
         if let Some(names) = recorded
             && names.iter().all(|name| self.table.has(name))
@@ -181,18 +182,6 @@ impl<'a> TableSource<'a> {
                 "{error}. The model was trained on that column; name the columns to use others"
             )
         })
-    }
-
-    fn read_labels(&self, columns: &[usize], model: &Model) -> Result<Array> {
-        if let &[column] = columns {
-            let has_named_classes =
-                model.classes().is_some_and(|classes| as_numbers(&classes).is_none());
-            if self.is_image_folder || has_named_classes || !self.table.is_numeric(column)? {
-                return self.table.text(column);
-            }
-        }
-        // Lists of labels may differ in length, and the loss ignores what pads them.
-        self.table.numbers(columns, Some(IGNORED_LABEL as f64))
     }
 }
 

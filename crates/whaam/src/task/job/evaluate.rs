@@ -2,7 +2,7 @@
 
 use whaam_ir::ensure;
 
-use crate::task::job::event::Listener;
+use crate::model::classes::{ClassSource, Classes};
 use crate::task::job::setup::Setup;
 use crate::trainer::distributed::Ranks;
 use crate::trainer::fit::batches::Batches;
@@ -22,12 +22,10 @@ pub fn evaluate(model: Model, data: &Data, options: &JobOptions) -> Result<Score
     trainer_options.freeze.clear();
 
     let mut setup = Setup::new(&model, data, options, trainer_options)?;
-    let has_class_names = model.classes().is_some();
     drop(model);
+    setup.examples.check_no_renaming()?;
+    check_guessed_classes(&setup)?;
     setup.describe_in_model()?;
-    if !has_class_names {
-        check_guessed_classes(&setup, &options.listener)?;
-    }
     let count = setup.examples.count()?;
     options
         .listener
@@ -41,11 +39,12 @@ pub fn evaluate(model: Model, data: &Data, options: &JobOptions) -> Result<Score
 
 /// For a model without class names, the data's own are taken in sorted order. That can be right only
 /// if the data has every class.
-fn check_guessed_classes(setup: &Setup, listener: &Listener) -> Result<()> {
-    let Some(classes) = setup.model().classes() else { return Ok(()) };
-    let Some(width) = setup.output.ty.shape.last().and_then(|dim| dim.size()) else {
+fn check_guessed_classes(setup: &Setup) -> Result<()> {
+    let Some(Classes { names: classes, source: ClassSource::Sorted }) = &setup.examples.classes
+    else {
         return Ok(());
     };
+    let Some(width) = setup.class_count() else { return Ok(()) };
     ensure!(
         classes.len() >= width,
         Data,
@@ -53,6 +52,5 @@ fn check_guessed_classes(setup: &Setup, listener: &Listener) -> Result<()> {
         setup.examples.name,
         classes.len()
     );
-    listener.note(format_args!("The model has no class names, so taking them to be {classes:?}"));
     Ok(())
 }

@@ -46,7 +46,7 @@ pub struct JobOptions {
     lora_targets: Vec<String>,
     pub(super) head: Option<String>,
     #[serde(deserialize_with = "json::some_by_name")]
-    pool: Option<Pool>,
+    pub(super) pool: Option<Pool>,
     pub(super) checkpoint: Option<PathBuf>,
     pub(super) checkpoint_every: Option<usize>,
     pub(super) resume: bool,

@@ -5,7 +5,6 @@ use whaam_train::LossKind;
 
 use crate::data::labels::LABELS;
 use crate::session::default_inputs::DefaultInputs;
-use crate::task::job::setup::default_output;
 use crate::tensor::{NamedTensor, as_feed};
 use crate::{AdamW, JobOptions, Loss, Model, Plan, Result, Session, Trainer};
 
@@ -20,7 +19,7 @@ pub fn profile(model: Model, options: &JobOptions) -> Result<Plan> {
     options.check()?;
     let outputs = match &options.output {
         Some(name) => vec![name.clone()],
-        None if options.training => vec![default_output(&model)?],
+        None if options.training => vec![model.default_output()?.name],
         None => model.output_names(),
     };
     let program = model.import(&outputs)?;

@@ -3,22 +3,22 @@
 //! The loss is the one that the user names, or else the one that the model was trained with. Failing
 //! both, the tasks are asked which of them the data is for.
 
-use whaam_ir::{bail, ensure};
-use whaam_train::LossKind;
+use whaam_edit::{Ending, Tail};
+use whaam_ir::ensure;
+use whaam_train::{LabelKind, LossKind};
 
 use crate::data::examples::Examples;
 use crate::data::labels::{LABELS, LabelSummary};
 use crate::data::source::{ModelInputs, Source, Targets};
 use crate::model::head::Backbone;
 use crate::model::metadata::Key;
+use crate::model::output::{DefaultOutput, RecordedLoss};
 use crate::session::default_inputs::DefaultInputs;
 use crate::task::job::event::Listener;
-use crate::task::{self, Output};
+use crate::task::{self, Choice, Output};
 use crate::trainer::setup::TrainingImport;
 use crate::{Data, Head, JobOptions, Loss, Model, Options, Result};
 
-/// What Transformers and scikit-learn call the scores, among a model's several outputs.
-const USUAL_OUTPUTS: [&str; 3] = ["logits", "probabilities", "output_probability"];
 /// The output of a new head.
 const HEAD_OUTPUT: &str = "logits";
 
@@ -34,43 +34,47 @@ pub(super) struct Setup {
 impl Setup {
     /// For the model's own output.
     pub fn new(model: &Model, data: &Data, job: &JobOptions, options: Options) -> Result<Self> {
-        let name = match &job.output {
-            Some(name) => whaam_edit::scores(&model.document, name).name,
-            None => default_output(model)?,
-        };
-        let recorded = recorded_loss(model)?.filter(|recorded| recorded.output == name);
-        let known_loss = job.loss_kind()?.or(recorded.map(|recorded| recorded.kind));
+        let name = choose_output(model, job)?;
+        let known_loss = known_loss(model, &name, job)?;
 
         // Until the data has settled the loss, the output's sum stands in for it.
         let options = options.outputs([&name]);
         let first_loss = Loss::new(&name, known_loss.clone().unwrap_or(LossKind::Sum));
         let mut import = TrainingImport::new(model, &first_loss, &options)?;
-        let output = Output { name, ty: import.first_output_type().clone() };
+        let output = import.first_output(&name);
 
         let defaults = import.default_inputs(&options)?;
         let inputs = ModelInputs { model, ports: import.inputs(), defaults: &defaults };
         let source = Source::open(data)?;
-        let known_task = match &known_loss {
-            Some(loss) => Some(task::with_loss(loss)),
-            None => task::claiming(&source, model, &output)?,
-        };
-        let mut examples = match known_task {
+        let mut choice = None;
+        if known_loss.is_none() {
+            choice = task::claiming(&source, model, &output)?;
+        }
+        let known_task = known_loss.as_ref().map(task::with_loss);
+        let mut examples = match known_task.or(choice.as_ref().map(|choice| choice.task)) {
             Some(task) => task.encode(source, &inputs, LABELS)?,
             None => source.encode(&inputs, Targets::Labels { input: LABELS })?,
         };
         report_reading(&mut examples, &job.listener);
 
-        let loss_kind = match known_loss {
-            Some(loss) => loss,
-            None => {
-                let task = match known_task {
-                    Some(task) => task,
-                    None => task_for_labels(&examples, &output)?,
-                };
-                import.set_loss(&Loss::new(&output.name, task.default_loss()), &options)?;
-                task.default_loss()
-            }
+        let mut loss_kind = match (known_loss, choice) {
+            (Some(loss), _) => loss,
+            (None, Some(choice)) => announce(choice, &job.listener),
+            (None, None) => announce(task_for_labels(&examples, &output)?, &job.listener),
         };
+        task::with_loss(&loss_kind).adapt(&mut loss_kind, &mut examples, &output)?;
+        if loss_kind != first_loss.0.kind {
+            import.set_loss(&Loss::new(&output.name, loss_kind.clone()), &options)?;
+        }
+        if output.ending != Ending::Logits
+            && (loss_kind.classifies() || loss_kind.applies_softmax())
+        {
+            let ending = output.ending.describe();
+            examples
+                .notes
+                .push(format!("'{name}' holds {ending}, and the loss takes them as such"));
+        }
+        report_reading(&mut examples, &job.listener);
         Ok(Self { import, options, examples, output, loss_kind })
     }
 
@@ -83,6 +87,10 @@ impl Setup {
         options: Options,
     ) -> Result<Self> {
         let backbone = Backbone::new(model, &head)?;
+        for note in backbone.notes(job.pool) {
+            job.listener.note(note);
+        }
+        job.listener.warn(backbone.warning());
         let defaults = DefaultInputs::new(&backbone.inputs, &options.fixed)?;
         // This has none of the old head's nodes, whose class names must not apply to the new labels.
         let without_classes = backbone.with_head(&head)?;
@@ -95,14 +103,15 @@ impl Setup {
         let labels = LabelSummary::of(&examples)?;
         let loss_kind = match job.loss_kind()? {
             Some(loss) => loss,
-            None => task::fitting(&examples, &labels, None)?.default_loss(),
+            None => announce(task::fitting(&examples, &labels, None)?, &job.listener),
         };
-        let head = task::with_loss(&loss_kind).head(head, &examples, &labels)?;
+        let head = task::with_loss(&loss_kind).head(head, &mut examples, &labels)?;
+        report_reading(&mut examples, &job.listener);
 
         let options = options.outputs([HEAD_OUTPUT]);
         let loss = Loss::new(HEAD_OUTPUT, loss_kind.clone());
         let import = TrainingImport::new(&backbone.with_head(&head)?, &loss, &options)?;
-        let output = Output { name: HEAD_OUTPUT.into(), ty: import.first_output_type().clone() };
+        let output = import.first_output(HEAD_OUTPUT);
         Ok(Self { import, options, examples, output, loss_kind })
     }
 
@@ -119,6 +128,15 @@ impl Setup {
         Ok(())
     }
 
+    /// The number of scores that the loss picks among, if the model fixes it.
+    pub fn class_count(&self) -> Option<usize> {
+        let shape = &self.output.ty.shape;
+        match self.loss_kind.labels() {
+            LabelKind::Classes { axis: axis @ 0.. } => shape.get(axis as usize)?.size(),
+            _ => self.output.row_length().or_else(|| shape.last()?.size()),
+        }
+    }
+
     pub fn loss(&self) -> Loss {
         Loss::new(&self.output.name, self.loss_kind.clone())
     }
@@ -128,49 +146,49 @@ impl Setup {
     }
 }
 
-/// The loss that `train` recorded in a model.
-pub(super) struct RecordedLoss {
-    pub kind: LossKind,
-    /// The tensor that it was taken on.
-    pub output: String,
+/// The tensor that the user names, or else the model's default.
+fn choose_output(model: &Model, job: &JobOptions) -> Result<String> {
+    if let Some(name) = &job.output {
+        return Ok(Tail::read(&model.document, name).scores);
+    }
+    let DefaultOutput { name, reason } = model.default_output()?;
+    if let Some(reason) = reason {
+        job.listener
+            .note(format_args!("Of the model's outputs, '{name}' is judged, since {reason}"));
+    }
+    Ok(name)
 }
 
-/// A loss that only a later release knows counts as none.
-pub(super) fn recorded_loss(model: &Model) -> Result<Option<RecordedLoss>> {
-    let Some([name, output]): Option<[String; 2]> = model.recorded(Key::Loss)? else {
-        return Ok(None);
-    };
-    Ok(name.parse().ok().map(|kind| RecordedLoss { kind, output }))
+/// The loss that the user names, or else the one that the model was trained with on `output`.
+fn known_loss(model: &Model, output: &str, job: &JobOptions) -> Result<Option<LossKind>> {
+    if let Some(named) = job.loss_kind()? {
+        return Ok(Some(named));
+    }
+    let recorded = model.recorded_loss()?.filter(|recorded| recorded.output == output);
+    let Some(RecordedLoss { kind, .. }) = recorded else { return Ok(None) };
+    job.listener
+        .note(format_args!("The loss is {}, since the model was trained with it", kind.name()));
+    Ok(Some(kind))
 }
 
-/// The tensor that a loss is taken on, unless the user names another.
-pub(crate) fn default_output(model: &Model) -> Result<String> {
-    let names = model.output_names();
-    let output = if let Some(recorded) = recorded_loss(model)? {
-        recorded.output
-    } else if let [only] = &names[..] {
-        only.clone()
-    } else if let Some(usual) = names.iter().find(|name| USUAL_OUTPUTS.contains(&name.as_str())) {
-        usual.clone()
-    } else {
-        bail!(
-            Options,
-            "the model has the outputs {names:?}; choose one with --output, or add one with --head"
-        );
-    };
-    Ok(whaam_edit::scores(&model.document, &output).name)
+/// The loss of a task that was chosen for the user, who is told why.
+fn announce(choice: Choice, listener: &Listener) -> LossKind {
+    let loss = choice.task.default_loss();
+    listener.note(format_args!("The loss is {}, since {}", loss.name(), choice.reason));
+    loss
 }
 
-fn task_for_labels(examples: &Examples, output: &Output) -> Result<&'static dyn task::Task> {
+fn task_for_labels(examples: &Examples, output: &Output) -> Result<Choice> {
     let labels = LabelSummary::of(examples)?;
-    let Output { name, ty } = output;
-    let is_sequence = ty.rank() == 3 && ty.shape[1].size() != Some(1);
+    let Output { name, ty, .. } = output;
+    let is_one_row_of_classes = output.class_axis() == 1 && output.row_length().is_some();
+    let is_sequence = ty.rank() == 3 && ty.shape[1].size() != Some(1) && !is_one_row_of_classes;
     ensure!(
         !is_sequence || labels.per_example() != 1,
         Options,
         "'{name}' is {ty}, but the data has one label for each example; add --head auto"
     );
-    task::fitting(examples, &labels, Some(ty))
+    task::fitting(examples, &labels, Some(output))
 }
 
 /// Passes on what the reader has decided, and its warnings.

@@ -68,7 +68,7 @@ impl Batches {
         if let Some(input) = &trainer.feeds.labels
             && let Some(array) = &examples.labels
         {
-            let classes = trainer.model().classes().unwrap_or_default();
+            let classes = examples.known_classes(trainer.model())?;
             labels = Some(Arc::new(CheckedLabels::new(input, array.clone(), &examples, &classes)?));
         }
         Ok(Self { examples, labels, size })

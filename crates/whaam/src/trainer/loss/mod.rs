@@ -96,14 +96,15 @@ macro_rules! loss {
 }
 
 loss! {
-    /// The mean cross-entropy of logits against integer labels, of which -100 is ignored.
-    /// It looks through a final Softmax or LogSoftmax.
+    /// The mean cross-entropy of logits against integer labels, of which -100 is ignored, or
+    /// against one-hot labels. Like every loss on logits, it applies no second softmax to an output
+    /// that holds probabilities already.
     CrossEntropy, LossKind::CROSS_ENTROPY
 }
 
 loss! {
     /// The mean cross-entropy of each logit against a label from 0 to 1.
-    /// It looks through a final Sigmoid.
+    /// It applies no second sigmoid to an output that holds probabilities already.
     BinaryCrossEntropy, LossKind::BinaryCrossEntropy
 }
 
@@ -124,7 +125,7 @@ loss! {
 
 loss! {
     /// The mean over rows of the divergence from the labels' softmax to the output's, times the
-    /// temperature squared. Both are logits.
+    /// temperature squared. Both are logits, or come from a model's final softmax.
     KLDivergence, LossKind::KL_DIVERGENCE
 }
 

@@ -6,7 +6,7 @@
 
 use std::sync::Arc;
 
-use whaam_edit::Editor;
+use whaam_edit::{Editor, Link, Tail};
 use whaam_ir::{TensorType, ensure, error};
 use whaam_onnx::LowerLoss;
 use whaam_train::{LabelKind, LossInput, LossKind};
@@ -49,14 +49,8 @@ impl Loss {
             let outputs = replay.add_step(step)?;
             replay.names.push(outputs);
         }
-        let mut loss = replay.resolve(objective)?;
-        let Replay { mut editor, labelled, .. } = replay;
-
-        // A classifier from scikit-learn hides its scores behind further nodes.
-        loss.output = match loss.kind.labels() {
-            LabelKind::Classes { .. } => editor.logits(&loss.output)?,
-            _ => whaam_edit::scores(&editor.document, &loss.output).name,
-        };
+        let loss = replay.resolve(objective)?;
+        let Replay { editor, labelled, .. } = replay;
         model.document = editor.document;
         Ok(AddedLoss { loss, labelled })
     }
@@ -154,13 +148,25 @@ impl Replay<'_> {
         Ok(program.graph.ty(program.entries[0].outputs[0]).clone())
     }
 
-    /// `term` with the names that its operands have in the model.
-    fn resolve(&self, term: &Term) -> Result<whaam_train::Loss> {
-        Ok(whaam_train::Loss {
-            output: self.operand_name(&term.output)?,
-            labels: self.operand_name(&term.labels)?,
-            kind: term.kind.clone(),
-        })
+    /// `term` with the names that its operands have in the model. A loss on logits gets those, even
+    /// where the term names probabilities.
+    fn resolve(&mut self, term: &Term) -> Result<whaam_train::Loss> {
+        let output = self.operand_name(&term.output)?;
+        let mut labels = self.operand_name(&term.labels)?;
+        let kind = term.kind.clone();
+        let output = if kind.applies_softmax() {
+            self.editor.logits(&output, Link::Softmax)?
+        } else if kind.labels() == LabelKind::Probabilities {
+            self.editor.logits(&output, Link::Sigmoid)?
+        } else {
+            Tail::read(&self.editor.document, &output).scores
+        };
+        // In distillation the labels are logits too: those of a teacher.
+        let are_computed = matches!(term.labels, Operand::Value(_));
+        if are_computed && kind.applies_softmax() && kind.labels() == LabelKind::Values {
+            labels = self.editor.logits(&labels, Link::Softmax)?;
+        }
+        Ok(whaam_train::Loss { output, labels, kind })
     }
 
     fn operand_name(&self, operand: &Operand) -> Result<String> {
@@ -176,10 +182,8 @@ impl Replay<'_> {
     }
 }
 
-/// The number of classes, for a loss that has them along a fixed last axis of its `output`.
+/// The number of classes, for a loss that has them along a fixed axis of its `output`.
 fn class_count(kind: &LossKind, output: &TensorType) -> Option<usize> {
-    if kind.labels() != (LabelKind::Classes { axis: -1 }) {
-        return None;
-    }
-    output.shape.last()?.size()
+    let LabelKind::Classes { axis } = kind.labels() else { return None };
+    output.shape[whaam_onnx::resolve_axis(axis, output.rank()).ok()?].size()
 }

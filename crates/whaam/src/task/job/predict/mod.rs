@@ -25,7 +25,7 @@ use crate::data::source::{ModelInputs, Source, Targets};
 use crate::session::default_inputs::DefaultInputs;
 use crate::task::job::predict::format::FileFormat;
 use crate::task::job::predict::sheet::{RENAMING_PREFIX, Sheet};
-use crate::task::job::setup::{recorded_loss, report_reading};
+use crate::task::job::setup::report_reading;
 use crate::task::{self, Decoder, Task};
 use crate::tensor::{NamedTensor, as_feed};
 use crate::{Data, JobOptions, Model, Result, Session, Tensor, Tensors};
@@ -102,7 +102,7 @@ impl Predictions {
         let size = options.batch_size.unwrap_or_else(|| examples.default_batch_size());
         let padding = batching::padding(&program, &defaults, &examples);
         let batching = padding.map(|padding| Batching { size, padding });
-        let decoder = task_of(&model)?.decoder(&model, &program)?;
+        let decoder = task_of(&model)?.decoder(&model, &program, &examples)?;
 
         // The session can free each weight that it packs only if nothing else refers to it.
         drop(program);
@@ -264,7 +264,7 @@ impl Batch {
 
 /// The task that `model` was trained for. Without one, its outputs are taken as they are.
 fn task_of(model: &Model) -> Result<&'static dyn Task> {
-    let loss = recorded_loss(model)?.map(|recorded| recorded.kind);
+    let loss = model.recorded_loss()?.map(|recorded| recorded.kind);
     Ok(task::with_loss(&loss.unwrap_or(whaam_train::LossKind::Sum)))
 }
 
