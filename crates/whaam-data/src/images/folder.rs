@@ -9,12 +9,17 @@ use whaam_ir::{Result, bail, ensure};
 use crate::table::TableBuilder;
 use crate::{Table, unreadable};
 
+/// What the folders of a whole data set are called, each of which has folders of classes.
+const SPLITS: [&str; 8] =
+    ["train", "training", "val", "valid", "validation", "dev", "test", "testing"];
+
 /// A table with the columns `file`, each picture's path from `root`, and `label`, the subfolder of
 /// `root` that it is in.
 pub fn list(root: &Path) -> Result<Table> {
     let mut table = TableBuilder::new("image");
     let mut image_count = 0;
     let mut other_count = 0;
+    let mut holds_splits = true;
     // Sorted, so that a seed gives the same batches on every file system.
     let walk = WalkDir::new(root).follow_links(true).sort_by_file_name();
     for entry in walk.into_iter().filter_entry(is_visible) {
@@ -29,7 +34,9 @@ pub fn list(root: &Path) -> Result<Table> {
         }
 
         let Some(file) = path.to_str() else { bail!(Data, "the name {path:?} is not Unicode") };
+        // A picture in `root` itself has no label, which is an error only where one is needed.
         let (label, _) = file.split_once(std::path::is_separator).unwrap_or_default();
+        holds_splits &= SPLITS.iter().any(|split| label.eq_ignore_ascii_case(split));
         table.push(&format_args!("'{file}'"), &[file, label])?;
         image_count += 1;
     }
@@ -42,6 +49,11 @@ pub fn list(root: &Path) -> Result<Table> {
     if other_count > 0 {
         table.notes.push(format!("{other_count} files that are no images were left out"));
     }
+    if holds_splits {
+        let note =
+            "its folders are named like splits, but each counts as a class; give one of them";
+        table.notes.push(note.into());
+    }
     table.finish_with_header(vec!["file".into(), "label".into()])
 }
 
@@ -53,7 +65,10 @@ fn is_visible(entry: &DirEntry) -> bool {
 }
 
 fn is_named_like_an_image(path: &Path) -> bool {
-    // Phones' HEIC photos cannot be decoded. They must fail later, and not be left out silently.
-    let is_heic = path.extension().is_some_and(|extension| extension.eq_ignore_ascii_case("heic"));
-    is_heic || ImageFormat::from_path(path).is_ok()
+    // Some of these cannot be decoded, such as phones' HEIC photos. They must fail later, and not be
+    // left out.
+    const OTHER_EXTENSIONS: [&str; 6] = ["heic", "heif", "jp2", "jpe", "jxl", "mpo"];
+    let extension = path.extension().unwrap_or_default();
+    OTHER_EXTENSIONS.iter().any(|other| extension.eq_ignore_ascii_case(other))
+        || ImageFormat::from_path(path).is_ok()
 }

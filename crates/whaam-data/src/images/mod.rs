@@ -1,22 +1,28 @@
 //! Pictures as a column of a data set.
 //!
 //! Decoded pictures would not fit in memory, and random crops need the originals. So only their
-//! paths are kept, and each is decoded and preprocessed whenever a batch needs it.
+//! paths or their files are kept, and each is decoded and preprocessed whenever a batch needs it.
 
+mod caveats;
 mod config;
 mod decode;
 mod folder;
+mod geometry;
 mod preprocess;
+mod resample;
 
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use image::{DynamicImage, ImageResult};
-use whaam_ir::{DType, Result, Tensor, bail};
+use image::DynamicImage;
+use whaam_ir::{DType, Result, Tensor, bail, error};
 use xxhash_rust::xxh3::xxh3_64_with_seed;
 
+use self::caveats::Caveats;
 pub use self::folder::list;
-pub use self::preprocess::{Augment, Preprocess};
+use self::preprocess::MAX_SIDE;
+pub use self::preprocess::Preprocess;
+pub use self::resample::Augment;
 use crate::{BatchOptions, Column, Table, mix};
 
 /// The bytes of one pixel, as [`Preprocess`] gives them.
@@ -31,7 +37,7 @@ pub struct Pixels {
     pub channels_last: bool,
 }
 
-/// The pictures whose paths are in one column of a table.
+/// The pictures that one column of a table holds or names.
 pub struct Images {
     table: Arc<Table>,
     column: usize,
@@ -44,6 +50,7 @@ pub struct Images {
     size: [usize; 2],
     /// A hash of all the files.
     digest: u64,
+    caveats: Caveats,
 }
 
 /// A picture's file, and what it shows.
@@ -53,10 +60,15 @@ struct Picture {
 }
 
 impl Picture {
-    fn decode(file: Vec<u8>) -> ImageResult<Self> {
+    fn decode(file: Vec<u8>) -> Result<Self> {
         let image = decode::decode(&file)?;
         Ok(Self { file, image })
     }
+}
+
+/// The height and the width.
+fn size_of_image(image: &DynamicImage) -> [usize; 2] {
+    [image.height() as usize, image.width() as usize]
 }
 
 impl Images {
@@ -72,22 +84,25 @@ impl Images {
     ) -> Result<Self> {
         preprocess.check(pixels.channels)?;
         let folder = folder.to_path_buf();
-        let mut images =
-            Self { table, column, folder, preprocess, augment, pixels, size: [0; 2], digest: 0 };
+        let mut images = Self {
+            table,
+            column,
+            folder,
+            preprocess,
+            augment,
+            pixels,
+            size: [0; 2],
+            digest: 0,
+            caveats: Caveats::default(),
+        };
         for row in 0..images.table.count() {
             let picture = images.open(row)?;
-            let size = images.preprocess.output_size(&picture.image);
+            let original = size_of_image(&picture.image);
             if row == 0 {
-                images.size = size;
-            } else if size != images.size {
-                bail!(
-                    Data,
-                    "{} comes out as {size:?} pixels, but the first as {:?}; the preprocessing must \
-                     give one size",
-                    images.table.locate(row)?,
-                    images.size
-                );
+                images.size = images.preprocess.output_size(original);
             }
+            images.check_size(row, original)?;
+            images.caveats.look_at(row, &picture);
             images.digest = xxh3_64_with_seed(&picture.file, images.digest);
         }
         Ok(images)
@@ -104,20 +119,43 @@ impl Images {
         let path = self.table.with_row(row, |place, cells| {
             Ok(self.folder.join(self.table.cell(place, cells, self.column)?.trim()))
         })?;
-        match std::fs::read(&path).map_err(Into::into).and_then(Picture::decode) {
-            Ok(picture) => Ok(picture),
-            Err(why) => {
-                let place = self.table.locate(row)?;
-                bail!(Data, "{place}: cannot read '{}' as an image: {why}", path.display())
-            }
+        let file = std::fs::read(&path).map_err(|why| error!(Data, "{why}"));
+        file.and_then(Picture::decode).or_else(|why| {
+            let place = self.table.locate(row)?;
+            bail!(Data, "{place}: cannot read '{}' as an image: {why}", path.display())
+        })
+    }
+
+    /// Fails unless the picture of `row` comes out with a size that it may have.
+    fn check_size(&self, row: usize, original: [usize; 2]) -> Result<()> {
+        let size = self.preprocess.output_size(original);
+        if size != self.size {
+            bail!(
+                Data,
+                "{} comes out as {size:?} pixels, but the first as {:?}; the preprocessing must \
+                 give one size",
+                self.table.locate(row)?,
+                self.size
+            );
         }
+        // A narrow strip that is enlarged in proportion could take any amount of memory.
+        if (0..2).any(|axis| size[axis] > MAX_SIDE.max(original[axis])) {
+            let place = self.table.locate(row)?;
+            bail!(Data, "{place} would be enlarged to {size:?} pixels; the limit is {MAX_SIDE}");
+        }
+        Ok(())
+    }
+
+    /// What the user should know about how the pictures were read.
+    pub fn warnings(&self) -> Result<Vec<String>> {
+        self.caveats.warnings(&self.table)
     }
 
     /// The resized picture of `row` as RGBA bytes. Only with a `seed` is it augmented.
     fn resized(&self, row: usize, seed: Option<u64>) -> Result<Vec<u8>> {
         let mut image = self.open(row)?.image;
         if self.pixels.channels == 1 {
-            image = image.into_luma8().into();
+            image = self.preprocess.grey(image);
         }
         // Each row has a generator of its own, so its crop does not depend on its batch.
         let (augment, row_seed) = match seed {
@@ -155,19 +193,21 @@ impl Column for Images {
         let [height, width] = self.size;
         let area = height * width;
         let normalized = self.preprocess.normalization_table();
+        let colours =
+            if self.preprocess.blue_first && channels == 3 { [2, 1, 0] } else { [0, 1, 2] };
 
         let mut batch = Tensor::zeros(DType::F32, &self.batch_shape(rows.len()))?;
         let values: &mut [f32] = bytemuck::cast_slice_mut(batch.bytes_mut()?);
         for (example, &row) in values.chunks_exact_mut(area * channels).zip(rows) {
             let rgba = self.resized(row, options.seed)?;
             for (position, pixel) in rgba.chunks_exact(RGBA).enumerate() {
-                for channel in 0..channels {
+                for (channel, &colour) in colours[..channels].iter().enumerate() {
                     let offset = if channels_last {
                         position * channels + channel
                     } else {
                         channel * area + position
                     };
-                    example[offset] = normalized[channel][usize::from(pixel[channel])];
+                    example[offset] = normalized[colour][usize::from(pixel[colour])];
                 }
             }
         }

@@ -1,9 +1,9 @@
-//! Feeds a model from a column of paths to images, which are decoded as each batch is taken.
+//! Feeds a model from a column of images or of their paths, which are decoded as each batch is taken.
 
 use std::sync::Arc;
 
 use whaam_data::images::{Augment, Images, Pixels, Preprocess};
-use whaam_ir::{Port, bail, ensure, error};
+use whaam_ir::{Port, bail, ensure};
 
 use crate::data::table::Encoder;
 use crate::model::metadata::{Key, to_json};
@@ -15,11 +15,11 @@ impl Encoder<'_> {
         let source = self.source;
         let preprocess = self.preprocess()?;
         let augment = Augment { flip: source.data.flip, crop: source.data.crop };
-        let columns = self.non_numeric_columns()?;
+        let columns = self.picture_columns()?;
         ensure!(
             columns.len() == 1 || columns.len() == self.ports.len(),
             Data,
-            "expected one column of paths to images, found {:?}. Name the column to use",
+            "expected one column of images or of their paths, found {:?}. Name the column to use",
             source.names(&columns)
         );
 
@@ -41,20 +41,77 @@ impl Encoder<'_> {
                 augment,
                 pixel_layout(port)?,
             )?;
+            for warning in images.warnings()? {
+                if !self.examples.warnings.contains(&warning) {
+                    self.examples.warnings.push(warning);
+                }
+            }
             self.examples.add_input(port, Arc::new(images), None)?;
         }
         self.examples.add_metadata(Key::Preprocess, to_json(&preprocess));
         Ok(columns)
     }
 
-    /// The preprocessing that the user names, or else the one that the model was trained with.
-    fn preprocess(&self) -> Result<Preprocess> {
-        if let Some(path) = &self.source.data.preprocess {
-            return Preprocess::open(path);
+    /// Whether the columns that feed the model are pictures, though no option says so. They are if they
+    /// hold files, or hold words for a model that says how it takes pictures.
+    pub(super) fn finds_pictures(&self) -> Result<bool> {
+        let table = &self.source.table;
+        if self.ports.iter().any(|port| port.ty.rank() != 4) {
+            return Ok(false);
         }
-        self.model.recorded(Key::Preprocess)?.ok_or_else(|| {
-            error!(Options, "images need preprocess: the model's preprocessor_config.json, or timm's config.json")
-        })
+        let port_names: Vec<_> = self.ports.iter().map(|port| port.name.as_str()).collect();
+        let columns = match &self.chosen_columns {
+            Some(chosen) => chosen.clone(),
+            None if port_names.iter().all(|name| table.has(name)) => {
+                self.source.positions(&port_names)?
+            }
+            None => self.candidate_columns.clone(),
+        };
+        let takes_pictures =
+            self.model.has_recorded(Key::Preprocess) || self.ultralytics_size().is_some();
+        for column in columns {
+            if table.holds_files(column) || (takes_pictures && !table.is_numeric(column)?) {
+                return Ok(true);
+            }
+        }
+        Ok(false)
+    }
+
+    /// The chosen columns, or those that hold pictures themselves, or else those that could be paths.
+    fn picture_columns(&self) -> Result<Vec<usize>> {
+        let mut columns = self.candidate_columns.clone();
+        columns.retain(|&column| self.source.table.holds_files(column));
+        if self.chosen_columns.is_some() || columns.is_empty() {
+            return self.non_numeric_columns();
+        }
+        Ok(columns)
+    }
+
+    /// The preprocessing that the user names, or else the one that the model was trained with.
+    fn preprocess(&mut self) -> Result<Preprocess> {
+        if let Some(path) = &self.source.data.preprocess {
+            return Preprocess::open(path, &mut self.examples.warnings);
+        }
+        if let Some(recorded) = self.model.recorded(Key::Preprocess)? {
+            return Ok(recorded);
+        }
+        match self.ultralytics_size() {
+            Some(size) => Preprocess::of_ultralytics_classifier(size),
+            None => bail!(
+                Options,
+                "images need preprocess: the model's preprocessor_config.json, or timm's config.json"
+            ),
+        }
+    }
+
+    /// The size in the metadata of Ultralytics' classifiers. Its other models take other steps.
+    fn ultralytics_size(&self) -> Option<&str> {
+        let document = &self.model.document;
+        if document.metadata("task") == Some("classify") {
+            document.metadata("imgsz")
+        } else {
+            None
+        }
     }
 }
 

@@ -194,6 +194,8 @@ impl Encoder<'_> {
         let was_trained_with = |key| !is_encoded && self.model.has_recorded(key);
         let has_images =
             *is_image_folder || data.preprocess.is_some() || was_trained_with(Key::Preprocess);
+        #[cfg(feature = "images")]
+        let has_images = has_images || self.finds_pictures()?;
         let has_text = data.tokenizer.is_some() || was_trained_with(Key::Tokenizer);
 
         if !has_images && (data.flip || data.crop) {
