@@ -13,7 +13,7 @@ import onnx
 import pytest
 import whaam
 from fed_tokens import echo, save_tokenizer, spell, training_example
-from helpers import result
+from helpers import make_model, normal, result
 
 OPENING = "{% if add_generation_prompt %}<|start|>assistant:{% endif %}"
 
@@ -173,6 +173,10 @@ DATA = {"z": "Kim's <tea> & é", "items": [1, 2.0, 1e-05, 1e20, True, None], "em
         ("[data is sequence, 'a' is sequence, none is iterable]", "[True, True, False]"),
         ("'a.b.c'.rsplit('.', 1) + ['ab'.removeprefix('a')]", "['a.b', 'c', 'b']"),
         ("'' | default('blank', boolean=true)", "blank"),
+        ("missing | default(none)", "None"),
+        ("'a.b.c'.split('.', maxsplit=1)", "['a', 'b.c']"),
+        ("'a\\nb\\n' | indent(2)", "a\n  b\n"),
+        ("'\\x1f a ' | trim", "a"),
         ("[tools, documents]", "[None, None]"),
     ],
 )
@@ -322,3 +326,15 @@ def test_run_goes_through_the_template(tmp_path, is_language_model, record, expe
     data.write_text(json.dumps(record))
     [ids] = result("run", tmp_path / "model.onnx", "--data", data, "--tokenizer", tmp_path)["ids"]
     assert spell(np.ravel(ids)) == expected
+
+
+def test_a_run_resumes_though_the_date_in_its_template_has_changed(tmp_path):
+    save_tokenizer(tmp_path, chat_template="{{ strftime_now('%S.%f') }}" + PLAIN)
+    graph = "(int64[n, t] input_ids) => (float[n, t, 128] logits) { logits = Gather(w, input_ids) }"
+    model = make_model(graph, w=normal(128, 128))
+    options = {"tokenizer": tmp_path, "epochs": 1, "checkpoint": tmp_path / "run.safetensors"}
+    out = tmp_path / "out.onnx"
+    whaam.train(model, [{"messages": COLOURS}], out=out, **options)
+    whaam.train(model, [{"messages": COLOURS}], out=out, resume=True, **options)
+    with pytest.raises(whaam.Error, match="data"):
+        whaam.train(model, [{"messages": COLOURS[:2]}], out=out, resume=True, **options)

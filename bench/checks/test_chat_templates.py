@@ -12,13 +12,15 @@ import re
 from collections import Counter
 from pathlib import Path
 
+import datasets
 import jinja2
+import pyarrow
 import pytest
 import tokenizers
 import transformers
 import whaam
 
-from tests.fed_tokens import Example, training_example
+from tests.fed_tokens import Example, echo, training_example
 
 MAX_LENGTH = 8192
 VOCABULARY_SIZE = 384
@@ -181,3 +183,32 @@ def test_a_template_gives_what_it_gives_in_transformers(name, tmp_path, show):
     outcomes = Counter(compare(tokenizer, tmp_path, record) for record in RECORDS.values())
     show("; ".join(f"{count} {outcome}" for outcome, count in outcomes.items()))
     assert any(outcome.startswith("same") for outcome in outcomes)
+
+
+@pytest.mark.parametrize("form", ["memory", "parquet", "jsonl"])
+@pytest.mark.parametrize("inferred_by", ["arrow", "datasets"])
+def test_a_data_set_gives_the_tokens_of_its_records(form, inferred_by, tmp_path, monkeypatch):
+    """Arrow fills each object with the keys of the others, and `datasets` makes them JSON texts."""
+    # The fingerprint only names a cache, and the locked dill cannot pickle Arrow's tables for it.
+    monkeypatch.setattr(datasets.arrow_dataset, "generate_fingerprint", lambda _: "fingerprint")
+    template = (TEMPLATES / "qwen2_5.jinja").read_text(encoding="utf-8")
+    tokenizer = save_tokenizer(tmp_path, template)
+    records = []
+    for arguments in ({"town": "Rome"}, {"days": 2}):
+        schema = {"type": "object", "properties": {key: PROPERTIES[key] for key in arguments}}
+        tools = [{"type": "function", "function": FUNCTION | {"parameters": schema}}]
+        calling = say("assistant", "", tool_calls=[call(arguments)])
+        records.append(with_tools(calling) | {"tools": tools})
+    if inferred_by == "arrow":
+        data = datasets.Dataset(pyarrow.Table.from_pylist(records))
+    else:
+        data = datasets.Dataset.from_list(records, on_mixed_types="use_json")
+    if form != "memory":
+        path = tmp_path / f"data.{form}"
+        (data.to_parquet if form == "parquet" else data.to_json)(path)
+        data = path
+
+    rows = whaam.predict(echo(is_language_model=True), data, tokenizer=tmp_path, max_length=2048)
+    for row, record in zip(rows, records, strict=True):
+        text = tokenizer.decode(row["ids"][row["mask"] == 1, 0].astype(int))
+        assert text == apply(tokenizer, record, record["messages"], tokenize=False)

@@ -234,9 +234,10 @@ impl Folder {
 
         if family.is_llama() && tokenizer["model"]["type"] == "BPE" {
             // Older files put a space after each special token too, which `legacy` asks for.
+            let is_legacy = self.config["legacy"] == true;
             let scheme = match prefix_space {
                 Some(false) => "never",
-                _ if self.config["legacy"] == true => "always",
+                _ if is_legacy => "always",
                 _ => "first",
             };
             tokenizer["normalizer"] = Value::Null;

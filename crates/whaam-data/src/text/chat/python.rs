@@ -4,7 +4,9 @@ use std::fmt;
 use std::sync::Arc;
 
 use minijinja::syntax::SyntaxConfig;
-use minijinja::value::{Kwargs, Object, ObjectRepr, Tuple, ValueKind, from_args};
+use minijinja::value::{
+    Kwargs, Object, ObjectRepr, Rest, Tuple, ValueKind, ValueOrKwargs, from_args,
+};
 use minijinja::{Environment, Error, ErrorKind, State, Value};
 use minijinja_contrib::pycompat;
 use serde_json::{Map, Value as Json};
@@ -20,6 +22,8 @@ pub(super) fn environment() -> Result<Environment<'static>, Error> {
     environment.add_filter("tojson", tojson);
     environment.add_filter("default", default);
     environment.add_filter("d", default);
+    environment.add_filter("indent", indent);
+    environment.add_filter("trim", trim);
 
     // Python's texts and dicts are sequences, and its `None` cannot be iterated.
     environment.add_test("sequence", |value: &Value| {
@@ -100,20 +104,55 @@ pub(super) fn float_repr(number: f64) -> String {
     }
 }
 
-/// Jinja's filter, whose arguments may also be given by name.
-fn default(
-    value: Value,
-    fallback: Option<&Value>,
-    boolean: Option<bool>,
-    named: Kwargs,
-) -> Result<Value, Error> {
-    let boolean = boolean.or(named.get("boolean")?).unwrap_or(false);
-    let fallback = fallback.cloned().or(named.get("default_value")?);
+/// A call's arguments by the names of its parameters. Python takes each by position or by name.
+pub(super) fn arguments<const N: usize>(
+    args: &[Value],
+    names: [&str; N],
+) -> Result<[Option<Value>; N], Error> {
+    let (positional, named): (&[Value], Kwargs) = from_args(args)?;
+    if positional.len() > N {
+        return Err(ErrorKind::TooManyArguments.into());
+    }
+    let mut arguments = std::array::from_fn(|position| positional.get(position).cloned());
+    for (argument, name) in arguments.iter_mut().zip(names) {
+        if named.has(name) {
+            *argument = Some(named.get::<Value>(name)?);
+        }
+    }
     named.assert_all_used()?;
-    if value.is_undefined() || (boolean && !value.is_true()) {
+    Ok(arguments)
+}
+
+pub(super) fn is_set(flag: Option<Value>) -> bool {
+    flag.is_some_and(|flag| flag.is_true())
+}
+
+fn default(value: Value, args: Rest<ValueOrKwargs>) -> Result<Value, Error> {
+    let [fallback, boolean] = arguments(&args.into_values(), ["default_value", "boolean"])?;
+    if value.is_undefined() || (is_set(boolean) && !value.is_true()) {
         return Ok(fallback.unwrap_or_else(|| Value::from("")));
     }
     Ok(value)
+}
+
+/// Unlike MiniJinja's filter, Jinja's keeps a final line break.
+fn indent(state: &mut State<'_, '_>, args: Rest<ValueOrKwargs>) -> Result<String, Error> {
+    let args = args.into_values();
+    let indented = Value::from_function(minijinja::filters::indent).call(state, &args)?.to_string();
+    let has_final_break = args.first().and_then(Value::as_str).is_some_and(|t| t.ends_with('\n'));
+    Ok(if has_final_break { indented + "\n" } else { indented })
+}
+
+/// Python also counts the four separators of ASCII as spaces.
+fn is_space(character: char) -> bool {
+    character.is_whitespace() || ('\x1c'..='\x1f').contains(&character)
+}
+
+fn trim(text: String, characters: Option<&str>) -> String {
+    match characters {
+        Some(characters) => text.trim_matches(|c| characters.contains(c)).into(),
+        None => text.trim_matches(is_space).into(),
+    }
 }
 
 /// Python's methods: those of `pycompat`, and some that it lacks.
@@ -124,6 +163,14 @@ fn call_method(
     args: &[Value],
 ) -> Result<Value, Error> {
     match (value.as_str(), method) {
+        (Some(text), "strip") if args.is_empty() => Ok(text.trim_matches(is_space).into()),
+        (Some(text), "lstrip") if args.is_empty() => Ok(text.trim_start_matches(is_space).into()),
+        (Some(text), "rstrip") if args.is_empty() => Ok(text.trim_end_matches(is_space).into()),
+        (Some(_), "split") => {
+            let by_position = arguments(args, ["sep", "maxsplit"])?;
+            let by_position = by_position.map(|argument| argument.unwrap_or(Value::from(())));
+            pycompat::unknown_method_callback(state, value, method, &by_position)
+        }
         (Some(text), "removeprefix") => {
             let (prefix,): (&str,) = from_args(args)?;
             Ok(text.strip_prefix(prefix).unwrap_or(text).into())

@@ -224,7 +224,9 @@ impl Transcript<'_> {
             let in_part = self.anchor(&part.text, part.count, part.ending, turn, &probed)?;
             let in_whole =
                 self.anchor(self.text(), self.messages.len(), Ending::LastMessage, turn, &probed)?;
-            if let (Some(in_part), Some(in_whole)) = (in_part, in_whole) {
+            if let Some(in_part) = in_part
+                && let Some(in_whole) = in_whole
+            {
                 let tail = &part.text[in_part..];
                 let agreed = agreed_len(tail, &self.text()[in_whole..]);
                 return Ok(Match { end: in_whole + agreed, rest: &tail[agreed..] });

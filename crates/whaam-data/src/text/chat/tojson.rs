@@ -5,10 +5,10 @@
 
 use std::fmt::Write;
 
-use minijinja::value::{Kwargs, Rest, ValueKind, ValueOrKwargs, from_args};
+use minijinja::value::{Rest, ValueKind, ValueOrKwargs};
 use minijinja::{Error, State, Value};
 
-use super::python::{failure, float, float_repr};
+use super::python::{arguments, failure, float, float_repr, is_set};
 
 /// JSON that whaam reads is nested at most 128 deep, so only a template's own values get here.
 const MAX_DEPTH: usize = 200;
@@ -30,25 +30,19 @@ pub(super) fn tojson(
     value: &Value,
     args: Rest<ValueOrKwargs>,
 ) -> Result<String, Error> {
-    let args = args.into_values();
-    let (positional, named): (&[Value], Kwargs) = from_args(&args)?;
-    let argument = |position: usize, name: &str| -> Result<Option<Value>, Error> {
-        let given = positional.get(position).cloned().or(named.get(name)?);
-        Ok(given.filter(|value| !value.is_none()))
-    };
-    let ensure_ascii = argument(0, "ensure_ascii")?.is_some_and(|value| value.is_true());
-    let indent = argument(1, "indent")?.map(indentation).transpose()?;
-    let separators = argument(2, "separators")?;
-    let sort_keys = argument(3, "sort_keys")?.is_some_and(|value| value.is_true());
-    named.assert_all_used()?;
+    let given =
+        arguments(&args.into_values(), ["ensure_ascii", "indent", "separators", "sort_keys"])?;
+    let [ensure_ascii, indent, separators, sort_keys] =
+        given.map(|argument| argument.filter(|argument| !argument.is_none()));
+    let indent = indent.map(indentation).transpose()?;
 
     let mut dumper = Dumper {
         state,
-        ensure_ascii,
+        ensure_ascii: is_set(ensure_ascii),
         item_separator: if indent.is_some() { "," } else { ", " }.into(),
         key_separator: ": ".into(),
         indent,
-        sort_keys,
+        sort_keys: is_set(sort_keys),
         text: String::new(),
     };
     if let Some(separators) = separators {

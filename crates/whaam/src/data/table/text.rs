@@ -107,8 +107,15 @@ impl Encoder<'_> {
         }
 
         for input in inputs {
-            let call = prefixes.iter().position(|prefix| *prefix == input.prefix);
-            let tokens = &tokenized[if is_column_per_call { call.unwrap_or(0) } else { 0 }];
+            let tokens = match prefixes.iter().position(|prefix| *prefix == input.prefix) {
+                _ if !is_column_per_call => &tokenized[0],
+                Some(call) => &tokenized[call],
+                None => bail!(
+                    Data,
+                    "each input of tokens takes its own column, and the name of '{}' does not say which it goes with; use an .npz archive",
+                    input.port.name
+                ),
+            };
             let array = match input.role {
                 Role::Tokens => &tokens.ids,
                 Role::Mask => &tokens.mask,
