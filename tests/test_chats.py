@@ -10,6 +10,8 @@ import time
 
 import numpy as np
 import onnx
+import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 import whaam
 from fed_tokens import echo, save_tokenizer, spell, training_example
@@ -240,6 +242,18 @@ def test_the_nulls_that_arrow_adds_are_dropped_and_others_kept(tmp_path):
     assert learnt == ['{"name": "find", "arguments": {"q": "tea", "n": null}}<|end|>']
     _, learnt = train(tmp_path, CALLS, {"messages": [question | {"tool_calls": None}, answer]})
     assert learnt == ['{"name": "find", "arguments": {"q": "tea"}}<|end|>']
+
+
+def test_arguments_that_parquet_holds_as_json_are_objects(tmp_path):
+    def in_one_list(**fields):
+        return pa.ListArray.from_arrays([0, 1], pa.StructArray.from_arrays(fields.values(), fields))
+
+    function = pa.StructArray.from_arrays([pa.array(['{"q":"tea"}'], pa.json_())], ["arguments"])
+    answer = in_one_list(role=pa.array(["assistant"]), tool_calls=in_one_list(function=function))
+    pq.write_table(pa.table({"prompt": ["Find it"], "completion": answer}), tmp_path / "a.parquet")
+    assert train(tmp_path, CALLS, tmp_path / "a.parquet")[1] == [
+        '{"arguments": {"q": "tea"}}<|end|>'
+    ]
 
 
 def test_content_may_be_a_list_of_parts(tmp_path):

@@ -4,7 +4,7 @@
 use std::fs::File;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 
-use parquet::basic::LogicalType;
+use parquet::basic::{ConvertedType, LogicalType};
 use parquet::errors::ParquetError;
 use parquet::file::metadata::FileMetaData;
 use parquet::file::reader::{FileReader, SerializedFileReader};
@@ -42,7 +42,7 @@ fn read_rows(file: File) -> Result<Table> {
         let mut files = Vec::new();
         for (column, (_, field)) in row.get_column_iter().enumerate() {
             let Some(file) = as_file(field) else {
-                cells.push(cell_text(as_time(&columns[column], field).as_ref().unwrap_or(field)));
+                cells.push(typed_cell_text(&columns[column], field));
                 continue;
             };
             cells.push(file.path.to_string());
@@ -96,6 +96,51 @@ fn as_file(field: &Field) -> Option<FileCell<'_>> {
             }
             Some(file)
         }
+        _ => None,
+    }
+}
+
+/// The text of a cell, with what only its column's type tells.
+fn typed_cell_text(column: &Type, field: &Field) -> String {
+    if let Field::Group(_) | Field::ListInternal(_) = field {
+        let mut value = to_json(field);
+        parse_json_members(column, &mut value);
+        return json::cell_text(value);
+    }
+    cell_text(as_time(column, field).as_ref().unwrap_or(field))
+}
+
+/// Replaces the texts in `value` whose type is JSON by what they spell. Hugging Face's `datasets`
+/// stores objects so if their keys differ from row to row, as a tool's arguments do.
+fn parse_json_members(ty: &Type, value: &mut Value) {
+    match value {
+        Value::String(text) if ty.get_basic_info().converted_type() == ConvertedType::JSON => {
+            if let Ok(parsed) = json_text::value(text) {
+                *value = parsed;
+            }
+        }
+        Value::Object(members) if ty.is_group() => {
+            for member_type in ty.get_fields() {
+                if let Some(member) = members.get_mut(member_type.name()) {
+                    parse_json_members(member_type, member);
+                }
+            }
+        }
+        Value::Array(items) => {
+            // A list is a group that holds a repeated group, which holds the item.
+            if let Some(item_type) = only_member(ty).and_then(only_member) {
+                for item in items {
+                    parse_json_members(item_type, item);
+                }
+            }
+        }
+        _ => {}
+    }
+}
+
+fn only_member(ty: &Type) -> Option<&Type> {
+    match ty {
+        Type::GroupType { fields, .. } if fields.len() == 1 => Some(&fields[0]),
         _ => None,
     }
 }
