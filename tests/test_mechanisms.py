@@ -1,4 +1,4 @@
-"""Matmuls, Where, dynamic windows, tied gathers and variables, against NumPy."""
+"""Matmuls, Where, dynamic windows, tied gathers, variables and Winograd, against NumPy."""
 
 import ml_dtypes
 import numpy as np
@@ -323,3 +323,24 @@ def test_running_statistics_update_in_steps_only_and_are_exported(tmp_path):
 def test_bad_updates_are_named(body, message):
     with pytest.raises(whaam.Error, match=message):
         whaam.Session(build(body, {"x": normal(4)}, v=normal(1, 4)))
+
+
+@pytest.mark.parametrize("value", [np.nan, 1e10])
+def test_without_winograd_a_bad_pixel_reaches_only_its_windows(value):
+    x = normal(1, 64, 32, 32)
+    model = build("y = Conv <pads = [1, 1, 1, 1]> (x, w)", {"x": x}, w=normal(64, 64, 3, 3) / 24)
+    spoilt = x.copy()
+    spoilt[0, 0, 9, 9] = value
+
+    def changed_pixels(**options):
+        session = whaam.Session(model, **options)
+        before = session.run({"x": x})["y"]
+        after = session.run({"x": spoilt})["y"]
+        return ~np.isclose(after, before, atol=1e-3).all(axis=(0, 1))
+
+    windows = np.zeros((32, 32), bool)
+    windows[8:11, 8:11] = True
+    np.testing.assert_array_equal(changed_pixels(passes={"winograd": False}), windows)
+    tile = np.zeros((32, 32), bool)
+    tile[8:12, 8:12] = True
+    np.testing.assert_array_equal(changed_pixels(), tile)

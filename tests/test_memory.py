@@ -1,5 +1,6 @@
 """Ways to train in less memory give the results of the plain way."""
 
+import json
 import re
 from functools import partial
 
@@ -202,6 +203,28 @@ def test_the_limit_that_is_named_works_for_all_that_follows(model, work):
     # Where values decide sizes, whaam also tries a batch that the data need not have.
     if model not in ("branch", "sizes from data"):
         assert named_limit(under_limit, limit - 1) == limit
+
+
+@pytest.mark.parametrize("job", ["train", "evaluate", "predict"])
+def test_the_limit_that_a_job_names_covers_its_longest_text(job, tmp_path):
+    words = {"type": "WordLevel", "vocab": {"<pad>": 0, "a": 1}, "unk_token": "<pad>"}
+    tokenizer = {"model": words, "pre_tokenizer": {"type": "WhitespaceSplit"}}
+    (tmp_path / "tokenizer.json").write_text(json.dumps(tokenizer))
+    (tmp_path / "tokenizer_config.json").write_text(json.dumps({"pad_token": "<pad>"}))
+    graph = """(int64[n, t] input_ids) => (float[n, 2] y) { x = Gather(table, input_ids)
+        h = MatMul(x, up) g = Softmax(h) m = ReduceMean <keepdims = 0> (g, one)
+        y = MatMul(m, down) }"""
+    model = make_model(graph, table=normal(2, 8), up=normal(8, 64), down=normal(64, 2), one=[1])
+    lengths = [2, 3, 4, 90, 5, 6, 7]
+    records = [{"text": "a " * length, "label": length % 2} for length in lengths]
+    options = {"tokenizer": tmp_path, "batch_size": 2}
+    if job == "train":
+        options |= {"epochs": 2, "out": tmp_path / "out.onnx"}
+
+    def under_limit(limit):
+        getattr(whaam, job)(model, records, memory_limit=limit, **options)
+
+    under_limit(named_limit(under_limit, 1))
 
 
 def test_the_need_of_an_rnn_is_named_without_taking_it():

@@ -7,8 +7,6 @@
 use whaam_compile::MemoryBudget;
 use whaam_ir::{Error, ErrorKind, Result, error};
 
-use crate::Engine;
-
 /// The smallest memory limit under which some calls would all run.
 #[derive(Clone, Copy, Debug)]
 pub struct MemoryNeed {
@@ -18,14 +16,14 @@ pub struct MemoryNeed {
     pub depends_on_data: bool,
 }
 
-/// If `error` is a refusal of the memory limit of `engine`, one that names a limit for all the calls
-/// which `measure` passes to [`Engine::raise_need`]. Any other error stays as it is.
+/// If `error` is a refusal of the memory `limit`, one that names a limit for all the calls
+/// which `measure` passes to [`Engine::raise_need`](crate::Engine::raise_need). Any other error stays.
 pub fn with_working_limit(
     error: Error,
-    engine: &dyn Engine,
+    limit: Option<usize>,
     measure: &mut dyn FnMut(&mut MemoryNeed) -> Result<()>,
 ) -> Error {
-    let Some(limit) = engine.memory_limit() else { return error };
+    let Some(limit) = limit else { return error };
     if error.kind() != ErrorKind::Memory {
         return error;
     }

@@ -11,7 +11,9 @@ use std::collections::{BTreeMap, HashMap};
 use std::sync::{Arc, Mutex};
 
 use whaam_compile::{MemoryBudget, PlanInfo};
-use whaam_ir::{ErrorKind, Graph, Port, Program, Result, StateSlot, Tensor, TensorView, ensure};
+use whaam_ir::{
+    ErrorKind, Graph, Port, Program, Result, StateSlot, Tensor, TensorView, ensure, error,
+};
 use whaam_runtime::{Engine, LruCache, MemoryNeed};
 use whaam_train::{EntryPoint, StepSettings, TrainingStep};
 use xxhash_rust::xxh3::xxh3_64;
@@ -207,6 +209,10 @@ impl DistributedEngine {
             // Divergence is found in a sum over all ranks, so all stop at the same point.
             ErrorKind::Diverged => self.rank.context.discard_pending_sums(),
             // Any other error may be this rank's alone, and would leave the others waiting.
+            ErrorKind::Memory => self.job().abort(&error!(
+                Memory,
+                "{error}. That is for this call on this rank, and others may need more"
+            )),
             _ => self.job().abort(error),
         })
     }

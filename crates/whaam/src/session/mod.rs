@@ -8,11 +8,11 @@ use std::fmt;
 
 use whaam_compile::PlanInfo;
 use whaam_onnx::{Assume, Guards};
-use whaam_runtime::{Engine, LruCache, with_working_limit};
+use whaam_runtime::{Engine, LruCache, MemoryNeed, with_working_limit};
 
 use crate::session::optionals::OptionalInputs;
 use crate::tensor::{EngineFeed, by_name};
-use crate::{Feed, Model, Options, Plan, Result, Tensors};
+use crate::{Error, Feed, Model, Options, Plan, Result, Tensors};
 
 /// A program for inference has a single entry point.
 const RUN: usize = 0;
@@ -24,6 +24,7 @@ pub struct Session {
     engines: Engines,
     optionals: OptionalInputs,
     outputs: Vec<String>,
+    memory_limit: Option<usize>,
 }
 
 enum Engines {
@@ -78,7 +79,7 @@ impl Session {
             }
             Err(error) => return Err(error),
         };
-        Ok(Self { engines, optionals, outputs })
+        Ok(Self { engines, optionals, outputs, memory_limit: options.memory_limit })
     }
 
     /// Computes the outputs. Symbolic dimensions may differ from call to call. An optional input is
@@ -101,6 +102,21 @@ impl Session {
         Ok(Plan::new(profile))
     }
 
+    /// Raises `need` to a memory limit under which [`run`](Self::run) takes `inputs`.
+    pub(crate) fn raise_need(&self, inputs: &Feed<'_>, need: &mut MemoryNeed) -> Result<()> {
+        self.with_engine(inputs, |engine, feed| engine.raise_need(RUN, feed, need))
+    }
+
+    /// Makes a refusal of the memory limit name one for all the inputs that `measure` passes to
+    /// [`raise_need`](Self::raise_need).
+    pub(crate) fn with_working_limit(
+        &self,
+        error: Error,
+        measure: &mut dyn FnMut(&mut MemoryNeed) -> Result<()>,
+    ) -> Error {
+        with_working_limit(error, self.memory_limit, measure)
+    }
+
     /// Calls `work` with the engine for `inputs`, and with those in the form that it takes.
     fn with_engine<R>(
         &self,
@@ -121,7 +137,7 @@ impl Session {
             }
         };
         work(engine, &feed).map_err(|error| {
-            with_working_limit(error, engine, &mut |need| engine.raise_need(RUN, &feed, need))
+            self.with_working_limit(error, &mut |need| engine.raise_need(RUN, &feed, need))
         })
     }
 }

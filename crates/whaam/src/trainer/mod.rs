@@ -418,7 +418,7 @@ impl Trainer {
 
     /// Makes a refusal of the memory limit name one under which each of `entries` takes `batch`.
     fn with_limit_for(&self, error: Error, entries: &[EntryPoint], batch: &Feed<'_>) -> Error {
-        with_working_limit(error, self.engine.as_ref(), &mut |need| {
+        with_working_limit(error, self.engine.memory_limit(), &mut |need| {
             self.raise_need(entries, batch, need)
         })
     }

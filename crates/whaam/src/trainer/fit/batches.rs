@@ -153,7 +153,7 @@ impl Batches {
 
     pub fn evaluate(&self, trainer: &Trainer) -> Result<Evaluation> {
         self.evaluate_each(trainer).map_err(|error| {
-            with_working_limit(error, trainer.engine.as_ref(), &mut |need| {
+            with_working_limit(error, trainer.engine.memory_limit(), &mut |need| {
                 self.raise_need_to_evaluate(trainer, need)
             })
         })

@@ -149,7 +149,7 @@ impl FitLoop {
     /// Like [`step`](Self::step), for an owner that drops the trainer after a failure.
     pub(crate) fn advance(&mut self, trainer: &mut Trainer) -> Result<Option<Progress>> {
         self.step_on_data(trainer).map_err(|error| {
-            let error = with_working_limit(error, trainer.engine.as_ref(), &mut |need| {
+            let error = with_working_limit(error, trainer.engine.memory_limit(), &mut |need| {
                 self.raise_need(trainer, need)
             });
             self.with_kept_checkpoint(error)
@@ -198,7 +198,7 @@ impl FitLoop {
         let span = self.steps_per_epoch.map(|_| self.position.span());
         let loss =
             trainer.take_step(batch, StepInRun { span, is_last: false }).map_err(|error| {
-                let error = with_working_limit(error, trainer.engine.as_ref(), &mut |need| {
+                let error = with_working_limit(error, trainer.engine.memory_limit(), &mut |need| {
                     trainer.raise_need(trainer.step_entries(), batch, need)?;
                     self.raise_need(trainer, need)
                 });

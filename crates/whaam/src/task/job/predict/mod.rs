@@ -5,6 +5,7 @@
 
 mod batching;
 mod format;
+mod memory;
 mod sheet;
 mod values;
 
@@ -150,7 +151,9 @@ impl Predictions {
         let firsts = (0..count).step_by(batching.size);
         Ok(Box::new(firsts.map(move |first| {
             let end = first.saturating_add(batching.size).min(count);
-            self.run_rows(first..end, batching.padding)
+            self.run_rows(first..end, batching.padding).map_err(|error| {
+                self.session.with_working_limit(error, &mut |need| self.raise_need(batching, need))
+            })
         })))
     }
 
