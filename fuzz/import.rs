@@ -15,7 +15,7 @@ fn read_model(bytes: &[u8]) {
     let Ok(Repaired { document, table, .. }) = whaam_edit::repair(&document, Repair::All) else {
         return;
     };
-    drop(whaam_edit::linear_layers(&document));
+    drop(whaam_edit::linear_layers(&document, whaam_edit::Reach::All));
     drop(whaam_edit::class_labels(&document));
 
     let settings = ImportSettings {

@@ -218,6 +218,7 @@ class Trainer:
         """Restore a checkpoint. If it is from the middle of a ``fit``, the same call goes on."""
         with checking_options():
             self._native.load_checkpoint(path)
+        self._warn()
 
     def save_adapter(self, path: StrPath) -> None:
         """Atomically write all that a run with LoRA has trained, a new head included."""
@@ -228,6 +229,7 @@ class Trainer:
         """Restore an adapter for the same model, head and LoRA."""
         with checking_options():
             self._native.load_adapter(path)
+        self._warn()
 
     def save_weights(self, path: StrPath) -> None:
         """Atomically write the weights and running statistics that change, as safetensors."""

@@ -115,7 +115,7 @@ impl Editor {
         output
     }
 
-    /// Adds a Constant node, and returns its output's name. Unlike an initializer, it never trains.
+    /// Adds a Constant node, and returns its output's name. Unlike an initializer, it is no parameter.
     pub fn constant(&mut self, value: Tensor) -> String {
         self.op("Constant", &[], vec![("value", Attribute::Tensor(value))])
     }

@@ -23,7 +23,7 @@ pub use file::order::needed_nodes;
 pub use file::parameters::{Parameter, ParameterTable, Place, Site};
 pub use file::proto;
 pub use file::save::write_atomically;
-pub use file::tensor::code as dtype_code;
+pub use file::tensor::{code as dtype_code, dtype as dtype_of_code};
 pub use import::annotations::pattern_for_popart_name;
 pub use import::attributes::Attribute;
 pub use import::custom::{Attributes, CustomOp, Definition, GradientArguments, OutputType};

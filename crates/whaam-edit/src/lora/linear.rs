@@ -2,13 +2,13 @@
 //!
 //! A linear layer is a matmul whose right operand is stored in the file. Exporters and quantisers
 //! spell that in many ways: as one of several ops, and with the weight behind an Identity, a
-//! Transpose or a DequantizeLinear. Adapters go on these layers.
+//! Transpose, a Cast or a DequantizeLinear. Adapters go on these layers.
 
 use std::collections::{HashMap, HashSet};
 
-use whaam_ir::{DType, Tensor};
-use whaam_onnx::Document;
+use whaam_ir::DType;
 use whaam_onnx::proto::{NodeProto, all_nodes, text};
+use whaam_onnx::{Document, dtype_of_code};
 
 use crate::parameters::sources::Sources;
 
@@ -16,15 +16,31 @@ use crate::parameters::sources::Sources;
 /// later, so the search needs a limit.
 const LONGEST_TAIL: usize = 16;
 
+/// The most nodes between a stored weight and its matmul.
+const MOST_VIEWS: usize = 8;
+
+/// Which of a model's weights are seen.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Reach {
+    /// All.
+    All,
+    /// Those that the first release saw, with which its checkpoints and adapters were made. It saw
+    /// none in Constant nodes, behind a Cast, or in the ops that take and give quantised tensors.
+    FirstRelease,
+}
+
 /// A stored matrix that activations are multiplied by.
 #[derive(Clone, Debug)]
 pub struct Layer {
-    /// The name of its initializer.
+    /// The name of its initializer or Constant node.
     pub name: String,
     /// Its dotted name in the source model, where the file shows it.
     pub origin: Option<String>,
     /// Whether it gives an output of the model.
     pub is_last: bool,
+    /// Whether it gets an adapter by default only in a model without other layers. A Constant node
+    /// may hold a fixed matrix, and a quantised result rounds much of an adapter's change away.
+    pub is_last_resort: bool,
     /// Whether an adapter's change can be added straight to the stored weight: it holds floats, only
     /// this layer reads it, and no Gemm scales it by an `alpha`.
     pub is_plain: bool,
@@ -37,16 +53,35 @@ pub struct Layer {
     pub(crate) uses: Vec<LayerUse>,
 }
 
-/// One matmul by a layer's weight: the names of the floats that go in and come out.
-#[derive(Clone, Debug)]
+/// One matmul by a layer's weight: the names of the tensors that go in and come out.
+#[derive(Clone, Debug, PartialEq)]
 pub(crate) struct LayerUse {
     pub input: String,
     pub output: String,
+    /// How the input is quantised, unless it holds floats.
+    pub input_codes: Option<Quantisation>,
+    pub output_codes: Option<Quantisation>,
+}
+
+/// The names of a quantised tensor's scale and zero point.
+#[derive(Clone, Debug, PartialEq)]
+pub(crate) struct Quantisation {
+    pub scale: String,
+    pub zero_point: String,
+}
+
+impl Quantisation {
+    /// The inputs of `node` at `position` and after it, if it has them.
+    fn at(node: &NodeProto, position: usize) -> Option<Self> {
+        let scale = node.operand(position);
+        let zero_point = node.operand(position + 1).into();
+        (!scale.is_empty()).then(|| Self { scale: scale.into(), zero_point })
+    }
 }
 
 /// The linear layers of `document`, in subgraphs too.
-pub fn linear_layers(document: &Document) -> Vec<Layer> {
-    let finder = Finder::new(document);
+pub fn linear_layers(document: &Document, reach: Reach) -> Vec<Layer> {
+    let finder = Finder::new(document, reach);
 
     // A weight that several nodes multiply by, the same way round, is one layer.
     let mut layers: Vec<Layer> = Vec::new();
@@ -71,29 +106,74 @@ pub fn linear_layers(document: &Document) -> Vec<Layer> {
     layers
 }
 
+/// The tensor that the first release put a new head on in place of `output`: the input of the linear
+/// layer in the main graph that gives it, or else the output itself.
+pub fn features_in_first_release(document: &Document, output: &str) -> String {
+    let finder = Finder::new(document, Reach::FirstRelease);
+    let result = finder.before_tail(output);
+    let layers = document.graph().node.iter().filter_map(|node| finder.layer(node));
+    let usage = layers.flat_map(|layer| layer.uses).find(|usage| usage.output == result);
+    usage.map_or_else(|| output.into(), |usage| usage.input)
+}
+
 /// A graph, indexed for following its edges in both directions.
 struct Finder<'g> {
     sources: Sources<'g>,
     /// Each node, by the name of its first output.
     producers: HashMap<&'g str, &'g NodeProto>,
-    stored: HashMap<&'g str, &'g Tensor>,
+    stored: HashMap<&'g str, Stored>,
+    reach: Reach,
+}
+
+/// An initializer or the value of a Constant node.
+struct Stored {
+    dtype: DType,
+    shape: Vec<usize>,
+    is_constant: bool,
+}
+
+impl Stored {
+    fn in_constant(node: &NodeProto) -> Option<Self> {
+        if !node.is("Constant") {
+            return None;
+        }
+        let value = node.find("value")?;
+        Some(Self { dtype: value.t.dtype().ok()?, shape: value.t.shape().ok()?, is_constant: true })
+    }
 }
 
 /// The right operand of a matmul, traced back as far as it is only a view of another tensor.
 struct Weight<'g> {
     name: &'g str,
     is_transposed: bool,
-    /// The name of its scales if it is quantised, and else empty, like any input that is left out.
-    scales: &'g str,
+    /// The name of its scales, if it is quantised.
+    scales: Option<&'g str>,
+    /// The type that it is cast to last before the matmul, if it is cast.
+    cast_type: Option<DType>,
+    /// Whether anything but the next view or the matmul reads it, or one of its views.
+    shares_view: bool,
 }
 
 impl<'g> Finder<'g> {
-    fn new(document: &'g Document) -> Self {
+    fn new(document: &'g Document, reach: Reach) -> Self {
         let nodes = all_nodes(&document.graph().node);
+        let mut stored = HashMap::new();
+        for node in &nodes {
+            if reach == Reach::All
+                && let Some(constant) = Stored::in_constant(node)
+            {
+                stored.insert(node.result(), constant);
+            }
+        }
+        for (name, tensor) in document.stored() {
+            let shape = tensor.shape().to_vec();
+            stored.insert(name, Stored { dtype: tensor.dtype(), shape, is_constant: false });
+        }
         Self {
             sources: Sources::of(document.graph()),
             producers: nodes.into_iter().map(|node| (node.result(), node)).collect(),
-            stored: document.stored().collect(),
+            stored,
+            reach,
         }
     }
 
@@ -111,11 +191,11 @@ impl<'g> Finder<'g> {
     /// The layer with `node` as its only use, if that is a matmul by a stored matrix.
     fn layer(&self, node: &'g NodeProto) -> Option<Layer> {
         let usage = self.usage(node)?;
-        let Weight { name, is_transposed, scales } = self.weight(node);
-        let tensor = self.stored.get(name)?;
-        let [in_features, out_features] = match *tensor.shape() {
+        let Weight { name, is_transposed, scales, cast_type, shares_view } = self.weight(node);
+        let stored = self.stored.get(name)?;
+        let [in_features, out_features] = match stored.shape[..] {
             // Its weight is packed into blocks, so the shape says little.
-            _ if node.is("MatMulNBits") => {
+            _ if node.is("MatMulNBits") || node.is("MatMulBnb4") => {
                 [node.int("K")?.try_into().ok()?, node.int("N")?.try_into().ok()?]
             }
             [rows, columns] if is_transposed => [columns, rows],
@@ -123,24 +203,29 @@ impl<'g> Finder<'g> {
             _ => return None,
         };
 
-        let is_float = tensor.dtype().is_float() && scales.is_empty();
-        let dtype = if is_float {
-            tensor.dtype()
-        } else {
-            self.stored.get(scales).map_or(DType::F32, |scales| scales.dtype())
+        let is_float = stored.dtype.is_float() && scales.is_none();
+        let dtype = match cast_type {
+            Some(dtype) => dtype,
+            None if is_float => stored.dtype,
+            // Quantised weights are decoded to the type of their scales. Computed ones are f32.
+            None => match scales.and_then(|name| self.stored.get(name)) {
+                Some(scales) => scales.dtype,
+                None => DType::F32,
+            },
         };
+        if !dtype.is_float() {
+            return None;
+        }
 
-        // The operand may be a view of the weight, such as its Transpose. A change to the weight would
-        // reach all readers of either, so each must then have only one.
-        let operand = node.operand(1);
-        let read_counts = [operand, name].map(|name| self.sources.reads_of(name).len());
-        let shares_no_view = operand == name || read_counts == [1, 1];
+        // Floats of one byte are too coarse to hold an adapter's change.
+        let can_merge = is_float && stored.dtype.size() >= 2 && !stored.is_constant;
         let is_unscaled = node.find("alpha").is_none_or(|alpha| alpha.f == Some(1.0));
         Some(Layer {
             name: name.into(),
             origin: self.sources.origin(name),
             is_last: false,
-            is_plain: is_float && is_unscaled && shares_no_view,
+            is_last_resort: stored.is_constant || usage.input_codes.is_some(),
+            is_plain: can_merge && is_unscaled && !shares_view,
             in_features,
             out_features,
             dtype,
@@ -149,13 +234,17 @@ impl<'g> Finder<'g> {
         })
     }
 
-    /// The floats before and after `node`, if it is a matmul.
+    /// The tensors before and after `node`, if it is a matmul.
     fn usage(&self, node: &'g NodeProto) -> Option<LayerUse> {
         let mut input = node.operand(0);
         let mut output = node.result();
+        let mut input_codes = None;
+        let mut output_codes = None;
+        if node.int("transA").is_some_and(|transposes| transposes != 0) {
+            return None;
+        }
         match text(&node.op_type) {
-            "MatMul" | "Gemm" if node.int("transA").unwrap_or(0) == 0 => {}
-            "MatMulNBits" | "DynamicQuantizeMatMul" => {}
+            "MatMul" | "Gemm" | "MatMulNBits" | "DynamicQuantizeMatMul" => {}
             "MatMulIntegerToFloat" => {
                 input = self.made_by(input, "DynamicQuantizeLinear")?.operand(0);
             }
@@ -165,32 +254,71 @@ impl<'g> Finder<'g> {
                 let unscaled = self.result_of_reader(output, "Cast")?;
                 output = self.result_of_reader(unscaled, "Mul")?;
             }
+            _ if self.reach == Reach::FirstRelease => return None,
+            "MatMulBnb4" if node.int("transB") != Some(0) => {}
+            "QLinearMatMul" | "QGemm" => {
+                input_codes = Some(Quantisation::at(node, 1)?);
+                output_codes = Quantisation::at(node, if node.is("QGemm") { 7 } else { 6 });
+            }
             _ => return None,
         }
-        Some(LayerUse { input: input.into(), output: output.into() })
+        Some(LayerUse { input: input.into(), output: output.into(), input_codes, output_codes })
     }
 
     fn weight(&self, matmul: &'g NodeProto) -> Weight<'g> {
-        let takes_scales = matmul.is("MatMulNBits") || matmul.is("DynamicQuantizeMatMul");
+        let takes_codes = matmul.is("QLinearMatMul") || matmul.is("QGemm");
+        let position = if takes_codes { 3 } else { 1 };
+        let op_type = text(&matmul.op_type);
+        let takes_scales = takes_codes
+            || matches!(op_type, "MatMulNBits" | "MatMulBnb4" | "DynamicQuantizeMatMul");
+        let operand = matmul.operand(position);
         let mut weight = Weight {
-            name: matmul.operand(1),
-            is_transposed: matmul.int("transB") == Some(1),
-            scales: if takes_scales { matmul.operand(2) } else { "" },
+            name: operand,
+            is_transposed: matmul.int("transB").is_some_and(|transposes| transposes != 0),
+            scales: takes_scales.then(|| matmul.operand(position + 1)),
+            cast_type: None,
+            shares_view: false,
         };
-        if let Some(identity) = self.made_by(weight.name, "Identity") {
-            weight.name = identity.operand(0);
+
+        if self.reach == Reach::FirstRelease {
+            for op_type in ["Identity", "Transpose", "DequantizeLinear"] {
+                if let Some(view) = self.made_by(weight.name, op_type) {
+                    self.step_back(&mut weight, view);
+                }
+            }
+            return weight;
         }
-        if let Some(transpose) = self.made_by(weight.name, "Transpose")
-            && transpose.find("perm").is_none_or(|perm| perm.ints == [1, 0])
-        {
-            weight.name = transpose.operand(0);
-            weight.is_transposed = !weight.is_transposed;
-        }
-        if let Some(dequantize) = self.made_by(weight.name, "DequantizeLinear") {
-            weight.name = dequantize.operand(0);
-            weight.scales = dequantize.operand(1);
+        for _ in 0..MOST_VIEWS {
+            if let Some(view) = self.producers.get(weight.name) {
+                self.step_back(&mut weight, view);
+            }
         }
         weight
+    }
+
+    /// Moves `weight` to the input of the node that makes it, if that gives only a view of its input.
+    fn step_back(&self, weight: &mut Weight<'g>, view: &'g NodeProto) {
+        match text(&view.op_type) {
+            "Identity" => {}
+            "Transpose" if view.find("perm").is_none_or(|perm| perm.ints == [1, 0]) => {
+                weight.is_transposed = !weight.is_transposed;
+            }
+            // The weights of a model that was trained for quantisation are still floats.
+            "DequantizeLinear" | "QuantizeLinear" => {
+                weight.scales.get_or_insert(view.operand(1));
+            }
+            "Cast" => {
+                let Some(Ok(dtype)) = view.int("to").map(dtype_of_code) else { return };
+                if weight.scales.is_none() {
+                    weight.cast_type.get_or_insert(dtype);
+                }
+            }
+            _ => return,
+        }
+        // A change to the weight would reach all readers of it and of its views.
+        let names = [weight.name, view.operand(0)];
+        weight.shares_view |= names.iter().any(|name| self.sources.reads_of(name).len() != 1);
+        weight.name = view.operand(0);
     }
 
     /// The names that a last layer's result may have: each output of the model, traced back by
@@ -218,7 +346,10 @@ impl<'g> Finder<'g> {
             let Some(node) = self.producers.get(name) else { break };
             name = match text(&node.op_type) {
                 "Identity" | "Cast" | "Softmax" | "LogSoftmax" | "Sigmoid" | "Reshape"
-                | "Squeeze" => node.operand(0),
+                | "Squeeze" | "DequantizeLinear" | "QLinearSoftmax" | "QLinearSigmoid" => {
+                    node.operand(0)
+                }
+                "QLinearAdd" if self.stored.contains_key(node.operand(3)) => node.operand(0),
                 "Add" if self.stored.contains_key(node.operand(0)) => node.operand(1),
                 "Add" if self.stored.contains_key(node.operand(1)) => node.operand(0),
                 _ => break,

@@ -12,6 +12,7 @@ use whaam_ir::{DType, Result, Tensor, TensorType, bail, ensure};
 use whaam_onnx::proto::{NodeProto, text};
 use whaam_onnx::{Attribute, Document, Parameter, Place, Site};
 
+use self::linear::{LayerUse, Quantisation};
 use crate::{Editor, Layer};
 
 /// The adapter of one layer.
@@ -82,7 +83,7 @@ impl Adapter {
 /// The side branch of one use of a layer.
 #[derive(Clone, PartialEq)]
 struct Branch<'a> {
-    input: &'a str,
+    usage: &'a LayerUse,
     /// The names of the initializers that hold A and B.
     a: String,
     b: String,
@@ -104,12 +105,8 @@ impl Editor {
                 Some(Tensor::from_floats(layer.dtype, &[], [*scale])?)
             };
             for usage in &layer.uses {
-                let branch = Branch {
-                    input: &usage.input,
-                    a: a.name.clone(),
-                    b: b.name.clone(),
-                    scale: scale.clone(),
-                };
+                let branch =
+                    Branch { usage, a: a.name.clone(), b: b.name.clone(), scale: scale.clone() };
                 // Both branches of an If may use the same names.
                 let output = usage.output.as_str();
                 let earlier = branches_by_output.insert(output, branch.clone());
@@ -168,8 +165,11 @@ impl Editor {
         let wide = self.unique(&format!("{output}/lora_B"));
 
         node.output[0].clone_from(&base);
-        let mut nodes =
-            vec![node, NodeProto::new("MatMul", &[branch.input, &branch.a], &[&narrow])];
+        let mut nodes = vec![node];
+        let LayerUse { input, input_codes, output_codes, .. } = branch.usage;
+        let input = self.dequantised(input, input_codes.as_ref(), &mut nodes);
+        let base = self.dequantised(&base, output_codes.as_ref(), &mut nodes);
+        nodes.push(NodeProto::new("MatMul", &[&input, &branch.a], &[&narrow]));
         // Scaling is cheapest between the two matmuls, where there are only `rank` features.
         if let Some(scale) = &branch.scale {
             let factor = self.unique(&format!("{output}/lora_scale"));
@@ -180,7 +180,26 @@ impl Editor {
             narrow = scaled;
         }
         nodes.push(NodeProto::new("MatMul", &[&narrow, &branch.b], &[&wide]));
-        nodes.push(NodeProto::new("Add", &[&base, &wide], &[&output]));
+        if let Some(Quantisation { scale, zero_point }) = output_codes {
+            let sum = self.unique(&format!("{output}/lora_sum"));
+            nodes.push(NodeProto::new("Add", &[&base, &wide], &[&sum]));
+            nodes.push(NodeProto::new("QuantizeLinear", &[&sum, scale, zero_point], &[&output]));
+        } else {
+            nodes.push(NodeProto::new("Add", &[&base, &wide], &[&output]));
+        }
         nodes
+    }
+
+    /// The name of the floats that the tensor `name` stands for. Adds any node for that to `nodes`.
+    fn dequantised(
+        &mut self,
+        name: &str,
+        codes: Option<&Quantisation>,
+        nodes: &mut Vec<NodeProto>,
+    ) -> String {
+        let Some(Quantisation { scale, zero_point }) = codes else { return name.into() };
+        let floats = self.unique(&format!("{name}/dequantised"));
+        nodes.push(NodeProto::new("DequantizeLinear", &[name, scale, zero_point], &[&floats]));
+        floats
     }
 }

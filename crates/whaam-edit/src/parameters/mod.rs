@@ -43,7 +43,13 @@ pub fn role(node: &NodeProto, position: usize) -> Option<&'static str> {
 }
 
 /// Every name that is read, with the [`role`] of one of its reads if any has one.
-type Roles<'g> = HashMap<&'g str, Option<&'static str>>;
+pub(crate) type Roles<'g> = HashMap<&'g str, Option<&'static str>>;
+
+pub(crate) fn roles(graph: &GraphProto) -> Roles<'_> {
+    let mut roles = Roles::new();
+    collect_roles(graph, &mut roles);
+    roles
+}
 
 fn collect_roles<'g>(graph: &'g GraphProto, roles: &mut Roles<'g>) {
     for output in graph.output_names() {
@@ -75,8 +81,7 @@ fn variables(graph: &GraphProto) -> HashSet<&str> {
 /// One parameter for each initializer that holds floats or is a variable.
 pub fn find_parameters(document: &Document) -> ParameterTable {
     let graph = document.graph();
-    let mut roles = Roles::new();
-    collect_roles(graph, &mut roles);
+    let roles = roles(graph);
     let sources = Sources::of(graph);
     let variables = variables(graph);
 

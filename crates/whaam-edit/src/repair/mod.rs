@@ -5,15 +5,18 @@
 //! its fresh LayerNorms might share one scale. No repair changes the outputs either.
 
 mod biases;
+pub(crate) mod constants;
 mod hoist;
 mod retie;
 mod untie;
 
+use std::collections::HashSet;
 use std::str::FromStr;
 
 use whaam_ir::{Error, Result, Tensor, bail};
 use whaam_onnx::{Document, ParameterTable};
 
+use self::constants::{float_constants, weights_and_statistics};
 use crate::Editor;
 use crate::parameters::{attribute_parameters, find_parameters};
 
@@ -53,10 +56,34 @@ pub struct Repaired {
     pub repairs: Vec<String>,
 }
 
-/// The model with the repairs of `level` made.
+/// The model with the repairs of `level` made. If it has no other weights that train, those in
+/// Constant nodes become initializers.
 pub fn repair(document: &Document, level: Repair) -> Result<Repaired> {
+    let repaired = repair_with_constants(document, level, &HashSet::new())?;
+    if level == Repair::None || repaired.table.parameters.iter().any(|weight| weight.trainable) {
+        return Ok(repaired);
+    }
+    let constants = weights_and_statistics(&float_constants(document));
+    if constants.is_empty() {
+        Ok(repaired)
+    } else {
+        repair_with_constants(document, level, &constants)
+    }
+}
+
+/// Like [`repair`], where exactly the Constant nodes called `constants` become initializers.
+pub fn repair_with_constants(
+    document: &Document,
+    level: Repair,
+    constants: &HashSet<String>,
+) -> Result<Repaired> {
     let mut document = document.clone();
     let mut repairs = Vec::new();
+    if !constants.is_empty() {
+        let mut editor = Editor::new(document);
+        constants::make_initializers(&mut editor, constants, level != Repair::None, &mut repairs);
+        document = editor.document;
+    }
     if level != Repair::None {
         // Hoisting comes first, because the others see only the main graph's initializers.
         let mut editor = Editor::new(document);
@@ -68,6 +95,11 @@ pub fn repair(document: &Document, level: Repair) -> Result<Repaired> {
     }
 
     let mut table = find_parameters(&document);
+    for parameter in &mut table.parameters {
+        if parameter.trainable && constants.contains(&parameter.name) {
+            parameter.reason = "a weight in a Constant node";
+        }
+    }
     table.parameters.extend(attribute_parameters(&document));
     // Retying leaves the graph alone, and changes only the table.
     if level != Repair::None {

@@ -49,7 +49,7 @@ const CODES: [(i32, DType); 28] = [
 ];
 
 /// The element type with this ONNX code.
-pub(crate) fn dtype(code: i64) -> Result<DType> {
+pub fn dtype(code: i64) -> Result<DType> {
     ensure!(code > 0, Model, "the element type is not set");
     for (listed_code, dtype) in CODES {
         if i64::from(listed_code) == code {
@@ -90,11 +90,13 @@ impl TensorProto {
         Self { dims, data_type: code(tensor.dtype()), ..Self::default() }
     }
 
-    pub(crate) fn dtype(&self) -> Result<DType> {
+    /// Its element type.
+    pub fn dtype(&self) -> Result<DType> {
         dtype(self.data_type.unwrap_or_default().into())
     }
 
-    pub(crate) fn shape(&self) -> Result<Vec<usize>> {
+    /// The length of each axis.
+    pub fn shape(&self) -> Result<Vec<usize>> {
         checked_shape(&self.dims)
     }
 

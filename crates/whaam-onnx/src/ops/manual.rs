@@ -9,7 +9,7 @@ const INTRODUCTION: &str = "# Operators
 
 This page is generated from the tables in `crates/whaam-onnx/src/ops`. [Models](models.md) has the limits.
 
-- **Versions** are those of the op's domain. Each has its own meaning and attributes.
+- **Versions** are those of the op's domain. An op's meaning and attributes follow the version.
 - **Gradient** is *exact*, or passes *straight through* rounding, or is *zero* between jumps. A dash means that
   the op maps no floats to floats.
 - **Kernel** says whether the op runs on tuned kernels in float32, float16 and bfloat16. The others run as plain

@@ -1,11 +1,13 @@
 //! New heads: a pooling and a linear layer that replace a model's outputs.
 
 use std::collections::HashSet;
+use std::sync::Arc;
 
 use whaam_edit::{Editor, Ending, LastLayer, Tail};
 use whaam_ir::{Dim, Port, Program, TensorType, ensure, error};
 
 use crate::model::classes::ULTRALYTICS_NAMES;
+use crate::model::earlier_head::HeadPlace;
 use crate::model::metadata::Key;
 use crate::model::output::USUAL_OUTPUTS;
 use crate::{Model, Pool, Result};
@@ -172,13 +174,30 @@ impl Backbone {
             let distinct: HashSet<_> = names.iter().collect();
             ensure!(distinct.len() == names.len(), Options, "two classes have the same name");
         }
-        let edit = whaam_edit::Head {
-            features: &self.features.name,
-            ty: &self.features_type,
+        let place = HeadPlace {
+            features: self.features.name.clone(),
+            ty: self.features_type.clone(),
             channel_axis: self.channel_axis,
+            mask: self.mask.clone(),
+        };
+        let mut model = self.with_head_at(&place, head)?;
+        if let Some(earlier) =
+            place.in_first_release(&self.model, &head.tensor, head.mask.as_deref())
+        {
+            // If it does not fit there, no file was ever stored with it.
+            model.with_earlier_head = self.with_head_at(&earlier, head).ok().map(Arc::new);
+        }
+        Ok(model)
+    }
+
+    fn with_head_at(&self, place: &HeadPlace, head: &Head) -> Result<Model> {
+        let edit = whaam_edit::Head {
+            features: &place.features,
+            ty: &place.ty,
+            channel_axis: place.channel_axis,
             classes: head.class_count,
             pool: head.pool,
-            mask: self.mask.as_deref(),
+            mask: place.mask.as_deref(),
         };
         let whaam_edit::WithHead { document, new_weights } =
             whaam_edit::with_head(&self.model.document, &edit)?;

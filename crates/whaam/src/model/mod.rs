@@ -2,6 +2,7 @@
 
 pub(crate) mod classes;
 pub(crate) mod custom_op;
+mod earlier_head;
 pub(crate) mod grad;
 pub(crate) mod head;
 pub(crate) mod inspect;
@@ -30,6 +31,8 @@ pub struct Model {
     pub(crate) identity: Arc<()>,
     /// Whether [`grad`](crate::grad) has added Gradient ops, which are spelled out when it is written.
     pub(crate) has_new_gradients: bool,
+    /// If it has a new head that the first release put elsewhere, the model with that head.
+    pub(crate) with_earlier_head: Option<Arc<Self>>,
 }
 
 /// An input or output, as the model declares it.
@@ -128,6 +131,7 @@ impl Model {
             path,
             identity: Arc::default(),
             has_new_gradients: false,
+            with_earlier_head: None,
         }
     }
 
@@ -184,7 +188,8 @@ impl Model {
 
     /// Another model, made by editing this one.
     pub(crate) fn derived(&self, document: Document, table: ParameterTable) -> Self {
-        Self { document, table, path: self.path.clone(), identity: Arc::default(), ..*self }
+        let path = self.path.clone();
+        Self { document, table, path, identity: Arc::default(), with_earlier_head: None, ..*self }
     }
 
     pub(crate) fn repaired(&self, level: Repair) -> Result<Repaired> {

@@ -5,6 +5,7 @@
 //! lives. [`setup`] makes them, [`checkpoint`] stores them, and [`fit`] drives them over a data set.
 
 pub(crate) mod checkpoint;
+mod choice;
 pub(crate) mod clock;
 pub(crate) mod distributed;
 mod divergence;
@@ -15,6 +16,7 @@ pub(crate) mod optim;
 pub(crate) mod selection;
 pub(crate) mod setup;
 pub(crate) mod training_model;
+mod untrainable;
 mod updates;
 mod weights;
 
@@ -36,6 +38,7 @@ use crate::task::scores::{LossSum, Tally};
 use crate::task::{self, Task};
 use crate::tensor::{EngineFeed, by_name};
 use crate::trainer::checkpoint::{FileKind, Store};
+use crate::trainer::choice::OtherChoice;
 use crate::trainer::distributed::Ranks;
 use crate::trainer::feeds::Feeds;
 use crate::trainer::fit::batches::Batches;
@@ -72,6 +75,9 @@ struct About {
     /// See [`Store::op_counts`].
     op_counts: String,
     repairs: Vec<String>,
+    /// It is set if no gradient reaches a weight, as in a trainer that only evaluates.
+    why_nothing_trains: Option<String>,
+    other_choice: Option<OtherChoice>,
 }
 
 /// The place of a step in a run of known length.
@@ -463,7 +469,8 @@ impl Trainer {
         Ok(bytes)
     }
 
-    fn restore(&mut self, kind: FileKind, file: safetensors::Contents) -> Result<()> {
+    /// Takes the state in `file`, if that is from a trainer with this one's choice of weights.
+    fn restore_as_it_is(&mut self, kind: FileKind, file: safetensors::Contents) -> Result<()> {
         let restored = self.store().check(kind, file)?;
         self.weights.write_given(self.engine.as_mut(), restored.state)?;
         for (key, value) in restored.metadata {

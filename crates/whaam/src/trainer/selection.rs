@@ -3,13 +3,19 @@
 //! By default every parameter that can train does. With `train` or `lora`, only the named ones, the
 //! adapters and a new head do. `freeze` has the last word. Weights are named by globs, such as
 //! `encoder.*.bias`, which may match the name in the file or the one in the source model.
+//!
+//! Weights in Constant nodes are no parameters until they have been made initializers. That happens
+//! to all of them in a model without other weights, and else only to those that a pattern asks for.
 
-use whaam_edit::{Adapter, Layer};
+use std::collections::HashSet;
+
+use whaam_edit::{Adapter, ConstantKind, FloatConstant, Layer, Reach};
 use whaam_ir::ensure;
 use whaam_onnx::Parameter;
 
 use crate::model::metadata::Key;
-use crate::{Model, Options, Result};
+use crate::model::{Repaired, trainable_count};
+use crate::{BatchNorm, Model, Options, Repair, Result};
 
 /// How many names an error shows as examples of what a pattern could match.
 const EXAMPLE_COUNT: usize = 6;
@@ -42,26 +48,39 @@ impl LoRA {
     }
 
     /// A new adapter for each targeted layer of `model`.
-    pub(crate) fn adapters(&self, model: &Model, seed: u64) -> Result<Vec<Adapter>> {
+    pub(crate) fn adapters(&self, model: &Model, reach: Reach, seed: u64) -> Result<Vec<Adapter>> {
         let scale = self.alpha.map_or(1.0, |alpha| alpha / self.rank as f64);
         let is_valid = self.rank > 0 && scale > 0.0 && scale.is_finite();
         ensure!(is_valid, Options, "LoRA needs a rank and an alpha above 0");
 
+        let mut rng = fastrand::Rng::with_seed(seed);
+        let layers = self.layers(model, reach)?.into_iter();
+        layers.map(|layer| Adapter::new(layer, self.rank, scale, &mut rng)).collect()
+    }
+
+    /// The targeted layers of `model`.
+    pub(crate) fn layers(&self, model: &Model, reach: Reach) -> Result<Vec<Layer>> {
         // A new head trains in full, so it needs no adapter.
         let head_weights = model.untrained()?;
-        let mut layers = whaam_edit::linear_layers(&model.document);
+        let mut layers = whaam_edit::linear_layers(&model.document, reach);
         layers.retain(|layer| !head_weights.contains(&layer.name));
-        ensure!(!layers.is_empty(), Options, "LoRA needs linear layers, and the model has none");
+        ensure!(
+            !layers.is_empty(),
+            Options,
+            "LoRA needs linear layers, and the model has none: no matmul is by a stored matrix"
+        );
+        if self.targets.is_empty() && layers.iter().any(|layer| !layer.is_last_resort) {
+            layers.retain(|layer| !layer.is_last_resort);
+        }
 
         let is_target = self.targets_among(&layers)?;
-        let mut rng = fastrand::Rng::with_seed(seed);
-        let mut adapters = Vec::new();
+        let mut targets = Vec::new();
         for (layer, is_target) in layers.into_iter().zip(is_target) {
             if is_target {
-                adapters.push(Adapter::new(layer, self.rank, scale, &mut rng)?);
+                targets.push(layer);
             }
         }
-        Ok(adapters)
+        Ok(targets)
     }
 
     /// For each of `layers`, whether it gets an adapter.
@@ -120,6 +139,117 @@ impl Model {
     }
 }
 
+/// A model that is repaired for training, with the Constant nodes that options choose.
+pub(crate) struct ChosenConstants {
+    pub repaired: Repaired,
+    /// The names of those that have become initializers.
+    pub names: HashSet<String>,
+    /// Tells the user if most of the model's weights stay in Constant nodes, without having been asked to.
+    pub warning: Option<String>,
+}
+
+impl ChosenConstants {
+    pub fn new(model: &Model, options: &Options, reach: Reach) -> Result<Self> {
+        let repair = |names: &HashSet<String>| -> Result<Repaired> {
+            let made = whaam_edit::repair_with_constants(&model.document, options.repair, names)?;
+            Ok(Repaired { model: model.derived(made.document, made.table), repairs: made.repairs })
+        };
+        let mut repaired = repair(&HashSet::new())?;
+        if reach == Reach::FirstRelease {
+            return Ok(Self { repaired, names: HashSet::new(), warning: None });
+        }
+
+        let mut constants = whaam_edit::float_constants(&model.document);
+        let names = constants_to_train(&repaired.model, &constants, options)?;
+        if !names.is_empty() {
+            repaired = repair(&names)?;
+        }
+        constants.retain(|constant| !names.contains(&constant.name));
+        let warning = idle_constants_warning(&repaired.model, &constants, options);
+        Ok(Self { repaired, names, warning })
+    }
+}
+
+/// The weights of a head that whaam has added, whether or not it has been trained since.
+fn head_weights(model: &Model) -> Result<Vec<String>> {
+    let graph = model.document.graph();
+    if whaam_edit::has_new_head(&model.document)
+        && let Some(layer) = graph.node.iter().find(|node| node.result() == "logits")
+        && layer.is("Gemm")
+    {
+        return Ok(layer.input[1..].to_vec());
+    }
+    model.untrained()
+}
+
+/// The names of those `constants` of `model` that must be initializers for what `options` choose.
+fn constants_to_train(
+    model: &Model,
+    constants: &[FloatConstant],
+    options: &Options,
+) -> Result<HashSet<String>> {
+    let head_weights = head_weights(model)?;
+    let parameters = &model.table.parameters;
+    let has_other_weights = parameters
+        .iter()
+        .any(|parameter| parameter.trainable && !head_weights.contains(&parameter.name));
+    let constant_names: Vec<_> = constants.iter().map(WeightNames::of_constant).collect();
+    let is_weight = |position: &usize| constants[*position].kind == ConstantKind::Weight;
+
+    let mut names = HashSet::new();
+    if !has_other_weights {
+        let is_default = head_weights.is_empty() && options.repair != Repair::None;
+        let mut matches = options.train.iter().flat_map(|glob| matches_of(glob, &constant_names));
+        if is_default || options.lora.is_some() || matches.any(|position| is_weight(&position)) {
+            names = whaam_edit::weights_and_statistics(constants);
+        }
+    }
+
+    // A pattern that matches no parameter can only mean Constant nodes.
+    let mut known: Vec<_> = parameters.iter().map(WeightNames::of_parameter).collect();
+    known.extend(names.iter().map(|name| WeightNames { name, origin: None }));
+    let mut named = Vec::new();
+    for pattern in options.train.iter().chain(&options.freeze) {
+        if matches_of(pattern, &known).is_empty() {
+            let mut found = matches_of(pattern, &constant_names);
+            if found.iter().any(is_weight) {
+                found.retain(|&position| constants[position].kind != ConstantKind::Other);
+            }
+            named.extend(found.into_iter().map(|position| constants[position].name.clone()));
+        }
+    }
+    names.extend(named);
+
+    for constant in constants {
+        if constant.kind == ConstantKind::Statistic && options.batch_norm == BatchNorm::Update {
+            names.insert(constant.name.clone());
+        }
+    }
+    Ok(names)
+}
+
+fn idle_constants_warning(
+    model: &Model,
+    constants: &[FloatConstant],
+    options: &Options,
+) -> Option<String> {
+    let weights: Vec<_> =
+        constants.iter().filter(|constant| constant.kind == ConstantKind::Weight).collect();
+    let idle_count: usize = weights.iter().map(|weight| weight.count).sum();
+    let trained_count = trainable_count(&model.stored_parameters());
+    // A pattern that matches them and parameters too chooses only the parameters.
+    let names: Vec<_> = weights.iter().map(|weight| WeightNames::of_constant(weight)).collect();
+    let is_expected = options.train.is_empty()
+        || options.train.iter().any(|pattern| !matches_of(pattern, &names).is_empty());
+    if !is_expected || options.lora.is_some() || idle_count <= trained_count {
+        return None;
+    }
+    Some(format!(
+        "most weights are in Constant nodes, such as '{}', and stay as they are unless --train names them",
+        weights[0].name
+    ))
+}
+
 /// The positions of the parameters that one pattern of the option `train` selects.
 ///
 /// A broad pattern such as `encoder.*` also matches constants, which must stay as they are. But one
@@ -158,14 +288,17 @@ impl<'n> WeightNames<'n> {
         Self { name: &parameter.name, origin: parameter.origin.as_deref() }
     }
 
+    fn of_constant(constant: &'n FloatConstant) -> Self {
+        Self { name: &constant.name, origin: None }
+    }
+
     fn of_layer(layer: &'n Layer) -> Self {
         Self { name: &layer.name, origin: layer.origin.as_deref() }
     }
 }
 
-/// The positions of the `weights` that the glob `pattern` matches. It is an error if there is none,
-/// in which such a weight is called `what`.
-fn matching(pattern: &str, what: &str, weights: &[WeightNames<'_>]) -> Result<Vec<usize>> {
+/// The positions of the `weights` that the glob `pattern` matches.
+fn matches_of(pattern: &str, weights: &[WeightNames<'_>]) -> Vec<usize> {
     // A name with brackets in it is no glob for itself, so equal names match too.
     let glob = globset::Glob::new(pattern).map(|glob| glob.compile_matcher());
     let matches =
@@ -177,6 +310,12 @@ fn matching(pattern: &str, what: &str, weights: &[WeightNames<'_>]) -> Result<Ve
             found.push(position);
         }
     }
+    found
+}
+
+/// Like [`matches_of`]. It is an error if there is none, in which such a weight is called `what`.
+fn matching(pattern: &str, what: &str, weights: &[WeightNames<'_>]) -> Result<Vec<usize>> {
+    let found = matches_of(pattern, weights);
     let examples = weights.iter().take(EXAMPLE_COUNT);
     let examples: Vec<_> = examples.map(|weight| weight.origin.unwrap_or(weight.name)).collect();
     ensure!(

@@ -4,27 +4,30 @@
 //! and imports that. [`TrainingImport::compile`] then differentiates and compiles it. A job reads its
 //! data between the two, since it needs the inputs' types for that, and the data decides the rest.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 
-use whaam_ir::{Port, Program, ensure};
+use whaam_edit::Reach;
+use whaam_ir::{Port, Program, bail, ensure};
 use whaam_onnx::Parameter;
 use whaam_train::{EntryPoint, LabelKind, StepSettings, TrainableWeight};
 
 use crate::data::labels::LabelInput;
-use crate::model::Repaired;
 use crate::model::metadata::to_json;
 use crate::model::output::Output;
+use crate::model::{Repaired, trainable_count};
 use crate::session::default_inputs::DefaultInputs;
 use crate::session::optionals::OptionalInputs;
 use crate::task;
 use crate::tensor::NamedTensor;
 use crate::trainer::About;
+use crate::trainer::choice::{self, OtherChoice};
 use crate::trainer::distributed::{self, Ranks};
 use crate::trainer::divergence::Exempt;
 use crate::trainer::feeds::Feeds;
 use crate::trainer::loss::replay::LabelledLoss;
-use crate::trainer::selection::parameters_matching;
+use crate::trainer::selection::{ChosenConstants, parameters_matching};
 use crate::trainer::training_model::TrainingModel;
+use crate::trainer::untrainable;
 use crate::trainer::updates::Updates;
 use crate::trainer::weights::{AdapterFactor, Weight, Weights};
 use crate::{Loss, Model, Optimizer, Options, Result, Trainer};
@@ -51,17 +54,13 @@ pub(super) fn trainer(
 }
 
 pub(crate) fn check_something_trains(trainer: &Trainer, loss: &Loss) -> Result<()> {
+    let Some(reason) = &trainer.about.why_nothing_trains else { return Ok(()) };
     let is_custom = loss.1.is_some();
     let objective = if is_custom { "the loss".into() } else { format!("'{}'", loss.0.output) };
-    let ops = trainer.model().document.op_counts();
-    let has_trees = ops.keys().any(|op| op.starts_with("TreeEnsemble"));
-    let hint = if has_trees { ". Trees have no weights that gradients can change" } else { "" };
-    ensure!(
-        !trainer.weights.trained_slots.is_empty(),
+    bail!(
         Options,
-        "there is nothing to train: no trainable parameter affects {objective}{hint}"
-    );
-    Ok(())
+        "there is nothing to train: no trainable parameter affects {objective}. {reason}"
+    )
 }
 
 /// A model that has been imported for training, and not yet differentiated.
@@ -73,14 +72,55 @@ pub(crate) struct TrainingImport {
     training_model: TrainingModel,
     /// It gives the outputs that the options ask for, and then the tensor that the loss is taken on.
     program: Program,
+    loss: Loss,
+    reach: Reach,
+    /// The Constant nodes that have become initializers.
+    constants: HashSet<String>,
+    warning: Option<String>,
 }
 
 impl TrainingImport {
     pub fn new(model: &Model, loss: &Loss, options: &Options) -> Result<Self> {
-        let repaired = model.repaired(options.repair)?;
-        let training_model = TrainingModel::new(model, &repaired.model, loss, options)?;
+        Self::reaching(Reach::All, model, loss, options)
+    }
+
+    /// Like [`new`](Self::new), where the options choose only among the weights within `reach`.
+    pub fn reaching(reach: Reach, model: &Model, loss: &Loss, options: &Options) -> Result<Self> {
+        let ChosenConstants { repaired, names, warning } =
+            ChosenConstants::new(model, options, reach)?;
+        let training_model = TrainingModel::new(model, &repaired.model, loss, options, reach)?;
         let program = import(model, &training_model, options)?;
-        Ok(Self { original: model.clone(), repaired, training_model, program })
+        Ok(Self {
+            original: model.clone(),
+            repaired,
+            training_model,
+            program,
+            loss: loss.clone(),
+            reach,
+            constants: names,
+            warning,
+        })
+    }
+
+    /// The number of values in the model's own weights, by which a job chooses its defaults.
+    pub fn weight_count(&self) -> usize {
+        let mut weights = self.original.stored_parameters();
+        // Constant nodes count only where they are all there is, so a stored run keeps its rate.
+        if trainable_count(&weights) == 0 && !self.constants.is_empty() {
+            weights = self.repaired.model.stored_parameters();
+        }
+        trainable_count(&weights)
+    }
+
+    /// Whether the same options chose other weights in the first release.
+    fn has_other_choice(&self, options: &Options) -> bool {
+        if self.original.with_earlier_head.is_some() {
+            true
+        } else if self.constants.is_empty() {
+            choice::had_other_layers(&self.repaired.model, &self.training_model.adapters, options)
+        } else {
+            choice::had_weights(&self.original, options)
+        }
     }
 
     /// Replaces the loss by another built-in one on the same output.
@@ -89,7 +129,8 @@ impl TrainingImport {
     /// a softmax before it is quantised.
     pub fn set_loss(&mut self, loss: &Loss, options: &Options) -> Result<()> {
         let training_model =
-            TrainingModel::new(&self.original, &self.repaired.model, loss, options)?;
+            TrainingModel::new(&self.original, &self.repaired.model, loss, options, self.reach)?;
+        self.loss = loss.clone();
         if training_model.loss.output == self.training_model.loss.output {
             self.training_model.loss = training_model.loss;
         } else {
@@ -121,7 +162,14 @@ impl TrainingImport {
         optimizer: &Optimizer,
         options: &Options,
     ) -> Result<Trainer> {
-        let Self { original, repaired, training_model, program } = self;
+        let other_choice = self.has_other_choice(options).then(|| OtherChoice {
+            reach: Reach::FirstRelease,
+            model: self.original.clone(),
+            loss: self.loss.clone(),
+            optimizer: optimizer.clone(),
+            options: options.clone(),
+        });
+        let Self { original, repaired, training_model, program, warning, .. } = self;
         let steps_per_update = options.accumulate.unwrap_or(1);
         ensure!(steps_per_update > 0, Options, "accumulate must be at least 1");
         let schedule = options.schedule.map(|schedule| schedule.0);
@@ -144,6 +192,10 @@ impl TrainingImport {
             clip_norm: options.clip_norm,
         };
         let step = ranks.compile_step(program, &settings, options)?;
+        let why_nothing_trains = step
+            .trained
+            .is_empty()
+            .then(|| untrainable::explain(&training_model.model, &settings.loss.output, options));
 
         // The engine now has the weights that change, so the graph lets go of its copies.
         let mut model = repaired.model;
@@ -166,6 +218,7 @@ impl TrainingImport {
         let feeds = feeds(step.engine.program(), &labelled, baked, &original, options)?;
 
         let mut warnings = Vec::from_iter(weights.unreached_warning());
+        warnings.extend(warning);
         if ranks.are_many() && training_model.tracks_statistics {
             let warning = "BatchNorm sees only a part of each batch, so results depend on the number of ranks";
             warnings.push(warning.into());
@@ -182,6 +235,8 @@ impl TrainingImport {
                 outputs: options.output_names(&original),
                 op_counts: to_json(&whaam_edit::fingerprinted_ops(&original.document)),
                 repairs: repaired.repairs,
+                why_nothing_trains,
+                other_choice,
             },
             is_resuming: false,
             warnings,

@@ -5,7 +5,7 @@
 
 use std::collections::HashSet;
 
-use whaam_edit::{Adapter, Editor};
+use whaam_edit::{Adapter, Editor, Reach};
 use whaam_ir::{Bindings, Tensor};
 
 use crate::session::default_inputs::{CACHE_SWITCH, converted, repeated};
@@ -30,13 +30,19 @@ pub(crate) struct TrainingModel {
 
 impl TrainingModel {
     /// Starts from the `repaired` form of the user's `original`.
-    pub fn new(original: &Model, repaired: &Model, loss: &Loss, options: &Options) -> Result<Self> {
+    pub fn new(
+        original: &Model,
+        repaired: &Model,
+        loss: &Loss,
+        options: &Options,
+        reach: Reach,
+    ) -> Result<Self> {
         let mut model = repaired.clone();
         // A custom loss that calls the original means this model.
         model.identity = original.identity.clone();
 
         let adapters = match &options.lora {
-            Some(lora) => lora.adapters(repaired, options.seed)?,
+            Some(lora) => lora.adapters(repaired, reach, options.seed)?,
             None => Vec::new(),
         };
         let mut editor = Editor::new(model.document);

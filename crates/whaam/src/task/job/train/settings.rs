@@ -5,7 +5,6 @@ use std::fmt::Debug;
 
 use whaam_train::Rule;
 
-use crate::model::trainable_count;
 use crate::task::job::setup::Setup;
 use crate::task::job::train::with_commas;
 use crate::task::{self, Defaults, RunSize};
@@ -67,7 +66,7 @@ impl RunSettings {
         let batch_size = job.batch_size.unwrap_or_else(|| setup.examples.default_batch_size());
         let batches_per_epoch = example_count.div_ceil(batch_size);
         let defaults = task::with_loss(&setup.loss_kind).defaults(&RunSize {
-            parameter_count: trainable_count(&setup.import.original.stored_parameters()),
+            parameter_count: setup.import.weight_count(),
             batches_per_epoch,
             uses_lora: setup.options.lora.is_some(),
         });

@@ -1,0 +1,87 @@
+//! Keeps the choice of weights that a stored checkpoint or adapter was made with.
+//!
+//! Release 0.1 saw no weights in Constant nodes and fewer kinds of linear layers, and put some new
+//! heads elsewhere. So for some models the same options chose other weights then. A trainer for such a
+//! model keeps what it was made from. If it is given a file that fits the other choice, it is compiled
+//! again with that.
+
+use whaam_data::safetensors::Contents;
+use whaam_edit::{Adapter, Reach};
+
+use crate::trainer::checkpoint::FileKind;
+use crate::trainer::setup::TrainingImport;
+use crate::{Loss, Model, Optimizer, Options, Result, Trainer};
+
+/// All that makes the trainer with the other choice of weights.
+#[derive(Clone)]
+pub(super) struct OtherChoice {
+    pub reach: Reach,
+    pub model: Model,
+    pub loss: Loss,
+    pub optimizer: Optimizer,
+    pub options: Options,
+}
+
+/// Whether the first release could train `model` with `options`, and so may have stored a file.
+pub(super) fn had_weights(model: &Model, options: &Options) -> bool {
+    match &options.lora {
+        Some(lora) => lora.layers(model, Reach::FirstRelease).is_ok(),
+        None => !model.table.parameters.is_empty(),
+    }
+}
+
+/// Whether the first release gave adapters to other layers of the `repaired` model than `adapters` are on.
+pub(super) fn had_other_layers(repaired: &Model, adapters: &[Adapter], options: &Options) -> bool {
+    let Some(lora) = &options.lora else { return false };
+    let Ok(earlier) = lora.layers(repaired, Reach::FirstRelease) else { return false };
+    let current = adapters.iter().map(|adapter| &adapter.layer.name);
+    !earlier.iter().map(|layer| &layer.name).eq(current)
+}
+
+impl Trainer {
+    /// Takes the state in `file`, and the choice of weights that it was stored with.
+    pub(super) fn restore(&mut self, kind: FileKind, file: Contents) -> Result<()> {
+        let Some(choice) = &self.about.other_choice else {
+            return self.restore_as_it_is(kind, file);
+        };
+        // Tensors share their memory, so this copies no values.
+        let copy = || Contents { metadata: file.metadata.clone(), tensors: file.tensors.clone() };
+        let Err(misfit) = self.store().check(kind, copy()) else {
+            return self.restore_as_it_is(kind, file);
+        };
+
+        // The user does not know of the other choice, so the error is always that of this one.
+        let Ok(mut other) = self.compile_with(choice) else { return Err(misfit) };
+        if other.restore_as_it_is(kind, file).is_err() {
+            return Err(misfit);
+        }
+        let warning = format!(
+            "the file holds another choice of weights than these options make now, and training goes on with its {} parameters",
+            other.trained_count()
+        );
+        other.warnings.push(warning);
+        *self = other;
+        Ok(())
+    }
+
+    /// A trainer that can take this one's place.
+    fn compile_with(&self, choice: &OtherChoice) -> Result<Self> {
+        let OtherChoice { reach, model, loss, optimizer, options } = choice;
+        let mut chosen = model.clone();
+        if *reach == Reach::FirstRelease
+            && let Some(earlier) = &model.with_earlier_head
+        {
+            // A custom loss that calls the model means this one.
+            chosen = Model { identity: model.identity.clone(), ..Model::clone(earlier) };
+        }
+        let import = TrainingImport::reaching(*reach, &chosen, loss, options)?;
+        let mut other = import.compile(self.ranks.clone(), optimizer, options)?;
+
+        let reach = if *reach == Reach::All { Reach::FirstRelease } else { Reach::All };
+        other.about.other_choice = Some(OtherChoice { reach, ..choice.clone() });
+        // A job has recorded there how the model is fed.
+        other.weights.model.document.added_metadata = self.model().document.added_metadata.clone();
+        other.updates.clock.lr = self.updates.clock.lr;
+        Ok(other)
+    }
+}
