@@ -9,7 +9,7 @@ use std::io::Read;
 use base64::Engine;
 use base64::engine::general_purpose::STANDARD;
 use serde_json::{Map, Value};
-use whaam_ir::{Result, ensure};
+use whaam_ir::{Result, bail, ensure};
 
 use super::embedded::EmbeddedFile;
 use super::json_text::{self, Records};
@@ -135,13 +135,19 @@ pub(super) fn read(source: &mut dyn Read) -> Result<Table> {
     };
     let mut table = JsonRows::new();
     for value in first.into_iter().chain(values) {
-        match value? {
-            Records::One(record) => table.push(record)?,
-            Records::List(records) => {
-                for record in records {
-                    table.push(record)?;
-                }
-            }
+        let records = match value? {
+            Records::List(records) => records,
+            record => vec![record],
+        };
+        for record in records {
+            let Records::One(fields) = record else {
+                let number = table.count + 1;
+                bail!(
+                    Data,
+                    "record {number} is no object; expected an object for each example, such as {{\"text\": \"...\"}}"
+                )
+            };
+            table.push(fields)?;
         }
     }
     table.finish()

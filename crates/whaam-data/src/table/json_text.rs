@@ -13,7 +13,9 @@ use whaam_ir::{Result, error};
 /// A value at the top of the text.
 pub(super) enum Records {
     One(Map<String, Value>),
-    List(Vec<Map<String, Value>>),
+    List(Vec<Records>),
+    /// A number, a text, a truth value or null, which is no record.
+    Scalar,
 }
 
 /// The values in `source`, which follow one another as in JSON Lines.
@@ -66,12 +68,33 @@ impl<'de> Visitor<'de> for RecordsVisitor {
     fn visit_seq<A: SeqAccess<'de>>(self, mut items: A) -> Result<Records, A::Error> {
         let mut list = Vec::new();
         while let Some(item) = items.next_element()? {
-            let Records::One(record) = item else {
-                return Err(de::Error::invalid_type(de::Unexpected::Seq, &self));
-            };
-            list.push(record);
+            list.push(item);
         }
         Ok(Records::List(list))
+    }
+
+    fn visit_bool<E>(self, _: bool) -> Result<Records, E> {
+        Ok(Records::Scalar)
+    }
+
+    fn visit_i64<E>(self, _: i64) -> Result<Records, E> {
+        Ok(Records::Scalar)
+    }
+
+    fn visit_u64<E>(self, _: u64) -> Result<Records, E> {
+        Ok(Records::Scalar)
+    }
+
+    fn visit_f64<E>(self, _: f64) -> Result<Records, E> {
+        Ok(Records::Scalar)
+    }
+
+    fn visit_str<E>(self, _: &str) -> Result<Records, E> {
+        Ok(Records::Scalar)
+    }
+
+    fn visit_unit<E>(self) -> Result<Records, E> {
+        Ok(Records::Scalar)
     }
 }
 
