@@ -13,6 +13,7 @@ import numpy as np
 import onnx
 import pytest
 import test_microsoft
+import test_quantizers
 import whaam
 from helpers import build, run_in_onnxruntime
 from node_cases import all_cases, feed_of
@@ -33,6 +34,7 @@ def cases_by_op():
     """The models that are one node with small inputs, each with its feed."""
     cases = [(case.model, feed_of(case)) for case in all_cases()]
     cases += [test_microsoft.model_of(node) for node in test_microsoft.NODES]
+    cases += [test_quantizers.model_of(node) for node in test_quantizers.NODES]
     by_op = defaultdict(list)
     for model, feed in cases:
         arrays = [value for value in feed.values() if isinstance(value, np.ndarray)]

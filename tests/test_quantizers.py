@@ -49,6 +49,53 @@ LAYERS = {
 }
 
 
+ARRAYS = {
+    "q": np.arange(32, dtype=np.uint8).reshape(2, 2, 2, 4),
+    "m": np.arange(16, dtype=np.uint8).reshape(4, 4),
+    "s": np.array(0.1, np.float32),
+    "z": np.array(3, np.uint8),
+    "sums": np.arange(4, dtype=np.int32),
+    "choice": np.arange(4) > 1,
+    "x": normal(3, 2, 4),
+    "w": np.ones((1, 4, 4), np.uint8),
+    "r": np.ones((1, 1, 4), np.uint8),
+    "ss": np.float32([0.1]),
+    "zs": np.uint8([3]),
+    "row": np.arange(4, dtype=np.uint8),
+    "column": normal(4, 1),
+    "ids": np.int32([[0, 1, 3]]),
+}
+# One valid node of each op, which `test_malformed.py` damages.
+NODES = [
+    "QGemm <transB = 1> (m, s, z, m, s, z, sums, s, z)",
+    "QLinearAdd (q, s, z, row, s, z, s, z)",
+    "QLinearLeakyRelu <alpha = 0.5> (q, s, z, s, z)",
+    "QLinearSoftmax <opset = 12, axis = 1> (q, s, z, s, z)",
+    "QLinearReduceMean <axes = [1], keepdims = 0> (q, s, z, s, z)",
+    "QLinearAveragePool <kernel_shape = [2, 2], channels_last = 1> (q, s, z, s, z)",
+    "QLinearConv <channels_last = 0> (q, s, z, q, s, z, s, z)",
+    "NhwcMaxPool <kernel_shape = [2, 2]> (q)",
+    "QLinearConcat <axis = 1> (s, z, q, s, z, q, s, z)",
+    "QLinearWhere (choice, q, s, z, row, s, z, s, z)",
+    "MatMulBnb4 <K = 4, N = 2, block_size = 16, quant_type = 1> (x, row, ss)",
+    "GatherBlockQuantized <gather_axis = 0, quantize_axis = 1, block_size = 16> (m, ids, column)",
+    "DynamicQuantizeLSTM <hidden_size = 1> (x, w, r, , , , , , ss, zs, ss, zs)",
+    "QEmbedLayerNormalization (ids, ids, m, m, m, row, row, ids, s, s, s, s, s, z, z, z, z, z)",
+]
+
+
+def model_of(node):
+    operands = node.split("(")[1].removesuffix(")").split(", ")
+    feed = {name: ARRAYS[name] for name in operands if name}
+    return build(f"y = com.microsoft.{node}", feed), feed
+
+
+@pytest.mark.parametrize("node", NODES)
+def test_each_node_is_valid(node):
+    model, feed = model_of(node)
+    assert np.isfinite(whaam.Session(model).run(feed)["y"]).all()
+
+
 class Calibration(quantization.CalibrationDataReader):
     def __init__(self, feed):
         # The range is wider than the data's, since no gradient passes where a value saturates.
