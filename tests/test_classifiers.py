@@ -141,7 +141,7 @@ def test_a_softmax_inside_a_function_is_seen():
     assert found == pytest.approx(cross_entropy(softmax(LOGITS), LABELS), rel=1e-4)
 
 
-@pytest.mark.parametrize("tail", ["plain"])
+@pytest.mark.parametrize("tail", SOFTMAX_TAILS)
 def test_other_losses_on_logits_apply_no_second_softmax(tail):
     model = whaam.load(network(SOFTMAX_TAILS[tail]))
     teacher = normal(32, 3)

@@ -6,7 +6,7 @@ use whaam_train::{LabelKind, LossKind};
 use crate::data::examples::Examples;
 use crate::data::source::{ModelInputs, Source, Targets};
 use crate::task::scores::{Outcome, Tally};
-use crate::task::{Output, Task};
+use crate::task::{Output, Reason, Task};
 use crate::{Model, Result, Scores};
 
 pub(super) struct LanguageModel;
@@ -43,8 +43,15 @@ impl Task for LanguageModel {
         loss.labels() == LabelKind::Tokens
     }
 
-    fn claims(&self, source: &Source<'_>, model: &Model, output: &Output) -> Result<bool> {
-        Ok(output.ty.rank() == 3 && !is_hidden_state(&output.name) && source.lacks_labels(model)?)
+    fn claims(
+        &self,
+        source: &Source<'_>,
+        model: &Model,
+        output: &Output,
+    ) -> Result<Option<Reason>> {
+        let scores_tokens = output.ty.rank() == 3 && !is_hidden_state(&output.name);
+        let is_claimed = scores_tokens && source.lacks_labels(model)?;
+        Ok(is_claimed.then_some("the data has no labels, and the output has a row for each token"))
     }
 
     fn encode(

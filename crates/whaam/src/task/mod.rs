@@ -46,9 +46,14 @@ pub(crate) trait Task: Sync {
     /// Whether a run with `loss` is a run of this task.
     fn has_loss(&self, loss: &LossKind) -> bool;
 
-    /// Whether the data is for this task, judging only by which columns or arrays it has.
-    fn claims(&self, _source: &Source<'_>, _model: &Model, _output: &Output) -> Result<bool> {
-        Ok(false)
+    /// Why the data is for this task, if its columns or arrays alone show that it is.
+    fn claims(
+        &self,
+        _source: &Source<'_>,
+        _model: &Model,
+        _output: &Output,
+    ) -> Result<Option<Reason>> {
+        Ok(None)
     }
 
     /// Why `labels` are for this task, if they are. There is no `output` yet if a new head will be made.
@@ -180,8 +185,7 @@ pub(crate) fn claiming(
     output: &Output,
 ) -> Result<Option<Choice>> {
     for &task in TASKS {
-        if task.claims(source, model, output)? {
-            let reason = "the data has no labels, and the output has a row for each of its tokens";
+        if let Some(reason) = task.claims(source, model, output)? {
             return Ok(Some(Choice { task, reason }));
         }
     }

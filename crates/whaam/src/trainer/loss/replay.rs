@@ -9,6 +9,7 @@ use std::sync::Arc;
 use whaam_edit::{Editor, Link, Tail};
 use whaam_ir::{TensorType, ensure, error};
 use whaam_onnx::LowerLoss;
+use whaam_onnx::proto::ValueInfoProto;
 use whaam_train::{LabelKind, LossInput, LossKind};
 
 use super::custom::{OpStep, Operand, Step, Term, ValueId};
@@ -44,7 +45,14 @@ impl Loss {
         }
 
         let editor = Editor::new(model.document.clone());
-        let mut replay = Replay { model, options, editor, names: Vec::new(), labelled: None };
+        let mut replay = Replay {
+            model,
+            options,
+            editor,
+            names: Vec::new(),
+            labelled: None,
+            frozen_logits: Vec::new(),
+        };
         for step in steps {
             let outputs = replay.add_step(step)?;
             replay.names.push(outputs);
@@ -84,6 +92,14 @@ struct Replay<'r> {
     /// For each step so far, the names that its outputs have in the model.
     names: Vec<Vec<String>>,
     labelled: Option<LabelledLoss>,
+    frozen_logits: Vec<FrozenLogits>,
+}
+
+/// The tensor that a loss with this `link` reads in place of a frozen model's `output`.
+struct FrozenLogits {
+    output: String,
+    link: Link,
+    logits: String,
 }
 
 impl Replay<'_> {
@@ -94,7 +110,7 @@ impl Replay<'_> {
                 if Arc::ptr_eq(&model.identity, &self.model.identity) {
                     self.editor.call_again(&self.model.document, prefix)
                 } else {
-                    self.editor.call_frozen(&model.document, prefix)
+                    self.call_frozen(model, prefix)
                 }
             }
             Step::Input { name, ty } => {
@@ -108,6 +124,40 @@ impl Replay<'_> {
             }
             Step::Op(op) => self.add_op(op),
             Step::Loss(term) => Ok(vec![self.add_term(term)?]),
+        }
+    }
+
+    /// Calls another `model`, and returns the names of its outputs. Its nodes end up in a function,
+    /// where they cannot be read, so it is first made to give the logits of its outputs too.
+    fn call_frozen(&mut self, model: &Model, prefix: &str) -> Result<Vec<String>> {
+        let outputs = model.output_names();
+        let mut callee = Editor::new(model.document.clone());
+        let mut added = Vec::new();
+        for (position, output) in outputs.iter().enumerate() {
+            for link in [Link::Softmax, Link::Sigmoid] {
+                let logits = callee.logits(output, link)?;
+                if logits != *output {
+                    let name = Some(callee.op("Identity", &[&logits], Vec::new()));
+                    let info = ValueInfoProto { name, ..ValueInfoProto::default() };
+                    callee.document.graph_mut().output.push(info);
+                    added.push((position, link));
+                }
+            }
+        }
+
+        let mut names = self.editor.call_frozen(&callee.document, prefix)?;
+        let logits = names.split_off(outputs.len());
+        for ((position, link), logits) in added.into_iter().zip(logits) {
+            self.frozen_logits.push(FrozenLogits { output: names[position].clone(), link, logits });
+        }
+        Ok(names)
+    }
+
+    /// See [`Editor::logits`].
+    fn logits(&mut self, output: &str, link: Link) -> Result<String> {
+        match self.frozen_logits.iter().find(|known| known.output == output && known.link == link) {
+            Some(known) => Ok(known.logits.clone()),
+            None => self.editor.logits(output, link),
         }
     }
 
@@ -155,16 +205,16 @@ impl Replay<'_> {
         let mut labels = self.operand_name(&term.labels)?;
         let kind = term.kind.clone();
         let output = if kind.applies_softmax() {
-            self.editor.logits(&output, Link::Softmax)?
+            self.logits(&output, Link::Softmax)?
         } else if kind.labels() == LabelKind::Probabilities {
-            self.editor.logits(&output, Link::Sigmoid)?
+            self.logits(&output, Link::Sigmoid)?
         } else {
             Tail::read(&self.editor.document, &output).scores
         };
         // In distillation the labels are logits too: those of a teacher.
         let are_computed = matches!(term.labels, Operand::Value(_));
         if are_computed && kind.applies_softmax() && kind.labels() == LabelKind::Values {
-            labels = self.editor.logits(&labels, Link::Softmax)?;
+            labels = self.logits(&labels, Link::Softmax)?;
         }
         Ok(whaam_train::Loss { output, labels, kind })
     }
