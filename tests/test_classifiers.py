@@ -268,6 +268,17 @@ def test_a_mask_needs_no_axis_for_its_one_channel():
     assert found == pytest.approx(binary_cross_entropy(sigmoid(2 * x[:, 0]), mask), rel=1e-4)
 
 
+def test_each_position_may_answer_with_one_of_two_names():
+    model = make_model("(float[n, 4, 1] x) => (float[n, 4, 1] y) { y = Identity(x) }")
+    found = whaam.evaluate(model, {"x": X, "labels": np.where(X > 0.5, "yes", "no")})["loss"]
+    assert found == pytest.approx(binary_cross_entropy(sigmoid(X), X > 0.5), rel=1e-4)
+
+
+def test_probabilities_as_a_teachers_logits_get_a_warning():
+    with pytest.warns(UserWarning, match="give their logarithms"):
+        whaam.evaluate(network(), {"x": X, "labels": softmax(LOGITS)}, loss="kl-divergence")
+
+
 def test_scores_may_keep_the_axes_of_one_pixel(tmp_path):
     graph = "(float[n, 4, 1, 1] x) => (float[n, 3, 1, 1] y) { z = Conv(x, w) y = Softmax(z) }"
     w = normal(3, 4, 1, 1)
@@ -436,6 +447,14 @@ def test_a_checkpoint_opens_whose_first_pooling_ignored_the_mask(tmp_path):
     np.testing.assert_array_equal(trainer.weights()["head.weight"], normal(2, 4))
 
 
+def test_a_tail_that_is_a_cycle_is_refused():
+    model = network("p = Softmax(y) y = Identity(p)")
+    with pytest.raises(whaam.Error, match="cycle"):
+        whaam.load(model).with_head("auto")
+    with pytest.raises(whaam.Error, match="cycle"):
+        whaam.evaluate(model, {"x": X, "labels": LABELS})
+
+
 def test_the_command_says_what_a_head_reads_and_how_it_pools(tmp_path):
     model = saved(convolutional("s = Conv(maps, k) y = Sigmoid(s)"), tmp_path)
     np.savez(tmp_path / "data.npz", x=IMAGES, labels=[0, 1, 0, 1])
@@ -559,6 +578,11 @@ def test_the_problem_type_says_what_the_scores_are(tmp_path):
     found = whaam.evaluate(model, {"x": X, "labels": ONE_HOT})["loss"]
     assert found == pytest.approx(np.mean((LOGITS - ONE_HOT) ** 2), rel=1e-4)
     assert "class" not in whaam.predict(model, {"x": X})[0]
+
+
+def test_inspect_spells_out_control_codes_in_class_names(tmp_path):
+    model = with_config(tmp_path, id2label={0: "\x1b[2Jcat", 1: "dog", 2: "eel"})
+    assert "\\u001b[2Jcat, dog, eel" in call("inspect", model).stdout
 
 
 def test_the_names_of_ultralytics_and_timm(tmp_path):

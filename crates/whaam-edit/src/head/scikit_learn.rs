@@ -4,6 +4,8 @@
 //! ZipMap, which makes a dictionary from class to probability for each example. An estimator without
 //! `predict_proba` puts the raw scores of its `decision_function` under the same name.
 
+use std::collections::HashSet;
+
 use whaam_ir::DType;
 use whaam_onnx::Document;
 use whaam_onnx::proto::{NodeProto, domain, text};
@@ -103,17 +105,26 @@ pub(super) fn classifier_ending(node: &NodeProto) -> Option<Ending> {
     })
 }
 
-/// What `source` holds, if it is a `predict_proba` that the converter has spelled out in plain ops.
+/// The tensors that the model calls probabilities, each traced back through its wrappers.
+pub(super) fn named_probabilities<'g>(nodes: &Nodes<'g>) -> HashSet<&'g str> {
+    let mut sources = HashSet::new();
+    for output in nodes.document.graph().output_names() {
+        let scores = behind_zip_map(nodes, output);
+        if scores != output || output == PROBABILITIES {
+            sources.insert(nodes.unwrapped(scores));
+        }
+    }
+    sources
+}
+
+/// What one of the [`named_probabilities`] holds, if it is a `predict_proba` that the converter has
+/// spelled out in plain ops.
 ///
 /// There are too many such formulas to recognise each. So the output's name is believed, unless the
 /// scores are those of a `decision_function`.
 pub(super) fn formula_ending<'g>(nodes: &Nodes<'g>, source: &'g str) -> Option<Ending> {
-    let is_so_named = nodes.document.graph().output_names().into_iter().any(|output| {
-        let scores = behind_zip_map(nodes, output);
-        (scores != output || output == PROBABILITIES) && nodes.unwrapped(scores) == source
-    });
     let node = nodes.producer(source)?;
-    if !is_so_named || is_decision_function(nodes, source) {
+    if is_decision_function(nodes, source) {
         return None;
     }
     match text(&node.op_type) {
@@ -129,7 +140,11 @@ pub(super) fn formula_ending<'g>(nodes: &Nodes<'g>, source: &'g str) -> Option<E
 /// Whether a linear model's or an SVM's raw scores reach `name` with nothing to bound them.
 fn is_decision_function<'g>(nodes: &Nodes<'g>, name: &'g str) -> bool {
     let mut pending = vec![name];
+    let mut seen = HashSet::new();
     while let Some(name) = pending.pop() {
+        if !seen.insert(name) {
+            continue;
+        }
         let Some(node) = nodes.producer(name) else { continue };
         match text(&node.op_type) {
             "MatMul" | "Gemm" | "Conv" | "LinearRegressor" | "SVMRegressor" => return true,

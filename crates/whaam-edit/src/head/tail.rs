@@ -4,6 +4,8 @@
 //! casts, clips, reshapes and rounding. [`Tail`] says what the output holds behind all those, for
 //! the loss, the choice of a task, predictions and `inspect` alike.
 
+use std::collections::HashSet;
+
 use whaam_ir::{Result, Tensor};
 use whaam_onnx::proto::{NodeProto, text};
 use whaam_onnx::{Attribute, Document};
@@ -89,7 +91,19 @@ impl Tail {
     /// Reads the tail of the tensor called `output`.
     pub fn read(document: &Document, output: &str) -> Self {
         let nodes = Nodes::new(document);
-        let scores = scikit_learn::behind_zip_map(&nodes, output);
+        Self::follow(&nodes, output, &scikit_learn::named_probabilities(&nodes))
+    }
+
+    /// Reads the tail of each of the model's outputs.
+    pub fn of_outputs(document: &Document) -> Vec<Self> {
+        let nodes = Nodes::new(document);
+        let named_probabilities = scikit_learn::named_probabilities(&nodes);
+        let outputs = document.graph().output_names().into_iter();
+        outputs.map(|output| Self::follow(&nodes, output, &named_probabilities)).collect()
+    }
+
+    fn follow<'g>(nodes: &Nodes<'g>, output: &'g str, named_probabilities: &HashSet<&str>) -> Self {
+        let scores = scikit_learn::behind_zip_map(nodes, output);
 
         let mut source = scores;
         let mut views = Vec::new();
@@ -103,9 +117,11 @@ impl Tail {
             source = wrapper.input;
         }
 
-        let mut ending = ending_of(&nodes, source, 0);
-        if matches!(ending, Ending::Logits | Ending::Probabilities) {
-            ending = scikit_learn::formula_ending(&nodes, source).unwrap_or(ending);
+        let mut ending = ending_of(nodes, source, 0);
+        if matches!(ending, Ending::Logits | Ending::Probabilities)
+            && named_probabilities.contains(source)
+        {
+            ending = scikit_learn::formula_ending(nodes, source).unwrap_or(ending);
         }
         let is_quantised =
             |node: &&NodeProto| node.is("QLinearSoftmax") || node.is("QLinearSigmoid");

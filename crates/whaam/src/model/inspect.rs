@@ -40,15 +40,15 @@ impl Model {
         let repaired = self.repaired(repair)?;
         let model = repaired.model;
         let diagnosis = model.diagnose(&model.document)?;
-        let gradients = match with_only_scores(&model.document) {
+        let tails = Tail::of_outputs(&model.document);
+        let gradients = match with_only_scores(&model.document, &tails) {
             Some(document) if diagnosis.unsupported.is_empty() => Some(model.diagnose(&document)?),
             _ => None,
         };
         let Diagnosis { gradient_stops, unreached, .. } = gradients.as_ref().unwrap_or(&diagnosis);
 
         let mut probabilities = Vec::new();
-        for output in model.output_names() {
-            let ending = Tail::read(&model.document, &output).ending;
+        for (output, Tail { ending, .. }) in model.output_names().iter().zip(tails) {
             if ending != Ending::Logits {
                 probabilities.push(format!("'{output}' holds {}", ending.describe()));
             }
@@ -77,12 +77,11 @@ impl Model {
 
 /// A classifier from scikit-learn with its scores as its only output, which is what a loss is taken
 /// on. Its own outputs are labels and maps, from which no gradient starts.
-fn with_only_scores(document: &Document) -> Option<Document> {
+fn with_only_scores(document: &Document, tails: &[Tail]) -> Option<Document> {
     let outputs = document.graph().output_names();
-    let scores = outputs.iter().find_map(|&output| {
-        let scores = Tail::read(document, output).scores;
+    let scores = outputs.iter().zip(tails).find_map(|(&output, Tail { scores, .. })| {
         let is_beside_labels = output == "probabilities" && outputs.contains(&"label");
-        (scores != output || is_beside_labels).then_some(scores)
+        (scores != output || is_beside_labels).then(|| scores.clone())
     })?;
     let mut document = document.clone();
     let outputs = &mut document.graph_mut().output;

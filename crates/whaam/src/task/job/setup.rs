@@ -133,8 +133,15 @@ impl Setup {
         let shape = &self.output.ty.shape;
         match self.loss_kind.labels() {
             LabelKind::Classes { axis: axis @ 0.. } => shape.get(axis as usize)?.size(),
+            // Each of several names answers its own question, with one of two words.
+            LabelKind::Probabilities if self.has_several_labels() => Some(2),
             _ => self.output.row_length().or_else(|| shape.last()?.size()),
         }
+    }
+
+    fn has_several_labels(&self) -> bool {
+        let labels = self.examples.labels.as_ref();
+        labels.is_some_and(|labels| labels.shape().iter().skip(1).any(|&len| len > 1))
     }
 
     pub fn loss(&self) -> Loss {

@@ -6,7 +6,7 @@
 
 use std::sync::Arc;
 
-use whaam_edit::{Editor, Link, Tail};
+use whaam_edit::{Editor, Ending, Link, Tail};
 use whaam_ir::{TensorType, ensure, error};
 use whaam_onnx::LowerLoss;
 use whaam_onnx::proto::ValueInfoProto;
@@ -133,7 +133,11 @@ impl Replay<'_> {
         let outputs = model.output_names();
         let mut callee = Editor::new(model.document.clone());
         let mut added = Vec::new();
-        for (position, output) in outputs.iter().enumerate() {
+        for (position, tail) in Tail::of_outputs(&model.document).iter().enumerate() {
+            let output = &outputs[position];
+            if tail.ending == Ending::Logits && tail.scores == *output {
+                continue;
+            }
             for link in [Link::Softmax, Link::Sigmoid] {
                 let logits = callee.logits(output, link)?;
                 if logits != *output {
