@@ -25,8 +25,8 @@ constexpr int PADDED_TILE = TILE + 4;
 constexpr int LARGEST_SCORE = 0;
 constexpr int INVERSE_SUM = 1;
 
-struct Matrix {
-    float* data;
+template <typename T> struct MatrixOf {
+    T* data;
     int rows;
     int columns;
     int row_stride;
@@ -36,27 +36,59 @@ struct Matrix {
         return row < rows && column < columns;
     }
 
-    INLINE float& at(int row, int column) const {
+    INLINE T& at(int row, int column) const {
         return data[row * row_stride + column * column_stride];
     }
 
     // Tiles reach past the edges, where zeros add nothing to a sum.
-    INLINE float at_or_zero(int row, int column) const {
+    INLINE T at_or_zero(int row, int column) const {
         return contains(row, column) ? at(row, column) : 0;
     }
 };
+using Matrix = MatrixOf<float>;
 
 // A tensor of [examples, heads, rows, columns]. The Rust side lists the fields in this order.
-struct Heads {
-    Matrix first;
+template <typename T> struct HeadsOf {
+    MatrixOf<T> first;
     int count;
     int example_stride;
     int head_stride;
 
-    INLINE Matrix matrix(int example, int head) const {
-        Matrix result = first;
+    INLINE MatrixOf<T> matrix(int example, int head) const {
+        MatrixOf<T> result = first;
         result.data += example * example_stride + head * head_stride;
         return result;
+    }
+};
+using Heads = HeadsOf<float>;
+
+// One head's mask, as `whaam-ir` defines it. An operand that it lacks has no columns.
+struct Mask {
+    Matrix bias;
+    Matrix keep;
+    MatrixOf<i64> boundaries;
+    int queries;
+
+    INLINE bool contains(int query, int key) const {
+        return query < queries && key < bias.columns;
+    }
+
+    // The row of `bias` and `keep` that holds this pair's values: the query's, or the zone's.
+    INLINE int stored_row(int query, int key) const {
+        if (boundaries.columns == 0) return query;
+        int zone = 0;
+        for (int bit = 0; bit < boundaries.columns; bit++) {
+            if (key >= boundaries.at(query, bit)) zone |= 1 << bit;
+        }
+        return zone;
+    }
+
+    INLINE bool keeps_dot(int query, int key) const {
+        return keep.columns == 0 || keep.at(stored_row(query, key), key) != 0;
+    }
+
+    INLINE float score(int query, int key, float dot, float scale) const {
+        return fmaf(keeps_dot(query, key) ? dot : 0, scale, bias.at(stored_row(query, key), key));
     }
 };
 
@@ -65,8 +97,9 @@ struct Operands {
     Heads q;
     Heads k;
     Heads v;
-    // Added to the scaled scores. It is [queries, keys] for each head, so it also gives their bounds.
-    Heads mask;
+    Heads bias;
+    Heads keep;
+    HeadsOf<i64> boundaries;
     Heads y;
     Heads statistics;
     float scale;
@@ -76,6 +109,11 @@ struct Operands {
     // In grouped-query attention, several query heads share one head of keys and values.
     INLINE int query_heads_per_kv_head() const {
         return q.count / k.count;
+    }
+
+    INLINE Mask mask(int example, int head) const {
+        return {bias.matrix(example, head), keep.matrix(example, head),
+                boundaries.matrix(example, head), q.first.rows};
     }
 };
 
@@ -198,7 +236,7 @@ template <int COLUMNS> INLINE void attention(Operands operands) {
     Matrix q = operands.q.matrix(task.example, task.head);
     Matrix k = operands.k.matrix(task.example, kv_head);
     Matrix v = operands.v.matrix(task.example, kv_head);
-    Matrix mask = operands.mask.matrix(task.example, task.head);
+    Mask mask = operands.mask(task.example, task.head);
     Matrix statistics = operands.statistics.matrix(task.example, task.head);
 
     float largest[PATCH] = {-INF, -INF, -INF, -INF};
@@ -216,7 +254,7 @@ template <int COLUMNS> INLINE void attention(Operands operands) {
             UNROLL for (int j = 0; j < PATCH; j++) {
                 int key = first_key + tile_column(j);
                 if (mask.contains(query, key)) {
-                    patch[i][j] = fmaf(patch[i][j], operands.scale, mask.at(query, key));
+                    patch[i][j] = mask.score(query, key, patch[i][j], operands.scale);
                 } else {
                     patch[i][j] = -INF;
                 }
@@ -257,7 +295,7 @@ template <int COLUMNS> INLINE void attention(Operands operands) {
 
 // The backward pass of one head's softmax, which both gradient kernels need.
 struct SoftmaxBackward {
-    Matrix mask;
+    Mask mask;
     Matrix statistics;
     // Each query's sum of y * dy. That equals the weighted mean of its weights' gradients, which the
     // softmax's gradient subtracts and no single tile could give.
@@ -266,7 +304,7 @@ struct SoftmaxBackward {
     bool is_guarded;
 
     INLINE SoftmaxBackward(Operands operands, Heads all_deltas, int example, int head)
-        : mask(operands.mask.matrix(example, head)),
+        : mask(operands.mask(example, head)),
           statistics(operands.statistics.matrix(example, head)),
           deltas(all_deltas.matrix(example, head)),
           scale(operands.scale),
@@ -280,11 +318,12 @@ struct SoftmaxBackward {
             gradient = 0;
             return;
         }
-        float score = fmaf(weight, scale, mask.at(query, key));
+        float score = mask.score(query, key, weight, scale);
         float exponential = expf(score - statistics.at(query, LARGEST_SCORE));
         weight = exponential * statistics.at(query, INVERSE_SUM);
         if (is_guarded && weight != weight) weight = 0;
         gradient = weight * (gradient - deltas.at(query, 0)) * scale;
+        if (!mask.keeps_dot(query, key)) gradient = 0;
     }
 };
 

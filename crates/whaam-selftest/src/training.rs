@@ -61,7 +61,7 @@ pub fn tokens() -> Model {
         let [queries, keys] = [embedded.matmul(query_weight), embedded]
             .map(|x| x.reshape(&dims(&[3, 7, 2, 4])).permute(&[0, 2, 1, 3]));
         let mask = builder.scalar(DType::F32, 0.0).broadcast(&dims(&[3, 2, 7, 7]));
-        let attention = Composite::Attention(Attention { scale: 0.1.into(), guarded: false });
+        let attention = Composite::Attention(Attention::new(0.1, false));
         let attended = builder.op(attention, &[queries, keys, keys, mask]);
 
         let time_first = attended.permute(&[2, 0, 1, 3]).reshape(&dims(&[7, 3, 8]));

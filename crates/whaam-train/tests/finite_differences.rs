@@ -4,6 +4,7 @@
 //! that gradient, which covers the ops that the rules themselves emit.
 
 use fastrand::Rng;
+use whaam_ir::mask::Mask;
 use whaam_ir::{
     Activation, Attention, Binary, Builder, Combine, Composite, DType, Dim, Graph, Op, Pads,
     Reduction, Span, Tensor, TensorType, Unary, Val, Window, WindowAxis,
@@ -249,9 +250,23 @@ fn attention_with_shared_heads_and_a_learned_mask() {
         let value = [1, kv_heads, 3, 2];
         let mask = [1, 2, 2, 3];
         check("Attention", &[&query, &key, &value, &mask], |b, x| {
-            vec![b.op(Composite::Attention(Attention { scale: 0.7.into(), guarded }), x)]
+            vec![b.op(Composite::Attention(Attention::new(0.7, guarded)), x)]
         });
     }
+}
+
+#[test]
+fn attention_with_a_learned_zoned_mask() {
+    let shapes: [&[usize]; 4] = [&[1, 1, 3, 2], &[1, 1, 4, 2], &[1, 1, 4, 2], &[1, 1, 4, 4]];
+    check("zoned Attention", &shapes, |b, x| {
+        let &[query, key, value, bias] = x else { unreachable!() };
+        let queries = b.positions(&query.shape(), 2).unsqueeze(0).unsqueeze(0);
+        let boundaries = b.concat(&[queries + 1.0, 2.0 - queries], 3);
+        let is_kept = b.positions(&bias.shape(), 2).less(3.0);
+        let keep = is_kept.cast(DType::F64).broadcast(&bias.shape());
+        let mask = Mask { bias, keep: Some(keep), boundaries: Some(boundaries) };
+        vec![Attention::new(0.7, false).apply([query, key, value], mask)]
+    });
 }
 
 #[test]

@@ -3,9 +3,13 @@
 //! All tensors are `[examples, heads, rows, columns]`. The kernels read them through their strides, so
 //! the transposes around attention cost nothing, and a mask is never expanded to all heads.
 
+use bytemuck::Pod;
 use whaam_compile::bind::{View, row_major};
+use whaam_ir::mask::Mask as MaskOperands;
 use whaam_ir::{Attention as AttentionOp, Graph, Node};
-use whaam_kernels::attention::{Attention, GradientInputs, Gradients, Heads, MAX_WIDTH, Operands};
+use whaam_kernels::attention::{
+    Attention, Boundaries, GradientInputs, Gradients, Heads, MAX_WIDTH, Mask, Operands,
+};
 
 use super::Binder;
 use super::emit::Emit;
@@ -15,14 +19,13 @@ use crate::view::{InMemory, has_negative_stride};
 /// The layout of results. It keeps a token's heads together, as the matmuls around attention need.
 const TOKEN_MAJOR: [usize; 4] = [0, 2, 1, 3];
 
-// The positions of the operands. The last three are the gradient's alone.
+// The positions of the operands, before those of the mask. The last three are the gradient's alone.
 const Q: usize = 0;
 const K: usize = 1;
 const V: usize = 2;
-const MASK: usize = 3;
-const Y: usize = 4;
-const STATISTICS: usize = 5;
-const DY: usize = 6;
+const Y: usize = 3;
+const STATISTICS: usize = 4;
+const DY: usize = 5;
 
 /// Whether the heads of `node` are known to fit in the kernels' scratch memory.
 pub(super) fn heads_fit(graph: &Graph, node: &Node) -> bool {
@@ -40,6 +43,7 @@ struct HeadsSlot {
     offset: usize,
     /// Between examples, heads and rows. Each row is contiguous.
     strides: [usize; 3],
+    row_len: usize,
 }
 
 impl HeadsSlot {
@@ -58,11 +62,33 @@ impl HeadsSlot {
             view = binder.copied(&distinct, &row_major(4)).broadcast(&view.shape);
         }
         let stride = |axis| if view.repeats_along(axis) { 0 } else { view.strides[axis] as usize };
-        Self { buffer: view.whole_buffer(), offset: view.offset, strides: [0, 1, 2].map(stride) }
+        Self {
+            buffer: view.whole_buffer(),
+            offset: view.offset,
+            strides: [0, 1, 2].map(stride),
+            row_len: view.width(),
+        }
     }
 
-    fn borrow_from<'f>(self, frame: &'f Frame<'_>) -> Heads<'f> {
+    fn borrow_from<'f, T: Pod>(self, frame: &'f Frame<'_>) -> Heads<'f, T> {
         Heads { data: &frame.read(self.buffer)[self.offset..], strides: self.strides }
+    }
+}
+
+/// The kernels' form of a mask. Without a `frame` it has only its strides.
+fn borrow_mask<'f>(slots: MaskOperands<HeadsSlot>, frame: Option<&'f Frame<'_>>) -> Mask<'f> {
+    fn borrow<'f, T: Pod>(slot: HeadsSlot, frame: Option<&'f Frame<'_>>) -> Heads<'f, T> {
+        match frame {
+            Some(frame) => slot.borrow_from(frame),
+            None => Heads { data: &[], strides: slot.strides },
+        }
+    }
+    Mask {
+        bias: borrow(slots.bias, frame),
+        keep: slots.keep.map(|slot| borrow(slot, frame)),
+        boundaries: slots
+            .boundaries
+            .map(|slot| Boundaries { keys: borrow(slot, frame), count: slot.row_len }),
     }
 }
 
@@ -72,16 +98,17 @@ struct OperandSlots {
     q: HeadsSlot,
     k: HeadsSlot,
     v: HeadsSlot,
-    mask: HeadsSlot,
+    mask: MaskOperands<HeadsSlot>,
 }
 
 impl OperandSlots {
-    fn new(binder: &mut Binder<'_>) -> Self {
+    fn new(binder: &mut Binder<'_>, op: AttentionOp) -> Self {
+        let positions: Vec<_> = (0..binder.node.inputs.len()).collect();
         Self {
             q: HeadsSlot::new(binder, Q),
             k: HeadsSlot::new(binder, K),
             v: HeadsSlot::new(binder, V),
-            mask: HeadsSlot::new(binder, MASK),
+            mask: op.mask(&positions).map(|position| HeadsSlot::new(binder, position)),
         }
     }
 
@@ -90,7 +117,7 @@ impl OperandSlots {
             q: self.q.borrow_from(frame),
             k: self.k.borrow_from(frame),
             v: self.v.borrow_from(frame),
-            mask: self.mask.borrow_from(frame),
+            mask: borrow_mask(self.mask, Some(frame)),
         }
     }
 }
@@ -114,9 +141,9 @@ fn plan(binder: &Binder<'_>, op: AttentionOp) -> Attention {
 /// Returns the result, and the statistics from which the backward pass computes the weights again.
 pub(super) fn forward(binder: &mut Binder<'_>, op: AttentionOp) -> Vec<View> {
     let plan = plan(binder, op);
-    let operands = OperandSlots::new(binder);
+    let operands = OperandSlots::new(binder, op);
     let outputs = [binder.output_in(0, &TOKEN_MAJOR), binder.output(1)];
-    let temporary = binder.temporary(plan.temporary_len(operands.mask.strides));
+    let temporary = binder.temporary(plan.temporary_len(borrow_mask(operands.mask, None)));
 
     let results = outputs.each_ref().map(View::slot);
     binder.emit_with_flops("Attention", plan.flops(), move |frame, workers| {
@@ -129,12 +156,12 @@ pub(super) fn forward(binder: &mut Binder<'_>, op: AttentionOp) -> Vec<View> {
 /// Returns the gradients of q, k and v.
 pub(super) fn backward(binder: &mut Binder<'_>, op: AttentionOp) -> Vec<View> {
     let plan = plan(binder, op);
-    let operands = OperandSlots::new(binder);
+    let operands = OperandSlots::new(binder, op);
     let y = HeadsSlot::new(binder, Y);
     let dy = HeadsSlot::new(binder, DY);
     let statistics = binder.row_major_input(STATISTICS);
     let outputs = [Q, K, V].map(|position| binder.output_in(position, &TOKEN_MAJOR));
-    let temporary = binder.temporary(plan.gradient_temporary_len(operands.mask.strides));
+    let temporary = binder.temporary(plan.gradient_temporary_len(borrow_mask(operands.mask, None)));
 
     let results = outputs.each_ref().map(View::slot);
     let flops = plan.flops().saturating_mul(2);

@@ -20,13 +20,13 @@ const MAX_HEAD_WIDTH: usize = 256;
 /// The layout of results. It keeps a token's heads together, as the matmuls around attention need.
 const TOKEN_MAJOR: [usize; 4] = [0, 2, 1, 3];
 
-// The positions of the operands: `q, k, v, mask`, and for the gradient then `y, statistics, dy`.
+// The positions of the operands, before those of the mask. The last three are the gradient's alone.
 const Q: usize = 0;
+const K: usize = 1;
 const V: usize = 2;
-const Y: usize = 4;
-const DY: usize = 6;
-/// All functions take the operands up to the statistics as one struct.
-const COMMON_OPERANDS: usize = 6;
+const Y: usize = 3;
+const STATISTICS: usize = 4;
+const DY: usize = 5;
 
 /// A function of the library.
 struct Kernel {
@@ -51,58 +51,71 @@ pub(super) fn heads_fit(graph: &Graph, node: &Node) -> bool {
 /// Returns the result, and the statistics that the backward pass needs.
 pub(super) fn forward(binder: &mut Binder<'_>, attention: Attention) -> Vec<View> {
     let outputs = vec![binder.output_in(0, &TOKEN_MAJOR), binder.output(1)];
-    launch(binder, &FORWARD, attention, &binder.inputs(), &outputs);
+    launch(binder, &FORWARD, attention, &[], &outputs);
     outputs
 }
 
 /// Returns the gradients of q, k and v.
 pub(super) fn backward(binder: &mut Binder<'_>, attention: Attention) -> Result<Vec<View>> {
-    let mut operands = binder.inputs();
+    let [q, y, statistics, dy] = [Q, Y, STATISTICS, DY].map(|position| binder.input(position));
 
     // Both kernels need each query's sum of y * dy.
-    let deltas_shape = [&operands[Q].shape[..3], &[1]].concat();
+    let deltas_shape = [&q.shape[..3], &[1]].concat();
     let deltas = binder.allocate(DType::F32, &deltas_shape, &row_major(4));
-    let factors = [operands[Y].clone(), operands[DY].clone()];
+    let factors = [y.clone(), dy.clone()];
     let targets = std::slice::from_ref(&deltas);
     fusion::emit_formula(binder, "AttentionGrad", &factors, targets, &|_, factors| {
         Ok(vec![(factors[0] * factors[1]).sum(&[3])])
     })?;
-    operands.push(deltas);
+    let saved = [y, statistics, dy, deltas];
 
     let dq = binder.output_in(0, &TOKEN_MAJOR);
     let dk = binder.output_in(1, &TOKEN_MAJOR);
     let dv = binder.output_in(2, &TOKEN_MAJOR);
-    launch(binder, &QUERY_GRAD, attention, &operands, std::slice::from_ref(&dq));
-    launch(binder, &KEY_GRAD, attention, &operands, &[dk.clone(), dv.clone()]);
+    launch(binder, &QUERY_GRAD, attention, &saved, std::slice::from_ref(&dq));
+    launch(binder, &KEY_GRAD, attention, &saved, &[dk.clone(), dv.clone()]);
     Ok(vec![dq, dk, dv])
 }
 
-/// Adds a call of `kernel` on `inputs` and then `outputs`, with a block for each tile of rows of the
-/// first output.
+/// Adds a call of `kernel`, with a block for each tile of rows of the first output. It takes q, k, v
+/// and the mask, then `saved` and then `outputs`. The first two of those are y and the statistics.
 fn launch(
     binder: &mut Binder<'_>,
     kernel: &Kernel,
     attention: Attention,
-    inputs: &[View],
+    saved: &[View],
     outputs: &[View],
 ) {
     let mut code = Code::with_library(LIBRARY);
     let tiled = &outputs[0].shape;
     code.set_grid(tiled[0] * tiled[1] * tiled[2].div_ceil(TILE), 1);
 
-    let mut tensors = Vec::new();
-    for input in inputs {
-        let data = code.pointer(input);
-        tensors.push(heads_initializer(&mut code, &data, input));
+    let inputs = binder.inputs();
+    let mask = attention.mask(&inputs);
+    let mut shared_fields = Vec::new();
+    for view in [&inputs[Q], &inputs[K], &inputs[V], &mask.bias] {
+        shared_fields.push(input_initializer(&mut code, view));
+    }
+    for optional in [mask.keep, mask.boundaries] {
+        shared_fields.push(match optional {
+            Some(view) => input_initializer(&mut code, &view),
+            None => "{}".into(),
+        });
+    }
+
+    let mut arguments = Vec::new();
+    for view in saved {
+        arguments.push(input_initializer(&mut code, view));
     }
     for output in outputs {
         let data = code.pointer_mut(output);
-        tensors.push(heads_initializer(&mut code, &data, output));
+        arguments.push(heads_initializer(&mut code, &data, output));
     }
-    let (common, others) = tensors.split_at(COMMON_OPERANDS);
-    let scale = code.pass_float(attention.scale.0);
-    let mut arguments = vec![format!("{{{}, {scale}, {}}}", common.join(", "), attention.guarded)];
-    arguments.extend_from_slice(others);
+    // All functions take these as one struct, the library's `Operands`.
+    shared_fields.extend(arguments.drain(..2));
+    shared_fields.push(code.pass_float(attention.scale.0));
+    shared_fields.push(attention.guarded.to_string());
+    arguments.insert(0, format!("{{{}}}", shared_fields.join(", ")));
 
     let q_shape = &inputs[Q].shape;
     let v_shape = &inputs[V].shape;
@@ -114,6 +127,12 @@ fn launch(
     let flops = count_flops(kernel.matmuls * (q_shape[3] + v_shape[3]) as u64, &score_count);
     let info = KernelInfo { flops, ..KernelInfo::new(binder.node.op.name(), binder.node) };
     binder.push(info, Work::Launch(code.finish()));
+}
+
+/// Like [`heads_initializer`], for a tensor that the kernel only reads.
+fn input_initializer(code: &mut Code, view: &View) -> String {
+    let data = code.pointer(view);
+    heads_initializer(code, &data, view)
 }
 
 /// The braces that initialise the library's `Heads` with `view`, whose pointer is `data`.

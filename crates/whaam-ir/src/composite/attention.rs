@@ -6,12 +6,11 @@
 use serde::{Deserialize, Serialize};
 
 use super::decompose::{nan_to_zero, row_sum, softmax};
+use super::mask::{KEY_AXIS, MAX_BOUNDARIES, Mask, QUERY_AXIS};
 use super::signature::Signature;
-use crate::{Dim, Real, Reduction, Result, TensorType, Val, ensure, error};
+use crate::{Composite, DType, Dim, Real, Reduction, Result, TensorType, Val, ensure, error};
 
 const HEAD_AXIS: usize = 1;
-/// The axis of the scores that runs over the keys.
-const KEY_AXIS: usize = 3;
 
 /// `softmax(q * k' * scale + mask) * v` over `[batch, heads, positions, width]`. The keys and values
 /// may have fewer heads, each of which then serves a run of the queries' heads.
@@ -21,15 +20,44 @@ pub struct Attention {
     pub scale: Real,
     /// Whether a query whose weights would be NaN, because all its keys are masked, gets zeros.
     pub guarded: bool,
+    /// Whether the mask has the operand [`Mask::keep`].
+    pub fills: bool,
+    /// Whether the mask has the operand [`Mask::boundaries`].
+    pub zoned: bool,
 }
 
 impl Attention {
     /// A key whose mask is this far below its row's largest gets a weight of exactly zero.
     pub const RULED_OUT: f64 = 1e30;
 
+    /// An attention whose mask is dense, and only added.
+    pub fn new(scale: f64, guarded: bool) -> Self {
+        Self { scale: scale.into(), guarded, fills: false, zoned: false }
+    }
+
+    /// This attention for a mask of the form of `mask`.
+    pub fn taking<T>(self, mask: &Mask<T>) -> Self {
+        Self { fills: mask.keep.is_some(), zoned: mask.boundaries.is_some(), ..self }
+    }
+
+    /// The mask among the `operands` of a node of this attention or of its gradient.
+    pub fn mask<T: Clone>(self, operands: &[T]) -> Mask<T> {
+        let mut last_first = operands.iter().rev().cloned();
+        let boundaries = if self.zoned { last_first.next() } else { None };
+        let keep = if self.fills { last_first.next() } else { None };
+        let bias = last_first.next().expect("the type rule asks for a bias");
+        Mask { bias, keep, boundaries }
+    }
+
+    /// Adds a node of this attention with `mask`, and returns its result.
+    pub fn apply<'b>(self, [q, k, v]: [Val<'b>; 3], mask: Mask<Val<'b>>) -> Val<'b> {
+        let operands = [vec![q, k, v], mask.operands()].concat();
+        q.builder.op(Composite::Attention(self.taking(&mask)), &operands)
+    }
+
     /// The output, and the statistics from which a gradient kernel can compute the weights again.
-    pub(super) fn forward(self, [q, k, v, mask]: [Val<'_>; 4]) -> Vec<Val<'_>> {
-        let scores = self.scores(q, k, mask);
+    pub(super) fn forward<'b>(self, [q, k, v]: [Val<'b>; 3], mask: Mask<Val<'b>>) -> Vec<Val<'b>> {
+        let scores = self.scores(q, k, mask.dense());
         let weights = self.weights(scores);
         let largest = scores.reduce(Reduction::Max, &[KEY_AXIS]);
         let inverse_sum = 1.0 / row_sum((scores - largest).exp());
@@ -39,30 +67,44 @@ impl Attention {
         vec![y, statistics]
     }
 
-    /// The gradients of `[q, k, v, mask]`, in core ops.
-    pub fn gradients<'b>(self, [q, k, v, mask]: [Val<'b>; 4], dy: Val<'b>) -> [Val<'b>; 4] {
+    /// The gradients of `q`, `k`, `v` and the mask's bias, in core ops.
+    pub fn gradients<'b>(
+        self,
+        [q, k, v]: [Val<'b>; 3],
+        mask: Mask<Val<'b>>,
+        dy: Val<'b>,
+    ) -> [Val<'b>; 4] {
         let query_heads = q.dim(HEAD_AXIS);
         let key_heads = k.dim(HEAD_AXIS);
-        let weights = self.weights(self.scores(q, k, mask));
+        let dense_mask = mask.dense();
+        let weights = self.weights(self.scores(q, k, dense_mask));
 
         let dweights = dy.matmul(repeat_heads(v, query_heads).transpose());
         let dscores = weights * (dweights - row_sum(weights * dweights));
-        let ddots = dscores * self.scale.0;
+        let ddots = where_kept(dscores * self.scale.0, dense_mask);
 
         let dq = ddots.matmul(repeat_heads(k, query_heads));
         let dk = sum_repeated_heads(ddots.transpose().matmul(q), key_heads);
         let dv = sum_repeated_heads(weights.transpose().matmul(dy), key_heads);
-        [dq, dk, dv, dscores]
+        [dq, dk, dv, mask.bias_gradient(dscores)]
     }
 
-    fn scores<'b>(self, q: Val<'b>, k: Val<'b>, mask: Val<'b>) -> Val<'b> {
+    fn scores<'b>(self, q: Val<'b>, k: Val<'b>, dense_mask: Mask<Val<'b>>) -> Val<'b> {
         let dots = q.matmul(repeat_heads(k, q.dim(HEAD_AXIS)).transpose());
-        dots * self.scale.0 + mask
+        where_kept(dots * self.scale.0, dense_mask) + dense_mask.bias
     }
 
     fn weights(self, scores: Val<'_>) -> Val<'_> {
         let weights = softmax(scores);
         if self.guarded { nan_to_zero(weights) } else { weights }
+    }
+}
+
+/// `x` with zeros where the mask keeps no dot product.
+fn where_kept<'b>(x: Val<'b>, dense_mask: Mask<Val<'b>>) -> Val<'b> {
+    match dense_mask.keep {
+        Some(keep) => keep.equal(0.0).select(x.zeros_like(), x),
+        None => x,
     }
 }
 
@@ -92,13 +134,14 @@ pub(super) struct Types {
     q: TensorType,
     k: TensorType,
     v: TensorType,
-    mask: TensorType,
+    mask: Mask<TensorType>,
     y: TensorType,
     statistics: TensorType,
 }
 
 impl Types {
-    pub fn new(q: &TensorType, v: &TensorType) -> Result<Self> {
+    /// `last` is the last operand, which gives the number of boundaries if there are any.
+    pub fn new(form: Attention, q: &TensorType, v: &TensorType, last: &TensorType) -> Result<Self> {
         let wrong_rank =
             || error!(Model, "expected queries and values of rank 4, found {q} and {v}");
         let [batch, heads, queries, width] = q.shape[..] else { return Err(wrong_rank()) };
@@ -112,11 +155,24 @@ impl Types {
 
         let per_query = |width| q.with_shape([batch, heads, queries, width]);
         let per_key = |width| q.with_shape([batch, key_heads, keys, width]);
+
+        let mut mask = Mask::added(per_query(keys));
+        if form.zoned {
+            let count = last.shape.last().and_then(|count| count.size()).unwrap_or(0);
+            let is_valid = (1..=MAX_BOUNDARIES).contains(&count);
+            ensure!(is_valid, Model, "expected 1 to {MAX_BOUNDARIES} boundaries, found {last}");
+            mask.bias.shape[QUERY_AXIS] = Dim::from(1_usize << count);
+            mask.boundaries = Some(TensorType::new(DType::I64, per_query(count.into()).shape));
+        }
+        if form.fills {
+            mask.keep = Some(mask.bias.clone());
+        }
+
         Ok(Self {
             q: per_query(width),
             k: per_key(width),
             v: per_key(value_width),
-            mask: per_query(keys),
+            mask,
             y: per_query(value_width),
             statistics: per_query(2.into()),
         })
@@ -124,11 +180,12 @@ impl Types {
 
     pub fn forward(&self) -> Signature {
         let Self { q, k, v, mask, y, statistics } = self;
-        Signature::new(&[q, k, v, mask], &[y, statistics])
+        Signature::new(&[q, k, v], &[y, statistics]).with_more_inputs(mask.clone().operands())
     }
 
     pub fn backward(&self) -> Signature {
         let Self { q, k, v, mask, y, statistics } = self;
-        Signature::new(&[q, k, v, mask, y, statistics, y], &[q, k, v])
+        Signature::new(&[q, k, v, y, statistics, y], &[q, k, v])
+            .with_more_inputs(mask.clone().operands())
     }
 }

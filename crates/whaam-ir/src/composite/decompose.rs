@@ -42,10 +42,12 @@ impl Composite {
             (Self::GruGrad, &[dhs, terms, hs, h0, recurrence]) => {
                 recurrent::gru_grad(dhs, terms, hs, h0, recurrence)?
             }
-            (Self::Attention(attention), &[q, k, v, mask]) => attention.forward([q, k, v, mask]),
+            (Self::Attention(attention), &[q, k, v, ..]) => {
+                attention.forward([q, k, v], attention.mask(inputs))
+            }
             // The saved output and statistics are only there to spare a kernel some work.
-            (Self::AttentionGrad(attention), &[q, k, v, mask, _, _, dy]) => {
-                let [dq, dk, dv, _] = attention.gradients([q, k, v, mask], dy);
+            (Self::AttentionGrad(attention), &[q, k, v, _, _, dy, ..]) => {
+                let [dq, dk, dv, _] = attention.gradients([q, k, v], attention.mask(inputs), dy);
                 vec![dq, dk, dv]
             }
             (Self::QuantizedMatMul(format), &[x, codes, scales, zero_points]) => {

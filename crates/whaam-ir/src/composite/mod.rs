@@ -10,6 +10,7 @@ mod activation;
 mod attention;
 pub mod cell;
 mod decompose;
+pub mod mask;
 mod quantized;
 mod recurrent;
 mod signature;
@@ -48,9 +49,10 @@ pub enum Composite {
     LayerNorm { epsilon: Real, centred: bool },
     /// `(x, scale, mean, 1 / deviation, dy) -> (dx, dscale, dbias)`.
     LayerNormGrad { centred: bool },
-    /// `(q, k, v, mask) -> (y, each query's largest score and 1 / the sum of its weights)`.
+    /// `(q, k, v, mask...) -> (y, each query's largest score and 1 / the sum of its weights)`. The
+    /// operands of the mask are those of [`mask::Mask`].
     Attention(Attention),
-    /// `(q, k, v, mask, y, statistics, dy) -> (dq, dk, dv)`.
+    /// `(q, k, v, y, statistics, dy, mask...) -> (dq, dk, dv)`.
     AttentionGrad(Attention),
     /// `(x, w, live) -> x * w`, with one truth value for each row. Nothing depends on the rows that
     /// are not live, so a kernel may give them any finite values.

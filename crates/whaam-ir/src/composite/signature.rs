@@ -22,6 +22,11 @@ impl Signature {
         let to_owned = |types: &[&TensorType]| types.iter().copied().cloned().collect();
         Self { inputs: to_owned(inputs), outputs: to_owned(outputs) }
     }
+
+    pub fn with_more_inputs(mut self, inputs: Vec<TensorType>) -> Self {
+        self.inputs.extend(inputs);
+        self
+    }
 }
 
 impl Composite {
@@ -102,8 +107,14 @@ impl Composite {
                 let RecurrentTypes { states, state, recurrence } = &RecurrentTypes::gru(x)?;
                 Signature::new(&[states, x, states, state, recurrence], &[x, state])
             }
-            Self::Attention(_) => attention::Types::new(x, input(inputs, 2)?)?.forward(),
-            Self::AttentionGrad(_) => attention::Types::new(x, input(inputs, 2)?)?.backward(),
+            &Self::Attention(form) => {
+                attention::Types::new(form, x, input(inputs, 2)?, inputs[inputs.len() - 1])?
+                    .forward()
+            }
+            &Self::AttentionGrad(form) => {
+                attention::Types::new(form, x, input(inputs, 2)?, inputs[inputs.len() - 1])?
+                    .backward()
+            }
             Self::QuantizedMatMul(format) => format.signature(x, input(inputs, 1)?)?,
             Self::LiveMatMul => {
                 let w = match inputs.get(1) {

@@ -18,8 +18,8 @@ use fearless_simd::prelude::*;
 
 use super::live_keys::LiveKeys;
 use super::{
-    Attention, Head, Heads, HeadsMut, KEY_BLOCK, Operands, QUERY_BLOCK, SCORE_STRIDE, SCORES_LEN,
-    Statistics, TASK_QUERIES, multiply_into_scores,
+    Attention, Head, Heads, HeadsMut, KEY_BLOCK, Mask, Operands, QUERY_BLOCK, SCORE_STRIDE,
+    SCORES_LEN, Statistics, TASK_QUERIES, multiply_into_scores,
 };
 use crate::gemm::matrix::{Matrix, MatrixMut};
 use crate::gemm::microkernel::{MatrixAddend, multiply_cached};
@@ -62,11 +62,11 @@ impl Attention {
     }
 
     /// The number of floats of temporary memory that [`backward`](Self::backward) needs.
-    pub fn gradient_temporary_len(&self, mask_strides: [usize; 3]) -> usize {
+    pub fn gradient_temporary_len(&self, mask: Mask<'_>) -> usize {
         let parts = self.gradient_parts();
         let part_len =
             self.batch * self.keys * self.key_heads * (self.key_width + self.value_width);
-        self.temporary_len(mask_strides) + if parts > 1 { parts * part_len } else { 0 }
+        self.temporary_len(mask) + if parts > 1 { parts * part_len } else { 0 }
     }
 
     /// Computes the gradients of the queries, the keys and the values.
@@ -78,7 +78,7 @@ impl Attention {
         gradients: Gradients<'_>,
     ) {
         let mask = inputs.operands.mask;
-        let (temporary, partials) = temporary.split_at_mut(self.temporary_len(mask.strides));
+        let (temporary, partials) = temporary.split_at_mut(self.temporary_len(mask));
         let live_keys = LiveKeys::find(workers, self, mask, temporary);
         let parts = self.gradient_parts();
         if parts == 1 {
@@ -286,16 +286,21 @@ impl Task<'_> {
         let Attention { value_width, scale, .. } = *self.sizes;
         let y = self.inputs.y.block(head, queries.clone(), 0..value_width);
         let dy = self.inputs.dy.block(head, queries.clone(), 0..value_width);
-        let mask = self.inputs.operands.mask.block(head, queries.clone(), keys);
+        let mask = &self.inputs.operands.mask;
         let flat_head = head.example * self.sizes.query_heads + head.index;
         let statistics: &[Statistics] = bytemuck::cast_slice(self.inputs.statistics);
-        let statistics = &statistics[flat_head * self.sizes.queries..][queries];
+        let statistics = &statistics[flat_head * self.sizes.queries..][queries.clone()];
 
+        let mut bias_buffer = [0.0; KEY_BLOCK];
         vectorized!(self.isa, |simd| for (row, &statistics) in statistics.iter().enumerate() {
             let p = &mut scratch.p[row * SCORE_STRIDE..][..SCORE_STRIDE];
             let ds = &mut scratch.ds[row * SCORE_STRIDE..][..SCORE_STRIDE];
             let mean_dp = dot(simd, y.row(row), dy.row(row));
-            softmax_grad_row(simd, scale, statistics, mean_dp, mask.row(row), p, ds);
+            let mask_row = mask.row(head, queries.start + row, keys.clone());
+            let bias = mask_row.bias(&mut bias_buffer);
+            mask_row.clear_unkept(p);
+            softmax_grad_row(simd, scale, statistics, mean_dp, bias, p, ds);
+            mask_row.clear_unkept(ds);
         });
     }
 }

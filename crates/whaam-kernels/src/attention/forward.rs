@@ -183,15 +183,19 @@ impl Task<'_> {
         let k_transposed = block.k_transposed.block(0..key_width, keys_in_block.clone());
         multiply_into_scores(isa, q, k_transposed, scores);
 
-        let mask = self.operands.mask.block(self.head, queries, keys);
+        let mask = &self.operands.mask;
+        let head = self.head;
         let mut y = self.y.row_block(rows.clone());
         let softmaxes = &mut self.softmaxes[rows];
+        let mut bias_buffer = [0.0; KEY_BLOCK];
         vectorized!(isa, |simd| for (row, softmax) in softmaxes.iter_mut().enumerate() {
             let scores = &mut scores[row * SCORE_STRIDE..][..SCORE_STRIDE];
-            softmax.add_block(simd, scale, mask.row(row), scores, y.row(row));
+            let mask_row = mask.row(head, queries.start + row, keys.clone());
+            mask_row.clear_unkept(scores);
+            softmax.add_block(simd, scale, mask_row.bias(&mut bias_buffer), scores, y.row(row));
         });
 
-        let weights = Matrix::with_row_stride(scores, mask.rows, mask.columns, SCORE_STRIDE);
+        let weights = Matrix::with_row_stride(scores, queries.len(), keys.len(), SCORE_STRIDE);
         let v = block.v.block(keys_in_block, 0..value_width);
         multiply_cached(isa, weights, v, MatrixAddend::Output, y);
     }

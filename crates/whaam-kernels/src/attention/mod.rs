@@ -11,10 +11,12 @@
 mod backward;
 mod forward;
 mod live_keys;
+mod mask;
 
 use std::ops::Range;
 
 pub use backward::{GradientInputs, Gradients};
+pub use mask::{Boundaries, Mask};
 
 use crate::gemm::matrix::{Matrix, MatrixMut};
 use crate::gemm::microkernel::{MatrixAddend, multiply_cached};
@@ -60,28 +62,30 @@ impl Head {
 
 /// A tensor `[batch, heads, positions, width]` whose last axis is contiguous.
 #[derive(Clone, Copy)]
-pub struct Heads<'a> {
+pub struct Heads<'a, T = f32> {
     /// The elements, from the first on.
-    pub data: &'a [f32],
+    pub data: &'a [T],
     /// The strides of the other three axes. Zero repeats the tensor along an axis.
     pub strides: [usize; 3],
+}
+
+impl<'a, T> Heads<'a, T> {
+    /// The elements from the start of one row on.
+    #[inline]
+    fn starting_at(self, head: Head, position: usize) -> &'a [T] {
+        let [example_stride, head_stride, position_stride] = self.strides;
+        let start =
+            head.example * example_stride + head.index * head_stride + position * position_stride;
+        &self.data[start..]
+    }
 }
 
 impl<'a> Heads<'a> {
     /// These positions and columns of one head.
     #[inline]
     fn block(self, head: Head, positions: Range<usize>, columns: Range<usize>) -> Matrix<'a> {
-        let [example_stride, head_stride, position_stride] = self.strides;
-        let start = head.example * example_stride
-            + head.index * head_stride
-            + positions.start * position_stride
-            + columns.start;
-        Matrix::with_row_stride(
-            &self.data[start..],
-            positions.len(),
-            columns.len(),
-            position_stride,
-        )
+        let data = &self.starting_at(head, positions.start)[columns.start..];
+        Matrix::with_row_stride(data, positions.len(), columns.len(), self.strides[2])
     }
 }
 
@@ -130,8 +134,8 @@ pub struct Operands<'a> {
     pub k: Heads<'a>,
     /// The values.
     pub v: Heads<'a>,
-    /// What is added to the scores, with one row for each query and one column for each key.
-    pub mask: Heads<'a>,
+    /// What changes the scores.
+    pub mask: Mask<'a>,
 }
 
 /// The sizes of an attention. Results are laid out `[batch, positions, heads, width]`, and the
@@ -165,9 +169,10 @@ impl Attention {
         multiply_add_flops(&[self.batch, self.query_heads, self.queries, self.keys, widths])
     }
 
-    /// The number of floats of temporary memory that [`forward`](Self::forward) needs.
-    pub fn temporary_len(&self, mask_strides: [usize; 3]) -> usize {
-        live_keys::temporary_len(self, mask_strides)
+    /// The number of floats of temporary memory that [`forward`](Self::forward) needs. It depends
+    /// only on the strides of `mask`, whose data may be empty.
+    pub fn temporary_len(&self, mask: Mask<'_>) -> usize {
+        live_keys::temporary_len(self, mask)
     }
 
     /// The heads of the queries that share one head of keys.

@@ -5,6 +5,7 @@
 //! becomes a bias that is added to the scores. Where it can, attention ends as one composite, whose
 //! kernel never stores the scores.
 
+use whaam_ir::mask::Mask;
 use whaam_ir::{Attention, Composite, DType, Dim, Result, Unary, Val};
 
 use crate::import::node::{Node, required};
@@ -122,8 +123,7 @@ impl<'b> Scoring<'b> {
                 let total_bias = self.biases.iter().copied().reduce(|sum, bias| sum + bias);
                 let mask = total_bias.unwrap_or_else(|| q.builder.scalar(q.dtype(), 0.0));
                 let mask = mask.broadcast(&q.shape_with(3, v.dim(2)));
-                let attention = Attention { scale: scale.into(), guarded: true };
-                q.builder.op(Composite::Attention(attention), &[q, k, v, mask])
+                Attention::new(scale, true).apply([q, k, v], Mask::added(mask))
             }
             _ => weighted_values(self.scores(q, k).biased.apply(Composite::GuardedSoftmax), v),
         }

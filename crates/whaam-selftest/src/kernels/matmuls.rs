@@ -4,6 +4,7 @@
 //! sizes are on purpose: they leave a remainder after the last whole vector or tile.
 
 use fastrand::Rng;
+use whaam_ir::mask::Mask;
 use whaam_ir::{Attention, Composite, DType, Dim, Span, Val};
 
 use crate::{Cases, dims, random, randoms};
@@ -62,7 +63,7 @@ fn batched_matmuls_of_views(cases: &mut Cases) {
 }
 
 #[derive(Clone, Copy, PartialEq)]
-enum Mask {
+enum MaskKind {
     Zeros,
     /// Random biases, and no key from the future.
     CausalWithBias,
@@ -72,19 +73,30 @@ enum Mask {
     Window,
     /// Leaves the last queries only infinite scores, so that their weights are NaN unless guarded.
     EmptyRows,
+    /// Random biases, which in a random half of the places replace the scores.
+    Filled,
+    /// A window in zoned form, which starts at another key in each example.
+    Zoned,
 }
 
-impl Mask {
-    const ALL: [Self; 5] =
-        [Self::Zeros, Self::CausalWithBias, Self::Padding, Self::Window, Self::EmptyRows];
+impl MaskKind {
+    const ALL: [Self; 7] = [
+        Self::Zeros,
+        Self::CausalWithBias,
+        Self::Padding,
+        Self::Window,
+        Self::EmptyRows,
+        Self::Filled,
+        Self::Zoned,
+    ];
 
-    /// What is added to scores of this `shape`, which is `[batch, heads, queries, keys]`.
-    fn build<'b>(self, shape: &[Dim], bias: Val<'b>) -> Val<'b> {
+    /// The mask for scores of this `shape`, which is `[batch, heads, queries, keys]`.
+    fn build<'b>(self, shape: &[Dim], bias: Val<'b>) -> Mask<Val<'b>> {
         let builder = bias.builder;
         let [example, query, key] = [0, 2, 3].map(|axis| builder.positions(shape, axis));
         let zero = || builder.scalar(DType::F32, 0.0);
         let lowest = f64::from(f32::MIN);
-        match self {
+        let added = match self {
             Self::Zeros => zero(),
             Self::CausalWithBias => bias + (!query.less(key)).select(zero(), f64::NEG_INFINITY),
             Self::Padding => key.less(example * 3.0 + 9.0).select(zero(), lowest),
@@ -93,7 +105,23 @@ impl Mask {
                 is_in_band.select(zero(), lowest)
             }
             Self::EmptyRows => key.greater(query + 3.0).select(zero(), f64::NEG_INFINITY),
-        }
+            Self::Filled => {
+                let keep = bias.greater(0.0).cast(DType::F32).broadcast(shape);
+                return Mask { bias: bias.broadcast(shape), keep: Some(keep), boundaries: None };
+            }
+            Self::Zoned => {
+                let first_key = query + example * 5.0 - 30.0;
+                let boundaries = builder.concat(&[first_key, first_key + 37.0], 3);
+                let zones_shape = [shape[0], shape[1], 4.into(), shape[3]];
+                let is_in_window = builder.positions(&zones_shape, 2).equal(1.0);
+                return Mask {
+                    bias: is_in_window.select(bias.narrow(1, 0, 1), lowest).broadcast(&zones_shape),
+                    keep: Some(is_in_window.cast(DType::F32).broadcast(&zones_shape)),
+                    boundaries: Some(boundaries.broadcast(&[&shape[..3], &[2.into()]].concat())),
+                };
+            }
+        };
+        Mask::added(added.broadcast(shape))
     }
 }
 
@@ -116,16 +144,15 @@ pub(super) fn attention_under_every_kind_of_mask(cases: &mut Cases) {
         let scores_shape = dims(&[batch, heads, queries, keys]);
         let scale = 0.5 / (width as f64).sqrt();
 
-        for kind in Mask::ALL {
-            let attention = Attention { scale: scale.into(), guarded: kind == Mask::EmptyRows };
+        for kind in MaskKind::ALL {
             cases.add(&inputs, |builder, [q, k, v, dy, bias]| {
                 let mask = kind.build(&scores_shape, bias);
                 let q = q.permute(&[0, 2, 1, 3]);
                 let k = k.transpose();
-                let mask = mask.broadcast(&scores_shape);
-                let [y, statistics] =
-                    builder.ops(Composite::Attention(attention), &[q, k, v, mask]);
-                let saved = [q, k, v, mask, y, statistics, dy];
+                let attention = Attention::new(scale, kind == MaskKind::EmptyRows).taking(&mask);
+                let operands = [vec![q, k, v], mask.operands()].concat();
+                let [y, statistics] = builder.ops(Composite::Attention(attention), &operands);
+                let saved = [vec![q, k, v, y, statistics, dy], mask.operands()].concat();
                 let [dq, dk, dv] = builder.ops(Composite::AttentionGrad(attention), &saved);
                 vec![y, dq, dk, dv]
             });

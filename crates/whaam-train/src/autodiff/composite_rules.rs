@@ -35,12 +35,13 @@ pub(super) fn gradients<'b>(
             let [dx, dscale, dbias] = b.ops(Composite::LayerNormGrad { centred }, &operands);
             leading([dx, dscale, dbias])
         }
-        (Composite::Attention(form), &[query, key, value, mask], &[y, statistics]) => {
-            let operands = [query, key, value, mask, y, statistics, g];
+        (Composite::Attention(form), &[query, key, value, ..], &[y, statistics]) => {
+            let mask = form.mask(inputs);
+            let operands = [vec![query, key, value, y, statistics, g], mask.operands()].concat();
             let [dquery, dkey, dvalue] = b.ops(Composite::AttentionGrad(form), &operands);
-            // The kernel gives no gradient for the mask. This one is dead code unless the mask is learned.
-            let dmask = form.gradients([query, key, value, mask], g)[3];
-            leading([dquery, dkey, dvalue, dmask])
+            // The kernel gives no gradient for the bias. This one is dead code unless the bias is learned.
+            let dbias = form.gradients([query, key, value], mask, g)[3];
+            leading([dquery, dkey, dvalue, dbias])
         }
         (Composite::LiveMatMul, &[x, weight, _], [_]) => leading(matmul(None, x, weight, g)),
         (Composite::Gru, &[_, recurrence, initial_hidden], &[hidden, terms]) => {

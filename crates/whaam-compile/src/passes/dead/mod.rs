@@ -7,6 +7,7 @@
 mod rows;
 mod tokens;
 
+use whaam_ir::mask::Mask;
 use whaam_ir::{Composite, Dim, Graph, Node, Op, element_count};
 
 pub(super) use self::rows::dead_rows;
@@ -47,7 +48,16 @@ fn input_axes(graph: &Graph, node: &Node, axis: usize) -> Option<Vec<Option<usiz
         // Attention takes queries, keys, values and a mask, and gives `[batch, heads, queries, _]`.
         // Examples are independent, and each query needs all keys and values.
         Op::Composite(Composite::Attention(_)) if axis == 0 => same_in_all(),
-        Op::Composite(Composite::Attention(_)) if axis == 2 => vec![same, None, None, same],
+        Op::Composite(Composite::Attention(form)) if axis == 2 => {
+            // The rows of a zoned mask stand for zones, and only its boundaries for queries.
+            let mask_rows = if form.zoned { None } else { same };
+            let mask = Mask {
+                bias: mask_rows,
+                keep: form.fills.then_some(mask_rows),
+                boundaries: form.zoned.then_some(same),
+            };
+            [vec![same, None, None], mask.operands()].concat()
+        }
         _ => return None,
     };
     Some(axes)

@@ -14,6 +14,7 @@
 
 use std::collections::HashMap;
 
+use whaam_ir::mask::{KEY_AXIS, Mask, QUERY_AXIS, row_for_each_query};
 use whaam_ir::{
     Attention, Binary, Builder, Composite, DType, Dim, Graph, Node, Op, Reduction, Result, Span,
     Tensor, Unary, Val, ValueId,
@@ -32,7 +33,7 @@ const SMALLEST_SAFE_EPSILON: f64 = 1e-20;
 #[derive(Clone, Copy, PartialEq)]
 enum Reason {
     /// They are keys that this attention mask does not rule out.
-    Attended { mask: ValueId },
+    Attended { bias: ValueId, boundaries: Option<ValueId> },
     /// They are not zero in this pooling mask of shape `[batch, tokens, 1]`.
     Counted { mask: ValueId },
     /// A slice takes them.
@@ -40,10 +41,12 @@ enum Reason {
 }
 
 impl Reason {
-    fn mask(&self) -> Option<ValueId> {
+    /// The masks that tell whether it holds.
+    fn masks(&self) -> Vec<ValueId> {
         match *self {
-            Self::Attended { mask } | Self::Counted { mask } => Some(mask),
-            Self::Taken { .. } => None,
+            Self::Attended { bias, boundaries } => Mask { bias, keep: None, boundaries }.operands(),
+            Self::Counted { mask } => vec![mask],
+            Self::Taken { .. } => Vec::new(),
         }
     }
 }
@@ -92,7 +95,7 @@ pub(crate) fn dead_tokens(graph: Graph) -> Result<Graph> {
     // A matmul may come before the mask that it now needs. So the masks, and all that they depend
     // on, are computed first and in full.
     let mut feeds_a_mask = ValueTable::new(&graph, false);
-    for mask in matmuls.values().flatten().filter_map(Reason::mask) {
+    for mask in matmuls.values().flatten().flat_map(Reason::masks) {
         feeds_a_mask[mask] = true;
     }
     for node in graph.nodes().iter().rev() {
@@ -137,7 +140,7 @@ fn find_skipping_matmuls(graph: &Graph) -> HashMap<ValueId, Vec<Reason>> {
         // Without a mask the live tokens are fixed, which is a case for `dead-rows`.
         if is_linear_layer(graph, node)
             && let Demand::Tokens { axis: 1, reasons } = &demands[node.outputs[0]]
-            && reasons.iter().any(|reason| reason.mask().is_some())
+            && reasons.iter().any(|reason| !reason.masks().is_empty())
         {
             matmuls.insert(node.outputs[0], reasons.clone());
         }
@@ -178,13 +181,14 @@ fn input_demands(graph: &Graph, node: &Node, demands: &ValueTable<Demand>) -> Ve
 
     // Three kinds of node ignore some tokens, and so start a demand.
     match (&node.op, &node.inputs[..]) {
-        (Op::Composite(Composite::Attention(_)), &[_queries, _keys, _values, mask])
-            if constant(graph, mask).is_none() =>
+        (Op::Composite(Composite::Attention(form)), inputs)
+            if constant(graph, form.mask(inputs).bias).is_none() =>
         {
-            // Keys and values are `[batch, heads, tokens, width]`.
-            let attended = Reason::Attended { mask: unbroadcast(graph, mask) };
+            let mask = form.mask(inputs).map(|operand| unbroadcast(graph, operand));
+            let attended = Reason::Attended { bias: mask.bias, boundaries: mask.boundaries };
+            // Keys and values are `[batch, heads, tokens, width]`, and the mask follows them.
             needs[1..3].fill(Demand::tokens(2, attended));
-            needs[3] = Demand::All;
+            needs[3..].fill(Demand::All);
         }
         (&Op::Slice(Span { axis: axis @ 1.., start, len, step: 1 }), _)
             if needs[0] == Demand::All =>
@@ -270,17 +274,8 @@ fn is_live<'b>(
     new_values: &HashMap<ValueId, Val<'b>>,
 ) -> Val<'b> {
     match reason {
-        Reason::Attended { mask } => {
-            // The mask is added to the scores, which are `[batch, heads, queries, keys]`.
-            let mask = new_values[&mask];
-            let mask = mask.reshape(&[vec![Dim::ONE; 4 - mask.rank()], mask.shape()].concat());
-
-            // Softmax sees only differences within a row. If a query has all keys masked, it
-            // attends to all of them.
-            let relative = mask - mask.reduce(Reduction::Max, &[3]);
-            let is_visible = !relative.less(-Attention::RULED_OUT);
-            let is_seen = is_visible.cast(DType::F32).reduce(Reduction::Max, &[1, 2]).greater(0.0);
-            is_seen.reshape(&[mask.dim(0), mask.dim(3), Dim::ONE])
+        Reason::Attended { bias, boundaries } => {
+            is_attended(new_values[&bias], boundaries.map(|boundaries| new_values[&boundaries]))
         }
         Reason::Counted { mask } => !new_values[&mask].equal(0.0),
         Reason::Taken { start, len } => {
@@ -288,4 +283,28 @@ fn is_live<'b>(
             !positions.less(start) & positions.less(start + len)
         }
     }
+}
+
+/// Whether some query may give weight to each key, under a mask with these operands.
+fn is_attended<'b>(bias: Val<'b>, boundaries: Option<Val<'b>>) -> Val<'b> {
+    let builder = bias.builder;
+    // The operands broadcast against the scores, which are `[batch, heads, queries, keys]`.
+    let with_all_axes = |x: Val<'b>| x.reshape(&[vec![Dim::ONE; 4 - x.rank()], x.shape()].concat());
+    let bias = with_all_axes(bias);
+
+    // Softmax sees only differences within a row. If a query has all keys masked, it attends to all
+    // of them.
+    let row_largest = match boundaries {
+        None => bias.reduce(Reduction::Max, &[KEY_AXIS]),
+        // Here any lower bound is safe. Padding leaves the first key or the last, so those give one.
+        Some(boundaries) => {
+            let ends = builder.iota(2) * (bias.dim(KEY_AXIS) - 1);
+            let rows =
+                row_for_each_query(bias.gather(KEY_AXIS, ends), with_all_axes(boundaries), ends);
+            -(-rows.reduce(Reduction::Max, &[KEY_AXIS])).reduce(Reduction::Max, &[QUERY_AXIS])
+        }
+    };
+    let is_visible = !(bias - row_largest).less(-Attention::RULED_OUT);
+    let is_seen = is_visible.cast(DType::F32).reduce(Reduction::Max, &[1, 2]).greater(0.0);
+    is_seen.reshape(&[is_seen.dim(0), is_seen.dim(KEY_AXIS), Dim::ONE])
 }

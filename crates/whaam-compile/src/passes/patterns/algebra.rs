@@ -1,10 +1,10 @@
 //! Patterns that remove arithmetic which need not be done in each run: ops on constants, and ops
 //! with a neutral operand.
 
-use whaam_ir::{Binary, Combine, Op, Unary, Val};
+use whaam_ir::{Binary, Combine, DType, Op, Unary, Val};
 
 use super::Site;
-use super::matching::{broadcast_source, is_number};
+use super::matching::{broadcast_source, is_integer, is_number};
 
 /// Constants up to this many elements are folded; the reference interpreter is slow on more.
 const MOST_FOLDED_ELEMENTS: usize = 4096;
@@ -50,11 +50,24 @@ pub(super) fn simplify<'b>(site: &Site<'_, 'b>) -> Option<Val<'b>> {
             let [opposite] = condition.operands_of(Unary::Not)?;
             Some(site.builder.op(Op::Select, &[opposite, if_false, if_true]))
         }
+        // Transformers makes a mask that hides nothing as `positions >= 0`.
+        (Op::Binary(Binary::LessEqual), &[low, x]) if is_integer(low, 0) && holds_positions(x) => {
+            Some(site.builder.filled(DType::Bool, &x.shape(), 1.0))
+        }
         // Adding to zeros is a plain copy.
         (Op::UpdateSlice(span, Combine::Add), &[base, update]) if is_number(base, 0.0) => {
             Some(base.update_slice(*span, Combine::Replace, update))
         }
         _ => None,
+    }
+}
+
+/// Whether `value` is a view of `0, 1, ...`.
+fn holds_positions(value: Val<'_>) -> bool {
+    match value.definition() {
+        Some((Op::Iota(_), _)) => true,
+        Some((op, operands)) if op.is_view() => holds_positions(operands[0]),
+        _ => false,
     }
 }
 

@@ -1,28 +1,45 @@
 //! Patterns for attention.
 //!
 //! Exporters write it as `Softmax(scale * q · kᵀ + mask) · v`, with the scale in any of several
-//! places and the mask added or selected. As one composite it has kernels that never store the
+//! places, and one or more masks added or selected. As one composite it has kernels that never store the
 //! scores, whose size is the square of the sequence's length.
 
-use whaam_ir::{Attention, Binary, Composite, DType, Dim, Op, Reduction, Val};
+use whaam_ir::mask::Mask;
+use whaam_ir::{Attention, Binary, Composite, DType, Dim, Op, Val};
 
 use super::Site;
 use super::matching::{Scaled, both_orders, broadcast_source, split_factor};
 
-/// A masked score that is filled with this much or less has no weight beside any that is not.
-const LARGEST_FILL: f64 = -1e9;
+/// The most ops between the matmul and the softmax. It keeps the search short on other graphs.
+const MOST_MASKING_OPS: usize = 8;
 
-/// The operands of `scale * queries · transposed_keys`.
+/// The parts of `Select(is_kept, scale * queries · keysᵀ, 0) + bias`.
 struct Scores<'b> {
     scale: f64,
     queries: Val<'b>,
-    transposed_keys: Val<'b>,
+    keys: Val<'b>,
+    bias: Option<Val<'b>>,
+    is_kept: Option<Val<'b>>,
 }
 
-/// The operands of `scores + mask`.
-struct MaskedScores<'b> {
-    scores: Scores<'b>,
-    mask: Val<'b>,
+impl<'b> Scores<'b> {
+    fn plus(self, term: Val<'b>) -> Self {
+        Self { bias: Some(self.bias.map_or(term, |bias| bias + term)), ..self }
+    }
+
+    fn times(self, factor: f64) -> Self {
+        Self { scale: self.scale * factor, bias: self.bias.map(|bias| bias * factor), ..self }
+    }
+
+    /// These scores where `is_kept` holds, and elsewhere `fill`.
+    fn filled(self, is_kept: Val<'b>, fill: Val<'b>) -> Self {
+        let bias = self.bias.unwrap_or_else(|| fill.builder.scalar(DType::F32, 0.0));
+        Self {
+            bias: Some(is_kept.select(bias, fill)),
+            is_kept: Some(self.is_kept.map_or(is_kept, |earlier| earlier & is_kept)),
+            ..self
+        }
+    }
 }
 
 /// The pattern `recognize-attention`, which starts at the matmul with the values.
@@ -38,80 +55,71 @@ pub(super) fn recognize<'b>(site: &Site<'_, 'b>) -> Option<Val<'b>> {
         Op::Composite(Composite::GuardedSoftmax) => true,
         _ => return None,
     };
-    let MaskedScores { scores, mask } = match_masked_scores(site, softmax_inputs[0])?;
+    let logits = softmax_inputs[0];
+    let scores = match_scores(site, logits, MOST_MASKING_OPS)?;
 
     // The composite takes `[batch, heads, positions, width]`. With three axes there is one head.
-    let operands = [scores.queries, scores.transposed_keys.transpose(), values, mask]
-        .map(|operand| if operand.rank() == 3 { operand.unsqueeze(1) } else { operand });
-    let attention = Attention { scale: scores.scale.into(), guarded };
-    let result = site.builder.op(Composite::Attention(attention), &operands);
+    let as_heads = |x: Val<'b>| if x.rank() == 3 { x.unsqueeze(1) } else { x };
+    let operands = [scores.queries, scores.keys, values].map(as_heads);
+    let mask = Mask {
+        bias: scores.bias.unwrap_or_else(|| logits.zeros_like()),
+        keep: scores.is_kept.map(|is_kept| is_kept.cast(DType::F32)),
+        boundaries: None,
+    };
+    let mask = mask.map(|operand| as_heads(operand.broadcast(&logits.shape())));
+    let result = Attention::new(scores.scale, guarded).apply(operands, mask);
     Some(if values.rank() == 3 { result.squeeze(&[1]) } else { result })
 }
 
-/// Reads the softmax's input as scores plus a mask.
-fn match_masked_scores<'b>(site: &Site<'_, 'b>, logits: Val<'b>) -> Option<MaskedScores<'b>> {
-    if let Some(scores) = match_scores(site, logits) {
-        return Some(MaskedScores { scores, mask: logits.zeros_like() });
-    }
+/// Reads `value` as a matmul that at most `op_limit` ops have scaled and masked.
+fn match_scores<'b>(site: &Site<'_, 'b>, value: Val<'b>, op_limit: usize) -> Option<Scores<'b>> {
+    let (op, operands) = site.sole_definition(value)?;
+    let match_operand = |operand| match_scores(site, operand, op_limit.checked_sub(1)?);
+    let unbroadcast = |operand| broadcast_source(operand).unwrap_or(operand);
 
-    let (op, operands) = site.sole_definition(logits)?;
     match (op, &operands[..]) {
-        (Op::Binary(Binary::Add), &[left, right]) => {
-            both_orders([left, right]).into_iter().find_map(|[term, mask]| {
-                Some(MaskedScores { scores: match_scores(site, term)?, mask })
+        (Op::MatMul(None), &[left, right]) if left.rank() == right.rank() => {
+            let queries = split_all_factors(left);
+            let keys = split_all_factors(right);
+            Some(Scores {
+                scale: queries.factor * keys.factor,
+                queries: queries.value,
+                keys: keys.value.transpose(),
+                bias: None,
+                is_kept: None,
             })
         }
-        (Op::Select, &[condition, if_true, if_false]) => {
-            let condition = broadcast_source(condition).unwrap_or(condition);
-            if let Some(fill) = as_fill(if_false) {
-                fill_as_mask(match_scores(site, if_true)?, condition, fill, logits)
-            } else {
-                let fill = as_fill(if_true)?;
-                fill_as_mask(match_scores(site, if_false)?, !condition, fill, logits)
+        (Op::Binary(Binary::Mul | Binary::Div), _) => {
+            let scaled = split_all_factors(value);
+            if scaled.value == value {
+                return None;
             }
+            Some(match_operand(scaled.value)?.times(scaled.factor))
+        }
+        (Op::Binary(Binary::Add), &[left, right]) => both_orders([left, right])
+            .into_iter()
+            .find_map(|[scores, term]| Some(match_operand(scores)?.plus(unbroadcast(term)))),
+        (Op::Select, &[condition, if_true, if_false]) => {
+            let condition = unbroadcast(condition);
+            if let Some(scores) = match_operand(if_true) {
+                return Some(scores.filled(condition, unbroadcast(if_false)));
+            }
+            Some(match_operand(if_false)?.filled(!condition, unbroadcast(if_true)))
+        }
+        // Only binding will tell whether the mask's sizes equal those of the scores.
+        (Op::Broadcast(shape), &[scores]) if scores.rank() == shape.len() => {
+            let scores = match_operand(scores)?;
+            let [.., query_count, key_count] = shape[..] else { return None };
+            let batch_shape = &shape[..shape.len() - 2];
+            let width = scores.queries.last_dim();
+            Some(Scores {
+                queries: scores.queries.broadcast(&[batch_shape, &[query_count, width]].concat()),
+                keys: scores.keys.broadcast(&[batch_shape, &[key_count, width]].concat()),
+                ..scores
+            })
         }
         _ => None,
     }
-}
-
-fn as_fill(value: Val<'_>) -> Option<f64> {
-    value.as_number().filter(|&number| number <= LARGEST_FILL)
-}
-
-/// Rewrites `logits = Select(is_kept, scores, fill)` with a mask that is added.
-fn fill_as_mask<'b>(
-    mut scores: Scores<'b>,
-    is_kept: Val<'b>,
-    fill: f64,
-    logits: Val<'b>,
-) -> Option<MaskedScores<'b>> {
-    let key_axis = is_kept.rank().checked_sub(1)?;
-    let sees_a_key = is_kept.cast(DType::F32).reduce(Reduction::Max, &[key_axis]).greater(0.0);
-    let zero = logits.builder.scalar(DType::F32, 0.0);
-    let mask = is_kept.select(zero, fill).broadcast(&logits.shape());
-
-    // In a row that is filled throughout, no score depended on the query or passed a gradient to
-    // it. With an added mask they would, unless that query is zero.
-    scores.queries = sees_a_key.select(scores.queries, 0.0);
-    Some(MaskedScores { scores, mask })
-}
-
-/// Reads `value` as a matmul, with any numbers that multiply it or its operands.
-fn match_scores<'b>(site: &Site<'_, 'b>, value: Val<'b>) -> Option<Scores<'b>> {
-    let matmul = split_all_factors(value);
-    let (Op::MatMul(None), operands) = site.sole_definition(matmul.value)? else { return None };
-    let &[left, right] = &operands[..] else { return None };
-
-    let queries = split_all_factors(left);
-    let keys = split_all_factors(right);
-    if queries.value.rank() != keys.value.rank() {
-        return None;
-    }
-    Some(Scores {
-        scale: matmul.factor * queries.factor * keys.factor,
-        queries: queries.value,
-        transposed_keys: keys.value,
-    })
 }
 
 /// Takes off all multiplications and divisions by numbers that are finite and not zero.
@@ -129,19 +137,28 @@ fn split_all_factors(value: Val<'_>) -> Scaled<'_> {
 /// Exporters copy each head of keys and values once for each query head in its group. The composite
 /// can take the fewer heads as they are.
 pub(super) fn share_heads<'b>(site: &Site<'_, 'b>) -> Option<Val<'b>> {
-    let Op::Composite(Composite::Attention(_)) = site.op else { return None };
-    let &[queries, keys, values, mask] = site.inputs else { return None };
+    let Op::Composite(Composite::Attention(form)) = site.op else { return None };
+    let &[queries, keys, values, ..] = site.inputs else { return None };
 
     let keys = heads_before_repetition(keys)?;
     let values = heads_before_repetition(values)?;
     if keys.dim(1) != values.dim(1) || site.reads_extra_outputs {
         return None;
     }
-    Some(site.builder.op(site.op.clone(), &[queries, keys, values, mask]))
+    Some(form.apply([queries, keys, values], form.mask(site.inputs)))
 }
 
 /// The heads that `repeated` holds several times in a row, by way of a broadcast and a reshape.
 fn heads_before_repetition(repeated: Val<'_>) -> Option<Val<'_>> {
+    // A mask with other symbols for its sizes leaves a broadcast to those.
+    if let Some(source) = broadcast_source(repeated)
+        && source.rank() == repeated.rank()
+        && source.dim(1) == repeated.dim(1)
+    {
+        let heads = heads_before_repetition(source)?;
+        return Some(heads.broadcast(&repeated.shape_with(1, heads.dim(1))));
+    }
+
     let (Op::Reshape(_), operands) = repeated.definition()? else { return None };
     let grouped = operands[0];
     let source = broadcast_source(grouped)?;

@@ -8,6 +8,16 @@ pub(super) fn is_number(value: Val<'_>, number: f64) -> bool {
     value.as_number() == Some(number)
 }
 
+/// Whether `value` is the int64 constant `integer`, in every element.
+pub(super) fn is_integer(value: Val<'_>, integer: i64) -> bool {
+    match value.definition() {
+        Some((Op::Broadcast(_) | Op::Reshape(_), operands)) => is_integer(operands[0], integer),
+        Some((Op::Const(tensor), _)) => tensor.as_slice::<i64>().is_ok_and(|all| all == [integer]),
+        Some((Op::Dims { values, .. }, _)) => values == [Dim::from(integer)],
+        _ => false,
+    }
+}
+
 /// The operands of a commutative op, as given and then swapped.
 pub(super) fn both_orders<'b>([left, right]: [Val<'b>; 2]) -> [[Val<'b>; 2]; 2] {
     [[left, right], [right, left]]

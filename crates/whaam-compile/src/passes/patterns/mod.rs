@@ -12,6 +12,7 @@ mod accumulate;
 mod activations;
 mod algebra;
 mod attention;
+mod masks;
 mod matching;
 mod norms;
 mod views;
@@ -54,6 +55,7 @@ pub(super) const PATTERNS: &[Pattern] = &[
     Pattern { name: "recognize-norms", when: ON_MODEL, rewrite: norms::recognize },
     Pattern { name: "recognize-attention", when: ON_MODEL, rewrite: attention::recognize },
     Pattern { name: "share-heads", when: ON_MODEL, rewrite: attention::share_heads },
+    Pattern { name: "structure-masks", when: ON_MODEL, rewrite: masks::structure },
     Pattern { name: "gather-as-slice", when: ON_MODEL, rewrite: views::gather_as_slice },
     Pattern { name: "pool-first", when: ON_MODEL, rewrite: activations::pool_first },
     Pattern { name: "absorb-matmul-views", when: ALWAYS, rewrite: views::absorb_into_matmul },

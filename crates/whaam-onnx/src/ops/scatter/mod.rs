@@ -4,8 +4,11 @@
 //! that add or otherwise combine, but none that overwrites, since its result would depend on the order
 //! of the writes. [`overwrite`] fixes that order, and is a gather.
 
-use whaam_ir::{Binary, DType, Dim, FlatIndex, Op, Reduction, Result, Val, ensure};
+mod assignment;
 
+use whaam_ir::{Binary, Combine, DType, Dim, FlatIndex, Op, Reduction, Result, Span, Val, ensure};
+
+use self::assignment::assigned_span;
 use super::index::{index_by_elements, index_by_tuples};
 use crate::import::node::{Node, checked_indices};
 
@@ -14,7 +17,7 @@ use crate::import::node::{Node, checked_indices};
 operators! { n:
     "Scatter" 9 Exact => scatter(n, index_by_elements(n)?)?;
     "ScatterElements" 11 Exact Wide => scatter(n, index_by_elements(n)?)?;
-    "ScatterND" 11 Exact Wide => scatter(n, index_by_tuples(n, 0)?)?;
+    "ScatterND" 11 Exact Wide => scatter_by_tuples(n)?;
     "TensorScatter" 24 Exact => update_kv_cache(n)?;
 }
 
@@ -31,20 +34,36 @@ pub(super) fn overwrite<'b>(rows: Val<'b>, indices: Val<'b>, updates: Val<'b>) -
     is_updated.select(update_rows.gather(0, winners), rows)
 }
 
-fn scatter<'b>(n: &Node<'_, 'b>, FlatIndex { rows, indices }: FlatIndex<'b>) -> Result<Val<'b>> {
-    let shape = [indices.shape(), rows.dims_from(1)].concat();
+const REDUCTIONS: &[&str] = &["none", "add", "mul", "max", "min", "mean"];
+
+fn updates_of_shape<'b>(n: &Node<'_, 'b>, shape: &[Dim]) -> Result<Val<'b>> {
     let updates = n.input(2)?;
     let fits = updates.rank() == shape.len()
-        && updates
-            .shape()
-            .iter()
-            .zip(&shape)
-            .all(|(found, &expected)| !found.contradicts(expected));
+        && updates.shape().iter().zip(shape).all(|(found, &expected)| !found.contradicts(expected));
     ensure!(fits, Model, "expected updates of shape {shape:?}, found {}", updates.ty());
-    let updates = updates.reshape(&shape);
+    Ok(updates.reshape(shape))
+}
+
+fn scatter_by_tuples<'b>(n: &Node<'_, 'b>) -> Result<Val<'b>> {
+    let x = n.input(0)?;
+    if n.choice("reduction", REDUCTIONS)? == "none"
+        && let Some(span) = assigned_span(x, n.input(1)?)
+    {
+        let updates = updates_of_shape(n, &x.shape_with(span.axis, span.len))?;
+        if span == Span::new(span.axis, 0, x.dim(span.axis)) {
+            return Ok(updates);
+        }
+        return Ok(x.update_slice(span, Combine::Replace, updates));
+    }
+    scatter(n, index_by_tuples(n, 0)?)
+}
+
+fn scatter<'b>(n: &Node<'_, 'b>, FlatIndex { rows, indices }: FlatIndex<'b>) -> Result<Val<'b>> {
+    let shape = [indices.shape(), rows.dims_from(1)].concat();
+    let updates = updates_of_shape(n, &shape)?;
 
     let combined = |reduction| n.b.op(Op::Scatter(reduction), &[rows, indices, updates]);
-    let y = match n.choice("reduction", &["none", "add", "mul", "max", "min", "mean"])? {
+    let y = match n.choice("reduction", REDUCTIONS)? {
         "none" => overwrite(rows, indices, updates),
         "add" => rows.scatter_add(0, indices, updates),
         "mul" => combined(Reduction::Product),
