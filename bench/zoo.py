@@ -210,7 +210,7 @@ ZOO: dict[str, Workload] = {
     ),
 }
 
-# Models that no tuning was aimed at, to show whether the speed carries over.
+# Further models, which the benchmark runs only when they are named.
 OTHERS: dict[str, Workload] = {
     "efficientnet_b0": Workload(lambda: untrained("efficientnet_b0"), IMAGENET, {"x": BATCH}),
     "smollm2": text(
