@@ -242,3 +242,32 @@ def test_bf16_tracks_f32_or_says_that_it_cannot_help(monkeypatch):
     assert caught[0].filename == __file__
     with pytest.raises(whaam.Error, match="expected f32, bf16 or tf32"):
         whaam.Session(linear(), precision="fp8")
+
+
+def test_frozen_weights_stay_in_half_precision_under_lora(tmp_path):
+    weights = {"table": normal(500, 256), "w": normal(256, 256) / 16}
+    weights = {name: value.astype(np.float16) for name, value in weights.items()}
+
+    def trainer(element_type, dtype):
+        model = make_model(
+            f"""(int64[n, t] ids) => ({element_type}[n, t, 500] y) {{
+                rows = Gather(table, ids) [layer] z = MatMul(rows, w) h = Tanh(z)
+                tied = Transpose(table) y = MatMul(h, tied)
+            }}""",
+            **{name: value.astype(dtype) for name, value in weights.items()},
+        )
+        lora = whaam.LoRA(rank=2, targets=["w"])
+        return whaam.Trainer(model, loss=whaam.CrossEntropy("y"), lora=lora)
+
+    narrow = trainer("float16", np.float16)
+    wide = trainer("float", np.float32)
+    batch = {"ids": np.arange(6).reshape(2, 3), "labels": np.arange(6, 12).reshape(2, 3)}
+    for _ in range(3):
+        assert narrow.step(batch)["loss"] == pytest.approx(wide.step(batch)["loss"], rel=1e-5)
+
+    stored = sum(value.nbytes for value in weights.values())
+    plan = narrow.plan(batch)
+    assert plan["state_bytes"] + plan["workspace_bytes"] < 1.25 * stored
+    narrow.export(tmp_path / "tuned.onnx")
+    exported = onnx.load(tmp_path / "tuned.onnx")
+    assert {tensor.data_type for tensor in exported.graph.initializer} == {onnx.TensorProto.FLOAT16}

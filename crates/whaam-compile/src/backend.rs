@@ -22,6 +22,11 @@ pub trait KernelSet {
         false
     }
 
+    /// Whether a matmul of f32 can take its right operand in f16 or bf16.
+    fn multiplies_narrow_weights(&self) -> bool {
+        false
+    }
+
     /// The layout in which the kernel of `node` would like its input at `position`.
     fn preferred_order(
         &self,

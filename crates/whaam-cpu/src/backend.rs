@@ -103,6 +103,10 @@ impl KernelSet for CpuBackend {
         true
     }
 
+    fn multiplies_narrow_weights(&self) -> bool {
+        true
+    }
+
     fn preferred_order(
         &self,
         graph: &Graph,

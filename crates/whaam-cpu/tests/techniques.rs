@@ -231,3 +231,27 @@ fn bf16_matmuls_are_those_of_the_rounded_operands() {
         assert!(got == run(&three_threads, &inputs));
     }
 }
+
+#[test]
+fn narrow_weights_are_widened_as_they_are_packed() {
+    for dtype in [DType::F16, DType::BF16] {
+        for (rows, depth, columns) in [(1, 1, 1), (2, 300, 70), (13, 530, 131), (7, 9, 4200)] {
+            let mut inputs = randoms(&[&[rows, depth], &[rows, columns], &[depth, columns]]);
+            inputs[2] = inputs[2].view().cast(dtype).unwrap();
+            let names = check(TOLERANCE, &inputs, |builder, inputs| {
+                let [x, dy, weight] = named(inputs);
+                let weight = weight.cast(DType::F32);
+                let every_other =
+                    Span { axis: 1, start: 0.into(), len: columns.div_ceil(2).into(), step: 2 };
+                vec![
+                    x.matmul(weight),
+                    dy.matmul(weight.transpose()),
+                    x.matmul(weight.slice(every_other)),
+                    weight.gather(0, builder.iota(1)),
+                ]
+            });
+            // Only the row that was looked up is cast.
+            assert_eq!(names.iter().filter(|name| name.contains("Cast")).count(), 1, "{names:?}");
+        }
+    }
+}

@@ -11,6 +11,7 @@ mod dead;
 mod decompose;
 mod duplicates;
 mod frozen;
+mod narrow;
 mod patterns;
 mod recompute;
 mod sparse;
@@ -34,6 +35,7 @@ pub const FOLD_FROZEN: &str = "fold-frozen";
 pub(crate) const PREPACK_WEIGHTS: &str = "prepack-weights";
 const RECOMPUTE_NORMS: &str = "recompute-norms";
 const SPLIT_MATMULS: &str = "split-matmuls";
+const NARROW_WEIGHTS: &str = "narrow-weights";
 const SPARSE_UPDATES: &str = "sparse-updates";
 const FUSE_ELEMENTWISE: &str = "fuse-elementwise";
 const FUSE_EPILOGUES: &str = "fuse-epilogues";
@@ -77,6 +79,7 @@ impl Passes {
             PREPACK_WEIGHTS,
             RECOMPUTE_NORMS,
             SPLIT_MATMULS,
+            NARROW_WEIGHTS,
             SPARSE_UPDATES,
             FUSE_ELEMENTWISE,
             FUSE_EPILOGUES,
@@ -162,6 +165,9 @@ impl Passes {
 
         if self.enabled(SPLIT_MATMULS) {
             graph = finish_pass(SPLIT_MATMULS, split::split_matmuls(graph, kernels)?)?;
+        }
+        if self.enabled(NARROW_WEIGHTS) {
+            graph = finish_pass(NARROW_WEIGHTS, narrow::narrow_weights(graph, kernels)?)?;
         }
         if self.enabled(SPARSE_UPDATES) {
             graph = finish_pass(SPARSE_UPDATES, sparse::sparse_updates(graph, kernels)?)?;

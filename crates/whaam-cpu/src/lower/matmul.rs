@@ -6,7 +6,8 @@ use whaam_compile::bind::{View, row_major};
 use whaam_ir::{Composite, DType, Op, Phase, Quantized};
 use whaam_kernels::gemm::epilogue::Epilogue;
 use whaam_kernels::gemm::{
-    Addend, BlockStrides, Coding, Layout, MatMul, Output, QuantizedMatMul, Sizes, Skip,
+    Addend, BlockStrides, Coding, Layout, MatMul, NarrowType, Output, QuantizedMatMul,
+    RightStorage, Sizes, Skip,
 };
 
 use super::emit::Emit;
@@ -157,7 +158,16 @@ fn matrix_layout(view: &View) -> Layout {
 /// Lowers MatMul and LiveMatMul.
 pub(super) fn matmul(binder: &mut Binder<'_>) -> View {
     let mut left = binder.input(0);
-    let right = binder.input(1);
+    let mut right = binder.input(1);
+    if right.dtype.is_half() && !right.strides.contains(&1) {
+        right = binder.copied(&right, &row_major(right.rank()));
+    }
+    let right_storage = match right.dtype {
+        DType::F16 => RightStorage::Narrow(NarrowType::F16),
+        DType::BF16 => RightStorage::Narrow(NarrowType::Bf16),
+        _ if prepacked::packed_input(binder, 1).is_some() => RightStorage::Prepacked,
+        _ => RightStorage::Floats,
+    };
     let output_rank = left.rank();
     let depth = left.width();
     if right.rank() == 2 {
@@ -177,20 +187,20 @@ pub(super) fn matmul(binder: &mut Binder<'_>) -> View {
     });
     let layouts = operands.each_ref().map(matrix_layout);
     let operands = operands.each_ref().map(View::whole_buffer);
-    let is_prepacked = prepacked::packed_input(binder, 1).is_some();
-    let plan = MatMul::new(sizes, layouts, is_prepacked, binder.device.isa, binder.device.threads);
+    let plan = MatMul::new(sizes, layouts, right_storage, binder.device.isa, binder.device.threads);
     let skipping = Skipping::choose(binder, &plan, sizes);
     let (slots, output) = OutputSlots::new(binder, &row_major(output_rank), plan.temporary_len());
 
     let name = format!("MatMul {batches}x{rows}x{depth}x{columns}");
     let kernel: Arc<MatMulKernel> = Arc::new(move |frame, workers, epilogue| {
-        let operands = operands.map(|slot| frame.read(slot));
+        let left = frame.read(operands[0]);
+        let right = frame.read(operands[1]);
         let output = slots.borrow_from(frame, epilogue);
         match skipping {
-            None => plan.run(workers, operands, output),
+            None => plan.run(workers, left, right, output),
             Some(Skipping { sparsity, list }) => {
                 let skip = sparsity.borrow_from(frame);
-                plan.run_sparse(workers, operands, skip, frame.write(list), output);
+                plan.run_sparse(workers, left, right, skip, frame.write(list), output);
             }
         }
     });

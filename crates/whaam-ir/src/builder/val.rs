@@ -327,6 +327,11 @@ impl Val<'_> {
 
     /// A matmul that is to be computed in pieces, to save memory.
     pub fn split_matmul(self, other: Self, split: Option<Split>) -> Self {
+        // The op itself takes a narrow weight, for which there is no gradient rule.
+        if self.dtype() != other.dtype() {
+            let mismatch = error!(Model, "cannot multiply {} by {}", self.ty(), other.ty());
+            return self.builder.fail(mismatch);
+        }
         self.builder.op(Op::MatMul(split), &[self, other])
     }
 }

@@ -97,7 +97,8 @@ pub enum Op {
     /// The running sum along this axis.
     CumSum(usize),
 
-    /// `(a, b, addend?)`: `[batch..., m, k]` times `[batch..., k, n]` or a shared `[k, n]`.
+    /// `(a, b, addend?)`: `[batch..., m, k]` times `[batch..., k, n]` or a shared `[k, n]`. Beside
+    /// an `a` of f32, `b` may have half precision. Only a late pass makes use of that.
     MatMul(Option<Split>),
 
     /// `(x, w, addend?)`: `[n, c, spatial...]` correlated with `[out, c / groups, taps...]`.

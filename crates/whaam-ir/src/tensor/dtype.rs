@@ -132,6 +132,11 @@ impl DType {
         self.bits().div_ceil(8) as usize
     }
 
+    /// Whether this is f16 or bf16.
+    pub fn is_half(self) -> bool {
+        matches!(self, Self::F16 | Self::BF16)
+    }
+
     /// Whether this is a floating-point type.
     pub fn is_float(self) -> bool {
         self.class() == Class::Float

@@ -27,7 +27,7 @@ const COLUMNS_AT_ONCE: usize = 4;
 pub(super) fn is_faster_for(plan: &MatMul) -> bool {
     let Sizes { rows, depth, .. } = plan.blocking.sizes;
     let sums_are_contiguous =
-        !plan.is_prepacked && plan.left.column_stride == 1 && plan.right.row_stride == 1;
+        plan.has_plain_right() && plan.left.column_stride == 1 && plan.right.row_stride == 1;
     sums_are_contiguous && rows <= MAX_ROWS && depth >= MIN_DEPTH
 }
 

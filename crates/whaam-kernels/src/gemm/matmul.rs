@@ -5,10 +5,12 @@
 
 use std::ops::Range;
 
+use bytemuck::Pod;
+
 use super::blocking::{Blocking, Constraints};
 use super::matrix::Matrix;
 use super::operands::Operands;
-use super::pack::{Packed, Strip};
+use super::pack::{NarrowType, Packed, Strip, pack_narrow};
 use super::prefetch::Region;
 use super::{Output, Sizes, dots};
 use crate::{Isa, Walk, Workers};
@@ -25,11 +27,28 @@ pub struct Layout {
 }
 
 impl Layout {
-    fn matrix<'a>(&self, data: &'a [f32], batch: usize, rows: usize, columns: usize) -> Matrix<'a> {
+    fn matrix<'a, T>(
+        &self,
+        data: &'a [T],
+        batch: usize,
+        rows: usize,
+        columns: usize,
+    ) -> Matrix<'a, T> {
         let data = data.get(self.batches.offset(batch)..).unwrap_or_default();
         let Self { row_stride, column_stride, .. } = *self;
         Matrix { data, rows, columns, row_stride, column_stride }
     }
+}
+
+/// How the right operands are stored.
+#[derive(Clone, Copy, Debug)]
+pub enum RightStorage {
+    /// As f32, with any strides.
+    Floats,
+    /// As [`Prepacked`](super::Prepacked). Their row and column strides are then ignored.
+    Prepacked,
+    /// In 16 bits, with contiguous rows or columns.
+    Narrow(NarrowType),
 }
 
 /// The plan of a batch of matmuls.
@@ -40,26 +59,25 @@ pub struct MatMul {
     pub(super) right: Layout,
     /// The distance between the results of two matmuls of the batch.
     result_stride: usize,
-    /// Whether the right matrices are packed already. Their row and column strides are then ignored.
-    pub(super) is_prepacked: bool,
+    pub(super) right_storage: RightStorage,
 }
 
 impl MatMul {
-    /// Plans the matmuls for `threads`. The right operands may be [`Prepacked`](super::Prepacked).
+    /// Plans the matmuls for `threads`.
     pub fn new(
         sizes: Sizes,
         [left, right]: [Layout; 2],
-        is_prepacked: bool,
+        right_storage: RightStorage,
         isa: Isa,
         threads: usize,
     ) -> Self {
         let constraints = Constraints {
             copies_left: left.column_stride != 1,
-            copies_right: !is_prepacked,
+            copies_right: !matches!(right_storage, RightStorage::Prepacked),
             may_split_sums: true,
         };
         let blocking = Blocking::new(sizes, constraints, isa, threads);
-        Self { blocking, left, right, result_stride: sizes.rows * sizes.columns, is_prepacked }
+        Self { blocking, left, right, result_stride: sizes.rows * sizes.columns, right_storage }
     }
 
     /// Plans matmuls of packed right operands whose results are `result_stride` apart. They need no
@@ -78,7 +96,12 @@ impl MatMul {
             may_split_sums: false,
         };
         let blocking = Blocking::new(sizes, constraints, isa, threads);
-        Self { blocking, left, right, result_stride, is_prepacked: true }
+        Self { blocking, left, right, result_stride, right_storage: RightStorage::Prepacked }
+    }
+
+    /// Whether the right operands are plain matrices of f32.
+    pub(super) fn has_plain_right(&self) -> bool {
+        matches!(self.right_storage, RightStorage::Floats)
     }
 
     /// The number of floats of temporary memory that [`run`](Self::run) needs.
@@ -86,8 +109,8 @@ impl MatMul {
         self.blocking.temporary_len()
     }
 
-    /// Multiplies the left operand by the right one.
-    pub fn run(&self, workers: &mut Workers<'_>, [left, right]: [&[f32]; 2], output: Output<'_>) {
+    /// Multiplies the left operand by the right one, which is given as its bytes.
+    pub fn run(&self, workers: &mut Workers<'_>, left: &[f32], right: &[u8], output: Output<'_>) {
         let operands = StridedOperands { plan: self, left, right };
         if dots::is_faster_for(self) {
             dots::run(workers, &operands, output);
@@ -102,7 +125,7 @@ impl MatMul {
 pub(super) struct StridedOperands<'a> {
     pub plan: &'a MatMul,
     pub left: &'a [f32],
-    pub right: &'a [f32],
+    pub right: &'a [u8],
 }
 
 impl<'a> StridedOperands<'a> {
@@ -111,9 +134,10 @@ impl<'a> StridedOperands<'a> {
         self.plan.left.matrix(self.left, batch, rows, depth)
     }
 
-    pub fn right_matrix(&self, batch: usize) -> Matrix<'a> {
+    /// `T` must be the type that the right operands are stored in.
+    pub fn right_matrix<T: Pod>(&self, batch: usize) -> Matrix<'a, T> {
         let Sizes { columns, depth, .. } = self.plan.blocking.sizes;
-        self.plan.right.matrix(self.right, batch, depth, columns)
+        self.plan.right.matrix(bytemuck::cast_slice(self.right), batch, depth, columns)
     }
 
     fn prepacked_right(&self, isa: Isa, batch: usize) -> Packed<'a> {
@@ -143,10 +167,17 @@ unsafe impl Operands for StridedOperands<'_> {
         columns: Range<usize>,
         scratch: &'s mut [f32],
     ) -> Packed<'s> {
-        if self.plan.is_prepacked {
-            self.prepacked_right(isa, batch).block(steps, columns)
-        } else {
-            Packed::pack(isa, self.right_matrix(batch).block(steps, columns), scratch)
+        match self.plan.right_storage {
+            RightStorage::Floats => {
+                Packed::pack(isa, self.right_matrix(batch).block(steps, columns), scratch)
+            }
+            RightStorage::Prepacked => self.prepacked_right(isa, batch).block(steps, columns),
+            RightStorage::Narrow(narrow_type) => pack_narrow(
+                isa,
+                narrow_type,
+                self.right_matrix(batch).block(steps, columns),
+                scratch,
+            ),
         }
     }
 
@@ -161,10 +192,16 @@ unsafe impl Operands for StridedOperands<'_> {
         steps: Range<usize>,
         columns: Range<usize>,
     ) -> Region {
-        if self.plan.is_prepacked {
-            Region::of_packed(self.prepacked_right(isa, batch).block(steps, columns))
-        } else {
-            Region::of_matrix(self.right_matrix(batch).block(steps, columns))
+        match self.plan.right_storage {
+            RightStorage::Floats => {
+                Region::of_matrix(self.right_matrix::<f32>(batch).block(steps, columns))
+            }
+            RightStorage::Prepacked => {
+                Region::of_packed(self.prepacked_right(isa, batch).block(steps, columns))
+            }
+            RightStorage::Narrow(_) => {
+                Region::of_matrix(self.right_matrix::<u16>(batch).block(steps, columns))
+            }
         }
     }
 

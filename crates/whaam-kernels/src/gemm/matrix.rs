@@ -7,30 +7,25 @@ use crate::Disjoint;
 
 /// A matrix with any strides. Its readers check that the elements are inside `data`.
 #[derive(Clone, Copy)]
-pub(crate) struct Matrix<'a> {
+pub(crate) struct Matrix<'a, T = f32> {
     /// Starts at the first element, and may go on past the last.
-    pub data: &'a [f32],
+    pub data: &'a [T],
     pub rows: usize,
     pub columns: usize,
     pub row_stride: usize,
     pub column_stride: usize,
 }
 
-impl<'a> Matrix<'a> {
+impl<'a, T: Copy> Matrix<'a, T> {
     /// A matrix whose rows are contiguous, and `row_stride` apart.
     #[inline]
-    pub fn with_row_stride(
-        data: &'a [f32],
-        rows: usize,
-        columns: usize,
-        row_stride: usize,
-    ) -> Self {
+    pub fn with_row_stride(data: &'a [T], rows: usize, columns: usize, row_stride: usize) -> Self {
         Self { data, rows, columns, row_stride, column_stride: 1 }
     }
 
     /// A dense row-major matrix.
     #[inline]
-    pub fn row_major(data: &'a [f32], rows: usize, columns: usize) -> Self {
+    pub fn row_major(data: &'a [T], rows: usize, columns: usize) -> Self {
         Self::with_row_stride(data, rows, columns, columns)
     }
 
@@ -61,18 +56,18 @@ impl<'a> Matrix<'a> {
 
     /// One row of a matrix whose rows are contiguous.
     #[inline]
-    pub fn row(self, row: usize) -> &'a [f32] {
+    pub fn row(self, row: usize) -> &'a [T] {
         &self.data[row * self.row_stride..][..self.columns]
     }
 
     /// One column of a matrix whose columns are contiguous.
     #[inline]
-    pub fn column(self, column: usize) -> &'a [f32] {
+    pub fn column(self, column: usize) -> &'a [T] {
         self.transposed().row(column)
     }
 
     #[inline]
-    pub fn get(self, row: usize, column: usize) -> f32 {
+    pub fn get(self, row: usize, column: usize) -> T {
         self.data[row * self.row_stride + column * self.column_stride]
     }
 }

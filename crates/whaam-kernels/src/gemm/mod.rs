@@ -36,7 +36,8 @@ mod sparse;
 mod task;
 
 use epilogue::Epilogue;
-pub use matmul::{Layout, MatMul};
+pub use matmul::{Layout, MatMul, RightStorage};
+pub use pack::NarrowType;
 pub use prepack::Prepacked;
 pub use quantized::{BlockStrides, Coding, QuantizedMatMul};
 pub use sparse::Skip;

@@ -38,7 +38,7 @@ pub(crate) struct Region {
 
 impl Region {
     /// The memory of a matrix whose rows or columns are contiguous. Any other gives an empty region.
-    pub fn of_matrix(matrix: Matrix<'_>) -> Self {
+    pub fn of_matrix<T: Copy>(matrix: Matrix<'_, T>) -> Self {
         let runs = if matrix.column_stride == 1 { matrix } else { matrix.transposed() };
         if runs.column_stride != 1 {
             return Self::default();
@@ -46,8 +46,8 @@ impl Region {
         Self {
             start: runs.data.as_ptr().addr(),
             run_count: runs.rows,
-            run_len: runs.columns * FLOAT_BYTES,
-            run_stride: runs.row_stride * FLOAT_BYTES,
+            run_len: runs.columns * size_of::<T>(),
+            run_stride: runs.row_stride * size_of::<T>(),
         }
     }
 

@@ -88,7 +88,7 @@ impl MatMul {
     /// Whether [`run_sparse`](Self::run_sparse) can leave out steps of the sum.
     pub fn can_skip_steps(&self) -> bool {
         let steps_are_contiguous =
-            self.left.row_stride == 1 && self.right.column_stride == 1 && !self.is_prepacked;
+            self.left.row_stride == 1 && self.right.column_stride == 1 && self.has_plain_right();
         self.can_list_positions() && steps_are_contiguous
     }
 
@@ -102,19 +102,19 @@ impl MatMul {
     pub fn run_sparse(
         &self,
         workers: &mut Workers<'_>,
-        [left, right]: [&[f32]; 2],
+        left: &[f32],
+        right: &[u8],
         skip: Skip<'_>,
         list: &mut [u32],
         mut output: Output<'_>,
     ) {
         let all = StridedOperands { plan: self, left, right };
         let left = all.left_matrix(0);
-        let right = all.right_matrix(0);
         let Partition { live, dead } = match skip {
             Skip::DeadRows(flags) => Partition::new(list, &|row| flags[row] != 0),
             Skip::ZeroRows => Partition::new(list, &|row| !is_zero(left.row(row))),
             Skip::ZeroSteps => Partition::new(list, &|step| {
-                !is_zero(left.column(step)) && !is_zero(right.row(step))
+                !is_zero(left.column(step)) && !is_zero(all.right_matrix(0).row(step))
             }),
         };
         if dead.is_empty() {

@@ -8,7 +8,7 @@ use crate::{CustomOp, Dialect, Differentiate};
 pub struct ImportSettings<'a> {
     /// Lowers the Gradient op.
     pub differentiate: Differentiate,
-    /// Whether f16 and bf16 tensors, weights included, become f32.
+    /// Whether f16 and bf16 tensors become f32. Large frozen matrices are still stored as they are.
     pub widens: bool,
     /// The user's own ops, which take the place of any others of the same name.
     pub ops: &'a [CustomOp],

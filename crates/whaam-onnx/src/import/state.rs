@@ -89,11 +89,13 @@ impl State {
         parameter: Option<&Parameter>,
     ) -> Result<Val<'b>> {
         let dtype = scope.context.settings.computes(initial.dtype());
-        if dtype != initial.dtype() {
-            initial = initial.view().cast(dtype)?;
-        }
         let changes = parameter.is_some_and(Parameter::changes);
         let is_large = initial.count() > LARGEST_CONSTANT && dtype.is_plain();
+        // Matmuls and lookups can read a frozen matrix in the file's type, which halves its memory.
+        let stays_narrow = !changes && is_large && initial.shape().len() == 2;
+        if dtype != initial.dtype() && !stays_narrow {
+            initial = initial.view().cast(dtype)?;
+        }
         if !changes && !is_large {
             return Ok(scope.b.constant(initial));
         }
@@ -103,7 +105,7 @@ impl State {
         let value = scope.b.input(initial.ty());
         let port = Port { name: name.into(), ty: initial.ty(), value: value.id };
         self.slots.push(StateSlot { port, initial: Some(initial), layout_of: None, is_frozen });
-        Ok(value)
+        Ok(value.cast(dtype))
     }
 
     /// Adds the slot `[seed, runs]`, from which every random op derives its numbers.

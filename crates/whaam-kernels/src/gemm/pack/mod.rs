@@ -5,8 +5,11 @@
 //! in place.
 
 mod left;
+mod narrow;
 mod right;
 
 pub(crate) use left::Strip;
 pub(super) use left::TRANSPOSED_STEP;
+pub use narrow::NarrowType;
+pub(crate) use narrow::pack_narrow;
 pub(crate) use right::{Packed, pack_rows_into};
