@@ -34,15 +34,23 @@ SIZES = {
     "lstm": Size(32, 64),
 }
 # These run only when they are named.
-EXTRA_SIZES = {"efficientnet_b0": Size(8), "smollm2": Size(2, 128), "gru": Size(32, 64)}
+EXTRA_SIZES = {
+    "efficientnet_b0": Size(8),
+    "smollm2": Size(2, 128),
+    "smollm2_long": Size(1, 2048),
+    "gru": Size(32, 64),
+}
+# A workload that is another one at a different size shares its file.
+FILE_NAMES = {"smollm2_long": "smollm2"}
 
 
 def model_file(workload: str, exporter: str = "default") -> Path:
     """Return the path of the workload's ONNX file, exporting it on first use."""
-    path = ROOT / "target" / "workloads" / exporter / f"{workload}.onnx"
+    name = FILE_NAMES.get(workload, workload)
+    path = ROOT / "target" / "workloads" / exporter / f"{name}.onnx"
     if not path.exists():
         flags = ["--legacy"] if exporter == "legacy" else []
-        command = [sys.executable, "-m", "bench.zoo", str(path.parent), workload, *flags]
+        command = [sys.executable, "-m", "bench.zoo", str(path.parent), name, *flags]
         subprocess.run(command, cwd=ROOT, stdout=sys.stderr, check=True)
     return path
 

@@ -304,7 +304,7 @@ KINDS: dict[str, Workload] = {
     "lraspp": Workload(Segmenter, labelled_everywhere(224, 224, classes=21), {"x": BATCH}),
     "swin": Workload(lambda: perturbed(untrained("swin_t")), IMAGENET, {"x": BATCH}),
 }
-MODELS = ZOO | OTHERS | KINDS
+MODELS = ZOO | OTHERS | KINDS | {"smollm2_long": OTHERS["smollm2"]}
 
 
 def export(workload: Workload, path: Path, *, legacy: bool = False) -> None:

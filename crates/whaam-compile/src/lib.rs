@@ -26,6 +26,8 @@ pub use analysis::first_capture;
 pub use backend::{Backend, KernelInfo, KernelSet, PlanInfo, State};
 pub use bind::layout::{AxisOrder, Layout, LayoutProposal, PackedUse, state_layouts};
 pub use fusion::{MAX_FUSED_INPUTS, MAX_FUSED_NODES, MAX_FUSED_WIDTH};
-pub use passes::{BindOptions, FOLD_FROZEN, Passes, fold_frozen};
+pub use passes::{
+    BindOptions, FOLD_FROZEN, FROZEN_PREFIX, FrozenPrefix, Passes, fold_frozen, split_frozen_prefix,
+};
 pub use schedule::budget::{Fitting, MemoryBudget, MemoryStrategy, Recompute};
 pub use schedule::{Schedule, Sinks, is_cut};

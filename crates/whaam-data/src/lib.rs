@@ -25,7 +25,7 @@ pub mod text;
 use std::io;
 
 pub use archive::{npz, safetensors};
-pub use column::{Array, BatchOptions, Column, Sequences};
+pub use column::{Array, BatchOptions, Column, RowCache, Sequences};
 pub use order::{Order, mix, prefetched, shuffled};
 pub use table::{MarkEvidence, Marker, Number, NumberOptions, Table, is_missing, is_wide_integer};
 use unicode_normalization::UnicodeNormalization;

@@ -13,6 +13,7 @@ mod duplicates;
 mod frozen;
 mod narrow;
 mod patterns;
+mod prefix;
 mod recompute;
 mod sparse;
 mod split;
@@ -25,6 +26,7 @@ use whaam_ir::{Graph, Program, Result, bail, ensure};
 use self::decompose::decompose;
 pub use self::frozen::fold_frozen;
 use self::patterns::{Before, PATTERNS};
+pub use self::prefix::{FrozenPrefix, split_frozen_prefix};
 use crate::{KernelSet, MemoryStrategy, Recompute, fusion};
 
 const MERGE_DUPLICATES: &str = "merge-duplicates";
@@ -32,6 +34,8 @@ const DEAD_TOKENS: &str = "dead-tokens";
 const DEAD_ROWS: &str = "dead-rows";
 /// The switch of [`fold_frozen`], which the runtime calls.
 pub const FOLD_FROZEN: &str = "fold-frozen";
+/// The switch of [`split_frozen_prefix`], which a trainer calls.
+pub const FROZEN_PREFIX: &str = "frozen-prefix";
 pub(crate) const PREPACK_WEIGHTS: &str = "prepack-weights";
 const RECOMPUTE_NORMS: &str = "recompute-norms";
 const SPLIT_MATMULS: &str = "split-matmuls";
@@ -76,6 +80,7 @@ impl Passes {
             DEAD_TOKENS,
             DEAD_ROWS,
             FOLD_FROZEN,
+            FROZEN_PREFIX,
             PREPACK_WEIGHTS,
             RECOMPUTE_NORMS,
             SPLIT_MATMULS,

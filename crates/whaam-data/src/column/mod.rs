@@ -3,6 +3,7 @@
 //! Training only ever asks a column for some of its rows. So a column may be a tensor in memory, rows
 //! in a temporary file (`stored.rs`), or pictures that are decoded on demand (`images`).
 
+mod cache;
 pub(crate) mod records;
 mod stored;
 
@@ -11,6 +12,7 @@ use std::sync::Arc;
 use whaam_ir::{DType, Result, Tensor};
 use xxhash_rust::xxh3::{xxh3_64, xxh3_64_with_seed};
 
+pub use self::cache::RowCache;
 pub use self::stored::Sequences;
 pub(crate) use self::stored::StoredColumn;
 
@@ -40,6 +42,11 @@ pub trait Column: Send + Sync {
     /// The length of one row before padding, if rows differ in length.
     fn length(&self, _row: usize) -> Result<Option<usize>> {
         Ok(None)
+    }
+
+    /// Whether [`BatchOptions::seed`] changes the rows.
+    fn is_augmented(&self) -> bool {
+        false
     }
 
     /// All rows as one tensor.

@@ -184,6 +184,10 @@ impl Column for Images {
         self.batch_shape(self.table.count())
     }
 
+    fn is_augmented(&self) -> bool {
+        self.augment.flip || self.augment.crop
+    }
+
     fn digest(&self) -> u64 {
         self.digest
     }

@@ -210,6 +210,16 @@ impl Examples {
         self.inputs.iter().find_map(|input| input.array.length(row).ok()?).unwrap_or(0)
     }
 
+    /// Whether the rows of some input differ in length.
+    pub fn holds_sequences(&self) -> bool {
+        self.inputs.iter().any(|input| input.row_shape.is_none())
+    }
+
+    /// Whether training sees an example differently in each epoch.
+    pub fn is_augmented(&self) -> bool {
+        self.inputs.iter().any(|input| input.array.is_augmented())
+    }
+
     /// Pads each batch no more than it needs.
     pub fn least_padding(&self) -> BatchOptions {
         BatchOptions { width: self.fixed_length, seed: None }

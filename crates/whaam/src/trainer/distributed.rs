@@ -6,6 +6,7 @@
 use std::str::FromStr;
 use std::sync::Arc;
 
+use whaam_compile::FrozenPrefix;
 use whaam_data::Column;
 use whaam_distributed::launch::Binding;
 #[cfg(feature = "mpi")]
@@ -18,6 +19,7 @@ use whaam_runtime::Engine;
 use whaam_train::{StepSettings, TrainingStep, training_step};
 use xxhash_rust::xxh3::xxh3_64_with_seed;
 
+use crate::trainer::fit::features::add_frozen_prefix;
 use crate::{Error, Loss, Model, Optimizer, Options, Result};
 
 /// How the processes that an MPI launcher started share the work of a [`Trainer`](crate::Trainer).
@@ -75,6 +77,7 @@ pub(crate) struct CompiledStep {
     pub trained: Vec<usize>,
     /// How many values a label can take, if the loss is one for a fixed number of classes.
     pub class_count: Option<usize>,
+    pub frozen_prefix: Option<FrozenPrefix>,
 }
 
 impl Ranks {
@@ -167,8 +170,11 @@ impl Ranks {
         options: &Options,
     ) -> Result<CompiledStep> {
         let Self::Many { context, mode } = self else {
-            let TrainingStep { program, trained, class_count } = training_step(model, settings)?;
-            return Ok(CompiledStep { engine: options.compile(program)?, trained, class_count });
+            let TrainingStep { mut program, trained, class_count } =
+                training_step(model, settings)?;
+            let frozen_prefix = add_frozen_prefix(&mut program, settings, options)?;
+            let engine = options.compile(program)?;
+            return Ok(CompiledStep { engine, trained, class_count, frozen_prefix });
         };
 
         let step = training_step(model.clone(), settings)?;
@@ -180,7 +186,7 @@ impl Ranks {
             options.clone().threads(options.threads.unwrap_or(fair_threads)).compile(program)
         };
         let engine = DistributedEngine::new(context, *mode, model, settings, step, &compile)?;
-        Ok(CompiledStep { engine: Box::new(engine), trained, class_count })
+        Ok(CompiledStep { engine: Box::new(engine), trained, class_count, frozen_prefix: None })
     }
 
     /// Fails on all ranks unless all are `doing` the same, with the same `facts`.

@@ -1,5 +1,6 @@
 //! Turns the batch that a user gives into the inputs that the compiled step takes.
 
+use whaam_compile::FrozenPrefix;
 use whaam_ir::{Port, Program, Tensor, TensorView, ensure};
 use whaam_train::{EntryPoint, HYPERPARAMETERS};
 
@@ -17,15 +18,29 @@ pub(crate) struct Feeds {
     pub defaults: DefaultInputs,
     /// The inputs that were compiled in as constants.
     pub baked: Vec<NamedTensor>,
+    pub frozen_prefix: Option<FrozenPrefix>,
 }
 
 impl Feeds {
+    /// The position of the program's entry that does the job of `entry` for `batch`. A batch that holds
+    /// the features of the frozen prefix, in place of the inputs, goes to an entry that starts from them.
+    pub fn entry_for(&self, entry: EntryPoint, batch: &Feed<'_>) -> usize {
+        let entry = entry as usize;
+        if let Some(prefix) = &self.frozen_prefix
+            && batch.iter().any(|(name, _)| prefix.features.iter().any(|feature| feature == name))
+            && let Some(&copy) = prefix.copies.get(&entry)
+        {
+            return copy;
+        }
+        entry
+    }
+
     /// Calls `run` with all that `entry` of `program` takes: `batch` with its labels in the loss's
     /// type, the inputs that it may lack, and the `hyperparameters` of a step.
     pub fn complete<R>(
         &self,
         program: &Program,
-        entry: EntryPoint,
+        entry: usize,
         batch: &Feed<'_>,
         hyperparameters: Option<Tensor>,
         run: impl FnOnce(&EngineFeed<'_>) -> Result<R>,
@@ -34,10 +49,10 @@ impl Feeds {
         let mut given = optionals::replace(batch, &wrapped);
         self.remove_baked(&mut given)?;
 
-        let entry_feeds = &program.entries[entry as usize].feeds;
+        let entry_feeds = &program.entries[entry].feeds;
         let is_needed =
             |name: &str| entry_feeds.iter().any(|&feed| program.feeds[feed].name == name);
-        if entry == EntryPoint::Run {
+        if entry == EntryPoint::Run as usize {
             // Labels are ignored here. An unknown name stays, for the engine to refuse.
             let is_known = |name: &str| program.feeds.iter().any(|port| port.name == name);
             given.retain(|(name, _)| is_needed(name) || !is_known(name));

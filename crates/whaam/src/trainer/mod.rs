@@ -177,7 +177,7 @@ impl Trainer {
     /// Describes what [`step`](Self::step) would do, without running it.
     pub fn plan(&self, batch: &Feed<'_>) -> Result<Plan> {
         let entry = EntryPoint::Step;
-        self.with_feed(entry, batch, 1.0, |feed| self.engine.plan(entry as usize, feed))
+        self.with_feed(entry, batch, 1.0, |entry, feed| self.engine.plan(entry, feed))
             .map(Plan::new)
             .map_err(|error| self.with_limit_for(error, self.step_entries(), batch))
     }
@@ -186,8 +186,8 @@ impl Trainer {
     pub fn profile(&mut self, batch: &Feed<'_>) -> Result<Plan> {
         let entry = EntryPoint::Step;
         let mut profile = PlanInfo::default();
-        self.with_feed(entry, batch, 1.0, |feed| {
-            self.engine.run(entry as usize, feed, Some(&mut profile))
+        self.with_feed(entry, batch, 1.0, |entry, feed| {
+            self.engine.run(entry, feed, Some(&mut profile))
         })
         .map_err(|error| self.with_limit_for(error, &[entry], batch))?;
         self.updates.count_step(true);
@@ -380,7 +380,7 @@ impl Trainer {
         let entry = if updates_weights { EntryPoint::Step } else { EntryPoint::Accumulate };
         let lr_factor = self.updates.lr_factor(place.span)?;
         let results = self
-            .with_feed(entry, batch, lr_factor, |feed| self.engine.run(entry as usize, feed, None));
+            .with_feed(entry, batch, lr_factor, |entry, feed| self.engine.run(entry, feed, None));
         let results = results.map_err(|error| self.blame_weights(error))?;
 
         self.updates.count_step(updates_weights);
@@ -415,8 +415,8 @@ impl Trainer {
         need: &mut MemoryNeed,
     ) -> Result<()> {
         for &entry in entries {
-            self.with_feed(entry, batch, 1.0, |feed| {
-                self.engine.raise_need(entry as usize, feed, need)
+            self.with_feed(entry, batch, 1.0, |entry, feed| {
+                self.engine.raise_need(entry, feed, need)
             })?;
         }
         Ok(())
@@ -431,7 +431,7 @@ impl Trainer {
 
     /// Runs an entry point that changes nothing.
     fn call(&self, entry: EntryPoint, batch: &Feed<'_>) -> Result<Vec<ir::Tensor>> {
-        self.with_feed(entry, batch, 1.0, |feed| self.engine.run(entry as usize, feed, None))
+        self.with_feed(entry, batch, 1.0, |entry, feed| self.engine.run(entry, feed, None))
             .map_err(|error| self.with_limit_for(error, &[entry], batch))
     }
 
@@ -440,13 +440,16 @@ impl Trainer {
         entry: EntryPoint,
         batch: &Feed<'_>,
         lr_factor: f64,
-        run: impl FnOnce(&EngineFeed<'_>) -> Result<R>,
+        run: impl FnOnce(usize, &EngineFeed<'_>) -> Result<R>,
     ) -> Result<R> {
         let hyperparameters = match entry {
             EntryPoint::Step => Some(self.updates.hyperparameters(lr_factor)?),
             _ => None,
         };
-        self.feeds.complete(self.engine.program(), entry, batch, hyperparameters, run)
+        let position = self.feeds.entry_for(entry, batch);
+        self.feeds.complete(self.engine.program(), position, batch, hyperparameters, |feed| {
+            run(position, feed)
+        })
     }
 
     fn check_has_adapters(&self) -> Result<()> {

@@ -9,7 +9,7 @@ use std::collections::{HashMap, HashSet};
 use whaam_edit::Reach;
 use whaam_ir::{Port, Program, bail, ensure};
 use whaam_onnx::Parameter;
-use whaam_train::{EntryPoint, LabelKind, StepSettings, TrainableWeight};
+use whaam_train::{EntryPoint, HYPERPARAMETERS, LabelKind, StepSettings, TrainableWeight};
 
 use crate::data::labels::LabelInput;
 use crate::model::metadata::to_json;
@@ -215,7 +215,8 @@ impl TrainingImport {
             Some(part) if loss.kind.labels() == LabelKind::None => part,
             _ => LabelledLoss { loss: loss.clone(), class_count: step.class_count },
         };
-        let feeds = feeds(step.engine.program(), &labelled, baked, &original, options)?;
+        let mut feeds = feeds(step.engine.program(), &labelled, baked, &original, options)?;
+        feeds.frozen_prefix = step.frozen_prefix;
 
         let mut warnings = Vec::from_iter(weights.unreached_warning());
         warnings.extend(warning);
@@ -312,8 +313,9 @@ fn feeds(
     original: &Model,
     options: &Options,
 ) -> Result<Feeds> {
-    // The last input holds the hyperparameters.
-    let ports = &step.feeds[..step.feeds.len() - 1];
+    // The inputs from the hyperparameters on are not the user's to give.
+    let users_count = step.feeds.iter().take_while(|port| port.name != HYPERPARAMETERS).count();
+    let ports = &step.feeds[..users_count];
     let label_kind = labelled.loss.kind.labels();
     let is_label = |port: &Port| label_kind != LabelKind::None && port.name == labelled.loss.labels;
     let label_port = ports.iter().find(|port| is_label(port));
@@ -336,6 +338,7 @@ fn feeds(
         optionals: OptionalInputs::of(original),
         defaults,
         baked,
+        frozen_prefix: None,
     })
 }
 

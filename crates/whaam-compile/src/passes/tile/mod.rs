@@ -15,7 +15,7 @@
 //! A node without a rule, such as a softmax across the batch, runs whole after the parts, and so
 //! does all that follows from it. A model whose examples interact stays right, and only saves less.
 
-mod rules;
+pub(super) mod rules;
 mod tiling;
 
 use whaam_ir::{Composite, Graph, Node, Op, Phase, Result, ValueId};

@@ -12,7 +12,7 @@ use self::Partition::{Along, Summed};
 
 /// How a value follows from its parts.
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub(super) enum Partition {
+pub(crate) enum Partition {
     /// They lie side by side along this axis.
     Along(usize),
     /// Each has the full shape, and the value is their sum.
@@ -20,7 +20,7 @@ pub(super) enum Partition {
 }
 
 /// How one node runs in parts.
-pub(super) struct Rule {
+pub(crate) struct Rule {
     /// For each input, the axis along which it is split, or [`WHOLE`].
     pub inputs: Vec<Option<usize>>,
     /// How each output follows from the parts' outputs.
@@ -45,7 +45,7 @@ impl Rule {
 }
 
 /// The rule for `node` when its input at `position` is split along `axis`, which has `units` units.
-pub(super) fn find(
+pub(crate) fn find(
     graph: &Graph,
     node: &Node,
     position: usize,

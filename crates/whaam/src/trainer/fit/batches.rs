@@ -12,6 +12,7 @@ use crate::data::examples::Examples;
 use crate::data::labels::CheckedLabels;
 use crate::task::scores::{Confusion, Tally};
 use crate::tensor::{NamedTensor, as_feed};
+use crate::trainer::fit::features::FeatureCache;
 use crate::{Result, Scores, Trainer};
 
 /// Where values decide a model's sizes, this many real batches are tried to find its need of memory.
@@ -23,6 +24,7 @@ pub(crate) struct Batches {
     pub examples: Examples,
     labels: Option<Arc<CheckedLabels>>,
     size: usize,
+    features: Option<Arc<FeatureCache>>,
 }
 
 /// How one pass over the examples takes them.
@@ -35,7 +37,21 @@ pub(crate) enum Pass {
 }
 
 /// The batches that remain of one pass.
-pub(crate) struct BatchStream(IntoIter<Result<Vec<NamedTensor>>>);
+pub(crate) struct BatchStream(IntoIter<Result<ReadBatch>>);
+
+/// What the reading thread makes of one batch.
+struct ReadBatch {
+    /// The labels, and the inputs or their features unless those are `missing`.
+    ready: Vec<NamedTensor>,
+    missing: Option<MissingFeatures>,
+}
+
+/// Features that the trainer has yet to compute.
+struct MissingFeatures {
+    cache: Arc<FeatureCache>,
+    rows: Vec<usize>,
+    inputs: Vec<NamedTensor>,
+}
 
 /// How a model did on a whole data set.
 pub(crate) struct Evaluation {
@@ -71,7 +87,12 @@ impl Batches {
             let classes = examples.known_classes(trainer.model())?;
             labels = Some(Arc::new(CheckedLabels::new(input, array.clone(), &examples, &classes)?));
         }
-        Ok(Self { examples, labels, size })
+        Ok(Self { examples, labels, size, features: None })
+    }
+
+    /// Keeps what the model's frozen start gives for each example, if it can, for the passes to come.
+    pub fn keep_features(&mut self, trainer: &Trainer) {
+        self.features = FeatureCache::new(trainer, &self.examples, self.size).map(Arc::new);
     }
 
     /// The number of batches in one pass.
@@ -102,12 +123,23 @@ impl Batches {
     }
 
     /// The batch of the examples at these positions.
-    fn read(&self, positions: Vec<usize>, augment_seed: Option<u64>) -> Result<Vec<NamedTensor>> {
+    fn read(&self, positions: Vec<usize>, augment_seed: Option<u64>) -> Result<ReadBatch> {
         let options = BatchOptions { seed: augment_seed, ..self.examples.least_padding() };
         let rows = self.examples.rows(positions);
-        let mut batch = self.examples.batch(&rows, options)?;
+        let mut batch = ReadBatch { ready: Vec::new(), missing: None };
+        if let Some(cache) = &self.features {
+            if let Some(features) = cache.get(&rows)? {
+                batch.ready = features;
+            } else {
+                let inputs = self.examples.batch(&cache.padded(&rows), options)?;
+                batch.missing =
+                    Some(MissingFeatures { cache: cache.clone(), rows: rows.clone(), inputs });
+            }
+        } else {
+            batch.ready = self.examples.batch(&rows, options)?;
+        }
         if let Some(labels) = &self.labels {
-            batch.push(labels.batch(&rows, options)?);
+            batch.ready.push(labels.batch(&rows, options)?);
         }
         Ok(batch)
     }
@@ -128,7 +160,7 @@ impl Batches {
             if let Some(longest) = longest
                 && size > 0
             {
-                let batch = self.read(vec![longest; size], None)?;
+                let batch = self.read(vec![longest; size], None)?.completed(trainer)?;
                 trainer.raise_need(entries, &as_feed(&batch), need)?;
             }
         }
@@ -139,7 +171,7 @@ impl Batches {
         for pass in passes.take(MEASURED_BATCHES.div_ceil(self.count())) {
             let mut stream = self.stream(0, pass)?;
             for _ in 0..self.count().min(MEASURED_BATCHES) {
-                trainer.raise_need(entries, &as_feed(&stream.next_batch()?), need)?;
+                trainer.raise_need(entries, &as_feed(&stream.next_batch(trainer)?), need)?;
             }
         }
         Ok(())
@@ -163,15 +195,26 @@ impl Batches {
         let mut tally = Tally::default();
         let mut stream = self.stream(0, Pass::Evaluation)?;
         for _ in 0..self.count() {
-            trainer.add_to_tally(&as_feed(&stream.next_batch()?), &mut tally)?;
+            trainer.add_to_tally(&as_feed(&stream.next_batch(trainer)?), &mut tally)?;
         }
         Ok(Evaluation { scores: trainer.task().scores(&tally), confusion: tally.confusion })
     }
 }
 
+impl ReadBatch {
+    fn completed(mut self, trainer: &Trainer) -> Result<Vec<NamedTensor>> {
+        if let Some(MissingFeatures { cache, rows, inputs }) = self.missing {
+            self.ready.extend(cache.compute(trainer, &rows, &inputs)?);
+        }
+        Ok(self.ready)
+    }
+}
+
 impl BatchStream {
     /// Callers count the batches, so an early end means that the reading thread has died.
-    pub fn next_batch(&mut self) -> Result<Vec<NamedTensor>> {
-        self.0.next().ok_or_else(|| error!(Internal, "the reader of the data stopped"))?
+    pub fn next_batch(&mut self, trainer: &Trainer) -> Result<Vec<NamedTensor>> {
+        let batch =
+            self.0.next().ok_or_else(|| error!(Internal, "the reader of the data stopped"))?;
+        batch?.completed(trainer)
     }
 }

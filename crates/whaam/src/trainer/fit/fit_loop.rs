@@ -110,8 +110,16 @@ impl FitLoop {
     ) -> Result<Self> {
         check_patience(options, validation.is_some())?;
         let in_batches = |examples| Batches::new(trainer, examples, options.batch_size);
-        let training = in_batches(training)?;
-        let validation = validation.map(in_batches).transpose()?;
+        let mut training = in_batches(training)?;
+        let mut validation = validation.map(in_batches).transpose()?;
+        if options.epochs > 1 {
+            if !training.examples.is_augmented() {
+                training.keep_features(trainer);
+            }
+            if let Some(validation) = &mut validation {
+                validation.keep_features(trainer);
+            }
+        }
         trainer.warnings.extend(training.examples.warnings.clone());
         if let Some(validation) = &validation {
             trainer.warnings.extend(validation.examples.warnings.clone());
@@ -179,7 +187,7 @@ impl FitLoop {
         let total_steps = self.total_steps();
         let place = StepInRun { span: Some(self.position.span()), is_last: step == total_steps };
         let loss = stream
-            .next_batch()
+            .next_batch(trainer)
             .and_then(|batch| trainer.take_step(&as_feed(&batch), place))
             .map_err(|error| error.within(format_args!("step {step}")))?;
         self.stream = Mutex::new(Some(stream));

@@ -3,6 +3,7 @@
 //! The loop itself is [`FitLoop`](crate::FitLoop).
 
 pub(crate) mod batches;
+pub(super) mod features;
 pub(crate) mod fit_loop;
 
 use std::path::{Path, PathBuf};
