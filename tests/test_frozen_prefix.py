@@ -8,7 +8,8 @@ from PIL import Image
 
 EXAMPLES = 22
 
-# What may stand between the frozen layers and the head, and whether examples keep their features.
+# What may stand between the frozen layers and the head. All but the first let an example's
+# features change from one epoch to the next.
 MIDDLES = {
     "nothing": "f = Identity(flat)",
     "mean of the batch": "m = ReduceMean(flat, first) f = Sub(flat, m)",
@@ -64,12 +65,13 @@ def pictures(folder):
         (folder / "abc"[index % 3]).mkdir(parents=True, exist_ok=True)
         pixels = rng.integers(256, size=(8, 8, 3), dtype=np.uint8)
         Image.fromarray(pixels).save(folder / "abc"[index % 3] / f"{index}.png")
+    (folder / "preprocessor_config.json").write_text('{"do_resize": false, "do_normalize": false}')
     return folder
 
 
 @pytest.mark.parametrize("flip", [False, True])
 def test_pictures_are_seen_anew_only_if_they_are_augmented(flip, tmp_path):
-    data = whaam.Data(pictures(tmp_path), flip=flip)
+    data = whaam.Data(pictures(tmp_path), preprocess=tmp_path, flip=flip)
     heads = []
     for keeps in (True, False):
         fitted = trainer(network(), keeps)
@@ -84,7 +86,7 @@ def test_later_epochs_do_not_read_the_inputs(tmp_path):
             for picture in tmp_path.rglob("*.png"):
                 picture.unlink()
 
-    data = whaam.Data(pictures(tmp_path))
+    data = whaam.Data(pictures(tmp_path), preprocess=tmp_path)
     assert len(trainer(network()).fit(data, epochs=3, batch_size=4, callback=remove_pictures)) == 3
 
 
