@@ -350,7 +350,8 @@ def test_classes_stay_apart_and_minus_100_is_none(classes, notes, tmp_path):
 
 
 def test_numbers_too_long_to_tell_apart_are_refused_as_classes(tmp_path):
-    labels = [10**22 + int(label) for label in LABELS[:-1]] + [5]
+    # As floats, they have lost digits already. Written in full, they would be names.
+    labels = [1e22 * (1 + int(label)) for label in LABELS[:-1]] + [5]
     data = write_table(tmp_path / "data.csv", [*"abcd", "label"], *X.T, labels)
     with pytest.raises(whaam.Error, match="too many digits"):
         whaam.train(network(), data, head="auto", out=tmp_path / "out.onnx")

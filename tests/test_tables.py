@@ -4,6 +4,7 @@ import decimal
 import json
 from pathlib import Path
 
+import datasets
 import numpy as np
 import onnx
 import openpyxl
@@ -13,7 +14,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 import whaam
-from helpers import call, make_model, result, write_table
+from helpers import call, make_model, normal, result, write_table
 
 
 @pytest.fixture(autouse=True)
@@ -118,7 +119,7 @@ def test_the_json_that_pandas_writes_is_read(orient):
 @pytest.mark.parametrize(
     ("text", "message"),
     [
-        (FRAME.to_json(orient="values"), "expected an object for each example"),
+        (FRAME.to_json(orient="values"), "record 1 is no object"),
         (FRAME.set_axis([*"pqr"]).to_json(), 'orient="records"'),
         ('{"a": 1, "b": 2}\n{"a": 1, "a": 3, "b": 2}', "the key 'a' has two values at line 2"),
         (json.dumps({"a": float("nan"), "b": 1}), "column 'a': the cell is empty"),
@@ -189,6 +190,7 @@ def test_hidden_and_blank_sheets_are_passed_over_with_a_warning():
     done = call("run", identity(width=1), "--data", data)
     assert done.stdout == "x,y\n1.5,1.5\n"
     assert "only the sheet 'Sheet' is read, of 3" in done.stderr
+    assert "only the sheet 'Sheet' is read" in refusal(data, "--columns", "absent")
 
 
 def test_a_formula_without_a_result_is_no_empty_cell():
@@ -216,3 +218,126 @@ def test_a_wide_header_in_another_letter_case_is_read():
     header = [name.upper() for name in reversed(names)]
     write_table(Path("data.csv"), header, *([value] for value in reversed(values)))
     assert whaam.predict(model, "data.csv")[0]["y"].tolist() == values
+
+
+def test_a_frames_index_does_not_feed_the_model():
+    FRAME.to_csv("once.csv")
+    pd.read_csv("once.csv").to_csv("twice.csv")
+    pd.read_csv("twice.csv").to_csv("thrice.csv", index=False)
+    FRAME.to_parquet("unnamed.parquet")
+    FRAME.rename_axis("id").to_parquet("named.parquet")
+    FRAME.to_json("table.json", orient="table")
+    FRAME.to_excel("data.xlsx")
+    data_set = datasets.Dataset.from_pandas(FRAME)
+    data_set.to_json("datasets.jsonl")
+    model = identity(width="any")
+    for data in [*(path for path in Path().iterdir() if path.name != model), data_set]:
+        assert [row["y"].tolist() for row in whaam.predict(model, data)] == FRAME_VALUES, data
+    assert outputs("twice.csv", "--columns", "Unnamed: 0,a")[0] == [7, 1.5]
+
+
+def test_taking_columns_by_position_is_printed_with_its_reason():
+    printed = call("run", identity(), "--data", write("data.csv", "b,a\n1,2")).stderr
+    assert "in the order b, a, as the table has them, since the model records no names" in printed
+
+
+def test_a_list_that_is_named_after_the_only_input_feeds_it_alone():
+    data = write("data.jsonl", json.dumps({"id": 7, "x": [1, 2], "mask": [1, 1]}))
+    assert outputs(data, width="any") == [[1, 2]]
+    assert outputs(write("data.csv", "y,x\n1,2"), width="any") == [[1, 2]]
+
+
+def test_nested_lists_are_not_reshaped_into_other_axes():
+    data = write("data.jsonl", json.dumps({"x": [[1, 2], [3, 4], [5, 6]]}))
+    assert "holds lists of shape [3, 2]" in refusal(data, width="2, 3")
+    assert outputs(data, width=6) == [[1, 2, 3, 4, 5, 6]]
+
+
+def test_a_record_of_nulls_is_not_skipped_in_silence():
+    with pytest.warns(UserWarning, match="1 rows are skipped.*record 2"):
+        assert len(whaam.predict(identity(width=1), {"x": [1.0, None, 3.0]})) == 2
+    with pytest.raises(whaam.Error, match="the table is empty"):
+        whaam.predict(identity(width=1), {"x": [None]})
+
+
+def train_head(data):
+    """What training a new head prints, and the export."""
+    onnx.save(
+        make_model("(float[n, 1] x) => (float[n, 2] y) { y = MatMul(x, w) }", w=normal(1, 2)),
+        "model.onnx",
+    )
+    options = ["--head", "auto", "--epochs", 1, "--out", "out.onnx"]
+    return call("train", "model.onnx", "--data", data, *options).stderr, whaam.load("out.onnx")
+
+
+@pytest.mark.parametrize("kind", ["csv", "jsonl"])
+@pytest.mark.parametrize("first", [2**53, 2**63, 10**25])
+def test_long_numbers_as_labels_stay_different_classes(kind, first):
+    labels = [5, first, first + 1]
+    write_table(Path("data.csv"), ["a", "label"], range(3), labels)
+    write("data.jsonl", "\n".join(json.dumps({"a": 1, "label": label}) for label in labels))
+    _, export = train_head(f"data.{kind}")
+    assert sorted(export.classes) == sorted(map(str, labels))
+
+
+@pytest.mark.parametrize(
+    ("labels", "warning"),
+    [
+        (["cat", "NA", "dog"], "the label 'NA' in line 3 is taken for a class"),
+        (["cat", "#REF!", "dog"], "the label '#REF!' in line 3 is taken for a class"),
+        (["$1,200", "$980", "$75"], "labels such as '$1,200' are taken for names"),
+        (["0,4", "3", "1,2"], "the commas in column 'label' are taken for decimal ones"),
+    ],
+)
+def test_labels_that_may_mean_something_else_get_a_warning(labels, warning):
+    printed, _ = train_head(write_table(Path("data.csv"), ["a", "label"], range(3), labels))
+    assert warning in printed
+
+
+def test_inputs_and_labels_settle_each_others_decimal_comma():
+    for rows, loss in [("0,25;1,250", 1), ("1,250;0,25", 1)]:
+        data = write("data.csv", f"a;label\n{rows}")
+        assert result("eval", identity(width=1), "--data", data)["loss"] == pytest.approx(loss)
+
+
+def test_a_workbook_warns_of_error_cells_only_where_they_are_read():
+    data = write_workbook({"A1": "x", "B1": "note", "A2": "fine", "B2": "#NAME?"})
+    command = ["run", identity("string", 1), "--data", data, "--columns"]
+    assert "row 2 holds a formula's error" in call(*command, "note").stderr
+    assert "formula" not in call(*command, "x").stderr
+
+
+def reviews(labels, names=("pos", "neg")):
+    """A data set that `identity` classifies rightly if its classes are neg and then pos."""
+    scores = [[0.0, 1.0] if names[label] == "pos" else [1.0, 0.0] for label in labels]
+    data_set = datasets.Dataset.from_dict({"x": scores, "label": labels})
+    data_set = data_set.cast_column("label", datasets.ClassLabel(names=list(names)))
+    data_set.to_parquet("data.parquet")
+    return data_set
+
+
+def test_a_class_label_is_matched_with_the_models_classes_by_name():
+    model = onnx.load(identity())
+    onnx.helper.set_model_props(model, {"whaam.classes": json.dumps(["NEG", "POS"])})
+    for data in (reviews([0, 1, 0]), "data.parquet"):
+        assert whaam.evaluate(model, data)["accuracy"] == 1
+    assert whaam.evaluate(model, reviews([0, 1, 0], ("bad", "pos")))["accuracy"] == 1
+    with pytest.raises(whaam.Error, match="record 2, column 'label': -1 is none of the data's"):
+        whaam.evaluate(model, reviews([0, -1]))
+
+
+@pytest.mark.parametrize("head", [None, "auto"])
+def test_a_class_label_names_the_classes_and_changes_no_loss(head):
+    graph = "(float[n, 2] x) => (float[n, 2] y) { y = MatMul(x, w) }"
+    model = make_model(graph, w=normal(2, 2))
+    data_set = reviews([0, 1, 0])
+    options = {"out": "out.onnx", "epochs": 2, "head": head}
+    expected = whaam.train(model, data_set.to_list(), **options)["loss"]
+    for data in (data_set, "data.parquet"):
+        assert whaam.train(model, data, **options)["loss"] == expected
+        assert whaam.load("out.onnx").classes == ["pos", "neg"]
+
+
+def test_a_second_column_of_labels_is_named():
+    data = write("data.csv", "x,label,labels\n1,0.5,2")
+    assert "not from 'labels'" in call("eval", identity(width=1), "--data", data).stderr

@@ -7,7 +7,7 @@ from typing import Any, TypeAlias
 
 from whaam._arrays import Packed, pack
 from whaam._model import StrPath
-from whaam._tables import Frame, json_rows
+from whaam._tables import Frame, class_names, json_rows
 
 Examples: TypeAlias = StrPath | Mapping[str, Any] | Iterable[Mapping[str, Any]] | Frame
 
@@ -47,6 +47,8 @@ class Rows:
     """A table in memory, with a JSON object for each row."""
 
     json_rows: list[str]
+    class_names: dict[str, list[str]]
+    """By column, what its numbers stand for."""
 
 
 @dataclass(frozen=True)
@@ -70,7 +72,7 @@ def prepare(data: Data) -> PreparedData:
         return PreparedData(examples, data)
     if isinstance(examples, Mapping) and _has_several_axes(examples):
         return PreparedData(pack(examples), data)
-    return PreparedData(Rows(json_rows(examples)), data)
+    return PreparedData(Rows(json_rows(examples), class_names(examples)), data)
 
 
 def prepare_arrays(arrays: Mapping[str, Any]) -> PreparedData:

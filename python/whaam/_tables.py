@@ -54,6 +54,19 @@ def json_rows(table: Any) -> list[str]:
     return encoded
 
 
+def class_names(table: Any) -> dict[str, list[str]]:
+    """The names in each ``ClassLabel`` of a Hugging Face data set, by column."""
+    if not hasattr(table, "cast_column"):
+        return {}
+    names = {}
+    for column, feature in (table.features or {}).items():
+        # A column of lists describes its items.
+        item = getattr(feature, "feature", feature)
+        if type(item).__name__ == "ClassLabel":
+            names[column] = list(item.names)
+    return names
+
+
 def _rows(table: Any) -> Iterable[Any]:
     if hasattr(table, "itertuples"):
         return _pandas_rows(table)

@@ -8,7 +8,7 @@ use std::io::{self, Read};
 use csv::{ByteRecord, Reader, Terminator};
 use encoding_rs::Encoding;
 use encoding_rs_io::DecodeReaderBytesBuilder;
-use whaam_ir::{Result, bail, error};
+use whaam_ir::{Result, bail, ensure, error};
 
 use super::Table;
 use super::rows::{Mode, SAMPLED_ROWS, TableBuilder};
@@ -91,11 +91,13 @@ fn cells_as_text<'r>(
     line: u64,
     encoding: Option<&str>,
 ) -> Result<Vec<&'r str>> {
-    // NULs are the sign of UTF-16 without a byte-order mark. The decoder of a named encoding turns
-    // what it cannot read into replacement characters.
-    let is_garbled = |cell: &str| {
-        cell.contains('\0') || (encoding.is_some() && cell.contains(char::REPLACEMENT_CHARACTER))
-    };
+    ensure!(
+        !record.as_slice().contains(&0),
+        Data,
+        "line {line} holds a NUL character, so it is not UTF-8 text; if it is UTF-16, name that encoding"
+    );
+    // The decoder of a named encoding turns what it cannot read into replacement characters.
+    let is_garbled = |cell: &str| encoding.is_some() && cell.contains(char::REPLACEMENT_CHARACTER);
     let mut cells = Vec::with_capacity(record.len());
     for bytes in record {
         match str::from_utf8(bytes) {

@@ -46,14 +46,17 @@ pub(super) fn read(mut file: File) -> Result<Table> {
         if cells.is_empty() {
             continue;
         }
-        let mut table = to_table(&cells)?;
-        if sheets.len() > 1 {
-            table.notes.push(format!(
-                "only the sheet '{}' is read, of {}: it is the first that is visible and not empty",
-                sheet.name,
-                sheets.len()
-            ));
+        if sheets.len() == 1 {
+            return to_table(&cells);
         }
+        let choice = format!(
+            "only the sheet '{}' is read, of {}, as the first that is visible and not empty",
+            sheet.name,
+            sheets.len()
+        );
+        let mut table = to_table(&cells).map_err(|error| error.within(&choice))?;
+        table.notes.push(choice.clone());
+        table.header.choice_of_sheet = Some(choice);
         return Ok(table);
     }
     bail!(Data, "the workbook is empty, or all its data is on hidden sheets")

@@ -177,6 +177,15 @@ impl Table {
         self.class_names.get(&column).map(Vec::as_slice)
     }
 
+    /// Gives [names](Self::class_names) to the classes in the column called `name`, if there is one.
+    pub fn set_class_names(&mut self, name: &str, class_names: Vec<String>) {
+        if let Ok(column) = self.column(name)
+            && !class_names.is_empty()
+        {
+            self.class_names.insert(column, class_names);
+        }
+    }
+
     /// What the user should know before relying on `column`.
     pub fn caution(&self, column: usize) -> Option<String> {
         let caution = self.cautions.get(&column)?;

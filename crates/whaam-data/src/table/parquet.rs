@@ -211,10 +211,9 @@ fn read_metadata(metadata: &FileMetaData, table: &mut Table) -> Result<()> {
         // A column of lists describes its items.
         let item = feature.get("feature").or(feature.get(0)).unwrap_or(feature);
         if item["_type"] == "ClassLabel"
-            && let Ok(column) = table.column(name)
             && let Ok(names) = Vec::deserialize(&item["names"])
         {
-            table.class_names.insert(column, names);
+            table.set_class_names(name, names);
         }
     }
     Ok(())

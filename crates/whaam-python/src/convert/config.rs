@@ -1,5 +1,6 @@
 //! Reads the package's dataclasses by their attributes, and makes the crate's types from them.
 
+use std::collections::HashMap;
 use std::path::PathBuf;
 
 use pyo3::exceptions::PyTypeError;
@@ -133,6 +134,7 @@ enum Source {
     Rows {
         #[pyo3(attribute("json_rows"))]
         rows: Vec<String>,
+        class_names: HashMap<String, Vec<String>>,
     },
     Arrays(Vec<Input>),
 }
@@ -148,7 +150,9 @@ pub(crate) fn data(prepared: &Bound<'_, PyAny>) -> PyResult<Data> {
     let py = prepared.py();
     let mut data = match field(prepared, "source")? {
         Source::Path(path) => Data::from_path(path),
-        Source::Rows { rows } => compute(py, || Data::from_json_rows(rows))?,
+        Source::Rows { rows, class_names } => {
+            compute(py, || Data::from_json_rows_with_classes(rows, class_names))?
+        }
         Source::Arrays(arrays) => Data::from_tensors(compute(py, || copies(&arrays))?),
     };
 

@@ -3,10 +3,11 @@
 
 use std::fmt::Display;
 
-use whaam_data::{Array, BatchOptions};
+use whaam_data::{Array, BatchOptions, Marker};
 use whaam_ir::{DType, Tensor, ensure, error};
 
 use crate::data::examples::Examples;
+use crate::data::missing::MissingValues;
 use crate::tensor::NamedTensor;
 use crate::{Error, Result};
 
@@ -71,20 +72,36 @@ pub(super) fn check_constant(constant: &NamedTensor, array: &Array) -> Result<()
 
 impl Examples {
     /// Fails at the first number that its input cannot take.
-    pub(super) fn check_inputs(&self) -> Result<()> {
+    pub(super) fn check_inputs(&self, missing: &MissingValues) -> Result<()> {
         for input in self.inputs.iter().filter(|input| input.array.dtype() != DType::String) {
             let what = format!("in '{}', the value", input.port.name);
             let dtype = input.port.ty.dtype;
-            for_each_chunk(&input.array, &mut |chunk| self.check_values(&what, chunk, dtype))?;
+            let markers = missing.markers(&input.port.name);
+            for_each_chunk(&input.array, &mut |chunk| {
+                self.check_marked(&what, chunk, dtype, markers)
+            })?;
         }
         Ok(())
     }
 
     /// Fails unless `dtype` keeps every value of `chunk` but for the rounding of floats.
     pub(super) fn check_values(&self, what: &str, chunk: &Chunk, dtype: DType) -> Result<()> {
-        if let Some(position) = chunk.values.floats().iter().position(|value| value.is_nan()) {
-            let why = format!("{what} NaN is not a number, and would make the loss NaN");
-            return Err(self.bad_element(chunk, position, why));
+        self.check_marked(what, chunk, dtype, &[])
+    }
+
+    /// The same, but NaN passes where it is the marker of a missing value.
+    fn check_marked(
+        &self,
+        what: &str,
+        chunk: &Chunk,
+        dtype: DType,
+        markers: &[Option<Marker>],
+    ) -> Result<()> {
+        for (position, value) in chunk.values.floats().into_iter().enumerate() {
+            if value.is_nan() && !Marker::at(markers, position).is_some_and(Marker::is_nan) {
+                let why = format!("{what} NaN is not a number, and would make the loss NaN");
+                return Err(self.bad_element(chunk, position, why));
+            }
         }
         if let Some(position) = first_changed(&chunk.values, dtype)? {
             let value = if chunk.values.dtype().is_float() {

@@ -8,9 +8,11 @@ pub(crate) mod checks;
 pub(crate) mod examples;
 pub(crate) mod labels;
 pub(crate) mod literal;
+mod missing;
 pub(crate) mod source;
 mod table;
 
+use std::collections::HashMap;
 use std::fmt;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
@@ -65,6 +67,15 @@ impl Data {
     /// A table whose rows are JSON objects such as `{"text": "It never arrived", "label": "lost"}`.
     /// It is read as a JSON Lines file in the current folder would be.
     pub fn from_json_rows(rows: impl IntoIterator<Item = impl AsRef<str>>) -> Result<Self> {
+        Self::from_json_rows_with_classes(rows, HashMap::new())
+    }
+
+    /// For the Python package, whose data sets may name the classes that a column's numbers stand for.
+    #[doc(hidden)]
+    pub fn from_json_rows_with_classes(
+        rows: impl IntoIterator<Item = impl AsRef<str>>,
+        class_names: HashMap<String, Vec<String>>,
+    ) -> Result<Self> {
         let mut failure = None;
         let objects = rows.into_iter().enumerate().map_while(|(position, row)| {
             let parsed = serde_json::from_str::<Map<String, Value>>(row.as_ref());
@@ -73,7 +84,10 @@ impl Data {
             parsed.map_err(|why| failure = Some(invalid(why))).ok()
         });
         let table = Table::from_json_rows(objects);
-        let table = failure.map_or(table, Err).map_err(|error| error.within(IN_MEMORY))?;
+        let mut table = failure.map_or(table, Err).map_err(|error| error.within(IN_MEMORY))?;
+        for (column, names) in class_names {
+            table.set_class_names(&column, names);
+        }
         Ok(Self::new(Location::Table(table.into())))
     }
 

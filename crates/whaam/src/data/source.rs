@@ -12,6 +12,7 @@ use whaam_ir::Port;
 use crate::data::arrays::Arrays;
 use crate::data::checks::check_constant;
 use crate::data::examples::Examples;
+use crate::data::missing::MissingValues;
 use crate::data::table::TableSource;
 use crate::data::{Data, Location};
 use crate::session::default_inputs::DefaultInputs;
@@ -93,9 +94,10 @@ impl<'a> Source<'a> {
         }
         let made_up = defaults.describe(|input| self.contents.has(input));
 
+        let missing = MissingValues::of(&inputs.model.document)?;
         let encoded = match self.contents {
             Contents::Arrays(arrays) => arrays.encode(self.data, inputs, targets),
-            Contents::Table(table) => table.encode(inputs, targets),
+            Contents::Table(table) => table.encode(inputs, targets, &missing),
         };
         let mut examples = encoded.map_err(|error| error.within(&name))?;
         examples.notes.extend(made_up);
@@ -111,7 +113,7 @@ impl<'a> Source<'a> {
         examples.name = name;
         examples.find_classes(inputs.model, self.data)?;
         if examples.holds_users_numbers {
-            examples.check_inputs()?;
+            examples.check_inputs(&missing)?;
         }
         Ok(examples)
     }

@@ -38,6 +38,8 @@ pub(crate) enum ClassSource {
     Graph,
     Ultralytics,
     Config(PathBuf),
+    /// The data, which says what the numbers of its labels stand for.
+    Stated,
     /// Some or all are the data's, in sorted order. That is a guess, unless the model is trained on it.
     Sorted,
 }
@@ -201,6 +203,7 @@ impl fmt::Display for ClassSource {
             Self::Graph => f.write_str("the model's graph"),
             Self::Ultralytics => write!(f, "the model's metadata '{ULTRALYTICS_NAMES}'"),
             Self::Config(path) => path.display().fmt(f),
+            Self::Stated => f.write_str("the data's metadata"),
             Self::Sorted => f.write_str("the data"),
         }
     }

@@ -53,7 +53,8 @@ impl Examples {
                 ));
                 Some(Classes { names, source: ClassSource::Sorted })
             }
-            (None, None) => None,
+            // The data itself may have named them.
+            (None, None) => self.classes.take(),
         };
         if let Some(classes) = self.classes.clone()
             && classes.source != ClassSource::Sorted

@@ -84,7 +84,7 @@ impl Encoder<'_> {
         if self.chosen_columns.is_some() || columns.is_empty() {
             return self.non_numeric_columns();
         }
-        Ok(columns)
+        Ok(self.in_order_of_inputs(columns))
     }
 
     /// The preprocessing that the user names, or else the one that the model was trained with.

@@ -2,9 +2,10 @@
 
 use std::collections::HashSet;
 
-use whaam_data::{Array, composed};
+use whaam_data::{Array, MarkEvidence, NumberOptions, composed, is_wide_integer};
 use whaam_ir::IGNORED_LABEL;
 
+use crate::data::examples::Examples;
 use crate::data::labels::as_numbers;
 use crate::data::literal;
 use crate::data::table::TableSource;
@@ -12,22 +13,46 @@ use crate::model::metadata::Key;
 use crate::{Model, Result};
 
 impl TableSource<'_> {
-    pub(super) fn read_labels(&self, columns: &[usize], model: &Model) -> Result<Array> {
-        if let &[column] = columns
-            && (self.is_image_folder || self.holds_names(column, model)?)
+    /// `marks` is what the inputs show of the decimal mark. Any doubts go to the `examples`.
+    pub(super) fn read_labels(
+        &self,
+        columns: &[usize],
+        model: &Model,
+        marks: MarkEvidence,
+        examples: &mut Examples,
+    ) -> Result<Array> {
+        if self.is_image_folder
+            && let &[column] = columns
         {
             return self.table.text(column);
         }
+        examples.warnings.extend(self.doubt_choice(columns, model)?);
+        examples.warnings.extend(columns.iter().filter_map(|&column| self.table.caution(column)));
+        if let &[column] = columns {
+            if let Some(stated) = self.table.class_names(column) {
+                if let Some(names) = self.read_stated_classes(column, stated, model, examples)? {
+                    return Ok(names);
+                }
+            } else if self.holds_names(column, model)? {
+                examples.warnings.extend(self.doubt_names(column, model)?);
+                return self.table.text(column);
+            }
+            examples.warnings.extend(self.doubt_numbers(column, marks));
+        }
         // Lists of labels may differ in length, and the loss ignores what pads them.
-        self.table.numbers(columns, Some(IGNORED_LABEL as f64))
+        let padding = Some(IGNORED_LABEL as f64);
+        self.table.numbers_with(
+            columns,
+            NumberOptions { padding, beside: marks, ..NumberOptions::default() },
+        )
     }
 
     fn holds_names(&self, column: usize, model: &Model) -> Result<bool> {
         if !self.table.is_numeric(column)? {
             return Ok(true);
         }
-        // Most cells are numbers or empty lists. They are still names beside a list of names, or
-        // where the model has classes such as 1, 2 and 3+.
+        // Most cells are numbers or empty lists. They are still names beside a list of names or
+        // an id that no type of number holds, or where the model has classes such as 1, 2 and 3+.
         let classes = model.fixed_classes()?.map(|classes| classes.names);
         let named_classes = classes.filter(|classes| as_numbers(classes).is_none());
         let named_classes: HashSet<_> =
@@ -36,6 +61,7 @@ impl TableSource<'_> {
         self.table.scan(|_, cells| {
             let cell = cells[column].trim();
             has_names |= literal::names(cell).is_some_and(|names| !names.is_empty())
+                || is_wide_integer(cell)
                 || (!named_classes.is_empty() && named_classes.contains(&composed(cell)));
             Ok(())
         })?;

@@ -6,20 +6,24 @@
 
 #[cfg(feature = "images")]
 mod images;
+mod label_cells;
 mod labels;
 mod numbers;
+mod stated_classes;
 #[cfg(feature = "text")]
 mod text;
+mod wiring;
 
 use std::collections::HashSet;
 use std::path::Path;
 use std::sync::Arc;
 
-use whaam_data::Table;
+use whaam_data::{MarkEvidence, Table};
 use whaam_ir::{Port, bail, ensure, error};
 
 use crate::data::examples::Examples;
 use crate::data::labels::LABELS;
+use crate::data::missing::MissingValues;
 use crate::data::source::{ModelInputs, Targets};
 use crate::model::metadata::{Key, to_json};
 use crate::{Data, Model, Result};
@@ -53,8 +57,13 @@ struct Encoder<'a> {
     ports: Vec<&'a Port>,
     /// The columns that the user or the model's metadata names for those.
     chosen_columns: Option<Vec<usize>>,
+    /// Whether those are the ones that the model was trained on, in that order.
+    are_columns_recorded: bool,
     /// All columns but the labels.
     candidate_columns: Vec<usize>,
+    missing: &'a MissingValues,
+    /// What the inputs of numbers show of the decimal mark.
+    marks: MarkEvidence,
     examples: Examples,
 }
 
@@ -78,8 +87,22 @@ impl<'a> TableSource<'a> {
         Ok(self.label_columns(model, Targets::None)?.is_empty())
     }
 
-    pub fn encode(&self, inputs: &ModelInputs<'_>, targets: Targets<'_>) -> Result<Examples> {
+    pub fn encode(
+        mut self,
+        inputs: &ModelInputs<'_>,
+        targets: Targets<'_>,
+        missing: &MissingValues,
+    ) -> Result<Examples> {
         let model = inputs.model;
+        let ports = inputs.fed_by(|name| self.table.has(name));
+        if targets == Targets::None
+            && ports.iter().all(|port| missing.covers(&port.name))
+            && let Some(table) = self.table.with_blank_rows()?
+        {
+            self.table = table.into();
+        }
+        ensure!(self.table.count() > 0, Data, "the table is empty");
+
         let label_columns = self.label_columns(model, targets)?;
         let mut candidate_columns = self.table.named_columns();
         let mut excluded: HashSet<_> = label_columns.iter().copied().collect();
@@ -87,21 +110,32 @@ impl<'a> TableSource<'a> {
             excluded.extend(self.table.column(&constant.name).ok());
         }
         candidate_columns.retain(|column| !excluded.contains(column));
+
+        let recorded: Option<Vec<String>> = model.recorded(Key::Columns)?;
         let mut encoder = Encoder {
-            source: self,
+            source: &self,
             model,
-            ports: inputs.fed_by(|name| self.table.has(name)),
-            chosen_columns: self.chosen_columns(model)?,
+            ports,
+            chosen_columns: self.chosen_columns(recorded.as_deref())?,
+            are_columns_recorded: recorded.is_some()
+                && (self.data.columns.is_none() || self.data.columns == recorded),
             candidate_columns,
+            missing,
+            marks: MarkEvidence::default(),
             examples: Examples {
                 table: Some(Arc::clone(&self.table)),
                 warnings: self.table.notes.clone(),
                 ..Examples::default()
             },
         };
+        encoder.examples.warnings.extend(self.table.skipped_rows_warning()?);
 
-        let input_columns = match encoder.cells()? {
-            Cells::Numbers => encoder.encode_numbers()?,
+        let wants_labels = targets != Targets::None && !label_columns.is_empty();
+        let cells = encoder.cells()?;
+        let input_columns = match cells {
+            Cells::Numbers => {
+                encoder.encode_numbers(if wants_labels { &label_columns } else { &[] })?
+            }
             #[cfg(feature = "text")]
             Cells::Text => encoder.encode_text(targets)?,
             #[cfg(feature = "images")]
@@ -111,26 +145,22 @@ impl<'a> TableSource<'a> {
                 bail!(Unsupported, "images and text need the crate's features 'images' and 'text'")
             }
         };
-        let mut examples = encoder.examples;
+        let feeding = encoder.describe(&input_columns, cells);
+        let Encoder { mut examples, marks, .. } = encoder;
+        examples
+            .warnings
+            .extend(input_columns.iter().filter_map(|&column| self.table.caution(column)));
 
-        // The tokenizer has already made a language model's labels.
-        let reads_labels =
-            targets != Targets::None && !label_columns.is_empty() && examples.labels.is_none();
-        if reads_labels {
-            examples.labels = Some(self.read_labels(&label_columns, model)?);
-        }
         // A folder's columns are whaam's invention, so no later table should be held to them.
         if !self.is_image_folder {
-            let names = self.names(&input_columns);
-            examples.notes.push(match &names[..] {
-                [only] => format!("Feeding the column {only}"),
-                _ => {
-                    let shown = self.table.list_names(&input_columns);
-                    format!("Feeding {} columns in the order {shown}", names.len())
-                }
-            });
-            examples.add_metadata(Key::Columns, to_json(&names));
-            if reads_labels && !self.data.labels.is_empty() {
+            examples.notes.insert(0, feeding);
+            examples.add_metadata(Key::Columns, to_json(&self.names(&input_columns)));
+        }
+        // The tokenizer has already made a language model's labels.
+        if wants_labels && examples.labels.is_none() {
+            examples.labels =
+                Some(self.read_labels(&label_columns, model, marks, &mut examples)?);
+            if !self.is_image_folder && !self.data.labels.is_empty() {
                 examples.add_metadata(Key::Labels, to_json(&self.names(&label_columns)));
             }
         }
@@ -167,8 +197,7 @@ impl<'a> TableSource<'a> {
     }
 
     /// The columns that the user names for the inputs, or else those that the model was trained on.
-    fn chosen_columns(&self, model: &Model) -> Result<Option<Vec<usize>>> {
-        let recorded: Option<Vec<String>> = model.recorded(Key::Columns)?;
+    fn chosen_columns(&self, recorded: Option<&[String]>) -> Result<Option<Vec<usize>>> {
         if self.is_image_folder {
             return Ok(None);
         }
@@ -176,7 +205,7 @@ impl<'a> TableSource<'a> {
             return self.positions(names).map(Some);
         }
         let Some(names) = recorded else { return Ok(None) };
-        self.positions(&names).map(Some).map_err(|error| {
+        self.positions(names).map(Some).map_err(|error| {
             error!(
                 Data,
                 "{error}. The model was trained on that column; name the columns to use others"
@@ -215,21 +244,42 @@ impl Encoder<'_> {
         })
     }
 
-    /// The chosen columns, or the only one, or else all that are not mostly numbers.
+    /// The chosen columns, or the only one, or else all that are not mostly numbers or dates.
     #[cfg(any(feature = "images", feature = "text"))]
     fn non_numeric_columns(&self) -> Result<Vec<usize>> {
         if let Some(chosen) = &self.chosen_columns {
-            return Ok(chosen.clone());
+            return Ok(self.in_order_of_inputs(chosen.clone()));
         }
         if self.candidate_columns.len() == 1 {
             return Ok(self.candidate_columns.clone());
         }
-        let mut columns = Vec::new();
-        for &column in &self.candidate_columns {
-            if !self.source.table.is_numeric(column)? {
-                columns.push(column);
-            }
+        let table = &self.source.table;
+        let mut columns = table.columns_of_words(&self.candidate_columns)?;
+        // An index of paths may be all there is.
+        if columns.iter().any(|&column| !table.is_index(column)) {
+            columns.retain(|&column| !table.is_index(column));
         }
-        Ok(columns)
+        Ok(self.in_order_of_inputs(columns))
+    }
+
+    /// Says which `columns` feed the model, and why, unless the user has named them.
+    fn describe(&self, columns: &[usize], cells: Cells) -> String {
+        let names = self.source.table.list_names(columns);
+        if columns.len() == 1 {
+            return format!("Feeding the column {names}");
+        }
+        let reason = if self.are_columns_recorded {
+            ", as the model was trained".into()
+        } else if cells != Cells::Numbers {
+            String::new()
+        } else if let [first, .., last] = self.ports[..] {
+            format!(", to the inputs '{}' to '{}'", first.name, last.name)
+        } else if self.chosen_columns.is_none() {
+            ", as the table has them, since the model records no names. --columns gives another"
+                .into()
+        } else {
+            String::new()
+        };
+        format!("Feeding {} columns in the order {names}{reason}", columns.len())
     }
 }
