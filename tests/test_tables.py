@@ -2,6 +2,7 @@
 
 import decimal
 import json
+import zipfile
 from pathlib import Path
 
 import datasets
@@ -185,6 +186,24 @@ def test_a_far_cell_in_a_workbook_costs_nothing():
     assert outputs(data, width=1) == [[1.5]]
 
 
+def test_a_far_cell_in_an_opendocument_sheet_is_refused_at_a_limit():
+    def write_sheet(gap):
+        text = '<table:table-cell office:value-type="string"><text:p>{}</text:p></table:table-cell>'
+        rows = [text.format("x"), text.format("1.5")]
+        sheet = "".join(f"<table:table-row>{row}</table:table-row>" for row in rows)
+        sheet += f'<table:table-row table:number-rows-repeated="{gap}"></table:table-row>'
+        far = f'<table:table-cell table:number-columns-repeated="{gap}"/>{text.format(" ")}'
+        sheet += f"<table:table-row>{far}</table:table-row>"
+        with zipfile.ZipFile("data.ods", "w") as book:
+            book.writestr("mimetype", "application/vnd.oasis.opendocument.spreadsheet")
+            book.writestr("META-INF/manifest.xml", "<manifest:manifest/>")
+            book.writestr("content.xml", f'<table:table table:name="S">{sheet}</table:table>')
+        return "data.ods"
+
+    assert outputs(write_sheet(100), width=1) == [[1.5]]
+    assert "reaches row 9003 and column 9001, past the limit" in refusal(write_sheet(9000), width=1)
+
+
 def test_hidden_and_blank_sheets_are_passed_over_with_a_warning():
     data = write_workbook({"A1": "x", "A2": 1.5}, Old="hidden", Blank="visible")
     done = call("run", identity(width=1), "--data", data)
@@ -207,6 +226,29 @@ def test_a_formula_without_a_result_is_no_empty_cell():
 )
 def test_what_is_left_out_is_named(text, warning):
     assert warning in call("run", identity(width=3), "--data", write("data.csv", text)).stderr
+
+
+@pytest.mark.parametrize(
+    ("text", "warning"),
+    [
+        (pd.DataFrame({"x": ["a", None, "b"]}).to_csv(index=False), "skipped.*first line 3"),
+        (pl.DataFrame({"x": ["a", None, "b"]}).write_csv(), "skipped.*first line 3"),
+        ("It never arrived here\nToo late\nBroken", "line 1 is taken for the header"),
+    ],
+)
+def test_a_single_column_loses_no_example_in_silence(text, warning):
+    with pytest.warns(UserWarning, match=warning):
+        assert len(whaam.predict(identity("string", 1), write("data.csv", text))) == 2
+
+
+def test_json_under_another_name_is_not_read_as_text():
+    data = write("data.txt", '{"x": "a"}\n{"x": "b"}')
+    assert "it looks like JSON" in refusal(data, element_type="string", width=1)
+
+
+def test_series_with_different_indices_are_not_paired_by_position():
+    with pytest.raises(whaam.Error, match="different indices"):
+        whaam.predict(identity(), {"a": FRAME.a, "b": FRAME.b.sort_index()})
 
 
 def test_a_wide_header_in_another_letter_case_is_read():

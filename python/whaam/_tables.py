@@ -129,6 +129,9 @@ def _rows_of_columns(columns: Mapping[str, Any]) -> Iterator[dict[str, Any]]:
         lengths[name] = len(column)
     if len(set(lengths.values())) > 1:
         raise DataError(f"the data: the columns have different lengths, {lengths}")
+    indices = [column.index for column in columns.values() if hasattr(column, "iloc")]
+    if not all(index.equals(indices[0]) for index in indices):
+        raise DataError("the data: the columns have different indices; join them in a frame first")
     for cells in zip(*columns.values(), strict=True):
         yield dict(zip(columns, cells, strict=True))
 

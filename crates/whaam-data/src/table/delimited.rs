@@ -30,12 +30,20 @@ pub(super) fn read(source: &mut dyn Read, encoding: Option<&str>) -> Result<Tabl
     let mut text = LineFeeds { source: &mut to_utf8(source, encoding)?, previous: 0 };
     let mut sample = Vec::new();
     text.by_ref().take(SAMPLED_BYTES).read_to_end(&mut sample).map_err(unreadable)?;
+    ensure!(
+        !sample.starts_with(b"{\"") && !sample.starts_with(b"[{\""),
+        Data,
+        "it looks like JSON, which needs a name that ends in .json or .jsonl"
+    );
     let mut whole = sample.as_slice().chain(text).chain(SENTINEL);
     let mut reader = csv_reader(&mut whole, guess_delimiter(&sample));
 
     let mut table = TableBuilder::new("line");
     let mut multiline_rows = 0;
     let mut first_multiline_row = None;
+    let mut has_one_column = true;
+    let mut first_empty_line = None;
+    let mut next_line = None;
     let mut record = ByteRecord::new();
     while reader.read_byte_record(&mut record).map_err(|why| unreadable(why.into()))? {
         let bytes = record.as_slice();
@@ -55,12 +63,23 @@ pub(super) fn read(source: &mut dyn Read, encoding: Option<&str>) -> Result<Tabl
         let line = reader.position().line() - inner_breaks - 1;
 
         table.push(&line, &cells_as_text(&record, line, encoding)?)?;
+        has_one_column &= record.len() == 1;
+        if let Some(expected) = next_line.filter(|&expected| expected < line) {
+            first_empty_line.get_or_insert(expected);
+        }
+        next_line = Some(reader.position().line());
         if inner_breaks > 0 {
             multiline_rows += 1;
             first_multiline_row.get_or_insert(line);
         }
     }
 
+    // Polars writes a missing value so if it is alone in its row, and pandas skips such a line.
+    if has_one_column && let Some(first) = first_empty_line {
+        table
+            .notes
+            .push(format!("empty lines are skipped and are no examples, first line {first}"));
+    }
     // Such cells are valid, but two stray quotes join the rows between them in just the same way.
     if let Some(first) = first_multiline_row {
         table.notes.push(format!(

@@ -10,7 +10,7 @@ use calamine::{Data, Reader, SheetType, SheetVisible, Sheets, XlsxFormulaMetadat
 use whaam_ir::{Error, Result, bail, error};
 
 use super::number::float_text;
-use super::{Table, TableBuilder};
+use super::{Table, TableBuilder, ods};
 use crate::unreadable;
 
 type Workbook<'a> = Sheets<Cursor<&'a [u8]>>;
@@ -36,6 +36,7 @@ pub(super) fn read(mut file: File) -> Result<Table> {
     // The library finds the format by trying each on a copy of the reader, so it reads from memory.
     let mut bytes = Vec::new();
     file.read_to_end(&mut bytes).map_err(unreadable)?;
+    ods::check_extent(&bytes)?;
     let mut workbook =
         calamine::open_workbook_auto_from_rs(Cursor::new(&bytes[..])).map_err(damaged)?;
 
@@ -55,8 +56,7 @@ pub(super) fn read(mut file: File) -> Result<Table> {
             sheets.len()
         );
         let mut table = to_table(&cells).map_err(|error| error.within(&choice))?;
-        table.notes.push(choice.clone());
-        table.header.choice_of_sheet = Some(choice);
+        table.notes.push(choice);
         return Ok(table);
     }
     bail!(Data, "the workbook is empty, or all its data is on hidden sheets")

@@ -11,6 +11,9 @@ use super::number::{DecimalMark, MarkEvidence};
 use super::rows::{Mode, SAMPLED_ROWS, TableBuilder};
 use super::{SEPARATOR, Table};
 
+/// A file with one text on each line has no header. A first line of more words suggests that.
+const MOST_WORDS_IN_A_NAME: usize = 3;
+
 /// Whether the file writes a row's empty cells, so that a row of another width is a damaged one.
 #[derive(Clone, Copy, PartialEq)]
 enum Widths {
@@ -56,6 +59,13 @@ impl TableBuilder {
             "{header_place} holds values like the rows below it; expected a header row that names the columns"
         );
         ensure!(table.count() > 0, Data, "the table has a header but no rows");
+        if let [only] = &table.header.names[..]
+            && only.split_whitespace().count() > MOST_WORDS_IN_A_NAME
+        {
+            let note =
+                format!("{header_place} is taken for the header, though it reads like an example");
+            table.notes.push(note);
+        }
         survey_rows(&mut table, widths)?;
         Ok(table)
     }

@@ -15,8 +15,6 @@ pub(super) struct Header {
     by_folded_name: HashMap<String, Vec<usize>>,
     /// The columns that the file declares to be a frame's index.
     declared_index: HashSet<usize>,
-    /// Which of several sheets this is, in words. A column that is missing may be on another.
-    pub choice_of_sheet: Option<String>,
 }
 
 impl Header {
@@ -70,10 +68,7 @@ impl Table {
             Some(&[column]) => Ok(column),
             Some(_) => bail!(Data, "more than one column is called '{name}'"),
             None => {
-                let mut found = self.list_names(&self.named_columns());
-                if let Some(choice) = &self.header.choice_of_sheet {
-                    found += &format!(" ({choice})");
-                }
+                let found = self.list_names(&self.named_columns());
                 bail!(Data, "there is no column '{name}'; found {found}")
             }
         }

@@ -16,6 +16,8 @@ mod json;
 mod json_text;
 mod list;
 mod number;
+#[cfg(feature = "excel")]
+mod ods;
 mod orients;
 #[cfg(feature = "parquet")]
 mod parquet;

@@ -113,9 +113,10 @@ impl Table {
         })
     }
 
-    /// Says that blank rows are skipped, where that could surprise: in a grid they are only spacing.
+    /// Says that blank rows are skipped, where that could surprise. In a grid of several columns they
+    /// are only spacing.
     pub fn skipped_rows_warning(&self) -> Result<Option<String>> {
-        if self.is_grid || self.blank_rows.count == 0 {
+        if (self.is_grid && self.header.names.len() > 1) || self.blank_rows.count == 0 {
             return Ok(None);
         }
         Ok(Some(format!(

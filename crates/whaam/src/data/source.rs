@@ -16,7 +16,7 @@ use crate::data::missing::MissingValues;
 use crate::data::table::TableSource;
 use crate::data::{Data, Location};
 use crate::session::default_inputs::DefaultInputs;
-use crate::{Model, Result};
+use crate::{Error, Model, Result};
 
 /// The inputs that a data set must feed.
 pub(crate) struct ModelInputs<'a> {
@@ -78,7 +78,8 @@ impl<'a> Source<'a> {
             Contents::Arrays(arrays) => Ok(arrays.are_unlabelled_tokens(self.data)),
             Contents::Table(table) => table.lacks_labels(model),
         };
-        lacks_labels.map_err(|error| error.within(self.data.name()))
+        lacks_labels
+            .map_err(|error| with_notes(error, &self.contents.notes()).within(self.data.name()))
     }
 
     /// Reads the examples, and checks that `inputs` can take them.
@@ -95,11 +96,12 @@ impl<'a> Source<'a> {
         let made_up = defaults.describe(|input| self.contents.has(input));
 
         let missing = MissingValues::of(&inputs.model.document)?;
+        let notes = self.contents.notes();
         let encoded = match self.contents {
             Contents::Arrays(arrays) => arrays.encode(self.data, inputs, targets),
             Contents::Table(table) => table.encode(inputs, targets, &missing),
         };
-        let mut examples = encoded.map_err(|error| error.within(&name))?;
+        let mut examples = encoded.map_err(|error| with_notes(error, &notes).within(&name))?;
         examples.notes.extend(made_up);
         for input in examples.inputs.iter().map(|input| &input.port.name) {
             if defaults.is_fixed(input) {
@@ -119,7 +121,22 @@ impl<'a> Source<'a> {
     }
 }
 
+/// How a table was read may be why it fails: a column can be missing since it is on another sheet.
+fn with_notes(error: Error, notes: &[String]) -> Error {
+    if notes.is_empty() {
+        return error;
+    }
+    Error::new(error.kind(), format_args!("{error} ({})", notes.join("; ")))
+}
+
 impl<'a> Contents<'a> {
+    fn notes(&self) -> Vec<String> {
+        match self {
+            Self::Arrays(_) => Vec::new(),
+            Self::Table(source) => source.table.notes.clone(),
+        }
+    }
+
     /// Whether there is an array or a column called `name`.
     fn has(&self, name: &str) -> bool {
         match self {
