@@ -107,6 +107,53 @@ def test_answers_that_repeat_other_messages_are_told_apart(tmp_path):
     assert learnt == ["user<|end|>"] * 2
 
 
+@pytest.mark.parametrize(
+    ("template", "answers"),
+    [
+        (PLAIN, ["Blue<|end|>", "Green<|end|>", "Red<|end|>"]),
+        (MARKED, ["Blue", "Green", "Red"]),
+        (THINKING, ["Blue<|end|>", "Green<|end|>", "<think></think>Red<|end|>"]),
+    ],
+)
+@pytest.mark.parametrize("weights", [(0, 1, 1), (None, 0.0, 1.0), (1, 0, 0)])
+def test_an_answer_with_the_weight_0_is_not_learnt(tmp_path, template, answers, weights):
+    messages = chat("Sky?", "Blue", "Grass?", "Green", "Blood?", "Red")
+    text, _ = train(tmp_path, template, {"messages": messages})
+    for message, weight in zip(messages[1::2], weights, strict=True):
+        message["weight"] = weight
+    learnt = [answer for answer, weight in zip(answers, weights, strict=True) if weight != 0]
+    assert train(tmp_path, template, {"messages": messages}) == (text, learnt)
+
+
+@pytest.mark.parametrize(
+    ("weight", "message"), [(0, "every answer has the weight 0"), (0.5, "2 has the weight 0.5")]
+)
+def test_weights_that_cannot_be_followed_are_refused(tmp_path, weight, message):
+    with pytest.raises(whaam.Error, match=message):
+        train(tmp_path, PLAIN, {"messages": [COLOURS[0], COLOURS[1] | {"weight": weight}]})
+
+
+@pytest.mark.parametrize("field", ["value", "text", "function_call"])
+def test_a_body_that_the_template_does_not_read_is_refused(tmp_path, field):
+    record = {"messages": [COLOURS[0], {"role": "assistant", field: "Blue"}]}
+    with pytest.raises(whaam.Error, match=f"message 2 has no 'content'.* read its '{field}'"):
+        train(tmp_path, PLAIN, record)
+    assert train(tmp_path, turns("{{ m.content or m." + field + " }}"), record)[1] == ["Blue"]
+
+
+@pytest.mark.parametrize(
+    ("record", "warning"),
+    [
+        ({"answer": "Blue", "question": "Sky?"}, "'answer' is taken for the prompt"),
+        ({"chosen": COLOURS[:2], "rejected": COLOURS[2:]}, "'rejected' is learnt"),
+        ({"system": "Be brief.", "prompt": "Sky?", "completion": "Blue"}, "'system' is not read"),
+    ],
+)
+def test_doubtful_columns_for_a_prompt_get_a_warning(tmp_path, record, warning):
+    with pytest.warns(match=warning):
+        train(tmp_path, PLAIN, record)
+
+
 def test_a_greeting_is_learnt(tmp_path):
     assert train(tmp_path, PLAIN, {"messages": COLOURS[1:]})[1] == ["Blue<|end|>", "Green<|end|>"]
 

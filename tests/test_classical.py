@@ -7,12 +7,13 @@ import numpy as np
 import onnx
 import pytest
 import whaam
-from helpers import assert_agrees_with_onnxruntime, normal, result, run_in_onnxruntime
+from helpers import assert_agrees_with_onnxruntime, normal, result, rows, run_in_onnxruntime
 from skl2onnx import to_onnx
 from skl2onnx.common.data_types import DictionaryType, FloatTensorType, StringTensorType
 from sklearn import (
     calibration,
     cluster,
+    discriminant_analysis,
     ensemble,
     feature_extraction,
     impute,
@@ -106,6 +107,18 @@ def test_the_command_writes_labels_and_probabilities(tmp_path):
         np.testing.assert_allclose(
             found["output_probability_dog"], estimator.predict_proba(X)[:, 1], 1e-4
         )
+
+
+@pytest.mark.parametrize("count", [1, 60])
+def test_labels_that_come_as_one_row_go_to_their_examples(tmp_path, count):
+    estimator = discriminant_analysis.QuadraticDiscriminantAnalysis()
+    expected = estimator.fit(X, TARGETS["named classes"]).predict(X[:count]).tolist()
+    onnx.save(to_onnx(estimator, X), tmp_path / "m.onnx")
+    np.savez(tmp_path / "x.npz", X=X[:count])
+    predicted = whaam.predict(tmp_path / "m.onnx", tmp_path / "x.npz")
+    assert [row["output_label"] for row in predicted] == expected
+    written = rows("run", tmp_path / "m.onnx", "--data", tmp_path / "x.npz")
+    assert [row["output_label"] for row in written] == expected
 
 
 WITH_PROBABILITIES = [

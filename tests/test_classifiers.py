@@ -21,8 +21,10 @@ LABELS = np.arange(32) % 3
 ONE_HOT = np.eye(3, dtype=np.float32)[LABELS]
 
 CONSTANTS = """
+    tiny = Constant<value = float {1e-12}>()
     low = Constant<value = float {1e-7}>()
     high = Constant<value = float {0.9999999}>()
+    unit = Constant<value = float {1}>()
     half = Constant<value = float {0.5}>()
     one = Constant<value = int64[1] {1}>()
 """
@@ -38,6 +40,10 @@ SOFTMAX_TAILS = {
     "views": "t = Transpose(z) p = Softmax<axis = 0>(t) q = Clip(p, low) r = Transpose(q)"
     " s = Unsqueeze(r, one) y = Flatten(s)",
     "spelled out": "e = Exp(z) s = ReduceSum(e, one) y = Div(e, s)",
+    "with an epsilon": "e = Exp(z) s = ReduceSum(e, one) t = Add(s, tiny) y = Div(e, t)",
+    "normalised": "e = Exp(z) s = ReduceL1(e, one) t = Clip(s, tiny) k = Shape(e) u = Expand(t, k)"
+    " y = Div(e, u)",
+    "without NaN": "p = Softmax(z) bad = IsNaN(p) y = Where(bad, low, p)",
     "ensemble": "p = Softmax(z) q = Softmax(z) s = Add(p, q) y = Mul(s, half)",
 }
 
@@ -123,8 +129,8 @@ def test_every_spelling_of_a_softmax_is_seen(tail):
         assert scores["accuracy"] == np.mean(BEST == LABELS)
         gradients = whaam.Trainer(model, loss=whaam.CrossEntropy("y")).gradients(batch)
         np.testing.assert_allclose(gradients["b2"], (softmax(LOGITS) - ONE_HOT).mean(0), atol=1e-5)
-    # An ensemble has no one last layer.
-    features = softmax(LOGITS) if tail == "ensemble" else HIDDEN
+    # Behind these no one last layer is found.
+    features = softmax(LOGITS) if tail in ("ensemble", "without NaN") else HIDDEN
     np.testing.assert_allclose(embedding(model, {"x": X}), features, atol=1e-5)
 
     onnx.helper.set_model_props(model, {"whaam.classes": '["a", "b", "c"]'})
@@ -175,7 +181,15 @@ def test_losses_on_sequences_apply_no_second_softmax(loss):
     assert evaluate(SOFTMAX_TAILS["clip"]) == pytest.approx(expected, rel=1e-5)
 
 
-@pytest.mark.parametrize("tail", ["y = Sigmoid(z)", "p = Sigmoid(z) y = Clip(p, low, high)"])
+@pytest.mark.parametrize(
+    "tail",
+    [
+        "y = Sigmoid(z)",
+        "p = Sigmoid(z) y = Clip(p, low, high)",
+        "m = Neg(z) e = Exp(m) s = Add(e, unit) y = Reciprocal(s)",
+        "m = Neg(z) e = Exp(m) s = Add(unit, e) y = Div(unit, s)",
+    ],
+)
 def test_a_sigmoid_is_not_applied_twice(tail):
     probabilities = sigmoid(LOGITS)
     found = whaam.evaluate(network(tail), {"x": X, "labels": ONE_HOT})["loss"]
@@ -183,6 +197,12 @@ def test_a_sigmoid_is_not_applied_twice(tail):
     shares = probabilities / probabilities.sum(1, keepdims=True)
     found = whaam.evaluate(network(tail), {"x": X, "labels": LABELS})["loss"]
     assert found == pytest.approx(cross_entropy(shares, LABELS), rel=1e-4)
+
+
+def test_a_hard_sigmoid_gives_probabilities():
+    model = network("y = HardSigmoid<alpha = 0.01>(z)")
+    found = whaam.evaluate(model, {"x": X, "labels": ONE_HOT})["loss"]
+    assert found == pytest.approx(binary_cross_entropy(0.01 * LOGITS + 0.5, ONE_HOT), rel=1e-4)
 
 
 @pytest.mark.parametrize("form", ["QDQ", "QOperator", "dynamic"])
@@ -496,6 +516,29 @@ def test_id2label_gives_the_classes_in_its_order(notes, tmp_path):
     assert "count the model's classes from 0, which is 'spam'" in notes()
     assert whaam.evaluate(model, table(np.char.upper(NAMES)[BEST]))["accuracy"] == 1
     assert [row["class"] for row in whaam.predict(model, {"x": X})] == NAMES[BEST].tolist()
+
+
+@pytest.mark.parametrize(
+    "config",
+    [
+        {"id2label": {0: "spam ", 1: " question", 2: "complaint"}},
+        {"id2label": dict(enumerate(NAMES)), "time_step_limit": [0.0, float("inf")]},
+        {"label2id": {"complaint": 2, "question": 1, "spam": 0}},
+        {
+            "id2label": {0: "LABEL_0", 1: "LABEL_1", 2: "LABEL_2"},
+            "label2id": {"complaint": "2", "question": "1", "spam": "0"},
+        },
+        {"label_names": dict(enumerate(NAMES))},
+    ],
+)
+def test_other_ways_in_which_a_config_names_the_classes(config, tmp_path):
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    assert whaam.evaluate(saved(network(), tmp_path), table(NAMES[BEST]))["accuracy"] == 1
+
+
+def test_id2label_may_have_numbers_as_names(tmp_path):
+    model = with_config(tmp_path, id2label={0: 50, 1: 30, 2: 10})
+    assert whaam.evaluate(model, table(np.array([50, 30, 10])[BEST]))["accuracy"] == 1
 
 
 def test_id2label_is_found_beside_the_preprocessing_and_above_a_folder_onnx(tmp_path):

@@ -136,6 +136,13 @@ def test_kernels_are_compiled_once_unless_the_cache_is_damaged(run, trace, tmp_p
     assert count_compilations() == 1
 
 
+def test_an_empty_setting_leaves_the_cache_in_its_usual_place(run, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    run(*PROGRAM, "a_step_is_one_launch", WHAAM_CACHE="", XDG_CACHE_HOME=tmp_path / "cache")
+    assert any((tmp_path / "cache" / "whaam" / "kernels").iterdir())
+    assert not (tmp_path / "kernels").exists()
+
+
 def test_the_command_trains_the_digits(run, tmp_path):
     arguments = ["--validation", DIGITS / "test.csv", "--epochs", 2, "--lr", 0.01, "--json"]
     losses = {}

@@ -477,6 +477,45 @@ def test_an_orientation_in_xmp(tmp_path):
         assert_reads_as_pillow(tmp_path, file, atol=1)
 
 
+@pytest.mark.parametrize("mode", ["L", "RGB"])
+@pytest.mark.parametrize(("place", "order"), [("first", "0, 1, 2, 3"), ("last", "0, 3, 1, 2")])
+def test_a_convolution_decides_channels_that_are_open(tmp_path, caplog, mode, place, order):
+    channels = len(mode)
+    model = make_model(
+        f"""(float[n, a, b, c] x) => (float[n, {channels}, h, w] y) {{
+            moved = Transpose<perm = [{order}]>(x)
+            y = Conv(moved, kernel)
+        }}""",
+        kernel=np.eye(channels, dtype=np.float32)[..., None, None],
+    )
+    caplog.set_level("INFO", "whaam")
+    found = fed(tmp_path, noise(), model, preprocess=write_settings(tmp_path, RAW))
+    assert np.array_equal(found.transpose(1, 2, 0), np.atleast_3d(noise().convert(mode)))
+    assert f"with the channels {place}, as its first convolution does" in caplog.text
+
+
+def test_open_channels_that_nothing_decides_get_colour_and_a_note(tmp_path, caplog):
+    caplog.set_level("INFO", "whaam")
+    assert preprocessed(tmp_path, RAW, noise(), channels="c").shape == (3, 40, 61)
+    assert "takes colour with the channels first, as is usual" in caplog.text
+
+
+@pytest.mark.filterwarnings("error")
+def test_a_folder_names_what_it_leaves_out_but_for_its_settings(tmp_path):
+    (tmp_path / "cats").mkdir()
+    noise().save(tmp_path / "cats" / "0.png")
+    assert len(whaam.predict(identity(), tmp_path, preprocess=write_settings(tmp_path, RAW))) == 1
+    (tmp_path / "cats" / "notes.txt").touch()
+    with pytest.warns(match="notes.txt' is not an image, and was left out"):
+        whaam.predict(identity(), tmp_path, preprocess=tmp_path)
+
+
+def test_a_table_in_several_files_is_told_from_a_folder_of_pictures(tmp_path):
+    pd.DataFrame({"a": [1], "year": [2020]}).to_parquet(tmp_path / "parts", partition_cols=["year"])
+    with pytest.raises(whaam.Error, match=r"only files such as .*\.parquet'.* one table's file"):
+        whaam.predict(identity(), tmp_path / "parts")
+
+
 def test_a_folder_of_splits_gets_a_warning(tmp_path):
     for split in ("train", "val"):
         (tmp_path / "data" / split / "cats").mkdir(parents=True)

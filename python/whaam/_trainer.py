@@ -149,9 +149,11 @@ class Trainer:
             self._native = _native.Trainer(loaded._native, traced, optimizer, options)
         for line in self._native.repairs():
             logging.getLogger("whaam").info("Repair: %s", line)
-        self._warn()
+        self._report()
 
-    def _warn(self) -> None:
+    def _report(self) -> None:
+        for note in self._native.take_notes():
+            logging.getLogger("whaam").info("%s", note)
         for warning in self._native.take_warnings():
             warnings.warn(warning, stacklevel=3)
 
@@ -181,7 +183,9 @@ class Trainer:
         """
         if _is_read_as_data(batch):
             with checking_options():
-                return _metrics(self._native.evaluate_data(prepare(as_data(batch))))
+                scores = self._native.evaluate_data(prepare(as_data(batch)))
+            self._report()
+            return _metrics(scores)
         return _metrics(self._native.evaluate(pack(cast(Feed, batch), self._containers)))
 
     def run(self, feed: Feed) -> dict[str, Any]:
@@ -218,7 +222,7 @@ class Trainer:
         """Restore a checkpoint. If it is from the middle of a ``fit``, the same call goes on."""
         with checking_options():
             self._native.load_checkpoint(path)
-        self._warn()
+        self._report()
 
     def save_adapter(self, path: StrPath) -> None:
         """Atomically write all that a run with LoRA has trained, a new head included."""
@@ -229,7 +233,7 @@ class Trainer:
         """Restore an adapter for the same model, head and LoRA."""
         with checking_options():
             self._native.load_adapter(path)
-        self._warn()
+        self._report()
 
     def save_weights(self, path: StrPath) -> None:
         """Atomically write the weights and running statistics that change, as safetensors."""
@@ -269,7 +273,7 @@ class Trainer:
         if isinstance(data, Mapping) or _is_read_as_data(data):
             with checking_options():
                 loop = _native.FitLoop(self._native, _prepare(data), options)
-            self._warn()
+            self._report()
             while progress := loop.step(self._native):
                 if _asks_to_stop(callback, progress):
                     break
@@ -280,6 +284,7 @@ class Trainer:
                 options = dataclasses.replace(options, validation=None, batch_size=1)
             with checking_options():
                 loop = _native.FitLoop.over_batches(self._native, _length(data), options)
+            self._report()
             self._step_on_batches(loop, data, epochs, callback)
         else:
             raise OptionError(f"expected arrays, a path or batches, found {type(data).__name__}")

@@ -6,6 +6,7 @@
 //! | `text`, `images` | Turn a table's texts into tokens, and the pictures that it names into pixels |
 //! | `archive` | Reads and writes files of named arrays: [`npz`] and [`safetensors`] |
 //! | `column` | [`Column`], which all of those give: an array whose rows can be taken in any order |
+//! | `python_json` | Makes standard JSON of what Python writes |
 //! | `order` | Which rows make up each batch of an epoch |
 //!
 //! Internal to whaam; only the crate `whaam` is a stable interface.
@@ -18,6 +19,7 @@ pub mod destination;
 #[cfg(feature = "images")]
 pub mod images;
 mod order;
+mod python_json;
 mod table;
 #[cfg(feature = "text")]
 pub mod text;
@@ -27,6 +29,7 @@ use std::io;
 pub use archive::{npz, safetensors};
 pub use column::{Array, BatchOptions, Column, RowCache, Sequences};
 pub use order::{Order, mix, prefetched, shuffled};
+pub use python_json::parse_settings;
 pub use table::{MarkEvidence, Marker, Number, NumberOptions, Table, is_missing, is_wide_integer};
 use unicode_normalization::UnicodeNormalization;
 use whaam_ir::{Error, error};
@@ -47,7 +50,6 @@ fn unreadable(why: io::Error) -> Error {
 fn read_json(path: &std::path::Path) -> whaam_ir::Result<serde_json::Value> {
     let text =
         std::fs::read_to_string(path).map_err(|why| unreadable(why).within(path.display()))?;
-    let without_byte_order_mark = text.trim_start_matches('\u{feff}');
-    serde_json::from_str(without_byte_order_mark)
+    parse_settings(&text)
         .map_err(|why| error!(Data, "it is not JSON: {why}").within(path.display()))
 }

@@ -112,7 +112,7 @@ fn cached_binary(architecture: i32, source: &str) -> Result<Vec<u8>> {
 }
 
 fn cache_folder() -> Option<PathBuf> {
-    let root = match std::env::var_os("WHAAM_CACHE") {
+    let root = match std::env::var_os("WHAAM_CACHE").filter(|chosen| !chosen.is_empty()) {
         Some(chosen) => PathBuf::from(chosen),
         None => etcetera::choose_base_strategy().ok()?.cache_dir().join("whaam"),
     };

@@ -12,6 +12,9 @@ use crate::{Table, unreadable};
 /// What the folders of a whole data set are called, each of which has folders of classes.
 const SPLITS: [&str; 8] =
     ["train", "training", "val", "valid", "validation", "dev", "test", "testing"];
+/// The files that say how pictures are preprocessed. They may lie beside the classes' folders.
+const SETTINGS_FILES: [&str; 3] =
+    ["preprocessor_config.json", "processor_config.json", "config.json"];
 
 /// A table with the columns `file`, each picture's path from `root`, and `label`, the subfolder of
 /// `root` that it is in.
@@ -19,6 +22,7 @@ pub fn list(root: &Path) -> Result<Table> {
     let mut table = TableBuilder::new("image");
     let mut image_count = 0;
     let mut other_count = 0;
+    let mut first_other = None;
     let mut holds_splits = true;
     // Sorted, so that a seed gives the same batches on every file system.
     let walk = WalkDir::new(root).follow_links(true).sort_by_file_name();
@@ -29,7 +33,10 @@ pub fn list(root: &Path) -> Result<Table> {
         }
         let path = entry.path().strip_prefix(root).unwrap_or(entry.path());
         if !is_named_like_an_image(path) {
-            other_count += 1;
+            if !SETTINGS_FILES.iter().any(|name| path == Path::new(name)) {
+                other_count += 1;
+                first_other.get_or_insert_with(|| path.display().to_string());
+            }
             continue;
         }
 
@@ -41,13 +48,27 @@ pub fn list(root: &Path) -> Result<Table> {
         image_count += 1;
     }
 
+    if image_count == 0
+        && let Some(first) = &first_other
+    {
+        bail!(
+            Data,
+            "the folder has no images, only files such as '{first}'; expected a folder of images \
+             for each class, or one table's file"
+        );
+    }
     ensure!(
         image_count > 0,
         Data,
         "the folder has no images; expected a folder of them for each class"
     );
-    if other_count > 0 {
-        table.notes.push(format!("{other_count} files that are no images were left out"));
+    if let Some(first) = first_other {
+        table.notes.push(match other_count {
+            1 => format!("'{first}' is not an image, and was left out"),
+            _ => {
+                format!("{other_count} files are not images, and were left out, such as '{first}'")
+            }
+        });
     }
     if holds_splits {
         let note =

@@ -10,6 +10,8 @@ use serde::de::{self, Deserialize, Deserializer, MapAccess, SeqAccess, Visitor};
 use serde_json::{Map, Value};
 use whaam_ir::{Result, error};
 
+use crate::python_json::{WideIntegers, respelled};
+
 /// A value at the top of the text.
 pub(super) enum Records {
     One(Map<String, Value>),
@@ -36,7 +38,7 @@ pub(super) fn records(source: &mut dyn Read) -> impl Iterator<Item = Result<Reco
 /// The one value in `text`.
 #[cfg(feature = "parquet")]
 pub(super) fn value(text: &str) -> serde_json::Result<Value> {
-    serde_json::from_slice(&respelled(text.as_bytes()))
+    serde_json::from_slice(&respelled(text.as_bytes(), WideIntegers::Quoted))
 }
 
 impl<'de> Deserialize<'de> for Records {
@@ -109,47 +111,8 @@ impl<R: BufRead> Read for StandardJson<R> {
         if self.line.fill_buf()?.is_empty() {
             let mut line = Vec::new();
             self.source.read_until(b'\n', &mut line)?;
-            self.line = Cursor::new(respelled(&line));
+            self.line = Cursor::new(respelled(&line, WideIntegers::Quoted));
         }
         self.line.read(buffer)
     }
-}
-
-/// `line` with null for `NaN`, and with quotes around infinities and around a key's integer that
-/// needs more than 64 bits.
-fn respelled(line: &[u8]) -> Vec<u8> {
-    let is_in_word = |byte: &u8| byte.is_ascii_alphanumeric() || b"+-.".contains(byte);
-    let mut result = Vec::with_capacity(line.len());
-    let mut rest = line;
-    while let Some(&first) = rest.first() {
-        let len = match first {
-            b'"' => string_len(rest),
-            _ => rest.iter().take_while(|byte| is_in_word(byte)).count().max(1),
-        };
-        let (token, after) = rest.split_at(len);
-        let needs_quotes = matches!(token, b"Infinity" | b"-Infinity")
-            || (is_wide_integer(token) && result.trim_ascii_end().ends_with(b":"));
-        if token == b"NaN" {
-            result.extend(b"null");
-        } else if needs_quotes {
-            result.extend([b"\"", token, b"\""].concat());
-        } else {
-            result.extend_from_slice(token);
-        }
-        rest = after;
-    }
-    result
-}
-
-/// The length of the string that `text` starts with, including its quotes.
-fn string_len(text: &[u8]) -> usize {
-    let mut position = 1;
-    while position < text.len() && text[position] != b'"' {
-        position += if text[position] == b'\\' { 2 } else { 1 };
-    }
-    text.len().min(position + 1)
-}
-
-fn is_wide_integer(token: &[u8]) -> bool {
-    token.len() >= 20 && str::from_utf8(token).is_ok_and(super::is_wide_integer)
 }

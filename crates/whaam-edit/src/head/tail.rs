@@ -148,13 +148,18 @@ fn ending_of<'g>(nodes: &Nodes<'g>, name: &'g str, depth: usize) -> Ending {
         "Softmax" | "QLinearSoftmax" => Ending::Softmax,
         "LogSoftmax" => Ending::LogSoftmax,
         "Sigmoid" | "QLinearSigmoid" => Ending::Sigmoid,
+        "HardSigmoid" => Ending::Probabilities,
+        "Reciprocal" | "Div" if spells_sigmoid(nodes, node) => Ending::Probabilities,
+        "Where" if is_filler(nodes, node.operand(1)) => mean_of(operand(2)),
+        "Where" if is_filler(nodes, node.operand(2)) => mean_of(operand(1)),
         "Log" if operand(0).is_exclusive() => Ending::LogSoftmax,
         "Exp" if operand(0) == Ending::LogSoftmax => Ending::Distribution,
         "Sub" if reduces_other_operand(nodes, node, "ReduceLogSumExp") => Ending::LogSoftmax,
-        "Div" if reduces_other_operand(nodes, node, "ReduceSum") => {
+        "Div" if divides_by_sum(nodes, node) => {
             // Keras spells out the softmax of a tensor that has more than two axes.
+            let is_made_by = |op_type| nodes.made_by(node.operand(0), op_type).is_some();
             let is_positive =
-                nodes.made_by(node.operand(0), "Exp").is_some() || operand(0).gives_probabilities();
+                is_made_by("Exp") || is_made_by("Softplus") || operand(0).gives_probabilities();
             if is_positive { Ending::Distribution } else { Ending::Logits }
         }
         "Sub" if complement_of(nodes, name).is_some() && operand(1).gives_probabilities() => {
@@ -195,10 +200,47 @@ fn mean_of(ending: Ending) -> Ending {
     }
 }
 
-/// Whether the second operand of `node` is a `reduction` of its first, as in `x / sum(x)`.
+/// Whether the second operand of `node` is a `reduction` of its first.
 fn reduces_other_operand<'g>(nodes: &Nodes<'g>, node: &'g NodeProto, reduction: &str) -> bool {
     let reduced = nodes.made_by(nodes.unwrapped(node.operand(1)), reduction);
     reduced.is_some_and(|reduced| reduced.operand(0) == node.operand(0))
+}
+
+/// Whether `quotient` is `x / sum(x)`. The sum may have an epsilon, or be that of `F.normalize`.
+fn divides_by_sum<'g>(nodes: &Nodes<'g>, quotient: &'g NodeProto) -> bool {
+    let mut divisor = nodes.unwrapped(nodes.behind(quotient.operand(1), "Expand"));
+    if let Some(sum) = beside_addend(nodes, divisor, |addend| addend.abs() < WEIGHT_TOLERANCE) {
+        divisor = nodes.unwrapped(sum);
+    }
+    nodes.producer(divisor).is_some_and(|sum| {
+        (sum.is("ReduceSum") || sum.is("ReduceL1")) && sum.operand(0) == quotient.operand(0)
+    })
+}
+
+/// Whether `node`, a Reciprocal or a Div, is `1 / (1 + exp(x))`.
+fn spells_sigmoid<'g>(nodes: &Nodes<'g>, node: &'g NodeProto) -> bool {
+    if node.is("Div") && nodes.number(node.operand(0)) != Some(1.0) {
+        return false;
+    }
+    let divisor = node.operand(usize::from(node.is("Div")));
+    beside_addend(nodes, divisor, |addend| addend == 1.0)
+        .is_some_and(|power| nodes.made_by(power, "Exp").is_some())
+}
+
+/// The `x` for which `name` is `x` plus a number that `fits`.
+fn beside_addend<'g>(nodes: &Nodes<'g>, name: &str, fits: fn(f64) -> bool) -> Option<&'g str> {
+    let sum = nodes.made_by(name, "Add")?;
+    let position =
+        (0..2).find(|&position| nodes.number(sum.operand(position)).is_some_and(fits))?;
+    Some(sum.operand(1 - position))
+}
+
+/// Whether `name` is what a mask or `nan_to_num` puts among probabilities.
+fn is_filler<'g>(nodes: &Nodes<'g>, name: &'g str) -> bool {
+    let is_for_infinity = |number: f64| number.abs() == f64::from(f32::MAX);
+    nodes
+        .number(name)
+        .is_some_and(|number| (0.0..=1.0).contains(&number) || is_for_infinity(number))
 }
 
 /// The `p` for which `name` is `1 - p`.
@@ -250,7 +292,7 @@ fn weighted_sum<'g>(nodes: &Nodes<'g>, name: &'g str, depth: usize) -> Option<We
             Some(factor) => scaled(node.operand(0), factor),
             None => scaled(node.operand(1), nodes.number(node.operand(0))?),
         },
-        "Div" if !reduces_other_operand(nodes, node, "ReduceSum") => {
+        "Div" if !divides_by_sum(nodes, node) && !spells_sigmoid(nodes, node) => {
             scaled(node.operand(0), 1.0 / nodes.number(node.operand(1))?)
         }
         _ => {

@@ -60,6 +60,11 @@ impl Trainer {
         py.detach(|| self.write().take_warnings())
     }
 
+    fn take_notes(&self, py: Python<'_>) -> Vec<String> {
+        let notes = py.detach(|| self.write().take_notes());
+        notes.iter().map(|note| whaam_cli::printable(note).to_string()).collect()
+    }
+
     fn step(&self, py: Python<'_>, batch: Vec<Input>) -> PyResult<f64> {
         compute(py, || Ok(self.write().step(&feed(&batch)?)?.loss))
     }

@@ -5,7 +5,7 @@
 //! | whaam | The metadata `whaam.classes`, which wins over all others |
 //! | scikit-learn | The graph |
 //! | Ultralytics | The metadata `names`, as a Python dict |
-//! | Transformers | `id2label` in `config.json`, with `problem_type` beside it |
+//! | Transformers | `id2label` or else `label2id` in `config.json`, with `problem_type` beside it |
 //! | timm | `label_names` in `config.json` |
 
 use std::collections::BTreeMap;
@@ -13,6 +13,7 @@ use std::fmt;
 use std::path::{Path, PathBuf};
 
 use serde::Deserialize;
+use serde_json::Value;
 use whaam_ir::error;
 
 use crate::data::literal;
@@ -65,8 +66,9 @@ pub(crate) struct Declared {
 /// The keys of a `config.json` that are about the output.
 #[derive(Deserialize)]
 struct Config {
-    id2label: Option<BTreeMap<usize, String>>,
-    label_names: Option<serde_json::Value>,
+    id2label: Option<BTreeMap<usize, Value>>,
+    label2id: Option<Value>,
+    label_names: Option<Value>,
     problem_type: Option<ProblemType>,
 }
 
@@ -125,15 +127,21 @@ impl Model {
     }
 
     fn declared_in(&self, config: Config, path: PathBuf) -> Result<Declared> {
-        let Config { id2label, label_names, problem_type } = config;
-        let names = match id2label {
-            Some(id2label) => in_order(id2label).ok_or_else(|| {
+        let Config { id2label, label2id, label_names, problem_type } = config;
+        let mut names = match id2label {
+            Some(id2label) => in_order(as_names(id2label)).ok_or_else(|| {
                 let path = path.display();
                 error!(Data, "{path}: the keys of id2label are not the numbers from 0 on")
             })?,
-            // timm also allows a dict, for a model whose outputs are only some of a data set's classes.
-            None => label_names.and_then(|names| Vec::deserialize(names).ok()).unwrap_or_default(),
+            None => label_names.and_then(|names| timm_names(&names)).unwrap_or_default(),
         };
+        // Some scripts set only this, and Transformers then fills id2label with placeholders.
+        if !are_telling(&names)
+            && let Some(inverted) = label2id.and_then(|label2id| inverted(&label2id))
+            && are_telling(&inverted)
+        {
+            names = inverted;
+        }
         let is_named = are_telling(&names) && problem_type != Some(ProblemType::Regression);
         if !is_named && problem_type.is_none() {
             return Ok(Declared::default());
@@ -175,12 +183,45 @@ impl Config {
             std::fs::read(path).map_err(|why| error!(Io, "{place}: cannot read it: {why}"))?;
         let text = String::from_utf8_lossy(&bytes);
         // Any program may have left a file of this name.
-        if !["id2label", "label_names", "problem_type"].iter().any(|key| text.contains(key)) {
+        if !["id2label", "label2id", "label_names", "problem_type"]
+            .iter()
+            .any(|key| text.contains(key))
+        {
             return Ok(None);
         }
-        serde_json::from_str(text.trim_start_matches('\u{feff}'))
+        whaam_data::parse_settings(&text)
+            .and_then(serde_json::from_value)
             .map_err(|why| error!(Data, "{place}: cannot read the class names in it: {why}"))
     }
+}
+
+/// Python's names may also be numbers or truth values.
+fn as_names(values: BTreeMap<usize, Value>) -> BTreeMap<usize, String> {
+    let as_name = |value: Value| match value {
+        Value::String(name) => name,
+        other => other.to_string(),
+    };
+    values.into_iter().map(|(class, value)| (class, as_name(value))).collect()
+}
+
+/// timm's `label_names` is a list, or a dict by number. One with gaps names only some outputs.
+fn timm_names(names: &Value) -> Option<Vec<String>> {
+    Vec::deserialize(names).ok().or_else(|| in_order(BTreeMap::deserialize(names).ok()?))
+}
+
+/// The names in `label2id`, if it has exactly one for each number from 0 on.
+fn inverted(label2id: &Value) -> Option<Vec<String>> {
+    let label2id = label2id.as_object()?;
+    let mut names = BTreeMap::new();
+    for (name, id) in label2id {
+        // Transformers' own guide to classifying pictures writes the numbers as texts.
+        let class = match id {
+            Value::String(digits) => digits.parse().ok()?,
+            number => usize::deserialize(number).ok()?,
+        };
+        names.insert(class, name.clone());
+    }
+    in_order(names).filter(|names| names.len() == label2id.len())
 }
 
 /// The names, if they are numbered from 0 without a gap.

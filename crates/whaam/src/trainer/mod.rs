@@ -24,6 +24,7 @@ use std::fmt;
 use std::io;
 use std::ops::ControlFlow;
 use std::path::Path;
+use std::sync::{Mutex, MutexGuard, PoisonError};
 
 use whaam_compile::PlanInfo;
 use whaam_data::safetensors;
@@ -62,6 +63,15 @@ pub struct Trainer {
     about: About,
     /// Whether a checkpoint was loaded since the last step, so that `fit` may go on from it.
     is_resuming: bool,
+    warnings: Vec<String>,
+    /// It has a lock because evaluating adds to it, and does not borrow the trainer mutably.
+    reading: Mutex<Reading>,
+}
+
+/// What the user has yet to be told about how data sets were read.
+#[derive(Default)]
+struct Reading {
+    notes: Vec<String>,
     warnings: Vec<String>,
 }
 
@@ -126,7 +136,8 @@ impl Trainer {
     /// Like [`evaluate`](Self::evaluate), over a whole data set in batches of `batch_size`. The
     /// default is 32, or the size that the model fixes.
     pub fn evaluate_data(&self, data: &Data, batch_size: Option<usize>) -> Result<Scores> {
-        let examples = self.read_examples(data)?;
+        let mut examples = self.read_examples(data)?;
+        self.keep_messages(&mut examples);
         let batch_size = batch_size.unwrap_or_else(|| examples.default_batch_size());
         Ok(Batches::new(self, examples, batch_size)?.evaluate(self)?.scores)
     }
@@ -217,7 +228,15 @@ impl Trainer {
     /// Takes what the user should know since the last call: parameters that no gradient reaches, and
     /// texts that were truncated.
     pub fn take_warnings(&mut self) -> Vec<String> {
-        std::mem::take(&mut self.warnings)
+        let mut warnings = std::mem::take(&mut self.warnings);
+        warnings.append(&mut self.reading().warnings);
+        warnings
+    }
+
+    /// Takes the choices that were made in reading data sets since the last call, such as which
+    /// columns feed the model and how the classes are numbered.
+    pub fn take_notes(&mut self) -> Vec<String> {
+        std::mem::take(&mut self.reading().notes)
     }
 
     /// The current value of each trainable parameter. Those of half precision are f32.
@@ -362,6 +381,22 @@ impl Trainer {
             Some(labels) => self.about.data_task.encode(source, &inputs, &labels.port.name),
             None => source.encode(&inputs, Targets::None),
         }
+    }
+
+    /// Moves the notes and warnings of `examples` to those that wait to be taken. Each waits once.
+    fn keep_messages(&self, examples: &mut Examples) {
+        let Reading { notes, warnings } = &mut *self.reading();
+        for (kept, new) in [(notes, &mut examples.notes), (warnings, &mut examples.warnings)] {
+            for message in new.drain(..) {
+                if !kept.contains(&message) {
+                    kept.push(message);
+                }
+            }
+        }
+    }
+
+    fn reading(&self) -> MutexGuard<'_, Reading> {
+        self.reading.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
     /// The task whose scores an evaluation gives.

@@ -241,6 +241,7 @@ impl TrainingImport {
             },
             is_resuming: false,
             warnings,
+            reading: std::sync::Mutex::default(),
         })
     }
 }

@@ -3,6 +3,8 @@
 //! Messages may have `role` and `content`, or ShareGPT's `from` and `value`. They end up as
 //! Transformers hands them to a template.
 
+use std::collections::BTreeSet;
+
 use serde_json::{Map, Value, json};
 
 pub(in crate::text) type Message = Map<String, Value>;
@@ -28,6 +30,8 @@ const SPEAKERS: [(&str, &str); 13] = [
 const FUNCTION_CALL: &str = "function_call";
 /// The names under which a message may hold its reasoning. The first that it has counts.
 const REASONING_FIELDS: [&str; 3] = ["reasoning_content", "thinking", "reasoning"];
+/// Where other tools keep a message's text or call, such as Gemini and OpenAI's older format.
+const UNUSUAL_BODIES: [&str; 6] = ["value", "text", "message", "parts", "function_call", "refusal"];
 /// Arguments of `apply_chat_template` that are whaam's to choose.
 const RESERVED_VARIABLES: [&str; 4] =
     ["messages", "chat_template", "add_generation_prompt", "continue_final_message"];
@@ -93,6 +97,23 @@ impl Conversation {
         (self.prompt_len..self.messages.len()).filter(|&turn| is_answer(&self.messages[turn]))
     }
 
+    /// The positions of those answers that have OpenAI's `"weight": 0`, and so are only context.
+    pub fn weightless_answers(&self) -> Result<BTreeSet<usize>, String> {
+        let mut weightless = BTreeSet::new();
+        for turn in self.answers() {
+            let Some(weight) = self.messages[turn].get("weight") else { continue };
+            if *weight == 0.0 || *weight == false {
+                weightless.insert(turn);
+            } else if *weight != 1.0 && *weight != true {
+                return Err(format!(
+                    "message {} has the weight {weight}; expected 1 to learn it, or 0 not to",
+                    turn + 1
+                ));
+            }
+        }
+        Ok(weightless)
+    }
+
     pub fn ends_with_answer(&self) -> bool {
         self.messages.last().is_some_and(is_answer)
     }
@@ -121,6 +142,15 @@ pub(in crate::text) fn is_answer(message: &Message) -> bool {
 
 pub(in crate::text) fn has_role(message: &Message, role: &str) -> bool {
     message.get("role").is_some_and(|found| found == role)
+}
+
+/// The field that seems to hold what `message` says, if none of the usual ones does.
+pub(super) fn unusual_body(message: &Message) -> Option<&'static str> {
+    let has = |name: &str| message.get(name).is_some_and(|field| field != "");
+    if has("content") || has("tool_calls") {
+        return None;
+    }
+    UNUSUAL_BODIES.into_iter().find(|name| has(name))
 }
 
 pub(in crate::text) fn message(role: &str, content: &str) -> Message {

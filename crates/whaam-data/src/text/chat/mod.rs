@@ -140,7 +140,9 @@ impl Templates {
             }
             whole = renderer.render(&messages, ending).or(whole);
         }
-        Ok(Transcript { renderer, conversation, messages, whole: whole? })
+        let transcript = Transcript { renderer, conversation, messages, whole: whole? };
+        transcript.check_bodies_are_read(ending)?;
+        Ok(transcript)
     }
 
     fn renderer(&self, conversation: &Conversation) -> Result<Renderer<'_>, String> {
@@ -172,6 +174,29 @@ impl Templates {
 impl Transcript<'_> {
     pub fn text(&self) -> &str {
         &self.whole.text
+    }
+
+    /// Fails if a message comes out empty, because its body has a name that the template does not know.
+    fn check_bodies_are_read(&self, ending: Ending) -> Result<(), String> {
+        let mut messages = self.messages.clone();
+        let mut first_removed = None;
+        for (turn, message) in self.conversation.messages.iter().enumerate() {
+            if let Some(field) = conversation::unusual_body(message) {
+                let mut without = message.clone();
+                without.shift_remove(field);
+                messages[turn] = python::dict(&without);
+                first_removed.get_or_insert((turn, field));
+            }
+        }
+        let Some((turn, field)) = first_removed else { return Ok(()) };
+        if self.renderer.render(&messages, ending).is_ok_and(|bare| bare.text == self.text()) {
+            return Err(format!(
+                "message {} has no 'content' or 'tool_calls', and the chat template does not read \
+                 its '{field}'",
+                turn + 1
+            ));
+        }
+        Ok(())
     }
 
     /// What the template has silently left out or garbled in the bytes `kept`. Each remark

@@ -11,6 +11,7 @@
 //! template's own text, and is compared. If it differs in a way that is not understood, the
 //! conversation is refused.
 
+use std::collections::BTreeSet;
 use std::ops::Range;
 
 use minijinja::Value;
@@ -57,17 +58,22 @@ struct Match<'p> {
 }
 
 impl Transcript<'_> {
-    /// The spans of the answers after the prompt. Those outside the bytes `kept` may be missing.
+    /// The spans of the answers that are learnt. Those outside the bytes `kept` may be missing.
     pub fn spans(&self, kept: &Range<usize>) -> Result<Spans, String> {
         if self.conversation.answers().next().is_none() {
             return Err("no message has the role 'assistant', so there is nothing to learn".into());
         }
-        if let Some(ranges) = self.marked_spans()? {
+        let weightless = self.conversation.weightless_answers()?;
+        let mut turns: Vec<_> = self.conversation.answers().collect();
+        turns.retain(|turn| !weightless.contains(turn));
+        if turns.is_empty() {
+            return Err("every answer has the weight 0, so there is nothing to learn".into());
+        }
+        if let Some(ranges) = self.marked_spans(&weightless)? {
             return Ok(Spans { ranges, are_marked_by_template: true });
         }
 
         // Each answer costs a few renderings, so the search stops where the text is cut off.
-        let mut turns: Vec<_> = self.conversation.answers().collect();
         if kept.start > 0 {
             turns.reverse();
         }
@@ -90,8 +96,12 @@ impl Transcript<'_> {
         Ok(Spans { ranges, are_marked_by_template: false })
     }
 
-    /// The template's `{% generation %}` blocks, if it has any and writes them straight out.
-    fn marked_spans(&self) -> Result<Option<Vec<Range<usize>>>, String> {
+    /// The template's `{% generation %}` blocks, if it has any and writes them straight out. Those
+    /// of the prompt and of the `weightless` answers are left out.
+    fn marked_spans(
+        &self,
+        weightless: &BTreeSet<usize>,
+    ) -> Result<Option<Vec<Range<usize>>>, String> {
         let mut ranges = Vec::new();
         for block in &self.whole.blocks {
             // A block within a macro or a variable is written later, or never.
@@ -102,6 +112,15 @@ impl Transcript<'_> {
         }
         if ranges.is_empty() {
             return Ok(None);
+        }
+
+        for &turn in weightless {
+            let next_answer = self.conversation.answers().find(|&answer| answer > turn);
+            let first = self.block_count(turn)?;
+            let end = self.block_count(next_answer.unwrap_or(self.messages.len()))?;
+            for range in ranges.iter_mut().take(end).skip(first) {
+                range.end = range.start;
+            }
         }
 
         let prompt_len = self.conversation.prompt_len;
@@ -116,6 +135,15 @@ impl Transcript<'_> {
         }
         ranges.retain(|range| !range.is_empty());
         Ok(Some(ranges))
+    }
+
+    /// How many blocks the first `count` messages give.
+    fn block_count(&self, count: usize) -> Result<usize, String> {
+        // A template may fail on an empty list.
+        if count == 0 {
+            return Ok(0);
+        }
+        Ok(self.renderer.render(&self.messages[..count], Ending::LastMessage)?.blocks.len())
     }
 
     fn span(&self, turn: usize) -> Result<Range<usize>, String> {

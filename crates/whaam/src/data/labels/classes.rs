@@ -108,7 +108,7 @@ impl Examples {
         let mut unused: HashMap<String, Vec<usize>> = HashMap::new();
         for (position, class) in classes.iter().map(|class| composed(class)).enumerate() {
             if !in_data.contains(&class) {
-                unused.entry(class.to_lowercase()).or_default().push(position);
+                unused.entry(class.trim().to_lowercase()).or_default().push(position);
             }
         }
 

@@ -3,11 +3,11 @@
 use std::sync::Arc;
 
 use whaam_data::images::{Augment, Images, Pixels, Preprocess};
-use whaam_ir::{Port, bail, ensure};
+use whaam_ir::{Op, Port, bail, ensure};
 
 use crate::data::table::Encoder;
 use crate::model::metadata::{Key, to_json};
-use crate::{DType, Result};
+use crate::{DType, Model, Result};
 
 impl Encoder<'_> {
     /// Adds every input to the examples, and returns the columns that it read.
@@ -33,13 +33,14 @@ impl Encoder<'_> {
                 port.name,
                 port.ty
             );
+            let pixels = pixel_layout(port, self.model, &mut self.examples.notes)?;
             let images = Images::new(
                 Arc::clone(&source.table),
                 column,
                 source.folder,
                 preprocess.clone(),
                 augment,
-                pixel_layout(port)?,
+                pixels,
             )?;
             for warning in images.warnings()? {
                 if !self.examples.warnings.contains(&warning) {
@@ -116,18 +117,57 @@ impl Encoder<'_> {
 }
 
 /// How many channels an input has, and whether they come before or after the pixels.
-fn pixel_layout(port: &Port) -> Result<Pixels> {
-    let lengths: Vec<_> = port.ty.shape.iter().map(|dim| dim.size()).collect();
-    Ok(match lengths[..] {
-        [_, Some(channels @ (1 | 3)), _, _] => Pixels { channels, channels_last: false },
-        [_, _, _, Some(channels @ (1 | 3))] => Pixels { channels, channels_last: true },
-        // Optimum leaves the number of channels open.
-        [_, None, _, _] => Pixels { channels: 3, channels_last: false },
-        _ => bail!(
-            Data,
-            "images cannot feed the input '{}' of {}; expected four axes with 1 or 3 channels",
-            port.name,
-            port.ty
+fn pixel_layout(port: &Port, model: &Model, notes: &mut Vec<String>) -> Result<Pixels> {
+    let Port { name, ty, .. } = port;
+    let lengths: Vec<_> = ty.shape.iter().map(|dim| dim.size()).collect();
+    match lengths[..] {
+        [_, Some(channels @ (1 | 3)), _, _] => {
+            return Ok(Pixels { channels, channels_last: false });
+        }
+        [_, _, _, Some(channels @ (1 | 3))] => return Ok(Pixels { channels, channels_last: true }),
+        _ => {}
+    }
+
+    // Optimum leaves the number of channels open.
+    let (pixels, reason) = match (convolved_pixels(model, name), &lengths[..]) {
+        (Some(pixels @ Pixels { channels: 1 | 3, .. }), [_, _, _, _]) => {
+            (pixels, "as its first convolution does")
+        }
+        (None, [_, None, _, _]) => (
+            Pixels { channels: 3, channels_last: false },
+            "as is usual; export it with a fixed number to choose otherwise",
         ),
-    })
+        (found, _) => {
+            let taken = found.map(|pixels| format!(", with {} channels", pixels.channels));
+            bail!(
+                Data,
+                "images cannot feed the input '{name}' of {ty}{}; expected four axes with 1 or 3 channels",
+                taken.unwrap_or_default()
+            )
+        }
+    };
+    let colours = if pixels.channels == 1 { "grey" } else { "colour" };
+    let place = if pixels.channels_last { "last" } else { "first" };
+    notes.push(format!(
+        "Input '{name}' leaves its channels open, and takes {colours} with the channels {place}, {reason}"
+    ));
+    Ok(pixels)
+}
+
+/// What the first convolution takes whose channels are an open axis of the input called `name`.
+fn convolved_pixels(model: &Model, name: &str) -> Option<Pixels> {
+    // Outputs that cannot be imported need not be part of the job.
+    let program = model.import(&model.output_names()).ok()?;
+    let port = program.feeds.iter().find(|port| port.name == name)?;
+    let &[_, first, _, last] = &port.ty.shape[..] else { return None };
+    let graph = &program.graph;
+    for node in graph.nodes() {
+        let Op::Conv { groups, .. } = node.op else { continue };
+        let axis = graph.ty(node.inputs[0]).shape[1];
+        if axis.is_symbol() && (axis == first || axis == last) {
+            let channels = graph.ty(node.inputs[1]).shape[1].size()? * groups;
+            return Some(Pixels { channels, channels_last: axis != first });
+        }
+    }
+    None
 }

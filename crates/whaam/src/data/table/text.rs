@@ -33,6 +33,9 @@ const LANGUAGE_MODEL_COLUMNS: [&[&str]; 5] =
 const LABELLED_TEXT_COLUMNS: [&[&str]; 3] = [&["text", "text_pair"], &["text"], &["sentence"]];
 const MESSAGES: &str = "messages";
 const PROMPT_COLUMNS: [&str; 2] = ["prompt", "completion"];
+/// What data sets call a text that answers another.
+const ANSWER_COLUMNS: [&str; 6] =
+    ["answer", "response", "completion", "output", "target", "summary"];
 const SYSTEM: &str = "system";
 /// Alpaca's columns, of which the instruction and the output are needed.
 const INSTRUCTION_COLUMNS: [&str; 5] = [SYSTEM, "history", "instruction", "input", "output"];
@@ -225,6 +228,9 @@ impl Encoder<'_> {
                          template if there is a column 'input', even an empty one",
                     );
                 }
+                if is_learnt {
+                    self.doubt_prompt(prompt, completion);
+                }
                 Layout::Completion { prompt, completion }
             }
             [first, second] => Layout::Pair { first, second },
@@ -237,6 +243,24 @@ impl Encoder<'_> {
                 ),
             },
         })
+    }
+
+    /// Warns if the names of a table's columns suggest another prompt and completion than these.
+    fn doubt_prompt(&mut self, prompt: usize, completion: usize) {
+        let is_reversed = ANSWER_COLUMNS.iter().any(|name| self.is_named(prompt, name));
+        if self.chosen_columns.is_none() && (is_reversed || self.is_named(completion, "rejected")) {
+            let table = &self.source.table;
+            self.warn(&format!(
+                "'{}' is taken for the prompt and '{}' is learnt, by their order; --columns \
+                 chooses otherwise",
+                table.name(prompt),
+                table.name(completion)
+            ));
+        }
+        let reads_system = self.is_named(prompt, SYSTEM) || self.is_named(completion, SYSTEM);
+        if self.source.table.has(SYSTEM) && !reads_system {
+            self.warn("the column 'system' is not read; make it part of the prompt");
+        }
     }
 
     /// ShareGPT's data sets may have the system message in a column. Transformers knows of none.

@@ -64,7 +64,8 @@ impl FitLoop {
 
     fn read_and_start(trainer: &mut Trainer, data: &Data, options: &Fit) -> Result<Self> {
         check_patience(options, options.validation.is_some())?;
-        let training = trainer.read_examples(data)?;
+        let mut training = trainer.read_examples(data)?;
+        trainer.keep_messages(&mut training);
         // The validation data is then read with the same columns, tokenizer and classes.
         trainer.record_data(&training)?;
         let validation = read_validation(trainer, options)?;
@@ -483,7 +484,10 @@ fn check_patience(options: &Fit, has_validation: bool) -> Result<()> {
 }
 
 fn read_validation(trainer: &Trainer, options: &Fit) -> Result<Option<Examples>> {
-    options.validation.as_ref().map(|data| trainer.read_examples(data)).transpose()
+    let Some(data) = &options.validation else { return Ok(None) };
+    let mut examples = trainer.read_examples(data)?;
+    trainer.keep_messages(&mut examples);
+    Ok(Some(examples))
 }
 
 /// What tells this run from another. Checkpoints store it, so names and values must not change.

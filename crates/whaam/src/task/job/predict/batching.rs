@@ -3,6 +3,8 @@
 //! It can if every input and output has a row for each example, whose shape does not depend on the
 //! batch size. The program's symbolic shapes are evaluated at made-up lengths to see that.
 
+use std::collections::HashSet;
+
 use whaam_data::BatchOptions;
 use whaam_ir::{Bindings, Dim, Program, TensorType};
 
@@ -45,6 +47,23 @@ pub(super) fn padding(
     let short = shapes_at(&outputs, &inputs, SMALL_BATCH, SHORT_LENGTH)?;
     let long = shapes_at(&outputs, &inputs, SMALL_BATCH, LONG_LENGTH)?;
     Some(if short == long { examples.least_padding() } else { examples.equal_padding() })
+}
+
+/// Those of the outputs called `names` that are `[1, batch, ...]`, as skl2onnx makes some labels.
+pub(super) fn sideways_outputs(program: &Program, names: &[String]) -> HashSet<String> {
+    let is_batch = |dim: &Dim| {
+        dim.is_symbol() && program.feeds.iter().any(|port| port.ty.shape.first() == Some(dim))
+    };
+    let mut sideways = HashSet::new();
+    for (name, &output) in names.iter().zip(&program.entries[0].outputs) {
+        if let [first, second, ..] = &program.graph.ty(output).shape[..]
+            && *first == Dim::ONE
+            && is_batch(second)
+        {
+            sideways.insert(name.clone());
+        }
+    }
+    sideways
 }
 
 /// Whether `ty` holds numbers in a shape that no value decides, as that of a NonZero would be.

@@ -47,7 +47,7 @@ pub fn predict(model: Model, data: &Data, options: &JobOptions) -> Result<Vec<Te
 
     let mut rows = Vec::new();
     for batch in &batches {
-        rows.extend(batch.rows()?);
+        rows.extend(split_rows(&predictions.columns(batch)?, batch.example_count)?);
     }
     if let Some(out) = &options.out {
         predictions.save_batches(out, &mut batches.into_iter().map(Ok))?;
@@ -62,6 +62,8 @@ pub fn predict(model: Model, data: &Data, options: &JobOptions) -> Result<Vec<Te
 pub struct Predictions {
     session: Session,
     output_names: Vec<String>,
+    /// The outputs that have the examples on their second axis, after one of length 1.
+    sideways_outputs: HashSet<String>,
     defaults: DefaultInputs,
     examples: Examples,
     /// Without it, all examples run at once.
@@ -105,10 +107,12 @@ impl Predictions {
         let batching = padding.map(|padding| Batching { size, padding });
         let decoder = task_of(&model)?.decoder(&model, &program, &examples)?;
 
+        let sideways_outputs = batching::sideways_outputs(&program, &output_names);
+
         // The session can free each weight that it packs only if nothing else refers to it.
         drop(program);
         let session = Session::from_model(model, &options.options)?;
-        Ok(Self { session, output_names, defaults, examples, batching, decoder })
+        Ok(Self { session, output_names, sideways_outputs, defaults, examples, batching, decoder })
     }
 
     /// Writes CSV: for each example its cells if the data is a table, what the task makes of the
@@ -184,6 +188,16 @@ impl Predictions {
         Ok(decoded)
     }
 
+    /// All results of `batch`, with the examples on the first axis where they can be.
+    fn columns(&self, batch: &Batch) -> Result<Vec<NamedTensor>> {
+        let mut columns = batch.decoded.clone();
+        for NamedTensor { name, tensor } in &batch.outputs {
+            let dropped_axes = usize::from(self.sideways_outputs.contains(name));
+            columns.push(NamedTensor::new(name, tensor.reshaped(&tensor.shape()[dropped_axes..])?));
+        }
+        Ok(columns)
+    }
+
     /// Each output over all examples.
     fn joined(&self, batches: &mut BatchResults<'_>) -> Result<Vec<NamedTensor>> {
         let mut joined: Vec<NamedTensor> = Vec::new();
@@ -219,7 +233,7 @@ impl Predictions {
         let mut sheet = Sheet::new(out, delimiter, self.examples.table.as_deref());
         for batch in batches {
             let batch = batch?;
-            let columns = [batch.decoded, batch.outputs].concat();
+            let columns = self.columns(&batch)?;
             if let Err(why) = sheet.add(&columns, batch.example_count) {
                 return Ok(Err(why));
             }
@@ -245,24 +259,21 @@ impl Predictions {
     }
 }
 
-impl Batch {
-    /// Each example's own row of every column.
-    fn rows(&self) -> Result<Vec<Tensors>> {
-        let mut rows = vec![Tensors::new(); self.example_count];
-        for NamedTensor { name, tensor } in self.decoded.iter().chain(&self.outputs) {
-            ensure!(
-                tensor.shape().first() == Some(&self.example_count),
-                Unsupported,
-                "output '{name}' is {}, which has no row for each of {} examples; a Session gives it whole",
-                tensor.ty(),
-                self.example_count
-            );
-            for (row, value) in rows.iter_mut().zip(values::split_rows(tensor)?) {
-                row.insert(name.clone(), Tensor(value));
-            }
+/// Each example's own row of every column.
+fn split_rows(columns: &[NamedTensor], example_count: usize) -> Result<Vec<Tensors>> {
+    let mut rows = vec![Tensors::new(); example_count];
+    for NamedTensor { name, tensor } in columns {
+        ensure!(
+            tensor.shape().first() == Some(&example_count),
+            Unsupported,
+            "output '{name}' is {}, which has no row for each of {example_count} examples; a Session gives it whole",
+            tensor.ty()
+        );
+        for (row, value) in rows.iter_mut().zip(values::split_rows(tensor)?) {
+            row.insert(name.clone(), Tensor(value));
         }
-        Ok(rows)
     }
+    Ok(rows)
 }
 
 /// The task that `model` was trained for. Without one, its outputs are taken as they are.

@@ -1,0 +1,56 @@
+//! Turns what Python's `json` writes into standard JSON, which has no `NaN` or `Infinity`.
+
+/// What becomes of a key's integer that needs more than 64 bits.
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) enum WideIntegers {
+    /// It stays a number, which the parser rounds.
+    Rounded,
+    /// It becomes a text, which keeps its digits.
+    Quoted,
+}
+
+/// Parses a file of settings, such as a `config.json`.
+pub fn parse_settings(text: &str) -> serde_json::Result<serde_json::Value> {
+    let without_byte_order_mark = text.trim_start_matches('\u{feff}');
+    serde_json::from_slice(&respelled(without_byte_order_mark.as_bytes(), WideIntegers::Rounded))
+}
+
+/// `line` with null for `NaN`, and with quotes around infinities.
+pub(crate) fn respelled(line: &[u8], wide_integers: WideIntegers) -> Vec<u8> {
+    let is_in_word = |byte: &u8| byte.is_ascii_alphanumeric() || b"+-.".contains(byte);
+    let mut result = Vec::with_capacity(line.len());
+    let mut rest = line;
+    while let Some(&first) = rest.first() {
+        let len = match first {
+            b'"' => string_len(rest),
+            _ => rest.iter().take_while(|byte| is_in_word(byte)).count().max(1),
+        };
+        let (token, after) = rest.split_at(len);
+        let needs_quotes = matches!(token, b"Infinity" | b"-Infinity")
+            || (wide_integers == WideIntegers::Quoted
+                && is_wide_integer(token)
+                && result.trim_ascii_end().ends_with(b":"));
+        if token == b"NaN" {
+            result.extend(b"null");
+        } else if needs_quotes {
+            result.extend([b"\"", token, b"\""].concat());
+        } else {
+            result.extend_from_slice(token);
+        }
+        rest = after;
+    }
+    result
+}
+
+/// The length of the string that `text` starts with, including its quotes.
+fn string_len(text: &[u8]) -> usize {
+    let mut position = 1;
+    while position < text.len() && text[position] != b'"' {
+        position += if text[position] == b'\\' { 2 } else { 1 };
+    }
+    text.len().min(position + 1)
+}
+
+fn is_wide_integer(token: &[u8]) -> bool {
+    token.len() >= 20 && str::from_utf8(token).is_ok_and(crate::is_wide_integer)
+}
