@@ -199,6 +199,15 @@ def test_a_sigmoid_is_not_applied_twice(tail):
     assert found == pytest.approx(cross_entropy(shares, LABELS), rel=1e-4)
 
 
+@pytest.mark.parametrize("tail", ["p = Softmax(z) y = Div(p, half)", "p = Sigmoid(z) y = Log(p)"])
+def test_a_formula_on_probabilities_gets_a_warning_with_a_way_out(tail):
+    batch = {"x": X, "labels": LABELS}
+    with pytest.warns(match="'y' is a formula on a softmax or a sigmoid.* --output"):
+        whaam.evaluate(network(tail), batch)
+    found = whaam.evaluate(network(tail), batch, output="z")["loss"]
+    assert found == pytest.approx(cross_entropy(softmax(LOGITS), LABELS), rel=1e-4)
+
+
 def test_a_hard_sigmoid_gives_probabilities():
     model = network("y = HardSigmoid<alpha = 0.01>(z)")
     found = whaam.evaluate(model, {"x": X, "labels": ONE_HOT})["loss"]

@@ -77,6 +77,8 @@ pub struct Tail {
     pub scores: String,
     /// What those numbers are.
     pub ending: Ending,
+    /// Whether they count as logits, though they are only a formula on probabilities, such as percents.
+    pub is_doubtful: bool,
     /// The tensor that the scores are a copy of, in some shape and precision.
     source: String,
     /// The quantised softmax or sigmoid that gives `source`, which then holds integers.
@@ -128,6 +130,7 @@ impl Tail {
         Self {
             scores: scores.into(),
             ending,
+            is_doubtful: ending == Ending::Logits && is_formula_on_probabilities(nodes, source),
             source: source.into(),
             quantised_activation: nodes.producer(source).filter(is_quantised).cloned(),
             views: views.into_iter().cloned().collect(),
@@ -189,6 +192,24 @@ fn ending_of<'g>(nodes: &Nodes<'g>, name: &'g str, depth: usize) -> Ending {
         _ if node.result() == name => Ending::Logits,
         _ => scikit_learn::classifier_ending(node).unwrap_or(Ending::Logits),
     }
+}
+
+/// Whether `name` comes from probabilities through only logarithms and arithmetic with single numbers.
+fn is_formula_on_probabilities<'g>(nodes: &Nodes<'g>, mut name: &'g str) -> bool {
+    let is_number = |node: &'g NodeProto, position| nodes.number(node.operand(position)).is_some();
+    for _ in 0..DEEPEST_FORMULA {
+        let Some(node) = nodes.producer(nodes.unwrapped(name)) else { break };
+        name = match text(&node.op_type) {
+            "Log" => node.operand(0),
+            "Add" | "Sub" | "Mul" | "Div" if is_number(node, 1) => node.operand(0),
+            "Add" | "Mul" if is_number(node, 0) => node.operand(1),
+            _ => break,
+        };
+        if ending_of(nodes, name, 0).gives_probabilities() {
+            return true;
+        }
+    }
+    false
 }
 
 /// What a mean of several tensors with this `ending` holds.

@@ -66,13 +66,17 @@ impl Setup {
         if loss_kind != first_loss.0.kind {
             import.set_loss(&Loss::new(&output.name, loss_kind.clone()), &options)?;
         }
-        if output.ending != Ending::Logits
-            && (loss_kind.classifies() || loss_kind.applies_softmax())
-        {
+        let takes_logits = loss_kind.classifies() || loss_kind.applies_softmax();
+        if takes_logits && output.ending != Ending::Logits {
             let ending = output.ending.describe();
             examples
                 .notes
                 .push(format!("'{name}' holds {ending}, and the loss takes them as such"));
+        } else if takes_logits && whaam_edit::Tail::read(&model.document, &name).is_doubtful {
+            examples.warnings.push(format!(
+                "'{name}' is a formula on a softmax or a sigmoid, but the loss takes it as logits and \
+                 applies another; --output can name the tensor before the formula"
+            ));
         }
         report_reading(&mut examples, &job.listener);
         Ok(Self { import, options, examples, output, loss_kind })
