@@ -37,7 +37,9 @@ def test_an_ending_that_cannot_be_written_is_refused_before_the_data_is_read(nam
 
 
 @pytest.mark.parametrize(
-    ("name", "delimiter"), [("x.CSV", ","), ("x", ","), ("x.txt", ","), ("x.tsv", "\t")]
+    ("name", "delimiter"),
+    [("x.tsv", "\t")]
+    + [(name, ",") for name in ["x.CSV", "x", "x.txt", "x.csv.part", "lr0.001", "tmp.k3ZpQ81xWc"]],
 )
 def test_the_ending_chooses_the_delimiter(name, delimiter):
     call("run", "model.onnx", "--data", "data.csv", "--out", name)

@@ -101,6 +101,11 @@ pub fn read(mut source: impl Read, size: u64) -> Result<Contents> {
     read_tensors(&mut source, &header)
 }
 
+/// Like [`read`], for the metadata alone.
+pub fn read_metadata(mut source: impl Read, size: u64) -> Result<HashMap<String, String>> {
+    Ok(read_header(&mut source, size)?.metadata().clone().unwrap_or_default())
+}
+
 /// Checks the header against the `size` of the file, so that a damaged one cannot ask for more
 /// memory than the file has bytes.
 fn read_header(source: &mut dyn Read, size: u64) -> Result<Metadata> {

@@ -49,6 +49,11 @@ impl Recipe {
         self.settings.contains_key("chat_template")
     }
 
+    /// Pads on the right, whatever the tokenizer's files say.
+    pub fn pad_on_right(&mut self) {
+        self.padding_side = Side::Right;
+    }
+
     /// The source of the template called `name`. The setting is one template, or a list of named ones.
     pub(super) fn chat_template(&self, name: &str) -> Option<&str> {
         match self.settings.get("chat_template")? {

@@ -20,8 +20,9 @@ use std::sync::Arc;
 use serde_json::{Map, Value};
 use whaam_data::Table;
 
+use crate::model::metadata::Key;
 use crate::tensor::NamedTensor;
-use crate::{Result, Tensor};
+use crate::{Model, Result, Tensor};
 
 /// What messages call data that comes from no file.
 const IN_MEMORY: &str = "the data";
@@ -41,6 +42,10 @@ pub struct Data {
     preprocess: Option<PathBuf>,
     pub(crate) flip: bool,
     pub(crate) crop: bool,
+    /// Whether the model's recorded tokenizer or preprocessing stands in for one that the user named.
+    needs_recorded_steps: bool,
+    /// Whether the model's recorded columns are a checkpoint's, and may have been renamed since.
+    may_be_renamed: bool,
 }
 
 #[derive(Clone)]
@@ -91,6 +96,17 @@ impl Data {
         Ok(Self::new(Location::Table(table.into())))
     }
 
+    /// Lets what `model` has recorded from a checkpoint take the place of the files that were named.
+    pub(crate) fn defer_to_checkpoint(&mut self, model: &Model) {
+        self.may_be_renamed = true;
+        if model.has_recorded(Key::Tokenizer) {
+            self.needs_recorded_steps |= self.tokenizer.take().is_some();
+        }
+        if model.has_recorded(Key::Preprocess) {
+            self.needs_recorded_steps |= self.preprocess.take().is_some();
+        }
+    }
+
     fn new(location: Location) -> Self {
         Self {
             location,
@@ -102,6 +118,8 @@ impl Data {
             preprocess: None,
             flip: false,
             crop: false,
+            needs_recorded_steps: false,
+            may_be_renamed: false,
         }
     }
 

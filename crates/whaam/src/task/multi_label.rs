@@ -63,7 +63,7 @@ impl Task for MultiLabel {
     }
 
     fn adapt(&self, _loss: &mut LossKind, examples: &mut Examples, output: &Output) -> Result<()> {
-        if output.ending.is_exclusive() {
+        if output.ending.is_exclusive() && !LabelSummary::of(examples)?.are_one_hot_for(output)? {
             examples.warnings.push(format!(
                 "'{}' holds {}, so it cannot say yes to several classes, or no to all; --head auto gives it a layer that can",
                 output.name,

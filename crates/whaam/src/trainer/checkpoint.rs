@@ -357,6 +357,23 @@ fn read_header(metadata: &HashMap<String, String>, kind: FileKind) -> Result<Hea
     Ok(header)
 }
 
+/// What a checkpoint says of its run.
+pub(crate) struct StoredRun {
+    /// The entries of the model's metadata that it wrote.
+    pub metadata: BTreeMap<String, String>,
+    pub settings: BTreeMap<String, String>,
+}
+
+impl StoredRun {
+    /// A file that cannot be read has none, and is reported when it is loaded.
+    pub fn read(path: &Path) -> Option<Self> {
+        let file = File::open(path).ok()?;
+        let metadata = safetensors::read_metadata(&file, file.metadata().ok()?.len()).ok()?;
+        let header = read_header(&metadata, FileKind::Checkpoint).ok()?;
+        Some(Self { metadata: header.metadata, settings: header.clock?.position?.settings })
+    }
+}
+
 /// Reads the safetensors file at `path` and gives it to `apply`. Either's error names the file.
 pub(crate) fn with_file(
     path: &Path,

@@ -111,7 +111,10 @@ impl<'a> TableSource<'a> {
         }
         candidate_columns.retain(|column| !excluded.contains(column));
 
-        let recorded: Option<Vec<String>> = model.recorded(Key::Columns)?;
+        let mut recorded: Option<Vec<String>> = model.recorded(Key::Columns)?;
+        if self.data.may_be_renamed {
+            recorded.take_if(|names| self.positions(names).is_err());
+        }
         let mut encoder = Encoder {
             source: &self,
             model,
@@ -219,7 +222,8 @@ impl Encoder<'_> {
     fn cells(&self) -> Result<Cells> {
         let TableSource { data, table, is_image_folder, .. } = self.source;
         // A table with a column for each input holds finished tokens or pixels.
-        let is_encoded = self.ports.iter().all(|port| table.has(&port.name));
+        let is_encoded =
+            !data.needs_recorded_steps && self.ports.iter().all(|port| table.has(&port.name));
         let was_trained_with = |key| !is_encoded && self.model.has_recorded(key);
         let has_images =
             *is_image_folder || data.preprocess.is_some() || was_trained_with(Key::Preprocess);

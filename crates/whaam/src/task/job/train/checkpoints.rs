@@ -7,9 +7,9 @@ use whaam_data::destination::{check_destination, check_room, folder_of, is_same_
 use whaam_ir::{ensure, error};
 
 use crate::model::metadata::Key;
-use crate::trainer::checkpoint::{digest_of, hash_of_stored};
+use crate::trainer::checkpoint::{StoredRun, digest_of, hash_of_stored};
 use crate::trainer::fit::fit_loop::Resumption;
-use crate::{JobOptions, Model, Result, Trainer};
+use crate::{Data, JobOptions, Model, Result, Trainer};
 
 const FILE_NAME: &str = "checkpoint.safetensors";
 /// The most steps between regular checkpoints, unless the user says.
@@ -67,6 +67,29 @@ impl Checkpoints {
                 .as_ref()
                 .is_some_and(|path| is_same_destination(path, out)),
         })
+    }
+
+    /// Makes `model` read `data` as an export of the first release would, if that began the run
+    /// which goes on. The same files and options may now give other pixels, tokens or losses.
+    pub fn keep_first_reading(&self, model: &mut Model, data: &mut Data, options: &JobOptions) {
+        if !self.resumes {
+            return;
+        }
+        let Some(StoredRun { metadata, settings }) = StoredRun::read(&self.path) else { return };
+        // A run keeps the settings that it began with, and only a job's have the loss.
+        if settings.contains_key(FIRST_WEIGHTS_SETTING) || !settings.contains_key("loss") {
+            return;
+        }
+        for key in [Key::Classes, Key::Columns, Key::Tokenizer, Key::Preprocess, Key::Loss] {
+            if let Some(value) = metadata.get(key.name()) {
+                model.document.set_metadata(key.name(), Some(value.clone()));
+            }
+        }
+        data.defer_to_checkpoint(model);
+        options.listener.note(
+            "Release 0.1 began this run, so it keeps the loss, columns, tokenizer and \
+             preprocessing that its checkpoint records",
+        );
     }
 
     /// What the run records in its checkpoints, and demands of one that `trainer` has loaded.

@@ -117,11 +117,13 @@ struct Run {
 }
 
 impl Run {
-    fn prepare(model: Model, data: &Data, out: &Path, options: &JobOptions) -> Result<Self> {
+    fn prepare(mut model: Model, data: &Data, out: &Path, options: &JobOptions) -> Result<Self> {
         let listener = &options.listener;
         let checkpoints = Checkpoints::new(&model, out, options)?;
         let augment = augmentations(data, options);
-        let setup = read_data(model, &augmented(data, &augment), options)?;
+        let mut data = augmented(data, &augment);
+        checkpoints.keep_first_reading(&mut model, &mut data, options);
+        let setup = read_data(model, &data, options)?;
         let stored = setup.import.original.document.stored();
         check_room(out, stored.map(|(_, weight)| weight.bytes().len() as u64).sum())?;
 
