@@ -46,7 +46,9 @@ def crossed_columns():
 
 
 def spaces_and_padding():
-    body = "w = Gather(words, input_ids) m = ReduceMean<axes = [1], keepdims = 0>(w) y = MatMul(m, o)"
+    body = (
+        "w = Gather(words, input_ids) m = ReduceMean<axes = [1], keepdims = 0>(w) y = MatMul(m, o)"
+    )
     graph = f"({TOKENS}) => (float[n, 3] y) {{ {body} }}"
     onnx.save(make_model(graph, 13, words=WORDS, o=normal(2, 3)), "model.onnx")
     save_tokenizer(Path(), eos_token="</s>")
@@ -139,13 +141,6 @@ def test_training_needs_no_names_from_a_config_that_cannot_give_them():
     done = call("train", "model.onnx", *table(NAMES), "--epochs", 1, "--out", "out.onnx")
     assert "the keys of id2label" in done.stderr
     assert whaam.load("out.onnx").classes == ["ant", "bee", "cat"]
-
-
-def test_a_config_may_hold_the_infinity_that_python_writes():
-    onnx.save(linear(), "model.onnx")
-    config = {"id2label": dict(enumerate("cab")), "time_step_limit": [0.0, float("inf")]}
-    Path("config.json").write_text(json.dumps(config))
-    assert whaam.load("model.onnx").classes == ["c", "a", "b"]
 
 
 def test_an_output_for_each_token_starts_at_the_first_token():

@@ -77,8 +77,16 @@ impl Model {
     /// a `config.json` beside the model's file.
     pub fn classes(&self) -> Option<Vec<String>> {
         // A damaged record is reported by whatever reads labels for it.
-        let classes = self.fixed_classes().ok()?.or_else(|| self.declared(&[]).ok()?.classes)?;
-        Some(classes.names)
+        let mut classes = self.fixed_classes().ok()?;
+        if classes.is_none() && !self.was_trained() {
+            classes = self.declared(&[]).ok()?.classes;
+        }
+        Some(classes?.names)
+    }
+
+    /// Whether it is the result of a job. That has recorded any class names that it learnt.
+    pub(crate) fn was_trained(&self) -> bool {
+        self.has_recorded(Key::Loss)
     }
 
     /// The classes that no data can rename.

@@ -73,6 +73,9 @@ struct Header {
     clock: Option<Clock>,
     /// A hash of each tensor's bytes, by its name.
     digests: Option<BTreeMap<String, String>>,
+    /// See [`Store::keeps_first_choice`].
+    #[serde(default)]
+    keeps_first_choice: bool,
 }
 
 /// A tensor of a file, and where a trainer keeps it.
@@ -122,6 +125,8 @@ pub(crate) struct Store<'a> {
     pub updates: &'a Updates,
     /// How many nodes of each op the user's model had before any repair, as JSON.
     pub op_counts: &'a str,
+    /// Whether the weights are those that the first release chose, where others would be chosen now.
+    pub keeps_first_choice: bool,
 }
 
 impl<'a> Store<'a> {
@@ -284,6 +289,7 @@ impl<'a> Store<'a> {
             optimizer: is_checkpoint.then(|| self.updates.rule().name().into()),
             clock: is_checkpoint.then(|| self.updates.clock.clone()),
             digests: Some(digests),
+            keeps_first_choice: self.keeps_first_choice,
         }
     }
 
@@ -355,6 +361,12 @@ fn read_header(metadata: &HashMap<String, String>, kind: FileKind) -> Result<Hea
     }
     ensure!(header.kind == kind, Data, "it is {}, not {expected}", header.kind.describe());
     Ok(header)
+}
+
+/// Whether `file` was stored with the first release's choice of weights.
+pub(super) fn has_first_choice(file: &safetensors::Contents, kind: FileKind) -> Result<bool> {
+    let header = read_header(&file.metadata, kind)?;
+    Ok(header.digests.is_none() || header.keeps_first_choice)
 }
 
 /// What a checkpoint says of its run.

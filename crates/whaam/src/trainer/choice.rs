@@ -2,13 +2,13 @@
 //!
 //! Release 0.1 saw no weights in Constant nodes and fewer kinds of linear layers, and put some new
 //! heads elsewhere. So for some models the same options chose other weights then. A trainer for such a
-//! model keeps what it was made from. If it is given a file that fits the other choice, it is compiled
+//! model keeps what it was made from. If it is given a file with the other choice, it is compiled
 //! again with that.
 
 use whaam_data::safetensors::Contents;
 use whaam_edit::{Adapter, Reach};
 
-use crate::trainer::checkpoint::FileKind;
+use crate::trainer::checkpoint::{FileKind, has_first_choice};
 use crate::trainer::setup::TrainingImport;
 use crate::{Loss, Model, Optimizer, Options, Result, Trainer};
 
@@ -44,16 +44,19 @@ impl Trainer {
         let Some(choice) = &self.about.other_choice else {
             return self.restore_as_it_is(kind, file);
         };
+        // Shapes cannot tell: a head that pools another axis may have the same ones.
+        if has_first_choice(&file, kind)? == self.keeps_first_choice() {
+            return self.restore_as_it_is(kind, file);
+        }
+
         // Tensors share their memory, so this copies no values.
-        let copy = || Contents { metadata: file.metadata.clone(), tensors: file.tensors.clone() };
-        let Err(misfit) = self.store().check(kind, copy()) else {
+        let copy = Contents { metadata: file.metadata.clone(), tensors: file.tensors.clone() };
+        // The user does not know of the other choice, so an error is always that of this one.
+        let Ok(mut other) = self.compile_with(choice) else {
             return self.restore_as_it_is(kind, file);
         };
-
-        // The user does not know of the other choice, so the error is always that of this one.
-        let Ok(mut other) = self.compile_with(choice) else { return Err(misfit) };
-        if other.restore_as_it_is(kind, file).is_err() {
-            return Err(misfit);
+        if other.restore_as_it_is(kind, copy).is_err() {
+            return self.restore_as_it_is(kind, file);
         }
         let warning = format!(
             "the file holds another choice of weights than these options make now, and training goes on with its {} parameters",
@@ -62,6 +65,11 @@ impl Trainer {
         other.warnings.push(warning);
         *self = other;
         Ok(())
+    }
+
+    /// Whether a file has made this trainer turn to the first release's choice.
+    pub(super) fn keeps_first_choice(&self) -> bool {
+        self.about.other_choice.as_ref().is_some_and(|other| other.reach == Reach::All)
     }
 
     /// A trainer that can take this one's place.

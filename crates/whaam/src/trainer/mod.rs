@@ -358,6 +358,7 @@ impl Trainer {
             weights: &self.weights,
             updates: &self.updates,
             op_counts: &self.about.op_counts,
+            keeps_first_choice: self.keeps_first_choice(),
         }
     }
 

@@ -33,6 +33,10 @@ impl Examples {
             return Ok(());
         }
         let names = self.class_names()?;
+        // Release 0.1 ignored other tools' names, so its exports may have learnt other classes.
+        if self.labels.is_none() && model.was_trained() {
+            return Ok(());
+        }
         let declared = match model.declared(&data.model_folders()) {
             Ok(declared) => declared,
             // Only names need it.
@@ -40,7 +44,12 @@ impl Examples {
                 self.warnings.push(format!("{why}; going on without it"));
                 Declared::default()
             }
-            Err(error) => return Err(error),
+            Err(why) => {
+                let renaming = format!("{why}, so the labels are numbered in sorted order");
+                self.warnings.push(renaming.clone());
+                self.renaming = Some(renaming);
+                Declared::default()
+            }
         };
         self.problem_type = declared.problem_type;
         self.classes = match (declared.classes, names) {

@@ -88,6 +88,9 @@ impl Encoder<'_> {
         let prefixes: Vec<_> = token_inputs.map(|input| input.prefix).collect();
         let columns = self.text_columns(prefixes.len(), purpose)?;
         let is_masked = inputs.iter().any(|input| input.role == Role::Mask);
+        if !self.may_need_left_padding(is_masked) {
+            recipe.pad_on_right();
+        }
         let tokenizer = Tokenizer::new(&recipe)?;
 
         // Each call of a model in a custom loss takes its own column, if there are as many.
@@ -146,6 +149,16 @@ impl Encoder<'_> {
             .ok_or_else(|| error!(Options, "text needs a tokenizer"))
     }
 
+    /// Only a model that picks a position itself can need its tokenizer's side. On the right, each text
+    /// gives what it would alone, and each token keeps the place of its label.
+    fn may_need_left_padding(&self, is_masked: bool) -> bool {
+        if whaam_edit::has_new_head(&self.model.document) {
+            return !is_masked;
+        }
+        let outputs = self.model.outputs();
+        outputs.iter().any(|output| output.shape.as_ref().is_none_or(|shape| shape.len() < 3))
+    }
+
     /// The most tokens in an example. A model that fixes the length can take no more than that.
     fn max_length(&self, recipe: &Recipe) -> Result<usize> {
         let given = self.source.data.max_length;
@@ -164,10 +177,7 @@ impl Encoder<'_> {
         let table = &self.source.table;
         let usual = match purpose {
             Purpose::Learn => LANGUAGE_MODEL_COLUMNS.to_vec(),
-            Purpose::Continue => {
-                [&LANGUAGE_MODEL_COLUMNS[..2], &LABELLED_TEXT_COLUMNS, &LANGUAGE_MODEL_COLUMNS[2..]]
-                    .concat()
-            }
+            Purpose::Continue => [&LABELLED_TEXT_COLUMNS[..], &LANGUAGE_MODEL_COLUMNS].concat(),
             Purpose::Read => [&LABELLED_TEXT_COLUMNS[..], &[&[MESSAGES]]].concat(),
         };
         for names in usual {
