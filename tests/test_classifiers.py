@@ -604,7 +604,10 @@ def test_numbers_are_positions_before_they_are_names_in_id2label(tmp_path):
 
 def test_a_damaged_config_stops_only_a_run_that_needs_its_names(tmp_path):
     model = with_config(tmp_path, id2label={0: "a", 1: "b", 5: "c"})
-    with pytest.raises(whaam.Error, match=r"config\.json: the keys of id2label"):
+    with (
+        pytest.warns(UserWarning),
+        pytest.raises(whaam.Error, match=r"config\.json: the keys of id2label"),
+    ):
         whaam.evaluate(model, table(NAMES[BEST]))
     with pytest.warns(UserWarning, match="going on without it"):
         assert whaam.evaluate(model, table(BEST))["accuracy"] == 1

@@ -103,7 +103,17 @@ def test_a_run_goes_on_as_it_began(job):
 
 def test_a_run_keeps_its_loss():
     store(one_hot)
-    assert "binary-cross-entropy on 'y'" in call(*training(one_hot), "--resume").stderr
+    messages = call(*training(one_hot), "--resume").stderr
+    assert "binary-cross-entropy on 'y'" in messages
+    assert "warning" not in messages
+
+
+def test_other_data_is_refused_with_both_possible_causes():
+    store(numbers_beside_names)
+    arguments = training(numbers_beside_names)
+    table(LABELS[::-1])
+    message = call(*arguments, "--resume", status=1).stderr
+    assert "differs in: data. If the files are the same, release 0.1" in message
 
 
 def test_a_run_goes_on_after_its_columns_were_renamed():

@@ -24,6 +24,8 @@ use crate::{Data, EpochScores, Error, ErrorKind, Feed, Fit, Progress, Result, Sc
 /// The settings whose values are hashes. Checkpoints store these names.
 const DATA_SETTING: &str = "data";
 const VALIDATION_SETTING: &str = "validation data";
+/// Every job records this setting, unless the first release began it.
+pub(crate) const FIRST_WEIGHTS_SETTING: &str = "the model's weights";
 
 /// A run of [`Trainer::fit`] that its owner advances a step at a time.
 ///
@@ -345,6 +347,16 @@ impl FitLoop {
                 }
             }
             let is_required = matches!(resumption, Resumption::Required(_));
+            let may_be_corrected = !saved.settings.contains_key(FIRST_WEIGHTS_SETTING)
+                && matches!(changed[..], [DATA_SETTING] | [DATA_SETTING, VALIDATION_SETTING]);
+            ensure!(
+                !may_be_corrected || !is_required,
+                Options,
+                "the checkpoint is from a run that differs in: {}. If the files are the same, release 0.1 read \
+                 them wrongly, as it did some chats. Start afresh with another checkpoint, or take its \
+                 weights with the library's load_checkpoint",
+                changed.join(", ")
+            );
             ensure!(
                 changed.is_empty() || !is_required,
                 Options,

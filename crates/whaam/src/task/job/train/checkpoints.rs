@@ -8,15 +8,14 @@ use whaam_ir::{ensure, error};
 
 use crate::model::metadata::Key;
 use crate::trainer::checkpoint::{StoredRun, digest_of, hash_of_stored};
-use crate::trainer::fit::fit_loop::Resumption;
+use crate::trainer::fit::fit_loop::{FIRST_WEIGHTS_SETTING, Resumption};
 use crate::{Data, JobOptions, Model, Result, Trainer};
 
 const FILE_NAME: &str = "checkpoint.safetensors";
 /// The most steps between regular checkpoints, unless the user says.
 const LONGEST_INTERVAL: usize = 500;
 
-// The names of the settings that the first release did not record. Checkpoints store them.
-const FIRST_WEIGHTS_SETTING: &str = "the model's weights";
+/// The first release did not record this setting. Checkpoints store its name.
 const PREPROCESSING_SETTING: &str = "preprocessing";
 
 pub(super) struct Checkpoints {
