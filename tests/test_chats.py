@@ -133,6 +133,21 @@ def test_weights_that_cannot_be_followed_are_refused(tmp_path, weight, message):
         train(tmp_path, PLAIN, {"messages": [COLOURS[0], COLOURS[1] | {"weight": weight}]})
 
 
+def test_an_answer_without_a_loss_is_not_learnt(tmp_path):
+    messages = chat("Sky?", "Blue", "Grass?", "Green")
+    _, both = train(tmp_path, PLAIN, {"messages": messages})
+    messages[1]["loss"] = False
+    assert train(tmp_path, PLAIN, {"messages": messages})[1] == both[1:]
+
+
+@pytest.mark.parametrize("role", ["model", "Assistant", "gpt"])
+def test_an_answer_under_another_role_is_refused(tmp_path, role):
+    messages = chat("Sky?", "Blue", "Grass?", "Green")
+    messages[1]["role"] = role
+    with pytest.raises(whaam.Error, match=f"message 2 has the role '{role}'"):
+        train(tmp_path, PLAIN, {"messages": messages})
+
+
 @pytest.mark.parametrize("field", ["value", "text", "function_call"])
 def test_a_body_that_the_template_does_not_read_is_refused(tmp_path, field):
     record = {"messages": [COLOURS[0], {"role": "assistant", field: "Blue"}]}

@@ -229,3 +229,13 @@ def test_a_level_signal_keeps_the_small_bins_of_its_window():
     got = whaam.Session(model).run(feed)["y"][:, 0] @ [1, 1j]
     want = np.fft.rfft(feed["x"][..., 0].astype(np.float64) * window)
     np.testing.assert_allclose(got, want, rtol=1e-5, atol=1e-14)
+
+
+def test_masked_elements_are_refused():
+    session = whaam.Session(linear())
+    x = normal(2, 4)
+    np.testing.assert_array_equal(
+        session.run({"x": np.ma.array(x)})["y"], session.run({"x": x})["y"]
+    )
+    with pytest.raises(whaam.Error, match="masked"):
+        session.run({"x": np.ma.masked_less(x, 0)})

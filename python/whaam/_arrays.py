@@ -42,6 +42,9 @@ def _text(element: object) -> str:
 
 def pack_array(value: Any) -> Value:
     """Describe an array, and copy it only if it is not contiguous."""
+    # The check of the type spares ordinary arrays the import of `numpy.ma`.
+    if type(value) is not np.ndarray and isinstance(value, np.ndarray) and np.ma.is_masked(value):
+        raise ValueError("some of its elements are masked; give them values with its filled()")
     is_foreign = not isinstance(value, np.ndarray) and hasattr(value, "__dlpack__")
     array = np.from_dlpack(value) if is_foreign else np.asarray(value)
     name = type_name(array.dtype)

@@ -132,11 +132,6 @@ impl DType {
         self.bits().div_ceil(8) as usize
     }
 
-    /// Whether this is f16 or bf16.
-    pub fn is_half(self) -> bool {
-        matches!(self, Self::F16 | Self::BF16)
-    }
-
     /// Whether this is a floating-point type.
     pub fn is_float(self) -> bool {
         self.class() == Class::Float
@@ -151,6 +146,11 @@ impl DType {
 // `whaam` exports this type, but these methods are for the inner crates only.
 #[doc(hidden)]
 impl DType {
+    /// Whether this is f16 or bf16.
+    pub fn is_half(self) -> bool {
+        matches!(self, Self::F16 | Self::BF16)
+    }
+
     /// The number of bits that hold one element.
     pub fn bits(self) -> u32 {
         FACTS[self as usize].bits

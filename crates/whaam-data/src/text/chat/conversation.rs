@@ -10,6 +10,7 @@ use serde_json::{Map, Value, json};
 pub(in crate::text) type Message = Map<String, Value>;
 
 const ASSISTANT: &str = "assistant";
+const GEMINI_ASSISTANT: &str = "model";
 /// ShareGPT's speakers, and the roles that templates know them by.
 const SPEAKERS: [(&str, &str); 13] = [
     ("system", "system"),
@@ -97,11 +98,13 @@ impl Conversation {
         (self.prompt_len..self.messages.len()).filter(|&turn| is_answer(&self.messages[turn]))
     }
 
-    /// The positions of those answers that have OpenAI's `"weight": 0`, and so are only context.
+    /// The positions of those answers that are only context. They have OpenAI's `"weight": 0`, or
+    /// ms-swift's `"loss": false`.
     pub fn weightless_answers(&self) -> Result<BTreeSet<usize>, String> {
         let mut weightless = BTreeSet::new();
         for turn in self.answers() {
-            let Some(weight) = self.messages[turn].get("weight") else { continue };
+            let message = &self.messages[turn];
+            let Some(weight) = message.get("weight").or(message.get("loss")) else { continue };
             if *weight == 0.0 || *weight == false {
                 weightless.insert(turn);
             } else if *weight != 1.0 && *weight != true {
@@ -112,6 +115,22 @@ impl Conversation {
             }
         }
         Ok(weightless)
+    }
+
+    /// Fails if a message after the prompt seems to be an answer, but would not be learnt as one.
+    pub fn check_roles(&self) -> Result<(), String> {
+        for (turn, message) in self.messages.iter().enumerate().skip(self.prompt_len) {
+            let role = message.get("role").and_then(Value::as_str).unwrap_or_default();
+            let seems_an_answer =
+                role_of(role) == Some(ASSISTANT) || role.eq_ignore_ascii_case(GEMINI_ASSISTANT);
+            if seems_an_answer && role != ASSISTANT {
+                return Err(format!(
+                    "message {} has the role '{role}', and only the role 'assistant' is learnt",
+                    turn + 1
+                ));
+            }
+        }
+        Ok(())
     }
 
     pub fn ends_with_answer(&self) -> bool {

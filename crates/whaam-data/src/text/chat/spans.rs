@@ -63,6 +63,7 @@ impl Transcript<'_> {
         if self.conversation.answers().next().is_none() {
             return Err("no message has the role 'assistant', so there is nothing to learn".into());
         }
+        self.conversation.check_roles()?;
         let weightless = self.conversation.weightless_answers()?;
         let mut turns: Vec<_> = self.conversation.answers().collect();
         turns.retain(|turn| !weightless.contains(turn));
