@@ -72,7 +72,7 @@ def padded(length):
     return {"x": normal(3, 2, length, 4), "mask": mask}
 
 
-@pytest.mark.parametrize("length", [1, 9, 300])
+@pytest.mark.parametrize("length", [1, 9, 900])
 @pytest.mark.parametrize("form", FORMS)
 def test_results_and_gradients(form, length):
     model = attention(form)
@@ -94,9 +94,10 @@ def test_the_workspace_grows_in_proportion_to_the_length(form, is_fixed):
     def workspace(length):
         model = attention(form, length if is_fixed else "t")
         trainer = whaam.Trainer(model, loss="y", train=["wq", "wk"])
-        return trainer.plan(padded(length))["workspace_bytes"]
+        batch = {name: value[:1] for name, value in padded(length).items()}
+        return trainer.plan(batch)["workspace_bytes"]
 
-    assert workspace(32_768) < 8.5 * workspace(4096)
+    assert workspace(32_768) < 1.1 * 64 * workspace(512)
 
 
 @pytest.mark.parametrize("garbage", [np.nan, np.inf, 1e20])

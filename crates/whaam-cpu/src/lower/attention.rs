@@ -161,7 +161,7 @@ pub(super) fn backward(binder: &mut Binder<'_>, op: AttentionOp) -> Vec<View> {
     let dy = HeadsSlot::new(binder, DY);
     let statistics = binder.row_major_input(STATISTICS);
     let outputs = [Q, K, V].map(|position| binder.output_in(position, &TOKEN_MAJOR));
-    let temporary = binder.temporary(plan.gradient_temporary_len(borrow_mask(operands.mask, None)));
+    let temporary = binder.temporary(plan.temporary_len(borrow_mask(operands.mask, None)));
 
     let results = outputs.each_ref().map(View::slot);
     let flops = plan.flops().saturating_mul(2);

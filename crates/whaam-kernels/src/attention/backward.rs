@@ -9,8 +9,9 @@
 //! Softmax's gradient needs the sum of `p * dp` over all keys. That equals the sum of `y * dy` over a
 //! head's width, so one block of keys is enough to work on.
 //!
-//! All queries add to the same dk and dv, so a task takes a whole head of keys. If that gives too few
-//! tasks, the queries are shared out among *parts*, each with a dk and a dv of its own.
+//! All queries add to the same dk and dv, and all keys to the same dq, so a task takes a whole head of
+//! keys. If that gives too few tasks, the queries and the keys are each dealt out into *parts*. In each
+//! *round* a part of the queries then meets another part of the keys, so no two tasks write one row.
 
 use std::ops::Range;
 
@@ -18,14 +19,13 @@ use fearless_simd::prelude::*;
 
 use super::live_keys::LiveKeys;
 use super::{
-    Attention, Head, Heads, HeadsMut, KEY_BLOCK, Mask, Operands, QUERY_BLOCK, SCORE_STRIDE,
+    Attention, Head, Heads, HeadsMut, KEY_BLOCK, Operands, QUERY_BLOCK, SCORE_STRIDE,
     SCORES_LEN, Statistics, TASK_QUERIES, multiply_into_scores,
 };
 use crate::gemm::matrix::{Matrix, MatrixMut};
 use crate::gemm::microkernel::{MatrixAddend, multiply_cached};
 use crate::gemm::pack::Packed;
 use crate::parallel::MAX_PARTS;
-use crate::reduce::sum_parts;
 use crate::shape::{chunk_range, chunks_of};
 use crate::simd::row::dot;
 use crate::simd::{Target, math};
@@ -55,21 +55,15 @@ pub struct Gradients<'a> {
 }
 
 impl Attention {
-    /// The number of parts that the queries of one head of keys are shared out among.
+    /// The number of parts that the queries and the keys of one head of keys are dealt out into.
     fn gradient_parts(&self) -> usize {
-        let worthwhile_parts = self.group_size() * self.queries / TASK_QUERIES;
-        (MAX_PARTS / (self.batch * self.key_heads)).min(worthwhile_parts).max(1)
+        let query_parts = self.group_size() * self.queries / TASK_QUERIES;
+        let key_parts = self.keys.div_ceil(KEY_BLOCK);
+        (MAX_PARTS / (self.batch * self.key_heads)).min(query_parts).min(key_parts).max(1)
     }
 
-    /// The number of floats of temporary memory that [`backward`](Self::backward) needs.
-    pub fn gradient_temporary_len(&self, mask: Mask<'_>) -> usize {
-        let parts = self.gradient_parts();
-        let part_len =
-            self.batch * self.keys * self.key_heads * (self.key_width + self.value_width);
-        self.temporary_len(mask) + if parts > 1 { parts * part_len } else { 0 }
-    }
-
-    /// Computes the gradients of the queries, the keys and the values.
+    /// Computes the gradients of the queries, the keys and the values. It needs as much `temporary`
+    /// memory as the forward pass.
     pub fn backward(
         &self,
         workers: &mut Workers<'_>,
@@ -77,49 +71,23 @@ impl Attention {
         temporary: &mut [f32],
         gradients: Gradients<'_>,
     ) {
-        let mask = inputs.operands.mask;
-        let (temporary, partials) = temporary.split_at_mut(self.temporary_len(mask));
-        let live_keys = LiveKeys::find(workers, self, mask, temporary);
-        let parts = self.gradient_parts();
-        if parts == 1 {
-            return self.backward_in_parts(workers, inputs, &live_keys, parts, gradients);
-        }
-
-        let Gradients { dq, dk, dv } = gradients;
-        let (dk_parts, dv_parts) = partials.split_at_mut(parts * dk.len());
-        let partial_gradients = Gradients { dq, dk: dk_parts, dv: dv_parts };
-        self.backward_in_parts(workers, inputs, &live_keys, parts, partial_gradients);
-        sum_parts(workers, dk_parts, parts, dk);
-        sum_parts(workers, dv_parts, parts, dv);
-    }
-
-    /// Writes dq, and one whole dk and dv for each part.
-    fn backward_in_parts(
-        &self,
-        workers: &mut Workers<'_>,
-        inputs: GradientInputs<'_>,
-        live_keys: &LiveKeys<'_>,
-        parts: usize,
-        gradients: Gradients<'_>,
-    ) {
         let isa = workers.isa;
-        let dq = HeadsMut::new(gradients.dq, self.queries, self.query_heads, self.key_width);
-        let dk = HeadsMut::new(gradients.dk, self.keys, self.key_heads, self.key_width);
-        let dv = HeadsMut::new(gradients.dv, self.keys, self.key_heads, self.value_width);
+        let live_keys = &LiveKeys::find(workers, self, inputs.operands.mask, temporary);
+        let dq = &HeadsMut::new(gradients.dq, self.queries, self.query_heads, self.key_width);
+        let dk = &HeadsMut::new(gradients.dk, self.keys, self.key_heads, self.key_width);
+        let dv = &HeadsMut::new(gradients.dv, self.keys, self.key_heads, self.value_width);
 
-        workers.for_each(self.batch * self.key_heads * parts, &|index, scratch| {
-            let key_head = Head::nth(index / parts, self.key_heads);
-            let part = index % parts;
-            // The parts' tensors follow one another, like further examples.
-            let head_in_part = Head { example: part * self.batch + key_head.example, ..key_head };
-            let share = QueryShare { sizes: self, key_head, part, parts };
-            // SAFETY: each task has its own head of its part's dk and dv, and its own share of the queries.
-            unsafe {
-                let dk = dk.block(head_in_part, 0..self.keys);
-                let dv = dv.block(head_in_part, 0..self.keys);
-                Task { sizes: self, isa, inputs, live_keys, share, dq: &dq, dk, dv }.run(scratch);
-            }
-        });
+        let parts = self.gradient_parts();
+        for round in 0..parts {
+            workers.for_each(self.batch * self.key_heads * parts, &|index, scratch| {
+                let key_head = Head::nth(index / parts, self.key_heads);
+                let share = QueryShare { sizes: self, key_head, part: index % parts, parts };
+                let task = Task { sizes: self, isa, inputs, live_keys, share, round, dq, dk, dv };
+                // SAFETY: in one round, the tasks of a head have different parts of the queries, and
+                // therefore different parts of the keys.
+                unsafe { task.run(scratch) };
+            });
+        }
     }
 }
 
@@ -152,12 +120,15 @@ impl QueryShare<'_> {
     }
 }
 
-/// Some keys and their values, packed as right operands.
+/// Some keys and their values, packed as right operands, and their gradients.
 struct KeyBlock<'a> {
     keys: Range<usize>,
     k: Packed<'a>,
     k_transposed: Packed<'a>,
     v_transposed: Packed<'a>,
+    /// One row for each of the keys.
+    dk: MatrixMut<'a>,
+    dv: MatrixMut<'a>,
 }
 
 /// Scratch memory for one block of queries and keys.
@@ -170,24 +141,24 @@ struct BlockScratch<'a> {
     packed: &'a mut [f32],
 }
 
-/// One part of one head of keys.
+/// One part of the queries with one part of the keys, of one head of keys.
 struct Task<'a> {
     sizes: &'a Attention,
     isa: Isa,
     inputs: GradientInputs<'a>,
     live_keys: &'a LiveKeys<'a>,
     share: QueryShare<'a>,
+    round: usize,
     dq: &'a HeadsMut<'a>,
-    /// One row for each key.
-    dk: MatrixMut<'a>,
-    dv: MatrixMut<'a>,
+    dk: &'a HeadsMut<'a>,
+    dv: &'a HeadsMut<'a>,
 }
 
 impl Task<'_> {
     /// # Safety
     ///
-    /// Nothing else may use the rows of `dq` for this task's share of the queries meanwhile.
-    unsafe fn run(mut self, scratch: &mut [f32]) {
+    /// Nothing else may use the rows of the gradients for this task's queries and keys meanwhile.
+    unsafe fn run(self, scratch: &mut [f32]) {
         let isa = self.isa;
         let Attention { key_width, value_width, .. } = *self.sizes;
         let Operands { k, v, .. } = self.inputs.operands;
@@ -203,26 +174,50 @@ impl Task<'_> {
         let (k_transposed_scratch, v_scratch) = rest.split_at_mut(KEY_BLOCK * key_width);
         let mut block_scratch = BlockScratch { p, ds, packed };
 
-        self.dk.fill_with_zeros();
-        self.dv.fill_with_zeros();
-        for block in self.share.blocks() {
-            dq_of(&block).fill_with_zeros();
+        let key_head = self.share.key_head;
+        // SAFETY: as for the queries.
+        let gradients_of = |keys: &Range<usize>| unsafe {
+            [self.dk, self.dv].map(|gradient| gradient.block(key_head, keys.clone()))
+        };
+
+        if self.round == 0 {
+            for block in self.share.blocks() {
+                dq_of(&block).fill_with_zeros();
+            }
+            for mut gradient in self.key_blocks().flat_map(|keys| gradients_of(&keys)) {
+                gradient.fill_with_zeros();
+            }
         }
 
-        for keys in chunks_of(self.needed_keys(), KEY_BLOCK) {
-            let k = k.block(self.share.key_head, keys.clone(), 0..key_width);
-            let v = v.block(self.share.key_head, keys.clone(), 0..value_width);
-            let key_block = KeyBlock {
+        let needed = self.needed_keys();
+        for keys in self.key_blocks() {
+            let keys = keys.start.max(needed.start)..keys.end.min(needed.end);
+            if keys.is_empty() {
+                continue;
+            }
+            let k = k.block(key_head, keys.clone(), 0..key_width);
+            let v = v.block(key_head, keys.clone(), 0..value_width);
+            let [dk, dv] = gradients_of(&keys);
+            let mut key_block = KeyBlock {
                 keys,
                 k: Packed::pack(isa, k, k_scratch),
                 k_transposed: Packed::pack(isa, k.transposed(), k_transposed_scratch),
                 v_transposed: Packed::pack(isa, v.transposed(), v_scratch),
+                dk,
+                dv,
             };
             for block in self.share.blocks() {
                 let dq = dq_of(&block);
-                self.add_block(block, &key_block, dq, &mut block_scratch);
+                self.add_block(block, &mut key_block, dq, &mut block_scratch);
             }
         }
+    }
+
+    /// The blocks of keys that this task's queries meet in its round.
+    fn key_blocks(&self) -> impl Iterator<Item = Range<usize>> {
+        let QueryShare { part, parts, .. } = self.share;
+        let key_part = (part + self.round) % parts;
+        chunks_of(0..self.sizes.keys, KEY_BLOCK).skip(key_part).step_by(parts)
     }
 
     /// The smallest range with all the keys that this task's queries need.
@@ -239,9 +234,9 @@ impl Task<'_> {
 
     /// Adds the terms of one block of queries and one of keys to all three gradients.
     fn add_block(
-        &mut self,
+        &self,
         QueryBlock { head, queries }: QueryBlock,
-        block: &KeyBlock<'_>,
+        block: &mut KeyBlock<'_>,
         dq: MatrixMut<'_>,
         scratch: &mut BlockScratch<'_>,
     ) {
@@ -263,15 +258,15 @@ impl Task<'_> {
 
         let p = Matrix::with_row_stride(scratch.p, q.rows, keys.len(), SCORE_STRIDE);
         let ds = Matrix::with_row_stride(scratch.ds, q.rows, keys.len(), SCORE_STRIDE);
-        let k = block.k.block(keys_in_block, 0..key_width);
+        let k = block.k.block(keys_in_block.clone(), 0..key_width);
         multiply_cached(isa, ds, k, MatrixAddend::Output, dq);
 
         let q = Packed::pack(isa, q, scratch.packed);
-        let dk = self.dk.row_block(keys.clone());
+        let dk = block.dk.row_block(keys_in_block.clone());
         multiply_cached(isa, ds.transposed(), q, MatrixAddend::Output, dk);
 
         let dy = Packed::pack(isa, dy, scratch.packed);
-        let dv = self.dv.row_block(keys);
+        let dv = block.dv.row_block(keys_in_block);
         multiply_cached(isa, p.transposed(), dy, MatrixAddend::Output, dv);
     }
 

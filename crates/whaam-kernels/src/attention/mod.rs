@@ -169,7 +169,7 @@ impl Attention {
         multiply_add_flops(&[self.batch, self.query_heads, self.queries, self.keys, widths])
     }
 
-    /// The number of floats of temporary memory that [`forward`](Self::forward) needs. It depends
+    /// The number of floats of temporary memory that either direction needs. It depends
     /// only on the strides of `mask`, whose data may be empty.
     pub fn temporary_len(&self, mask: Mask<'_>) -> usize {
         live_keys::temporary_len(self, mask)
