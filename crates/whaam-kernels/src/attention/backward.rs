@@ -19,8 +19,8 @@ use fearless_simd::prelude::*;
 
 use super::live_keys::LiveKeys;
 use super::{
-    Attention, Head, Heads, HeadsMut, KEY_BLOCK, Operands, QUERY_BLOCK, SCORE_STRIDE,
-    SCORES_LEN, Statistics, TASK_QUERIES, multiply_into_scores,
+    Attention, Head, Heads, HeadsMut, KEY_BLOCK, Operands, QUERY_BLOCK, SCORE_STRIDE, SCORES_LEN,
+    Statistics, TASK_QUERIES, multiply_into_scores,
 };
 use crate::gemm::matrix::{Matrix, MatrixMut};
 use crate::gemm::microkernel::{MatrixAddend, multiply_cached};

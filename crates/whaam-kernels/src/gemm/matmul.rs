@@ -137,7 +137,9 @@ impl<'a> StridedOperands<'a> {
     /// `T` must be the type that the right operands are stored in.
     pub fn right_matrix<T: Pod>(&self, batch: usize) -> Matrix<'a, T> {
         let Sizes { columns, depth, .. } = self.plan.blocking.sizes;
-        self.plan.right.matrix(bytemuck::cast_slice(self.right), batch, depth, columns)
+        // An empty slice of bytes need not be aligned.
+        let data = if self.right.is_empty() { &[] } else { bytemuck::cast_slice(self.right) };
+        self.plan.right.matrix(data, batch, depth, columns)
     }
 
     fn prepacked_right(&self, isa: Isa, batch: usize) -> Packed<'a> {
