@@ -271,3 +271,17 @@ def test_frozen_weights_stay_in_half_precision_under_lora(tmp_path):
     narrow.export(tmp_path / "tuned.onnx")
     exported = onnx.load(tmp_path / "tuned.onnx")
     assert {tensor.data_type for tensor in exported.graph.initializer} == {onnx.TensorProto.FLOAT16}
+
+
+@pytest.mark.parametrize("negation", ["Neg(z)", "Mul(z, minus_one)"])
+def test_a_sigmoid_that_is_spelled_out_has_a_gradient_far_from_zero(negation):
+    model = make_model(
+        f"""(float[4] x) => (float[4] y) <float one = {{1}}, float minus_one = {{-1}}> {{
+            z = Mul(x, w) n = {negation} e = Exp(n) s = Add(e, one) y = Reciprocal(s)
+        }}""",
+        w=np.ones(4, np.float32),
+    )
+    x = np.array([-200, -1, 2, 200], np.float32)
+    sigmoid = 1 / (1 + np.exp(-x.astype(np.float64)))
+    gradient = whaam.Trainer(model, loss=whaam.L1("y")).gradients({"x": x, "labels": x * 0 - 1})
+    np.testing.assert_allclose(gradient["w"], x * sigmoid * (1 - sigmoid) / 4, atol=1e-6)

@@ -16,16 +16,20 @@ const CONSTANT_TOLERANCE: f64 = 2e-7;
 /// The pattern `recognize-activations`, which finds these:
 ///
 /// ```text
+/// Sigmoid(x)  = 1 / (1 + exp(-x))
 /// Silu(x)     = x * sigmoid(x)
 /// Gelu(x)     = 0.5 * x * (1 + erf(x / sqrt(2)))
 /// GeluTanh(x) = 0.5 * x * (1 + tanh(sqrt(2 / pi) * (x + 0.044715 * x^3)))
 /// ```
 pub(super) fn recognize<'b>(site: &Site<'_, 'b>) -> Option<Val<'b>> {
-    let Op::Binary(Binary::Mul) = site.op else { return None };
+    let Op::Binary(function @ (Binary::Mul | Binary::Div)) = site.op else { return None };
     let &[left, right] = site.inputs else { return None };
     // In double precision the file's rounded constants are part of the answer.
     if left.dtype() != DType::F32 {
         return None;
+    }
+    if *function == Binary::Div {
+        return as_sigmoid(left, right);
     }
 
     for [first, second] in both_orders([left, right]) {
@@ -40,6 +44,22 @@ pub(super) fn recognize<'b>(site: &Site<'_, 'b>) -> Option<Val<'b>> {
         }
     }
     None
+}
+
+/// The sigmoid that `dividend / divisor` spells out. The formula's own gradient would be NaN wherever
+/// its exponential overflows, as it does for scikit-learn's confident classifiers.
+fn as_sigmoid<'b>(dividend: Val<'b>, divisor: Val<'b>) -> Option<Val<'b>> {
+    if !is_number(dividend, 1.0) {
+        return None;
+    }
+    let terms = commuted_operands(divisor, Binary::Add);
+    let [exponential, _] = terms.into_iter().find(|&[_, term]| is_number(term, 1.0))?;
+    let [exponent] = exponential.operands_of(Unary::Exp)?;
+    let x = match exponent.operands_of(Unary::Neg) {
+        Some([x]) => x,
+        None => -exponent,
+    };
+    Some(x.apply(Activation::Sigmoid))
 }
 
 /// `[p, q]`, if `first * second` is written as `(p * q) * 0.5` or as `(0.5 * p) * q`.
