@@ -35,8 +35,9 @@ impl KeyRange {
         let mut end = 0;
         for run in mask_row.runs() {
             let bias = mask_row.bias_of(&run);
-            // A vector at a time is faster than the search below.
-            if is_ruled_out(Kind::Max.of_row(isa, bias)) {
+            // A vector at a time is faster than the search below. The first key spares most live
+            // runs that second pass.
+            if is_ruled_out(bias[0]) && is_ruled_out(Kind::Max.of_row(isa, bias)) {
                 continue;
             }
             let before = bias.iter().take_while(|&&bias| is_ruled_out(bias)).count();
