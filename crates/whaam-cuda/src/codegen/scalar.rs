@@ -36,10 +36,6 @@ pub(crate) fn is_arithmetic(dtype: DType) -> bool {
     matches!(dtype, DType::F32 | DType::F64 | DType::I64)
 }
 
-fn is_half(dtype: DType) -> bool {
-    matches!(dtype, DType::F16 | DType::BF16)
-}
-
 /// Whether [`apply`] can express an elementwise `node`.
 pub(crate) fn can_express(graph: &Graph, node: &Node) -> bool {
     let from = graph.ty(node.inputs[0]).dtype;
@@ -48,7 +44,7 @@ pub(crate) fn can_express(graph: &Graph, node: &Node) -> bool {
     match node.op {
         Op::Select => have_c_types,
         // The cast goes by way of f32, so a wider number would be rounded twice.
-        Op::Cast(_) if is_half(to) => have_c_types && (from == DType::F32 || from.size() <= 2),
+        Op::Cast(_) if to.is_half() => have_c_types && (from == DType::F32 || from.size() <= 2),
         // A float goes by way of i64, which lacks the upper half of u64's range.
         Op::Cast(_) => have_c_types && !(from.is_float() && to == DType::U64),
         _ => is_arithmetic(from) || from == DType::Bool,
@@ -69,9 +65,9 @@ pub(crate) fn apply(op: &Op, dtype: DType, operands: &[String]) -> String {
 
 /// `value`, of the type `from`, converted to the type `to`.
 pub(crate) fn cast(value: &str, from: DType, to: DType) -> String {
-    let value = if is_half(from) { format!("to_float({value})") } else { value.into() };
+    let value = if from.is_half() { format!("to_float({value})") } else { value.into() };
     let target_type = type_name(to);
-    if is_half(to) {
+    if to.is_half() {
         format!("to_{target_type}({value})")
     } else if from.is_float() && to.is_integer() {
         format!("({target_type})to_integer({value})")

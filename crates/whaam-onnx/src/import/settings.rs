@@ -63,6 +63,6 @@ impl ImportSettings<'_> {
 
     /// The type that stands for `dtype` in the program.
     pub(crate) fn computes(&self, dtype: DType) -> DType {
-        if self.widens && matches!(dtype, DType::F16 | DType::BF16) { DType::F32 } else { dtype }
+        if self.widens && dtype.is_half() { DType::F32 } else { dtype }
     }
 }

@@ -82,7 +82,7 @@ fn range<'b>(n: &Node<'_, 'b>) -> Result<Val<'b>> {
         range_length(n.dim(0)?, n.dim(1)?, n.dim(2)?)
     };
 
-    let wide = if matches!(dtype, DType::F16 | DType::BF16) { DType::F32 } else { dtype };
+    let wide = if dtype.is_half() { DType::F32 } else { dtype };
     let start = start.reshape(&[]).cast(wide);
     let step = step.reshape(&[]).cast(wide);
     let positions = n.b.iota(len.maximum(Dim::ZERO)).cast(wide);

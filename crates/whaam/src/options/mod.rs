@@ -19,8 +19,8 @@ use crate::device::Target;
 use crate::model::TYPICAL;
 use crate::tensor::NamedTensor;
 use crate::{
-    BatchNorm, CustomOp, DType, Device, Distributed, LoRA, Model, Precision, Repair, Result,
-    Schedule, Tensor,
+    BatchNorm, CustomOp, Device, Distributed, LoRA, Model, Precision, Repair, Result, Schedule,
+    Tensor,
 };
 
 /// The options of a [`Session`](crate::Session) or a [`Trainer`](crate::Trainer).
@@ -285,8 +285,7 @@ impl Options {
         let ops: Vec<_> = self.ops.iter().map(CustomOp::inner).collect();
         // Small updates would vanish in half precision, so such a model trains in f32.
         let mut parameters = model.table.parameters.iter();
-        let widens =
-            parameters.any(|parameter| matches!(parameter.ty.dtype, DType::F16 | DType::BF16));
+        let widens = parameters.any(|parameter| parameter.ty.dtype.is_half());
         let settings =
             ImportSettings { ops: &ops, seed: self.seed, widens, trains: true, ranks, ..TYPICAL };
         Ok(model.import_with(outputs, &settings)?.program)
