@@ -24,7 +24,9 @@ mod schedule;
 
 pub use analysis::first_capture;
 pub use backend::{Backend, KernelInfo, KernelSet, PlanInfo, State};
-pub use bind::layout::{AxisOrder, Layout, LayoutProposal, PackedUse, state_layouts};
+pub use bind::layout::{
+    AxisOrder, Layout, LayoutProposal, PackedUse, drops_first_axis, state_layouts,
+};
 pub use fusion::{MAX_FUSED_INPUTS, MAX_FUSED_NODES, MAX_FUSED_WIDTH};
 pub use passes::{
     BindOptions, FOLD_FROZEN, FROZEN_PREFIX, FrozenPrefix, Passes, fold_frozen, split_frozen_prefix,

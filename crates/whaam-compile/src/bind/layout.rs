@@ -9,7 +9,7 @@
 
 use std::collections::HashMap;
 
-use whaam_ir::{Graph, Node, Op, Program, ValueId};
+use whaam_ir::{Dim, Graph, Node, Op, Program, ValueId};
 
 use super::row_major;
 use crate::passes::PREPACK_WEIGHTS;
@@ -149,6 +149,12 @@ fn agreed_packed_uses(
             {
                 let order = order_before_permute(axes, &of_result.order);
                 Some(PackedUse { order, is_faster: of_result.is_faster })
+            } else if drops_first_axis(graph, node)
+                && let Some(Some(of_result)) = uses.get(&node.outputs[0])
+            {
+                let mut order = vec![0];
+                order.extend(of_result.order.iter().map(|axis| axis + 1));
+                Some(PackedUse { order, is_faster: of_result.is_faster })
             } else if node.regions.is_empty() {
                 kernels.packed_use(graph, node, position)
             } else {
@@ -164,6 +170,13 @@ fn agreed_packed_uses(
         }
     }
     uses
+}
+
+/// Whether `node` only removes a first axis of length 1, as a recurrent layer's weight has for its one
+/// direction.
+pub fn drops_first_axis(graph: &Graph, node: &Node) -> bool {
+    let Op::Reshape(shape) = &node.op else { return false };
+    graph.ty(node.inputs[0]).shape.split_first() == Some((&Dim::ONE, shape))
 }
 
 /// The packed form that serves two readers, if both can read the same one.

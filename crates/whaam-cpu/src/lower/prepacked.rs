@@ -4,13 +4,14 @@
 //! order. A weight that never changes can be packed once, when it is loaded. To save memory no plain
 //! copy is kept, so this file also serves the other ops that read such a weight.
 
-use whaam_compile::PackedUse;
 use whaam_compile::bind::{View, row_major};
+use whaam_compile::{PackedUse, drops_first_axis};
 use whaam_ir::{Composite, DType, Graph, Node, Op};
 use whaam_kernels::gemm::Prepacked;
+use whaam_kernels::recurrent::Recurrent;
 
 use super::emit::Emit;
-use super::{Binder, conv, has_empty_input, has_kernel};
+use super::{Binder, conv, has_empty_input, has_kernel, recurrent};
 use crate::view::InMemory;
 
 /// With fewer columns, a panel would be mostly padding.
@@ -31,6 +32,11 @@ pub(crate) fn packed_use(graph: &Graph, node: &Node, position: usize) -> Option<
         }
         (Op::Conv { groups: 1, .. }, 1, rank) => {
             PackedUse { order: conv::weight_order(rank), is_faster: true }
+        }
+        (Op::Composite(Composite::Lstm | Composite::Gru), recurrent::WEIGHT, 2)
+            if ty.shape[1].size().is_some_and(Recurrent::takes_packed_weight) =>
+        {
+            PackedUse { order: vec![1, 0], is_faster: true }
         }
         // A gather gains nothing, but does not stand in the way of a tied embedding's matmul.
         (&Op::Gather(axis), 0, 2) => PackedUse { order: vec![1 - axis, axis], is_faster: false },
@@ -67,8 +73,9 @@ pub(super) fn unpack_if_needed(binder: &mut Binder<'_>, position: usize) -> Opti
 
 /// Whether the current node can take its input at `position` as the `packed` matrix that it is.
 fn reads_packed(binder: &Binder<'_>, position: usize, packed: Prepacked) -> bool {
-    // A transpose reads nothing. It only makes another view, whose readers are asked in turn.
-    if matches!(binder.node.op, Op::Permute(_)) {
+    // A transpose reads nothing. It only makes another view, whose readers are asked in turn. The same
+    // holds for dropping a first axis of length 1.
+    if matches!(binder.node.op, Op::Permute(_)) || drops_first_axis(binder.graph, binder.node) {
         return true;
     }
     // With an empty input, the node may run in the interpreter.

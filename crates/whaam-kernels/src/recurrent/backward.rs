@@ -7,23 +7,45 @@
 //! the cell's gradient. The first round has no step after it, and one more at the end has only the
 //! matmul, which completes the gradient of `h0`.
 
+use arrayvec::ArrayVec;
+
 use super::cells::{self, LstmStep};
+use super::matmul::{MAX_PREFETCHED, Prefetched, multiply};
 use super::{Cell, GATES, Piece, Recurrent};
 use crate::gemm::matrix::{Matrix, MatrixMut};
-use crate::gemm::microkernel::{MatrixAddend, multiply_cached};
+use crate::gemm::microkernel::RowAddend;
 use crate::gemm::pack::{Packed, pack_rows_into};
-use crate::shape::chunks_of;
+use crate::shape::{chunks_of, part_range};
 use crate::{Disjoint, Isa, Workers};
 
 /// The terms of a sum that are taken at once, which keeps a tile of the weight in the first-level cache.
 const BLOCK_DEPTH: usize = 256;
 
+/// A tensor of states in which only the hidden units need be contiguous. It may be a transpose, or
+/// repeat one row, as the zeros do that stand for the gradient of an unused output.
+#[derive(Clone, Copy, Default)]
+pub struct StridedStates<'a> {
+    /// Starts at the first element.
+    pub data: &'a [f32],
+    /// The distance between two time steps.
+    pub step_stride: usize,
+    /// The distance between two sequences.
+    pub sequence_stride: usize,
+}
+
+impl StridedStates<'_> {
+    #[inline]
+    fn offset(&self, step: usize, sequence: usize, unit: usize) -> usize {
+        step * self.step_stride + sequence * self.sequence_stride + unit
+    }
+}
+
 /// What the backward pass reads.
 pub struct GradientInputs<'a> {
     /// The gradient of the hidden state after each step.
-    pub dhs: &'a [f32],
+    pub dhs: StridedStates<'a>,
     /// The gradient of the cell state after each step. A GRU has none.
-    pub dcs: &'a [f32],
+    pub dcs: StridedStates<'a>,
     /// The gates that the forward pass wrote.
     pub gates: &'a [f32],
     /// The state after each step: c for an LSTM, and h for a GRU.
@@ -65,7 +87,7 @@ impl Recurrent {
             dh: Disjoint::new(dh0),
             dc: Disjoint::new(dc0),
         };
-        self.for_each_piece(workers, self.steps + 1, &|piece| {
+        self.for_each_piece(workers, self.steps + 1, &|piece, _| {
             let step_after = self.steps - piece.round;
             // SAFETY: `for_each_piece` keeps the pieces apart, and their rounds in order.
             unsafe {
@@ -126,11 +148,43 @@ impl BackwardPass<'_> {
         let mut dh =
             unsafe { MatrixMut::in_shared(&self.dh, dh_start, rows, units.len(), layer.hidden) };
 
-        for terms in chunks_of(0..depth, BLOCK_DEPTH) {
+        let cell_operands = match step.checked_sub(1) {
+            Some(step_before) => self.cell_operands(piece, step_before),
+            None => ArrayVec::new(),
+        };
+        let chunk_count = depth.div_ceil(BLOCK_DEPTH);
+        for (chunk, terms) in chunks_of(0..depth, BLOCK_DEPTH).enumerate() {
             let left = dgates.block(0..rows, terms.clone());
             let right = weight.block(terms, 0..units.len());
-            multiply_cached(isa, left, right, MatrixAddend::Output, dh.row_block(0..rows));
+            let prefetched = &cell_operands[part_range(chunk, chunk_count, cell_operands.len())];
+            multiply(isa, left, right, RowAddend::Output, dh.row_block(0..rows), prefetched);
         }
+    }
+
+    /// What [`run_cell`](Self::run_cell) will touch at `step` that no later step has.
+    fn cell_operands(&self, piece: &Piece, step: usize) -> ArrayVec<Prefetched, MAX_PREFETCHED> {
+        let layer = self.layer;
+        let GradientInputs { dhs, dcs, gates, states, .. } = self.inputs;
+        let sequence = piece.sequences.start;
+        let unit = layer.units_of(piece.block).start;
+
+        let mut operands = ArrayVec::new();
+        for gate in 0..GATES {
+            let offset = layer.gate_offset(step, sequence, gate, unit);
+            for tensor in [gates.as_ptr(), self.dgates.as_ptr()] {
+                operands.push(Prefetched::new(tensor, offset, GATES * layer.hidden));
+            }
+        }
+        let previous_state = layer.state_offset(step.saturating_sub(1), sequence, unit);
+        operands.push(Prefetched::new(states.as_ptr(), previous_state, layer.hidden));
+        for gradient in [dhs, dcs] {
+            if gradient.step_stride > 0 {
+                let offset = gradient.offset(step, sequence, unit);
+                let data = gradient.data.as_ptr();
+                operands.push(Prefetched::new(data, offset, gradient.sequence_stride));
+            }
+        }
+        operands
     }
 
     /// Writes the piece's gradients of the gates at `step`, and moves `dh` and `dc` one step back.
@@ -149,7 +203,7 @@ impl BackwardPass<'_> {
                 None => &initial_state[offset_at(0)..],
                 Some(previous) => &states[offset_at(previous)..],
             };
-            let dh_output = &dhs[offset_at(step)..];
+            let dh_output = &dhs.data[dhs.offset(step, sequence, units.start)..];
 
             let gate_offset = |gate: usize| layer.gate_offset(step, sequence, gate, units.start);
             let gate = |gate: usize| &gates[gate_offset(gate)..];
@@ -167,7 +221,7 @@ impl BackwardPass<'_> {
                         previous_c: previous_state,
                         c: &states[offset_at(step)..],
                         dh_output,
-                        dc_output: &dcs[offset_at(step)..],
+                        dc_output: &dcs.data[dcs.offset(step, sequence, units.start)..],
                     };
                     // SAFETY: as above.
                     let dc = unsafe { self.dc.part(offset_at(0), units.len()) };

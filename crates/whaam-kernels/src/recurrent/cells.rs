@@ -14,20 +14,36 @@ use super::GATES;
 use crate::simd::Target;
 use crate::simd::math::{sigmoid, tanh};
 
-/// Activates the gates in place, and writes `h` and `c`.
+/// The two terms of each gate, before its activation.
+#[derive(Clone, Copy)]
+pub(super) struct Terms<'a> {
+    pub from_input: [&'a [f32]; GATES],
+    /// The matmul of the previous `h`. It gives nothing to a GRU's last gate.
+    pub from_h: [&'a [f32]; GATES],
+}
+
+impl Terms<'_> {
+    #[inline(always)]
+    fn sum<T: Target>(&self, simd: T, gate: usize, at: usize, lanes: usize) -> T::Vector {
+        simd.load(self.from_h[gate], at, lanes) + simd.load(self.from_input[gate], at, lanes)
+    }
+}
+
+/// Writes the activated gates, `h` and `c`.
 #[inline(always)]
 pub(super) fn lstm<T: Target>(
     simd: T,
-    [input, output, forget, candidate]: [&mut [f32]; GATES],
+    terms: Terms<'_>,
     previous_c: &[f32],
+    [input, output, forget, candidate]: [&mut [f32]; GATES],
     h: &mut [f32],
     c: &mut [f32],
 ) {
     for_vectors!(T, h.len(), |at, lanes| {
-        let i = sigmoid(simd, simd.load(input, at, lanes));
-        let o = sigmoid(simd, simd.load(output, at, lanes));
-        let f = sigmoid(simd, simd.load(forget, at, lanes));
-        let g = tanh(simd, simd.load(candidate, at, lanes));
+        let i = sigmoid(simd, terms.sum(simd, 0, at, lanes));
+        let o = sigmoid(simd, terms.sum(simd, 1, at, lanes));
+        let f = sigmoid(simd, terms.sum(simd, 2, at, lanes));
+        let g = tanh(simd, terms.sum(simd, 3, at, lanes));
         simd.store(i, input, at, lanes);
         simd.store(o, output, at, lanes);
         simd.store(f, forget, at, lanes);
@@ -87,22 +103,23 @@ pub(super) fn lstm_grad<T: Target>(
     });
 }
 
-/// Activates the first two gates in place, writes the candidate `n` to the last, and writes `h`.
+/// Writes the two activated gates, the candidate's recurrent part, the candidate `n`, and `h`.
 #[inline(always)]
 pub(super) fn gru<T: Target>(
     simd: T,
-    [update, reset, recurrent, candidate]: [&mut [f32]; GATES],
-    candidate_input: &[f32],
+    terms: Terms<'_>,
     previous_h: &[f32],
+    [update, reset, recurrent, candidate]: [&mut [f32]; GATES],
     h: &mut [f32],
 ) {
     for_vectors!(T, h.len(), |at, lanes| {
-        let z = sigmoid(simd, simd.load(update, at, lanes));
-        let r = sigmoid(simd, simd.load(reset, at, lanes));
-        let sum = r.mul_add(simd.load(recurrent, at, lanes), simd.load(candidate_input, at, lanes));
-        let n = tanh(simd, sum);
+        let z = sigmoid(simd, terms.sum(simd, 0, at, lanes));
+        let r = sigmoid(simd, terms.sum(simd, 1, at, lanes));
+        let recurrent_part = terms.sum(simd, 2, at, lanes);
+        let n = tanh(simd, r.mul_add(recurrent_part, simd.load(terms.from_input[3], at, lanes)));
         simd.store(z, update, at, lanes);
         simd.store(r, reset, at, lanes);
+        simd.store(recurrent_part, recurrent, at, lanes);
         simd.store(n, candidate, at, lanes);
         simd.store(z.mul_add(simd.load(previous_h, at, lanes) - n, n), h, at, lanes)
     });

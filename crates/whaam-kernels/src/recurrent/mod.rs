@@ -5,16 +5,19 @@
 //! step by step: a matmul of the previous `h` by the recurrent weight, and then the cell.
 //!
 //! The weight is packed once for all steps, in blocks of hidden units. A task multiplies for some
-//! sequences and one block, and runs the cell on those gates while they are in cache.
+//! sequences and one block, and runs the cell on those gates while they are in cache. A worker keeps
+//! the same blocks in every step, and sweeps them back and forth, so that it starts each step with those
+//! that it used last. Going one way, it would find none of a weight that is just too large for its cache.
 
 mod backward;
 mod cells;
 mod forward;
+mod matmul;
 
 use std::ops::Range;
 
-pub use backward::{GradientInputs, Gradients};
-pub use forward::{Inputs, Outputs};
+pub use backward::{GradientInputs, Gradients, StridedStates};
+pub use forward::{Inputs, Outputs, Weight};
 
 use crate::Workers;
 use crate::shape::{chunk_range, part_range};
@@ -73,6 +76,12 @@ impl Recurrent {
         2 * matmul_rows as u64 * (self.hidden * self.hidden) as u64
     }
 
+    /// Whether a layer of this width can take its weight as [`Weight::Packed`]. Each gate must start at
+    /// a tile.
+    pub fn takes_packed_weight(hidden: usize) -> bool {
+        hidden.is_multiple_of(BLOCK_UNITS)
+    }
+
     /// The number of gates that the recurrent weight feeds.
     fn recurrent_gates(&self) -> usize {
         match self.cell {
@@ -105,13 +114,13 @@ impl Recurrent {
         ((step * self.batch + sequence) * GATES + gate) * self.hidden + unit
     }
 
-    /// Calls `task` with pieces that cover each round, sequence and block once. A piece starts only
-    /// when all earlier rounds have ended for its sequences.
+    /// Calls `task` with pieces that cover each round, sequence and block once, and with a worker's
+    /// scratch memory. A piece starts only when all earlier rounds have ended for its sequences.
     fn for_each_piece(
         &self,
         workers: &mut Workers<'_>,
         rounds: usize,
-        task: &(dyn Fn(Piece) + Sync),
+        task: &(dyn Fn(Piece, &mut [f32]) + Sync),
     ) {
         let block_count = self.block_count();
         let worker_count = workers.count();
@@ -121,14 +130,11 @@ impl Recurrent {
         // all rounds, and never waits for another.
         if self.batch >= MIN_INDEPENDENT_SEQUENCES * worker_count {
             let groups = fewest_groups.next_multiple_of(worker_count);
-            return workers.for_each(groups, &|group, _| {
+            return workers.for_each(groups, &|group, scratch| {
+                let sequences = part_range(group, groups, self.batch);
                 for round in 0..rounds {
-                    for block in 0..block_count {
-                        task(Piece {
-                            round,
-                            sequences: part_range(group, groups, self.batch),
-                            block,
-                        });
+                    for block in sweep(0..block_count, round) {
+                        task(Piece { round, sequences: sequences.clone(), block }, scratch);
                     }
                 }
             });
@@ -137,11 +143,21 @@ impl Recurrent {
         // Otherwise the workers share out the blocks, and meet after each round. If that would leave some
         // idle, the sequences are cut into groups too, of at least four.
         let groups = fewest_groups.max(worker_count.div_ceil(block_count).min(self.batch / 4));
+        let piece_count = groups * block_count;
+        let shares = worker_count.min(piece_count);
         for round in 0..rounds {
-            workers.for_each(groups * block_count, &|index, _| {
-                let sequences = part_range(index % groups, groups, self.batch);
-                task(Piece { round, sequences, block: index / groups });
+            workers.for_each(shares, &|share, scratch| {
+                for index in sweep(part_range(share, shares, piece_count), round) {
+                    let sequences = part_range(index % groups, groups, self.batch);
+                    task(Piece { round, sequences, block: index / groups }, scratch);
+                }
             });
         }
     }
+}
+
+/// `indices` in rising order in even rounds, and in falling order in odd ones.
+fn sweep(indices: Range<usize>, round: usize) -> impl Iterator<Item = usize> {
+    let Range { start, end } = indices;
+    indices.map(move |index| if round.is_multiple_of(2) { index } else { start + end - 1 - index })
 }

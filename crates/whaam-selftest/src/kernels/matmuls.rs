@@ -161,7 +161,7 @@ pub(super) fn attention_under_every_kind_of_mask(cases: &mut Cases) {
 }
 
 pub(super) fn lstm_and_its_gradient(cases: &mut Cases) {
-    for (steps, batch, hidden) in [(1, 1, 1), (4, 7, 19), (2, 50, 67)] {
+    for (steps, batch, hidden) in [(1, 1, 1), (4, 7, 19), (2, 50, 67), (3, 1, 130)] {
         let state = &[batch, hidden];
         let states = &[steps, batch, hidden];
         let gates = &[steps, batch, 4 * hidden];

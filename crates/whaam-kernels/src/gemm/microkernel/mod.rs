@@ -30,12 +30,10 @@ pub(crate) const PANEL_ROWS: usize = 6;
 
 /// What [`multiply_cached`] adds its result to.
 #[derive(Clone, Copy)]
-pub(crate) enum MatrixAddend<'a> {
+pub(crate) enum MatrixAddend {
     Zero,
     /// What the output already holds.
     Output,
-    /// A matrix with contiguous rows.
-    Matrix(Matrix<'a>),
 }
 
 /// Writes `left * right + addend` on this thread, without blocking or prefetching. This is for the
@@ -44,7 +42,7 @@ pub(crate) fn multiply_cached(
     isa: Isa,
     left: Matrix<'_>,
     right: Packed<'_>,
-    addend: MatrixAddend<'_>,
+    addend: MatrixAddend,
     out: MatrixMut<'_>,
 ) {
     let mut out_rows = out.into_rows();
@@ -55,11 +53,10 @@ pub(crate) fn multiply_cached(
         let height = if matches!(rows_left, 7 | 8) { 4 } else { rows_left.min(PANEL_ROWS) };
 
         let panel_left = left.row_block(first_row..first_row + height);
-        let panel = Panel::new(isa, panel_left, right, &[], |row| {
+        let panel = Panel::new(isa, panel_left, right, &[], |_| {
             let addend = match addend {
                 MatrixAddend::Zero => RowAddend::Zero,
                 MatrixAddend::Output => RowAddend::Output,
-                MatrixAddend::Matrix(matrix) => RowAddend::Row(matrix.row(first_row + row)),
             };
             PanelRow { out: out_rows.next().expect("the output has too few rows"), addend }
         });
