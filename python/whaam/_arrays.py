@@ -20,6 +20,8 @@ Containers: TypeAlias = Mapping[str, Sequence[str]]
 
 # A result of this many bytes keeps the native memory, as a copy would take noticeable time.
 _BORROWED_FROM = 1 << 20
+# The commonest types whose arrays the native module reads as they are.
+_PLAIN_TYPES = {np.dtype(name): name for name in ("float32", "int64", "int32", "uint8", "bool")}
 _OBJECTS = frozenset({"string", "sequence", "optional", "map"})
 _FROM_ML_DTYPES = ("bfloat16", "float8", "float6_", "float4", "int4", "uint4", "int2", "uint2")
 
@@ -42,6 +44,11 @@ def _text(element: object) -> str:
 
 def pack_array(value: Any) -> Value:
     """Describe an array, and copy it only if it is not contiguous."""
+    # A small model runs in a few times what the checks below take, so the usual case skips them.
+    if type(value) is np.ndarray and value.ndim and value.flags.carray:
+        plain_name = _PLAIN_TYPES.get(value.dtype)
+        if plain_name:
+            return plain_name, value.shape, value
     # The check of the type spares ordinary arrays the import of `numpy.ma`.
     if type(value) is not np.ndarray and isinstance(value, np.ndarray) and np.ma.is_masked(value):
         raise ValueError("some of its elements are masked; give them values with its filled()")
@@ -73,7 +80,8 @@ def _pack_value(value: Any, types: Sequence[str]) -> Value:
 
 def pack(feed: Feed, containers: Containers | None = None) -> list[Packed]:
     """Describe each input. Lists and dicts are containers where the model declares one."""
-    if not isinstance(feed, Mapping):
+    # Testing for an abstract class is slow.
+    if type(feed) is not dict and not isinstance(feed, Mapping):
         raise InputError(f"expected a dict of arrays by name, found {type(feed).__name__}")
     packed = []
     for name, value in feed.items():
@@ -104,7 +112,7 @@ def unpack_value(tensor: _native.Tensor) -> Any:
     """An array that shares its memory with nothing else, or a list, a dict or ``None``."""
     name = tensor.dtype
     if name not in _OBJECTS:
-        array: Array = np.ndarray(tensor.shape, numpy_dtype(name), np.asarray(tensor))
+        array: Array = np.ndarray(tensor.shape, numpy_dtype(name), memoryview(tensor))
         return array.copy() if array.nbytes < _BORROWED_FROM else array
     if name == "string":
         return np.array(tensor.strings(), object).reshape(tensor.shape)

@@ -3,10 +3,11 @@
 //! `python/whaam/_arrays.py` is the other side. The numbers of an input stay in NumPy's memory, and
 //! NumPy takes over those of a result, so neither is copied.
 
-use pyo3::buffer::PyBuffer;
-use pyo3::intern;
+use std::ffi::c_int;
+
+use pyo3::buffer::PyUntypedBuffer;
+use pyo3::ffi;
 use pyo3::prelude::*;
-use pyo3::types::PyDict;
 use whaam::{DType, Error, ErrorKind, Result, TensorView};
 
 use crate::convert::error::raise;
@@ -22,7 +23,7 @@ pub(crate) enum Value {
 pub(crate) struct Numbers {
     pub dtype: DType,
     pub shape: Vec<usize>,
-    buffer: PyBuffer<u8>,
+    buffer: PyUntypedBuffer,
 }
 
 impl FromPyObject<'_, '_> for Value {
@@ -42,7 +43,8 @@ impl FromPyObject<'_, '_> for Value {
                 container(dtype, &elements.extract::<Vec<Self>>()?)
             }
             Some(dtype) => {
-                return Ok(Self::Numbers(Numbers { dtype, shape, buffer: elements.extract()? }));
+                let buffer = PyUntypedBuffer::get(&elements)?;
+                return Ok(Self::Numbers(Numbers { dtype, shape, buffer }));
             }
         };
         tensor.map(Self::Owned).map_err(|error| raise(object.py(), &error))
@@ -149,17 +151,22 @@ impl Tensor {
 
     /// An array made from this keeps it alive. Bytes that a weight still shares are copied first, and
     /// nothing else can reach them afterwards.
-    #[getter]
-    fn __array_interface__<'py>(&mut self, py: Python<'py>) -> PyResult<Bound<'py, PyDict>> {
-        let bytes = self.0.as_bytes_mut().map_err(|error| raise(py, &error))?;
-        let address = bytes.as_mut_ptr().expose_provenance();
-        let is_read_only = false;
-        let interface = PyDict::new(py);
-        interface.set_item(intern!(py, "version"), 3)?;
-        interface.set_item(intern!(py, "typestr"), intern!(py, "|u1"))?;
-        interface.set_item(intern!(py, "shape"), (bytes.len(),))?;
-        interface.set_item(intern!(py, "data"), (address, is_read_only))?;
-        Ok(interface)
+    unsafe fn __getbuffer__(
+        this: Bound<'_, Self>,
+        view: *mut ffi::Py_buffer,
+        flags: c_int,
+    ) -> PyResult<()> {
+        let py = this.py();
+        let mut tensor = this.try_borrow_mut()?;
+        let bytes = tensor.0.as_bytes_mut().map_err(|error| raise(py, &error))?;
+        let len = bytes.len() as ffi::Py_ssize_t;
+        let start = bytes.as_mut_ptr().cast();
+        let is_read_only = 0;
+        // SAFETY: Python passes a view to fill. It then holds a reference to this object, whose bytes
+        // are no longer shared, and so never move again.
+        let status =
+            unsafe { ffi::PyBuffer_FillInfo(view, this.as_ptr(), start, len, is_read_only, flags) };
+        if status == 0 { Ok(()) } else { Err(PyErr::fetch(py)) }
     }
 }
 
