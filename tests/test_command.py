@@ -204,6 +204,16 @@ def test_profile_names_the_users_nodes_and_writes_a_trace(tmp_path):
     assert all(a["ts"] + a["dur"] <= b["ts"] for a, b in itertools.pairwise(slices))
 
 
+def test_profile_shows_how_well_each_kernel_uses_the_threads():
+    assert "balance" in call("profile", MODEL).stdout
+    alone = result("profile", MODEL, "--training", "--threads", 1)["kernels"]
+    assert all(kernel["balance"] == 1 for kernel in alone)
+    kernels = result("profile", MODEL, "--training", "--threads", 4)["kernels"]
+    assert all(0 < kernel["balance"] <= 1 for kernel in kernels)
+    # The check of the loss has one number to look at.
+    assert [kernel["balance"] for kernel in kernels if kernel["name"] == "Assert"] == [0.25]
+
+
 def test_too_few_names_for_a_model_without_any_are_ambiguous(tmp_path):
     onnx.save(linear(), tmp_path / "model.onnx")
     write_table(tmp_path / "data.csv", [*"abcd", "label"], *FEATURES[:2].T, ["wren", "crow"])

@@ -89,7 +89,7 @@ pub trait Backend: KernelSet + Send + Sync + 'static {
         plan: &Self::Plan,
         feeds: &[TensorView<'_>],
         state: State<'_, Self::Buffer>,
-        timings: Option<&mut Vec<Duration>>,
+        timings: Option<&mut Vec<KernelTime>>,
     ) -> Result<Vec<Tensor>>;
 }
 
@@ -102,6 +102,21 @@ pub struct PlanInfo {
     pub workspace_bytes: usize,
     /// The kernels, in order.
     pub kernels: Vec<KernelInfo>,
+}
+
+/// One measurement of a kernel.
+#[derive(Clone, Copy, Debug)]
+pub struct KernelTime {
+    /// How long it took.
+    pub elapsed: Duration,
+    /// The share of the back end's threads' time in which they worked, if it has threads.
+    pub balance: Option<f64>,
+}
+
+impl From<Duration> for KernelTime {
+    fn from(elapsed: Duration) -> Self {
+        Self { elapsed, balance: None }
+    }
 }
 
 /// One kernel of a plan.
@@ -121,6 +136,8 @@ pub struct KernelInfo {
     pub live_bytes: usize,
     /// How long it took, in a profile.
     pub time: Option<Duration>,
+    /// Its [`KernelTime::balance`] over all that time.
+    pub balance: Option<f64>,
 }
 
 impl KernelInfo {
@@ -134,7 +151,20 @@ impl KernelInfo {
             bytes: 0,
             live_bytes: 0,
             time: None,
+            balance: None,
         }
+    }
+
+    /// Counts one more run of the kernel. In a loop it has many.
+    pub fn add_time(&mut self, run: KernelTime) {
+        let total = self.time.unwrap_or_default() + run.elapsed;
+        self.time = Some(total);
+        self.balance = match (self.balance, run.balance) {
+            (Some(so_far), Some(latest)) if !total.is_zero() => {
+                Some(so_far + (latest - so_far) * run.elapsed.div_duration_f64(total))
+            }
+            _ => run.balance,
+        };
     }
 
     /// Describes a node that has no tuned kernel: a host op, or one that the reference interpreter runs.

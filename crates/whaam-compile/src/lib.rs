@@ -23,7 +23,7 @@ mod passes;
 mod schedule;
 
 pub use analysis::first_capture;
-pub use backend::{Backend, KernelInfo, KernelSet, PlanInfo, State};
+pub use backend::{Backend, KernelInfo, KernelSet, KernelTime, PlanInfo, State};
 pub use bind::layout::{
     AxisOrder, Layout, LayoutProposal, PackedUse, drops_first_axis, state_layouts,
 };

@@ -1,11 +1,9 @@
 //! What the runtime sees of the CPU: it stores weights in the layouts that the kernels want, makes
 //! plans and runs them.
 
-use std::time::Duration;
-
 use whaam_compile::bind::View;
 use whaam_compile::{
-    Backend, KernelSet, Layout, LayoutProposal, PackedUse, PlanInfo, Schedule, State,
+    Backend, KernelSet, KernelTime, Layout, LayoutProposal, PackedUse, PlanInfo, Schedule, State,
 };
 use whaam_ir::{
     DType, Graph, Node, Result, Tensor, TensorView, ensure, error, inverse_permutation,
@@ -158,7 +156,7 @@ impl Backend for CpuBackend {
         plan: &CpuPlan,
         feeds: &[TensorView<'_>],
         state: State<'_, Tensor>,
-        timings: Option<&mut Vec<Duration>>,
+        timings: Option<&mut Vec<KernelTime>>,
     ) -> Result<Vec<Tensor>> {
         plan.run(&self.machine, feeds, state, timings)
     }

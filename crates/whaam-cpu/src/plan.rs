@@ -3,10 +3,8 @@
 //! A plan is a list of closures. Each has all its sizes and strides built in, so a run only finds the
 //! buffers and calls one closure after another. It allocates nothing but the outputs and a few lists.
 
-use std::time::{Duration, Instant};
-
 use whaam_compile::bind::{BoundKernel, BoundSchedule, Storage, View};
-use whaam_compile::{Layout, PlanInfo, Schedule, State};
+use whaam_compile::{KernelTime, Layout, PlanInfo, Schedule, State};
 use whaam_ir::{Result, Tensor, TensorView};
 use whaam_kernels::Workers;
 use whaam_runtime::{InterruptPoint, InterruptPoller};
@@ -74,7 +72,7 @@ impl CpuPlan {
         machine: &Machine,
         feeds: &[TensorView<'_>],
         state: State<'_, Tensor>,
-        timings: Option<&mut Vec<Duration>>,
+        timings: Option<&mut Vec<KernelTime>>,
     ) -> Result<Vec<Tensor>> {
         // All memory is allocated first, so that a shortage leaves the state as it was.
         let mut outputs = Vec::with_capacity(self.outputs.len());
@@ -83,16 +81,17 @@ impl CpuPlan {
         }
         machine.run(self.arena_bytes, self.threading, |arena, workers| {
             let mut frame = self.frame(arena, feeds, state, &mut outputs)?;
-            self.run_kernels(&mut frame, workers, timings)
+            self.run_kernels(machine, &mut frame, workers, timings)
         })?;
         Ok(outputs)
     }
 
     fn run_kernels(
         &self,
+        machine: &Machine,
         frame: &mut Frame<'_>,
         workers: &mut Workers<'_>,
-        mut timings: Option<&mut Vec<Duration>>,
+        mut timings: Option<&mut Vec<KernelTime>>,
     ) -> Result<()> {
         let mut interrupts = InterruptPoller::start();
         for (position, bound) in self.kernels.iter().enumerate() {
@@ -101,12 +100,18 @@ impl CpuPlan {
                 interrupts.check(InterruptPoint::Commit)?;
             }
             // Reading the clock takes as long as a small kernel does, so only a timed run reads it.
-            let timer = timings.as_deref_mut().map(|timings| (timings, Instant::now()));
-            (bound.kernel)(frame, workers).map_err(|error| bound.origin.blame(error))?;
+            let outcome = match timings.as_deref_mut() {
+                None => (bound.kernel)(frame, workers),
+                Some(timings) => {
+                    let mut outcome = Ok(());
+                    let time = workers.timed(|workers| outcome = (bound.kernel)(frame, workers));
+                    let balance = Some(time.balance(machine.threads));
+                    timings.push(KernelTime { elapsed: time.elapsed, balance });
+                    outcome
+                }
+            };
+            outcome.map_err(|error| bound.origin.blame(error))?;
             frame.end_loans();
-            if let Some((timings, start)) = timer {
-                timings.push(start.elapsed());
-            }
         }
         Ok(())
     }

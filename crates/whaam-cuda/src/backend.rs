@@ -2,9 +2,10 @@
 //! them.
 
 use std::sync::{Arc, Mutex};
-use std::time::Duration;
 
-use whaam_compile::{Backend, KernelSet, Layout, LayoutProposal, PlanInfo, Schedule, State};
+use whaam_compile::{
+    Backend, KernelSet, KernelTime, Layout, LayoutProposal, PlanInfo, Schedule, State,
+};
 use whaam_ir::{DType, Graph, Node, Result, Tensor, TensorView, inverse_permutation};
 
 use crate::device::{Gpu, Memory, Stream, lock};
@@ -141,7 +142,7 @@ impl Backend for CudaBackend {
         plan: &CudaPlan,
         feeds: &[TensorView<'_>],
         state: State<'_, Buffer>,
-        timings: Option<&mut Vec<Duration>>,
+        timings: Option<&mut Vec<KernelTime>>,
     ) -> Result<Vec<Tensor>> {
         // Kernels write state through device addresses, so the host needs no mutable borrow.
         let state: &[Buffer] = match state {

@@ -5,9 +5,11 @@
 //! into core ops. Its plan is just the schedule: the graph, with its nodes in running order. Its
 //! buffers are plain row-major tensors.
 
-use std::time::{Duration, Instant};
+use std::time::Instant;
 
-use whaam_compile::{Backend, KernelInfo, KernelSet, Layout, PlanInfo, Schedule, State};
+use whaam_compile::{
+    Backend, KernelInfo, KernelSet, KernelTime, Layout, PlanInfo, Schedule, State,
+};
 use whaam_ir::{DType, Graph, Node, Result, Tensor, TensorView};
 
 /// Runs whole schedules on the reference interpreter.
@@ -49,7 +51,7 @@ impl Backend for ReferenceBackend {
         plan: &Schedule,
         feeds: &[TensorView<'_>],
         state: State<'_, Tensor>,
-        mut timings: Option<&mut Vec<Duration>>,
+        mut timings: Option<&mut Vec<KernelTime>>,
     ) -> Result<Vec<Tensor>> {
         let mut inputs = feeds.iter().map(TensorView::to_tensor).collect::<Result<Vec<_>>>()?;
         inputs.extend_from_slice(state.buffers());
@@ -57,7 +59,7 @@ impl Backend for ReferenceBackend {
         let mut node_start = Instant::now();
         let mut after_each_node = || {
             if let Some(timings) = &mut timings {
-                timings.push(node_start.elapsed());
+                timings.push(node_start.elapsed().into());
                 node_start = Instant::now();
             }
         };

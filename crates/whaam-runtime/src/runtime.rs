@@ -196,7 +196,7 @@ impl<B: Backend> Runtime<B> {
         }
         *info = PlanInfo { state_bytes: self.state_bytes, ..self.backend.describe(plan) };
         for (kernel, time) in info.kernels.iter_mut().zip(timings) {
-            kernel.time = Some(time);
+            kernel.add_time(time);
         }
         Ok(outputs)
     }

@@ -47,6 +47,7 @@ fn kernel_json(kernel: &Kernel) -> Value {
         "nodes": kernel.nodes,
         "phase": kernel.phase,
         "seconds": seconds(kernel),
+        "balance": kernel.balance,
         "flops": kernel.flops,
         "bytes": kernel.bytes,
         "live_bytes": kernel.live_bytes,
@@ -93,8 +94,8 @@ fn write_table(out: &mut dyn Write, plan: &Plan) -> io::Result<()> {
     )?;
     writeln!(
         out,
-        "{:>9} {:>6} {:>14} {:>11}  {:9}  kernel (nodes)",
-        "ms", "share", "rate", "in use", "phase"
+        "{:>9} {:>6} {:>7} {:>14} {:>11}  {:9}  kernel (nodes)",
+        "ms", "share", "balance", "rate", "in use", "phase"
     )?;
 
     let mut kernels: Vec<_> = plan.kernels.iter().collect();
@@ -104,9 +105,10 @@ fn write_table(out: &mut dyn Write, plan: &Plan) -> io::Result<()> {
         let time = seconds(kernel).max(1e-9);
         writeln!(
             out,
-            "{:9.3} {:5.1}% {:>14} {:>11}  {:9}  {} ({})",
+            "{:9.3} {:5.1}% {:>7} {:>14} {:>11}  {:9}  {} ({})",
             1e3 * time,
             100.0 * time / total_seconds,
+            balance(kernel),
             rate(kernel, time),
             HumanBytes(kernel.live_bytes as u64).to_string(),
             kernel.phase,
@@ -115,6 +117,10 @@ fn write_table(out: &mut dyn Write, plan: &Plan) -> io::Result<()> {
         )?;
     }
     Ok(())
+}
+
+fn balance(kernel: &Kernel) -> String {
+    kernel.balance.map(|share| format!("{:.0}%", 100.0 * share)).unwrap_or_default()
 }
 
 /// A matmul is measured by its arithmetic, and any other kernel by the memory that it moves.

@@ -16,8 +16,8 @@ mod loaded;
 
 use std::ops::Range;
 use std::sync::Arc;
-use std::time::Duration;
 
+use whaam_compile::KernelTime;
 use whaam_compile::bind::View;
 use whaam_ir::{Node, Result, Tensor, TensorView};
 
@@ -72,7 +72,7 @@ impl Workspace {
         plan: &CudaPlan,
         feeds: &[TensorView<'_>],
         state: &[Buffer],
-        timings: Option<&mut Vec<Duration>>,
+        timings: Option<&mut Vec<KernelTime>>,
     ) -> Result<Vec<Tensor>> {
         self.reserve_memory(plan)?;
         let mut slot = lock(&plan.loaded);
@@ -240,7 +240,7 @@ impl Workspace {
         plan: &CudaPlan,
         sections: &[Section],
         buffers: &BufferTable,
-        timings: Option<&mut Vec<Duration>>,
+        timings: Option<&mut Vec<KernelTime>>,
     ) -> Result<Vec<Tensor>> {
         // A timed run has an event before the first section, and one after each. They are created
         // beforehand, so that creating them is not timed.
@@ -267,7 +267,7 @@ impl Workspace {
 
         if let Some(timings) = timings {
             for pair in boundaries.windows(2) {
-                timings.push(pair[1].elapsed_since(&pair[0])?);
+                timings.push(pair[1].elapsed_since(&pair[0])?.into());
             }
         }
         self.read_outputs(plan)

@@ -1,5 +1,9 @@
 //! The parallel loops that kernels are written with.
 
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::Relaxed;
+use std::time::{Duration, Instant};
+
 use crate::shape::chunk_range;
 use crate::{Disjoint, Isa, ThreadPool};
 
@@ -19,6 +23,55 @@ pub struct Workers<'a> {
     pub isa: Isa,
     scratch: &'a mut [f32],
     pool: Option<&'a ThreadPool>,
+    /// It is kept only while [`Workers::timed`] runs.
+    loop_times: Option<LoopTimes>,
+}
+
+/// What the loops took that were shared among threads.
+#[derive(Default)]
+struct LoopTimes {
+    elapsed: Duration,
+    /// The sum over all their tasks.
+    in_tasks: Duration,
+}
+
+impl LoopTimes {
+    /// Like [`ThreadPool::run`], and adds the loop's times.
+    fn run_loop(
+        &mut self,
+        pool: &ThreadPool,
+        worker_count: usize,
+        task_count: usize,
+        task: &(dyn Fn(usize, usize) + Sync),
+    ) {
+        let task_nanoseconds = AtomicU64::new(0);
+        let start = Instant::now();
+        pool.run(worker_count, task_count, &|worker, index| {
+            let task_start = Instant::now();
+            task(worker, index);
+            task_nanoseconds.fetch_add(task_start.elapsed().as_nanos() as u64, Relaxed);
+        });
+        self.elapsed += start.elapsed();
+        self.in_tasks += Duration::from_nanos(task_nanoseconds.into_inner());
+    }
+}
+
+/// How long some work took.
+pub struct WorkTime {
+    /// From its start to its end.
+    pub elapsed: Duration,
+    /// The sum over all threads of the time in which they worked, and did not wait.
+    busy: Duration,
+}
+
+impl WorkTime {
+    /// The share of the time of so many `threads` in which they worked.
+    pub fn balance(&self, threads: usize) -> f64 {
+        // Work that is too short for the clock has run on the caller alone.
+        let mean_workers =
+            if self.elapsed.is_zero() { 1.0 } else { self.busy.div_duration_f64(self.elapsed) };
+        mean_workers / threads as f64
+    }
 }
 
 /// The body of a parallel loop. It takes the index of a task, and a worker's scratch memory.
@@ -29,7 +82,18 @@ impl<'a> Workers<'a> {
     /// large. Without one, the calling thread does all the work.
     pub fn new(isa: Isa, scratch: &'a mut [f32], pool: Option<&'a ThreadPool>) -> Self {
         assert!(scratch.len() >= SCRATCH_LEN);
-        Self { isa, scratch, pool }
+        Self { isa, scratch, pool, loop_times: None }
+    }
+
+    /// Calls `work`, and times it and each task that it shares out.
+    pub fn timed(&mut self, work: impl FnOnce(&mut Self)) -> WorkTime {
+        self.loop_times = Some(LoopTimes::default());
+        let start = Instant::now();
+        work(self);
+        let elapsed = start.elapsed();
+        let loops = self.loop_times.take().unwrap_or_default();
+        // Outside those loops, the caller has worked alone.
+        WorkTime { elapsed, busy: elapsed.saturating_sub(loops.elapsed) + loops.in_tasks }
     }
 
     /// The number of workers. It may decide who does what, but never the order of a sum.
@@ -45,10 +109,14 @@ impl<'a> Workers<'a> {
             && worker_count > 1
         {
             let scratch = Disjoint::new(self.scratch);
-            pool.run(worker_count, count, &|worker, index| {
+            let run_task = |worker: usize, index: usize| {
                 // SAFETY: no two tasks at one time have the same worker.
                 task(index, unsafe { scratch.part(worker * SCRATCH_LEN, SCRATCH_LEN) });
-            });
+            };
+            match &mut self.loop_times {
+                None => pool.run(worker_count, count, &run_task),
+                Some(times) => times.run_loop(pool, worker_count, count, &run_task),
+            }
         } else {
             for index in 0..count {
                 task(index, &mut self.scratch[..SCRATCH_LEN]);

@@ -53,7 +53,7 @@ impl<'a, B: Backend> Run<'a, B> {
                     .evaluate_on_host(stage, node, &inputs)
                     .map_err(|error| node.origin.blame(error.blaming_inputs()))?;
                 let describe = || vec![KernelInfo::new(format!("host:{}", node.op.name()), node)];
-                self.record(stage, &describe, &[start.elapsed()]);
+                self.record(stage, &describe, &[start.elapsed().into()]);
                 Ok(outputs)
             }
         }

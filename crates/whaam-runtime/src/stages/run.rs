@@ -2,9 +2,8 @@
 
 use std::collections::HashMap;
 use std::ops::Range;
-use std::time::Duration;
 
-use whaam_compile::{Backend, KernelInfo, Layout, MemoryBudget, PlanInfo, State};
+use whaam_compile::{Backend, KernelInfo, KernelTime, Layout, MemoryBudget, PlanInfo, State};
 use whaam_ir::{Bindings, Result, Tensor, TensorView, ValueId, error};
 
 use super::{Stage, StageKind, StagedEntry, StagedGraph};
@@ -184,7 +183,7 @@ impl<'a, B: Backend> Run<'a, B> {
         &mut self,
         stage: &Stage,
         describe: &dyn Fn() -> Vec<KernelInfo>,
-        timings: &[Duration],
+        timings: &[KernelTime],
     ) {
         let Some(Report { info, is_dry_run }) = &mut self.report else { return };
         let positions = self.reported.entry(stage.id).or_insert_with(|| {
@@ -195,7 +194,7 @@ impl<'a, B: Backend> Run<'a, B> {
 
         if !*is_dry_run {
             for (kernel, &time) in info.kernels[positions.clone()].iter_mut().zip(timings) {
-                *kernel.time.get_or_insert_default() += time;
+                kernel.add_time(time);
             }
         }
     }

@@ -38,6 +38,9 @@ pub struct Kernel {
     pub live_bytes: usize,
     /// How long it took, in a profile.
     pub time: Option<Duration>,
+    /// In a profile on the CPU, the share of all threads' time in which they worked on it, up to 1. A
+    /// kernel that keeps one of four threads busy has 0.25.
+    pub balance: Option<f64>,
 }
 
 impl Plan {
@@ -68,6 +71,7 @@ impl Kernel {
             bytes: info.bytes,
             live_bytes: info.live_bytes,
             time: info.time,
+            balance: info.balance,
         }
     }
 }

@@ -101,9 +101,11 @@ fn median_profile(profile_once: &mut dyn FnMut() -> Result<Plan>) -> Result<Plan
     let mut plan = profile_once()?;
     let runs = (0..RUNS).map(|_| profile_once()).collect::<Result<Vec<_>>>()?;
     for (position, kernel) in plan.kernels.iter_mut().enumerate() {
-        let mut times: Vec<_> = runs.iter().map(|run| run.kernels[position].time).collect();
-        times.sort();
-        kernel.time = times[RUNS / 2];
+        let mut measured: Vec<_> = runs.iter().map(|run| &run.kernels[position]).collect();
+        measured.sort_by_key(|kernel| kernel.time);
+        let median = measured[RUNS / 2];
+        kernel.time = median.time;
+        kernel.balance = median.balance;
     }
     Ok(plan)
 }
