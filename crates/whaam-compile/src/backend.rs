@@ -22,8 +22,19 @@ pub trait KernelSet {
         false
     }
 
-    /// Whether a matmul of f32 can take its right operand in f16 or bf16.
-    fn multiplies_narrow_weights(&self) -> bool {
+    /// Whether the device takes [`Op::Widen`]. It then makes a widened copy for each kernel that does
+    /// not [read narrow values](Self::reads_narrow).
+    fn widens_on_load(&self) -> bool {
+        false
+    }
+
+    /// Whether the kernel of `node` can read its input at `position` from 16-bit floats.
+    fn reads_narrow(&self, _graph: &Graph, _node: &Node, _position: usize) -> bool {
+        false
+    }
+
+    /// Whether the kernel of `node` can take over a Cast of its result to bf16.
+    fn writes_narrow(&self, _graph: &Graph, _node: &Node) -> bool {
         false
     }
 

@@ -29,7 +29,8 @@ pub use bind::layout::{
 };
 pub use fusion::{MAX_FUSED_INPUTS, MAX_FUSED_NODES, MAX_FUSED_WIDTH};
 pub use passes::{
-    BindOptions, FOLD_FROZEN, FROZEN_PREFIX, FrozenPrefix, Passes, fold_frozen, split_frozen_prefix,
+    BF16_STORAGE, BindOptions, FOLD_FROZEN, FROZEN_PREFIX, FrozenPrefix, Passes, fold_frozen,
+    split_frozen_prefix,
 };
 pub use schedule::budget::{Fitting, MemoryBudget, MemoryStrategy, Recompute};
 pub use schedule::{Schedule, Sinks, is_cut};

@@ -10,7 +10,7 @@ use whaam_ir::{
 };
 use whaam_kernels::Isa;
 
-use crate::lower::{self, prepacked};
+use crate::lower::{self, narrow, prepacked};
 use crate::machine::{Machine, Threading};
 use crate::plan::CpuPlan;
 use crate::view::InMemory;
@@ -101,8 +101,16 @@ impl KernelSet for CpuBackend {
         true
     }
 
-    fn multiplies_narrow_weights(&self) -> bool {
+    fn widens_on_load(&self) -> bool {
         true
+    }
+
+    fn reads_narrow(&self, graph: &Graph, node: &Node, position: usize) -> bool {
+        narrow::reads_narrow(graph, node, position)
+    }
+
+    fn writes_narrow(&self, graph: &Graph, node: &Node) -> bool {
+        narrow::writes_narrow(graph, node)
     }
 
     fn preferred_order(

@@ -21,6 +21,7 @@ pub enum Unary {
     Ceil,
     /// Ties go to the even number.
     Round,
+    RoundToBf16,
     Sqrt,
     Exp,
     Sin,
@@ -152,6 +153,7 @@ impl Unary {
             Self::Floor => map_vectors!(simd, buffers, |x| x.floor()),
             Self::Ceil => map_vectors!(simd, buffers, |x| x.ceil()),
             Self::Round => map_vectors!(simd, buffers, |x| x.round_ties_even()),
+            Self::RoundToBf16 => map_vectors!(simd, buffers, |x| math::rounded_to_bf16(simd, x)),
             Self::Sqrt => map_vectors!(simd, buffers, |x| x.sqrt()),
             Self::Exp => map_vectors!(simd, buffers, |x| math::exp(simd, x)),
             Self::Sin | Self::Cos => {

@@ -19,6 +19,7 @@ mod simd;
 pub mod attention;
 pub mod conv;
 pub mod elementwise;
+mod floats;
 pub mod gemm;
 pub mod movement;
 pub mod nn;
@@ -27,6 +28,7 @@ pub mod recurrent;
 pub mod reduce;
 mod shape;
 
+pub use floats::{Floats, FloatsMut, NarrowType, from_bf16, to_bf16};
 pub use movement::walk::Walk;
 pub use parallel::{Disjoint, SCRATCH_LEN, ThreadPool, Workers};
 pub use shape::AxisSplit;

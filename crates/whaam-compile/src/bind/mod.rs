@@ -25,7 +25,7 @@ mod view;
 use std::collections::{HashMap, HashSet};
 use std::ops::Range;
 
-use whaam_ir::{DType, Graph, Node, Origin, Result, Tensor, ValueId, ensure};
+use whaam_ir::{DType, Graph, Node, Op, Origin, Result, Tensor, ValueId, ensure};
 
 use self::arena::Lifetime;
 pub use self::group::{group_name, group_of};
@@ -152,6 +152,8 @@ pub struct Binder<'s, L: Lowering> {
     /// Where each value is, once its node has been lowered.
     views: ValueTable<Option<View>>,
     use_counts: Vec<usize>,
+    /// Whether a Cast to bf16 reads each value.
+    is_cast_to_bf16: ValueTable<bool>,
     buffers: Vec<Buffer>,
     kernels: Vec<BoundKernel<L::Kernel>>,
     /// For each next value of state, where the state lives.
@@ -171,6 +173,12 @@ impl<'s, L: Lowering> Binder<'s, L> {
         device: L,
     ) -> Result<Self> {
         let graph = &schedule.graph;
+        let mut is_cast_to_bf16 = ValueTable::new(graph, false);
+        for node in graph.nodes() {
+            if node.op == Op::Cast(DType::BF16) {
+                is_cast_to_bf16[node.inputs[0]] = true;
+            }
+        }
         let mut binder = Self {
             graph,
             node: &sinks.outputs,
@@ -180,6 +188,7 @@ impl<'s, L: Lowering> Binder<'s, L> {
             sinks,
             views: ValueTable::new(graph, None),
             use_counts: graph.use_counts(),
+            is_cast_to_bf16,
             buffers: Vec::new(),
             kernels: Vec::new(),
             destinations: HashMap::new(),

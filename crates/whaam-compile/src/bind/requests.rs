@@ -78,6 +78,13 @@ impl<L: Lowering> Binder<'_, L> {
         self.allocate(dtype, &self.output_shape(position), order)
     }
 
+    /// Whether nothing but a Cast to bf16 reads an output. If its kernel writes bf16, that Cast
+    /// becomes a view.
+    pub fn is_only_cast_to_bf16(&self, output: usize) -> bool {
+        let value = self.node.outputs[output];
+        self.is_cast_to_bf16[value] && self.use_counts[value.index()] == 1
+    }
+
     /// Memory for an output that starts out holding an input: the input's own, or a copy. This is
     /// for ops that change only a part, such as a scatter.
     pub fn output_holding(&mut self, input: usize, output: usize, order: &[usize]) -> View {
@@ -128,7 +135,9 @@ impl<L: Lowering> Binder<'_, L> {
         let view = self.input(input);
         let input_type = self.graph.ty(self.node.inputs[input]);
         let output_type = self.graph.ty(self.node.outputs[output]);
-        if input_type != output_type || !view.is_dense_in(order) {
+        // The input's memory may have a narrower type than its value.
+        let fits = input_type.shape == output_type.shape && view.dtype == output_type.dtype;
+        if !fits || !view.is_dense_in(order) {
             return None;
         }
 
@@ -216,6 +225,12 @@ impl<L: Lowering> Binder<'_, L> {
         &mut self.kernels[last_kernel]
     }
 
+    /// Takes away the memory of a temporary that no kernel touches after all.
+    pub fn discard(&mut self, temporary: &View) {
+        assert!(self.covers_a_temporary(temporary));
+        self.buffers[temporary.buffer].lifetime.bytes = 0;
+    }
+
     /// The result of `op` on `inputs`, if it is a constant or a view, and so needs at most a copy.
     /// `shape` is the result's shape.
     pub fn lower_as_view(
@@ -234,7 +249,8 @@ impl<L: Lowering> Binder<'_, L> {
             Op::Permute(axes) => inputs[0].permuted(axes),
             Op::Broadcast(_) => inputs[0].broadcast(shape),
             Op::Slice(span) => inputs[0].span(span)?,
-            Op::StopGradient => inputs[0].clone(),
+            Op::StopGradient | Op::Widen => inputs[0].clone(),
+            Op::Cast(DType::BF16) if inputs[0].dtype == DType::BF16 => inputs[0].clone(),
             _ => return Ok(None),
         };
         Ok(Some(view))

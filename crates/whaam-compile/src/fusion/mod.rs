@@ -48,6 +48,17 @@ pub(crate) fn fuse_elementwise(graph: &Graph, kernels: &dyn KernelSet) -> Result
     builder.finish(&outputs)
 }
 
+/// For each value, whether fusion would keep it from ever reaching memory.
+pub(crate) fn values_inside_groups(graph: &Graph, kernels: &dyn KernelSet) -> ValueTable<bool> {
+    let mut is_inside = ValueTable::new(graph, false);
+    for group in find_groups(graph, kernels).values() {
+        for &member in &group.members[1..] {
+            is_inside.set_all(&graph.nodes()[member].outputs, true);
+        }
+    }
+    is_inside
+}
+
 #[derive(Default)]
 struct Group {
     /// The indices of its nodes, from the root to the first.

@@ -13,6 +13,7 @@ mod duplicates;
 mod frozen;
 mod narrow;
 mod patterns;
+mod precision;
 mod prefix;
 mod recompute;
 mod sparse;
@@ -40,10 +41,13 @@ pub(crate) const PREPACK_WEIGHTS: &str = "prepack-weights";
 const RECOMPUTE_NORMS: &str = "recompute-norms";
 const SPLIT_MATMULS: &str = "split-matmuls";
 const NARROW_WEIGHTS: &str = "narrow-weights";
+/// The switch of the only pass that is off by default, since it rounds values.
+pub const BF16_STORAGE: &str = "bf16-storage";
 const SPARSE_UPDATES: &str = "sparse-updates";
 const FUSE_ELEMENTWISE: &str = "fuse-elementwise";
 const FUSE_EPILOGUES: &str = "fuse-epilogues";
 const WINOGRAD: &str = "winograd";
+const STRASSEN: &str = "strassen";
 const SKIP_ZERO_ROWS: &str = "skip-zero-rows";
 
 /// The passes that cannot be switched off. The importer does the first, which brings every matmul
@@ -61,14 +65,22 @@ pub struct BindOptions {
     pub fuse_epilogues: bool,
     /// Whether convolutions may use Winograd's algorithm.
     pub winograd: bool,
+    /// Whether the large matmuls of a training step may use Strassen's algorithm.
+    pub strassen: bool,
     /// Whether the backward pass's matmuls look for rows of zeros and skip them.
     pub skip_zero_rows: bool,
 }
 
-/// Which optional passes run. By default all do.
-#[derive(Clone, Debug, Default)]
+/// Which optional passes run. By default all do but [`BF16_STORAGE`].
+#[derive(Clone, Debug)]
 pub struct Passes {
     disabled: BTreeSet<&'static str>,
+}
+
+impl Default for Passes {
+    fn default() -> Self {
+        Self { disabled: BTreeSet::from([BF16_STORAGE]) }
+    }
 }
 
 /// The switches.
@@ -86,9 +98,11 @@ impl Passes {
             SPLIT_MATMULS,
             NARROW_WEIGHTS,
             SPARSE_UPDATES,
+            BF16_STORAGE,
             FUSE_ELEMENTWISE,
             FUSE_EPILOGUES,
             WINOGRAD,
+            STRASSEN,
             SKIP_ZERO_ROWS,
         ])
     }
@@ -127,6 +141,7 @@ impl Passes {
         BindOptions {
             fuse_epilogues: self.enabled(FUSE_EPILOGUES),
             winograd: self.enabled(WINOGRAD),
+            strassen: self.enabled(STRASSEN),
             skip_zero_rows: self.enabled(SKIP_ZERO_ROWS),
         }
     }
@@ -176,6 +191,10 @@ impl Passes {
         }
         if self.enabled(SPARSE_UPDATES) {
             graph = finish_pass(SPARSE_UPDATES, sparse::sparse_updates(graph, kernels)?)?;
+        }
+        if self.enabled(BF16_STORAGE) {
+            let rounding = precision::store_in_bf16(&graph, kernels, feed_count)?;
+            graph = finish_pass(BF16_STORAGE, rounding)?;
         }
         // Fusion comes last, because no other pass can see into a group.
         if self.enabled(FUSE_ELEMENTWISE) {

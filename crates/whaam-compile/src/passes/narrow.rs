@@ -4,7 +4,7 @@
 //! All such copies together would take more memory than weights in f32.
 //!
 //! ```text
-//! MatMul(x, Cast(w))        ->  MatMul(x, w)
+//! MatMul(x, Cast(w))        ->  MatMul(x, Widen(w))
 //! Gather(Cast(w), indices)  ->  Cast(Gather(w, indices))
 //! ```
 //!
@@ -27,8 +27,9 @@ pub(super) fn narrow_weights(graph: Graph, kernels: &dyn KernelSet) -> Result<Gr
                 if inputs[1].rank() == 2
                     && let Some(weight) = before_widening(inputs[1])
                 {
-                    let can_stay = kernels.multiplies_narrow_weights();
-                    inputs[1] = if can_stay { weight } else { weight.cast(DType::F32) };
+                    let widen =
+                        if kernels.widens_on_load() { Op::Widen } else { Op::Cast(DType::F32) };
+                    inputs[1] = weight.apply(widen);
                 }
             }
             Op::Gather(axis) => {

@@ -160,7 +160,7 @@ fn state_dependencies(
         let gradient = memory.owner(update.inputs[ADAM_GRADIENT]);
         let producer = graph.producer_index(gradient)?;
         let is_read_once = use_counts[gradient.index()] == 1;
-        (takes_epilogue(&nodes[producer].op) && !fallible[producer] && is_read_once)
+        (nodes[producer].op.is_matmul_like() && !fallible[producer] && is_read_once)
             .then_some(producer)
     };
 
@@ -224,24 +224,16 @@ fn is_free(graph: &Graph, memory: &MemoryEstimate, node: &Node) -> bool {
     !node.op.is_check() && source.is_none_or(is_constant)
 }
 
-/// Whether the op's kernel is a matmul, which can take over the elementwise work after it.
-fn takes_epilogue(op: &Op) -> bool {
-    matches!(
-        op,
-        Op::MatMul(_)
-            | Op::Conv { .. }
-            | Op::ConvInputGrad { .. }
-            | Op::ConvWeightGrad { .. }
-            | Op::Composite(Composite::LiveMatMul | Composite::QuantizedMatMul(_))
-    )
-}
-
 /// Whether the op may be part of an epilogue.
 fn fits_in_epilogue(op: &Op) -> bool {
     op.is_elementwise()
         || matches!(
             op,
-            Op::Fused | Op::Reshape(_) | Op::Permute(_) | Op::Composite(Composite::Adam)
+            Op::Fused
+                | Op::Reshape(_)
+                | Op::Permute(_)
+                | Op::Widen
+                | Op::Composite(Composite::Adam)
         )
 }
 
@@ -321,7 +313,7 @@ impl<'a> Scheduler<'a> {
         let nodes = self.graph.nodes();
         let op = &nodes[node].op;
         let continues = self.epilogue_is_open && fits_in_epilogue(op);
-        self.epilogue_is_open = self.fuses_epilogues && (takes_epilogue(op) || continues);
+        self.epilogue_is_open = self.fuses_epilogues && (op.is_matmul_like() || continues);
         if !self.epilogue_is_open {
             return;
         }

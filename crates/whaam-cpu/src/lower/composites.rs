@@ -2,10 +2,11 @@
 //! cross-entropy and the norms. The variants of `Composite` list each one's inputs and outputs.
 
 use whaam_compile::bind::{View, row_major};
-use whaam_ir::{Composite, Result, bail};
+use whaam_ir::{Composite, DType, Result, bail};
 use whaam_kernels::nn::{layer_norm, softmax};
 
 use super::emit::Emit;
+use super::narrow::{self, FloatSlot};
 use super::{Binder, adam, attention, conv, recurrent};
 use crate::frame::Slot;
 use crate::view::InMemory;
@@ -115,35 +116,60 @@ fn cross_entropy_grad(binder: &mut Binder<'_>) -> View {
     output
 }
 
+/// Row-major memory for a norm's result. It is of bf16 if that saves the Cast after the norm its work.
+fn norm_result(binder: &mut Binder<'_>) -> View {
+    if binder.is_only_cast_to_bf16(0) && narrow::writes_narrow(binder.graph, binder.node) {
+        let shape = binder.output_shape(0);
+        return binder.allocate(DType::BF16, &shape, &row_major(shape.len()));
+    }
+    binder.output(0)
+}
+
 fn layer_norm(binder: &mut Binder<'_>, settings: layer_norm::Settings) -> Vec<View> {
-    let operands = binder.row_major_inputs();
-    let outputs = [0, 1, 2].map(|position| binder.output(position));
-    let results = outputs.each_ref().map(View::slot);
+    let x = FloatSlot::of(&binder.dense_input(0));
+    let weights = [1, 2].map(|position| binder.row_major_input(position));
+    let outputs = vec![norm_result(binder), binder.output(1), binder.output(2)];
+
+    let y = FloatSlot::of(&outputs[0]);
+    let statistics = [outputs[1].slot(), outputs[2].slot()];
     binder.emit("LayerNorm", move |frame, workers| {
-        let [x, scale, bias] = operands.map(|slot| frame.read(slot));
-        let [y, means, inverse_deviations] = results.map(|slot| frame.write(slot));
-        let inputs = layer_norm::Inputs { x, scale, bias };
-        let outputs = layer_norm::Outputs { y, means, inverse_deviations };
+        let [scale, bias] = weights.map(|slot| frame.read(slot));
+        let [means, inverse_deviations] = statistics.map(|slot| frame.write(slot));
+        let inputs = layer_norm::Inputs { x: x.read(frame), scale, bias };
+        let outputs = layer_norm::Outputs { y: y.write(frame), means, inverse_deviations };
         layer_norm::forward(workers, settings, inputs, outputs);
     });
-    outputs.into()
+    outputs
 }
 
 fn layer_norm_grad(binder: &mut Binder<'_>, is_centred: bool) -> Vec<View> {
-    let operands = binder.row_major_inputs();
-    let MaybeInPlace { input: dy, output: dx } = MaybeInPlace::new(binder, 4);
-    let rows = dx.count() / dx.width();
-    let temporary = binder.temporary(layer_norm::temporary_len(rows, dx.width()));
-    let outputs = [dx, binder.output(1), binder.output(2)];
+    const DY: usize = 4;
+    let x = FloatSlot::of(&binder.dense_input(0));
+    let saved = [1, 2, 3].map(|position| binder.row_major_input(position));
+    let mut dy = None;
+    let result = if binder.input(DY).dtype == DType::F32 && !binder.is_only_cast_to_bf16(0) {
+        let MaybeInPlace { input, output } = MaybeInPlace::new(binder, DY);
+        if input.is_some() {
+            dy = Some(FloatSlot::of(&binder.input(DY)));
+        }
+        output
+    } else {
+        dy = Some(FloatSlot::of(&binder.dense_input(DY)));
+        norm_result(binder)
+    };
+    let rows = result.count() / result.width();
+    let temporary = binder.temporary(layer_norm::temporary_len(rows, result.width()));
+    let outputs = vec![result, binder.output(1), binder.output(2)];
 
-    let results = outputs.each_ref().map(View::slot);
+    let dx = FloatSlot::of(&outputs[0]);
+    let sums = [outputs[1].slot(), outputs[2].slot()];
     binder.emit("LayerNormGrad", move |frame, workers| {
-        let [x, scale, means, inverse_deviations] = operands.map(|slot| frame.read(slot));
-        let dy = dy.map(|slot| frame.read(slot));
-        let [dx, dscale, dbias] = results.map(|slot| frame.write(slot));
-        let saved = layer_norm::Saved { x, scale, means, inverse_deviations };
-        let gradients = layer_norm::Gradients { dx, dscale, dbias };
+        let [scale, means, inverse_deviations] = saved.map(|slot| frame.read(slot));
+        let dy = dy.map(|dy| dy.read(frame));
+        let [dscale, dbias] = sums.map(|slot| frame.write(slot));
+        let saved = layer_norm::Saved { x: x.read(frame), scale, means, inverse_deviations };
+        let gradients = layer_norm::Gradients { dx: dx.write(frame), dscale, dbias };
         layer_norm::backward(workers, is_centred, saved, dy, frame.write(temporary), gradients);
     });
-    outputs.into()
+    outputs
 }

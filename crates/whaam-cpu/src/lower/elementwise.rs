@@ -10,7 +10,12 @@ use crate::tiled::{TiledGroup, visiting_order};
 
 /// Lowers an elementwise node that was not fused, as a group of one.
 pub(super) fn lower_single(binder: &mut Binder<'_>) -> Result<View> {
-    let group = group_of(&binder.node.op, &binder.inputs())?;
+    // The group has the values' types, which may be wider than those of their memory.
+    let mut inputs = binder.inputs();
+    for (view, &value) in inputs.iter_mut().zip(&binder.node.inputs) {
+        view.dtype = binder.graph.ty(value).dtype;
+    }
+    let group = group_of(&binder.node.op, &inputs)?;
     lower_group(binder, &group)
 }
 
@@ -41,7 +46,7 @@ pub(super) fn update_slice(binder: &mut Binder<'_>, span: &Span, combine: Combin
     Ok(output)
 }
 
-fn emit_tiled(
+pub(super) fn emit_tiled(
     binder: &mut Binder<'_>,
     group: &Graph,
     inputs: &[View],

@@ -7,15 +7,19 @@
 //! A matmul is *open* as long as its kernel is the last of the plan. When the next node is lowered and
 //! turns out to fit, it is appended to the epilogue, and that last kernel is replaced. The *running
 //! value* is the result of the matmul and all epilogue ops so far.
+//!
+//! A Cast to bf16 stores a rounded copy of the running value. If that is all that is left of the
+//! result, as it is after Adam, the result in f32 may need no memory at all.
 
 use std::sync::Arc;
 
 use whaam_compile::bind::{View, group_name};
-use whaam_ir::{DType, Graph};
+use whaam_ir::{DType, Graph, Op};
 use whaam_kernels::gemm::epilogue::{Epilogue, EpilogueOp, Function, MAX_OPS};
 use whaam_kernels::{Disjoint, Workers, elementwise};
 
 use super::emit::Emit;
+use super::narrow::FloatSlot;
 use super::{Binder, adam};
 use crate::frame::{Frame, Slot};
 use crate::plan::Kernel;
@@ -29,7 +33,15 @@ pub(super) type MatMulKernel = dyn Fn(&Frame<'_>, &mut Workers<'_>, Epilogue<'_>
 pub(super) struct OpenMatMul {
     kernel: Arc<MatMulKernel>,
     ops: Vec<PlannedOp>,
+    /// Where later nodes find the running value.
     running_value: View,
+    /// If that is a copy in bf16: whether nothing else reads the floats that it was rounded from.
+    owns_unrounded: bool,
+    result_buffer: usize,
+    /// Whether the kernel can do without the result's memory.
+    can_drop_result: bool,
+    /// Whether nothing but the epilogue reads the result.
+    consumes_result: bool,
     /// The kernel works tile by tile. So its epilogue must not write a buffer that later tiles still
     /// read, or read one that they have yet to write.
     read_buffers: Vec<usize>,
@@ -48,8 +60,9 @@ struct PlannedOp {
 #[derive(Clone, Copy)]
 enum PlannedFunction {
     Unary(elementwise::Unary),
-    Binary { function: elementwise::Binary, other: Slot, value_first: bool },
-    Adam { coefficients: Slot, state: [Slot; 3], is_last_reader: bool },
+    Binary { function: elementwise::Binary, other: FloatSlot, value_first: bool },
+    Adam { coefficients: Slot, state: [Slot; 3] },
+    StoreBf16(Slot),
 }
 
 /// Adds a matmul or a convolution, and leaves it open. It writes `result`, and reads the node's inputs
@@ -68,12 +81,23 @@ pub(super) fn emit_matmul(
         kernel,
         ops: Vec::new(),
         running_value: result.clone(),
+        owns_unrounded: false,
+        result_buffer: result.buffer,
+        can_drop_result: false,
+        consumes_result: false,
         read_buffers,
         written_buffers: vec![result.buffer],
     };
     binder.emit_boxed(name, flops, matmul.to_kernel());
     if binder.options.fuse_epilogues {
         binder.device.open_matmul = Some(matmul);
+    }
+}
+
+/// Says that the matmul that was just added needs no memory for a result that its epilogue consumes.
+pub(super) fn allow_dropping_result(binder: &mut Binder<'_>) {
+    if let Some(matmul) = &mut binder.device.open_matmul {
+        matmul.can_drop_result = true;
     }
 }
 
@@ -86,10 +110,31 @@ pub(super) fn try_append_group(binder: &mut Binder<'_>, group: &Graph) -> Option
     }
     let inputs = binder.inputs();
     let position = inputs.iter().position(|input| matmul.is_running_value(input))?;
-    let functions = matmul.as_functions(group, &inputs, position)?;
+    let running_value = &inputs[position];
+    let is_rounded = running_value.dtype == DType::BF16;
+    let mut functions = matmul.as_functions(group, &inputs, position)?;
+    if is_rounded {
+        functions.insert(0, PlannedFunction::Unary(elementwise::Unary::RoundToBf16));
+    }
+    let may_overwrite =
+        if is_rounded { matmul.owns_unrounded } else { binder.is_last_reader(position) };
 
     let name = group_name(group);
-    let order = inputs[position].order();
+    let order = running_value.order();
+    if narrows_result(group) {
+        // There is no other memory for what the functions compute.
+        if !functions.is_empty() && !may_overwrite {
+            return None;
+        }
+        let output = binder.output_in(0, &order);
+        functions.push(PlannedFunction::StoreBf16(output.slot()));
+        if may_overwrite && !is_rounded {
+            consume(binder, running_value);
+        }
+        append(binder, &name, &functions, Some(&output));
+        binder.device.open_matmul.as_mut()?.owns_unrounded = may_overwrite;
+        return Some(output);
+    }
     if let Some(output) = binder.overwritable(position, 0, &order) {
         append(binder, &name, &functions, None);
         return Some(output);
@@ -100,6 +145,22 @@ pub(super) fn try_append_group(binder: &mut Binder<'_>, group: &Graph) -> Option
     Some(output)
 }
 
+/// Whether the last node of `group` rounds its result to bf16.
+fn narrows_result(group: &Graph) -> bool {
+    group.nodes().last().is_some_and(|node| node.op == Op::Cast(DType::BF16))
+}
+
+/// Records that no node after the epilogue reads `running_value`.
+fn consume(binder: &mut Binder<'_>, running_value: &View) {
+    let matmul = binder.device.open_matmul.as_mut().expect("a matmul is open");
+    if running_value.buffer == matmul.result_buffer {
+        matmul.consumes_result = true;
+        if matmul.can_drop_result {
+            binder.discard(running_value);
+        }
+    }
+}
+
 /// Appends the current node, Adam, to the matmul that computes its gradient if it can. Each part of the
 /// gradient is then used as soon as it is finished. Returns the weight and its moments.
 pub(super) fn try_append_adam(binder: &mut Binder<'_>) -> Option<Vec<View>> {
@@ -108,7 +169,8 @@ pub(super) fn try_append_adam(binder: &mut Binder<'_>) -> Option<Vec<View>> {
     let coefficients = binder.input(adam::COEFFICIENTS);
     let can_read_coefficients =
         coefficients.is_row_major() && !matmul.written_buffers.contains(&coefficients.buffer);
-    if !(matmul.is_running_value(&gradient) && matmul.has_room(1) && can_read_coefficients) {
+    let is_result = matmul.is_running_value(&gradient) && gradient.dtype == DType::F32;
+    if !(is_result && matmul.has_room(1) && can_read_coefficients) {
         return None;
     }
 
@@ -127,8 +189,10 @@ pub(super) fn try_append_adam(binder: &mut Binder<'_>) -> Option<Vec<View>> {
     let function = PlannedFunction::Adam {
         coefficients: coefficients.slot(),
         state: [state[0].slot(), state[1].slot(), state[2].slot()],
-        is_last_reader: binder.is_last_reader(adam::GRADIENT),
     };
+    if binder.is_last_reader(adam::GRADIENT) {
+        consume(binder, &gradient);
+    }
     append(binder, "Adam", &[function], None);
     // A further op might read the weight, which is only partly updated while the kernel runs.
     binder.device.open_matmul = None;
@@ -136,7 +200,7 @@ pub(super) fn try_append_adam(binder: &mut Binder<'_>) -> Option<Vec<View>> {
 }
 
 /// Makes the current node part of the open matmul. Its result goes to `new_target`, or else over the
-/// running value.
+/// running value. A target of bf16 is written by the last of the `functions`.
 fn append(
     binder: &mut Binder<'_>,
     name: &str,
@@ -146,7 +210,7 @@ fn append(
     let inputs = binder.inputs();
     let matmul = binder.device.open_matmul.as_mut().expect("a matmul is open");
     // The first op moves the running value, and the others work on it where it then is.
-    let mut target = new_target.map(View::slot);
+    let mut target = new_target.filter(|view| view.dtype == DType::F32).map(View::slot);
     for &function in functions {
         matmul.ops.push(PlannedOp { function, target: target.take() });
     }
@@ -180,19 +244,25 @@ impl OpenMatMul {
 
     /// `group` as a list of functions of its input at `position`. That needs a plain chain of f32 ops:
     /// each reads the result of the one before it once, and besides that only an input of the group.
+    /// A last Cast to bf16 is left out.
     fn as_functions(
         &self,
         group: &Graph,
         inputs: &[View],
         position: usize,
     ) -> Option<Vec<PlannedFunction>> {
-        if !self.has_room(group.nodes().len()) {
-            return None;
-        }
         let order = inputs[position].order();
         let mut running = group.inputs[position];
+        // A rounded running value takes one more op.
+        if !self.has_room(group.nodes().len() + 1) || group.ty(running).dtype != DType::F32 {
+            return None;
+        }
         let mut functions = Vec::new();
         for node in group.nodes() {
+            let is_last = node.outputs == group.outputs;
+            if is_last && narrows_result(group) && node.inputs == [running] {
+                break;
+            }
             if group.ty(node.outputs[0]).dtype != DType::F32 {
                 return None;
             }
@@ -218,23 +288,30 @@ impl OpenMatMul {
 
     /// The contiguous floats that `operand` repeats when it is read in `order`, if the epilogue may read
     /// them. For a bias that is one row, and for a residual it is the whole tensor.
-    fn repeated_part(&self, operand: &View, order: &[usize]) -> Option<Slot> {
-        if operand.dtype != DType::F32 || self.written_buffers.contains(&operand.buffer) {
+    fn repeated_part(&self, operand: &View, order: &[usize]) -> Option<FloatSlot> {
+        let is_float = operand.dtype == DType::F32 || operand.dtype.is_half();
+        if !is_float || self.written_buffers.contains(&operand.buffer) {
             return None;
         }
         let repeating_axes = order.iter().take_while(|&&axis| operand.repeats_along(axis)).count();
         let part = operand.permuted(&order[repeating_axes..]);
-        if part.is_row_major() { Some(part.slot()) } else { None }
+        if part.is_row_major() { Some(FloatSlot::of(&part)) } else { None }
     }
 
     /// The matmul with the epilogue that it has so far.
     fn to_kernel(&self) -> Kernel {
         let kernel = Arc::clone(&self.kernel);
         let planned_ops = self.ops.clone();
+        let consumes_result = self.consumes_result;
         Box::new(move |frame, workers| {
             // This list has a fixed capacity, and does not allocate.
             let mut ops = planned_ops.iter().map(|op| op.borrow_from(frame)).collect();
-            kernel(frame, workers, Epilogue::new(&mut ops));
+            let epilogue = Epilogue::new(&mut ops);
+            kernel(
+                frame,
+                workers,
+                if consumes_result { epilogue.consuming_result() } else { epilogue },
+            );
             Ok(())
         })
     }
@@ -246,13 +323,15 @@ impl PlannedOp {
         let function = match self.function {
             PlannedFunction::Unary(function) => Function::Unary(function),
             PlannedFunction::Binary { function, other, value_first } => {
-                Function::Binary { function, other: frame.read(other), value_first }
+                Function::Binary { function, other: other.read(frame), value_first }
             }
-            PlannedFunction::Adam { coefficients, state, is_last_reader } => Function::Adam {
+            PlannedFunction::Adam { coefficients, state } => Function::Adam {
                 coefficients: frame.read(coefficients)[0],
                 state: state.map(shared_by_threads).into(),
-                is_last_reader,
             },
+            PlannedFunction::StoreBf16(slot) => {
+                Function::StoreBf16(Disjoint::new(frame.write(slot)))
+            }
         };
         EpilogueOp { function, target: self.target.map(shared_by_threads) }
     }

@@ -6,12 +6,12 @@ use whaam_compile::bind::{View, row_major};
 use whaam_ir::{Composite, DType, Op, Phase, Quantized};
 use whaam_kernels::gemm::epilogue::Epilogue;
 use whaam_kernels::gemm::{
-    Addend, BlockStrides, Coding, Layout, MatMul, NarrowType, Output, QuantizedMatMul,
-    RightStorage, Sizes, Skip,
+    Addend, BlockStrides, Choices, Coding, Layout, MatMul, Output, QuantizedMatMul, Sizes, Skip,
 };
 
 use super::emit::Emit;
-use super::epilogue::{MatMulKernel, emit_matmul};
+use super::epilogue::{MatMulKernel, allow_dropping_result, emit_matmul};
+use super::narrow::FloatSlot;
 use super::{Binder, prepacked};
 use crate::frame::{Frame, Slot};
 use crate::view::{InMemory, has_negative_stride};
@@ -157,17 +157,7 @@ fn matrix_layout(view: &View) -> Layout {
 
 /// Lowers MatMul and LiveMatMul.
 pub(super) fn matmul(binder: &mut Binder<'_>) -> View {
-    let mut left = binder.input(0);
-    let mut right = binder.input(1);
-    if right.dtype.is_half() && !right.strides.contains(&1) {
-        right = binder.copied(&right, &row_major(right.rank()));
-    }
-    let right_storage = match right.dtype {
-        DType::F16 => RightStorage::Narrow(NarrowType::F16),
-        DType::BF16 => RightStorage::Narrow(NarrowType::Bf16),
-        _ if prepacked::packed_input(binder, 1).is_some() => RightStorage::Prepacked,
-        _ => RightStorage::Floats,
-    };
+    let [mut left, right] = [0, 1].map(|position| binder.input(position));
     let output_rank = left.rank();
     let depth = left.width();
     if right.rank() == 2 {
@@ -183,18 +173,35 @@ pub(super) fn matmul(binder: &mut Binder<'_>) -> View {
 
     let operands = [left, right].map(|view| {
         let order = row_major(view.rank());
+        let Layout { row_stride, column_stride, .. } = matrix_layout(&view);
+        // Only whole rows or columns can be widened.
+        if view.dtype.is_half() && row_stride != 1 && column_stride != 1 {
+            return binder.copied(&view, &order);
+        }
         forwards(binder, view, &order)
     });
     let layouts = operands.each_ref().map(matrix_layout);
-    let operands = operands.each_ref().map(View::whole_buffer);
-    let plan = MatMul::new(sizes, layouts, right_storage, binder.device.isa, binder.device.threads);
+    let choices = Choices {
+        is_prepacked: prepacked::packed_input(binder, 1).is_some(),
+        has_narrow_operand: operands.iter().any(|view| view.dtype.is_half()),
+        // In inference, one example's NaN must not reach another's result.
+        allows_strassen: binder.options.strassen && binder.device.is_training,
+    };
+    let operands = operands.each_ref().map(FloatSlot::whole_buffer);
+    let isa = binder.device.isa;
+    let plan = MatMul::new(sizes, layouts, choices, isa, binder.device.threads);
     let skipping = Skipping::choose(binder, &plan, sizes);
-    let (slots, output) = OutputSlots::new(binder, &row_major(output_rank), plan.temporary_len());
+    let (mut slots, output) =
+        OutputSlots::new(binder, &row_major(output_rank), plan.temporary_len());
+    // The epilogue may take the result's memory away, which leaves its buffer empty.
+    slots.result = output.whole_buffer();
+    let can_drop_result = plan.can_drop_result(isa) && !matches!(slots.addend, AddendSlot::Output);
 
-    let name = format!("MatMul {batches}x{rows}x{depth}x{columns}");
+    let algorithm = if plan.uses_strassen(isa) { " strassen" } else { "" };
+    let name = format!("MatMul{algorithm} {batches}x{rows}x{depth}x{columns}");
     let kernel: Arc<MatMulKernel> = Arc::new(move |frame, workers, epilogue| {
-        let left = frame.read(operands[0]);
-        let right = frame.read(operands[1]);
+        let left = operands[0].read(frame);
+        let right = operands[1].read(frame);
         let output = slots.borrow_from(frame, epilogue);
         match skipping {
             None => plan.run(workers, left, right, output),
@@ -204,7 +211,11 @@ pub(super) fn matmul(binder: &mut Binder<'_>) -> View {
             }
         }
     });
+    let operands = operands.map(|operand| operand.slot);
     emit_matmul(binder, &name, sizes.flops(), &operands, &output, kernel);
+    if can_drop_result {
+        allow_dropping_result(binder);
+    }
     output
 }
 

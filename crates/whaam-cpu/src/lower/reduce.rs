@@ -1,12 +1,13 @@
 //! The vectorised reductions of floats: sums, maxima, minima and ArgMax.
 
 use whaam_compile::bind::View;
-use whaam_ir::Reduction;
+use whaam_ir::{DType, Reduction};
 use whaam_kernels::AxisSplit;
 use whaam_kernels::reduce::{self, Kind, Reduce};
 
 use super::Binder;
 use super::emit::Emit;
+use super::narrow::{self, FloatSlot};
 use crate::view::InMemory;
 
 /// The current node's output shape with the rank of its input, since SumTo may also drop leading axes.
@@ -50,18 +51,20 @@ pub(super) fn reduce(binder: &mut Binder<'_>, reduction: Reduction) -> View {
         };
         let plan = Reduce::new(kind, split);
 
-        let source = binder.dense(&value, &order).slot();
+        let source = FloatSlot::of(&binder.dense(&value, &order));
         let mut shape = value.shape.clone();
         for &axis in reduced_axes {
             shape[axis] = 1;
         }
-        value = binder.allocate(value.dtype, &shape, &order);
+        value = binder.allocate(DType::F32, &shape, &order);
         let temporary = binder.temporary(plan.temporary_len());
         let result = value.slot();
         binder.emit(&name, move |frame, workers| {
-            plan.run(workers, frame.read(source), frame.write(temporary), frame.write(result));
+            plan.run(workers, source.read(frame), frame.write(temporary), frame.write(result));
         });
     }
+    // With nothing to reduce, this is still the input.
+    let value = narrow::widened(binder, &value);
     binder.reshaped(&value, &binder.output_shape(0))
 }
 

@@ -4,9 +4,9 @@
 use std::convert::identity;
 
 use bytemuck::{cast_slice, cast_slice_mut};
-use half::{bf16, f16};
+use half::f16;
 use whaam_ir::DType;
-use whaam_kernels::{Disjoint, Walk};
+use whaam_kernels::{Disjoint, Walk, from_bf16};
 
 use super::Operand;
 
@@ -76,7 +76,8 @@ macro_rules! conversions {
 conversions! {
     F32 as f32 { load: identity::<f32>, store: identity::<f32> }
     F16 as f16 { load: f16::to_f32, store: f16::from_f32 }
-    BF16 as bf16 { load: bf16::to_f32, store: bf16::from_f32 }
+    // Only a Cast gives bf16, and it has rounded the value already.
+    BF16 as u16 { load: from_bf16, store: |value: f32| (value.to_bits() >> 16) as u16 }
     Bool as u8 { load: |byte: u8| f32::from(byte.min(1)), store: |value: f32| u8::from(value != 0.0) }
     I64 as i64 { load: identity::<i64>, store: identity::<i64> }
     I32 as i32 { load: i64::from, store: |value: i64| value as i32 }

@@ -6,7 +6,7 @@
 //! interpreter gives.
 
 use bytemuck::{Pod, cast_slice, cast_slice_mut};
-use half::{bf16, f16};
+use half::f16;
 use whaam_ir::{Activation, Binary, Composite, DType, Graph, Node, Op, Reduction, Unary};
 use whaam_kernels::Isa;
 use whaam_kernels::elementwise::{self, Binary as VectorBinary, Unary as VectorUnary};
@@ -231,7 +231,7 @@ fn cast(from: DType, to: DType) -> Option<Routine> {
             F32 => Routine::Copy,
             Bool => round(|x| f32::from(x != 0.0)),
             F16 => round(|x| f16::from_f32(x).to_f32()),
-            BF16 => round(|x| bf16::from_f32(x).to_f32()),
+            BF16 => Routine::Unary(VectorUnary::RoundToBf16),
             _ if is_storable_integer => Routine::FloatToInteger(IntegerRange::of(to)),
             _ => return None,
         })

@@ -53,7 +53,7 @@ impl Composite {
             (Self::QuantizedMatMul(format), &[x, codes, scales, zero_points]) => {
                 vec![format.matmul(x, codes, scales, zero_points)]
             }
-            (Self::LiveMatMul, &[x, w, _]) => vec![x.matmul(w.cast(x.dtype()))],
+            (Self::LiveMatMul, &[x, w, _]) => vec![x.matmul(w)],
             (Self::Adam, &[w, m, v, gradient, coefficients]) => {
                 adam([w, m, v], gradient, coefficients)
             }

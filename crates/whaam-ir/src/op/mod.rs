@@ -61,6 +61,9 @@ pub enum Op {
     Broadcast(Shape),
     /// Evenly spaced positions along one axis.
     Slice(Span),
+    /// A Cast from half precision to f32 that makes no copy: kernels widen the elements as they load
+    /// them. Only late passes make it, so it has no gradient.
+    Widen,
 
     /// Joins the inputs along this axis.
     Concat(usize),
@@ -97,8 +100,7 @@ pub enum Op {
     /// The running sum along this axis.
     CumSum(usize),
 
-    /// `(a, b, addend?)`: `[batch..., m, k]` times `[batch..., k, n]` or a shared `[k, n]`. Beside
-    /// an `a` of f32, `b` may have half precision. Only a late pass makes use of that.
+    /// `(a, b, addend?)`: `[batch..., m, k]` times `[batch..., k, n]` or a shared `[k, n]`.
     MatMul(Option<Split>),
 
     /// `(x, w, addend?)`: `[n, c, spatial...]` correlated with `[out, c / groups, taps...]`.
@@ -162,8 +164,22 @@ impl Op {
                 | Self::Permute(_)
                 | Self::Broadcast(_)
                 | Self::Slice(_)
+                | Self::Widen
                 | Self::StopGradient
                 | Self::Assert { .. }
+        )
+    }
+
+    /// Whether the op is a matmul or a convolution, whose kernel can take over the elementwise work
+    /// after it.
+    pub fn is_matmul_like(&self) -> bool {
+        matches!(
+            self,
+            Self::MatMul(_)
+                | Self::Conv { .. }
+                | Self::ConvInputGrad { .. }
+                | Self::ConvWeightGrad { .. }
+                | Self::Composite(Composite::LiveMatMul | Composite::QuantizedMatMul(_))
         )
     }
 

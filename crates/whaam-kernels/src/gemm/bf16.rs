@@ -3,8 +3,7 @@
 //! A task prepares its operands as floats, as usual. They are then rounded to bf16 and *paired*: two
 //! steps share the place of one float, so the micro-kernel sees a matmul of half the depth.
 //!
-//! Step `k` is paired with step `k + half` rather than with its neighbour. The two are then in the same
-//! lane of two vectors, and pairing never moves data across lanes.
+//! Neighbouring steps are paired, so a left operand that is stored in bf16 is read where it lies.
 //!
 //! The *depth* is the length of each sum, and a *step* is one of its terms. A *task* is one thread's
 //! rectangle of the result. It works on *blocks* of the right operand, packed in *tiles* of columns,
@@ -18,14 +17,19 @@ use super::matrix::Matrix;
 use super::microkernel::Panel;
 use super::pack::{Packed, Strip};
 use crate::Isa;
+use crate::floats::narrow_to_bf16;
 use crate::simd::Target;
 use crate::simd::isa::Token;
+use crate::simd::math::rounded_to_bf16;
 
 /// Rounds and pairs a block of the right operand into `scratch`.
 pub(super) fn pair_right<'s>(isa: Isa, right: Packed<'_>, scratch: &'s mut [f32]) -> Packed<'s> {
     let rows = right.rows.div_ceil(2);
     let tile_stride = rows * right.tile_columns;
-    pair_rows(isa, right.tiles_as_rows(), tile_stride, scratch);
+    let tiles = right.tiles_as_rows();
+    for tile in 0..tiles.rows {
+        pair_steps(isa, tiles.row(tile), right.tile_columns, &mut scratch[tile * tile_stride..]);
+    }
     Packed { data: scratch, rows, tile_stride, ..right }
 }
 
@@ -34,65 +38,50 @@ pub(super) fn pair_left<'s>(isa: Isa, left: Strip<'_>, scratch: &'s mut [f32]) -
     let depth = left.depth.div_ceil(2);
     if left.step_stride == 1 {
         let rows = Matrix::with_row_stride(left.data, left.rows, left.depth, left.row_stride);
-        pair_rows(isa, rows, depth, scratch);
-        return Strip::in_place(Matrix::row_major(scratch, left.rows, depth));
+        for (row, pairs) in scratch.chunks_exact_mut(depth).take(left.rows).enumerate() {
+            // If the depth is odd, the last step is paired with this.
+            pairs[depth - 1] = 0.0;
+            narrow_to_bf16(isa, rows.row(row), bytemuck::cast_slice_mut(pairs));
+        }
+        let pairs = Matrix::row_major(scratch, left.rows, depth);
+        return Strip { is_paired: true, ..Strip::in_place(pairs) };
     }
     let panel_len = left.depth * left.step_stride;
-    let panels =
-        Matrix::with_row_stride(left.data, left.panel_count(), panel_len, left.panel_stride);
     let panel_stride = depth * left.step_stride;
-    pair_rows(isa, panels, panel_stride, scratch);
-    Strip { data: scratch, depth, panel_stride, ..left }
+    for panel in 0..left.panel_count() {
+        let steps = &left.data[panel * left.panel_stride..][..panel_len];
+        pair_steps(isa, steps, left.step_stride, &mut scratch[panel * panel_stride..]);
+    }
+    Strip { data: scratch, depth, panel_stride, is_paired: true, ..left }
 }
 
-/// Pairs the first `paired_len` floats of each row with the rest, into dense rows of that length.
-fn pair_rows(isa: Isa, source: Matrix<'_>, paired_len: usize, out: &mut [f32]) {
-    let out_rows = out[..source.rows * paired_len].chunks_exact_mut(paired_len);
-    for (row, out) in out_rows.enumerate() {
-        let (first, second) = source.row(row).split_at(paired_len);
-        // This is `vectorized!` for only the instruction sets that have bf16.
-        match isa.token {
-            #[cfg(target_arch = "x86_64")]
-            Token::Avx512(simd) => simd.outlined(
-                #[inline(always)]
-                || pair_halves(simd, first, second, out),
-            ),
-            #[cfg(feature = "emulate-wide")]
-            Token::Wide(simd) => pair_halves(simd, first, second, out),
-            _ => unreachable!("bf16 is chosen only where it is available"),
-        }
+/// Pairs `steps`, each of `step_len` floats, two by two. An odd last one is paired with zeros.
+fn pair_steps(isa: Isa, steps: &[f32], step_len: usize, out: &mut [f32]) {
+    // This is `vectorized!` for only the instruction sets that have bf16.
+    match isa.token {
+        #[cfg(target_arch = "x86_64")]
+        Token::Avx512(simd) => simd.outlined(
+            #[inline(always)]
+            || pair_steps_with(simd, steps, step_len, out),
+        ),
+        #[cfg(feature = "emulate-wide")]
+        Token::Wide(simd) => pair_steps_with(simd, steps, step_len, out),
+        _ => unreachable!("bf16 is chosen only where it is available"),
     }
 }
 
-/// Pairs the halves of a row. The second is shorter if the depth is odd, and zeros then fill it up.
 #[inline(always)]
-fn pair_halves<T: Target>(simd: T, first: &[f32], second: &[f32], out: &mut [f32]) {
-    let whole_len = second.len() / T::LANES * T::LANES;
-    for at in (0..whole_len).step_by(T::LANES) {
-        let paired = pair(simd, simd.load_whole(first, at), simd.load_whole(second, at));
-        simd.store_whole(paired, out, at);
+fn pair_steps_with<T: Target>(simd: T, steps: &[f32], step_len: usize, out: &mut [f32]) {
+    for (two_steps, out) in steps.chunks(2 * step_len).zip(out.chunks_exact_mut(step_len)) {
+        let (first, second) = two_steps.split_at(step_len);
+        for_vectors!(T, step_len, |at, lanes| {
+            let high =
+                if second.is_empty() { simd.splat(0.0) } else { simd.load(second, at, lanes) };
+            let low = rounded_to_bf16(simd, simd.load(first, at, lanes)).to_bits() >> 16;
+            let pairs = rounded_to_bf16(simd, high).to_bits() | low;
+            simd.store(T::Vector::from_bits(pairs), out, at, lanes)
+        });
     }
-    for at in (whole_len..out.len()).step_by(T::LANES) {
-        let lanes = T::LANES.min(out.len() - at);
-        let rest = second.get(at..).unwrap_or_default();
-        let high = simd.load(rest, 0, lanes.min(rest.len()));
-        simd.store(pair(simd, simd.load(first, at, lanes), high), out, at, lanes);
-    }
-}
-
-/// `low` and `high` as bf16, in the two halves of each lane.
-#[inline(always)]
-fn pair<T: Target>(simd: T, low: T::Vector, high: T::Vector) -> T::Vector {
-    T::Vector::from_bits(rounded(simd, high) | (rounded(simd, low) >> 16))
-}
-
-/// `x` rounded to the nearest bf16, ties to even, in the high half of each lane.
-#[inline(always)]
-fn rounded<T: Target>(simd: T, x: T::Vector) -> <T::Vector as SimdFloat<T::Token>>::Bits {
-    // Rounding would carry some NaNs into the sign, so all become the standard one.
-    let bits = x.is_nan().select(simd.splat(f32::NAN), x).to_bits();
-    let lowest_kept_bit = (bits >> 16) & 1;
-    (bits + lowest_kept_bit + 0x7FFF) & 0xFFFF_0000
 }
 
 /// Multiplies a panel of paired operands. Panics if its instruction set has no bf16.

@@ -14,6 +14,7 @@
 use super::epilogue::Epilogue;
 use super::microkernel::PANEL_ROWS;
 use super::operands::Operands;
+use super::strassen::{self, StrassenTask};
 use super::task::Task;
 use super::{Addend, Output, Sizes};
 use crate::parallel::MAX_PARTS;
@@ -63,6 +64,7 @@ pub(crate) struct Blocking {
     parts: usize,
     task: TaskShape,
     uses_bf16: bool,
+    allows_strassen: bool,
 }
 
 /// The length of the pieces when `len` is cut into at most `count`, as a multiple of `unit`.
@@ -126,13 +128,10 @@ impl CostModel {
         task_cost * tasks_per_thread + overhead
     }
 
-    /// The cheapest shape whose block of the right operand fits the second-level cache.
-    fn best_task(&self, isa: Isa) -> TaskShape {
-        let Sizes { rows, columns, depth, .. } = self.sizes;
+    /// The cheapest shape that is at most `widest` columns wide.
+    fn best_task(&self, isa: Isa, widest: usize) -> TaskShape {
+        let Sizes { rows, columns, .. } = self.sizes;
         let unit = isa.kernel_columns();
-        // Processors with AVX-512 have at least 1 MiB of that cache, and others often half as much.
-        let block_len = if unit >= 64 { BLOCK_LEN } else { BLOCK_LEN / 2 };
-        let widest = block_len / depth.clamp(MIN_BLOCK_DEPTH, BLOCK_DEPTH) / unit * unit;
         let fewest_across = columns.div_ceil(widest).max(1);
 
         let shape = |down: usize, across: usize| TaskShape {
@@ -155,6 +154,14 @@ impl CostModel {
     }
 }
 
+/// The most columns whose block of the right operand fits the second-level cache.
+fn widest_task(isa: Isa, depth: usize) -> usize {
+    let unit = isa.kernel_columns();
+    // Processors with AVX-512 have at least 1 MiB of that cache, and others often half as much.
+    let block_len = if unit >= 64 { BLOCK_LEN } else { BLOCK_LEN / 2 };
+    block_len / depth.clamp(MIN_BLOCK_DEPTH, BLOCK_DEPTH) / unit * unit
+}
+
 /// Enough parts of each sum to make [`MAX_PARTS`] tasks of a good size, if the sums are that long.
 fn part_count(Sizes { batches, rows, columns, depth }: Sizes) -> usize {
     let rectangles = element_count(&[batches, rows.div_ceil(STRIP_ROWS), columns.div_ceil(128)]);
@@ -164,9 +171,21 @@ fn part_count(Sizes { batches, rows, columns, depth }: Sizes) -> usize {
 impl Blocking {
     pub fn new(sizes: Sizes, constraints: Constraints, isa: Isa, threads: usize) -> Self {
         let parts = if constraints.may_split_sums { part_count(sizes) } else { 1 };
-        let task = CostModel { sizes, constraints, parts, threads }.best_task(isa);
+        let model = CostModel { sizes, constraints, parts, threads };
+        let task = model.best_task(isa, widest_task(isa, sizes.depth));
         let smallest_size = sizes.rows.min(sizes.columns).min(sizes.depth);
-        Self { sizes, parts, task, uses_bf16: isa.uses_bf16 && smallest_size >= MIN_BF16_SIZE }
+        let uses_bf16 = isa.uses_bf16 && smallest_size >= MIN_BF16_SIZE;
+        Self { sizes, parts, task, uses_bf16, allows_strassen: false }
+    }
+
+    /// Lets it use Strassen's algorithm, where the operands are [plain](Operands::plain).
+    pub fn allowing_strassen(self) -> Self {
+        // Rounding the sums of quadrants to bf16 would lose too much.
+        Self { allows_strassen: !self.uses_bf16, ..self }
+    }
+
+    pub fn uses_strassen(&self, isa: Isa) -> bool {
+        self.allows_strassen && strassen::is_faster(isa, self.sizes, self.parts)
     }
 
     /// The number of floats of temporary memory that [`run`](Self::run) needs.
@@ -213,36 +232,90 @@ impl Blocking {
     ) {
         let Sizes { batches, rows, columns, depth } = self.sizes;
         let isa = Isa { uses_bf16: self.uses_bf16, ..workers.isa };
-        let tasks_down = rows.div_ceil(self.task.rows);
-        let tasks_across = columns.div_ceil(self.task.columns);
-        let task_count = self.parts * batches * tasks_down * tasks_across;
-        let out = Disjoint::new(out);
-
-        // Tasks are numbered in row-major order of `[parts, batches, down, across]`.
-        let task = |index: usize| {
-            let across = index % tasks_across;
-            let down = index / tasks_across % tasks_down;
-            let matmul = index / tasks_across / tasks_down;
-            let part = matmul / batches;
-            Task {
-                isa,
-                operands,
-                out: &out,
-                epilogue: &epilogue,
-                addend: if part == 0 { addend } else { Addend::Zero },
-                part_offset: part * batches * rows * columns,
-                batch: matmul % batches,
-                rows: chunk_range(down, self.task.rows, rows),
-                columns: chunk_range(across, self.task.columns, columns),
-                steps: part_range(part, self.parts, depth),
-            }
+        let epilogue_tensors = epilogue.tensors(element_count(&[batches, rows, columns]));
+        let whole = Task {
+            isa,
+            operands,
+            out: &Disjoint::new(out),
+            epilogue: &epilogue,
+            epilogue_tensors: &epilogue_tensors,
+            addend,
+            part_offset: 0,
+            batch: 0,
+            rows: 0..rows,
+            columns: 0..columns,
+            steps: 0..depth,
         };
+        let mut plain = Grid { blocking: self, whole: whole.clone(), shape: self.task };
+
+        if self.uses_strassen(isa) {
+            let sizes = strassen::product_sizes(isa, self.sizes);
+            let constraints =
+                Constraints { copies_left: true, copies_right: true, may_split_sums: false };
+            let model =
+                CostModel { sizes, constraints, parts: self.parts, threads: workers.count() };
+            let quadrants = Grid {
+                blocking: self,
+                whole: Task { rows: 0..sizes.rows, columns: 0..sizes.columns, ..whole },
+                shape: model.best_task(isa, strassen::MAX_TASK_COLUMNS),
+            };
+            workers.for_each(quadrants.count(), &|index, scratch| {
+                let task = quadrants.task(index);
+                let operands = operands.plain(task.batch).expect("the plan has found them plain");
+                // SAFETY: each index is another rectangle of the quadrants, which share only the rows
+                // that the task leaves out. This function has the output and the epilogue to itself.
+                unsafe { StrassenTask::new(task, operands, self.sizes).run(scratch) };
+            });
+            plain.whole.columns.start = 2 * sizes.columns;
+        }
+
+        let task_count = plain.count();
         workers.for_each(task_count, &|index, scratch| {
             // A worker usually goes on with the next task, so that is the one to prefetch for.
-            let next_task = if index + 1 < task_count { Some(task(index + 1)) } else { None };
+            let next_task = if index + 1 < task_count { Some(plain.task(index + 1)) } else { None };
             // SAFETY: each index is another rectangle, and `Operands` keeps the rows apart. This
             // function has both the output and the epilogue to itself.
-            unsafe { task(index).run(next_task.as_ref(), scratch) };
+            unsafe { plain.task(index).run(next_task.as_ref(), scratch) };
         });
+    }
+}
+
+/// The tasks that cover the rectangle `whole` in each part and each matmul of the batch.
+struct Grid<'a> {
+    blocking: &'a Blocking,
+    whole: Task<'a>,
+    shape: TaskShape,
+}
+
+impl<'a> Grid<'a> {
+    fn tasks_down(&self) -> usize {
+        self.whole.rows.len().div_ceil(self.shape.rows)
+    }
+
+    fn tasks_across(&self) -> usize {
+        self.whole.columns.len().div_ceil(self.shape.columns)
+    }
+
+    fn count(&self) -> usize {
+        self.blocking.parts * self.blocking.sizes.batches * self.tasks_down() * self.tasks_across()
+    }
+
+    /// Tasks are numbered in row-major order of `[parts, batches, down, across]`.
+    fn task(&self, index: usize) -> Task<'a> {
+        let Blocking { sizes: Sizes { batches, rows, columns, depth }, parts, .. } = *self.blocking;
+        let across = index % self.tasks_across();
+        let down = index / self.tasks_across() % self.tasks_down();
+        let matmul = index / self.tasks_across() / self.tasks_down();
+        let part = matmul / batches;
+        let first_column = self.whole.columns.start + across * self.shape.columns;
+        Task {
+            addend: if part == 0 { self.whole.addend } else { Addend::Zero },
+            part_offset: part * batches * rows * columns,
+            batch: matmul % batches,
+            rows: chunk_range(down, self.shape.rows, self.whole.rows.end),
+            columns: first_column..self.whole.columns.end.min(first_column + self.shape.columns),
+            steps: part_range(part, parts, depth),
+            ..self.whole
+        }
     }
 }

@@ -26,8 +26,9 @@ const COLUMNS_AT_ONCE: usize = 4;
 /// Whether [`run`] applies to `plan`, and beats the blocked matmul.
 pub(super) fn is_faster_for(plan: &MatMul) -> bool {
     let Sizes { rows, depth, .. } = plan.blocking.sizes;
+    let is_plain = !plan.choices.is_prepacked && !plan.choices.has_narrow_operand;
     let sums_are_contiguous =
-        plan.has_plain_right() && plan.left.column_stride == 1 && plan.right.row_stride == 1;
+        is_plain && plan.left.column_stride == 1 && plan.right.row_stride == 1;
     sums_are_contiguous && rows <= MAX_ROWS && depth >= MIN_DEPTH
 }
 
@@ -43,12 +44,12 @@ pub(super) fn run(workers: &mut Workers<'_>, operands: &StridedOperands<'_>, out
     workers.for_each(batches * tasks_across, &|task, scratch| {
         let batch = task / tasks_across;
         let columns = chunk_range(task % tasks_across, task_columns, columns);
-        let left = operands.left_matrix(batch);
-        let right = operands.right_matrix(batch).block(0..depth, columns.clone());
+        let plain = operands.plain(batch).expect("the plan has found them plain");
+        let right = plain.right.block(0..depth, columns.clone());
         let (sums, scratch) = scratch.split_at_mut(task_columns);
 
         for row in 0..rows {
-            let left_row = left.row(row);
+            let left_row = plain.left.row(row);
             vectorized!(isa, |simd| multiply_row(simd, left_row, right, sums));
 
             let offset = operands.row_offset(batch, row) + columns.start;

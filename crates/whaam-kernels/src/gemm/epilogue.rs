@@ -8,14 +8,16 @@
 
 use arrayvec::ArrayVec;
 
+use super::prefetch::TensorMemory;
 use crate::elementwise::{Binary, Unary};
+use crate::floats::narrow_to_bf16;
 use crate::nn::adam;
 use crate::parallel::TASK_ELEMENTS;
 use crate::shape::chunk_range;
-use crate::{Disjoint, Isa, Workers};
+use crate::{Disjoint, Floats, Isa, Workers};
 
 /// The most ops in one epilogue.
-pub const MAX_OPS: usize = 6;
+pub const MAX_OPS: usize = 8;
 /// The most tensors that those can touch: Adam's three, and a target.
 const MAX_TENSORS: usize = 4 * MAX_OPS;
 
@@ -33,7 +35,7 @@ pub enum Function<'a> {
         /// The function.
         function: Binary,
         /// The other operand in the result's layout. It repeats if it is shorter, as a bias does.
-        other: &'a [f32],
+        other: Floats<'a>,
         /// Whether the running value is the function's first argument.
         value_first: bool,
     },
@@ -43,9 +45,9 @@ pub enum Function<'a> {
         coefficients: adam::Coefficients,
         /// The weight and its moments.
         state: adam::State<Disjoint<'a, f32>>,
-        /// Whether nothing reads the gradient afterwards.
-        is_last_reader: bool,
     },
+    /// Writes the value to this tensor of bf16, and leaves it as it is.
+    StoreBf16(Disjoint<'a, u16>),
 }
 
 /// One op of an [`Epilogue`].
@@ -73,24 +75,26 @@ pub type EpilogueOps<'a> = ArrayVec<EpilogueOp<'a>, MAX_OPS>;
 #[derive(Default)]
 pub struct Epilogue<'a> {
     ops: &'a [EpilogueOp<'a>],
+    consumes_result: bool,
 }
 
 /// The `scratch.len()` elements from `offset` of `pattern` repeated for ever. They are copied to
-/// `scratch` only if they pass the end of the pattern.
-fn repeated<'s>(pattern: &'s [f32], offset: usize, scratch: &'s mut [f32]) -> &'s [f32] {
+/// `scratch` only if they are narrow, or pass the end of the pattern.
+fn repeated<'s>(isa: Isa, pattern: Floats<'s>, offset: usize, scratch: &'s mut [f32]) -> &'s [f32] {
+    let len = pattern.len();
     // The test spares an operand of full size the division.
-    let start = if offset < pattern.len() { offset } else { offset % pattern.len() };
-    if let Some(elements) = pattern.get(start..start + scratch.len()) {
-        return elements;
+    let start = if offset < len { offset } else { offset % len };
+    if start + scratch.len() <= len {
+        return pattern.read(isa, start..start + scratch.len(), scratch);
     }
-    if let &[scalar] = pattern {
+    if let Floats::F32(&[scalar]) = pattern {
         scratch.fill(scalar);
         return scratch;
     }
-    let (head, repeats) = scratch.split_at_mut(pattern.len() - start);
-    head.copy_from_slice(&pattern[start..]);
-    for repeat in repeats.chunks_mut(pattern.len()) {
-        repeat.copy_from_slice(&pattern[..repeat.len()]);
+    let (head, repeats) = scratch.split_at_mut(len - start);
+    pattern.copy_to(isa, start, head);
+    for repeat in repeats.chunks_mut(len) {
+        pattern.copy_to(isa, 0, repeat);
     }
     scratch
 }
@@ -110,7 +114,12 @@ impl EpilogueOp<'_> {
         values: &'v mut [f32],
         scratch: &mut [f32],
     ) -> &'v mut [f32] {
-        if let Function::Adam { coefficients, state, .. } = &self.function {
+        if let Function::StoreBf16(tensor) = &self.function {
+            // SAFETY: the caller has these elements to itself.
+            narrow_to_bf16(isa, values, unsafe { tensor.part(offset, values.len()) });
+            return values;
+        }
+        if let Function::Adam { coefficients, state } = &self.function {
             // SAFETY: the caller has these elements to itself.
             unsafe { state.update_at(isa, *coefficients, offset, values) };
             return values;
@@ -129,11 +138,11 @@ impl EpilogueOp<'_> {
         match self.function {
             Function::Unary(function) => function.apply(isa, input, out),
             Function::Binary { function, other, value_first } => {
-                let other = Some(repeated(other, offset, &mut scratch[..out.len()]));
+                let other = Some(repeated(isa, other, offset, &mut scratch[..out.len()]));
                 let operands = if value_first { [input, other] } else { [other, input] };
                 function.apply(isa, operands, out);
             }
-            Function::Adam { .. } => unreachable!("handled above"),
+            Function::Adam { .. } | Function::StoreBf16(_) => unreachable!("handled above"),
         }
         out
     }
@@ -142,11 +151,16 @@ impl EpilogueOp<'_> {
 impl<'a> Epilogue<'a> {
     /// Borrows `ops` exclusively.
     pub fn new(ops: &'a mut EpilogueOps<'_>) -> Self {
-        Self { ops }
+        Self { ops, consumes_result: false }
+    }
+
+    /// Says that nothing but the ops reads the result, which therefore need not be stored.
+    pub fn consuming_result(self) -> Self {
+        Self { consumes_result: true, ..self }
     }
 
     pub(crate) fn reborrow(&mut self) -> Epilogue<'_> {
-        Epilogue { ops: self.ops }
+        Epilogue { ops: self.ops, consumes_result: self.consumes_result }
     }
 
     pub(crate) fn is_empty(&self) -> bool {
@@ -155,33 +169,31 @@ impl<'a> Epilogue<'a> {
 
     /// Whether the result need not be stored, because nothing reads it after this has.
     pub(crate) fn consumes_result(&self) -> bool {
-        matches!(
-            self.ops,
-            [EpilogueOp { function: Function::Adam { is_last_reader: true, .. }, .. }]
-        )
+        self.consumes_result
     }
 
-    /// For prefetching: how many bytes from `out` each tensor lies that the ops read or write at the
-    /// same offsets. A distance wraps around if it is negative.
-    pub(crate) fn distances_from(&self, out: &Disjoint<'_, f32>) -> ArrayVec<usize, MAX_TENSORS> {
-        let mut distances = ArrayVec::new();
-        let mut add =
-            |tensor: *const f32| distances.push(tensor.addr().wrapping_sub(out.as_ptr().addr()));
+    /// For prefetching: the tensors that the ops read or write at the offsets of a result of `len`.
+    pub(crate) fn tensors(&self, len: usize) -> ArrayVec<TensorMemory, MAX_TENSORS> {
+        let mut tensors = ArrayVec::new();
         for op in self.ops {
             match &op.function {
                 Function::Adam { state, .. } => {
-                    add(state.weight.as_ptr());
-                    add(state.first_moment.as_ptr());
-                    add(state.second_moment.as_ptr());
+                    for tensor in [&state.weight, &state.first_moment, &state.second_moment] {
+                        tensors.push(TensorMemory::at(tensor.as_ptr()));
+                    }
                 }
-                Function::Binary { other, .. } if other.len() == out.len() => add(other.as_ptr()),
+                Function::StoreBf16(tensor) => tensors.push(TensorMemory::at(tensor.as_ptr())),
+                // A matmul that skips rows has fewer than its tensors.
+                &Function::Binary { other, .. } if other.len() >= len => {
+                    tensors.push(TensorMemory::of(other));
+                }
                 Function::Binary { .. } | Function::Unary(_) => {}
             }
             if let Some(target) = &op.target {
-                add(target.as_ptr());
+                tensors.push(TensorMemory::at(target.as_ptr()));
             }
         }
-        distances
+        tensors
     }
 
     /// Runs the ops on `values`, which are the result's elements from `offset` on.

@@ -5,15 +5,12 @@
 
 use std::ops::Range;
 
-use bytemuck::Pod;
-
 use super::blocking::{Blocking, Constraints};
-use super::matrix::Matrix;
-use super::operands::Operands;
-use super::pack::{NarrowType, Packed, Strip, pack_narrow};
+use super::operands::{Operands, PlainOperands};
+use super::pack::{Packed, StoredMatrix, Strip};
 use super::prefetch::Region;
 use super::{Output, Sizes, dots};
-use crate::{Isa, Walk, Workers};
+use crate::{Floats, Isa, Walk, Workers};
 
 /// Where the matrices of one operand are.
 #[derive(Clone, Debug)]
@@ -27,28 +24,26 @@ pub struct Layout {
 }
 
 impl Layout {
-    fn matrix<'a, T>(
-        &self,
-        data: &'a [T],
-        batch: usize,
-        rows: usize,
-        columns: usize,
-    ) -> Matrix<'a, T> {
-        let data = data.get(self.batches.offset(batch)..).unwrap_or_default();
-        let Self { row_stride, column_stride, .. } = *self;
-        Matrix { data, rows, columns, row_stride, column_stride }
+    fn matrix<'a>(&self, data: Floats<'a>, batch: usize, shape: [usize; 2]) -> StoredMatrix<'a> {
+        let strides = [self.row_stride, self.column_stride];
+        StoredMatrix::new(data, self.batches.offset(batch), shape, strides)
+    }
+
+    fn is_contiguous(&self) -> bool {
+        self.row_stride == 1 || self.column_stride == 1
     }
 }
 
-/// How the right operands are stored.
-#[derive(Clone, Copy, Debug)]
-pub enum RightStorage {
-    /// As f32, with any strides.
-    Floats,
-    /// As [`Prepacked`](super::Prepacked). Their row and column strides are then ignored.
-    Prepacked,
-    /// In 16 bits, with contiguous rows or columns.
-    Narrow(NarrowType),
+/// What a plan depends on besides the sizes and the layouts.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Choices {
+    /// Whether the right operands are [`Prepacked`](super::Prepacked). Their row and column strides
+    /// are then ignored.
+    pub is_prepacked: bool,
+    /// Whether an operand is stored in 16 bits. Its rows or its columns must then be contiguous.
+    pub has_narrow_operand: bool,
+    /// Whether Strassen's algorithm is allowed.
+    pub allows_strassen: bool,
 }
 
 /// The plan of a batch of matmuls.
@@ -59,7 +54,7 @@ pub struct MatMul {
     pub(super) right: Layout,
     /// The distance between the results of two matmuls of the batch.
     result_stride: usize,
-    pub(super) right_storage: RightStorage,
+    pub(super) choices: Choices,
 }
 
 impl MatMul {
@@ -67,17 +62,21 @@ impl MatMul {
     pub fn new(
         sizes: Sizes,
         [left, right]: [Layout; 2],
-        right_storage: RightStorage,
+        choices: Choices,
         isa: Isa,
         threads: usize,
     ) -> Self {
         let constraints = Constraints {
             copies_left: left.column_stride != 1,
-            copies_right: !matches!(right_storage, RightStorage::Prepacked),
+            copies_right: !choices.is_prepacked,
             may_split_sums: true,
         };
-        let blocking = Blocking::new(sizes, constraints, isa, threads);
-        Self { blocking, left, right, result_stride: sizes.rows * sizes.columns, right_storage }
+        let mut blocking = Blocking::new(sizes, constraints, isa, threads);
+        let is_plain = !choices.is_prepacked && !choices.has_narrow_operand;
+        if choices.allows_strassen && is_plain && left.is_contiguous() && right.is_contiguous() {
+            blocking = blocking.allowing_strassen();
+        }
+        Self { blocking, left, right, result_stride: sizes.rows * sizes.columns, choices }
     }
 
     /// Plans matmuls of packed right operands whose results are `result_stride` apart. They need no
@@ -96,12 +95,18 @@ impl MatMul {
             may_split_sums: false,
         };
         let blocking = Blocking::new(sizes, constraints, isa, threads);
-        Self { blocking, left, right, result_stride, right_storage: RightStorage::Prepacked }
+        let choices = Choices { is_prepacked: true, ..Choices::default() };
+        Self { blocking, left, right, result_stride, choices }
     }
 
-    /// Whether the right operands are plain matrices of f32.
-    pub(super) fn has_plain_right(&self) -> bool {
-        matches!(self.right_storage, RightStorage::Floats)
+    /// Whether it uses Strassen's algorithm, unless it skips so many rows or steps that it is too small.
+    pub fn uses_strassen(&self, isa: Isa) -> bool {
+        self.blocking.uses_strassen(isa)
+    }
+
+    /// Whether it needs no output if its epilogue consumes the result.
+    pub fn can_drop_result(&self, isa: Isa) -> bool {
+        self.temporary_len() == 0 && !self.uses_strassen(isa) && !dots::is_faster_for(self)
     }
 
     /// The number of floats of temporary memory that [`run`](Self::run) needs.
@@ -109,8 +114,14 @@ impl MatMul {
         self.blocking.temporary_len()
     }
 
-    /// Multiplies the left operand by the right one, which is given as its bytes.
-    pub fn run(&self, workers: &mut Workers<'_>, left: &[f32], right: &[u8], output: Output<'_>) {
+    /// Multiplies the left operand by the right one.
+    pub fn run(
+        &self,
+        workers: &mut Workers<'_>,
+        left: Floats<'_>,
+        right: Floats<'_>,
+        output: Output<'_>,
+    ) {
         let operands = StridedOperands { plan: self, left, right };
         if dots::is_faster_for(self) {
             dots::run(workers, &operands, output);
@@ -124,27 +135,27 @@ impl MatMul {
 #[derive(Clone, Copy)]
 pub(super) struct StridedOperands<'a> {
     pub plan: &'a MatMul,
-    pub left: &'a [f32],
-    pub right: &'a [u8],
+    pub left: Floats<'a>,
+    pub right: Floats<'a>,
 }
 
 impl<'a> StridedOperands<'a> {
-    pub fn left_matrix(&self, batch: usize) -> Matrix<'a> {
+    pub fn left_matrix(&self, batch: usize) -> StoredMatrix<'a> {
         let Sizes { rows, depth, .. } = self.plan.blocking.sizes;
-        self.plan.left.matrix(self.left, batch, rows, depth)
+        self.plan.left.matrix(self.left, batch, [rows, depth])
     }
 
-    /// `T` must be the type that the right operands are stored in.
-    pub fn right_matrix<T: Pod>(&self, batch: usize) -> Matrix<'a, T> {
+    pub fn right_matrix(&self, batch: usize) -> StoredMatrix<'a> {
         let Sizes { columns, depth, .. } = self.plan.blocking.sizes;
-        // An empty slice of bytes need not be aligned.
-        let data = if self.right.is_empty() { &[] } else { bytemuck::cast_slice(self.right) };
-        self.plan.right.matrix(data, batch, depth, columns)
+        self.plan.right.matrix(self.right, batch, [depth, columns])
     }
 
-    fn prepacked_right(&self, isa: Isa, batch: usize) -> Packed<'a> {
-        let matrix = self.right_matrix(batch);
-        Packed::new(isa, matrix.data, matrix.rows, matrix.columns)
+    fn prepacked_right(&self, isa: Isa, batch: usize) -> Option<Packed<'a>> {
+        if !self.plan.choices.is_prepacked {
+            return None;
+        }
+        let matrix = self.right_matrix(batch).as_f32()?;
+        Some(Packed::new(isa, matrix.data, matrix.rows, matrix.columns))
     }
 }
 
@@ -158,7 +169,7 @@ unsafe impl Operands for StridedOperands<'_> {
         steps: Range<usize>,
         scratch: &'s mut [f32],
     ) -> Strip<'s> {
-        Strip::new(isa, self.left_matrix(batch).block(rows, steps), scratch)
+        self.left_matrix(batch).block(rows, steps).strip(isa, scratch)
     }
 
     fn right<'s>(
@@ -169,22 +180,14 @@ unsafe impl Operands for StridedOperands<'_> {
         columns: Range<usize>,
         scratch: &'s mut [f32],
     ) -> Packed<'s> {
-        match self.plan.right_storage {
-            RightStorage::Floats => {
-                Packed::pack(isa, self.right_matrix(batch).block(steps, columns), scratch)
-            }
-            RightStorage::Prepacked => self.prepacked_right(isa, batch).block(steps, columns),
-            RightStorage::Narrow(narrow_type) => pack_narrow(
-                isa,
-                narrow_type,
-                self.right_matrix(batch).block(steps, columns),
-                scratch,
-            ),
+        match self.prepacked_right(isa, batch) {
+            Some(packed) => packed.block(steps, columns),
+            None => self.right_matrix(batch).block(steps, columns).pack(isa, scratch),
         }
     }
 
     fn left_region(&self, batch: usize, rows: Range<usize>, steps: Range<usize>) -> Region {
-        Region::of_matrix(self.left_matrix(batch).block(rows, steps))
+        self.left_matrix(batch).block(rows, steps).region()
     }
 
     fn right_region(
@@ -194,17 +197,16 @@ unsafe impl Operands for StridedOperands<'_> {
         steps: Range<usize>,
         columns: Range<usize>,
     ) -> Region {
-        match self.plan.right_storage {
-            RightStorage::Floats => {
-                Region::of_matrix(self.right_matrix::<f32>(batch).block(steps, columns))
-            }
-            RightStorage::Prepacked => {
-                Region::of_packed(self.prepacked_right(isa, batch).block(steps, columns))
-            }
-            RightStorage::Narrow(_) => {
-                Region::of_matrix(self.right_matrix::<u16>(batch).block(steps, columns))
-            }
+        match self.prepacked_right(isa, batch) {
+            Some(packed) => Region::of_packed(packed.block(steps, columns)),
+            None => self.right_matrix(batch).block(steps, columns).region(),
         }
+    }
+
+    fn plain(&self, batch: usize) -> Option<PlainOperands<'_>> {
+        let left = self.left_matrix(batch).as_f32()?;
+        let right = self.right_matrix(batch).as_f32()?;
+        Some(PlainOperands { left, right, rows: None, steps: None })
     }
 
     fn row_offset(&self, batch: usize, row: usize) -> usize {

@@ -17,7 +17,7 @@
 //!
 //! The tasks get their operands through the trait `Operands`. That is how strided matrices
 //! ([`MatMul`]), chosen rows ([`Skip`]), quantised weights ([`QuantizedMatMul`]) and the patches of an
-//! image all share this code.
+//! image all share this code. Large matmuls may first be cut into seven smaller ones, in `strassen`.
 
 mod bf16;
 pub(crate) mod blocking;
@@ -33,11 +33,11 @@ pub(crate) mod prefetch;
 mod prepack;
 mod quantized;
 mod sparse;
+mod strassen;
 mod task;
 
 use epilogue::Epilogue;
-pub use matmul::{Layout, MatMul, RightStorage};
-pub use pack::NarrowType;
+pub use matmul::{Choices, Layout, MatMul};
 pub use prepack::Prepacked;
 pub use quantized::{BlockStrides, Coding, QuantizedMatMul};
 pub use sparse::Skip;
@@ -85,7 +85,8 @@ pub struct Output<'a> {
     pub epilogue: Epilogue<'a>,
     /// As much memory as the plan asks for.
     pub temporary: &'a mut [f32],
-    /// Where the sum is written.
+    /// Where the sum is written. It may be empty if the epilogue consumes the result and the plan
+    /// [allows that](MatMul::can_drop_result).
     pub out: &'a mut [f32],
 }
 

@@ -11,11 +11,12 @@ use std::ops::Range;
 
 use super::blocking::STRIP_ROWS;
 use super::matmul::StridedOperands;
-use super::operands::Operands;
-use super::pack::{Packed, Strip, pack_rows_into};
+use super::matrix::Matrix;
+use super::operands::{Operands, PlainOperands};
+use super::pack::{Packed, StoredMatrix, Strip};
 use super::prefetch::Region;
 use super::{Addend, MatMul, Output, Sizes};
-use crate::{Isa, Workers};
+use crate::{Floats, Isa, Workers};
 
 /// Which work a matmul may leave out.
 #[derive(Clone, Copy)]
@@ -28,20 +29,29 @@ pub enum Skip<'a> {
     ZeroSteps,
 }
 
-/// Whether all `values` are zero, of either sign. There must be at least one.
-fn is_zero(values: &[f32]) -> bool {
+/// Whether a contiguous row of `matrix` holds only zeros, of either sign. It must not be empty.
+fn is_zero(matrix: StoredMatrix<'_>, row: usize) -> bool {
+    match matrix {
+        StoredMatrix::F32(matrix) => has_only_signs(matrix.row(row), f32::to_bits),
+        StoredMatrix::Narrow(_, matrix) => {
+            has_only_signs(matrix.row(row), |bits| u32::from(bits) << 16)
+        }
+    }
+}
+
+/// Whether none of the `values` has any bit but the highest.
+fn has_only_signs<T: Copy>(values: &[T], to_bits: impl Fn(T) -> u32) -> bool {
     // An ordinary row ends the search at its first element, and so costs next to nothing.
-    if values[0] != 0.0 {
+    if to_bits(values[0]) << 1 != 0 {
         return false;
     }
     values.chunks(64).all(|chunk| {
         // With no early exit, this loop is vectorised.
         let mut any_bits = 0;
-        for value in chunk {
-            any_bits |= value.to_bits();
+        for &value in chunk {
+            any_bits |= to_bits(value);
         }
-        let without_sign = any_bits << 1;
-        without_sign == 0
+        any_bits << 1 == 0
     })
 }
 
@@ -87,8 +97,9 @@ impl MatMul {
 
     /// Whether [`run_sparse`](Self::run_sparse) can leave out steps of the sum.
     pub fn can_skip_steps(&self) -> bool {
-        let steps_are_contiguous =
-            self.left.row_stride == 1 && self.right.column_stride == 1 && self.has_plain_right();
+        let steps_are_contiguous = self.left.row_stride == 1
+            && self.right.column_stride == 1
+            && !self.choices.is_prepacked;
         self.can_list_positions() && steps_are_contiguous
     }
 
@@ -102,8 +113,8 @@ impl MatMul {
     pub fn run_sparse(
         &self,
         workers: &mut Workers<'_>,
-        left: &[f32],
-        right: &[u8],
+        left: Floats<'_>,
+        right: Floats<'_>,
         skip: Skip<'_>,
         list: &mut [u32],
         mut output: Output<'_>,
@@ -112,9 +123,9 @@ impl MatMul {
         let left = all.left_matrix(0);
         let Partition { live, dead } = match skip {
             Skip::DeadRows(flags) => Partition::new(list, &|row| flags[row] != 0),
-            Skip::ZeroRows => Partition::new(list, &|row| !is_zero(left.row(row))),
+            Skip::ZeroRows => Partition::new(list, &|row| !is_zero(left, row)),
             Skip::ZeroSteps => Partition::new(list, &|step| {
-                !is_zero(left.column(step)) && !is_zero(all.right_matrix(0).row(step))
+                !is_zero(left.transposed(), step) && !is_zero(all.right_matrix(0), step)
             }),
         };
         if dead.is_empty() {
@@ -195,6 +206,10 @@ unsafe impl Operands for ListedRows<'_> {
         self.all.right_region(isa, batch, steps, columns)
     }
 
+    fn plain(&self, batch: usize) -> Option<PlainOperands<'_>> {
+        Some(PlainOperands { rows: Some(self.list), ..self.all.plain(batch)? })
+    }
+
     fn row_offset(&self, batch: usize, row: usize) -> usize {
         self.all.row_offset(batch, self.list[row] as usize)
     }
@@ -231,8 +246,18 @@ unsafe impl Operands for ListedSteps<'_> {
     ) -> Strip<'s> {
         let matrix = self.all.left_matrix(batch);
         let listed = &self.list[steps];
-        let mut pieces = consecutive_runs(listed).map(|run| matrix.block(rows.clone(), run));
-        Strip::transposed(isa, &mut pieces, rows.len(), listed.len(), scratch)
+        if let Some(matrix) = matrix.as_f32() {
+            let mut pieces = consecutive_runs(listed).map(|run| matrix.block(rows.clone(), run));
+            return Strip::transposed(isa, &mut pieces, rows.len(), listed.len(), scratch);
+        }
+        let (widened, scratch) = scratch.split_at_mut(listed.len() * rows.len());
+        let mut steps_done = 0;
+        for run in consecutive_runs(listed) {
+            let piece = matrix.block(rows.clone(), run.clone()).transposed();
+            piece.widened(isa, &mut widened[steps_done * rows.len()..]);
+            steps_done += run.len();
+        }
+        Strip::new(isa, Matrix::row_major(widened, listed.len(), rows.len()).transposed(), scratch)
     }
 
     fn right<'s>(
@@ -247,9 +272,9 @@ unsafe impl Operands for ListedSteps<'_> {
         let listed = &self.list[steps];
         let mut rows_done = 0;
         for run in consecutive_runs(listed) {
-            let piece = matrix.block(run, columns.clone());
-            pack_rows_into(isa, piece, rows_done, listed.len(), scratch);
-            rows_done += piece.rows;
+            let piece = matrix.block(run.clone(), columns.clone());
+            piece.pack_rows_into(isa, rows_done, listed.len(), scratch);
+            rows_done += run.len();
         }
         Packed::new(isa, scratch, listed.len(), columns.len())
     }
@@ -266,6 +291,10 @@ unsafe impl Operands for ListedSteps<'_> {
         columns: Range<usize>,
     ) -> Region {
         self.all.right_region(isa, batch, self.steps_to_prefetch(steps), columns)
+    }
+
+    fn plain(&self, batch: usize) -> Option<PlainOperands<'_>> {
+        Some(PlainOperands { steps: Some(self.list), ..self.all.plain(batch)? })
     }
 
     fn row_offset(&self, batch: usize, row: usize) -> usize {

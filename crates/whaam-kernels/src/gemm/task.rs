@@ -20,9 +20,9 @@ use super::epilogue::{self, Epilogue};
 use super::microkernel::{PANEL_ROWS, Panel, PanelRow, RowAddend};
 use super::operands::Operands;
 use super::pack::{Packed, Strip};
-use super::prefetch::{PrefetchList, PrefetchQueue};
+use super::prefetch::{PrefetchList, PrefetchQueue, TensorMemory};
 use super::{Addend, bf16};
-use crate::shape::part_range;
+use crate::shape::{chunks_of, part_range};
 use crate::{Disjoint, Isa, SCRATCH_LEN};
 
 /// The next block is prefetched during this many last rows, and so shares the cache only briefly.
@@ -30,50 +30,53 @@ const PREFETCHING_ROWS: usize = 2 * STRIP_ROWS;
 /// A shorter sum has no time to hide prefetches in, and the processor's own do better.
 const MIN_PREFETCHING_DEPTH: usize = 16;
 
+/// The most floats of a result that a worker keeps to itself while it sums them up.
+pub(super) const SUMS_LEN: usize = 144 * 1024;
+
+/// The most floats in a block of a plain matmul or of Strassen's algorithm.
+pub(super) const BLOCK_SCRATCH_LEN: usize = 150 * 1024;
+
 /// A worker's scratch memory, split by use.
-struct Scratch<'a> {
-    block: &'a mut [f32],
-    strip: &'a mut [f32],
-    output: OutputScratch<'a>,
+pub(super) struct Scratch<'a> {
+    pub block: &'a mut [f32],
+    pub strip: &'a mut [f32],
+    pub epilogue: &'a mut [f32],
+    /// For a result that is not stored.
+    pub sums: &'a mut [f32],
     bf16_block: &'a mut [f32],
     bf16_strip: &'a mut [f32],
-}
-
-struct OutputScratch<'a> {
-    epilogue: &'a mut [f32],
-    /// For one panel of a result that is not stored.
-    panel: Disjoint<'a, f32>,
 }
 
 impl<'a> Scratch<'a> {
     /// Enough for a strip that is first gathered from an image and then transposed.
     const STRIP_LEN: usize = 3 * STRIP_ROWS * BLOCK_DEPTH;
-    const PANEL_LEN: usize = PANEL_ROWS * 2048;
     /// Half a block, and some more because an odd depth is rounded up.
     const BF16_BLOCK_LEN: usize = BLOCK_LEN * 9 / 16;
     const BF16_STRIP_LEN: usize = STRIP_ROWS * BLOCK_DEPTH;
 
-    fn new(scratch: &'a mut [f32]) -> Self {
+    pub fn new(scratch: &'a mut [f32]) -> Self {
         const {
-            let floats = BLOCK_LEN + Self::STRIP_LEN + epilogue::SCRATCH_LEN + Self::PANEL_LEN;
+            let floats = BLOCK_SCRATCH_LEN + Self::STRIP_LEN + epilogue::SCRATCH_LEN + SUMS_LEN;
             assert!(floats + Self::BF16_BLOCK_LEN + Self::BF16_STRIP_LEN <= SCRATCH_LEN);
         }
-        let (block, rest) = scratch.split_at_mut(BLOCK_LEN);
+        let (block, rest) = scratch.split_at_mut(BLOCK_SCRATCH_LEN);
         let (strip, rest) = rest.split_at_mut(Self::STRIP_LEN);
         let (epilogue, rest) = rest.split_at_mut(epilogue::SCRATCH_LEN);
-        let (panel, rest) = rest.split_at_mut(Self::PANEL_LEN);
+        let (sums, rest) = rest.split_at_mut(SUMS_LEN);
         let (bf16_block, bf16_strip) = rest.split_at_mut(Self::BF16_BLOCK_LEN);
-        let output = OutputScratch { epilogue, panel: Disjoint::new(panel) };
-        Self { block, strip, output, bf16_block, bf16_strip }
+        Self { block, strip, epilogue, sums, bf16_block, bf16_strip }
     }
 }
 
 /// A rectangle of one matmul's result, and the steps of its sums.
+#[derive(Clone)]
 pub(super) struct Task<'a> {
     pub isa: Isa,
     pub operands: &'a dyn Operands,
     pub out: &'a Disjoint<'a, f32>,
     pub epilogue: &'a Epilogue<'a>,
+    /// What the epilogue touches at the result's offsets.
+    pub epilogue_tensors: &'a [TensorMemory],
     pub addend: Addend<'a>,
     /// Where the result for this part of the sums starts in `out`.
     pub part_offset: usize,
@@ -96,10 +99,6 @@ struct Block<'a> {
     addend: Addend<'a>,
     is_bf16: bool,
     runs_epilogue: bool,
-    /// Whether the sums go to the output. If not, they go to scratch memory.
-    is_stored: bool,
-    /// How many bytes from the output the tensors lie that the epilogue is about to touch.
-    epilogue_distances: &'a [usize],
     /// What is still to be prefetched of the next strip of the left operand.
     next_strip: PrefetchQueue,
     /// What is still to be prefetched of the next block.
@@ -113,8 +112,21 @@ impl Task<'_> {
     }
 
     fn block_steps(&self, index: usize) -> Range<usize> {
-        let steps = part_range(index, self.block_count(), self.steps.len());
-        self.steps.start + steps.start..self.steps.start + steps.end
+        // Blocks hold whole pairs of steps, which is how bf16 is multiplied.
+        let pairs = part_range(index, self.block_count(), self.steps.len().div_ceil(2));
+        self.steps.start + 2 * pairs.start..self.steps.end.min(self.steps.start + 2 * pairs.end)
+    }
+
+    /// Whether the sums go to the output. A result that only the epilogue reads stays in scratch
+    /// memory if that is faster, or if there is no output.
+    fn is_stored(&self) -> bool {
+        let is_consumed = self.epilogue.consumes_result() && !matches!(self.addend, Addend::Output);
+        !(is_consumed && (self.block_count() == 1 || self.out.len() == 0))
+    }
+
+    /// Where this part of the sums lies in the output.
+    pub fn out_memory(&self) -> TensorMemory {
+        TensorMemory::at(self.out.as_ptr().wrapping_add(self.part_offset))
     }
 
     fn strip_from(&self, first_row: usize) -> Range<usize> {
@@ -127,8 +139,18 @@ impl Task<'_> {
     ///
     /// Nothing else may use this rectangle meanwhile, in the output or in the epilogue's tensors.
     pub unsafe fn run(&self, next_task: Option<&Self>, scratch: &mut [f32]) {
-        let mut scratch = Scratch::new(scratch);
         let block_count = self.block_count();
+        let most_rows = SUMS_LEN / self.columns.len() / PANEL_ROWS * PANEL_ROWS;
+        if !self.is_stored() && block_count > 1 && self.rows.len() > most_rows {
+            let slab_rows = self.rows.len().div_ceil(self.rows.len().div_ceil(most_rows));
+            for rows in chunks_of(self.rows.clone(), slab_rows.next_multiple_of(PANEL_ROWS)) {
+                // SAFETY: this is a part of the caller's rectangle.
+                unsafe { Self { rows, ..self.clone() }.run(next_task, scratch) };
+            }
+            return;
+        }
+
+        let mut scratch = Scratch::new(scratch);
         for index in 0..block_count {
             let next = if index + 1 < block_count {
                 Some(NextBlock { task: self, steps: self.block_steps(index + 1) })
@@ -164,19 +186,11 @@ impl Task<'_> {
 
         let addend = if index == 0 { self.addend_from_first_column() } else { Addend::Output };
         let runs_epilogue = index + 1 == self.block_count() && !self.epilogue.is_empty();
-        let distances = self.epilogue.distances_from(self.out);
-        // A gradient that only its update reads stays in cache, and never travels to memory.
-        let is_consumed = runs_epilogue
-            && self.epilogue.consumes_result()
-            && matches!(addend, Addend::Zero)
-            && PANEL_ROWS * width <= Scratch::PANEL_LEN;
         let mut block = Block {
             right,
             addend,
             is_bf16,
             runs_epilogue,
-            is_stored: !is_consumed,
-            epilogue_distances: if runs_epilogue { &distances } else { &[] },
             next_strip: PrefetchQueue::default(),
             next_block: PrefetchQueue::default(),
         };
@@ -203,11 +217,13 @@ impl Task<'_> {
             }
 
             let mut strip = operands.left(isa, batch, rows.clone(), steps.clone(), scratch.strip);
-            if is_bf16 {
+            if is_bf16 && !strip.is_paired {
                 strip = bf16::pair_left(isa, strip, scratch.bf16_strip);
             }
             // SAFETY: the caller has the rectangle to itself.
-            unsafe { self.run_strip(strip, rows.start, &mut block, &mut scratch.output) };
+            unsafe {
+                self.run_strip(strip, rows.start, &mut block, scratch.sums, scratch.epilogue)
+            };
             rows = next_rows;
         }
     }
@@ -231,10 +247,12 @@ impl Task<'_> {
         strip: Strip<'_>,
         first_row: usize,
         block: &mut Block<'_>,
-        scratch: &mut OutputScratch<'_>,
+        sums: &mut [f32],
+        epilogue_scratch: &mut [f32],
     ) {
         let width = self.columns.len();
-        let is_stored = block.is_stored;
+        let is_stored = self.is_stored();
+        let sums = Disjoint::new(sums);
         let mut prefetches = PrefetchList::default();
         for index in 0..strip.panel_count() {
             let left = strip.panel(index);
@@ -242,8 +260,11 @@ impl Task<'_> {
             let panel_row = first_row + index * PANEL_ROWS;
             self.operands.row_offsets(self.batch, panel_row, self.columns.start, offsets);
             if strip.depth >= MIN_PREFETCHING_DEPTH {
-                self.list_prefetches(offsets, block, &mut prefetches);
+                self.list_prefetches(offsets, is_stored, block, &mut prefetches);
             }
+            // After a single block each panel is finished, so all can take the same memory.
+            let first_sum_row =
+                if self.block_count() == 1 { 0 } else { panel_row - self.rows.start };
 
             // SAFETY: rows do not overlap, and these columns of them are this task's. The panel takes
             // each row once, and has ended before the epilogue takes them again.
@@ -251,7 +272,7 @@ impl Task<'_> {
                 if is_stored {
                     self.out.part(self.part_offset + offsets[row], len)
                 } else {
-                    scratch.panel.part(row * width, len)
+                    sums.part((first_sum_row + row) * width, len)
                 }
             };
             let panel = Panel::new(self.isa, left, block.right, prefetches.streams(), |row| {
@@ -275,7 +296,7 @@ impl Task<'_> {
                 for adjacent in offsets.chunk_by(|&offset, &next| offset + width == next) {
                     let values = result_from(row, adjacent.len() * width);
                     // SAFETY: these offsets are in this task's rectangle.
-                    unsafe { self.epilogue.apply(self.isa, adjacent[0], values, scratch.epilogue) };
+                    unsafe { self.epilogue.apply(self.isa, adjacent[0], values, epilogue_scratch) };
                     row += adjacent.len();
                 }
             }
@@ -285,17 +306,24 @@ impl Task<'_> {
     /// Lists what the panel with rows at `offsets` is to prefetch while it multiplies: first what it
     /// will touch at its end, and then its share of the operands that come next.
     #[inline(always)]
-    fn list_prefetches(&self, offsets: &[usize], block: &mut Block<'_>, list: &mut PrefetchList) {
-        let out = self.out.as_ptr().wrapping_add(self.part_offset).addr();
+    fn list_prefetches(
+        &self,
+        offsets: &[usize],
+        is_stored: bool,
+        block: &mut Block<'_>,
+        list: &mut PrefetchList,
+    ) {
         list.clear();
-        if block.is_stored {
-            list.add_rows(out, offsets);
+        if is_stored {
+            list.add_rows(self.out_memory(), offsets);
         }
         if let Addend::Tensor(tensor) = block.addend {
-            list.add_rows(tensor.as_ptr().addr(), offsets);
+            list.add_rows(TensorMemory::at(tensor.as_ptr()), offsets);
         }
-        for &distance in block.epilogue_distances {
-            list.add_rows(out.wrapping_add(distance), offsets);
+        if block.runs_epilogue {
+            for &tensor in self.epilogue_tensors {
+                list.add_rows(tensor, offsets);
+            }
         }
 
         // A tile issues at most one prefetch for every four steps.

@@ -5,12 +5,14 @@
 
 use fearless_simd::prelude::*;
 
-use super::optional_row;
 use crate::parallel::{MAX_PARTS, TASK_ELEMENTS};
 use crate::reduce::{Kind, sum_parts};
-use crate::shape::part_range;
+use crate::shape::{chunk_range, part_range};
 use crate::simd::Target;
-use crate::{Disjoint, Workers};
+use crate::{Disjoint, Floats, FloatsMut, SCRATCH_LEN, Workers};
+
+/// The widest rows that may be stored in 16 bits. Each passes through scratch memory.
+pub const MAX_NARROW_WIDTH: usize = SCRATCH_LEN / 3;
 
 /// The attributes of the normalisation.
 #[derive(Clone, Copy, Debug)]
@@ -24,7 +26,7 @@ pub struct Settings {
 /// What [`forward`] reads.
 pub struct Inputs<'a> {
     /// The rows.
-    pub x: &'a [f32],
+    pub x: Floats<'a>,
     /// One factor for each column.
     pub scale: &'a [f32],
     /// One term for each column.
@@ -34,7 +36,7 @@ pub struct Inputs<'a> {
 /// What [`forward`] writes.
 pub struct Outputs<'a> {
     /// The normalised rows.
-    pub y: &'a mut [f32],
+    pub y: FloatsMut<'a>,
     /// Each row's mean.
     pub means: &'a mut [f32],
     /// Each row's `1 / sqrt(variance + epsilon)`.
@@ -44,7 +46,7 @@ pub struct Outputs<'a> {
 /// What [`backward`] needs of the forward pass.
 pub struct Saved<'a> {
     /// The rows before normalisation.
-    pub x: &'a [f32],
+    pub x: Floats<'a>,
     /// One factor for each column.
     pub scale: &'a [f32],
     /// Each row's mean.
@@ -56,7 +58,7 @@ pub struct Saved<'a> {
 /// What [`backward`] writes.
 pub struct Gradients<'a> {
     /// The gradient of the rows.
-    pub dx: &'a mut [f32],
+    pub dx: FloatsMut<'a>,
     /// The gradient of the scale.
     pub dscale: &'a mut [f32],
     /// The gradient of the bias.
@@ -98,7 +100,8 @@ fn row_statistics<T: Target>(simd: T, settings: Settings, x: &[f32]) -> RowStati
 fn forward_row<T: Target>(
     simd: T,
     settings: Settings,
-    Inputs { x, scale, bias }: Inputs<'_>,
+    x: &[f32],
+    Inputs { scale, bias, .. }: &Inputs<'_>,
     y: &mut [f32],
 ) -> RowStatistics {
     let statistics = row_statistics(simd, settings, x);
@@ -121,13 +124,21 @@ pub fn forward(
     let width = inputs.scale.len();
     let means = Disjoint::new(outputs.means);
     let inverse_deviations = Disjoint::new(outputs.inverse_deviations);
-    workers.for_rows(outputs.y, width, |row, y| {
-        let row_inputs = Inputs { x: &inputs.x[row * width..][..width], ..inputs };
-        let statistics = vectorized!(isa, |simd| forward_row(simd, settings, row_inputs, y));
-        // SAFETY: each row is visited once.
-        unsafe {
-            means.part(row, 1)[0] = statistics.mean;
-            inverse_deviations.part(row, 1)[0] = statistics.inverse_deviation;
+    let y = &outputs.y;
+    let rows_per_task = TASK_ELEMENTS.div_ceil(width);
+    workers.for_each(means.len().div_ceil(rows_per_task), &|task, scratch| {
+        let (x_buffer, y_buffer) = scratch.split_at_mut(MAX_NARROW_WIDTH);
+        for row in chunk_range(task, rows_per_task, means.len()) {
+            let elements = row * width..(row + 1) * width;
+            let x = inputs.x.read(isa, elements.clone(), x_buffer);
+            // SAFETY: each row is visited once.
+            unsafe {
+                let statistics = y.write(isa, elements, y_buffer, |y| {
+                    vectorized!(isa, |simd| forward_row(simd, settings, x, &inputs, y))
+                });
+                means.part(row, 1)[0] = statistics.mean;
+                inverse_deviations.part(row, 1)[0] = statistics.inverse_deviation;
+            }
         }
     });
 }
@@ -143,6 +154,13 @@ pub fn temporary_len(rows: usize, width: usize) -> usize {
     2 * part_count(rows, width) * width
 }
 
+/// One row of dx, and the sums that it adds to.
+struct RowGradients<'a> {
+    dx: &'a mut [f32],
+    dscale: &'a mut [f32],
+    dbias: &'a mut [f32],
+}
+
 /// Writes one row of dx, and adds the row's terms to `dscale` and `dbias`.
 ///
 /// With `n` the normalised row and `dn = dy * scale`, dx is
@@ -155,7 +173,7 @@ fn backward_row<T: Target>(
     scale: &[f32],
     RowStatistics { mean, inverse_deviation }: RowStatistics,
     dy: Option<&[f32]>,
-    Gradients { dx, dscale, dbias }: Gradients<'_>,
+    RowGradients { dx, dscale, dbias }: RowGradients<'_>,
 ) {
     let mut dn_sum = simd.splat(0.0);
     let mut dn_n_sum = simd.splat(0.0);
@@ -179,12 +197,12 @@ fn backward_row<T: Target>(
     });
 }
 
-/// Computes all three gradients. If `dy` is `None`, it is found in `dx` and overwritten.
+/// Computes all three gradients. If `dy` is `None`, it is found in `dx`, which must then be of f32.
 pub fn backward(
     workers: &mut Workers<'_>,
     is_centred: bool,
     saved: Saved<'_>,
-    dy: Option<&[f32]>,
+    dy: Option<Floats<'_>>,
     temporary: &mut [f32],
     gradients: Gradients<'_>,
 ) {
@@ -196,26 +214,31 @@ pub fn backward(
 
     temporary.fill(0.0);
     let (dscale_parts, dbias_parts) = temporary.split_at_mut(parts * width);
-    let dx = Disjoint::new(gradients.dx);
+    let dx = &gradients.dx;
     let shared_dscale = Disjoint::new(dscale_parts);
     let shared_dbias = Disjoint::new(dbias_parts);
-    workers.for_each(parts, &|part, _| {
+    workers.for_each(parts, &|part, scratch| {
+        let (x_buffer, rest) = scratch.split_at_mut(MAX_NARROW_WIDTH);
+        let (dy_buffer, dx_buffer) = rest.split_at_mut(MAX_NARROW_WIDTH);
         for row in part_range(part, parts, rows) {
-            // SAFETY: each part has its own rows of dx, and its own sums.
-            let out = unsafe {
-                Gradients {
-                    dx: dx.part(row * width, width),
-                    dscale: shared_dscale.part(part * width, width),
-                    dbias: shared_dbias.part(part * width, width),
-                }
-            };
-            let x = &saved.x[row * width..][..width];
-            let dy = optional_row(dy, row, width);
+            let elements = row * width..(row + 1) * width;
+            let x = saved.x.read(isa, elements.clone(), x_buffer);
+            let dy = dy.map(|dy| dy.read(isa, elements.clone(), dy_buffer));
             let statistics = RowStatistics {
                 mean: saved.means[row],
                 inverse_deviation: saved.inverse_deviations[row],
             };
-            vectorized!(isa, |simd| backward_row(simd, is_centred, x, scale, statistics, dy, out));
+            // SAFETY: each part has its own rows of dx, and its own sums.
+            unsafe {
+                let dscale = shared_dscale.part(part * width, width);
+                let dbias = shared_dbias.part(part * width, width);
+                dx.write(isa, elements, dx_buffer, |dx| {
+                    let out = RowGradients { dx, dscale, dbias };
+                    vectorized!(isa, |simd| {
+                        backward_row(simd, is_centred, x, scale, statistics, dy, out)
+                    })
+                });
+            }
         }
     });
 

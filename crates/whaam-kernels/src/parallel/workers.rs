@@ -8,7 +8,7 @@ use crate::shape::chunk_range;
 use crate::{Disjoint, Isa, ThreadPool};
 
 /// The number of floats of scratch memory that each worker has.
-pub const SCRATCH_LEN: usize = 320 * 1024;
+pub const SCRATCH_LEN: usize = 512 * 1024;
 
 /// Elementwise tasks have about this many elements, which outweighs handing one to another thread.
 pub(crate) const TASK_ELEMENTS: usize = 16 * 1024;

@@ -8,9 +8,9 @@ pub mod sequential;
 use fearless_simd::prelude::*;
 
 use crate::parallel::{MAX_PARTS, TASK_ELEMENTS};
-use crate::shape::{chunk_range, part_range};
+use crate::shape::{chunk_range, chunks_of, part_range};
 use crate::simd::{Target, math};
-use crate::{AxisSplit, Disjoint, Isa, Workers};
+use crate::{AxisSplit, Disjoint, Floats, Isa, Workers};
 
 /// How many columns one task takes, so that its running results stay in the first-level cache.
 const TASK_COLUMNS: usize = 2048;
@@ -112,6 +112,36 @@ impl Kind {
         });
     }
 
+    /// Like [`of_columns`](Self::of_columns), a few widened rows at a time.
+    fn of_narrow_columns(
+        self,
+        isa: Isa,
+        piece: NarrowPiece<'_>,
+        scratch: &mut [f32],
+        out: &mut [f32],
+    ) {
+        let NarrowPiece { x, start, row_count, stride } = piece;
+        let width = out.len();
+        out.fill(self.identity());
+        for rows in chunks_of(0..row_count, (2 * TASK_COLUMNS / width).max(ROWS_AT_ONCE - 1)) {
+            // The results so far are one more row.
+            let (so_far, widened) = scratch[..(rows.len() + 1) * width].split_at_mut(width);
+            so_far.copy_from_slice(out);
+            if width == stride {
+                x.copy_to(isa, start + rows.start * stride, widened);
+            } else {
+                for (row, floats) in rows.clone().zip(widened.chunks_exact_mut(width)) {
+                    x.copy_to(isa, start + row * stride, floats);
+                }
+            }
+            if width == 1 {
+                self.of_rows_of_width(isa, scratch, rows.len() + 1, out);
+            } else {
+                self.of_columns(isa, scratch, rows.len() + 1, width, out);
+            }
+        }
+    }
+
     #[inline(always)]
     fn combine_rows<T: Target>(
         self,
@@ -131,6 +161,14 @@ impl Kind {
             });
         }
     }
+}
+
+/// Some rows of a tensor of 16-bit floats, which are `stride` apart from `start` on.
+struct NarrowPiece<'a> {
+    x: Floats<'a>,
+    start: usize,
+    row_count: usize,
+    stride: usize,
 }
 
 /// The plan of a reduction of `[outer, len, inner]` to `[outer, inner]`.
@@ -167,7 +205,7 @@ impl Reduce {
     pub fn run(
         &self,
         workers: &mut Workers<'_>,
-        x: &[f32],
+        x: Floats<'_>,
         temporary: &mut [f32],
         out: &mut [f32],
     ) {
@@ -176,11 +214,12 @@ impl Reduce {
         }
         self.run_parts(workers, x, temporary);
         let result_len = self.shape.outer * self.shape.inner;
-        Self::of_partials(self.kind, self.parts, result_len).run_parts(workers, temporary, out);
+        let partials = Floats::F32(temporary);
+        Self::of_partials(self.kind, self.parts, result_len).run_parts(workers, partials, out);
     }
 
     /// Writes one result for each part, as `[parts, outer, inner]`.
-    fn run_parts(&self, workers: &mut Workers<'_>, x: &[f32], out: &mut [f32]) {
+    fn run_parts(&self, workers: &mut Workers<'_>, x: Floats<'_>, out: &mut [f32]) {
         let isa = workers.isa;
         let Self { kind, shape: AxisSplit { outer, len, inner }, parts } = *self;
         let out = Disjoint::new(out);
@@ -191,15 +230,20 @@ impl Reduce {
         let piece_elements = len / parts * inner.min(TASK_COLUMNS);
         let pieces_per_task = TASK_ELEMENTS.div_ceil(piece_elements.max(1));
 
-        workers.for_each(piece_count.div_ceil(pieces_per_task), &|task, _| {
+        workers.for_each(piece_count.div_ceil(pieces_per_task), &|task, scratch| {
             for piece in chunk_range(task, pieces_per_task, piece_count) {
                 let out_row = piece / column_blocks;
                 let columns = chunk_range(piece % column_blocks, TASK_COLUMNS, inner);
                 let rows = part_range(out_row / outer, parts, len);
                 let start = (out_row % outer * len + rows.start) * inner + columns.start;
-                let x = x.get(start..).unwrap_or_default();
                 // SAFETY: each piece has its own columns of one row of `out`.
                 let out = unsafe { out.part(out_row * inner + columns.start, columns.len()) };
+                let Floats::F32(floats) = x else {
+                    let piece = NarrowPiece { x, start, row_count: rows.len(), stride: inner };
+                    kind.of_narrow_columns(isa, piece, scratch, out);
+                    continue;
+                };
+                let x = floats.get(start..).unwrap_or_default();
                 if inner == 1 {
                     kind.of_rows_of_width(isa, x, rows.len(), out);
                 } else {
@@ -217,7 +261,7 @@ pub(crate) fn sum_parts(
     parts: usize,
     out: &mut [f32],
 ) {
-    Reduce::of_partials(Kind::Sum, parts, out.len()).run_parts(workers, partials, out);
+    Reduce::of_partials(Kind::Sum, parts, out.len()).run_parts(workers, Floats::F32(partials), out);
 }
 
 /// Writes the position of the first maximum of each row of `x`. NaN counts as the largest value.

@@ -145,6 +145,14 @@ pub(crate) fn gelu_tanh_gate<T: Target>(simd: T, x: T::Vector) -> Gate<T::Vector
     Gate { value, slope }
 }
 
+/// The nearest bf16, as [`to_bf16`](crate::to_bf16) gives it.
+#[inline(always)]
+pub(crate) fn rounded_to_bf16<T: Target>(simd: T, x: T::Vector) -> T::Vector {
+    let bits = x.is_nan().select(simd.splat(f32::NAN), x).to_bits();
+    let lowest_kept_bit = (bits >> 16) & 1;
+    T::Vector::from_bits((bits + lowest_kept_bit + 0x7FFF) & 0xFFFF_0000)
+}
+
 /// The larger of the two, and NaN if either is. The processors' own instructions drop some NaNs.
 #[inline(always)]
 pub(crate) fn maximum<T: Target>(a: T::Vector, b: T::Vector) -> T::Vector {

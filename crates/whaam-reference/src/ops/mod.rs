@@ -95,6 +95,7 @@ fn evaluate_tensor_op(op: &Op, inputs: &[Tensor], ty: &TensorType) -> Result<Ten
         (Op::Unary(function), [x]) => elementwise::unary(*function, x),
         (Op::Binary(function), [x, y]) => elementwise::binary(*function, x, y, ty.dtype),
         (Op::Cast(dtype), [x]) => x.view().cast(*dtype),
+        (Op::Widen, [x]) => x.view().cast(ty.dtype),
         (Op::BitCast(dtype), [x]) => Ok(x.reinterpreted(*dtype)),
         (Op::Select, [condition, x, y]) => elementwise::select(condition, x, y),
 

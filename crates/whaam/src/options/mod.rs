@@ -9,9 +9,10 @@ use std::collections::BTreeMap;
 use std::fmt::Debug;
 
 use serde::Deserialize;
-use whaam_compile::{MemoryBudget, Passes};
+use whaam_compile::{BF16_STORAGE, MemoryBudget, Passes};
 use whaam_distributed::Fact;
 use whaam_ir::Program;
+use whaam_ir::ensure;
 use whaam_onnx::{Assume, ImportSettings, Imported};
 use whaam_runtime::Engine;
 
@@ -226,7 +227,23 @@ impl Options {
         self.outputs.clone().unwrap_or_else(|| model.output_names())
     }
 
+    /// The passes on this machine.
     pub(crate) fn passes(&self) -> Result<Passes> {
+        let mut passes = self.requested_passes()?;
+        ensure!(
+            self.precision == Precision::Bf16 || !passes.enabled(BF16_STORAGE),
+            Options,
+            "the pass '{BF16_STORAGE}' needs the precision bf16"
+        );
+        let is_left_to_device =
+            !self.passes.starts_with_none && !self.passes.by_name.contains_key(BF16_STORAGE);
+        if is_left_to_device && self.target().stores_bf16() {
+            passes.set(BF16_STORAGE, true)?;
+        }
+        Ok(passes)
+    }
+
+    fn requested_passes(&self) -> Result<Passes> {
         let mut passes =
             if self.passes.starts_with_none { Passes::none() } else { Passes::default() };
         for (name, &enabled) in &self.passes.by_name {
@@ -243,7 +260,7 @@ impl Options {
             fact("device", &self.device),
             fact("precision", &self.precision),
             fact("outputs", &self.outputs),
-            fact("passes", &self.passes().ok()),
+            fact("passes", &self.requested_passes().ok()),
             fact("seed", &self.seed),
             fact("accumulate", &self.accumulate),
             fact("clip_norm", &self.clip_norm),

@@ -5,7 +5,7 @@
 
 use super::{expect_axis, expect_type, may_match};
 use crate::op::window::output_shape;
-use crate::{DType, Dim, Result, TensorType, Window, bail, ensure};
+use crate::{Dim, Result, TensorType, Window, bail, ensure};
 
 /// Checks the optional last operand, which is added to the `result`.
 pub(super) fn with_addend(result: TensorType, addend: &[&TensorType]) -> Result<TensorType> {
@@ -26,9 +26,7 @@ pub(super) fn matmul(left: &TensorType, right: &TensorType) -> Result<TensorType
 
     let batches_fit = right_batch.is_empty() || may_match(batch, right_batch);
     let depths_fit = !left_matrix[1].contradicts(right_matrix[0]);
-    let is_narrow_weight = left.dtype == DType::F32 && right.dtype.is_half();
-    let types_fit = left.dtype == right.dtype || is_narrow_weight;
-    let fits = types_fit && batches_fit && depths_fit;
+    let fits = left.dtype == right.dtype && batches_fit && depths_fit;
     ensure!(fits, Model, "cannot multiply {left} by {right}");
     Ok(left.with_shape([batch, &[left_matrix[0], right_matrix[1]]].concat()))
 }

@@ -64,6 +64,10 @@ fn infer_one_output(op: &Op, inputs: &[&TensorType]) -> Result<TensorType> {
             Ok(x.with_shape(shape.clone()))
         }
         (Op::Slice(span), [x]) => movement::slice(x, span),
+        (Op::Widen, [x]) => {
+            ensure!(x.dtype.is_half(), Model, "expected half precision, found {x}");
+            Ok(with_dtype(x, DType::F32))
+        }
         (&Op::Concat(axis), [_, ..]) => movement::concat(inputs, axis),
         (Op::UpdateSlice(span, _), &[x, update]) => {
             expect_type(update, &movement::slice(x, span)?)?;

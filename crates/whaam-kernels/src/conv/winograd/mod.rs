@@ -224,7 +224,7 @@ impl Winograd {
         out: &mut [f32],
     ) {
         let output = Output { addend, epilogue: Epilogue::default(), temporary: &mut [], out };
-        self.matmul.run(workers, left, bytemuck::cast_slice(right), output);
+        self.matmul.run(workers, crate::Floats::F32(left), crate::Floats::F32(right), output);
     }
 
     /// Calls `task` with the index of each tile within a chunk, and with scratch memory.

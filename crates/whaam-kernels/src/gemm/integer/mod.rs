@@ -26,7 +26,7 @@ use super::epilogue::{self, Epilogue};
 use super::matrix::Matrix;
 use super::microkernel::{PANEL_ROWS, Panel, PanelRow, RowAddend};
 use super::pack::Packed;
-use super::prefetch::PrefetchList;
+use super::prefetch::{PrefetchList, TensorMemory};
 use super::quantized::QuantizedOperands;
 use super::{Output, Sizes};
 use crate::shape::{chunk_range, chunks_of};
@@ -185,7 +185,7 @@ impl Task<'_> {
             };
             let mut prefetches = PrefetchList::default();
             for row in rows.clone() {
-                prefetches.add_row(self.out.as_ptr().addr(), offset(row));
+                prefetches.add_row(TensorMemory::at(self.out.as_ptr()), offset(row));
             }
             let panel = Panel::new(isa, left, right, prefetches.streams(), |row| PanelRow {
                 out: result_row(rows.start + row),

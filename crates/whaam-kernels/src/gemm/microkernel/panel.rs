@@ -3,7 +3,6 @@
 //! A *panel* is up to six rows of the left operand, and a *tile* is a few vectors of those rows of the
 //! result. The *depth* is the length of each sum, and a *step* is one of its terms.
 
-use std::ops::Range;
 use std::ptr::{null, null_mut};
 
 use super::PANEL_ROWS;
@@ -11,6 +10,7 @@ use super::tile::Floats;
 use crate::Isa;
 use crate::gemm::matrix::Matrix;
 use crate::gemm::pack::Packed;
+use crate::gemm::prefetch::Stream;
 
 /// What one row of the result is added to. Either all rows of a panel have `Zero`, or none has.
 #[derive(Clone, Copy)]
@@ -47,9 +47,13 @@ pub(crate) struct Panel<'a> {
     pub(super) out: [*mut f32; PANEL_ROWS],
     /// Either all are null, or none that is used.
     pub(super) addends: [*const f32; PANEL_ROWS],
+    /// Further rows that the result is added to, times `second_factor`. They are null if there are
+    /// none, and a spare row always is.
+    pub(super) second_out: [*mut f32; PANEL_ROWS],
+    pub(super) second_factor: f32,
     /// The streams of a [`PrefetchList`](crate::gemm::prefetch::PrefetchList). Their lifetime also
     /// stands for the borrows behind the pointers above.
-    pub(super) prefetches: &'a [Range<usize>],
+    pub(super) prefetches: &'a [Stream],
 }
 
 impl<'a> Panel<'a> {
@@ -59,7 +63,7 @@ impl<'a> Panel<'a> {
         isa: Isa,
         left: Matrix<'a>,
         right: Packed<'a>,
-        prefetches: &'a [Range<usize>],
+        prefetches: &'a [Stream],
         mut output_row: impl FnMut(usize) -> PanelRow<'a>,
     ) -> Self {
         let rows = left.rows;
@@ -106,7 +110,19 @@ impl<'a> Panel<'a> {
             right_tile_stride: right.tile_stride,
             out,
             addends,
+            second_out: [null_mut(); PANEL_ROWS],
+            second_factor: 0.0,
             prefetches,
+        }
+    }
+
+    /// Has `factor * left * right` added to other rows too. The columns must be whole tiles.
+    #[inline(always)]
+    pub fn also_add_to(&mut self, factor: f32, mut output_row: impl FnMut(usize) -> &'a mut [f32]) {
+        assert!(self.columns.is_multiple_of(self.isa.kernel_columns()));
+        self.second_factor = factor;
+        for row in 0..self.rows {
+            self.second_out[row] = output_row(row)[..self.columns].as_mut_ptr();
         }
     }
 

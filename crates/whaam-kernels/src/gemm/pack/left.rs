@@ -31,6 +31,8 @@ pub(crate) struct Strip<'a> {
     pub row_stride: usize,
     pub step_stride: usize,
     pub panel_stride: usize,
+    /// Whether each float holds two steps in bf16, which `depth` counts as one.
+    pub is_paired: bool,
 }
 
 impl<'a> Strip<'a> {
@@ -43,7 +45,32 @@ impl<'a> Strip<'a> {
             row_stride: matrix.row_stride,
             step_stride: matrix.column_stride,
             panel_stride: PANEL_ROWS * matrix.row_stride,
+            is_paired: false,
         }
+    }
+
+    /// Reads a matrix of bf16 where it lies, if its rows are whole and aligned pairs of steps.
+    pub fn of_bf16_pairs(matrix: Matrix<'a, u16>) -> Option<Self> {
+        let Matrix { data, rows, columns, row_stride, column_stride } = matrix;
+        if column_stride != 1 || columns % 2 == 1 || row_stride % 2 == 1 {
+            return None;
+        }
+        let pairs = bytemuck::try_cast_slice(&data[..data.len() / 2 * 2]).ok()?;
+        let pairs = Matrix::with_row_stride(pairs, rows, columns / 2, row_stride / 2);
+        Some(Self { is_paired: true, ..Self::in_place(pairs) })
+    }
+
+    /// The distance between copied panels. The extra line keeps them from all falling into the same
+    /// sets of the cache.
+    pub fn transposed_panel_stride(depth: usize) -> usize {
+        depth * TRANSPOSED_STEP + LINE_FLOATS
+    }
+
+    /// The panels that have been copied to `data`.
+    pub fn of_transposed_panels(data: &'a [f32], rows: usize, depth: usize) -> Self {
+        let panel_stride = Self::transposed_panel_stride(depth);
+        let step_stride = TRANSPOSED_STEP;
+        Self { data, rows, depth, row_stride: 1, step_stride, panel_stride, is_paired: false }
     }
 
     /// Reads `matrix` in place if its rows are contiguous, and otherwise copies it to `scratch`.
@@ -72,16 +99,14 @@ impl<'a> Strip<'a> {
         depth: usize,
         scratch: &'a mut [f32],
     ) -> Self {
-        // The extra line keeps the panels from all falling into the same sets of the cache.
-        let panel_stride = depth * TRANSPOSED_STEP + LINE_FLOATS;
+        let panel_stride = Self::transposed_panel_stride(depth);
         let mut first_step = 0;
         for piece in pieces {
             let target = &mut scratch[first_step * TRANSPOSED_STEP..];
             vectorized!(isa, |_simd| copy_panels(piece, panel_stride, target));
             first_step += piece.columns;
         }
-        let step_stride = TRANSPOSED_STEP;
-        Self { data: scratch, rows, depth, row_stride: 1, step_stride, panel_stride }
+        Self::of_transposed_panels(scratch, rows, depth)
     }
 
     pub fn panel_count(self) -> usize {

@@ -5,11 +5,10 @@
 //! in place.
 
 mod left;
-mod narrow;
 mod right;
+mod stored;
 
 pub(crate) use left::Strip;
 pub(super) use left::TRANSPOSED_STEP;
-pub use narrow::NarrowType;
-pub(crate) use narrow::pack_narrow;
 pub(crate) use right::{Packed, pack_rows_into};
+pub(crate) use stored::StoredMatrix;
