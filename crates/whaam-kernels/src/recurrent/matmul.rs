@@ -3,14 +3,11 @@
 //! The gates of all steps are far larger than the caches, and a cell does little with each. Left to
 //! itself it would mostly wait for memory, which has nothing else to do during the matmul.
 
-use std::ops::Range;
-
-use arrayvec::ArrayVec;
-
 use crate::Isa;
 use crate::gemm::matrix::{Matrix, MatrixMut};
 use crate::gemm::microkernel::{PANEL_ROWS, Panel, PanelRow, RowAddend};
 use crate::gemm::pack::Packed;
+use crate::gemm::prefetch::{PrefetchList, TensorMemory};
 use crate::shape::part_range;
 
 /// The most tensors that one matmul prefetches.
@@ -22,20 +19,14 @@ const MIN_PREFETCHING_ROWS: usize = 4;
 /// through this, so its addresses need not be valid.
 #[derive(Clone, Copy)]
 pub(super) struct Prefetched {
-    address: usize,
-    row_bytes: usize,
+    first_row: TensorMemory,
+    row_stride: usize,
 }
 
 impl Prefetched {
     /// The rows that start `offset` floats after `tensor`, and are `row_stride` floats apart.
     pub fn new(tensor: *const f32, offset: usize, row_stride: usize) -> Self {
-        let address = tensor.wrapping_add(offset).addr();
-        Self { address, row_bytes: row_stride * size_of::<f32>() }
-    }
-
-    /// One row as a stream of the micro-kernel. It is as wide as the result, so it needs no end.
-    fn stream(self, row: usize) -> Range<usize> {
-        self.address.wrapping_add(row * self.row_bytes)..usize::MAX
+        Self { first_row: TensorMemory::at(tensor.wrapping_add(offset)), row_stride }
     }
 }
 
@@ -50,17 +41,19 @@ pub(super) fn multiply(
 ) {
     let prefetched = if left.rows >= MIN_PREFETCHING_ROWS { prefetched } else { &[] };
     let mut out_rows = out.into_rows();
-    let mut streams = ArrayVec::<_, { MAX_PREFETCHED * PANEL_ROWS }>::new();
+    let mut prefetches = PrefetchList::default();
     // The panels are of nearly equal height, since a low one would leave multipliers idle.
     let panel_count = left.rows.div_ceil(PANEL_ROWS);
     for panel in 0..panel_count {
         let rows = part_range(panel, panel_count, left.rows);
-        streams.clear();
+        prefetches.clear();
         for tensor in prefetched {
-            streams.extend(rows.clone().map(|row| tensor.stream(row)));
+            for row in rows.clone() {
+                prefetches.add_row(tensor.first_row, row * tensor.row_stride);
+            }
         }
         let output_row =
             |_| PanelRow { out: out_rows.next().expect("the output has too few rows"), addend };
-        Panel::new(isa, left.row_block(rows), right, &streams, output_row).multiply();
+        Panel::new(isa, left.row_block(rows), right, prefetches.streams(), output_row).multiply();
     }
 }
