@@ -46,13 +46,28 @@ FORMS = {
         {grid("i0", "example")} {grid("i1", "first")} {grid("i2", "row")} {grid("i3", "column")}
         places = Concat<axis = -1>(i0, i1, i2, i3) bias = ScatterND(causal, places, padded)
         z = Add(s, bias)""",
+    # A packed row, in which the mask holds the id of each token's text.
+    "segments": """ids = Transpose<perm = [0, 1, 3, 2]>(flags) same = Equal(ids, flags)
+        causal = LessOrEqual(column, row) open = And(causal, same)
+        bias = Where(open, nought, lowest) z = Add(s, bias)""",
     "op": "y = Attention<is_causal = 1>(q, k, x)",
     "op-with-padding": """open = Expand(real, full) y = Attention<is_causal = 1>(q, k, x, open)""",
 }
 
+ENDING = "p = Softmax(z) y = MatMul(p, x)"
 
-def attention(form, length="t"):
-    ending = "" if form.startswith("op") else "p = Softmax(z) y = MatMul(p, x)"
+DROPOUT = "p = Softmax(z) dropped = Dropout(p, ratio, on) y = MatMul(dropped, x)"
+DROPOUTS = {
+    "constant": f"""ratio = Constant<value = float {{0.3}}>() on = Constant<value = bool {{1}}>()
+        {DROPOUT}""",
+    "computed": f"""size = Cast<to = 1>(limit) ratio = Div(root, size) on = Greater(limit, three)
+        {DROPOUT}""",
+}
+
+
+def attention(form, length="t", ending=ENDING):
+    if form.startswith("op"):
+        ending = ""
     heads = f"float[n, 2, {length}, 4]"
     return make_model(
         f"({heads} x, int64[n, {length}] mask) => ({heads} y) {CONSTANTS}"
@@ -98,6 +113,33 @@ def test_the_workspace_grows_in_proportion_to_the_length(form, is_fixed):
         return trainer.plan(batch)["workspace_bytes"]
 
     assert workspace(32_768) < 1.1 * 64 * workspace(512)
+
+
+@pytest.mark.parametrize("length", [3, 9, 300])
+@pytest.mark.parametrize("dropout", DROPOUTS)
+def test_dropout_draws_the_same_numbers_inside_attention(dropout, length):
+    model = attention("compared", ending=DROPOUTS[dropout])
+    batch = padded(length) | {"labels": normal(3, 2, length, 4, seed=1)}
+    options = {"loss": whaam.MSE("y"), "train": ["wq", "wk"], "seed": 5}
+    fused = whaam.Trainer(model, **options)
+    plain = whaam.Trainer(model, passes=False, **options)
+    assert any(kernel["name"] == "AttentionGrad" for kernel in fused.plan(batch)["kernels"])
+
+    found = fused.gradients(batch)
+    for name, gradient in plain.gradients(batch).items():
+        np.testing.assert_allclose(found[name], gradient, rtol=1e-3, atol=1e-6, err_msg=name)
+    for _ in range(2):
+        assert fused.step(batch) == pytest.approx(plain.step(batch), rel=1e-5)
+
+    without = whaam.Trainer(attention("compared"), **options).evaluate(batch)
+    assert whaam.Trainer(model, **options).evaluate(batch) == pytest.approx(without, rel=1e-6)
+
+
+def test_dropout_keeps_no_tensor_of_the_length_squared():
+    model = attention("compared", ending=DROPOUTS["constant"])
+    trainer = whaam.Trainer(model, loss="y", train=["wq", "wk"])
+    short, long = (trainer.plan(padded(length))["workspace_bytes"] for length in (512, 32_768))
+    assert long < 1.1 * 64 * short
 
 
 @pytest.mark.parametrize("garbage", [np.nan, np.inf, 1e20])

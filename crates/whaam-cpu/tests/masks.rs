@@ -3,9 +3,10 @@
 mod support;
 
 use fastrand::Rng;
-use support::{TOLERANCE, assert_close, best_isa, run, runtime};
+use support::{TOLERANCE, assert_close, best_isa, check, run, runtime};
 use whaam_compile::Passes;
-use whaam_ir::{Builder, Combine, Composite, DType, Dim, Graph, Op, Span, Tensor, Val};
+use whaam_ir::mask::Mask;
+use whaam_ir::{Attention, Builder, Combine, Composite, DType, Dim, Graph, Op, Span, Tensor, Val};
 use whaam_selftest::{dims, graph_of, program, randoms};
 
 const BATCH: usize = 2;
@@ -28,7 +29,7 @@ impl<'b> Formulas<'b> {
         let keys = self.builder.positions(&shape, KEY_AXIS);
         let queries = self.builder.positions(&shape, 2) + Dim::from(self.rng.i64(-4..6));
         let padding = self.padding.narrow(KEY_AXIS, 0, key_count);
-        match self.rng.usize(0..if depth == 0 { 7 } else { 14 }) {
+        match self.rng.usize(0..if depth == 0 { 10 } else { 17 }) {
             0 => keys.at_most(queries),
             1 => queries.less(keys),
             2 => (keys - queries).at_least(2.0),
@@ -37,20 +38,23 @@ impl<'b> Formulas<'b> {
             5 => queries.less(3.0),
             // Each example's queries start at another key.
             6 => keys.less(queries + padding.narrow(KEY_AXIS, 0, 1) * 2.0),
-            7 => self.flags(key_count, depth - 1) & self.flags(key_count, depth - 1),
-            8 => self.flags(key_count, depth - 1) | self.flags(key_count, depth - 1),
-            9 => !self.flags(key_count, depth - 1),
-            10 => {
+            7 => self.ids(0, key_count).equal(self.ids(1, QUERIES).transpose()),
+            8 => self.ids(2, QUERIES).transpose().less(self.ids(0, key_count)),
+            9 => self.ids(1, key_count).at_most(self.ids(0, QUERIES).transpose()),
+            10 => self.flags(key_count, depth - 1) & self.flags(key_count, depth - 1),
+            11 => self.flags(key_count, depth - 1) | self.flags(key_count, depth - 1),
+            12 => !self.flags(key_count, depth - 1),
+            13 => {
                 let start = self.rng.usize(0..3);
                 self.full_flags(key_count + 2, depth - 1).narrow(KEY_AXIS, start, key_count)
             }
-            11 => {
+            14 => {
                 let first_len = self.rng.usize(0..=key_count);
                 let lens = [first_len, key_count - first_len];
                 let parts = lens.map(|len| self.full_flags(len, depth - 1));
                 self.builder.concat(&parts, KEY_AXIS)
             }
-            12 => {
+            15 => {
                 let span = Span::new(KEY_AXIS, key_count / 3, key_count / 2);
                 let update = self.full_flags(key_count / 2, depth - 1);
                 self.full_flags(key_count, depth - 1).update_slice(span, Combine::Replace, update)
@@ -58,6 +62,12 @@ impl<'b> Formulas<'b> {
             // One key of a comparison stands for all.
             _ => self.full_flags(5, depth - 1).narrow(KEY_AXIS, self.rng.usize(0..5), 1),
         }
+    }
+
+    /// Small integers that depend on the data, along the axis of the keys.
+    fn ids(&self, start: usize, count: usize) -> Val<'b> {
+        self.padding.narrow(KEY_AXIS, start, count)
+            + self.padding.narrow(KEY_AXIS, start + 1, count)
     }
 
     fn full_flags(&mut self, key_count: usize, depth: usize) -> Val<'b> {
@@ -115,4 +125,19 @@ fn zoned_masks_give_the_results_of_dense_ones() {
     }
     // The others have no boundary, or too many.
     assert!(zoned_count > FORMULAS * 3 / 4, "only {zoned_count} masks were zoned");
+}
+
+#[test]
+fn a_score_that_is_nan_spoils_its_own_query_alone() {
+    let inputs = randoms(&[&[1, 1, 9, 4], &[1, 1, 300, 4], &[1, 1, 300, 3]]);
+    check(TOLERANCE, &inputs, |builder, inputs| {
+        let shape = dims(&[1, 1, 9, 300]);
+        let is_spoilt =
+            (builder.positions(&shape, 2) * 70.0).equal(builder.positions(&shape, KEY_AXIS));
+        let bias = is_spoilt.select(builder.scalar(DType::F32, f64::NAN), 0.0).broadcast(&shape);
+        let y =
+            Attention::new(0.5, false).apply([inputs[0], inputs[1], inputs[2]], Mask::added(bias));
+        // NaN does not equal itself, which comparing two runs needs.
+        vec![y.equal(y).select(y, 7.0)]
+    });
 }

@@ -4,7 +4,7 @@
 //! that gradient, which covers the ops that the rules themselves emit.
 
 use fastrand::Rng;
-use whaam_ir::mask::Mask;
+use whaam_ir::mask::{Dropout, Mask};
 use whaam_ir::{
     Activation, Attention, Binary, Builder, Combine, Composite, DType, Dim, Graph, Op, Pads,
     Reduction, Span, Tensor, TensorType, Unary, Val, Window, WindowAxis,
@@ -264,7 +264,23 @@ fn attention_with_a_learned_zoned_mask() {
         let boundaries = b.concat(&[queries + 1.0, 2.0 - queries], 3);
         let is_kept = b.positions(&bias.shape(), 2).less(3.0);
         let keep = is_kept.cast(DType::F64).broadcast(&bias.shape());
-        let mask = Mask { bias, keep: Some(keep), boundaries: Some(boundaries) };
+        let mask = Mask { keep: Some(keep), boundaries: Some(boundaries), ..Mask::added(bias) };
+        vec![Attention::new(0.7, false).apply([query, key, value], mask)]
+    });
+}
+
+#[test]
+fn attention_with_dropout() {
+    let shapes: [&[usize]; 4] = [&[1, 1, 3, 2], &[1, 1, 4, 2], &[1, 1, 4, 2], &[1, 1, 3, 4]];
+    check("Attention with dropout", &shapes, |b, x| {
+        let &[query, key, value, bias] = x else { unreachable!() };
+        let per_query = query.shape_with(3, 1);
+        let dropout = Dropout {
+            key: b.filled(DType::I64, &per_query, 5.0),
+            first_counter: (b.positions(&per_query, 2) * 4.0).broadcast(&per_query),
+            ratio: b.filled(DType::F64, &per_query, 0.4),
+        };
+        let mask = Mask { dropout: Some(dropout), ..Mask::added(bias) };
         vec![Attention::new(0.7, false).apply([query, key, value], mask)]
     });
 }

@@ -6,9 +6,10 @@
 use bytemuck::Pod;
 use whaam_compile::bind::{View, row_major};
 use whaam_ir::mask::Mask as MaskOperands;
-use whaam_ir::{Attention as AttentionOp, Graph, Node};
+use whaam_ir::{Attention as AttentionOp, DType, Graph, Node};
 use whaam_kernels::attention::{
-    Attention, Boundaries, GradientInputs, Gradients, Heads, MAX_WIDTH, Mask, Operands,
+    Attention, Boundaries, Dropout, GradientInputs, Gradients, Heads, MAX_WIDTH, Mask, Operands,
+    StoredHeads,
 };
 
 use super::Binder;
@@ -44,6 +45,7 @@ struct HeadsSlot {
     /// Between examples, heads and rows. Each row is contiguous.
     strides: [usize; 3],
     row_len: usize,
+    dtype: DType,
 }
 
 impl HeadsSlot {
@@ -67,11 +69,20 @@ impl HeadsSlot {
             offset: view.offset,
             strides: [0, 1, 2].map(stride),
             row_len: view.width(),
+            dtype: view.dtype,
         }
     }
 
     fn borrow_from<'f, T: Pod>(self, frame: &'f Frame<'_>) -> Heads<'f, T> {
         Heads { data: &frame.read(self.buffer)[self.offset..], strides: self.strides }
+    }
+
+    fn borrow_floats<'f>(self, frame: &'f Frame<'_>) -> StoredHeads<'f> {
+        if self.dtype == DType::BF16 {
+            StoredHeads::Bf16(self.borrow_from(frame))
+        } else {
+            StoredHeads::F32(self.borrow_from(frame))
+        }
     }
 }
 
@@ -86,9 +97,11 @@ fn borrow_mask<'f>(slots: MaskOperands<HeadsSlot>, frame: Option<&'f Frame<'_>>)
     Mask {
         bias: borrow(slots.bias, frame),
         keep: slots.keep.map(|slot| borrow(slot, frame)),
-        boundaries: slots
-            .boundaries
-            .map(|slot| Boundaries { keys: borrow(slot, frame), count: slot.row_len }),
+        boundaries: slots.boundaries.map(|slot| Boundaries {
+            keys: borrow(slot, frame),
+            count: slot.row_len,
+            coordinates: slots.coordinates.map(|slot| borrow(slot, frame)),
+        }),
     }
 }
 
@@ -114,10 +127,15 @@ impl OperandSlots {
 
     fn borrow_from<'f>(self, frame: &'f Frame<'_>) -> Operands<'f> {
         Operands {
-            q: self.q.borrow_from(frame),
-            k: self.k.borrow_from(frame),
-            v: self.v.borrow_from(frame),
+            q: self.q.borrow_floats(frame),
+            k: self.k.borrow_floats(frame),
+            v: self.v.borrow_floats(frame),
             mask: borrow_mask(self.mask, Some(frame)),
+            dropout: self.mask.dropout.map(|slots| Dropout {
+                key: slots.key.borrow_from(frame),
+                first_counter: slots.first_counter.borrow_from(frame),
+                ratio: slots.ratio.borrow_from(frame),
+            }),
         }
     }
 }
@@ -161,16 +179,16 @@ pub(super) fn backward(binder: &mut Binder<'_>, op: AttentionOp) -> Vec<View> {
     let dy = HeadsSlot::new(binder, DY);
     let statistics = binder.row_major_input(STATISTICS);
     let outputs = [Q, K, V].map(|position| binder.output_in(position, &TOKEN_MAJOR));
-    let temporary = binder.temporary(plan.temporary_len(borrow_mask(operands.mask, None)));
+    let temporary = binder.temporary(plan.gradient_temporary_len(borrow_mask(operands.mask, None)));
 
     let results = outputs.each_ref().map(View::slot);
     let flops = plan.flops().saturating_mul(2);
     binder.emit_with_flops("AttentionGrad", flops, move |frame, workers| {
         let inputs = GradientInputs {
             operands: operands.borrow_from(frame),
-            y: y.borrow_from(frame),
+            y: y.borrow_floats(frame),
             statistics: frame.read(statistics),
-            dy: dy.borrow_from(frame),
+            dy: dy.borrow_floats(frame),
         };
         let [dq, dk, dv] = results.map(|slot| frame.write(slot));
         plan.backward(workers, inputs, frame.write(temporary), Gradients { dq, dk, dv });

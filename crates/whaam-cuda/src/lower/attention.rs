@@ -5,7 +5,7 @@
 
 use whaam_compile::KernelInfo;
 use whaam_compile::bind::{View, row_major};
-use whaam_ir::{Attention, DType, Graph, Node, Result};
+use whaam_ir::{Attention, Composite, DType, Graph, Node, Op, Result};
 
 use super::{Binder, count_flops, fusion};
 use crate::codegen::{Code, cuda};
@@ -45,7 +45,13 @@ pub(super) fn heads_fit(graph: &Graph, node: &Node) -> bool {
         let width = graph.ty(node.inputs[operand]).shape[3].size();
         width.is_some_and(|width| width <= MAX_HEAD_WIDTH)
     };
-    fits(Q) && fits(V)
+    // The kernels have neither dropout nor coordinates.
+    let is_plain = matches!(
+        node.op,
+        Op::Composite(Composite::Attention(form) | Composite::AttentionGrad(form))
+            if !form.drops && !form.has_coordinates
+    );
+    is_plain && fits(Q) && fits(V)
 }
 
 /// Returns the result, and the statistics that the backward pass needs.

@@ -6,9 +6,9 @@
 use serde::{Deserialize, Serialize};
 
 use super::decompose::{nan_to_zero, row_sum, softmax};
-use super::mask::{KEY_AXIS, MAX_BOUNDARIES, Mask, QUERY_AXIS};
+use super::mask::{Dropout, KEY_AXIS, MAX_BOUNDARIES, Mask, QUERY_AXIS};
 use super::signature::Signature;
-use crate::{Composite, DType, Dim, Real, Reduction, Result, TensorType, Val, ensure, error};
+use crate::{Composite, DType, Dim, Real, Reduction, Result, TensorType, Val, bail, ensure, error};
 
 const HEAD_AXIS: usize = 1;
 
@@ -24,6 +24,12 @@ pub struct Attention {
     pub fills: bool,
     /// Whether the mask has the operand [`Mask::boundaries`].
     pub zoned: bool,
+    /// Whether the mask has the operand [`Mask::coordinates`].
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub has_coordinates: bool,
+    /// Whether the mask has the operands [`Mask::dropout`].
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub drops: bool,
 }
 
 impl Attention {
@@ -32,21 +38,41 @@ impl Attention {
 
     /// An attention whose mask is dense, and only added.
     pub fn new(scale: f64, guarded: bool) -> Self {
-        Self { scale: scale.into(), guarded, fills: false, zoned: false }
+        Self {
+            scale: scale.into(),
+            guarded,
+            fills: false,
+            zoned: false,
+            has_coordinates: false,
+            drops: false,
+        }
     }
 
     /// This attention for a mask of the form of `mask`.
     pub fn taking<T>(self, mask: &Mask<T>) -> Self {
-        Self { fills: mask.keep.is_some(), zoned: mask.boundaries.is_some(), ..self }
+        Self {
+            fills: mask.keep.is_some(),
+            zoned: mask.boundaries.is_some(),
+            has_coordinates: mask.coordinates.is_some(),
+            drops: mask.dropout.is_some(),
+            ..self
+        }
     }
 
     /// The mask among the `operands` of a node of this attention or of its gradient.
     pub fn mask<T: Clone>(self, operands: &[T]) -> Mask<T> {
         let mut last_first = operands.iter().rev().cloned();
-        let boundaries = if self.zoned { last_first.next() } else { None };
-        let keep = if self.fills { last_first.next() } else { None };
-        let bias = last_first.next().expect("the type rule asks for a bias");
-        Mask { bias, keep, boundaries }
+        let mut take =
+            || last_first.next().expect("the type rule asks for all operands of the mask");
+        let dropout = self.drops.then(|| {
+            let ratio = take();
+            let first_counter = take();
+            Dropout { key: take(), first_counter, ratio }
+        });
+        let coordinates = self.has_coordinates.then(&mut take);
+        let boundaries = self.zoned.then(&mut take);
+        let keep = self.fills.then(&mut take);
+        Mask { bias: take(), keep, boundaries, coordinates, dropout }
     }
 
     /// Adds a node of this attention with `mask`, and returns its result.
@@ -62,7 +88,7 @@ impl Attention {
         let largest = scores.reduce(Reduction::Max, &[KEY_AXIS]);
         let inverse_sum = 1.0 / row_sum((scores - largest).exp());
 
-        let y = weights.matmul(repeat_heads(v, scores.dim(HEAD_AXIS)));
+        let y = mask.dropped(weights).matmul(repeat_heads(v, scores.dim(HEAD_AXIS)));
         let statistics = scores.builder.concat(&[largest, inverse_sum], KEY_AXIS);
         vec![y, statistics]
     }
@@ -79,13 +105,13 @@ impl Attention {
         let dense_mask = mask.dense();
         let weights = self.weights(self.scores(q, k, dense_mask));
 
-        let dweights = dy.matmul(repeat_heads(v, query_heads).transpose());
+        let dweights = mask.dropped(dy.matmul(repeat_heads(v, query_heads).transpose()));
         let dscores = weights * (dweights - row_sum(weights * dweights));
         let ddots = where_kept(dscores * self.scale.0, dense_mask);
 
         let dq = ddots.matmul(repeat_heads(k, query_heads));
         let dk = sum_repeated_heads(ddots.transpose().matmul(q), key_heads);
-        let dv = sum_repeated_heads(weights.transpose().matmul(dy), key_heads);
+        let dv = sum_repeated_heads(mask.dropped(weights).transpose().matmul(dy), key_heads);
         [dq, dk, dv, mask.bias_gradient(dscores)]
     }
 
@@ -140,8 +166,9 @@ pub(super) struct Types {
 }
 
 impl Types {
-    /// `last` is the last operand, which gives the number of boundaries if there are any.
-    pub fn new(form: Attention, q: &TensorType, v: &TensorType, last: &TensorType) -> Result<Self> {
+    /// `operands` are those of the node or of its gradient.
+    pub fn new(form: Attention, operands: &[&TensorType]) -> Result<Self> {
+        let &[q, _, v, ..] = operands else { bail!(Model, "too few inputs") };
         let wrong_rank =
             || error!(Model, "expected queries and values of rank 4, found {q} and {v}");
         let [batch, heads, queries, width] = q.shape[..] else { return Err(wrong_rank()) };
@@ -155,14 +182,28 @@ impl Types {
 
         let per_query = |width| q.with_shape([batch, heads, queries, width]);
         let per_key = |width| q.with_shape([batch, key_heads, keys, width]);
+        let integers = |rows, columns| TensorType::new(DType::I64, [batch, heads, rows, columns]);
 
         let mut mask = Mask::added(per_query(keys));
+        if form.drops {
+            let key = integers(queries, Dim::ONE);
+            let ratio = per_query(Dim::ONE);
+            mask.dropout = Some(Dropout { first_counter: key.clone(), key, ratio });
+        }
+        ensure!(form.zoned || !form.has_coordinates, Model, "coordinates need boundaries");
         if form.zoned {
-            let count = last.shape.last().and_then(|count| count.size()).unwrap_or(0);
+            let later_operands = usize::from(form.has_coordinates) + 3 * usize::from(form.drops);
+            let boundaries = operands.iter().rev().nth(later_operands).unwrap_or(&q);
+            let count = boundaries.shape.last().and_then(|count| count.size()).unwrap_or(0);
             let is_valid = (1..=MAX_BOUNDARIES).contains(&count);
-            ensure!(is_valid, Model, "expected 1 to {MAX_BOUNDARIES} boundaries, found {last}");
+            ensure!(
+                is_valid,
+                Model,
+                "expected 1 to {MAX_BOUNDARIES} boundaries, found {boundaries}"
+            );
             mask.bias.shape[QUERY_AXIS] = Dim::from(1_usize << count);
-            mask.boundaries = Some(TensorType::new(DType::I64, per_query(count.into()).shape));
+            mask.boundaries = Some(integers(queries, count.into()));
+            mask.coordinates = form.has_coordinates.then(|| integers(count.into(), keys));
         }
         if form.fills {
             mask.keep = Some(mask.bias.clone());

@@ -12,8 +12,11 @@
 //! query 1:  0     0  -inf   2             1 (at or after): -inf  -inf  -inf
 //! query 2:  0     0  -inf   3
 //! ```
+//!
+//! A boundary may also be compared with a *coordinate* of each key instead of its position. In a row
+//! that packs several texts, that is the id of the key's text.
 
-use crate::{Dim, Val};
+use crate::{Binary, DType, Dim, Val};
 
 /// The axis of a mask that runs over the queries, or over the zones.
 pub const QUERY_AXIS: usize = 2;
@@ -22,7 +25,8 @@ pub const KEY_AXIS: usize = 3;
 /// The most boundaries of a query. Each one doubles the number of zones.
 pub const MAX_BOUNDARIES: usize = 4;
 
-/// The operands of an attention that change its scores. They follow all others, in this order.
+/// The operands of an attention that change its scores or weights. They follow all others, in this
+/// order.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Mask<T> {
     /// What is added to the scores: `[batch, heads, queries or zones, keys]`.
@@ -32,12 +36,35 @@ pub struct Mask<T> {
     pub keep: Option<T>,
     /// The int64 `[batch, heads, queries, boundaries]` of a zoned mask.
     pub boundaries: Option<T>,
+    /// The int64 `[batch, heads, boundaries, keys]` that those are compared with, if that is not the
+    /// keys' positions.
+    pub coordinates: Option<T>,
+    /// What drops weights at random.
+    pub dropout: Option<Dropout<T>>,
 }
+
+/// Dropout on the weights. Each operand is `[batch, heads, queries, 1]`, so that it can be sliced like
+/// the queries.
+///
+/// Key number `n` gets the draw `philox(key, first_counter + n)`, whose low bits are a fraction. Its
+/// weight is dropped if that is less than the ratio, and otherwise divided by `1 - ratio`.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Dropout<T> {
+    /// The generator's int64 key.
+    pub key: T,
+    /// Its int64 counter for the first key.
+    pub first_counter: T,
+    /// The share of the weights that are dropped.
+    pub ratio: T,
+}
+
+/// The number of fractions that a draw of [`Dropout`] can be.
+pub const DROPOUT_FRACTIONS: i64 = 1 << 24;
 
 impl<T> Mask<T> {
     /// A dense mask that is only added.
     pub fn added(bias: T) -> Self {
-        Self { bias, keep: None, boundaries: None }
+        Self { bias, keep: None, boundaries: None, coordinates: None, dropout: None }
     }
 
     /// The same mask with `convert` applied to each operand.
@@ -46,6 +73,12 @@ impl<T> Mask<T> {
             bias: convert(self.bias),
             keep: self.keep.map(&mut convert),
             boundaries: self.boundaries.map(&mut convert),
+            coordinates: self.coordinates.map(&mut convert),
+            dropout: self.dropout.map(|dropout| Dropout {
+                key: convert(dropout.key),
+                first_counter: convert(dropout.first_counter),
+                ratio: convert(dropout.ratio),
+            }),
         }
     }
 
@@ -54,6 +87,10 @@ impl<T> Mask<T> {
         let mut operands = vec![self.bias];
         operands.extend(self.keep);
         operands.extend(self.boundaries);
+        operands.extend(self.coordinates);
+        if let Some(Dropout { key, first_counter, ratio }) = self.dropout {
+            operands.extend([key, first_counter, ratio]);
+        }
         operands
     }
 }
@@ -61,23 +98,42 @@ impl<T> Mask<T> {
 impl<'b> Mask<Val<'b>> {
     /// The dense form.
     pub(super) fn dense(self) -> Self {
-        let Some(boundaries) = self.boundaries else { return self };
-        let keys = self.bias.builder.iota(self.bias.dim(KEY_AXIS));
+        let Some(sides) = self.sides() else { return self };
         Self {
-            bias: row_for_each_query(self.bias, boundaries, keys),
-            keep: self.keep.map(|keep| row_for_each_query(keep, boundaries, keys)),
+            bias: select_zones(self.bias, &sides),
+            keep: self.keep.map(|keep| select_zones(keep, &sides)),
             boundaries: None,
+            coordinates: None,
+            ..self
         }
+    }
+
+    /// For each boundary of a zoned mask, whether each key is at or after it.
+    fn sides(self) -> Option<Vec<Val<'b>>> {
+        let positions = self.bias.builder.iota(self.bias.dim(KEY_AXIS));
+        Some(sides_of_boundaries(self.boundaries?, |boundary| match self.coordinates {
+            Some(coordinates) => coordinates.narrow(QUERY_AXIS, boundary, 1),
+            None => positions,
+        }))
+    }
+
+    /// The weights after any dropout. Since that is linear, it is also its own gradient.
+    pub(super) fn dropped(self, weights: Val<'b>) -> Val<'b> {
+        let Some(Dropout { key, first_counter, ratio }) = self.dropout else { return weights };
+        let counters = first_counter + weights.builder.iota(weights.dim(KEY_AXIS));
+        let bits = key.binary(Binary::Philox, counters);
+        let fractions = DROPOUT_FRACTIONS as f64;
+        let draws = bits.binary(Binary::And, fractions - 1.0).cast(DType::F32) / fractions;
+        draws.cast(ratio.dtype()).at_least(ratio).select(weights / (1.0 - ratio), 0.0)
     }
 
     /// The gradient of the bias, given that of the scores.
     pub(super) fn bias_gradient(self, dscores: Val<'b>) -> Val<'b> {
-        let Some(boundaries) = self.boundaries else { return dscores };
+        let Some(sides) = self.sides() else { return dscores };
         let builder = dscores.builder;
-        let keys = builder.iota(dscores.dim(KEY_AXIS));
 
         let mut zones = vec![dscores];
-        for is_past in sides_of_boundaries(boundaries, keys) {
+        for is_past in sides {
             let zero = dscores.zeros_like();
             let before = zones.iter().map(|&zone| is_past.select(zero, zone));
             let past = zones.iter().map(|&zone| is_past.select(zone, zero));
@@ -91,7 +147,11 @@ impl<'b> Mask<Val<'b>> {
 /// Turns a row for each zone into a row for each query. The int64 vector `keys` says which key each
 /// column stands for.
 pub fn row_for_each_query<'b>(zones: Val<'b>, boundaries: Val<'b>, keys: Val<'b>) -> Val<'b> {
-    let sides = sides_of_boundaries(boundaries, keys);
+    select_zones(zones, &sides_of_boundaries(boundaries, |_| keys))
+}
+
+/// Gives each query and key the value of the zone that these `sides` of the boundaries put it in.
+fn select_zones<'b>(zones: Val<'b>, sides: &[Val<'b>]) -> Val<'b> {
     let zone_count: usize = 1 << sides.len();
     let zones = zones.broadcast(&zones.shape_with(QUERY_AXIS, zone_count));
 
@@ -104,8 +164,12 @@ pub fn row_for_each_query<'b>(zones: Val<'b>, boundaries: Val<'b>, keys: Val<'b>
     rows[0]
 }
 
-/// For each boundary, whether each of the `keys` is at or after it.
-fn sides_of_boundaries<'b>(boundaries: Val<'b>, keys: Val<'b>) -> Vec<Val<'b>> {
+/// For each boundary, whether each key is at or after it. `keys_for` says where the keys lie.
+fn sides_of_boundaries<'b>(
+    boundaries: Val<'b>,
+    keys_for: impl Fn(usize) -> Val<'b>,
+) -> Vec<Val<'b>> {
     let count = boundaries.dim(KEY_AXIS).size().expect("the type rule asks for a known count");
-    (0..count).map(|boundary| keys.at_least(boundaries.narrow(KEY_AXIS, boundary, 1))).collect()
+    let side = |boundary| keys_for(boundary).at_least(boundaries.narrow(KEY_AXIS, boundary, 1));
+    (0..count).map(side).collect()
 }

@@ -107,14 +107,8 @@ impl Composite {
                 let RecurrentTypes { states, state, recurrence } = &RecurrentTypes::gru(x)?;
                 Signature::new(&[states, x, states, state, recurrence], &[x, state])
             }
-            &Self::Attention(form) => {
-                attention::Types::new(form, x, input(inputs, 2)?, inputs[inputs.len() - 1])?
-                    .forward()
-            }
-            &Self::AttentionGrad(form) => {
-                attention::Types::new(form, x, input(inputs, 2)?, inputs[inputs.len() - 1])?
-                    .backward()
-            }
+            &Self::Attention(form) => attention::Types::new(form, inputs)?.forward(),
+            &Self::AttentionGrad(form) => attention::Types::new(form, inputs)?.backward(),
             Self::QuantizedMatMul(format) => format.signature(x, input(inputs, 1)?)?,
             Self::LiveMatMul => {
                 let w = match inputs.get(1) {

@@ -8,24 +8,29 @@
 
 use std::ops::Range;
 
-use fearless_simd::prelude::*;
+use arrayvec::ArrayVec;
 
-use super::live_keys::LiveKeys;
-use super::{
-    Attention, Head, HeadsMut, KEY_BLOCK, Operands, QUERY_BLOCK, SCORE_STRIDE, SCORES_LEN,
-    Statistics, TASK_QUERIES, multiply_into_scores,
-};
-use crate::gemm::matrix::{Matrix, MatrixMut};
-use crate::gemm::microkernel::{MatrixAddend, multiply_cached};
-use crate::gemm::pack::Packed;
-use crate::shape::{chunk_range, chunks_of};
+use super::buffer::{Buffer, ROWS_AHEAD};
+use super::heads::{Head, HeadsMut};
+use super::key_block::KeyBlock;
+use super::live_keys::{LiveKeys, Query, needed_keys};
+use super::product::{Output, multiply};
+use super::{Attention, KEY_BLOCK, NARROW_WIDTH, Operands, Statistics, dropout, weights};
+use crate::shape::{chunks_of, part_range};
 use crate::simd::row::scale_row;
-use crate::simd::{Target, math};
+use crate::simd::{MAX_LANES, Target};
 use crate::{Disjoint, Isa, Workers};
 
-/// The state of one query's online softmax. It lives in the place of its [`Statistics`].
-#[derive(Clone, Copy, bytemuck::Pod, bytemuck::Zeroable)]
-#[repr(C)]
+/// The most queries in a block of scores. Few at a time can skip more keys near the diagonal of a
+/// causal mask.
+const QUERY_BLOCK: usize = 24;
+/// The most queries of one task, which share the cost of copying the keys.
+const TASK_QUERIES: usize = 16 * QUERY_BLOCK;
+/// With several workers, each should get at least this many tasks.
+const TASKS_PER_WORKER: usize = 4;
+
+/// The state of one query's online softmax.
+#[derive(Clone, Copy)]
 struct RunningSoftmax {
     largest_score: f32,
     weight_sum: f32,
@@ -34,45 +39,24 @@ struct RunningSoftmax {
 impl RunningSoftmax {
     const BEFORE_ANY_KEY: Self = Self { largest_score: f32::NEG_INFINITY, weight_sum: 0.0 };
 
-    /// Takes in a block of keys, one for each element of `mask`. This turns their dot products in `row`
-    /// into weights, and rescales the query's result so far, `y`, to match those.
+    /// Takes in the largest of a block of `scores`, and rescales the query's result so far to match.
     #[inline(always)]
-    fn add_block<T: Target>(
-        &mut self,
-        simd: T,
-        scale: f32,
-        mask: &[f32],
-        row: &mut [f32],
-        y: &mut [f32],
-    ) {
-        let mut largest = simd.splat(self.largest_score);
-        for_vectors!(T, mask.len(), |at, lanes| {
-            // Lanes past the end get a score of minus infinity, and are stored with the others. So
-            // they get no weight, and the next loop has only whole vectors.
-            let mask = simd.load_or(mask, at, lanes, f32::NEG_INFINITY);
-            let score = simd.load(row, at, lanes).mul_add(scale, mask);
-            largest = score.simd_gt(largest).select(score, largest);
-            simd.store_whole(score, row, at)
-        });
-        let largest_score = largest.reduce_max();
-
-        // While every key is ruled out, subtracting the largest score would give NaN.
-        let shift = if largest_score == f32::NEG_INFINITY { 0.0 } else { largest_score };
-        let mut block_sum = simd.splat(0.0);
-        for at in (0..mask.len()).step_by(T::LANES) {
-            let weight = math::exp_weight(simd, simd.load_whole(row, at) - shift);
-            block_sum += weight;
-            simd.store_whole(weight, row, at);
-        }
-        let block_sum = block_sum.reduce_sum();
-
+    fn raise<T: Target>(&mut self, simd: T, scores: &[f32], y: &mut [f32]) {
+        let largest_score = weights::largest(simd, scores).max(self.largest_score);
         if self.weight_sum != 0.0 && largest_score != self.largest_score {
             let correction = (self.largest_score - largest_score).exp();
             scale_row(simd, y, correction);
             self.weight_sum *= correction;
         }
         self.largest_score = largest_score;
-        self.weight_sum += block_sum;
+    }
+
+    /// Turns those `scores` into weights.
+    #[inline(always)]
+    fn add_weights<T: Target>(&mut self, simd: T, scores: &mut [f32]) {
+        // While every key is ruled out, subtracting the largest score would give NaN.
+        let shift = if self.largest_score == f32::NEG_INFINITY { 0.0 } else { self.largest_score };
+        self.weight_sum += weights::exponentiate(simd, scores, shift);
     }
 
     /// The statistics after the last block. A sum that is zero or NaN has no valid weights.
@@ -102,114 +86,167 @@ impl Attention {
         let isa = workers.isa;
         let live_keys = LiveKeys::find(workers, self, operands.mask, temporary);
         let y = HeadsMut::new(y, self.queries, self.query_heads, self.value_width);
-        let softmaxes = Disjoint::new(bytemuck::cast_slice_mut(statistics));
+        let statistics = Disjoint::new(bytemuck::cast_slice_mut(statistics));
 
-        let tasks_per_head = self.queries.div_ceil(TASK_QUERIES);
-        workers.for_each(self.batch * self.query_heads * tasks_per_head, &|index, scratch| {
-            let flat_head = index / tasks_per_head;
-            let head = Head::nth(flat_head, self.query_heads);
-            let queries = chunk_range(index % tasks_per_head, TASK_QUERIES, self.queries);
-            let first_statistic = flat_head * self.queries + queries.start;
-            // SAFETY: these queries of this head are this task's.
-            let y = unsafe { y.block(head, queries.clone()) };
-            // SAFETY: as above.
-            let softmaxes = unsafe { softmaxes.part(first_statistic, queries.len()) };
+        let key_head_count = self.batch * self.key_heads;
+        let query_count = self.queries_per_key_head();
+        let block_count = query_count.div_ceil(QUERY_BLOCK);
+        // A task takes whole blocks of queries, so the number of tasks cannot change a result.
+        let task_blocks = TASK_QUERIES / QUERY_BLOCK / self.widest().div_ceil(NARROW_WIDTH).max(1);
+        let for_balance = (TASKS_PER_WORKER * (workers.count() - 1)).div_ceil(key_head_count);
+        let tasks_per_head = block_count.div_ceil(task_blocks).max(for_balance).min(block_count);
+        workers.for_each(key_head_count * tasks_per_head, &|index, scratch| {
+            let key_head = Head::nth(index / tasks_per_head, self.key_heads);
+            // Under a causal mask the last queries take longest, so they go first.
+            let part = tasks_per_head - 1 - index % tasks_per_head;
+            let blocks = part_range(part, tasks_per_head, block_count);
+            let indices = blocks.start * QUERY_BLOCK..query_count.min(blocks.end * QUERY_BLOCK);
+            let mut queries = ArrayVec::<_, TASK_QUERIES>::new();
+            queries.extend(self.query_rows(key_head, indices).map(|row| live_keys.query(row)));
 
-            let live_keys = &live_keys;
-            Task { sizes: self, isa, operands, live_keys, head, queries, y, softmaxes }
-                .run(scratch);
+            let mut task = Task::new(self, isa, &operands, &queries, scratch);
+            task.run(key_head);
+            // SAFETY: these queries are this task's.
+            unsafe { task.finish(&y, &statistics) };
         });
     }
 }
 
-/// Some queries of one head.
+/// Some queries that attend to one head of keys.
 struct Task<'a> {
     sizes: &'a Attention,
     isa: Isa,
-    operands: Operands<'a>,
-    live_keys: &'a LiveKeys<'a>,
-    head: Head,
-    queries: Range<usize>,
-    /// One row for each of the queries.
-    y: MatrixMut<'a>,
-    /// One for each of the queries.
-    softmaxes: &'a mut [RunningSoftmax],
+    operands: &'a Operands<'a>,
+    queries: &'a [Query],
+    /// These three have a row for each of the queries. `q` is scaled.
+    softmaxes: [RunningSoftmax; TASK_QUERIES],
+    q: Buffer<'a>,
+    y: Buffer<'a>,
+    k: KeyBlock<'a>,
+    v: KeyBlock<'a>,
+    /// Holds one block's dot products, then its scores, and then its weights.
+    scores: Buffer<'a>,
 }
 
-/// Some keys and their values, packed as right operands.
-struct KeyBlock<'a> {
-    keys: Range<usize>,
-    k_transposed: Packed<'a>,
-    v: Packed<'a>,
-}
-
-impl Task<'_> {
-    fn run(mut self, scratch: &mut [f32]) {
-        let Attention { key_width, value_width, .. } = *self.sizes;
-        let key_head = Head { index: self.head.index / self.sizes.group_size(), ..self.head };
-        let (scores, rest) = scratch.split_at_mut(SCORES_LEN);
-        let (k_scratch, v_scratch) = rest.split_at_mut(KEY_BLOCK * key_width);
-
-        self.y.fill_with_zeros();
-        self.softmaxes.fill(RunningSoftmax::BEFORE_ANY_KEY);
-        for keys in chunks_of(self.live_keys.of(self.head, self.queries.clone()), KEY_BLOCK) {
-            let k = self.operands.k.block(key_head, keys.clone(), 0..key_width);
-            let v = self.operands.v.block(key_head, keys.clone(), 0..value_width);
-            let block = KeyBlock {
-                keys,
-                k_transposed: Packed::pack(self.isa, k.transposed(), k_scratch),
-                v: Packed::pack(self.isa, v, v_scratch),
-            };
-            // Fewer queries at a time can skip more keys near the diagonal of a causal mask.
-            for queries in chunks_of(self.queries.clone(), QUERY_BLOCK / 2) {
-                self.add_block(queries, &block, scores);
-            }
+impl<'a> Task<'a> {
+    #[inline(always)]
+    fn new(
+        sizes: &'a Attention,
+        isa: Isa,
+        operands: &'a Operands<'a>,
+        queries: &'a [Query],
+        mut scratch: &'a mut [f32],
+    ) -> Self {
+        let Attention { key_width, value_width, .. } = *sizes;
+        let scratch = &mut scratch;
+        let key_block = sizes.key_block();
+        Self {
+            sizes,
+            isa,
+            operands,
+            queries,
+            softmaxes: [RunningSoftmax::BEFORE_ANY_KEY; TASK_QUERIES],
+            q: Buffer::take(scratch, queries.len(), key_width),
+            y: Buffer::take(scratch, queries.len(), value_width),
+            k: KeyBlock::new(isa, sizes, operands.k, [key_block, key_width], scratch)
+                .for_dots(scratch),
+            v: KeyBlock::new(isa, sizes, operands.v, [key_block, value_width], scratch),
+            scores: Buffer::take(scratch, QUERY_BLOCK, key_block + MAX_LANES),
         }
-        self.normalise();
     }
 
-    /// Adds the weighted values of `block` to the results of `queries`.
-    fn add_block(&mut self, queries: Range<usize>, block: &KeyBlock<'_>, scores: &mut [f32]) {
-        let isa = self.isa;
-        let Attention { key_width, value_width, scale, .. } = *self.sizes;
-        let keys = self.live_keys.in_block(self.head, queries.clone(), &block.keys);
+    fn run(&mut self, key_head: Head) {
+        let Attention { key_width, scale, .. } = *self.sizes;
+        let q = self.operands.q;
+        vectorized!(self.isa, |simd| for (row, query) in self.queries.iter().enumerate() {
+            q.prefetch(query.row.head.row(query.row.position + ROWS_AHEAD), key_width);
+            q.copy_row(simd, query.row, key_width, scale, self.q.row_mut(row));
+        });
+        self.y.clear(self.queries.len());
+
+        for block in chunks_of(0..self.sizes.keys, self.sizes.key_block()) {
+            let keys = needed_keys(self.queries.iter().copied(), &block);
+            if keys.is_empty() {
+                continue;
+            }
+            // After the last block, this thread's next task is probably the next head.
+            let is_last = block.end == self.sizes.keys;
+            let upcoming = if is_last { key_head.after(1).row(0) } else { key_head.row(block.end) };
+            self.k.load(key_head, keys.clone(), upcoming);
+            self.v.load(key_head, keys, upcoming);
+            for rows in chunks_of(0..self.queries.len(), QUERY_BLOCK) {
+                self.add_block(rows, &block);
+            }
+        }
+    }
+
+    /// Adds the weighted values of a `block` of keys to these `rows` of the result.
+    fn add_block(&mut self, rows: Range<usize>, block: &Range<usize>) {
+        let keys = needed_keys(self.queries[rows.clone()].iter().copied(), block);
         if keys.is_empty() {
             return;
         }
-        let keys_in_block = keys.start - block.keys.start..keys.end - block.keys.start;
-        let rows = queries.start - self.queries.start..queries.end - self.queries.start;
+        self.k.dots(self.q.rows(rows.clone()), &keys, &self.v, &mut self.scores);
+        vectorized!(self.isa, |simd| self.apply_softmax(simd, rows.clone(), &keys));
 
-        let q = self.operands.q.block(self.head, queries.clone(), 0..key_width);
-        let k_transposed = block.k_transposed.block(0..key_width, keys_in_block.clone());
-        multiply_into_scores(isa, q, k_transposed, scores);
+        if let Some(dropout) = &self.operands.dropout {
+            let mut buffer = [0.0; KEY_BLOCK];
+            for (row, query) in self.queries[rows.clone()].iter().enumerate() {
+                if let Some(factors) = dropout.factors(self.isa, query.row, &keys, &mut buffer) {
+                    dropout::apply(factors, self.scores.row_mut(row));
+                }
+            }
+        }
 
-        let mask = &self.operands.mask;
-        let head = self.head;
-        let mut y = self.y.row_block(rows.clone());
-        let softmaxes = &mut self.softmaxes[rows];
-        let mut bias_buffer = [0.0; KEY_BLOCK];
-        vectorized!(isa, |simd| for (row, softmax) in softmaxes.iter_mut().enumerate() {
-            let scores = &mut scores[row * SCORE_STRIDE..][..SCORE_STRIDE];
-            let mask_row = mask.row(head, queries.start + row, keys.clone());
-            mask_row.clear_unkept(scores);
-            softmax.add_block(simd, scale, mask_row.bias(&mut bias_buffer), scores, y.row(row));
-        });
-
-        let weights = Matrix::with_row_stride(scores, queries.len(), keys.len(), SCORE_STRIDE);
-        let v = block.v.block(keys_in_block, 0..value_width);
-        multiply_cached(isa, weights, v, MatrixAddend::Output, y);
+        let weights = self.scores.rows(0..rows.len()).block(0..rows.len(), 0..keys.len());
+        multiply(
+            self.isa,
+            weights,
+            self.v.rows(&keys),
+            Output::Add,
+            &mut self.y.skip_rows(rows.start),
+        );
     }
 
-    /// Divides each result by the sum of its weights, and leaves the statistics in place.
-    fn normalise(&mut self) {
-        vectorized!(self.isa, |simd| for (row, softmax) in self.softmaxes.iter_mut().enumerate() {
-            let statistics = softmax.finish(self.sizes.is_guarded);
-            *softmax = bytemuck::cast(statistics);
-            // Multiplying by zero would not clear a NaN.
-            if statistics.inverse_sum == 0.0 {
-                self.y.row(row).fill(0.0);
-            } else {
-                scale_row(simd, self.y.row(row), statistics.inverse_sum);
+    /// Turns the block's dot products into weights. Each step runs over all rows, so that none waits
+    /// for the step before it.
+    #[inline(always)]
+    fn apply_softmax<T: Target>(&mut self, simd: T, rows: Range<usize>, keys: &Range<usize>) {
+        let len = keys.len().next_multiple_of(T::LANES);
+        let width = self.sizes.value_width.next_multiple_of(T::LANES);
+        for (row, query) in self.queries[rows.clone()].iter().enumerate() {
+            query.apply_mask(simd, &self.operands.mask, keys, self.scores.row_mut(row));
+        }
+        let softmaxes = &mut self.softmaxes[rows.clone()];
+        for (row, softmax) in softmaxes.iter_mut().enumerate() {
+            let y = &mut self.y.row_mut(rows.start + row)[..width];
+            softmax.raise(simd, &self.scores.row(row)[..len], y);
+        }
+        for (row, softmax) in softmaxes.iter_mut().enumerate() {
+            self.k.prefetch_upcoming();
+            self.v.prefetch_upcoming();
+            softmax.add_weights(simd, &mut self.scores.row_mut(row)[..len]);
+        }
+    }
+
+    /// Writes each result, divided by the sum of its weights, and its statistics.
+    ///
+    /// # Safety
+    ///
+    /// Nothing else may use the rows of this task's queries meanwhile.
+    unsafe fn finish(&self, y: &HeadsMut<'_>, statistics: &Disjoint<'_, Statistics>) {
+        vectorized!(self.isa, |_simd| for (row, query) in self.queries.iter().enumerate() {
+            let finished = self.softmaxes[row].finish(self.sizes.is_guarded);
+            y.prefetch(query.row.head.row(query.row.position + ROWS_AHEAD));
+            // SAFETY: the caller has this query to itself.
+            let y = unsafe {
+                statistics.part(self.sizes.flat_index(query.row), 1)[0] = finished;
+                y.row(query.row)
+            };
+            for (target, sum) in y.iter_mut().zip(self.y.row(row)) {
+                // Multiplying by zero would not clear a NaN.
+                *target =
+                    if finished.inverse_sum == 0.0 { 0.0 } else { sum * finished.inverse_sum };
             }
         });
     }

@@ -6,7 +6,7 @@
 
 use std::ops::Range;
 
-use super::{Head, Heads, KEY_BLOCK};
+use super::heads::{Heads, Row};
 
 /// What changes the scores.
 #[derive(Clone, Copy)]
@@ -19,117 +19,128 @@ pub struct Mask<'a> {
     pub boundaries: Option<Boundaries<'a>>,
 }
 
-/// The positions of the keys at which each query's zone changes, in any order.
+/// The places at which each query's zone changes, in any order.
 #[derive(Clone, Copy)]
 pub struct Boundaries<'a> {
     /// A row for each query.
     pub keys: Heads<'a, i64>,
     /// The length of a row.
     pub count: usize,
+    /// For each boundary, a row that says where each key lies. Without them, that is its position.
+    pub coordinates: Option<Heads<'a, i64>>,
+}
+
+/// Neighbouring keys of one query whose values all come from one stored row.
+pub(super) struct Run<'a> {
+    pub keys: Range<usize>,
+    /// One for each of the keys.
+    pub bias: &'a [f32],
+    pub keep: Option<&'a [f32]>,
+}
+
+impl Boundaries<'_> {
+    /// The zone of the first of the `keys`, which are cut off where another zone starts.
+    #[inline(always)]
+    fn cut_to_one_zone(&self, query: Row, keys: &mut Range<usize>) -> usize {
+        // Without an early exit, the comparisons of this many keys become vector instructions.
+        const CHUNK: usize = 32;
+
+        let boundaries = &self.keys.starting_at(query)[..self.count];
+        let mut zone = 0;
+        let Some(coordinates) = self.coordinates else {
+            for (bit, &boundary) in boundaries.iter().enumerate() {
+                if keys.start as i64 >= boundary {
+                    zone |= 1 << bit;
+                } else {
+                    keys.end = boundary.min(keys.end as i64) as usize;
+                }
+            }
+            return zone;
+        };
+
+        let coordinates_for = |bit: usize| coordinates.starting_at(query.head.row(bit));
+        for (bit, &boundary) in boundaries.iter().enumerate() {
+            zone |= usize::from(coordinates_for(bit)[keys.start] >= boundary) << bit;
+        }
+        let mut start = keys.start;
+        while start < keys.end {
+            for (bit, &boundary) in boundaries.iter().enumerate() {
+                let chunk = &coordinates_for(bit)[start..keys.end.min(start + CHUNK)];
+                let is_past = zone >> bit & 1 == 1;
+                let is_alike = |coordinate: &&i64| (**coordinate >= boundary) == is_past;
+                if chunk.iter().filter(is_alike).count() < chunk.len() {
+                    keys.end = start + chunk.iter().take_while(is_alike).count();
+                }
+            }
+            start += CHUNK;
+        }
+        zone
+    }
 }
 
 impl<'a> Mask<'a> {
-    /// Whether the rows of the bias may differ along this axis of `[batch, heads, queries]`.
-    pub(super) fn bias_varies_along(&self, axis: usize) -> bool {
-        let boundaries_vary =
-            self.boundaries.is_some_and(|boundaries| boundaries.keys.strides[axis] != 0);
-        boundaries_vary || self.bias.strides[axis] != 0
+    /// Whether the queries' rows may differ along this axis of `[batch, heads, queries]`.
+    pub(super) fn varies_along(&self, axis: usize) -> bool {
+        let strides = [
+            Some(self.bias.strides),
+            self.keep.map(|keep| keep.strides),
+            self.boundaries.map(|boundaries| boundaries.keys.strides),
+            self.boundaries.and_then(|boundaries| boundaries.coordinates).map(|rows| {
+                // Its rows stand for boundaries, and not for queries.
+                [rows.strides[0], rows.strides[1], 0]
+            }),
+        ];
+        strides.iter().flatten().any(|strides| strides[axis] != 0)
     }
 
-    /// These `keys` of one query's row.
+    /// The longest run of `query` that starts the `keys`, which must not be empty.
     #[inline(always)]
-    pub(super) fn row(&'a self, head: Head, query: usize, keys: Range<usize>) -> MaskRow<'a> {
-        let boundaries = self
-            .boundaries
-            .map(|boundaries| &boundaries.keys.starting_at(head, query)[..boundaries.count]);
-        MaskRow { mask: self, head, query, keys, boundaries }
+    fn first_run(&self, query: Row, mut keys: Range<usize>) -> Run<'a> {
+        let mut stored_row = query;
+        if let Some(boundaries) = self.boundaries {
+            stored_row.position = boundaries.cut_to_one_zone(query, &mut keys);
+        }
+        Run {
+            bias: &self.bias.starting_at(stored_row)[keys.clone()],
+            keep: self.keep.map(|keep| &keep.starting_at(stored_row)[keys.clone()]),
+            keys,
+        }
+    }
+
+    /// The runs that make up these `keys` of one query's row, in order. None is empty.
+    #[inline(always)]
+    pub(super) fn runs(&self, query: Row, keys: Range<usize>) -> Runs<'_, 'a> {
+        Runs { mask: self, query, keys }
     }
 }
 
-/// Some neighbouring keys of one query's row.
-pub(super) struct MaskRow<'a> {
-    mask: &'a Mask<'a>,
-    head: Head,
-    query: usize,
+pub(super) struct Runs<'m, 'a> {
+    mask: &'m Mask<'a>,
+    query: Row,
+    /// Those that are left.
     keys: Range<usize>,
-    boundaries: Option<&'a [i64]>,
 }
 
-/// Neighbouring keys whose values all come from one stored row.
-pub(super) struct Run {
-    stored_row: usize,
-    pub keys: Range<usize>,
+impl<'a> Iterator for Runs<'_, 'a> {
+    type Item = Run<'a>;
+
+    #[inline(always)]
+    fn next(&mut self) -> Option<Run<'a>> {
+        if self.keys.is_empty() {
+            return None;
+        }
+        let run = self.mask.first_run(self.query, self.keys.clone());
+        self.keys.start = run.keys.end;
+        Some(run)
+    }
 }
 
-impl<'a> MaskRow<'a> {
-    /// The longest run that starts at `first_key`.
-    #[inline(always)]
-    fn run_from(&self, first_key: usize) -> Run {
-        let Some(boundaries) = self.boundaries else {
-            return Run { stored_row: self.query, keys: first_key..self.keys.end };
-        };
-        let mut zone = 0;
-        let mut end = self.keys.end as i64;
-        for (bit, &boundary) in boundaries.iter().enumerate() {
-            if first_key as i64 >= boundary {
-                zone |= 1 << bit;
-            } else {
-                end = end.min(boundary);
-            }
-        }
-        Run { stored_row: zone, keys: first_key..end as usize }
-    }
-
-    /// The runs that make up the row, in order. None is empty.
-    #[inline(always)]
-    pub fn runs(&self) -> impl Iterator<Item = Run> {
-        let mut next_key = self.keys.start;
-        std::iter::from_fn(move || {
-            if next_key >= self.keys.end {
-                return None;
-            }
-            let run = self.run_from(next_key);
-            next_key = run.keys.end;
-            Some(run)
-        })
-    }
-
-    /// The bias of each key of `run`.
-    #[inline(always)]
-    pub fn bias_of(&self, run: &Run) -> &'a [f32] {
-        &self.mask.bias.starting_at(self.head, run.stored_row)[run.keys.clone()]
-    }
-
-    /// The bias of each key, which is put together in `buffer` if there are several runs.
-    #[inline(always)]
-    pub fn bias<'s>(&self, buffer: &'s mut [f32; KEY_BLOCK]) -> &'s [f32]
-    where
-        'a: 's,
-    {
-        for run in self.runs() {
-            if run.keys == self.keys {
-                return self.bias_of(&run);
-            }
-            buffer[self.columns_of(&run)].copy_from_slice(self.bias_of(&run));
-        }
-        &buffer[..self.keys.len()]
-    }
-
-    /// Writes zeros where the mask keeps no dot product. `values` has one for each key.
+impl Run<'_> {
+    /// Writes zeros where the mask keeps no dot product. `values` starts at the run's first key.
     #[inline(always)]
     pub fn clear_unkept(&self, values: &mut [f32]) {
-        let Some(keep) = self.mask.keep else { return };
-        for run in self.runs() {
-            let flags = &keep.starting_at(self.head, run.stored_row)[run.keys.clone()];
-            for (value, &flag) in values[self.columns_of(&run)].iter_mut().zip(flags) {
-                *value = if flag == 0.0 { 0.0 } else { *value };
-            }
+        for (value, &flag) in values.iter_mut().zip(self.keep.unwrap_or_default()) {
+            *value = if flag == 0.0 { 0.0 } else { *value };
         }
-    }
-
-    /// Where the keys of `run` stand among this row's.
-    #[inline(always)]
-    fn columns_of(&self, run: &Run) -> Range<usize> {
-        run.keys.start - self.keys.start..run.keys.end - self.keys.start
     }
 }

@@ -6,24 +6,30 @@
 //! the backward pass computes any block of weights again.
 //!
 //! Keys that the mask rules out for all queries of a block are skipped, whether the mask is causal, a
-//! window or padding.
+//! window, padding or segments. Heads that share their keys also share blocks, so that the keys are
+//! copied once for all of them.
 
 mod backward;
+mod buffer;
+mod dropout;
 mod forward;
+mod heads;
+mod key_block;
 mod live_keys;
 mod mask;
+mod product;
+mod weights;
 
 use std::ops::Range;
 
 pub use backward::{GradientInputs, Gradients};
+pub use dropout::Dropout;
+use heads::{Head, Row};
+pub use heads::{Heads, StoredHeads};
 pub use mask::{Boundaries, Mask};
 
-use crate::gemm::matrix::{Matrix, MatrixMut};
-use crate::gemm::microkernel::{MatrixAddend, multiply_cached};
-use crate::gemm::pack::Packed;
 use crate::shape::multiply_add_flops;
-use crate::simd::LINE_FLOATS;
-use crate::{Disjoint, Isa, SCRATCH_LEN};
+use crate::simd::MAX_LANES;
 
 /// The widest head that fits a worker's scratch memory.
 pub const MAX_WIDTH: usize = 256;
@@ -32,89 +38,8 @@ pub const RULED_OUT: f32 = 1e30;
 
 /// The most keys in a block of scores.
 const KEY_BLOCK: usize = 256;
-/// The most queries in a block of scores.
-const QUERY_BLOCK: usize = 48;
-/// The queries of one task, which share the cost of packing the keys.
-const TASK_QUERIES: usize = 6 * QUERY_BLOCK;
-/// The distance between rows of scores. The extra line keeps them from all falling into the same sets
-/// of the cache. It also lets a row's last vector be stored whole.
-const SCORE_STRIDE: usize = KEY_BLOCK + LINE_FLOATS;
-/// The floats of scratch memory for one block of scores.
-const SCORES_LEN: usize = QUERY_BLOCK * SCORE_STRIDE;
-
-// The backward pass needs the most scratch memory.
-const _: () =
-    assert!((3 * KEY_BLOCK + 2 * QUERY_BLOCK) * MAX_WIDTH + 2 * SCORES_LEN <= SCRATCH_LEN);
-
-/// One head of one example.
-#[derive(Clone, Copy)]
-struct Head {
-    example: usize,
-    index: usize,
-}
-
-impl Head {
-    /// Head number `flat_index`, counting through examples that each have `heads`.
-    fn nth(flat_index: usize, heads: usize) -> Self {
-        Self { example: flat_index / heads, index: flat_index % heads }
-    }
-}
-
-/// A tensor `[batch, heads, positions, width]` whose last axis is contiguous.
-#[derive(Clone, Copy)]
-pub struct Heads<'a, T = f32> {
-    /// The elements, from the first on.
-    pub data: &'a [T],
-    /// The strides of the other three axes. Zero repeats the tensor along an axis.
-    pub strides: [usize; 3],
-}
-
-impl<'a, T> Heads<'a, T> {
-    /// The elements from the start of one row on.
-    #[inline]
-    fn starting_at(self, head: Head, position: usize) -> &'a [T] {
-        let [example_stride, head_stride, position_stride] = self.strides;
-        let start =
-            head.example * example_stride + head.index * head_stride + position * position_stride;
-        &self.data[start..]
-    }
-}
-
-impl<'a> Heads<'a> {
-    /// These positions and columns of one head.
-    #[inline]
-    fn block(self, head: Head, positions: Range<usize>, columns: Range<usize>) -> Matrix<'a> {
-        let data = &self.starting_at(head, positions.start)[columns.start..];
-        Matrix::with_row_stride(data, positions.len(), columns.len(), self.strides[2])
-    }
-}
-
-/// A result `[batch, positions, heads, width]`, of which different tasks write different heads.
-struct HeadsMut<'a> {
-    data: Disjoint<'a, f32>,
-    positions: usize,
-    heads: usize,
-    width: usize,
-}
-
-impl<'a> HeadsMut<'a> {
-    fn new(data: &'a mut [f32], positions: usize, heads: usize, width: usize) -> Self {
-        Self { data: Disjoint::new(data), positions, heads, width }
-    }
-
-    /// These positions of one head.
-    ///
-    /// # Safety
-    ///
-    /// Nothing else may use them while the result lives.
-    unsafe fn block(&self, head: Head, positions: Range<usize>) -> MatrixMut<'a> {
-        let row_stride = self.heads * self.width;
-        let first_row = head.example * self.positions + positions.start;
-        let start = first_row * row_stride + head.index * self.width;
-        // SAFETY: the caller has these rows to itself.
-        unsafe { MatrixMut::in_shared(&self.data, start, positions.len(), self.width, row_stride) }
-    }
-}
+/// The widest head for which that many keys, in all their forms, stay in the L2 cache.
+const NARROW_WIDTH: usize = 64;
 
 /// What the forward pass keeps of one query.
 #[derive(Clone, Copy, bytemuck::Pod, bytemuck::Zeroable)]
@@ -129,13 +54,15 @@ struct Statistics {
 #[derive(Clone, Copy)]
 pub struct Operands<'a> {
     /// The queries.
-    pub q: Heads<'a>,
+    pub q: StoredHeads<'a>,
     /// The keys.
-    pub k: Heads<'a>,
+    pub k: StoredHeads<'a>,
     /// The values.
-    pub v: Heads<'a>,
+    pub v: StoredHeads<'a>,
     /// What changes the scores.
     pub mask: Mask<'a>,
+    /// What changes the weights.
+    pub dropout: Option<Dropout<'a>>,
 }
 
 /// The sizes of an attention. Results are laid out `[batch, positions, heads, width]`, and the
@@ -169,8 +96,8 @@ impl Attention {
         multiply_add_flops(&[self.batch, self.query_heads, self.queries, self.keys, widths])
     }
 
-    /// The number of floats of temporary memory that either direction needs. It depends
-    /// only on the strides of `mask`, whose data may be empty.
+    /// The number of floats of temporary memory that the forward pass needs. It depends only on the
+    /// strides of `mask`, whose data may be empty.
     pub fn temporary_len(&self, mask: Mask<'_>) -> usize {
         live_keys::temporary_len(self, mask)
     }
@@ -179,10 +106,44 @@ impl Attention {
     fn group_size(&self) -> usize {
         self.query_heads / self.key_heads
     }
-}
 
-/// Writes `left * right` to `scores`, with its rows [`SCORE_STRIDE`] apart.
-fn multiply_into_scores(isa: Isa, left: Matrix<'_>, right: Packed<'_>, scores: &mut [f32]) {
-    let out = MatrixMut::new(scores, left.rows, right.columns, SCORE_STRIDE);
-    multiply_cached(isa, left, right, MatrixAddend::Zero, out);
+    fn queries_per_key_head(&self) -> usize {
+        self.group_size() * self.queries
+    }
+
+    /// These of the queries that attend to `key_head`. Those at one position count as neighbours, since
+    /// they mostly need the same keys.
+    #[inline(always)]
+    fn query_rows(&self, key_head: Head, indices: Range<usize>) -> impl Iterator<Item = Row> {
+        let group_size = self.group_size();
+        let mut position = indices.start / group_size;
+        let mut member = indices.start % group_size;
+        indices.map(move |_| {
+            let row =
+                Head { index: key_head.index * group_size + member, ..key_head }.row(position);
+            member += 1;
+            if member == group_size {
+                member = 0;
+                position += 1;
+            }
+            row
+        })
+    }
+
+    /// Where `query` stands in a tensor `[batch, heads, queries]`.
+    #[inline(always)]
+    fn flat_index(&self, query: Row) -> usize {
+        query.offset([self.query_heads * self.queries, self.queries, 1])
+    }
+
+    fn widest(&self) -> usize {
+        self.key_width.max(self.value_width)
+    }
+
+    /// The number of keys in a block. It is a multiple of the widest vector, and leaves no short block
+    /// at the end.
+    fn key_block(&self) -> usize {
+        let limit = if self.widest() <= NARROW_WIDTH { KEY_BLOCK } else { KEY_BLOCK / 2 };
+        self.keys.div_ceil(self.keys.div_ceil(limit)).next_multiple_of(MAX_LANES)
+    }
 }

@@ -73,7 +73,7 @@ impl<'a, T: Copy> Matrix<'a, T> {
 }
 
 /// A writable matrix with contiguous rows. It does not borrow the gaps between the rows, so other
-/// tasks may write there: a head of attention, for one, lies between the rows of the other heads.
+/// tasks may write there.
 pub(crate) struct MatrixMut<'a> {
     start: *mut f32,
     rows: usize,
@@ -140,11 +140,5 @@ impl<'a> MatrixMut<'a> {
         (0..self.rows).map(move |row| unsafe {
             std::slice::from_raw_parts_mut(self.start.add(row * self.row_stride), self.columns)
         })
-    }
-
-    pub fn fill_with_zeros(&mut self) {
-        for row in 0..self.rows {
-            self.row(row).fill(0.0);
-        }
     }
 }

@@ -1,11 +1,10 @@
-//! Cases for matmuls, and for the layers that are made of them: attention, the LSTM and the GRU.
+//! Cases for matmuls, and for the layers that are made of them: the LSTM and the GRU.
 //!
 //! Each case is a graph that runs on the device and is compared with the reference interpreter. Odd
 //! sizes are on purpose: they leave a remainder after the last whole vector or tile.
 
 use fastrand::Rng;
-use whaam_ir::mask::Mask;
-use whaam_ir::{Attention, Composite, DType, Dim, Span, Val};
+use whaam_ir::{Composite, Span};
 
 use crate::{Cases, dims, random, randoms};
 
@@ -60,104 +59,6 @@ fn batched_matmuls_of_views(cases: &mut Cases) {
             strided,
         ]
     });
-}
-
-#[derive(Clone, Copy, PartialEq)]
-enum MaskKind {
-    Zeros,
-    /// Random biases, and no key from the future.
-    CausalWithBias,
-    /// Each example has its own number of keys.
-    Padding,
-    /// A band of keys, beyond whose reach the last queries see nothing at all.
-    Window,
-    /// Leaves the last queries only infinite scores, so that their weights are NaN unless guarded.
-    EmptyRows,
-    /// Random biases, which in a random half of the places replace the scores.
-    Filled,
-    /// A window in zoned form, which starts at another key in each example.
-    Zoned,
-}
-
-impl MaskKind {
-    const ALL: [Self; 7] = [
-        Self::Zeros,
-        Self::CausalWithBias,
-        Self::Padding,
-        Self::Window,
-        Self::EmptyRows,
-        Self::Filled,
-        Self::Zoned,
-    ];
-
-    /// The mask for scores of this `shape`, which is `[batch, heads, queries, keys]`.
-    fn build<'b>(self, shape: &[Dim], bias: Val<'b>) -> Mask<Val<'b>> {
-        let builder = bias.builder;
-        let [example, query, key] = [0, 2, 3].map(|axis| builder.positions(shape, axis));
-        let zero = || builder.scalar(DType::F32, 0.0);
-        let lowest = f64::from(f32::MIN);
-        let added = match self {
-            Self::Zeros => zero(),
-            Self::CausalWithBias => bias + (!query.less(key)).select(zero(), f64::NEG_INFINITY),
-            Self::Padding => key.less(example * 3.0 + 9.0).select(zero(), lowest),
-            Self::Window => {
-                let is_in_band = key.greater(query + 17.0) & key.less(query + 40.0);
-                is_in_band.select(zero(), lowest)
-            }
-            Self::EmptyRows => key.greater(query + 3.0).select(zero(), f64::NEG_INFINITY),
-            Self::Filled => {
-                let keep = bias.greater(0.0).cast(DType::F32).broadcast(shape);
-                return Mask { bias: bias.broadcast(shape), keep: Some(keep), boundaries: None };
-            }
-            Self::Zoned => {
-                let first_key = query + example * 5.0 - 30.0;
-                let boundaries = builder.concat(&[first_key, first_key + 37.0], 3);
-                let zones_shape = [shape[0], shape[1], 4.into(), shape[3]];
-                let is_in_window = builder.positions(&zones_shape, 2).equal(1.0);
-                return Mask {
-                    bias: is_in_window.select(bias.narrow(1, 0, 1), lowest).broadcast(&zones_shape),
-                    keep: Some(is_in_window.cast(DType::F32).broadcast(&zones_shape)),
-                    boundaries: Some(boundaries.broadcast(&[&shape[..3], &[2.into()]].concat())),
-                };
-            }
-        };
-        Mask::added(added.broadcast(shape))
-    }
-}
-
-pub(super) fn attention_under_every_kind_of_mask(cases: &mut Cases) {
-    let sizes = [
-        [1, 1, 1, 1, 1, 1, 1],
-        [2, 4, 2, 13, 19, 5, 17],
-        [1, 2, 1, 300, 290, 3, 2],
-        [2, 1, 1, 50, 70, 70, 8],
-    ];
-    for [batch, heads, key_heads, queries, keys, width, value_width] in sizes {
-        // The queries and the keys come in other layouts than the op's, as they do in models.
-        let inputs = randoms(&[
-            &[batch, queries, heads, width],
-            &[batch, key_heads, width, keys],
-            &[batch, key_heads, keys, value_width],
-            &[batch, heads, queries, value_width],
-            &[heads, queries, keys],
-        ]);
-        let scores_shape = dims(&[batch, heads, queries, keys]);
-        let scale = 0.5 / (width as f64).sqrt();
-
-        for kind in MaskKind::ALL {
-            cases.add(&inputs, |builder, [q, k, v, dy, bias]| {
-                let mask = kind.build(&scores_shape, bias);
-                let q = q.permute(&[0, 2, 1, 3]);
-                let k = k.transpose();
-                let attention = Attention::new(scale, kind == MaskKind::EmptyRows).taking(&mask);
-                let operands = [vec![q, k, v], mask.operands()].concat();
-                let [y, statistics] = builder.ops(Composite::Attention(attention), &operands);
-                let saved = [vec![q, k, v, y, statistics, dy], mask.operands()].concat();
-                let [dq, dk, dv] = builder.ops(Composite::AttentionGrad(attention), &saved);
-                vec![y, dq, dk, dv]
-            });
-        }
-    }
 }
 
 pub(super) fn lstm_and_its_gradient(cases: &mut Cases) {

@@ -5,6 +5,7 @@
 //! are large enough to be split among threads. A family is a function that adds cases, and its name
 //! is what `whaam selftest` prints. To add one, write the function and list it below.
 
+mod attention;
 mod elementwise;
 mod indexing;
 mod matmuls;
@@ -70,7 +71,7 @@ pub const TUNED: &[Family] = families![
     elementwise::adam_on_some_rows_of_a_table,
     indexing::gathers_scatters_and_windows,
     matmuls::matrix_products_in_every_layout,
-    matmuls::attention_under_every_kind_of_mask,
+    attention::attention_under_every_kind_of_mask,
     matmuls::lstm_and_its_gradient,
     matmuls::gru_and_its_gradient,
     reductions::reductions_over_any_axes,

@@ -7,7 +7,7 @@
 mod rows;
 mod tokens;
 
-use whaam_ir::mask::Mask;
+use whaam_ir::mask::{Dropout, Mask};
 use whaam_ir::{Composite, Dim, Graph, Node, Op, element_count};
 
 pub(super) use self::rows::dead_rows;
@@ -55,6 +55,12 @@ fn input_axes(graph: &Graph, node: &Node, axis: usize) -> Option<Vec<Option<usiz
                 bias: mask_rows,
                 keep: form.fills.then_some(mask_rows),
                 boundaries: form.zoned.then_some(same),
+                coordinates: form.has_coordinates.then_some(None),
+                dropout: form.drops.then_some(Dropout {
+                    key: same,
+                    first_counter: same,
+                    ratio: same,
+                }),
             };
             [vec![same, None, None], mask.operands()].concat()
         }

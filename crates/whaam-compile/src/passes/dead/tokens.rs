@@ -44,7 +44,9 @@ impl Reason {
     /// The masks that tell whether it holds.
     fn masks(&self) -> Vec<ValueId> {
         match *self {
-            Self::Attended { bias, boundaries } => Mask { bias, keep: None, boundaries }.operands(),
+            Self::Attended { bias, boundaries } => {
+                Mask { boundaries, ..Mask::added(bias) }.operands()
+            }
             Self::Counted { mask } => vec![mask],
             Self::Taken { .. } => Vec::new(),
         }
@@ -182,7 +184,7 @@ fn input_demands(graph: &Graph, node: &Node, demands: &ValueTable<Demand>) -> Ve
     // Three kinds of node ignore some tokens, and so start a demand.
     match (&node.op, &node.inputs[..]) {
         (Op::Composite(Composite::Attention(form)), inputs)
-            if constant(graph, form.mask(inputs).bias).is_none() =>
+            if !form.has_coordinates && constant(graph, form.mask(inputs).bias).is_none() =>
         {
             let mask = form.mask(inputs).map(|operand| unbroadcast(graph, operand));
             let attended = Reason::Attended { bias: mask.bias, boundaries: mask.boundaries };

@@ -1,13 +1,14 @@
 //! Patterns for attention.
 //!
 //! Exporters write it as `Softmax(scale * q · kᵀ + mask) · v`, with the scale in any of several
-//! places, and one or more masks added or selected. As one composite it has kernels that never store the
-//! scores, whose size is the square of the sequence's length.
+//! places, and one or more masks added or selected. Dropout may follow the softmax. As one composite it
+//! has kernels that never store the scores, whose size is the square of the sequence's length.
 
 use whaam_ir::mask::Mask;
 use whaam_ir::{Attention, Binary, Composite, DType, Dim, Op, Val};
 
 use super::Site;
+use super::dropout::match_dropout;
 use super::matching::{Scaled, both_orders, broadcast_source, split_factor};
 
 /// The most ops between the matmul and the softmax. It keeps the search short on other graphs.
@@ -49,7 +50,11 @@ pub(super) fn recognize<'b>(site: &Site<'_, 'b>) -> Option<Val<'b>> {
     if values.dtype() != DType::F32 || !matches!(values.rank(), 3 | 4) {
         return None;
     }
-    let (softmax, softmax_inputs) = site.sole_definition(weights)?;
+    let dropped = match_dropout(site, weights);
+    let (softmax, softmax_inputs) = match &dropped {
+        Some(dropped) => dropped.input.definition()?,
+        None => site.sole_definition(weights)?,
+    };
     let guarded = match softmax {
         Op::Composite(Composite::Softmax) => false,
         Op::Composite(Composite::GuardedSoftmax) => true,
@@ -62,11 +67,11 @@ pub(super) fn recognize<'b>(site: &Site<'_, 'b>) -> Option<Val<'b>> {
     let as_heads = |x: Val<'b>| if x.rank() == 3 { x.unsqueeze(1) } else { x };
     let operands = [scores.queries, scores.keys, values].map(as_heads);
     let mask = Mask {
-        bias: scores.bias.unwrap_or_else(|| logits.zeros_like()),
         keep: scores.is_kept.map(|is_kept| is_kept.cast(DType::F32)),
-        boundaries: None,
+        ..Mask::added(scores.bias.unwrap_or_else(|| logits.zeros_like()))
     };
-    let mask = mask.map(|operand| as_heads(operand.broadcast(&logits.shape())));
+    let mask = mask.map(|operand| operand.broadcast(&logits.shape()));
+    let mask = Mask { dropout: dropped.map(|dropped| dropped.operands), ..mask }.map(as_heads);
     let result = Attention::new(scores.scale, guarded).apply(operands, mask);
     Some(if values.rank() == 3 { result.squeeze(&[1]) } else { result })
 }

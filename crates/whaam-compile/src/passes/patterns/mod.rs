@@ -12,6 +12,7 @@ mod accumulate;
 mod activations;
 mod algebra;
 mod attention;
+mod dropout;
 mod masks;
 mod matching;
 mod norms;

@@ -8,6 +8,7 @@
 
 mod axes;
 mod comparison;
+mod ids;
 mod zoned;
 
 use std::collections::HashMap;
@@ -31,29 +32,31 @@ pub(super) fn structure<'b>(site: &Site<'_, 'b>) -> Option<Val<'b>> {
         let source = broadcast_source(operand).unwrap_or(operand);
         source.rank() >= 2 && source.dim(source.axis_from_end(2)) != Dim::ONE
     };
+    let tables = Mask { dropout: None, ..dense }.operands();
     if form.zoned
         || site.reads_extra_outputs
-        || !dense.operands().into_iter().any(has_a_row_for_each_query)
+        || !tables.iter().copied().any(has_a_row_for_each_query)
     {
         return None;
     }
 
     let mut search = Search::default();
     let mut operands = Vec::new();
-    for operand in dense.operands() {
+    for operand in tables {
         operands.push(search.zoned(operand, Axes::of_scores(operand), MAX_DEPTH)?);
     }
     let aligned = zoned::align(&operands)?;
 
     let mut shape = dense.bias.shape();
     let boundaries = aligned.boundaries_operand(&shape);
+    let coordinates = aligned.coordinates_operand(&shape);
     // Without boundaries all queries share one row, as under a mask that only hides padding.
     if boundaries.is_some() {
         shape[QUERY_AXIS] = aligned.zone_count().into();
     }
     let bias = aligned.tables[0].broadcast(&shape);
     let keep = aligned.tables.get(1).map(|keep| keep.broadcast(&shape));
-    Some(form.apply([queries, keys, values], Mask { bias, keep, boundaries }))
+    Some(form.apply([queries, keys, values], Mask { bias, keep, boundaries, coordinates, ..dense }))
 }
 
 /// Follows a mask's formula back to its comparisons.
@@ -89,7 +92,7 @@ impl<'b> Search<'b> {
             return None;
         }
         if axes.contains(KEY_AXIS) {
-            comparison::as_zoned(value, axes)
+            comparison::as_zoned(value, axes).or_else(|| ids::as_zoned(value, axes))
         } else {
             Some(Zoned::query_flags(axes.arrange(value)))
         }

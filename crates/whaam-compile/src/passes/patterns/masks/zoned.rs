@@ -20,10 +20,16 @@ struct Boundary<'b> {
     /// How far slices and joins have moved the keys since. Keeping this apart lets two readers of one
     /// comparison see that they have the same boundary.
     shift: Dim,
+    /// An int64 for each key, if `first_key` is compared with that and not with the key's position.
+    /// It is sliced and broadcast like the keys, so `limit` and `shift` then mean nothing.
+    coordinates: Option<Val<'b>>,
 }
 
 impl<'b> Boundary<'b> {
     fn position(self) -> Val<'b> {
+        if self.coordinates.is_some() {
+            return self.first_key;
+        }
         self.first_key.less(self.limit).select(self.first_key + self.shift, FAR)
     }
 }
@@ -46,8 +52,20 @@ impl<'b> Zoned<'b> {
         let shape = [Dim::ONE, Dim::ONE, 2.into(), Dim::ONE];
         Self {
             table: first_key.builder.iota(2).reshape(&shape).cast(DType::Bool),
-            boundaries: vec![Boundary { first_key, limit: key_count, shift: Dim::ZERO }],
+            boundaries: vec![Boundary {
+                first_key,
+                limit: key_count,
+                shift: Dim::ZERO,
+                coordinates: None,
+            }],
         }
+    }
+
+    /// Whether each key's coordinate is at least its query's `first`.
+    pub fn coordinates_from(first: Val<'b>, coordinates: Val<'b>) -> Self {
+        let mut zoned = Self::keys_from(first, coordinates.dim(KEY_AXIS));
+        zoned.boundaries[0].coordinates = Some(coordinates);
+        zoned
     }
 
     /// A truth value for each query, which holds for all its keys or for none.
@@ -69,6 +87,7 @@ impl<'b> Zoned<'b> {
             result.table = narrow(self.table);
         }
         for boundary in &mut result.boundaries {
+            boundary.coordinates = boundary.coordinates.map(narrow);
             if axis == KEY_AXIS {
                 boundary.limit = boundary.limit.minimum(start + len - boundary.shift);
                 boundary.shift = boundary.shift - start;
@@ -98,6 +117,20 @@ impl<'b> Aligned<'b> {
         let builder = positions.first()?.builder;
         let joined = builder.concat(&broadcast_together(&positions)?, KEY_AXIS);
         Some(joined.broadcast(&[&shape[..KEY_AXIS], &[positions.len().into()]].concat()))
+    }
+
+    /// The keys' coordinates as such an attention takes them, unless all are just positions.
+    pub fn coordinates_operand(&self, shape: &[Dim]) -> Option<Val<'b>> {
+        let builder = self.boundaries.iter().find_map(|boundary| boundary.coordinates)?.builder;
+        let row_shape = [Dim::ONE, Dim::ONE, Dim::ONE, shape[KEY_AXIS]];
+        let positions = builder.iota(shape[KEY_AXIS]).reshape(&row_shape);
+        let rows: Vec<_> = self
+            .boundaries
+            .iter()
+            .map(|boundary| boundary.coordinates.unwrap_or(positions))
+            .collect();
+        let joined = builder.concat(&broadcast_together(&rows)?, QUERY_AXIS);
+        Some(joined.broadcast(&[shape[0], shape[1], rows.len().into(), shape[KEY_AXIS]]))
     }
 }
 
@@ -146,6 +179,9 @@ pub(super) fn join_keys<'b>(mut parts: Vec<Zoned<'b>>, lens: &[Dim]) -> Option<Z
     let mut start = Dim::ZERO;
     for (part, &len) in parts.iter_mut().zip(lens) {
         for boundary in &mut part.boundaries {
+            if boundary.coordinates.is_some() {
+                return None;
+            }
             boundary.shift = boundary.shift + start;
         }
         start = start + len;

@@ -1,0 +1,159 @@
+//! Cases for attention and its gradient.
+
+use whaam_ir::mask::{Dropout, Mask};
+use whaam_ir::{Attention, Binary, Composite, DType, Dim, Val};
+
+use crate::{Cases, dims, randoms};
+
+/// `[batch, heads, heads of keys, queries, keys, width, width of values]`.
+type Sizes = [usize; 7];
+
+#[derive(Clone, Copy, PartialEq)]
+enum MaskKind {
+    Zeros,
+    /// Random biases, and no key from the future.
+    CausalWithBias,
+    /// Each example has its own number of keys.
+    Padding,
+    /// A band of keys, beyond whose reach the last queries see nothing at all.
+    Window,
+    /// Leaves the last queries only infinite scores, so that their weights are NaN unless guarded.
+    EmptyRows,
+    /// Random biases, which in a random half of the places replace the scores.
+    Filled,
+    /// A window in zoned form, which starts at another key in each example.
+    Zoned,
+    /// Causal inside each of several texts, whose ids come round again.
+    Segments,
+    /// Causal, with dropout on all queries but the first.
+    Dropout,
+}
+
+impl MaskKind {
+    const ALL: [Self; 9] = [
+        Self::Zeros,
+        Self::CausalWithBias,
+        Self::Padding,
+        Self::Window,
+        Self::EmptyRows,
+        Self::Filled,
+        Self::Zoned,
+        Self::Segments,
+        Self::Dropout,
+    ];
+
+    /// The mask for scores of this `shape`, which is `[batch, heads, queries, keys]`.
+    fn build<'b>(self, shape: &[Dim], bias: Val<'b>) -> Mask<Val<'b>> {
+        let builder = bias.builder;
+        let [example, query, key] = [0, 2, 3].map(|axis| builder.positions(shape, axis));
+        let zero = || builder.scalar(DType::F32, 0.0);
+        let lowest = f64::from(f32::MIN);
+        let added = match self {
+            Self::Zeros => zero(),
+            Self::CausalWithBias => bias + (!query.less(key)).select(zero(), f64::NEG_INFINITY),
+            Self::Padding => key.less(example * 3.0 + 9.0).select(zero(), lowest),
+            Self::Window => {
+                let is_in_band = key.greater(query + 17.0) & key.less(query + 40.0);
+                is_in_band.select(zero(), lowest)
+            }
+            Self::EmptyRows => key.greater(query + 3.0).select(zero(), f64::NEG_INFINITY),
+            Self::Filled => {
+                let keep = bias.greater(0.0).cast(DType::F32).broadcast(shape);
+                return Mask { keep: Some(keep), ..Mask::added(bias.broadcast(shape)) };
+            }
+            Self::Zoned => {
+                let first_key = query + example * 5.0 - 30.0;
+                let boundaries = builder.concat(&[first_key, first_key + 37.0], 3);
+                let zones_shape = [shape[0], shape[1], 4.into(), shape[3]];
+                let is_in_window = builder.positions(&zones_shape, 2).equal(1.0);
+                return Mask {
+                    bias: is_in_window.select(bias.narrow(1, 0, 1), lowest).broadcast(&zones_shape),
+                    keep: Some(is_in_window.cast(DType::F32).broadcast(&zones_shape)),
+                    boundaries: Some(boundaries.broadcast(&[&shape[..3], &[2.into()]].concat())),
+                    coordinates: None,
+                    dropout: None,
+                };
+            }
+            Self::Segments => {
+                let id = |position: Val<'b>| {
+                    ((position + example * 4.0) / 70.0).binary(Binary::Rem, 3.0)
+                };
+                let per_query = [shape[0], shape[1], shape[2], Dim::ONE];
+                let per_key = [shape[0], shape[1], Dim::ONE, shape[3]];
+                let boundaries =
+                    [id(query), id(query) + 1.0, query + 1.0].map(|x| x.broadcast(&per_query));
+                let coordinates = [id(key), id(key), key].map(|x| x.broadcast(&per_key));
+                let zones_shape = [shape[0], shape[1], 8.into(), shape[3]];
+                let is_seen = builder.positions(&zones_shape, 2).equal(1.0);
+                return Mask {
+                    boundaries: Some(builder.concat(&boundaries, 3)),
+                    coordinates: Some(builder.concat(&coordinates, 2)),
+                    ..Mask::added(is_seen.select(zero(), lowest).broadcast(&zones_shape))
+                };
+            }
+            Self::Dropout => {
+                let per_query = [shape[0], shape[1], shape[2], Dim::ONE];
+                // The counters pass a multiple of 2^32, and the key has bits in both its halves.
+                let first_counter =
+                    builder.positions(shape, 1) * 7.0 + query * 1e3 + 4_294_967_290.0;
+                let dropout = Dropout {
+                    key: (example - 123_456_789_012.0).broadcast(&per_query),
+                    first_counter: first_counter.broadcast(&per_query),
+                    ratio: query.equal(0.0).select(zero(), 0.3).broadcast(&per_query),
+                };
+                let bias = key.at_most(query + 2.0).select(zero(), lowest).broadcast(shape);
+                return Mask { dropout: Some(dropout), ..Mask::added(bias) };
+            }
+        };
+        Mask::added(added.broadcast(shape))
+    }
+}
+
+/// Adds a case with the result and its gradients.
+fn add_case(cases: &mut Cases, sizes: Sizes, kind: MaskKind) {
+    let [batch, heads, key_heads, queries, keys, width, value_width] = sizes;
+    // The queries and the keys come in other layouts than the op's, as they do in models.
+    let inputs = randoms(&[
+        &[batch, queries, heads, width],
+        &[batch, key_heads, width, keys],
+        &[batch, key_heads, keys, value_width],
+        &[batch, heads, queries, value_width],
+        &[heads, queries, keys],
+    ]);
+    let scores_shape = dims(&[batch, heads, queries, keys]);
+    let scale = 0.5 / (width as f64).sqrt();
+
+    cases.add(&inputs, |builder, [q, k, v, dy, bias]| {
+        let mask = kind.build(&scores_shape, bias);
+        // Some queries have no gradient, as padding has none.
+        let is_padding = builder.positions(&dy.shape(), 2).binary(Binary::Rem, 5.0).equal(3.0);
+        let dy = is_padding.select(dy.zeros_like(), dy);
+        let q = q.permute(&[0, 2, 1, 3]);
+        let k = k.transpose();
+
+        let attention = Attention::new(scale, kind == MaskKind::EmptyRows).taking(&mask);
+        let operands = [vec![q, k, v], mask.operands()].concat();
+        let [y, statistics] = builder.ops(Composite::Attention(attention), &operands);
+        let saved = [vec![q, k, v, y, statistics, dy], mask.operands()].concat();
+        let [dq, dk, dv] = builder.ops(Composite::AttentionGrad(attention), &saved);
+        vec![y, dq, dk, dv]
+    });
+}
+
+pub(super) fn attention_under_every_kind_of_mask(cases: &mut Cases) {
+    let all_sizes = [
+        [1, 1, 1, 1, 1, 1, 1],
+        [2, 4, 2, 13, 19, 5, 17],
+        [1, 2, 1, 300, 290, 3, 2],
+        [2, 1, 1, 50, 70, 70, 8],
+        // So few queries read the keys where they are.
+        [1, 3, 1, 2, 270, 16, 32],
+    ];
+    for sizes in all_sizes {
+        for kind in MaskKind::ALL {
+            add_case(cases, sizes, kind);
+        }
+    }
+    // The widest heads take the most scratch memory.
+    add_case(cases, [1, 1, 1, 7, 128, 256, 256], MaskKind::Zeros);
+}
