@@ -1,18 +1,20 @@
 //! Convolutions and max pools, with their gradients.
 //!
 //! The kernels take images with their channels last, so that one pixel's channels fill vectors. Their
-//! results have that layout too, and elementwise ops pass it on, so a network converts its input once.
+//! results have that layout too, and elementwise ops pass it on, so a network converts its input at most
+//! once. A first layer with few channels reads it as it comes.
 
 use std::sync::Arc;
 
 use whaam_compile::AxisOrder;
-use whaam_compile::bind::{View, channels_last};
+use whaam_compile::bind::{View, channels_last, row_major};
 use whaam_ir::{Result, Window};
 use whaam_kernels::conv::{Axis, Choices, Convolution, Direction, Geometry, MaxPool, MaxPoolGrad};
 
 use super::emit::Emit;
 use super::epilogue::{MatMulKernel, emit_matmul};
 use super::matmul::OutputSlots;
+use super::narrow::{FloatSlot, widened};
 use super::{Binder, prepacked};
 use crate::view::InMemory;
 
@@ -50,6 +52,16 @@ fn geometry(
     })
 }
 
+/// `view` in the layout `order`, and widened if `plan` cannot do that itself.
+fn operand(binder: &mut Binder<'_>, plan: &Convolution, view: &View, order: &[usize]) -> FloatSlot {
+    let dense = binder.dense(view, order);
+    if plan.reads_narrow_images() {
+        FloatSlot::of(&dense)
+    } else {
+        FloatSlot::of(&widened(binder, &dense))
+    }
+}
+
 /// Lowers Conv, ConvInputGrad or ConvWeightGrad. They take `(x, w)`, `(dy, w)` and `(x, dy)`.
 pub(super) fn conv(
     binder: &mut Binder<'_>,
@@ -67,7 +79,11 @@ pub(super) fn conv(
     };
     let geometry = geometry(window, groups, x_shape, y_shape)?;
     let is_prepacked = prepacked::packed_input(binder, 1).is_some();
-    let choices = Choices { allows_winograd: binder.options.winograd, is_prepacked };
+    let choices = Choices {
+        allows_winograd: binder.options.winograd,
+        is_prepacked,
+        has_planar_images: first.is_row_major(),
+    };
     let plan =
         Convolution::new(geometry, direction, choices, binder.device.isa, binder.device.threads);
     let name = format!("{} {} {x_shape:?} to {y_shape:?}", binder.node.op.name(), plan.algorithm());
@@ -79,18 +95,20 @@ pub(super) fn conv(
         Direction::WeightGrad => [&image_order, &weight_order],
     };
     let second = if is_prepacked {
-        second.whole_buffer()
+        FloatSlot::whole_buffer(&second)
     } else {
-        binder.dense(&second, second_order).slot()
+        operand(binder, &plan, &second, second_order)
     };
-    let first = binder.dense(&first, &image_order).slot();
+    let first_order =
+        if plan.reads_planes() { row_major(first.rank()) } else { image_order.clone() };
+    let first = operand(binder, &plan, &first, &first_order);
     let (slots, output) = OutputSlots::new(binder, result_order, plan.temporary_len());
 
     let kernel: Arc<MatMulKernel> = Arc::new(move |frame, workers, epilogue| {
-        let operands = [frame.read(first), frame.read(second)];
+        let operands = [first.read(frame), second.read(frame)];
         plan.run(workers, operands, slots.borrow_from(frame, epilogue));
     });
-    emit_matmul(binder, &name, geometry.flops(), &[first, second], &output, kernel);
+    emit_matmul(binder, &name, geometry.flops(), &[first.slot, second.slot], &output, kernel);
     Ok(output)
 }
 
@@ -106,13 +124,12 @@ pub(super) fn max_pool(binder: &mut Binder<'_>, window: &Window) -> Result<Vec<V
     let taps = outputs[1].slot();
     // Only the gradient reads the taps, so inference leaves them out.
     let needs_taps = binder.is_read(1);
-    binder.emit("MaxPool", move |frame, workers| {
-        if needs_taps {
-            plan.forward(workers, frame.read(x), frame.write(y), frame.write(taps));
-        } else {
-            plan.maxima(workers, frame.read(x), frame.write(y));
-        }
+    let kernel: Arc<MatMulKernel> = Arc::new(move |frame, workers, epilogue| {
+        let taps = if needs_taps { Some(frame.write(taps)) } else { None };
+        plan.run(workers, frame.read(x), frame.write(y), taps, epilogue);
     });
+    // The activation that `pool-first` has moved behind the pool becomes its epilogue.
+    emit_matmul(binder, "MaxPool", 0, &[x, taps], &outputs[0], kernel);
     Ok(outputs)
 }
 

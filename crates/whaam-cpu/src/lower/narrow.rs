@@ -17,6 +17,8 @@ use crate::view::InMemory;
 pub(crate) fn reads_narrow(graph: &Graph, node: &Node, position: usize) -> bool {
     let can_read = match &node.op {
         Op::MatMul(_) | Op::Composite(Composite::LiveMatMul) => position < 2,
+        Op::Conv { .. } | Op::ConvInputGrad { .. } => position == 0,
+        Op::ConvWeightGrad { .. } => true,
         Op::SumTo(_) | Op::Reduce(Reduction::Sum | Reduction::Max | Reduction::Min, _) => true,
         Op::Composite(Composite::LayerNorm { .. }) => position == 0 && rows_fit(graph, node),
         Op::Composite(Composite::LayerNormGrad { .. }) => {

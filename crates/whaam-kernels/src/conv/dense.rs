@@ -13,14 +13,14 @@
 use std::ops::Range;
 
 use super::patches::{COPY_UNIT, Patches, WindowAxis};
-use super::{Direction, Geometry};
+use super::{Direction, Geometry, in_f32};
 use crate::gemm::blocking::{Blocking, Constraints};
 use crate::gemm::matrix::Matrix;
 use crate::gemm::operands::Operands;
-use crate::gemm::pack::{Packed, Strip, pack_rows_into};
+use crate::gemm::pack::{Packed, StoredMatrix, Strip, pack_rows_into};
 use crate::gemm::prefetch::Region;
 use crate::gemm::{Output, Sizes};
-use crate::{Isa, Workers};
+use crate::{Floats, Isa, Workers};
 
 /// A transposed strip whose steps are at most this far apart wastes little of each cache line, and so
 /// is read in place.
@@ -121,7 +121,7 @@ impl Dense {
     pub fn run(
         &self,
         workers: &mut Workers<'_>,
-        [images, right]: [&[f32]; 2],
+        [images, right]: [Floats<'_>; 2],
         mut output: Output<'_>,
     ) {
         for phase in &self.phases {
@@ -135,9 +135,9 @@ impl Dense {
 struct PatchOperands<'a> {
     plan: &'a Dense,
     phase: &'a Phase,
-    images: &'a [f32],
+    images: Floats<'a>,
     /// The weight, or for its gradient dy.
-    right: &'a [f32],
+    right: Floats<'a>,
 }
 
 impl<'a> PatchOperands<'a> {
@@ -145,36 +145,27 @@ impl<'a> PatchOperands<'a> {
         self.phase.blocking.sizes
     }
 
-    /// The images, from the first channel of `group` on.
-    fn images_of(&self, group: usize) -> &'a [f32] {
-        self.images.get(group * self.phase.patches.channels..).unwrap_or_default()
-    }
-
     /// The left operand, if the images are that matrix already.
-    fn pointwise_left(&self, group: usize) -> Option<Matrix<'a>> {
+    fn pointwise_left(&self, group: usize) -> Option<StoredMatrix<'a>> {
         if !self.phase.patches.is_pointwise() {
             return None;
         }
         let Sizes { rows, depth, .. } = self.sizes();
-        let images = self.images_of(group);
-        let pixel_stride = self.phase.patches.pixel_stride;
-        Some(match self.plan.direction {
-            Direction::WeightGrad => {
-                Matrix::with_row_stride(images, depth, rows, pixel_stride).transposed()
-            }
-            _ => Matrix::with_row_stride(images, rows, depth, pixel_stride),
-        })
+        let Patches { channels, pixel_stride, .. } = self.phase.patches;
+        let is_transposed = self.plan.direction == Direction::WeightGrad;
+        let strides = if is_transposed { [1, pixel_stride] } else { [pixel_stride, 1] };
+        Some(StoredMatrix::new(self.images, group * channels, [rows, depth], strides))
     }
 
     /// The right operand of the forward pass or of the weight's gradient, if it is not packed.
-    fn plain_right(&self, group: usize) -> Matrix<'a> {
+    fn plain_right(&self, group: usize) -> StoredMatrix<'a> {
         let Sizes { columns, depth, .. } = self.sizes();
-        let all_groups = Matrix::row_major(self.right, depth, self.plan.geometry.out_channels);
-        all_groups.block(0..depth, group * columns..(group + 1) * columns)
+        let strides = [self.plan.geometry.out_channels, 1];
+        StoredMatrix::new(self.right, group * columns, [depth, columns], strides)
     }
 
     fn prepacked_right(&self, isa: Isa) -> Packed<'a> {
-        Packed::new(isa, self.right, self.sizes().depth, self.sizes().columns)
+        Packed::new(isa, in_f32(self.right), self.sizes().depth, self.sizes().columns)
     }
 
     /// Packs a block of the right operand of the input's gradient. Each of the phase's taps gives it the
@@ -197,7 +188,8 @@ impl<'a> PatchOperands<'a> {
             let tap_down = down.taps[tap / across.taps.len()].weight_index;
             let tap_across = across.taps[tap % across.taps.len()].weight_index;
             let weight_tap = tap_down * weight_across.size + tap_across;
-            let data = &self.right[weight_tap * in_channels * out_channels + group * channels..];
+            let data =
+                &in_f32(self.right)[weight_tap * in_channels * out_channels + group * channels..];
             let transposed =
                 Matrix::with_row_stride(data, in_channels, channels, out_channels).transposed();
 
@@ -220,12 +212,31 @@ impl<'a> PatchOperands<'a> {
         scratch: &'s mut [f32],
     ) -> (Matrix<'s>, &'s mut [f32]) {
         let patches = &self.phase.patches;
-        let images = self.images_of(group);
+        let first_channel = group * patches.channels;
         let stride = columns.len() + COPY_UNIT;
         let (copy, rest) = scratch.split_at_mut(pixels.len() * stride);
-        vectorized!(isa, |_simd| {
-            patches.copy_block(images, pixels.clone(), columns.clone(), copy, stride)
-        });
+        match self.images {
+            Floats::F32(images) => vectorized!(isa, |_simd| {
+                patches.copy_block(
+                    &images[first_channel..],
+                    pixels.clone(),
+                    columns.clone(),
+                    copy,
+                    stride,
+                )
+            }),
+            Floats::Narrow(narrow_type, images) => {
+                let bits = &mut bytemuck::cast_slice_mut(rest)[..copy.len()];
+                patches.copy_block(
+                    &images[first_channel..],
+                    pixels.clone(),
+                    columns.clone(),
+                    bits,
+                    stride,
+                );
+                narrow_type.widen(isa, bits, copy);
+            }
+        }
         (Matrix::with_row_stride(copy, pixels.len(), columns.len(), stride), rest)
     }
 }
@@ -242,7 +253,7 @@ unsafe impl Operands for PatchOperands<'_> {
         scratch: &'s mut [f32],
     ) -> Strip<'s> {
         if let Some(matrix) = self.pointwise_left(group) {
-            return Strip::new(isa, matrix.block(rows, steps), scratch);
+            return matrix.block(rows, steps).strip(isa, scratch);
         }
         if self.plan.direction != Direction::WeightGrad {
             let (patches, _) = self.copy_patches(isa, group, rows, steps, scratch);
@@ -270,13 +281,13 @@ unsafe impl Operands for PatchOperands<'_> {
         } else if self.plan.direction == Direction::InputGrad {
             self.pack_transposed_weight(isa, group, steps, columns, scratch)
         } else {
-            Packed::pack(isa, self.plain_right(group).block(steps, columns), scratch)
+            self.plain_right(group).block(steps, columns).pack(isa, scratch)
         }
     }
 
     fn left_region(&self, group: usize, rows: Range<usize>, steps: Range<usize>) -> Region {
         match self.pointwise_left(group) {
-            Some(matrix) => Region::of_matrix(matrix.block(rows, steps)),
+            Some(matrix) => matrix.block(rows, steps).region(),
             None => Region::default(),
         }
     }
@@ -293,7 +304,7 @@ unsafe impl Operands for PatchOperands<'_> {
         } else if self.plan.direction == Direction::InputGrad {
             Region::default()
         } else {
-            Region::of_matrix(self.plain_right(group).block(steps, columns))
+            self.plain_right(group).block(steps, columns).region()
         }
     }
 

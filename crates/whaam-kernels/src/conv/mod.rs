@@ -4,14 +4,18 @@
 //! `[taps down, taps across, input channels of a group, output channels]`. A *tap* is one position in
 //! the window, so a 3 x 3 convolution has nine.
 //!
-//! [`Convolution`] picks one of three algorithms:
+//! [`Convolution`] picks one of four algorithms:
 //!
 //! - `winograd`, for 3 x 3 windows with many channels, saves most of the multiplications.
 //! - `depthwise`, where each channel has its own filter, loops over the taps directly.
+//! - `direct`, for images of very few channels, is a matmul that reads the patches where they lie.
 //! - `dense`, for all others, is a matmul of the image's patches by the weight.
 
+mod cached;
 mod dense;
 mod depthwise;
+mod direct;
+mod lookahead;
 mod patches;
 mod pool;
 mod stencil;
@@ -19,12 +23,26 @@ mod winograd;
 
 use dense::Dense;
 use depthwise::Depthwise;
+use direct::Direct;
 pub use pool::{MaxPool, MaxPoolGrad};
 use winograd::Winograd;
 
 use crate::gemm::Output;
 use crate::shape::multiply_add_flops;
-use crate::{Isa, Workers};
+use crate::{Floats, Isa, Workers};
+
+/// Tells the compiler that a branch is seldom taken, so that the other one needs no jump.
+#[cold]
+#[inline(always)]
+fn rarely() {}
+
+/// An operand that the plan cannot read in 16 bits.
+fn in_f32(operand: Floats<'_>) -> &[f32] {
+    match operand {
+        Floats::F32(floats) => floats,
+        Floats::Narrow(..) => panic!("this operand of a convolution must be in f32"),
+    }
+}
 
 /// How a window slides along one axis.
 #[derive(Clone, Copy, Debug)]
@@ -108,6 +126,9 @@ pub struct Choices {
     /// Whether the weight is [`Prepacked`](crate::gemm::Prepacked), with its output channels as the
     /// columns. That needs the forward direction and one group.
     pub is_prepacked: bool,
+    /// Whether x could be had as `[batch, channels, height, width]` without a copy. The plan says whether
+    /// it [takes that](Convolution::reads_planes).
+    pub has_planar_images: bool,
 }
 
 /// The plan of a convolution or of one of its gradients, by the algorithm that suits its sizes.
@@ -120,6 +141,7 @@ pub struct Convolution {
 enum Algorithm {
     Dense(Dense),
     Depthwise(Depthwise),
+    Direct(Direct),
     Winograd(Box<Winograd>),
 }
 
@@ -128,20 +150,37 @@ impl Convolution {
     pub fn new(
         geometry: Geometry,
         direction: Direction,
-        Choices { allows_winograd, is_prepacked }: Choices,
+        choices: Choices,
         isa: Isa,
         threads: usize,
     ) -> Self {
+        let Choices { allows_winograd, is_prepacked, .. } = choices;
         let algorithm = if allows_winograd
             && let Some(plan) = Winograd::new(geometry, direction, is_prepacked, isa, threads)
         {
             Algorithm::Winograd(Box::new(plan))
         } else if geometry.is_depthwise() {
             Algorithm::Depthwise(Depthwise::new(geometry, direction))
+        } else if let Some(plan) = Direct::new(geometry, direction, choices, isa) {
+            Algorithm::Direct(plan)
         } else {
             Algorithm::Dense(Dense::new(geometry, direction, is_prepacked, isa, threads))
         };
         Self { algorithm }
+    }
+
+    /// Whether x must be given in planes, rather than with its channels last.
+    pub fn reads_planes(&self) -> bool {
+        matches!(&self.algorithm, Algorithm::Direct(plan) if plan.reads_planes())
+    }
+
+    /// Whether x and dy may be stored in 16 bits. The weight never may.
+    pub fn reads_narrow_images(&self) -> bool {
+        match &self.algorithm {
+            Algorithm::Depthwise(plan) => plan.reads_narrow_images(),
+            Algorithm::Dense(_) | Algorithm::Winograd(_) => true,
+            Algorithm::Direct(plan) => plan.reads_narrow_images(),
+        }
     }
 
     /// The name of the algorithm.
@@ -149,6 +188,7 @@ impl Convolution {
         match self.algorithm {
             Algorithm::Dense(_) => "dense",
             Algorithm::Depthwise(_) => "depthwise",
+            Algorithm::Direct(_) => "direct",
             Algorithm::Winograd(_) => "winograd",
         }
     }
@@ -158,16 +198,18 @@ impl Convolution {
         match &self.algorithm {
             Algorithm::Dense(plan) => plan.temporary_len(),
             Algorithm::Depthwise(plan) => plan.temporary_len(),
+            Algorithm::Direct(plan) => plan.temporary_len(),
             Algorithm::Winograd(plan) => plan.temporary_len(),
         }
     }
 
     /// Computes the result from the two operands that [`Direction`] names. The weight's gradient
     /// takes no addend.
-    pub fn run(&self, workers: &mut Workers<'_>, operands: [&[f32]; 2], output: Output<'_>) {
+    pub fn run(&self, workers: &mut Workers<'_>, operands: [Floats<'_>; 2], output: Output<'_>) {
         match &self.algorithm {
             Algorithm::Dense(plan) => plan.run(workers, operands, output),
             Algorithm::Depthwise(plan) => plan.run(workers, operands, output),
+            Algorithm::Direct(plan) => plan.run(workers, operands, output),
             Algorithm::Winograd(plan) => plan.run(workers, operands, output),
         }
     }

@@ -8,7 +8,7 @@ use std::ops::Range;
 
 use super::Axis;
 
-/// Runs are copied in whole units of this many floats, so a row of the copy needs as many to spare.
+/// Runs are copied in whole units of this many elements, so a row of the copy needs as many to spare.
 pub(super) const COPY_UNIT: usize = 8;
 
 /// One tap along one axis.
@@ -142,14 +142,14 @@ impl Patches {
     }
 
     /// Copies these rows and columns to `target`, whose rows are `stride` apart and have [`COPY_UNIT`]
-    /// floats to spare.
+    /// elements to spare.
     #[inline(always)]
-    pub fn copy_block(
+    pub fn copy_block<E: Copy + Default>(
         &self,
-        images: &[f32],
+        images: &[E],
         rows: Range<usize>,
         columns: Range<usize>,
-        target: &mut [f32],
+        target: &mut [E],
         stride: usize,
     ) {
         // Runs go from left to right, so each overwrites what the one before copied in excess.
@@ -170,18 +170,18 @@ impl Patches {
 
     /// Copies one run for `row_count` positions of the window, which follow `first` on one line.
     #[inline(always)]
-    fn copy_along_line(
+    fn copy_along_line<E: Copy + Default>(
         &self,
-        images: &[f32],
+        images: &[E],
         run: Run,
         first: WindowPosition,
         row_count: usize,
-        target: &mut [f32],
+        target: &mut [E],
         stride: usize,
     ) {
         // A line in the padding counts as empty.
         let mut line_len = 0;
-        let mut from_line: &[f32] = &[];
+        let mut from_line: &[E] = &[];
         if let Some(y) = (first.y * self.down.stride).checked_add_signed(run.y_offset)
             && y < self.down.image_len
         {
@@ -209,8 +209,8 @@ impl Patches {
 
 /// Fills `target` from `line` at `start`, with zeros for whatever lies outside the line.
 #[inline(always)]
-fn copy_with_padding(line: &[f32], start: isize, target: &mut [f32]) {
-    target.fill(0.0);
+fn copy_with_padding<E: Copy + Default>(line: &[E], start: isize, target: &mut [E]) {
+    target.fill(E::default());
     let padding_before = start.min(0).unsigned_abs();
     if let Some(target) = target.get_mut(padding_before..)
         && let Some(source) = line.get(start.max(0) as usize..)
@@ -223,7 +223,7 @@ fn copy_with_padding(line: &[f32], start: isize, target: &mut [f32]) {
 /// Fills `target`, which is a whole number of units long. A first layer's runs are too short to pay for
 /// a call to `memcpy`, and a copy of constant length becomes a few vector moves instead.
 #[inline(always)]
-fn copy_units(source: &[f32], target: &mut [f32]) {
+fn copy_units<E: Copy>(source: &[E], target: &mut [E]) {
     match target.len() / COPY_UNIT {
         1 => target[..COPY_UNIT].copy_from_slice(&source[..COPY_UNIT]),
         2 => target[..2 * COPY_UNIT].copy_from_slice(&source[..2 * COPY_UNIT]),

@@ -7,6 +7,9 @@ use fearless_simd::prelude::*;
 
 use super::Geometry;
 use super::stencil::{ChannelBlock, Link, SourceRows, Stencil, Writes, for_channel_blocks};
+use crate::gemm::epilogue::Epilogue;
+use crate::parallel::TASK_ELEMENTS;
+use crate::shape::chunk_range;
 use crate::simd::Target;
 use crate::{Disjoint, Workers};
 
@@ -28,22 +31,36 @@ impl MaxPool {
         Self { stencil: Stencil::new(&geometry, Writes::Output) }
     }
 
-    /// Writes each window's maximum to `y`, and the first tap that has it to `taps`.
-    pub fn forward(&self, workers: &mut Workers<'_>, x: &[f32], y: &mut [f32], taps: &mut [i32]) {
+    /// Writes each window's maximum to `y`, and runs the epilogue on that. If there are `taps`, it also
+    /// records the first tap that has the maximum, which is slower.
+    pub fn run(
+        &self,
+        workers: &mut Workers<'_>,
+        x: &[f32],
+        y: &mut [f32],
+        taps: Option<&mut [i32]>,
+        epilogue: Epilogue<'_>,
+    ) {
         let isa = workers.isa;
-        let taps = Disjoint::new(bytemuck::cast_slice_mut(taps));
-        workers.for_rows(y, self.stencil.row_len(), |row, y| {
-            // SAFETY: the taps have the same rows as y, and each row is visited once.
-            let taps = unsafe { taps.part(row * y.len(), y.len()) };
-            vectorized!(isa, |simd| self.pool_row(simd, row, x, y, Some(taps)));
-        });
-    }
-
-    /// Writes only the maxima, which is faster.
-    pub fn maxima(&self, workers: &mut Workers<'_>, x: &[f32], y: &mut [f32]) {
-        let isa = workers.isa;
-        workers.for_rows(y, self.stencil.row_len(), |row, y| {
-            vectorized!(isa, |simd| self.pool_row(simd, row, x, y, None));
+        let row_len = self.stencil.row_len();
+        let row_count = y.len() / row_len;
+        let rows_per_task = (TASK_ELEMENTS / 4).div_ceil(row_len);
+        let y = Disjoint::new(y);
+        let taps = taps.map(|taps| Disjoint::new(bytemuck::cast_slice_mut(taps)));
+        workers.for_each(row_count.div_ceil(rows_per_task), &|task, scratch| {
+            for row in chunk_range(task, rows_per_task, row_count) {
+                // SAFETY: each row is visited once, and this function has the epilogue to itself.
+                unsafe {
+                    let y = y.part(row * row_len, row_len);
+                    if let Some(taps) = &taps {
+                        let taps = taps.part(row * row_len, row_len);
+                        vectorized!(isa, |simd| self.pool_row(simd, row, x, y, Some(taps)));
+                    } else {
+                        vectorized!(isa, |simd| self.pool_row(simd, row, x, y, None));
+                    }
+                    epilogue.apply(isa, row * row_len, y, scratch);
+                }
+            }
         });
     }
 

@@ -52,8 +52,6 @@ pub struct MatMul {
     pub(super) blocking: Blocking,
     pub(super) left: Layout,
     pub(super) right: Layout,
-    /// The distance between the results of two matmuls of the batch.
-    result_stride: usize,
     pub(super) choices: Choices,
 }
 
@@ -76,27 +74,7 @@ impl MatMul {
         if choices.allows_strassen && is_plain && left.is_contiguous() && right.is_contiguous() {
             blocking = blocking.allowing_strassen();
         }
-        Self { blocking, left, right, result_stride: sizes.rows * sizes.columns, choices }
-    }
-
-    /// Plans matmuls of packed right operands whose results are `result_stride` apart. They need no
-    /// temporary memory.
-    pub(crate) fn with_spaced_results(
-        sizes: Sizes,
-        [left, right]: [Layout; 2],
-        result_stride: usize,
-        isa: Isa,
-        threads: usize,
-    ) -> Self {
-        assert!(result_stride >= sizes.rows * sizes.columns);
-        let constraints = Constraints {
-            copies_left: left.column_stride != 1,
-            copies_right: false,
-            may_split_sums: false,
-        };
-        let blocking = Blocking::new(sizes, constraints, isa, threads);
-        let choices = Choices { is_prepacked: true, ..Choices::default() };
-        Self { blocking, left, right, result_stride, choices }
+        Self { blocking, left, right, choices }
     }
 
     /// Whether it uses Strassen's algorithm, unless it skips so many rows or steps that it is too small.
@@ -159,7 +137,7 @@ impl<'a> StridedOperands<'a> {
     }
 }
 
-// SAFETY: the rows of one result follow one another, and the results are at least their size apart.
+// SAFETY: the rows follow one another, and so do the results.
 unsafe impl Operands for StridedOperands<'_> {
     fn left<'s>(
         &'s self,
@@ -210,6 +188,7 @@ unsafe impl Operands for StridedOperands<'_> {
     }
 
     fn row_offset(&self, batch: usize, row: usize) -> usize {
-        batch * self.plan.result_stride + row * self.plan.blocking.sizes.columns
+        let Sizes { rows, columns, .. } = self.plan.blocking.sizes;
+        (batch * rows + row) * columns
     }
 }

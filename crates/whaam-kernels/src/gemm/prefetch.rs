@@ -120,8 +120,8 @@ impl PrefetchQueue {
 /// Where a tensor in the result's layout lies.
 #[derive(Clone, Copy)]
 pub(crate) struct TensorMemory {
-    start: usize,
-    element_size: usize,
+    pub start: usize,
+    pub element_size: usize,
 }
 
 impl TensorMemory {

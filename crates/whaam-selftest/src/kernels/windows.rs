@@ -102,6 +102,23 @@ pub(super) fn convolutions_and_their_gradients(cases: &mut Cases) {
         Conv { window, input_shape: vec![1, 41, 7, 33], out_channels: 41, groups: 41 }
             .add_to(cases, &mut rng);
     }
+    for (size, stride, width) in [(3, 1, 17), (3, 2, 20), (5, 1, 6), (5, 2, 19), (7, 1, 9)] {
+        for before in 0..3 {
+            let mut window = random_window(&mut rng, 1);
+            window.push(WindowAxis { size, stride, dilation: 1, pads: Pads::new(before, 2) });
+            Conv { window, input_shape: vec![2, 24, 5, width], out_channels: 24, groups: 24 }
+                .add_to(cases, &mut rng);
+        }
+    }
+
+    // First layers, with few channels.
+    for (in_channels, out_channels) in [(1, 16), (2, 48), (3, 32), (4, 112)] {
+        for spatial_rank in [1, 2, 2] {
+            let window = random_window(&mut rng, spatial_rank);
+            let input_shape = random_input_shape(&mut rng, &window, in_channels, 5..12);
+            Conv { window, input_shape, out_channels, groups: 1 }.add_to(cases, &mut rng);
+        }
+    }
 }
 
 pub(super) fn max_pools_with_ties_and_nans(cases: &mut Cases) {

@@ -1,162 +1,237 @@
 //! Moves the weight to Winograd's 36 points, and its gradient back from them.
 //!
 //! The transform treats each pair of channels alike and alone. So it keeps whatever layout the nine
-//! taps' matrices have: if they are packed for the micro-kernel, so are the 36 that come out.
+//! taps' matrices have: if they are packed for the matmul, so are the 36 that come out.
 
+use std::ops::Range;
+
+use super::strided::StridedWeight;
+use super::tiles::Points;
 use super::transforms::{Transform, Transposed, WeightTransform};
-use super::{POINTS, SIDE, TAPS, Winograd};
-use crate::conv::Direction;
-use crate::gemm::epilogue::Epilogue;
+use super::{POINTS, SIDE, Stride, TAPS, WINDOW_TAPS};
+use crate::Isa;
+use crate::conv::lookahead::Lookahead;
 use crate::gemm::matrix::{Matrix, MatrixMut};
 use crate::gemm::pack::Packed;
-use crate::shape::chunk_range;
-use crate::simd::{LINE_FLOATS, Target, prefetch};
-use crate::{Disjoint, Workers};
+use crate::simd::{LINE_FLOATS, MAX_LANES, Target};
 
-const WINDOW_TAPS: usize = TAPS * TAPS;
-/// The rows of one packed tile that a task transforms.
-const TASK_ROWS: usize = 64;
-/// The elements of each tap that a task transforms back.
-const TASK_GRADIENT_LEN: usize = 1024;
+/// The most rows that are transformed at once.
+pub(super) const BLOCK_ROWS: usize = 64;
 
-impl Winograd {
-    /// One tap's matrix of a weight that is not packed, as the right operand. For the input's gradient,
-    /// the window is flipped and the channel axes are swapped.
-    fn tap_matrix<'a>(&self, weight: &'a [f32], tap: usize) -> Matrix<'a> {
-        let depth = self.input.channels;
-        let columns = self.output.channels;
-        if self.direction == Direction::InputGrad {
+/// How the weight is stored, seen as the nine right operands `[depth, columns]` of a convolution.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(super) enum Storage {
+    RowMajor,
+    Prepacked,
+    /// The input's gradient flips the window, and swaps the channel axes.
+    Flipped,
+}
+
+#[derive(Clone, Copy)]
+pub(super) struct Weight<'a> {
+    pub data: &'a [f32],
+    pub stride: Stride,
+    pub storage: Storage,
+    pub depth: usize,
+    pub columns: usize,
+}
+
+/// Some rows and columns of each tap's matrix.
+#[derive(Clone)]
+pub(super) struct WeightBlock {
+    pub rows: Range<usize>,
+    pub columns: Range<usize>,
+}
+
+impl<'a> Weight<'a> {
+    /// A block of one tap of a weight that is not packed.
+    fn plain(&self, tap: usize, block: WeightBlock) -> Matrix<'a> {
+        let Self { data, depth, columns, .. } = *self;
+        let matrix = if self.storage == Storage::Flipped {
             let flipped_tap = WINDOW_TAPS - 1 - tap;
-            Matrix::row_major(&weight[flipped_tap * depth * columns..], columns, depth).transposed()
+            Matrix::row_major(&data[flipped_tap * depth * columns..], columns, depth).transposed()
         } else {
-            Matrix::row_major(&weight[tap * depth * columns..], depth, columns)
+            Matrix::row_major(&data[tap * depth * columns..], depth, columns)
+        };
+        matrix.block(block.rows, block.columns)
+    }
+
+    fn prepacked(
+        &self,
+        isa: Isa,
+        tap: usize,
+        WeightBlock { rows, columns }: WeightBlock,
+    ) -> Packed<'a> {
+        let whole = Packed::new(isa, self.data, WINDOW_TAPS * self.depth, self.columns);
+        whole.block(tap * self.depth + rows.start..tap * self.depth + rows.end, columns)
+    }
+
+    /// Adds what a transform of `block` will read.
+    pub fn add_to(&self, lookahead: &mut Lookahead, isa: Isa, block: &WeightBlock) {
+        for tap in 0..WINDOW_TAPS {
+            lookahead.add_matrix(match self.storage {
+                Storage::Prepacked => self.prepacked(isa, tap, block.clone()).tiles_as_rows(),
+                Storage::RowMajor | Storage::Flipped => self.plain(tap, block.clone()),
+            });
         }
     }
 
-    /// Transforms the weight into the packed right operands.
-    pub(super) fn transform_weight(
+    /// Transforms up to [`BLOCK_ROWS`] rows of columns that lie in one packed tile. They go to `offset`
+    /// at the first point of `target`.
+    ///
+    /// # Safety
+    ///
+    /// Nothing else may use that part of `target` meanwhile.
+    pub unsafe fn transform(
         &self,
-        workers: &mut Workers<'_>,
-        weight: &[f32],
-        right: &mut [f32],
+        isa: Isa,
+        block: WeightBlock,
+        target: &Points<'_>,
+        offset: usize,
+        scratch: &mut [f32],
     ) {
-        let isa = workers.isa;
-        let depth = self.input.channels;
-        let width = self.right.width;
-        let row_blocks = depth.div_ceil(TASK_ROWS);
-        let tiles = self.output.channels.div_ceil(width);
-        let right = Disjoint::new(right);
-
-        workers.for_each(row_blocks * tiles, &|task, scratch| {
-            // Tasks are numbered so that neighbours read neighbouring memory.
-            let is_row_major = self.direction == Direction::Forward && !self.is_prepacked;
-            let row_block = if is_row_major { task / tiles } else { task % row_blocks };
-            let tile = if is_row_major { task % tiles } else { task / row_blocks };
-            let rows = chunk_range(row_block, TASK_ROWS, depth);
-            let columns = chunk_range(tile, width, self.output.channels);
-
-            // The extra line keeps the nine copies in different sets of the cache.
-            let tap_scratches = scratch.chunks_exact_mut(TASK_ROWS * width + LINE_FLOATS);
-            let mut taps: [&[f32]; WINDOW_TAPS] = [&[]; WINDOW_TAPS];
-            for (tap, scratch) in tap_scratches.take(WINDOW_TAPS).enumerate() {
-                let packed = if self.is_prepacked {
-                    let whole = Packed::new(isa, weight, WINDOW_TAPS * depth, self.output.channels);
-                    whole.block(tap * depth + rows.start..tap * depth + rows.end, columns.clone())
-                } else {
-                    let block = self.tap_matrix(weight, tap).block(rows.clone(), columns.clone());
-                    Packed::pack(isa, block, scratch)
-                };
-                taps[tap] = &packed.data[..rows.len() * width];
-            }
-
-            let offset = self.right.offset(rows.start, columns.start);
-            let len = rows.len() * width;
-            let stride = self.right.stride;
-            let first_point = right.checked_ptr(offset, (POINTS - 1) * stride + len);
-            // SAFETY: the last point was checked, and each task has its own rows of one tile.
-            unsafe {
-                vectorized!(isa, |simd| taps_to_points(simd, &taps, len, first_point, stride));
-            }
+        let width = isa.tile_columns();
+        let rows = block.rows.len();
+        let columns = block.columns.len();
+        // The extra line keeps the nine copies in different sets of the cache.
+        let mut copies = scratch.chunks_exact_mut(BLOCK_ROWS * width + LINE_FLOATS);
+        let mut source_stride = width;
+        let taps = std::array::from_fn(|tap| {
+            let data = match self.storage {
+                Storage::Prepacked => {
+                    &self.prepacked(isa, tap, block.clone()).data[block.columns.start % width..]
+                }
+                Storage::RowMajor => {
+                    source_stride = self.columns;
+                    self.plain(tap, block.clone()).data
+                }
+                Storage::Flipped => {
+                    let copy = copies.next().expect("the scratch memory holds all taps");
+                    Packed::pack(isa, self.plain(tap, block.clone()), copy).data
+                }
+            };
+            data[..(rows - 1) * source_stride + columns].as_ptr()
         });
-    }
 
-    /// Transforms the sums at the 36 points into the weight's gradient, and runs the epilogue.
-    pub(super) fn finish_weight_grad(
-        &self,
-        workers: &mut Workers<'_>,
-        sums: &[f32],
-        epilogue: &mut Epilogue<'_>,
-        out: &mut [f32],
-    ) {
-        let isa = workers.isa;
-        let tap_len = out.len() / WINDOW_TAPS;
-        let out = Disjoint::new(out);
-        workers.for_each(tap_len.div_ceil(TASK_GRADIENT_LEN), &|task, scratch| {
-            let elements = chunk_range(task, TASK_GRADIENT_LEN, tap_len);
-            let len = elements.len();
-            let points =
-                Matrix::with_row_stride(&sums[elements.start..], POINTS, len, self.results.stride);
-            // SAFETY: each task has its own elements of every tap.
-            let mut taps =
-                unsafe { MatrixMut::in_shared(&out, elements.start, WINDOW_TAPS, len, tap_len) };
-            vectorized!(isa, |simd| points_to_taps(simd, points, &mut taps));
-
-            for tap in 0..WINDOW_TAPS {
-                // SAFETY: as above, and the epilogue is borrowed exclusively.
+        let stride = target.layout.stride;
+        let first_point =
+            target.data.checked_ptr(offset, (POINTS - 1) * stride + (rows - 1) * width + columns);
+        assert!(columns <= width && (columns == width || columns.is_multiple_of(MAX_LANES)));
+        macro_rules! apply {
+            ($transform:ty) => {
+                // SAFETY: the taps and the last point were checked, and the caller has this part.
                 unsafe {
-                    epilogue.apply(isa, tap * tap_len + elements.start, taps.row(tap), scratch)
-                };
-            }
-        });
+                    vectorized!(isa, |simd| for row in 0..rows {
+                        let start = row * source_stride;
+                        let target = first_point.add(row * width);
+                        taps_to_points::<_, $transform>(
+                            simd, &taps, start, columns, target, stride,
+                        );
+                    })
+                }
+            };
+        }
+        match self.stride {
+            Stride::One => apply!(WeightTransform),
+            Stride::Two => apply!(StridedWeight),
+        }
     }
 }
 
-/// Transforms `len` elements of each tap into one row for each point, `stride` floats apart.
-///
-/// A check for each of the 36 stores would show in the time of a layer with many channels.
+/// Transforms the `len` elements from `start` of each tap into one row for each point.
 ///
 /// # Safety
 ///
-/// The rows from `first_point` on must be writable, and nothing else may use them meanwhile.
+/// Those elements must be readable, and whole vectors. The rows from `first_point` on must be writable.
 #[inline(always)]
-unsafe fn taps_to_points<T: Target>(
+unsafe fn taps_to_points<T: Target, M: Transform<TAPS, SIDE>>(
     simd: T,
-    taps: &[&[f32]; WINDOW_TAPS],
+    taps: &[*const f32; WINDOW_TAPS],
+    start: usize,
     len: usize,
     first_point: *mut f32,
     stride: usize,
 ) {
-    assert!(len.is_multiple_of(T::LANES));
     for at in (0..len).step_by(T::LANES) {
-        WeightTransform::apply_to_square(
+        M::apply_to_square(
             simd,
             #[inline(always)]
-            |down, across| simd.load_whole(taps[down * TAPS + across], at),
+            // SAFETY: the caller guarantees it.
+            |down, across| unsafe { simd.read(taps[down * TAPS + across].add(start + at)) },
             #[inline(always)]
-            |down, across, value| {
-                let offset = (down * SIDE + across) * stride + at;
-                // SAFETY: a whole vector at `at` lies inside the row, which the caller guarantees.
-                unsafe { simd.write(value, first_point.add(offset)) }
+            // SAFETY: the caller guarantees it.
+            |down, across, value| unsafe {
+                simd.write(value, first_point.add((down * SIDE + across) * stride + at))
             },
         );
     }
 }
 
-/// Transforms one row for each point back into one for each tap.
+/// Transforms one row for each point back into one for each tap. With `adds`, it adds to those.
+pub(super) fn points_to_taps(
+    isa: Isa,
+    conv_stride: Stride,
+    points: Matrix<'_>,
+    adds: bool,
+    taps: MatrixMut<'_>,
+) {
+    let len = points.columns;
+    let stride = points.row_stride;
+    let first_point = points.data[..(POINTS - 1) * stride + len].as_ptr();
+    let mut rows = taps.into_rows();
+    let taps: [*mut f32; WINDOW_TAPS] =
+        std::array::from_fn(|_| rows.next().expect("each tap has a row")[..len].as_mut_ptr());
+    assert!(len.is_multiple_of(MAX_LANES));
+    macro_rules! apply {
+        ($transform:ty) => {
+            // SAFETY: all rows were checked, and are whole vectors long.
+            unsafe {
+                vectorized!(isa, |simd| rows_to_taps::<_, $transform>(
+                    simd,
+                    first_point,
+                    stride,
+                    len,
+                    adds,
+                    &taps
+                ))
+            }
+        };
+    }
+    match conv_stride {
+        Stride::One => apply!(Transposed<WeightTransform>),
+        Stride::Two => apply!(Transposed<StridedWeight>),
+    }
+}
+
+/// # Safety
+///
+/// Each point and each tap must have `len` floats, which are whole vectors.
 #[inline(always)]
-fn points_to_taps<T: Target>(simd: T, points: Matrix<'_>, taps: &mut MatrixMut<'_>) {
-    for at in (0..points.columns).step_by(T::LANES) {
-        Transposed::<WeightTransform>::apply_to_square(
+unsafe fn rows_to_taps<T: Target, M: Transform<SIDE, TAPS>>(
+    simd: T,
+    first_point: *const f32,
+    stride: usize,
+    len: usize,
+    adds: bool,
+    taps: &[*mut f32; WINDOW_TAPS],
+) {
+    for at in (0..len).step_by(T::LANES) {
+        M::apply_to_square(
             simd,
             #[inline(always)]
-            |down, across| {
-                let offset = (down * SIDE + across) * points.row_stride + at;
-                // These are more streams than the processor follows by itself.
-                prefetch(points.data.as_ptr().wrapping_add(offset + 2 * LINE_FLOATS));
-                simd.load_whole(points.data, offset)
+            // SAFETY: the caller guarantees it.
+            |down, across| unsafe {
+                simd.read(first_point.add((down * SIDE + across) * stride + at))
             },
             #[inline(always)]
-            |down, across, value| simd.store_whole(value, taps.row(down * TAPS + across), at),
+            // SAFETY: the caller guarantees it.
+            |down, across, mut value| unsafe {
+                let target = taps[down * TAPS + across].add(at);
+                if adds {
+                    value += simd.read(target);
+                }
+                simd.write(value, target);
+            },
         );
     }
 }
