@@ -23,6 +23,26 @@ fn views_merge_and_duplicates_go() {
 }
 
 #[test]
+fn a_transpose_is_found_behind_the_reshape_of_grouped_heads() {
+    let text = r#"
+        input %x: float32[b, 2, 3, s, 4]
+        %heads = Reshape(["b",6,"s",4]) %x
+        %merged = Reshape(["6*b","s",4]) %heads
+        %swapped = Permute([0,2,1]) %merged
+        %split = Reshape(["b",6,4,"s"]) %swapped
+        %scrambled = Reshape(["b",6,"s",4]) %swapped
+        return %split %scrambled"#;
+    assert_snapshot!(before_autodiff(&["merge-views", "merge-duplicates"], text), @r#"
+    %1 = Reshape(["6*b","s",4]) %0
+    %2 = Permute([0,2,1]) %1
+    %3 = Reshape(["b",6,"s",4]) %0
+    %4 = Permute([0,1,3,2]) %3
+    %5 = Reshape(["b",6,"s",4]) %2
+    return %4 %5
+    "#);
+}
+
+#[test]
 fn arithmetic_moves_before_broadcasts_and_folds() {
     let text = r#"
         input %x: float32[n]

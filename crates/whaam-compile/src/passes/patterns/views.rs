@@ -74,16 +74,14 @@ fn transpose_between_reshapes<'b>(
     shape: &[Dim],
 ) -> Option<Val<'b>> {
     let (Op::Reshape(merged_shape), operands) = merged.definition()? else { return None };
-    let source = operands[0];
-    let source_shape = source.shape();
-    let row_axis = source_shape.len().checked_sub(2)?;
-    if axes != [0, 2, 1] || merged_shape[1..] != source_shape[row_axis..] {
+    let row_axis = shape.len().checked_sub(2)?;
+    let mut untransposed = shape.to_vec();
+    untransposed.swap(row_axis, row_axis + 1);
+    if axes != [0, 2, 1] || merged_shape[1..] != untransposed[row_axis..] {
         return None;
     }
-
-    let mut transposed_shape = source_shape;
-    transposed_shape.swap(row_axis, row_axis + 1);
-    if transposed_shape == shape { Some(source.transpose()) } else { None }
+    // This reshape does nothing, unless `merged` has absorbed an earlier one.
+    Some(operands[0].reshape(&untransposed).transpose())
 }
 
 /// The pattern `delay-broadcasts`: an elementwise op on broadcasts becomes the broadcast of a
