@@ -14,8 +14,9 @@ import numpy as np
 import onnx
 import pytest
 import whaam
-from helpers import build, linear, make_model, normal
+from helpers import build, linear, make_model, normal, run_in_onnxruntime
 from ranks_program import assert_close, branching, looked_up, points, sentences, transformer
+from test_control import BODIES, feed_of, model_of
 
 WORKLOADS = Path(__file__).parent / "workloads"
 VOCABULARY_SIZE = 61
@@ -29,6 +30,19 @@ def count_events(work):
     # A line is an event's name, which may have spaces, and then a number.
     new_lines = trace.read_text()[start:].splitlines()
     return Counter(line.rpartition(" ")[0] for line in new_lines)
+
+
+def count_bytes(work):
+    """The bytes that went to the device and to the host during ``work``."""
+    trace = Path(os.environ["STAND_IN_TRACE"])
+    start = trace.stat().st_size
+    work()
+    moved = Counter()
+    for line in trace.read_text()[start:].splitlines():
+        event, _, number = line.rpartition(" ")
+        if event.endswith("load"):
+            moved["to the device" if event.endswith("upload") else "to the host"] += int(number)
+    return moved
 
 
 def make_trainer(model, device="cuda", **options):
@@ -84,6 +98,63 @@ def a_step_is_one_launch():
     trainer.step(points(5))
     seen = count_events(lambda: trainer.step(points(5)))
     assert seen == {"pinned upload": 1, "launch": 1}, seen
+
+
+def check_traffic(body, feed, iterations):
+    """Checks a model from x to y, in which only those and a few numbers may travel."""
+    graph = f"(float[n, 32] x, int64 count) => (float[a, 32] y) {{ {body} }}"
+    numbers = {"axis": [0], "zero": np.float32(0), "two": 2, "go": True}
+    model = make_model(graph, w=normal(32, 32) / 6, **numbers)
+    session = whaam.Session(model, device="cuda")
+    expected = run_in_onnxruntime(model, feed)
+    # The first run also uploads the constants, and the second uses memory again.
+    for _ in range(2):
+        assert_close(session.run(feed), expected)
+    moved = count_bytes(lambda: session.run(feed))
+    small_change = 2048 * (iterations + 3)
+    assert moved["to the device"] < feed["x"].nbytes + small_change, moved
+    assert moved["to the host"] < expected["y"].nbytes + small_change, moved
+    return count_events(lambda: session.run(feed))
+
+
+def values_stay_on_the_device_between_stages():
+    feed = {"x": normal(1024, 32), "count": np.array(18)}
+    branch = """
+        h = MatMul(x, w) top = ReduceMax<keepdims=0>(h) is_high = Greater(top, zero)
+        k = If(is_high) <then_branch = t () => (p) { p = Tanh(h) },
+                         else_branch = e () => (q) { q = Neg(h) }>
+        y = Add(k, h)"""
+    check_traffic(branch, feed, 0)
+
+    # The body reads a large input in each iteration, carries a value and stacks another.
+    counted = """
+        start = Mul(w, w)
+        last, all = Loop(count, , start) <body = b (int64 i, bool c, s) => (bool d, t, u) {
+            d = Identity(c) u = MatMul(x, s) p = MatMul(s, w) t = Tanh(p) }>
+        total = ReduceSum<keepdims=0>(all, axis) y = MatMul(total, last)"""
+    seen = check_traffic(counted, feed, 18)
+    assert seen["record"] <= 3, seen
+
+    # The stack does not know its length, and has to grow.
+    stopped_by_data = """
+        start = Tanh(x)
+        last, all = Loop(, go, start) <body = b (int64 i, bool c, s) => (bool d, t, u) {
+            d = Less(i, count) p = MatMul(s, w) t = Tanh(p) u = Mul(t, s) }>
+        total = ReduceSum<keepdims=0>(all, axis) y = Add(total, last)"""
+    check_traffic(stopped_by_data, feed, 19)
+
+    measured = """
+        h = MatMul(x, w) column = Gather<axis=1>(h, two) is_kept = Greater(column, zero)
+        y = Compress<axis=0>(h, is_kept)"""
+    check_traffic(measured, feed, 8)
+
+
+def control_flow_agrees_with_the_cpu():
+    for name in BODIES:
+        gpu = whaam.Session(model_of(name), device="cuda")
+        cpu = whaam.Session(model_of(name))
+        for feed in [feed_of(4, 3), feed_of(2, 0), feed_of(4, 2)]:
+            assert_close(gpu.run(feed), cpu.run(feed))
 
 
 def options_agree_with_the_cpu():

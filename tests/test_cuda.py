@@ -96,6 +96,8 @@ def test_the_self_test_passes_on_the_cpu():
     "function",
     [
         "a_step_is_one_launch",
+        "values_stay_on_the_device_between_stages",
+        "control_flow_agrees_with_the_cpu",
         "options_agree_with_the_cpu",
         "a_failed_step_changes_nothing",
         "matmuls_round_only_on_request",

@@ -321,7 +321,7 @@ CUresult cuMemFreeHost(void* start) {
 CUresult cuMemcpyHtoDAsync(CUdeviceptr target, const void* source, size_t bytes, CUstream stream) {
     ContextGuard guard;
     REQUIRE(device_memory.holds((void*)target, bytes));
-    stand_in::trace(pinned_memory.holds(source, bytes) ? "pinned upload" : "upload");
+    stand_in::trace(pinned_memory.holds(source, bytes) ? "pinned upload" : "upload", bytes);
     enqueue_copy((void*)target, source, bytes, stream);
     return CUDA_SUCCESS;
 }
@@ -329,7 +329,7 @@ CUresult cuMemcpyHtoDAsync(CUdeviceptr target, const void* source, size_t bytes,
 CUresult cuMemcpyDtoHAsync(void* target, CUdeviceptr source, size_t bytes, CUstream stream) {
     ContextGuard guard;
     REQUIRE(device_memory.holds((void*)source, bytes));
-    stand_in::trace("download");
+    stand_in::trace("download", bytes);
     enqueue_copy(target, (void*)source, bytes, stream);
     return CUDA_SUCCESS;
 }

@@ -8,7 +8,7 @@ use std::time::Duration;
 
 use whaam_ir::{DType, Graph, Node, Op, Phase, Result, Source, Tensor, TensorView};
 
-use crate::{Layout, LayoutProposal, PackedUse, Schedule};
+use crate::{Layout, LayoutProposal, PackedUse, Schedule, SeparateMemory};
 
 /// What the passes need to know about a device's kernels. Answers may not depend on sizes.
 pub trait KernelSet {
@@ -102,6 +102,11 @@ pub trait Backend: KernelSet + Send + Sync + 'static {
         state: State<'_, Self::Buffer>,
         timings: Option<&mut Vec<KernelTime>>,
     ) -> Result<Vec<Tensor>>;
+
+    /// The methods that keep values on the device, unless the host's tensors are there already.
+    fn separate_memory(&self) -> Option<&dyn SeparateMemory<Self::Buffer, Self::Plan>> {
+        None
+    }
 }
 
 /// What a plan runs and how much memory it takes.

@@ -21,6 +21,7 @@ pub mod bind;
 mod fusion;
 mod passes;
 mod schedule;
+mod separate_memory;
 
 pub use analysis::first_capture;
 pub use backend::{Backend, KernelInfo, KernelSet, KernelTime, PlanInfo, State};
@@ -29,8 +30,9 @@ pub use bind::layout::{
 };
 pub use fusion::{MAX_FUSED_INPUTS, MAX_FUSED_NODES, MAX_FUSED_WIDTH};
 pub use passes::{
-    BF16_STORAGE, BindOptions, FOLD_FROZEN, FROZEN_PREFIX, FrozenPrefix, Passes, fold_frozen,
-    split_frozen_prefix,
+    BF16_STORAGE, BindOptions, FOLD_FROZEN, FROZEN_PREFIX, FrozenPrefix, 
+    Passes, fold_frozen, split_frozen_prefix,
 };
 pub use schedule::budget::{Fitting, MemoryBudget, MemoryStrategy, Recompute};
 pub use schedule::{Schedule, Sinks, is_cut};
+pub use separate_memory::{DeviceTensor, SeparateMemory, StageFeed, StageOutput};

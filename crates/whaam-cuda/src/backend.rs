@@ -4,9 +4,10 @@
 use std::sync::{Arc, Mutex};
 
 use whaam_compile::{
-    Backend, KernelSet, KernelTime, Layout, LayoutProposal, PlanInfo, Schedule, State,
+    Backend, KernelSet, KernelTime, Layout, LayoutProposal, PlanInfo, Schedule, SeparateMemory,
+    StageFeed, StageOutput, State,
 };
-use whaam_ir::{DType, Graph, Node, Result, Tensor, TensorView, inverse_permutation};
+use whaam_ir::{DType, Graph, Node, Result, Tensor, TensorView, bail, inverse_permutation};
 
 use crate::device::{Gpu, Memory, Stream, lock};
 use crate::lower;
@@ -50,6 +51,13 @@ pub struct Buffer {
     host_objects: Option<Tensor>,
 }
 
+impl Buffer {
+    /// A tensor of plain elements that fills `memory`.
+    pub(crate) fn new(memory: Arc<Memory>, dtype: DType, stored_shape: Vec<usize>) -> Self {
+        Self { memory, dtype, stored_shape, host_objects: None }
+    }
+}
+
 /// Runs programs on this process's GPU. Runs from several threads take turns.
 pub struct CudaBackend {
     arithmetic: Arithmetic,
@@ -68,8 +76,7 @@ impl CudaBackend {
 
     /// A buffer whose `bytes` are not initialised.
     fn allocate(&self, dtype: DType, stored_shape: Vec<usize>, bytes: usize) -> Result<Buffer> {
-        let memory = Arc::new(Memory::new(&self.stream, bytes)?);
-        Ok(Buffer { memory, dtype, stored_shape, host_objects: None })
+        Ok(Buffer::new(Arc::new(Memory::new(&self.stream, bytes)?), dtype, stored_shape))
     }
 }
 
@@ -144,11 +151,36 @@ impl Backend for CudaBackend {
         state: State<'_, Buffer>,
         timings: Option<&mut Vec<KernelTime>>,
     ) -> Result<Vec<Tensor>> {
+        let feeds: Vec<_> = feeds.iter().cloned().map(StageFeed::Host).collect();
+        let stays = vec![false; plan.outputs.len()];
+        let mut tensors = Vec::new();
+        for output in self.run_stage(plan, &feeds, &stays, state, timings)? {
+            let StageOutput::Host(tensor) = output else { bail!(Internal, "an output has stayed") };
+            tensors.push(tensor);
+        }
+        Ok(tensors)
+    }
+
+    fn separate_memory(&self) -> Option<&dyn SeparateMemory<Buffer, CudaPlan>> {
+        Some(self)
+    }
+}
+
+impl SeparateMemory<Buffer, CudaPlan> for CudaBackend {
+    fn run_stage(
+        &self,
+        plan: &CudaPlan,
+        feeds: &[StageFeed<'_, Buffer>],
+        stays: &[bool],
+        state: State<'_, Buffer>,
+        timings: Option<&mut Vec<KernelTime>>,
+    ) -> Result<Vec<StageOutput<Buffer>>> {
         // Kernels write state through device addresses, so the host needs no mutable borrow.
-        let state: &[Buffer] = match state {
-            State::Shared(state) => state,
-            State::Exclusive(state) => state,
-        };
-        lock(&self.workspace).run(plan, feeds, state, timings)
+        lock(&self.workspace).run(plan, feeds, stays, state.buffers(), timings)
+    }
+
+    fn copy(&self, source: &Buffer, len: usize, target: &mut Buffer, offset: usize) -> Result<()> {
+        let source = source.memory.whole().slice(0..len);
+        self.stream.copy(source, target.memory.whole().slice(offset..offset + len))
     }
 }

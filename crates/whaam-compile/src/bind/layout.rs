@@ -45,6 +45,13 @@ pub struct Layout {
     pub is_packed: bool,
 }
 
+impl Layout {
+    /// The layout of a plain tensor with so many axes.
+    pub fn row_major(rank: usize) -> Self {
+        Self { order: row_major(rank), is_packed: false }
+    }
+}
+
 /// The layout of each slot of the program's state.
 pub fn state_layouts(program: &Program, kernels: &dyn KernelSet, passes: &Passes) -> Vec<Layout> {
     let proposals = best_proposals(&program.graph, kernels);

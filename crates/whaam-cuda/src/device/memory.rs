@@ -166,13 +166,18 @@ impl PinnedMemory {
         unsafe { std::slice::from_raw_parts_mut(self.start, self.len) }
     }
 
-    /// Starts to fill `target` from its first bytes.
+    /// Starts to fill `target` from its bytes from `offset` on.
     ///
     /// # Safety
     /// Nothing may use its bytes while the copy runs.
-    pub unsafe fn start_upload(&self, stream: &Stream, target: DeviceSlice) -> Result<()> {
-        assert!(target.len <= self.len);
-        let source = self.start.cast();
+    pub unsafe fn start_upload(
+        &self,
+        stream: &Stream,
+        offset: usize,
+        target: DeviceSlice,
+    ) -> Result<()> {
+        assert!(offset.checked_add(target.len).is_some_and(|end| end <= self.len));
+        let source = self.start.wrapping_add(offset).cast();
         // SAFETY: both sides have that many bytes.
         unsafe {
             call!(

@@ -94,6 +94,9 @@ impl Stream {
     pub fn copy(&self, source: DeviceSlice, target: DeviceSlice) -> Result<()> {
         let len = target.len();
         assert_eq!(source.len(), len);
+        if len == 0 {
+            return Ok(());
+        }
         // SAFETY: no memory of the host is touched.
         unsafe {
             call!(self.gpu, cuMemcpyDtoDAsync_v2(target.start(), source.start(), len, self.raw))

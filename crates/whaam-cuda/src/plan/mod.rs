@@ -57,6 +57,24 @@ impl Packing {
         }
         Self { ranges, total_bytes: end }
     }
+
+    /// The fewest ranges that cover the status and the tensors whose position `is_chosen`, and no others.
+    pub fn runs(&self, is_chosen: impl Fn(usize) -> bool) -> Vec<Range<usize>> {
+        let mut runs = Vec::new();
+        let mut open_run = Some(0..STATUS_BYTES);
+        for (position, range) in self.ranges.iter().enumerate() {
+            if range.is_empty() {
+                continue;
+            }
+            if is_chosen(position) {
+                open_run.get_or_insert(range.clone()).end = range.end;
+            } else {
+                runs.extend(open_run.take());
+            }
+        }
+        runs.extend(open_run);
+        runs
+    }
 }
 
 impl CudaPlan {

@@ -3,6 +3,7 @@
 
 use std::sync::Arc;
 
+use whaam_compile::StageFeed;
 use whaam_compile::bind::{Storage, View};
 use whaam_ir::Result;
 
@@ -35,6 +36,10 @@ pub(super) enum Section {
 pub(super) struct RecordingKey {
     /// The ids of the allocations whose addresses the graphs hold.
     pub allocations: Vec<u64>,
+    /// For each feed that is read where it lies, the id of its allocation.
+    pub invariant_feeds: Vec<Option<u64>>,
+    /// For each output, whether it is not sent to the host.
+    pub stays: Vec<bool>,
     /// Whether each step has a separate graph, so that it can be timed.
     pub is_timed: bool,
 }
@@ -96,12 +101,16 @@ impl LoadedPlan {
         &self,
         plan: &CudaPlan,
         main_memory: DeviceSlice,
+        feeds: &[StageFeed<'_, Buffer>],
         state: &[Buffer],
     ) -> BufferTable {
         // The binder numbers the feeds first, the state next, and all other buffers after them.
         let mut slices = Vec::with_capacity(plan.buffers.len());
-        for range in &plan.feed_packing.ranges {
-            slices.push(main_memory.slice(range.clone()));
+        for (range, feed) in plan.feed_packing.ranges.iter().zip(feeds) {
+            slices.push(match feed {
+                StageFeed::Invariant(buffer) => buffer.memory.whole(),
+                StageFeed::Host(_) | StageFeed::Device(_) => main_memory.slice(range.clone()),
+            });
         }
         for buffer in state {
             slices.push(buffer.memory.whole());

@@ -11,18 +11,24 @@
 //!
 //! The caller waits only for Deliver. Its next batch then reaches the inbox while the updates of
 //! this one still run. A step that needs the host cuts the graph into sections.
+//!
+//! A graph holds addresses, and a value that passes between stages has another in each run. So such a
+//! feed is copied into the inbox before the launch, and such an output out of the arena after it. Only a
+//! loop's invariant feeds are worth a recording of their own, and are read where they lie.
 
 mod loaded;
+mod pool;
 
 use std::ops::Range;
 use std::sync::Arc;
 
-use whaam_compile::KernelTime;
 use whaam_compile::bind::View;
-use whaam_ir::{Node, Result, Tensor, TensorView};
+use whaam_compile::{DeviceTensor, KernelTime, StageFeed, StageOutput};
+use whaam_ir::{Node, Result, Tensor};
 
 pub(crate) use self::loaded::LoadedPlan;
 use self::loaded::{BufferTable, RecordingKey, Section};
+use self::pool::Pool;
 use crate::Buffer;
 use crate::device::{Blas, DeviceSlice, Event, Function, Memory, PinnedMemory, Stream, lock, nccl};
 use crate::plan::{Argument, CudaPlan, Launch, STATUS_BYTES, Work};
@@ -42,6 +48,8 @@ pub(crate) struct Workspace {
     inbox: Memory,
     pinned_feeds: PinnedMemory,
     pinned_outputs: PinnedMemory,
+    /// For the outputs that stay on the device.
+    pool: Pool,
     /// Reached once the feeds are in the inbox.
     uploaded: Event,
     /// Reached once the status and the outputs are in `pinned_outputs`.
@@ -60,20 +68,23 @@ impl Workspace {
             inbox: Memory::new(stream, 0)?,
             pinned_feeds: PinnedMemory::new(stream),
             pinned_outputs: PinnedMemory::new(stream),
+            pool: Pool::default(),
             uploaded: Event::new(gpu)?,
             delivered: Event::new(gpu)?,
         })
     }
 
     /// Runs `plan` and returns its outputs, perhaps before its updates of `state` have finished. Any
-    /// later use of the state waits for those. `timings` gets the duration of each step.
+    /// later use of the state waits for those. `stays` says which outputs are left on the device, and
+    /// `timings` gets the duration of each step.
     pub fn run(
         &mut self,
         plan: &CudaPlan,
-        feeds: &[TensorView<'_>],
+        feeds: &[StageFeed<'_, Buffer>],
+        stays: &[bool],
         state: &[Buffer],
         timings: Option<&mut Vec<KernelTime>>,
-    ) -> Result<Vec<Tensor>> {
+    ) -> Result<Vec<StageOutput<Buffer>>> {
         self.reserve_memory(plan)?;
         let mut slot = lock(&plan.loaded);
         let loaded = match &mut *slot {
@@ -81,9 +92,17 @@ impl Workspace {
             None => slot.insert(LoadedPlan::new(plan, &self.stream)?),
         };
 
-        let buffers = loaded.buffer_table(plan, self.main_memory.whole(), state);
-        let key =
-            RecordingKey { allocations: self.allocations(state), is_timed: timings.is_some() };
+        let buffers = loaded.buffer_table(plan, self.main_memory.whole(), feeds, state);
+        let invariant_id = |feed: &StageFeed<'_, Buffer>| match feed {
+            StageFeed::Invariant(buffer) => Some(buffer.memory.id()),
+            StageFeed::Host(_) | StageFeed::Device(_) => None,
+        };
+        let key = RecordingKey {
+            allocations: self.allocations(state),
+            invariant_feeds: feeds.iter().map(invariant_id).collect(),
+            stays: stays.to_vec(),
+            is_timed: timings.is_some(),
+        };
         if loaded.recorded_for.as_ref() != Some(&key) {
             loaded.sections = self.record(plan, &loaded.functions, &buffers, &key)?;
             loaded.recorded_for = Some(key);
@@ -91,7 +110,8 @@ impl Workspace {
 
         let outputs = self
             .upload_feeds(plan, feeds)
-            .and_then(|()| self.execute(plan, &loaded.sections, &buffers, timings));
+            .and_then(|()| self.execute(plan, &loaded.sections, &buffers, timings))
+            .and_then(|()| self.collect_outputs(plan, stays, &buffers));
         if outputs.is_err() {
             // The next run expects that no copy uses the pinned memory any more.
             let _ = self.upload_stream.synchronize();
@@ -136,7 +156,7 @@ impl Workspace {
                 while !key.is_timed && end < plan.steps.len() && is_recordable(end) {
                     end += 1;
                 }
-                let enqueue = || self.enqueue_steps(plan, start..end, functions, buffers);
+                let enqueue = || self.enqueue_steps(plan, start..end, functions, buffers, key);
                 sections.push(Section::Graph(self.capture_stream.capture(enqueue)?));
             } else {
                 sections.push(Section::HostStep(start));
@@ -153,11 +173,12 @@ impl Workspace {
         positions: Range<usize>,
         functions: &[Option<Function>],
         buffers: &BufferTable,
+        key: &RecordingKey,
     ) -> Result<()> {
         for position in positions {
             let step = &plan.steps[position];
             let outcome = match &step.kernel {
-                Work::Receive => self.enqueue_receive(plan),
+                Work::Receive => self.enqueue_receive(plan, key),
                 Work::Launch(launch) => {
                     let function = functions[position].expect("each launch was compiled");
                     self.enqueue_launch(launch, function, buffers)
@@ -168,7 +189,7 @@ impl Workspace {
                     // again once any buffer has moved.
                     unsafe { self.blas.enqueue_matmul(&self.capture_stream, matmul, &resolve) }
                 }
-                Work::Deliver => self.enqueue_deliver(plan, buffers),
+                Work::Deliver => self.enqueue_deliver(plan, buffers, &key.stays),
                 Work::OnHost { .. } | Work::Collective { .. } => {
                     unreachable!("the step is recordable")
                 }
@@ -179,11 +200,12 @@ impl Workspace {
     }
 
     /// The copy also resets the status, which the upload has set to zero.
-    fn enqueue_receive(&self, plan: &CudaPlan) -> Result<()> {
-        let feed_bytes = plan.feed_packing.total_bytes;
-        let source = self.inbox.whole().slice(0..feed_bytes);
-        let target = self.main_memory.whole().slice(0..feed_bytes);
-        self.capture_stream.copy(source, target)
+    fn enqueue_receive(&self, plan: &CudaPlan, key: &RecordingKey) -> Result<()> {
+        for run in plan.feed_packing.runs(|feed| key.invariant_feeds[feed].is_none()) {
+            let source = self.inbox.whole().slice(run.clone());
+            self.capture_stream.copy(source, self.main_memory.whole().slice(run))?;
+        }
+        Ok(())
     }
 
     fn enqueue_launch(
@@ -204,13 +226,20 @@ impl Workspace {
         unsafe { self.capture_stream.launch(function, launch.blocks, &mut arguments) }
     }
 
-    fn enqueue_deliver(&self, plan: &CudaPlan, buffers: &BufferTable) -> Result<()> {
+    fn enqueue_deliver(
+        &self,
+        plan: &CudaPlan,
+        buffers: &BufferTable,
+        stays: &[bool],
+    ) -> Result<()> {
         let download = |source: DeviceSlice, offset: usize| {
             // SAFETY: the host reads `pinned_outputs` only between `delivered` and the next launch.
             unsafe { self.pinned_outputs.start_download(&self.capture_stream, source, offset) }
         };
-        for (view, range) in plan.outputs.iter().zip(&plan.output_packing.ranges) {
-            download(buffers.slice(view), range.start)?;
+        for (position, view) in plan.outputs.iter().enumerate() {
+            if !stays[position] {
+                download(buffers.slice(view), plan.output_packing.ranges[position].start)?;
+            }
         }
         download(self.status(), 0)?;
         self.delivered.record_in_graph(&self.capture_stream)
@@ -218,18 +247,27 @@ impl Workspace {
 
     /// Starts to copy a cleared status and the feeds to the inbox, and makes the main stream wait
     /// for that.
-    fn upload_feeds(&mut self, plan: &CudaPlan, feeds: &[TensorView<'_>]) -> Result<()> {
+    fn upload_feeds(&mut self, plan: &CudaPlan, feeds: &[StageFeed<'_, Buffer>]) -> Result<()> {
         // The last run has delivered, so it has finished with both the pinned feeds and the inbox.
         let pinned = self.pinned_feeds.bytes_mut();
         pinned[..STATUS_BYTES].fill(0);
         for (range, feed) in plan.feed_packing.ranges.iter().zip(feeds) {
-            pinned[range.clone()].copy_from_slice(feed.bytes());
+            match feed {
+                StageFeed::Host(view) => pinned[range.clone()].copy_from_slice(view.bytes()),
+                StageFeed::Device(buffer) => {
+                    let place = self.inbox.whole().slice(range.clone());
+                    self.stream.copy(buffer.memory.whole(), place)?;
+                }
+                StageFeed::Invariant(_) => {}
+            }
         }
 
-        let inbox = self.inbox.whole().slice(0..plan.feed_packing.total_bytes);
-        // SAFETY: this run ends only after its graph has read the inbox, or after both streams have
-        // finished. Until then nothing touches the pinned feeds.
-        unsafe { self.pinned_feeds.start_upload(&self.upload_stream, inbox)? };
+        for run in plan.feed_packing.runs(|feed| matches!(feeds[feed], StageFeed::Host(_))) {
+            let place = self.inbox.whole().slice(run.clone());
+            // SAFETY: this run ends only after its graph has read the inbox, or after both streams have
+            // finished. Until then nothing touches the pinned feeds.
+            unsafe { self.pinned_feeds.start_upload(&self.upload_stream, run.start, place)? };
+        }
         self.uploaded.record(&self.upload_stream)?;
         self.stream.wait_for(&self.uploaded)
     }
@@ -241,7 +279,7 @@ impl Workspace {
         sections: &[Section],
         buffers: &BufferTable,
         timings: Option<&mut Vec<KernelTime>>,
-    ) -> Result<Vec<Tensor>> {
+    ) -> Result<()> {
         // A timed run has an event before the first section, and one after each. They are created
         // beforehand, so that creating them is not timed.
         let mut boundaries = Vec::new();
@@ -270,15 +308,31 @@ impl Workspace {
                 timings.push(pair[1].elapsed_since(&pair[0])?.into());
             }
         }
-        self.read_outputs(plan)
+        Ok(())
     }
 
-    fn read_outputs(&mut self, plan: &CudaPlan) -> Result<Vec<Tensor>> {
+    fn collect_outputs(
+        &mut self,
+        plan: &CudaPlan,
+        stays: &[bool],
+        buffers: &BufferTable,
+    ) -> Result<Vec<StageOutput<Buffer>>> {
         let pinned = self.pinned_outputs.bytes_mut();
         plan.check_status(pinned)?;
         let mut outputs = Vec::with_capacity(plan.outputs.len());
-        for (view, range) in plan.outputs.iter().zip(&plan.output_packing.ranges) {
-            outputs.push(Tensor::from_bytes(view.dtype, &view.shape, &pinned[range.clone()])?);
+        for (position, view) in plan.outputs.iter().enumerate() {
+            let dtype = view.dtype;
+            if stays[position] {
+                // A plan without updates ends with its delivery, so the arena still holds the output.
+                let memory = self.pool.take(&self.stream, view.bytes())?;
+                self.stream.copy(buffers.slice(view), memory.whole())?;
+                let buffer = Buffer::new(memory, dtype, view.shape.clone());
+                let shape = view.shape.clone();
+                outputs.push(StageOutput::Device(DeviceTensor { buffer, dtype, shape }));
+            } else {
+                let bytes = &pinned[plan.output_packing.ranges[position].clone()];
+                outputs.push(StageOutput::Host(Tensor::from_bytes(dtype, &view.shape, bytes)?));
+            }
         }
         Ok(outputs)
     }

@@ -4,9 +4,11 @@
 use std::time::Instant;
 
 use whaam_compile::{Backend, KernelInfo};
-use whaam_ir::{Dim, Graph, Node, Object, Op, Result, Tensor, TensorType, ensure, error};
+use whaam_ir::{Dim, Graph, Node, Op, Result, Tensor, ensure};
 
-use super::run::{Run, Value};
+use super::run::Run;
+use super::stack::Stack;
+use super::values::Value;
 use super::{Cut, Stage, StagedGraph};
 use crate::interrupt::InterruptPoint;
 
@@ -30,8 +32,8 @@ impl<'a, B: Backend> Run<'a, B> {
         graph: &Graph,
         stage: &Stage,
         cut: &Cut,
-        mut inputs: Vec<Value<'a>>,
-    ) -> Result<Vec<Tensor>> {
+        mut inputs: Vec<Value<'a, B::Buffer>>,
+    ) -> Result<Vec<Value<'a, B::Buffer>>> {
         let node = &graph.nodes()[cut.node];
         let as_loop =
             |carried_count, count| Loop { node, body: &cut.regions[0], carried_count, count };
@@ -54,23 +56,23 @@ impl<'a, B: Backend> Run<'a, B> {
                     .map_err(|error| node.origin.blame(error.blaming_inputs()))?;
                 let describe = || vec![KernelInfo::new(format!("host:{}", node.op.name()), node)];
                 self.record(stage, &describe, &[start.elapsed().into()]);
-                Ok(outputs)
+                Ok(outputs.into_iter().map(Value::Tensor).collect())
             }
         }
     }
 
-    fn is_true(&self, condition: &Value<'_>) -> Result<bool> {
-        Ok(self.to_tensor(condition)?.bytes()[0] != 0)
+    fn is_true(&self, condition: &Value<'_, B::Buffer>) -> Result<bool> {
+        Ok(self.device.to_tensor(condition)?.bytes()[0] != 0)
     }
 
     fn evaluate_on_host(
         &mut self,
         stage: &Stage,
         node: &Node,
-        inputs: &[Value<'_>],
+        inputs: &[Value<'_, B::Buffer>],
     ) -> Result<Vec<Tensor>> {
         let inputs =
-            inputs.iter().map(|input| self.to_tensor(input)).collect::<Result<Vec<_>>>()?;
+            inputs.iter().map(|input| self.device.to_tensor(input)).collect::<Result<Vec<_>>>()?;
 
         if let Op::Measure(symbols) = &node.op {
             for (&symbol, &value) in symbols.iter().zip(inputs[0].as_slice::<i64>()?) {
@@ -89,22 +91,41 @@ impl<'a, B: Backend> Run<'a, B> {
         whaam_reference::evaluate(&op, &[], &inputs)
     }
 
+    /// Sends a loop's captures to the device once, and not in each iteration.
+    fn captures_for(
+        &self,
+        body: &StagedGraph,
+        captures: Vec<Value<'a, B::Buffer>>,
+    ) -> Result<Vec<Value<'a, B::Buffer>>> {
+        let inputs = &body.graph.inputs[body.graph.inputs.len() - captures.len()..];
+        let mut prepared = Vec::new();
+        for (&input, capture) in inputs.iter().zip(captures) {
+            if body.readers.only_device_reads(input) && body.graph.ty(input).dtype.is_plain() {
+                prepared.push(self.device.as_invariant(capture)?);
+            } else {
+                prepared.push(capture);
+            }
+        }
+        Ok(prepared)
+    }
+
     /// Returns the last carried values, and then the scan outputs.
     fn run_loop(
         &mut self,
         graph: &Graph,
         stage: &Stage,
         repeated: &Loop<'_>,
-        mut carried: Vec<Value<'a>>,
-    ) -> Result<Vec<Tensor>> {
+        mut carried: Vec<Value<'a, B::Buffer>>,
+    ) -> Result<Vec<Value<'a, B::Buffer>>> {
         let &Loop { node, body, carried_count, count } = repeated;
         let count = match count {
             Some(count) => Some(self.bindings_for(stage).eval(count)?.bound()?),
             None => None,
         };
-        let captures = carried.split_off(carried_count);
+        let captures = self.captures_for(body, carried.split_off(carried_count))?;
         let scan_outputs = &node.outputs[carried_count..];
-        let mut stacks = vec![Stack::default(); scan_outputs.len()];
+        let mut stacks = scan_outputs.iter().map(|_| Stack::Empty).collect::<Vec<_>>();
+        let layer_count = count.and_then(|count| usize::try_from(count).ok());
         let held_outside = self.held_bytes;
 
         let mut iteration = 0;
@@ -126,10 +147,12 @@ impl<'a, B: Backend> Run<'a, B> {
             let mut results = self.run_graph(body, arguments)?;
 
             for (stack, layer) in stacks.iter_mut().zip(results.split_off(carried_count)) {
-                stack.push(&layer)?;
-                self.held_bytes += layer.bytes().len();
+                stack
+                    .push(&self.device, &layer, layer_count)
+                    .map_err(|error| node.origin.blame(error))?;
+                self.held_bytes += layer.bytes();
             }
-            carried = results.into_iter().map(Value::Tensor).collect();
+            carried = results;
             iteration += 1;
         }
 
@@ -140,46 +163,18 @@ impl<'a, B: Backend> Run<'a, B> {
             self.symbols.bind(symbol, iteration);
         }
 
-        let mut outputs =
-            carried.iter().map(|value| self.to_tensor(value)).collect::<Result<Vec<_>>>()?;
+        let mut outputs = carried
+            .into_iter()
+            .map(|value| self.device.as_feed(value))
+            .collect::<Result<Vec<_>>>()?;
         let mut bindings = self.bindings_for(stage);
         for (stack, &output) in stacks.into_iter().zip(scan_outputs) {
             let ty = graph.ty(output);
             let shape =
                 ty.shape.iter().map(|&dim| bindings.eval(dim)).collect::<Result<Vec<_>>>()?;
-            let stacked = stack.into_tensor(&ty.with_shape(shape));
+            let stacked = stack.finish(self.device.backend, &ty.with_shape(shape));
             outputs.push(stacked.map_err(|error| node.origin.blame(error))?);
         }
         Ok(outputs)
-    }
-}
-
-/// The layers of a scan output so far. Numbers go to `bytes`, and strings and containers to `objects`.
-#[derive(Clone, Default)]
-struct Stack {
-    bytes: Vec<u8>,
-    objects: Vec<Object>,
-}
-
-impl Stack {
-    fn push(&mut self, layer: &Tensor) -> Result<()> {
-        // A loop that never ends must give an error, and not abort the process.
-        let out_of_memory = |_| error!(Memory, "there is no memory left for the results of a loop");
-        self.bytes.try_reserve(layer.bytes().len()).map_err(out_of_memory)?;
-        self.objects.try_reserve(layer.objects().len()).map_err(out_of_memory)?;
-
-        self.bytes.extend_from_slice(layer.bytes());
-        self.objects.extend_from_slice(layer.objects());
-        Ok(())
-    }
-
-    /// Fails if the layers do not add up to the shape of `ty`.
-    fn into_tensor(self, ty: &TensorType) -> Result<Tensor> {
-        let shape = ty.sizes()?;
-        if ty.dtype.is_object() {
-            Tensor::from_objects(ty.dtype, &shape, self.objects.into())
-        } else {
-            Tensor::from_bytes(ty.dtype, &shape, &self.bytes)
-        }
     }
 }

@@ -11,20 +11,25 @@
 //! NonZero, for example, is a segment that counts, a cut that gives a symbol that count, and a
 //! segment that is bound for it. The body of a loop or a branch is a list of stages in turn.
 //!
-//! `split.rs` makes the stages, and `run.rs` goes through them. Values pass between stages as
-//! tensors on the host, but state stays on the device. `peak.rs` works out the memory that this takes.
+//! `split.rs` makes the stages, and `run.rs` goes through them. State stays on the device, and so do the
+//! values between stages (`values.rs`), unless only the host reads them (`placement.rs`). `peak.rs` works
+//! out the memory that a run takes.
 
 mod cuts;
 mod peak;
+mod placement;
 mod run;
 mod segments;
 mod split;
+mod stack;
+mod values;
 
 use std::collections::HashMap;
 
 use whaam_compile::{KernelSet, Passes, Schedule, is_cut};
 use whaam_ir::{Dim, Graph, Result, Tensor, ValueId};
 
+use self::placement::Readers;
 pub(crate) use self::run::{Device, Report};
 use self::segments::SegmentPlan;
 use self::split::Splitter;
@@ -65,13 +70,14 @@ struct StagedGraph {
     stages: Vec<Stage>,
     /// The graph's outputs, without the next values of state.
     results: Vec<ValueId>,
+    readers: Readers,
 }
 
 struct Stage {
     /// Its number among all stages of the entry, those in regions included.
     id: usize,
     kind: StageKind,
-    /// What it reads from the host. The state that a segment reads is not among these.
+    /// What it reads. The state that a segment reads is not among these.
     inputs: Vec<ValueId>,
     outputs: Vec<ValueId>,
     /// The symbols in its shapes and attributes.
@@ -89,6 +95,8 @@ struct Segment {
     schedule: Schedule,
     /// The slots of state that its schedule takes after its feeds.
     slots: Vec<usize>,
+    /// For each output, whether it is left on the device.
+    stays: Vec<bool>,
 }
 
 impl Segment {

@@ -6,6 +6,7 @@ use std::ops::Range;
 use whaam_compile::{Backend, KernelInfo, KernelTime, Layout, MemoryBudget, PlanInfo, State};
 use whaam_ir::{Bindings, Result, Tensor, TensorView, ValueId, error};
 
+use super::values::Value;
 use super::{Stage, StageKind, StagedEntry, StagedGraph};
 use crate::interrupt::InterruptPoller;
 
@@ -26,23 +27,15 @@ pub(crate) struct Device<'a, B: Backend> {
     pub budget: MemoryBudget,
 }
 
-/// A value between stages. Feeds and state are not copied unless the host has to read them.
-#[derive(Clone)]
-pub(super) enum Value<'a> {
-    Tensor(Tensor),
-    Feed(&'a TensorView<'a>),
-    State { slot: usize },
-}
-
 /// The values of one graph, while it runs.
-struct Values<'a>(Vec<Option<Value<'a>>>);
+struct Values<'a, Buffer>(Vec<Option<Value<'a, Buffer>>>);
 
-impl<'a> Values<'a> {
-    fn get(&self, id: ValueId) -> Result<Value<'a>> {
+impl<'a, Buffer: Clone> Values<'a, Buffer> {
+    fn get(&self, id: ValueId) -> Result<Value<'a, Buffer>> {
         self.0[id.index()].clone().ok_or_else(|| error!(Internal, "%{} has no value", id.index()))
     }
 
-    fn set(&mut self, id: ValueId, value: Value<'a>) {
+    fn set(&mut self, id: ValueId, value: Value<'a, Buffer>) {
         self.0[id.index()] = Some(value);
     }
 
@@ -77,7 +70,9 @@ impl<Plan> StagedEntry<Plan> {
         let mut arguments: Vec<_> = feeds.iter().map(Value::Feed).collect();
         arguments.extend((0..self.graph.state_slots.len()).map(|slot| Value::State { slot }));
 
-        Run::new(self, device, symbols, report).run_graph(&self.graph, arguments)
+        let mut run = Run::new(self, device, symbols, report);
+        let results = run.run_graph(&self.graph, arguments)?;
+        results.iter().map(|result| run.device.to_tensor(result)).collect()
     }
 }
 
@@ -96,8 +91,8 @@ impl<'a, B: Backend> Run<'a, B> {
     pub fn run_graph(
         &mut self,
         staged: &StagedGraph,
-        arguments: Vec<Value<'a>>,
-    ) -> Result<Vec<Tensor>> {
+        arguments: Vec<Value<'a, B::Buffer>>,
+    ) -> Result<Vec<Value<'a, B::Buffer>>> {
         let mut values = self.initial_values(staged, arguments)?;
         let held_outside = self.held_bytes;
         // What each value adds to `held_bytes`. Arguments are counted by whoever made them.
@@ -115,10 +110,10 @@ impl<'a, B: Backend> Run<'a, B> {
                 StageKind::Cut(cut) => self.run_cut(&staged.graph, stage, cut, inputs)?,
             };
 
-            for (&output, tensor) in stage.outputs.iter().zip(outputs) {
-                counted_bytes[output.index()] = tensor.bytes().len();
-                self.held_bytes += tensor.bytes().len();
-                values.set(output, Value::Tensor(tensor));
+            for (&output, value) in stage.outputs.iter().zip(outputs) {
+                counted_bytes[output.index()] = value.bytes();
+                self.held_bytes += value.bytes();
+                values.set(output, value);
             }
             for &value in &stage.last_uses {
                 self.held_bytes -= counted_bytes[value.index()];
@@ -127,21 +122,21 @@ impl<'a, B: Backend> Run<'a, B> {
         }
 
         self.held_bytes = held_outside;
-        staged.results.iter().map(|&result| self.to_tensor(&values.get(result)?)).collect()
+        staged.results.iter().map(|&result| self.device.as_feed(values.get(result)?)).collect()
     }
 
     /// The graph's inputs and constants.
     fn initial_values(
         &self,
         staged: &StagedGraph,
-        arguments: Vec<Value<'a>>,
-    ) -> Result<Values<'a>> {
+        arguments: Vec<Value<'a, B::Buffer>>,
+    ) -> Result<Values<'a, B::Buffer>> {
         let mut values = Values(vec![None; staged.graph.value_count()]);
         for (&input, mut argument) in staged.graph.inputs.iter().zip(arguments) {
             // A loop's carried value may start as a weight. The body takes it as a feed, because in
             // later iterations it is one.
-            if matches!(argument, Value::State { .. }) && !staged.state_slots.contains_key(&input) {
-                argument = Value::Tensor(self.to_tensor(&argument)?);
+            if !staged.state_slots.contains_key(&input) {
+                argument = self.device.as_feed(argument)?;
             }
             values.set(input, argument);
         }
@@ -149,18 +144,6 @@ impl<'a, B: Backend> Run<'a, B> {
             values.set(constant, Value::Tensor(tensor.clone()));
         }
         Ok(values)
-    }
-
-    /// The value as a tensor on the host.
-    pub fn to_tensor(&self, value: &Value<'_>) -> Result<Tensor> {
-        match value {
-            Value::Tensor(tensor) => Ok(tensor.clone()),
-            Value::Feed(feed) => feed.to_tensor(),
-            &Value::State { slot } => {
-                let Device { backend, layouts, state, .. } = &self.device;
-                backend.download(&state.buffers()[slot], &layouts[slot])
-            }
-        }
     }
 
     /// The present values of the stage's symbols.

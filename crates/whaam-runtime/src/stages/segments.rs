@@ -5,10 +5,11 @@
 
 use std::sync::Arc;
 
-use whaam_compile::{Backend, State};
-use whaam_ir::{Result, Tensor, TensorView, bail, ensure};
+use whaam_compile::{Backend, KernelTime, StageFeed, State};
+use whaam_ir::{Result, TensorView, bail, ensure};
 
-use super::run::{Run, Value};
+use super::run::Run;
+use super::values::Value;
 use super::{Segment, Stage};
 
 /// A segment's plan for one set of values of its symbols.
@@ -18,14 +19,14 @@ pub(super) struct SegmentPlan<Plan> {
     pub plan: Plan,
 }
 
-impl<B: Backend> Run<'_, B> {
+impl<'a, B: Backend> Run<'a, B> {
     /// Runs a segment and returns its outputs, or `None` if a dry run must not run it.
     pub(super) fn run_segment(
         &mut self,
         stage: &Stage,
         segment: &Segment,
-        inputs: &[Value<'_>],
-    ) -> Result<Option<Vec<Tensor>>> {
+        inputs: &[Value<'_, B::Buffer>],
+    ) -> Result<Option<Vec<Value<'a, B::Buffer>>>> {
         let cached = self.plan_of(stage, segment)?;
         let plan = &cached.plan;
         let feeds = checked_feeds(inputs, &cached.feed_shapes)?;
@@ -38,9 +39,9 @@ impl<B: Backend> Run<'_, B> {
             // A clone of a buffer shares its memory.
             let buffers = self.device.state.buffers();
             let state: Vec<_> = segment.slots.iter().map(|&slot| buffers[slot].clone()).collect();
-            Some(backend.run(plan, &feeds, State::Shared(&state), wanted_timings)?)
+            Some(run_plan(backend, plan, segment, feeds, State::Shared(&state), wanted_timings)?)
         } else if let State::Exclusive(state) = &mut self.device.state {
-            Some(backend.run(plan, &feeds, State::Exclusive(state), wanted_timings)?)
+            Some(run_plan(backend, plan, segment, feeds, State::Exclusive(state), wanted_timings)?)
         } else {
             // An entry with updates has the state shared only in a dry run.
             None
@@ -97,25 +98,46 @@ impl<B: Backend> Run<'_, B> {
     }
 }
 
-/// Views of `inputs`, if they have the `shapes` that the plan was bound for.
+fn run_plan<'v, B: Backend>(
+    backend: &B,
+    plan: &B::Plan,
+    segment: &Segment,
+    feeds: Vec<StageFeed<'_, B::Buffer>>,
+    state: State<'_, B::Buffer>,
+    timings: Option<&mut Vec<KernelTime>>,
+) -> Result<Vec<Value<'v, B::Buffer>>> {
+    if let Some(memory) = backend.separate_memory() {
+        let outputs = memory.run_stage(plan, &feeds, &segment.stays, state, timings)?;
+        return Ok(outputs.into_iter().map(Value::from).collect());
+    }
+    let mut views = Vec::with_capacity(feeds.len());
+    for feed in feeds {
+        let StageFeed::Host(view) = feed else { bail!(Internal, "a value has left the host") };
+        views.push(view);
+    }
+    Ok(backend.run(plan, &views, state, timings)?.into_iter().map(Value::Tensor).collect())
+}
+
+/// `inputs` as feeds, if they have the `shapes` that the plan was bound for.
 ///
 /// Kernels trust those shapes, but a model's branch or loop may give another than it declares.
-fn checked_feeds<'v>(
-    inputs: &'v [Value<'_>],
+fn checked_feeds<'v, Buffer>(
+    inputs: &'v [Value<'_, Buffer>],
     shapes: &[Vec<usize>],
-) -> Result<Vec<TensorView<'v>>> {
+) -> Result<Vec<StageFeed<'v, Buffer>>> {
     let mut feeds = Vec::new();
     for (input, shape) in inputs.iter().zip(shapes) {
-        let feed = match input {
-            Value::Tensor(tensor) => tensor.view(),
-            Value::Feed(feed) => TensorView::clone(feed),
+        let (feed, found) = match input {
+            Value::Tensor(tensor) => (StageFeed::Host(tensor.view()), tensor.shape()),
+            Value::Feed(feed) => (StageFeed::Host(TensorView::clone(feed)), feed.shape()),
+            Value::Device(tensor) => (StageFeed::Device(&tensor.buffer), &tensor.shape[..]),
+            Value::Invariant(tensor) => (StageFeed::Invariant(&tensor.buffer), &tensor.shape[..]),
             Value::State { .. } => bail!(Internal, "state was taken for a feed"),
         };
         ensure!(
-            feed.shape() == shape,
+            found == shape,
             Input,
-            "a branch or a loop should give shape {shape:?}, but gave {}",
-            feed.ty()
+            "a branch or a loop should give shape {shape:?}, but gave {found:?}"
         );
         feeds.push(feed);
     }

@@ -6,6 +6,7 @@ use std::ops::Range;
 use whaam_compile::{KernelSet, MemoryStrategy, Passes, Schedule, first_capture, is_cut};
 use whaam_ir::{Dim, Graph, Node, Op, Result, ValueId};
 
+use super::placement::Readers;
 use super::{Cut, Segment, Stage, StageKind, StagedGraph, StateSlots};
 
 /// Splits one entry, and the regions in it.
@@ -110,10 +111,17 @@ fn mark_last_uses(stages: &mut [Stage], results: &[ValueId]) {
 impl Splitter<'_> {
     pub fn split_entry(&mut self, schedule: Schedule) -> Result<StagedGraph> {
         let state_slots = schedule.state().iter().copied().zip(0..).collect();
-        self.split(schedule, state_slots)
+        let host_result_count = schedule.output_count();
+        self.split(schedule, state_slots, host_result_count)
     }
 
-    fn split(&mut self, schedule: Schedule, state_slots: StateSlots) -> Result<StagedGraph> {
+    /// The host reads the first `host_result_count` of the schedule's outputs.
+    fn split(
+        &mut self,
+        schedule: Schedule,
+        state_slots: StateSlots,
+        host_result_count: usize,
+    ) -> Result<StagedGraph> {
         let graph = &schedule.graph;
         let sections = sections(&schedule);
         let crossing = crossing_values(&schedule, &sections);
@@ -150,7 +158,13 @@ impl Splitter<'_> {
 
         let results = schedule.outputs().to_vec();
         mark_last_uses(&mut stages, &results);
-        Ok(StagedGraph { graph: schedule.graph, state_slots, constants, stages, results })
+        let readers = Readers::new(graph, &stages, &results, host_result_count);
+        for stage in &mut stages {
+            if let StageKind::Segment(segment) = &mut stage.kind {
+                segment.stays = stage.outputs.iter().map(|&output| readers.stays(output)).collect();
+            }
+        }
+        Ok(StagedGraph { graph: schedule.graph, state_slots, constants, stages, results, readers })
     }
 
     fn cut_stage(
@@ -202,7 +216,9 @@ impl Splitter<'_> {
                 state_slots.insert(inner, slot);
             }
         }
-        self.split(schedule, state_slots)
+        // A While's first result says whether it goes on.
+        let host_result_count = usize::from(matches!(node.op, Op::While { .. }));
+        self.split(schedule, state_slots, host_result_count)
     }
 
     /// Makes a schedule of its own out of a `segment` of `whole`, which gives `outputs`.
@@ -241,7 +257,7 @@ impl Splitter<'_> {
         let slots = state.iter().map(|value| state_slots[value]).collect();
         Ok(Stage {
             id: self.next_id(),
-            kind: StageKind::Segment(Box::new(Segment { schedule, slots })),
+            kind: StageKind::Segment(Box::new(Segment { schedule, slots, stays: Vec::new() })),
             inputs: feeds,
             outputs,
             symbols: Dim::symbols_in(dims),
