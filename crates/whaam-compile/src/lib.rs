@@ -30,7 +30,7 @@ pub use bind::layout::{
 };
 pub use fusion::{MAX_FUSED_INPUTS, MAX_FUSED_NODES, MAX_FUSED_WIDTH};
 pub use passes::{
-    BF16_STORAGE, BindOptions, FOLD_FROZEN, FROZEN_PREFIX, FrozenPrefix, 
+    BF16_STORAGE, BindOptions, CachingDecoder, FOLD_FROZEN, FROZEN_PREFIX, FrozenPrefix, KvCache,
     Passes, fold_frozen, split_frozen_prefix,
 };
 pub use schedule::budget::{Fitting, MemoryBudget, MemoryStrategy, Recompute};

@@ -11,6 +11,7 @@ mod dead;
 mod decompose;
 mod duplicates;
 mod frozen;
+mod kv_cache;
 mod narrow;
 mod patterns;
 mod precision;
@@ -26,6 +27,7 @@ use whaam_ir::{Graph, Program, Result, bail, ensure};
 
 use self::decompose::decompose;
 pub use self::frozen::fold_frozen;
+pub use self::kv_cache::{CachingDecoder, KvCache};
 use self::patterns::{Before, PATTERNS};
 pub use self::prefix::{FrozenPrefix, split_frozen_prefix};
 use crate::{KernelSet, MemoryStrategy, Recompute, fusion};
