@@ -9,6 +9,8 @@
 // weights. The backward pass computes the weights again from those. Every element of a result is
 // summed by one thread, so no atomic additions are needed and each run gives the same bits.
 //
+// Tiles in which the mask rules out every score are skipped. A small kernel finds those beforehand.
+//
 // Loops over registers are unrolled, because an array with a variable index would live in memory.
 
 // The Rust side has the same TILE, SIDE and MAX_HEAD_WIDTH.
@@ -24,6 +26,15 @@ constexpr int PADDED_TILE = TILE + 4;
 // The columns of the statistics.
 constexpr int LARGEST_SCORE = 0;
 constexpr int INVERSE_SUM = 1;
+
+// The columns of the live tiles, which have a row for each tile of queries.
+constexpr int FIRST_TILE = 0;
+constexpr int END_TILE = 1;
+
+// As in `whaam-ir`: how far below its row's largest a bias rules a key out, and how many fractions a
+// draw of dropout can be.
+constexpr float RULED_OUT = 1e30f;
+constexpr int DROPOUT_FRACTIONS = 1 << 24;
 
 template <typename T> struct MatrixOf {
     T* data;
@@ -67,6 +78,7 @@ struct Mask {
     Matrix bias;
     Matrix keep;
     MatrixOf<i64> boundaries;
+    MatrixOf<i64> coordinates;
     int queries;
 
     INLINE bool contains(int query, int key) const {
@@ -78,7 +90,8 @@ struct Mask {
         if (boundaries.columns == 0) return query;
         int zone = 0;
         for (int bit = 0; bit < boundaries.columns; bit++) {
-            if (key >= boundaries.at(query, bit)) zone |= 1 << bit;
+            i64 coordinate = coordinates.columns == 0 ? key : coordinates.at(bit, key);
+            if (coordinate >= boundaries.at(query, bit)) zone |= 1 << bit;
         }
         return zone;
     }
@@ -87,19 +100,61 @@ struct Mask {
         return keep.columns == 0 || keep.at(stored_row(query, key), key) != 0;
     }
 
+    INLINE float bias_of(int query, int key) const {
+        return bias.at(stored_row(query, key), key);
+    }
+
     INLINE float score(int query, int key, float dot, float scale) const {
-        return fmaf(keeps_dot(query, key) ? dot : 0, scale, bias.at(stored_row(query, key), key));
+        return fmaf(keeps_dot(query, key) ? dot : 0, scale, bias_of(query, key));
     }
 };
 
-// What all three kernels take. The Rust side lists the fields in this order.
+// The masks of all heads. The Rust side lists the fields in this order.
+struct Masks {
+    Heads bias;
+    Heads keep;
+    HeadsOf<i64> boundaries;
+    HeadsOf<i64> coordinates;
+    int queries;
+
+    INLINE Mask of(int example, int head) const {
+        return {bias.matrix(example, head), keep.matrix(example, head),
+                boundaries.matrix(example, head), coordinates.matrix(example, head), queries};
+    }
+};
+
+// Dropout on the weights, as `whaam-ir` defines it. Without it, the operands have no columns.
+struct Dropout {
+    HeadsOf<i64> generator_key;
+    HeadsOf<i64> first_counter;
+    Heads ratio;
+
+    // What one weight is multiplied by.
+    INLINE float factor(int example, int head, int query, int key) const {
+        float share = ratio.matrix(example, head).at_or_zero(query, 0);
+        if (share == 0) return 1;
+        u64 counter = (u64)first_counter.matrix(example, head).at(query, 0) + key;
+        i64 bits = philox(generator_key.matrix(example, head).at(query, 0), counter);
+        float draw = (int)(bits & (DROPOUT_FRACTIONS - 1));
+        return draw >= share * DROPOUT_FRACTIONS ? 1 / (1 - share) : 0;
+    }
+};
+
+// Some keys, from a multiple of TILE on.
+struct KeyRange {
+    int start;
+    int end;
+};
+
+// What all three large kernels take. The Rust side lists the fields in this order.
 struct Operands {
     Heads q;
     Heads k;
     Heads v;
-    Heads bias;
-    Heads keep;
-    HeadsOf<i64> boundaries;
+    Masks masks;
+    Dropout dropout;
+    // It has no columns if no tile is skipped.
+    Heads live_tiles;
     Heads y;
     Heads statistics;
     float scale;
@@ -111,9 +166,12 @@ struct Operands {
         return q.count / k.count;
     }
 
-    INLINE Mask mask(int example, int head) const {
-        return {bias.matrix(example, head), keep.matrix(example, head),
-                boundaries.matrix(example, head), q.first.rows};
+    // The keys that the TILE queries from `first_query` on need.
+    INLINE KeyRange live_keys(int example, int head, int first_query) const {
+        Matrix tiles = live_tiles.matrix(example, head);
+        if (tiles.columns == 0) return {0, k.first.rows};
+        int row = first_query / TILE;
+        return {(int)tiles.at(row, FIRST_TILE) * TILE, (int)tiles.at(row, END_TILE) * TILE};
     }
 };
 
@@ -154,6 +212,39 @@ INLINE int tile_row(int i) {
 
 INLINE int tile_column(int j) {
     return thread_column() * PATCH + j;
+}
+
+// Finds the tiles of keys that some query of a tile needs. A block gives one row of `live_tiles`.
+INLINE void attention_live_tiles(Masks masks, Heads live_tiles) {
+    int row = blockIdx.x % live_tiles.first.rows;
+    int head = blockIdx.x / live_tiles.first.rows % live_tiles.count;
+    int example = blockIdx.x / live_tiles.first.rows / live_tiles.count;
+    Mask mask = masks.of(example, head);
+
+    // The first tile is negated, so that the same reduction finds both.
+    float minus_first = -INF;
+    float end = 0;
+    for (int i = 0; i < PATCH; i++) {
+        int query = row * TILE + tile_row(i);
+        float largest = -INF;
+        for (int key = thread_column(); mask.contains(query, key); key += SIDE) {
+            largest = larger(largest, mask.bias_of(query, key));
+        }
+        largest = reduce_lanes<Reduction::Max>(largest, SIDE);
+        for (int key = thread_column(); mask.contains(query, key); key += SIDE) {
+            if (mask.bias_of(query, key) - largest < -RULED_OUT) continue;
+            minus_first = fmaxf(minus_first, (float)-(key / TILE));
+            end = fmaxf(end, (float)(key / TILE + 1));
+        }
+    }
+    // No query rules out its largest key, so both are finite.
+    minus_first = reduce_lanes<Reduction::Max>(minus_first, THREADS);
+    end = reduce_lanes<Reduction::Max>(end, THREADS);
+    if (threadIdx.x == 0) {
+        Matrix result = live_tiles.matrix(example, head);
+        result.at(row, FIRST_TILE) = -minus_first;
+        result.at(row, END_TILE) = end;
+    }
 }
 
 // Sets this thread's patch of the dot products of TILE rows of `left` with TILE rows of `right`.
@@ -236,7 +327,7 @@ template <int COLUMNS> INLINE void attention(Operands operands) {
     Matrix q = operands.q.matrix(task.example, task.head);
     Matrix k = operands.k.matrix(task.example, kv_head);
     Matrix v = operands.v.matrix(task.example, kv_head);
-    Mask mask = operands.mask(task.example, task.head);
+    Mask mask = operands.masks.of(task.example, task.head);
     Matrix statistics = operands.statistics.matrix(task.example, task.head);
 
     float largest[PATCH] = {-INF, -INF, -INF, -INF};
@@ -246,7 +337,8 @@ template <int COLUMNS> INLINE void attention(Operands operands) {
     // First the dot products, then the scores, and then the weights.
     float patch[PATCH][PATCH];
 
-    for (int first_key = 0; first_key < k.rows; first_key += TILE) {
+    KeyRange live = operands.live_keys(task.example, task.head, task.first_row);
+    for (int first_key = live.start; first_key < live.end; first_key += TILE) {
         dot_rows(q, task.first_row, k, first_key, patch);
         UNROLL for (int i = 0; i < PATCH; i++) {
             int query = task.first_row + tile_row(i);
@@ -270,6 +362,8 @@ template <int COLUMNS> INLINE void attention(Operands operands) {
             UNROLL for (int j = 0; j < PATCH; j++) {
                 patch[i][j] = expf(patch[i][j] - base);
                 weight_sums[i] += patch[i][j];
+                int key = first_key + tile_column(j);
+                patch[i][j] *= operands.dropout.factor(task.example, task.head, query, key);
             }
             UNROLL for (int j = 0; j < COLUMNS; j++) y[i][j] *= rescale;
         }
@@ -295,7 +389,10 @@ template <int COLUMNS> INLINE void attention(Operands operands) {
 
 // The backward pass of one head's softmax, which both gradient kernels need.
 struct SoftmaxBackward {
+    int example;
+    int head;
     Mask mask;
+    Dropout dropout;
     Matrix statistics;
     // Each query's sum of y * dy. That equals the weighted mean of its weights' gradients, which the
     // softmax's gradient subtracts and no single tile could give.
@@ -304,14 +401,18 @@ struct SoftmaxBackward {
     bool is_guarded;
 
     INLINE SoftmaxBackward(Operands operands, Heads all_deltas, int example, int head)
-        : mask(operands.mask(example, head)),
+        : example(example),
+          head(head),
+          mask(operands.masks.of(example, head)),
+          dropout(operands.dropout),
           statistics(operands.statistics.matrix(example, head)),
           deltas(all_deltas.matrix(example, head)),
           scale(operands.scale),
           is_guarded(operands.is_guarded) {}
 
     // On entry `weight` holds the dot product of the query and the key, and `gradient` the gradient
-    // of their weight. On return they hold that weight, and the gradient of the dot product.
+    // of their weight. On return they hold that weight after dropout, and the gradient of the
+    // dot product.
     INLINE void apply(int query, int key, float& weight, float& gradient) const {
         if (!mask.contains(query, key)) {
             weight = 0;
@@ -322,7 +423,9 @@ struct SoftmaxBackward {
         float exponential = expf(score - statistics.at(query, LARGEST_SCORE));
         weight = exponential * statistics.at(query, INVERSE_SUM);
         if (is_guarded && weight != weight) weight = 0;
-        gradient = weight * (gradient - deltas.at(query, 0)) * scale;
+        float factor = dropout.factor(example, head, query, key);
+        gradient = weight * (gradient * factor - deltas.at(query, 0)) * scale;
+        weight *= factor;
         if (!mask.keeps_dot(query, key)) gradient = 0;
     }
 };
@@ -341,7 +444,8 @@ INLINE void attention_query_grad(Operands operands, Heads all_dy, Heads deltas, 
     float dq[PATCH][COLUMNS] = {};
     float weights[PATCH][PATCH];
     float gradients[PATCH][PATCH];
-    for (int first_key = 0; first_key < k.rows; first_key += TILE) {
+    KeyRange live = operands.live_keys(task.example, task.head, task.first_row);
+    for (int first_key = live.start; first_key < live.end; first_key += TILE) {
         dot_rows(q, task.first_row, k, first_key, weights);
         dot_rows(dy, task.first_row, v, first_key, gradients);
         UNROLL for (int i = 0; i < PATCH; i++) {
@@ -375,6 +479,9 @@ INLINE void attention_key_grad(Operands operands, Heads all_dy, Heads deltas, He
         Matrix dy = all_dy.matrix(task.example, head);
         SoftmaxBackward softmax(operands, deltas, task.example, head);
         for (int first_query = 0; first_query < q.rows; first_query += TILE) {
+            // All threads of the block agree on this, so none is left waiting for the others.
+            KeyRange live = operands.live_keys(task.example, head, first_query);
+            if (task.first_row < live.start || task.first_row >= live.end) continue;
             dot_rows(k, task.first_row, q, first_query, weights);
             dot_rows(v, task.first_row, dy, first_query, gradients);
             UNROLL for (int i = 0; i < PATCH; i++) {

@@ -5,7 +5,8 @@
 
 use whaam_compile::KernelInfo;
 use whaam_compile::bind::{View, row_major};
-use whaam_ir::{Attention, Composite, DType, Graph, Node, Op, Result};
+use whaam_ir::mask::{KEY_AXIS, QUERY_AXIS};
+use whaam_ir::{Attention, DType, Graph, Node, Result};
 
 use super::{Binder, count_flops, fusion};
 use crate::codegen::{Code, cuda};
@@ -39,25 +40,23 @@ const FORWARD: Kernel = Kernel { function: "attention", matmuls: 2 };
 const QUERY_GRAD: Kernel = Kernel { function: "attention_query_grad", matmuls: 3 };
 const KEY_GRAD: Kernel = Kernel { function: "attention_key_grad", matmuls: 4 };
 
+/// With no more keys than this, skipping tiles saves less than the launch that finds them costs.
+const FEW_KEYS: usize = 2 * TILE;
+
 /// Whether the heads of `node` are known to fit in the kernels' registers and shared memory.
 pub(super) fn heads_fit(graph: &Graph, node: &Node) -> bool {
     let fits = |operand: usize| {
         let width = graph.ty(node.inputs[operand]).shape[3].size();
         width.is_some_and(|width| width <= MAX_HEAD_WIDTH)
     };
-    // The kernels have neither dropout nor coordinates.
-    let is_plain = matches!(
-        node.op,
-        Op::Composite(Composite::Attention(form) | Composite::AttentionGrad(form))
-            if !form.drops && !form.has_coordinates
-    );
-    is_plain && fits(Q) && fits(V)
+    fits(Q) && fits(V)
 }
 
 /// Returns the result, and the statistics that the backward pass needs.
 pub(super) fn forward(binder: &mut Binder<'_>, attention: Attention) -> Vec<View> {
     let outputs = vec![binder.output_in(0, &TOKEN_MAJOR), binder.output(1)];
-    launch(binder, &FORWARD, attention, &[], &outputs);
+    let live_tiles = find_live_tiles(binder, attention);
+    launch(binder, &FORWARD, attention, live_tiles.as_ref(), &[], &outputs);
     outputs
 }
 
@@ -78,9 +77,42 @@ pub(super) fn backward(binder: &mut Binder<'_>, attention: Attention) -> Result<
     let dq = binder.output_in(0, &TOKEN_MAJOR);
     let dk = binder.output_in(1, &TOKEN_MAJOR);
     let dv = binder.output_in(2, &TOKEN_MAJOR);
-    launch(binder, &QUERY_GRAD, attention, &saved, std::slice::from_ref(&dq));
-    launch(binder, &KEY_GRAD, attention, &saved, &[dk.clone(), dv.clone()]);
+    let live_tiles = find_live_tiles(binder, attention);
+    launch(binder, &QUERY_GRAD, attention, live_tiles.as_ref(), &saved, std::slice::from_ref(&dq));
+    launch(binder, &KEY_GRAD, attention, live_tiles.as_ref(), &saved, &[dk.clone(), dv.clone()]);
     Ok(vec![dq, dk, dv])
+}
+
+/// Adds the kernel that finds, for each tile of queries, the first tile of keys that it needs and the
+/// one after the last, unless there is little to skip.
+fn find_live_tiles(binder: &mut Binder<'_>, attention: Attention) -> Option<View> {
+    let inputs = binder.inputs();
+    let mask = attention.mask(&inputs);
+    let is_uniform = mask.bias.repeats_along(QUERY_AXIS) && mask.bias.repeats_along(KEY_AXIS);
+    if mask.bias.shape[KEY_AXIS] <= FEW_KEYS || is_uniform {
+        return None;
+    }
+
+    let q_shape = &inputs[Q].shape;
+    let shape = [q_shape[0], q_shape[1], q_shape[2].div_ceil(TILE), 2];
+    // Examples, heads or queries that have the same mask share their results.
+    let operands = [Some(&mask.bias), mask.boundaries.as_ref(), mask.coordinates.as_ref()];
+    let mut distinct = shape;
+    for (axis, len) in distinct[..KEY_AXIS].iter_mut().enumerate() {
+        if operands.iter().flatten().all(|operand| operand.repeats_along(axis)) {
+            *len = 1;
+        }
+    }
+    let live_tiles = binder.allocate(DType::F32, &distinct, &row_major(4));
+
+    let mut code = Code::with_library(LIBRARY);
+    code.set_grid(distinct[0] * distinct[1] * distinct[2], 1);
+    let masks = masks_initializer(&mut code, attention, &inputs);
+    let data = code.pointer_mut(&live_tiles);
+    let result = heads_initializer(&mut code, &data, &live_tiles);
+    cuda!(code, "attention_live_tiles({masks}, {result});");
+    binder.push(KernelInfo::new("AttentionLiveTiles", binder.node), Work::Launch(code.finish()));
+    Some(live_tiles.broadcast(&shape))
 }
 
 /// Adds a call of `kernel`, with a block for each tile of rows of the first output. It takes q, k, v
@@ -89,6 +121,7 @@ fn launch(
     binder: &mut Binder<'_>,
     kernel: &Kernel,
     attention: Attention,
+    live_tiles: Option<&View>,
     saved: &[View],
     outputs: &[View],
 ) {
@@ -97,17 +130,19 @@ fn launch(
     code.set_grid(tiled[0] * tiled[1] * tiled[2].div_ceil(TILE), 1);
 
     let inputs = binder.inputs();
-    let mask = attention.mask(&inputs);
     let mut shared_fields = Vec::new();
-    for view in [&inputs[Q], &inputs[K], &inputs[V], &mask.bias] {
-        shared_fields.push(input_initializer(&mut code, view));
+    for position in [Q, K, V] {
+        shared_fields.push(input_initializer(&mut code, &inputs[position]));
     }
-    for optional in [mask.keep, mask.boundaries] {
-        shared_fields.push(match optional {
-            Some(view) => input_initializer(&mut code, &view),
-            None => "{}".into(),
-        });
-    }
+    shared_fields.push(masks_initializer(&mut code, attention, &inputs));
+    shared_fields.push(match attention.mask(&inputs).dropout {
+        Some(dropout) => {
+            let operands = [dropout.key, dropout.first_counter, dropout.ratio];
+            format!("{{{}}}", operands.map(|view| input_initializer(&mut code, &view)).join(", "))
+        }
+        None => "{}".into(),
+    });
+    shared_fields.push(optional_initializer(&mut code, live_tiles));
 
     let mut arguments = Vec::new();
     for view in saved {
@@ -133,6 +168,19 @@ fn launch(
     let flops = count_flops(kernel.matmuls * (q_shape[3] + v_shape[3]) as u64, &score_count);
     let info = KernelInfo { flops, ..KernelInfo::new(binder.node.op.name(), binder.node) };
     binder.push(info, Work::Launch(code.finish()));
+}
+
+/// The braces that initialise the library's `Masks` from a node's `inputs`.
+fn masks_initializer(code: &mut Code, attention: Attention, inputs: &[View]) -> String {
+    let mask = attention.mask(inputs);
+    let operands = [Some(mask.bias), mask.keep, mask.boundaries, mask.coordinates];
+    let fields = operands.map(|view| optional_initializer(code, view.as_ref())).join(", ");
+    format!("{{{fields}, {}}}", code.pass_int(inputs[Q].shape[QUERY_AXIS]))
+}
+
+/// Like [`input_initializer`]. An operand that is missing gets no columns.
+fn optional_initializer(code: &mut Code, view: Option<&View>) -> String {
+    view.map_or_else(|| "{}".into(), |view| input_initializer(code, view))
 }
 
 /// Like [`heads_initializer`], for a tensor that the kernel only reads.
