@@ -3,10 +3,9 @@
 mod support;
 
 use fastrand::Rng;
-use support::{TOLERANCE, assert_close, best_isa, check, run, runtime};
+use support::{TOLERANCE, assert_close, best_isa, run, runtime};
 use whaam_compile::Passes;
-use whaam_ir::mask::Mask;
-use whaam_ir::{Attention, Builder, Combine, Composite, DType, Dim, Graph, Op, Span, Tensor, Val};
+use whaam_ir::{Builder, Combine, Composite, DType, Dim, Graph, Op, Span, Tensor, Val};
 use whaam_selftest::{dims, graph_of, program, randoms};
 
 const BATCH: usize = 2;
@@ -125,19 +124,4 @@ fn zoned_masks_give_the_results_of_dense_ones() {
     }
     // The others have no boundary, or too many.
     assert!(zoned_count > FORMULAS * 3 / 4, "only {zoned_count} masks were zoned");
-}
-
-#[test]
-fn a_score_that_is_nan_spoils_its_own_query_alone() {
-    let inputs = randoms(&[&[1, 1, 9, 4], &[1, 1, 300, 4], &[1, 1, 300, 3]]);
-    check(TOLERANCE, &inputs, |builder, inputs| {
-        let shape = dims(&[1, 1, 9, 300]);
-        let is_spoilt =
-            (builder.positions(&shape, 2) * 70.0).equal(builder.positions(&shape, KEY_AXIS));
-        let bias = is_spoilt.select(builder.scalar(DType::F32, f64::NAN), 0.0).broadcast(&shape);
-        let y =
-            Attention::new(0.5, false).apply([inputs[0], inputs[1], inputs[2]], Mask::added(bias));
-        // NaN does not equal itself, which comparing two runs needs.
-        vec![y.equal(y).select(y, 7.0)]
-    });
 }

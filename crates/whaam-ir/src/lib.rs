@@ -26,7 +26,9 @@ mod text;
 
 pub use builder::{Builder, FlatIndex, Val};
 pub use collective::{Collective, Transfer};
-pub use composite::{Activation, Attention, Composite, IGNORED_LABEL, Quantized, cell, mask};
+pub use composite::{
+    Activation, Attention, Composite, IGNORED_LABEL, Quantized, Rotary, cell, mask,
+};
 pub use dim::{Bindings, Dim, DimFunction, Expression};
 pub use error::{Error, ErrorKind, Result};
 pub use graph::{

@@ -286,6 +286,14 @@ fn attention_with_dropout() {
 }
 
 #[test]
+fn rotary_embedding() {
+    let shape: &[usize] = &[1, 2, 1, 4];
+    for transposed in [false, true] {
+        check_op(Composite::Rotary(whaam_ir::Rotary { transposed }), &[shape; 3]);
+    }
+}
+
+#[test]
 fn gru() {
     for used_outputs in 1..=2 {
         check("Gru", &[&[2, 1, 8], &[6, 2], &[1, 2]], |b, x| {

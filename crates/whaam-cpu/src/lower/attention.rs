@@ -1,4 +1,4 @@
-//! Attention and its gradient.
+//! Attention, its gradient, and the rotary embedding of its queries and keys.
 //!
 //! All tensors are `[examples, heads, rows, columns]`. The kernels read them through their strides, so
 //! the transposes around attention cost nothing, and a mask is never expanded to all heads.
@@ -6,15 +6,17 @@
 use bytemuck::Pod;
 use whaam_compile::bind::{View, row_major};
 use whaam_ir::mask::Mask as MaskOperands;
-use whaam_ir::{Attention as AttentionOp, DType, Graph, Node};
+use whaam_ir::{Attention as AttentionOp, Composite, Graph, Node, Op, Rotary as RotaryOp};
+use whaam_kernels::Floats;
 use whaam_kernels::attention::{
-    Attention, Boundaries, Dropout, GradientInputs, Gradients, Heads, MAX_WIDTH, Mask, Operands,
-    StoredHeads,
+    Attention, Boundaries, Dropout, FloatHeads, GradientInputs, Gradients, Heads, MAX_WIDTH, Mask,
+    Operands, Rotary,
 };
 
 use super::Binder;
 use super::emit::Emit;
-use crate::frame::{Frame, Slot};
+use super::narrow::FloatSlot;
+use crate::frame::Frame;
 use crate::view::{InMemory, has_negative_stride};
 
 /// The layout of results. It keeps a token's heads together, as the matmuls around attention need.
@@ -37,15 +39,20 @@ pub(super) fn heads_fit(graph: &Graph, node: &Node) -> bool {
     fits(Q) && fits(V)
 }
 
+/// Whether the kernel of `node` can read its input at `position` in 16 bits.
+pub(super) fn reads_narrow(node: &Node, position: usize) -> bool {
+    let is_gradient = matches!(node.op, Op::Composite(Composite::AttentionGrad(_)));
+    matches!(position, Q | K | V) || (is_gradient && matches!(position, Y | DY))
+}
+
 /// [`Heads`] with a slot in place of a slice.
 #[derive(Clone, Copy)]
 struct HeadsSlot {
-    buffer: Slot,
+    buffer: FloatSlot,
     offset: usize,
     /// Between examples, heads and rows. Each row is contiguous.
     strides: [usize; 3],
     row_len: usize,
-    dtype: DType,
 }
 
 impl HeadsSlot {
@@ -65,24 +72,23 @@ impl HeadsSlot {
         }
         let stride = |axis| if view.repeats_along(axis) { 0 } else { view.strides[axis] as usize };
         Self {
-            buffer: view.whole_buffer(),
+            buffer: FloatSlot::whole_buffer(&view),
             offset: view.offset,
             strides: [0, 1, 2].map(stride),
             row_len: view.width(),
-            dtype: view.dtype,
         }
     }
 
     fn borrow_from<'f, T: Pod>(self, frame: &'f Frame<'_>) -> Heads<'f, T> {
-        Heads { data: &frame.read(self.buffer)[self.offset..], strides: self.strides }
+        Heads { data: &frame.read(self.buffer.slot)[self.offset..], strides: self.strides }
     }
 
-    fn borrow_floats<'f>(self, frame: &'f Frame<'_>) -> StoredHeads<'f> {
-        if self.dtype == DType::BF16 {
-            StoredHeads::Bf16(self.borrow_from(frame))
-        } else {
-            StoredHeads::F32(self.borrow_from(frame))
-        }
+    fn borrow_floats<'f>(self, frame: &'f Frame<'_>) -> FloatHeads<'f> {
+        let data = match self.buffer.read(frame) {
+            Floats::F32(floats) => Floats::F32(&floats[self.offset..]),
+            Floats::Narrow(narrow_type, bits) => Floats::Narrow(narrow_type, &bits[self.offset..]),
+        };
+        FloatHeads { data, strides: self.strides }
     }
 }
 
@@ -194,4 +200,20 @@ pub(super) fn backward(binder: &mut Binder<'_>, op: AttentionOp) -> Vec<View> {
         plan.backward(workers, inputs, frame.write(temporary), Gradients { dq, dk, dv });
     });
     outputs.into()
+}
+
+pub(super) fn rotary(binder: &mut Binder<'_>, op: RotaryOp) -> View {
+    let operands = [0, 1, 2].map(|position| HeadsSlot::new(binder, position));
+    let output = binder.output_in(0, &TOKEN_MAJOR);
+    let plan = Rotary {
+        heads: output.shape[1],
+        positions: output.shape[2],
+        width: output.shape[3],
+        is_transposed: op.transposed,
+    };
+    let y = output.slot();
+    binder.emit("Rotary", move |frame, workers| {
+        plan.run(workers, operands.map(|slot| slot.borrow_from(frame)), frame.write(y));
+    });
+    output
 }

@@ -25,6 +25,7 @@ pub(super) fn lower(binder: &mut Binder<'_>, composite: &Composite) -> Result<Ve
         &Composite::LayerNormGrad { centred } => layer_norm_grad(binder, centred),
         &Composite::Attention(op) => attention::forward(binder, op),
         &Composite::AttentionGrad(op) => attention::backward(binder, op),
+        &Composite::Rotary(op) => vec![attention::rotary(binder, op)],
         Composite::MaxPool(window) => conv::max_pool(binder, window)?,
         Composite::MaxPoolGrad { window, .. } => vec![conv::max_pool_grad(binder, window)?],
         Composite::Lstm => recurrent::lstm(binder),

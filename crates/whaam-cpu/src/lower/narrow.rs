@@ -9,7 +9,7 @@ use whaam_kernels::nn::layer_norm::MAX_NARROW_WIDTH;
 use whaam_kernels::{Disjoint, Floats, FloatsMut, NarrowType};
 
 use super::elementwise::emit_tiled;
-use super::{Binder, has_empty_input, has_kernel};
+use super::{Binder, attention, has_empty_input, has_kernel};
 use crate::frame::{Frame, Slot};
 use crate::view::InMemory;
 
@@ -23,6 +23,9 @@ pub(crate) fn reads_narrow(graph: &Graph, node: &Node, position: usize) -> bool 
         Op::Composite(Composite::LayerNorm { .. }) => position == 0 && rows_fit(graph, node),
         Op::Composite(Composite::LayerNormGrad { .. }) => {
             matches!(position, 0 | 4) && rows_fit(graph, node)
+        }
+        Op::Composite(Composite::Attention(_) | Composite::AttentionGrad(_)) => {
+            attention::reads_narrow(node, position)
         }
         // Without a region it stands for the caller, who gets f32.
         Op::Fused => !node.regions.is_empty(),

@@ -80,7 +80,9 @@ pub(crate) fn has_kernel(graph: &Graph, node: &Node) -> bool {
         Op::Composite(Composite::Attention(_) | Composite::AttentionGrad(_)) => {
             is_f32 && attention::heads_fit(graph, node)
         }
-        Op::Composite(Composite::QuantizedMatMul(_) | Composite::SparseAdam) => false,
+        Op::Composite(
+            Composite::QuantizedMatMul(_) | Composite::SparseAdam | Composite::Rotary(_),
+        ) => false,
         Op::Composite(_) => is_f32,
         _ => false,
     }

@@ -50,6 +50,7 @@ impl Composite {
                 let [dq, dk, dv, _] = attention.gradients([q, k, v], attention.mask(inputs), dy);
                 vec![dq, dk, dv]
             }
+            (Self::Rotary(rotary), &[x, cos, sin]) => vec![rotary.value([x, cos, sin])],
             (Self::QuantizedMatMul(format), &[x, codes, scales, zero_points]) => {
                 vec![format.matmul(x, codes, scales, zero_points)]
             }

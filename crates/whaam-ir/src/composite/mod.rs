@@ -13,6 +13,7 @@ mod decompose;
 pub mod mask;
 mod quantized;
 mod recurrent;
+mod rotary;
 mod signature;
 
 use serde::{Deserialize, Serialize};
@@ -20,6 +21,7 @@ use serde::{Deserialize, Serialize};
 pub use activation::Activation;
 pub use attention::Attention;
 pub use quantized::Quantized;
+pub use rotary::Rotary;
 
 use crate::{Real, Shape, Window};
 
@@ -54,6 +56,8 @@ pub enum Composite {
     Attention(Attention),
     /// `(q, k, v, y, statistics, dy, mask...) -> (dq, dk, dv)`.
     AttentionGrad(Attention),
+    /// `(x, cos, sin) -> y`.
+    Rotary(Rotary),
     /// `(x, w, live) -> x * w`, with one truth value for each row. Nothing depends on the rows that
     /// are not live, so a kernel may give them any finite values.
     LiveMatMul,

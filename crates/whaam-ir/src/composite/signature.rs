@@ -3,7 +3,7 @@
 //! Each rule looks at one input whose shape decides all the others, and writes down the whole
 //! signature that follows from it. One loop then compares the actual inputs with that signature.
 
-use super::{Composite, attention};
+use super::{Composite, Rotary, attention};
 use crate::op::infer::{expect_type, with_dtype};
 use crate::op::window::output_shape;
 use crate::{DType, Dim, Op, Result, TensorType, bail, ensure};
@@ -109,6 +109,7 @@ impl Composite {
             }
             &Self::Attention(form) => attention::Types::new(form, inputs)?.forward(),
             &Self::AttentionGrad(form) => attention::Types::new(form, inputs)?.backward(),
+            Self::Rotary(_) => Rotary::signature(x)?,
             Self::QuantizedMatMul(format) => format.signature(x, input(inputs, 1)?)?,
             Self::LiveMatMul => {
                 let w = match inputs.get(1) {

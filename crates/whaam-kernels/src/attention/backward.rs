@@ -19,7 +19,7 @@ use std::ops::Range;
 use arrayvec::ArrayVec;
 
 use super::buffer::{Buffer, ROWS_AHEAD};
-use super::heads::{Head, HeadsMut, Row, StoredHeads};
+use super::heads::{FloatHeads, Head, HeadsMut, Row};
 use super::key_block::KeyBlock;
 use super::live_keys::{LiveKeys, Query, needed_keys};
 use super::product::{Output, multiply};
@@ -42,11 +42,11 @@ pub struct GradientInputs<'a> {
     /// What the forward pass read.
     pub operands: Operands<'a>,
     /// Its result.
-    pub y: StoredHeads<'a>,
+    pub y: FloatHeads<'a>,
     /// Its statistics.
     pub statistics: &'a [f32],
     /// The gradient of its result.
-    pub dy: StoredHeads<'a>,
+    pub dy: FloatHeads<'a>,
 }
 
 /// What the backward pass writes, each as `[batch, positions, heads, width]`.

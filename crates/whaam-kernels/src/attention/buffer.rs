@@ -7,7 +7,7 @@ use std::ops::Range;
 
 use fearless_simd::prelude::*;
 
-use super::heads::{Head, StoredHeads};
+use super::heads::{FloatHeads, Head};
 use crate::Isa;
 use crate::gemm::matrix::Matrix;
 use crate::simd::{LINE_FLOATS, MAX_LANES, Target};
@@ -69,7 +69,7 @@ impl<'a> Buffer<'a> {
     pub fn copy_from(
         &mut self,
         isa: Isa,
-        source: StoredHeads<'_>,
+        source: FloatHeads<'_>,
         head: Head,
         positions: Range<usize>,
     ) {

@@ -1,9 +1,13 @@
 //! Views of attention's operands and results, which all have heads of rows.
 
 use fearless_simd::prelude::*;
+use half::f16;
+use half::slice::{HalfBitsSliceExt, HalfFloatSliceExt};
 
-use crate::Disjoint;
+use crate::floats::from_bf16;
+use crate::simd::row::scale_row;
 use crate::simd::{LINE_FLOATS, Target, prefetch_to_l2};
+use crate::{Disjoint, Floats, NarrowType};
 
 /// One head of one example.
 #[derive(Clone, Copy, Default)]
@@ -62,26 +66,18 @@ impl<'a, T> Heads<'a, T> {
     pub(super) fn starting_at(self, row: Row) -> &'a [T] {
         &self.data[row.offset(self.strides)..]
     }
-
-    #[inline(always)]
-    fn prefetch(self, row: Row, width: usize) {
-        let start = self.data.as_ptr().wrapping_add(row.offset(self.strides)).addr();
-        for offset in (0..width * size_of::<T>()).step_by(LINE_FLOATS * size_of::<f32>()) {
-            prefetch_to_l2(start + offset);
-        }
-    }
 }
 
-/// [`Heads`] of floats, in either of the types that they may be stored in.
+/// [`Heads`] of floats that may be stored in 16 bits.
 #[derive(Clone, Copy)]
-pub enum StoredHeads<'a> {
-    /// Single precision.
-    F32(Heads<'a>),
-    /// The upper half of each f32.
-    Bf16(Heads<'a, u16>),
+pub struct FloatHeads<'a> {
+    /// The elements, from the first on.
+    pub data: Floats<'a>,
+    /// The strides of examples, heads and positions.
+    pub strides: [usize; 3],
 }
 
-impl StoredHeads<'_> {
+impl FloatHeads<'_> {
     /// Writes the `width` elements of `row`, times `factor`, to `target`. That must have room for
     /// whole vectors.
     #[inline(always)]
@@ -93,24 +89,30 @@ impl StoredHeads<'_> {
         factor: f32,
         target: &mut [f32],
     ) {
-        match self {
-            Self::F32(heads) => {
-                let source = &heads.starting_at(row)[..width];
+        let start = row.offset(self.strides);
+        match self.data {
+            Floats::F32(floats) => {
+                let source = &floats[start..][..width];
                 for_vectors!(T, width, |at, lanes| {
                     simd.store_whole(simd.load(source, at, lanes) * factor, target, at)
                 });
             }
-            Self::Bf16(heads) => {
-                let source = &heads.starting_at(row)[..width];
+            Floats::Narrow(NarrowType::Bf16, bits) => {
+                let source = &bits[start..][..width];
                 for_vectors!(T, width, |at, lanes| {
                     let bits = &source[at..][..lanes];
                     let vector = T::Vector::from_fn(
                         simd.token(),
                         #[inline(always)]
-                        |lane| f32::from_bits(u32::from(*bits.get(lane).unwrap_or(&0)) << 16),
+                        |lane| from_bf16(*bits.get(lane).unwrap_or(&0)),
                     );
                     simd.store_whole(vector * factor, target, at)
                 });
+            }
+            Floats::Narrow(NarrowType::F16, bits) => {
+                let target = &mut target[..width];
+                bits[start..][..width].reinterpret_cast::<f16>().convert_to_f32_slice(target);
+                scale_row(simd, target, factor);
             }
         }
     }
@@ -119,9 +121,13 @@ impl StoredHeads<'_> {
     /// processor to do that by itself.
     #[inline(always)]
     pub(super) fn prefetch(self, row: Row, width: usize) {
-        match self {
-            Self::F32(heads) => heads.prefetch(row, width),
-            Self::Bf16(heads) => heads.prefetch(row, width),
+        let (address, size) = match self.data {
+            Floats::F32(floats) => (floats.as_ptr().addr(), size_of::<f32>()),
+            Floats::Narrow(_, bits) => (bits.as_ptr().addr(), size_of::<u16>()),
+        };
+        let start = address + row.offset(self.strides) * size;
+        for offset in (0..width * size).step_by(LINE_FLOATS * size_of::<f32>()) {
+            prefetch_to_l2(start + offset);
         }
     }
 }

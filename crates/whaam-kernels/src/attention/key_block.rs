@@ -4,19 +4,19 @@ use std::ops::Range;
 
 use super::Attention;
 use super::buffer::{Buffer, ROWS_AHEAD};
-use super::heads::{Head, Row, StoredHeads};
+use super::heads::{FloatHeads, Head, Row};
 use super::product::{Output, multiply};
-use crate::Isa;
 use crate::gemm::matrix::Matrix;
 use crate::simd::MAX_LANES;
 use crate::simd::row::dot;
+use crate::{Floats, Isa};
 
 /// Up to this many queries for each head of keys, as in generation, it does not pay to copy the keys.
 const FEW_QUERIES: usize = 6;
 
 pub(super) struct KeyBlock<'a> {
     isa: Isa,
-    source: StoredHeads<'a>,
+    source: FloatHeads<'a>,
     has_few_queries: bool,
     /// The positions that the block holds.
     keys: Range<usize>,
@@ -36,7 +36,7 @@ impl<'a> KeyBlock<'a> {
     pub fn new(
         isa: Isa,
         sizes: &Attention,
-        source: StoredHeads<'a>,
+        source: FloatHeads<'a>,
         [capacity, width]: [usize; 2],
         scratch: &mut &'a mut [f32],
     ) -> Self {
@@ -71,13 +71,13 @@ impl<'a> KeyBlock<'a> {
         self.upcoming_keys = upcoming.position..upcoming.position + keys.len();
         let width = self.copy.columns;
         self.keys = keys.clone();
-        if let StoredHeads::F32(heads) = self.source
+        if let Floats::F32(floats) = self.source.data
             && self.has_few_queries
             && width.is_multiple_of(MAX_LANES)
         {
-            let data = heads.starting_at(head.row(keys.start));
+            let data = &floats[head.row(keys.start).offset(self.source.strides)..];
             self.in_place =
-                Some(Matrix::with_row_stride(data, keys.len(), width, heads.strides[2]));
+                Some(Matrix::with_row_stride(data, keys.len(), width, self.source.strides[2]));
             return;
         }
         self.copy.copy_from(self.isa, self.source, head, keys.clone());

@@ -18,15 +18,17 @@ mod key_block;
 mod live_keys;
 mod mask;
 mod product;
+mod rotary;
 mod weights;
 
 use std::ops::Range;
 
 pub use backward::{GradientInputs, Gradients};
 pub use dropout::Dropout;
+pub use heads::{FloatHeads, Heads};
 use heads::{Head, Row};
-pub use heads::{Heads, StoredHeads};
 pub use mask::{Boundaries, Mask};
+pub use rotary::Rotary;
 
 use crate::shape::multiply_add_flops;
 use crate::simd::MAX_LANES;
@@ -54,11 +56,11 @@ struct Statistics {
 #[derive(Clone, Copy)]
 pub struct Operands<'a> {
     /// The queries.
-    pub q: StoredHeads<'a>,
+    pub q: FloatHeads<'a>,
     /// The keys.
-    pub k: StoredHeads<'a>,
+    pub k: FloatHeads<'a>,
     /// The values.
-    pub v: StoredHeads<'a>,
+    pub v: FloatHeads<'a>,
     /// What changes the scores.
     pub mask: Mask<'a>,
     /// What changes the weights.

@@ -19,7 +19,7 @@ const TOGETHER: usize = 4;
 #[inline(always)]
 fn exp<T: Target, const N: usize>(simd: T, scores: &[f32], shift: f32) -> [T::Vector; N] {
     const LOWEST_EXPONENT: f32 = -92.0;
-    // StoredHeads of this size have no fraction, so adding it rounds a small number to an integer `n`. Its
+    // FloatHeads of this size have no fraction, so adding it rounds a small number to an integer `n`. Its
     // low bits are then the exponent field of `2^(n - 35)`, and for the lowest `n` that of zero.
     const ROUNDER: f32 = 12_582_912.0 - LOWEST_EXPONENT;
     const MISSING_POWER: f32 = (1_u64 << 35) as f32;

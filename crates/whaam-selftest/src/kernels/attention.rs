@@ -1,7 +1,7 @@
-//! Cases for attention and its gradient.
+//! Cases for attention, its gradient and rotary embedding.
 
 use whaam_ir::mask::{Dropout, Mask};
-use whaam_ir::{Attention, Binary, Composite, DType, Dim, Val};
+use whaam_ir::{Attention, Binary, Composite, DType, Dim, Rotary, Val};
 
 use crate::{Cases, dims, randoms};
 
@@ -156,4 +156,18 @@ pub(super) fn attention_under_every_kind_of_mask(cases: &mut Cases) {
     }
     // The widest heads take the most scratch memory.
     add_case(cases, [1, 1, 1, 7, 128, 256, 256], MaskKind::Zeros);
+}
+
+pub(super) fn rotary_embedding_and_its_transpose(cases: &mut Cases) {
+    for [batch, heads, positions, width] in [[1, 1, 1, 2], [2, 3, 131, 38]] {
+        let table = [batch, 1, positions, width];
+        let inputs = randoms(&[&[batch, positions, heads, width], &table, &table[2..]]);
+        cases.add(&inputs, |builder, [x, cos, sin]| {
+            let x = x.permute(&[0, 2, 1, 3]);
+            let operands = [x, cos, sin].map(|operand| operand.broadcast(&x.shape()));
+            let turned =
+                |transposed| builder.op(Composite::Rotary(Rotary { transposed }), &operands);
+            vec![turned(false), turned(true)]
+        });
+    }
 }

@@ -72,6 +72,7 @@ pub const TUNED: &[Family] = families![
     indexing::gathers_scatters_and_windows,
     matmuls::matrix_products_in_every_layout,
     attention::attention_under_every_kind_of_mask,
+    attention::rotary_embedding_and_its_transpose,
     matmuls::lstm_and_its_gradient,
     matmuls::gru_and_its_gradient,
     reductions::reductions_over_any_axes,

@@ -43,6 +43,9 @@ pub(super) fn gradients<'b>(
             let dbias = form.gradients([query, key, value], mask, g)[3];
             leading([dquery, dkey, dvalue, dbias])
         }
+        (Composite::Rotary(rotary), &[x, cos, sin], _) => {
+            leading(rotary.gradients([x, cos, sin], g))
+        }
         (Composite::LiveMatMul, &[x, weight, _], [_]) => leading(matmul(None, x, weight, g)),
         (Composite::Gru, &[_, recurrence, initial_hidden], &[hidden, terms]) => {
             let operands = [g, terms, hidden, initial_hidden, recurrence];

@@ -45,6 +45,7 @@ fn input_axes(graph: &Graph, node: &Node, axis: usize) -> Option<Vec<Option<usiz
         }
         Op::Composite(Composite::LiveMatMul) if !is_last_axis => vec![same, None, same],
         Op::Composite(Composite::LayerNorm { .. }) if !is_last_axis => vec![same, None, None],
+        Op::Composite(Composite::Rotary(_)) if !is_last_axis => same_in_all(),
         // Attention takes queries, keys, values and a mask, and gives `[batch, heads, queries, _]`.
         // Examples are independent, and each query needs all keys and values.
         Op::Composite(Composite::Attention(_)) if axis == 0 => same_in_all(),

@@ -16,6 +16,7 @@ mod dropout;
 mod masks;
 mod matching;
 mod norms;
+mod rotary;
 mod views;
 
 use std::collections::HashMap;
@@ -54,6 +55,7 @@ pub(super) const PATTERNS: &[Pattern] = &[
     Pattern { name: "tied-gather", when: ON_MODEL, rewrite: views::gather_from_source },
     Pattern { name: "guard-softmax", when: ON_MODEL, rewrite: activations::guard_softmax },
     Pattern { name: "recognize-norms", when: ON_MODEL, rewrite: norms::recognize },
+    Pattern { name: "recognize-rotary", when: ON_MODEL, rewrite: rotary::recognize },
     Pattern { name: "recognize-attention", when: ON_MODEL, rewrite: attention::recognize },
     Pattern { name: "share-heads", when: ON_MODEL, rewrite: attention::share_heads },
     Pattern { name: "structure-masks", when: ON_MODEL, rewrite: masks::structure },

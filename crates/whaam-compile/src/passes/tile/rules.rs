@@ -201,6 +201,7 @@ fn composite_rule(
         Composite::Softmax
         | Composite::GuardedSoftmax
         | Composite::SoftmaxGrad
+        | Composite::Rotary(_)
         | Composite::CrossEntropy
         | Composite::CrossEntropyGrad => Rule::all_along(node, axis),
         Composite::LiveMatMul if position != 1 => Rule::new(&[split, WHOLE, split], &[Along(axis)]),
