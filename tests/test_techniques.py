@@ -244,6 +244,44 @@ def test_bf16_tracks_f32_or_says_that_it_cannot_help(monkeypatch):
         whaam.Session(linear(), precision="fp8")
 
 
+def test_bf16_storage_saves_memory_and_tracks_f32():
+    layers = range(6)
+    blocks = " ".join(
+        f"n{i} = LayerNormalization(h{i}, scale) a{i} = MatMul(n{i}, up{i}) "
+        f"b{i} = Relu(a{i}) c{i} = MatMul(b{i}, down{i}) h{i + 1} = Add(h{i}, c{i})"
+        for i in layers
+    )
+    model = make_model(
+        "(float[n, 64] x) => (float[n, 8] y) "
+        f"{{ h0 = MatMul(x, first) {blocks} y = MatMul(h6, last) }}",
+        first=normal(64, 128) / 8,
+        last=normal(128, 8) / 11,
+        scale=np.ones(128, np.float32),
+        **{f"up{i}": normal(128, 160) / 11 for i in layers},
+        **{f"down{i}": normal(160, 128) / 25 for i in layers},
+    )
+    batch = {"x": normal(600, 64), "labels": normal(600, 8)}
+    forced = {"bf16-storage": True}
+
+    def trainer(**options):
+        return whaam.Trainer(model, loss=whaam.MSE("y"), optimizer=whaam.SGD(lr=0.01), **options)
+
+    wide = trainer()
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        narrow = trainer(precision="bf16", passes=forced)
+    assert narrow.plan(batch)["workspace_bytes"] < 0.6 * wide.plan(batch)["workspace_bytes"]
+
+    wide_losses = [wide.step(batch)["loss"] for _ in range(15)]
+    narrow_losses = [narrow.step(batch)["loss"] for _ in range(15)]
+    assert narrow_losses != wide_losses
+    assert wide_losses[-1] < 0.9 * wide_losses[0]
+    np.testing.assert_allclose(narrow_losses, wide_losses, rtol=2e-3)
+
+    with pytest.raises(whaam.Error, match="needs the precision bf16"):
+        trainer(passes=forced)
+
+
 def test_frozen_weights_stay_in_half_precision_under_lora(tmp_path):
     weights = {"table": normal(500, 256), "w": normal(256, 256) / 16}
     weights = {name: value.astype(np.float16) for name, value in weights.items()}

@@ -155,10 +155,11 @@ impl CostModel {
 }
 
 /// The most columns whose block of the right operand fits the second-level cache.
-fn widest_task(isa: Isa, depth: usize) -> usize {
+fn widest_task(isa: Isa, depth: usize, constraints: Constraints) -> usize {
     let unit = isa.kernel_columns();
     // Processors with AVX-512 have at least 1 MiB of that cache, and others often half as much.
-    let block_len = if unit >= 64 { BLOCK_LEN } else { BLOCK_LEN / 2 };
+    // Even there, overflowing it costs less than copying the left operand twice as often.
+    let block_len = if unit >= 64 || constraints.copies_left { BLOCK_LEN } else { BLOCK_LEN / 2 };
     block_len / depth.clamp(MIN_BLOCK_DEPTH, BLOCK_DEPTH) / unit * unit
 }
 
@@ -172,7 +173,7 @@ impl Blocking {
     pub fn new(sizes: Sizes, constraints: Constraints, isa: Isa, threads: usize) -> Self {
         let parts = if constraints.may_split_sums { part_count(sizes) } else { 1 };
         let model = CostModel { sizes, constraints, parts, threads };
-        let task = model.best_task(isa, widest_task(isa, sizes.depth));
+        let task = model.best_task(isa, widest_task(isa, sizes.depth, constraints));
         let smallest_size = sizes.rows.min(sizes.columns).min(sizes.depth);
         let uses_bf16 = isa.uses_bf16 && smallest_size >= MIN_BF16_SIZE;
         Self { sizes, parts, task, uses_bf16, allows_strassen: false }

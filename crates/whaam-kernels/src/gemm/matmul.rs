@@ -5,12 +5,16 @@
 
 use std::ops::Range;
 
-use super::blocking::{Blocking, Constraints};
+use super::blocking::{Blocking, Constraints, STRIP_ROWS};
+use super::microkernel::PANEL_ROWS;
 use super::operands::{Operands, PlainOperands};
 use super::pack::{Packed, StoredMatrix, Strip};
 use super::prefetch::Region;
 use super::{Output, Sizes, dots};
 use crate::{Floats, Isa, Walk, Workers};
+
+/// With fewer columns, a row of the left operand is read too seldom to pay for a copy.
+const MIN_COLUMNS_TO_SPREAD: usize = 256;
 
 /// Where the matrices of one operand are.
 #[derive(Clone, Debug)]
@@ -75,6 +79,13 @@ impl MatMul {
             blocking = blocking.allowing_strassen();
         }
         Self { blocking, left, right, choices }
+    }
+
+    /// Whether rows of the left operand are copied although they are contiguous.
+    fn spreads_left(&self) -> bool {
+        let Sizes { rows, columns, .. } = self.blocking.sizes;
+        let is_reused = rows >= PANEL_ROWS && columns >= MIN_COLUMNS_TO_SPREAD;
+        is_reused && self.left.column_stride == 1 && Strip::rows_collide(self.left.row_stride)
     }
 
     /// Whether it uses Strassen's algorithm, unless it skips so many rows or steps that it is too small.
@@ -147,7 +158,19 @@ unsafe impl Operands for StridedOperands<'_> {
         steps: Range<usize>,
         scratch: &'s mut [f32],
     ) -> Strip<'s> {
-        self.left_matrix(batch).block(rows, steps).strip(isa, scratch)
+        let is_empty = steps.is_empty();
+        match self.left_matrix(batch).block(rows, steps) {
+            StoredMatrix::F32(matrix) if self.plan.spreads_left() && !is_empty && !isa.uses_bf16 => {
+                Strip::spread_out(matrix, scratch)
+            }
+            matrix => matrix.strip(isa, scratch),
+        }
+    }
+
+    fn first_strip(&self, rows: Range<usize>) -> Range<usize> {
+        // A copy of few rows stays in the L1 cache.
+        let most_rows = if self.plan.spreads_left() { 2 * PANEL_ROWS } else { STRIP_ROWS };
+        rows.start..rows.end.min(rows.start + most_rows)
     }
 
     fn right<'s>(

@@ -21,6 +21,9 @@ use crate::simd::{LINE_FLOATS, prefetch};
 /// The floats that one step takes in a copied panel. Two are spare, so that one vector move fills it.
 pub(crate) const TRANSPOSED_STEP: usize = 8;
 
+/// Floats that are this far apart share a set of the L1 cache.
+const L1_WAY_FLOATS: usize = 1024;
+
 /// Some rows of a left operand, as panels of [`PANEL_ROWS`].
 #[derive(Clone, Copy)]
 pub(crate) struct Strip<'a> {
@@ -71,6 +74,22 @@ impl<'a> Strip<'a> {
         let panel_stride = Self::transposed_panel_stride(depth);
         let step_stride = TRANSPOSED_STEP;
         Self { data, rows, depth, row_stride: 1, step_stride, panel_stride, is_paired: false }
+    }
+
+    /// Whether the contiguous rows of a panel would all fall into one set of the L1 cache, and push
+    /// each other out.
+    pub fn rows_collide(row_stride: usize) -> bool {
+        row_stride > 0 && row_stride.is_multiple_of(L1_WAY_FLOATS)
+    }
+
+    /// Copies `matrix`, whose rows are contiguous, to rows that fall into different sets of the cache.
+    pub fn spread_out(matrix: Matrix<'_>, scratch: &'a mut [f32]) -> Self {
+        let Matrix { rows, columns, .. } = matrix;
+        let stride = columns.next_multiple_of(LINE_FLOATS) | LINE_FLOATS;
+        for row in 0..rows {
+            scratch[row * stride..][..columns].copy_from_slice(matrix.row(row));
+        }
+        Self::in_place(Matrix::with_row_stride(scratch, rows, columns, stride))
     }
 
     /// Reads `matrix` in place if its rows are contiguous, and otherwise copies it to `scratch`.
@@ -129,7 +148,7 @@ impl<'a> Strip<'a> {
 /// which stays in cache for all panels while the next band is on its way from memory.
 #[inline(always)]
 fn copy_panels(matrix: Matrix<'_>, panel_stride: usize, target: &mut [f32]) {
-    const BAND: usize = 16;
+    const BAND: usize = 8;
     let stride = matrix.column_stride;
     for first_step in (0..matrix.columns).step_by(BAND) {
         let step_count = BAND.min(matrix.columns - first_step);
