@@ -8,7 +8,7 @@ use std::time::Duration;
 
 use whaam_ir::{DType, Graph, Node, Op, Phase, Result, Source, Tensor, TensorView};
 
-use crate::{Layout, LayoutProposal, PackedUse, Schedule, SeparateMemory};
+use crate::{Layout, LayoutProposal, MAX_FUSED_WIDTH, PackedUse, Schedule, SeparateMemory};
 
 /// What the passes need to know about a device's kernels. Answers may not depend on sizes.
 pub trait KernelSet {
@@ -36,6 +36,16 @@ pub trait KernelSet {
     /// Whether the kernel of `node` can take over a Cast of its result to bf16.
     fn writes_narrow(&self, _graph: &Graph, _node: &Node) -> bool {
         false
+    }
+
+    /// Whether the kernel of a fused group can write several results.
+    fn fuses_several_outputs(&self) -> bool {
+        false
+    }
+
+    /// The longest rows that the kernel of a fused group can reduce.
+    fn widest_fused_row(&self) -> usize {
+        MAX_FUSED_WIDTH
     }
 
     /// The layout in which the kernel of `node` would like its input at `position`.

@@ -4,7 +4,9 @@
 mod support;
 
 use insta::assert_snapshot;
-use support::{after_autodiff, before_autodiff};
+use support::{after_autodiff, before_autodiff, nodes, only};
+use whaam_compile::{KernelSet, MemoryStrategy};
+use whaam_ir::{Graph, Node};
 
 #[test]
 fn views_merge_and_duplicates_go() {
@@ -140,6 +142,48 @@ fn a_composite_without_a_kernel_is_decomposed_and_fused() {
     }
     return %3
     "#);
+}
+
+/// A device whose fused kernels can write several results.
+struct SeveralOutputs;
+
+impl KernelSet for SeveralOutputs {
+    fn has_kernel(&self, _: &Graph, _: &Node) -> bool {
+        true
+    }
+
+    fn fuses_several_outputs(&self) -> bool {
+        true
+    }
+}
+
+#[test]
+fn a_stored_value_joins_its_first_reader_unless_that_would_be_a_cycle() {
+    let fused = |second_factor: &str| {
+        let text = format!(
+            "input %x: float32[2, 2]
+            %exp = Unary(Exp) %x
+            %square = MatMul(None) %x %x
+            %squared_exp = MatMul(None) %exp %exp
+            %y = Binary(Mul) %exp {second_factor}
+            return %y %exp"
+        );
+        let graph = text.parse().unwrap();
+        let strategy = MemoryStrategy::default();
+        nodes(&only(&["fuse-elementwise"]).lower(&graph, &SeveralOutputs, &strategy, 1).unwrap())
+    };
+    assert_snapshot!(fused("%square"), @r#"
+    %1 = MatMul(None) %0 %0
+    %2 %3 = Fused %0 %1 {
+      input %0: float32[2, 2]
+      input %1: float32[2, 2]
+      %2 = Unary(Exp) %0
+      %3 = Binary(Mul) %2 %1
+      return %3 %2
+    }
+    return %2 %3
+    "#);
+    assert!(!fused("%squared_exp").contains("Fused"));
 }
 
 #[test]

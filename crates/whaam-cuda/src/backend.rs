@@ -90,6 +90,15 @@ impl KernelSet for CudaBackend {
         lower::has_kernel(graph, node)
     }
 
+    fn fuses_several_outputs(&self) -> bool {
+        true
+    }
+
+    fn widest_fused_row(&self) -> usize {
+        // One block works on a row, so a few very long rows are better left to a parallel reduction.
+        1 << 15
+    }
+
     fn preferred_order(
         &self,
         graph: &Graph,

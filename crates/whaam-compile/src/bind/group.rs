@@ -90,4 +90,25 @@ impl<L: Lowering> Binder<'_, L> {
         }
         self.output_in(0, &order)
     }
+
+    /// Memory for all results of a group, of which the first goes to `first`.
+    ///
+    /// The kernel must compute all results at a position before it writes any.
+    pub fn all_group_outputs(&mut self, first: View) -> Vec<View> {
+        let mut outputs = vec![first];
+        for output in 1..self.node.outputs.len() {
+            let state = self.destination(output).cloned();
+            let order = state.as_ref().unwrap_or(&outputs[0]).order();
+            // An update of state overwrites only the state's old value, and any other result a temporary.
+            let is_free = |view: &View| {
+                outputs.iter().all(|taken| taken.buffer != view.buffer)
+                    && state.as_ref().is_none_or(|state| state.coincides(view))
+            };
+            let mut operands = (0..self.node.inputs.len())
+                .filter_map(|input| self.overwritable(input, output, &order));
+            let in_place = operands.find(is_free);
+            outputs.push(in_place.unwrap_or_else(|| self.output_in(output, &order)));
+        }
+        outputs
+    }
 }

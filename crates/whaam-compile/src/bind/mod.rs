@@ -107,6 +107,8 @@ struct Buffer {
     lifetime: Lifetime,
     /// How many reads of views of it are still to come, the current node's included.
     reads_left: usize,
+    /// Whether its life has ended before the last kernel of the node that allocated it.
+    is_released: bool,
 }
 
 impl Buffer {
@@ -304,7 +306,9 @@ impl<'s, L: Lowering> Binder<'s, L> {
             buffer.lifetime.extend_to(last_kernel);
         }
         for buffer in &mut self.buffers[visit.first_new_buffer..] {
-            buffer.lifetime.extend_to(last_kernel);
+            if !buffer.is_released {
+                buffer.lifetime.extend_to(last_kernel);
+            }
         }
     }
 
@@ -400,7 +404,7 @@ impl<'s, L: Lowering> Binder<'s, L> {
         let view = View::dense(self.buffers.len(), dtype, shape, order);
         let next_kernel = self.kernels.len();
         let lifetime = Lifetime { bytes: view.bytes(), first: next_kernel, last: next_kernel };
-        self.buffers.push(Buffer { storage, lifetime, reads_left: 0 });
+        self.buffers.push(Buffer { storage, lifetime, reads_left: 0, is_released: false });
         view
     }
 

@@ -168,6 +168,13 @@ impl<L: Lowering> Binder<'_, L> {
         self.add_buffer(Storage::Arena { offset: 0, bytes: 0 }, dtype, shape, order)
     }
 
+    /// Ends the life of a temporary of the current node, which none of its later kernels may touch.
+    pub fn release(&mut self, temporary: &View) {
+        let buffer = &mut self.buffers[temporary.buffer];
+        buffer.lifetime.extend_to(self.kernels.len() - 1);
+        buffer.is_released = true;
+    }
+
     /// What kind of memory `view` looks at.
     pub fn storage(&self, view: &View) -> &Storage {
         &self.buffers[view.buffer].storage

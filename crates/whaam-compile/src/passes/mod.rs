@@ -12,6 +12,7 @@ mod decompose;
 mod duplicates;
 mod frozen;
 mod kv_cache;
+mod loss;
 mod narrow;
 mod patterns;
 mod precision;
@@ -42,6 +43,7 @@ pub const FROZEN_PREFIX: &str = "frozen-prefix";
 pub(crate) const PREPACK_WEIGHTS: &str = "prepack-weights";
 const RECOMPUTE_NORMS: &str = "recompute-norms";
 const SPLIT_MATMULS: &str = "split-matmuls";
+const FUSE_LOSS: &str = "fuse-loss";
 const NARROW_WEIGHTS: &str = "narrow-weights";
 /// The switch of the only pass that is off by default, since it rounds values.
 pub const BF16_STORAGE: &str = "bf16-storage";
@@ -71,6 +73,8 @@ pub struct BindOptions {
     pub strassen: bool,
     /// Whether the backward pass's matmuls look for rows of zeros and skip them.
     pub skip_zero_rows: bool,
+    /// Whether gradients that pass between the kernels of one node may be stored in bf16.
+    pub stores_bf16: bool,
 }
 
 /// Which optional passes run. By default all do but [`BF16_STORAGE`].
@@ -98,6 +102,7 @@ impl Passes {
             PREPACK_WEIGHTS,
             RECOMPUTE_NORMS,
             SPLIT_MATMULS,
+            FUSE_LOSS,
             NARROW_WEIGHTS,
             SPARSE_UPDATES,
             BF16_STORAGE,
@@ -143,6 +148,7 @@ impl Passes {
         BindOptions {
             fuse_epilogues: self.enabled(FUSE_EPILOGUES),
             winograd: self.enabled(WINOGRAD),
+            stores_bf16: self.enabled(BF16_STORAGE),
             strassen: self.enabled(STRASSEN),
             skip_zero_rows: self.enabled(SKIP_ZERO_ROWS),
         }
@@ -187,6 +193,11 @@ impl Passes {
 
         if self.enabled(SPLIT_MATMULS) {
             graph = finish_pass(SPLIT_MATMULS, split::split_matmuls(graph, kernels)?)?;
+        }
+        // The parts of a batch or of a loss add to one gradient, which the fused op cannot.
+        let is_whole = strategy.micro_batches == 1 && strategy.loss_chunks == 1;
+        if self.enabled(FUSE_LOSS) && is_whole {
+            graph = finish_pass(FUSE_LOSS, loss::fuse_loss(graph, kernels)?)?;
         }
         if self.enabled(NARROW_WEIGHTS) {
             graph = finish_pass(NARROW_WEIGHTS, narrow::narrow_weights(graph, kernels)?)?;

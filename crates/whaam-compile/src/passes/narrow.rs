@@ -23,7 +23,8 @@ pub(super) fn narrow_weights(graph: Graph, kernels: &dyn KernelSet) -> Result<Gr
     let outputs = builder.replay(&graph, &builder.inputs_like(&graph), |node, inputs| {
         let mut inputs = inputs.to_vec();
         match node.op {
-            Op::MatMul(None) | Op::Composite(Composite::LiveMatMul) => {
+            Op::MatMul(None)
+            | Op::Composite(Composite::LiveMatMul | Composite::ProjectedLoss(_)) => {
                 if inputs[1].rank() == 2
                     && let Some(weight) = before_widening(inputs[1])
                 {

@@ -152,23 +152,33 @@ fn readers_of(graph: &Graph, kernels: &dyn KernelSet) -> ValueTable<Readers> {
     table
 }
 
+fn is_projected_loss(op: &Op) -> bool {
+    matches!(op, Op::Composite(Composite::ProjectedLoss(_)))
+}
+
+fn multiplies(op: &Op) -> bool {
+    op.is_matmul_like() || is_projected_loss(op)
+}
+
 /// Whether each value is computed from the feeds by way of a matmul, and goes on into another. For a
 /// value of the forward pass, that must be of the forward pass too.
 fn between_matmuls(graph: &Graph, feed_count: usize) -> ValueTable<bool> {
     let depends_on_feeds = dependents(graph, &graph.inputs[..feed_count]);
     let mut follows = ValueTable::new(graph, false);
     for node in graph.nodes() {
-        let starts = node.op.is_matmul_like() && depends_on_feeds.any(&node.inputs);
+        let starts = multiplies(&node.op) && depends_on_feeds.any(&node.inputs);
         follows.set_all(&node.outputs, starts || follows.any(&node.inputs));
     }
 
     let mut precedes = ValueTable::new(graph, false);
     for node in graph.nodes().iter().rev() {
-        let leads_to_matmul = node.op.is_matmul_like() || precedes.any(&node.outputs);
+        let leads_to_matmul = multiplies(&node.op) || precedes.any(&node.outputs);
         // An optimiser may multiply gradients, as Muon does.
         if leads_to_matmul && node.origin.phase != Phase::Update {
             for &input in &node.inputs {
-                precedes[input] |= follows[input] && !reads_saved(graph, node, input);
+                let is_forward_matmul = is_projected_loss(&node.op) && input == node.inputs[0];
+                precedes[input] |=
+                    follows[input] && (is_forward_matmul || !reads_saved(graph, node, input));
             }
         }
     }

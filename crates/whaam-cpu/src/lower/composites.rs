@@ -28,6 +28,7 @@ pub(super) fn lower(binder: &mut Binder<'_>, composite: &Composite) -> Result<Ve
         &Composite::Rotary(op) => vec![attention::rotary(binder, op)],
         Composite::MaxPool(window) => conv::max_pool(binder, window)?,
         Composite::MaxPoolGrad { window, .. } => vec![conv::max_pool_grad(binder, window)?],
+        &Composite::ProjectedLoss(form) => super::projected_loss::lower(binder, form),
         Composite::Lstm => recurrent::lstm(binder),
         Composite::LstmGrad => recurrent::lstm_grad(binder),
         Composite::Gru => recurrent::gru(binder),

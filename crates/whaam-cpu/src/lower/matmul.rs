@@ -4,6 +4,7 @@ use std::sync::Arc;
 
 use whaam_compile::bind::{View, row_major};
 use whaam_ir::{Composite, DType, Op, Phase, Quantized};
+use whaam_kernels::Isa;
 use whaam_kernels::gemm::epilogue::Epilogue;
 use whaam_kernels::gemm::{
     Addend, BlockStrides, Choices, Coding, Layout, MatMul, Output, QuantizedMatMul, Sizes, Skip,
@@ -88,7 +89,7 @@ fn separate_addend(binder: &mut Binder<'_>, order: &[usize]) -> AddendSlot {
 
 /// The work that a matmul leaves out. It is a [`Skip`] with slots in place of slices.
 #[derive(Clone, Copy)]
-enum Sparsity {
+pub(super) enum Sparsity {
     /// The rows whose flag here is false, on which nothing depends.
     DeadRows(Slot),
     /// The left operand's rows of zeros.
@@ -105,11 +106,17 @@ struct Skipping {
 }
 
 impl Skipping {
-    /// What the current node can leave out, if anything.
-    fn choose(binder: &mut Binder<'_>, kernel: &MatMul, sizes: Sizes) -> Option<Self> {
+    /// What a matmul of the current node can leave out, if anything. `known` is what the node says.
+    fn choose(
+        binder: &mut Binder<'_>,
+        kernel: &MatMul,
+        sizes: Sizes,
+        known: Option<Sparsity>,
+    ) -> Option<Self> {
         let Sizes { rows, columns, depth, .. } = sizes;
-        if binder.node.op == Op::Composite(Composite::LiveMatMul) && kernel.can_skip_rows() {
-            let sparsity = Sparsity::DeadRows(binder.row_major_input(2));
+        if let Some(sparsity) = known
+            && kernel.can_skip_rows()
+        {
             return Some(Self { sparsity, list: binder.temporary(rows) });
         }
 
@@ -155,68 +162,128 @@ fn matrix_layout(view: &View) -> Layout {
     }
 }
 
+/// A matmul that lacks only its output.
+struct PlannedMatMul {
+    plan: MatMul,
+    sizes: Sizes,
+    operands: [FloatSlot; 2],
+    skipping: Option<Skipping>,
+}
+
+impl PlannedMatMul {
+    /// Plans `left * right`, where `right` is the current node's second input if that is prepacked.
+    fn new(binder: &mut Binder<'_>, [mut left, right]: [View; 2], known: Option<Sparsity>) -> Self {
+        let depth = left.width();
+        if right.rank() == 2 {
+            // All of the left operand meets one matrix, so a single tall matmul does it.
+            let rows = left.shape[..left.rank() - 1].iter().product();
+            left = binder.reshaped(&left, &[rows, depth]);
+        }
+        let (batch_shape, matrix_shape) = left.shape.split_at(left.rank() - 2);
+        let batches = batch_shape.iter().product();
+        let sizes = Sizes { batches, rows: matrix_shape[0], columns: right.width(), depth };
+
+        let operands = [left, right].map(|view| readable(binder, view));
+        let choices = Choices {
+            is_prepacked: prepacked::packed_input(binder, 1).is_some(),
+            has_narrow_operand: operands.iter().any(|view| view.dtype.is_half()),
+            // In inference, one example's NaN must not reach another's result.
+            allows_strassen: binder.options.strassen && binder.device.is_training,
+        };
+        let layouts = operands.each_ref().map(matrix_layout);
+        let plan = MatMul::new(sizes, layouts, choices, binder.device.isa, binder.device.threads);
+        let skipping = Skipping::choose(binder, &plan, sizes, known);
+        Self { plan, sizes, operands: operands.each_ref().map(FloatSlot::whole_buffer), skipping }
+    }
+
+    fn name(&self, isa: Isa) -> String {
+        let Sizes { batches, rows, columns, depth } = self.sizes;
+        let algorithm = if self.plan.uses_strassen(isa) { " strassen" } else { "" };
+        format!("MatMul{algorithm} {batches}x{rows}x{depth}x{columns}")
+    }
+
+    fn into_kernel(self, slots: OutputSlots) -> Arc<MatMulKernel> {
+        let Self { plan, operands, skipping, .. } = self;
+        Arc::new(move |frame, workers, epilogue| {
+            let [left, right] = operands.map(|operand| operand.read(frame));
+            let output = slots.borrow_from(frame, epilogue);
+            match skipping {
+                None => plan.run(workers, left, right, output),
+                Some(Skipping { sparsity, list }) => {
+                    let skip = sparsity.borrow_from(frame);
+                    plan.run_sparse(workers, left, right, skip, frame.write(list), output);
+                }
+            }
+        })
+    }
+}
+
+/// `operand`, or a copy if the kernel cannot follow its strides.
+fn readable(binder: &mut Binder<'_>, operand: View) -> View {
+    let order = row_major(operand.rank());
+    let Layout { row_stride, column_stride, .. } = matrix_layout(&operand);
+    // Only whole rows or columns can be widened.
+    if operand.dtype.is_half() && row_stride != 1 && column_stride != 1 {
+        return binder.copied(&operand, &order);
+    }
+    forwards(binder, operand, &order)
+}
+
 /// Lowers MatMul and LiveMatMul.
 pub(super) fn matmul(binder: &mut Binder<'_>) -> View {
-    let [mut left, right] = [0, 1].map(|position| binder.input(position));
-    let output_rank = left.rank();
-    let depth = left.width();
-    if right.rank() == 2 {
-        // All of the left operand meets one matrix, so a single tall matmul does it.
-        let rows = left.shape[..output_rank - 1].iter().product();
-        left = binder.reshaped(&left, &[rows, depth]);
-    }
-    let (batch_shape, matrix_shape) = left.shape.split_at(left.rank() - 2);
-    let batches = batch_shape.iter().product();
-    let rows = matrix_shape[0];
-    let columns = right.width();
-    let sizes = Sizes { batches, rows, columns, depth };
-
-    let operands = [left, right].map(|view| {
-        let order = row_major(view.rank());
-        let Layout { row_stride, column_stride, .. } = matrix_layout(&view);
-        // Only whole rows or columns can be widened.
-        if view.dtype.is_half() && row_stride != 1 && column_stride != 1 {
-            return binder.copied(&view, &order);
-        }
-        forwards(binder, view, &order)
-    });
-    let layouts = operands.each_ref().map(matrix_layout);
-    let choices = Choices {
-        is_prepacked: prepacked::packed_input(binder, 1).is_some(),
-        has_narrow_operand: operands.iter().any(|view| view.dtype.is_half()),
-        // In inference, one example's NaN must not reach another's result.
-        allows_strassen: binder.options.strassen && binder.device.is_training,
-    };
-    let operands = operands.each_ref().map(FloatSlot::whole_buffer);
     let isa = binder.device.isa;
-    let plan = MatMul::new(sizes, layouts, choices, isa, binder.device.threads);
-    let skipping = Skipping::choose(binder, &plan, sizes);
-    let (mut slots, output) =
-        OutputSlots::new(binder, &row_major(output_rank), plan.temporary_len());
+    let operands = [0, 1].map(|position| binder.input(position));
+    let order = row_major(operands[0].rank());
+    let mut dead_rows = None;
+    if binder.node.op == Op::Composite(Composite::LiveMatMul) {
+        dead_rows = Some(Sparsity::DeadRows(binder.row_major_input(2)));
+    }
+    let matmul = PlannedMatMul::new(binder, operands, dead_rows);
+
+    let (mut slots, output) = OutputSlots::new(binder, &order, matmul.plan.temporary_len());
     // The epilogue may take the result's memory away, which leaves its buffer empty.
     slots.result = output.whole_buffer();
-    let can_drop_result = plan.can_drop_result(isa) && !matches!(slots.addend, AddendSlot::Output);
+    let can_drop_result =
+        matmul.plan.can_drop_result(isa) && !matches!(slots.addend, AddendSlot::Output);
 
-    let algorithm = if plan.uses_strassen(isa) { " strassen" } else { "" };
-    let name = format!("MatMul{algorithm} {batches}x{rows}x{depth}x{columns}");
-    let kernel: Arc<MatMulKernel> = Arc::new(move |frame, workers, epilogue| {
-        let left = operands[0].read(frame);
-        let right = operands[1].read(frame);
-        let output = slots.borrow_from(frame, epilogue);
-        match skipping {
-            None => plan.run(workers, left, right, output),
-            Some(Skipping { sparsity, list }) => {
-                let skip = sparsity.borrow_from(frame);
-                plan.run_sparse(workers, left, right, skip, frame.write(list), output);
-            }
-        }
-    });
-    let operands = operands.map(|operand| operand.slot);
-    emit_matmul(binder, &name, sizes.flops(), &operands, &output, kernel);
+    let name = matmul.name(isa);
+    let flops = matmul.sizes.flops();
+    let operands = matmul.operands.map(|operand| operand.slot);
+    emit_matmul(binder, &name, flops, &operands, &output, matmul.into_kernel(slots));
     if can_drop_result {
         allow_dropping_result(binder);
     }
     output
+}
+
+/// A matmul of two matrices that is one of several kernels of a node.
+pub(super) struct MatMulViews<'a> {
+    pub left: &'a View,
+    pub right: &'a View,
+    /// It must be row-major.
+    pub result: &'a View,
+    /// Whether it adds to what the result holds.
+    pub adds: bool,
+}
+
+/// Adds a matmul that takes no epilogue.
+pub(super) fn emit_plain_matmul(
+    binder: &mut Binder<'_>,
+    MatMulViews { left, right, result, adds }: MatMulViews<'_>,
+    known: Option<Sparsity>,
+) {
+    let matmul = PlannedMatMul::new(binder, [left.clone(), right.clone()], known);
+    let slots = OutputSlots {
+        addend: if adds { AddendSlot::Output } else { AddendSlot::Zero },
+        temporary: binder.temporary(matmul.plan.temporary_len()),
+        result: result.slot(),
+    };
+    let name = matmul.name(binder.device.isa);
+    let flops = matmul.sizes.flops();
+    let kernel = matmul.into_kernel(slots);
+    binder.emit_with_flops(&name, flops, move |frame, workers| {
+        kernel(frame, workers, Epilogue::default())
+    });
 }
 
 /// Lowers QuantizedMatMul, whose inputs are floats, and the codes, scales and zero points of a weight.

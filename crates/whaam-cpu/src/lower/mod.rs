@@ -20,6 +20,7 @@ mod host;
 mod matmul;
 pub(crate) mod narrow;
 pub(crate) mod prepacked;
+mod projected_loss;
 mod recurrent;
 mod reduce;
 mod sequential;

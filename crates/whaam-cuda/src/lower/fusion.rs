@@ -21,11 +21,12 @@ pub(super) type Formula<'a> = &'a dyn for<'b> Fn(&'b Builder, &[Val<'b>]) -> Res
 type Variables = HashMap<ValueId, String>;
 
 /// Lowers a fused group, or a single elementwise op as a group of one.
-pub(super) fn lower(binder: &mut Binder<'_>, graph: &Graph) -> Result<View> {
+pub(super) fn lower(binder: &mut Binder<'_>, graph: &Graph) -> Result<Vec<View>> {
     let fusion = Fusion::new(binder, graph, &binder.inputs())?;
-    let output = binder.group_output(graph, View::order);
-    emit(binder, &group_name(graph), fusion.kernel(std::slice::from_ref(&output)));
-    Ok(output)
+    let first = binder.group_output(graph, View::order);
+    let outputs = binder.all_group_outputs(first);
+    emit(binder, &group_name(graph), fusion.kernel(&outputs));
+    Ok(outputs)
 }
 
 /// Adds a kernel that writes the results of `formula` on `operands` to `targets`.

@@ -81,7 +81,10 @@ pub(crate) fn has_kernel(graph: &Graph, node: &Node) -> bool {
             is_f32 && attention::heads_fit(graph, node)
         }
         Op::Composite(
-            Composite::QuantizedMatMul(_) | Composite::SparseAdam | Composite::Rotary(_),
+            Composite::QuantizedMatMul(_)
+            | Composite::SparseAdam
+            | Composite::ProjectedLoss(_)
+            | Composite::Rotary(_),
         ) => false,
         Op::Composite(_) => is_f32,
         _ => false,
@@ -145,8 +148,10 @@ fn lower_node(binder: &mut Binder<'_>) -> Result<Vec<View>> {
     }
 
     let output = match &node.op {
-        Op::Fused => fusion::lower(binder, &node.regions[0])?,
-        op if op.is_elementwise() => fusion::lower(binder, &group_of(op, &binder.inputs())?)?,
+        Op::Fused => return fusion::lower(binder, &node.regions[0]),
+        op if op.is_elementwise() => {
+            return fusion::lower(binder, &group_of(op, &binder.inputs())?);
+        }
         Op::Concat(axis) => binder.concat(*axis),
         Op::UpdateSlice(span, combine) => update_slice(binder, span, *combine)?,
         Op::Assert { .. } => checks::assert(binder),

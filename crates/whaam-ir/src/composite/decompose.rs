@@ -30,6 +30,9 @@ impl Composite {
             (Self::CrossEntropyGrad, &[logits, labels, dloss]) => {
                 vec![cross_entropy_grad(logits, labels, dloss)]
             }
+            (Self::ProjectedLoss(form), &[x, w, labels, dloss]) => {
+                form.decompose([x, w, labels, dloss])
+            }
             (Self::MaxPool(window), &[x]) => max_pool(x, window),
             (Self::MaxPoolGrad { window, shape }, &[best_tap, dy]) => {
                 vec![max_pool_grad(best_tap, dy, window, shape)]

@@ -11,6 +11,7 @@ mod attention;
 pub mod cell;
 mod decompose;
 pub mod mask;
+mod projected_loss;
 mod quantized;
 mod recurrent;
 mod rotary;
@@ -20,6 +21,7 @@ use serde::{Deserialize, Serialize};
 
 pub use activation::Activation;
 pub use attention::Attention;
+pub use projected_loss::ProjectedLoss;
 pub use quantized::Quantized;
 pub use rotary::Rotary;
 
@@ -67,6 +69,8 @@ pub enum Composite {
     CrossEntropy,
     /// `(logits, labels, dloss) -> dlogits`.
     CrossEntropyGrad,
+    /// See [`ProjectedLoss`].
+    ProjectedLoss(ProjectedLoss),
     /// `x -> (y, int32 tap of each window's first maximum)`.
     MaxPool(Window),
     /// `(taps, dy) -> dx`, which has `shape`.

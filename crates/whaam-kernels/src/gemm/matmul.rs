@@ -160,7 +160,9 @@ unsafe impl Operands for StridedOperands<'_> {
     ) -> Strip<'s> {
         let is_empty = steps.is_empty();
         match self.left_matrix(batch).block(rows, steps) {
-            StoredMatrix::F32(matrix) if self.plan.spreads_left() && !is_empty && !isa.uses_bf16 => {
+            StoredMatrix::F32(matrix)
+                if self.plan.spreads_left() && !is_empty && !isa.uses_bf16 =>
+            {
                 Strip::spread_out(matrix, scratch)
             }
             matrix => matrix.strip(isa, scratch),

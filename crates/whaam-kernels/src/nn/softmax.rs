@@ -6,12 +6,13 @@
 use fearless_simd::prelude::*;
 
 use super::optional_row;
+use crate::floats::narrow_to_bf16;
 use crate::parallel::TASK_ELEMENTS;
 use crate::reduce::Kind;
 use crate::shape::position;
 use crate::simd::row::{dot, scale_row};
 use crate::simd::{Target, math};
-use crate::{Isa, Workers};
+use crate::{Disjoint, Isa, Workers};
 
 /// Writes `softmax(x) * factor` for one row.
 fn scaled_softmax(isa: Isa, x: Option<&[f32]>, factor: f32, out: &mut [f32]) {
@@ -140,5 +141,45 @@ pub fn cross_entropy_grad(
             out[class] -= dloss[row];
         }
         None => out.fill(0.0),
+    });
+}
+
+/// What [`cross_entropy_and_grad`] has one of for each row.
+pub struct LossRows<'a> {
+    /// The classes. One that does not exist gives zeros.
+    pub labels: &'a [i64],
+    /// The gradients of the losses.
+    pub dlosses: &'a [f32],
+    /// Where the losses go.
+    pub losses: &'a mut [f32],
+}
+
+/// Writes each row's loss and replaces its logits by their gradient, while the row is in cache.
+/// `rounded` gets that gradient in bf16.
+pub fn cross_entropy_and_grad(
+    workers: &mut Workers<'_>,
+    width: usize,
+    logits: &mut [f32],
+    rounded: Option<&mut [u16]>,
+    LossRows { labels, dlosses, losses }: LossRows<'_>,
+) {
+    let isa = workers.isa;
+    let losses = Disjoint::new(losses);
+    let rounded = rounded.map(Disjoint::new);
+    workers.for_rows(logits, width, |row, logits| {
+        // SAFETY: each row is visited once.
+        let loss = unsafe { &mut losses.part(row, 1)[0] };
+        if let Some(class) = position(labels[row], width) {
+            *loss = vectorized!(isa, |simd| cross_entropy_row(simd, logits, class));
+            scaled_softmax(isa, None, dlosses[row], logits);
+            logits[class] -= dlosses[row];
+        } else {
+            *loss = 0.0;
+            logits.fill(0.0);
+        }
+        if let Some(rounded) = &rounded {
+            // SAFETY: as above.
+            narrow_to_bf16(isa, logits, unsafe { rounded.part(row * width, width) });
+        }
     });
 }
