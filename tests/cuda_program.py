@@ -16,6 +16,7 @@ import pytest
 import whaam
 from helpers import build, linear, make_model, normal, run_in_onnxruntime
 from ranks_program import assert_close, branching, looked_up, points, sentences, transformer
+from test_attention import DROPOUTS, attention, padded
 from test_control import BODIES, feed_of, model_of
 
 WORKLOADS = Path(__file__).parent / "workloads"
@@ -172,6 +173,19 @@ def options_agree_with_the_cpu():
         for count in (3, 6, 3, 6):
             assert_close(gpu.step(batch_of(count)), cpu.step(batch_of(count)))
         assert_close(gpu.weights(), cpu.weights())
+
+
+def attention_skips_only_masked_tiles():
+    """Masks as exporters write them, with dropout, on enough keys for several tiles."""
+    batch = padded(200) | {"labels": normal(3, 2, 200, 4, seed=1)}
+    options = {"loss": whaam.MSE("y"), "train": ["wq", "wk"], "seed": 5}
+    for form in ["window", "segments", "padding"]:
+        model = attention(form, ending=DROPOUTS["constant"])
+        gpu = make_trainer(model, "cuda", **options)
+        assert "AttentionLiveTiles" in [kernel["name"] for kernel in gpu.plan(batch)["kernels"]]
+        assert_close(
+            gpu.gradients(batch), make_trainer(model, "reference", **options).gradients(batch)
+        )
 
 
 def a_failed_step_changes_nothing():

@@ -183,3 +183,41 @@ def test_an_assignment_to_a_slice_lists_no_positions(start):
     session = whaam.Session(model)
     np.testing.assert_array_equal(session.run(feed)["y"], run_in_onnxruntime(model, feed)["y"])
     assert not any("Scatter" in kernel["name"] for kernel in session.plan(feed)["kernels"])
+
+
+ROTATIONS = {
+    "halves": """a = Slice(q, start, half, last) b = Slice(q, half, end, last) minus = Neg(b)
+        turned = Concat<axis = -1>(minus, a) plain = Mul(q, cos) other = Mul(turned, sin)
+        y = Add(plain, other)""",
+    "op": """c = Slice(cos, start, half, last) s = Slice(sin, start, half, last)
+        cs = Squeeze(c, second) ss = Squeeze(s, second) y = RotaryEmbedding(q, cs, ss)""",
+}
+# The sign is on the other half, so this turns the other way.
+ROTATIONS["near-miss"] = (
+    ROTATIONS["halves"].replace("Neg(b)", "Neg(a)").replace("minus, a", "b, minus")
+)
+
+
+@pytest.mark.parametrize("form", ROTATIONS)
+def test_rotary_embedding_is_one_kernel_in_each_direction(form):
+    table = "float[n, 1, t, 6]"
+    model = make_model(
+        f"""(float[n, 2, t, 6] x, {table} cos, {table} sin) => (float[n, 2, t, 6] y)
+        <int64[1] start = {{0}}, int64[1] half = {{3}}, int64[1] end = {{6}},
+         int64[1] last = {{-1}}, int64[1] second = {{1}}>
+        {{ q = MatMul(x, w) {ROTATIONS[form]} }}""",
+        opset=23,
+        w=normal(6, 6),
+    )
+    feed = {"x": normal(2, 2, 5, 6), "cos": normal(2, 1, 5, 6, seed=1)}
+    feed["sin"] = normal(2, 1, 5, 6, seed=2)
+    expected = run_in_onnxruntime(model, feed)["y"]
+    np.testing.assert_allclose(whaam.Session(model).run(feed)["y"], expected, rtol=1e-4, atol=1e-5)
+
+    batch = feed | {"labels": normal(*expected.shape, seed=3)}
+    options = {"loss": whaam.MSE("y"), "train": ["w"]}
+    trainer = whaam.Trainer(model, **options)
+    names = [kernel["name"] for kernel in trainer.plan(batch)["kernels"]]
+    assert names.count("Rotary") == (0 if form == "near-miss" else 2)
+    wanted = whaam.Trainer(model, passes=False, **options).gradients(batch)["w"]
+    np.testing.assert_allclose(trainer.gradients(batch)["w"], wanted, rtol=1e-4, atol=1e-5)

@@ -99,6 +99,7 @@ def test_the_self_test_passes_on_the_cpu():
         "values_stay_on_the_device_between_stages",
         "control_flow_agrees_with_the_cpu",
         "options_agree_with_the_cpu",
+        "attention_skips_only_masked_tiles",
         "a_failed_step_changes_nothing",
         "matmuls_round_only_on_request",
         "a_fork_is_refused",

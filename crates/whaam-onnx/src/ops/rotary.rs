@@ -29,22 +29,33 @@ pub(super) fn apply_rotary<'b>(
     let cos = cos.unsqueeze(1);
     let sin = sin.unsqueeze(1);
 
-    // The features become two axes, of which `side_axis` tells the two members of a pair apart.
-    let side_axis = if is_interleaved { 4 } else { 3 };
-    let lens = if is_interleaved { [pairs, 2.into()] } else { [2.into(), pairs] };
-    let side =
-        |side: usize| x.narrow(3, 0, turned_width).regroup(3, 1, &lens).layer(side_axis, side);
-    let first = side(0);
-    let second = side(1);
-
-    let turned = [first * cos - second * sin, first * sin + second * cos];
-    let turned = x.builder.concat(&turned.map(|side| side.unsqueeze(side_axis)), side_axis);
-    let turned = turned.regroup(3, 2, &[turned_width]);
+    let features = x.narrow(3, 0, turned_width);
+    let turned = if is_interleaved {
+        turn_neighbours(features, cos, sin)
+    } else {
+        turn_halves(features, cos, sin)
+    };
     if x.dim(3) == turned_width {
         return turned;
     }
     let untouched = x.narrow(3, turned_width, x.dim(3) - turned_width);
     x.builder.concat(&[turned, untouched], 3)
+}
+
+/// Writes the formula as Transformers does, which the compiler then recognises.
+fn turn_halves<'b>(x: Val<'b>, cos: Val<'b>, sin: Val<'b>) -> Val<'b> {
+    let pairs = cos.dim(3);
+    let join = |first, second| x.builder.concat(&[first, second], 3);
+    x * join(cos, cos) + join(-x.narrow(3, pairs, pairs), x.narrow(3, 0, pairs)) * join(sin, sin)
+}
+
+fn turn_neighbours<'b>(x: Val<'b>, cos: Val<'b>, sin: Val<'b>) -> Val<'b> {
+    // The features become two axes, of which the last tells the two members of a pair apart.
+    let pairs = x.regroup(3, 1, &[cos.dim(3), 2.into()]);
+    let first = pairs.layer(4, 0);
+    let second = pairs.layer(4, 1);
+    let turned = [first * cos - second * sin, first * sin + second * cos];
+    x.builder.concat(&turned.map(|side| side.unsqueeze(4)), 4).regroup(3, 2, &[x.dim(3)])
 }
 
 /// The rows of a table of cosines or sines at these positions.

@@ -8,7 +8,8 @@ use super::Site;
 use super::matching::{both_orders, broadcast_source, commuted_operands};
 
 pub(super) fn recognize<'b>(site: &Site<'_, 'b>) -> Option<Val<'b>> {
-    let (Op::Binary(Binary::Add), &[left, right]) = (site.op, site.inputs) else { return None };
+    let Op::Binary(Binary::Add) = site.op else { return None };
+    let &[left, right] = site.inputs else { return None };
     // In half precision the model rounds after each step, and the composite would not.
     if left.dtype() != DType::F32 || !Rotary::takes(&left.ty()) {
         return None;
