@@ -4,11 +4,11 @@
 
 mod support;
 
-use support::{TOLERANCE, assert_close, kernel_names, run, runtime};
+use support::{TOLERANCE, assert_close, check, kernel_names, run, runtime};
 use whaam_compile::Passes;
 use whaam_cpu::Isa;
-use whaam_ir::{DType, Graph, Op, Pads, Tensor, WindowAxis};
-use whaam_selftest::{graph_of, program, randoms};
+use whaam_ir::{Activation, Composite, DType, Graph, Op, Pads, Tensor, WindowAxis};
+use whaam_selftest::{dims, graph_of, program, randoms};
 
 /// Winograd's transforms add rounding errors.
 const WINOGRAD_TOLERANCE: f64 = 1e-5;
@@ -261,4 +261,33 @@ fn patches_and_rare_depthwise_windows() {
     Case { stride: 2, ..case }.check("dense", 3, TOLERANCE);
     Case { size: 1, pad: 0, groups: 2, ..case }.check("dense", 3, TOLERANCE);
     Case { size: 4, groups: 38, out_channels: 38, ..case }.check("depthwise", 3, TOLERANCE);
+}
+
+#[test]
+fn gradients_of_pools_and_depthwise_layers_sum_their_channels() {
+    // The first has one task, and the second several.
+    for [batch, channels, side] in [[1, 8, 4], [3, 40, 14]] {
+        let inputs = randoms(&[&[batch, side, side, channels], &[channels, 1, 3, 3]]);
+        let names = check(TOLERANCE, &inputs, |builder, inputs| {
+            let x = inputs[0].permute(&[0, 3, 1, 2]);
+            let window =
+                vec![WindowAxis { size: 3, stride: 2, dilation: 1, pads: Pads::new(1, 1) }; 2];
+            let [pooled, taps] = builder.ops(Composite::MaxPool(window.clone()), &[x]);
+            let dy = pooled.apply(Activation::Relu);
+            let pool_grad = Composite::MaxPoolGrad { window: window.clone(), shape: x.shape() };
+            let bias_grad = |dx| builder.op(Op::SumTo(dims(&[channels, 1, 1])), &[dx]);
+            let of_pool = bias_grad(builder.op(pool_grad.clone(), &[taps, dy]));
+            let input_grad = Op::ConvInputGrad { window, groups: channels, shape: x.shape() };
+            let dx = builder.op(input_grad, &[dy, inputs[1]]) * x;
+            // A sum that keeps another axis needs a kernel of its own.
+            let of_rows = builder.op(
+                Op::SumTo(dims(&[channels, side, 1])),
+                &[builder.op(pool_grad, &[taps, dy * dy])],
+            );
+            vec![of_pool, dx, bias_grad(dx), of_rows]
+        });
+        for ending in ["MaxPool+Relu", "MaxPoolGrad+Sum", "+Mul+Sum", "MaxPoolGrad"] {
+            assert!(names.iter().any(|name| name.ends_with(ending)), "{ending}: {names:?}");
+        }
+    }
 }

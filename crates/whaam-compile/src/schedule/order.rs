@@ -253,6 +253,8 @@ struct Scheduler<'a> {
     has_run: Vec<bool>,
     /// Whether the latest nodes are a matmul and nothing but possible parts of its epilogue.
     epilogue_is_open: bool,
+    /// Whether that matmul is the input's gradient of a convolution, whose kernel may sum its result.
+    epilogue_may_sum: bool,
 }
 
 impl<'a> Scheduler<'a> {
@@ -269,6 +271,7 @@ impl<'a> Scheduler<'a> {
             ready: BinaryHeap::new(),
             has_run: vec![false; graph.nodes().len()],
             epilogue_is_open: false,
+            epilogue_may_sum: false,
         }
     }
 
@@ -318,8 +321,16 @@ impl<'a> Scheduler<'a> {
             return;
         }
 
+        if op.is_matmul_like() {
+            self.epilogue_may_sum = matches!(op, Op::ConvInputGrad { .. });
+        }
+        // A sum ends the epilogue, so it must not take the place of an op that could go on with it.
+        let takes_sum = self.epilogue_may_sum
+            && !consumers.iter().any(|&consumer| fits_in_epilogue(&nodes[consumer].op));
+
         for &consumer in consumers {
-            if fits_in_epilogue(&nodes[consumer].op)
+            let consumer_op = &nodes[consumer].op;
+            if (fits_in_epilogue(consumer_op) || (takes_sum && matches!(consumer_op, Op::SumTo(_))))
                 && self.data.are_met(consumer)
                 && self.state.are_met(consumer)
             {

@@ -11,11 +11,11 @@ use whaam_compile::bind::{View, channels_last, row_major};
 use whaam_ir::{Result, Window};
 use whaam_kernels::conv::{Axis, Choices, Convolution, Direction, Geometry, MaxPool, MaxPoolGrad};
 
-use super::emit::Emit;
-use super::epilogue::{MatMulKernel, emit_matmul};
+use super::epilogue::{MatMulKernel, Summing, allow_summing, emit_matmul};
 use super::matmul::OutputSlots;
 use super::narrow::{FloatSlot, widened};
 use super::{Binder, prepacked};
+use crate::frame::Slot;
 use crate::view::InMemory;
 
 /// The layout `[taps..., inputs, outputs]`, in which a weight is the right operand of a matmul.
@@ -104,11 +104,24 @@ pub(super) fn conv(
     let first = operand(binder, &plan, &first, &first_order);
     let (slots, output) = OutputSlots::new(binder, result_order, plan.temporary_len());
 
-    let kernel: Arc<MatMulKernel> = Arc::new(move |frame, workers, epilogue| {
-        let operands = [first.read(frame), second.read(frame)];
-        plan.run(workers, operands, slots.borrow_from(frame, epilogue));
-    });
-    emit_matmul(binder, &name, geometry.flops(), &[first.slot, second.slot], &output, kernel);
+    let sum_rows = plan.channel_sum_rows();
+    let plan = Arc::new(plan);
+    let kernel = move |sums: Option<Slot>| -> Arc<MatMulKernel> {
+        let plan = Arc::clone(&plan);
+        Arc::new(move |frame, workers, epilogue| {
+            let operands = [first.read(frame), second.read(frame)];
+            let output = slots.borrow_from(frame, epilogue);
+            match sums {
+                Some(sums) => plan.run_and_sum(workers, operands, output, frame.write(sums)),
+                None => plan.run(workers, operands, output),
+            }
+        })
+    };
+    emit_matmul(binder, &name, geometry.flops(), &[first.slot, second.slot], &output, kernel(None));
+    if let Some(rows) = sum_rows {
+        let kernel = Box::new(move |sums| kernel(Some(sums)));
+        allow_summing(binder, Summing { rows, result: output.clone(), kernel });
+    }
     Ok(output)
 }
 
@@ -143,8 +156,17 @@ pub(super) fn max_pool_grad(binder: &mut Binder<'_>, window: &Window) -> Result<
 
     let dy = dy.slot();
     let dx = output.slot();
-    binder.emit("MaxPoolGrad", move |frame, workers| {
-        plan.run(workers, frame.read(taps), frame.read(dy), frame.write(dx))
-    });
+    let rows = plan.channel_sum_rows();
+    let plan = Arc::new(plan);
+    let kernel = move |sums: Option<Slot>| -> Arc<MatMulKernel> {
+        let plan = Arc::clone(&plan);
+        Arc::new(move |frame, workers, epilogue| {
+            let sums = sums.map(|sums| frame.write(sums));
+            plan.run(workers, frame.read(taps), frame.read(dy), frame.write(dx), epilogue, sums);
+        })
+    };
+    emit_matmul(binder, "MaxPoolGrad", 0, &[taps, dy], &output, kernel(None));
+    let kernel = Box::new(move |sums| kernel(Some(sums)));
+    allow_summing(binder, Summing { rows, result: output.clone(), kernel });
     Ok(output)
 }

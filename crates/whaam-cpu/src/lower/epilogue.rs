@@ -13,7 +13,7 @@
 
 use std::sync::Arc;
 
-use whaam_compile::bind::{View, group_name};
+use whaam_compile::bind::{View, channels_last, group_name};
 use whaam_ir::{DType, Graph, Op};
 use whaam_kernels::gemm::epilogue::{Epilogue, EpilogueOp, Function, MAX_OPS};
 use whaam_kernels::{Disjoint, Workers, elementwise};
@@ -46,6 +46,16 @@ pub(super) struct OpenMatMul {
     /// read, or read one that they have yet to write.
     read_buffers: Vec<usize>,
     written_buffers: Vec<usize>,
+    summing: Option<Summing>,
+}
+
+/// The form of a kernel that also sums each channel of the image that it leaves in its result.
+pub(super) struct Summing {
+    /// The kernel writes so many rows of sums, which are still to be added up.
+    pub rows: usize,
+    pub result: View,
+    /// Makes the kernel, given the memory for those rows.
+    pub kernel: Box<dyn FnOnce(Slot) -> Arc<MatMulKernel>>,
 }
 
 /// An [`EpilogueOp`] with slots in place of slices.
@@ -87,6 +97,7 @@ pub(super) fn emit_matmul(
         consumes_result: false,
         read_buffers,
         written_buffers: vec![result.buffer],
+        summing: None,
     };
     binder.emit_boxed(name, flops, matmul.to_kernel());
     if binder.options.fuse_epilogues {
@@ -99,6 +110,38 @@ pub(super) fn allow_dropping_result(binder: &mut Binder<'_>) {
     if let Some(matmul) = &mut binder.device.open_matmul {
         matmul.can_drop_result = true;
     }
+}
+
+/// Says that the kernel that was just added can also sum its channels.
+pub(super) fn allow_summing(binder: &mut Binder<'_>, summing: Summing) {
+    if let Some(matmul) = &mut binder.device.open_matmul {
+        matmul.summing = Some(summing);
+    }
+}
+
+/// Lets the open kernel begin the current node, a sum to `shape`, if it can. Returns a much smaller image
+/// that has the same sum.
+pub(super) fn try_append_channel_sums(binder: &mut Binder<'_>, shape: &[usize]) -> Option<View> {
+    let input = binder.input(0);
+    let matmul = binder.device.open_matmul.as_mut()?;
+    let result = &matmul.summing.as_ref()?.result;
+    let mut sums_shape = vec![1; result.rank()];
+    sums_shape[1] = result.shape[1];
+    let order = channels_last(result.rank());
+    let is_result =
+        input.buffer == result.buffer && input.shape == result.shape && input.is_dense_in(&order);
+    if !is_result || !matmul.is_running_value(&input) || shape != sums_shape {
+        return None;
+    }
+
+    let summing = matmul.summing.take()?;
+    sums_shape[0] = summing.rows;
+    let sums = binder.allocate(DType::F32, &sums_shape, &order);
+    binder.device.open_matmul.as_mut()?.kernel = (summing.kernel)(sums.slot());
+    append(binder, "Sum", &[], Some(&sums));
+    // A further op would change the values before they are summed.
+    binder.device.open_matmul = None;
+    Some(sums)
 }
 
 /// Appends the current node, the elementwise `group`, to the open matmul if it can. Returns its output.

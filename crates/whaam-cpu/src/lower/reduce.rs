@@ -7,6 +7,7 @@ use whaam_kernels::reduce::{self, Kind, Reduce};
 
 use super::Binder;
 use super::emit::Emit;
+use super::epilogue::try_append_channel_sums;
 use super::narrow::{self, FloatSlot};
 use crate::view::InMemory;
 
@@ -37,6 +38,11 @@ pub(super) fn reduce(binder: &mut Binder<'_>, reduction: Reduction) -> View {
     let name = format!("{reduction:?}");
     let target_shape = reduced_shape(binder);
     let mut value = binder.input(0);
+    if reduction == Reduction::Sum
+        && let Some(sums) = try_append_channel_sums(binder, &target_shape)
+    {
+        value = sums;
+    }
     let order = value.order();
 
     while let Some(start) = order.iter().position(|&axis| value.shape[axis] != target_shape[axis]) {

@@ -12,6 +12,7 @@
 //! - `dense`, for all others, is a matmul of the image's patches by the weight.
 
 mod cached;
+mod channel_sums;
 mod dense;
 mod depthwise;
 mod direct;
@@ -200,6 +201,31 @@ impl Convolution {
             Algorithm::Depthwise(plan) => plan.temporary_len(),
             Algorithm::Direct(plan) => plan.temporary_len(),
             Algorithm::Winograd(plan) => plan.temporary_len(),
+        }
+    }
+
+    /// The rows of sums that [`run_and_sum`](Self::run_and_sum) writes, if this plan can.
+    pub fn channel_sum_rows(&self) -> Option<usize> {
+        match &self.algorithm {
+            Algorithm::Depthwise(Depthwise::Sliding(plan)) => plan.channel_sum_rows(),
+            _ => None,
+        }
+    }
+
+    /// Like [`run`](Self::run), and also writes rows of `sums`. Together they are the sum of each channel
+    /// of what the output holds after the epilogue.
+    pub fn run_and_sum(
+        &self,
+        workers: &mut Workers<'_>,
+        [images, weight]: [Floats<'_>; 2],
+        output: Output<'_>,
+        sums: &mut [f32],
+    ) {
+        match &self.algorithm {
+            Algorithm::Depthwise(Depthwise::Sliding(plan)) if plan.channel_sum_rows().is_some() => {
+                plan.filter(workers, images, in_f32(weight), output, Some(sums));
+            }
+            _ => panic!("this plan cannot sum its channels"),
         }
     }
 

@@ -6,6 +6,7 @@
 use fearless_simd::prelude::*;
 
 use super::Geometry;
+use super::channel_sums::ChannelSums;
 use super::stencil::{ChannelBlock, Link, SourceRows, Stencil, Writes, for_channel_blocks};
 use crate::gemm::epilogue::Epilogue;
 use crate::parallel::TASK_ELEMENTS;
@@ -44,7 +45,7 @@ impl MaxPool {
         let isa = workers.isa;
         let row_len = self.stencil.row_len();
         let row_count = y.len() / row_len;
-        let rows_per_task = (TASK_ELEMENTS / 4).div_ceil(row_len);
+        let rows_per_task = TASK_ELEMENTS.div_ceil(row_len);
         let y = Disjoint::new(y);
         let taps = taps.map(|taps| Disjoint::new(bytemuck::cast_slice_mut(taps)));
         workers.for_each(row_count.div_ceil(rows_per_task), &|task, scratch| {
@@ -116,20 +117,52 @@ fn window_maxima<T: Target, const N: usize>(
 #[derive(Clone, Debug)]
 pub struct MaxPoolGrad {
     stencil: Stencil,
+    row_count: usize,
 }
 
 impl MaxPoolGrad {
     /// Plans the gradient.
     pub fn new(geometry: Geometry) -> Self {
-        Self { stencil: Stencil::new(&geometry, Writes::Input) }
+        let row_count = geometry.batch * geometry.axes[0].input;
+        Self { stencil: Stencil::new(&geometry, Writes::Input), row_count }
     }
 
-    /// Gives each window's gradient to the pixel that held its maximum.
-    pub fn run(&self, workers: &mut Workers<'_>, taps: &[i32], dy: &[f32], dx: &mut [f32]) {
+    fn rows_per_task(&self) -> usize {
+        TASK_ELEMENTS.div_ceil(self.stencil.row_len())
+    }
+
+    /// The rows of sums that [`run`](Self::run) can write.
+    pub fn channel_sum_rows(&self) -> usize {
+        self.row_count.div_ceil(self.rows_per_task())
+    }
+
+    /// Gives each window's gradient to the pixel that held its maximum, and runs the epilogue. The rows of
+    /// `sums` together get the sum of each channel of what `dx` then holds.
+    pub fn run(
+        &self,
+        workers: &mut Workers<'_>,
+        taps: &[i32],
+        dy: &[f32],
+        dx: &mut [f32],
+        epilogue: Epilogue<'_>,
+        sums: Option<&mut [f32]>,
+    ) {
         let isa = workers.isa;
         let taps = bytemuck::cast_slice(taps);
-        workers.for_rows(dx, self.stencil.row_len(), |row, dx| {
-            vectorized!(isa, |simd| self.gradient_row(simd, row, taps, dy, dx));
+        let row_len = self.stencil.row_len();
+        let dx = Disjoint::new(dx);
+        let sums = ChannelSums::new(sums, self.stencil.channels);
+        workers.for_each(self.channel_sum_rows(), &|task, scratch| {
+            // SAFETY: each task has its own rows, and this function has the epilogue to itself.
+            unsafe {
+                let mut sums = sums.start(task);
+                for row in chunk_range(task, self.rows_per_task(), self.row_count) {
+                    let dx = dx.part(row * row_len, row_len);
+                    vectorized!(isa, |simd| self.gradient_row(simd, row, taps, dy, dx));
+                    epilogue.apply(isa, row * row_len, dx, scratch);
+                    sums.add(isa, dx);
+                }
+            }
         });
     }
 

@@ -153,9 +153,14 @@ impl Walk {
                     }
                 }
                 _ => {
+                    // A check for each element would take longer than moving it.
+                    let reach = (len as isize - 1).checked_mul(stride);
+                    let last = reach.and_then(|reach| offset.checked_add_signed(reach));
+                    assert!(last.is_some_and(|last| offset.max(last) < source.len()));
                     for (index, slot) in target.iter_mut().enumerate() {
-                        *slot =
-                            convert(source[offset.wrapping_add_signed(index as isize * stride)]);
+                        let at = offset.wrapping_add_signed(index as isize * stride);
+                        // SAFETY: it lies between the first and the last, which were just checked.
+                        *slot = convert(unsafe { *source.get_unchecked(at) });
                     }
                 }
             }

@@ -7,6 +7,7 @@ use std::ops::Range;
 
 use super::span::{CHANNEL_UNIT, SPAN_PIXELS, Source, Span, Window};
 use super::widened_rows::{MAX_ROWS, WidenedRows};
+use crate::conv::channel_sums::ChannelSums;
 use crate::conv::lookahead::{Block, Lookahead};
 use crate::conv::stencil::{Stencil, Writes};
 use crate::conv::{Axis, Direction, Geometry, in_f32};
@@ -118,8 +119,19 @@ impl Sliding {
         if self.direction == Direction::WeightGrad {
             self.weight_grad(workers, images, second, output);
         } else {
-            self.filter(workers, images, in_f32(second), output);
+            self.filter(workers, images, in_f32(second), output, None);
         }
+    }
+
+    /// A large image gives each task several windows' rows, since each widens those that it shares again.
+    fn rows_per_task(&self) -> usize {
+        let for_widening = (2 * self.down.size).min(self.row_count / MAX_PARTS);
+        (TASK_ELEMENTS / 2).div_ceil(self.stencil.row_len()).max(for_widening)
+    }
+
+    pub fn channel_sum_rows(&self) -> Option<usize> {
+        let tasks = self.row_count.div_ceil(self.rows_per_task());
+        if self.direction == Direction::WeightGrad { None } else { Some(tasks) }
     }
 
     fn elements_of(&self, row: usize) -> Range<usize> {
@@ -159,28 +171,28 @@ impl Sliding {
         self.spans.len() * self.stencil.channels.div_ceil(with_target!(isa, |simd| lanes(simd)))
     }
 
-    fn filter(
+    pub fn filter(
         &self,
         workers: &mut Workers<'_>,
         images: Floats<'_>,
         weight: &[f32],
         output: Output<'_>,
+        sums: Option<&mut [f32]>,
     ) {
         let isa = workers.isa;
         let Output { addend, epilogue, out, .. } = output;
         let channels = self.stencil.channels;
         let row_len = self.stencil.row_len();
-        let mut rows_per_task = (TASK_ELEMENTS / 2).div_ceil(row_len);
-        if matches!(images, Floats::Narrow(..)) {
-            // Each task widens the rows that it shares with its neighbours again.
-            rows_per_task = rows_per_task.max(2 * self.down.size);
-        }
+        let rows_per_task = self.rows_per_task();
+        let sums = ChannelSums::new(sums, channels);
         let segment_spans = SEGMENT_LEN.div_ceil(SPAN_PIXELS * channels);
         let weight = &weight[..self.weight_len];
         let out = Disjoint::new(out);
 
         workers.for_each(self.row_count.div_ceil(rows_per_task), &|task, scratch| {
             let (mut widened, scratch) = self.widened_rows(images, scratch);
+            // SAFETY: each task has its own row.
+            let mut sums = unsafe { sums.start(task) };
             for row in chunk_range(task, rows_per_task, self.row_count) {
                 let mut lookahead = Lookahead::default();
                 if row + 1 < self.row_count && images.len() + out.len() > CACHED_LEN {
@@ -216,6 +228,7 @@ impl Sliding {
                         let start = columns.start * channels;
                         let values = &mut out[start..columns.end * channels];
                         epilogue.apply(isa, row * row_len + start, values, scratch);
+                        sums.add(isa, values);
                     }
                 }
             }

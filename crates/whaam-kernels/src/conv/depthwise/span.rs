@@ -183,6 +183,20 @@ impl<const TAPS: usize, const STRIDE: usize, const BACKWARD: bool> Window<TAPS, 
         if pixel < SPAN_PIXELS { Some(pixel) } else { None }
     }
 
+    /// Testing each pixel takes as long as the few multiplications of a narrow window. So that gets a second
+    /// copy of the loops, for the spans whose inner pixels are all inside.
+    const HAS_FILLED_COPY: bool = TAPS == 3;
+    /// The bits of all but the first pixel and the last two, and of the reads between theirs.
+    const INNER_WRITES: u32 = (1 << (SPAN_PIXELS - 2)) - 2;
+    const INNER_READS: u32 =
+        (1 << (Self::READS - if BACKWARD { 3 / STRIDE } else { 2 * STRIDE + 1 })) - 2;
+
+    #[inline(always)]
+    fn is_filled(span: &Span) -> bool {
+        span.written_inside & Self::INNER_WRITES == Self::INNER_WRITES
+            && span.read_inside & Self::INNER_READS == Self::INNER_READS
+    }
+
     /// Writes `spans` of the row `out`. An addend that is a tensor starts at that row.
     ///
     /// # Safety
@@ -193,7 +207,7 @@ impl<const TAPS: usize, const STRIDE: usize, const BACKWARD: bool> Window<TAPS, 
     pub unsafe fn filter<T: Target>(
         simd: T,
         spans: &[Span],
-        Source { image, rows, channels }: Source<'_>,
+        source: Source<'_>,
         weight: &[f32],
         addend: Addend<'_>,
         out: &mut [f32],
@@ -201,52 +215,81 @@ impl<const TAPS: usize, const STRIDE: usize, const BACKWARD: bool> Window<TAPS, 
     ) {
         let out = out.as_mut_ptr();
         for span in spans {
-            let written = span.first_written * channels as isize;
-            for channel in (0..channels).step_by(T::LANES) {
-                lookahead.prefetch_share();
-                let pixels_of = |tensor: *const f32| pixels_of::<T>(tensor, channel, channels);
-                let source = pixels_of(image.as_ptr()).at(span.first_read * channels as isize);
-                // SAFETY: the links lead to rows and taps that exist, and only pixels inside are touched.
-                unsafe {
-                    let bias = match addend {
-                        Addend::Bias(bias) => pixels_of(bias.as_ptr()).load(simd, 0),
-                        _ => simd.splat(0.0),
-                    };
-                    let mut sums = [bias; SPAN_PIXELS];
-                    for row in rows {
-                        let mut taps = [simd.splat(0.0); TAPS];
-                        for (tap, value) in taps.iter_mut().enumerate() {
-                            *value = pixels_of(weight.as_ptr()).load(simd, row.tap + tap);
-                        }
-                        let source = source.at(row.offset as isize);
-                        unrolled!(|READ| {
-                            if const { READ < Self::READS } && has_bit(span.read_inside, READ) {
-                                let value = source.load(simd, READ);
-                                for (tap, &factor) in taps.iter().enumerate() {
-                                    if let Some(pixel) = Self::written(READ, tap) {
-                                        sums[pixel] = value.mul_add(factor, sums[pixel]);
-                                    }
+            // SAFETY: the caller guarantees the operands, and the span is tested.
+            unsafe {
+                if const { Self::HAS_FILLED_COPY } && Self::is_filled(span) {
+                    Self::filter_span::<T, true>(
+                        simd, span, source, weight, addend, out, lookahead,
+                    );
+                } else {
+                    Self::filter_span::<T, false>(
+                        simd, span, source, weight, addend, out, lookahead,
+                    );
+                }
+            }
+        }
+    }
+
+    /// # Safety
+    ///
+    /// As for [`filter`](Self::filter). With `FILLED`, the span must [be so](Self::is_filled).
+    #[inline(always)]
+    unsafe fn filter_span<T: Target, const FILLED: bool>(
+        simd: T,
+        span: &Span,
+        Source { image, rows, channels }: Source<'_>,
+        weight: &[f32],
+        addend: Addend<'_>,
+        out: *mut f32,
+        lookahead: &mut Lookahead,
+    ) {
+        let read_inside = span.read_inside | if FILLED { Self::INNER_READS } else { 0 };
+        let written_inside = span.written_inside | if FILLED { Self::INNER_WRITES } else { 0 };
+        let written = span.first_written * channels as isize;
+        for channel in (0..channels).step_by(T::LANES) {
+            lookahead.prefetch_share();
+            let pixels_of = |tensor: *const f32| pixels_of::<T>(tensor, channel, channels);
+            let source = pixels_of(image.as_ptr()).at(span.first_read * channels as isize);
+            // SAFETY: the links lead to rows and taps that exist, and only pixels inside are touched.
+            unsafe {
+                let bias = match addend {
+                    Addend::Bias(bias) => pixels_of(bias.as_ptr()).load(simd, 0),
+                    _ => simd.splat(0.0),
+                };
+                let mut sums = [bias; SPAN_PIXELS];
+                for row in rows {
+                    let mut taps = [simd.splat(0.0); TAPS];
+                    for (tap, value) in taps.iter_mut().enumerate() {
+                        *value = pixels_of(weight.as_ptr()).load(simd, row.tap + tap);
+                    }
+                    let source = source.at(row.offset as isize);
+                    unrolled!(|READ| {
+                        if const { READ < Self::READS } && has_bit(read_inside, READ) {
+                            let value = source.load(simd, READ);
+                            for (tap, &factor) in taps.iter().enumerate() {
+                                if let Some(pixel) = Self::written(READ, tap) {
+                                    sums[pixel] = value.mul_add(factor, sums[pixel]);
                                 }
                             }
-                        });
-                    }
+                        }
+                    });
+                }
 
-                    let tensor = match addend {
-                        Addend::Tensor(tensor) => Some(tensor.as_ptr()),
-                        Addend::Output => Some(out.cast_const()),
-                        Addend::Zero | Addend::Bias(_) => None,
-                    };
-                    if let Some(tensor) = tensor {
-                        for (pixel, sum) in sums.iter_mut().enumerate() {
-                            if has_bit(span.written_inside, pixel) {
-                                *sum += pixels_of(tensor).at(written).load(simd, pixel);
-                            }
+                let tensor = match addend {
+                    Addend::Tensor(tensor) => Some(tensor.as_ptr()),
+                    Addend::Output => Some(out.cast_const()),
+                    Addend::Zero | Addend::Bias(_) => None,
+                };
+                if let Some(tensor) = tensor {
+                    for (pixel, sum) in sums.iter_mut().enumerate() {
+                        if has_bit(written_inside, pixel) {
+                            *sum += pixels_of(tensor).at(written).load(simd, pixel);
                         }
                     }
-                    for (pixel, &sum) in sums.iter().enumerate() {
-                        if has_bit(span.written_inside, pixel) {
-                            pixels_of(out).at(written).store(simd, pixel, sum);
-                        }
+                }
+                for (pixel, &sum) in sums.iter().enumerate() {
+                    if has_bit(written_inside, pixel) {
+                        pixels_of(out).at(written).store(simd, pixel, sum);
                     }
                 }
             }
@@ -262,43 +305,67 @@ impl<const TAPS: usize, const STRIDE: usize, const BACKWARD: bool> Window<TAPS, 
     pub unsafe fn correlate<T: Target>(
         simd: T,
         spans: &[Span],
-        Source { image, rows, channels }: Source<'_>,
+        source: Source<'_>,
         dy: &[f32],
         dw: &mut [f32],
         lookahead: &mut Lookahead,
     ) {
         let dw = dw.as_mut_ptr();
         for span in spans {
-            for channel in (0..channels).step_by(T::LANES) {
-                lookahead.prefetch_share();
-                let pixels_of = |tensor: *const f32| pixels_of::<T>(tensor, channel, channels);
-                let source = pixels_of(image.as_ptr()).at(span.first_read * channels as isize);
-                let dy = pixels_of(dy.as_ptr()).at(span.first_written * channels as isize);
-                // SAFETY: the links lead to rows and taps that exist, and only pixels inside are touched.
-                unsafe {
-                    let mut gradients = [simd.splat(0.0); SPAN_PIXELS];
-                    for (pixel, gradient) in gradients.iter_mut().enumerate() {
-                        if has_bit(span.written_inside, pixel) {
-                            *gradient = dy.load(simd, pixel);
-                        }
+            // SAFETY: the caller guarantees the operands, and the span is tested.
+            unsafe {
+                if const { Self::HAS_FILLED_COPY } && Self::is_filled(span) {
+                    Self::correlate_span::<T, true>(simd, span, source, dy, dw, lookahead);
+                } else {
+                    Self::correlate_span::<T, false>(simd, span, source, dy, dw, lookahead);
+                }
+            }
+        }
+    }
+
+    /// # Safety
+    ///
+    /// As for [`correlate`](Self::correlate). With `FILLED`, the span must [be so](Self::is_filled).
+    #[inline(always)]
+    unsafe fn correlate_span<T: Target, const FILLED: bool>(
+        simd: T,
+        span: &Span,
+        Source { image, rows, channels }: Source<'_>,
+        dy: &[f32],
+        dw: *mut f32,
+        lookahead: &mut Lookahead,
+    ) {
+        let read_inside = span.read_inside | if FILLED { Self::INNER_READS } else { 0 };
+        let written_inside = span.written_inside | if FILLED { Self::INNER_WRITES } else { 0 };
+        for channel in (0..channels).step_by(T::LANES) {
+            lookahead.prefetch_share();
+            let pixels_of = |tensor: *const f32| pixels_of::<T>(tensor, channel, channels);
+            let source = pixels_of(image.as_ptr()).at(span.first_read * channels as isize);
+            let dy = pixels_of(dy.as_ptr()).at(span.first_written * channels as isize);
+            // SAFETY: the links lead to rows and taps that exist, and only pixels inside are touched.
+            unsafe {
+                let mut gradients = [simd.splat(0.0); SPAN_PIXELS];
+                for (pixel, gradient) in gradients.iter_mut().enumerate() {
+                    if has_bit(written_inside, pixel) {
+                        *gradient = dy.load(simd, pixel);
                     }
-                    for row in rows {
-                        let mut sums = [simd.splat(0.0); TAPS];
-                        let source = source.at(row.offset as isize);
-                        unrolled!(|READ| {
-                            if const { READ < Self::READS } && has_bit(span.read_inside, READ) {
-                                let value = source.load(simd, READ);
-                                for (tap, sum) in sums.iter_mut().enumerate() {
-                                    if let Some(pixel) = Self::written(READ, tap) {
-                                        *sum = value.mul_add(gradients[pixel], *sum);
-                                    }
+                }
+                for row in rows {
+                    let mut sums = [simd.splat(0.0); TAPS];
+                    let source = source.at(row.offset as isize);
+                    unrolled!(|READ| {
+                        if const { READ < Self::READS } && has_bit(read_inside, READ) {
+                            let value = source.load(simd, READ);
+                            for (tap, sum) in sums.iter_mut().enumerate() {
+                                if let Some(pixel) = Self::written(READ, tap) {
+                                    *sum = value.mul_add(gradients[pixel], *sum);
                                 }
                             }
-                        });
-                        for (tap, &sum) in sums.iter().enumerate() {
-                            let total = pixels_of(dw).load(simd, row.tap + tap) + sum;
-                            pixels_of(dw).store(simd, row.tap + tap, total);
                         }
+                    });
+                    for (tap, &sum) in sums.iter().enumerate() {
+                        let total = pixels_of(dw).load(simd, row.tap + tap) + sum;
+                        pixels_of(dw).store(simd, row.tap + tap, total);
                     }
                 }
             }
