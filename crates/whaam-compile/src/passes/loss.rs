@@ -139,8 +139,8 @@ fn matrix_readers(graph: &Graph) -> ValueTable<Vec<&Node>> {
 
 /// The operands of `node`, if it multiplies by one matrix and has no addend.
 fn factors(graph: &Graph, node: &Node) -> Option<[MatrixOf; 2]> {
-    let (Op::MatMul(None), &[left, right]) = (&node.op, &node.inputs[..]) else { return None };
-    if graph.ty(right).rank() != 2 {
+    let [left, right] = node.inputs[..] else { return None };
+    if node.op != Op::MatMul(None) || graph.ty(right).rank() != 2 {
         return None;
     }
     Some([left, right].map(|operand| MatrixOf::new(graph, operand)))

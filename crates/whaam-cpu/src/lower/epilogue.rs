@@ -36,7 +36,7 @@ pub(super) struct OpenMatMul {
     /// Where later nodes find the running value.
     running_value: View,
     /// If that is a copy in bf16: whether nothing else reads the floats that it was rounded from.
-    owns_unrounded: bool,
+    may_overwrite_unrounded: bool,
     result_buffer: usize,
     /// Whether the kernel can do without the result's memory.
     can_drop_result: bool,
@@ -91,7 +91,7 @@ pub(super) fn emit_matmul(
         kernel,
         ops: Vec::new(),
         running_value: result.clone(),
-        owns_unrounded: false,
+        may_overwrite_unrounded: false,
         result_buffer: result.buffer,
         can_drop_result: false,
         consumes_result: false,
@@ -160,7 +160,7 @@ pub(super) fn try_append_group(binder: &mut Binder<'_>, group: &Graph) -> Option
         functions.insert(0, PlannedFunction::Unary(elementwise::Unary::RoundToBf16));
     }
     let may_overwrite =
-        if is_rounded { matmul.owns_unrounded } else { binder.is_last_reader(position) };
+        if is_rounded { matmul.may_overwrite_unrounded } else { binder.is_last_reader(position) };
 
     let name = group_name(group);
     let order = running_value.order();
@@ -175,7 +175,7 @@ pub(super) fn try_append_group(binder: &mut Binder<'_>, group: &Graph) -> Option
             consume(binder, running_value);
         }
         append(binder, &name, &functions, Some(&output));
-        binder.device.open_matmul.as_mut()?.owns_unrounded = may_overwrite;
+        binder.device.open_matmul.as_mut()?.may_overwrite_unrounded = may_overwrite;
         return Some(output);
     }
     if let Some(output) = binder.overwritable(position, 0, &order) {

@@ -22,9 +22,8 @@ pub enum ProjectedLoss {
 
 impl ProjectedLoss {
     pub(super) fn signature(self, x: &TensorType, w: &TensorType) -> Result<Signature> {
-        let (&[rows, width], &[_, classes]) = (&x.shape[..], &w.shape[..]) else {
-            bail!(Model, "expected matrices, found {x} and {w}");
-        };
+        let [rows, width] = x.shape[..] else { bail!(Model, "expected a matrix, found {x}") };
+        let [_, classes] = w.shape[..] else { bail!(Model, "expected a matrix, found {w}") };
         let w = x.with_shape([width, classes]);
         let transposed_w = x.with_shape([classes, width]);
         let loss = x.with_shape([rows, Dim::ONE]);
