@@ -8,6 +8,7 @@ import time
 from pathlib import Path
 
 import numpy as np
+import pytest
 import whaam
 
 MIB = 1 << 20
@@ -73,6 +74,24 @@ def test_a_tied_language_model_needs_one_gradient_of_its_table(model_file, show)
     workspace = trainer_of(path).plan(tokens(1, 16, per_token=True))["workspace_bytes"]
     show(f"the workspace is {workspace / table:.3f} times the table")
     assert workspace < 1.3 * table
+
+
+@pytest.mark.filterwarnings("ignore:precision bf16")
+def test_bf16_storage_shrinks_the_workspace(model_file, show):
+    # This imports PyTorch, which must stay out of the processes that are measured.
+    from bench.workloads import SIZES, make_batch
+
+    shares = []
+    for name in ["resnet18", "mobilenet_v2", "minilm", "distilbert", "distilgpt2", "vit"]:
+        batch = make_batch(name, SIZES[name].batch, SIZES[name].sequence)
+        wide, narrow = (
+            trainer_of(model_file(name), **options).plan(batch)["workspace_bytes"]
+            for options in [{}, {"precision": "bf16", "passes": {"bf16-storage": True}}]
+        )
+        shares.append(narrow / wide)
+        show(f"{name}: {wide / 1e6:.0f} MB in f32, {narrow / 1e6:.0f} MB in bf16")
+    show(f"the mean share is {np.mean(shares):.3f}")
+    assert np.mean(shares) <= 0.6
 
 
 def test_a_limit_holds_for_the_process(model_file, show):

@@ -189,6 +189,23 @@ fn frozen_weights_are_folded_and_packed() {
     }
 }
 
+#[test]
+fn one_or_two_rows_stream_a_packed_weight() {
+    for [rows, depth, columns] in [[1, 1700, 150], [2, 3300, 70]] {
+        let inputs = randoms(&[&[rows, depth], &[depth, columns]]);
+        let graph = graph_of(&inputs, |_, inputs| vec![inputs[0].matmul(inputs[1])]);
+        let want = whaam_reference::run(&graph, &inputs).unwrap();
+        for isa in Isa::available() {
+            let [alone, shared] = [1, 3].map(|threads| {
+                let program = with_frozen_weights(&graph, &inputs, 1);
+                run(&runtime(program, isa, threads, &Passes::default()), &inputs[..1])
+            });
+            assert_close(&alone, &want, TOLERANCE, isa.name());
+            assert!(alone == shared);
+        }
+    }
+}
+
 fn rounded_to_bf16(tensor: &Tensor) -> Tensor {
     let rounded = tensor.view().cast(DType::BF16).unwrap();
     rounded.view().cast(DType::F32).unwrap()

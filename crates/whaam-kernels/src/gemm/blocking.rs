@@ -24,6 +24,9 @@ use crate::{Disjoint, Isa, Workers};
 
 /// The most steps in one block of the right operand.
 pub(super) const BLOCK_DEPTH: usize = 256;
+/// That limit for one or two rows, if neither operand is copied. Each element of the right one is
+/// then read once, so nothing has to stay in cache, and memory delivers long runs faster.
+const STREAMED_BLOCK_DEPTH: usize = 6 * BLOCK_DEPTH;
 /// The most floats in one block.
 pub(super) const BLOCK_LEN: usize = 128 * 1024;
 /// A shallower block counts as this deep, which limits how wide a task can be.
@@ -63,6 +66,7 @@ pub(crate) struct Blocking {
     /// The number of parts that each sum is cut into.
     parts: usize,
     task: TaskShape,
+    block_depth: usize,
     uses_bf16: bool,
     allows_strassen: bool,
 }
@@ -176,7 +180,9 @@ impl Blocking {
         let task = model.best_task(isa, widest_task(isa, sizes.depth, constraints));
         let smallest_size = sizes.rows.min(sizes.columns).min(sizes.depth);
         let uses_bf16 = isa.uses_bf16 && smallest_size >= MIN_BF16_SIZE;
-        Self { sizes, parts, task, uses_bf16, allows_strassen: false }
+        let is_streamed = sizes.rows <= 2 && !constraints.copies_left && !constraints.copies_right;
+        let block_depth = if is_streamed { STREAMED_BLOCK_DEPTH } else { BLOCK_DEPTH };
+        Self { sizes, parts, task, block_depth, uses_bf16, allows_strassen: false }
     }
 
     /// Lets it use Strassen's algorithm, where the operands are [plain](Operands::plain).
@@ -246,6 +252,7 @@ impl Blocking {
             rows: 0..rows,
             columns: 0..columns,
             steps: 0..depth,
+            block_depth: self.block_depth,
         };
         let mut plain = Grid { blocking: self, whole: whole.clone(), shape: self.task };
 

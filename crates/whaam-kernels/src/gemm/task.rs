@@ -84,6 +84,8 @@ pub(super) struct Task<'a> {
     pub rows: Range<usize>,
     pub columns: Range<usize>,
     pub steps: Range<usize>,
+    /// The most steps in one block.
+    pub block_depth: usize,
 }
 
 /// The block that the worker is likely to start on after the current one.
@@ -108,7 +110,7 @@ struct Block<'a> {
 impl Task<'_> {
     /// Empty sums still take one block, which writes the addend and runs the epilogue.
     fn block_count(&self) -> usize {
-        self.steps.len().div_ceil(BLOCK_DEPTH).max(1)
+        self.steps.len().div_ceil(self.block_depth).max(1)
     }
 
     fn block_steps(&self, index: usize) -> Range<usize> {
