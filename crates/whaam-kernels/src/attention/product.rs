@@ -4,12 +4,13 @@
 //! part of the time. Here one call checks its operands once, and then runs through all tiles. The
 //! columns are computed in whole vectors, for which a [`Buffer`] has room.
 
-use fearless_simd::prelude::*;
-
 use super::buffer::Buffer;
 use crate::Isa;
 use crate::gemm::matrix::Matrix;
-use crate::simd::{MAX_LANES, Target};
+use crate::simd::MAX_LANES;
+use crate::simd::registers::Registers;
+#[cfg(target_arch = "x86_64")]
+use crate::simd::registers::Widened;
 
 /// What happens to the values that the output holds.
 #[derive(Clone, Copy, PartialEq)]
@@ -46,121 +47,13 @@ pub(super) fn multiply(
     let product =
         Product { left, right, output, out: out.data.as_mut_ptr(), out_stride: out.stride };
     #[cfg(target_arch = "x86_64")]
-    if isa.widens_matmuls {
-        // SAFETY: matmuls are widened only where the processor has AVX-512F.
-        return unsafe { widened::run(&product) };
+    if let Some(widened) = Widened::new(isa) {
+        return widened.compiled_apart(
+            #[inline(always)]
+            || product.run(widened),
+        );
     }
-    vectorized!(isa, |simd| product.run(Native(simd)));
-}
-
-/// The arithmetic that a product needs. It is less than a [`Target`] has, so that processors with only
-/// the first AVX-512 extensions can give it at their full width.
-trait Registers: Copy {
-    type Vector: Copy;
-    const LANES: usize;
-    const TILE_VECTORS: usize;
-
-    fn splat(self, value: f32) -> Self::Vector;
-    fn add(self, a: Self::Vector, b: Self::Vector) -> Self::Vector;
-    fn multiply_add(self, a: Self::Vector, b: Self::Vector, sum: Self::Vector) -> Self::Vector;
-
-    /// # Safety
-    ///
-    /// A vector must be readable at `source`.
-    unsafe fn read(self, source: *const f32) -> Self::Vector;
-
-    /// # Safety
-    ///
-    /// A vector must be writable at `target`.
-    unsafe fn write(self, vector: Self::Vector, target: *mut f32);
-}
-
-#[derive(Clone, Copy)]
-struct Native<T>(T);
-
-impl<T: Target> Registers for Native<T> {
-    type Vector = T::Vector;
-    const LANES: usize = T::LANES;
-    const TILE_VECTORS: usize = T::TILE_VECTORS;
-
-    #[inline(always)]
-    fn splat(self, value: f32) -> T::Vector {
-        self.0.splat(value)
-    }
-
-    #[inline(always)]
-    fn add(self, a: T::Vector, b: T::Vector) -> T::Vector {
-        a + b
-    }
-
-    #[inline(always)]
-    fn multiply_add(self, a: T::Vector, b: T::Vector, sum: T::Vector) -> T::Vector {
-        a.mul_add(b, sum)
-    }
-
-    #[inline(always)]
-    unsafe fn read(self, source: *const f32) -> T::Vector {
-        // SAFETY: the contract is the same.
-        unsafe { self.0.read(source) }
-    }
-
-    #[inline(always)]
-    unsafe fn write(self, vector: T::Vector, target: *mut f32) {
-        // SAFETY: the contract is the same.
-        unsafe { self.0.write(vector, target) }
-    }
-}
-
-#[cfg(target_arch = "x86_64")]
-mod widened {
-    use std::arch::x86_64::*;
-
-    use super::{Product, Registers};
-
-    #[target_feature(enable = "avx512f")]
-    pub(super) fn run(product: &Product<'_>) {
-        product.run(Avx512F);
-    }
-
-    /// Only [`run`] makes one, so it proves that the processor has AVX-512F.
-    #[derive(Clone, Copy)]
-    struct Avx512F;
-
-    impl Registers for Avx512F {
-        type Vector = __m512;
-        const LANES: usize = 16;
-        const TILE_VECTORS: usize = 4;
-
-        #[inline(always)]
-        fn splat(self, value: f32) -> __m512 {
-            // SAFETY: `self` proves the feature.
-            unsafe { _mm512_set1_ps(value) }
-        }
-
-        #[inline(always)]
-        fn add(self, a: __m512, b: __m512) -> __m512 {
-            // SAFETY: `self` proves the feature.
-            unsafe { _mm512_add_ps(a, b) }
-        }
-
-        #[inline(always)]
-        fn multiply_add(self, a: __m512, b: __m512, sum: __m512) -> __m512 {
-            // SAFETY: `self` proves the feature.
-            unsafe { _mm512_fmadd_ps(a, b, sum) }
-        }
-
-        #[inline(always)]
-        unsafe fn read(self, source: *const f32) -> __m512 {
-            // SAFETY: `self` proves the feature, and the caller guarantees the memory.
-            unsafe { _mm512_loadu_ps(source) }
-        }
-
-        #[inline(always)]
-        unsafe fn write(self, vector: __m512, target: *mut f32) {
-            // SAFETY: `self` proves the feature, and the caller guarantees the memory.
-            unsafe { _mm512_storeu_ps(target, vector) }
-        }
-    }
+    vectorized!(isa, |simd| product.run(simd));
 }
 
 /// Operands that [`multiply`] has checked.
@@ -175,16 +68,16 @@ struct Product<'a> {
 impl Product<'_> {
     #[inline(always)]
     fn run<R: Registers>(&self, registers: R) {
-        let vectors = self.right.columns.div_ceil(R::LANES);
+        let vectors = self.right.columns.div_ceil(R::WIDTH);
         let mut done = 0;
         while done < vectors {
-            let column = done * R::LANES;
-            let count = (vectors - done).min(R::TILE_VECTORS);
+            let column = done * R::WIDTH;
+            let count = (vectors - done).min(R::ACROSS);
             // SAFETY: all these vectors are inside the padded columns.
             unsafe {
                 match count {
-                    4 if const { R::TILE_VECTORS == 4 } => self.strip::<R, 4>(registers, column),
-                    3 if const { R::TILE_VECTORS == 4 } => self.strip::<R, 3>(registers, column),
+                    4 if const { R::ACROSS == 4 } => self.strip::<R, 4>(registers, column),
+                    3 if const { R::ACROSS == 4 } => self.strip::<R, 3>(registers, column),
                     2 => self.strip::<R, 2>(registers, column),
                     _ => self.strip::<R, 1>(registers, column),
                 }
@@ -233,18 +126,18 @@ impl Product<'_> {
             *start = start.wrapping_add(row.min(left.rows - 1) * left.row_stride);
         }
 
-        let mut sums = [[registers.splat(0.0); N]; M];
+        let mut sums = [[registers.broadcast(0.0); N]; M];
         let mut right_row = right.data.as_ptr().wrapping_add(column);
         let mut left_offset = 0;
         for _ in 0..right.rows {
-            let mut vectors = [registers.splat(0.0); N];
+            let mut vectors = [registers.broadcast(0.0); N];
             for (index, vector) in vectors.iter_mut().enumerate() {
                 // SAFETY: `multiply` has checked the row, and the caller guarantees the columns.
-                *vector = unsafe { registers.read(right_row.add(index * R::LANES)) };
+                *vector = unsafe { registers.load_from(right_row.add(index * R::WIDTH)) };
             }
             for (row_sums, left_row) in sums.iter_mut().zip(&left_rows) {
                 // SAFETY: `multiply` has checked all elements of the left operand.
-                let factor = registers.splat(unsafe { *left_row.add(left_offset) });
+                let factor = registers.broadcast(unsafe { *left_row.add(left_offset) });
                 for (sum, &vector) in row_sums.iter_mut().zip(&vectors) {
                     *sum = registers.multiply_add(vector, factor, *sum);
                 }
@@ -260,10 +153,11 @@ impl Product<'_> {
             for (index, &sum) in row_sums.iter().enumerate() {
                 // SAFETY: `multiply` has checked the row, and the caller guarantees the columns.
                 unsafe {
-                    let out = self.out.add(row * self.out_stride + column + index * R::LANES);
+                    let out = self.out.add(row * self.out_stride + column + index * R::WIDTH);
                     let is_added = self.output == Output::Add;
-                    let sum = if is_added { registers.add(sum, registers.read(out)) } else { sum };
-                    registers.write(sum, out);
+                    let sum =
+                        if is_added { registers.add(sum, registers.load_from(out)) } else { sum };
+                    registers.store_to(sum, out);
                 }
             }
         }

@@ -24,6 +24,7 @@ mod target;
 pub(crate) mod math;
 pub mod peak;
 mod prefetch;
+pub(crate) mod registers;
 pub(crate) mod row;
 
 pub(crate) use prefetch::{LINE_FLOATS, prefetch, prefetch_to_l2};

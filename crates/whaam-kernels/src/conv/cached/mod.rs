@@ -5,7 +5,6 @@
 //! image's patches where they lie: the rows are pixels along several lines, and the steps of each sum
 //! are several runs of neighbouring taps.
 
-mod registers;
 mod tile;
 
 use tile::Operands;
@@ -140,7 +139,7 @@ impl CachedMatMul<'_> {
         let operands = Operands { left, right, addend, addend_stride, out };
 
         #[cfg(target_arch = "x86_64")]
-        if let Some(registers) = registers::Widened::new(isa) {
+        if let Some(registers) = crate::simd::registers::Widened::new(isa) {
             // SAFETY: the operands were checked for tiles of AVX2's width, which this reads.
             return unsafe { operands.multiply(registers, lookahead) };
         }

@@ -5,10 +5,10 @@
 
 use std::ops::Range;
 
-use super::registers::Registers;
 use super::{Left, Lookahead, Right, Runs};
 use crate::conv::rarely;
 use crate::gemm::microkernel::PANEL_ROWS;
+use crate::simd::registers::Registers;
 use crate::simd::{LINE_FLOATS, MAX_LANES};
 
 const UNROLLED_STEPS: usize = 4;

@@ -5,9 +5,9 @@
 
 use fearless_simd::prelude::*;
 
-use crate::simd::Target;
+use super::Target;
 
-pub(super) trait Registers: Copy {
+pub(crate) trait Registers: Copy {
     type Register: Copy;
     /// The floats in one register.
     const WIDTH: usize;
@@ -81,7 +81,7 @@ impl<T: Target> Registers for T {
 }
 
 #[cfg(target_arch = "x86_64")]
-pub(super) use widened::Widened;
+pub(crate) use widened::Widened;
 
 #[cfg(target_arch = "x86_64")]
 mod widened {
