@@ -88,22 +88,6 @@ def test_gradients_match_pytorch(workload, model, trainer, batches, show):
     assert {label: error for label, error in errors.items() if not error <= tolerance} == {}
 
 
-def test_gradients_match_pytorch_where_matmuls_use_strassen(model_file, show):
-    path = model_file("distilgpt2")
-    batch = make_batch("distilgpt2", 7, 127)
-    trainer = whaam.Trainer(path, loss=whaam.CrossEntropy("logits"))
-    assert any("strassen" in kernel["name"] for kernel in trainer.plan(batch)["kernels"])
-
-    module = twin.build("distilgpt2")
-    parameters = {name: value.detach().numpy() for name, value in module.named_parameters()}
-    layouts = stored_once(path, parameters)
-    found = trainer.gradients(batch)
-    expected = twin_gradients(module, batch)
-    worst = max(gradient_error(found[name], layout, expected) for name, layout in layouts.items())
-    show(f"{worst:.1e}")
-    assert worst <= GRADIENT_TOLERANCE
-
-
 def test_export_holds_the_trained_weights(model, trainer, batches, tmp_path, show):
     for batch in batches * 2:
         trainer.step(batch)

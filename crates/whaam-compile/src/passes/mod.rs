@@ -51,7 +51,6 @@ const SPARSE_UPDATES: &str = "sparse-updates";
 const FUSE_ELEMENTWISE: &str = "fuse-elementwise";
 const FUSE_EPILOGUES: &str = "fuse-epilogues";
 const WINOGRAD: &str = "winograd";
-const STRASSEN: &str = "strassen";
 const SKIP_ZERO_ROWS: &str = "skip-zero-rows";
 
 /// The passes that cannot be switched off. The importer does the first, which brings every matmul
@@ -69,8 +68,6 @@ pub struct BindOptions {
     pub fuse_epilogues: bool,
     /// Whether convolutions may use Winograd's algorithm.
     pub winograd: bool,
-    /// Whether the large matmuls of a training step may use Strassen's algorithm.
-    pub strassen: bool,
     /// Whether the backward pass's matmuls look for rows of zeros and skip them.
     pub skip_zero_rows: bool,
     /// Whether gradients that pass between the kernels of one node may be stored in bf16.
@@ -109,7 +106,6 @@ impl Passes {
             FUSE_ELEMENTWISE,
             FUSE_EPILOGUES,
             WINOGRAD,
-            STRASSEN,
             SKIP_ZERO_ROWS,
         ])
     }
@@ -149,7 +145,6 @@ impl Passes {
             fuse_epilogues: self.enabled(FUSE_EPILOGUES),
             winograd: self.enabled(WINOGRAD),
             stores_bf16: self.enabled(BF16_STORAGE),
-            strassen: self.enabled(STRASSEN),
             skip_zero_rows: self.enabled(SKIP_ZERO_ROWS),
         }
     }

@@ -4,7 +4,6 @@ use std::sync::Arc;
 
 use whaam_compile::bind::{View, row_major};
 use whaam_ir::{Composite, DType, Op, Phase, Quantized};
-use whaam_kernels::Isa;
 use whaam_kernels::gemm::epilogue::Epilogue;
 use whaam_kernels::gemm::{
     Addend, BlockStrides, Choices, Coding, Layout, MatMul, Output, QuantizedMatMul, Sizes, Skip,
@@ -187,8 +186,6 @@ impl PlannedMatMul {
         let choices = Choices {
             is_prepacked: prepacked::packed_input(binder, 1).is_some(),
             has_narrow_operand: operands.iter().any(|view| view.dtype.is_half()),
-            // In inference, one example's NaN must not reach another's result.
-            allows_strassen: binder.options.strassen && binder.device.is_training,
         };
         let layouts = operands.each_ref().map(matrix_layout);
         let plan = MatMul::new(sizes, layouts, choices, binder.device.isa, binder.device.threads);
@@ -196,10 +193,9 @@ impl PlannedMatMul {
         Self { plan, sizes, operands: operands.each_ref().map(FloatSlot::whole_buffer), skipping }
     }
 
-    fn name(&self, isa: Isa) -> String {
+    fn name(&self) -> String {
         let Sizes { batches, rows, columns, depth } = self.sizes;
-        let algorithm = if self.plan.uses_strassen(isa) { " strassen" } else { "" };
-        format!("MatMul{algorithm} {batches}x{rows}x{depth}x{columns}")
+        format!("MatMul {batches}x{rows}x{depth}x{columns}")
     }
 
     fn into_kernel(self, slots: OutputSlots) -> Arc<MatMulKernel> {
@@ -231,7 +227,6 @@ fn readable(binder: &mut Binder<'_>, operand: View) -> View {
 
 /// Lowers MatMul and LiveMatMul.
 pub(super) fn matmul(binder: &mut Binder<'_>) -> View {
-    let isa = binder.device.isa;
     let operands = [0, 1].map(|position| binder.input(position));
     let order = row_major(operands[0].rank());
     let mut dead_rows = None;
@@ -244,9 +239,9 @@ pub(super) fn matmul(binder: &mut Binder<'_>) -> View {
     // The epilogue may take the result's memory away, which leaves its buffer empty.
     slots.result = output.whole_buffer();
     let can_drop_result =
-        matmul.plan.can_drop_result(isa) && !matches!(slots.addend, AddendSlot::Output);
+        matmul.plan.can_drop_result() && !matches!(slots.addend, AddendSlot::Output);
 
-    let name = matmul.name(isa);
+    let name = matmul.name();
     let flops = matmul.sizes.flops();
     let operands = matmul.operands.map(|operand| operand.slot);
     emit_matmul(binder, &name, flops, &operands, &output, matmul.into_kernel(slots));
@@ -278,7 +273,7 @@ pub(super) fn emit_plain_matmul(
         temporary: binder.temporary(matmul.plan.temporary_len()),
         result: result.slot(),
     };
-    let name = matmul.name(binder.device.isa);
+    let name = matmul.name();
     let flops = matmul.sizes.flops();
     let kernel = matmul.into_kernel(slots);
     binder.emit_with_flops(&name, flops, move |frame, workers| {

@@ -29,9 +29,7 @@ use std::collections::HashMap;
 
 use whaam_compile::bind::{Lowering, View, rows_first};
 use whaam_compile::{Layout, LayoutProposal, Schedule};
-use whaam_ir::{
-    Combine, Composite, DType, Graph, HostOp, Node, Op, Phase, Reduction, Result, bail,
-};
+use whaam_ir::{Combine, Composite, DType, Graph, HostOp, Node, Op, Reduction, Result, bail};
 use whaam_kernels::Isa;
 use whaam_kernels::conv::Direction;
 use whaam_kernels::gemm::Prepacked;
@@ -56,8 +54,6 @@ pub(crate) type Binder<'s> = whaam_compile::bind::Binder<'s, CpuLowering>;
 pub(crate) struct CpuLowering {
     isa: Isa,
     threads: usize,
-    /// Whether the schedule has a backward pass.
-    is_training: bool,
     /// The last kernel, if it is a matmul whose epilogue can still take further nodes.
     open_matmul: Option<OpenMatMul>,
     /// The sizes of each packed weight, by its buffer. The views of such a buffer describe the weight
@@ -77,14 +73,7 @@ impl CpuLowering {
                 packed_weights.insert(buffer, prepacked::matrix(&shape, &layout.order));
             }
         }
-        let is_training = graph.nodes().iter().any(|node| node.origin.phase == Phase::Backward);
-        Ok(Self {
-            isa: machine.isa,
-            threads: machine.threads,
-            is_training,
-            open_matmul: None,
-            packed_weights,
-        })
+        Ok(Self { isa: machine.isa, threads: machine.threads, open_matmul: None, packed_weights })
     }
 }
 

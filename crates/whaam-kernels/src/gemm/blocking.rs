@@ -14,7 +14,6 @@
 use super::epilogue::Epilogue;
 use super::microkernel::PANEL_ROWS;
 use super::operands::Operands;
-use super::strassen::{self, StrassenTask};
 use super::task::Task;
 use super::{Addend, Output, Sizes};
 use crate::parallel::MAX_PARTS;
@@ -68,7 +67,6 @@ pub(crate) struct Blocking {
     task: TaskShape,
     block_depth: usize,
     uses_bf16: bool,
-    allows_strassen: bool,
 }
 
 /// The length of the pieces when `len` is cut into at most `count`, as a multiple of `unit`.
@@ -182,17 +180,7 @@ impl Blocking {
         let uses_bf16 = isa.uses_bf16 && smallest_size >= MIN_BF16_SIZE;
         let is_streamed = sizes.rows <= 2 && !constraints.copies_left && !constraints.copies_right;
         let block_depth = if is_streamed { STREAMED_BLOCK_DEPTH } else { BLOCK_DEPTH };
-        Self { sizes, parts, task, block_depth, uses_bf16, allows_strassen: false }
-    }
-
-    /// Lets it use Strassen's algorithm, where the operands are [plain](Operands::plain).
-    pub fn allowing_strassen(self) -> Self {
-        // Rounding the sums of quadrants to bf16 would lose too much.
-        Self { allows_strassen: !self.uses_bf16, ..self }
-    }
-
-    pub fn uses_strassen(&self, isa: Isa) -> bool {
-        self.allows_strassen && strassen::is_faster(isa, self.sizes, self.parts)
+        Self { sizes, parts, task, block_depth, uses_bf16 }
     }
 
     /// The number of floats of temporary memory that [`run`](Self::run) needs.
@@ -240,90 +228,38 @@ impl Blocking {
         let Sizes { batches, rows, columns, depth } = self.sizes;
         let isa = Isa { uses_bf16: self.uses_bf16, ..workers.isa };
         let epilogue_tensors = epilogue.tensors(element_count(&[batches, rows, columns]));
-        let whole = Task {
-            isa,
-            operands,
-            out: &Disjoint::new(out),
-            epilogue: &epilogue,
-            epilogue_tensors: &epilogue_tensors,
-            addend,
-            part_offset: 0,
-            batch: 0,
-            rows: 0..rows,
-            columns: 0..columns,
-            steps: 0..depth,
-            block_depth: self.block_depth,
+        let tasks_down = rows.div_ceil(self.task.rows);
+        let tasks_across = columns.div_ceil(self.task.columns);
+        let task_count = self.parts * batches * tasks_down * tasks_across;
+        let out = Disjoint::new(out);
+
+        // Tasks are numbered in row-major order of `[parts, batches, down, across]`.
+        let task = |index: usize| {
+            let across = index % tasks_across;
+            let down = index / tasks_across % tasks_down;
+            let matmul = index / tasks_across / tasks_down;
+            let part = matmul / batches;
+            Task {
+                isa,
+                operands,
+                out: &out,
+                epilogue: &epilogue,
+                epilogue_tensors: &epilogue_tensors,
+                addend: if part == 0 { addend } else { Addend::Zero },
+                part_offset: part * batches * rows * columns,
+                batch: matmul % batches,
+                rows: chunk_range(down, self.task.rows, rows),
+                columns: chunk_range(across, self.task.columns, columns),
+                steps: part_range(part, self.parts, depth),
+                block_depth: self.block_depth,
+            }
         };
-        let mut plain = Grid { blocking: self, whole: whole.clone(), shape: self.task };
-
-        if self.uses_strassen(isa) {
-            let sizes = strassen::product_sizes(isa, self.sizes);
-            let constraints =
-                Constraints { copies_left: true, copies_right: true, may_split_sums: false };
-            let model =
-                CostModel { sizes, constraints, parts: self.parts, threads: workers.count() };
-            let quadrants = Grid {
-                blocking: self,
-                whole: Task { rows: 0..sizes.rows, columns: 0..sizes.columns, ..whole },
-                shape: model.best_task(isa, strassen::MAX_TASK_COLUMNS),
-            };
-            workers.for_each(quadrants.count(), &|index, scratch| {
-                let task = quadrants.task(index);
-                let operands = operands.plain(task.batch).expect("the plan has found them plain");
-                // SAFETY: each index is another rectangle of the quadrants, which share only the rows
-                // that the task leaves out. This function has the output and the epilogue to itself.
-                unsafe { StrassenTask::new(task, operands, self.sizes).run(scratch) };
-            });
-            plain.whole.columns.start = 2 * sizes.columns;
-        }
-
-        let task_count = plain.count();
         workers.for_each(task_count, &|index, scratch| {
             // A worker usually goes on with the next task, so that is the one to prefetch for.
-            let next_task = if index + 1 < task_count { Some(plain.task(index + 1)) } else { None };
+            let next_task = if index + 1 < task_count { Some(task(index + 1)) } else { None };
             // SAFETY: each index is another rectangle, and `Operands` keeps the rows apart. This
             // function has both the output and the epilogue to itself.
-            unsafe { plain.task(index).run(next_task.as_ref(), scratch) };
+            unsafe { task(index).run(next_task.as_ref(), scratch) };
         });
-    }
-}
-
-/// The tasks that cover the rectangle `whole` in each part and each matmul of the batch.
-struct Grid<'a> {
-    blocking: &'a Blocking,
-    whole: Task<'a>,
-    shape: TaskShape,
-}
-
-impl<'a> Grid<'a> {
-    fn tasks_down(&self) -> usize {
-        self.whole.rows.len().div_ceil(self.shape.rows)
-    }
-
-    fn tasks_across(&self) -> usize {
-        self.whole.columns.len().div_ceil(self.shape.columns)
-    }
-
-    fn count(&self) -> usize {
-        self.blocking.parts * self.blocking.sizes.batches * self.tasks_down() * self.tasks_across()
-    }
-
-    /// Tasks are numbered in row-major order of `[parts, batches, down, across]`.
-    fn task(&self, index: usize) -> Task<'a> {
-        let Blocking { sizes: Sizes { batches, rows, columns, depth }, parts, .. } = *self.blocking;
-        let across = index % self.tasks_across();
-        let down = index / self.tasks_across() % self.tasks_down();
-        let matmul = index / self.tasks_across() / self.tasks_down();
-        let part = matmul / batches;
-        let first_column = self.whole.columns.start + across * self.shape.columns;
-        Task {
-            addend: if part == 0 { self.whole.addend } else { Addend::Zero },
-            part_offset: part * batches * rows * columns,
-            batch: matmul % batches,
-            rows: chunk_range(down, self.shape.rows, self.whole.rows.end),
-            columns: first_column..self.whole.columns.end.min(first_column + self.shape.columns),
-            steps: part_range(part, parts, depth),
-            ..self.whole
-        }
     }
 }

@@ -44,12 +44,13 @@ pub(super) fn run(workers: &mut Workers<'_>, operands: &StridedOperands<'_>, out
     workers.for_each(batches * tasks_across, &|task, scratch| {
         let batch = task / tasks_across;
         let columns = chunk_range(task % tasks_across, task_columns, columns);
-        let plain = operands.plain(batch).expect("the plan has found them plain");
-        let right = plain.right.block(0..depth, columns.clone());
+        let [left, right] = [operands.left_matrix(batch), operands.right_matrix(batch)]
+            .map(|matrix| matrix.as_f32().expect("the plan has no narrow operand"));
+        let right = right.block(0..depth, columns.clone());
         let (sums, scratch) = scratch.split_at_mut(task_columns);
 
         for row in 0..rows {
-            let left_row = plain.left.row(row);
+            let left_row = left.row(row);
             vectorized!(isa, |simd| multiply_row(simd, left_row, right, sums));
 
             let offset = operands.row_offset(batch, row) + columns.start;

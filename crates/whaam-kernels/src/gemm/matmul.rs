@@ -7,7 +7,7 @@ use std::ops::Range;
 
 use super::blocking::{Blocking, Constraints, STRIP_ROWS};
 use super::microkernel::PANEL_ROWS;
-use super::operands::{Operands, PlainOperands};
+use super::operands::Operands;
 use super::pack::{Packed, StoredMatrix, Strip};
 use super::prefetch::Region;
 use super::{Output, Sizes, dots};
@@ -32,10 +32,6 @@ impl Layout {
         let strides = [self.row_stride, self.column_stride];
         StoredMatrix::new(data, self.batches.offset(batch), shape, strides)
     }
-
-    fn is_contiguous(&self) -> bool {
-        self.row_stride == 1 || self.column_stride == 1
-    }
 }
 
 /// What a plan depends on besides the sizes and the layouts.
@@ -46,8 +42,6 @@ pub struct Choices {
     pub is_prepacked: bool,
     /// Whether an operand is stored in 16 bits. Its rows or its columns must then be contiguous.
     pub has_narrow_operand: bool,
-    /// Whether Strassen's algorithm is allowed.
-    pub allows_strassen: bool,
 }
 
 /// The plan of a batch of matmuls.
@@ -73,11 +67,7 @@ impl MatMul {
             copies_right: !choices.is_prepacked,
             may_split_sums: true,
         };
-        let mut blocking = Blocking::new(sizes, constraints, isa, threads);
-        let is_plain = !choices.is_prepacked && !choices.has_narrow_operand;
-        if choices.allows_strassen && is_plain && left.is_contiguous() && right.is_contiguous() {
-            blocking = blocking.allowing_strassen();
-        }
+        let blocking = Blocking::new(sizes, constraints, isa, threads);
         Self { blocking, left, right, choices }
     }
 
@@ -88,14 +78,9 @@ impl MatMul {
         is_reused && self.left.column_stride == 1 && Strip::rows_collide(self.left.row_stride)
     }
 
-    /// Whether it uses Strassen's algorithm, unless it skips so many rows or steps that it is too small.
-    pub fn uses_strassen(&self, isa: Isa) -> bool {
-        self.blocking.uses_strassen(isa)
-    }
-
     /// Whether it needs no output if its epilogue consumes the result.
-    pub fn can_drop_result(&self, isa: Isa) -> bool {
-        self.temporary_len() == 0 && !self.uses_strassen(isa) && !dots::is_faster_for(self)
+    pub fn can_drop_result(&self) -> bool {
+        self.temporary_len() == 0 && !dots::is_faster_for(self)
     }
 
     /// The number of floats of temporary memory that [`run`](Self::run) needs.
@@ -204,12 +189,6 @@ unsafe impl Operands for StridedOperands<'_> {
             Some(packed) => Region::of_packed(packed.block(steps, columns)),
             None => self.right_matrix(batch).block(steps, columns).region(),
         }
-    }
-
-    fn plain(&self, batch: usize) -> Option<PlainOperands<'_>> {
-        let left = self.left_matrix(batch).as_f32()?;
-        let right = self.right_matrix(batch).as_f32()?;
-        Some(PlainOperands { left, right, rows: None, steps: None })
     }
 
     fn row_offset(&self, batch: usize, row: usize) -> usize {

@@ -17,7 +17,7 @@
 //!
 //! The tasks get their operands through the trait `Operands`. That is how strided matrices
 //! ([`MatMul`]), chosen rows ([`Skip`]), quantised weights ([`QuantizedMatMul`]) and the patches of an
-//! image all share this code. Large matmuls may first be cut into seven smaller ones, in `strassen`.
+//! image all share this code.
 
 mod bf16;
 pub(crate) mod blocking;
@@ -33,7 +33,6 @@ pub(crate) mod prefetch;
 mod prepack;
 mod quantized;
 mod sparse;
-mod strassen;
 mod task;
 
 use epilogue::Epilogue;

@@ -9,7 +9,6 @@
 use std::ops::Range;
 
 use super::blocking::STRIP_ROWS;
-use super::matrix::Matrix;
 use super::pack::{Packed, Strip};
 use super::prefetch::Region;
 use crate::Isa;
@@ -62,11 +61,6 @@ pub(crate) unsafe trait Operands: Sync {
         Region::default()
     }
 
-    /// The operands, if they are simple enough for Strassen's algorithm.
-    fn plain(&self, _batch: usize) -> Option<PlainOperands<'_>> {
-        None
-    }
-
     /// Where a row of the result starts in the output.
     fn row_offset(&self, batch: usize, row: usize) -> usize;
 
@@ -81,37 +75,5 @@ pub(crate) unsafe trait Operands: Sync {
     /// Where the columns of one matmul of the batch start in a bias.
     fn bias_offset(&self, _batch: usize) -> usize {
         0
-    }
-}
-
-/// Matrices of f32 whose rows or columns are contiguous, of which a matmul may use only a part.
-#[derive(Clone, Copy)]
-pub(crate) struct PlainOperands<'a> {
-    pub left: Matrix<'a>,
-    pub right: Matrix<'a>,
-    /// The rows of `left` that are used, if not all. Each must then be contiguous.
-    pub rows: Option<&'a [u32]>,
-    /// The steps that are used, if not all. Each must then be contiguous in both operands.
-    pub steps: Option<&'a [u32]>,
-}
-
-#[inline(always)]
-fn listed(list: Option<&[u32]>, position: usize) -> usize {
-    list.map_or(position, |list| list[position] as usize)
-}
-
-impl<'a> PlainOperands<'a> {
-    /// The left operand's memory from one element on.
-    #[inline(always)]
-    pub fn left_from(&self, row: usize, step: usize) -> &'a [f32] {
-        let Matrix { data, row_stride, column_stride, .. } = self.left;
-        &data[listed(self.rows, row) * row_stride + listed(self.steps, step) * column_stride..]
-    }
-
-    /// The right operand's memory from one element on.
-    #[inline(always)]
-    pub fn right_from(&self, step: usize, column: usize) -> &'a [f32] {
-        let Matrix { data, row_stride, column_stride, .. } = self.right;
-        &data[listed(self.steps, step) * row_stride + column * column_stride..]
     }
 }

@@ -12,7 +12,7 @@ use std::ops::Range;
 use super::blocking::STRIP_ROWS;
 use super::matmul::StridedOperands;
 use super::matrix::Matrix;
-use super::operands::{Operands, PlainOperands};
+use super::operands::Operands;
 use super::pack::{Packed, StoredMatrix, Strip};
 use super::prefetch::Region;
 use super::{Addend, MatMul, Output, Sizes};
@@ -206,10 +206,6 @@ unsafe impl Operands for ListedRows<'_> {
         self.all.right_region(isa, batch, steps, columns)
     }
 
-    fn plain(&self, batch: usize) -> Option<PlainOperands<'_>> {
-        Some(PlainOperands { rows: Some(self.list), ..self.all.plain(batch)? })
-    }
-
     fn row_offset(&self, batch: usize, row: usize) -> usize {
         self.all.row_offset(batch, self.list[row] as usize)
     }
@@ -291,10 +287,6 @@ unsafe impl Operands for ListedSteps<'_> {
         columns: Range<usize>,
     ) -> Region {
         self.all.right_region(isa, batch, self.steps_to_prefetch(steps), columns)
-    }
-
-    fn plain(&self, batch: usize) -> Option<PlainOperands<'_>> {
-        Some(PlainOperands { steps: Some(self.list), ..self.all.plain(batch)? })
     }
 
     fn row_offset(&self, batch: usize, row: usize) -> usize {

@@ -31,18 +31,15 @@ const PREFETCHING_ROWS: usize = 2 * STRIP_ROWS;
 const MIN_PREFETCHING_DEPTH: usize = 16;
 
 /// The most floats of a result that a worker keeps to itself while it sums them up.
-pub(super) const SUMS_LEN: usize = 144 * 1024;
-
-/// The most floats in a block of a plain matmul or of Strassen's algorithm.
-pub(super) const BLOCK_SCRATCH_LEN: usize = 150 * 1024;
+const SUMS_LEN: usize = 144 * 1024;
 
 /// A worker's scratch memory, split by use.
-pub(super) struct Scratch<'a> {
-    pub block: &'a mut [f32],
-    pub strip: &'a mut [f32],
-    pub epilogue: &'a mut [f32],
+struct Scratch<'a> {
+    block: &'a mut [f32],
+    strip: &'a mut [f32],
+    epilogue: &'a mut [f32],
     /// For a result that is not stored.
-    pub sums: &'a mut [f32],
+    sums: &'a mut [f32],
     bf16_block: &'a mut [f32],
     bf16_strip: &'a mut [f32],
 }
@@ -54,12 +51,12 @@ impl<'a> Scratch<'a> {
     const BF16_BLOCK_LEN: usize = BLOCK_LEN * 9 / 16;
     const BF16_STRIP_LEN: usize = STRIP_ROWS * BLOCK_DEPTH;
 
-    pub fn new(scratch: &'a mut [f32]) -> Self {
+    fn new(scratch: &'a mut [f32]) -> Self {
         const {
-            let floats = BLOCK_SCRATCH_LEN + Self::STRIP_LEN + epilogue::SCRATCH_LEN + SUMS_LEN;
+            let floats = BLOCK_LEN + Self::STRIP_LEN + epilogue::SCRATCH_LEN + SUMS_LEN;
             assert!(floats + Self::BF16_BLOCK_LEN + Self::BF16_STRIP_LEN <= SCRATCH_LEN);
         }
-        let (block, rest) = scratch.split_at_mut(BLOCK_SCRATCH_LEN);
+        let (block, rest) = scratch.split_at_mut(BLOCK_LEN);
         let (strip, rest) = rest.split_at_mut(Self::STRIP_LEN);
         let (epilogue, rest) = rest.split_at_mut(epilogue::SCRATCH_LEN);
         let (sums, rest) = rest.split_at_mut(SUMS_LEN);
@@ -127,7 +124,7 @@ impl Task<'_> {
     }
 
     /// Where this part of the sums lies in the output.
-    pub fn out_memory(&self) -> TensorMemory {
+    fn out_memory(&self) -> TensorMemory {
         TensorMemory::at(self.out.as_ptr().wrapping_add(self.part_offset))
     }
 

@@ -47,10 +47,6 @@ pub(crate) struct Panel<'a> {
     pub(super) out: [*mut f32; PANEL_ROWS],
     /// Either all are null, or none that is used.
     pub(super) addends: [*const f32; PANEL_ROWS],
-    /// Further rows that the result is added to, times `second_factor`. They are null if there are
-    /// none, and a spare row always is.
-    pub(super) second_out: [*mut f32; PANEL_ROWS],
-    pub(super) second_factor: f32,
     /// The streams of a [`PrefetchList`](crate::gemm::prefetch::PrefetchList). Their lifetime also
     /// stands for the borrows behind the pointers above.
     pub(super) prefetches: &'a [Stream],
@@ -110,19 +106,7 @@ impl<'a> Panel<'a> {
             right_tile_stride: right.tile_stride,
             out,
             addends,
-            second_out: [null_mut(); PANEL_ROWS],
-            second_factor: 0.0,
             prefetches,
-        }
-    }
-
-    /// Has `factor * left * right` added to other rows too. The columns must be whole tiles.
-    #[inline(always)]
-    pub fn also_add_to(&mut self, factor: f32, mut output_row: impl FnMut(usize) -> &'a mut [f32]) {
-        assert!(self.columns.is_multiple_of(self.isa.kernel_columns()));
-        self.second_factor = factor;
-        for row in 0..self.rows {
-            self.second_out[row] = output_row(row)[..self.columns].as_mut_ptr();
         }
     }
 

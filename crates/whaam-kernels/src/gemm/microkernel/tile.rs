@@ -291,24 +291,6 @@ impl Panel<'_> {
         let last_start = (N - 1) * lanes;
         let last_len = len - last_start;
 
-        // A panel with a second output has no narrow tile.
-        if const { matches!(K::CONTENT, LaneContent::Float) && N >= K::Target::TILE_VECTORS }
-            && !self.second_out[0].is_null()
-        {
-            for (sums, &out) in sums.iter().zip(&self.second_out) {
-                if out.is_null() {
-                    break;
-                }
-                for (index, sum) in sums.iter().enumerate() {
-                    // SAFETY: `also_add_to` has checked the row, and that all its tiles are whole.
-                    unsafe {
-                        let out = out.add(column + index * lanes);
-                        simd.write(sum.mul_add(self.second_factor, simd.read(out)), out);
-                    }
-                }
-            }
-        }
-
         // All addends are read before any row is written, since a spare row has the same output as
         // the row above it. The loops borrow the arrays, which would otherwise move through memory.
         if const { K::CONTENT.is_floating_point() } && !self.addends[0].is_null() {

@@ -225,19 +225,6 @@ impl Panel<'_> {
 
         // SAFETY: `Panel::new` has checked the rows up to `columns`, beyond which lanes are masked.
         unsafe {
-            if const { matches!(K::CONTENT, LaneContent::Float) } && !self.second_out[0].is_null() {
-                let factor = _mm512_set1_ps(self.second_factor);
-                for (sums, &out) in sums.iter().zip(&self.second_out) {
-                    if out.is_null() {
-                        break;
-                    }
-                    for (index, &sum) in sums.iter().enumerate() {
-                        let out = out.add(column + index * LANES);
-                        let old = _mm512_maskz_loadu_ps(masks[index], out);
-                        _mm512_mask_storeu_ps(out, masks[index], _mm512_fmadd_ps(sum, factor, old));
-                    }
-                }
-            }
             // All addends are read first, since a spare row has the same output as the row above it.
             if const { K::CONTENT.is_floating_point() } && !self.addends[0].is_null() {
                 for (row, sums) in sums.iter_mut().enumerate() {

@@ -63,19 +63,6 @@ impl<'a> Strip<'a> {
         Some(Self { is_paired: true, ..Self::in_place(pairs) })
     }
 
-    /// The distance between copied panels. The extra line keeps them from all falling into the same
-    /// sets of the cache.
-    pub fn transposed_panel_stride(depth: usize) -> usize {
-        depth * TRANSPOSED_STEP + LINE_FLOATS
-    }
-
-    /// The panels that have been copied to `data`.
-    pub fn of_transposed_panels(data: &'a [f32], rows: usize, depth: usize) -> Self {
-        let panel_stride = Self::transposed_panel_stride(depth);
-        let step_stride = TRANSPOSED_STEP;
-        Self { data, rows, depth, row_stride: 1, step_stride, panel_stride, is_paired: false }
-    }
-
     /// Whether the contiguous rows of a panel would all fall into one set of the L1 cache, and push
     /// each other out.
     pub fn rows_collide(row_stride: usize) -> bool {
@@ -118,14 +105,24 @@ impl<'a> Strip<'a> {
         depth: usize,
         scratch: &'a mut [f32],
     ) -> Self {
-        let panel_stride = Self::transposed_panel_stride(depth);
+        // The extra line keeps the panels from all falling into the same sets of the cache.
+        let panel_stride = depth * TRANSPOSED_STEP + LINE_FLOATS;
         let mut first_step = 0;
         for piece in pieces {
             let target = &mut scratch[first_step * TRANSPOSED_STEP..];
             vectorized!(isa, |_simd| copy_panels(piece, panel_stride, target));
             first_step += piece.columns;
         }
-        Self::of_transposed_panels(scratch, rows, depth)
+        let step_stride = TRANSPOSED_STEP;
+        Self {
+            data: scratch,
+            rows,
+            depth,
+            row_stride: 1,
+            step_stride,
+            panel_stride,
+            is_paired: false,
+        }
     }
 
     pub fn panel_count(self) -> usize {
