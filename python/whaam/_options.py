@@ -121,5 +121,6 @@ def distributed_mode(distributed: bool | str | None) -> str | None:
 
 def public_plan(plan: dict[str, Any]) -> dict[str, Any]:
     """A native plan without the fields that only profiles use."""
-    kernels = [{"name": kernel["name"], "nodes": kernel["nodes"]} for kernel in plan["kernels"]]
+    fields = ["name", "nodes", "flops", "bytes"]
+    kernels = [{field: kernel[field] for field in fields} for kernel in plan["kernels"]]
     return plan | {"kernels": kernels}

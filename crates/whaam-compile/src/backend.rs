@@ -38,6 +38,12 @@ pub trait KernelSet {
         false
     }
 
+    /// Whether matmuls are calls of a library. Such a call cannot round its operands as it reads
+    /// them, nor apply any elementwise op to its result before it stores it.
+    fn multiplies_in_library(&self) -> bool {
+        false
+    }
+
     /// Whether the kernel of a fused group can write several results.
     fn fuses_several_outputs(&self) -> bool {
         false
@@ -156,7 +162,7 @@ pub struct KernelInfo {
     pub phase: Phase,
     /// The floating-point operations of its matmuls and convolutions.
     pub flops: u64,
-    /// The size of its operands and results.
+    /// How many bytes it reads and writes.
     pub bytes: usize,
     /// How much of the workspace is in use while it runs.
     pub live_bytes: usize,

@@ -90,6 +90,22 @@ impl KernelSet for CudaBackend {
         lower::has_kernel(graph, node)
     }
 
+    fn widens_on_load(&self) -> bool {
+        true
+    }
+
+    fn reads_narrow(&self, graph: &Graph, node: &Node, position: usize) -> bool {
+        lower::reads_narrow(graph, node, position)
+    }
+
+    fn writes_narrow(&self, graph: &Graph, node: &Node) -> bool {
+        lower::writes_narrow(graph, node)
+    }
+
+    fn multiplies_in_library(&self) -> bool {
+        true
+    }
+
     fn fuses_several_outputs(&self) -> bool {
         true
     }

@@ -13,6 +13,7 @@ struct Kernel {
     name: String,
     nodes: Vec<String>,
     flops: u64,
+    bytes: usize,
     seconds: Option<f64>,
 }
 
@@ -29,6 +30,7 @@ impl From<whaam::Plan> for Plan {
             name: kernel.name,
             nodes: kernel.nodes,
             flops: kernel.flops,
+            bytes: kernel.bytes,
             seconds: kernel.time.map(|time| time.as_secs_f64()),
         };
         Self {
@@ -47,6 +49,7 @@ impl From<whaam_compile::PlanInfo> for Plan {
                 nodes: onnx_nodes.map(|source| source.name.clone()).collect(),
                 name: kernel.name,
                 flops: kernel.flops,
+                bytes: kernel.bytes,
                 seconds: kernel.time.map(|time| time.as_secs_f64()),
             }
         };

@@ -45,8 +45,9 @@ pub enum Precision {
     /// Every tensor's own type.
     #[default]
     F32,
-    /// Large matmuls and convolutions round their f32 operands to bf16, and sum in f32. A CPU
-    /// also stores the activations between them, and their gradients, in bf16. A device without such instructions computes in f32, which [`Options::warnings`](crate::Options::warnings) says.
+    /// Large matmuls and convolutions round their f32 operands to bf16, and sum in f32. The
+    /// activations between them, and their gradients, are stored in bf16. A device without such
+    /// instructions computes in f32, which [`Options::warnings`](crate::Options::warnings) says.
     Bf16,
     /// On a GPU, matmuls and convolutions may round their f32 operands to 10 bits of fraction.
     Tf32,
@@ -121,7 +122,7 @@ impl Target {
 
     /// Whether activations are stored in bf16, unless the user says otherwise.
     pub fn stores_bf16(self) -> bool {
-        self.device == Device::Cpu && self.precision == Precision::Bf16 && self.supports_precision()
+        self.precision == Precision::Bf16 && self.supports_precision()
     }
 
     /// Says so if the device lacks the instructions for the precision.

@@ -43,6 +43,15 @@ impl<L: Lowering> Binder<'_, L> {
         DenseOperands { inputs, outputs: self.row_major_outputs() }
     }
 
+    /// Whether an input's memory holds 16-bit floats, and the node computes with them as f32.
+    pub fn computes_with_narrow(&self, position: usize) -> bool {
+        let node = self.node;
+        let stored = self.input(position).dtype;
+        // A Cast finds its work done if the kernel before it has written bf16.
+        let passes_through = (node.op.is_view() && position == 0) || node.op == Op::Cast(stored);
+        stored != self.graph.ty(node.inputs[position]).dtype && !passes_through
+    }
+
     /// Whether an input is a temporary whose buffer nothing reads after this node.
     pub fn is_last_reader(&self, input: usize) -> bool {
         let view = self.input(input);
@@ -132,11 +141,22 @@ impl<L: Lowering> Binder<'_, L> {
     ///
     /// The caller's kernel must read each element before it writes the same one.
     pub fn overwritable(&self, input: usize, output: usize, order: &[usize]) -> Option<View> {
+        self.overwritable_as(self.graph.ty(self.node.outputs[output]).dtype, input, output, order)
+    }
+
+    /// Like [`overwritable`](Self::overwritable), for an output that is stored as `dtype`.
+    pub fn overwritable_as(
+        &self,
+        dtype: DType,
+        input: usize,
+        output: usize,
+        order: &[usize],
+    ) -> Option<View> {
         let view = self.input(input);
         let input_type = self.graph.ty(self.node.inputs[input]);
         let output_type = self.graph.ty(self.node.outputs[output]);
         // The input's memory may have a narrower type than its value.
-        let fits = input_type.shape == output_type.shape && view.dtype == output_type.dtype;
+        let fits = input_type.shape == output_type.shape && view.dtype == dtype;
         if !fits || !view.is_dense_in(order) {
             return None;
         }

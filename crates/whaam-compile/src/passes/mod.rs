@@ -52,6 +52,10 @@ const FUSE_ELEMENTWISE: &str = "fuse-elementwise";
 const FUSE_EPILOGUES: &str = "fuse-epilogues";
 const WINOGRAD: &str = "winograd";
 const SKIP_ZERO_ROWS: &str = "skip-zero-rows";
+const TENSOR_CORE_ATTENTION: &str = "tensor-core-attention";
+const CUDNN: &str = "cudnn";
+const WIDE_LOADS: &str = "wide-loads";
+const MERGE_LAUNCHES: &str = "merge-launches";
 
 /// The passes that cannot be switched off. The importer does the first, which brings every matmul
 /// into one form.
@@ -72,6 +76,14 @@ pub struct BindOptions {
     pub skip_zero_rows: bool,
     /// Whether gradients that pass between the kernels of one node may be stored in bf16.
     pub stores_bf16: bool,
+    /// Whether a GPU that computes in bf16 runs attention on its tensor cores.
+    pub tensor_core_attention: bool,
+    /// Whether a GPU's convolutions go to cuDNN, if that is installed.
+    pub cudnn: bool,
+    /// Whether a GPU's threads move several neighbouring elements with one instruction.
+    pub wide_loads: bool,
+    /// Whether a GPU's small kernels may wait, and then share a launch.
+    pub merge_launches: bool,
 }
 
 /// Which optional passes run. By default all do but [`BF16_STORAGE`].
@@ -107,6 +119,10 @@ impl Passes {
             FUSE_EPILOGUES,
             WINOGRAD,
             SKIP_ZERO_ROWS,
+            TENSOR_CORE_ATTENTION,
+            CUDNN,
+            WIDE_LOADS,
+            MERGE_LAUNCHES,
         ])
     }
 
@@ -146,6 +162,10 @@ impl Passes {
             winograd: self.enabled(WINOGRAD),
             stores_bf16: self.enabled(BF16_STORAGE),
             skip_zero_rows: self.enabled(SKIP_ZERO_ROWS),
+            tensor_core_attention: self.enabled(TENSOR_CORE_ATTENTION),
+            cudnn: self.enabled(CUDNN),
+            wide_loads: self.enabled(WIDE_LOADS),
+            merge_launches: self.enabled(MERGE_LAUNCHES),
         }
     }
 }

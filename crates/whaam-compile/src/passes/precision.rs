@@ -199,8 +199,11 @@ fn narrowed_values(graph: &Graph, kernels: &dyn KernelSet, feed_count: usize) ->
             let ty = graph.ty(value);
             let is_large = memory.bytes(value) >= MIN_BYTES && ty.shape.last() != Some(&Dim::ONE);
             let Readers { count, all_read_narrow, all_multiply, .. } = readers[value];
-            let stays_in_cache = is_inside_group[value]
-                || (node.op.is_matmul_like() && count == 1 && readers[value].all_are_elementwise);
+            let is_read_by_epilogue = node.op.is_matmul_like()
+                && count == 1
+                && readers[value].all_are_elementwise
+                && !kernels.multiplies_in_library();
+            let stays_in_cache = is_inside_group[value] || is_read_by_epilogue;
             let is_free = all_read_narrow && (all_multiply || kernels.writes_narrow(graph, node));
 
             is_narrowed[value] = ty.dtype == DType::F32

@@ -54,18 +54,14 @@ fn rows_fit(graph: &Graph, norm: &Node) -> bool {
 /// A copy in f32 of the input at `position`, if that is stored narrow and the current node cannot
 /// read it so.
 pub(super) fn widen_if_needed(binder: &mut Binder<'_>, position: usize) -> Option<View> {
-    let node = binder.node;
-    let view = binder.input(position);
-    if view.dtype == binder.graph.ty(node.inputs[position]).dtype {
+    if !binder.computes_with_narrow(position) {
         return None;
     }
-    // A Cast finds its work done if the kernel before it has written bf16.
-    let passes_through = (node.op.is_view() && position == 0) || node.op == Op::Cast(view.dtype);
     // With an empty input, the node may run in the interpreter.
-    if passes_through || (reads_narrow(binder.graph, node, position) && !has_empty_input(binder)) {
+    if reads_narrow(binder.graph, binder.node, position) && !has_empty_input(binder) {
         return None;
     }
-    Some(widened(binder, &view))
+    Some(widened(binder, &binder.input(position)))
 }
 
 /// `view` in f32: itself, or a copy in the same layout.

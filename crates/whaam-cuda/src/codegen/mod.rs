@@ -19,7 +19,7 @@ mod threads;
 use whaam_compile::bind::View;
 use whaam_ir::DType;
 
-use crate::plan::{Address, Argument, Launch};
+use crate::plan::{Access, Address, Argument, Launch};
 
 /// The number of threads in every block. `prelude.cu` has the same constant.
 pub(crate) const THREADS: usize = 256;
@@ -119,6 +119,18 @@ impl Code {
 
     /// Passes a pointer to the first element of `view`, which the kernel only reads.
     pub fn pointer(&mut self, view: &View) -> String {
+        self.pointer_for(view, Access::read(view))
+    }
+
+    /// Passes a pointer to the first element of `view`, which the kernel writes.
+    pub fn pointer_mut(&mut self, view: &View) -> String {
+        self.pointer_for(view, Access::write(view))
+    }
+
+    /// Passes a pointer to the first element of `view`, for a kernel that touches only a part of it.
+    pub fn pointer_for(&mut self, view: &View, access: Access) -> String {
+        self.note_access(access);
+
         // Kernels compute offsets in `int`.
         let mut farthest_offset = 0;
         for (len, stride) in view.shape.iter().zip(&view.strides) {
@@ -130,10 +142,11 @@ impl Code {
         self.parameter(&ty, Argument::Address(Address::of(view)))
     }
 
-    /// Passes a pointer to the first element of `view`, which the kernel writes.
-    pub fn pointer_mut(&mut self, view: &View) -> String {
-        self.launch.written_buffers.push(view.buffer);
-        self.pointer(view)
+    /// Records traffic, such as the reads through a pointer that is also written.
+    pub fn note_access(&mut self, access: Access) {
+        if !self.launch.accesses.contains(&access) {
+            self.launch.accesses.push(access);
+        }
     }
 
     /// An expression for how many elements lie between the first of `view` and the one at `position`.

@@ -76,6 +76,11 @@ pub(crate) fn cast(value: &str, from: DType, to: DType) -> String {
     }
 }
 
+/// `value`, of the type `from`, as the type `to`, which may be the same.
+pub(crate) fn convert(value: &str, from: DType, to: DType) -> String {
+    if from == to { value.into() } else { cast(value, from, to) }
+}
+
 /// A call of a function from C's `math.h`, such as `exp`, or `expf` for f32.
 fn math_call(name: &str, dtype: DType, arguments: &[&str]) -> String {
     let suffix = if dtype == DType::F32 { "f" } else { "" };

@@ -7,7 +7,7 @@ use whaam_ir::{Composite, Reduction, Result, bail};
 use super::fusion::{self, Fusion};
 use super::reduce::{Terms, emit_reduction};
 use super::window::pool;
-use super::{Binder, attention, emit, recurrent};
+use super::{Binder, attention, emit, narrow, recurrent};
 use crate::codegen::{Code, cuda};
 
 const CROSS_ENTROPY_LIBRARY: &str = include_str!("../../kernels/cross_entropy.cu");
@@ -24,7 +24,8 @@ pub(super) fn lower(binder: &mut Binder<'_>, composite: &Composite) -> Result<Ve
             fuse_decomposition(binder, composite, vec![dx])
         }
         Composite::LayerNorm { .. } => {
-            let outputs = (0..3).map(|position| binder.output(position)).collect();
+            let y = narrow::output_in(binder, 0, &row_major(binder.input(0).rank()));
+            let outputs = vec![y, binder.output(1), binder.output(2)];
             fuse_decomposition(binder, composite, outputs)
         }
         Composite::LayerNormGrad { .. } => layer_norm_grad(binder, composite),
@@ -78,7 +79,7 @@ fn adam(binder: &mut Binder<'_>) -> Result<Vec<View>> {
 /// take a kernel each.
 fn layer_norm_grad(binder: &mut Binder<'_>, composite: &Composite) -> Result<Vec<View>> {
     const DY: usize = 4;
-    let dx = output_over_input(binder, DY);
+    let dx = narrow::output_over(binder, DY, 0, &row_major(binder.input(DY).rank()));
     // These come first, because they read dy, which dx may overwrite.
     let scale_and_bias = scale_and_bias_grads(binder)?;
     let mut outputs = fuse_decomposition(binder, composite, vec![dx])?;

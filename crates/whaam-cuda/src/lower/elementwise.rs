@@ -3,7 +3,7 @@
 
 use whaam_compile::bind::View;
 
-use crate::codegen::{Code, THREADS, cuda, origin, scalar};
+use crate::codegen::{Code, THREADS, as_bits, cuda, origin, scalar};
 
 /// From this many elements on, each thread takes several, so that more loads are under way at once.
 const SMALLEST_UNROLLED_COUNT: usize = 1 << 16;
@@ -78,4 +78,13 @@ pub(super) fn map_one(source: &View, target: &View, function: &dyn Fn(&str) -> S
     map(std::slice::from_ref(source), std::slice::from_ref(target), &|code, position| {
         vec![function(&code.element(source, position))]
     })
+}
+
+/// A kernel that copies `source` to `target`. If both hold floats, their types may differ.
+pub(super) fn copy(source: &View, target: &View) -> Code {
+    if source.dtype == target.dtype {
+        map_one(&as_bits(source), &as_bits(target), &str::to_owned)
+    } else {
+        map_one(source, target, &|element| scalar::cast(element, source.dtype, target.dtype))
+    }
 }

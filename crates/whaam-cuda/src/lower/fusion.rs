@@ -61,7 +61,7 @@ impl Fusion {
         let builder = Builder::default();
         let inputs: Vec<_> = operands
             .iter()
-            .map(|view| builder.input(TensorType::known(view.dtype, &view.shape)))
+            .map(|view| builder.input(TensorType::known(computed_type(view), &view.shape)))
             .collect();
         let graph = builder.finish(&formula(&builder, &inputs)?)?;
         Self::new(binder, &graph, operands)
@@ -130,7 +130,12 @@ impl Fusion {
             return self.row_kernel(targets);
         }
         elementwise::map(&self.operands(), targets, &|code, position| {
-            self.outputs_at(code, position)
+            let values = self.outputs_at(code, position);
+            let mut stored = Vec::new();
+            for ((value, &output), target) in values.iter().zip(&self.graph.outputs).zip(targets) {
+                stored.push(scalar::convert(value, self.graph.ty(output).dtype, target.dtype));
+            }
+            stored
         })
     }
 
@@ -147,7 +152,7 @@ impl Fusion {
             return name.clone();
         }
         let expression = if let Some(view) = self.loads.get(&value) {
-            code.element(view, position)
+            scalar::convert(&code.element(view, position), view.dtype, self.graph.ty(value).dtype)
         } else {
             let node = self.graph.producer(value).expect("inputs are in memory");
             let mut operands = Vec::new();
@@ -234,11 +239,17 @@ impl Fusion {
                 &in_pass
             };
             let value = self.compute(&mut code, &mut row_variables.clone(), position, output);
+            let value = scalar::convert(&value, self.graph.ty(output).dtype, target.dtype);
             let element = code.element_mut(target, position);
             cuda!(code, "{element} = {value};\n}}");
         }
         code
     }
+}
+
+/// The type in which a kernel computes with the elements of `view`.
+pub(super) fn computed_type(view: &View) -> DType {
+    if view.dtype.is_half() { DType::F32 } else { view.dtype }
 }
 
 /// `graph` with its composites replaced by core ops, and without the nodes that no output needs.

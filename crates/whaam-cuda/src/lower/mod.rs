@@ -12,6 +12,7 @@ mod elementwise;
 mod fusion;
 mod index;
 mod matmul;
+mod narrow;
 mod recurrent;
 mod reduce;
 mod scatter;
@@ -23,8 +24,9 @@ use whaam_ir::{
     Collective, Combine, Composite, DType, Graph, HostOp, Node, Op, Reduction, Result, Span, bail,
 };
 
+pub(crate) use self::narrow::{reads_narrow, writes_narrow};
 use crate::Arithmetic;
-use crate::codegen::{Code, as_bits, scalar};
+use crate::codegen::{Code, scalar};
 use crate::plan::Work;
 
 // Where ops disagree about the layout of a weight, the highest priority wins. A convolution would
@@ -48,12 +50,15 @@ impl Lowering for CudaLowering {
     const ALIGNMENT: usize = 256;
 
     fn copy(&mut self, source: &View, target: &View) -> Work {
-        let code = elementwise::map_one(&as_bits(source), &as_bits(target), &str::to_owned);
-        Work::Launch(code.finish())
+        Work::Launch(elementwise::copy(source, target).finish())
     }
 
     fn lower(binder: &mut Binder<'_>) -> Result<Vec<View>> {
         lower_node(binder)
+    }
+
+    fn substitute(binder: &mut Binder<'_>, position: usize) -> Option<View> {
+        narrow::widen_if_needed(binder, position)
     }
 }
 
@@ -150,7 +155,11 @@ fn lower_node(binder: &mut Binder<'_>) -> Result<Vec<View>> {
     let output = match &node.op {
         Op::Fused => return fusion::lower(binder, &node.regions[0]),
         op if op.is_elementwise() => {
-            return fusion::lower(binder, &group_of(op, &binder.inputs())?);
+            let mut operands = binder.inputs();
+            for (view, &input) in operands.iter_mut().zip(&node.inputs) {
+                view.dtype = binder.graph.ty(input).dtype;
+            }
+            return fusion::lower(binder, &group_of(op, &operands)?);
         }
         Op::Concat(axis) => binder.concat(*axis),
         Op::UpdateSlice(span, combine) => update_slice(binder, span, *combine)?,

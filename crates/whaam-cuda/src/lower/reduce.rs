@@ -9,6 +9,7 @@ use whaam_compile::bind::{View, row_major};
 use whaam_ir::{DType, Reduction};
 
 use super::elementwise::{self, ValuesAt};
+use super::fusion::computed_type;
 use super::{Binder, emit};
 use crate::codegen::{Code, THREADS, WARP_SIZE, cuda, origin, scalar};
 
@@ -203,7 +204,11 @@ fn reduce_views(
         order: &sources[0].order(),
         mergeable: sources,
         values: &|code, position| {
-            sources.iter().map(|source| code.element(source, position)).collect()
+            let load = |source: &View| {
+                let element = code.element(source, position);
+                scalar::convert(&element, source.dtype, computed_type(source))
+            };
+            sources.iter().map(load).collect()
         },
     };
     emit_reduction(binder, name, reduction, &terms, targets);
@@ -216,7 +221,7 @@ pub(super) fn reduce(binder: &mut Binder<'_>, reduction: Reduction) -> View {
     // SumTo may also drop leading axes.
     let mut target_shape = vec![1; input.rank() - output_shape.len()];
     target_shape.extend(&output_shape);
-    let target = binder.allocate(input.dtype, &target_shape, &input.order());
+    let target = binder.allocate(computed_type(&input), &target_shape, &input.order());
 
     let name = format!("{reduction:?}");
     reduce_views(binder, &name, reduction, &[input], std::slice::from_ref(&target));

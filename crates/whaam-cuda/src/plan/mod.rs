@@ -14,7 +14,7 @@ use whaam_compile::bind::{BoundKernel, BoundSchedule, Lowering, Storage, View};
 use whaam_compile::{KernelInfo, Layout, PlanInfo, Schedule};
 use whaam_ir::{Node, Op, Result, ValueId, error};
 
-pub(crate) use self::work::{Addend, Address, Argument, Launch, MatMul, Matrices, Work};
+pub(crate) use self::work::{Access, Addend, Address, Argument, Launch, MatMul, Matrices, Work};
 use crate::Arithmetic;
 use crate::lower::{Binder, CudaLowering};
 use crate::run::LoadedPlan;
@@ -100,6 +100,9 @@ impl CudaPlan {
         let BoundSchedule { kernels: mut steps, buffers, arena_bytes, .. } = binder.finish();
         refuse_overflows(&steps)?;
         protect_state(&mut steps, &buffers);
+        for step in &mut steps {
+            step.info.bytes = step.kernel.accesses().iter().map(|access| access.bytes).sum();
+        }
 
         let output_sizes: Vec<_> = outputs.iter().map(View::bytes).collect();
         Ok(Self {
@@ -159,8 +162,9 @@ fn delivery_point(schedule: &Schedule, outputs: &[ValueId]) -> usize {
 
 /// Adds the step that sends the outputs to the host, and returns their row-major views.
 fn deliver(binder: &mut Binder<'_>, output_count: usize) -> Vec<View> {
-    let outputs = (0..output_count).map(|position| binder.dense_input(position)).collect();
-    binder.push(KernelInfo::new("Deliver", binder.node), Work::Deliver);
+    let outputs: Vec<_> = (0..output_count).map(|position| binder.dense_input(position)).collect();
+    let work = Work::Deliver(outputs.iter().map(Access::read).collect());
+    binder.push(KernelInfo::new("Deliver", binder.node), work);
     outputs
 }
 
@@ -181,8 +185,9 @@ fn refuse_overflows(steps: &[BoundKernel<Work>]) -> Result<()> {
 fn protect_state(steps: &mut [BoundKernel<Work>], buffers: &[Storage]) {
     for step in steps {
         if let Work::Launch(launch) = &mut step.kernel {
-            launch.skips_after_failure =
-                launch.written_buffers.iter().any(|&buffer| buffers[buffer] == Storage::State);
+            let writes_state =
+                |access: &Access| access.writes && buffers[access.start.buffer] == Storage::State;
+            launch.skips_after_failure = launch.accesses.iter().any(writes_state);
         }
     }
 }

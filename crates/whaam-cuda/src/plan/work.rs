@@ -17,7 +17,7 @@ pub(crate) enum Work {
     /// Calls cuBLASLt.
     MatMul(Box<MatMul>),
     /// Copies the status and the outputs to the host, and lets the caller go on.
-    Deliver,
+    Deliver(Vec<Access>),
     /// Runs a node that has no kernel in the reference interpreter. All views are row-major.
     OnHost { node: Box<Node>, inputs: Vec<View>, outputs: Vec<View> },
     /// Exchanges data with the other ranks through NCCL. Both views are row-major.
@@ -29,10 +29,47 @@ impl Work {
     pub fn is_recordable(&self) -> bool {
         !matches!(self, Self::OnHost { .. } | Self::Collective { .. })
     }
+
+    /// All memory that it reads or writes, but for the status and the feeds' way to the device.
+    pub fn accesses(&self) -> Vec<Access> {
+        match self {
+            Self::Receive => Vec::new(),
+            Self::Launch(launch) => launch.accesses.clone(),
+            Self::MatMul(matmul) => matmul.accesses(),
+            Self::Deliver(outputs) => outputs.clone(),
+            Self::OnHost { inputs, outputs, .. } => {
+                inputs.iter().map(Access::read).chain(outputs.iter().map(Access::write)).collect()
+            }
+            Self::Collective { source, target, .. } => {
+                vec![Access::read(source), Access::write(target)]
+            }
+        }
+    }
+}
+
+/// A part of a buffer that a step reads or writes. A step that does both has two.
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) struct Access {
+    pub start: Address,
+    /// The size of the distinct elements.
+    pub bytes: usize,
+    pub writes: bool,
+}
+
+impl Access {
+    pub fn read(view: &View) -> Self {
+        let stored_axes = view.axes().filter(|&(_, stride)| stride != 0);
+        let count: usize = stored_axes.map(|(len, _)| len).product();
+        Self { start: Address::of(view), bytes: count * view.dtype.size(), writes: false }
+    }
+
+    pub fn write(view: &View) -> Self {
+        Self { writes: true, ..Self::read(view) }
+    }
 }
 
 /// A place in one of a plan's buffers.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, PartialEq)]
 pub(crate) struct Address {
     pub buffer: usize,
     pub byte_offset: usize,
@@ -66,7 +103,8 @@ pub(crate) struct Launch {
     pub arguments: Vec<Argument>,
     /// The size of the grid, along x and y.
     pub blocks: [u32; 2],
-    pub written_buffers: Vec<usize>,
+    /// The memory that it reads and writes, each part once.
+    pub accesses: Vec<Access>,
     /// Whether it does nothing once a check has failed. A CUDA graph cannot stop halfway, so this is
     /// how a failed step leaves the weights as they were.
     pub skips_after_failure: bool,
@@ -96,6 +134,27 @@ pub(crate) struct MatMul {
     pub addend: Addend,
     pub result: Matrices,
     pub allows_tf32: bool,
+}
+
+impl MatMul {
+    fn accesses(&self) -> Vec<Access> {
+        let read = |matrices: &Matrices| {
+            let batches = if matrices.batch_stride == 0 { 1 } else { self.batches };
+            let count = batches * matrices.stored_rows * matrices.stored_columns;
+            Access { start: matrices.start, bytes: count * matrices.dtype.size(), writes: false }
+        };
+        let result = Access { writes: true, ..read(&self.result) };
+        let mut accesses = vec![read(&self.left), read(&self.right), result];
+        match self.addend {
+            Addend::Zero => {}
+            Addend::Bias(start) => {
+                let bytes = self.result.stored_columns * self.result.dtype.size();
+                accesses.push(Access { start, bytes, writes: false });
+            }
+            Addend::Matrices(addend) => accesses.push(read(&addend)),
+        }
+        accesses
+    }
 }
 
 /// A batch of row-major matrices. Strides count elements.

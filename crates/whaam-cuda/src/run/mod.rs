@@ -189,7 +189,7 @@ impl Workspace {
                     // again once any buffer has moved.
                     unsafe { self.blas.enqueue_matmul(&self.capture_stream, matmul, &resolve) }
                 }
-                Work::Deliver => self.enqueue_deliver(plan, buffers, &key.stays),
+                Work::Deliver(_) => self.enqueue_deliver(plan, buffers, &key.stays),
                 Work::OnHost { .. } | Work::Collective { .. } => {
                     unreachable!("the step is recordable")
                 }
