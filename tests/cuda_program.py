@@ -93,6 +93,13 @@ def train_workload(name):
     assert max(np.abs(change).max() for change in changes) > 2e-3
 
 
+def print_libraries():
+    """Prints the path of each NVRTC and cuBLASLt that opening the GPU has loaded."""
+    whaam.Session(linear(), device="cuda")
+    mapped = {line.split()[-1] for line in Path("/proc/self/maps").read_text().splitlines()}
+    print(*(path for path in mapped if "libnvrtc" in path or "libcublasLt" in path))
+
+
 def a_step_is_one_launch():
     trainer = make_trainer(linear())
     # The first step also compiles and records.

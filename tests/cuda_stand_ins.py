@@ -13,12 +13,16 @@ from pathlib import Path
 
 SOURCES = Path(__file__).parent / "cuda"
 NVIDIA_PACKAGES = Path(sysconfig.get_path("purelib")) / "nvidia"
-# The source of each library. Two are laid out as NVIDIA's Python packages, which tests the search
-# for those. The stand-in for NVRTC has another name than the real one, because it calls that.
-LIBRARY_SOURCES = {
-    "libnvrtc.so": "nvrtc.cpp",
-    "packages/nvidia/cublas/lib/libcublasLt.so.12": "blas.cpp",
-    "packages/nvidia/nccl/lib/libnccl.so.2": "nccl.cpp",
+# Where NVIDIA's packages put each library, under site-packages/nvidia, by the stand-in's source.
+LAYOUTS = {
+    12: {"nvrtc.cpp": "cuda_nvrtc/lib/libnvrtc.so.12", "blas.cpp": "cublas/lib/libcublasLt.so.12"},
+    13: {"nvrtc.cpp": "cu13/lib/libnvrtc.so.13", "blas.cpp": "cu13/lib/libcublasLt.so.13"},
+}
+# Each folder that may go on Python's path, with the libraries in it.
+PACKAGES = {
+    "cuda12": LAYOUTS[12],
+    "cuda13": LAYOUTS[13],
+    "nccl": {"nccl.cpp": "nccl/lib/libnccl.so.2"},
 }
 
 
@@ -29,31 +33,48 @@ def compile_library(library, *inputs):
     flags.append("-U_FORTIFY_SOURCE")
     for package in ["cuda_runtime", "cuda_nvrtc"]:
         flags.append(f"-isystem{NVIDIA_PACKAGES / package / 'include'}")
-    flags.append(f"-Wl,-soname,{library.name}")
     subprocess.run(["c++", *flags, *inputs, "-o", library], check=True)
 
 
 def build(folder):
-    """Builds them in ``folder``, and returns the environment in which a new process uses them."""
+    """Builds them in ``folder``, and returns the usual ``environment`` for them."""
     driver = folder / "libcuda.so"
     # Kernels are linked to the driver alone, and get the C library's maths through it.
-    keep_maths = ["-Wl,--no-as-needed", "-lm"]
-    compile_library(driver, SOURCES / "driver.cpp", SOURCES / "threads.cpp", *keep_maths)
+    flags = ["-Wl,-soname,libcuda.so", "-Wl,--no-as-needed", "-lm"]
+    compile_library(driver, SOURCES / "driver.cpp", SOURCES / "threads.cpp", *flags)
+    sources = {source for libraries in PACKAGES.values() for source in libraries}
     with ThreadPoolExecutor() as pool:
         builds = [
-            pool.submit(compile_library, folder / library, SOURCES / source, driver)
-            for library, source in LIBRARY_SOURCES.items()
+            pool.submit(compile_library, folder / f"{source}.so", SOURCES / source, driver)
+            for source in sources
         ]
     for finished in builds:
         finished.result()
-    shutil.copy(SOURCES / "shim.h", folder)
 
-    python_path = [str(folder / "packages")]
+    for package, libraries in PACKAGES.items():
+        for source, library in libraries.items():
+            path = folder / package / "nvidia" / library
+            path.parent.mkdir(parents=True, exist_ok=True)
+            shutil.copy(folder / f"{source}.so", path)
+    shutil.copy(SOURCES / "shim.h", folder)
+    return environment(folder)
+
+
+def environment(folder, cuda=12, packages=None):
+    """What a new process needs to use the stand-ins in ``folder``, with a driver for ``cuda``.
+
+    It finds the ``packages``, which by default are all for that version.
+    """
+    if packages is None:
+        packages = [f"cuda{cuda}", "nccl"]
+    python_path = [str(folder / package) for package in packages]
     if os.environ.get("PYTHONPATH"):
         python_path.append(os.environ["PYTHONPATH"])
     return {
         "LD_LIBRARY_PATH": str(folder),
         "PYTHONPATH": os.pathsep.join(python_path),
         "STAND_IN_FOLDER": str(folder),
+        "STAND_IN_NVRTC": str(NVIDIA_PACKAGES / LAYOUTS[cuda]["nvrtc.cpp"]),
+        "STAND_IN_VERSION": str(1000 * cuda),
         "WHAAM_CACHE": str(folder / "cache"),
     }

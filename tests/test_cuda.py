@@ -7,6 +7,7 @@ starts a process that loads them: the command, or a function of cuda_program.py.
 import ctypes
 import json
 import os
+import shutil
 import subprocess
 import sys
 from contextlib import suppress
@@ -21,12 +22,14 @@ pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="the stand-ins a
 PROGRAM = [sys.executable, cuda_program.__file__]
 WHAAM = [sys.executable, "-m", "whaam"]
 TRAIN = [*WHAAM, "train", DIGITS / "model.onnx", "--data", DIGITS / "train.csv"]
-ORIGINAL_PYTHON_PATH = os.environ.get("PYTHONPATH", "")
 
 
 @pytest.fixture(scope="module")
 def stand_ins(tmp_path_factory):
-    return cuda_stand_ins.build(tmp_path_factory.mktemp("cuda"))
+    """The folder that they are built in."""
+    folder = tmp_path_factory.mktemp("cuda")
+    cuda_stand_ins.build(folder)
+    return folder
 
 
 @pytest.fixture
@@ -37,11 +40,12 @@ def trace(tmp_path):
 
 @pytest.fixture
 def run(stand_ins, trace):
-    """Runs a command on the stand-ins. Keywords other than ``status`` set its environment."""
+    """Runs a command on the stand-ins. Keywords in capitals set its environment."""
 
-    def run_on_stand_ins(*command, status=0, **settings):
+    def run_on_stand_ins(*command, status=0, cuda=12, packages=None, **settings):
         trace.write_text("")
-        environment = os.environ | stand_ins | {"STAND_IN_TRACE": str(trace)}
+        environment = os.environ | cuda_stand_ins.environment(stand_ins, cuda, packages)
+        environment["STAND_IN_TRACE"] = str(trace)
         for name, value in settings.items():
             environment[name] = str(value)
         return execute(command, status, environment)
@@ -84,8 +88,38 @@ def test_a_workload_compiles_for_two_architectures_and_trains_as_the_reference(p
 def test_the_self_test_passes_on_the_stand_ins(run):
     outcome = json.loads(run(*WHAAM, "selftest", "--device", "cuda", "--json").stdout)
     assert outcome["hardware"] == "a stand-in"
+    assert outcome["versions"] == {"CUDA driver": "12.0", "NVRTC": "12.9", "cuBLASLt": "12.0.0"}
     assert outcome["failures"] == []
     assert outcome["cases"] > 100
+
+
+@pytest.mark.parametrize(
+    ("settings", "expected"),
+    [
+        ({"cuda": 12, "packages": ["cuda13", "cuda12"]}, "cuda12"),
+        ({"cuda": 13, "packages": ["cuda12", "cuda13"]}, "cuda13"),
+        ({"cuda": 13, "packages": ["cuda13", "cuda12"], "STAND_IN_ARCHITECTURE": 70}, "cuda12"),
+        ({"cuda": 13, "packages": ["cuda12"]}, "cuda12"),
+    ],
+)
+def test_packages_win_over_the_system_and_the_newest_that_will_run(
+    settings, expected, run, stand_ins, tmp_path
+):
+    for name in ["libnvrtc.so", "libnvrtc.so.12", "libnvrtc.so.13"]:
+        shutil.copy(stand_ins / "nvrtc.cpp.so", tmp_path / name)
+    for name in ["libcublasLt.so", "libcublasLt.so.12", "libcublasLt.so.13"]:
+        shutil.copy(stand_ins / "blas.cpp.so", tmp_path / name)
+    done = run(*PROGRAM, "print_libraries", LD_LIBRARY_PATH=f"{tmp_path}:{stand_ins}", **settings)
+    libraries = cuda_stand_ins.PACKAGES[expected].values()
+    assert set(done.stdout.split()) == {
+        str(stand_ins / expected / "nvidia" / library) for library in libraries
+    }
+
+
+def test_the_system_s_libraries_serve_where_no_package_does(run, stand_ins):
+    system = stand_ins / "cuda13/nvidia/cu13/lib"
+    settings = {"cuda": 13, "packages": [], "LD_LIBRARY_PATH": f"{system}:{stand_ins}"}
+    assert str(system / "libcublasLt.so.13") in run(*PROGRAM, "print_libraries", **settings).stdout
 
 
 def test_the_self_test_passes_on_the_cpu():
@@ -176,13 +210,15 @@ def test_without_a_driver_the_self_test_says_so():
         ({"STAND_IN_GPUS": 0}, "CUDA_VISIBLE_DEVICES"),
         ({"STAND_IN_MIB": 32}, "Use a smaller batch"),
         ({"STAND_IN_ARCHITECTURE": 990}, "pip install --upgrade"),
-        # This hides the packages that hold the stand-in for cuBLASLt.
-        ({"PYTHONPATH": ORIGINAL_PYTHON_PATH}, "cuBLASLt. Run `pip install 'whaam[cuda]'`"),
+        ({"packages": []}, "Run `pip install 'whaam[cuda]'`"),
+        ({"packages": [], "cuda": 13}, "Run `pip install 'whaam[cuda13]'`"),
+        ({"packages": [], "cuda": 13, "STAND_IN_ARCHITECTURE": 70}, "'whaam[cuda]'"),
+        ({"packages": ["cuda13"]}, "CUDA 13 is installed, but the driver is too old for it"),
     ],
 )
 def test_a_failure_says_what_to_do(settings, message, run, tmp_path):
-    if "PYTHONPATH" in settings:
-        skip_where_installed("libcublasLt.so.12", "libcublasLt.so")
+    if "packages" in settings:
+        skip_where_installed("libcublasLt.so.12", "libcublasLt.so.13")
     out = tmp_path / "out.onnx"
     done = run(*TRAIN, "--device", "cuda", "--out", out, status=1, **settings)
     assert message in done.stderr

@@ -4,6 +4,8 @@
 // may transpose. Before that it checks the rules for shapes, types, alignment, overlap and the
 // workspace. The constants and the rules are those of cublasLt.h and its manual.
 
+#include <dlfcn.h>
+
 #include <cstdint>
 #include <cstring>
 #include <map>
@@ -201,6 +203,13 @@ struct Matmul {
 }  // namespace
 
 extern "C" {
+
+// Each version of CUDA has a copy of this library, whose name ends in that version.
+size_t cublasLtGetVersion() {
+    Dl_info library;
+    dladdr((void*)&cublasLtGetVersion, &library);
+    return 10000 * atoi(strrchr(library.dli_fname, '.') + 1);
+}
 
 int cublasLtCreate(int** handle) {
     *handle = new int;

@@ -24,9 +24,9 @@ struct _nvrtcProgram {
 
 namespace {
 
-// whaam has loaded the real library from NVIDIA's Python package by the time it calls this one.
+// STAND_IN_NVRTC is the path of the real library, which has the same name as this one.
 void* real_library() {
-    void* library = dlopen("libnvrtc.so.12", RTLD_NOW | RTLD_NOLOAD);
+    static void* library = dlopen(getenv("STAND_IN_NVRTC"), RTLD_NOW);
     REQUIRE(library != nullptr);
     return library;
 }

@@ -19,5 +19,5 @@ mod plan;
 mod run;
 
 pub use crate::backend::{Arithmetic, Buffer, CudaBackend, gpu_name};
-pub use crate::device::{join, set_package_folders};
+pub use crate::device::{join, library_versions, set_package_folders};
 pub use crate::plan::CudaPlan;

@@ -11,7 +11,7 @@ use crate::output;
 
 pub(super) fn selftest(arguments: &Selftest, format: Format) -> Result<()> {
     let started = Instant::now();
-    let SelfTest { hardware, cases, failures, .. } =
+    let SelfTest { hardware, versions, cases, failures, .. } =
         arguments.device.self_test(|group, passed| {
             output::note(format_args!("{:6} {group}", if passed { "ok" } else { "FAILED" }));
         })?;
@@ -19,12 +19,21 @@ pub(super) fn selftest(arguments: &Selftest, format: Format) -> Result<()> {
 
     let passed = cases - failures.len();
     match format {
-        Format::Text => output::print(format_args!(
-            "{passed} of {cases} cases agree with the reference on {hardware}, in {seconds:.1} s"
-        ))?,
-        Format::Json => output::print(
-            json!({"hardware": hardware, "cases": cases, "failures": failures, "seconds": seconds}),
-        )?,
+        Format::Text => {
+            for (library, version) in &versions {
+                output::print(format_args!("{library}: {version}"))?;
+            }
+            output::print(format_args!(
+                "{passed} of {cases} cases agree with the reference on {hardware}, in {seconds:.1} s"
+            ))?;
+        }
+        Format::Json => output::print(json!({
+            "hardware": hardware,
+            "versions": versions,
+            "cases": cases,
+            "failures": failures,
+            "seconds": seconds,
+        }))?,
     }
     if failures.is_empty() {
         return Ok(());

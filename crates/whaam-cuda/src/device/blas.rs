@@ -11,9 +11,11 @@ use std::sync::Arc;
 use cudarc::cublaslt::sys::cublasLtMatmulDescAttributes_t::*;
 use cudarc::cublaslt::sys::cublasLtMatmulPreferenceAttributes_t::*;
 use cudarc::cublaslt::sys::cublasLtMatrixLayoutAttribute_t::*;
-use cudarc::cublaslt::sys::{self, cublasComputeType_t, cublasStatus_t, cudaDataType_t};
 use whaam_ir::{DType, Result, bail, ensure};
 
+use super::functions::cublaslt::{
+    self as sys, cublasComputeType_t, cublasStatus_t, cudaDataType_t,
+};
 use super::{Memory, Stream};
 use crate::plan::{Addend, Address, MatMul, Matrices};
 

@@ -2,6 +2,7 @@
 //! errors. All calls into foreign code are in this folder. This file opens the GPU.
 
 mod blas;
+mod functions;
 mod libraries;
 mod memory;
 pub(crate) mod nccl;
@@ -9,7 +10,7 @@ mod nvrtc;
 mod ranks;
 mod stream;
 
-use std::collections::HashMap;
+use std::collections::{BTreeMap, HashMap};
 use std::ffi::CStr;
 use std::ptr::{null, null_mut};
 use std::sync::atomic::{AtomicUsize, Ordering};
@@ -98,6 +99,33 @@ fn describe(status: CUresult) -> &'static CStr {
     }
 }
 
+/// The newest CUDA that the driver supports, such as 12040 for 12.4.
+fn driver_version() -> Result<i32> {
+    let mut version = 0;
+    // SAFETY: the driver is installed, and the call writes one integer.
+    check("cuDriverGetVersion", unsafe { sys::cuDriverGetVersion(&raw mut version) })?;
+    Ok(version)
+}
+
+/// A version as cuBLASLt and cuDNN count them, such as 120901, in the form 12.9.1.
+fn dotted(version: usize) -> String {
+    format!("{}.{}.{}", version / 10_000, version / 100 % 100, version % 100)
+}
+
+/// The version of each of NVIDIA's libraries that this process uses, by name. For the driver, that is
+/// the newest CUDA that it supports.
+pub fn library_versions() -> Result<BTreeMap<String, String>> {
+    Gpu::get()?;
+    let driver = driver_version()?;
+    // SAFETY: the library was loaded when the GPU was opened.
+    let cublaslt = unsafe { functions::cublaslt::cublasLtGetVersion() };
+    Ok(BTreeMap::from([
+        ("CUDA driver".into(), format!("{}.{}", driver / 1000, driver % 1000 / 10)),
+        ("NVRTC".into(), nvrtc::version()),
+        ("cuBLASLt".into(), dotted(cublaslt)),
+    ]))
+}
+
 /// Starts the driver, and returns the number of visible GPUs.
 fn start_driver() -> Result<usize> {
     // SAFETY: this loads NVIDIA's driver as the user installed it, whose initialisers need nothing.
@@ -107,12 +135,8 @@ fn start_driver() -> Result<usize> {
         Unsupported,
         "{NEEDS_DRIVER}, and none was found. Install it, or use the device cpu"
     );
-
-    let mut version = 0;
-    // SAFETY: the driver is installed, and the call writes one integer.
-    check("cuDriverGetVersion", unsafe { sys::cuDriverGetVersion(&raw mut version) })?;
     ensure!(
-        version >= OLDEST_CUDA_VERSION,
+        driver_version()? >= OLDEST_CUDA_VERSION,
         Unsupported,
         "{NEEDS_DRIVER}, and this one is older. Update it, or use the device cpu"
     );
@@ -148,7 +172,6 @@ impl Gpu {
             return Ok(gpu);
         }
         let gpu_count = start_driver()?;
-        libraries::load_required()?;
         let gpu = Box::leak(Box::new(Self::open(local_rank, gpu_count)?));
         opened.push(gpu);
         Ok(gpu)
@@ -169,6 +192,8 @@ impl Gpu {
         }
         let major = attribute(device, CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR)?;
         let minor = attribute(device, CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR)?;
+        let architecture = 10 * major + minor;
+        libraries::load_toolkit(driver_version()? / 1000, architecture)?;
 
         let mut context = null_mut();
         // SAFETY: the call writes one handle.
@@ -177,7 +202,7 @@ impl Gpu {
 
         Ok(Self {
             name: CStr::from_bytes_until_nul(&name).unwrap_or_default().to_string_lossy().into(),
-            architecture: 10 * major + minor,
+            architecture,
             // C's `char` is signed on some platforms only.
             uuid: uuid.bytes.map(|byte| byte.to_ne_bytes()[0]),
             context,

@@ -11,7 +11,16 @@ use cudarc::driver::sys::CUstream;
 use whaam_distributed::Job;
 use whaam_ir::{DType, Result, Transfer, bail, error};
 
-use super::{DeviceSlice, Gpu, Stream, libraries};
+use super::libraries::LibraryName;
+use super::{DeviceSlice, Gpu, Stream};
+
+/// The packages for CUDA 12 and 13 install the same files. Either brings all that it needs.
+const NCCL: LibraryName = LibraryName {
+    linux_folder: "nccl/lib",
+    linux_file: "libnccl.so.2",
+    windows_folder: "nccl/bin",
+    windows_file: "nccl.dll",
+};
 
 const NCCL_SUCCESS: c_int = 0;
 const NCCL_SUM: c_int = 0;
@@ -74,7 +83,7 @@ static CONNECTED: OnceLock<Nccl> = OnceLock::new();
 impl Nccl {
     /// The library, if it is installed.
     pub fn load() -> Option<Self> {
-        let library = libraries::load(&libraries::NCCL)?;
+        let library = Box::leak(Box::new(NCCL.open().ok()?));
         // SAFETY: these are the functions' types in nccl.h, and the library is never unloaded.
         unsafe {
             Some(Self {

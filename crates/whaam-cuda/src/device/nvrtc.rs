@@ -11,12 +11,12 @@ use std::ptr::{null, null_mut};
 use std::sync::Mutex;
 
 use cudarc::driver::sys;
-use cudarc::nvrtc::sys::{self as nvrtc, nvrtcProgram, nvrtcResult};
 use etcetera::BaseStrategy;
 use whaam_ir::{Result, bail, error};
 use xxhash_rust::xxh3::xxh3_128;
 
-use super::{Gpu, call, lock};
+use super::functions::nvrtc::{self, nvrtcProgram, nvrtcResult};
+use super::{Gpu, call, libraries, lock};
 
 /// A loaded kernel. Its module stays until the process ends.
 #[derive(Clone, Copy)]
@@ -119,13 +119,18 @@ fn cache_folder() -> Option<PathBuf> {
     Some(root.join("kernels"))
 }
 
-/// A digest of all that decides the binary.
-fn cache_entry_name(source: &str, options: &[&str]) -> String {
+/// NVRTC's version, such as 12.9.
+pub(super) fn version() -> String {
     let mut major = 0;
     let mut minor = 0;
     // SAFETY: the library was found when the GPU was opened, and the call writes two integers.
     unsafe { nvrtc::nvrtcVersion(&raw mut major, &raw mut minor) };
-    let key = format!("{major}.{minor} {options:?} {source}");
+    format!("{major}.{minor}")
+}
+
+/// A digest of all that decides the binary.
+fn cache_entry_name(source: &str, options: &[&str]) -> String {
+    let key = format!("{} {options:?} {source}", version());
     format!("{:032x}", xxh3_128(key.as_bytes()))
 }
 
@@ -157,9 +162,9 @@ fn compile(source: &str, options: &[&str]) -> Result<Vec<u8>> {
         // The only option that NVRTC might not know is the architecture of a newer GPU.
         nvrtcResult::NVRTC_ERROR_INVALID_OPTION => bail!(
             Unsupported,
-            "this NVRTC cannot compile for the GPU ({}). Run `pip install --upgrade \
-             nvidia-cuda-nvrtc-cu12`",
-            options[0]
+            "this NVRTC cannot compile for the GPU ({}). Run `pip install --upgrade {}`",
+            options[0],
+            libraries::toolkit().nvrtc_package
         ),
         status => {
             let log = program.read(nvrtc::nvrtcGetProgramLogSize, nvrtc::nvrtcGetProgramLog)?;

@@ -91,3 +91,7 @@ pub const RARE: &[Family] = families![
     rare::running_sums_and_scatters_that_reduce,
     rare::patches_and_their_transpose,
 ];
+
+/// What a back end that computes in bf16 has other kernels for. These must be continuous functions,
+/// since their results are compared with exact ones.
+pub(crate) const BF16: &[Family] = families![windows::convolutions_in_bf16,];

@@ -121,6 +121,16 @@ pub(super) fn convolutions_and_their_gradients(cases: &mut Cases) {
     }
 }
 
+pub(super) fn convolutions_in_bf16(cases: &mut Cases) {
+    let mut rng = Rng::with_seed(6);
+    for (in_channels, out_channels, groups) in [(32, 40, 1), (3, 32, 1), (72, 66, 2), (24, 24, 24)]
+    {
+        let window = random_window(&mut rng, 2);
+        let input_shape = random_input_shape(&mut rng, &window, in_channels, 9..13);
+        Conv { window, input_shape, out_channels, groups }.add_to(cases, &mut rng);
+    }
+}
+
 pub(super) fn max_pools_with_ties_and_nans(cases: &mut Cases) {
     let mut rng = Rng::with_seed(5);
     for channels in [3, 85] {
