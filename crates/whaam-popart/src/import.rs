@@ -179,5 +179,6 @@ fn import_settings<'a>(
         dialect: Some(dialect),
         watched,
         outputs_effects: true,
+        appends_to_cache: false,
     }
 }

@@ -45,15 +45,33 @@ impl Document {
 
     /// Writes the model: as one file if that can hold it, and else its data first and itself last.
     pub fn save(&self, path: &Path) -> Result<()> {
-        self.save_with_limit(path, LARGEST_EMBEDDED)
+        self.save_with_limit(path, LARGEST_EMBEDDED, None)
     }
 
-    fn save_with_limit(&self, path: &Path, largest_embedded: usize) -> Result<()> {
+    /// Like [`save`](Self::save), into a new folder, where the data file can be called `data_name`. If
+    /// that `is_wanted`, even a small model gets one. Returns whether it was written.
+    pub fn save_with_data_file(
+        &self,
+        path: &Path,
+        data_name: &str,
+        is_wanted: bool,
+    ) -> Result<bool> {
+        self.save_with_limit(path, if is_wanted { 0 } else { LARGEST_EMBEDDED }, Some(data_name))?;
+        Ok(path.with_file_name(data_name).exists())
+    }
+
+    fn save_with_limit(
+        &self,
+        path: &Path,
+        largest_embedded: usize,
+        data_name: Option<&str>,
+    ) -> Result<()> {
         let mut model = self.to_proto();
         let weights_size: usize =
             self.weights.iter().flatten().map(|weight| weight.bytes().len()).sum();
         if weights_size > largest_embedded {
-            move_to_data_file(&mut model.graph.get_or_insert_default().initializer, path)?;
+            let initializers = &mut model.graph.get_or_insert_default().initializer;
+            move_to_data_file(initializers, path, data_name)?;
         }
         let bytes = encode(&model)?;
         write_atomically(path, |file| file.write_all(&bytes))
@@ -84,9 +102,13 @@ fn encode(model: &ModelProto) -> Result<Vec<u8>> {
     encoded.map_err(|_| error!(Unsupported, "the model is over 2 GiB; save it to a path"))
 }
 
-/// Moves the large initializers into a file beside `model_path`. Its name follows from its contents,
-/// so that writing it never damages the data of the model that is still at `model_path`.
-fn move_to_data_file(initializers: &mut [TensorProto], model_path: &Path) -> Result<()> {
+/// Moves the large initializers into a file beside `model_path`. Without a `name`, that follows from its
+/// contents, so that writing it never damages the data of the model that is still at `model_path`.
+fn move_to_data_file(
+    initializers: &mut [TensorProto],
+    model_path: &Path,
+    name: Option<&str>,
+) -> Result<()> {
     let mut moved = Vec::new();
     let mut blocks = Vec::new();
     for tensor in initializers {
@@ -96,10 +118,13 @@ fn move_to_data_file(initializers: &mut [TensorProto], model_path: &Path) -> Res
         }
     }
 
-    let mut hasher = DefaultHasher::new();
-    blocks.hash(&mut hasher);
-    let model_name = model_path.file_name().unwrap_or_default().display();
-    let location = format!("{model_name}.{:016x}.data", hasher.finish());
+    let name_by_contents = || {
+        let mut hasher = DefaultHasher::new();
+        blocks.hash(&mut hasher);
+        let model_name = model_path.file_name().unwrap_or_default().display();
+        format!("{model_name}.{:016x}.data", hasher.finish())
+    };
+    let location = name.map_or_else(name_by_contents, String::from);
 
     let mut offset = 0;
     for (tensor, block) in moved.into_iter().zip(&blocks) {
@@ -130,7 +155,7 @@ mod tests {
         let folder = tempfile::tempdir().unwrap();
         let path = folder.path().join("large.onnx");
 
-        document.save_with_limit(&path, 0).unwrap();
+        document.save_with_limit(&path, 0, None).unwrap();
 
         assert!(path.metadata().unwrap().len() < source.metadata().unwrap().len() / 4);
         let reopened = Document::open(&path).unwrap();

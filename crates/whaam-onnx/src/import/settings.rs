@@ -27,6 +27,9 @@ pub struct ImportSettings<'a> {
     /// Whether the entry gets a last output, a truth value that depends on every node with an effect,
     /// such as a check or a print. The effects then happen even if no other output is asked for.
     pub outputs_effects: bool,
+    /// Whether each KV cache holds all earlier tokens and nothing else, and no sequence is padded. New
+    /// keys and values are then simply joined to it, whatever layout their op defines.
+    pub appends_to_cache: bool,
 }
 
 /// What an import may take for granted where a rank or an axis depends on the inputs.
@@ -58,6 +61,7 @@ impl ImportSettings<'_> {
             dialect: None,
             watched: &[],
             outputs_effects: false,
+            appends_to_cache: false,
         }
     }
 

@@ -3,6 +3,7 @@
 pub(crate) mod classes;
 pub(crate) mod custom_op;
 mod earlier_head;
+pub(crate) mod folder;
 pub(crate) mod grad;
 pub(crate) mod head;
 pub(crate) mod inspect;
@@ -18,6 +19,8 @@ use whaam_onnx::{
     Assume, Declared, DeclaredDim, Document, ImportSettings, Imported, ParameterTable,
 };
 
+use crate::data::source::has_extension;
+use crate::model::folder::Folder;
 use crate::{DType, Error, ErrorKind, Repair, Result};
 
 /// An ONNX model, held in memory so that its file may be overwritten. Cloning one is cheap.
@@ -27,6 +30,8 @@ pub struct Model {
     pub(crate) table: ParameterTable,
     /// The file that it came from, for messages.
     pub(crate) path: Option<PathBuf>,
+    /// Set if it was loaded as a whole folder.
+    pub(crate) folder: Option<Folder>,
     /// Shared by clones, so that a custom loss can tell the model that trains from others.
     pub(crate) identity: Arc<()>,
     /// Whether [`grad`](crate::grad) has added Gradient ops, which are spelled out when it is written.
@@ -110,12 +115,22 @@ pub(crate) const TYPICAL: ImportSettings<'static> = ImportSettings {
     dialect: None,
     watched: &[],
     outputs_effects: false,
+    appends_to_cache: false,
 };
 
 impl Model {
     /// Reads a model, with any external data in its folder.
+    ///
+    /// `path` may also be a folder as Optimum, Transformers.js or ONNX Runtime GenAI writes it, whose
+    /// tokenizer is then used for text.
     pub fn load(path: impl AsRef<Path>) -> Result<Self> {
         let path = path.as_ref();
+        if path.is_dir() {
+            let folder = Folder::open(path)?;
+            let file = path.join(&folder.model_file);
+            let model = Self::new(Document::open(&file)?, Some(file));
+            return Ok(Self { folder: Some(folder), ..model });
+        }
         Ok(Self::new(Document::open(path)?, Some(path.into())))
     }
 
@@ -129,6 +144,7 @@ impl Model {
             table: whaam_edit::find_parameters(&document),
             document,
             path,
+            folder: None,
             identity: Arc::default(),
             has_new_gradients: false,
             with_earlier_head: None,
@@ -154,8 +170,15 @@ impl Model {
     }
 
     /// Writes the model atomically. Weights over 2 GB go to a second file beside it.
+    ///
+    /// A model that was loaded as a folder is written as one, unless `path` ends in `.onnx`.
     pub fn save(&self, path: impl AsRef<Path>) -> Result<()> {
-        self.to_export()?.model.document.save(path.as_ref())
+        let path = path.as_ref();
+        let document = self.to_export()?.model.document;
+        match self.folder_to_write(path) {
+            Some(folder) => folder.save(&document, path),
+            None => document.save(path),
+        }
     }
 
     /// The model as the bytes of one file.
@@ -188,8 +211,25 @@ impl Model {
 
     /// Another model, made by editing this one.
     pub(crate) fn derived(&self, document: Document, table: ParameterTable) -> Self {
-        let path = self.path.clone();
-        Self { document, table, path, identity: Arc::default(), with_earlier_head: None, ..*self }
+        Self {
+            document,
+            table,
+            path: self.path.clone(),
+            folder: self.folder.clone(),
+            identity: Arc::default(),
+            with_earlier_head: None,
+            ..*self
+        }
+    }
+
+    /// The folder whose like [`save`](Self::save) writes at `path`, unless it writes a file.
+    pub(crate) fn folder_to_write(&self, path: &Path) -> Option<&Folder> {
+        if has_extension(path, "onnx") { None } else { self.folder.as_ref() }
+    }
+
+    /// The folder that it was loaded as, if that has a tokenizer.
+    pub(crate) fn tokenizer_folder(&self) -> Option<&Path> {
+        self.folder.as_ref()?.tokenizer()
     }
 
     pub(crate) fn repaired(&self, level: Repair) -> Result<Repaired> {

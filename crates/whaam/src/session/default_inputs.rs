@@ -41,7 +41,10 @@ enum DefaultValue {
     Fixed(Tensor),
     /// False, for the [`CACHE_SWITCH`].
     SwitchedOff,
-    EmptyCache,
+    /// `batch` is the first axis of the tokens.
+    EmptyCache {
+        batch: Option<Dim>,
+    },
     Positions,
     /// The tokens themselves, with padding ignored.
     TokenLabels,
@@ -68,7 +71,7 @@ impl DefaultInputs {
                     Some(CACHE_SWITCH) => DefaultValue::SwitchedOff,
                     Some("position_ids") => DefaultValue::Positions,
                     Some(name) if name.starts_with("past") && port.ty.rank() >= 3 => {
-                        DefaultValue::EmptyCache
+                        DefaultValue::EmptyCache { batch: tokens.ty.shape.first().copied() }
                     }
                     _ => continue,
                 };
@@ -112,7 +115,7 @@ impl DefaultInputs {
             match value {
                 DefaultValue::SwitchedOff => made.push(format!("'{name}' as false")),
                 DefaultValue::Positions => made.push(format!("'{name}' counted from 0")),
-                DefaultValue::EmptyCache => cache_inputs.push(name),
+                DefaultValue::EmptyCache { .. } => cache_inputs.push(name),
                 DefaultValue::Fixed(_) | DefaultValue::TokenLabels => {}
             }
         }
@@ -173,7 +176,9 @@ impl DefaultInputs {
             }
             // The engine will name the input that is missing.
             (_, None) => return Ok(None),
-            (DefaultValue::EmptyCache, Some(tokens)) => empty_cache(ty, tokens.shape()[0])?,
+            (&DefaultValue::EmptyCache { batch }, Some(tokens)) => {
+                empty_cache(ty, batch, tokens.shape()[0])?
+            }
             (DefaultValue::Positions, Some(tokens)) => {
                 let positions = places(tokens, mask).into_iter().map(|place| place.position);
                 Tensor::from_integers(ty.dtype, tokens.shape(), positions)?
@@ -234,12 +239,15 @@ pub(crate) fn repeated(
     Column::take(&single_row, &vec![0; copies], BatchOptions::default())?.reshaped(&shape)
 }
 
-/// A KV cache of no positions. Of several open axes, the first is taken to be the batch's.
-fn empty_cache(ty: &TensorType, batch_size: usize) -> Result<Tensor> {
+/// A KV cache of no positions. The batch is on the axis that is named like the tokens' `batch`, or else
+/// on the first of several open ones.
+fn empty_cache(ty: &TensorType, batch: Option<Dim>, batch_size: usize) -> Result<Tensor> {
     let mut shape: Vec<_> = ty.shape.iter().map(|dim| dim.size().unwrap_or(0)).collect();
     let open_axes: Vec<_> =
         (0..ty.rank()).filter(|&axis| ty.shape[axis].size().is_none()).collect();
-    if let [batch_axis, _, ..] = open_axes[..] {
+    if let Some(&batch_axis) = open_axes.iter().find(|&&axis| Some(ty.shape[axis]) == batch) {
+        shape[batch_axis] = batch_size;
+    } else if let [batch_axis, _, ..] = open_axes[..] {
         shape[batch_axis] = batch_size;
     }
     Tensor::zeros(ty.dtype, &shape)

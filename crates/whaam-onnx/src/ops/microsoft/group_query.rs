@@ -4,7 +4,7 @@
 //! other attention ops, each example has filled a different length of the KV cache, and its new keys
 //! and values are written right after that.
 
-use whaam_ir::{Composite, Dim, FlatIndex, Result, Val};
+use whaam_ir::{Composite, Dim, FlatIndex, Result, Val, ensure};
 
 use super::attention::stated_scale;
 use crate::import::node::Node;
@@ -33,6 +33,10 @@ const SINES: usize = 8;
 const POSITION_IDS: usize = 9;
 const SCORE_BIAS: usize = 10;
 const HEAD_SINKS: usize = 11;
+/// The scales of a quantised cache.
+const CACHE_SCALES: [usize; 2] = [12, 13];
+const QUERY_NORM: usize = 14;
+const KEY_NORM: usize = 15;
 
 /// Where this call's tokens go in the KV cache.
 struct CacheLengths<'b> {
@@ -49,12 +53,15 @@ struct CacheLengths<'b> {
 
 /// Gives the result, and the KV cache's next keys and values.
 fn group_query_attention<'b>(n: &Node<'_, 'b>) -> Result<Vec<Val<'b>>> {
-    n.refuse_inputs(HEAD_SINKS + 1..n.inputs.len())?;
+    n.refuse_inputs(CACHE_SCALES)?;
+    n.expect_default("causal", 1)?;
     let (query, [batch, new, _]) = n.shaped(0)?;
     let heads = n.count("num_heads", None)?;
     let kv_heads = n.count("kv_num_heads", None)?;
     let [mut q, mut k, v] = inputs_as_heads(n, query, heads, kv_heads)?;
     let lengths = cache_lengths(n, batch, new)?;
+    q = normalized(n, q, QUERY_NORM, "q_norm_epsilon")?;
+    k = normalized(n, k, KEY_NORM, "k_norm_epsilon")?;
 
     let is_interleaved = n.flag("rotary_interleaved", false)?;
     if n.flag("do_rotary", false)? {
@@ -65,8 +72,8 @@ fn group_query_attention<'b>(n: &Node<'_, 'b>) -> Result<Vec<Val<'b>>> {
         k = apply_rotary(k, tables, is_interleaved);
     }
 
-    let k = next_cache(n.optional(PAST_KEYS), k, kv_heads.into(), &lengths);
-    let v = next_cache(n.optional(PAST_VALUES), v, kv_heads.into(), &lengths);
+    let Extended { attended: k, present: present_keys } = extend(n, PAST_KEYS, k, &lengths)?;
+    let Extended { attended: v, present: present_values } = extend(n, PAST_VALUES, v, &lengths)?;
     let scoring = Scoring {
         biases: mask_biases(n, q, k.dim(2), &lengths)?,
         scale: stated_scale(n)?,
@@ -76,7 +83,20 @@ fn group_query_attention<'b>(n: &Node<'_, 'b>) -> Result<Vec<Val<'b>>> {
         Some(sinks) => attend_with_sinks(&scoring, [q, k, v], sinks),
         None => scoring.attend([q, k, v]),
     };
-    Ok(vec![join_heads(y), k, v])
+    Ok(vec![join_heads(y), present_keys, present_values])
+}
+
+/// `heads` after the RMS norm whose weight is the input at `position`, if there is one.
+fn normalized<'b>(
+    n: &Node<'_, 'b>,
+    heads: Val<'b>,
+    position: usize,
+    epsilon_attribute: &'static str,
+) -> Result<Val<'b>> {
+    let shared_epsilon = n.float("qk_norm_epsilon", 1e-6)?;
+    let epsilon = n.optional_float(epsilon_attribute)?.map_or(shared_epsilon, f64::from);
+    let Some(weight) = n.optional(position) else { return Ok(heads) };
+    Ok(heads / ((heads * heads).mean(&[3]) + epsilon).sqrt() * weight)
 }
 
 /// The new queries, keys and values. Without an input of keys, `query` holds all three.
@@ -100,6 +120,13 @@ fn inputs_as_heads<'b>(
 }
 
 fn cache_lengths<'b>(n: &Node<'_, 'b>, batch: Dim, new: Dim) -> Result<CacheLengths<'b>> {
+    if n.scope.context.settings.appends_to_cache {
+        let past = past_cache(n, PAST_KEYS)?.map_or(Dim::ZERO, |past| past.dim(2));
+        let for_each_example = |len| n.b.dim_value(len).broadcast(&[batch, Dim::ONE]);
+        let before = for_each_example(past);
+        let after = for_each_example(past + new);
+        return Ok(CacheLengths { batch, new, longest: past + new, before, after });
+    }
     let longest = n.dim(TOTAL_LENGTH)?;
     let after = n.integers(LAST_POSITIONS)?.reshape(&[batch, Dim::ONE]) + 1.0;
     // In the first call all examples start at zero, and the shorter ones end in padding.
@@ -108,31 +135,94 @@ fn cache_lengths<'b>(n: &Node<'_, 'b>, batch: Dim, new: Dim) -> Result<CacheLeng
     Ok(CacheLengths { batch, new, longest, before, after })
 }
 
-/// The cache of keys or of values after this call. Each example has what it had filled of `past`,
-/// then `new`, then zeros. A cache that was given with room to spare keeps its size.
-fn next_cache<'b>(
-    past: Option<Val<'b>>,
+fn past_cache<'b>(n: &Node<'_, 'b>, position: usize) -> Result<Option<Val<'b>>> {
+    n.optional(position).map(|_| n.input_with_rank(position, 4)).transpose()
+}
+
+/// Keys or values, with the new ones.
+struct Extended<'b> {
+    /// What the queries attend to. Each is at its position in the text.
+    attended: Val<'b>,
+    /// The cache after this call.
+    present: Val<'b>,
+}
+
+/// Adds `new` to the cache in the input at `position`. Each example then has what it had filled of
+/// that, then `new`, then zeros. A cache that was given with room to spare keeps its size.
+fn extend<'b>(
+    n: &Node<'_, 'b>,
+    position: usize,
     new: Val<'b>,
-    kv_heads: Dim,
     lengths: &CacheLengths<'b>,
-) -> Val<'b> {
-    let b = new.builder;
+) -> Result<Extended<'b>> {
+    let is_windowed = n.flag("sliding_window_cache", false)?;
+    let past = past_cache(n, position)?;
+    if n.scope.context.settings.appends_to_cache {
+        let joined = past.map_or(new, |past| n.b.concat(&[past, new], 2));
+        return Ok(Extended { attended: joined, present: joined });
+    }
+
     let past_capacity = past.map_or(Dim::ZERO, |past| past.dim(2));
-    let joined = past.map_or(new, |past| b.concat(&[past, new], 2));
-    let capacity = lengths.longest.maximum(past_capacity);
-    let shape = [lengths.batch, kv_heads, capacity];
+    // Files may leave the width of a head open, and then an empty cache can have any.
+    let past =
+        past.map(|past| past.reshape(&[past.dim(0), past.dim(1), past_capacity, new.dim(3)]));
+    let joined = past.map_or(new, |past| n.b.concat(&[past, new], 2));
+    if !is_windowed {
+        let source = CacheSource { joined, past_capacity, first_position: None };
+        let present = source.rows(n.b.iota(lengths.longest.maximum(past_capacity)), lengths);
+        return Ok(Extended { attended: present, present });
+    }
 
-    // Each slot of the next cache gathers one position of `joined`, where `new` follows all of `past`.
-    let before = lengths.before.unsqueeze(2);
-    let slots = b.iota(capacity);
-    let example = b.positions(&shape, 0);
-    let head = b.positions(&shape, 1);
-    let position = slots.less(before).select(slots, slots - before + past_capacity);
-    let FlatIndex { rows, indices } = joined.indexed_by(&[example, head, position], &shape);
+    let window = Dim::from(n.int("local_window_size", -1)?);
+    ensure!(
+        (window - 1).is_non_negative(),
+        Model,
+        "sliding_window_cache needs a local_window_size"
+    );
+    let capacity = past_capacity.maximum(window);
+    // Whenever the cache overflows, it drops all but the last window.
+    let dropped_after = |tokens: Val<'b>| {
+        let at_once = capacity - window + 1;
+        ((tokens.unsqueeze(2) - capacity).max(0.0) + (at_once - 1)) / at_once * at_once
+    };
+    let first_position = Some(dropped_after(lengths.before));
+    let source = CacheSource { joined, past_capacity, first_position };
+    Ok(Extended {
+        attended: source.rows(n.b.iota(lengths.longest), lengths),
+        present: source.rows(n.b.iota(capacity) + dropped_after(lengths.after), lengths),
+    })
+}
 
-    // A gather gives zeros for an index that is out of range.
-    let is_filled = slots.less(before + lengths.new);
-    rows.gather(0, is_filled.select(indices, -1.0))
+/// All keys or values that a call has.
+struct CacheSource<'b> {
+    /// The whole past cache, with any room to spare, and then the new ones.
+    joined: Val<'b>,
+    past_capacity: Dim,
+    /// The position in the text of each example's first row, if earlier ones may have been dropped.
+    first_position: Option<Val<'b>>,
+}
+
+impl<'b> CacheSource<'b> {
+    /// The rows for `positions` in the text, or zeros where there are none.
+    fn rows(&self, positions: Val<'b>, lengths: &CacheLengths<'b>) -> Val<'b> {
+        let b = self.joined.builder;
+        let shape = [lengths.batch, self.joined.dim(1), positions.last_dim()];
+        let before = lengths.before.unsqueeze(2);
+        let mut row_in_past = positions;
+        let mut is_filled = positions.less(before + lengths.new);
+        if let Some(first) = self.first_position {
+            row_in_past = positions - first;
+            is_filled = is_filled & positions.at_least(first);
+        }
+
+        let example = b.positions(&shape, 0);
+        let head = b.positions(&shape, 1);
+        let row =
+            positions.less(before).select(row_in_past, positions - before + self.past_capacity);
+        let FlatIndex { rows, indices } = self.joined.indexed_by(&[example, head, row], &shape);
+        // A gather gives zeros for an index that is out of range.
+        rows.gather(0, is_filled.select(indices, -1.0))
+    }
 }
 
 /// What is added to the scores: a mask for causality, the sliding window and unfilled slots, and the

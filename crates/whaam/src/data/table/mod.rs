@@ -229,7 +229,9 @@ impl Encoder<'_> {
             *is_image_folder || data.preprocess.is_some() || was_trained_with(Key::Preprocess);
         #[cfg(feature = "images")]
         let has_images = has_images || self.finds_pictures()?;
-        let has_text = data.tokenizer.is_some() || was_trained_with(Key::Tokenizer);
+        let has_text = data.tokenizer.is_some()
+            || was_trained_with(Key::Tokenizer)
+            || (!is_encoded && self.model.tokenizer_folder().is_some());
 
         if !has_images && (data.flip || data.crop) {
             bail!(Options, "only images can be flipped and cropped");

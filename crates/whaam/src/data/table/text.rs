@@ -139,14 +139,16 @@ impl Encoder<'_> {
         Ok(columns)
     }
 
-    /// The tokenizer that the user names, or else the one that the model was trained with.
+    /// The tokenizer that the user names, or the one that the model was trained with, or its folder's.
     fn tokenizer_recipe(&self) -> Result<Recipe> {
         if let Some(path) = &self.source.data.tokenizer {
             return Recipe::open(path);
         }
-        self.model
-            .recorded(Key::Tokenizer)?
-            .ok_or_else(|| error!(Options, "text needs a tokenizer"))
+        if let Some(recorded) = self.model.recorded(Key::Tokenizer)? {
+            return Ok(recorded);
+        }
+        let folder = self.model.tokenizer_folder();
+        Recipe::open(folder.ok_or_else(|| error!(Options, "text needs a tokenizer"))?)
     }
 
     /// Only a model that picks a position itself can need its tokenizer's side. On the right, each text

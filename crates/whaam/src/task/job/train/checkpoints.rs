@@ -55,6 +55,10 @@ impl Checkpoints {
                 .listener
                 .note(format_args!("There is no '{}', so starting afresh", path.display()));
         }
+        let written_file = match model.folder_to_write(out) {
+            Some(folder) => out.join(&folder.model_file),
+            None => out.into(),
+        };
         Ok(Self {
             path,
             are_regular,
@@ -64,7 +68,7 @@ impl Checkpoints {
             overwrites_model: model
                 .path
                 .as_ref()
-                .is_some_and(|path| is_same_destination(path, out)),
+                .is_some_and(|path| is_same_destination(path, &written_file)),
         })
     }
 

@@ -257,7 +257,17 @@ fn check_destinations(model: &Model, data: &Data, out: &Path, options: &JobOptio
     if let Some(Validation::Data(validation)) = &options.validation {
         inputs.extend(validation.path());
     }
-    check_destination(out, &inputs)?;
+    if let Some(folder) = model.folder_to_write(out) {
+        folder.check_destination(out)?;
+        let others = folder.other_models()?;
+        if !others.is_empty() {
+            let trained = &folder.model_file;
+            let warning = format!("only {trained:?} is trained and written, and not {others:?}");
+            options.listener.warn([warning]);
+        }
+    } else {
+        check_destination(out, &inputs)?;
+    }
 
     let Some(report) = &options.report else { return Ok(()) };
     ensure!(cfg!(feature = "report"), Unsupported, "a report needs the crate's feature 'report'");

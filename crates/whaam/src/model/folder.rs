@@ -1,0 +1,217 @@
+//! A model as a folder, the way that Optimum, Transformers.js and ONNX Runtime GenAI write one.
+//!
+//! Beside the ONNX file it has the tokenizer and the settings. A model that came from a folder is
+//! saved as one, with the same names, so that the tool that wrote the first can open the second.
+
+use std::path::{Component, Path, PathBuf};
+use std::{fs, io};
+
+use serde_json::Value;
+use whaam_data::destination::{check_destination, folder_of};
+use whaam_ir::{bail, ensure, error};
+use whaam_onnx::Document;
+
+use crate::Result;
+use crate::data::source::has_extension;
+
+pub(crate) const GENAI_CONFIG: &str = "genai_config.json";
+const TOKENIZER_FILE: &str = "tokenizer.json";
+/// Where Transformers.js keeps its ONNX files.
+const ONNX_SUBFOLDER: &str = "onnx";
+/// The files that hold a whole model, best first. The others beside them are variants or parts.
+const USUAL_FILES: [&str; 3] = ["model.onnx", "decoder_model_merged.onnx", "decoder_model.onnx"];
+/// What GenAI and Optimum add to a model's file name for the file with its weights.
+const DATA_SUFFIXES: [&str; 2] = [".data", "_data"];
+/// The files that are copied: settings, vocabularies, templates and documents, but no weights.
+const COPIED_EXTENSIONS: [&str; 7] = ["json", "jinja", "txt", "model", "tiktoken", "md", "py"];
+const COPIED_NAMES: [&str; 2] = ["LICENSE", "NOTICE"];
+const TEMPLATE_SUBFOLDER: &str = "additional_chat_templates";
+
+/// The folder that a model was loaded from.
+#[derive(Clone, Debug)]
+pub(crate) struct Folder {
+    /// It is absolute, since the current folder may change before the model is saved.
+    pub root: PathBuf,
+    /// The ONNX file's path inside it.
+    pub model_file: PathBuf,
+}
+
+impl Folder {
+    pub fn open(root: &Path) -> Result<Self> {
+        let within = |error: crate::Error| error.within(root.display());
+        let Some(model_file) = find_model_file(root).map_err(within)? else {
+            bail!(Io, "{}: the folder has no ONNX file; export the model first", root.display());
+        };
+        let root = std::path::absolute(root).map_err(|why| within(unreadable(why)))?;
+        Ok(Self { root, model_file })
+    }
+
+    /// The folder, if it has a tokenizer.
+    pub fn tokenizer(&self) -> Option<&Path> {
+        has_tokenizer(&self.root).then_some(&self.root)
+    }
+
+    /// The ONNX files beside the model's, which a trained folder does not get.
+    pub fn other_models(&self) -> Result<Vec<PathBuf>> {
+        let mut files = onnx_files(&self.root)?;
+        files.retain(|file| *file != self.model_file);
+        Ok(files)
+    }
+
+    /// Fails if [`save`](Self::save) could not write to `out`.
+    pub fn check_destination(&self, out: &Path) -> Result<()> {
+        let shown = out.display();
+        if !out.exists() {
+            // This drops a slash at the end.
+            return check_destination(&out.components().collect::<PathBuf>(), &[]);
+        }
+        ensure!(out.is_dir(), Io, "cannot write the folder '{shown}': a file has that name");
+        if let Some(found) = find_model_file(out).map_err(|error| error.within(&shown))? {
+            ensure!(
+                found == self.model_file,
+                Options,
+                "cannot write the folder '{shown}': it holds another model, '{}'",
+                found.display()
+            );
+        }
+        check_destination(&out.join(GENAI_CONFIG), &[])
+    }
+
+    /// Writes a folder like this one with `document` as its model. Nothing at `out` changes until
+    /// all is written, and the files there that have other names stay.
+    pub fn save(&self, document: &Document, out: &Path) -> Result<()> {
+        self.check_destination(out)?;
+        let failed = |why: io::Error| error!(Io, "cannot write '{}': {why}", out.display());
+        let is_new = !out.exists();
+        let scratch = tempfile::tempdir_in(if is_new { folder_of(out) } else { out });
+        let scratch = scratch.map_err(failed)?;
+        // A temporary folder is private to its owner, and this one has the usual permissions.
+        let staged = scratch.path().join("staged");
+
+        let mut files = self.copied_files()?;
+        for file in &files {
+            // A copy would keep the permissions of a read-only download.
+            let contents = fs::read(self.root.join(file));
+            let contents = contents.map_err(|why| unreadable(why).within(file.display()))?;
+            let target = staged.join(file);
+            make_parent(&target).and_then(|()| fs::write(&target, contents)).map_err(failed)?;
+        }
+        let model_path = staged.join(&self.model_file);
+        make_parent(&model_path).map_err(failed)?;
+        let data_name = self.data_name();
+        if document.save_with_data_file(&model_path, &data_name.name, data_name.is_used)? {
+            files.push(self.model_file.with_file_name(data_name.name));
+        }
+        files.push(self.model_file.clone());
+
+        if is_new {
+            return fs::rename(&staged, out).map_err(failed);
+        }
+        for file in files {
+            let target = out.join(&file);
+            make_parent(&target)
+                .and_then(|()| fs::rename(staged.join(&file), &target))
+                .map_err(failed)?;
+        }
+        Ok(())
+    }
+
+    fn data_name(&self) -> DataName {
+        let model_name = self.model_file.file_name().unwrap_or_default().display();
+        let names = DATA_SUFFIXES.map(|suffix| format!("{model_name}{suffix}"));
+        let model_path = self.root.join(&self.model_file);
+        let used = names.iter().find(|name| model_path.with_file_name(name).exists());
+        DataName { name: used.unwrap_or(&names[0]).clone(), is_used: used.is_some() }
+    }
+
+    fn copied_files(&self) -> Result<Vec<PathBuf>> {
+        let mut files = files_in(&self.root, "")?;
+        files.extend(files_in(&self.root, TEMPLATE_SUBFOLDER)?);
+        files.retain(|file| {
+            COPIED_EXTENSIONS.iter().any(|extension| has_extension(file, extension))
+                || COPIED_NAMES.iter().any(|name| file.ends_with(name))
+        });
+        Ok(files)
+    }
+}
+
+/// The name of the file for a model's weights.
+struct DataName {
+    name: String,
+    /// Whether the folder has such a file, and so keeps its weights apart whatever their size.
+    is_used: bool,
+}
+
+pub(crate) fn has_tokenizer(folder: &Path) -> bool {
+    folder.join(TOKENIZER_FILE).symlink_metadata().is_ok()
+}
+
+/// The settings in the file `name` of `folder`, or null if there is no such file.
+pub(crate) fn read_settings(folder: &Path, name: &str) -> Result<Value> {
+    let path = folder.join(name);
+    if path.symlink_metadata().is_err() {
+        return Ok(Value::Null);
+    }
+    let text = fs::read_to_string(&path).map_err(|why| unreadable(why).within(path.display()))?;
+    whaam_data::parse_settings(&text)
+        .map_err(|why| error!(Model, "it is not JSON: {why}").within(path.display()))
+}
+
+/// The path of the model inside `root`, unless that has no ONNX file.
+fn find_model_file(root: &Path) -> Result<Option<PathBuf>> {
+    let mut files = onnx_files(root)?;
+    let config = read_settings(root, GENAI_CONFIG)?;
+    if let Some(named) = config["model"]["decoder"]["filename"].as_str() {
+        let only_descends = Path::new(named)
+            .components()
+            .all(|part| matches!(part, Component::Normal(_) | Component::CurDir));
+        ensure!(only_descends, Model, "{GENAI_CONFIG} names '{named}', outside the folder");
+        return Ok(Some(named.into()));
+    }
+    if files.len() <= 1 {
+        return Ok(files.pop());
+    }
+
+    // A decoder that stands beside an encoder is only half of a model.
+    let has_encoder = files.iter().any(|file| file.ends_with("encoder_model.onnx"));
+    for name in USUAL_FILES {
+        if !has_encoder && let Some(file) = files.iter().find(|file| file.ends_with(name)) {
+            return Ok(Some(file.clone()));
+        }
+    }
+    bail!(Options, "the folder has several ONNX files, {files:?}; name one of them")
+}
+
+fn onnx_files(root: &Path) -> Result<Vec<PathBuf>> {
+    let mut files = files_in(root, "")?;
+    files.extend(files_in(root, ONNX_SUBFOLDER)?);
+    files.retain(|file| has_extension(file, "onnx"));
+    Ok(files)
+}
+
+/// The files in a `subfolder` that may be missing, as sorted paths from `root`. Hidden ones, such as
+/// those that macOS adds, are left out.
+fn files_in(root: &Path, subfolder: &str) -> Result<Vec<PathBuf>> {
+    let folder = root.join(subfolder);
+    let mut files = Vec::new();
+    if !folder.is_dir() {
+        return Ok(files);
+    }
+    for entry in fs::read_dir(folder).map_err(unreadable)? {
+        let entry = entry.map_err(unreadable)?;
+        let name = entry.file_name();
+        if entry.path().is_file() && !name.as_encoded_bytes().starts_with(b".") {
+            files.push(Path::new(subfolder).join(name));
+        }
+    }
+    files.sort();
+    Ok(files)
+}
+
+fn make_parent(file: &Path) -> io::Result<()> {
+    fs::create_dir_all(folder_of(file))
+}
+
+fn unreadable(why: io::Error) -> crate::Error {
+    error!(Io, "cannot read it: {why}")
+}
