@@ -94,6 +94,37 @@ fn codes_of_every_width_in_blocks() {
             ];
             let format = Quantized { bits: bits as u32, block: Some(block), is_integral: false };
             check(format, &inputs, TOLERANCE);
+
+            // Codes that are not row-major take another kernel.
+            support::check(TOLERANCE, &inputs, |builder, inputs| {
+                let [x, codes, scales, zeros] = inputs.try_into().unwrap();
+                let codes = codes.reshape(&[codes.dim(1), codes.dim(0)]).transpose();
+                vec![builder.op(Composite::QuantizedMatMul(format), &[x, codes, scales, zeros])]
+            });
+        }
+    }
+}
+
+#[test]
+fn the_gradient_through_blocks_of_codes_equals_the_reference() {
+    let mut rng = Rng::with_seed(3);
+    for (bits, block) in [(2, 16), (4, 16), (4, 32), (8, 64)] {
+        for [rows, blocks, outputs] in [[1, 1, 1], [7, 5, 67], [13, 3, 300]] {
+            let format = Quantized { bits, block: Some(block), is_integral: false };
+            let row_len = blocks * block * bits as usize / 8;
+            let per_block = [outputs, blocks];
+            let mut inputs = whaam_selftest::randoms(&[&[rows, outputs], &per_block, &per_block]);
+            inputs.push(random_integers(&mut rng, DType::U8, &[outputs, row_len], 0..=255));
+
+            let names = support::check(support::TOLERANCE, &inputs, |builder, inputs| {
+                let [dy, scales, zeros, codes] = inputs.try_into().unwrap();
+                // Rows of zeros are skipped, as those of padding are.
+                let is_padding = builder.positions(&dy.shape(), 0).modulo(3.0).equal(1.0);
+                let dy = is_padding.select(dy.zeros_like(), dy);
+                let operands = [dy, codes, scales / f64::from(1 << bits), zeros];
+                vec![builder.op(Composite::QuantizedMatMulGrad(format), &operands)]
+            });
+            assert!(names.iter().any(|name| name.starts_with("QuantizedMatMul")), "{names:?}");
         }
     }
 }

@@ -27,7 +27,8 @@ mod text;
 pub use builder::{Builder, FlatIndex, Val};
 pub use collective::{Collective, Transfer};
 pub use composite::{
-    Activation, Attention, Composite, IGNORED_LABEL, ProjectedLoss, Quantized, Rotary, cell, mask,
+    Activation, Attention, Composite, HeadGradients, HeadOperands, IGNORED_LABEL, ProjectedLoss,
+    Quantized, Rotary, cell, mask,
 };
 pub use dim::{Bindings, Dim, DimFunction, Expression};
 pub use error::{Error, ErrorKind, Result};

@@ -2,17 +2,21 @@
 //! cross-entropy and their gradients:
 //!
 //! ```text
-//! logits  = MatMul(x, w)                           dx = MatMul(dlogits, wᵀ)
+//! logits  = MatMul(x, w) + bias                    dx = MatMul(dlogits, wᵀ)
 //! loss    = CrossEntropy(logits, labels)           dw = MatMul(xᵀ, dlogits)
 //! dlogits = CrossEntropyGrad(logits, labels, dloss)
 //! ```
 //!
-//! The gradient `dloss` of a mean follows from the labels alone, so it is known before the loss.
+//! The weight may be quantised, and an evaluation has an ArgMax in place of the gradients.
+//!
+//! The gradient `dloss` of a mean follows from the labels alone, so it is known before the loss. Where
+//! it is not, as in DPO, each row of `dx` is computed for a `dloss` of 1 and scaled afterwards.
 
 use std::collections::HashMap;
 
 use whaam_ir::{
-    Builder, Composite, Graph, Node, Op, Origin, Phase, ProjectedLoss, Result, Val, ValueId,
+    Binary, Builder, Composite, Graph, HeadGradients, HeadOperands, Node, Op, Origin, Phase,
+    ProjectedLoss, Quantized, Result, Val, ValueId, element_count,
 };
 
 use crate::KernelSet;
@@ -23,12 +27,21 @@ const MIN_CLASSES: usize = 4096;
 
 /// The nodes that become one.
 struct Head<'g> {
-    projection: &'g Node,
+    projection: Projection<'g>,
     loss: &'g Node,
-    loss_grad: &'g Node,
-    input_grad: &'g Node,
-    weight_grad: Option<&'g Node>,
-    form: ProjectedLoss,
+    dloss: Option<ValueId>,
+    /// The nodes that give the fused op's other results, in its order.
+    others: Vec<&'g Node>,
+    gradients: HeadGradients,
+}
+
+/// What gives the logits.
+#[derive(Clone, Copy)]
+struct Projection<'g> {
+    matmul: &'g Node,
+    format: Option<Quantized>,
+    /// It has an element for each class.
+    bias: Option<ValueId>,
 }
 
 pub(super) fn fuse_loss(graph: Graph, kernels: &dyn KernelSet) -> Result<Graph> {
@@ -37,30 +50,61 @@ pub(super) fn fuse_loss(graph: Graph, kernels: &dyn KernelSet) -> Result<Graph> 
         return Ok(graph);
     }
     let Some(head) = find_head(&graph) else { return Ok(graph) };
+    let Projection { matmul, format, bias } = head.projection;
+    let logits = matmul.outputs[0].index();
+    let late_dloss = head.dloss.filter(|&dloss| graph.needed(&[dloss])[logits]);
+    if late_dloss.is_some() && head.gradients != HeadGradients::Input {
+        return Ok(graph);
+    }
 
     // What the fused node reads comes first, and then the node itself.
-    let operands = [&head.projection.inputs[..], &head.loss_grad.inputs[1..]].concat();
+    let weight = if format.is_some() { &matmul.inputs[1..] } else { &matmul.inputs[1..2] };
+    let mut operands = [&matmul.inputs[..1], weight, &head.loss.inputs[1..]].concat();
+    operands.extend(bias);
+    if late_dloss.is_none() {
+        operands.extend(head.dloss);
+    }
     let is_early = graph.needed(&operands);
+    if is_early[logits] {
+        return Ok(graph);
+    }
     let (early, late): (Vec<&Node>, Vec<&Node>) = graph
         .nodes()
         .iter()
         .partition(|node| node.outputs.iter().any(|output| is_early[output.index()]));
-    if is_early[head.projection.outputs[0].index()] {
-        return Ok(graph);
-    }
 
     let builder = Builder::default();
     let mut new_values: HashMap<_, _> =
         graph.inputs.iter().copied().zip(builder.inputs_like(&graph)).collect();
     copy_nodes(&builder, &early, &mut new_values)?;
 
-    builder.set_origin(head.projection.origin.clone());
-    let mut inputs: Vec<_> = operands.iter().map(|operand| new_values[operand]).collect();
-    for position in [0, 2, 3] {
-        inputs[position] = inputs[position].flatten(inputs[position].last_axis());
+    builder.set_origin(matmul.origin.clone());
+    let x = as_matrix(new_values[&matmul.inputs[0]]);
+    let labels = as_matrix(new_values[&head.loss.inputs[1]]);
+    let dloss = match late_dloss {
+        Some(_) => Some(builder.filled(x.dtype(), &labels.shape(), 1.0)),
+        None => head.dloss.map(|dloss| as_matrix(new_values[&dloss])),
+    };
+    let inputs = HeadOperands {
+        x,
+        weight: new_values[&weight[0]],
+        labels,
+        dloss,
+        scales: weight.get(1).map(|scales| new_values[scales]),
+        zero_points: weight.get(2).map(|zero_points| new_values[zero_points]),
+        bias: bias.map(|bias| new_values[&bias].ravel()),
+    };
+    let form = ProjectedLoss {
+        gradients: head.gradients,
+        format,
+        has_bias: bias.is_some(),
+        predicts: dloss.is_none() && !head.others.is_empty(),
+    };
+    if dloss.is_some() {
+        builder.set_origin(Origin { phase: Phase::Backward, ..matmul.origin.clone() });
     }
-    builder.set_origin(Origin { phase: Phase::Backward, ..head.projection.origin.clone() });
-    let results = builder.node(Composite::ProjectedLoss(head.form).into(), &inputs, Vec::new());
+    let results =
+        builder.node(Composite::ProjectedLoss(form).into(), &inputs.into_list(), Vec::new());
     builder.check()?;
     let has_kernel = {
         let new_graph = builder.graph();
@@ -69,14 +113,26 @@ pub(super) fn fuse_loss(graph: Graph, kernels: &dyn KernelSet) -> Result<Graph> 
     if !has_kernel {
         return Ok(graph);
     }
-    let replaced = [head.loss, head.input_grad].into_iter().chain(head.weight_grad);
-    for (node, result) in replaced.zip(results) {
+    for (node, result) in std::iter::once(&head.loss).chain(&head.others).zip(&results) {
         new_values.insert(node.outputs[0], result.reshape(&graph.ty(node.outputs[0]).shape));
     }
 
+    if let Some(dloss) = late_dloss {
+        let input_grad = head.others[0];
+        let dx = input_grad.outputs[0];
+        let before = late.iter().take_while(|node| node.outputs[0] != dx).count();
+        copy_nodes(&builder, &late[..before], &mut new_values)?;
+        builder.set_origin(input_grad.origin.clone());
+        let scaled = results[1] * as_matrix(new_values[&dloss]);
+        new_values.insert(dx, scaled.reshape(&graph.ty(dx).shape));
+    }
     copy_nodes(&builder, &late, &mut new_values)?;
     let outputs: Vec<_> = graph.outputs.iter().map(|output| new_values[output]).collect();
     builder.finish(&outputs)
+}
+
+fn as_matrix(value: Val<'_>) -> Val<'_> {
+    value.flatten(value.last_axis())
 }
 
 /// Copies those of `nodes` whose results have no new values yet.
@@ -146,51 +202,136 @@ fn factors(graph: &Graph, node: &Node) -> Option<[MatrixOf; 2]> {
     Some([left, right].map(|operand| MatrixOf::new(graph, operand)))
 }
 
-fn find_head(graph: &Graph) -> Option<Head<'_>> {
-    let has_many_classes = |node: &&Node| {
-        let classes = graph.ty(node.outputs[0]).shape.last().and_then(|classes| classes.size());
-        node.op == Op::Composite(Composite::CrossEntropyGrad) && classes >= Some(MIN_CLASSES)
-    };
-    let loss_grad = graph.nodes().iter().find(has_many_classes)?;
-    let logits = MatrixOf::new(graph, loss_grad.inputs[0]);
-    let dlogits = MatrixOf::new(graph, loss_grad.outputs[0]);
-    let projection = graph.producer(logits.source)?;
-    let [x, w] = factors(graph, projection)?;
+/// The vector that `value` repeats in each row, if it does.
+fn repeated_row(graph: &Graph, value: ValueId) -> Option<ValueId> {
+    let node = graph.producer(MatrixOf::new(graph, value).source)?;
+    let Op::Broadcast(shape) = &node.op else { return None };
+    let row = &graph.ty(node.inputs[0]).shape;
+    let width = graph.ty(value).shape.last();
+    let is_row = shape.last() == width && row.last() == width && Some(&element_count(row)) == width;
+    is_row.then_some(node.inputs[0])
+}
 
-    // Were anything else to read the logits or their gradient, they would be computed twice.
+/// Whether `value` has no other readers than `count` nodes.
+fn has_readers(
+    graph: &Graph,
+    readers: &ValueTable<Vec<&Node>>,
+    value: ValueId,
+    count: usize,
+) -> bool {
     let is_output =
-        |value| graph.outputs.iter().any(|&output| MatrixOf::new(graph, output).source == value);
-    if logits.is_transposed || is_output(logits.source) || is_output(dlogits.source) {
-        return None;
-    }
-    let readers = matrix_readers(graph);
-    let [loss, _] = readers[logits.source][..] else { return None };
-    if loss.op != Op::Composite(Composite::CrossEntropy) || loss.inputs != loss_grad.inputs[..2] {
-        return None;
-    }
+        graph.outputs.iter().any(|&output| MatrixOf::new(graph, output).source == value);
+    !is_output && readers[value].len() == count
+}
 
-    let mut input_grad = None;
-    let mut weight_grad = None;
-    let mut form = ProjectedLoss::Frozen;
-    for &reader in &readers[dlogits.source] {
-        let operands = factors(graph, reader)?;
-        if operands == [dlogits, w.transposed()] && input_grad.is_none() {
-            input_grad = Some(reader);
-        } else if operands == [x.transposed(), dlogits] && weight_grad.is_none() {
-            weight_grad = Some(reader);
-            form = ProjectedLoss::Trained;
-        } else if operands == [dlogits.transposed(), x] && weight_grad.is_none() {
-            weight_grad = Some(reader);
-            form = ProjectedLoss::TrainedTransposed;
-        } else {
+fn find_projection<'g>(
+    graph: &'g Graph,
+    readers: &ValueTable<Vec<&Node>>,
+    logits: ValueId,
+) -> Option<Projection<'g>> {
+    let mut matmul = graph.producer(logits)?;
+    let mut bias = None;
+    if let (Op::Binary(Binary::Add), &[left, right]) = (&matmul.op, &matmul.inputs[..]) {
+        let is_bias_left = repeated_row(graph, left).is_some();
+        let [term, row] = if is_bias_left { [right, left] } else { [left, right] };
+        let product = MatrixOf::new(graph, term);
+        if product.is_transposed || !has_readers(graph, readers, product.source, 1) {
             return None;
         }
+        matmul = graph.producer(product.source)?;
+        bias = Some(repeated_row(graph, row)?);
     }
 
-    // With Adam as its epilogue, the weight's gradient takes no memory, which saves more.
-    let is_adam = |node: &&Node| node.op == Op::Composite(Composite::Adam);
-    if weight_grad.is_some_and(|node| readers[node.outputs[0]].iter().any(is_adam)) {
+    let weight = graph.ty(*matmul.inputs.get(1)?);
+    let mut format = None;
+    match (&matmul.op, matmul.inputs.get(2)) {
+        (Op::MatMul(None), None) if weight.rank() == 2 => {}
+        (Op::MatMul(None), Some(&addend)) if weight.rank() == 2 && bias.is_none() => {
+            bias = Some(repeated_row(graph, addend)?);
+        }
+        (&Op::Composite(Composite::QuantizedMatMul(found)), _)
+            if found.is_blockwise(weight.dtype) =>
+        {
+            format = Some(found);
+        }
+        _ => return None,
+    }
+    Some(Projection { matmul, format, bias })
+}
+
+fn find_head(graph: &Graph) -> Option<Head<'_>> {
+    let mut losses = graph.nodes().iter().filter(|node| {
+        node.op == Op::Composite(Composite::CrossEntropy)
+            && graph.ty(node.inputs[0]).shape.last().and_then(|dim| dim.size()) >= Some(MIN_CLASSES)
+    });
+    let loss = losses.next()?;
+    let logits = MatrixOf::new(graph, loss.inputs[0]);
+    let readers = matrix_readers(graph);
+    let mut others = readers[logits.source].clone();
+    others.retain(|reader| reader.outputs != loss.outputs);
+
+    // Were anything else to read the logits or their gradient, they would be computed twice.
+    if logits.is_transposed || !has_readers(graph, &readers, logits.source, others.len() + 1) {
         return None;
     }
-    Some(Head { projection, loss, loss_grad, input_grad: input_grad?, weight_grad, form })
+    let projection = find_projection(graph, &readers, logits.source)?;
+    let head = Head { projection, loss, dloss: None, others, gradients: HeadGradients::None };
+    let last_axis = graph.ty(loss.inputs[0]).rank() - 1;
+    match head.others[..] {
+        [] => Some(head),
+        [other] if other.op == Op::ArgMax(last_axis) && other.inputs[0] == loss.inputs[0] => {
+            Some(head)
+        }
+        [other]
+            if other.op == Op::Composite(Composite::CrossEntropyGrad)
+                && other.inputs[..2] == loss.inputs[..] =>
+        {
+            with_gradients(graph, &readers, head, other)
+        }
+        _ => None,
+    }
+}
+
+/// `head` with the matmuls that read the result of `loss_grad`, if nothing else does.
+fn with_gradients<'g>(
+    graph: &'g Graph,
+    readers: &ValueTable<Vec<&'g Node>>,
+    head: Head<'g>,
+    loss_grad: &Node,
+) -> Option<Head<'g>> {
+    let Projection { matmul, format, .. } = head.projection;
+    let x = MatrixOf::new(graph, matmul.inputs[0]);
+    let w = MatrixOf::new(graph, matmul.inputs[1]);
+    let dlogits = MatrixOf::new(graph, loss_grad.outputs[0]);
+    let is_input_grad = |node: &Node| match format {
+        None => factors(graph, node) == Some([dlogits, w.transposed()]),
+        Some(format) => {
+            node.op == Op::Composite(Composite::QuantizedMatMulGrad(format))
+                && MatrixOf::new(graph, node.inputs[0]) == dlogits
+                && node.inputs[1..] == matmul.inputs[1..]
+                && graph.ty(node.outputs[0]).shape.last() == graph.ty(matmul.inputs[0]).shape.last()
+        }
+    };
+
+    let all = &readers[dlogits.source];
+    let mut others = vec![*all.iter().find(|node| is_input_grad(node))?];
+    let mut gradients = HeadGradients::Input;
+    if let Some(&weight_grad) = all.iter().find(|node| !is_input_grad(node)) {
+        let operands = factors(graph, weight_grad)?;
+        gradients = if operands == [x.transposed(), dlogits] {
+            HeadGradients::Weight
+        } else if operands == [dlogits.transposed(), x] {
+            HeadGradients::TransposedWeight
+        } else {
+            return None;
+        };
+        // With Adam as its epilogue, the weight's gradient takes no memory, which saves more.
+        let is_adam = |node: &&Node| node.op == Op::Composite(Composite::Adam);
+        if format.is_some() || readers[weight_grad.outputs[0]].iter().any(is_adam) {
+            return None;
+        }
+        others.push(weight_grad);
+    }
+    let is_whole = has_readers(graph, readers, dlogits.source, others.len());
+    is_whole.then_some(Head { dloss: Some(loss_grad.inputs[2]), others, gradients, ..head })
 }

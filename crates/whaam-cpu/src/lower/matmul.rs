@@ -12,7 +12,7 @@ use whaam_kernels::gemm::{
 use super::emit::Emit;
 use super::epilogue::{MatMulKernel, allow_dropping_result, emit_matmul};
 use super::narrow::FloatSlot;
-use super::{Binder, prepacked};
+use super::{Binder, blockwise, prepacked};
 use crate::frame::{Frame, Slot};
 use crate::view::{InMemory, has_negative_stride};
 
@@ -24,7 +24,7 @@ pub(super) const COLUMNS_LAST: [usize; 2] = [1, 0];
 
 /// An [`Addend`] with slots in place of slices.
 #[derive(Clone, Copy)]
-enum AddendSlot {
+pub(super) enum AddendSlot {
     Zero,
     /// One number for each position along the innermost axis.
     Bias(Slot),
@@ -61,6 +61,12 @@ impl OutputSlots {
         let output = in_place.unwrap_or_else(|| binder.output_in(0, order));
         let temporary = binder.temporary(temporary_len);
         (Self { addend, temporary, result: output.slot() }, output)
+    }
+
+    /// For a kernel that needs no temporary, and writes its result plus any `bias` to `result`.
+    pub fn overwriting(binder: &mut Binder<'_>, result: &View, bias: Option<Slot>) -> Self {
+        let addend = bias.map_or(AddendSlot::Zero, AddendSlot::Bias);
+        Self { addend, temporary: binder.temporary(0), result: result.slot() }
     }
 
     pub fn borrow_from<'f>(self, frame: &'f Frame<'_>, epilogue: Epilogue<'f>) -> Output<'f> {
@@ -144,7 +150,7 @@ impl Sparsity {
 }
 
 /// `view`, or a copy in the layout `order` if it runs backwards. The kernels read any other strides.
-fn forwards(binder: &mut Binder<'_>, view: View, order: &[usize]) -> View {
+pub(super) fn forwards(binder: &mut Binder<'_>, view: View, order: &[usize]) -> View {
     if has_negative_stride(&view) { binder.copied(&view, order) } else { view }
 }
 
@@ -257,19 +263,18 @@ pub(super) struct MatMulViews<'a> {
     pub right: &'a View,
     /// It must be row-major.
     pub result: &'a View,
-    /// Whether it adds to what the result holds.
-    pub adds: bool,
+    pub addend: AddendSlot,
 }
 
 /// Adds a matmul that takes no epilogue.
 pub(super) fn emit_plain_matmul(
     binder: &mut Binder<'_>,
-    MatMulViews { left, right, result, adds }: MatMulViews<'_>,
+    MatMulViews { left, right, result, addend }: MatMulViews<'_>,
     known: Option<Sparsity>,
 ) {
     let matmul = PlannedMatMul::new(binder, [left.clone(), right.clone()], known);
     let slots = OutputSlots {
-        addend: if adds { AddendSlot::Output } else { AddendSlot::Zero },
+        addend,
         temporary: binder.temporary(matmul.plan.temporary_len()),
         result: result.slot(),
     };
@@ -284,6 +289,9 @@ pub(super) fn emit_plain_matmul(
 /// Lowers QuantizedMatMul, whose inputs are floats, and the codes, scales and zero points of a weight.
 /// Each of the last three has a row for each column of the result.
 pub(super) fn quantized(binder: &mut Binder<'_>, format: Quantized) -> View {
+    if format.is_blockwise(binder.input(1).dtype) && binder.input(1).is_row_major() {
+        return blockwise::matmul(binder, format);
+    }
     let left = binder.dense_input(0);
     let codes = binder.dense(&binder.input(1), &COLUMNS_LAST);
     // These two are read through their strides, since they are often broadcasts.
@@ -320,6 +328,6 @@ pub(super) fn quantized(binder: &mut Binder<'_>, format: Quantized) -> View {
 }
 
 /// The strides of a view of `[columns, blocks]`.
-fn block_strides(view: &View) -> BlockStrides {
+pub(super) fn block_strides(view: &View) -> BlockStrides {
     BlockStrides { column: view.strides[0] as usize, block: view.strides[1] as usize }
 }

@@ -8,6 +8,7 @@
 
 mod adam;
 mod attention;
+mod blockwise;
 mod checks;
 mod composites;
 mod conv;
@@ -41,6 +42,8 @@ use crate::tiled::Routine;
 use crate::view::InMemory;
 
 // Where ops disagree about the layout of a weight, the highest priority wins.
+/// Training keeps a quantised weight as the file has it, so that the model to export shares its memory.
+const SHARES_LAYOUT: i32 = 2;
 /// The kernel would have to copy the weight in each run.
 const NEEDS_LAYOUT: i32 = 1;
 /// A matmul reads any layout, and would rather that the weight were not moved.
@@ -153,6 +156,9 @@ pub(crate) fn preferred_order(
         (Op::Conv { .. } | Op::ConvInputGrad { .. }, 1) => {
             LayoutProposal { order: conv::weight_order(rank), priority: NEEDS_LAYOUT }
         }
+        (Op::Composite(Composite::QuantizedMatMulGrad(_)), 1..) => {
+            LayoutProposal { order: Vec::new(), priority: SHARES_LAYOUT }
+        }
         (Op::Composite(Composite::QuantizedMatMul(_)), 1..) => {
             LayoutProposal { order: matmul::COLUMNS_LAST.into(), priority: NEEDS_LAYOUT }
         }
@@ -210,6 +216,9 @@ fn lower_node(binder: &mut Binder<'_>) -> Result<Vec<View>> {
 
         Op::MatMul(_) | Op::Composite(Composite::LiveMatMul) => matmul::matmul(binder),
         Op::Composite(Composite::QuantizedMatMul(format)) => matmul::quantized(binder, *format),
+        Op::Composite(Composite::QuantizedMatMulGrad(format)) => {
+            blockwise::input_gradient(binder, *format)
+        }
         Op::Conv { window, groups } => conv::conv(binder, window, *groups, Direction::Forward)?,
         Op::ConvInputGrad { window, groups, .. } => {
             conv::conv(binder, window, *groups, Direction::InputGrad)?

@@ -16,9 +16,8 @@ use crate::view::InMemory;
 /// Whether the kernel of `node` can take its input at `position` in 16 bits.
 pub(crate) fn reads_narrow(graph: &Graph, node: &Node, position: usize) -> bool {
     let can_read = match &node.op {
-        Op::MatMul(_) | Op::Composite(Composite::LiveMatMul | Composite::ProjectedLoss(_)) => {
-            position < 2
-        }
+        Op::MatMul(_) | Op::Composite(Composite::LiveMatMul) => position < 2,
+        Op::Composite(Composite::ProjectedLoss(form)) => position < 2 && form.format.is_none(),
         Op::Conv { .. } | Op::ConvInputGrad { .. } => position == 0,
         Op::ConvWeightGrad { .. } => true,
         Op::SumTo(_) | Op::Reduce(Reduction::Sum | Reduction::Max | Reduction::Min, _) => true,

@@ -87,6 +87,7 @@ pub(crate) fn has_kernel(graph: &Graph, node: &Node) -> bool {
         }
         Op::Composite(
             Composite::QuantizedMatMul(_)
+            | Composite::QuantizedMatMulGrad(_)
             | Composite::SparseAdam
             | Composite::ProjectedLoss(_)
             | Composite::Rotary(_),

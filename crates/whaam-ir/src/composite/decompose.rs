@@ -30,9 +30,7 @@ impl Composite {
             (Self::CrossEntropyGrad, &[logits, labels, dloss]) => {
                 vec![cross_entropy_grad(logits, labels, dloss)]
             }
-            (Self::ProjectedLoss(form), &[x, w, labels, dloss]) => {
-                form.decompose([x, w, labels, dloss])
-            }
+            (Self::ProjectedLoss(form), _) => form.decompose(inputs),
             (Self::MaxPool(window), &[x]) => max_pool(x, window),
             (Self::MaxPoolGrad { window, shape }, &[best_tap, dy]) => {
                 vec![max_pool_grad(best_tap, dy, window, shape)]
@@ -55,7 +53,10 @@ impl Composite {
             }
             (Self::Rotary(rotary), &[x, cos, sin]) => vec![rotary.value([x, cos, sin])],
             (Self::QuantizedMatMul(format), &[x, codes, scales, zero_points]) => {
-                vec![format.matmul(x, codes, scales, zero_points)]
+                vec![x.matmul(format.weight_for(x, [codes, scales, zero_points]))]
+            }
+            (Self::QuantizedMatMulGrad(format), &[dy, codes, scales, zero_points]) => {
+                vec![dy.matmul(format.decoded([codes, scales, zero_points]))]
             }
             (Self::LiveMatMul, &[x, w, _]) => vec![x.matmul(w)],
             (Self::Adam, &[w, m, v, gradient, coefficients]) => {

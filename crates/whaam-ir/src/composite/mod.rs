@@ -21,7 +21,7 @@ use serde::{Deserialize, Serialize};
 
 pub use activation::Activation;
 pub use attention::Attention;
-pub use projected_loss::ProjectedLoss;
+pub use projected_loss::{HeadGradients, HeadOperands, ProjectedLoss};
 pub use quantized::Quantized;
 pub use rotary::Rotary;
 
@@ -65,6 +65,9 @@ pub enum Composite {
     LiveMatMul,
     /// See [`Quantized`].
     QuantizedMatMul(Quantized),
+    /// `(dy, codes, scales, zeros) -> dx`, for a weight [in blocks](Quantized::is_blockwise). The last
+    /// block of `dx` is whole, even if `x` ends inside it.
+    QuantizedMatMulGrad(Quantized),
     /// `(logits, labels) -> loss`, with one label per row. A label that names no class gives zero.
     CrossEntropy,
     /// `(logits, labels, dloss) -> dlogits`.

@@ -4,7 +4,7 @@
 use serde::{Deserialize, Serialize};
 
 use super::signature::Signature;
-use crate::{Binary, DType, Dim, Result, TensorType, Val, bail, ensure};
+use crate::{Binary, Composite, DType, Dim, Result, TensorType, Val, bail, ensure};
 
 /// `(x [..., k], codes [n, bytes], scales [n, blocks], zeros [n, blocks]) -> x * w'`, where `w` is
 /// `(codes - zeros) * scales`. The codes are bytes, or are packed into bytes from the low bits up.
@@ -37,12 +37,20 @@ impl Val<'_> {
 }
 
 impl Quantized {
-    pub(super) fn signature(self, x: &TensorType, codes: &TensorType) -> Result<Signature> {
+    /// Whether codes of the type `codes` are as ONNX's MatMulNBits has them: without a sign, and in
+    /// blocks of a multiple of 16.
+    pub fn is_blockwise(self, codes: DType) -> bool {
+        codes == DType::U8
+            && !self.is_integral
+            && self.block.is_some_and(|block| block > 0 && block.is_multiple_of(16))
+    }
+
+    /// The type of the scales and of the zero points, if `x` can be multiplied by `codes`.
+    pub(super) fn per_block(self, x: &TensorType, codes: &TensorType) -> Result<TensorType> {
         if x.rank() < 2 || codes.rank() != 2 {
             bail!(Model, "expected matrices, found {x} and {codes}");
         }
-        let last = x.rank() - 1;
-        let depth = x.shape[last];
+        let depth = x.shape[x.rank() - 1];
         let columns = codes.shape[0];
         let bytes_per_column = codes.shape[1];
 
@@ -53,27 +61,63 @@ impl Quantized {
         let are_bytes = matches!(codes.dtype, DType::U8 | DType::I8);
         let fits = are_bytes && !needed_bits.contradicts(bytes_per_column * 8);
         ensure!(fits, Model, "cannot multiply {x} by the codes {codes}");
+        Ok(x.with_shape([columns, blocks]))
+    }
 
-        let per_block = x.with_shape([columns, blocks]);
+    pub(super) fn signature(self, x: &TensorType, codes: &TensorType) -> Result<Signature> {
+        let per_block = self.per_block(x, codes)?;
         let mut y = x.clone();
-        y.shape[last] = columns;
+        y.shape[x.rank() - 1] = codes.shape[0];
         Ok(Signature::new(&[x, codes, &per_block, &per_block], &[&y]))
     }
 
-    /// The decomposition: decodes the whole weight, and multiplies by it.
-    pub(super) fn matmul<'b>(
+    pub(super) fn gradient_signature(
         self,
-        x: Val<'b>,
-        codes: Val<'b>,
-        scales: Val<'b>,
-        zero_points: Val<'b>,
-    ) -> Val<'b> {
-        let depth = x.dim(x.last_axis());
-        let block_len = self.block.map_or(depth, Dim::from);
-        let codes = codes.unpacked(self.bits).cast(x.dtype());
-        let blocks = codes.regroup(1, 1, &[scales.dim(1), block_len]);
-        let decoded = (blocks - zero_points.unsqueeze(2)) * scales.unsqueeze(2);
-        let weight = decoded.flatten(1).narrow(1, 0, depth);
-        x.matmul(weight.transpose())
+        dy: &TensorType,
+        codes: &TensorType,
+    ) -> Result<Signature> {
+        let is_valid = dy.rank() >= 2 && codes.rank() == 2 && self.is_blockwise(codes.dtype);
+        ensure!(is_valid, Model, "expected a matrix and blocks of codes, found {dy} and {codes}");
+        let last = dy.rank() - 1;
+        let mut dx = dy.clone();
+        dx.shape[last] = codes.shape[1] * i64::from(8 / self.bits);
+        let mut expected_dy = dy.clone();
+        expected_dy.shape[last] = codes.shape[0];
+        let per_block = self.per_block(&dx, codes)?;
+        Ok(Signature::new(&[&expected_dy, codes, &per_block, &per_block], &[&dx]))
+    }
+
+    /// `codes - zeros` as `[n, blocks, block]`.
+    fn steps<'b>(self, codes: Val<'b>, zero_points: Val<'b>) -> Val<'b> {
+        let codes = codes.unpacked(self.bits).cast(zero_points.dtype());
+        let block_len = self.block.map_or(codes.dim(1), Dim::from);
+        codes.regroup(1, 1, &[zero_points.dim(1), block_len]) - zero_points.unsqueeze(2)
+    }
+
+    /// The weight as floats, with a row for each output, whose last block is whole.
+    pub(super) fn decoded(self, [codes, scales, zero_points]: [Val<'_>; 3]) -> Val<'_> {
+        (self.steps(codes, zero_points) * scales.unsqueeze(2)).flatten(1)
+    }
+
+    /// The matrix of floats that `x` is multiplied by.
+    pub(super) fn weight_for<'b>(self, x: Val<'b>, weight: [Val<'b>; 3]) -> Val<'b> {
+        self.decoded(weight).narrow(1, 0, x.last_dim()).transpose()
+    }
+
+    /// The gradients of `x`, the scales and the zero points of a weight [in blocks](Self::is_blockwise).
+    /// The last two are dead code unless those train.
+    pub fn gradients<'b>(self, inputs: [Val<'b>; 4], dy: Val<'b>) -> [Val<'b>; 3] {
+        let [x, codes, scales, zero_points] = inputs;
+        let last = x.last_axis();
+        let operands = [dy, codes, scales, zero_points];
+        let whole_blocks = x.builder.op(Composite::QuantizedMatMulGrad(self), &operands);
+        let dx = whole_blocks.narrow(last, 0, x.last_dim());
+
+        let steps = self.steps(codes, zero_points);
+        let dweight = dy.flatten(last).transpose().matmul(x.flatten(last));
+        let padding = whole_blocks.last_dim() - x.last_dim();
+        let dweight = dweight.pad(1, [Dim::ZERO, padding], 0.0).reshape(&steps.shape());
+        let sum_of_block = |terms: Val<'b>| terms.sum(&[2]).squeeze(&[2]);
+        [dx, sum_of_block(dweight * steps), -sum_of_block(dweight) * scales]
     }
 }

@@ -111,6 +111,7 @@ impl Composite {
             &Self::AttentionGrad(form) => attention::Types::new(form, inputs)?.backward(),
             Self::Rotary(_) => Rotary::signature(x)?,
             Self::QuantizedMatMul(format) => format.signature(x, input(inputs, 1)?)?,
+            Self::QuantizedMatMulGrad(format) => format.gradient_signature(x, input(inputs, 1)?)?,
             Self::ProjectedLoss(form) => form.signature(x, input(inputs, 1)?)?,
             Self::LiveMatMul => {
                 let w = match inputs.get(1) {

@@ -21,6 +21,7 @@
 
 mod bf16;
 pub(crate) mod blocking;
+mod blockwise;
 mod dots;
 pub mod epilogue;
 mod integer;
@@ -35,6 +36,7 @@ mod quantized;
 mod sparse;
 mod task;
 
+pub use blockwise::{BlockwiseCoding, BlockwiseMatMul, BlockwiseWeight, SkippedRows, SumOver};
 use epilogue::Epilogue;
 pub use matmul::{Choices, Layout, MatMul};
 pub use prepack::Prepacked;

@@ -9,7 +9,7 @@
 
 use std::ops::Range;
 
-use super::blocking::STRIP_ROWS;
+use super::blocking::{Blocking, STRIP_ROWS};
 use super::matmul::StridedOperands;
 use super::matrix::Matrix;
 use super::operands::Operands;
@@ -40,7 +40,7 @@ fn is_zero(matrix: StoredMatrix<'_>, row: usize) -> bool {
 }
 
 /// Whether none of the `values` has any bit but the highest.
-fn has_only_signs<T: Copy>(values: &[T], to_bits: impl Fn(T) -> u32) -> bool {
+pub(super) fn has_only_signs<T: Copy>(values: &[T], to_bits: impl Fn(T) -> u32) -> bool {
     // An ordinary row ends the search at its first element, and so costs next to nothing.
     if to_bits(values[0]) << 1 != 0 {
         return false;
@@ -117,39 +117,56 @@ impl MatMul {
         right: Floats<'_>,
         skip: Skip<'_>,
         list: &mut [u32],
-        mut output: Output<'_>,
+        output: Output<'_>,
     ) {
         let all = StridedOperands { plan: self, left, right };
         let left = all.left_matrix(0);
-        let Partition { live, dead } = match skip {
-            Skip::DeadRows(flags) => Partition::new(list, &|row| flags[row] != 0),
-            Skip::ZeroRows => Partition::new(list, &|row| !is_zero(left, row)),
-            Skip::ZeroSteps => Partition::new(list, &|step| {
-                !is_zero(left.transposed(), step) && !is_zero(all.right_matrix(0), step)
-            }),
+        let is_live = |position: usize| match skip {
+            Skip::DeadRows(flags) => flags[position] != 0,
+            Skip::ZeroRows => !is_zero(left, position),
+            Skip::ZeroSteps => {
+                !is_zero(left.transposed(), position) && !is_zero(all.right_matrix(0), position)
+            }
         };
+        if !matches!(skip, Skip::ZeroSteps) {
+            return run_live_rows(workers, &self.blocking, &all, &is_live, list, output);
+        }
+
+        let Partition { live, dead } = Partition::new(list, &is_live);
         if dead.is_empty() {
             return self.blocking.run(workers, &all, output);
         }
-        if let Skip::ZeroSteps = skip {
-            let blocking = self.blocking.with_depth(live.len());
-            return blocking.run(workers, &ListedSteps { all, list: live }, output);
-        }
+        let blocking = self.blocking.with_depth(live.len());
+        blocking.run(workers, &ListedSteps { all, list: live }, output);
+    }
+}
 
-        assert!(self.temporary_len() == 0, "rows cannot be skipped in sums that have parts");
-        let blocking = self.blocking.with_rows(live.len());
-        blocking.run(workers, &ListedRows { all, list: live }, output.reborrow());
-        // The dead rows still need their addend and the epilogue, which a matmul of no steps gives.
-        if !matches!(output.addend, Addend::Output) || !output.epilogue.is_empty() {
-            let blocking = self.blocking.with_rows(dead.len()).with_depth(0);
-            blocking.run(workers, &ListedRows { all, list: dead }, output);
-        }
+/// Runs a matmul in which the rows that are not live count as zeros. `list` has an element for each row.
+pub(super) fn run_live_rows(
+    workers: &mut Workers<'_>,
+    blocking: &Blocking,
+    all: &dyn Operands,
+    is_live: &dyn Fn(usize) -> bool,
+    list: &mut [u32],
+    mut output: Output<'_>,
+) {
+    let Partition { live, dead } = Partition::new(list, is_live);
+    if dead.is_empty() {
+        return blocking.run(workers, all, output);
+    }
+
+    assert!(blocking.temporary_len() == 0, "rows cannot be skipped in sums that have parts");
+    blocking.with_rows(live.len()).run(workers, &ListedRows { all, list: live }, output.reborrow());
+    // The dead rows still need their addend and the epilogue, which a matmul of no steps gives.
+    if !matches!(output.addend, Addend::Output) || !output.epilogue.is_empty() {
+        let blocking = blocking.with_rows(dead.len()).with_depth(0);
+        blocking.run(workers, &ListedRows { all, list: dead }, output);
     }
 }
 
 /// A matmul of only the listed rows. Row `i` here is row `list[i]` of `all`.
 struct ListedRows<'a> {
-    all: StridedOperands<'a>,
+    all: &'a dyn Operands,
     list: &'a [u32],
 }
 

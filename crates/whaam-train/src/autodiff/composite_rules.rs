@@ -47,6 +47,12 @@ pub(super) fn gradients<'b>(
             leading(rotary.gradients([x, cos, sin], g))
         }
         (Composite::LiveMatMul, &[x, weight, _], [_]) => leading(matmul(None, x, weight, g)),
+        (Composite::QuantizedMatMul(format), &[x, codes, scales, zero_points], _)
+            if format.is_blockwise(codes.dtype()) =>
+        {
+            let [dx, dscales, dzero_points] = format.gradients([x, codes, scales, zero_points], g);
+            vec![Some(dx), None, Some(dscales), Some(dzero_points)]
+        }
         (Composite::Gru, &[_, recurrence, initial_hidden], &[hidden, terms]) => {
             let operands = [g, terms, hidden, initial_hidden, recurrence];
             let [dinputs, dinitial_hidden] = b.ops(Composite::GruGrad, &operands);
