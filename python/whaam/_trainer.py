@@ -224,13 +224,21 @@ class Trainer:
             self._native.load_checkpoint(path)
         self._report()
 
-    def save_adapter(self, path: StrPath) -> None:
-        """Atomically write all that a run with LoRA has trained, a new head included."""
+    def save_adapter(self, path: StrPath, *, format: str = "whaam") -> None:
+        """Atomically write all that a run with LoRA has trained, a new head included.
+
+        With ``format="peft"``, write the adapters as a folder that the PEFT library loads.
+        """
         with checking_options():
-            self._native.save_adapter(path)
+            if format == "whaam":
+                self._native.save_adapter(path)
+            elif format == "peft":
+                self._native.save_peft_adapter(path)
+            else:
+                raise OptionError(f"there is no format {format!r}; expected 'whaam' or 'peft'")
 
     def load_adapter(self, path: StrPath) -> None:
-        """Restore an adapter for the same model, head and LoRA."""
+        """Restore an adapter for the same model, head and LoRA, or one from a folder of PEFT's."""
         with checking_options():
             self._native.load_adapter(path)
         self._report()

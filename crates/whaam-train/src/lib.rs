@@ -14,7 +14,9 @@ mod optim;
 mod step;
 
 pub use autodiff::{backpropagate, varying_values};
-pub use loss::{LabelKind, Loss, LossArgument, LossInput, LossKind, divisor, mean};
+pub use loss::{
+    LabelKind, Loss, LossArgument, LossInput, LossKind, REFERENCE_INPUT, divisor, mean,
+};
 pub use optim::{Decay, Optimizer, Rule, Schedule, UpdateSpan, flushed};
 pub use step::{
     EntryPoint, Gradients, HYPERPARAMETERS, ModelWithLoss, NoPeers, Objective, Peers, StepBuilder,

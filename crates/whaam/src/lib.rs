@@ -20,6 +20,7 @@
 
 #![forbid(unsafe_code)]
 
+mod adapter;
 mod data;
 mod device;
 mod model;

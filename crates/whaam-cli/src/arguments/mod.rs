@@ -166,6 +166,10 @@ pub(crate) struct Eval {
     /// The tensor that the loss is taken on [default: the only output, or logits]
     #[arg(long, value_name = "NAME")]
     pub output: Option<String>,
+    /// What the model is taught: classification, multi-label, regression, language-model or preference
+    /// [default: as the model and the data show]
+    #[arg(long, value_name = "NAME")]
+    pub task: Option<String>,
     #[arg(long, value_name = "NAME", value_parser = values::loss_name, help = values::loss_help())]
     pub loss: Option<String>,
 }
@@ -238,6 +242,12 @@ pub(crate) struct Selection {
     /// Train adapters of this rank in place of the model's own weights
     #[arg(long, value_name = "RANK")]
     pub lora: Option<NonZeroUsize>,
+    /// Scale the adapters by this over their rank [default: the rank]
+    #[arg(long, value_name = "X", requires = "lora")]
+    pub lora_alpha: Option<f64>,
+    /// Also write the adapters alone: to a .safetensors file, or else as a folder that PEFT loads
+    #[arg(long, value_name = "PATH", requires = "lora")]
+    pub adapter_out: Option<PathBuf>,
     /// The weights that get adapters; may be repeated [default: all linear layers but the last]
     #[arg(long, value_name = "GLOB", requires = "lora")]
     pub lora_targets: Vec<String>,
@@ -336,6 +346,7 @@ impl Profile {
 impl Eval {
     pub fn job_options(&self) -> JobOptions {
         let job = set_if_given(self.common.job_options(), self.output.as_ref(), JobOptions::output);
+        let job = set_if_given(job, self.task.as_ref(), JobOptions::task);
         set_if_given(job, self.loss.as_ref(), JobOptions::loss)
     }
 }
@@ -376,6 +387,8 @@ impl Selection {
         }
         if let Some(rank) = self.lora {
             job = job.lora(rank.get()).lora_targets(&self.lora_targets);
+            job = set_if_given(job, self.lora_alpha, JobOptions::lora_alpha);
+            job = set_if_given(job, self.adapter_out.as_ref(), JobOptions::adapter_out);
         }
         if let Some(tensor) = &self.head {
             job = job.head(tensor).pool(self.pool);

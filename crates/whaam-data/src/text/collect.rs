@@ -7,6 +7,7 @@ use whaam_ir::{DType, IGNORED_LABEL, Result, Tensor, ensure};
 
 use super::Tokens;
 use super::encode::Example;
+use super::preference::Pairs;
 use super::recipe::Side;
 use crate::{Array, BatchOptions, Column, Sequences};
 
@@ -31,6 +32,8 @@ pub(super) struct TokensBuilder {
 pub(super) struct Batching {
     pub padding_id: u32,
     pub padding_side: Side,
+    /// Whether each example has pushed two texts.
+    pub is_paired: bool,
     /// Stands for the tokens in a checkpoint, if they themselves change from day to day.
     pub digest: Option<u64>,
 }
@@ -65,21 +68,24 @@ impl TokensBuilder {
             Data,
             "every prompt is longer than {max_length} tokens; raise the largest length"
         );
+        let noun = if batching.is_paired { "answers" } else { "examples" };
         let mut notes = Vec::new();
         if truncated > 0 {
             notes.push(format!(
-                "{truncated} of {count} examples were truncated to {max_length} tokens"
+                "{truncated} of {count} {noun} were truncated to {max_length} tokens"
             ));
         }
         if emptied > 0 {
             notes.push(format!("{emptied} of them have nothing left to learn"));
         }
         for (remark, affected) in self.remarks {
-            notes.push(format!("{affected} of {count} examples {remark}"));
+            notes.push(format!("{affected} of {count} {noun} {remark}"));
         }
 
         let column = |rows: Sequences, padding: i32| -> Result<Array> {
-            Ok(Arc::new(TokenColumn { padded_right: rows.finish(padding)?, batching }))
+            let texts: Array =
+                Arc::new(TokenColumn { padded_right: rows.finish(padding)?, batching });
+            Ok(if batching.is_paired { Arc::new(Pairs(texts)) } else { texts })
         };
         Ok(Tokens {
             ids: column(self.ids, batching.padding_id as i32)?,

@@ -263,6 +263,33 @@ impl<'r> Tokenizer<'r> {
         Ok(example)
     }
 
+    /// How the end token is written.
+    pub(super) fn end_text(&self) -> Result<String, String> {
+        let text = self.end.and_then(|token| self.inner.id_to_token(token.id));
+        text.ok_or_else(|| "the tokenizer names no end token; give its whole folder".into())
+    }
+
+    /// The text that the chat template makes of `conversation`.
+    pub(super) fn render(
+        &self,
+        conversation: &Conversation,
+        ending: Ending,
+    ) -> Result<String, String> {
+        let templates = self.templates.get_or_init(|| Templates::new(self.recipe));
+        Ok(templates.as_ref()?.transcript(conversation, ending)?.text().into())
+    }
+
+    /// The first tokens of `text`: all, or more than the largest length.
+    pub(super) fn encode_start(
+        &self,
+        text: &str,
+        adds_special_tokens: bool,
+    ) -> Result<Vec<u32>, String> {
+        let start = &text[..text.floor_char_boundary(self.window(text)?.len())];
+        let encoding = self.inner.encode_fast(start, adds_special_tokens).map_err(describe)?;
+        Ok(encoding.get_ids().into())
+    }
+
     /// The bytes of `text` that have all the tokens which truncation keeps, and some more.
     fn window(&self, text: &str) -> Result<Range<usize>, String> {
         let max_length = self.recipe.max_length;

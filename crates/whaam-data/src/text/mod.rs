@@ -9,6 +9,7 @@ mod collect;
 mod encode;
 mod family;
 mod folder;
+mod preference;
 mod recipe;
 
 use whaam_ir::Result;
@@ -19,6 +20,7 @@ use self::chat::conversation::{self, Conversation, ExtraCells, Message};
 use self::collect::{Batching, TokensBuilder};
 use self::encode::Example;
 pub use self::encode::Tokenizer;
+use self::preference::PairCells;
 pub use self::recipe::Recipe;
 use self::recipe::Side;
 use crate::{Array, Table};
@@ -39,6 +41,8 @@ pub enum Layout {
     Chat { messages: usize, system: Option<usize> },
     /// Alpaca's columns, of which the output is learnt.
     Instruction(InstructionColumns),
+    /// A prompt with two answers, as texts or messages. A batch gets two rows for each example.
+    Preference { prompt: Option<usize>, chosen: usize, rejected: usize },
 }
 
 /// The columns of [`Layout::Instruction`]. Cells of the optional ones may be blank.
@@ -76,6 +80,7 @@ impl Layout {
             Self::Completion { prompt, .. } => prompt,
             Self::Chat { messages, .. } => messages,
             Self::Instruction(columns) => columns.instruction,
+            Self::Preference { chosen, .. } => chosen,
         }
     }
 }
@@ -127,7 +132,10 @@ impl Tokenizer<'_> {
         };
         let mut builder = TokensBuilder::default();
         table.scan(|place, cells| {
-            builder.push(self.encode_row(&Row { table, place, cells, extras }, layout, purpose)?)
+            for example in self.encode_row(&Row { table, place, cells, extras }, layout, purpose)? {
+                builder.push(example)?;
+            }
+            Ok(())
         })?;
 
         let batching = Batching {
@@ -139,6 +147,7 @@ impl Tokenizer<'_> {
                 Purpose::Learn | Purpose::Continue => Side::Right,
                 Purpose::Read => self.recipe.padding_side,
             },
+            is_paired: matches!(layout, Layout::Preference { .. }),
             digest: self.has_read_clock().then(|| self.timeless_digest(table)).transpose()?,
         };
 
@@ -187,11 +196,12 @@ impl Tokenizer<'_> {
         Ok(digest)
     }
 
-    fn encode_row(&self, row: &Row<'_>, layout: Layout, purpose: Purpose) -> Result<Example> {
+    fn encode_row(&self, row: &Row<'_>, layout: Layout, purpose: Purpose) -> Result<Vec<Example>> {
         let text = |column| {
             let cell = row.cell(column);
             if self.recipe.follows_transformers { cell } else { cell.map(str::trim) }
         };
+        let bad_cell = |why| row.table.bad_cell(row.place, layout.first_column(), why);
         let encoded = match layout {
             Layout::Single(column) => self.encode_texts(text(column)?, None),
             Layout::Pair { first, second } => self.encode_texts(text(first)?, Some(text(second)?)),
@@ -209,14 +219,18 @@ impl Tokenizer<'_> {
                 let output = row.cell(columns.output)?;
                 self.encode_instruction(row, columns, instruction, output, purpose)
             }
+            Layout::Preference { prompt, chosen, rejected } => {
+                let prompt = prompt.map(|column| row.cell(column)).transpose()?;
+                let cells = PairCells { prompt, answers: [row.cell(chosen)?, row.cell(rejected)?] };
+                return self.encode_pair(row, &cells).map(Vec::from).map_err(bad_cell);
+            }
         };
 
-        let bad_cell = |why| row.table.bad_cell(row.place, layout.first_column(), why);
         let example = encoded.map_err(bad_cell)?;
         if example.ids.is_empty() {
             return Err(bad_cell("the text gives no tokens".into()));
         }
-        Ok(example)
+        Ok(vec![example])
     }
 
     /// If only one of the two is a list of messages, the other is the content of one message.
@@ -234,19 +248,9 @@ impl Tokenizer<'_> {
         if !is_chat {
             return self.encode_completion(prompt, completion);
         }
-        let read = |cell: &str, role| {
-            let as_list = format!("[{cell}]");
-            if holds_messages(cell) || conversation::parse_messages(cell).is_ok() {
-                conversation::parse_messages(cell)
-            } else if holds_messages(&as_list) {
-                conversation::parse_messages(&as_list)
-            } else {
-                Ok(vec![conversation::message(role, cell)])
-            }
-        };
-        let mut messages = read(prompt, "user")?;
+        let mut messages = conversation::messages_or_one(prompt, "user")?;
         let prompt_len = messages.len();
-        messages.extend(read(completion, "assistant")?);
+        messages.extend(conversation::messages_or_one(completion, "assistant")?);
         self.encode_chat(&row.conversation(messages, prompt_len)?, purpose)
     }
 

@@ -143,7 +143,8 @@ fn cut_off_after(document: &Document, wanted: &[&str]) -> Result<Document> {
         }
     }
 
-    let mut result = Document { weights, ..document.clone() };
+    let mut result = document.clone();
+    result.weights = weights;
     let graph = result.graph_mut();
     graph.node = nodes.into_iter().cloned().collect();
     graph.initializer = initializers;

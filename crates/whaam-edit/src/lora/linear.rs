@@ -10,6 +10,7 @@ use whaam_ir::DType;
 use whaam_onnx::proto::{NodeProto, all_nodes, text};
 use whaam_onnx::{Document, dtype_of_code};
 
+use super::places::add_standard_names;
 use crate::parameters::sources::Sources;
 
 /// The most nodes between a model's last layer and its output. A graph with a cycle is only refused
@@ -36,6 +37,12 @@ pub struct Layer {
     pub name: String,
     /// Its dotted name in the source model, where the file shows it.
     pub origin: Option<String>,
+    /// What its module would be called in Llama, if the file lacks its real name.
+    pub standard_name: Option<String>,
+    /// It is set if this is only some of the outputs of the stored matrix.
+    pub part: Option<Part>,
+    /// It is set if the layer gives an attention's queries, then its keys and then its values.
+    pub(crate) merged_heads: Option<Heads>,
     /// Whether it gives an output of the model.
     pub is_last: bool,
     /// Whether it gets an adapter by default only in a model without other layers. A Constant node
@@ -44,13 +51,77 @@ pub struct Layer {
     /// Whether an adapter's change can be added straight to the stored weight: it holds floats, only
     /// this layer reads it, and no Gemm scales it by an `alpha`.
     pub is_plain: bool,
-    pub(crate) in_features: usize,
-    pub(crate) out_features: usize,
+    /// The width of its input.
+    pub in_features: usize,
+    /// The width of its result.
+    pub out_features: usize,
     /// The float type of its inputs and outputs.
     pub(crate) dtype: DType,
     /// Whether the file has a row for each output, instead of for each input.
     pub(crate) is_transposed: bool,
     pub(crate) uses: Vec<LayerUse>,
+}
+
+/// Where a part of a layer lies among that layer's outputs.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct Part {
+    /// Its first output.
+    pub start: usize,
+    /// The number of all outputs.
+    pub whole: usize,
+}
+
+/// How many heads an attention has. There are as many of values as of keys.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Heads {
+    pub queries: usize,
+    pub keys: usize,
+}
+
+impl Layer {
+    /// What the names of its adapter's factors start with. Stored files depend on it.
+    pub fn module_name(&self) -> &str {
+        let weight_name = self.origin.as_deref().unwrap_or(&self.name);
+        weight_name.strip_suffix(".weight").unwrap_or(weight_name)
+    }
+
+    /// Whether the source model itself has a row for each input, as GPT-2's Conv1D does.
+    pub fn is_conv1d(&self) -> bool {
+        self.standard_name.is_none()
+            && !self.is_transposed
+            && self.name.starts_with(self.module_name())
+    }
+
+    /// The layers for queries, keys and values that were merged into this one, or none.
+    pub fn parts(&self) -> Vec<Self> {
+        let attention =
+            self.standard_name.as_deref().and_then(|name| name.strip_suffix("qkv_proj"));
+        let (Some(attention), Some(heads)) = (attention, self.merged_heads) else {
+            return Vec::new();
+        };
+        let head_count = heads.queries + 2 * heads.keys;
+        if !self.out_features.is_multiple_of(head_count) {
+            return Vec::new();
+        }
+
+        let mut parts = Vec::new();
+        let mut start = 0;
+        for (role, count) in
+            [("q_proj", heads.queries), ("k_proj", heads.keys), ("v_proj", heads.keys)]
+        {
+            let out_features = self.out_features / head_count * count;
+            parts.push(Self {
+                origin: Some(format!("{attention}{role}.weight")),
+                standard_name: Some(format!("{attention}{role}")),
+                part: Some(Part { start, whole: self.out_features }),
+                merged_heads: None,
+                out_features,
+                ..self.clone()
+            });
+            start += out_features;
+        }
+        parts
+    }
 }
 
 /// One matmul by a layer's weight: the names of the tensors that go in and come out.
@@ -86,7 +157,8 @@ pub fn linear_layers(document: &Document, reach: Reach) -> Vec<Layer> {
     // A weight that several nodes multiply by, the same way round, is one layer.
     let mut layers: Vec<Layer> = Vec::new();
     let mut positions = HashMap::new();
-    for node in all_nodes(&document.graph().node) {
+    let nodes = all_nodes(&document.graph().node);
+    for &node in &nodes {
         let Some(layer) = finder.layer(node) else { continue };
         let key = (layer.name.clone(), layer.is_transposed);
         let position = *positions.entry(key).or_insert(layers.len());
@@ -103,6 +175,7 @@ pub fn linear_layers(document: &Document, reach: Reach) -> Vec<Layer> {
         layer.is_plain &= finder.sources.reads_of(&layer.name).len() == layer.uses.len();
         layer.is_last = layer.uses.iter().any(|usage| last_results.contains(usage.output.as_str()));
     }
+    add_standard_names(&nodes, &mut layers);
     layers
 }
 
@@ -223,6 +296,9 @@ impl<'g> Finder<'g> {
         Some(Layer {
             name: name.into(),
             origin: self.sources.origin(name),
+            standard_name: None,
+            part: None,
+            merged_heads: None,
             is_last: false,
             is_last_resort: stored.is_constant || usage.input_codes.is_some(),
             is_plain: can_merge && is_unscaled && !shares_view,

@@ -9,6 +9,7 @@
 
 use std::collections::HashMap;
 
+use whaam_onnx::Document;
 use whaam_onnx::proto::{GraphProto, NodeProto, ValueInfoProto, all_nodes, entry, text};
 
 /// On the graph: one line for each tensor, such as `p_fc_weight: PARAMETER target='fc.weight'`.
@@ -19,6 +20,20 @@ const CALL_KEY: &str = "pkg.torch.onnx.fx_node";
 const FOLDED_KEY: &str = "pkg.onnxscript.optimizer.folded_from";
 /// On an initializer: `PARAMETER`, `BUFFER` or another kind.
 const KIND_KEY: &str = "pkg.torch.export.graph_signature.InputSpec.kind";
+/// On a node: the modules that it is in, such as `: Wrapper/model: transformers.GPT2Model/...`.
+const NAMESPACE_KEY: &str = "namespace";
+/// How Transformers' models begin the names of their blocks.
+const BLOCK_PATHS: [&str; 9] = [
+    "model.layers",
+    "model.decoder.layers",
+    "model.encoder.layers",
+    "transformer.h",
+    "gpt_neox.layers",
+    "bert.encoder.layer",
+    "roberta.encoder.layer",
+    "distilbert.transformer.layer",
+    "vit.encoder.layer",
+];
 /// What quantisers and Optimum's merging append to a name, perhaps followed by a number.
 const SUFFIXES: [&str; 5] = ["_merged_", "_quantized", "_Q", "_Bnb", "_transposed"];
 
@@ -98,6 +113,29 @@ fn dotted_name(mut name: &str) -> Option<&str> {
     }
     let is_path = name.chars().all(|letter| letter.is_alphanumeric() || "._".contains(letter));
     if is_path && name.contains('.') { Some(name) } else { None }
+}
+
+/// What the source's names start with if a model of Transformers was exported inside another module,
+/// such as `model.`. It is empty if there is none, or if that module has weights of its own.
+pub fn wrapper_prefix(document: &Document) -> String {
+    let graph = document.graph();
+    let sources = Sources::of(graph);
+    let matrices = document.stored().filter(|(_, tensor)| tensor.shape().len() > 1);
+    let mut origins: Vec<_> = matrices.filter_map(|(name, _)| sources.origin(name)).collect();
+    origins.retain(|origin| origin.ends_with(".weight"));
+
+    let attested = all_nodes(&graph.node).into_iter().find_map(|node| {
+        let (outside, _) =
+            entry(&node.metadata_props, NAMESPACE_KEY)?.split_once(": transformers.")?;
+        Some(outside.rsplit_once('/').map_or(String::new(), |(_, scope)| format!("{scope}.")))
+    });
+    let before_blocks = |origin: &String| {
+        let dotted = format!(".{origin}");
+        let start = BLOCK_PATHS.iter().find_map(|path| dotted.rfind(&format!(".{path}.")))?;
+        Some(origin[..start].to_string())
+    };
+    let prefix = attested.or_else(|| origins.iter().find_map(before_blocks)).unwrap_or_default();
+    if origins.iter().all(|origin| origin.starts_with(&prefix)) { prefix } else { String::new() }
 }
 
 /// What a graph says of its source model.

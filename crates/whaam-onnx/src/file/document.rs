@@ -6,7 +6,7 @@
 use std::collections::{BTreeMap, HashSet};
 use std::sync::Arc;
 
-use whaam_ir::Tensor;
+use whaam_ir::{Result, Tensor};
 
 use crate::proto::{GraphProto, ModelProto, ValueInfoProto, entry, standard_opset, text};
 use crate::{Declared, LowerLoss};
@@ -24,7 +24,12 @@ pub struct Document {
     pub added_metadata: BTreeMap<String, Option<String>>,
     /// What the graph's [loss nodes](crate::proto::NodeProto::loss) compute. They exist only in memory.
     pub losses: Vec<LowerLoss>,
+    /// See [`rewrite_on_save`](Self::rewrite_on_save).
+    pub(crate) rewrites: BTreeMap<usize, Rewrite>,
 }
+
+/// Gives a weight's new value, of the same type and shape.
+pub(crate) type Rewrite = Arc<dyn Fn(&Tensor) -> Result<Tensor> + Send + Sync>;
 
 impl Document {
     /// The main graph.

@@ -1,7 +1,8 @@
 //! Reads an ONNX file into a [`Document`].
 //!
-//! Every tensor gets its own copy of its data, including data from external files. So the file's
-//! bytes can be freed afterwards, and the file itself may be overwritten by the trained model.
+//! Every tensor gets its own copy of its data, including data from external files, so the file may be
+//! overwritten by the trained model. The file's bytes are freed from the end as the weights are copied
+//! out, so that a model is never in memory twice.
 
 use std::collections::{BTreeMap, HashSet};
 use std::path::Path;
@@ -14,6 +15,9 @@ use whaam_ir::{Error, Result, Tensor, ensure, error};
 use crate::Document;
 use crate::file::external::ExternalData;
 use crate::proto::{GraphProto, ModelProto, NodeProto, SparseTensorProto, TensorProto, text};
+
+/// Some allocators copy a buffer that shrinks, so the file's does that only this often.
+const MOST_SHRINKS: usize = 16;
 
 /// How files that people mistake for a model begin, and what to tell them.
 const OTHER_FORMATS: [(&[u8], &str); 6] = [
@@ -29,7 +33,7 @@ impl Document {
     /// Reads a model and its external data.
     pub fn open(path: &Path) -> Result<Self> {
         let document = match std::fs::read(path) {
-            Ok(bytes) => parse(&bytes.into(), Some(path)),
+            Ok(bytes) => parse(bytes.into(), Some(path)),
             Err(why) => Err(error!(Io, "cannot read it: {why}")),
         };
         document.map_err(|error| error.within(path.display()))
@@ -37,19 +41,15 @@ impl Document {
 
     /// Reads a model that has no external data.
     pub fn from_bytes(bytes: &[u8]) -> Result<Self> {
-        parse(&Bytes::copy_from_slice(bytes), None)
+        parse(Bytes::copy_from_slice(bytes), None)
     }
 }
 
 /// `path` is where `bytes` came from, and so where external data is looked for.
-fn parse(bytes: &Bytes, path: Option<&Path>) -> Result<Document> {
-    let mut model = decode(bytes).map_err(|why| not_a_model(bytes, Some(why)))?;
-    let graph = model.graph.as_option_mut().ok_or_else(|| not_a_model(bytes, None))?;
+fn parse(bytes: Bytes, path: Option<&Path>) -> Result<Document> {
+    let mut model = decode(&bytes).map_err(|why| not_a_model(&bytes, Some(why)))?;
+    let graph = model.graph.as_option_mut().ok_or_else(|| not_a_model(&bytes, None))?;
 
-    let mut weights = Vec::new();
-    for tensor in &mut graph.initializer {
-        weights.push(take_weight(tensor, path)?);
-    }
     let mut names = HashSet::new();
     for tensor in &graph.initializer {
         let name = text(&tensor.name);
@@ -63,11 +63,13 @@ fn parse(bytes: &Bytes, path: Option<&Path>) -> Result<Document> {
     for function in &mut model.functions {
         embed_attributes(&mut function.node, path)?;
     }
+    let weights = take_weights(&mut model.graph.get_or_insert_default().initializer, bytes, path)?;
     Ok(Document {
         model: Arc::new(model),
         weights,
         added_metadata: BTreeMap::new(),
         losses: Vec::new(),
+        rewrites: BTreeMap::new(),
     })
 }
 
@@ -101,6 +103,40 @@ fn not_a_model(bytes: &[u8], cause: Option<DecodeError>) -> Error {
         Some(cause) => error!(Model, "not an ONNX model: {cause}"),
         None => error!(Model, "not an ONNX model: it has no graph"),
     }
+}
+
+/// Moves the data out of the main graph's `initializers`, whose raw data are the last slices of `file`.
+fn take_weights(
+    initializers: &mut [TensorProto],
+    mut file: Bytes,
+    path: Option<&Path>,
+) -> Result<Vec<Option<Tensor>>> {
+    // Only a buffer of which no slice is held can shrink, so the slices become positions in it.
+    let mut spans = Vec::new();
+    for tensor in initializers.iter_mut() {
+        let in_file = tensor.raw_data.take_if(|data| file.as_ptr_range().contains(&data.as_ptr()));
+        spans.push(in_file.map(|data| {
+            let start = data.as_ptr().addr() - file.as_ptr().addr();
+            start..start + data.len()
+        }));
+    }
+
+    let least_freed = (file.len() / MOST_SHRINKS).max(1);
+    let mut weights = Vec::new();
+    for (tensor, span) in initializers.iter_mut().zip(spans).rev() {
+        if let Some(span) = &span {
+            tensor.raw_data = Some(file.slice(span.clone()));
+        }
+        weights.push(take_weight(tensor, path)?);
+        if let Some(span) = span.filter(|span| file.len() - span.start >= least_freed) {
+            let mut rest = Vec::from(file);
+            rest.truncate(span.start);
+            rest.shrink_to_fit();
+            file = rest.into();
+        }
+    }
+    weights.reverse();
+    Ok(weights)
 }
 
 /// Moves the data out of an initializer of the main graph. One of an unknown element type keeps

@@ -2,14 +2,18 @@
 //!
 //! Saving may replace the very model that was loaded, so a crash must leave either the old file or
 //! the new one. A model that is too large for protobuf gets a second file for its weights.
+//!
+//! Weights are written from where they lie, so saving takes little memory.
 
-use std::hash::{DefaultHasher, Hash, Hasher};
+use std::hash::{DefaultHasher, Hasher};
 use std::io::{self, BufWriter, Write};
 use std::path::Path;
+use std::sync::Arc;
 
 use atomic_write_file::AtomicWriteFile;
-use buffa::Message;
-use whaam_ir::{Result, ensure, error};
+use buffa::{Message, Rope};
+use bytes::Bytes;
+use whaam_ir::{Result, Tensor, ensure, error};
 
 use crate::Document;
 use crate::file::external::EXTERNAL;
@@ -37,10 +41,31 @@ pub fn write_atomically(
     written.map_err(|why| error!(Io, "cannot write '{}': {why}", path.display()))
 }
 
+/// Some consecutive bytes of a file.
+struct Piece {
+    bytes: Bytes,
+    /// The position of the initializer whose data they are, if they are that.
+    initializer: Option<usize>,
+}
+
 impl Document {
     /// The model as the bytes of one file.
     pub fn to_bytes(&self) -> Result<Vec<u8>> {
-        encode(&self.to_proto())
+        let mut bytes = Vec::new();
+        for piece in self.pieces(&self.to_proto())? {
+            bytes.extend_from_slice(&self.contents(&piece)?);
+        }
+        Ok(bytes)
+    }
+
+    /// Has `rewrite` applied to the float weight at `position` just before that is written, so that the
+    /// new values of all weights never exist at once. Nothing but saving sees the change.
+    pub fn rewrite_on_save(
+        &mut self,
+        position: usize,
+        rewrite: impl Fn(&Tensor) -> Result<Tensor> + Send + Sync + 'static,
+    ) {
+        self.rewrites.insert(position, Arc::new(rewrite));
     }
 
     /// Writes the model: as one file if that can hold it, and else its data first and itself last.
@@ -71,10 +96,62 @@ impl Document {
             self.weights.iter().flatten().map(|weight| weight.bytes().len()).sum();
         if weights_size > largest_embedded {
             let initializers = &mut model.graph.get_or_insert_default().initializer;
-            move_to_data_file(initializers, path, data_name)?;
+            self.move_to_data_file(initializers, path, data_name)?;
         }
-        let bytes = encode(&model)?;
-        write_atomically(path, |file| file.write_all(&bytes))
+        self.write_pieces(&self.pieces(&model)?, path)
+    }
+
+    /// The encoding of `model`, in which each initializer's data is a piece of its own.
+    fn pieces(&self, model: &ModelProto) -> Result<Vec<Piece>> {
+        let mut rope = Rope::with_min_segment(1);
+        let encoded = model.try_encode(&mut rope);
+        encoded.map_err(|_| error!(Unsupported, "the model is over 2 GiB; save it to a path"))?;
+
+        // The rope shares the initializers' memory, and has them in their order.
+        let mut blocks = Vec::new();
+        for (position, tensor) in model.graph.initializer.iter().enumerate().rev() {
+            if let Some(data) = tensor.raw_data.as_ref().filter(|data| !data.is_empty()) {
+                blocks.push((position, data.as_ptr()));
+            }
+        }
+        let mut pieces = Vec::new();
+        for bytes in rope.into_segments() {
+            let block = blocks.pop_if(|(_, start)| *start == bytes.as_ptr());
+            pieces.push(Piece { bytes, initializer: block.map(|(position, _)| position) });
+        }
+        ensure!(blocks.is_empty(), Internal, "the encoder has copied a weight");
+        Ok(pieces)
+    }
+
+    /// What is written for `piece`.
+    fn contents(&self, piece: &Piece) -> Result<Bytes> {
+        if let Some(position) = piece.initializer
+            && let Some(rewrite) = self.rewrites.get(&position)
+            && let Some(weight) = &self.weights[position]
+        {
+            let rewritten = Bytes::copy_from_slice(rewrite(weight)?.bytes());
+            ensure!(
+                rewritten.len() == piece.bytes.len(),
+                Internal,
+                "a weight has changed its size"
+            );
+            return Ok(rewritten);
+        }
+        Ok(piece.bytes.clone())
+    }
+
+    fn write_pieces(&self, pieces: &[Piece], path: &Path) -> Result<()> {
+        let mut failure = None;
+        let written = write_atomically(path, |file| {
+            for piece in pieces {
+                match self.contents(piece) {
+                    Ok(bytes) => file.write_all(&bytes)?,
+                    Err(error) => return Err(io::Error::other(failure.insert(error).to_string())),
+                }
+            }
+            Ok(())
+        });
+        failure.map_or(written, Err)
     }
 
     /// The structure with the weights and the changes to the metadata put back in.
@@ -95,53 +172,47 @@ impl Document {
         }
         model
     }
-}
 
-fn encode(model: &ModelProto) -> Result<Vec<u8>> {
-    let encoded = model.try_encode_to_vec();
-    encoded.map_err(|_| error!(Unsupported, "the model is over 2 GiB; save it to a path"))
-}
-
-/// Moves the large initializers into a file beside `model_path`. Without a `name`, that follows from its
-/// contents, so that writing it never damages the data of the model that is still at `model_path`.
-fn move_to_data_file(
-    initializers: &mut [TensorProto],
-    model_path: &Path,
-    name: Option<&str>,
-) -> Result<()> {
-    let mut moved = Vec::new();
-    let mut blocks = Vec::new();
-    for tensor in initializers {
-        if let Some(block) = tensor.raw_data.take_if(|data| data.len() >= SMALLEST_EXTERNAL) {
-            moved.push(tensor);
-            blocks.push(block);
+    /// Moves the large initializers into a file beside `model_path`. Without a `name`, that follows from its
+    /// contents, so that writing it never damages the data of the model that is still at `model_path`.
+    fn move_to_data_file(
+        &self,
+        initializers: &mut [TensorProto],
+        model_path: &Path,
+        name: Option<&str>,
+    ) -> Result<()> {
+        let mut moved = Vec::new();
+        let mut pieces = Vec::new();
+        for (position, tensor) in initializers.iter_mut().enumerate() {
+            if let Some(bytes) = tensor.raw_data.take_if(|data| data.len() >= SMALLEST_EXTERNAL) {
+                moved.push(tensor);
+                pieces.push(Piece { bytes, initializer: Some(position) });
+            }
         }
-    }
 
-    let name_by_contents = || {
-        let mut hasher = DefaultHasher::new();
-        blocks.hash(&mut hasher);
-        let model_name = model_path.file_name().unwrap_or_default().display();
-        format!("{model_name}.{:016x}.data", hasher.finish())
-    };
-    let location = name.map_or_else(name_by_contents, String::from);
+        let location = if let Some(name) = name {
+            name.to_string()
+        } else {
+            let mut hasher = DefaultHasher::new();
+            for piece in &pieces {
+                hasher.write(&self.contents(piece)?);
+            }
+            let model_name = model_path.file_name().unwrap_or_default().display();
+            format!("{model_name}.{:016x}.data", hasher.finish())
+        };
 
-    let mut offset = 0;
-    for (tensor, block) in moved.into_iter().zip(&blocks) {
-        tensor.data_location = Some(EXTERNAL);
-        tensor.external_data = vec![
-            Entry::of("location", &location),
-            Entry::of("offset", offset),
-            Entry::of("length", block.len()),
-        ];
-        offset += block.len();
-    }
-    write_atomically(&model_path.with_file_name(location), |file| {
-        for block in &blocks {
-            file.write_all(block)?;
+        let mut offset = 0;
+        for (tensor, piece) in moved.into_iter().zip(&pieces) {
+            tensor.data_location = Some(EXTERNAL);
+            tensor.external_data = vec![
+                Entry::of("location", &location),
+                Entry::of("offset", offset),
+                Entry::of("length", piece.bytes.len()),
+            ];
+            offset += piece.bytes.len();
         }
-        Ok(())
-    })
+        self.write_pieces(&pieces, &model_path.with_file_name(location))
+    }
 }
 
 #[cfg(test)]

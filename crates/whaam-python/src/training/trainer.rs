@@ -131,6 +131,10 @@ impl Trainer {
         compute(py, || self.read().save_adapter(path))
     }
 
+    fn save_peft_adapter(&self, py: Python<'_>, path: PathBuf) -> PyResult<()> {
+        compute(py, || self.read().save_peft_adapter(path))
+    }
+
     fn load_adapter(&self, py: Python<'_>, path: PathBuf) -> PyResult<()> {
         compute(py, || self.write().load_adapter(path))
     }

@@ -57,11 +57,11 @@ pub(super) fn cross_entropy<'b>(
     let count = row_weights.sum_to(&[]);
     let predicted = logits.apply(Op::ArgMax(last_axis));
     let classes = Classes { predicted, expected: labels, count: classes.size() };
-    Ok(LossValues { sum, count, classes: Some(classes) })
+    Ok(LossValues { sum, count, classes: Some(classes), log_probabilities: None })
 }
 
 /// The logits behind `output`, with the classes moved from `axis` to the last axis.
-fn logits_with_classes_last(output: Val<'_>, axis: usize) -> Val<'_> {
+pub(super) fn logits_with_classes_last(output: Val<'_>, axis: usize) -> Val<'_> {
     let last_axis = output.last_axis();
     let rows = output.move_axis(axis, last_axis);
     if let Some(logits) = input_of(&Composite::Softmax.into(), output) {

@@ -12,6 +12,7 @@ use whaam_ir::{
 };
 
 use super::cross_entropy::{binary_cross_entropy, cross_entropy, without_softmax};
+use super::preference::{REFERENCE_INPUT, dpo};
 use super::{LossInput, LossValues, class_axis, ctc};
 
 /// A loss's formula, with its arguments.
@@ -31,6 +32,9 @@ pub enum LossKind {
     },
     /// The cross-entropy of each position against the label at the next.
     NextToken,
+    /// Direct preference optimisation, on pairs of rows of tokens. It has a second input,
+    /// [`REFERENCE_INPUT`], which only a job can fill, and so it cannot be chosen by name.
+    Dpo,
     /// The mean cross-entropy of each logit against a probability.
     BinaryCrossEntropy,
     /// The mean squared error.
@@ -123,6 +127,7 @@ impl LossKind {
             Self::Sum => "sum",
             Self::CrossEntropy { .. } => "cross-entropy",
             Self::NextToken => "next-token",
+            Self::Dpo => "dpo",
             Self::BinaryCrossEntropy => "binary-cross-entropy",
             Self::Mse => "mse",
             Self::L1 => "l1",
@@ -137,7 +142,7 @@ impl LossKind {
         match *self {
             Self::Sum => LabelKind::None,
             Self::CrossEntropy { axis, .. } => LabelKind::Classes { axis },
-            Self::NextToken => LabelKind::Tokens,
+            Self::NextToken | Self::Dpo => LabelKind::Tokens,
             Self::BinaryCrossEntropy => LabelKind::Probabilities,
             Self::Mse | Self::L1 | Self::Huber { .. } | Self::KlDivergence { .. } => {
                 LabelKind::Values
@@ -156,6 +161,7 @@ impl LossKind {
         match self {
             Self::CrossEntropy { .. }
             | Self::NextToken
+            | Self::Dpo
             | Self::KlDivergence { .. }
             | Self::Ctc { .. } => true,
             Self::Sum | Self::BinaryCrossEntropy | Self::Mse | Self::L1 | Self::Huber { .. } => {
@@ -169,9 +175,12 @@ impl LossKind {
         use LossArgument::{Axis, Class, Input, Number, Numbers};
 
         match self {
-            Self::Sum | Self::NextToken | Self::BinaryCrossEntropy | Self::Mse | Self::L1 => {
-                Vec::new()
-            }
+            Self::Sum
+            | Self::NextToken
+            | Self::Dpo
+            | Self::BinaryCrossEntropy
+            | Self::Mse
+            | Self::L1 => Vec::new(),
             Self::CrossEntropy { axis, weight, label_smoothing } => vec![
                 ("axis", Axis(axis)),
                 ("label_smoothing", Number(label_smoothing)),
@@ -212,6 +221,12 @@ impl LossKind {
         if let Self::Ctc { lengths: Some(name), .. } = self {
             inputs.push(LossInput { name, ty: TensorType::new(DType::I64, [output.shape[0]]) });
         }
+        if *self == Self::Dpo {
+            inputs.push(LossInput {
+                name: REFERENCE_INPUT,
+                ty: output.with_shape([output.shape[0]]),
+            });
+        }
         Ok(inputs)
     }
 
@@ -222,7 +237,8 @@ impl LossKind {
             Self::CrossEntropy { axis, weight, label_smoothing } => {
                 cross_entropy(output, inputs[0], *axis, weight.as_deref(), *label_smoothing)
             }
-            Self::NextToken => next_token(output, inputs[0]),
+            Self::NextToken => cross_entropy(output, next_tokens(output, inputs[0]), -1, None, 0.0),
+            Self::Dpo => Ok(dpo(output, next_tokens(output, inputs[0]), inputs[1])),
             Self::BinaryCrossEntropy => Ok(binary_cross_entropy(output, inputs[0])),
             Self::Mse => {
                 let error = output - inputs[0];
@@ -272,12 +288,12 @@ fn require_positive(name: &str, value: f64) -> Result<()> {
     Ok(())
 }
 
-fn next_token<'b>(logits: Val<'b>, tokens: Val<'b>) -> Result<LossValues<'b>> {
+/// The label of each position of `logits`.
+fn next_tokens<'b>(logits: Val<'b>, tokens: Val<'b>) -> Val<'b> {
     // Dropping the last position of the logits would copy them. So the tokens move one place to
     // the left instead, and the last position gets the ignored label.
     let padded = tokens.pad(1, [Dim::ZERO, Dim::ONE], IGNORED_LABEL as f64);
-    let next_tokens = padded.narrow(1, 1, logits.dim(1));
-    cross_entropy(logits, next_tokens, -1, None, 0.0)
+    padded.narrow(1, 1, logits.dim(1))
 }
 
 fn huber<'b>(output: Val<'b>, labels: Val<'b>, delta: f64) -> Result<LossValues<'b>> {

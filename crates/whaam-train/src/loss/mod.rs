@@ -8,10 +8,12 @@
 mod cross_entropy;
 mod ctc;
 mod kind;
+mod preference;
 
 use whaam_ir::{Error, Result, TensorType, Val, element_count, ensure, error};
 
 pub use kind::{LabelKind, LossArgument, LossKind};
+pub use preference::REFERENCE_INPUT;
 
 /// What to minimise.
 #[derive(Clone, Debug)]
@@ -52,6 +54,8 @@ pub(crate) struct LossValues<'b> {
     pub count: Val<'b>,
     /// What accuracy is computed from, if the loss is one for classes.
     pub classes: Option<Classes<'b>>,
+    /// That of each row's answer, if the loss compares those with a reference model's.
+    pub log_probabilities: Option<Val<'b>>,
 }
 
 /// A classifier's answers beside the right ones, as class numbers.
@@ -68,7 +72,7 @@ impl<'b> LossValues<'b> {
     fn mean_of(terms: Val<'b>) -> Self {
         let sum = terms.sum_to(&[]);
         let count = terms.builder.dim_value(element_count(&terms.shape())).cast(terms.dtype());
-        Self { sum, count, classes: None }
+        Self { sum, count, classes: None, log_probabilities: None }
     }
 
     pub fn mean(&self) -> Val<'b> {

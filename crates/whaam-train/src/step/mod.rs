@@ -24,7 +24,7 @@ pub enum EntryPoint {
     /// Gives the model's outputs, with dropout off and BatchNorm on its running statistics.
     Run,
     /// Like [`Self::Run`], but also takes the labels. Gives the mean loss and its count, and for a
-    /// classifier then the predicted classes and the right ones.
+    /// classifier then the predicted classes and the right ones. DPO adds each row's log-probability.
     Evaluate,
     /// Takes the inputs and the labels. Gives the gradient of each trained weight.
     Gradients,

@@ -92,6 +92,7 @@ pub fn attach_loss(model: Program, settings: &StepSettings) -> Result<ModelWithL
     if let Some(classes) = values.classes {
         metrics.extend([classes.predicted, classes.expected]);
     }
+    metrics.extend(values.log_probabilities);
     entries.push(Entry { evaluates: true, ..objective.entry(&metrics) });
 
     let program = Program { graph: b.finish(&[])?, feeds, state, entries };

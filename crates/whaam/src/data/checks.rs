@@ -33,7 +33,12 @@ pub(super) fn for_each_chunk(
     let rows_per_chunk = (CHUNK_ELEMENTS / row_elements).max(1);
     for first_row in (0..row_count).step_by(rows_per_chunk) {
         let rows: Vec<_> = (first_row..row_count).take(rows_per_chunk).collect();
-        visit(&Chunk { first_row, values: array.take(&rows, BatchOptions::default())? })?;
+        let mut values = array.take(&rows, BatchOptions::default())?;
+        // A pair of answers takes two rows of a batch, but messages must name its one row of the data.
+        if values.shape()[0] != rows.len() {
+            values = values.reshaped(&[rows.len(), values.count() / rows.len()])?;
+        }
+        visit(&Chunk { first_row, values })?;
     }
     Ok(())
 }

@@ -24,6 +24,8 @@ pub(crate) struct Examples {
     pub name: String,
     pub inputs: Vec<Input>,
     pub labels: Option<Array>,
+    /// For each row of pairs, the log-probabilities that the reference model gives its two answers.
+    pub reference: Option<Arc<[[f32; 2]]>>,
     /// The names of the model's outputs, if it or the labels have any.
     pub classes: Option<Classes>,
     /// Which of the model's classes the labels would rename, in words.
@@ -161,7 +163,7 @@ impl Examples {
     }
 
     /// The number of rows in the arrays, of which a subset uses only some.
-    fn row_count(&self) -> usize {
+    pub fn row_count(&self) -> usize {
         self.arrays().next().map_or(0, |first| first.row_count())
     }
 

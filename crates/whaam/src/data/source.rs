@@ -7,7 +7,7 @@ use std::path::Path;
 use std::sync::Arc;
 
 use whaam_data::{Array, Table, npz};
-use whaam_ir::Port;
+use whaam_ir::{Port, error};
 
 use crate::data::arrays::Arrays;
 use crate::data::checks::check_constant;
@@ -44,13 +44,15 @@ pub(crate) enum Targets<'a> {
     Labels { input: &'a str },
     /// The examples' own tokens, unless the data holds labels for them.
     Tokens { input: &'a str },
+    /// The tokens of a chosen answer and of a rejected one.
+    Pairs { input: &'a str },
 }
 
 impl<'a> Targets<'a> {
     pub fn input(self) -> Option<&'a str> {
         match self {
             Self::None => None,
-            Self::Labels { input } | Self::Tokens { input } => Some(input),
+            Self::Labels { input } | Self::Tokens { input } | Self::Pairs { input } => Some(input),
         }
     }
 }
@@ -82,6 +84,18 @@ impl<'a> Source<'a> {
             .map_err(|error| with_notes(error, &self.contents.notes()).within(self.data.name()))
     }
 
+    /// Whether the data holds pairs of answers for the language model `model`.
+    #[cfg_attr(not(feature = "text"), expect(unused_variables))]
+    pub fn holds_pairs(&self, model: &Model) -> Result<bool> {
+        match &self.contents {
+            #[cfg(feature = "text")]
+            Contents::Table(table) => {
+                table.holds_pairs(model).map_err(|error| error.within(self.data.name()))
+            }
+            _ => Ok(false),
+        }
+    }
+
     /// Reads the examples, and checks that `inputs` can take them.
     pub fn encode(mut self, inputs: &ModelInputs<'_>, targets: Targets<'_>) -> Result<Examples> {
         let name = self.data.name();
@@ -98,6 +112,9 @@ impl<'a> Source<'a> {
         let missing = MissingValues::of(&inputs.model.document)?;
         let notes = self.contents.notes();
         let encoded = match self.contents {
+            Contents::Arrays(_) if matches!(targets, Targets::Pairs { .. }) => {
+                Err(error!(Data, "preference tuning needs a table of texts or messages"))
+            }
             Contents::Arrays(arrays) => arrays.encode(self.data, inputs, targets),
             Contents::Table(table) => table.encode(inputs, targets, &missing),
         };

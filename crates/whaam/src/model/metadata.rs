@@ -17,6 +17,8 @@ pub(crate) enum Key {
     Columns,
     /// The columns that hold the labels.
     Labels,
+    /// The columns of prompts and pairs of answers, if the last training was on preferences.
+    Pairs,
     /// The tokenizer with its settings.
     Tokenizer,
     /// How images become numbers.
@@ -29,14 +31,22 @@ pub(crate) enum Key {
 
 impl Key {
     /// The entries that training writes.
-    pub const WRITTEN_BY_TRAINING: [Self; 6] =
-        [Self::Classes, Self::Columns, Self::Labels, Self::Tokenizer, Self::Preprocess, Self::Loss];
+    pub const WRITTEN_BY_TRAINING: [Self; 7] = [
+        Self::Classes,
+        Self::Columns,
+        Self::Labels,
+        Self::Pairs,
+        Self::Tokenizer,
+        Self::Preprocess,
+        Self::Loss,
+    ];
 
     pub fn name(self) -> &'static str {
         match self {
             Self::Classes => "whaam.classes",
             Self::Columns => "whaam.columns",
             Self::Labels => "whaam.labels",
+            Self::Pairs => "whaam.pairs",
             Self::Tokenizer => "whaam.tokenizer",
             Self::Preprocess => "whaam.preprocess",
             Self::Loss => "whaam.loss",

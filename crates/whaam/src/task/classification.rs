@@ -13,6 +13,10 @@ use crate::{Head, Model, Result, Scores};
 pub(super) struct Classification;
 
 impl Task for Classification {
+    fn name(&self) -> &'static str {
+        "classification"
+    }
+
     fn default_loss(&self) -> LossKind {
         LossKind::CROSS_ENTROPY
     }

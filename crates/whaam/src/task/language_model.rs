@@ -1,7 +1,7 @@
 //! Language modelling: each position of a text predicts the next token, so the data needs no labels.
 
 use whaam_ir::bail;
-use whaam_train::{LabelKind, LossKind};
+use whaam_train::LossKind;
 
 use crate::data::examples::Examples;
 use crate::data::source::{ModelInputs, Source, Targets};
@@ -35,12 +35,16 @@ fn is_hidden_state(output_name: &str) -> bool {
 }
 
 impl Task for LanguageModel {
+    fn name(&self) -> &'static str {
+        "language-model"
+    }
+
     fn default_loss(&self) -> LossKind {
         LossKind::NextToken
     }
 
     fn has_loss(&self, loss: &LossKind) -> bool {
-        loss.labels() == LabelKind::Tokens
+        *loss == LossKind::NextToken
     }
 
     fn claims(

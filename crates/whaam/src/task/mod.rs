@@ -11,6 +11,7 @@ mod classification;
 pub(crate) mod job;
 pub(crate) mod language_model;
 mod multi_label;
+mod preference;
 mod regression;
 pub(crate) mod scores;
 
@@ -29,6 +30,7 @@ use crate::{Head, Model, Result, Scores};
 
 /// Every task. Where several would suit a data set, the first is taken.
 const TASKS: &[&dyn Task] = &[
+    &preference::Preference,
     &language_model::LanguageModel,
     &multi_label::MultiLabel,
     &classification::Classification,
@@ -40,11 +42,24 @@ const SMALL_MODEL: usize = 2_000_000;
 
 /// One kind of job. The provided methods suit a task whose examples have plain labels.
 pub(crate) trait Task: Sync {
+    /// What `--task` calls it.
+    fn name(&self) -> &'static str;
+
     /// The loss to train with, unless the user names another.
     fn default_loss(&self) -> LossKind;
 
     /// Whether a run with `loss` is a run of this task.
     fn has_loss(&self, loss: &LossKind) -> bool;
+
+    /// What an export records for a run with `loss`. Later jobs on it start from that.
+    fn recorded_loss(&self, loss: &LossKind) -> LossKind {
+        loss.clone()
+    }
+
+    /// Why the data is for this task, whatever loss the model was trained with.
+    fn claims_outright(&self, _source: &Source<'_>, _model: &Model) -> Result<Option<Reason>> {
+        Ok(None)
+    }
 
     /// Why the data is for this task, if its columns or arrays alone show that it is.
     fn claims(
@@ -176,6 +191,25 @@ impl Defaults {
 /// The task that `loss` trains. Any loss that no other task has is scored as a regression is.
 pub(crate) fn with_loss(loss: &LossKind) -> &'static dyn Task {
     TASKS.iter().copied().find(|task| task.has_loss(loss)).unwrap_or(&regression::Regression)
+}
+
+/// The task that `--task` calls `name`.
+pub(crate) fn named(name: &str) -> Result<&'static dyn Task> {
+    if let Some(&task) = TASKS.iter().find(|task| task.name() == name) {
+        return Ok(task);
+    }
+    let names: Vec<_> = TASKS.iter().map(|task| task.name()).collect();
+    bail!(Options, "there is no task '{name}'; expected one of {}", names.join(", "))
+}
+
+/// The task that the data is for even if the model was trained on another, if there is one.
+pub(crate) fn claiming_outright(source: &Source<'_>, model: &Model) -> Result<Option<Choice>> {
+    for &task in TASKS {
+        if let Some(reason) = task.claims_outright(source, model)? {
+            return Ok(Some(Choice { task, reason }));
+        }
+    }
+    Ok(None)
 }
 
 /// The task that recognises the data by its columns, if one does.

@@ -21,6 +21,10 @@ const POSITIVE: i64 = 1;
 pub(super) struct MultiLabel;
 
 impl Task for MultiLabel {
+    fn name(&self) -> &'static str {
+        "multi-label"
+    }
+
     fn default_loss(&self) -> LossKind {
         LossKind::BinaryCrossEntropy
     }

@@ -11,6 +11,10 @@ use crate::task::{Output, Reason, Task};
 pub(super) struct Regression;
 
 impl Task for Regression {
+    fn name(&self) -> &'static str {
+        "regression"
+    }
+
     fn default_loss(&self) -> LossKind {
         LossKind::Mse
     }

@@ -145,7 +145,7 @@ impl Tally {
     /// then the predictions and the labels.
     pub fn add(&mut self, results: &[Tensor], task: &dyn Task) {
         self.loss.add(LossSum::of_batch(results));
-        let [_, _, predictions, labels] = results else { return };
+        let [_, _, predictions, labels, ..] = results else { return };
         for (label, predicted) in labels.integers().into_iter().zip(predictions.integers()) {
             let outcome = Outcome { label: label as i64, predicted: predicted as i64 };
             if outcome.label != IGNORED_LABEL {

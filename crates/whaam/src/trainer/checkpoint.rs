@@ -78,6 +78,18 @@ struct Header {
     keeps_first_choice: bool,
 }
 
+impl Header {
+    fn check_digest(&self, name: &str, tensor: &Tensor) -> Result<()> {
+        let Some(digests) = &self.digests else { return Ok(()) };
+        ensure!(
+            digests.get(name) == Some(&digest_of(tensor.bytes())),
+            Data,
+            "it is damaged: the bytes of '{name}' are not those that were saved"
+        );
+        Ok(())
+    }
+}
+
 /// A tensor of a file, and where a trainer keeps it.
 struct Entry<'a> {
     name: String,
@@ -192,13 +204,7 @@ impl<'a> Store<'a> {
             let found = tensor.ty();
             let expected = self.type_of(&entry);
             ensure!(found == *expected, Data, "'{name}' is {found} and not {expected}, {ADVICE}");
-            if let Some(digests) = &header.digests {
-                ensure!(
-                    digests.get(name) == Some(&digest_of(tensor.bytes())),
-                    Data,
-                    "it is damaged: the bytes of '{name}' are not those that were saved"
-                );
-            }
+            header.check_digest(name, &tensor)?;
             if entry.best.is_some() {
                 best_weights.push(tensor);
             } else {
@@ -268,7 +274,7 @@ impl<'a> Store<'a> {
 
     /// A hash of the model's ops and of the weights that do not train.
     fn fingerprint(&self) -> String {
-        hash_of_stored(&self.weights.model.document, xxh3_64(self.op_counts.as_bytes()))
+        fingerprint(self.op_counts, &self.weights.model.document)
     }
 
     fn header(&self, kind: FileKind, digests: BTreeMap<String, String>) -> Header {
@@ -312,6 +318,10 @@ impl<'a> Store<'a> {
         }
         Ok(())
     }
+}
+
+fn fingerprint(op_counts: &str, frozen: &Document) -> String {
+    hash_of_stored(frozen, xxh3_64(op_counts.as_bytes()))
 }
 
 /// A hash of the tensors that `document` stores, which goes on from `seed`.
@@ -369,6 +379,41 @@ pub(super) fn has_first_choice(file: &safetensors::Contents, kind: FileKind) -> 
     Ok(header.digests.is_none() || header.keeps_first_choice)
 }
 
+/// Whether `file` is one of whaam's checkpoints or adapters.
+pub(crate) fn has_header(file: &safetensors::Contents) -> bool {
+    file.metadata.contains_key(HEADER_KEY)
+}
+
+/// An adapter that is read without a trainer.
+pub(crate) struct StoredAdapter {
+    pub tensors: BTreeMap<String, Tensor>,
+    pub scale: f64,
+    /// The entries of the model's metadata that its run wrote.
+    pub metadata: BTreeMap<String, String>,
+    fingerprint: String,
+}
+
+impl StoredAdapter {
+    pub fn new(file: safetensors::Contents) -> Result<Self> {
+        let header = read_header(&file.metadata, FileKind::Adapter)?;
+        for (name, tensor) in &file.tensors {
+            header.check_digest(name, tensor)?;
+        }
+        Ok(Self {
+            tensors: file.tensors,
+            scale: header.lora_scale.unwrap_or(1.0),
+            metadata: header.metadata,
+            fingerprint: header.fingerprint,
+        })
+    }
+
+    /// Whether it was trained on the user's `original`, of which `frozen` has the weights that it lacks.
+    pub fn is_for(&self, original: &Document, frozen: &Document) -> bool {
+        let op_counts = to_json(&whaam_edit::fingerprinted_ops(original));
+        self.fingerprint == fingerprint(&op_counts, frozen)
+    }
+}
+
 /// What a checkpoint says of its run.
 pub(crate) struct StoredRun {
     /// The entries of the model's metadata that it wrote.
@@ -394,7 +439,7 @@ pub(crate) fn with_file(
     read_file(path).and_then(apply).map_err(|error| error.within(path.display()))
 }
 
-fn read_file(path: &Path) -> Result<safetensors::Contents> {
+pub(crate) fn read_file(path: &Path) -> Result<safetensors::Contents> {
     let unreadable = |why| error!(Io, "cannot read it: {why}");
     let file = File::open(path).map_err(unreadable)?;
     let size = file.metadata().map_err(unreadable)?.len();

@@ -4,12 +4,17 @@
 //! heads elsewhere. So for some models the same options chose other weights then. A trainer for such a
 //! model keeps what it was made from. If it is given a file with the other choice, it is compiled
 //! again with that.
+//!
+//! So is a trainer with one adapter on merged queries, keys and values, if it is given a file that has
+//! one for each.
 
 use whaam_data::safetensors::Contents;
 use whaam_edit::{Adapter, Reach};
+use whaam_ir::bail;
 
 use crate::trainer::checkpoint::{FileKind, has_first_choice};
 use crate::trainer::setup::TrainingImport;
+use crate::trainer::weights::Weight;
 use crate::{Loss, Model, Optimizer, Options, Result, Trainer};
 
 /// All that makes the trainer with the other choice of weights.
@@ -41,6 +46,12 @@ pub(super) fn had_other_layers(repaired: &Model, adapters: &[Adapter], options: 
 impl Trainer {
     /// Takes the state in `file`, and the choice of weights that it was stored with.
     pub(super) fn restore(&mut self, kind: FileKind, file: Contents) -> Result<()> {
+        if self.lacks_parts_in(&file) {
+            let mut split = self.with_merged_layers_split()?;
+            split.restore(kind, file)?;
+            *self = split;
+            return Ok(());
+        }
         let Some(choice) = &self.about.other_choice else {
             return self.restore_as_it_is(kind, file);
         };
@@ -65,6 +76,36 @@ impl Trainer {
         other.warnings.push(warning);
         *self = other;
         Ok(())
+    }
+
+    /// Whether `file` has an adapter on a part of a layer that this trainer adapts whole.
+    fn lacks_parts_in(&self, file: &Contents) -> bool {
+        let mut parts = self.weights.adapters.iter().flat_map(|adapter| adapter.layer.parts());
+        parts.any(|part| {
+            let factor = format!("{}.lora_A.weight", part.module_name());
+            file.tensors.keys().any(|name| name.ends_with(&factor))
+        })
+    }
+
+    /// This trainer with new adapters, of which merged queries, keys and values each have their own.
+    pub(super) fn with_merged_layers_split(&self) -> Result<Self> {
+        let Some(OtherChoice { reach, model, loss, optimizer, options }) = &self.about.split_choice
+        else {
+            bail!(Internal, "no adapter is on a merged layer");
+        };
+        let import = TrainingImport::reaching(*reach, model, loss, options)?;
+        let mut split = import.compile(self.ranks.clone(), optimizer, options)?;
+        split.weights.model.document.added_metadata = self.model().document.added_metadata.clone();
+        split.updates.clock = self.updates.clock.clone();
+
+        let mut values = Vec::new();
+        let is_of_model = |weight: &&Weight| weight.factor.is_none();
+        let old = self.weights.changing.iter().filter(is_of_model);
+        for (old, new) in old.zip(split.weights.changing.iter().filter(is_of_model)) {
+            values.push((new.slot, self.engine.read_state(old.slot)?));
+        }
+        split.weights.write_given(split.engine.as_mut(), values)?;
+        Ok(split)
     }
 
     /// Whether a file has made this trainer turn to the first release's choice.

@@ -8,11 +8,12 @@ pub(crate) mod checkpoint;
 mod choice;
 pub(crate) mod clock;
 pub(crate) mod distributed;
-mod divergence;
+pub(crate) mod divergence;
 mod feeds;
 pub(crate) mod fit;
 pub(crate) mod loss;
 pub(crate) mod optim;
+mod peft;
 pub(crate) mod selection;
 pub(crate) mod setup;
 pub(crate) mod training_model;
@@ -33,6 +34,7 @@ use whaam_onnx::write_atomically;
 use whaam_runtime::{Engine, MemoryNeed, with_working_limit};
 use whaam_train::{EntryPoint, LossKind, UpdateSpan};
 
+use crate::adapter::{AdapterFile, Merging};
 use crate::data::examples::Examples;
 use crate::data::source::{ModelInputs, Source, Targets};
 use crate::task::scores::{LossSum, Tally};
@@ -88,6 +90,8 @@ struct About {
     /// It is set if no gradient reaches a weight, as in a trainer that only evaluates.
     why_nothing_trains: Option<String>,
     other_choice: Option<OtherChoice>,
+    /// It is set if an adapter is on a layer that merges queries, keys and values.
+    split_choice: Option<OtherChoice>,
 }
 
 /// The place of a step in a run of known length.
@@ -252,7 +256,7 @@ impl Trainer {
     /// The user's own graph, repaired, with the current weights. Fails if one has turned NaN or
     /// infinite, as does every method that saves them.
     pub fn to_model(&self) -> Result<Model> {
-        self.weights.to_model(self.engine.as_ref())
+        self.weights.to_model(self.engine.as_ref(), Merging::Now)
     }
 
     /// Saves [`to_model`](Self::to_model) atomically.
@@ -263,7 +267,16 @@ impl Trainer {
             self.weights.check(self.engine.as_ref()).map_err(|error| not_written(error, path))?;
         }
         self.ranks.write_once(
-            || self.to_model().map_err(|error| not_written(error, path))?.save(path),
+            || {
+                let model = self.weights.to_model(self.engine.as_ref(), Merging::OnSave);
+                model.map_err(|error| not_written(error, path))?.save(path).map_err(|error| {
+                    if error.kind() == ErrorKind::Diverged {
+                        not_written(error, path)
+                    } else {
+                        error
+                    }
+                })
+            },
             || self.weights.read_and_discard(self.engine.as_ref()),
         )
     }
@@ -296,10 +309,16 @@ impl Trainer {
         self.save(FileKind::Adapter, path.as_ref())
     }
 
-    /// Restores an adapter for the same model, head and LoRA, or else changes nothing.
+    /// Restores an adapter for the same model, head and LoRA, or else changes nothing. `path` may also
+    /// be a folder of PEFT's, whose layers must be among this LoRA's, with no higher rank.
     pub fn load_adapter(&mut self, path: impl AsRef<Path>) -> Result<()> {
         self.check_has_adapters()?;
-        checkpoint::with_file(path.as_ref(), |file| self.restore(FileKind::Adapter, file))
+        let path = path.as_ref();
+        let loaded = AdapterFile::open(path).and_then(|file| match file {
+            AdapterFile::Whaam(file) => self.restore(FileKind::Adapter, file),
+            AdapterFile::Peft(peft) => self.load_peft(&peft),
+        });
+        loaded.map_err(|error| error.within(path.display()))
     }
 
     /// What [`save_adapter`](Self::save_adapter) writes.
@@ -350,6 +369,11 @@ impl Trainer {
     #[cfg(feature = "report")]
     pub(crate) fn classifies(&self) -> bool {
         self.about.loss.classifies()
+    }
+
+    /// Whether its loss compares the model with a reference.
+    pub(crate) fn needs_reference(&self) -> bool {
+        self.about.loss == LossKind::Dpo
     }
 
     pub(crate) fn store(&self) -> Store<'_> {

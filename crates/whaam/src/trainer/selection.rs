@@ -10,12 +10,12 @@
 use std::collections::HashSet;
 
 use whaam_edit::{Adapter, ConstantKind, FloatConstant, Layer, Reach};
-use whaam_ir::ensure;
+use whaam_ir::{ensure, error};
 use whaam_onnx::Parameter;
 
 use crate::model::metadata::Key;
 use crate::model::{Repaired, trainable_count};
-use crate::{BatchNorm, Model, Options, Repair, Result};
+use crate::{BatchNorm, Error, Model, Options, Repair, Result};
 
 /// How many names an error shows as examples of what a pattern could match.
 const EXAMPLE_COUNT: usize = 6;
@@ -28,12 +28,14 @@ pub struct LoRA {
     pub(crate) rank: usize,
     pub(crate) alpha: Option<f64>,
     pub(crate) targets: Vec<String>,
+    /// Whether merged queries, keys and values get an adapter each.
+    splits_merged_layers: bool,
 }
 
 impl LoRA {
     /// Adapters of this rank on every linear layer but those that give an output.
     pub fn new(rank: usize) -> Self {
-        Self { rank, alpha: None, targets: Vec::new() }
+        Self { rank, alpha: None, targets: Vec::new(), splits_merged_layers: false }
     }
 
     /// Scales the adapters by `alpha / rank`. The default is the rank.
@@ -41,10 +43,15 @@ impl LoRA {
         Self { alpha: Some(alpha), ..self }
     }
 
-    /// Adapts only the weights whose name or origin matches this glob or an earlier one.
+    /// Adapts only the weights whose name or origin matches this glob or an earlier one. Where the file
+    /// has lost a transformer's names, Llama's stand in for them, such as `*q_proj*`.
     pub fn target(mut self, pattern: impl Into<String>) -> Self {
         self.targets.push(pattern.into());
         self
+    }
+
+    pub(crate) fn splitting_merged_layers(self) -> Self {
+        Self { splits_merged_layers: true, ..self }
     }
 
     /// A new adapter for each targeted layer of `model`.
@@ -73,33 +80,72 @@ impl LoRA {
             layers.retain(|layer| !layer.is_last_resort);
         }
 
-        let is_target = self.targets_among(&layers)?;
-        let mut targets = Vec::new();
-        for (layer, is_target) in layers.into_iter().zip(is_target) {
-            if is_target {
-                targets.push(layer);
-            }
-        }
-        Ok(targets)
-    }
-
-    /// For each of `layers`, whether it gets an adapter.
-    fn targets_among(&self, layers: &[Layer]) -> Result<Vec<bool>> {
         if self.targets.is_empty() {
             // The last layers are left alone, unless the model has no others.
-            let all_are_last = layers.iter().all(|layer| layer.is_last);
-            return Ok(layers.iter().map(|layer| all_are_last || !layer.is_last).collect());
+            if layers.iter().any(|layer| !layer.is_last) {
+                layers.retain(|layer| !layer.is_last);
+            }
+        } else {
+            layers = self.targets_among(&layers)?;
+        }
+        if self.splits_merged_layers {
+            layers = layers.iter().flat_map(parts_or_whole).collect();
+        }
+        Ok(layers)
+    }
+
+    /// Those of `layers`, or of their parts, that the patterns choose.
+    fn targets_among(&self, layers: &[Layer]) -> Result<Vec<Layer>> {
+        let names: Vec<_> = layers.iter().map(WeightNames::of_layer).collect();
+        let mut chosen = Vec::new();
+        // Patterns that all match the file's own names choose what they always have.
+        if self.targets.iter().all(|pattern| !matches_of(pattern, &names).is_empty()) {
+            for pattern in &self.targets {
+                chosen.extend(matches_of(pattern, &names));
+            }
+            return Ok(at_positions(layers, chosen));
         }
 
-        let names: Vec<_> = layers.iter().map(WeightNames::of_layer).collect();
-        let mut is_target = vec![false; layers.len()];
-        for pattern in &self.targets {
-            for position in matching(pattern, "weight of a linear layer", &names)? {
-                is_target[position] = true;
-            }
+        let parts: Vec<_> = layers.iter().flat_map(parts_or_whole).collect();
+        let standard: Vec<_> = parts.iter().map(standard_weight_name).collect();
+        let mut part_names = Vec::new();
+        for (part, standard) in parts.iter().zip(&standard) {
+            let names = WeightNames::of_layer(part);
+            // The name of a merged layer, qkv_proj, would make `*v_proj*` choose all three parts.
+            let name = if part.part.is_some() { part.module_name() } else { names.name };
+            part_names.push(WeightNames { name, origin: standard.as_deref().or(names.origin) });
         }
-        Ok(is_target)
+        for pattern in &self.targets {
+            let mut found = matches_of(pattern, &part_names);
+            if found.is_empty() {
+                let wholes = matches_of(pattern, &names);
+                let is_chosen =
+                    |part: &Layer| wholes.iter().any(|&whole| layers[whole].name == part.name);
+                found.extend((0..parts.len()).filter(|&position| is_chosen(&parts[position])));
+            }
+            if found.is_empty() {
+                return Err(no_match(pattern, "weight of a linear layer", &part_names));
+            }
+            chosen.extend(found);
+        }
+        Ok(at_positions(&parts, chosen))
     }
+}
+
+fn parts_or_whole(layer: &Layer) -> Vec<Layer> {
+    let parts = layer.parts();
+    if parts.is_empty() { vec![layer.clone()] } else { parts }
+}
+
+fn standard_weight_name(layer: &Layer) -> Option<String> {
+    layer.standard_name.as_ref().map(|module| format!("{module}.weight"))
+}
+
+/// The `layers` at these `positions`, in their own order and each once.
+fn at_positions(layers: &[Layer], mut positions: Vec<usize>) -> Vec<Layer> {
+    positions.sort_unstable();
+    positions.dedup();
+    positions.into_iter().map(|position| layers[position].clone()).collect()
 }
 
 impl Model {
@@ -316,12 +362,14 @@ fn matches_of(pattern: &str, weights: &[WeightNames<'_>]) -> Vec<usize> {
 /// Like [`matches_of`]. It is an error if there is none, in which such a weight is called `what`.
 fn matching(pattern: &str, what: &str, weights: &[WeightNames<'_>]) -> Result<Vec<usize>> {
     let found = matches_of(pattern, weights);
+    if found.is_empty() { Err(no_match(pattern, what, weights)) } else { Ok(found) }
+}
+
+fn no_match(pattern: &str, what: &str, weights: &[WeightNames<'_>]) -> Error {
     let examples = weights.iter().take(EXAMPLE_COUNT);
     let examples: Vec<_> = examples.map(|weight| weight.origin.unwrap_or(weight.name)).collect();
-    ensure!(
-        !found.is_empty(),
+    error!(
         Options,
         "the pattern '{pattern}' matches no {what}. It must match a whole name, and the first are {examples:?}"
-    );
-    Ok(found)
+    )
 }

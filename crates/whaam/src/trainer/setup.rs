@@ -9,7 +9,10 @@ use std::collections::{HashMap, HashSet};
 use whaam_edit::Reach;
 use whaam_ir::{Port, Program, bail, ensure};
 use whaam_onnx::Parameter;
-use whaam_train::{EntryPoint, HYPERPARAMETERS, LabelKind, StepSettings, TrainableWeight};
+use whaam_train::{
+    EntryPoint, HYPERPARAMETERS, LabelKind, LossKind, REFERENCE_INPUT, StepSettings,
+    TrainableWeight,
+};
 
 use crate::data::labels::LabelInput;
 use crate::model::metadata::to_json;
@@ -30,7 +33,7 @@ use crate::trainer::training_model::TrainingModel;
 use crate::trainer::untrainable;
 use crate::trainer::updates::Updates;
 use crate::trainer::weights::{AdapterFactor, Weight, Weights};
-use crate::{Loss, Model, Optimizer, Options, Result, Trainer};
+use crate::{LoRA, Loss, Model, Optimizer, Options, Result, Trainer};
 
 /// A trainer for `model`, which must have something to train.
 pub(super) fn trainer(
@@ -123,6 +126,11 @@ impl TrainingImport {
         }
     }
 
+    fn choice(&self, reach: Reach, optimizer: &Optimizer, options: Options) -> OtherChoice {
+        let model = self.original.clone();
+        OtherChoice { reach, model, loss: self.loss.clone(), optimizer: optimizer.clone(), options }
+    }
+
     /// Replaces the loss by another built-in one on the same output.
     ///
     /// The import is kept unless the new loss is taken on another tensor, as a cross-entropy is on
@@ -162,14 +170,23 @@ impl TrainingImport {
         optimizer: &Optimizer,
         options: &Options,
     ) -> Result<Trainer> {
-        let other_choice = self.has_other_choice(options).then(|| OtherChoice {
-            reach: Reach::FirstRelease,
-            model: self.original.clone(),
-            loss: self.loss.clone(),
-            optimizer: optimizer.clone(),
-            options: options.clone(),
+        let other_choice = self
+            .has_other_choice(options)
+            .then(|| self.choice(Reach::FirstRelease, optimizer, options.clone()));
+        let mut layers = self.training_model.adapters.iter().map(|adapter| &adapter.layer);
+        let split_choice = layers.any(|layer| !layer.parts().is_empty()).then(|| {
+            let mut options = options.clone();
+            options.lora = options.lora.map(LoRA::splitting_merged_layers);
+            self.choice(self.reach, optimizer, options)
         });
         let Self { original, repaired, training_model, program, warning, .. } = self;
+        // Ranks would part the two rows of a pair.
+        let is_paired = training_model.loss.kind == LossKind::Dpo;
+        ensure!(
+            !is_paired || !ranks.are_many(),
+            Unsupported,
+            "preference tuning runs in one process only"
+        );
         let steps_per_update = options.accumulate.unwrap_or(1);
         ensure!(steps_per_update > 0, Options, "accumulate must be at least 1");
         let schedule = options.schedule.map(|schedule| schedule.0);
@@ -238,6 +255,7 @@ impl TrainingImport {
                 repairs: repaired.repairs,
                 why_nothing_trains,
                 other_choice,
+                split_choice,
             },
             is_resuming: false,
             warnings,
@@ -319,6 +337,8 @@ fn feeds(
     let ports = &step.feeds[..users_count];
     let label_kind = labelled.loss.kind.labels();
     let is_label = |port: &Port| label_kind != LabelKind::None && port.name == labelled.loss.labels;
+    let is_reference =
+        |port: &Port| labelled.loss.kind == LossKind::Dpo && port.name == REFERENCE_INPUT;
     let label_port = ports.iter().find(|port| is_label(port));
 
     let mut defaults = default_inputs(ports, &baked, options)?;
@@ -330,7 +350,7 @@ fn feeds(
 
     let needed = step.entries[EntryPoint::Evaluate as usize].feeds.iter().map(|&feed| &ports[feed]);
     Ok(Feeds {
-        inputs: needed.filter(|port| !is_label(port)).cloned().collect(),
+        inputs: needed.filter(|port| !is_label(port) && !is_reference(port)).cloned().collect(),
         labels: label_port.map(|port| LabelInput {
             port: port.clone(),
             kind: label_kind,

@@ -5,11 +5,12 @@
 
 use std::collections::HashMap;
 
-use whaam_edit::{Adapter, Editor};
+use whaam_edit::Adapter;
 use whaam_ir::{self as ir, ensure, error};
-use whaam_onnx::{Document, Parameter};
+use whaam_onnx::Parameter;
 use whaam_runtime::Engine;
 
+use crate::adapter::{Merging, with_adapters};
 use crate::model::metadata::Key;
 use crate::trainer::divergence::{Exempt, diverged};
 use crate::{DType, Feed, Model, Result, Tensor, Tensors};
@@ -165,8 +166,19 @@ impl Weights {
         Ok(())
     }
 
+    /// The adapters with their current factors.
+    pub fn current_adapters(&self, engine: &dyn Engine) -> Result<Vec<Adapter>> {
+        let mut adapters = self.adapters.clone();
+        for weight in &self.changing {
+            if let Some(factor) = weight.factor {
+                adapters[factor.adapter].factors[factor.side] = weight.read_checked(engine)?;
+            }
+        }
+        Ok(adapters)
+    }
+
     /// The user's graph with the current weights.
-    pub fn to_model(&self, engine: &dyn Engine) -> Result<Model> {
+    pub fn to_model(&self, engine: &dyn Engine, merging: Merging) -> Result<Model> {
         let mut document = self.model.document.clone();
         let mut adapters = self.adapters.clone();
         for weight in &self.changing {
@@ -184,18 +196,7 @@ impl Weights {
             }
         }
 
-        // An adapter is added into a float weight. Beside a quantised one it stays a side branch.
-        let (mergeable, side_branches): (Vec<_>, Vec<_>) =
-            adapters.into_iter().partition(|adapter| adapter.layer.is_plain);
-        for adapter in mergeable {
-            merge(&adapter, &mut document)?;
-        }
-        if !side_branches.is_empty() {
-            let mut editor = Editor::new(document);
-            editor.adapt(&side_branches)?;
-            document = editor.document;
-        }
-
+        let document = with_adapters(document, adapters, merging)?;
         let table = whaam_edit::find_parameters(&document);
         let mut model = self.model.derived(document, table);
         model.forget(Key::Untrained);
@@ -208,19 +209,4 @@ fn overflows(weight: &ir::Tensor, dtype: DType) -> bool {
     let is_too_large = |value: &f32| value.is_finite() && value.abs() >= F16_OVERFLOW;
     dtype == DType::F16
         && weight.as_slice::<f32>().is_ok_and(|values| values.iter().any(is_too_large))
-}
-
-/// Adds `adapter` into its weight. The product of finite factors may still overflow.
-fn merge(adapter: &Adapter, document: &mut Document) -> Result<()> {
-    let name = &adapter.layer.name;
-    let exempt = stored_weight(document, name).map_or(Exempt::NONE, Exempt::of);
-    adapter.merge_into(document)?;
-    if stored_weight(document, name).is_some_and(|merged| !exempt.admits(merged)) {
-        return Err(diverged("with its adapter, the weight", name));
-    }
-    Ok(())
-}
-
-fn stored_weight<'d>(document: &'d Document, name: &str) -> Option<&'d ir::Tensor> {
-    document.stored().find(|(stored, _)| *stored == name).map(|(_, weight)| weight)
 }

@@ -192,6 +192,18 @@ pub fn holds_messages(cell: &str) -> bool {
     objects(cell).is_some_and(|objects| objects.iter().any(is_message))
 }
 
+/// The messages in `cell`. If it is a plain text, that is the content of one message with this `role`.
+pub(in crate::text) fn messages_or_one(cell: &str, role: &str) -> Result<Vec<Message>, String> {
+    let as_list = format!("[{cell}]");
+    if holds_messages(cell) || parse_messages(cell).is_ok() {
+        parse_messages(cell)
+    } else if holds_messages(&as_list) {
+        parse_messages(&as_list)
+    } else {
+        Ok(vec![message(role, cell)])
+    }
+}
+
 /// Reads a cell such as `[{"role": "user", "content": "Hi"}]`.
 pub(in crate::text) fn parse_messages(cell: &str) -> Result<Vec<Message>, String> {
     let mut messages = objects(cell).ok_or(EXPECTED_MESSAGES)?;

@@ -9,6 +9,8 @@ mod images;
 mod label_cells;
 mod labels;
 mod numbers;
+#[cfg(feature = "text")]
+mod pairs;
 mod stated_classes;
 #[cfg(feature = "text")]
 mod text;
@@ -112,7 +114,11 @@ impl<'a> TableSource<'a> {
         candidate_columns.retain(|column| !excluded.contains(column));
 
         let mut recorded: Option<Vec<String>> = model.recorded(Key::Columns)?;
-        if self.data.may_be_renamed {
+        // Pairs have a record of their own, since the model goes on to read other texts.
+        let are_pairs = matches!(targets, Targets::Pairs { .. });
+        if are_pairs {
+            recorded = None;
+        } else if self.data.may_be_renamed {
             recorded.take_if(|names| self.positions(names).is_err());
         }
         let mut encoder = Encoder {
@@ -134,7 +140,7 @@ impl<'a> TableSource<'a> {
         encoder.examples.warnings.extend(self.table.skipped_rows_warning()?);
 
         let wants_labels = targets != Targets::None && !label_columns.is_empty();
-        let cells = encoder.cells()?;
+        let cells = if are_pairs { Cells::Text } else { encoder.cells()? };
         let input_columns = match cells {
             Cells::Numbers => {
                 encoder.encode_numbers(if wants_labels { &label_columns } else { &[] })?
@@ -157,7 +163,8 @@ impl<'a> TableSource<'a> {
         // A folder's columns are whaam's invention, so no later table should be held to them.
         if !self.is_image_folder {
             examples.notes.insert(0, feeding);
-            examples.add_metadata(Key::Columns, to_json(&self.names(&input_columns)));
+            let key = if are_pairs { Key::Pairs } else { Key::Columns };
+            examples.add_metadata(key, to_json(&self.names(&input_columns)));
         }
         // The tokenizer has already made a language model's labels.
         if wants_labels && examples.labels.is_none() {

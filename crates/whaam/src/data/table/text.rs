@@ -28,7 +28,7 @@ const INPUT_NAMES: [(&str, Role); 6] = [
 ];
 
 /// The columns that are read without being named, in order of preference.
-const LANGUAGE_MODEL_COLUMNS: [&[&str]; 5] =
+pub(super) const LANGUAGE_MODEL_COLUMNS: [&[&str]; 5] =
     [&[MESSAGES], &PROMPT_COLUMNS, &["text"], &["conversations"], &["conversation"]];
 const LABELLED_TEXT_COLUMNS: [&[&str]; 3] = [&["text", "text_pair"], &["text"], &["sentence"]];
 const MESSAGES: &str = "messages";
@@ -73,7 +73,7 @@ impl Encoder<'_> {
     /// that it read.
     pub(super) fn encode_text(&mut self, targets: Targets<'_>) -> Result<Vec<usize>> {
         let purpose = match targets {
-            Targets::Tokens { .. } => Purpose::Learn,
+            Targets::Tokens { .. } | Targets::Pairs { .. } => Purpose::Learn,
             Targets::None if is_language_model(self.model)? => Purpose::Continue,
             Targets::None | Targets::Labels { .. } => Purpose::Read,
         };
@@ -86,7 +86,15 @@ impl Encoder<'_> {
 
         let token_inputs = inputs.iter().filter(|input| input.role == Role::Tokens);
         let prefixes: Vec<_> = token_inputs.map(|input| input.prefix).collect();
-        let columns = self.text_columns(prefixes.len(), purpose)?;
+        let are_pairs = matches!(targets, Targets::Pairs { .. });
+        let columns = if are_pairs {
+            self.pair_columns()?
+        } else {
+            self.text_columns(prefixes.len(), purpose)?
+        };
+        if matches!(targets, Targets::Tokens { .. }) {
+            self.mention_pairs(&columns);
+        }
         let is_masked = inputs.iter().any(|input| input.role == Role::Mask);
         if !self.may_need_left_padding(is_masked) {
             recipe.pad_on_right();
@@ -101,7 +109,11 @@ impl Encoder<'_> {
             if is_column_per_call { columns.chunks(1).collect() } else { vec![&columns[..]] };
         let mut tokenized = Vec::new();
         for group in groups {
-            let layout = self.layout(group, purpose, &recipe)?;
+            let layout = if are_pairs {
+                self.pair_layout(group)?
+            } else {
+                self.layout(group, purpose, &recipe)?
+            };
             // Plain texts may be for a classifier of tokens, whose output looks like a language model's.
             let is_plain = matches!(layout, Layout::Single(_) | Layout::Pair { .. });
             let purpose = if is_plain && !self.model.has_recorded(Key::Loss) {

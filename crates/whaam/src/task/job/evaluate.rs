@@ -33,6 +33,11 @@ pub fn evaluate(model: Model, data: &Data, options: &JobOptions) -> Result<Score
 
     // A trainer needs an optimiser. SGD keeps no state, and no step is taken.
     let trainer = setup.import.compile(Ranks::One, &SGD::new().into(), &setup.options)?;
+    if trainer.needs_reference() {
+        options.listener.note(
+            "There is no reference model, so a pair counts as right if its chosen answer is the likelier",
+        );
+    }
     let batch_size = options.batch_size.unwrap_or_else(|| setup.examples.default_batch_size());
     Ok(Batches::new(&trainer, setup.examples, batch_size)?.evaluate(&trainer)?.scores)
 }

@@ -11,10 +11,11 @@ use std::sync::Arc;
 
 use serde::{Deserialize, Deserializer};
 use whaam_ir::{bail, ensure};
-use whaam_train::LossKind;
+use whaam_train::{LabelKind, LossKind};
 
 use crate::options::json;
 use crate::task::job::event::Listener;
+use crate::task::{self, Task};
 use crate::{Data, Error, Event, Head, LoRA, Options, Pool, Result};
 
 /// The options of [`train`](crate::train), [`evaluate`](crate::evaluate),
@@ -28,6 +29,7 @@ use crate::{Data, Error, Event, Head, LoRA, Options, Pool, Result};
 pub struct JobOptions {
     pub(super) batch_size: Option<usize>,
     pub(super) output: Option<String>,
+    task: Option<String>,
     loss: Option<String>,
     pub(super) out: Option<PathBuf>,
     #[serde(deserialize_with = "validation_share")]
@@ -42,6 +44,8 @@ pub struct JobOptions {
     pub(super) patience: Option<usize>,
     pub(super) report: Option<PathBuf>,
     lora: Option<usize>,
+    lora_alpha: Option<f64>,
+    pub(super) adapter_out: Option<PathBuf>,
     #[serde(deserialize_with = "json::one_or_many")]
     lora_targets: Vec<String>,
     pub(super) head: Option<String>,
@@ -111,6 +115,12 @@ impl JobOptions {
     /// The tensor that the loss is taken on. The default is the only output, or `logits`.
     pub fn output(self, name: impl Into<String>) -> Self {
         Self { output: Some(name.into()), ..self }
+    }
+
+    /// What the model is taught: `classification`, `multi-label`, `regression`, `language-model` or
+    /// `preference`. By default that follows from the model and the data.
+    pub fn task(self, name: impl Into<String>) -> Self {
+        Self { task: Some(name.into()), ..self }
     }
 
     /// One of [`Loss::names`](crate::Loss::names). The default is the loss that the model was trained
@@ -183,6 +193,17 @@ impl JobOptions {
         Self { lora: Some(rank), ..self }
     }
 
+    /// Scales the adapters by `alpha / rank`. The default is the rank.
+    pub fn lora_alpha(self, alpha: f64) -> Self {
+        Self { lora_alpha: Some(alpha), ..self }
+    }
+
+    /// Where `train` also writes the adapters alone: as whaam's file if `path` ends in `.safetensors`,
+    /// and else as a folder that PEFT loads.
+    pub fn adapter_out(self, path: impl AsRef<Path>) -> Self {
+        Self { adapter_out: Some(path.as_ref().into()), ..self }
+    }
+
     /// Gives adapters only to the weights that match one of these globs.
     pub fn lora_targets(self, patterns: impl IntoIterator<Item = impl Into<String>>) -> Self {
         Self { lora_targets: patterns.into_iter().map(Into::into).collect(), ..self }
@@ -252,17 +273,45 @@ impl JobOptions {
         if !self.lora_targets.is_empty() && self.lora.is_none() {
             bail!(Options, "lora_targets needs lora");
         }
+        if self.lora_alpha.is_some() && self.lora.is_none() {
+            bail!(Options, "lora_alpha needs lora");
+        }
+        if self.adapter_out.is_some() && self.lora.is_none() && self.options.lora.is_none() {
+            bail!(Options, "adapter_out needs lora");
+        }
         if self.pool.is_some() && self.head.is_none() {
             bail!(Options, "pool needs head");
         }
         if self.head.is_some() && self.output.is_some() {
             bail!(Options, "a new head gives the output, so head and output cannot both be set");
         }
+        if let Some(task) = self.named_task()? {
+            if let Some(loss) = self.loss_kind()? {
+                ensure!(
+                    task.has_loss(&loss),
+                    Options,
+                    "{} is no loss of the task {}",
+                    loss.name(),
+                    task.name()
+                );
+            }
+            let takes_tokens = task.default_loss().labels() == LabelKind::Tokens;
+            ensure!(
+                self.head.is_none() || !takes_tokens,
+                Options,
+                "the task {} takes no new head",
+                task.name()
+            );
+        }
         if self.options.outputs.is_some() || self.options.schedule.is_some() {
             bail!(Options, "a job sets the outputs and the schedule; choose them with JobOptions");
         }
         self.listener.warn(self.options.warnings());
         Ok(())
+    }
+
+    pub(super) fn named_task(&self) -> Result<Option<&'static dyn Task>> {
+        self.task.as_deref().map(task::named).transpose()
     }
 
     pub(super) fn loss_kind(&self) -> Result<Option<LossKind>> {
@@ -282,6 +331,7 @@ impl JobOptions {
     pub(super) fn options_with_lora(&self) -> Options {
         let Some(rank) = self.lora else { return self.options.clone() };
         let mut lora = LoRA::new(rank);
+        lora.alpha = self.lora_alpha;
         for pattern in &self.lora_targets {
             lora = lora.target(pattern);
         }

@@ -35,7 +35,8 @@ impl Setup {
     /// For the model's own output.
     pub fn new(model: &Model, data: &Data, job: &JobOptions, options: Options) -> Result<Self> {
         let name = choose_output(model, job)?;
-        let known_loss = known_loss(model, &name, job)?;
+        let source = Source::open(data)?;
+        let known_loss = known_loss(model, &name, &source, job)?;
 
         // Until the data has settled the loss, the output's sum stands in for it.
         let options = options.outputs([&name]);
@@ -45,7 +46,6 @@ impl Setup {
 
         let defaults = import.default_inputs(&options)?;
         let inputs = ModelInputs { model, ports: import.inputs(), defaults: &defaults };
-        let source = Source::open(data)?;
         let mut choice = None;
         if known_loss.is_none() {
             choice = task::claiming(&source, model, &output)?;
@@ -105,9 +105,10 @@ impl Setup {
         report_reading(&mut examples, &job.listener);
 
         let labels = LabelSummary::of(&examples)?;
-        let loss_kind = match job.loss_kind()? {
-            Some(loss) => loss,
-            None => announce(task::fitting(&examples, &labels, None)?, &job.listener),
+        let loss_kind = match (job.loss_kind()?, job.named_task()?) {
+            (Some(loss), _) => loss,
+            (None, Some(task)) => task.default_loss(),
+            (None, None) => announce(task::fitting(&examples, &labels, None)?, &job.listener),
         };
         let head = task::with_loss(&loss_kind).head(head, &mut examples, &labels)?;
         report_reading(&mut examples, &job.listener);
@@ -127,8 +128,10 @@ impl Setup {
     /// Records in that model how it is fed, and which loss it has.
     pub fn describe_in_model(&mut self) -> Result<()> {
         let model = &mut self.import.repaired.model;
+        model.forget(Key::Pairs);
         self.examples.describe_in(model)?;
-        model.record(Key::Loss, &[self.loss_kind.name(), &self.output.name]);
+        let loss = task::with_loss(&self.loss_kind).recorded_loss(&self.loss_kind);
+        model.record(Key::Loss, &[loss.name(), &self.output.name]);
         Ok(())
     }
 
@@ -170,12 +173,25 @@ fn choose_output(model: &Model, job: &JobOptions) -> Result<String> {
     Ok(name)
 }
 
-/// The loss that the user names, or else the one that the model was trained with on `output`.
-fn known_loss(model: &Model, output: &str, job: &JobOptions) -> Result<Option<LossKind>> {
+/// The loss that the user names, or else that of a task that the data is surely for, or else the one
+/// that the model was trained with on `output`.
+fn known_loss(
+    model: &Model,
+    output: &str,
+    source: &Source<'_>,
+    job: &JobOptions,
+) -> Result<Option<LossKind>> {
     if let Some(named) = job.loss_kind()? {
         return Ok(Some(named));
     }
     let recorded = model.recorded_loss()?.filter(|recorded| recorded.output == output);
+    if let Some(task) = job.named_task()? {
+        let recorded = recorded.map(|recorded| recorded.kind).filter(|kind| task.has_loss(kind));
+        return Ok(Some(recorded.unwrap_or_else(|| task.default_loss())));
+    }
+    if let Some(choice) = task::claiming_outright(source, model)? {
+        return Ok(Some(announce(choice, &job.listener)));
+    }
     let Some(RecordedLoss { kind, .. }) = recorded else { return Ok(None) };
     job.listener
         .note(format_args!("The loss is {}, since the model was trained with it", kind.name()));

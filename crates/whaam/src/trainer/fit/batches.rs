@@ -4,9 +4,9 @@ use std::sync::Arc;
 use std::sync::mpsc::IntoIter;
 
 use whaam_data::{BatchOptions, Order, prefetched};
-use whaam_ir::{ensure, error};
+use whaam_ir::{DType, Tensor, bail, ensure, error};
 use whaam_runtime::{MemoryNeed, with_working_limit};
-use whaam_train::EntryPoint;
+use whaam_train::{EntryPoint, REFERENCE_INPUT};
 
 use crate::data::examples::Examples;
 use crate::data::labels::CheckedLabels;
@@ -25,6 +25,8 @@ pub(crate) struct Batches {
     labels: Option<Arc<CheckedLabels>>,
     size: usize,
     features: Option<Arc<FeatureCache>>,
+    /// The type in which the loss takes the reference model's log-probabilities, if it does.
+    reference_type: Option<DType>,
 }
 
 /// How one pass over the examples takes them.
@@ -87,7 +89,32 @@ impl Batches {
             let classes = examples.known_classes(trainer.model())?;
             labels = Some(Arc::new(CheckedLabels::new(input, array.clone(), &examples, &classes)?));
         }
-        Ok(Self { examples, labels, size, features: None })
+        let mut reference_type = None;
+        if trainer.needs_reference() {
+            let port =
+                trainer.engine.program().feeds.iter().find(|port| port.name == REFERENCE_INPUT);
+            reference_type = port.map(|port| port.ty.dtype);
+        }
+        Ok(Self { examples, labels, size, features: None, reference_type })
+    }
+
+    /// Makes the trainer's current weights the reference for the pairs of `examples`.
+    pub fn add_reference(trainer: &Trainer, examples: &mut Examples, size: usize) -> Result<()> {
+        let batches = Self::new(trainer, examples.clone(), size)?;
+        let mut reference = vec![[0.0; 2]; examples.row_count()];
+        let order = Order { count: examples.len(), batch_size: size, seed: None };
+        for positions in order.batches(0, |example| examples.sequence_length(example)) {
+            let batch = batches.read(positions.clone(), None)?.completed(trainer)?;
+            let results = trainer.call(EntryPoint::Evaluate, &as_feed(&batch))?;
+            let Some(scores) = results.last() else {
+                bail!(Internal, "an evaluation gave nothing")
+            };
+            for (row, pair) in examples.rows(positions).into_iter().zip(scores.floats().chunks(2)) {
+                reference[row] = [pair[0] as f32, pair[1] as f32];
+            }
+        }
+        examples.reference = Some(reference.into());
+        Ok(())
     }
 
     /// Keeps what the model's frozen start gives for each example, if it can, for the passes to come.
@@ -140,6 +167,14 @@ impl Batches {
         }
         if let Some(labels) = &self.labels {
             batch.ready.push(labels.batch(&rows, options)?);
+        }
+        if let Some(dtype) = self.reference_type {
+            // Without a reference, the loss compares the answers' own log-probabilities.
+            let reference = self.examples.reference.as_deref();
+            let values =
+                rows.iter().flat_map(|&row| reference.map_or([0.0; 2], |pairs| pairs[row]));
+            let tensor = Tensor::from_floats(dtype, &[2 * rows.len()], values.map(f64::from))?;
+            batch.ready.push(NamedTensor::new(REFERENCE_INPUT, tensor));
         }
         Ok(batch)
     }

@@ -9,7 +9,7 @@ use std::sync::{Mutex, MutexGuard, PoisonError};
 use whaam_compile::{FROZEN_PREFIX, FrozenPrefix, split_frozen_prefix};
 use whaam_data::RowCache;
 use whaam_ir::{DType, Program, Tensor, TensorType};
-use whaam_train::{EntryPoint, LabelKind, StepSettings};
+use whaam_train::{EntryPoint, LabelKind, LossKind, StepSettings};
 
 use crate::data::examples::Examples;
 use crate::tensor::{NamedTensor, as_feed};
@@ -26,6 +26,10 @@ pub(crate) fn add_frozen_prefix(
 ) -> Result<Option<FrozenPrefix>> {
     // The smallest limit that an error names is that of whole steps.
     if !options.passes()?.enabled(FROZEN_PREFIX) || options.memory_limit.is_some() {
+        return Ok(None);
+    }
+    // The cache has one row for each example, and a pair takes two.
+    if settings.loss.kind == LossKind::Dpo {
         return Ok(None);
     }
     let mut entries = vec![EntryPoint::Step as usize, EntryPoint::Evaluate as usize];

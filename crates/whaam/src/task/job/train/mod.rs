@@ -3,6 +3,7 @@
 //! All that can fail is checked before the first step: the files to write, the room on the disk, and
 //! every example. A run that is stopped leaves a checkpoint.
 
+mod adapter_out;
 mod checkpoints;
 #[cfg(feature = "report")]
 mod report;
@@ -26,6 +27,7 @@ use crate::task::job::setup::Setup;
 use crate::task::job::train::checkpoints::Checkpoints;
 use crate::task::job::train::settings::RunSettings;
 use crate::trainer::distributed::Ranks;
+use crate::trainer::fit::batches::Batches;
 use crate::trainer::setup::check_something_trains;
 use crate::{
     Augment, Data, Distributed, EpochScores, Error, ErrorKind, Event, Fit, FitLoop, JobOptions,
@@ -76,11 +78,13 @@ pub fn train(model: Model, data: &Data, options: &JobOptions) -> Result<Training
     let out =
         out.ok_or_else(|| error!(Options, "train needs out, the file to write the model to"))?;
     check_destinations(&model, data, out, options)?;
+    adapter_out::check_path(&model, data, out, options)?;
 
     let mut run = Run::prepare(model, data, out, options)?;
     let training = run.take_all_steps(&options.listener).and_then(|()| run.finish());
     let training = training.map_err(|error| with_untouched_out(error, out))?;
     run.trainer.export(out)?;
+    adapter_out::write(&run.trainer, options)?;
 
     let epochs = training.history.len();
     let which_weights = match training.best_epoch {
@@ -127,9 +131,10 @@ impl Run {
         let stored = setup.import.original.document.stored();
         check_room(out, stored.map(|(_, weight)| weight.bytes().len() as u64).sum())?;
 
-        let split = split(&setup, options)?;
+        let mut split = split(&setup, options)?;
         let settings = RunSettings::new(&setup, split.training.len(), &augment, options)?;
         let mut trainer = compile(setup, &settings)?;
+        adapter_out::check_format(&trainer, options)?;
         for repair in trainer.repairs() {
             listener.note(format_args!("Repair: {repair}"));
         }
@@ -141,15 +146,22 @@ impl Run {
         if let Some(interval) = checkpoints.prepare(&trainer, settings.steps_per_epoch())? {
             fit = fit.checkpoint(&checkpoints.path, interval);
         }
+        let mut validation = match &options.validation {
+            Some(Validation::Data(data)) => Some(trainer.read_examples(data)?),
+            Some(Validation::Share(_)) | None => split.held_out,
+        };
+        // The reference is the model as it starts, so this must come before a checkpoint is loaded.
+        if trainer.needs_reference() {
+            listener.note("Scoring each answer with the starting weights, which are the reference");
+            for examples in std::iter::once(&mut split.training).chain(&mut validation) {
+                Batches::add_reference(&trainer, examples, settings.batch_size)?;
+            }
+        }
         if checkpoints.resumes {
             trainer.load_checkpoint(&checkpoints.path)?;
             // The checkpoint brings its own metadata, but the columns may have been renamed since.
             trainer.record_data(&split.training)?;
         }
-        let validation = match &options.validation {
-            Some(Validation::Data(data)) => Some(trainer.read_examples(data)?),
-            Some(Validation::Share(_)) | None => split.held_out,
-        };
         let resumption = checkpoints.resumption(&trainer, settings.to_map());
         let fit_loop = FitLoop::start(&mut trainer, split.training, validation, &fit, resumption)?;
         listener.warn(trainer.take_warnings());
