@@ -41,7 +41,13 @@ def build(folder):
     driver = folder / "libcuda.so"
     # Kernels are linked to the driver alone, and get the C library's maths through it.
     flags = ["-Wl,-soname,libcuda.so", "-Wl,--no-as-needed", "-lm"]
-    compile_library(driver, SOURCES / "driver.cpp", SOURCES / "threads.cpp", *flags)
+    compile_library(
+        driver,
+        SOURCES / "driver.cpp",
+        SOURCES / "threads.cpp",
+        SOURCES / "instructions.cpp",
+        *flags,
+    )
     sources = {source for libraries in PACKAGES.values() for source in libraries}
     with ThreadPoolExecutor() as pool:
         builds = [

@@ -34,6 +34,21 @@ void* real_library() {
 // The real NVRTC's function of this name.
 #define REAL(name) ((decltype(&name))dlsym(real_library(), #name))
 
+// Keeps the GPU's binary, and its source, in the folder that STAND_IN_MACHINE_CODE names, if any.
+void save_machine_code(nvrtcProgram real, const std::string& source, const char* target) {
+    const char* folder = getenv("STAND_IN_MACHINE_CODE");
+    if (!folder) return;
+    size_t bytes;
+    REAL(nvrtcGetCUBINSize)(real, &bytes);
+    std::string binary(bytes, 0);
+    REAL(nvrtcGetCUBIN)(real, binary.data());
+
+    std::string stem = folder + ("/" + std::to_string(std::hash<std::string>()(source)));
+    std::string architecture = strchr(target, '=') + 1;
+    std::ofstream(stem + ".cu") << source;
+    std::ofstream(stem + "." + architecture + ".cubin") << binary;
+}
+
 // Keeps only the log. The first of the `options` names the architecture.
 nvrtcResult compile_for_gpu(nvrtcProgram program, const std::vector<const char*>& options) {
     nvrtcProgram real;
@@ -49,6 +64,7 @@ nvrtcResult compile_for_gpu(nvrtcProgram program, const std::vector<const char*>
         size_t binary_bytes;
         REQUIRE(REAL(nvrtcGetCUBINSize)(real, &binary_bytes) == NVRTC_SUCCESS && binary_bytes > 0);
         stand_in::trace(options[0]);
+        save_machine_code(real, program->source, options[0]);
     }
     REAL(nvrtcDestroyProgram)(&real);
     return status;
@@ -69,6 +85,8 @@ nvrtcResult compile_for_host(nvrtcProgram program) {
     // whaam forbids NVRTC to fuse multiplications and additions, so the host's compiler must not either.
     std::string flags = "-std=c++17 -O1 -w -ffp-contract=off -fno-strict-aliasing "
                         "-fPIC -shared -nostdlib -include shim.h";
+    // A GPU faults on a load or a store that lacks its type's alignment.
+    flags += " -fsanitize=alignment -fsanitize-undefined-trap-on-error";
     std::string command = "cd " + in_quotes(folder) + " && c++ " + flags + " " + in_quotes(source_path) +
                           " -o " + in_quotes(library_path) + " libcuda.so -lgcc";
     if (system(command.c_str()) != 0) return NVRTC_ERROR_COMPILATION;

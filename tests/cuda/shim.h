@@ -1,8 +1,9 @@
 // Lets the host's C++ compiler build the source of a CUDA kernel as a shared library.
 //
 // nvrtc.cpp includes this before the source, and puts EXPORT(whaam) after it. driver.cpp loads the
-// library, and threads.cpp provides the built-in variables, the barrier and the shuffle. No standard
-// header is included, because parsing one would take longer than most kernels do.
+// library, and threads.cpp provides the built-in variables and the barriers, and instructions.cpp
+// what a warp does together. No standard header is included, because parsing one would take longer
+// than most kernels do.
 
 struct Index {
     unsigned x;
@@ -13,12 +14,23 @@ extern Index blockIdx;
 extern Index gridDim;
 
 void __syncthreads();
-float __shfl_xor_sync(unsigned mask, float value, int distance);
+int __syncthreads_or(int predicate);
+void __syncwarp();
+int __any_sync(unsigned mask, int predicate);
+unsigned long shuffle_xor(unsigned mask, unsigned long bits, int distance);
+
+template <class T> T __shfl_xor_sync(unsigned mask, T value, int distance) {
+    unsigned long bits = 0;
+    __builtin_memcpy(&bits, &value, sizeof value);
+    bits = shuffle_xor(mask, bits, distance);
+    __builtin_memcpy(&value, &bits, sizeof value);
+    return value;
+}
 
 #define __global__
 #define __device__
 #define __forceinline__ inline
-#define __launch_bounds__(threads)
+#define __launch_bounds__(...)
 #define __align__(bytes) __attribute__((aligned(bytes)))
 // Blocks run one after another, so one copy of shared memory serves all. It has its own section, so
 // that it can be filled with NaN before each block.
@@ -83,6 +95,32 @@ template <class... Parameters> void call(void (*kernel)(Parameters...), unsigned
 __shared__ char section_is_never_empty __attribute__((used));
 extern char __start_shared[];
 extern char __stop_shared[];
+
+// The PTX instructions that tensor_cores.cu wraps in functions of these names.
+struct SharedMemory {
+    const char* start;
+    const char* end;
+};
+void ldmatrix(unsigned (&r)[4], const void* row, bool is_transposed, SharedMemory shared);
+void cp_async(void* target, const void* source, int source_bytes, SharedMemory shared);
+
+void mma_m16n8k16(float& c0, float& c1, float& c2, float& c3, const unsigned (&a)[4], unsigned b0,
+                  unsigned b1);
+void cp_async_wait_all();
+unsigned cvt_bf16x2(float upper, float lower);
+float ex2_approx(float exponent);
+
+static inline void ldmatrix_x4(unsigned (&r)[4], const void* row) {
+    ldmatrix(r, row, false, {__start_shared, __stop_shared});
+}
+
+static inline void ldmatrix_x4_trans(unsigned (&r)[4], const void* row) {
+    ldmatrix(r, row, true, {__start_shared, __stop_shared});
+}
+
+static inline void cp_async_16(void* target, const void* source, int source_bytes) {
+    cp_async(target, source, source_bytes, {__start_shared, __stop_shared});
+}
 
 // Defines the three functions that the stand-in for the driver looks up.
 #define EXPORT(kernel)                                                          \
