@@ -235,6 +235,48 @@ def matmuls_round_only_on_request():
         assert least <= relative_error < most
 
 
+def perceptron():
+    graph = """(float[n, 32] x) => (float[n, 40] y) {
+        a = Gemm(x, w1, b1)  h = Tanh(a)  b = Gemm(h, w2, b2)  g = Tanh(b)  y = MatMul(g, w3)
+    }"""
+    weights = {"w1": normal(32, 64) / 6, "w2": normal(64, 64) / 8, "w3": normal(64, 40) / 8}
+    return make_model(graph, b1=normal(64), b2=normal(64), **weights)
+
+
+def kept_copies_and_shared_launches_change_no_bit():
+    batch = {"x": normal(128, 32), "labels": np.arange(128) % 40}
+
+    def history(**options):
+        trainer = make_trainer(perceptron(), precision="bf16", **options)
+        losses = [trainer.step(batch)["loss"] for _ in range(4)]
+        with pytest.raises(whaam.Error):
+            trainer.step(batch | {"labels": batch["labels"] + 1})
+        trainer.set_weights({"w2": trainer.weights()["w2"].T})
+        losses += [trainer.step(batch)["loss"] for _ in range(2)]
+        return [*losses, trainer.run(batch)["y"].tobytes()]
+
+    plain = {"keep-rounded-weights": False, "merge-launches": False}
+    # With accumulation, the update is another plan than the one that reads the copies.
+    for accumulate in [1, 2]:
+        options = {"optimizer": whaam.AdamW(lr=0.01), "accumulate": accumulate}
+        found = history(**options)
+        assert found == history(passes=plain, **options)
+        assert found[2] < 0.99 * found[0]
+
+
+def a_step_casts_only_its_input_and_updates_in_few_launches():
+    batch = {"x": normal(128, 32), "labels": np.arange(128) % 40}
+    trainer = make_trainer(perceptron(), precision="bf16", optimizer=whaam.AdamW())
+    kernels = trainer.plan(batch)["kernels"]
+    copies = [kernel["bytes"] for kernel in kernels if kernel["name"] in ["Cast", "Pack"]]
+    assert copies == [batch["x"].size * (4 + 2)]
+    # Adam reads four floats and writes three, and also the weight's copy in bf16.
+    updates = [kernel["bytes"] for kernel in kernels if kernel["name"].startswith("Adam")]
+    assert len(updates) == 2
+    parameters = sum(weight.size for weight in trainer.weights().values())
+    assert sum(updates) == pytest.approx(parameters * (7 * 4 + 2), rel=0.01)
+
+
 def the_onnx_backend_has_the_gpu():
     assert whaam.backend.supports_device("CUDA")
     model = linear()

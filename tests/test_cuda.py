@@ -136,6 +136,8 @@ def test_the_self_test_passes_on_the_cpu():
         "attention_skips_only_masked_tiles",
         "a_failed_step_changes_nothing",
         "matmuls_round_only_on_request",
+        "kept_copies_and_shared_launches_change_no_bit",
+        "a_step_casts_only_its_input_and_updates_in_few_launches",
         "a_fork_is_refused",
         "the_onnx_backend_has_the_gpu",
     ],

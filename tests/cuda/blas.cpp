@@ -118,6 +118,18 @@ struct Matrices {
         return value;
     }
 
+    // A bf16 is rounded to the nearest, and a tie to the even one.
+    void store(int64_t batch, int64_t row, int64_t column, float value) const {
+        int64_t offset = layout.offset(batch, row, column);
+        if (layout.type == F32) {
+            ((float*)data)[offset] = value;
+            return;
+        }
+        uint32_t bits;
+        memcpy(&bits, &value, sizeof bits);
+        ((uint16_t*)data)[offset] = value != value ? 0x7fff : (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
+    }
+
     // One matrix, or its transpose, in row-major order and rounded as tensor cores would.
     std::vector<float> row_major(int64_t batch, bool transposes, bool rounds_to_tf32) const {
         std::vector<float> values(layout.rows * layout.columns);
@@ -143,8 +155,8 @@ struct Matmul {
     bool rounds_to_tf32;
     float alpha;
     float beta;
-    // One number for each row of D, or null.
-    const float* bias;
+    // A column with one number for each row of D, in D's type. Its data may be null.
+    Matrices bias;
 
     // The length of each dot product.
     int64_t depth() const {
@@ -156,7 +168,8 @@ struct Matmul {
         REQUIRE((transposes_b ? b.layout.columns : b.layout.rows) == depth());
         REQUIRE((transposes_b ? b.layout.rows : b.layout.columns) == d.layout.columns);
         REQUIRE(c.layout.rows == d.layout.rows && c.layout.columns == d.layout.columns);
-        REQUIRE(a.layout.type == b.layout.type && c.layout.type == F32 && d.layout.type == F32);
+        REQUIRE(a.layout.type == b.layout.type && c.layout.type == d.layout.type);
+        REQUIRE(d.layout.type == F32 || a.layout.type == BF16);
         REQUIRE(!rounds_to_tf32 || a.layout.type == F32);
     }
 
@@ -180,16 +193,15 @@ struct Matmul {
         std::vector<float> right = b.row_major(batch, !transposes_b, rounds_to_tf32);
         int64_t terms = depth();
         for (int64_t column = 0; column < d.layout.columns; column++) {
-            const float* addend = (const float*)c.data + c.layout.offset(batch, 0, column);
-            float* result = (float*)d.data + d.layout.offset(batch, 0, column);
             for (int64_t row = 0; row < d.layout.rows; row++) {
                 double dot = 0;
                 for (int64_t term = 0; term < terms; term++) {
                     dot += (double)left[row * terms + term] * right[column * terms + term];
                 }
                 // With beta = 0 the library does not read C, which may hold NaN.
-                float scaled_addend = beta == 0 ? 0 : beta * addend[row];
-                result[row] = alpha * dot + scaled_addend + (bias ? bias[row] : 0);
+                float scaled_addend = beta == 0 ? 0 : beta * c.element(batch, row, column, false);
+                float row_bias = bias.data ? bias.element(0, row, 0, false) : 0;
+                d.store(batch, row, column, alpha * dot + scaled_addend + row_bias);
             }
         }
     }
@@ -322,11 +334,11 @@ int cublasLtMatmul(int*, Operation* operation, const float* alpha, const void* a
     matmul.alpha = *alpha;
     matmul.beta = *beta;
     if (operation->get(EPILOGUE) == EPILOGUE_BIAS) {
-        matmul.bias = (const float*)operation->get(BIAS_POINTER);
-        REQUIRE(stand_in::is_on_device(matmul.bias, d_layout->rows * sizeof(float)));
+        matmul.bias = {(const void*)operation->get(BIAS_POINTER), *d_layout};
+        REQUIRE(stand_in::is_on_device(matmul.bias.data, d_layout->rows * d_layout->element_bytes()));
     } else {
         REQUIRE(operation->get(EPILOGUE) == EPILOGUE_DEFAULT);
-        matmul.bias = nullptr;
+        matmul.bias.data = nullptr;
     }
 
     matmul.check_shapes_and_types();

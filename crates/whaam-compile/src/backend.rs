@@ -44,9 +44,15 @@ pub trait KernelSet {
         false
     }
 
-    /// Whether the kernel of a fused group can write several results.
-    fn fuses_several_outputs(&self) -> bool {
+    /// Whether it generates a kernel for each fused group. A group may then have several results,
+    /// hold norms, and end in sums.
+    fn generates_kernels(&self) -> bool {
         false
+    }
+
+    /// Whether computing a norm's result again costs so little that it need not be kept.
+    fn recomputes_norms(&self) -> bool {
+        true
     }
 
     /// The longest rows that the kernel of a fused group can reduce.
@@ -184,6 +190,17 @@ impl KernelInfo {
             live_bytes: 0,
             time: None,
             balance: None,
+        }
+    }
+
+    /// Adds the work of `other`, which has become a part of this kernel.
+    pub fn absorb(&mut self, other: Self) {
+        self.flops += other.flops;
+        self.bytes += other.bytes;
+        for source in other.sources {
+            if !self.sources.iter().any(|known| Arc::ptr_eq(known, &source)) {
+                self.sources.push(source);
+            }
         }
     }
 

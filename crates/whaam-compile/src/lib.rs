@@ -28,10 +28,10 @@ pub use backend::{Backend, KernelInfo, KernelSet, KernelTime, PlanInfo, State};
 pub use bind::layout::{
     AxisOrder, Layout, LayoutProposal, PackedUse, drops_first_axis, state_layouts,
 };
-pub use fusion::{MAX_FUSED_INPUTS, MAX_FUSED_NODES, MAX_FUSED_WIDTH};
+pub use fusion::{MAX_FUSED_INPUTS, MAX_FUSED_NODES, MAX_FUSED_WIDTH, MAX_WIDTH_BESIDE_SUMS};
 pub use passes::{
     BF16_STORAGE, BindOptions, CachingDecoder, FOLD_FROZEN, FROZEN_PREFIX, FrozenPrefix, KvCache,
-    Passes, fold_frozen, split_frozen_prefix,
+    Passes, SMALLEST_ROUNDED_SIZE, fold_frozen, split_frozen_prefix,
 };
 pub use schedule::budget::{Fitting, MemoryBudget, MemoryStrategy, Recompute};
 pub use schedule::{Schedule, Sinks, is_cut};

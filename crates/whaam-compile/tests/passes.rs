@@ -152,7 +152,7 @@ impl KernelSet for SeveralOutputs {
         true
     }
 
-    fn fuses_several_outputs(&self) -> bool {
+    fn generates_kernels(&self) -> bool {
         true
     }
 }

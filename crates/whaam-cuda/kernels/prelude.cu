@@ -57,8 +57,17 @@ INLINE float to_float(bf16 value) {
     return __int_as_float((unsigned)value.bits << 16);
 }
 
+INLINE float to_float(float value) {
+    return value;
+}
+
 // Rounds to the nearest bf16, and a tie to the even one.
 INLINE bf16 to_bf16(float value) {
+#if __CUDA_ARCH__ >= 800
+    bf16 result;
+    asm("cvt.rn.bf16.f32 %0, %1;" : "=h"(result.bits) : "f"(value));
+    return result;
+#else
     unsigned bits = __float_as_int(value);
     unsigned upper_half = bits >> 16;
     // Rounding could turn a NaN into infinity, so a NaN is cut off and made quiet instead.
@@ -66,6 +75,41 @@ INLINE bf16 to_bf16(float value) {
     unsigned rounded = (bits + 0x7fff + (upper_half & 1)) >> 16;
     bool is_nan = value != value;
     return {(unsigned short)(is_nan ? quiet_nan : rounded)};
+#endif
+}
+
+INLINE void assign(float& target, float value) {
+    target = value;
+}
+
+INLINE void assign(bf16& target, float value) {
+    target = to_bf16(value);
+}
+
+// Neighbouring elements. Their alignment lets one instruction move up to 16 bytes of them.
+template <class T, int LEN> struct alignas(sizeof(T) * LEN < 16 ? sizeof(T) * LEN : 16) Vector {
+    T at[LEN];
+};
+
+// A GPU faults on a misaligned address. The host, on which the tests run kernels, must be told to.
+template <class T> INLINE T* aligned(T* address) {
+#ifndef __CUDA_ARCH__
+    if ((u64)address % alignof(T) != 0) __builtin_trap();
+#endif
+    return address;
+}
+
+template <int LEN, class T> INLINE Vector<T, LEN> load_vector(const T* first) {
+    return *aligned((const Vector<T, LEN>*)first);
+}
+
+template <class T, int LEN> INLINE void store_vector(T* first, const Vector<T, LEN>& vector) {
+    *aligned((Vector<T, LEN>*)first) = vector;
+}
+
+template <class T, int LEN>
+INLINE void store_strided(T* first, int stride, const Vector<T, LEN>& vector) {
+    UNROLL for (int i = 0; i < LEN; i++) first[i * stride] = vector.at[i];
 }
 
 // Converts as Rust's `as i64` does: NaN gives 0, and the result saturates. C++ leaves both undefined.
@@ -145,8 +189,8 @@ template <Reduction REDUCTION> INLINE float combine(float left, float right) {
 
 // Reduces the values of `lanes` neighbouring threads, and gives each of them the result.
 //
-// `lanes` is a power of two up to a warp, or else the whole block. The order of the terms is fixed,
-// so a sum has the same bits in every run.
+// `lanes` is a power of two. With more than a warp, all threads of the block must call this. The order
+// of the terms is fixed, so a sum has the same bits in every run.
 template <Reduction REDUCTION> INLINE float reduce_lanes(float value, int lanes) {
     int lanes_in_warp = lanes < WARP_SIZE ? lanes : WARP_SIZE;
     for (int distance = lanes_in_warp / 2; distance != 0; distance /= 2) {
@@ -160,9 +204,10 @@ template <Reduction REDUCTION> INLINE float reduce_lanes(float value, int lanes)
     __syncthreads();
     if (threadIdx.x % WARP_SIZE == 0) warp_results[threadIdx.x / WARP_SIZE] = value;
     __syncthreads();
-    float result = warp_results[0];
-    for (int warp = 1; warp < THREADS / WARP_SIZE; warp++) {
-        result = combine<REDUCTION>(result, warp_results[warp]);
+    int first_warp = threadIdx.x / lanes * (lanes / WARP_SIZE);
+    float result = warp_results[first_warp];
+    for (int warp = 1; warp < lanes / WARP_SIZE; warp++) {
+        result = combine<REDUCTION>(result, warp_results[first_warp + warp]);
     }
     return result;
 }

@@ -24,27 +24,31 @@ INLINE void sort_runs(const i64* indices, u64* keys, unsigned position, unsigned
     keys[place] = key;
 }
 
-// Moves the key at `position`, so that each pair of sorted runs becomes one of twice the length.
-INLINE void merge_runs(const u64* keys, u64* merged, unsigned position, unsigned count,
-                       unsigned run_len) {
-    unsigned run = position / run_len;
-    // The last run's partner may be short, or missing.
-    unsigned partner_start = smaller((run ^ 1) * run_len, count);
-
-    // A binary search for the partner's first key that is larger than this one.
-    unsigned low = partner_start;
-    unsigned high = smaller(partner_start + run_len, count);
+// How many of the sorted keys from `start` up to `end` are smaller than `key`.
+INLINE unsigned count_smaller(const u64* keys, unsigned start, unsigned end, u64 key) {
+    unsigned low = start;
+    unsigned high = end;
     while (low < high) {
         unsigned middle = low + (high - low) / 2;
-        if (keys[middle] < keys[position]) {
+        if (keys[middle] < key) {
             low = middle + 1;
         } else {
             high = middle;
         }
     }
+    return low - start;
+}
 
-    unsigned pair_start = run / 2 * 2 * run_len;
-    unsigned smaller_in_run = position % run_len;
-    unsigned smaller_in_partner = low - partner_start;
-    merged[pair_start + smaller_in_run + smaller_in_partner] = keys[position];
+// Moves the key at `position`, so that each `run_count` sorted runs become one.
+INLINE void merge_runs(const u64* keys, u64* merged, unsigned position, unsigned count,
+                       unsigned run_len, unsigned run_count) {
+    u64 key = keys[position];
+    unsigned start = position / run_len / run_count * run_count * run_len;
+    unsigned place = start;
+    // The last runs may be short, or missing.
+    for (unsigned run = 0; run < run_count && start < count; run++) {
+        place += count_smaller(keys, start, smaller(start + run_len, count), key);
+        start += run_len;
+    }
+    merged[place] = key;
 }

@@ -12,7 +12,7 @@ use whaam_ir::{DType, Graph, Node, Result, Tensor, TensorView, bail, inverse_per
 use crate::device::{Gpu, Memory, Stream, lock};
 use crate::lower;
 use crate::plan::CudaPlan;
-use crate::run::Workspace;
+use crate::run::{RoundedCopy, Workspace};
 
 /// Ampere, the first architecture whose tensor cores take TF32 and bf16.
 const FIRST_ARCHITECTURE_WITH_BF16: i32 = 80;
@@ -49,12 +49,14 @@ pub struct Buffer {
     stored_shape: Vec<usize>,
     /// Strings and lists, which no kernel reads, stay on the host. `memory` is then empty.
     host_objects: Option<Tensor>,
+    /// Its copy in bf16, once a plan has needed one.
+    pub(crate) rounded: Arc<Mutex<Option<RoundedCopy>>>,
 }
 
 impl Buffer {
     /// A tensor of plain elements that fills `memory`.
     pub(crate) fn new(memory: Arc<Memory>, dtype: DType, stored_shape: Vec<usize>) -> Self {
-        Self { memory, dtype, stored_shape, host_objects: None }
+        Self { memory, dtype, stored_shape, host_objects: None, rounded: Arc::default() }
     }
 }
 
@@ -106,8 +108,13 @@ impl KernelSet for CudaBackend {
         true
     }
 
-    fn fuses_several_outputs(&self) -> bool {
+    fn generates_kernels(&self) -> bool {
         true
+    }
+
+    fn recomputes_norms(&self) -> bool {
+        // It would add a twenty-fifth to a transformer's traffic, which is what bounds its speed here.
+        false
     }
 
     fn widest_fused_row(&self) -> usize {

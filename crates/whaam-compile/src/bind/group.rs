@@ -67,7 +67,11 @@ impl<L: Lowering> Binder<'_, L> {
         let state = self.destination(0);
 
         let mut candidates = inputs_by_precedence(group);
-        candidates.retain(|&position| !inputs[position].is_broadcast());
+        // A norm's scale and statistics are smaller than its result.
+        let shape = self.output_shape(0);
+        candidates.retain(|&position| {
+            !inputs[position].is_broadcast() && inputs[position].rank() == shape.len()
+        });
         // The state's old value comes first. In `w - rate * gradient`, overwriting `w` completes the
         // update, while overwriting the gradient would leave a copy to be made.
         let is_old_state =
@@ -77,7 +81,7 @@ impl<L: Lowering> Binder<'_, L> {
         let first_operand = candidates.first().map(|&position| &inputs[position]);
         let order = match state.or(first_operand) {
             Some(view) => layout_like(view),
-            None => row_major(inputs[0].rank()),
+            None => row_major(shape.len()),
         };
 
         if let Some(state) = self.free_destination(0, &order) {
@@ -97,6 +101,10 @@ impl<L: Lowering> Binder<'_, L> {
     pub fn all_group_outputs(&mut self, first: View) -> Vec<View> {
         let mut outputs = vec![first];
         for output in 1..self.node.outputs.len() {
+            if self.output_shape(output) != outputs[0].shape {
+                outputs.push(self.output(output));
+                continue;
+            }
             let state = self.destination(output).cloned();
             let order = state.as_ref().unwrap_or(&outputs[0]).order();
             // An update of state overwrites only the state's old value, and any other result a temporary.

@@ -68,6 +68,8 @@ pub struct BoundKernel<Kernel> {
     pub kernel: Kernel,
 }
 
+type Kernels<L> = Vec<BoundKernel<<L as Lowering>::Kernel>>;
+
 /// Where a buffer's memory comes from. The feeds are the first buffers, and the state the next.
 #[derive(Clone, Debug, PartialEq)]
 pub enum Storage {
@@ -253,10 +255,47 @@ impl<'s, L: Lowering> Binder<'s, L> {
 
     /// Completes the updates of state, and gives each temporary its offset in the arena.
     pub fn finish(mut self) -> BoundSchedule<L::Kernel> {
+        self.complete_updates();
+        self.into_schedule()
+    }
+
+    /// Like [`finish`](Self::finish), for a device that knows which temporaries each of its kernels
+    /// touches. So it may first `rearrange` the kernels, and a temporary lives no longer than it must.
+    pub fn finish_rearranged(
+        mut self,
+        rearrange: impl FnOnce(Kernels<L>, &[Storage]) -> Kernels<L>,
+        touched: impl Fn(&L::Kernel) -> Vec<usize>,
+    ) -> BoundSchedule<L::Kernel> {
+        self.complete_updates();
+        let storages: Vec<_> = self.buffers.iter().map(|buffer| buffer.storage.clone()).collect();
+        self.kernels = rearrange(std::mem::take(&mut self.kernels), &storages);
+
+        let mut is_touched = vec![false; self.buffers.len()];
+        for (position, kernel) in self.kernels.iter().enumerate() {
+            for buffer in touched(&kernel.kernel) {
+                let lifetime = &mut self.buffers[buffer].lifetime;
+                if !is_touched[buffer] {
+                    is_touched[buffer] = true;
+                    lifetime.first = position;
+                }
+                lifetime.last = position;
+            }
+        }
+        for (buffer, is_touched) in self.buffers.iter_mut().zip(is_touched) {
+            if !is_touched && buffer.is_temporary() {
+                buffer.lifetime = Lifetime { bytes: 0, first: 0, last: 0 };
+            }
+        }
+        self.into_schedule()
+    }
+
+    fn complete_updates(&mut self) {
         let visit = self.begin_visit(&self.sinks.updates);
         self.write_back_state();
         self.end_visit(visit);
+    }
 
+    fn into_schedule(mut self) -> BoundSchedule<L::Kernel> {
         let arena_bytes = self.place_temporaries();
         let sizes = self.buffers.iter().map(|buffer| buffer.lifetime.bytes);
         let total_bytes = sizes.fold(0, usize::saturating_add);

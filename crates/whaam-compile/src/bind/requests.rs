@@ -200,6 +200,11 @@ impl<L: Lowering> Binder<'_, L> {
         &self.buffers[view.buffer].storage
     }
 
+    /// The size of all of the buffer that `view` looks at.
+    pub fn buffer_bytes(&self, view: &View) -> usize {
+        self.buffers[view.buffer].lifetime.bytes
+    }
+
     /// `view` without gaps in the layout `order`, copied if it must be.
     pub fn dense(&mut self, view: &View, order: &[usize]) -> View {
         if view.is_dense_in(order) { view.clone() } else { self.copied(view, order) }
@@ -285,14 +290,18 @@ impl<L: Lowering> Binder<'_, L> {
 
     /// Lowers a Concat along `axis` as one copy for each input.
     pub fn concat(&mut self, axis: usize) -> View {
-        let parts = self.inputs();
-        let output = self.output_in(0, &leading_order(&parts));
+        let output = self.output_in(0, &leading_order(&self.inputs()));
+        self.concat_into(axis, &output);
+        output
+    }
+
+    /// Like [`concat`](Self::concat), into memory that the caller has chosen.
+    pub fn concat_into(&mut self, axis: usize, output: &View) {
         let mut start = 0;
-        for part in &parts {
+        for part in &self.inputs() {
             let len = part.shape[axis];
             self.copy(part, &output.sliced(axis, start, len, 1));
             start += len;
         }
-        output
     }
 }

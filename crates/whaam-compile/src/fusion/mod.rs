@@ -12,10 +12,14 @@
 //!
 //! Fusing a group into the matmul before it needs strides, and is left to the back end.
 
+mod merge;
+
 use std::collections::HashMap;
 
 use whaam_ir::{Builder, DType, Dim, Graph, Node, Op, Reduction, Result, Val, ValueId};
 
+pub use self::merge::MAX_WIDTH_BESIDE_SUMS;
+pub(crate) use self::merge::merge_groups;
 use crate::KernelSet;
 use crate::analysis::ValueTable;
 
@@ -178,7 +182,7 @@ fn join_or_start_group(
         && let Some(group) = groups.get_mut(&first)
     {
         let has_joined = if are_mixed {
-            kernels.fuses_several_outputs() && group.try_add_with_output(graph, index)
+            kernels.generates_kernels() && group.try_add_with_output(graph, index)
         } else {
             group.try_add(graph, index)
         };

@@ -30,6 +30,7 @@ use self::decompose::decompose;
 pub use self::frozen::fold_frozen;
 pub use self::kv_cache::{CachingDecoder, KvCache};
 use self::patterns::{Before, PATTERNS};
+pub use self::precision::SMALLEST_ROUNDED_SIZE;
 pub use self::prefix::{FrozenPrefix, split_frozen_prefix};
 use crate::{KernelSet, MemoryStrategy, Recompute, fusion};
 
@@ -49,12 +50,14 @@ const NARROW_WEIGHTS: &str = "narrow-weights";
 pub const BF16_STORAGE: &str = "bf16-storage";
 const SPARSE_UPDATES: &str = "sparse-updates";
 const FUSE_ELEMENTWISE: &str = "fuse-elementwise";
+const MERGE_GROUPS: &str = "merge-groups";
 const FUSE_EPILOGUES: &str = "fuse-epilogues";
 const WINOGRAD: &str = "winograd";
 const SKIP_ZERO_ROWS: &str = "skip-zero-rows";
 const TENSOR_CORE_ATTENTION: &str = "tensor-core-attention";
 const CUDNN: &str = "cudnn";
 const WIDE_LOADS: &str = "wide-loads";
+const KEEP_ROUNDED_WEIGHTS: &str = "keep-rounded-weights";
 const MERGE_LAUNCHES: &str = "merge-launches";
 
 /// The passes that cannot be switched off. The importer does the first, which brings every matmul
@@ -82,6 +85,8 @@ pub struct BindOptions {
     pub cudnn: bool,
     /// Whether a GPU's threads move several neighbouring elements with one instruction.
     pub wide_loads: bool,
+    /// Whether a GPU keeps the bf16 copies of weights from run to run.
+    pub keep_rounded_weights: bool,
     /// Whether a GPU's small kernels may wait, and then share a launch.
     pub merge_launches: bool,
 }
@@ -116,12 +121,14 @@ impl Passes {
             SPARSE_UPDATES,
             BF16_STORAGE,
             FUSE_ELEMENTWISE,
+            MERGE_GROUPS,
             FUSE_EPILOGUES,
             WINOGRAD,
             SKIP_ZERO_ROWS,
             TENSOR_CORE_ATTENTION,
             CUDNN,
             WIDE_LOADS,
+            KEEP_ROUNDED_WEIGHTS,
             MERGE_LAUNCHES,
         ])
     }
@@ -165,6 +172,7 @@ impl Passes {
             tensor_core_attention: self.enabled(TENSOR_CORE_ATTENTION),
             cudnn: self.enabled(CUDNN),
             wide_loads: self.enabled(WIDE_LOADS),
+            keep_rounded_weights: self.enabled(KEEP_ROUNDED_WEIGHTS),
             merge_launches: self.enabled(MERGE_LAUNCHES),
         }
     }
@@ -203,7 +211,7 @@ impl Passes {
         feed_count: usize,
     ) -> Result<Graph> {
         let mut graph = finish_pass("decompose", decompose(graph, kernels)?)?;
-        graph = self.save_memory(graph, strategy, feed_count)?;
+        graph = self.save_memory(graph, kernels, strategy, feed_count)?;
         graph = self.run_patterns(graph, Before::Fusion)?;
 
         if self.enabled(SPLIT_MATMULS) {
@@ -228,6 +236,9 @@ impl Passes {
         if self.enabled(FUSE_ELEMENTWISE) {
             graph = finish_pass(FUSE_ELEMENTWISE, fusion::fuse_elementwise(&graph, kernels)?)?;
         }
+        if self.enabled(MERGE_GROUPS) && kernels.generates_kernels() {
+            graph = finish_pass(MERGE_GROUPS, fusion::merge_groups(graph, kernels)?)?;
+        }
         Ok(graph)
     }
 
@@ -235,6 +246,7 @@ impl Passes {
     fn save_memory(
         &self,
         mut graph: Graph,
+        kernels: &dyn KernelSet,
         strategy: &MemoryStrategy,
         feed_count: usize,
     ) -> Result<Graph> {
@@ -245,7 +257,7 @@ impl Passes {
         if let Recompute::Blocks { eighths } = strategy.recompute {
             let recomputing = recompute::recompute_blocks(&graph, eighths, feed_count)?;
             graph = finish_pass("recompute", recomputing)?;
-        } else if self.enabled(RECOMPUTE_NORMS) {
+        } else if self.enabled(RECOMPUTE_NORMS) && kernels.recomputes_norms() {
             graph = finish_pass(RECOMPUTE_NORMS, recompute::recompute_norms(&graph, feed_count)?)?;
         }
 

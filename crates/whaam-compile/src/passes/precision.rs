@@ -9,7 +9,8 @@
 //! ```
 //!
 //! Only large tensors that lie between two matmuls or convolutions count. So weights and their
-//! gradients, masks, the statistics of norms, the model's outputs and the loss stay in f32.
+//! gradients, masks, the statistics of norms, the model's outputs and the loss stay in f32. A library's
+//! matmul cannot round as it reads, so its other computed operands get a rounded copy that only it reads.
 
 use std::collections::HashMap;
 
@@ -20,6 +21,8 @@ use crate::{KernelSet, fusion};
 
 /// A smaller tensor stays in cache, so rounding it would save nothing.
 const MIN_BYTES: u64 = 16 << 10;
+/// A library multiplies f32 operands as they are if the matmul is smaller than this along any axis.
+pub const SMALLEST_ROUNDED_SIZE: usize = 32;
 
 pub(super) fn store_in_bf16(
     graph: &Graph,
@@ -27,6 +30,7 @@ pub(super) fn store_in_bf16(
     feed_count: usize,
 ) -> Result<Graph> {
     let is_narrowed = narrowed_values(graph, kernels, feed_count);
+    let has_copy = copied_operands(graph, kernels, feed_count);
     let builder = Builder::default();
     let mut rounded = Rounded { graph, kernels, stored: HashMap::new(), widened: HashMap::new() };
 
@@ -35,14 +39,18 @@ pub(super) fn store_in_bf16(
         if !is_strided_view(&node.op) {
             for (position, input) in inputs.iter_mut().enumerate() {
                 let source = source_of(graph, node.inputs[position]);
-                if is_narrowed[source] && reads_rounded(graph, kernels, node, position, source) {
+                let reads_copy = has_copy[source] && is_rounded_factor(graph, node, position);
+                if reads_copy
+                    || (is_narrowed[source]
+                        && reads_rounded(graph, kernels, node, position, source))
+                {
                     *input = rounded.read(node.inputs[position], node.origin.phase);
                 }
             }
         }
         let results = builder.copy(node, &inputs);
         for (&output, result) in node.outputs.iter().zip(&results) {
-            if is_narrowed[output] {
+            if is_narrowed[output] || has_copy[output] {
                 rounded.stored.insert(output, result.cast(DType::BF16));
             }
         }
@@ -218,6 +226,37 @@ fn narrowed_values(graph: &Graph, kernels: &dyn KernelSet, feed_count: usize) ->
         is_narrowed[source_of(graph, output)] = false;
     }
     is_narrowed
+}
+
+/// Whether the input of `node` at `position` is a factor of a matmul that is worth rounding.
+fn is_rounded_factor(graph: &Graph, node: &Node, position: usize) -> bool {
+    let is_large = |factor: &ValueId| {
+        let mut matrix_axes = graph.ty(*factor).shape.iter().rev().take(2);
+        matrix_axes.all(|len| len.size().is_none_or(|len| len >= SMALLEST_ROUNDED_SIZE))
+    };
+    (matches!(node.op, Op::MatMul(_)) || is_projected_loss(&node.op))
+        && position < 2
+        && node.origin.phase != Phase::Update
+        && node.inputs[..2].iter().all(is_large)
+}
+
+/// The values that are computed from the feeds, and that a library's matmul reads in bf16.
+fn copied_operands(graph: &Graph, kernels: &dyn KernelSet, feed_count: usize) -> ValueTable<bool> {
+    let mut has_copy = ValueTable::new(graph, false);
+    if !kernels.multiplies_in_library() {
+        return has_copy;
+    }
+    let depends_on_feeds = dependents(graph, &graph.inputs[..feed_count]);
+    for node in graph.nodes() {
+        for (position, &input) in node.inputs.iter().enumerate() {
+            let source = source_of(graph, input);
+            has_copy[source] |= is_rounded_factor(graph, node, position)
+                && kernels.reads_narrow(graph, node, position)
+                && depends_on_feeds[source]
+                && graph.producer(source).is_some_and(|producer| !producer.op.is_view());
+        }
+    }
+    has_copy
 }
 
 /// Whether `value` is a further output of `node`, beside its result, that later kernels need exactly.

@@ -15,10 +15,14 @@
 
 pub(crate) mod scalar;
 mod threads;
+mod vectors;
 
 use whaam_compile::bind::View;
 use whaam_ir::DType;
 
+pub(crate) use self::threads::innermost_vectors;
+use self::vectors::ElementLoop;
+pub(crate) use self::vectors::Vectors;
 use crate::plan::{Access, Address, Argument, Launch};
 
 /// The number of threads in every block. `prelude.cu` has the same constant.
@@ -43,6 +47,7 @@ pub(crate) use cuda;
 pub(crate) struct Code {
     launch: Launch,
     variable_count: usize,
+    element_loop: Option<ElementLoop>,
 }
 
 /// The position of a tensor's first element.
@@ -66,7 +71,7 @@ pub(crate) fn as_bits(view: &View) -> View {
 impl Code {
     /// A kernel that may call the device functions in `library`, the text of a file in `kernels`.
     pub fn with_library(library: &'static str) -> Self {
-        Self { launch: Launch { library, ..Launch::default() }, variable_count: 0 }
+        Self { launch: Launch { library, ..Launch::default() }, ..Self::default() }
     }
 
     /// Adds lines to the body, without the indentation that they have in the Rust source.
@@ -142,6 +147,15 @@ impl Code {
         self.parameter(&ty, Argument::Address(Address::of(view)))
     }
 
+    /// Says that the kernel touches at most `bytes` of `view`, in places that the data decides.
+    pub fn limit_accesses(&mut self, view: &View, bytes: usize) {
+        for access in &mut self.launch.accesses {
+            if access.start == Address::of(view) && access.bytes > bytes {
+                *access = Access { bytes, is_dense: false, ..*access };
+            }
+        }
+    }
+
     /// Records traffic, such as the reads through a pointer that is also written.
     pub fn note_access(&mut self, access: Access) {
         if !self.launch.accesses.contains(&access) {
@@ -169,12 +183,21 @@ impl Code {
 
     /// An expression that reads the element of `view` at `position`.
     pub fn element(&mut self, view: &View, position: &[String]) -> String {
+        if let Some(element) = self.element_of_vector(view, position) {
+            return element;
+        }
         format!("{}[{}]", self.pointer(view), self.offset(view, position))
     }
 
     /// An expression for the element of `view` at `position`, which may be assigned to.
     pub fn element_mut(&mut self, view: &View, position: &[String]) -> String {
         format!("{}[{}]", self.pointer_mut(view), self.offset(view, position))
+    }
+
+    /// Lets the kernel wait, and run in one launch with others of the same code. It must not report a
+    /// failure, and only its body may use `blockIdx` and `gridDim`.
+    pub fn allow_shared_launch(&mut self) {
+        self.launch.may_be_shared = true;
     }
 
     /// The finished kernel.

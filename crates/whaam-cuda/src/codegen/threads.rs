@@ -3,7 +3,7 @@
 
 use whaam_compile::bind::View;
 
-use super::{Code, Position, THREADS, WARP_SIZE, cuda, origin};
+use super::{Code, Position, THREADS, Vectors, WARP_SIZE, cuda, origin};
 use crate::plan::Argument;
 
 /// A longer row than this is shared by a whole block.
@@ -39,6 +39,17 @@ fn merge_axes(shape: &[usize], axes: &[usize], views: &[View]) -> Vec<MergedAxes
         }
     }
     merged
+}
+
+/// Vectors along the innermost of `axes`, for a kernel that merges the axes of `views`.
+pub(crate) fn innermost_vectors(
+    shape: &[usize],
+    axes: &[usize],
+    views: &[View],
+) -> Option<Vectors> {
+    let run = merge_axes(shape, axes, views).into_iter().next()?;
+    let vectors = Vectors::along(run.innermost, run.len, views, true);
+    (vectors.len > 1).then_some(vectors)
 }
 
 impl Code {

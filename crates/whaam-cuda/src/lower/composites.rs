@@ -1,16 +1,14 @@
 //! Chooses the kernel of each composite. Softmax, the norms and Adam need no CUDA written for them:
 //! their decompositions are fused into one kernel.
 
+use whaam_compile::MAX_WIDTH_BESIDE_SUMS;
 use whaam_compile::bind::{View, row_major};
 use whaam_ir::{Composite, Reduction, Result, bail};
 
 use super::fusion::{self, Fusion};
 use super::reduce::{Terms, emit_reduction};
 use super::window::pool;
-use super::{Binder, attention, emit, narrow, recurrent};
-use crate::codegen::{Code, cuda};
-
-const CROSS_ENTROPY_LIBRARY: &str = include_str!("../../kernels/cross_entropy.cu");
+use super::{Binder, attention, cross_entropy, narrow, recurrent};
 
 /// Adds the kernels of the current node, which is `composite`, and returns where its outputs are.
 pub(super) fn lower(binder: &mut Binder<'_>, composite: &Composite) -> Result<Vec<View>> {
@@ -30,7 +28,8 @@ pub(super) fn lower(binder: &mut Binder<'_>, composite: &Composite) -> Result<Ve
         }
         Composite::LayerNormGrad { .. } => layer_norm_grad(binder, composite),
         Composite::Adam => adam(binder),
-        Composite::CrossEntropy | Composite::CrossEntropyGrad => Ok(vec![cross_entropy(binder)]),
+        Composite::CrossEntropy => Ok(vec![cross_entropy::loss(binder)]),
+        Composite::CrossEntropyGrad => Ok(vec![cross_entropy::gradient(binder)]),
         Composite::Attention(options) => Ok(attention::forward(binder, *options)),
         Composite::AttentionGrad(options) => attention::backward(binder, *options),
         Composite::MaxPool(window) => pool::max_pool(binder, window),
@@ -49,17 +48,20 @@ fn output_over_input(binder: &mut Binder<'_>, position: usize) -> View {
     binder.overwritable(position, 0, &order).unwrap_or_else(|| binder.output(0))
 }
 
-/// Adds one kernel that writes the first outputs of `composite` to `targets`, and returns those.
+/// Adds one kernel that writes the first outputs of `composite` to `targets`, and returns those. It
+/// leaves out further outputs that nothing reads.
 fn fuse_decomposition(
     binder: &mut Binder<'_>,
     composite: &Composite,
     targets: Vec<View>,
 ) -> Result<Vec<View>> {
     let name = binder.node.op.name();
-    fusion::emit_formula(binder, &name, &binder.inputs(), &targets, &|builder, inputs| {
-        let mut outputs = composite.decompose(builder, inputs)?;
-        outputs.truncate(targets.len());
-        Ok(outputs)
+    let wanted: Vec<_> =
+        (0..targets.len()).filter(|&position| position == 0 || binder.is_read(position)).collect();
+    let written: Vec<_> = wanted.iter().map(|&position| targets[position].clone()).collect();
+    fusion::emit_formula(binder, &name, &binder.inputs(), &written, &|builder, inputs| {
+        let outputs = composite.decompose(builder, inputs)?;
+        Ok(wanted.iter().map(|&position| outputs[position]).collect())
     })?;
     Ok(targets)
 }
@@ -75,11 +77,15 @@ fn adam(binder: &mut Binder<'_>) -> Result<Vec<View>> {
     fuse_decomposition(binder, &Composite::Adam, targets)
 }
 
-/// The input's gradient reduces along rows, and those of the scale and the bias along columns. So they
-/// take a kernel each.
+/// The input's gradient reduces along rows, and those of the scale and the bias along columns. One
+/// kernel does both, unless the rows are too long for its registers.
 fn layer_norm_grad(binder: &mut Binder<'_>, composite: &Composite) -> Result<Vec<View>> {
     const DY: usize = 4;
     let dx = narrow::output_over(binder, DY, 0, &row_major(binder.input(DY).rank()));
+    if dx.width() <= MAX_WIDTH_BESIDE_SUMS {
+        let outputs = vec![dx, binder.output(1), binder.output(2)];
+        return fuse_decomposition(binder, composite, outputs);
+    }
     // These come first, because they read dy, which dx may overwrite.
     let scale_and_bias = scale_and_bias_grads(binder)?;
     let mut outputs = fuse_decomposition(binder, composite, vec![dx])?;
@@ -110,31 +116,4 @@ fn scale_and_bias_grads(binder: &mut Binder<'_>) -> Result<Vec<View>> {
     };
     emit_reduction(binder, "LayerNormGrad", Reduction::Sum, &terms, &targets);
     Ok(outputs)
-}
-
-/// The loss of each row of logits, or with a third input the gradient of the logits.
-fn cross_entropy(binder: &mut Binder<'_>) -> View {
-    let input_count = binder.node.inputs.len();
-    let inputs: Vec<_> = (0..input_count).map(|position| binder.dense_input(position)).collect();
-    let output = output_over_input(binder, 0);
-
-    let mut code = Code::with_library(CROSS_ENTROPY_LIBRARY);
-    let width = inputs[0].width();
-    let row = code.lanes_per_row(inputs[0].count() / width, width);
-    let width = code.pass_int(width);
-    let logits = format!("{} + {row} * {width}", code.pointer(&inputs[0]));
-    let label = format!("{}[{row}]", code.pointer(&inputs[1]));
-    let result = code.pointer_mut(&output);
-    if let Some(loss_gradients) = inputs.get(2) {
-        let dloss = format!("{}[{row}]", code.pointer(loss_gradients));
-        let dlogits = format!("{result} + {row} * {width}");
-        cuda!(
-            code,
-            "cross_entropy_grad({logits}, {label}, {dloss}, {dlogits}, {width}, lane, lanes);"
-        );
-    } else {
-        cuda!(code, "cross_entropy({logits}, {label}, {result} + {row}, {width}, lane, lanes);");
-    }
-    emit(binder, &binder.node.op.name(), code);
-    output
 }

@@ -3,11 +3,13 @@
 
 use whaam_compile::bind::View;
 
-use crate::codegen::{Code, THREADS, as_bits, cuda, origin, scalar};
+use crate::codegen::{Code, THREADS, as_bits, cuda, innermost_vectors, origin, scalar};
 
 /// From this many elements on, each thread takes several, so that more loads are under way at once.
 const SMALLEST_UNROLLED_COUNT: usize = 1 << 16;
 const UNROLLED_ELEMENTS_PER_THREAD: usize = 4;
+/// A smaller kernel is no faster in vectors, and takes longer to compile.
+const SMALLEST_COUNT_IN_VECTORS: usize = 1 << 11;
 
 /// Writes the code that computes some values at a position, and returns an expression for each.
 pub(super) type ValuesAt<'a> = &'a dyn Fn(&mut Code, &[String]) -> Vec<String>;
@@ -23,6 +25,7 @@ pub(super) fn map(operands: &[View], targets: &[View], values: ValuesAt<'_>) -> 
         if count >= SMALLEST_UNROLLED_COUNT { UNROLLED_ELEMENTS_PER_THREAD } else { 1 };
 
     let mut code = Code::default();
+    code.allow_shared_launch();
     code.set_grid(count.div_ceil(per_thread * THREADS), 1);
     let count = code.pass_int(count);
     cuda!(
@@ -80,11 +83,49 @@ pub(super) fn map_one(source: &View, target: &View, function: &dyn Fn(&str) -> S
     })
 }
 
-/// A kernel that copies `source` to `target`. If both hold floats, their types may differ.
-pub(super) fn copy(source: &View, target: &View) -> Code {
-    if source.dtype == target.dtype {
-        map_one(&as_bits(source), &as_bits(target), &str::to_owned)
-    } else {
-        map_one(source, target, &|element| scalar::cast(element, source.dtype, target.dtype))
+/// Like [`map`], but with `wide_loads` each thread takes a vector of neighbours if the shape allows.
+/// `values` may use the position only to find elements of `operands`.
+pub(super) fn map_vectors(
+    wide_loads: bool,
+    operands: &[View],
+    targets: &[View],
+    values: ValuesAt<'_>,
+) -> Code {
+    let shape = &targets[0].shape;
+    let order = targets[0].order();
+    let all_views = [targets, operands].concat();
+    let is_large = targets[0].count() >= SMALLEST_COUNT_IN_VECTORS;
+    let vectors = (wide_loads && is_large).then(|| innermost_vectors(shape, &order, &all_views));
+    let Some(vectors) = vectors.flatten() else { return map(operands, targets, values) };
+
+    let mut code = Code::default();
+    code.allow_shared_launch();
+    let thread = code.threads(targets[0].count() / vectors.len);
+    let first = code.declare("unsigned", &format!("{thread} * {}", vectors.len));
+    let mut position = origin(shape.len());
+    code.unravel(&first, shape, &order, &all_views, &mut position);
+
+    let results: Vec<_> =
+        targets.iter().map(|target| code.declare_vector(vectors, target.dtype)).collect();
+    code.for_each_element(vectors, |code| {
+        for (result, value) in results.iter().zip(values(code, &position)) {
+            cuda!(code, "{result}.at[in_vector] = {value};");
+        }
+    });
+    for (target, result) in targets.iter().zip(&results) {
+        code.store_vector(vectors, target, &position, result);
     }
+    code
+}
+
+/// A kernel that copies `source` to `target`. If both hold floats, their types may differ.
+pub(super) fn copy(wide_loads: bool, source: &View, target: &View) -> Code {
+    let mut views = [source.clone(), target.clone()];
+    if source.dtype == target.dtype {
+        views = views.each_ref().map(as_bits);
+    }
+    let [source, target] = &views;
+    map_vectors(wide_loads, &views[..1], &views[1..], &|code, position| {
+        vec![scalar::convert(&code.element(source, position), source.dtype, target.dtype)]
+    })
 }

@@ -7,7 +7,8 @@ use whaam_compile::bind::{View, leading_order};
 use whaam_ir::Combine;
 
 use super::{Binder, emit};
-use crate::codegen::{Code, Position, as_bits, cuda};
+use crate::codegen::{Code, Position, Vectors, as_bits, cuda};
+use crate::plan::Access;
 
 /// Looks up each index along `axis` of a table. An index outside the table gives zeros.
 pub(super) fn gather(binder: &mut Binder<'_>, axis: usize) -> View {
@@ -15,23 +16,48 @@ pub(super) fn gather(binder: &mut Binder<'_>, axis: usize) -> View {
     let indices = binder.input(1);
     let output = binder.output(0);
 
+    // Rows of the table move in vectors.
+    let last_axis = output.rank().saturating_sub(1);
+    let mut vectors = Vectors { axis: last_axis, len: 1 };
+    if axis + 1 < table.rank() {
+        let views = std::slice::from_ref(&output);
+        vectors = Vectors::along(last_axis, output.width(), views, binder.device.wide_loads);
+    }
+    let mut vector_counts = output.shape.clone();
+    if let Some(count) = vector_counts.last_mut() {
+        *count /= vectors.len;
+    }
+
     let mut code = Code::default();
-    let position = code.thread_per_position(&output.shape, &output.order());
+    code.allow_shared_launch();
+    let mut position = code.thread_per_position(&vector_counts, &output.order());
+    if vectors.len > 1 {
+        position[last_axis] =
+            code.declare("int", &format!("{} * {}", position[last_axis], vectors.len));
+    }
     // The output has the axes of the indices where the table has `axis`.
     let index_axes = axis..axis + indices.rank();
     let index = code.element(&indices, &position[index_axes.clone()]);
     let mut table_position = position.clone();
     table_position.splice(index_axes, ["index".to_owned()]);
 
-    let found = code.element(&table, &table_position);
-    let result = code.element_mut(&as_bits(&output), &position);
     let len = code.pass_int(table.shape[axis]);
+    let bits = as_bits(&output);
+    let result = code.declare_vector(vectors, bits.dtype);
     // Being unsigned, a negative index is too large.
     cuda!(
         code,
-        "u64 index = {index};
-         {result} = index < {len} ? {found} : 0;"
+        "{result} = {{}};
+         u64 index = {index};
+         if (index < {len}) {{"
     );
+    code.for_each_element(Vectors { axis: table.rank() - 1, ..vectors }, |code| {
+        let found = code.element(&table, &table_position);
+        cuda!(code, "{result}.at[in_vector] = {found};");
+    });
+    code.append("}");
+    code.store_vector(vectors, &bits, &position, &result);
+    code.limit_accesses(&table, output.bytes());
     emit(binder, "Gather", code);
     output
 }
@@ -48,6 +74,7 @@ pub(super) fn dynamic_slice(binder: &mut Binder<'_>, axes: &[usize]) -> View {
     let source = code.element(&as_bits(&whole), &in_whole);
     let target = code.element_mut(&as_bits(&output), &in_part);
     cuda!(code, "{target} = {source};");
+    code.limit_accesses(&whole, output.bytes());
     emit(binder, "DynamicSlice", code);
     output
 }
@@ -72,8 +99,10 @@ pub(super) fn dynamic_update(binder: &mut Binder<'_>, axes: &[usize], combine: C
             let source = code.element(&update, &in_part);
             let target = code.element_mut(&output, &in_whole);
             cuda!(code, "{target} = sum({target}, {source});");
+            code.note_access(Access::read(&output));
         }
     }
+    code.limit_accesses(&output, update.bytes());
     emit(binder, "DynamicUpdate", code);
     output
 }

@@ -1,19 +1,17 @@
 //! Matmuls, as calls of cuBLASLt. Convolutions and recurrent layers add theirs through this file too.
 //!
 //! The library reads a matrix where it is if its rows or its columns are contiguous. Any other
-//! operand, and any that must be rounded to bf16, is first copied by a kernel named Pack.
+//! operand, and any that has the wrong type and no copy in the right one, is first copied by a kernel
+//! named Pack.
 
-use whaam_compile::KernelInfo;
 use whaam_compile::bind::{Storage, View, row_major};
-use whaam_ir::{Composite, DType, Op, Result, Tensor};
+use whaam_compile::{KernelInfo, SMALLEST_ROUNDED_SIZE};
+use whaam_ir::{DType, Result, Tensor};
 
-use super::{Binder, count_flops, elementwise, emit};
+use super::{Binder, count_flops, elementwise, emit, narrow, rounded};
 use crate::Arithmetic;
-use crate::codegen::scalar;
 use crate::plan::{Addend, Address, MatMul, Matrices, Work};
 
-/// Below this size along any axis, rounding the operands takes longer than it saves.
-const SMALLEST_ROUNDED_SIZE: usize = 32;
 /// The library's fast kernels need rows, and a bias, at multiples of this many bytes.
 const ROW_ALIGNMENT: usize = 16;
 
@@ -33,7 +31,7 @@ pub(super) struct MatMulViews<'a> {
     pub result: &'a View,
 }
 
-/// Lowers MatMul. It also takes LiveMatMul, and computes the rows that are not live like the others.
+/// Lowers MatMul.
 pub(super) fn lower(binder: &mut Binder<'_>) -> Result<View> {
     let left = binder.input(0);
     let right = binder.input(1);
@@ -67,8 +65,7 @@ pub(super) fn lower(binder: &mut Binder<'_>) -> Result<View> {
 
 /// Whether the current matmul or convolution adds its third input to its result.
 fn has_addend(binder: &Binder<'_>) -> bool {
-    // The third input of LiveMatMul says which rows are live.
-    binder.node.inputs.len() >= 3 && binder.node.op != Op::Composite(Composite::LiveMatMul)
+    binder.node.inputs.len() >= 3
 }
 
 /// The current node's addend, if it has one, in the shape of its `output`.
@@ -79,8 +76,15 @@ pub(super) fn addend(binder: &Binder<'_>, output: &View) -> Option<View> {
 /// Memory in the layout `order` for the current node's output: its addend's, if that may be
 /// overwritten. That is how a gradient accumulates in one buffer.
 pub(super) fn output_over_addend(binder: &mut Binder<'_>, order: &[usize]) -> View {
-    let in_place = if has_addend(binder) { binder.overwritable(2, 0, order) } else { None };
-    in_place.unwrap_or_else(|| binder.output_in(0, order))
+    if !narrow::writes_narrow(binder.graph, binder.node) {
+        let in_place = if has_addend(binder) { binder.overwritable(2, 0, order) } else { None };
+        return in_place.unwrap_or_else(|| binder.output_in(0, order));
+    }
+    if has_addend(binder) {
+        narrow::output_over(binder, 2, 0, order)
+    } else {
+        narrow::output_in(binder, 0, order)
+    }
 }
 
 /// Zeros of any shape, which take the memory of one.
@@ -91,7 +95,9 @@ pub(super) fn zeros(binder: &mut Binder<'_>, shape: &[usize]) -> Result<View> {
 /// The type in which a matmul with these rows, depth and columns takes its operands.
 pub(super) fn operand_type(binder: &Binder<'_>, sizes: [usize; 3]) -> DType {
     let is_large = sizes.iter().all(|&size| size >= SMALLEST_ROUNDED_SIZE);
-    if binder.device.arithmetic == Arithmetic::Bf16 && is_large { DType::BF16 } else { DType::F32 }
+    let has_rounded_factor = binder.inputs().iter().take(2).any(|view| view.dtype == DType::BF16);
+    let rounds = binder.device.arithmetic == Arithmetic::Bf16 && (is_large || has_rounded_factor);
+    if rounds { DType::BF16 } else { DType::F32 }
 }
 
 /// A batch of matrices, each transposed.
@@ -112,17 +118,25 @@ pub(super) fn allocate_aligned(
 
 /// Adds a matmul that takes its two factors in `dtype`.
 pub(super) fn emit_matmul(binder: &mut Binder<'_>, dtype: DType, views: MatMulViews<'_>) {
-    // A library call cannot be told to do nothing after a failed check, but a copy can.
-    if *binder.storage(views.result) == Storage::State {
-        let scratch = binder.allocate(views.result.dtype, &views.result.shape, &row_major(3));
+    // A library call cannot be told to do nothing after a failed check, but a copy can. Nor can it
+    // round the product of f32 factors.
+    let is_state = *binder.storage(views.result) == Storage::State;
+    if is_state || views.result.dtype.size() < dtype.size() {
+        let scratch = binder.allocate(DType::F32, &views.result.shape, &row_major(3));
         emit_matmul(binder, dtype, MatMulViews { result: &scratch, ..views });
         binder.copy(&scratch, views.result);
         return;
     }
 
     let batches = views.left.shape[BATCHES];
-    let left = factor(binder, views.left, dtype);
-    let right = factor(binder, views.right, dtype);
+    let rows = views.left.shape[ROWS];
+    let depth = views.left.shape[COLUMNS];
+    let columns = views.right.shape[COLUMNS];
+    // The library's kernels for misaligned bf16 are several times slower, which is worth a copy.
+    let is_large = [rows, depth, columns].iter().all(|&size| size >= SMALLEST_ROUNDED_SIZE);
+    let wants_alignment = dtype == DType::BF16 && is_large;
+    let left = factor(binder, views.left, dtype, wants_alignment);
+    let right = factor(binder, views.right, dtype, wants_alignment);
     let result = as_matrices(views.result).expect("a result's rows are contiguous");
     let addend = match views.addend {
         Some(addend) => prepare_addend(binder, addend, views.result),
@@ -131,9 +145,6 @@ pub(super) fn emit_matmul(binder: &mut Binder<'_>, dtype: DType, views: MatMulVi
     let allows_tf32 = binder.device.arithmetic == Arithmetic::Tf32;
     let matmul = MatMul { batches, left, right, addend, result, allows_tf32 };
 
-    let rows = views.left.shape[ROWS];
-    let depth = views.left.shape[COLUMNS];
-    let columns = views.right.shape[COLUMNS];
     let name = format!("{} {batches}x{rows}x{depth}x{columns}", binder.node.op.name());
     let flops = count_flops(2, &[batches, rows, depth, columns]);
     let info = KernelInfo { flops, ..KernelInfo::new(name, binder.node) };
@@ -141,10 +152,16 @@ pub(super) fn emit_matmul(binder: &mut Binder<'_>, dtype: DType, views: MatMulVi
 }
 
 /// `view` as the library reads it, after a copy if its layout or its type demands one.
-fn factor(binder: &mut Binder<'_>, view: &View, dtype: DType) -> Matrices {
-    match as_matrices(view) {
-        Some(matrices) if view.dtype == dtype => return matrices,
-        _ => {}
+fn factor(binder: &mut Binder<'_>, view: &View, dtype: DType, wants_alignment: bool) -> Matrices {
+    if let Some(matrices) = as_matrices(&View { dtype, ..view.clone() })
+        && (matrices.is_aligned_to(ROW_ALIGNMENT) || !wants_alignment)
+    {
+        if view.dtype == dtype {
+            return matrices;
+        }
+        if let Some(copy) = rounded::view_of_copy(binder, view) {
+            return Matrices { start: Address::of(&copy), ..matrices };
+        }
     }
     // The copy keeps contiguous columns as they are, so that both its loads and its stores coalesce.
     let batches = view.shape[BATCHES];
@@ -155,20 +172,23 @@ fn factor(binder: &mut Binder<'_>, view: &View, dtype: DType) -> Matrices {
     } else {
         allocate_aligned(binder, dtype, [batches, rows, columns])
     };
-    let cast = |element: &str| scalar::cast(element, view.dtype, dtype);
-    emit(binder, "Pack", elementwise::map_one(view, &copy, &cast));
+    emit(binder, "Pack", elementwise::copy(binder.device.wide_loads, view, &copy));
     as_matrices(&copy).expect("the copy was laid out for this")
 }
 
 /// Chooses the cheapest way in which the library can add `addend` to `result`.
 fn prepare_addend(binder: &mut Binder<'_>, addend: &View, result: &View) -> Addend {
     let is_single = result.shape[BATCHES] == 1;
+    // The library wants both a matrix and a bias in the result's type.
+    let is_usable = |matrices: &Matrices| {
+        matrices.dtype == result.dtype
+            && !matrices.is_transposed
+            && (is_single || matrices.batch_stride > 0)
+    };
     match as_matrices(addend) {
-        Some(matrices) if !matrices.is_transposed && (is_single || matrices.batch_stride > 0) => {
-            Addend::Matrices(matrices)
-        }
+        Some(matrices) if is_usable(&matrices) => Addend::Matrices(matrices),
         _ if is_single && addend.repeats_along(ROWS) => {
-            let mut bias = addend.permuted(&[COLUMNS]);
+            let mut bias = narrow::converted(binder, &addend.permuted(&[COLUMNS]), result.dtype);
             let is_aligned = Address::of(&bias).byte_offset.is_multiple_of(ROW_ALIGNMENT);
             if !(bias.is_row_major() && is_aligned) {
                 bias = binder.copied(&bias, &[0]);

@@ -8,6 +8,7 @@
 mod attention;
 mod checks;
 mod composites;
+mod cross_entropy;
 mod elementwise;
 mod fusion;
 mod index;
@@ -15,8 +16,11 @@ mod matmul;
 mod narrow;
 mod recurrent;
 mod reduce;
+mod rounded;
 mod scatter;
 mod window;
+
+use std::collections::BTreeMap;
 
 use whaam_compile::bind::{DenseOperands, Lowering, View, group_of, leading_order, rows_first};
 use whaam_compile::{KernelInfo, LayoutProposal};
@@ -27,7 +31,7 @@ use whaam_ir::{
 pub(crate) use self::narrow::{reads_narrow, writes_narrow};
 use crate::Arithmetic;
 use crate::codegen::{Code, scalar};
-use crate::plan::Work;
+use crate::plan::{Rounding, Work};
 
 // Where ops disagree about the layout of a weight, the highest priority wins. A convolution would
 // have to copy it. A matmul reads any layout, and a gather is only a little faster on whole rows.
@@ -42,6 +46,10 @@ pub(crate) struct CudaLowering {
     pub arithmetic: Arithmetic,
     /// The nodes that may fail on the device. Each reports its position in this list.
     pub checks: Vec<Node>,
+    /// The switch of the same name, for copies, which have no binder to ask.
+    pub wide_loads: bool,
+    /// The bf16 copies of buffers, by the number of the original.
+    pub roundings: BTreeMap<usize, Rounding>,
 }
 
 impl Lowering for CudaLowering {
@@ -50,7 +58,7 @@ impl Lowering for CudaLowering {
     const ALIGNMENT: usize = 256;
 
     fn copy(&mut self, source: &View, target: &View) -> Work {
-        Work::Launch(elementwise::copy(source, target).finish())
+        Work::Launch(elementwise::copy(self.wide_loads, source, target).finish())
     }
 
     fn lower(binder: &mut Binder<'_>) -> Result<Vec<View>> {
@@ -88,6 +96,7 @@ pub(crate) fn has_kernel(graph: &Graph, node: &Node) -> bool {
         Op::Composite(
             Composite::QuantizedMatMul(_)
             | Composite::QuantizedMatMulGrad(_)
+            | Composite::LiveMatMul
             | Composite::SparseAdam
             | Composite::ProjectedLoss(_)
             | Composite::Rotary(_),
@@ -110,7 +119,7 @@ pub(crate) fn preferred_order(
             Some(LayoutProposal { order, priority: CONV_PRIORITY })
         }
         // No wish, but it outranks a gather's, as for a tied embedding.
-        (Op::MatMul(_) | Op::Composite(Composite::LiveMatMul), 0 | 1) => {
+        (Op::MatMul(_), 0 | 1) => {
             Some(LayoutProposal { order: Vec::new(), priority: MATMUL_PRIORITY })
         }
         (&Op::Gather(axis), 0) => {
@@ -155,14 +164,11 @@ fn lower_node(binder: &mut Binder<'_>) -> Result<Vec<View>> {
 
     let output = match &node.op {
         Op::Fused => return fusion::lower(binder, &node.regions[0]),
-        op if op.is_elementwise() => {
-            let mut operands = binder.inputs();
-            for (view, &input) in operands.iter_mut().zip(&node.inputs) {
-                view.dtype = binder.graph.ty(input).dtype;
-            }
-            return fusion::lower(binder, &group_of(op, &operands)?);
+        op if op.is_elementwise() => return lower_as_group(binder),
+        Op::SumTo(_) | Op::Reduce(Reduction::Sum, _) if reduce::sums_columns(binder) => {
+            return lower_as_group(binder);
         }
-        Op::Concat(axis) => binder.concat(*axis),
+        Op::Concat(axis) => concat(binder, *axis),
         Op::UpdateSlice(span, combine) => update_slice(binder, span, *combine)?,
         Op::Assert { .. } => checks::assert(binder),
         Op::CheckIndex { len, kind } => checks::check_index(binder, *len, *kind)?,
@@ -177,7 +183,7 @@ fn lower_node(binder: &mut Binder<'_>) -> Result<Vec<View>> {
         Op::CumSum(axis) => reduce::cumulative_sum(binder, *axis),
         Op::Unfold { window, fill } => window::patches::lower_unfold(binder, window, fill.0)?,
         Op::Fold { window, .. } => window::patches::lower_fold(binder, window)?,
-        Op::MatMul(_) | Op::Composite(Composite::LiveMatMul) => matmul::lower(binder)?,
+        Op::MatMul(_) => matmul::lower(binder)?,
         Op::Conv { window, groups }
         | Op::ConvInputGrad { window, groups, .. }
         | Op::ConvWeightGrad { window, groups } => window::conv::lower(binder, window, *groups)?,
@@ -222,6 +228,23 @@ fn lower_collective(binder: &mut Binder<'_>, name: &str, collective: &Collective
     let work = Work::Collective { collective: collective.clone(), source, target: target.clone() };
     binder.push(info, work);
     vec![target, token]
+}
+
+/// Lowers the current node as a fused group that holds nothing else.
+fn lower_as_group(binder: &mut Binder<'_>) -> Result<Vec<View>> {
+    let node = binder.node;
+    let mut operands = binder.inputs();
+    for (view, &input) in operands.iter_mut().zip(&node.inputs) {
+        view.dtype = binder.graph.ty(input).dtype;
+    }
+    fusion::lower(binder, &group_of(&node.op, &operands)?)
+}
+
+/// Copies each input to its part of the output, and rounds or widens it on the way.
+fn concat(binder: &mut Binder<'_>, axis: usize) -> View {
+    let output = narrow::output_in(binder, 0, &leading_order(&binder.inputs()));
+    binder.concat_into(axis, &output);
+    output
 }
 
 /// Writes or adds the second input to a span of the first, in place where that is allowed.

@@ -6,13 +6,13 @@
 use whaam_compile::bind::View;
 use whaam_ir::{Composite, DType, Graph, Node, Op};
 
-use super::{Binder, elementwise, emit, has_kernel, runs_on_host};
+use super::{Binder, elementwise, emit, has_kernel, rounded, runs_on_host};
 
 /// Whether the kernel of `node` can take its input at `position` in 16 bits.
 pub(crate) fn reads_narrow(graph: &Graph, node: &Node, position: usize) -> bool {
     let can_read = match &node.op {
-        Op::MatMul(_) | Op::Composite(Composite::LiveMatMul) => position < 2,
-        Op::SumTo(_) | Op::Reduce(..) => true,
+        Op::Composite(Composite::ProjectedLoss(_)) => position < 2,
+        Op::MatMul(_) | Op::Concat(_) | Op::SumTo(_) | Op::Reduce(..) => true,
         Op::Composite(Composite::LayerNorm { .. } | Composite::LayerNormGrad { .. }) => true,
         // Without a region it stands for the caller, who gets f32.
         Op::Fused => !node.regions.is_empty(),
@@ -24,6 +24,7 @@ pub(crate) fn reads_narrow(graph: &Graph, node: &Node, position: usize) -> bool 
 /// Whether the kernel of `node` takes its outputs from [`output_in`], or is elementwise.
 pub(crate) fn writes_narrow(graph: &Graph, node: &Node) -> bool {
     let can_write = match &node.op {
+        Op::MatMul(_) | Op::Concat(_) | Op::Composite(Composite::CrossEntropyGrad) => true,
         Op::Composite(Composite::LayerNorm { .. } | Composite::LayerNormGrad { .. }) => true,
         op => op.is_elementwise(),
     };
@@ -74,7 +75,12 @@ pub(super) fn converted(binder: &mut Binder<'_>, view: &View, dtype: DType) -> V
     if view.dtype == dtype {
         return view.clone();
     }
+    if dtype == DType::BF16
+        && let Some(copy) = rounded::view_of_copy(binder, view)
+    {
+        return copy;
+    }
     let copy = binder.allocate(dtype, &view.shape, &view.order());
-    emit(binder, "Cast", elementwise::copy(view, &copy));
+    emit(binder, "Cast", elementwise::copy(binder.device.wide_loads, view, &copy));
     copy
 }

@@ -19,6 +19,8 @@ const WANTED_BLOCKS: usize = 1024;
 const MIN_TERMS_PER_LANE: usize = 4;
 /// Each lane of a part must have at least this many terms, or a second kernel would not pay.
 const MIN_TERMS_PER_LANE_OF_A_PART: usize = 16;
+/// Up to this many terms in all, a second kernel would take longer than it saves.
+const MOST_TERMS_FOR_ONE_KERNEL: usize = 1 << 15;
 
 /// What a reduction combines. It need not be in memory.
 pub(super) struct Terms<'a> {
@@ -72,7 +74,10 @@ impl Split {
         let lane_stride = if reduces_innermost { 1 } else { results_per_block };
 
         let blocks_per_part = result_count.div_ceil(results_per_block);
-        let max_parts = terms_per_result / (lanes * MIN_TERMS_PER_LANE_OF_A_PART);
+        let mut max_parts = terms_per_result / (lanes * MIN_TERMS_PER_LANE_OF_A_PART);
+        if result_count * terms_per_result <= MOST_TERMS_FOR_ONE_KERNEL {
+            max_parts = 1;
+        }
         let parts = max_parts.min(WANTED_BLOCKS / blocks_per_part).max(1);
         Self {
             kept_axes,
@@ -98,7 +103,6 @@ pub(super) fn emit_reduction(
 ) {
     let split = Split::new(terms, &targets[0].shape);
     // The kernel writes to tensors that have a first axis for the part.
-    let with_part_axis = |target: &View| target.broadcast(&[&[1], &target.shape[..]].concat());
     let finals: Vec<_> = targets.iter().map(with_part_axis).collect();
     if split.parts == 1 {
         emit(binder, name, kernel(reduction, terms, &split, targets, &finals));
@@ -113,7 +117,32 @@ pub(super) fn emit_reduction(
         partials.push(binder.allocate(target.dtype, &shape, &order));
     }
     emit(binder, name, kernel(reduction, terms, &split, targets, &partials));
-    reduce_views(binder, name, reduction, &partials, &finals);
+    for (partial, total) in partials.iter().zip(&finals) {
+        reduce_partials(binder, name, reduction, partial, total);
+    }
+}
+
+fn with_part_axis(target: &View) -> View {
+    target.broadcast(&[&[1], &target.shape[..]].concat())
+}
+
+/// Adds one kernel that reduces `partials` along their first axis, where `total` has the length 1.
+pub(super) fn reduce_partials(
+    binder: &mut Binder<'_>,
+    name: &str,
+    reduction: Reduction,
+    partials: &View,
+    total: &View,
+) {
+    let terms = Terms {
+        shape: &partials.shape,
+        order: &partials.order(),
+        mergeable: std::slice::from_ref(partials),
+        values: &|code, position| vec![code.element(partials, position)],
+    };
+    let split = Split { parts: 1, ..Split::new(&terms, &total.shape) };
+    let targets = std::slice::from_ref(total);
+    emit(binder, name, kernel(reduction, &terms, &split, targets, &[with_part_axis(total)]));
 }
 
 /// The kernel that writes each part's results to `outputs`, which are laid out like `targets` but
@@ -127,6 +156,7 @@ fn kernel(
 ) -> Code {
     let mut code = Code::default();
     code.set_grid(split.blocks_per_part, split.parts);
+    code.allow_shared_launch();
 
     // A thread past the last result cannot return, because all must reach the barriers. It computes
     // the first result again, and stores nothing.
@@ -191,41 +221,41 @@ fn kernel(
     code
 }
 
-/// Reduces each of `sources`, which have one shape, to its target.
-fn reduce_views(
-    binder: &mut Binder<'_>,
-    name: &str,
-    reduction: Reduction,
-    sources: &[View],
-    targets: &[View],
-) {
-    let terms = Terms {
-        shape: &sources[0].shape,
-        order: &sources[0].order(),
-        mergeable: sources,
-        values: &|code, position| {
-            let load = |source: &View| {
-                let element = code.element(source, position);
-                scalar::convert(&element, source.dtype, computed_type(source))
-            };
-            sources.iter().map(load).collect()
-        },
-    };
-    emit_reduction(binder, name, reduction, &terms, targets);
+/// Whether the current node, a sum, keeps only the innermost axis of its input, as a bias's gradient does.
+pub(super) fn sums_columns(binder: &Binder<'_>) -> bool {
+    let input = binder.input(0);
+    let target_shape = target_shape(binder);
+    let innermost = input.order().into_iter().rfind(|&axis| input.shape[axis] > 1);
+    let width = target_shape.iter().product::<usize>();
+    computed_type(&input) == DType::F32
+        && (2..input.count()).contains(&width)
+        && innermost.is_some_and(|axis| target_shape[axis] == width)
+}
+
+/// The output's shape with the input's rank, since SumTo may also drop leading axes.
+fn target_shape(binder: &Binder<'_>) -> Vec<usize> {
+    let output_shape = binder.output_shape(0);
+    let mut shape = vec![1; binder.input(0).rank() - output_shape.len()];
+    shape.extend(&output_shape);
+    shape
 }
 
 /// Lowers Reduce and SumTo, which reduce the input to the output's shape.
 pub(super) fn reduce(binder: &mut Binder<'_>, reduction: Reduction) -> View {
     let input = binder.input(0);
-    let output_shape = binder.output_shape(0);
-    // SumTo may also drop leading axes.
-    let mut target_shape = vec![1; input.rank() - output_shape.len()];
-    target_shape.extend(&output_shape);
-    let target = binder.allocate(computed_type(&input), &target_shape, &input.order());
-
+    let dtype = computed_type(&input);
+    let target = binder.allocate(dtype, &target_shape(binder), &input.order());
+    let terms = Terms {
+        shape: &input.shape,
+        order: &input.order(),
+        mergeable: std::slice::from_ref(&input),
+        values: &|code, position| {
+            vec![scalar::convert(&code.element(&input, position), input.dtype, dtype)]
+        },
+    };
     let name = format!("{reduction:?}");
-    reduce_views(binder, &name, reduction, &[input], std::slice::from_ref(&target));
-    binder.reshaped(&target, &output_shape)
+    emit_reduction(binder, &name, reduction, &terms, std::slice::from_ref(&target));
+    binder.reshaped(&target, &binder.output_shape(0))
 }
 
 /// Finds the first maximum along `axis`, as an ordinary maximum of integer keys.

@@ -14,10 +14,13 @@ use whaam_ir::{DType, Reduction};
 
 use super::{Binder, emit};
 use crate::codegen::{Code, Position, cuda, scalar};
+use crate::plan::Access;
 
 const LIBRARY: &str = include_str!("../../kernels/sort.cu");
 /// The length of the sorted runs that the first kernel of the merge sort leaves.
 const FIRST_RUN_LEN: usize = 128;
+/// How many runs each further kernel merges into one.
+const MERGED_RUNS: usize = 16;
 /// The number of keys in a chunk.
 const CHUNK_LEN: usize = 64;
 
@@ -90,11 +93,12 @@ fn sorted_keys(binder: &mut Binder<'_>, indices: &View, axis_len: usize) -> View
             code.threads(count),
             code.pass_int(count),
             code.pass_int(run_len),
+            code.pass_int(MERGED_RUNS),
         ];
         cuda!(code, "merge_runs({});", arguments.join(", "));
         emit(binder, "Sort", code);
         std::mem::swap(&mut keys, &mut spare);
-        run_len *= 2;
+        run_len *= MERGED_RUNS;
     }
     keys
 }
@@ -142,6 +146,8 @@ impl Scatter {
              }}
              {element} = {updated};"
         );
+        code.note_access(Access::read(&self.table));
+        code.limit_accesses(&self.table, self.updates.bytes());
         code
     }
 

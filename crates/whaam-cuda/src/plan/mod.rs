@@ -5,8 +5,12 @@
 //! refused. Kernels that write state do nothing once the status is set, and the host turns it into an
 //! error when the outputs arrive.
 
+mod jobs;
+mod merge;
+mod rounding;
 mod work;
 
+use std::collections::{BTreeMap, BTreeSet};
 use std::ops::Range;
 use std::sync::Mutex;
 
@@ -14,6 +18,7 @@ use whaam_compile::bind::{BoundKernel, BoundSchedule, Lowering, Storage, View};
 use whaam_compile::{KernelInfo, Layout, PlanInfo, Schedule};
 use whaam_ir::{Node, Op, Result, ValueId, error};
 
+pub(crate) use self::rounding::Rounding;
 pub(crate) use self::work::{Access, Addend, Address, Argument, Launch, MatMul, Matrices, Work};
 use crate::Arithmetic;
 use crate::lower::{Binder, CudaLowering};
@@ -22,9 +27,11 @@ use crate::run::LoadedPlan;
 /// The size of the status.
 pub(crate) const STATUS_BYTES: usize = 2 * size_of::<u64>();
 
+type Step = BoundKernel<Work>;
+
 /// Kernels and buffers for one set of input shapes.
 pub struct CudaPlan {
-    pub(crate) steps: Vec<BoundKernel<Work>>,
+    pub(crate) steps: Vec<Step>,
     pub(crate) buffers: Vec<Storage>,
     pub(crate) arena_bytes: usize,
     /// Where the feeds lie in the one block of memory that goes to the device.
@@ -32,6 +39,10 @@ pub struct CudaPlan {
     /// Where the outputs lie in the one block that comes back.
     pub(crate) output_packing: Packing,
     pub(crate) outputs: Vec<View>,
+    /// The bf16 copies of weights that it reads, which last from run to run.
+    pub(crate) kept_roundings: Vec<Rounding>,
+    /// The slots of state that it writes without keeping a copy of them up to date.
+    pub(crate) outdated_slots: Vec<usize>,
     /// The nodes that may fail on the device, in the order of their numbers.
     checks: Vec<Node>,
     /// What the plan has on the device, from its first run on.
@@ -85,7 +96,13 @@ impl CudaPlan {
         arithmetic: Arithmetic,
     ) -> Result<Self> {
         let sinks = schedule.sinks();
-        let lowering = CudaLowering { arithmetic, checks: Vec::new() };
+        let options = schedule.options;
+        let lowering = CudaLowering {
+            arithmetic,
+            checks: Vec::new(),
+            wide_loads: options.wide_loads,
+            roundings: BTreeMap::new(),
+        };
         let mut binder = Binder::new(schedule, &sinks, layouts, lowering)?;
         binder.push(KernelInfo::new("Receive", &sinks.outputs), Work::Receive);
 
@@ -97,11 +114,34 @@ impl CudaPlan {
         binder.lower_nodes(delivery..schedule.graph.nodes().len())?;
 
         let checks = std::mem::take(&mut binder.device.checks);
-        let BoundSchedule { kernels: mut steps, buffers, arena_bytes, .. } = binder.finish();
+        let roundings = std::mem::take(&mut binder.device.roundings);
+        let kept = roundings.values().filter(|rounding| rounding.is_kept);
+        let kept_copies: BTreeSet<usize> = kept.map(|rounding| rounding.copy.buffer).collect();
+        let rearrange = |steps, buffers: &[Storage]| {
+            let mut steps = rounding::fill_copies(steps, &roundings);
+            protect_state(&mut steps, buffers);
+            for step in &mut steps {
+                step.info.bytes = step.kernel.accesses().iter().map(|access| access.bytes).sum();
+            }
+            if options.merge_launches {
+                steps = merge::merge_launches(steps, buffers, &kept_copies);
+            }
+            steps
+        };
+        // A kept copy has its own memory, and so no place in the arena.
+        let touched = |work: &Work| {
+            let buffers = work.accesses().into_iter().map(|access| access.start.buffer);
+            buffers.filter(|buffer| !kept_copies.contains(buffer)).collect()
+        };
+        let BoundSchedule { kernels: steps, buffers, arena_bytes, .. } =
+            binder.finish_rearranged(rearrange, touched);
         refuse_overflows(&steps)?;
-        protect_state(&mut steps, &buffers);
-        for step in &mut steps {
-            step.info.bytes = step.kernel.accesses().iter().map(|access| access.bytes).sum();
+
+        let kept_roundings: Vec<_> =
+            roundings.into_values().filter(|rounding| rounding.is_kept).collect();
+        let mut outdated = written_state(&steps, &buffers);
+        for rounding in &kept_roundings {
+            outdated.remove(&rounding.source);
         }
 
         let output_sizes: Vec<_> = outputs.iter().map(View::bytes).collect();
@@ -112,6 +152,11 @@ impl CudaPlan {
             feed_packing: Packing::new(&feed_sizes(schedule)?),
             output_packing: Packing::new(&output_sizes),
             outputs,
+            kept_roundings,
+            outdated_slots: outdated
+                .into_iter()
+                .map(|buffer| buffer - schedule.feed_count)
+                .collect(),
             checks,
             loaded: Mutex::default(),
         })
@@ -120,11 +165,17 @@ impl CudaPlan {
     pub(crate) fn describe(&self) -> PlanInfo {
         // The feeds are on the device twice: in the inbox, and where kernels read them.
         let feed_bytes = 2 * self.feed_packing.total_bytes;
+        let copies = self.kept_roundings.iter().map(|rounding| rounding.copy.bytes());
         PlanInfo {
-            workspace_bytes: self.arena_bytes.saturating_add(feed_bytes),
+            workspace_bytes: self.arena_bytes.saturating_add(feed_bytes + copies.sum::<usize>()),
             kernels: self.steps.iter().map(|step| step.info.clone()).collect(),
             ..PlanInfo::default()
         }
+    }
+
+    /// The slot of state that is the buffer of this number. Only the feeds come before those.
+    pub(crate) fn slot_of(&self, buffer: usize) -> usize {
+        buffer - self.feed_packing.ranges.len()
     }
 
     /// If the status at the start of `bytes` names a failed check, returns the error that this check
@@ -168,7 +219,7 @@ fn deliver(binder: &mut Binder<'_>, output_count: usize) -> Vec<View> {
     outputs
 }
 
-fn refuse_overflows(steps: &[BoundKernel<Work>]) -> Result<()> {
+fn refuse_overflows(steps: &[Step]) -> Result<()> {
     for step in steps {
         if matches!(&step.kernel, Work::Launch(launch) if launch.overflows) {
             return Err(step.origin.blame(error!(
@@ -182,7 +233,7 @@ fn refuse_overflows(steps: &[BoundKernel<Work>]) -> Result<()> {
 }
 
 /// Makes each kernel that writes state do nothing after a failed check.
-fn protect_state(steps: &mut [BoundKernel<Work>], buffers: &[Storage]) {
+fn protect_state(steps: &mut [Step], buffers: &[Storage]) {
     for step in steps {
         if let Work::Launch(launch) = &mut step.kernel {
             let writes_state =
@@ -190,6 +241,13 @@ fn protect_state(steps: &mut [BoundKernel<Work>], buffers: &[Storage]) {
             launch.skips_after_failure = launch.accesses.iter().any(writes_state);
         }
     }
+}
+
+/// The buffers of state that `steps` write.
+fn written_state(steps: &[Step], buffers: &[Storage]) -> BTreeSet<usize> {
+    let accesses = steps.iter().flat_map(|step| step.kernel.accesses());
+    let written = accesses.filter(|access| access.writes).map(|access| access.start.buffer);
+    written.filter(|&buffer| buffers[buffer] == Storage::State).collect()
 }
 
 /// The size of each feed in bytes.

@@ -6,6 +6,8 @@
 use whaam_compile::bind::View;
 use whaam_ir::{Collective, DType, Node};
 
+use super::jobs::{self, Job};
+
 const PRELUDE: &str = include_str!("../../kernels/prelude.cu");
 
 /// The work of one step.
@@ -53,6 +55,8 @@ pub(crate) struct Access {
     pub start: Address,
     /// The size of the distinct elements.
     pub bytes: usize,
+    /// Whether they are all that lies in the `bytes` from `start` on.
+    pub is_dense: bool,
     pub writes: bool,
 }
 
@@ -60,11 +64,23 @@ impl Access {
     pub fn read(view: &View) -> Self {
         let stored_axes = view.axes().filter(|&(_, stride)| stride != 0);
         let count: usize = stored_axes.map(|(len, _)| len).product();
-        Self { start: Address::of(view), bytes: count * view.dtype.size(), writes: false }
+        let is_dense = view.is_dense_in(&view.order());
+        Self { start: Address::of(view), bytes: count * view.dtype.size(), is_dense, writes: false }
     }
 
     pub fn write(view: &View) -> Self {
         Self { writes: true, ..Self::read(view) }
+    }
+
+    /// Whether the order of the two may matter.
+    pub fn conflicts_with(&self, other: &Self) -> bool {
+        let ends_before = |first: &Self, second: &Self| {
+            first.start.byte_offset + first.bytes <= second.start.byte_offset
+        };
+        let are_apart = self.is_dense
+            && other.is_dense
+            && (ends_before(self, other) || ends_before(other, self));
+        self.start.buffer == other.start.buffer && (self.writes || other.writes) && !are_apart
     }
 }
 
@@ -92,7 +108,7 @@ pub(crate) enum Argument {
 }
 
 /// A generated kernel, and how it is launched.
-#[derive(Default)]
+#[derive(Clone, Default)]
 pub(crate) struct Launch {
     /// The source of the device functions that it calls, other than the prelude's.
     pub library: &'static str,
@@ -110,6 +126,10 @@ pub(crate) struct Launch {
     pub skips_after_failure: bool,
     /// Whether a count or an offset is past the 32 bits that kernels use.
     pub overflows: bool,
+    /// Whether it may wait, and become a job of another launch.
+    pub may_be_shared: bool,
+    /// The launches that have become its jobs.
+    pub further_jobs: Vec<Job>,
 }
 
 impl Launch {
@@ -117,11 +137,22 @@ impl Launch {
     /// points to the run's status.
     pub fn source(&self) -> String {
         let Self { library, parameters, body, .. } = self;
-        let signature = format!(
-            r#"extern "C" __global__ void __launch_bounds__(THREADS) whaam(u64* status{parameters})"#
-        );
         let guard = if self.skips_after_failure { "if (*status) return;\n" } else { "" };
-        format!("{PRELUDE}{library}\n{signature} {{\n{guard}{body}}}\n")
+        let kernel = r#"extern "C" __global__ void __launch_bounds__(THREADS) whaam"#;
+        if self.further_jobs.is_empty() {
+            return format!(
+                "{PRELUDE}{library}\n{kernel}(u64* status{parameters}) {{\n{guard}{body}}}\n"
+            );
+        }
+        // The first two parameters hide the built-in variables.
+        let job =
+            "static INLINE void run_job(Coordinates blockIdx, Coordinates gridDim, u64* status";
+        format!(
+            "{PRELUDE}{library}{}\n{job}{parameters}) {{\n{body}}}\n\
+             {kernel}(u64* status, const Word* table, int job_count) {{\n{guard}{}}}\n",
+            jobs::LIBRARY,
+            self.dispatch_to_job()
+        )
     }
 }
 
@@ -141,7 +172,8 @@ impl MatMul {
         let read = |matrices: &Matrices| {
             let batches = if matrices.batch_stride == 0 { 1 } else { self.batches };
             let count = batches * matrices.stored_rows * matrices.stored_columns;
-            Access { start: matrices.start, bytes: count * matrices.dtype.size(), writes: false }
+            let bytes = count * matrices.dtype.size();
+            Access { start: matrices.start, bytes, is_dense: false, writes: false }
         };
         let result = Access { writes: true, ..read(&self.result) };
         let mut accesses = vec![read(&self.left), read(&self.right), result];
@@ -149,7 +181,7 @@ impl MatMul {
             Addend::Zero => {}
             Addend::Bias(start) => {
                 let bytes = self.result.stored_columns * self.result.dtype.size();
-                accesses.push(Access { start, bytes, writes: false });
+                accesses.push(Access { start, bytes, is_dense: true, writes: false });
             }
             Addend::Matrices(addend) => accesses.push(read(&addend)),
         }
@@ -168,6 +200,15 @@ pub(crate) struct Matrices {
     pub is_transposed: bool,
     pub row_stride: usize,
     pub batch_stride: usize,
+}
+
+impl Matrices {
+    /// Whether each row starts at a multiple of `bytes`.
+    pub fn is_aligned_to(&self, bytes: usize) -> bool {
+        let strides = [self.row_stride, self.batch_stride].map(|stride| stride * self.dtype.size());
+        self.start.byte_offset.is_multiple_of(bytes)
+            && strides.iter().all(|stride| stride.is_multiple_of(bytes))
+    }
 }
 
 /// What a matmul adds to its result.

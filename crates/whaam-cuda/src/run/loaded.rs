@@ -9,12 +9,17 @@ use whaam_ir::Result;
 
 use crate::Buffer;
 use crate::device::{CudaGraph, DeviceSlice, Function, Memory, Stream};
-use crate::plan::{Address, CudaPlan, Packing, Work};
+use crate::plan::{Address, Argument, CudaPlan, Packing, Work};
 
 /// What a plan has on the device.
 pub(crate) struct LoadedPlan {
     /// For each step, its kernel if it is a launch.
     pub(super) functions: Vec<Option<Function>>,
+    /// The kernel of each of the plan's kept roundings.
+    pub(super) rounding_functions: Vec<Function>,
+    /// For each step that has several jobs, the memory of their table, which is filled when it is recorded.
+    pub(super) job_tables: Vec<Option<DeviceSlice>>,
+    _table_memory: Memory,
     constants: Memory,
     constant_packing: Packing,
     /// All steps, in order.
@@ -55,6 +60,14 @@ impl BufferTable {
         self.slices[address.buffer].start() + address.byte_offset as u64
     }
 
+    /// The 64 bits that a kernel gets for `argument`.
+    pub fn word(&self, argument: Argument) -> u64 {
+        match argument {
+            Argument::Bits(bits) => bits,
+            Argument::Address(address) => self.resolve(address),
+        }
+    }
+
     /// The memory of a row-major view.
     pub fn slice(&self, view: &View) -> DeviceSlice {
         // An empty view's offset may lie outside its buffer.
@@ -71,6 +84,22 @@ impl LoadedPlan {
             _ => None,
         });
         let functions = Function::load_all(stream.gpu(), sources)?;
+
+        let sources = plan.kept_roundings.iter().map(|rounding| Some(rounding.launch.source()));
+        let rounding_functions =
+            Function::load_all(stream.gpu(), sources)?.into_iter().flatten().collect();
+
+        let table_bytes = |work: &Work| match work {
+            Work::Launch(launch) => launch.job_table().words.len() * size_of::<u64>(),
+            _ => 0,
+        };
+        let sizes: Vec<_> = plan.steps.iter().map(|step| table_bytes(&step.kernel)).collect();
+        let table_packing = Packing::new(&sizes);
+        let table_memory = Memory::new(stream, table_packing.total_bytes)?;
+        let mut job_tables = Vec::new();
+        for range in table_packing.ranges {
+            job_tables.push((!range.is_empty()).then(|| table_memory.whole().slice(range)));
+        }
 
         let mut constant_bytes = Vec::new();
         for storage in &plan.buffers {
@@ -89,6 +118,9 @@ impl LoadedPlan {
 
         Ok(Self {
             functions,
+            rounding_functions,
+            job_tables,
+            _table_memory: table_memory,
             constants,
             constant_packing,
             sections: Vec::new(),
@@ -103,6 +135,7 @@ impl LoadedPlan {
         main_memory: DeviceSlice,
         feeds: &[StageFeed<'_, Buffer>],
         state: &[Buffer],
+        kept_copies: &[Arc<Memory>],
     ) -> BufferTable {
         // The binder numbers the feeds first, the state next, and all other buffers after them.
         let mut slices = Vec::with_capacity(plan.buffers.len());
@@ -130,6 +163,9 @@ impl LoadedPlan {
                 }
                 _ => {}
             }
+        }
+        for (rounding, memory) in plan.kept_roundings.iter().zip(kept_copies) {
+            slices[rounding.copy.buffer] = memory.whole();
         }
         BufferTable { slices }
     }

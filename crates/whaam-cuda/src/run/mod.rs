@@ -18,6 +18,7 @@
 
 mod loaded;
 mod pool;
+mod rounded;
 
 use std::ops::Range;
 use std::sync::Arc;
@@ -29,9 +30,10 @@ use whaam_ir::{Node, Result, Tensor};
 pub(crate) use self::loaded::LoadedPlan;
 use self::loaded::{BufferTable, RecordingKey, Section};
 use self::pool::Pool;
+pub(crate) use self::rounded::RoundedCopy;
 use crate::Buffer;
 use crate::device::{Blas, DeviceSlice, Event, Function, Memory, PinnedMemory, Stream, lock, nccl};
-use crate::plan::{Argument, CudaPlan, Launch, STATUS_BYTES, Work};
+use crate::plan::{CudaPlan, Launch, STATUS_BYTES, Work};
 
 /// The streams and the memory that all plans of a back end share. The memory grows to what the
 /// largest plan needs.
@@ -92,7 +94,10 @@ impl Workspace {
             None => slot.insert(LoadedPlan::new(plan, &self.stream)?),
         };
 
-        let buffers = loaded.buffer_table(plan, self.main_memory.whole(), feeds, state);
+        // A copy lasts as long as its weight's memory, so the key need not name it.
+        let copies = self.kept_copies(plan, state)?;
+        let buffers = loaded.buffer_table(plan, self.main_memory.whole(), feeds, state, &copies);
+        self.prepare_copies(plan, loaded, &buffers, state)?;
         let invariant_id = |feed: &StageFeed<'_, Buffer>| match feed {
             StageFeed::Invariant(buffer) => Some(buffer.memory.id()),
             StageFeed::Host(_) | StageFeed::Device(_) => None,
@@ -104,7 +109,9 @@ impl Workspace {
             is_timed: timings.is_some(),
         };
         if loaded.recorded_for.as_ref() != Some(&key) {
-            loaded.sections = self.record(plan, &loaded.functions, &buffers, &key)?;
+            loaded.recorded_for = None;
+            self.write_job_tables(plan, loaded, &buffers)?;
+            loaded.sections = self.record(plan, loaded, &buffers, &key)?;
             loaded.recorded_for = Some(key);
         }
 
@@ -139,11 +146,26 @@ impl Workspace {
         self.main_memory.whole().slice(0..STATUS_BYTES)
     }
 
+    fn write_job_tables(
+        &self,
+        plan: &CudaPlan,
+        loaded: &LoadedPlan,
+        buffers: &BufferTable,
+    ) -> Result<()> {
+        for (step, table) in plan.steps.iter().zip(&loaded.job_tables) {
+            if let (Work::Launch(launch), Some(table)) = (&step.kernel, table) {
+                let words = launch.job_table().words.into_iter().map(|word| buffers.word(word));
+                self.stream.write(*table, &words.flat_map(u64::to_ne_bytes).collect::<Vec<_>>())?;
+            }
+        }
+        Ok(())
+    }
+
     /// Cuts the plan's steps into sections, and records the graph of each.
     fn record(
         &self,
         plan: &CudaPlan,
-        functions: &[Option<Function>],
+        loaded: &LoadedPlan,
         buffers: &BufferTable,
         key: &RecordingKey,
     ) -> Result<Vec<Section>> {
@@ -156,7 +178,7 @@ impl Workspace {
                 while !key.is_timed && end < plan.steps.len() && is_recordable(end) {
                     end += 1;
                 }
-                let enqueue = || self.enqueue_steps(plan, start..end, functions, buffers, key);
+                let enqueue = || self.enqueue_steps(plan, start..end, loaded, buffers, key);
                 sections.push(Section::Graph(self.capture_stream.capture(enqueue)?));
             } else {
                 sections.push(Section::HostStep(start));
@@ -171,7 +193,7 @@ impl Workspace {
         &self,
         plan: &CudaPlan,
         positions: Range<usize>,
-        functions: &[Option<Function>],
+        loaded: &LoadedPlan,
         buffers: &BufferTable,
         key: &RecordingKey,
     ) -> Result<()> {
@@ -180,8 +202,9 @@ impl Workspace {
             let outcome = match &step.kernel {
                 Work::Receive => self.enqueue_receive(plan, key),
                 Work::Launch(launch) => {
-                    let function = functions[position].expect("each launch was compiled");
-                    self.enqueue_launch(launch, function, buffers)
+                    let function = loaded.functions[position].expect("each launch was compiled");
+                    let table = loaded.job_tables[position];
+                    self.enqueue_launch(&self.capture_stream, launch, function, buffers, table)
                 }
                 Work::MatMul(matmul) => {
                     let resolve = |address| buffers.resolve(address);
@@ -208,22 +231,27 @@ impl Workspace {
         Ok(())
     }
 
+    /// `job_table` is where the table of a launch with several jobs is.
     fn enqueue_launch(
         &self,
+        stream: &Stream,
         launch: &Launch,
         function: Function,
         buffers: &BufferTable,
+        job_table: Option<DeviceSlice>,
     ) -> Result<()> {
         let mut arguments = vec![self.status().start()];
-        for &argument in &launch.arguments {
-            arguments.push(match argument {
-                Argument::Bits(bits) => bits,
-                Argument::Address(address) => buffers.resolve(address),
-            });
+        let mut blocks = launch.blocks;
+        if let Some(place) = job_table {
+            let table = launch.job_table();
+            arguments.extend([place.start(), table.job_count as u64]);
+            blocks = [table.block_count, 1];
+        } else {
+            arguments.extend(launch.arguments.iter().map(|&argument| buffers.word(argument)));
         }
         // SAFETY: the source was generated together with these arguments, and reaches only the views
         // that they describe. The graph is recorded again once any buffer has moved.
-        unsafe { self.capture_stream.launch(function, launch.blocks, &mut arguments) }
+        unsafe { stream.launch(function, blocks, &mut arguments) }
     }
 
     fn enqueue_deliver(

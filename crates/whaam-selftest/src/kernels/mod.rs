@@ -7,6 +7,7 @@
 
 mod attention;
 mod elementwise;
+mod groups;
 mod indexing;
 mod matmuls;
 mod rare;
@@ -79,6 +80,9 @@ pub const TUNED: &[Family] = families![
     reductions::softmax_and_cross_entropy,
     reductions::layer_norm_and_its_gradient,
     reductions::groups_with_row_reductions,
+    groups::vectors_in_aligned_and_shifted_views,
+    groups::norms_with_residuals_and_sums,
+    groups::sums_beside_their_terms,
     windows::convolutions_and_their_gradients,
     windows::max_pools_with_ties_and_nans,
 ];
@@ -94,4 +98,5 @@ pub const RARE: &[Family] = families![
 
 /// What a back end that computes in bf16 has other kernels for. These must be continuous functions,
 /// since their results are compared with exact ones.
-pub(crate) const BF16: &[Family] = families![windows::convolutions_in_bf16,];
+pub(crate) const BF16: &[Family] =
+    families![groups::layers_in_bf16, windows::convolutions_in_bf16,];

@@ -16,6 +16,7 @@ mod dropout;
 mod masks;
 mod matching;
 mod norms;
+mod parts;
 mod rotary;
 mod views;
 
@@ -63,6 +64,7 @@ pub(super) const PATTERNS: &[Pattern] = &[
     Pattern { name: "pool-first", when: ON_MODEL, rewrite: activations::pool_first },
     Pattern { name: "absorb-matmul-views", when: ALWAYS, rewrite: views::absorb_into_matmul },
     Pattern { name: "accumulate", when: AT_END, rewrite: accumulate::into_destination },
+    Pattern { name: "concat-parts", when: AT_END, rewrite: parts::concat },
 ];
 
 /// A node that is about to be added to the new graph, where its operands already are.
