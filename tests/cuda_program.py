@@ -277,6 +277,45 @@ def a_step_casts_only_its_input_and_updates_in_few_launches():
     assert sum(updates) == pytest.approx(parameters * (7 * 4 + 2), rel=0.01)
 
 
+def activations_join_their_matmul_unless_that_hides_nan():
+    graph = """(float[n, 32] x) => (float[n, 40] y) {
+        a = Gemm(x, w1, b)  h = Relu(a)
+        c = Gemm(h, w2, b)  g = Gelu <approximate = "tanh"> (c)  y = MatMul(g, w3)
+    }"""
+    weights = {"w1": normal(32, 512) / 6, "w2": normal(512, 512) / 20, "w3": normal(512, 40) / 20}
+    model = make_model(graph, b=normal(512), **weights)
+    batch = {"x": normal(32, 32), "labels": np.arange(32)}
+    trainer = make_trainer(model, precision="bf16")
+
+    names = " ".join(kernel["name"] for kernel in trainer.plan(batch)["kernels"])
+    assert "x512+GeluTanh" in names
+    assert ("x512+Relu" in names) == ("STAND_IN_RELU_DROPS_NAN" not in os.environ)
+    assert_tracks(trainer.gradients(batch), make_trainer(model, "cpu").gradients(batch), 5e-2)
+    batch["x"][3, 4] = np.nan
+    with pytest.raises(whaam.Error, match="NaN"):
+        trainer.step(batch)
+
+
+def assert_tracks(found, expected, tolerance):
+    for name, gradient in expected.items():
+        assert np.linalg.norm(found[name] - gradient) < tolerance * np.linalg.norm(gradient), name
+
+
+def a_large_vocabulary_is_fused_with_its_loss():
+    graph = """(int64[n] x) => (float[n, 4099] y) {
+        e = Gather(table, x)  h = MatMul(e, w)  tied = Transpose(table)  y = MatMul(h, tied)
+    }"""
+    model = make_model(graph, table=normal(4099, 32) / 3, w=normal(32, 32) / 6)
+    batch = {"x": np.arange(40) * 100, "labels": 4098 - np.arange(40) * 7}
+    batch["labels"][5] = -100
+    expected = make_trainer(model, "reference").gradients(batch)
+    for precision, tolerance in [("f32", 1e-5), ("bf16", 2e-2)]:
+        trainer = make_trainer(model, precision=precision)
+        names = [kernel["name"] for kernel in trainer.plan(batch)["kernels"]]
+        assert "CrossEntropy+CrossEntropyGrad" in names
+        assert_tracks(trainer.gradients(batch), expected, tolerance)
+
+
 def the_onnx_backend_has_the_gpu():
     assert whaam.backend.supports_device("CUDA")
     model = linear()

@@ -138,6 +138,8 @@ def test_the_self_test_passes_on_the_cpu():
         "matmuls_round_only_on_request",
         "kept_copies_and_shared_launches_change_no_bit",
         "a_step_casts_only_its_input_and_updates_in_few_launches",
+        "activations_join_their_matmul_unless_that_hides_nan",
+        "a_large_vocabulary_is_fused_with_its_loss",
         "a_fork_is_refused",
         "the_onnx_backend_has_the_gpu",
     ],
@@ -148,6 +150,10 @@ def test_library(function, run):
 
 def test_checkpoints_move_between_devices(run, tmp_path):
     run(*PROGRAM, "checkpoints_move", tmp_path)
+
+
+def test_a_relu_that_drops_nan_is_not_used(run):
+    run(*PROGRAM, "activations_join_their_matmul_unless_that_hides_nan", STAND_IN_RELU_DROPS_NAN=1)
 
 
 def test_a_card_without_tensor_cores_warns(run):

@@ -1,11 +1,12 @@
 // A stand-in for cuBLASLt, NVIDIA's library of matmuls.
 //
 // It computes D = alpha op(A) op(B) + beta C + bias on batches of column-major matrices, where op
-// may transpose. Before that it checks the rules for shapes, types, alignment, overlap and the
+// may transpose, and then perhaps ReLU or GELU of that. Before that it checks the rules for shapes, types, alignment, overlap and the
 // workspace. The constants and the rules are those of cublasLt.h and its manual.
 
 #include <dlfcn.h>
 
+#include <cmath>
 #include <cstdint>
 #include <cstring>
 #include <map>
@@ -19,11 +20,25 @@ constexpr int SUCCESS = 0;
 
 enum DataType { F32 = 0, BF16 = 14 };
 enum ComputeType { COMPUTE_32F = 68, COMPUTE_32F_FAST_TF32 = 77 };
-enum Epilogue { EPILOGUE_DEFAULT = 1, EPILOGUE_BIAS = 4 };
+// All but the default are bits, which combine.
+enum Epilogue {
+    EPILOGUE_DEFAULT = 1,
+    EPILOGUE_RELU = 2,
+    EPILOGUE_BIAS = 4,
+    EPILOGUE_GELU = 32,
+    EPILOGUE_AUX = 128,
+};
 enum ReductionScheme { REDUCTION_IN_PLACE = 1, REDUCTION_ANY = 7 };
 
 enum LayoutAttribute { BATCH_COUNT = 5, STRIDED_BATCH_OFFSET = 6 };
-enum OperationAttribute { TRANSA = 3, TRANSB = 4, EPILOGUE = 7, BIAS_POINTER = 8 };
+enum OperationAttribute {
+    TRANSA = 3,
+    TRANSB = 4,
+    EPILOGUE = 7,
+    BIAS_POINTER = 8,
+    AUX_POINTER = 11,
+    AUX_LD = 12,
+};
 // The alignments of B, C and D follow that of A.
 enum PreferenceAttribute { MAX_WORKSPACE_BYTES = 1, REDUCTION_SCHEME_MASK = 3, MIN_ALIGNMENT_A = 5 };
 
@@ -157,6 +172,19 @@ struct Matmul {
     float beta;
     // A column with one number for each row of D, in D's type. Its data may be null.
     Matrices bias;
+    int64_t epilogue;
+    // Where GELU's input goes, if the epilogue has the bit for that.
+    Matrices aux;
+
+    float activated(float x) const {
+        if (epilogue & EPILOGUE_GELU) {
+            return 0.5 * x * (1 + std::tanh(std::sqrt(2 / M_PI) * (x + 0.044715 * x * x * x)));
+        }
+        if (!(epilogue & EPILOGUE_RELU)) return x;
+        // The manual does not say what becomes of a NaN, so tests try both.
+        if (x != x) return getenv("STAND_IN_RELU_DROPS_NAN") ? 0 : x;
+        return x > 0 ? x : 0;
+    }
 
     // The length of each dot product.
     int64_t depth() const {
@@ -201,7 +229,9 @@ struct Matmul {
                 // With beta = 0 the library does not read C, which may hold NaN.
                 float scaled_addend = beta == 0 ? 0 : beta * c.element(batch, row, column, false);
                 float row_bias = bias.data ? bias.element(0, row, 0, false) : 0;
-                d.store(batch, row, column, alpha * dot + scaled_addend + row_bias);
+                float sum = alpha * dot + scaled_addend + row_bias;
+                if (epilogue & EPILOGUE_AUX) aux.store(batch, row, column, sum);
+                d.store(batch, row, column, activated(sum));
             }
         }
     }
@@ -267,6 +297,8 @@ int cublasLtMatmulDescCreate(Operation** created, int compute_type, int scale_ty
     operation->declare(TRANSB, sizeof(int32_t), 0);
     operation->declare(EPILOGUE, sizeof(uint32_t), EPILOGUE_DEFAULT);
     operation->declare(BIAS_POINTER, sizeof(void*), 0);
+    operation->declare(AUX_POINTER, sizeof(void*), 0);
+    operation->declare(AUX_LD, sizeof(int64_t), 0);
     *created = operation;
     return SUCCESS;
 }
@@ -333,11 +365,24 @@ int cublasLtMatmul(int*, Operation* operation, const float* alpha, const void* a
     matmul.rounds_to_tf32 = operation->compute_type == COMPUTE_32F_FAST_TF32;
     matmul.alpha = *alpha;
     matmul.beta = *beta;
-    if (operation->get(EPILOGUE) == EPILOGUE_BIAS) {
+    matmul.epilogue = operation->get(EPILOGUE);
+    int64_t activation = matmul.epilogue & ~EPILOGUE_BIAS;
+    REQUIRE(matmul.epilogue == EPILOGUE_DEFAULT || matmul.epilogue == EPILOGUE_BIAS ||
+            activation == EPILOGUE_RELU || (activation & ~EPILOGUE_AUX) == EPILOGUE_GELU);
+    if (matmul.epilogue & EPILOGUE_AUX) {
+        Matrices& aux = matmul.aux = {(const void*)operation->get(AUX_POINTER), *d_layout};
+        aux.layout.column_stride = operation->get(AUX_LD);
+        REQUIRE(aux.layout.column_stride % 8 == 0 && aux.layout.column_stride >= d_layout->rows);
+        REQUIRE(d_layout->get(BATCH_COUNT) == 1);
+        REQUIRE(stand_in::is_on_device(aux.data, aux.layout.span_bytes()));
+        for (const Matrices& other : {matmul.a, matmul.b, matmul.c, matmul.d}) {
+            REQUIRE(!aux.overlaps(other));
+        }
+    }
+    if (matmul.epilogue & EPILOGUE_BIAS) {
         matmul.bias = {(const void*)operation->get(BIAS_POINTER), *d_layout};
         REQUIRE(stand_in::is_on_device(matmul.bias.data, d_layout->rows * d_layout->element_bytes()));
     } else {
-        REQUIRE(operation->get(EPILOGUE) == EPILOGUE_DEFAULT);
         matmul.bias.data = nullptr;
     }
 

@@ -63,6 +63,8 @@ impl Buffer {
 /// Runs programs on this process's GPU. Runs from several threads take turns.
 pub struct CudaBackend {
     arithmetic: Arithmetic,
+    /// The type of its matmuls, if cuBLASLt's ReLU passes a NaN on in that.
+    relu_keeps_nan_in: Option<DType>,
     stream: Arc<Stream>,
     workspace: Mutex<Workspace>,
 }
@@ -72,8 +74,11 @@ impl CudaBackend {
     pub fn new(arithmetic: Arithmetic) -> Result<Self> {
         let arithmetic = if arithmetic.is_native()? { arithmetic } else { Arithmetic::F32 };
         let stream = Arc::new(Stream::new(Gpu::get()?)?);
-        let workspace = Mutex::new(Workspace::new(&stream)?);
-        Ok(Self { arithmetic, stream, workspace })
+        let workspace = Workspace::new(&stream)?;
+        let dtype = if arithmetic == Arithmetic::Bf16 { DType::BF16 } else { DType::F32 };
+        // A library that refuses the epilogue can still do all else.
+        let relu_keeps_nan_in = workspace.relu_keeps_nan(dtype).unwrap_or(false).then_some(dtype);
+        Ok(Self { arithmetic, relu_keeps_nan_in, stream, workspace: Mutex::new(workspace) })
     }
 
     /// A buffer whose `bytes` are not initialised.
@@ -169,7 +174,7 @@ impl Backend for CudaBackend {
     }
 
     fn bind(&self, schedule: Schedule, layouts: &[Layout]) -> Result<CudaPlan> {
-        CudaPlan::new(&schedule, layouts, self.arithmetic)
+        CudaPlan::new(&schedule, layouts, self.arithmetic, self.relu_keeps_nan_in)
     }
 
     fn describe(&self, plan: &CudaPlan) -> PlanInfo {

@@ -17,7 +17,7 @@ use super::functions::cublaslt::{
     self as sys, cublasComputeType_t, cublasStatus_t, cudaDataType_t,
 };
 use super::{Memory, Stream};
-use crate::plan::{Addend, Address, MatMul, Matrices};
+use crate::plan::{Addend, Address, Epilogue, MatMul, Matrices};
 
 /// The library's scratch memory: what NVIDIA recommends for Hopper, and more than earlier GPUs use.
 const WORKSPACE_BYTES: usize = 32 << 20;
@@ -113,7 +113,7 @@ fn layout(matrices: &Matrices, batches: usize) -> Result<LayoutDescriptor> {
     Ok(layout)
 }
 
-/// Describes the precision, the transposes and the bias.
+/// Describes the precision, the transposes and the epilogue.
 fn operation(matmul: &MatMul, resolve: &dyn Fn(Address) -> u64) -> Result<OperationDescriptor> {
     let compute_type = if matmul.allows_tf32 && matmul.left.dtype == DType::F32 {
         cublasComputeType_t::CUBLAS_COMPUTE_32F_FAST_TF32
@@ -129,12 +129,30 @@ fn operation(matmul: &MatMul, resolve: &dyn Fn(Address) -> u64) -> Result<Operat
     // CUBLAS_OP_N is 0, and CUBLAS_OP_T is 1.
     operation.set(setter, CUBLASLT_MATMUL_DESC_TRANSA, i32::from(matmul.right.is_transposed))?;
     operation.set(setter, CUBLASLT_MATMUL_DESC_TRANSB, i32::from(matmul.left.is_transposed))?;
+    operation.set(setter, CUBLASLT_MATMUL_DESC_EPILOGUE, epilogue(matmul))?;
     if let Addend::Bias(bias) = matmul.addend {
-        let epilogue = sys::cublasLtEpilogue_t::CUBLASLT_EPILOGUE_BIAS;
-        operation.set(setter, CUBLASLT_MATMUL_DESC_EPILOGUE, epilogue)?;
         operation.set(setter, CUBLASLT_MATMUL_DESC_BIAS_POINTER, resolve(bias))?;
     }
+    if let Some(Epilogue::Gelu { saved_input: Some(saved) }) = matmul.epilogue {
+        operation.set(setter, CUBLASLT_MATMUL_DESC_EPILOGUE_AUX_POINTER, resolve(saved.start))?;
+        operation.set(setter, CUBLASLT_MATMUL_DESC_EPILOGUE_AUX_LD, saved.row_stride as i64)?;
+    }
     Ok(operation)
+}
+
+fn epilogue(matmul: &MatMul) -> sys::cublasLtEpilogue_t {
+    use sys::cublasLtEpilogue_t::*;
+    let [without_bias, with_bias] = match matmul.epilogue {
+        None => [CUBLASLT_EPILOGUE_DEFAULT, CUBLASLT_EPILOGUE_BIAS],
+        Some(Epilogue::Relu) => [CUBLASLT_EPILOGUE_RELU, CUBLASLT_EPILOGUE_RELU_BIAS],
+        Some(Epilogue::Gelu { saved_input: None }) => {
+            [CUBLASLT_EPILOGUE_GELU, CUBLASLT_EPILOGUE_GELU_BIAS]
+        }
+        Some(Epilogue::Gelu { .. }) => {
+            [CUBLASLT_EPILOGUE_GELU_AUX, CUBLASLT_EPILOGUE_GELU_AUX_BIAS]
+        }
+    };
+    if matches!(matmul.addend, Addend::Bias(_)) { with_bias } else { without_bias }
 }
 
 /// Describes which algorithms the library may choose from.
@@ -257,7 +275,11 @@ impl Blas {
                 &raw mut found_count,
             )
         })?;
-        ensure!(found_count > 0, Unsupported, "cuBLASLt has no algorithm for this product");
+        ensure!(
+            found_count > 0,
+            Unsupported,
+            "cuBLASLt has no algorithm for this matmul. It may have one with the pass 'fuse-epilogues' off"
+        );
         Ok(best.algo)
     }
 }

@@ -28,6 +28,7 @@ pub(super) fn lower(binder: &mut Binder<'_>, composite: &Composite) -> Result<Ve
         }
         Composite::LayerNormGrad { .. } => layer_norm_grad(binder, composite),
         Composite::Adam => adam(binder),
+        Composite::ProjectedLoss(form) => Ok(cross_entropy::projected(binder, form.gradients)),
         Composite::CrossEntropy => Ok(vec![cross_entropy::loss(binder)]),
         Composite::CrossEntropyGrad => Ok(vec![cross_entropy::gradient(binder)]),
         Composite::Attention(options) => Ok(attention::forward(binder, *options)),

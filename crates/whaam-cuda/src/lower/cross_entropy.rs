@@ -1,11 +1,16 @@
-//! The cross-entropy of rows of logits, and its gradient.
+//! The cross-entropy of rows of logits, and its gradient, alone or with the projection that gives them.
 
 use whaam_compile::bind::{View, row_major};
+use whaam_ir::{DType, HeadGradients};
 
+use super::matmul::{MatMulViews, ROW_ALIGNMENT, emit_matmul, operand_type, transposed};
 use super::{Binder, emit, narrow};
 use crate::codegen::{Code, Vectors, cuda};
 
 const LIBRARY: &str = include_str!("../../kernels/cross_entropy.cu");
+/// A block's logits take no more than this. Each further block reads the weight twice more, and adds
+/// to its gradient, so blocks must be large.
+const MOST_BLOCK_BYTES: usize = 1 << 30;
 
 /// The operands of a kernel. All have one row for each label.
 struct Rows<'a> {
@@ -44,6 +49,63 @@ pub(super) fn gradient(binder: &mut Binder<'_>) -> View {
     let gradient = Some(Gradient { dlosses, dlogits });
     emit_rows(binder, "CrossEntropyGrad", Rows { logits, labels, losses: None, gradient });
     output
+}
+
+/// Lowers ProjectedLoss, a block of rows at a time. The logits stay in f32, as the loss does.
+pub(super) fn projected(binder: &mut Binder<'_>, gradients: HeadGradients) -> Vec<View> {
+    let as_batch = |matrix: &View| matrix.broadcast(&[&[1], &matrix.shape[..]].concat());
+    let weight = as_batch(&binder.input(1));
+    let [labels, dlosses] = [2, 3].map(|position| binder.input(position));
+    let row_count = labels.count();
+    let classes = weight.width();
+    let dtype = operand_type(binder, [row_count, weight.shape[1], classes]);
+    let x = as_batch(&narrow::converted(binder, &binder.input(0), dtype));
+
+    let mut outputs = vec![binder.output(0), narrow::output_in(binder, 1, &row_major(2))];
+    if gradients != HeadGradients::Input {
+        outputs.push(binder.output(2));
+    }
+
+    let most_rows = (MOST_BLOCK_BYTES / size_of::<f32>() / classes).max(1);
+    let block_rows = row_count.div_ceil(row_count.div_ceil(most_rows));
+    let padded_shape = [block_rows, classes.next_multiple_of(ROW_ALIGNMENT / dtype.size())];
+    let mut allocate =
+        |dtype| binder.allocate(dtype, &padded_shape, &row_major(2)).sliced(1, 0, classes, 1);
+    let all_logits = allocate(DType::F32);
+    let all_dlogits = if dtype == DType::F32 { all_logits.clone() } else { allocate(dtype) };
+
+    for first_row in (0..row_count).step_by(block_rows) {
+        let len = block_rows.min(row_count - first_row);
+        let block = |view: &View| view.sliced(view.rank() - 2, first_row, len, 1);
+        let x = &block(&x);
+        let logits = &all_logits.sliced(0, 0, len, 1);
+        let dlogits = &all_dlogits.sliced(0, 0, len, 1);
+
+        let result = &as_batch(logits);
+        emit_matmul(binder, dtype, MatMulViews { left: x, right: &weight, addend: None, result });
+        let gradient = Some(Gradient { dlosses: &block(&dlosses), dlogits });
+        let losses = Some(&block(&outputs[0]));
+        let rows = Rows { logits, labels: &block(&labels), losses, gradient };
+        emit_rows(binder, "CrossEntropy+CrossEntropyGrad", rows);
+
+        let dlogits = &as_batch(dlogits);
+        let right = &transposed(&weight);
+        let result = &as_batch(&block(&outputs[1]));
+        emit_matmul(binder, dtype, MatMulViews { left: dlogits, right, addend: None, result });
+
+        if let Some(dweight) = outputs.get(2) {
+            let [left, right] =
+                if gradients == HeadGradients::Weight { [x, dlogits] } else { [dlogits, x] };
+            let result = &as_batch(dweight);
+            let addend = (first_row > 0).then_some(result);
+            emit_matmul(
+                binder,
+                dtype,
+                MatMulViews { left: &transposed(left), right, addend, result },
+            );
+        }
+    }
+    outputs
 }
 
 /// An input as one row-major matrix.

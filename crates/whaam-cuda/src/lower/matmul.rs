@@ -13,7 +13,7 @@ use crate::Arithmetic;
 use crate::plan::{Addend, Address, MatMul, Matrices, Work};
 
 /// The library's fast kernels need rows, and a bias, at multiples of this many bytes.
-const ROW_ALIGNMENT: usize = 16;
+pub(super) const ROW_ALIGNMENT: usize = 16;
 
 // The axes of a batch of matrices.
 const BATCHES: usize = 0;
@@ -96,7 +96,9 @@ pub(super) fn zeros(binder: &mut Binder<'_>, shape: &[usize]) -> Result<View> {
 pub(super) fn operand_type(binder: &Binder<'_>, sizes: [usize; 3]) -> DType {
     let is_large = sizes.iter().all(|&size| size >= SMALLEST_ROUNDED_SIZE);
     let has_rounded_factor = binder.inputs().iter().take(2).any(|view| view.dtype == DType::BF16);
-    let rounds = binder.device.arithmetic == Arithmetic::Bf16 && (is_large || has_rounded_factor);
+    let has_rounded_result = narrow::output_type(binder, 0) == DType::BF16;
+    let rounds = binder.device.arithmetic == Arithmetic::Bf16
+        && (is_large || has_rounded_factor || has_rounded_result);
     if rounds { DType::BF16 } else { DType::F32 }
 }
 
@@ -143,7 +145,7 @@ pub(super) fn emit_matmul(binder: &mut Binder<'_>, dtype: DType, views: MatMulVi
         None => Addend::Zero,
     };
     let allows_tf32 = binder.device.arithmetic == Arithmetic::Tf32;
-    let matmul = MatMul { batches, left, right, addend, result, allows_tf32 };
+    let matmul = MatMul { batches, left, right, addend, result, epilogue: None, allows_tf32 };
 
     let name = format!("{} {batches}x{rows}x{depth}x{columns}", binder.node.op.name());
     let flops = count_flops(2, &[batches, rows, depth, columns]);

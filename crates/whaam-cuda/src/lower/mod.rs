@@ -10,6 +10,7 @@ mod checks;
 mod composites;
 mod cross_entropy;
 mod elementwise;
+mod epilogue;
 mod fusion;
 mod index;
 mod matmul;
@@ -48,6 +49,8 @@ pub(crate) struct CudaLowering {
     pub checks: Vec<Node>,
     /// The switch of the same name, for copies, which have no binder to ask.
     pub wide_loads: bool,
+    /// The type in which cuBLASLt's ReLU is known to pass a NaN on.
+    pub relu_keeps_nan_in: Option<DType>,
     /// The bf16 copies of buffers, by the number of the original.
     pub roundings: BTreeMap<usize, Rounding>,
 }
@@ -93,12 +96,12 @@ pub(crate) fn has_kernel(graph: &Graph, node: &Node) -> bool {
         Op::Composite(Composite::Attention(_) | Composite::AttentionGrad(_)) => {
             is_f32 && attention::heads_fit(graph, node)
         }
+        Op::Composite(Composite::ProjectedLoss(form)) => is_f32 && form.is_plain(),
         Op::Composite(
             Composite::QuantizedMatMul(_)
             | Composite::QuantizedMatMulGrad(_)
             | Composite::LiveMatMul
             | Composite::SparseAdam
-            | Composite::ProjectedLoss(_)
             | Composite::Rotary(_),
         ) => false,
         Op::Composite(_) => is_f32,
@@ -119,7 +122,7 @@ pub(crate) fn preferred_order(
             Some(LayoutProposal { order, priority: CONV_PRIORITY })
         }
         // No wish, but it outranks a gather's, as for a tied embedding.
-        (Op::MatMul(_), 0 | 1) => {
+        (Op::MatMul(_) | Op::Composite(Composite::ProjectedLoss(_)), 0 | 1) => {
             Some(LayoutProposal { order: Vec::new(), priority: MATMUL_PRIORITY })
         }
         (&Op::Gather(axis), 0) => {

@@ -25,6 +25,7 @@ pub(crate) fn reads_narrow(graph: &Graph, node: &Node, position: usize) -> bool 
 pub(crate) fn writes_narrow(graph: &Graph, node: &Node) -> bool {
     let can_write = match &node.op {
         Op::MatMul(_) | Op::Concat(_) | Op::Composite(Composite::CrossEntropyGrad) => true,
+        Op::Composite(Composite::ProjectedLoss(_)) => true,
         Op::Composite(Composite::LayerNorm { .. } | Composite::LayerNormGrad { .. }) => true,
         op => op.is_elementwise(),
     };

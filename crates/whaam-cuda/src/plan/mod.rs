@@ -16,10 +16,12 @@ use std::sync::Mutex;
 
 use whaam_compile::bind::{BoundKernel, BoundSchedule, Lowering, Storage, View};
 use whaam_compile::{KernelInfo, Layout, PlanInfo, Schedule};
-use whaam_ir::{Node, Op, Result, ValueId, error};
+use whaam_ir::{DType, Node, Op, Result, ValueId, error};
 
 pub(crate) use self::rounding::Rounding;
-pub(crate) use self::work::{Access, Addend, Address, Argument, Launch, MatMul, Matrices, Work};
+pub(crate) use self::work::{
+    Access, Addend, Address, Argument, Epilogue, Launch, MatMul, Matrices, Work,
+};
 use crate::Arithmetic;
 use crate::lower::{Binder, CudaLowering};
 use crate::run::LoadedPlan;
@@ -94,6 +96,7 @@ impl CudaPlan {
         schedule: &Schedule,
         layouts: &[Layout],
         arithmetic: Arithmetic,
+        relu_keeps_nan_in: Option<DType>,
     ) -> Result<Self> {
         let sinks = schedule.sinks();
         let options = schedule.options;
@@ -101,6 +104,7 @@ impl CudaPlan {
             arithmetic,
             checks: Vec::new(),
             wide_loads: options.wide_loads,
+            relu_keeps_nan_in,
             roundings: BTreeMap::new(),
         };
         let mut binder = Binder::new(schedule, &sinks, layouts, lowering)?;

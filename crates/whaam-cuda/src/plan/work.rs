@@ -164,7 +164,18 @@ pub(crate) struct MatMul {
     pub right: Matrices,
     pub addend: Addend,
     pub result: Matrices,
+    pub epilogue: Option<Epilogue>,
     pub allows_tf32: bool,
+}
+
+/// A function that a matmul applies to its result, after the addend.
+#[derive(Clone, Copy)]
+pub(crate) enum Epilogue {
+    Relu,
+    /// GELU in its form with tanh. It may also store its input.
+    Gelu {
+        saved_input: Option<Matrices>,
+    },
 }
 
 impl MatMul {
@@ -177,6 +188,9 @@ impl MatMul {
         };
         let result = Access { writes: true, ..read(&self.result) };
         let mut accesses = vec![read(&self.left), read(&self.right), result];
+        if let Some(Epilogue::Gelu { saved_input: Some(saved) }) = &self.epilogue {
+            accesses.push(Access { writes: true, ..read(saved) });
+        }
         match self.addend {
             Addend::Zero => {}
             Addend::Bias(start) => {

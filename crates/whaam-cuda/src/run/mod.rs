@@ -18,6 +18,7 @@
 
 mod loaded;
 mod pool;
+mod probe;
 mod rounded;
 
 use std::ops::Range;

@@ -14,7 +14,7 @@ use whaam_ir::{Graph, Reduction, Result, ValueId};
 use self::formula::Variables;
 pub(super) use self::formula::{Formula, Fusion, computed_type};
 use super::reduce::{Terms, emit_reduction};
-use super::{Binder, elementwise, emit, rounded};
+use super::{Binder, elementwise, emit, epilogue, rounded};
 use crate::codegen::{Code, scalar};
 
 /// A value of a fused graph, and the memory that it or its sum goes to.
@@ -26,6 +26,9 @@ struct Output {
 
 /// Lowers a fused group, or a single op as a group of one.
 pub(super) fn lower(binder: &mut Binder<'_>, graph: &Graph) -> Result<Vec<View>> {
+    if let Some(output) = epilogue::take_over(binder, graph) {
+        return Ok(vec![output]);
+    }
     let fusion = Fusion::new(binder, graph, &binder.inputs())?;
     let outputs = if binder.output_shape(0) == fusion.shape {
         let first = binder.group_output(graph, |operand| fusion.layout_like(operand));
