@@ -19,4 +19,4 @@ def test_the_guide_runs(guide, tmp_path):
     for language, code in re.findall(r"```(\w+)\n(.*?)```", page, re.DOTALL):
         command = [sys.executable, "-c", code] if language == "python" else ["sh", "-ec", code]
         subprocess.run(command, cwd=tmp_path, env=os.environ | {"PATH": path}, check=True)
-    assert list(tmp_path.glob("*.onnx"))
+    assert list(tmp_path.rglob("*.onnx"))

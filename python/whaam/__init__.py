@@ -12,6 +12,7 @@ from whaam._builder import Builder
 from whaam._custom import CustomOp
 from whaam._data import Data
 from whaam._errors import Error
+from whaam._generator import Generator, Reply
 from whaam._jobs import evaluate, predict, train
 from whaam._losses import (
     CTC,
@@ -46,6 +47,7 @@ __all__ = [
     "CustomOp",
     "Data",
     "Error",
+    "Generator",
     "Huber",
     "KLDivergence",
     "Lamb",
@@ -54,6 +56,7 @@ __all__ = [
     "NextToken",
     "Parameter",
     "RMSprop",
+    "Reply",
     "Session",
     "TensorInfo",
     "Trainer",

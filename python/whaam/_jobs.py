@@ -61,8 +61,9 @@ def predict(model: ModelLike, data: Data | Examples, **options: Any) -> list[dic
     """Return a dict for each example, with the results that ``whaam run`` writes.
 
     Each output gives the example's row as an array, or as a number if it has only that. A
-    classifier adds ``class``, and ``probability_NAME`` for each class. The keywords are that
-    command's options, so ``out`` also writes the file.
+    classifier adds ``class``, and ``probability_NAME`` for each class. A language model gives
+    only ``text``, which it generates from the row's prompt. The keywords are that command's
+    options, so ``out`` also writes the file.
     """
     with checking_options():
         job = _job("run", data, options)

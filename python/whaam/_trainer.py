@@ -15,6 +15,7 @@ from whaam._builder import Builder, trace
 from whaam._custom import CustomOp
 from whaam._data import Data, PreparedData, as_data, prepare, prepare_arrays
 from whaam._errors import OptionError, checking_options
+from whaam._generator import Prompt, Reply, generate_with
 from whaam._losses import Loss
 from whaam._model import ModelLike, StrPath, container_types, load
 from whaam._optimizers import AdamW, Optimizer
@@ -192,6 +193,17 @@ class Trainer:
         """Compute the model's outputs with the current weights. Labels are ignored."""
         return unpack(self._native.run(pack(feed, self._containers)))
 
+    def generate(
+        self, prompt: Prompt | Sequence[Prompt], *, tokenizer: StrPath | None = None, **options: Any
+    ) -> Reply | list[Reply]:
+        """Generate with the current weights, as ``Generator.generate`` does.
+
+        Each call compiles them anew, so give several prompts as one list.
+        """
+        with checking_options():
+            generator = _native.Generator.of_trainer(self._native, tokenizer)
+        return generate_with(generator, prompt, options)
+
     def gradients(self, batch: Feed) -> dict[str, Array]:
         """Return the gradient for each parameter that affects the loss, without an update."""
         return unpack(self._native.gradients(pack(batch, self._containers)))
@@ -212,6 +224,7 @@ class Trainer:
         """Atomically write the user's own graph with the current weights."""
         with checking_options():
             self._native.export(path)
+        self._report()
 
     def save_checkpoint(self, path: StrPath) -> None:
         """Atomically write all that is needed to go on, the position in the data included."""

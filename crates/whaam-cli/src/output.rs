@@ -91,7 +91,7 @@ impl Write for PrintableLines<'_> {
 }
 
 /// A reader that has seen enough, such as `head`, is no failure.
-fn stream_exactly(write: impl FnOnce(&mut dyn Write) -> Result<()>) -> Result<()> {
+pub(crate) fn stream_exactly(write: impl FnOnce(&mut dyn Write) -> Result<()>) -> Result<()> {
     let mut out = Stdout { buffer: BufWriter::new(io::stdout().lock()), is_closed: false };
     let written = write(&mut out).and_then(|()| out.flush().map_err(cannot_write));
     if out.is_closed { Ok(()) } else { written }

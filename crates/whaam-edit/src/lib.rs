@@ -5,6 +5,7 @@
 //! | `parameters` | Finds the weights, their names in the source model, and which of them train |
 //! | `repair` | Undoes what exporters do to weights, such as merging those that are equal |
 //! | `head` | Puts a new last layer on a model, and reads a classifier's existing one |
+//! | `decoder` | Reads which of a language model's inputs are its tokens, mask, positions and cache |
 //! | `lora` | Finds the linear layers, and adds low-rank adapters to them |
 //! | `loss` | Adds the nodes of a custom loss, and the Gradient op |
 //!
@@ -15,6 +16,7 @@
 
 #![forbid(unsafe_code)]
 
+mod decoder;
 mod editor;
 mod head;
 mod lora;
@@ -22,6 +24,7 @@ mod loss;
 mod parameters;
 mod repair;
 
+pub use decoder::{Decoder, DecoderRole, no_decoder};
 pub use editor::Editor;
 pub use head::last_layer::LastLayer;
 pub use head::layout::{Channels, channels};

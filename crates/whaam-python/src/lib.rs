@@ -1,6 +1,7 @@
 //! The native module of the Python package. `python/whaam` gives it its public, typed form.
 
 mod convert;
+mod generator;
 mod jobs;
 mod model;
 mod popart;
@@ -55,6 +56,8 @@ fn _native(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add_class::<builder::Builder>()?;
     module.add_class::<builder::BuilderValue>()?;
     module.add_class::<builder::CustomLoss>()?;
+    module.add_class::<generator::Generator>()?;
+    module.add_class::<generator::Stream>()?;
     module.add_class::<model::Model>()?;
     module.add_function(wrap_pyfunction!(popart::infer, module)?)?;
     module.add_function(wrap_pyfunction!(popart::supported, module)?)?;

@@ -23,6 +23,8 @@
 mod adapter;
 mod data;
 mod device;
+#[cfg(feature = "text")]
+mod generate;
 mod model;
 mod options;
 #[cfg(feature = "selftest")]
@@ -34,6 +36,13 @@ mod trainer;
 
 pub use data::Data;
 pub use device::{Device, Precision};
+#[cfg(feature = "text")]
+pub use generate::{
+    Generator, Stream,
+    options::{Decoding, GeneratorOptions},
+    prompt::Prompt,
+    reply::Reply,
+};
 pub use model::custom_op::{Attribute, Attributes, CustomOp, Failure, TensorType};
 pub use model::grad::{Grad, grad};
 pub use model::head::Head;

@@ -8,8 +8,8 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use serde::Deserialize;
 use whaam_compile::{
-    Backend, KernelInfo, KernelSet, KernelTime, KvCache, Layout, MemoryBudget, Passes, PlanInfo,
-    Schedule, State,
+    Backend, DecoderInputs, KernelInfo, KernelSet, KernelTime, KvCache, Layout, MemoryBudget,
+    Passes, PlanInfo, Schedule, State,
 };
 use whaam_cpu::CpuBackend;
 use whaam_ir::{
@@ -20,15 +20,13 @@ use whaam_onnx::{Document, ImportSettings};
 use whaam_runtime::{Engine, ReferenceBackend, Runtime};
 
 const FOLDER: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/../../tests/decoders");
-const BATCH_SIZE: usize = 2;
 const VOCABULARY: usize = 13;
 /// The tokens of all recorded runs together.
 const TOKENS: usize = 8;
-const MASK: &str = "attention_mask";
 
 #[derive(Deserialize)]
 struct RecordedRun {
-    /// All but the cache, with a row for each sequence.
+    /// All but the cache, with a row for each sequence. Only the first is not padded.
     inputs: BTreeMap<String, Vec<Vec<i64>>>,
     logits: Vec<f32>,
 }
@@ -48,39 +46,38 @@ fn import(file: &str) -> Result<Program> {
     Ok(whaam_onnx::import(&repaired.document, &repaired.table, &outputs, &settings)?.program)
 }
 
-fn cache_for(capacity: usize) -> KvCache<'static> {
-    let past = vec![
-        "past_key_values.0.key",
-        "past_key_values.0.value",
-        "past_key_values.1.key",
-        "past_key_values.1.value",
-    ];
-    KvCache {
-        tokens: "input_ids",
-        attention_mask: Some(MASK),
-        past,
-        batch_size: BATCH_SIZE,
-        capacity,
+fn inputs_of(program: &Program) -> DecoderInputs {
+    let starting = |start: &str| {
+        let names = program.feeds.iter().map(|port| port.name.clone());
+        names.filter(|name| name.starts_with(start)).collect()
+    };
+    DecoderInputs {
+        tokens: "input_ids".into(),
+        attention_mask: Some("attention_mask".into()),
+        positions: starting("position_ids"),
+        past: starting("past"),
     }
+}
+
+fn cache_for(inputs: &DecoderInputs, capacity: usize) -> KvCache<'_> {
+    KvCache { inputs, batch_size: 1, capacity, gives_only_last_logits: false }
 }
 
 struct Decoder {
     engine: Box<dyn Engine>,
     length_slot: usize,
-    capacity: usize,
 }
 
 impl Decoder {
-    fn new(backend: impl Backend, file: &str, capacity: usize) -> Result<Self> {
-        let passes = Passes::default();
-        let decoder = cache_for(capacity).keep_in_state(import(file)?, &passes)?;
-        assert_eq!(decoder.outputs, [2]);
+    fn new(backend: impl Backend, file: &str, capacity: usize, passes: Passes) -> Result<Self> {
+        let program = import(file)?;
+        let decoder = cache_for(&inputs_of(&program), capacity).keep_in_state(program, &passes)?;
         let engine = Runtime::new(backend, decoder.program, passes, MemoryBudget::default())?;
-        Ok(Self { engine: Box::new(engine), length_slot: decoder.length_slot, capacity })
+        Ok(Self { engine: Box::new(engine), length_slot: decoder.length_slot })
     }
 
     fn on_cpu(file: &str, capacity: usize) -> Result<Self> {
-        Self::new(CpuBackend::new(Some(2))?, file, capacity)
+        Self::new(CpuBackend::new(Some(2))?, file, capacity, Passes::default())
     }
 
     fn with_feeds<R>(
@@ -88,35 +85,18 @@ impl Decoder {
         run: &RecordedRun,
         work: impl FnOnce(&[(&str, TensorView<'_>)]) -> Result<R>,
     ) -> Result<R> {
-        let mut tensors = Vec::new();
-        for (name, rows) in &run.inputs {
-            let mut rows = rows.clone();
-            if name == MASK {
-                // Ones beyond the tokens so far must not let the unused keys in.
-                for row in &mut rows {
-                    row.resize(self.capacity, 1);
-                }
-            }
-            tensors.push(Tensor::new(&rows.concat(), &[BATCH_SIZE, rows[0].len()])?);
-        }
-        let names = run.inputs.keys().map(String::as_str);
-        work(&names.zip(tensors.iter().map(Tensor::view)).collect::<Vec<_>>())
+        let tokens = &run.inputs["input_ids"][0];
+        work(&[("input_ids", Tensor::new(tokens, &[1, tokens.len()])?.view())])
     }
 
     /// Adds the tokens of `run`, and compares the logits with the recorded ones.
     fn check(&self, run: &RecordedRun) -> Result<()> {
         let outputs = self.with_feeds(run, |feeds| self.engine.run(0, feeds, None))?;
         let logits: &[f32] = outputs[0].as_slice()?;
-        assert_eq!(logits.len(), run.logits.len());
-
-        let new_tokens = run.inputs["input_ids"][0].len();
-        let is_real = run.inputs[MASK].iter().flat_map(|row| &row[row.len() - new_tokens..]);
-        let pairs = logits.chunks(VOCABULARY).zip(run.logits.chunks(VOCABULARY));
-        for ((got, want), &is_real) in pairs.zip(is_real) {
-            // Runtimes differ in what they make of a query that may see no key.
-            let is_close = got.iter().zip(want).all(|(got, want)| (got - want).abs() < 2e-5);
-            assert!(is_close || is_real == 0, "{got:?}\n{want:?}");
-        }
+        let want = &run.logits[..run.inputs["input_ids"][0].len() * VOCABULARY];
+        assert_eq!(logits.len(), want.len());
+        let is_close = logits.iter().zip(want).all(|(got, want)| (got - want).abs() < 2e-5);
+        assert!(is_close, "{logits:?}\n{want:?}");
         Ok(())
     }
 
@@ -140,7 +120,7 @@ fn logits_are_those_of_onnx_runtime_at_any_capacity() -> Result<()> {
         let decoders = [
             Decoder::on_cpu(&file, TOKENS)?,
             Decoder::on_cpu(&file, 197)?,
-            Decoder::new(ReferenceBackend, &file, 11)?,
+            Decoder::new(ReferenceBackend, &file, 11, Passes::default())?,
         ];
         for decoder in decoders {
             for run in &runs {
@@ -205,7 +185,7 @@ fn only_a_new_number_of_tokens_binds_a_plan() -> Result<()> {
         let plan_count = Arc::new(AtomicUsize::new(0));
         let backend =
             CountingBackend { cpu: CpuBackend::new(Some(1))?, plan_count: Arc::clone(&plan_count) };
-        let decoder = Decoder::new(backend, &file, 20)?;
+        let decoder = Decoder::new(backend, &file, 20, Passes::default())?;
         let mut new_plans = Vec::new();
         for run in &runs {
             plan_count.store(0, Relaxed);
@@ -222,7 +202,7 @@ fn only_a_new_number_of_tokens_binds_a_plan() -> Result<()> {
 fn no_cache_is_copied() -> Result<()> {
     const CAPACITY: usize = 200;
     // Each has two heads of four floats.
-    const CACHE_BYTES: usize = BATCH_SIZE * CAPACITY * 8 * size_of::<f32>();
+    const CACHE_BYTES: usize = CAPACITY * 8 * size_of::<f32>();
     for (file, runs) in recorded_runs() {
         let plan = Decoder::on_cpu(&file, CAPACITY)?.plan(&runs[1])?;
         let uses_cache =
@@ -270,19 +250,28 @@ fn what_cannot_work_is_refused_with_its_cause() -> Result<()> {
     assert_says(Decoder::on_cpu(file, 0).err(), "at least 1");
 
     let passes = Passes::default();
-    let misnamed = KvCache { tokens: "ids", ..cache_for(TOKENS) };
-    assert_says(misnamed.keep_in_state(import(file)?, &passes).err(), "no input 'ids'");
+    let inputs = inputs_of(&import(file)?);
+    let misnamed = DecoderInputs { tokens: "ids".into(), ..inputs.clone() };
+    let refusal = cache_for(&misnamed, TOKENS).keep_in_state(import(file)?, &passes).err();
+    assert_says(refusal, "no input 'ids'");
 
     let mut without_presents = import(file)?;
     without_presents.entries[0].outputs.remove(0);
-    let refusal = cache_for(TOKENS).keep_in_state(without_presents, &passes).err();
+    let refusal = cache_for(&inputs, TOKENS).keep_in_state(without_presents, &passes).err();
     assert_says(refusal, "no output is 'past_key_values.0.key' followed by the new tokens");
+    Ok(())
+}
 
-    // A softmax over all keys would give weight to those that are not in use.
+#[test]
+fn attention_that_is_spelt_out_gives_no_weight_to_unused_keys() -> Result<()> {
     let mut unrecognised = Passes::default();
     unrecognised.set("recognize-attention", false)?;
-    let refusal = cache_for(TOKENS).keep_in_state(import(file)?, &unrecognised).err();
-    assert_says(refusal, "depends on its length");
+    for (file, runs) in recorded_runs() {
+        let decoder = Decoder::new(CpuBackend::new(Some(1))?, &file, 11, unrecognised.clone())?;
+        for run in &runs {
+            decoder.check(run)?;
+        }
+    }
     Ok(())
 }
 
@@ -317,13 +306,13 @@ fn other_ops_on_growing_axes_ignore_what_is_not_in_use() -> Result<()> {
     let entry = Entry { feeds: vec![0, 1], outputs: graph.outputs.clone(), ..Entry::default() };
     let program = Program { graph, feeds, state: Vec::new(), entries: vec![entry] };
     let passes = Passes::default();
-    let cache = KvCache {
-        tokens: "tokens",
+    let inputs = DecoderInputs {
+        tokens: "tokens".into(),
         attention_mask: None,
-        past: vec!["past"],
-        batch_size: 2,
-        capacity: 8,
+        positions: Vec::new(),
+        past: vec!["past".into()],
     };
+    let cache = KvCache { batch_size: 2, ..cache_for(&inputs, 8) };
     let caching = cache.keep_in_state(program.clone(), &passes)?.program;
     let caching =
         Runtime::new(CpuBackend::new(Some(1))?, caching, passes, MemoryBudget::default())?;

@@ -2,6 +2,7 @@
 //!
 //! The doc comments on the fields are the help that users read.
 
+pub(crate) mod generate;
 mod values;
 
 use std::num::NonZeroUsize;
@@ -37,6 +38,8 @@ pub(crate) enum Command {
     Eval(Eval),
     /// Compute a model's outputs
     Run(Run),
+    /// Have a language model answer or continue a prompt
+    Generate(generate::Generate),
     /// Write a model that also computes gradients
     Grad(Grad),
     /// Show the time, rate and memory of each kernel, on made-up inputs
@@ -87,7 +90,7 @@ pub(crate) struct Grad {
 /// What every command that reads data takes.
 #[derive(Args)]
 pub(crate) struct Common {
-    /// The ONNX file
+    /// The ONNX file, or a folder with it and its tokenizer
     pub model: PathBuf,
     /// A table (CSV, TSV, Excel, JSON Lines, Parquet), an .npz, or a folder of images by class
     #[arg(long, value_name = "PATH")]
@@ -178,7 +181,7 @@ pub(crate) struct Eval {
 pub(crate) struct Train {
     #[command(flatten)]
     pub eval: Eval,
-    /// Where to write the trained model
+    /// Where to write the trained model. From a folder it is a folder, unless this ends in .onnx
     #[arg(long, value_name = "FILE")]
     pub out: PathBuf,
     /// Data to evaluate on after each epoch, or the share of --data to hold out for that

@@ -1,5 +1,6 @@
 //! The subcommands. Each calls the library, and prints what it returns as text or as JSON.
 
+mod generate;
 mod grad;
 mod inspect;
 mod profile;
@@ -28,6 +29,7 @@ pub(crate) fn run(cli: &Cli) -> Result<()> {
         Command::Train(arguments) => train::train(arguments, format),
         Command::Eval(arguments) => evaluate(arguments, format),
         Command::Run(arguments) => run::run(arguments, format),
+        Command::Generate(arguments) => generate::generate(arguments, format),
         Command::Grad(arguments) => grad::grad(arguments, format),
         Command::Profile(arguments) => profile::profile(arguments, format),
         Command::Selftest(arguments) => selftest::selftest(arguments, format),

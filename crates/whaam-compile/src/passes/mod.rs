@@ -28,7 +28,7 @@ use whaam_ir::{Graph, Program, Result, bail, ensure};
 
 use self::decompose::decompose;
 pub use self::frozen::fold_frozen;
-pub use self::kv_cache::{CachingDecoder, KvCache};
+pub use self::kv_cache::{CachingDecoder, DecoderInputs, KvCache, TableSizes};
 use self::patterns::{Before, PATTERNS};
 pub use self::precision::SMALLEST_ROUNDED_SIZE;
 pub use self::prefix::{FrozenPrefix, split_frozen_prefix};

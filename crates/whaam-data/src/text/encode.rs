@@ -32,7 +32,7 @@ const SPARE_TOKENS: usize = 256;
 /// A [`Recipe`] that is ready for use.
 pub struct Tokenizer<'r> {
     pub(super) recipe: &'r Recipe,
-    inner: tokenizers::Tokenizer,
+    pub(super) inner: tokenizers::Tokenizer,
     /// Compiled on first use, so that a missing or broken template matters only to chats.
     templates: OnceCell<Result<Templates, String>>,
     pub(super) end: Option<SpecialToken>,

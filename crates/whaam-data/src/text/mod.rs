@@ -10,6 +10,7 @@ mod encode;
 mod family;
 mod folder;
 mod preference;
+mod prompt;
 mod recipe;
 
 use whaam_ir::Result;
@@ -21,6 +22,7 @@ use self::collect::{Batching, TokensBuilder};
 use self::encode::Example;
 pub use self::encode::Tokenizer;
 use self::preference::PairCells;
+pub use self::prompt::{ChatContext, PromptTokenizer, without_last_answer};
 pub use self::recipe::Recipe;
 use self::recipe::Side;
 use crate::{Array, Table};

@@ -62,7 +62,7 @@ impl AdapterFile {
 
 impl Model {
     /// This model with the adapter at `path`, of either kind, as an export of it would be.
-    #[expect(dead_code, reason = "it is for the generator")]
+    #[cfg_attr(not(feature = "text"), expect(dead_code))]
     pub(crate) fn with_adapter(&self, path: &Path) -> Result<Self> {
         self.with_adapter_file(path).map_err(|error| error.within(path.display()))
     }

@@ -20,6 +20,8 @@ use std::sync::Arc;
 use serde_json::{Map, Value};
 use whaam_data::Table;
 
+#[cfg(feature = "text")]
+use crate::generate::prompt::TablePrompts;
 use crate::model::metadata::Key;
 use crate::tensor::NamedTensor;
 use crate::{Model, Result, Tensor};
@@ -162,6 +164,39 @@ impl Data {
     /// Whether training takes a random part of each image, of at least 70% of its sides.
     pub fn crop(self, crop: bool) -> Self {
         Self { crop, ..self }
+    }
+
+    #[cfg(feature = "text")]
+    pub(crate) fn tokenizer_path(&self) -> Option<&Path> {
+        self.tokenizer.as_deref()
+    }
+
+    /// Whether it is a table, and there is a tokenizer to read it for `model`.
+    #[cfg(feature = "text")]
+    pub(crate) fn holds_text(&self, model: &Model) -> bool {
+        let is_table = match &self.location {
+            Location::Path(path) => !source::has_extension(path, "npz") && !path.is_dir(),
+            Location::Tensors(_) => false,
+            Location::Table(_) => true,
+        };
+        let has_own_tokenizer =
+            model.has_recorded(Key::Tokenizer) || model.tokenizer_folder().is_some();
+        is_table && (self.tokenizer.is_some() || has_own_tokenizer)
+    }
+
+    /// The prompt in each row, for `model` to answer.
+    #[cfg(feature = "text")]
+    pub(crate) fn prompts(&self, model: &Model) -> Result<TablePrompts> {
+        let trained_on: Vec<String> = model.recorded(Key::Columns)?.unwrap_or_default();
+        let read = || {
+            let table = match &self.location {
+                Location::Path(path) => Table::open(path, self.encoding.as_deref())?.into(),
+                Location::Table(table) => Arc::clone(table),
+                Location::Tensors(_) => whaam_ir::bail!(Data, "expected a table of prompts"),
+            };
+            TablePrompts::read(table, self.columns.as_deref(), &trained_on)
+        };
+        read().map_err(|error| error.within(self.name()))
     }
 
     /// The file or folder, unless the data is in memory.

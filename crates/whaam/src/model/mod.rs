@@ -173,12 +173,7 @@ impl Model {
     ///
     /// A model that was loaded as a folder is written as one, unless `path` ends in `.onnx`.
     pub fn save(&self, path: impl AsRef<Path>) -> Result<()> {
-        let path = path.as_ref();
-        let document = self.to_export()?.model.document;
-        match self.folder_to_write(path) {
-            Some(folder) => folder.save(&document, path),
-            None => document.save(path),
-        }
+        self.save_with_warning(path.as_ref()).map(drop)
     }
 
     /// The model as the bytes of one file.
@@ -219,6 +214,15 @@ impl Model {
             identity: Arc::default(),
             with_earlier_head: None,
             ..*self
+        }
+    }
+
+    /// Like [`save`](Self::save), and returns a warning if a folder has not got all its files.
+    pub(crate) fn save_with_warning(&self, path: &Path) -> Result<Option<String>> {
+        let document = self.to_export()?.model.document;
+        match self.folder_to_write(path) {
+            Some(folder) => folder.save(&document, path),
+            None => document.save(path).map(|()| None),
         }
     }
 
@@ -263,7 +267,7 @@ impl Model {
     }
 
     /// Puts the file's name before an error that is the model's fault.
-    fn naming_file(&self, error: Error) -> Error {
+    pub(crate) fn naming_file(&self, error: Error) -> Error {
         match (&self.path, error.kind()) {
             (Some(path), ErrorKind::Model | ErrorKind::Unsupported) => error.within(path.display()),
             _ => error,

@@ -308,6 +308,43 @@ impl Options {
         Ok(model.import_with(outputs, &settings)?.program)
     }
 
+    /// Like [`import`](Self::import), for a decoder whose sequences are never padded.
+    #[cfg(feature = "text")]
+    pub(crate) fn import_to_generate(
+        &self,
+        mut model: Model,
+        outputs: &[String],
+    ) -> Result<Program> {
+        let ops: Vec<_> = self.ops.iter().map(CustomOp::inner).collect();
+        // Half precision is computed in f32, from matrices that stay narrow because they are frozen.
+        let parameters = &mut model.table.parameters;
+        let widens = parameters.iter().any(|parameter| parameter.ty.dtype.is_half());
+        for parameter in parameters.iter_mut().filter(|parameter| parameter.ty.dtype.is_half()) {
+            parameter.trainable = false;
+        }
+        let settings = ImportSettings {
+            ops: &ops,
+            seed: self.seed,
+            widens,
+            appends_to_cache: true,
+            ..TYPICAL
+        };
+        Ok(model.import_with(outputs, &settings)?.program)
+    }
+
+    /// Those of a trainer's options that also say how to run its model.
+    pub(crate) fn for_inference(&self) -> Self {
+        Self {
+            device: self.device,
+            precision: self.precision,
+            threads: self.threads,
+            passes: self.passes.clone(),
+            seed: self.seed,
+            ops: self.ops.clone(),
+            ..Self::default()
+        }
+    }
+
     /// Compiles a program that has just been imported.
     pub(crate) fn prepare_and_compile(&self, program: Program) -> Result<Box<dyn Engine>> {
         self.compile(self.passes()?.prepare(program)?)

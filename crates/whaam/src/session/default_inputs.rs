@@ -5,6 +5,7 @@
 //! model's labels. The user can fix the value of any other input.
 
 use whaam_data::{BatchOptions, Column};
+use whaam_edit::DecoderRole;
 use whaam_ir::{
     Bindings, DType, Dim, IGNORED_LABEL, Port, Tensor, TensorType, TensorView, ensure, error,
 };
@@ -67,10 +68,11 @@ impl DefaultInputs {
         for tokens in ports {
             let Some(prefix) = tokens.name.strip_suffix("input_ids") else { continue };
             for port in ports {
-                let value = match port.name.strip_prefix(prefix) {
-                    Some(CACHE_SWITCH) => DefaultValue::SwitchedOff,
-                    Some("position_ids") => DefaultValue::Positions,
-                    Some(name) if name.starts_with("past") && port.ty.rank() >= 3 => {
+                let name = port.name.strip_prefix(prefix);
+                let value = match name.and_then(|name| DecoderRole::of(name, port.ty.rank())) {
+                    Some(DecoderRole::CacheSwitch) => DefaultValue::SwitchedOff,
+                    Some(DecoderRole::Positions) => DefaultValue::Positions,
+                    Some(DecoderRole::Past) => {
                         DefaultValue::EmptyCache { batch: tokens.ty.shape.first().copied() }
                     }
                     _ => continue,

@@ -30,7 +30,7 @@ pub(crate) fn is_language_model(model: &Model) -> Result<bool> {
 }
 
 /// An encoder's hidden states are [batch, sequence, width] like logits, and only their name tells.
-fn is_hidden_state(output_name: &str) -> bool {
+pub(crate) fn is_hidden_state(output_name: &str) -> bool {
     output_name.contains("hidden") || output_name.contains("embedding")
 }
 
@@ -85,7 +85,7 @@ impl Task for LanguageModel {
     fn check_can_predict(&self) -> Result<()> {
         bail!(
             Unsupported,
-            "a language model's prediction is text, which whaam cannot generate; a Session gives its logits"
+            "a language model's prediction is text, which needs a table of prompts and a tokenizer; a Session gives its logits"
         )
     }
 }

@@ -90,6 +90,8 @@ struct About {
     /// It is set if no gradient reaches a weight, as in a trainer that only evaluates.
     why_nothing_trains: Option<String>,
     other_choice: Option<OtherChoice>,
+    #[cfg_attr(not(feature = "text"), expect(dead_code))]
+    inference_options: Options,
     /// It is set if an adapter is on a layer that merges queries, keys and values.
     split_choice: Option<OtherChoice>,
 }
@@ -269,13 +271,17 @@ impl Trainer {
         self.ranks.write_once(
             || {
                 let model = self.weights.to_model(self.engine.as_ref(), Merging::OnSave);
-                model.map_err(|error| not_written(error, path))?.save(path).map_err(|error| {
+                let saved =
+                    model.map_err(|error| not_written(error, path))?.save_with_warning(path);
+                let warning = saved.map_err(|error| {
                     if error.kind() == ErrorKind::Diverged {
                         not_written(error, path)
                     } else {
                         error
                     }
-                })
+                })?;
+                self.reading().warnings.extend(warning);
+                Ok(())
             },
             || self.weights.read_and_discard(self.engine.as_ref()),
         )
@@ -359,6 +365,11 @@ impl Trainer {
     /// The model that will be exported, whose metadata says how it is fed.
     pub(crate) fn model(&self) -> &Model {
         &self.weights.model
+    }
+
+    #[cfg(feature = "text")]
+    pub(crate) fn inference_options(&self) -> Options {
+        self.about.inference_options.clone()
     }
 
     pub(crate) fn trained_count(&self) -> usize {

@@ -255,6 +255,7 @@ impl TrainingImport {
                 repairs: repaired.repairs,
                 why_nothing_trains,
                 other_choice,
+                inference_options: options.for_inference(),
                 split_choice,
             },
             is_resuming: false,

@@ -18,7 +18,7 @@ pub(super) use self::tokens::dead_tokens;
 /// The result is `None` unless the node works position by position along that axis. If it does, each
 /// input gets the axis that holds those positions, or `None` if it is needed whole. For the rows of
 /// `MatMul(x, w)` that is `[Some(0), None]`.
-fn input_axes(graph: &Graph, node: &Node, axis: usize) -> Option<Vec<Option<usize>>> {
+pub(super) fn input_axes(graph: &Graph, node: &Node, axis: usize) -> Option<Vec<Option<usize>>> {
     let shape = &graph.ty(node.outputs[0]).shape;
     let source_shape = &graph.ty(*node.inputs.first()?).shape;
     let same = Some(axis);
@@ -42,6 +42,14 @@ fn input_axes(graph: &Graph, node: &Node, axis: usize) -> Option<Vec<Option<usiz
             if !is_last_axis && node.inputs.len() == 2 && graph.ty(node.inputs[1]).rank() == 2 =>
         {
             vec![same, None]
+        }
+        &Op::Gather(gathered)
+            if (gathered..gathered + graph.ty(node.inputs[1]).rank()).contains(&axis) =>
+        {
+            vec![None, Some(axis - gathered)]
+        }
+        Op::Composite(Composite::QuantizedMatMul(_)) if !is_last_axis && node.inputs.len() == 4 => {
+            vec![same, None, None, None]
         }
         Op::Composite(Composite::LiveMatMul) if !is_last_axis => vec![same, None, same],
         Op::Composite(Composite::LayerNorm { .. }) if !is_last_axis => vec![same, None, None],

@@ -2,7 +2,7 @@
 
 use std::collections::HashMap;
 
-use whaam_ir::{Bindings, Dim, DimFunction, Expression};
+use whaam_ir::{Bindings, Dim, DimFunction, Expression, Program, Result};
 
 /// The two lengths that a decoder's dimensions are made of, and the limit of their sum.
 #[derive(Clone, Copy)]
@@ -23,7 +23,7 @@ impl Lengths {
     /// The largest value of a dimension that [`grows`](Self::grows), which it has when the run fills
     /// the cache. It is `None` unless each past token adds the same to it, as in `2*past+2*new`.
     pub fn at_capacity(self, dim: Dim) -> Option<Dim> {
-        let with_past = |past: Dim| Substitution::new(self, [(self.past, past)]).apply(dim);
+        let with_past = |past: Dim| Substitution::new(Some(self), [(self.past, past)]).apply(dim);
         let when_empty = with_past(Dim::ZERO);
         let growth = with_past(Dim::ONE) - when_empty;
         if !growth.is_non_negative() || dim != when_empty + growth * self.past {
@@ -67,17 +67,30 @@ fn is_linear(dim: Dim) -> bool {
 /// Replaces symbols in dimensions, and settles each `min` and `max` that the capacity decides. With a
 /// capacity of 512, a table of 1,024 positions is sliced to `past+new` rows, not `min(1024, past+new)`.
 pub(super) struct Substitution {
-    lengths: Lengths,
+    /// Without them, there is no capacity.
+    lengths: Option<Lengths>,
     /// The symbols' replacements, and the result for each dimension so far.
     results: HashMap<Dim, Dim>,
 }
 
 impl Substitution {
-    pub fn new(lengths: Lengths, replacements: impl IntoIterator<Item = (Dim, Dim)>) -> Self {
+    pub fn new(
+        lengths: Option<Lengths>,
+        replacements: impl IntoIterator<Item = (Dim, Dim)>,
+    ) -> Self {
         Self { lengths, results: replacements.into_iter().collect() }
     }
 
-    pub fn apply(&mut self, dim: Dim) -> Dim {
+    pub fn apply_to(mut self, program: Program) -> Result<Program> {
+        let mut program =
+            program.rewritten(|graph| graph.with_dims(&mut |dim| Ok(self.apply(dim))))?;
+        for port in &mut program.feeds {
+            port.ty = program.graph.ty(port.value).clone();
+        }
+        Ok(program)
+    }
+
+    fn apply(&mut self, dim: Dim) -> Dim {
         if let Some(&result) = self.results.get(&dim) {
             return result;
         }
@@ -103,17 +116,18 @@ impl Substitution {
     fn call(&mut self, function: DimFunction, left: Dim, right: Dim) -> Dim {
         let left = self.apply(left);
         let right = self.apply(right);
-        let lengths = self.lengths;
+        let is_at_most =
+            |left, right| self.lengths.is_some_and(|lengths| lengths.is_at_most(left, right));
         match function {
             DimFunction::Product => left * right,
             DimFunction::FloorDiv => left.floor_div(right),
             // A clash is reported by the Broadcast node, which can name the shapes.
             DimFunction::Broadcast => left.broadcast(right).unwrap_or(left),
-            DimFunction::Min if lengths.is_at_most(left, right) => left,
-            DimFunction::Min if lengths.is_at_most(right, left) => right,
+            DimFunction::Min if is_at_most(left, right) => left,
+            DimFunction::Min if is_at_most(right, left) => right,
             DimFunction::Min => left.minimum(right),
-            DimFunction::Max if lengths.is_at_most(left, right) => right,
-            DimFunction::Max if lengths.is_at_most(right, left) => left,
+            DimFunction::Max if is_at_most(left, right) => right,
+            DimFunction::Max if is_at_most(right, left) => left,
             DimFunction::Max => left.maximum(right),
         }
     }

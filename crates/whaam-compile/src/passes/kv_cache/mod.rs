@@ -12,49 +12,54 @@
 //!
 //! Attention reads the whole slot, under a mask that rules out the keys beyond the length. `padding.rs`
 //! does the same for all else whose shape grew with the cache, so one plan serves every length.
+//!
+//! All sequences of a batch have the same length, so `inputs.rs` can make the mask and the positions.
+//! A decoder that was exported without a cache first gets one from `causal.rs`.
 
+mod causal;
+mod inputs;
 mod lengths;
 mod padding;
+mod switches;
 
 use std::collections::HashMap;
 
 use whaam_ir::{
     Builder, DType, Dim, Entry, Graph, Op, Port, Program, Result, StateSlot, StateUpdate,
-    TensorType, Val, ValueId, bail, ensure, error,
+    TensorType, Val, ValueId, bail, ensure,
 };
 
+pub use self::inputs::{DecoderInputs, TableSizes};
+use self::inputs::{InputSizes, with_last_logits};
 use self::lengths::{Lengths, Substitution};
 use self::padding::{Padder, padded_shape, write_at};
-use super::Passes;
+use super::{DEAD_TOKENS, Passes};
 
 /// The name of the slot that counts the tokens in the cache.
 const LENGTH: &str = "the length of the KV cache";
 
-/// Which inputs of a decoder are what, and how large its cache is to be.
+/// How large a decoder's cache is to be.
 pub struct KvCache<'a> {
-    /// The input whose first two axes are the batch and the new tokens.
-    pub tokens: &'a str,
-    /// The input of shape `[batch, past and new tokens]`, if there is one. It stays an input, whose
-    /// second axis then has the capacity. What it holds beyond the tokens so far is ignored.
-    pub attention_mask: Option<&'a str>,
-    /// The inputs for the past keys and values. The first axis of each is the batch, and its one other
-    /// open axis the past tokens.
-    pub past: Vec<&'a str>,
+    /// Which of its inputs are what.
+    pub inputs: &'a DecoderInputs,
     /// The number of sequences.
     pub batch_size: usize,
     /// The most tokens of a sequence. A run that would pass it fails, and changes nothing.
     pub capacity: usize,
+    /// Whether the logits of the last position are the only result. Otherwise it is all outputs but
+    /// the caches.
+    pub gives_only_last_logits: bool,
 }
 
 /// A decoder that keeps its KV cache.
 pub struct CachingDecoder {
     /// Its one entry adds the given tokens to the cache. Each cache's slot has the name of its input.
     pub program: Program,
-    /// For each output of that entry, its position among the original's. The caches are left out.
-    pub outputs: Vec<usize>,
     /// The slot with the number of tokens in the cache, an int64 of rank 0. A smaller number takes the
     /// last tokens back. Their keys and values stay in the slots, where they do no harm if finite.
     pub length_slot: usize,
+    /// The lengths at which all earlier tokens must be run again, in a run that is at least as long.
+    pub switches: Vec<usize>,
 }
 
 /// How a layer extends one of its caches.
@@ -68,68 +73,46 @@ impl KvCache<'_> {
     /// Rewrites an imported model, and [prepares](Passes::prepare) it with `passes`.
     pub fn keep_in_state(&self, mut program: Program, passes: &Passes) -> Result<CachingDecoder> {
         ensure!(program.entries.len() == 1, Internal, "a decoder has one entry");
-        ensure!(!self.past.is_empty(), Model, "the model has no inputs for a KV cache");
         let has_room = self.batch_size > 0 && self.capacity > 0;
         ensure!(has_room, Options, "a KV cache needs a batch size and a capacity of at least 1");
 
-        let tokens = feed(&program, self.tokens)?;
-        let [_, new, ..] = tokens.ty.shape[..] else {
-            bail!(
-                Model,
-                "input '{}': expected a batch of tokens, found {}",
-                tokens.name,
-                tokens.ty
-            );
+        // No token is padding, and looking for those would read the mask of all positions.
+        let mut passes = passes.clone();
+        passes.set(DEAD_TOKENS, false)?;
+
+        let [_, new] = self.inputs.token_axes(&program)?;
+        let has_cache = !self.inputs.past.is_empty();
+        let takes_any_length = new.is_symbol() || (has_cache && new == Dim::ONE);
+        ensure!(takes_any_length, Unsupported, "it takes exactly {new} tokens");
+        let lengths = Lengths { past: Dim::symbol("cached tokens"), new, capacity: self.capacity };
+        let switches = switches::length_switches(&program)?;
+        let batch = self.batch_size.into();
+        let sizes = if has_cache {
+            InputSizes { batch, past: lengths.past, new }
+        } else {
+            InputSizes { batch, past: Dim::ZERO, new: lengths.past + new }
         };
-        let first_past = feed(&program, self.past[0])?;
-        let past = first_past.ty.shape[past_axis(first_past)?];
-        let is_apart = past != new;
-        ensure!(is_apart, Model, "the past and the new tokens both have the length {past}");
-        let lengths = Lengths { past, new, capacity: self.capacity };
 
         // The patterns come after this, since they then see that the mask has as many keys as the cache.
-        let mut substitution = Substitution::new(lengths, self.known_symbols(&program, lengths)?);
-        program =
-            program.rewritten(|graph| graph.with_dims(&mut |dim| Ok(substitution.apply(dim))))?;
-        for port in &mut program.feeds {
-            port.ty = program.graph.ty(port.value).clone();
+        let symbols = self.inputs.symbols(&program, sizes)?;
+        program = Substitution::new(Some(lengths), symbols).apply_to(program)?;
+        program = self.inputs.with_made_inputs(&program, sizes.past)?;
+        let mut past = self.inputs.past.clone();
+        if !has_cache {
+            program.entries[0].outputs.truncate(1);
+            let cached =
+                causal::add_cache(&passes.prepare(program)?, &self.inputs.tokens, lengths)?;
+            program = cached.program;
+            past = cached.past;
         }
-        self.pad(passes.prepare(program)?, lengths)
-    }
-
-    /// What the inputs' symbols stand for, in terms of the batch size and `lengths`.
-    fn known_symbols(&self, program: &Program, lengths: Lengths) -> Result<HashMap<Dim, Dim>> {
-        let mut symbols = HashMap::new();
-        let mut expect = |port: &Port, axis: usize, value: Dim| {
-            let declared = port.ty.shape.get(axis).copied();
-            let fits = match declared {
-                Some(dim) if dim.is_symbol() => *symbols.entry(dim).or_insert(value) == value,
-                _ => declared == Some(value),
-            };
-            let Port { name, ty, .. } = port;
-            ensure!(fits, Model, "input '{name}': expected {value} along axis {axis}, found {ty}");
-            Ok(())
-        };
-
-        let batch_size = Dim::from(self.batch_size);
-        let tokens = feed(program, self.tokens)?;
-        expect(tokens, 0, batch_size)?;
-        expect(tokens, 1, lengths.new)?;
-        for name in &self.past {
-            let port = feed(program, name)?;
-            expect(port, 0, batch_size)?;
-            expect(port, past_axis(port)?, lengths.past)?;
+        if self.gives_only_last_logits {
+            program = with_last_logits(&program)?;
         }
-        if let Some(name) = self.attention_mask {
-            let port = feed(program, name)?;
-            expect(port, 0, batch_size)?;
-            expect(port, 1, lengths.past + lengths.new)?;
-        }
-        Ok(symbols)
+        Ok(CachingDecoder { switches, ..self.pad(passes.prepare(program)?, &past, lengths)? })
     }
 
     /// Gives each axis that grows with the cache its full length, and moves the caches into state.
-    fn pad(&self, old: Program, lengths: Lengths) -> Result<CachingDecoder> {
+    fn pad(&self, old: Program, past: &[String], lengths: Lengths) -> Result<CachingDecoder> {
         let builder = Builder::default();
         let mut program = ProgramBuilder::new(&builder);
         // What stands for each input of the old graph.
@@ -149,7 +132,7 @@ impl KvCache<'_> {
         let mut caches = HashMap::new();
         for port in &old.feeds {
             let padded = port.ty.with_shape(padded_shape(lengths, &port.ty.shape)?);
-            if !self.past.contains(&port.name.as_str()) {
+            if !past.contains(&port.name) {
                 inputs.insert(port.value, program.add_feed(&port.name, padded));
                 continue;
             }
@@ -163,17 +146,17 @@ impl KvCache<'_> {
         }
 
         let padder = Padder { graph: &old.graph, lengths, past_len };
-        let mut kept_outputs = Vec::new();
         let mut results = Vec::new();
         for (position, &output) in old.entries[0].outputs.iter().enumerate() {
-            if !caches.contains_key(&output) {
+            let is_wanted = position == 0 || !self.gives_only_last_logits;
+            if is_wanted && !caches.contains_key(&output) {
                 let ty = old.graph.ty(output);
                 let grows = padder.any_grows(&ty.shape);
                 ensure!(!grows, Unsupported, "an output of type {ty} grows with the KV cache");
-                kept_outputs.push(position);
                 results.push(output);
             }
         }
+        let output_count = results.len();
         results.extend(updates.iter().map(|update| update.value));
 
         let mut source = old.graph.clone();
@@ -190,18 +173,17 @@ impl KvCache<'_> {
             }
         })?;
 
-        let next_state = results.split_off(kept_outputs.len());
+        let next_state = results.split_off(output_count);
         for (update, next) in updates.iter_mut().zip(next_state) {
             update.value = next.id;
         }
         updates.push(StateUpdate { slot: length_slot, value: next_length.id });
         let entry = Entry {
-            feeds: (0..program.feeds.len()).collect(),
             outputs: results.iter().map(|result| result.id).collect(),
             updates,
-            evaluates: old.entries[0].evaluates,
+            ..old.entries[0].clone()
         };
-        Ok(CachingDecoder { program: program.finish(entry)?, outputs: kept_outputs, length_slot })
+        Ok(CachingDecoder { program: program.finish(entry)?, length_slot, switches: Vec::new() })
     }
 }
 
@@ -238,35 +220,45 @@ impl<'b> ProgramBuilder<'b> {
         input
     }
 
-    fn finish(self, entry: Entry) -> Result<Program> {
+    /// Copies `old`, and returns its entry. A feed stays one unless `make` gives a value for it.
+    fn inline(&mut self, old: &Program, make: impl Fn(&Port) -> Option<Val<'b>>) -> Result<Entry> {
+        let mut inputs = HashMap::new();
+        for port in &old.feeds {
+            let value = make(port).unwrap_or_else(|| self.add_feed(&port.name, port.ty.clone()));
+            inputs.insert(port.value, value);
+        }
+        for slot in &old.state {
+            inputs.insert(slot.port.value, self.add_state(slot.clone()));
+        }
+        let inputs: Vec<_> = old.graph.inputs.iter().map(|input| inputs[input]).collect();
+
+        let mut entry = old.entries[0].clone();
+        let updated = entry.updates.iter_mut().map(|update| &mut update.value);
+        let results: Vec<_> = entry.outputs.iter_mut().chain(updated).collect();
+        let mut source = old.graph.clone();
+        source.outputs = results.iter().map(|result| **result).collect();
+        for (result, copy) in results.into_iter().zip(self.builder.inline(&source, &inputs)?) {
+            *result = copy.id;
+        }
+        Ok(entry)
+    }
+
+    /// The program with `entry`, which takes all feeds.
+    fn finish(self, mut entry: Entry) -> Result<Program> {
         let Self { builder, feeds, state } = self;
+        entry.feeds = (0..feeds.len()).collect();
         // This drops the nodes that the entry does not need.
         Program { graph: builder.finish(&[])?, feeds, state, entries: vec![entry] }.rewritten(Ok)
     }
 }
 
-fn feed<'p>(program: &'p Program, name: &str) -> Result<&'p Port> {
-    let port = program.feeds.iter().find(|port| port.name == name);
-    port.ok_or_else(|| error!(Model, "the model has no input '{name}'"))
-}
-
-/// The axis of a cache's input that runs over the past tokens.
-fn past_axis(port: &Port) -> Result<usize> {
-    let Port { name, ty, .. } = port;
-    let open_axes: Vec<_> = (1..ty.rank()).filter(|&axis| ty.shape[axis].is_symbol()).collect();
-    let [axis] = open_axes[..] else {
-        bail!(Model, "input '{name}': expected one open axis after the batch, found {ty}");
-    };
-    Ok(axis)
-}
-
 /// Finds the Concat that joins the new tokens to the cache `past`.
 fn extension_of(graph: &Graph, past: &Port, lengths: Lengths) -> Result<Extension> {
-    let axis = past_axis(past)?;
     for node in graph.nodes() {
         if let [first, new] = node.inputs[..]
-            && node.op == Op::Concat(axis)
+            && let Op::Concat(axis) = node.op
             && first == past.value
+            && past.ty.shape[axis] == lengths.past
             && graph.ty(new).shape[axis] == lengths.new
             && graph.outputs.contains(&node.outputs[0])
         {

@@ -85,6 +85,20 @@ impl<'b> Padder<'_, 'b> {
             &Op::Composite(Composite::Attention(form)) if !self.any_grows(input_shape(0)) => {
                 return self.attention(form, inputs, input_shape(2)[QUERY_AXIS]);
             }
+            // With a soft cap or sinks, attention is spelt out in these two.
+            Op::Composite(Composite::Softmax | Composite::GuardedSoftmax) => {
+                let scores = self.fill_unused(inputs[0], input_shape(0), f64::NEG_INFINITY)?;
+                return Ok(builder.copy(node, &[scores]));
+            }
+            Op::MatMul(None) if inputs.len() == 2 => {
+                let mut operands = inputs.to_vec();
+                if input_shape(0).last().is_some_and(|&depth| self.lengths.grows(depth)) {
+                    for (position, operand) in operands.iter_mut().enumerate() {
+                        *operand = self.fill_unused(*operand, input_shape(position), 0.0)?;
+                    }
+                }
+                return Ok(builder.copy(node, &operands));
+            }
             // A running sum reads only the positions before each.
             Op::Permute(_) | Op::Concat(_) | Op::Gather(_) | Op::CumSum(_) | Op::StopGradient => {
                 return Ok(builder.copy(node, inputs));

@@ -4,6 +4,7 @@
 //! the parts of its standard relatives, so it gets the same kernels and gradients.
 
 mod attention;
+mod experts;
 mod fused;
 mod group_query;
 mod qlinear;
@@ -18,6 +19,7 @@ pub(super) const TABLES: &[&[Operator]] = &[
     attention::OPERATORS,
     group_query::OPERATORS,
     rotary::OPERATORS,
+    experts::OPERATORS,
     fused::OPERATORS,
     quantized::OPERATORS,
     qlinear::OPERATORS,

@@ -94,7 +94,7 @@ fn code_bits(n: &Node<'_, '_>) -> Result<u32> {
 }
 
 /// The default zero point of unsigned codes, which is the middle of their range.
-fn middle_code(bits: u32) -> f64 {
+pub(super) fn middle_code(bits: u32) -> f64 {
     f64::from(1 << (bits - 1))
 }
 

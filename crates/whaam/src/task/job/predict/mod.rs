@@ -5,6 +5,8 @@
 
 mod batching;
 mod format;
+#[cfg(feature = "text")]
+mod generated;
 mod memory;
 mod sheet;
 mod values;
@@ -35,12 +37,17 @@ use crate::{Data, JobOptions, Model, Result, Session, Tensor, Tensors};
 ///
 /// They are the columns that `whaam run` writes: the example's row of each output, and for a classifier
 /// `class` and `probability_NAME` for each class. With [`JobOptions::out`], that file is written too.
+/// A language model gives only `text`, which it generates greedily from the row's prompt.
 pub fn predict(model: Model, data: &Data, options: &JobOptions) -> Result<Vec<Tensors>> {
-    task_of(&model)?.check_can_predict()?;
     if let Some(out) = &options.out {
         let inputs: Vec<_> = model.path.as_deref().into_iter().chain(data.path()).collect();
         check_destination(out, &inputs)?;
     }
+    #[cfg(feature = "text")]
+    if let Some(rows) = generated::predict_texts(&model, data, options)? {
+        return Ok(rows);
+    }
+    task_of(&model)?.check_can_predict()?;
     let predictions = Predictions::new(model, data, options)?;
     predictions.examples.count()?;
     let batches = predictions.batches()?.collect::<Result<Vec<_>>>()?;

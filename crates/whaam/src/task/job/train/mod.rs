@@ -84,6 +84,7 @@ pub fn train(model: Model, data: &Data, options: &JobOptions) -> Result<Training
     let training = run.take_all_steps(&options.listener).and_then(|()| run.finish());
     let training = training.map_err(|error| with_untouched_out(error, out))?;
     run.trainer.export(out)?;
+    options.listener.warn(run.trainer.take_warnings());
     adapter_out::write(&run.trainer, options)?;
 
     let epochs = training.history.len();
@@ -271,12 +272,6 @@ fn check_destinations(model: &Model, data: &Data, out: &Path, options: &JobOptio
     }
     if let Some(folder) = model.folder_to_write(out) {
         folder.check_destination(out)?;
-        let others = folder.other_models()?;
-        if !others.is_empty() {
-            let trained = &folder.model_file;
-            let warning = format!("only {trained:?} is trained and written, and not {others:?}");
-            options.listener.warn([warning]);
-        }
     } else {
         check_destination(out, &inputs)?;
     }

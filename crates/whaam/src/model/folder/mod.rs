@@ -3,6 +3,8 @@
 //! Beside the ONNX file it has the tokenizer and the settings. A model that came from a folder is
 //! saved as one, with the same names, so that the tool that wrote the first can open the second.
 
+mod parts;
+
 use std::path::{Component, Path, PathBuf};
 use std::{fs, io};
 
@@ -11,6 +13,7 @@ use whaam_data::destination::{check_destination, folder_of};
 use whaam_ir::{bail, ensure, error};
 use whaam_onnx::Document;
 
+use self::parts::{Changes, is_part};
 use crate::Result;
 use crate::data::source::has_extension;
 
@@ -51,13 +54,6 @@ impl Folder {
         has_tokenizer(&self.root).then_some(&self.root)
     }
 
-    /// The ONNX files beside the model's, which a trained folder does not get.
-    pub fn other_models(&self) -> Result<Vec<PathBuf>> {
-        let mut files = onnx_files(&self.root)?;
-        files.retain(|file| *file != self.model_file);
-        Ok(files)
-    }
-
     /// Fails if [`save`](Self::save) could not write to `out`.
     pub fn check_destination(&self, out: &Path) -> Result<()> {
         let shown = out.display();
@@ -78,8 +74,9 @@ impl Folder {
     }
 
     /// Writes a folder like this one with `document` as its model. Nothing at `out` changes until
-    /// all is written, and the files there that have other names stay.
-    pub fn save(&self, document: &Document, out: &Path) -> Result<()> {
+    /// all is written, and the files there that have other names stay. Returns a warning if
+    /// some of this folder's ONNX files could not be given the same weights.
+    pub fn save(&self, document: &Document, out: &Path) -> Result<Option<String>> {
         self.check_destination(out)?;
         let failed = |why: io::Error| error!(Io, "cannot write '{}': {why}", out.display());
         let is_new = !out.exists();
@@ -96,30 +93,69 @@ impl Folder {
             let target = staged.join(file);
             make_parent(&target).and_then(|()| fs::write(&target, contents)).map_err(failed)?;
         }
-        let model_path = staged.join(&self.model_file);
-        make_parent(&model_path).map_err(failed)?;
-        let data_name = self.data_name();
-        if document.save_with_data_file(&model_path, &data_name.name, data_name.is_used)? {
-            files.push(self.model_file.with_file_name(data_name.name));
-        }
-        files.push(self.model_file.clone());
+        make_parent(&staged.join(&self.model_file)).map_err(failed)?;
+        files.extend(self.write_model(document, &self.model_file, &staged)?);
+        files.extend(self.write_other_parts(&staged)?);
+        let mut left_out = onnx_files(&self.root)?;
+        left_out.retain(|file| !files.contains(file));
 
         if is_new {
-            return fs::rename(&staged, out).map_err(failed);
+            fs::rename(&staged, out).map_err(failed)?;
+        } else {
+            for file in files {
+                let target = out.join(&file);
+                make_parent(&target)
+                    .and_then(|()| fs::rename(staged.join(&file), &target))
+                    .map_err(failed)?;
+            }
         }
-        for file in files {
-            let target = out.join(&file);
-            make_parent(&target)
-                .and_then(|()| fs::rename(staged.join(&file), &target))
-                .map_err(failed)?;
-        }
-        Ok(())
+        Ok((!left_out.is_empty()).then(|| {
+            format!(
+                "{left_out:?} cannot take the weights of {:?}, and were not written",
+                self.model_file
+            )
+        }))
     }
 
-    fn data_name(&self) -> DataName {
-        let model_name = self.model_file.file_name().unwrap_or_default().display();
+    /// Writes `document` as `file` in the folder `staged`, and returns the files that this made.
+    fn write_model(&self, document: &Document, file: &Path, staged: &Path) -> Result<Vec<PathBuf>> {
+        let DataName { name, is_used } = self.data_name(file);
+        let mut files = Vec::new();
+        if document.save_with_data_file(&staged.join(file), &name, is_used)? {
+            files.push(file.with_file_name(name));
+        }
+        files.push(file.into());
+        Ok(files)
+    }
+
+    /// Writes those other files of the same decoder that can take the weights of the `staged` model.
+    fn write_other_parts(&self, staged: &Path) -> Result<Vec<PathBuf>> {
+        let mut parts = onnx_files(&self.root)?;
+        parts.retain(|file| {
+            is_part(file) && *file != self.model_file && file.parent() == self.model_file.parent()
+        });
+        let mut files = Vec::new();
+        if parts.is_empty() {
+            return Ok(files);
+        }
+        // A file that no longer opens is only left out, since the trained model must not be lost.
+        let open = |file: &Path| Document::open(&self.root.join(file)).ok();
+        let trained = Document::open(&staged.join(&self.model_file))?;
+        let changes =
+            open(&self.model_file).and_then(|original| Changes::between(&original, &trained));
+        let Some(changes) = changes else { return Ok(files) };
+        for file in parts {
+            if let Some(part) = open(&file).and_then(|part| changes.applied_to(part)) {
+                files.extend(self.write_model(&part, &file, staged)?);
+            }
+        }
+        Ok(files)
+    }
+
+    fn data_name(&self, file: &Path) -> DataName {
+        let model_name = file.file_name().unwrap_or_default().display();
         let names = DATA_SUFFIXES.map(|suffix| format!("{model_name}{suffix}"));
-        let model_path = self.root.join(&self.model_file);
+        let model_path = self.root.join(file);
         let used = names.iter().find(|name| model_path.with_file_name(name).exists());
         DataName { name: used.unwrap_or(&names[0]).clone(), is_used: used.is_some() }
     }

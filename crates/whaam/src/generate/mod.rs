@@ -1,0 +1,388 @@
+//! Generating text.
+//!
+//! | File | Its part |
+//! |---|---|
+//! | `settings` | The tokenizer, the end tokens and the context, from the model's files |
+//! | `prompt` | From a text or messages to tokens |
+//! | `stepper` | From tokens to the next logits, with a KV cache |
+//! | `decoding` | From logits to tokens and text, whatever model gives them |
+//!
+//! [`Generator`] joins the last two in a loop.
+
+mod decoding;
+pub(crate) mod options;
+pub(crate) mod prompt;
+pub(crate) mod reply;
+mod settings;
+mod stepper;
+
+use std::fmt;
+use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::{Arc, Mutex, PoisonError};
+use std::time::Instant;
+
+use fastrand::Rng;
+use whaam_compile::PlanInfo;
+use whaam_data::text::PromptTokenizer;
+use whaam_ir::{bail, ensure};
+use whaam_runtime::{InterruptPoint, InterruptPoller};
+
+use self::decoding::{Ending, Rules, Sequence};
+use self::prompt::{TablePrompts, needs_tokenizer};
+use self::reply::Usage;
+use self::settings::Settings;
+use self::stepper::{RunId, Stepper};
+use crate::model::metadata::Key;
+use crate::{DType, Data, Decoding, GeneratorOptions, Model, Plan, Prompt, Reply, Result, Trainer};
+
+/// The room beyond a prompt that a cache is made with, so that a usual reply needs no larger one.
+const REPLY_ROOM: usize = 1024;
+
+/// A language model compiled to generate text. It needs the feature `text`.
+///
+/// Any number of threads may use it, and take turns. Its clones share the model.
+///
+/// ```
+/// use whaam::{Decoding, Generator, Model};
+///
+/// # std::env::set_current_dir(concat!(env!("CARGO_MANIFEST_DIR"), "/../../tests/decoders/genai"))?;
+/// let generator = Generator::new(&Model::load("llama-int4")?)?;
+/// let decoding = Decoding::new().max_tokens(8);
+/// let reply = generator.generate("What is the capital of Peru?", &decoding)?;
+/// let pieces = generator.stream("What is the capital of Peru?", &decoding)?;
+/// assert_eq!(pieces.collect::<Result<String, _>>()?, reply.text);
+/// # Ok::<(), Box<dyn std::error::Error>>(())
+/// ```
+#[derive(Clone)]
+pub struct Generator(Arc<Shared>);
+
+struct Shared {
+    stepper: Stepper,
+    tokenizer: Option<Arc<PromptTokenizer>>,
+    end_tokens: Vec<u32>,
+    /// Whether whaam taught it texts that did not go through the chat template.
+    was_taught_raw: bool,
+    /// Seeds the calls that bring no seed.
+    rng: Mutex<Rng>,
+    run_count: AtomicU64,
+    /// Held for a whole batch, since batches that took turns step by step would each refill the cache.
+    turn: Mutex<()>,
+    warnings: Mutex<Vec<String>>,
+}
+
+impl Generator {
+    /// Compiles `model` with the default options.
+    pub fn new(model: &Model) -> Result<Self> {
+        Self::with_options(model, &GeneratorOptions::new())
+    }
+
+    /// Compiles `model`.
+    pub fn with_options(model: &Model, options: &GeneratorOptions) -> Result<Self> {
+        let generator = Self::uncompiled(model, options)?;
+        let stepper = &generator.0.stepper;
+        stepper.prepare(stepper.batch_size(1), 1)?;
+        Ok(generator)
+    }
+
+    /// The reply to one prompt.
+    pub fn generate(&self, prompt: impl Into<Prompt>, decoding: &Decoding) -> Result<Reply> {
+        Ok(self.generate_batch(&[prompt.into()], decoding)?.swap_remove(0))
+    }
+
+    /// The reply to each of `prompts`. Several run at once, which is faster than one after the other.
+    pub fn generate_batch(&self, prompts: &[Prompt], decoding: &Decoding) -> Result<Vec<Reply>> {
+        let rules = self.rules(decoding)?;
+        // Prompts of about the same length waste the fewest steps on each other.
+        let mut numbered: Vec<_> =
+            self.sequences(prompts, &rules)?.into_iter().enumerate().collect();
+        numbered.sort_by_key(|(_, sequence)| std::cmp::Reverse(sequence.prompt_len()));
+        let (positions, mut sequences): (Vec<_>, Vec<_>) = numbered.into_iter().unzip();
+
+        let batch_size = self.0.stepper.batch_size(prompts.len());
+        let mut usage = Usage::default();
+        let mut interrupts = InterruptPoller::start();
+        for batch in sequences.chunks_mut(batch_size) {
+            let _turn = self.0.turn.lock().unwrap_or_else(PoisonError::into_inner);
+            let run = self.start_run(batch, batch_size, &rules, &mut usage)?;
+            while self.step(run, batch, &rules, &mut usage)? {
+                // A handler of the user's must wait, since it may call this generator.
+                interrupts.check(InterruptPoint::Commit)?;
+            }
+        }
+
+        let mut numbered: Vec<_> = positions.into_iter().zip(sequences).collect();
+        numbered.sort_by_key(|(position, _)| *position);
+        Ok(numbered.into_iter().map(|(_, sequence)| Reply::new(sequence, usage)).collect())
+    }
+
+    /// The reply's text in pieces, each computed when it is asked for. No piece has a part of a
+    /// character or of a stop text.
+    pub fn stream(&self, prompt: impl Into<Prompt>, decoding: &Decoding) -> Result<Stream> {
+        self.0.tokenizer.as_ref().ok_or_else(needs_tokenizer)?;
+        let rules = self.rules(decoding)?;
+        let batch = self.sequences(&[prompt.into()], &rules)?;
+        let mut usage = Usage::default();
+        let run = self.start_run(&batch, self.0.stepper.batch_size(1), &rules, &mut usage)?;
+        Ok(Stream { generator: self.clone(), rules, run, batch, usage, has_failed: false })
+    }
+
+    /// Takes what the user should know since the last call, such as that no KV cache can be kept.
+    pub fn take_warnings(&self) -> Vec<String> {
+        let mut warnings = Vec::from_iter(self.0.stepper.take_warning());
+        warnings.append(&mut self.0.warnings.lock().unwrap_or_else(PoisonError::into_inner));
+        warnings
+    }
+}
+
+/// For the command and the Python package.
+#[doc(hidden)]
+impl Generator {
+    /// Like [`with_options`](Self::with_options), but it compiles only when it has seen its prompts.
+    pub fn uncompiled(model: &Model, options: &GeneratorOptions) -> Result<Self> {
+        let GeneratorOptions { tokenizer, adapter, options } = options;
+        let model = match adapter {
+            Some(path) => model.with_adapter(path)?,
+            None => model.clone(),
+        };
+        let Settings { tokenizer, end_tokens, context } =
+            Settings::read(&model, tokenizer.as_deref())?;
+        let usual_context = tokenizer.as_ref().and_then(PromptTokenizer::stated_max_length);
+        let columns: Vec<String> = model.recorded(Key::Columns)?.unwrap_or_default();
+        Ok(Self(Arc::new(Shared {
+            stepper: Stepper::new(model, options, context, usual_context)?,
+            tokenizer: tokenizer.map(Arc::new),
+            end_tokens,
+            was_taught_raw: columns == ["text"] || columns == ["prompt", "completion"],
+            rng: Mutex::new(Rng::with_seed(options.seed)),
+            run_count: AtomicU64::new(0),
+            turn: Mutex::default(),
+            warnings: Mutex::default(),
+        })))
+    }
+
+    /// The prompts in the rows of `data`, and a note on how they were read.
+    pub fn read_prompts(data: &Data, model: &Model) -> Result<(Vec<Prompt>, String)> {
+        let TablePrompts { prompts, note, .. } = data.prompts(model)?;
+        Ok((prompts, note))
+    }
+
+    /// Describes the step that adds a second token, with each kernel's time.
+    pub fn profile(&self) -> Result<Plan> {
+        let stepper = &self.0.stepper;
+        let run = self.new_run_id();
+        let mut profile = PlanInfo::default();
+        for len in 1..=2 {
+            let rows = vec![vec![0; len]; stepper.batch_size(1)];
+            stepper.next_logits(run, &rows, Some(&mut profile))?;
+        }
+        Ok(Plan::new(profile))
+    }
+}
+
+/// One batch's place in the model.
+#[derive(Clone, Copy)]
+struct Run {
+    id: RunId,
+    batch_size: usize,
+}
+
+impl Generator {
+    /// Whether texts should be continued as they are to get what training taught.
+    pub(crate) fn was_taught_raw(&self, prompts: &[Prompt]) -> bool {
+        self.0.was_taught_raw && prompts.iter().all(Prompt::is_text)
+    }
+
+    fn rules(&self, decoding: &Decoding) -> Result<Rules> {
+        decoding.check()?;
+        if decoding.temperature == 0.0 && (decoding.top_k.is_some() || decoding.top_p.is_some()) {
+            self.warn(
+                "decoding is greedy without a temperature, so top_k and top_p do nothing".into(),
+            );
+        }
+        let mut end_tokens = self.0.end_tokens.clone();
+        for stop in &decoding.stop {
+            let tokenizer = self.0.tokenizer.as_ref().ok_or_else(needs_tokenizer)?;
+            end_tokens.extend(tokenizer.special_token(stop));
+        }
+        let context = self.0.stepper.context.unwrap_or(usize::MAX);
+        Ok(Rules {
+            decoding: decoding.clone(),
+            tokenizer: self.0.tokenizer.clone(),
+            end_tokens,
+            context,
+        })
+    }
+
+    fn sequences(&self, prompts: &[Prompt], rules: &Rules) -> Result<Vec<Sequence>> {
+        let has_template =
+            rules.tokenizer.as_ref().is_some_and(|tokenizer| tokenizer.has_chat_template());
+        if has_template && !rules.decoding.raw && self.was_taught_raw(prompts) {
+            self.warn("the prompt goes through the chat template, but training's plain texts did not; --raw leaves it out".into());
+        }
+        let mut rng = match rules.decoding.seed {
+            Some(seed) => Rng::with_seed(seed),
+            None => self.0.rng.lock().unwrap_or_else(PoisonError::into_inner).fork(),
+        };
+        let mut sequences = Vec::new();
+        for (number, prompt) in (1..).zip(prompts) {
+            let tokens = self.encode(prompt, rules).map_err(|error| match prompts {
+                [_] => error,
+                _ => error.within(format_args!("prompt {number}")),
+            })?;
+            sequences.push(Sequence::new(tokens, rules, rng.fork()));
+        }
+        Ok(sequences)
+    }
+
+    fn encode(&self, prompt: &Prompt, rules: &Rules) -> Result<Vec<u32>> {
+        let tokens = prompt.encode(rules.tokenizer.as_deref(), &rules.decoding)?;
+        ensure!(
+            !tokens.is_empty(),
+            Input,
+            "the prompt is empty, so there is nothing to go on from"
+        );
+        ensure!(
+            tokens.len() < rules.context,
+            Input,
+            "the prompt is too long: it has {} tokens, and the model's context holds {} with the reply",
+            tokens.len(),
+            rules.context
+        );
+        let vocabulary = self.0.stepper.vocabulary;
+        if let Some(token) = tokens.iter().find(|&&token| token as usize >= vocabulary) {
+            bail!(
+                Input,
+                "the prompt has the token {token}, but the model's vocabulary has only {vocabulary}"
+            );
+        }
+        Ok(tokens)
+    }
+
+    fn start_run(
+        &self,
+        batch: &[Sequence],
+        batch_size: usize,
+        rules: &Rules,
+        usage: &mut Usage,
+    ) -> Result<Run> {
+        usage.prompt_tokens += batch.iter().map(Sequence::prompt_len).sum::<usize>();
+        let longest = batch.iter().map(Sequence::prompt_len).max().unwrap_or(1);
+        let room = rules.decoding.max_tokens.unwrap_or(options::DEFAULT_MAX_TOKENS).min(REPLY_ROOM);
+        self.0.stepper.prepare(batch_size, (longest + room).min(rules.context))?;
+        Ok(Run { id: self.new_run_id(), batch_size })
+    }
+
+    fn new_run_id(&self) -> RunId {
+        RunId(self.0.run_count.fetch_add(1, Ordering::Relaxed))
+    }
+
+    /// Runs the model once more for `batch`. Returns false instead if all its replies have ended.
+    fn step(
+        &self,
+        run: Run,
+        batch: &mut [Sequence],
+        rules: &Rules,
+        usage: &mut Usage,
+    ) -> Result<bool> {
+        let Some(len) = decoding::next_length(batch) else { return Ok(false) };
+        let stepper = &self.0.stepper;
+        let started = Instant::now();
+        let mut logits =
+            stepper.next_logits(run.id, &decoding::rows(batch, len, run.batch_size), None)?;
+        if logits.dtype() != DType::F32 {
+            logits = logits.view().cast(DType::F32)?;
+        }
+        let rows = logits.as_slice()?.chunks(stepper.vocabulary);
+        let chosen =
+            decoding::advance(batch, len, rows, rules).inspect_err(|_| stepper.discard_cache())?;
+        usage.add_step(&chosen, started.elapsed());
+
+        if batch.iter().any(|sequence| sequence.ending == Some(Ending::Context)) {
+            self.warn(format!(
+                "a reply was cut where the model's context of {} tokens ends",
+                rules.context
+            ));
+        }
+        Ok(true)
+    }
+
+    fn warn(&self, warning: String) {
+        let mut warnings = self.0.warnings.lock().unwrap_or_else(PoisonError::into_inner);
+        if !warnings.contains(&warning) {
+            warnings.push(warning);
+        }
+    }
+}
+
+/// The pieces of a reply's text. See [`Generator::stream`].
+pub struct Stream {
+    generator: Generator,
+    rules: Rules,
+    run: Run,
+    /// It has one sequence.
+    batch: Vec<Sequence>,
+    usage: Usage,
+    has_failed: bool,
+}
+
+impl Stream {
+    /// The reply as far as it has been computed.
+    pub fn into_reply(mut self) -> Reply {
+        Reply::new(self.batch.swap_remove(0), self.usage)
+    }
+
+    fn next_piece(&mut self) -> Result<Option<String>> {
+        let mut interrupts = InterruptPoller::start();
+        while self.generator.step(self.run, &mut self.batch, &self.rules, &mut self.usage)? {
+            let piece = self.batch[0].take_piece(&self.rules);
+            if !piece.is_empty() {
+                return Ok(Some(piece));
+            }
+            interrupts.check(InterruptPoint::Loop)?;
+        }
+        Ok(None)
+    }
+}
+
+impl Iterator for Stream {
+    type Item = Result<String>;
+
+    fn next(&mut self) -> Option<Result<String>> {
+        if self.has_failed {
+            return None;
+        }
+        self.next_piece().inspect_err(|_| self.has_failed = true).transpose()
+    }
+}
+
+impl Trainer {
+    /// The reply to `prompt` with the current weights. It needs the feature `text`.
+    ///
+    /// Each call compiles them anew, so for many prompts make a [`Generator`] from
+    /// [`to_model`](Self::to_model).
+    pub fn generate(&self, prompt: impl Into<Prompt>, decoding: &Decoding) -> Result<Reply> {
+        self.generator(GeneratorOptions::new())?.generate(prompt, decoding)
+    }
+
+    /// For the Python package: a generator with the current weights, on the trainer's device.
+    #[doc(hidden)]
+    pub fn generator(&self, options: GeneratorOptions) -> Result<Generator> {
+        Generator::uncompiled(&self.to_model()?, &options.options(|_| self.inference_options()))
+    }
+}
+
+impl fmt::Debug for Generator {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Generator")
+            .field("context", &self.0.stepper.context)
+            .finish_non_exhaustive()
+    }
+}
+
+impl fmt::Debug for Stream {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Stream")
+            .field("tokens", &self.batch[0].reply_tokens())
+            .finish_non_exhaustive()
+    }
+}
