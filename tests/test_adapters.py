@@ -9,7 +9,7 @@ import numpy as np
 import onnx
 import pytest
 import whaam
-from helpers import call
+from helpers import build, call, normal
 from onnxruntime.quantization import quantize_dynamic
 
 TUNING = Path(__file__).parent / "tuning"
@@ -214,3 +214,24 @@ def test_the_command_writes_either_kind(tmp_path):
     ]
     assert "changes too" in call(*arguments, *others, status=1).stderr
     assert not (tmp_path / "never").exists()
+
+
+def test_a_gates_results_are_not_kept_for_the_backward_pass():
+    layers = [
+        f"a{n} = MatMul(x{n}, g{n}) s{n} = Sigmoid(a{n}) h{n} = Mul(a{n}, s{n}) "
+        f"b{n} = MatMul(x{n}, u{n}) m{n} = Mul(h{n}, b{n}) x{n + 1} = MatMul(m{n}, d{n})"
+        for n in range(8)
+    ]
+    weights = {}
+    for n in range(8):
+        weights |= {f"g{n}": normal(4, 256, seed=n), f"u{n}": normal(4, 256, seed=8 + n)}
+        weights[f"d{n}"] = normal(256, 4, seed=n) / 64
+    batch = {"x0": normal(64, 4)}
+    model = build(" ".join(layers), batch, "x8", **weights)
+    lean, plain = (
+        whaam.Trainer(model, loss="x8", lora=whaam.LoRA(rank=2), passes={"recompute-norms": is_on})
+        for is_on in [True, False]
+    )
+    assert lean.plan(batch)["workspace_bytes"] < 0.65 * plain.plan(batch)["workspace_bytes"]
+    for name, gradient in plain.gradients(batch).items():
+        np.testing.assert_array_equal(lean.gradients(batch)[name], gradient)

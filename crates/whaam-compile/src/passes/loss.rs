@@ -231,7 +231,9 @@ fn find_projection<'g>(
 ) -> Option<Projection<'g>> {
     let mut matmul = graph.producer(logits)?;
     let mut bias = None;
-    if let (Op::Binary(Binary::Add), &[left, right]) = (&matmul.op, &matmul.inputs[..]) {
+    if matmul.op == Op::Binary(Binary::Add)
+        && let [left, right] = matmul.inputs[..]
+    {
         let is_bias_left = repeated_row(graph, left).is_some();
         let [term, row] = if is_bias_left { [right, left] } else { [left, right] };
         let product = MatrixOf::new(graph, term);

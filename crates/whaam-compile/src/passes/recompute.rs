@@ -9,7 +9,7 @@
 
 use std::collections::{BTreeSet, HashMap};
 
-use whaam_ir::{Builder, Composite, Graph, Node, Op, Origin, Phase, Result, Val, ValueId};
+use whaam_ir::{Binary, Builder, Composite, Graph, Node, Op, Origin, Phase, Result, Val, ValueId};
 
 use crate::analysis::{MemoryEstimate, ValueTable, dependents};
 
@@ -19,12 +19,27 @@ const MOST_BLOCKS: u64 = 48;
 /// A value counts as at most this large, so that sums of absurd sizes cannot overflow.
 const LARGEST_COUNTED_BYTES: u64 = 1 << 40;
 
-/// The pass `recompute-norms`, which recomputes only the results of layer norms.
+/// The pass `recompute-norms`, which recomputes only the results of layer norms and of gates.
 ///
 /// A norm's gradient keeps its input anyway. Keeping its result too would take a tenth of a
-/// transformer's workspace to save a few thousandths of its time.
+/// transformer's workspace to save a few thousandths of its time. A gate is `silu(a) * b`, as in
+/// Llama. Its gradient keeps `a` and `b`, and its two results would take another third.
 pub(super) fn recompute_norms(graph: &Graph, feed_count: usize) -> Result<Graph> {
-    let dropped = ForwardPass::of(graph, feed_count).values_to_drop(&[], is_norm);
+    let mut is_gate = ValueTable::new(graph, false);
+    for node in graph.nodes().iter().filter(|node| node.op == Op::Binary(Binary::Mul)) {
+        let made_by = |input: ValueId| graph.producer(input).map(|producer| &producer.op);
+        let is_activated = |&input: &ValueId| matches!(made_by(input), Some(Op::Composite(Composite::Activation(function))) if !function.saves_output());
+        let is_scaling =
+            node.inputs.iter().any(|&input| matches!(made_by(input), Some(Op::Broadcast(_))));
+        if let Some(activated) = node.inputs.iter().copied().find(is_activated)
+            && node.origin.phase == Phase::Forward
+            && !is_scaling
+        {
+            is_gate.set_all(&[activated, node.outputs[0]], true);
+        }
+    }
+    let is_cheap = |node: &Node| is_norm(&node.op) || is_gate[node.outputs[0]];
+    let dropped = ForwardPass::of(graph, feed_count).values_to_drop(&[], &is_cheap);
     insert_recomputation(graph, &dropped)
 }
 
@@ -35,7 +50,7 @@ pub(super) fn recompute_blocks(graph: &Graph, eighths: usize, feed_count: usize)
     let forward = ForwardPass::of(graph, feed_count);
     let block_ends = best_block_ends(&forward.memory_profile());
     let recomputed = (block_ends.len() * eighths).div_ceil(8);
-    let dropped = forward.values_to_drop(&block_ends[..recomputed], is_one_pass_over_memory);
+    let dropped = forward.values_to_drop(&block_ends[..recomputed], &is_one_pass_over_memory);
     insert_recomputation(graph, &dropped)
 }
 
@@ -43,7 +58,8 @@ fn is_norm(op: &Op) -> bool {
     matches!(op, Op::Composite(Composite::LayerNorm { .. }))
 }
 
-fn is_one_pass_over_memory(op: &Op) -> bool {
+fn is_one_pass_over_memory(node: &Node) -> bool {
+    let op = &node.op;
     op.is_elementwise()
         || is_norm(op)
         || matches!(op, Op::Composite(Composite::Softmax | Composite::GuardedSoftmax))
@@ -139,7 +155,11 @@ impl<'g> ForwardPass<'g> {
 
     /// Which values the backward pass computes again: all inside the blocks that end at
     /// `block_ends`, and after those, the results of cheap ops on values that are at hand anyway.
-    fn values_to_drop(&self, block_ends: &[usize], is_cheap: fn(&Op) -> bool) -> ValueTable<bool> {
+    fn values_to_drop(
+        &self,
+        block_ends: &[usize],
+        is_cheap: &dyn Fn(&Node) -> bool,
+    ) -> ValueTable<bool> {
         let mut dropped = ValueTable::new(self.graph, false);
         for (position, node) in self.nodes.iter().enumerate() {
             let is_at_hand = |&input: &ValueId| {
@@ -157,7 +177,7 @@ impl<'g> ForwardPass<'g> {
                 // What a later block reads is that block's checkpoint.
                 self.stored_outputs(node).all(|output| self.last_read[output] <= end)
             } else {
-                is_cheap(&node.op) && node.inputs.iter().all(is_at_hand)
+                is_cheap(node) && node.inputs.iter().all(is_at_hand)
             };
             dropped.set_all(&node.outputs, is_dropped);
         }

@@ -330,6 +330,12 @@ impl<'a> Scheduler<'a> {
 
         for &consumer in consumers {
             let consumer_op = &nodes[consumer].op;
+            // Repeated this early, a result would be kept just as long as the original.
+            if nodes[consumer].origin.phase == Phase::Recompute
+                && nodes[node].origin.phase == Phase::Forward
+            {
+                continue;
+            }
             if (fits_in_epilogue(consumer_op) || (takes_sum && matches!(consumer_op, Op::SumTo(_))))
                 && self.data.are_met(consumer)
                 && self.state.are_met(consumer)

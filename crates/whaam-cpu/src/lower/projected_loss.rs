@@ -67,7 +67,7 @@ pub(super) fn lower(binder: &mut Binder<'_>, form: ProjectedLoss) -> Vec<View> {
         }
         weight.project(binder, &x, bias, sparsity, &logits);
 
-        let (Some(dlosses), Some(dx)) = (&dlosses, &dx) else {
+        let [Some(dlosses), Some(dx)] = [&dlosses, &dx] else {
             let predicted = predicted.as_ref().map(block);
             score(binder, &logits, [&labels, &losses].map(block), predicted);
             binder.release(&logits);

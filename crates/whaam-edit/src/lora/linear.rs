@@ -94,11 +94,9 @@ impl Layer {
 
     /// The layers for queries, keys and values that were merged into this one, or none.
     pub fn parts(&self) -> Vec<Self> {
-        let attention =
-            self.standard_name.as_deref().and_then(|name| name.strip_suffix("qkv_proj"));
-        let (Some(attention), Some(heads)) = (attention, self.merged_heads) else {
-            return Vec::new();
-        };
+        let name = self.standard_name.as_deref().unwrap_or_default();
+        let Some(attention) = name.strip_suffix("qkv_proj") else { return Vec::new() };
+        let Some(heads) = self.merged_heads else { return Vec::new() };
         let head_count = heads.queries + 2 * heads.keys;
         if !self.out_features.is_multiple_of(head_count) {
             return Vec::new();

@@ -101,7 +101,9 @@ fn take_stored(
         for layer in whole.parts().into_iter().chain([whole]) {
             let [a, b] = FACTOR_SUFFIXES
                 .map(|suffix| tensors.remove(&format!("{}{suffix}", layer.module_name())));
-            if let (Some(a), Some(b)) = (a, b) {
+            if let Some(a) = a
+                && let Some(b) = b
+            {
                 let adapter = Adapter::with_factors(layer, stored.scale, [a, b]);
                 adapters.push(adapter.map_err(|error| error.within(OTHER_MODEL))?);
             }
