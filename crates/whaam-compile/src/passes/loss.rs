@@ -50,6 +50,15 @@ pub(super) fn fuse_loss(graph: Graph, kernels: &dyn KernelSet) -> Result<Graph> 
         return Ok(graph);
     }
     let Some(head) = find_head(&graph) else { return Ok(graph) };
+    // With Adam as its epilogue, the weight's gradient takes no memory, which saves more.
+    if !kernels.multiplies_in_library()
+        && let [_, weight_grad] = head.others[..]
+        && matrix_readers(&graph)[weight_grad.outputs[0]]
+            .iter()
+            .any(|node| node.op == Op::Composite(Composite::Adam))
+    {
+        return Ok(graph);
+    }
     let Projection { matmul, format, bias } = head.projection;
     let logits = matmul.outputs[0].index();
     let late_dloss = head.dloss.filter(|&dloss| graph.needed(&[dloss])[logits]);
@@ -327,9 +336,7 @@ fn with_gradients<'g>(
         } else {
             return None;
         };
-        // With Adam as its epilogue, the weight's gradient takes no memory, which saves more.
-        let is_adam = |node: &&Node| node.op == Op::Composite(Composite::Adam);
-        if format.is_some() || readers[weight_grad.outputs[0]].iter().any(is_adam) {
+        if format.is_some() {
             return None;
         }
         others.push(weight_grad);
