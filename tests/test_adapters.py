@@ -9,7 +9,7 @@ import numpy as np
 import onnx
 import pytest
 import whaam
-from helpers import build, call, normal
+from helpers import build, call, normal, run_in_onnxruntime
 from onnxruntime.quantization import quantize_dynamic
 
 TUNING = Path(__file__).parent / "tuning"
@@ -235,3 +235,29 @@ def test_a_gates_results_are_not_kept_for_the_backward_pass():
     assert lean.plan(batch)["workspace_bytes"] < 0.65 * plain.plan(batch)["workspace_bytes"]
     for name, gradient in plain.gradients(batch).items():
         np.testing.assert_array_equal(lean.gradients(batch)[name], gradient)
+
+
+def test_adapters_on_parts_of_a_quantised_layer_run_in_onnxruntime(tmp_path):
+    trainer = trainer_of(TUNING.parent / "decoders/genai/llama-int4", targets=["*.[kv]_proj*"])
+    before = logits_of(trainer)
+    trainer.step(BATCH)
+    trainer.export(tmp_path / "tuned.onnx")
+
+    model = onnx.load(tmp_path / "tuned.onnx")
+    for attribute in (attribute for node in model.graph.node for attribute in node.attribute):
+        # Level 4 lets the runtime round a matmul's input to 8 bits.
+        if attribute.name == "accuracy_level":
+            attribute.i = 0
+    caches = [port.name for port in model.graph.input if port.name.startswith("past")]
+    feed = BATCH | dict.fromkeys(caches, np.zeros((1, 1, 0, 16), np.float32))
+    found = run_in_onnxruntime(model, feed)["logits"][0, -1]
+    np.testing.assert_allclose(found, logits_of(trainer), atol=1e-4)
+    assert np.abs(found - before).max() > 0.1
+
+
+@pytest.mark.parametrize("export", EXPORTS)
+def test_a_generator_takes_pefts_adapter_without_a_trainer(export):
+    kind = export.split("/")[0]
+    options = {"tokenizer": TUNING / kind, "adapter": TUNING / kind / "peft"}
+    reply = whaam.Generator(TUNING / export, **options).generate(RESULTS["probe"], max_tokens=1)
+    assert list(reply.tokens) == [np.argmax(RESULTS["adapted"][kind])]

@@ -109,3 +109,13 @@ def test_without_a_reference_the_likelier_answer_wins():
 def test_bad_input_is_named(rows, options, message, tmp_path):
     with pytest.raises(whaam.Error, match=message):
         tune(rows, tmp_path / "out.onnx", **options)
+
+
+def test_pairs_stay_together_when_a_batch_is_split(tmp_path):
+    rows = [{"prompt": "a " * n, "chosen": "b" * n, "rejected": "c"} for n in [1, 19, 2, 18, 3, 1]]
+    options = {"model": LLAMA / "genai", "lora": 2, "max_length": 64, "lr": 0.5}
+    split = tune(rows, tmp_path / "split", **options)
+    # A memory limit keeps batches whole.
+    whole = tune(rows, tmp_path / "whole", memory_limit=1 << 30, **options)
+    assert split["loss"] == pytest.approx(whole["loss"], abs=1e-5)
+    assert split["loss"] < 0.6

@@ -31,7 +31,7 @@ pub use bind::layout::{
 pub use fusion::{MAX_FUSED_INPUTS, MAX_FUSED_NODES, MAX_FUSED_WIDTH, MAX_WIDTH_BESIDE_SUMS};
 pub use passes::{
     BF16_STORAGE, BindOptions, CachingDecoder, DecoderInputs, FOLD_FROZEN, FROZEN_PREFIX,
-    FrozenPrefix, KvCache, Passes, SMALLEST_ROUNDED_SIZE, TableSizes, fold_frozen,
+    FrozenPrefix, KvCache, Passes, SMALLEST_ROUNDED_SIZE, SPLIT_BATCHES, TableSizes, fold_frozen,
     split_frozen_prefix,
 };
 pub use schedule::budget::{Fitting, MemoryBudget, MemoryStrategy, Recompute};

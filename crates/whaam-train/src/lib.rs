@@ -20,6 +20,6 @@ pub use loss::{
 pub use optim::{Decay, Optimizer, Rule, Schedule, UpdateSpan, flushed};
 pub use step::{
     EntryPoint, Gradients, HYPERPARAMETERS, ModelWithLoss, NoPeers, Objective, Peers, StepBuilder,
-    StepSettings, TrainableWeight, TrainingStep, attach_loss, diverged, finite, training_step,
-    value_ids,
+    StepSettings, TrainableWeight, TrainingStep, attach_loss, diverged, finite, is_accumulated,
+    training_step, value_ids,
 };

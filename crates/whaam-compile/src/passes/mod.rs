@@ -42,6 +42,8 @@ pub const FOLD_FROZEN: &str = "fold-frozen";
 /// The switch of [`split_frozen_prefix`], which a trainer calls.
 pub const FROZEN_PREFIX: &str = "frozen-prefix";
 pub(crate) const PREPACK_WEIGHTS: &str = "prepack-weights";
+/// The switch by which a trainer with LoRA runs a batch of texts in parts of like length.
+pub const SPLIT_BATCHES: &str = "split-batches";
 const RECOMPUTE_NORMS: &str = "recompute-norms";
 const SPLIT_MATMULS: &str = "split-matmuls";
 const FUSE_LOSS: &str = "fuse-loss";
@@ -114,6 +116,7 @@ impl Passes {
             FOLD_FROZEN,
             FROZEN_PREFIX,
             PREPACK_WEIGHTS,
+            SPLIT_BATCHES,
             RECOMPUTE_NORMS,
             SPLIT_MATMULS,
             FUSE_LOSS,

@@ -15,6 +15,14 @@ use super::{HYPERPARAMETERS, Peers, StepSettings, finite};
 use crate::optim::GroupUpdate;
 use crate::{Optimizer, backpropagate, divisor};
 
+const ACCUMULATOR: &str = "accumulator";
+const ACCUMULATED_COUNT: &str = "accumulated_count";
+
+/// Whether the state of this name is a running total of gradients, or of their count.
+pub fn is_accumulated(name: &str) -> bool {
+    name == ACCUMULATED_COUNT || name.split_once('/').is_some_and(|(role, _)| role == ACCUMULATOR)
+}
+
 /// The port through which a program fills the graph input `input`.
 pub(super) fn port(name: String, input: Val<'_>) -> Port {
     Port { name, ty: input.ty(), value: input.id }
@@ -151,9 +159,9 @@ impl<'b> StepBuilder<'b> {
         // In both lists the count comes last, after the gradients.
         let mut slots = Vec::new();
         for &weight in &gradients.slots {
-            slots.push(self.add_state_for(weight, "accumulator", peers));
+            slots.push(self.add_state_for(weight, ACCUMULATOR, peers));
         }
-        slots.push(self.add_state("accumulated_count".into(), count.ty(), None));
+        slots.push(self.add_state(ACCUMULATED_COUNT.into(), count.ty(), None));
         let mut totals = Vec::new();
         for (&slot, &term) in slots.iter().zip(gradients.values.iter().chain([&count])) {
             totals.push(self.read(slot) + term);

@@ -12,7 +12,7 @@ mod peers;
 
 use whaam_ir::{Builder, Op, Origin, Phase, Program, Result, Unary, Val, ValueId};
 
-pub use builder::{Gradients, StepBuilder};
+pub use builder::{Gradients, StepBuilder, is_accumulated};
 pub use objective::{ModelWithLoss, Objective, attach_loss};
 pub use peers::{NoPeers, Peers};
 

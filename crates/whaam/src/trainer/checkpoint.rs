@@ -14,6 +14,7 @@ use whaam_data::{Column, safetensors};
 use whaam_ir::{Tensor, TensorType, bail, ensure, error};
 use whaam_onnx::Document;
 use whaam_runtime::Engine;
+use whaam_train::is_accumulated;
 use xxhash_rust::xxh3::{xxh3_64, xxh3_64_with_seed};
 
 use crate::Result;
@@ -245,7 +246,9 @@ impl<'a> Store<'a> {
         // The optimiser's moments, accumulated gradients and the random state.
         let weight_slots: BTreeSet<_> = weights.iter().map(|weight| weight.slot).collect();
         for (slot, state) in self.engine.program().state.iter().enumerate() {
-            if !state.is_frozen && !weight_slots.contains(&slot) {
+            // Sums that serve only the parts of one batch are zero between steps.
+            let is_empty = !self.updates.accumulates() && is_accumulated(&state.port.name);
+            if !state.is_frozen && !weight_slots.contains(&slot) && !is_empty {
                 let name = format!("{STATE_PREFIX}{}", state.port.name);
                 entries.push(Entry { name, slot, best: None, weight: None });
             }

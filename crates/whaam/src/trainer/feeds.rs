@@ -19,6 +19,8 @@ pub(crate) struct Feeds {
     /// The inputs that were compiled in as constants.
     pub baked: Vec<NamedTensor>,
     pub frozen_prefix: Option<FrozenPrefix>,
+    /// Whether a batch of texts runs in parts.
+    pub splits_batches: bool,
 }
 
 impl Feeds {

@@ -13,6 +13,7 @@ mod feeds;
 pub(crate) mod fit;
 pub(crate) mod loss;
 pub(crate) mod optim;
+mod parts;
 mod peft;
 pub(crate) mod selection;
 pub(crate) mod setup;
@@ -39,7 +40,7 @@ use crate::data::examples::Examples;
 use crate::data::source::{ModelInputs, Source, Targets};
 use crate::task::scores::{LossSum, Tally};
 use crate::task::{self, Task};
-use crate::tensor::{EngineFeed, by_name};
+use crate::tensor::{EngineFeed, as_feed, by_name};
 use crate::trainer::checkpoint::{FileKind, Store};
 use crate::trainer::choice::OtherChoice;
 use crate::trainer::distributed::Ranks;
@@ -193,8 +194,7 @@ impl Trainer {
 
     /// Describes what [`step`](Self::step) would do, without running it.
     pub fn plan(&self, batch: &Feed<'_>) -> Result<Plan> {
-        let entry = EntryPoint::Step;
-        self.with_feed(entry, batch, 1.0, |entry, feed| self.engine.plan(entry, feed))
+        self.plan_step(batch)
             .map(Plan::new)
             .map_err(|error| self.with_limit_for(error, self.step_entries(), batch))
     }
@@ -203,10 +203,8 @@ impl Trainer {
     pub fn profile(&mut self, batch: &Feed<'_>) -> Result<Plan> {
         let entry = EntryPoint::Step;
         let mut profile = PlanInfo::default();
-        self.with_feed(entry, batch, 1.0, |entry, feed| {
-            self.engine.run(entry, feed, Some(&mut profile))
-        })
-        .map_err(|error| self.with_limit_for(error, &[entry], batch))?;
+        self.run_step(entry, batch, 1.0, Some(&mut profile))
+            .map_err(|error| self.with_limit_for(error, &[entry], batch))?;
         self.updates.count_step(true);
         Ok(Plan::new(profile))
     }
@@ -441,7 +439,13 @@ impl Trainer {
     }
 
     fn add_to_tally(&self, batch: &Feed<'_>, tally: &mut Tally) -> Result<()> {
-        tally.add(&self.call(EntryPoint::Evaluate, batch)?, self.task());
+        let parts = self.parts_of(batch)?;
+        if parts.is_empty() {
+            tally.add(&self.call(EntryPoint::Evaluate, batch)?, self.task());
+        }
+        for part in &parts {
+            tally.add(&self.call(EntryPoint::Evaluate, &as_feed(part))?, self.task());
+        }
         Ok(())
     }
 
@@ -450,15 +454,14 @@ impl Trainer {
         let updates_weights = place.is_last || self.updates.is_due();
         let entry = if updates_weights { EntryPoint::Step } else { EntryPoint::Accumulate };
         let lr_factor = self.updates.lr_factor(place.span)?;
-        let results = self
-            .with_feed(entry, batch, lr_factor, |entry, feed| self.engine.run(entry, feed, None));
-        let results = results.map_err(|error| self.blame_weights(error))?;
+        let loss = self.run_step(entry, batch, lr_factor, None);
+        let loss = loss.map_err(|error| self.blame_weights(error))?;
 
         self.updates.count_step(updates_weights);
         // A fit loop over a data set stores its new position after this.
         self.updates.clock.position = None;
         self.is_resuming = false;
-        Ok(LossSum::of_batch(&results))
+        Ok(loss)
     }
 
     /// If a step has diverged because an earlier one ruined the weights, says that instead.

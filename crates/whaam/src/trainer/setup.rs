@@ -28,6 +28,7 @@ use crate::trainer::distributed::{self, Ranks};
 use crate::trainer::divergence::Exempt;
 use crate::trainer::feeds::Feeds;
 use crate::trainer::loss::replay::LabelledLoss;
+use crate::trainer::parts::splits_batches;
 use crate::trainer::selection::{ChosenConstants, parameters_matching};
 use crate::trainer::training_model::TrainingModel;
 use crate::trainer::untrainable;
@@ -200,12 +201,15 @@ impl TrainingImport {
         let changing = changing_weights(parameters, &repaired.model, &program)?;
         let baked = training_model.baked;
         let is_fed = |name: &str| baked.iter().all(|input| input.name != name);
+        // A BatchNorm's statistics are those of the whole batch.
+        let splits_batches = splits_batches(&training_model.loss.kind, options)?
+            && !training_model.tracks_statistics;
         let settings = StepSettings {
             loss: training_model.loss,
             model_inputs: original.inputs().iter().filter(|input| is_fed(&input.name)).count(),
             groups: groups.clone(),
             trainable: assign_groups(optimizer, parameters, &changing)?,
-            accumulates: steps_per_update > 1,
+            accumulates: steps_per_update > 1 || splits_batches,
             clip_norm: options.clip_norm,
         };
         let step = ranks.compile_step(program, &settings, options)?;
@@ -234,6 +238,7 @@ impl TrainingImport {
         };
         let mut feeds = feeds(step.engine.program(), &labelled, baked, &original, options)?;
         feeds.frozen_prefix = step.frozen_prefix;
+        feeds.splits_batches = splits_batches;
 
         let mut warnings = Vec::from_iter(weights.unreached_warning());
         warnings.extend(warning);
@@ -361,6 +366,7 @@ fn feeds(
         defaults,
         baked,
         frozen_prefix: None,
+        splits_batches: false,
     })
 }
 
