@@ -79,12 +79,31 @@ def attention(form, length="t", ending=ENDING):
     )
 
 
-def padded(length):
+def attention_layer(form, width, dropout=None):
+    """Attention between matmuls, as in a transformer, so that its operands may be stored in bf16.
+
+    Without a ``form`` it has no mask.
+    """
+    scores = FORMS[form] if form else "z = Identity(s)"
+    weights = DROPOUTS[dropout] if dropout else ENDING
+    ending = weights.replace("y = MatMul", "mixed = MatMul").replace(", x)", ", v)")
+    heads = f"float[n, 2, t, {width}]"
+    names = ["wq", "wk", "wv", "wo"]
+    return make_model(
+        f"({heads} x, int64[n, t] mask) => ({heads} y) {CONSTANTS}"
+        f"{{ {POSITIONS} {scores} v = MatMul(x, wv) {ending} y = MatMul(mixed, wo) }}",
+        opset=23,
+        lowest=LOWEST,
+        **{name: normal(width, width, seed=seed) / width**0.6 for seed, name in enumerate(names)},
+    )
+
+
+def padded(length, width=4):
     """Three examples: one whole, one padded on the right, and one on the left."""
     mask = np.ones((3, length), np.int64)
     mask[1, length - length // 3 :] = 0
     mask[2, : length // 3] = 0
-    return {"x": normal(3, 2, length, 4), "mask": mask}
+    return {"x": normal(3, 2, length, width), "mask": mask}
 
 
 @pytest.mark.parametrize("length", [1, 9, 900])

@@ -12,6 +12,7 @@ import subprocess
 import sys
 from contextlib import suppress
 
+import cuda_layers_program
 import cuda_program
 import cuda_stand_ins
 import pytest
@@ -146,6 +147,20 @@ def test_the_self_test_passes_on_the_cpu():
 )
 def test_library(function, run):
     run(*PROGRAM, function)
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        "attention_is_three_launches_without_copies",
+        "both_directions_share_a_launch_for_each_time_step LSTM",
+        "both_directions_share_a_launch_for_each_time_step GRU",
+        "stacked_recurrent_layers_keep_their_order",
+        "quantised_weights_stay_narrow",
+    ],
+)
+def test_layers(call, run):
+    run(sys.executable, cuda_layers_program.__file__, *call.split())
 
 
 def test_checkpoints_move_between_devices(run, tmp_path):

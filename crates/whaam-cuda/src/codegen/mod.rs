@@ -13,6 +13,7 @@
 //! cuda!(code, "{target} = -{source};");
 //! ```
 
+pub(crate) mod matrices;
 pub(crate) mod scalar;
 mod threads;
 mod vectors;

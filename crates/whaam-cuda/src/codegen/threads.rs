@@ -4,7 +4,7 @@
 use whaam_compile::bind::View;
 
 use super::{Code, Position, THREADS, Vectors, WARP_SIZE, cuda, origin};
-use crate::plan::Argument;
+use crate::plan::{Argument, Block};
 
 /// A longer row than this is shared by a whole block.
 const LONGEST_ROW_FOR_A_WARP: usize = 1024;
@@ -57,6 +57,11 @@ impl Code {
     pub fn set_grid(&mut self, blocks_x: usize, blocks_y: usize) {
         self.launch.overflows |= blocks_x > i32::MAX as usize;
         self.launch.blocks = [blocks_x as u32, blocks_y as u32];
+    }
+
+    /// Gives a hand-written kernel other blocks than the default, on which all methods below rely.
+    pub fn set_block(&mut self, block: Block) {
+        self.launch.block = block;
     }
 
     /// Launches `count` threads, and returns the variable that holds each one's number.

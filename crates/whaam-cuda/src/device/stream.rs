@@ -12,7 +12,6 @@ use cudarc::driver::sys::{self, CUresult};
 use whaam_ir::Result;
 
 use super::{DeviceSlice, Function, Gpu, call};
-use crate::codegen::THREADS;
 
 /// An object of the driver, which is destroyed when dropped. The driver allows that while work that
 /// uses the object still runs.
@@ -140,6 +139,7 @@ impl Stream {
         &self,
         function: Function,
         [blocks_x, blocks_y]: [u32; 2],
+        threads_per_block: usize,
         arguments: &mut [u64],
     ) -> Result<()> {
         let mut argument_pointers: Vec<*mut c_void> =
@@ -155,7 +155,7 @@ impl Stream {
                     blocks_x,
                     blocks_y,
                     1,
-                    THREADS as u32,
+                    threads_per_block as u32,
                     1,
                     1,
                     dynamic_shared_bytes,

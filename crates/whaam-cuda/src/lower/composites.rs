@@ -8,7 +8,7 @@ use whaam_ir::{Composite, Reduction, Result, bail};
 use super::fusion::{self, Fusion};
 use super::reduce::{Terms, emit_reduction};
 use super::window::pool;
-use super::{Binder, attention, cross_entropy, narrow, recurrent};
+use super::{Binder, attention, cross_entropy, narrow, quantized, recurrent, rotary};
 
 /// Adds the kernels of the current node, which is `composite`, and returns where its outputs are.
 pub(super) fn lower(binder: &mut Binder<'_>, composite: &Composite) -> Result<Vec<View>> {
@@ -33,6 +33,11 @@ pub(super) fn lower(binder: &mut Binder<'_>, composite: &Composite) -> Result<Ve
         Composite::CrossEntropyGrad => Ok(vec![cross_entropy::gradient(binder)]),
         Composite::Attention(options) => Ok(attention::forward(binder, *options)),
         Composite::AttentionGrad(options) => attention::backward(binder, *options),
+        Composite::Rotary(form) => Ok(vec![rotary::lower(binder, *form)?]),
+        Composite::QuantizedMatMul(format) => Ok(vec![quantized::matmul(binder, *format)]),
+        Composite::QuantizedMatMulGrad(format) => {
+            Ok(vec![quantized::input_gradient(binder, *format)])
+        }
         Composite::MaxPool(window) => pool::max_pool(binder, window),
         Composite::MaxPoolGrad { window, .. } => Ok(vec![pool::max_pool_grad(binder, window)?]),
         Composite::Lstm => recurrent::lstm(binder),

@@ -15,8 +15,10 @@ mod fusion;
 mod index;
 mod matmul;
 mod narrow;
+mod quantized;
 mod recurrent;
 mod reduce;
+mod rotary;
 mod rounded;
 mod scatter;
 mod window;
@@ -35,8 +37,10 @@ use crate::codegen::{Code, scalar};
 use crate::plan::{Rounding, Work};
 
 // Where ops disagree about the layout of a weight, the highest priority wins. A convolution would
-// have to copy it. A matmul reads any layout, and a gather is only a little faster on whole rows.
+// have to copy it, and a quantised matmul would load single bytes. Any other matmul reads any layout,
+// and a gather is only a little faster on whole rows.
 const CONV_PRIORITY: i32 = 1;
+const CODES_PRIORITY: i32 = 1;
 const MATMUL_PRIORITY: i32 = 0;
 const GATHER_PRIORITY: i32 = -1;
 
@@ -97,13 +101,10 @@ pub(crate) fn has_kernel(graph: &Graph, node: &Node) -> bool {
             is_f32 && attention::heads_fit(graph, node)
         }
         Op::Composite(Composite::ProjectedLoss(form)) => is_f32 && form.is_plain(),
-        Op::Composite(
-            Composite::QuantizedMatMul(_)
-            | Composite::QuantizedMatMulGrad(_)
-            | Composite::LiveMatMul
-            | Composite::SparseAdam
-            | Composite::Rotary(_),
-        ) => false,
+        &Op::Composite(
+            Composite::QuantizedMatMul(format) | Composite::QuantizedMatMulGrad(format),
+        ) => is_f32 && quantized::takes(format),
+        Op::Composite(Composite::LiveMatMul | Composite::SparseAdam) => false,
         Op::Composite(_) => is_f32,
         _ => false,
     }
@@ -121,6 +122,10 @@ pub(crate) fn preferred_order(
             let order = window::conv::weight_order(&ty.shape, groups);
             Some(LayoutProposal { order, priority: CONV_PRIORITY })
         }
+        (
+            Op::Composite(Composite::QuantizedMatMul(_) | Composite::QuantizedMatMulGrad(_)),
+            quantized::CODES,
+        ) => Some(LayoutProposal { order: vec![0, 1], priority: CODES_PRIORITY }),
         // No wish, but it outranks a gather's, as for a tied embedding.
         (Op::MatMul(_) | Op::Composite(Composite::ProjectedLoss(_)), 0 | 1) => {
             Some(LayoutProposal { order: Vec::new(), priority: MATMUL_PRIORITY })
@@ -245,9 +250,30 @@ fn lower_as_group(binder: &mut Binder<'_>) -> Result<Vec<View>> {
 
 /// Copies each input to its part of the output, and rounds or widens it on the way.
 fn concat(binder: &mut Binder<'_>, axis: usize) -> View {
+    if let Some(joined) = joined(&binder.inputs(), axis)
+        && joined.dtype == narrow::output_type(binder, 0)
+    {
+        return joined;
+    }
     let output = narrow::output_in(binder, 0, &leading_order(&binder.inputs()));
     binder.concat_into(axis, &output);
     output
+}
+
+/// All `parts` as one view, if they already follow each other along `axis`, as attention's gradients do.
+fn joined(parts: &[View], axis: usize) -> Option<View> {
+    let mut whole = parts.first()?.clone();
+    whole.shape[axis] = parts.iter().map(|part| part.shape[axis]).sum();
+    let mut start = 0;
+    for part in parts {
+        let len = part.shape[axis];
+        let is_next = len > 0 && whole.sliced(axis, start, len, 1).coincides(part);
+        if !is_next || part.dtype != whole.dtype || whole.strides[axis] <= 0 {
+            return None;
+        }
+        start += len;
+    }
+    Some(whole)
 }
 
 /// Writes or adds the second input to a span of the first, in place where that is allowed.

@@ -6,7 +6,7 @@
 use whaam_compile::bind::View;
 use whaam_ir::{Composite, DType, Graph, Node, Op};
 
-use super::{Binder, elementwise, emit, has_kernel, rounded, runs_on_host};
+use super::{Binder, attention, elementwise, emit, has_kernel, rounded, runs_on_host};
 
 /// Whether the kernel of `node` can take its input at `position` in 16 bits.
 pub(crate) fn reads_narrow(graph: &Graph, node: &Node, position: usize) -> bool {
@@ -14,6 +14,14 @@ pub(crate) fn reads_narrow(graph: &Graph, node: &Node, position: usize) -> bool 
         Op::Composite(Composite::ProjectedLoss(_)) => position < 2,
         Op::MatMul(_) | Op::Concat(_) | Op::SumTo(_) | Op::Reduce(..) => true,
         Op::Composite(Composite::LayerNorm { .. } | Composite::LayerNormGrad { .. }) => true,
+        Op::Composite(Composite::Attention(_) | Composite::AttentionGrad(_)) => {
+            attention::reads_narrow(node, position)
+        }
+        Op::Composite(Composite::Rotary(_)) => true,
+        Op::Composite(Composite::QuantizedMatMul(_) | Composite::QuantizedMatMulGrad(_)) => true,
+        Op::Composite(
+            Composite::Lstm | Composite::LstmGrad | Composite::Gru | Composite::GruGrad,
+        ) => true,
         // Without a region it stands for the caller, who gets f32.
         Op::Fused => !node.regions.is_empty(),
         op => op.is_elementwise(),
@@ -27,6 +35,10 @@ pub(crate) fn writes_narrow(graph: &Graph, node: &Node) -> bool {
         Op::MatMul(_) | Op::Concat(_) | Op::Composite(Composite::CrossEntropyGrad) => true,
         Op::Composite(Composite::ProjectedLoss(_)) => true,
         Op::Composite(Composite::LayerNorm { .. } | Composite::LayerNormGrad { .. }) => true,
+        Op::Composite(Composite::Attention(_) | Composite::AttentionGrad(_)) => true,
+        Op::Composite(Composite::Lstm | Composite::LstmGrad | Composite::GruGrad) => true,
+        Op::Composite(Composite::Rotary(_)) => true,
+        Op::Composite(Composite::QuantizedMatMul(_) | Composite::QuantizedMatMulGrad(_)) => true,
         op => op.is_elementwise(),
     };
     can_write && has_kernel(graph, node)

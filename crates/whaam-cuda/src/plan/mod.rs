@@ -5,6 +5,7 @@
 //! refused. Kernels that write state do nothing once the status is set, and the host turns it into an
 //! error when the outputs arrive.
 
+mod directions;
 mod jobs;
 mod merge;
 mod rounding;
@@ -20,7 +21,7 @@ use whaam_ir::{DType, Node, Op, Result, ValueId, error};
 
 pub(crate) use self::rounding::Rounding;
 pub(crate) use self::work::{
-    Access, Addend, Address, Argument, Epilogue, Launch, MatMul, Matrices, Work,
+    Access, Addend, Address, Argument, Block, Epilogue, Launch, MatMul, Matrices, Work,
 };
 use crate::Arithmetic;
 use crate::lower::{Binder, CudaLowering};
@@ -128,6 +129,7 @@ impl CudaPlan {
                 step.info.bytes = step.kernel.accesses().iter().map(|access| access.bytes).sum();
             }
             if options.merge_launches {
+                steps = directions::pair_directions(steps);
                 steps = merge::merge_launches(steps, buffers, &kept_copies);
             }
             steps

@@ -7,6 +7,7 @@ use whaam_compile::bind::View;
 use whaam_ir::{Collective, DType, Node};
 
 use super::jobs::{self, Job};
+use crate::codegen::THREADS;
 
 const PRELUDE: &str = include_str!("../../kernels/prelude.cu");
 
@@ -107,6 +108,21 @@ pub(crate) enum Argument {
     Address(Address),
 }
 
+/// The size of a kernel's blocks.
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) struct Block {
+    pub threads: usize,
+    /// How many blocks must fit in a multiprocessor at once, which limits a thread's registers.
+    /// `None` leaves that to the compiler.
+    pub resident: Option<usize>,
+}
+
+impl Default for Block {
+    fn default() -> Self {
+        Self { threads: THREADS, resident: None }
+    }
+}
+
 /// A generated kernel, and how it is launched.
 #[derive(Clone, Default)]
 pub(crate) struct Launch {
@@ -119,6 +135,7 @@ pub(crate) struct Launch {
     pub arguments: Vec<Argument>,
     /// The size of the grid, along x and y.
     pub blocks: [u32; 2],
+    pub block: Block,
     /// The memory that it reads and writes, each part once.
     pub accesses: Vec<Access>,
     /// Whether it does nothing once a check has failed. A CUDA graph cannot stop halfway, so this is
@@ -128,6 +145,8 @@ pub(crate) struct Launch {
     pub overflows: bool,
     /// Whether it may wait, and become a job of another launch.
     pub may_be_shared: bool,
+    /// Its number among the launches of a recurrent layer's time loop, if it is one of those.
+    pub time: Option<usize>,
     /// The launches that have become its jobs.
     pub further_jobs: Vec<Job>,
 }
@@ -137,8 +156,12 @@ impl Launch {
     /// points to the run's status.
     pub fn source(&self) -> String {
         let Self { library, parameters, body, .. } = self;
+        let bounds = match self.block {
+            Block { threads, resident: Some(resident) } => format!("{threads}, {resident}"),
+            Block { threads, resident: None } => threads.to_string(),
+        };
         let guard = if self.skips_after_failure { "if (*status) return;\n" } else { "" };
-        let kernel = r#"extern "C" __global__ void __launch_bounds__(THREADS) whaam"#;
+        let kernel = format!(r#"extern "C" __global__ void __launch_bounds__({bounds}) whaam"#);
         if self.further_jobs.is_empty() {
             return format!(
                 "{PRELUDE}{library}\n{kernel}(u64* status{parameters}) {{\n{guard}{body}}}\n"

@@ -252,7 +252,7 @@ impl Workspace {
         }
         // SAFETY: the source was generated together with these arguments, and reaches only the views
         // that they describe. The graph is recorded again once any buffer has moved.
-        unsafe { stream.launch(function, blocks, &mut arguments) }
+        unsafe { stream.launch(function, blocks, launch.block.threads, &mut arguments) }
     }
 
     fn enqueue_deliver(

@@ -1,7 +1,7 @@
 //! Cases for attention, its gradient and rotary embedding.
 
 use whaam_ir::mask::{Dropout, Mask};
-use whaam_ir::{Attention, Binary, Composite, DType, Dim, Rotary, Val};
+use whaam_ir::{Attention, Binary, Composite, DType, Dim, Op, Rotary, Unary, Val};
 
 use crate::{Cases, dims, randoms};
 
@@ -109,13 +109,34 @@ impl MaskKind {
     }
 }
 
+/// How a case's operands and results lie in memory.
+#[derive(Clone, Copy, PartialEq)]
+enum Stored {
+    /// In f32, with the keys transposed.
+    Wide,
+    /// In bf16, and all in rows.
+    Narrow,
+}
+
+impl Stored {
+    fn operand(self, value: Val<'_>) -> Val<'_> {
+        if self == Self::Narrow { value.cast(DType::BF16).apply(Op::Widen) } else { value }
+    }
+
+    fn result(self, value: Val<'_>) -> Val<'_> {
+        if self == Self::Narrow { value.cast(DType::BF16) } else { value }
+    }
+}
+
 /// Adds a case with the result and its gradients.
-fn add_case(cases: &mut Cases, sizes: Sizes, kind: MaskKind) {
+fn add_case(cases: &mut Cases, sizes: Sizes, kind: MaskKind, stored: Stored) {
     let [batch, heads, key_heads, queries, keys, width, value_width] = sizes;
     // The queries and the keys come in other layouts than the op's, as they do in models.
+    let [key_rows, key_columns] =
+        if stored == Stored::Wide { [width, keys] } else { [keys, width] };
     let inputs = randoms(&[
         &[batch, queries, heads, width],
-        &[batch, key_heads, width, keys],
+        &[batch, key_heads, key_rows, key_columns],
         &[batch, key_heads, keys, value_width],
         &[batch, heads, queries, value_width],
         &[heads, queries, keys],
@@ -128,15 +149,16 @@ fn add_case(cases: &mut Cases, sizes: Sizes, kind: MaskKind) {
         // Some queries have no gradient, as padding has none.
         let is_padding = builder.positions(&dy.shape(), 2).binary(Binary::Rem, 5.0).equal(3.0);
         let dy = is_padding.select(dy.zeros_like(), dy);
+        let [q, k, v, dy] = [q, k, v, dy].map(|operand| stored.operand(operand));
         let q = q.permute(&[0, 2, 1, 3]);
-        let k = k.transpose();
+        let k = if stored == Stored::Wide { k.transpose() } else { k };
 
         let attention = Attention::new(scale, kind == MaskKind::EmptyRows).taking(&mask);
         let operands = [vec![q, k, v], mask.operands()].concat();
         let [y, statistics] = builder.ops(Composite::Attention(attention), &operands);
-        let saved = [vec![q, k, v, y, statistics, dy], mask.operands()].concat();
+        let saved = [vec![q, k, v, stored.operand(y), statistics, dy], mask.operands()].concat();
         let [dq, dk, dv] = builder.ops(Composite::AttentionGrad(attention), &saved);
-        vec![y, dq, dk, dv]
+        [y, dq, dk, dv].map(|result| stored.result(result)).into()
     });
 }
 
@@ -151,11 +173,21 @@ pub(super) fn attention_under_every_kind_of_mask(cases: &mut Cases) {
     ];
     for sizes in all_sizes {
         for kind in MaskKind::ALL {
-            add_case(cases, sizes, kind);
+            add_case(cases, sizes, kind, Stored::Wide);
         }
     }
     // The widest heads take the most scratch memory.
-    add_case(cases, [1, 1, 1, 7, 128, 256, 256], MaskKind::Zeros);
+    add_case(cases, [1, 1, 1, 7, 128, 256, 256], MaskKind::Zeros, Stored::Wide);
+}
+
+/// Each case compiles three large kernels, so each has another mask, width and type.
+pub(super) fn attention_in_bf16(cases: &mut Cases) {
+    add_case(cases, [1, 2, 2, 70, 150, 128, 128], MaskKind::Zeros, Stored::Narrow);
+    add_case(cases, [1, 4, 2, 131, 140, 64, 64], MaskKind::Dropout, Stored::Narrow);
+    add_case(cases, [2, 1, 1, 290, 300, 32, 32], MaskKind::Segments, Stored::Narrow);
+    add_case(cases, [2, 2, 1, 260, 200, 8, 16], MaskKind::Zoned, Stored::Wide);
+    add_case(cases, [1, 1, 1, 150, 135, 5, 17], MaskKind::EmptyRows, Stored::Narrow);
+    add_case(cases, [2, 2, 2, 13, 70, 40, 3], MaskKind::Filled, Stored::Wide);
 }
 
 pub(super) fn rotary_embedding_and_its_transpose(cases: &mut Cases) {
@@ -170,4 +202,15 @@ pub(super) fn rotary_embedding_and_its_transpose(cases: &mut Cases) {
             vec![turned(false), turned(true)]
         });
     }
+    // In bf16, with whole vectors, and the second time in place.
+    cases.add(&randoms(&[&[2, 5, 3, 32], &[5, 32], &[5, 32]]), |builder, [x, cos, sin]| {
+        // Small integers keep all roundings exact.
+        let [x, cos, sin] = [x, cos, sin].map(|value| (value * 1.2).apply(Unary::Floor));
+        let x = Stored::Narrow.operand(x).permute(&[0, 2, 1, 3]);
+        let [cos, sin] = [cos, sin].map(|table| table.broadcast(&x.shape()));
+        let turned =
+            |x, transposed| builder.op(Composite::Rotary(Rotary { transposed }), &[x, cos, sin]);
+        let once = Stored::Narrow.operand(turned(x, false));
+        vec![Stored::Narrow.result(turned(once, true))]
+    });
 }

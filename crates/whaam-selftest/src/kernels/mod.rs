@@ -72,6 +72,7 @@ pub const TUNED: &[Family] = families![
     elementwise::adam_on_some_rows_of_a_table,
     indexing::gathers_scatters_and_windows,
     matmuls::matrix_products_in_every_layout,
+    matmuls::quantised_matmuls_and_their_gradients,
     attention::attention_under_every_kind_of_mask,
     attention::rotary_embedding_and_its_transpose,
     matmuls::lstm_and_its_gradient,
@@ -98,5 +99,10 @@ pub const RARE: &[Family] = families![
 
 /// What a back end that computes in bf16 has other kernels for. These must be continuous functions,
 /// since their results are compared with exact ones.
-pub(crate) const BF16: &[Family] =
-    families![groups::layers_in_bf16, windows::convolutions_in_bf16,];
+pub(crate) const BF16: &[Family] = families![
+    attention::attention_in_bf16,
+    groups::layers_in_bf16,
+    matmuls::quantised_matmuls_in_bf16,
+    matmuls::recurrent_layers_in_bf16,
+    windows::convolutions_in_bf16,
+];

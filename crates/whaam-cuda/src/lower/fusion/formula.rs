@@ -136,7 +136,19 @@ impl Fusion {
     /// Writes the code for all outputs at `position`, and returns their variables. The graph must have
     /// no reduction.
     pub fn outputs_at(&self, code: &mut Code, position: &[String]) -> Vec<String> {
+        self.outputs_given(code, position, &[])
+    }
+
+    /// Like [`outputs_at`](Self::outputs_at), but the first operands are not loaded. They have these
+    /// `expressions`.
+    pub fn outputs_given(
+        &self,
+        code: &mut Code,
+        position: &[String],
+        expressions: &[String],
+    ) -> Vec<String> {
         let mut variables = Variables::default();
+        variables.known.extend(self.graph.inputs.iter().copied().zip(expressions.iter().cloned()));
         let outputs = self.graph.outputs.iter();
         outputs.map(|&output| self.compute(code, &mut variables, position, output)).collect()
     }

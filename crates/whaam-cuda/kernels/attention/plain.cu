@@ -1,20 +1,15 @@
-// Attention and its gradients, computed a tile at a time so that the scores are never stored.
+// Attention and its gradients in f32, computed a tile at a time so that the scores are never stored.
 //
 // A block gives TILE rows of one head of a result. It walks over the other sequence in tiles of
 // TILE x TILE scores. Its threads form a SIDE x SIDE square, and each keeps a PATCH x PATCH part of
 // the tile in registers. Of the result, a thread keeps PATCH rows by COLUMNS columns, where the
 // template parameter COLUMNS is the head's width over SIDE, rounded up.
 //
-// The forward pass saves two statistics for each query: its largest score, and 1 over the sum of its
-// weights. The backward pass computes the weights again from those. Every element of a result is
-// summed by one thread, so no atomic additions are needed and each run gives the same bits.
-//
 // Tiles in which the mask rules out every score are skipped. A small kernel finds those beforehand.
 //
 // Loops over registers are unrolled, because an array with a variable index would live in memory.
 
-// The Rust side has the same TILE, SIDE and MAX_HEAD_WIDTH.
-constexpr int TILE = 64;
+// The Rust side has the same SIDE and MAX_HEAD_WIDTH.
 constexpr int SIDE = 16;
 constexpr int PATCH = TILE / SIDE;
 constexpr int MAX_HEAD_WIDTH = 256;
@@ -23,122 +18,9 @@ constexpr int SLICE = SIDE;
 // The padding spreads a column of a shared array over several banks, and keeps rows 16-byte aligned.
 constexpr int PADDED_TILE = TILE + 4;
 
-// The columns of the statistics.
-constexpr int LARGEST_SCORE = 0;
-constexpr int INVERSE_SUM = 1;
-
 // The columns of the live tiles, which have a row for each tile of queries.
 constexpr int FIRST_TILE = 0;
 constexpr int END_TILE = 1;
-
-// As in `whaam-ir`: how far below its row's largest a bias rules a key out, and how many fractions a
-// draw of dropout can be.
-constexpr float RULED_OUT = 1e30f;
-constexpr int DROPOUT_FRACTIONS = 1 << 24;
-
-template <typename T> struct MatrixOf {
-    T* data;
-    int rows;
-    int columns;
-    int row_stride;
-    int column_stride;
-
-    INLINE bool contains(int row, int column) const {
-        return row < rows && column < columns;
-    }
-
-    INLINE T& at(int row, int column) const {
-        return data[row * row_stride + column * column_stride];
-    }
-
-    // Tiles reach past the edges, where zeros add nothing to a sum.
-    INLINE T at_or_zero(int row, int column) const {
-        return contains(row, column) ? at(row, column) : 0;
-    }
-};
-using Matrix = MatrixOf<float>;
-
-// A tensor of [examples, heads, rows, columns]. The Rust side lists the fields in this order.
-template <typename T> struct HeadsOf {
-    MatrixOf<T> first;
-    int count;
-    int example_stride;
-    int head_stride;
-
-    INLINE MatrixOf<T> matrix(int example, int head) const {
-        MatrixOf<T> result = first;
-        result.data += example * example_stride + head * head_stride;
-        return result;
-    }
-};
-using Heads = HeadsOf<float>;
-
-// One head's mask, as `whaam-ir` defines it. An operand that it lacks has no columns.
-struct Mask {
-    Matrix bias;
-    Matrix keep;
-    MatrixOf<i64> boundaries;
-    MatrixOf<i64> coordinates;
-    int queries;
-
-    INLINE bool contains(int query, int key) const {
-        return query < queries && key < bias.columns;
-    }
-
-    // The row of `bias` and `keep` that holds this pair's values: the query's, or the zone's.
-    INLINE int stored_row(int query, int key) const {
-        if (boundaries.columns == 0) return query;
-        int zone = 0;
-        for (int bit = 0; bit < boundaries.columns; bit++) {
-            i64 coordinate = coordinates.columns == 0 ? key : coordinates.at(bit, key);
-            if (coordinate >= boundaries.at(query, bit)) zone |= 1 << bit;
-        }
-        return zone;
-    }
-
-    INLINE bool keeps_dot(int query, int key) const {
-        return keep.columns == 0 || keep.at(stored_row(query, key), key) != 0;
-    }
-
-    INLINE float bias_of(int query, int key) const {
-        return bias.at(stored_row(query, key), key);
-    }
-
-    INLINE float score(int query, int key, float dot, float scale) const {
-        return fmaf(keeps_dot(query, key) ? dot : 0, scale, bias_of(query, key));
-    }
-};
-
-// The masks of all heads. The Rust side lists the fields in this order.
-struct Masks {
-    Heads bias;
-    Heads keep;
-    HeadsOf<i64> boundaries;
-    HeadsOf<i64> coordinates;
-    int queries;
-
-    INLINE Mask of(int example, int head) const {
-        return {bias.matrix(example, head), keep.matrix(example, head),
-                boundaries.matrix(example, head), coordinates.matrix(example, head), queries};
-    }
-};
-
-// Dropout on the weights, as `whaam-ir` defines it. Without it, the operands have no columns.
-struct Dropout {
-    HeadsOf<i64> generator_key;
-    HeadsOf<i64> first_counter;
-    Heads ratio;
-
-    // What one weight is multiplied by.
-    INLINE float factor(int example, int head, int query, int key) const {
-        float share = ratio.matrix(example, head).at_or_zero(query, 0);
-        if (share == 0) return 1;
-        u64 counter = (u64)first_counter.matrix(example, head).at(query, 0) + key;
-        i64 bits = philox(generator_key.matrix(example, head).at(query, 0), counter);
-        float draw = (int)(bits & (DROPOUT_FRACTIONS - 1));
-        return draw >= share * DROPOUT_FRACTIONS ? 1 / (1 - share) : 0;
-    }
-};
 
 // Some keys, from a multiple of TILE on.
 struct KeyRange {
@@ -153,7 +35,7 @@ struct Operands {
     Heads v;
     Masks masks;
     Dropout dropout;
-    // It has no columns if no tile is skipped.
+    // It is missing if no tile is skipped.
     Heads live_tiles;
     Heads y;
     Heads statistics;
@@ -169,23 +51,9 @@ struct Operands {
     // The keys that the TILE queries from `first_query` on need.
     INLINE KeyRange live_keys(int example, int head, int first_query) const {
         Matrix tiles = live_tiles.matrix(example, head);
-        if (tiles.columns == 0) return {0, k.first.rows};
+        if (!tiles.exists) return {0, k.first.rows};
         int row = first_query / TILE;
         return {(int)tiles.at(row, FIRST_TILE) * TILE, (int)tiles.at(row, END_TILE) * TILE};
-    }
-};
-
-// The TILE rows of a result that this block gives.
-struct BlockTask {
-    int example;
-    int head;
-    int first_row;
-
-    INLINE BlockTask(Heads result) {
-        int tiles_per_head = (result.first.rows + TILE - 1) / TILE;
-        first_row = blockIdx.x % tiles_per_head * TILE;
-        head = blockIdx.x / tiles_per_head % result.count;
-        example = blockIdx.x / tiles_per_head / result.count;
     }
 };
 
@@ -363,7 +231,7 @@ template <int COLUMNS> INLINE void attention(Operands operands) {
                 patch[i][j] = expf(patch[i][j] - base);
                 weight_sums[i] += patch[i][j];
                 int key = first_key + tile_column(j);
-                patch[i][j] *= operands.dropout.factor(task.example, task.head, query, key);
+                patch[i][j] *= operands.dropout.of(task.example, task.head, query).factor(key);
             }
             UNROLL for (int j = 0; j < COLUMNS; j++) y[i][j] *= rescale;
         }
@@ -423,7 +291,7 @@ struct SoftmaxBackward {
         float exponential = expf(score - statistics.at(query, LARGEST_SCORE));
         weight = exponential * statistics.at(query, INVERSE_SUM);
         if (is_guarded && weight != weight) weight = 0;
-        float factor = dropout.factor(example, head, query, key);
+        float factor = dropout.of(example, head, query).factor(key);
         gradient = weight * (gradient * factor - deltas.at(query, 0)) * scale;
         weight *= factor;
         if (!mask.keeps_dot(query, key)) gradient = 0;

@@ -1,0 +1,126 @@
+"""The machine code that NVRTC makes of the GPU's hottest kernels, as NVIDIA's cuobjdump shows it.
+
+The stand-ins run one of the steps below, compute nothing, and keep each kernel's binaries. To check
+another kernel, write a step that uses it, and a test that says what its code must contain.
+"""
+
+import importlib.metadata
+import os
+import re
+import subprocess
+import sys
+from dataclasses import dataclass
+from pathlib import Path
+
+import pytest
+
+from tests import cuda_stand_ins
+
+ARCHITECTURES = ["sm_80", "sm_90"]
+TESTS = Path(cuda_stand_ins.__file__).parent
+
+TENSOR_INSTRUCTION = r"HMMA\.16816\.F32\.BF16"
+# A load of 16 bytes, to registers or straight to shared memory.
+WIDE_LOAD = r"LDG(STS)?\.E\S*\.128"
+WIDE_STORE = r"STG\.E\S*\.128"
+LOCAL_ACCESS = r"\b(LDL|STL)\b"
+
+ATTENTION_STEP = """
+import sys, whaam
+from test_attention import attention_layer, padded
+width = int(sys.argv[1])
+model = attention_layer(sys.argv[2], width, sys.argv[3])
+batch = padded(200, width)
+trainer = whaam.Trainer(model, loss=whaam.MSE("y"), device="cuda", precision="bf16")
+trainer.step(batch | {"labels": batch["x"]})
+"""
+
+
+@dataclass
+class Kernel:
+    """One kernel, compiled for one architecture."""
+
+    name: str
+    registers: int
+    local_bytes: int
+    instructions: str
+
+    def has(self, pattern):
+        return re.search(pattern, self.instructions) is not None
+
+    def check(self, *patterns):
+        """It must have an instruction for each pattern, and keep all its variables in registers."""
+        for pattern in patterns:
+            assert self.has(pattern), f"{self.name} lacks {pattern}"
+        assert self.local_bytes == 0 and not self.has(LOCAL_ACCESS), f"{self.name} spills"
+
+
+def tool_path(name):
+    files = importlib.metadata.files(f"nvidia-cuda-{name}")
+    return next(Path(file.locate()) for file in files if file.name == name)
+
+
+def disassemble(name, binary):
+    command = [tool_path("cuobjdump"), "--dump-resource-usage", "--dump-sass", binary]
+    environment = os.environ | {"NVDISASM_PATH": str(tool_path("nvdisasm").parent)}
+    listing = subprocess.run(command, env=environment, capture_output=True, text=True, check=True)
+    usage = dict(re.findall(r"\b(REG|STACK|LOCAL):(\d+)", listing.stdout))
+    local_bytes = int(usage["STACK"]) + int(usage["LOCAL"])
+    return Kernel(name, int(usage["REG"]), local_bytes, listing.stdout)
+
+
+@pytest.fixture(scope="module")
+def stand_ins(tmp_path_factory):
+    return cuda_stand_ins.build(tmp_path_factory.mktemp("cuda"))
+
+
+@pytest.fixture
+def compiled(stand_ins, tmp_path, show):
+    """Runs a step, and returns the kernels whose bodies call one of the library's ``functions``.
+
+    The cache is shared, so a kernel that an earlier step has compiled does not count.
+    """
+
+    def kernels_of(step, arguments, functions):
+        environment = os.environ | stand_ins
+        environment["PYTHONPATH"] += os.pathsep + str(TESTS)
+        environment["STAND_IN_IDLE"] = "1"
+        environment["STAND_IN_SECOND_TARGET"] = f"--gpu-architecture={ARCHITECTURES[1]}"
+        environment["STAND_IN_MACHINE_CODE"] = str(tmp_path)
+        command = [sys.executable, "-c", step, *map(str, arguments)]
+        subprocess.run(command, env=environment, check=True)
+
+        kernels = []
+        for function in functions:
+            sources = [path for path in tmp_path.glob("*.cu") if function in body_of(path)]
+            assert sources, f"no new kernel calls {function}"
+            for source in sources:
+                for architecture in ARCHITECTURES:
+                    binary = source.with_suffix(f".{architecture}.cubin")
+                    kernels.append(disassemble(f"{function} for {architecture}", binary))
+        show("registers " + ", ".join(str(kernel.registers) for kernel in kernels))
+        return kernels
+
+    return kernels_of
+
+
+def body_of(source):
+    """The kernel's own text, without the libraries before it."""
+    return source.read_text().rpartition("__global__")[2]
+
+
+@pytest.mark.parametrize("width", [32, 64, 128])
+@pytest.mark.parametrize(
+    ("mask", "dropout"),
+    [
+        ("", ""),
+        ("padding", "constant"),
+        ("compared", ""),
+        ("both-sides", "constant"),
+        ("segments", ""),
+    ],
+)
+def test_attention(width, mask, dropout, compiled):
+    functions = ["flash_attention", "flash_query_grad", "flash_key_grad"]
+    for kernel in compiled(ATTENTION_STEP, [width, mask, dropout], functions):
+        kernel.check(TENSOR_INSTRUCTION, r"LDSM\.16\.M88\.4", WIDE_LOAD, WIDE_STORE)
