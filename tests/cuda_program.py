@@ -93,6 +93,24 @@ def train_workload(name):
     assert max(np.abs(change).max() for change in changes) > 2e-3
 
 
+def track_workload_in_bf16(name):
+    """The batch is large enough for activations to be stored in bf16."""
+    model = whaam.load(WORKLOADS / f"{name}.onnx")
+    options = {"loss": whaam.CrossEntropy("logits"), "optimizer": whaam.AdamW(lr=1e-3, eps=1e-4)}
+    gpu = make_trainer(model, precision="bf16", **options)
+    reference = make_trainer(model, "reference", **options)
+    batch = batch_for(model, {"mlp": 96, "cnn": 32, "smollm2": 4}.get(name, 16), length=17)
+    kernels = gpu.plan(batch)["kernels"]
+    assert not [kernel for kernel in kernels if kernel["name"].startswith("cpu:")]
+
+    found = np.concatenate([gradient.ravel() for gradient in gpu.gradients(batch).values()])
+    exact = np.concatenate([gradient.ravel() for gradient in reference.gradients(batch).values()])
+    # The lower bound shows that bf16 really was used.
+    assert 1e-4 < np.linalg.norm(found - exact) / np.linalg.norm(exact) < 0.1
+    for _ in range(2):
+        assert gpu.step(batch)["loss"] == pytest.approx(reference.step(batch)["loss"], rel=2e-2)
+
+
 def print_libraries():
     """Prints the path of each NVRTC and cuBLASLt that opening the GPU has loaded."""
     whaam.Session(linear(), device="cuda")

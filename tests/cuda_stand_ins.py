@@ -22,11 +22,12 @@ LAYOUTS = {
 PACKAGES = {
     "cuda12": LAYOUTS[12],
     "cuda13": LAYOUTS[13],
+    "cudnn": {"cudnn.cpp": "cudnn/lib/libcudnn.so.9"},
     "nccl": {"nccl.cpp": "nccl/lib/libnccl.so.2"},
 }
 
 
-def compile_library(library, *inputs):
+def compile_library(library: Path, *inputs: Path | str) -> None:
     library.parent.mkdir(parents=True, exist_ok=True)
     flags = ["-std=c++17", "-O2", "-Wall", "-Werror", "-shared", "-fPIC"]
     # A fortified longjmp refuses to jump between the stacks of the fibres.
@@ -36,7 +37,7 @@ def compile_library(library, *inputs):
     subprocess.run(["c++", *flags, *inputs, "-o", library], check=True)
 
 
-def build(folder):
+def build(folder: Path) -> dict[str, str]:
     """Builds them in ``folder``, and returns the usual ``environment`` for them."""
     driver = folder / "libcuda.so"
     # Kernels are linked to the driver alone, and get the C library's maths through it.
@@ -66,13 +67,13 @@ def build(folder):
     return environment(folder)
 
 
-def environment(folder, cuda=12, packages=None):
+def environment(folder: Path, cuda: int = 12, packages: list[str] | None = None) -> dict[str, str]:
     """What a new process needs to use the stand-ins in ``folder``, with a driver for ``cuda``.
 
     It finds the ``packages``, which by default are all for that version.
     """
     if packages is None:
-        packages = [f"cuda{cuda}", "nccl"]
+        packages = [f"cuda{cuda}", "cudnn", "nccl"]
     python_path = [str(folder / package) for package in packages]
     if os.environ.get("PYTHONPATH"):
         python_path.append(os.environ["PYTHONPATH"])

@@ -12,6 +12,7 @@ import subprocess
 import sys
 from contextlib import suppress
 
+import cuda_convolutions_program
 import cuda_layers_program
 import cuda_program
 import cuda_stand_ins
@@ -21,6 +22,7 @@ from helpers import DIGITS, MPICH
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="the stand-ins are for Linux")
 
 PROGRAM = [sys.executable, cuda_program.__file__]
+CONVOLUTIONS = [sys.executable, cuda_convolutions_program.__file__]
 WHAAM = [sys.executable, "-m", "whaam"]
 TRAIN = [*WHAAM, "train", DIGITS / "model.onnx", "--data", DIGITS / "train.csv"]
 
@@ -76,22 +78,78 @@ def skip_where_installed(*libraries):
             pytest.skip(f"this machine has {library}")
 
 
+@pytest.mark.parametrize("has_cudnn", [True, False], ids=["with cuDNN", "without cuDNN"])
+@pytest.mark.parametrize("precision", ["f32", "bf16"])
 @pytest.mark.parametrize(
     "path", sorted(cuda_program.WORKLOADS.glob("*.onnx")), ids=lambda path: path.stem
 )
-def test_a_workload_compiles_for_two_architectures_and_trains_as_the_reference(path, run, trace):
-    # With an empty cache, every kernel is compiled.
-    settings = {"STAND_IN_SECOND_TARGET": "--gpu-architecture=sm_90", "WHAAM_CACHE": trace.parent}
-    run(*PROGRAM, "train_workload", path.stem, **settings)
-    assert trace.read_text().count("sm_80") == trace.read_text().count("sm_90") > 0
+def test_a_workload_trains_as_the_reference(path, precision, has_cudnn, run, trace):
+    # Compiling takes most of the time, so each precision has one real NVRTC and one architecture.
+    # Each also meets the layouts of both versions.
+    compiler = 12 if precision == "f32" else 13
+    layout = compiler if has_cudnn else {12: 13, 13: 12}[compiler]
+    nvrtc = cuda_stand_ins.NVIDIA_PACKAGES / cuda_stand_ins.LAYOUTS[compiler]["nvrtc.cpp"]
+    run(
+        *PROGRAM,
+        "train_workload" if precision == "f32" else "track_workload_in_bf16",
+        path.stem,
+        cuda=layout,
+        packages=[f"cuda{layout}", "cudnn"] if has_cudnn else [f"cuda{layout}"],
+        STAND_IN_NVRTC=nvrtc,
+        STAND_IN_ARCHITECTURE=80 if precision == "f32" else 90,
+    )
+    has_convolutions = path.stem in ["cnn", "resnet18", "mobilenet_v2", "vit"]
+    assert ("convolution" in trace.read_text()) == (has_cudnn and has_convolutions)
 
 
-def test_the_self_test_passes_on_the_stand_ins(run):
-    outcome = json.loads(run(*WHAAM, "selftest", "--device", "cuda", "--json").stdout)
+def test_the_self_test_fails_only_where_a_library_is_wrong_and_names_its_pass(run):
+    """It takes minutes, so one run shows both. The stand-in's fault affects a single case."""
+    done = run(*WHAAM, "selftest", "--device", "cuda", "--json", status=1, STAND_IN_CUDNN_FAULT=1)
+    outcome = json.loads(done.stdout)
     assert outcome["hardware"] == "a stand-in"
-    assert outcome["versions"] == {"CUDA driver": "12.0", "NVRTC": "12.9", "cuBLASLt": "12.0.0"}
-    assert outcome["failures"] == []
+    versions = {"CUDA driver": "12.0", "NVRTC": "12.9", "cuBLASLt": "12.0.0", "cuDNN": "9.0.0"}
+    assert outcome["versions"] == versions
     assert outcome["cases"] > 100
+    [failure] = outcome["failures"]
+    assert failure.startswith("convolutions of volumes, case 1")
+    assert failure.endswith("It agrees with the pass 'cudnn' off")
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        "convolutions_round_only_on_request",
+        "a_weight_s_gradient_is_rounded_once",
+        "a_failed_step_leaves_the_filters",
+    ],
+)
+def test_convolutions(function, run):
+    run(*CONVOLUTIONS, function)
+
+
+@pytest.mark.parametrize("most_operations", [0, 1, 4])
+def test_what_cudnn_refuses_is_done_without_it(most_operations, run):
+    function = "awkward_layers_agree_with_the_reference"
+    names = run(*CONVOLUTIONS, function, STAND_IN_CUDNN_OPERATIONS=most_operations).stdout
+    assert ("Unfold" in names) == (most_operations == 0)
+    assert ("cudnn:Conv 32x12x8+Relu" in names) == (most_operations == 4)
+
+
+def test_cudnn_is_left_out_on_request_or_if_it_is_for_another_cuda(run):
+    command = [*CONVOLUTIONS, "print_kernels", "cnn", "f32"]
+    assert "cudnn:" in run(*command).stdout
+    assert "cudnn:" not in run(*command, "cudnn").stdout
+    assert "cudnn:" not in run(*command, STAND_IN_CUDNN_CUDA=13).stdout
+
+
+@pytest.mark.parametrize("workload", ["resnet18", "mobilenet_v2"])
+def test_no_kernel_only_casts_an_activation_around_a_convolution(workload, run):
+    kernels = json.loads(run(*CONVOLUTIONS, "print_kernels", workload, "bf16").stdout)
+    casts = [size for name, size in kernels if name.split()[0] in ["Cast", "Pack", "Unfold"]]
+    # Only the pictures are large. They are packed for the first layer and its weight's gradient.
+    picture_bytes = 256 * 3 * 24 * 24 * (4 + 2)
+    assert [size for size in casts if size > 64 << 10] == [picture_bytes] * 2
+    assert any("+Relu" in name or "depthwise+Clamp" in name for name, _ in kernels)
 
 
 @pytest.mark.parametrize(

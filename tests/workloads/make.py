@@ -1,5 +1,9 @@
-"""Writes small versions of the benchmark's nine workloads, with random weights."""
+"""Writes small versions of the benchmark's ten workloads, with random weights.
 
+It writes those that are named on the command line, or else all.
+"""
+
+import sys
 from pathlib import Path
 
 import onnx
@@ -67,6 +71,14 @@ def transformer(task, kind, **settings):
     return lambda: Logits(task, kind, initializer_range=0.2, **sizes, **settings)
 
 
+def llama():
+    """Two heads that share their keys, and are just wide enough for a GPU's tensor cores."""
+    sizes = {"hidden_size": 64, "intermediate_size": 48, "num_hidden_layers": 1}
+    heads = {"num_attention_heads": 2, "num_key_value_heads": 1}
+    options = {"tie_word_embeddings": True, "use_cache": False, "initializer_range": 0.1}
+    return Logits("ForCausalLM", "llama", **sizes, **heads, **options, **TEXT)
+
+
 TEXT = {"vocab_size": VOCABULARY, "max_position_embeddings": 32}
 TOKENS = torch.ones(2, 9, dtype=torch.int64)
 MASKED = (TOKENS, TOKENS.clone())
@@ -87,6 +99,7 @@ MODELS = {
     "distilbert": (transformer(CLASSIFY, "distilbert", hidden_dim=32, **TEXT), MASKED),
     "distilgpt2": (transformer("ForCausalLM", "gpt2", use_cache=False, **TEXT), MASKED),
     "lstm": (Tagger, (TOKENS,)),
+    "smollm2": (llama, MASKED),
 }
 
 
@@ -115,5 +128,5 @@ def write(name, factory, inputs):
 
 
 if __name__ == "__main__":
-    for name, (factory, inputs) in MODELS.items():
-        write(name, factory, inputs)
+    for name in sys.argv[1:] or MODELS:
+        write(name, *MODELS[name])

@@ -134,3 +134,39 @@ pub(super) mod cublaslt {
         ) -> cublasStatus_t;
     }
 }
+
+/// A status is a plain number here, since each release of cuDNN adds some that no enum would list.
+#[expect(non_snake_case)]
+pub(super) mod cudnn {
+    use std::ffi::{c_char, c_int, c_void};
+
+    pub use cudarc::cudnn::sys::{
+        cudaStream_t, cudnnBackendAttributeName_t, cudnnBackendAttributeType_t,
+        cudnnBackendDescriptor_t, cudnnBackendDescriptorType_t, cudnnHandle_t,
+    };
+
+    functions! {
+        cudarc::cudnn::sys;
+        fn cudnnGetVersion() -> usize;
+        fn cudnnGetCudartVersion() -> usize;
+        fn cudnnGetLastErrorString(message: *mut c_char, capacity: usize);
+        fn cudnnCreate(handle: *mut cudnnHandle_t) -> c_int;
+        fn cudnnSetStream(handle: cudnnHandle_t, stream: cudaStream_t) -> c_int;
+        fn cudnnBackendCreateDescriptor(
+            kind: cudnnBackendDescriptorType_t, descriptor: *mut cudnnBackendDescriptor_t
+        ) -> c_int;
+        fn cudnnBackendDestroyDescriptor(descriptor: cudnnBackendDescriptor_t) -> c_int;
+        fn cudnnBackendSetAttribute(
+            descriptor: cudnnBackendDescriptor_t, name: cudnnBackendAttributeName_t,
+            ty: cudnnBackendAttributeType_t, count: i64, values: *const c_void
+        ) -> c_int;
+        fn cudnnBackendFinalize(descriptor: cudnnBackendDescriptor_t) -> c_int;
+        fn cudnnBackendGetAttribute(
+            descriptor: cudnnBackendDescriptor_t, name: cudnnBackendAttributeName_t,
+            ty: cudnnBackendAttributeType_t, capacity: i64, count: *mut i64, values: *mut c_void
+        ) -> c_int;
+        fn cudnnBackendExecute(
+            handle: cudnnHandle_t, plan: cudnnBackendDescriptor_t, pointers: cudnnBackendDescriptor_t
+        ) -> c_int;
+    }
+}

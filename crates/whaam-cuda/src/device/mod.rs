@@ -2,6 +2,7 @@
 //! errors. All calls into foreign code are in this folder. This file opens the GPU.
 
 mod blas;
+pub(crate) mod cudnn;
 mod functions;
 mod libraries;
 mod memory;
@@ -14,7 +15,7 @@ use std::collections::{BTreeMap, HashMap};
 use std::ffi::CStr;
 use std::ptr::{null, null_mut};
 use std::sync::atomic::{AtomicUsize, Ordering};
-use std::sync::{Mutex, MutexGuard, PoisonError};
+use std::sync::{Mutex, MutexGuard, OnceLock, PoisonError};
 
 use cudarc::driver::sys::CUdevice_attribute::{
     CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR, CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR,
@@ -61,6 +62,8 @@ pub(crate) struct Gpu {
     process_id: u32,
     /// The loaded kernels, by the digest of their source.
     functions: Mutex<HashMap<u128, Function>>,
+    /// Once it has been asked for, cuDNN or why that cannot be used.
+    cudnn: OnceLock<Result<Mutex<cudnn::Cudnn>, String>>,
 }
 
 // SAFETY: any number of threads may use a context at once.
@@ -115,7 +118,7 @@ fn dotted(version: usize) -> String {
 /// The version of each of NVIDIA's libraries that this process uses, by name. For the driver, that is
 /// the newest CUDA that it supports.
 pub fn library_versions() -> Result<BTreeMap<String, String>> {
-    Gpu::get()?;
+    let gpu = Gpu::get()?;
     let driver = driver_version()?;
     // SAFETY: the library was loaded when the GPU was opened.
     let cublaslt = unsafe { functions::cublaslt::cublasLtGetVersion() };
@@ -123,6 +126,7 @@ pub fn library_versions() -> Result<BTreeMap<String, String>> {
         ("CUDA driver".into(), format!("{}.{}", driver / 1000, driver % 1000 / 10)),
         ("NVRTC".into(), nvrtc::version()),
         ("cuBLASLt".into(), dotted(cublaslt)),
+        ("cuDNN".into(), cudnn::version(gpu).unwrap_or_else(|why| format!("not used ({why})"))),
     ]))
 }
 
@@ -209,6 +213,7 @@ impl Gpu {
             local_rank,
             process_id: std::process::id(),
             functions: Mutex::default(),
+            cudnn: OnceLock::new(),
         })
     }
 

@@ -51,6 +51,8 @@ pub(crate) struct CudaLowering {
     pub arithmetic: Arithmetic,
     /// The nodes that may fail on the device. Each reports its position in this list.
     pub checks: Vec<Node>,
+    /// The latest depthwise convolution, which may yet take over an activation.
+    pub last_depthwise: Option<window::Depthwise>,
     /// The switch of the same name, for copies, which have no binder to ask.
     pub wide_loads: bool,
     /// The type in which cuBLASLt's ReLU is known to pass a NaN on.
@@ -167,6 +169,9 @@ fn lower_node(binder: &mut Binder<'_>) -> Result<Vec<View>> {
         return Ok(lower_on_host(binder));
     }
     if let Some(view) = binder.lower_as_view(&node.op, &binder.inputs(), &binder.output_shape(0))? {
+        return Ok(vec![view]);
+    }
+    if let Some(view) = window::epilogue::absorb(binder)? {
         return Ok(vec![view]);
     }
 

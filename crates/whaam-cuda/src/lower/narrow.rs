@@ -11,6 +11,9 @@ use super::{Binder, attention, elementwise, emit, has_kernel, rounded, runs_on_h
 /// Whether the kernel of `node` can take its input at `position` in 16 bits.
 pub(crate) fn reads_narrow(graph: &Graph, node: &Node, position: usize) -> bool {
     let can_read = match &node.op {
+        Op::Conv { .. } | Op::ConvInputGrad { .. } | Op::ConvWeightGrad { .. } => true,
+        Op::Unfold { .. } | Op::Fold { .. } => true,
+        Op::Composite(Composite::MaxPool(_) | Composite::MaxPoolGrad { .. }) => true,
         Op::Composite(Composite::ProjectedLoss(_)) => position < 2,
         Op::MatMul(_) | Op::Concat(_) | Op::SumTo(_) | Op::Reduce(..) => true,
         Op::Composite(Composite::LayerNorm { .. } | Composite::LayerNormGrad { .. }) => true,
@@ -32,6 +35,9 @@ pub(crate) fn reads_narrow(graph: &Graph, node: &Node, position: usize) -> bool 
 /// Whether the kernel of `node` takes its outputs from [`output_in`], or is elementwise.
 pub(crate) fn writes_narrow(graph: &Graph, node: &Node) -> bool {
     let can_write = match &node.op {
+        Op::Conv { .. } | Op::ConvInputGrad { .. } => true,
+        Op::Unfold { .. } | Op::Fold { .. } => true,
+        Op::Composite(Composite::MaxPool(_) | Composite::MaxPoolGrad { .. }) => true,
         Op::MatMul(_) | Op::Concat(_) | Op::Composite(Composite::CrossEntropyGrad) => true,
         Op::Composite(Composite::ProjectedLoss(_)) => true,
         Op::Composite(Composite::LayerNorm { .. } | Composite::LayerNormGrad { .. }) => true,

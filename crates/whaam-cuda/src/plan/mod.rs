@@ -5,6 +5,7 @@
 //! refused. Kernels that write state do nothing once the status is set, and the host turns it into an
 //! error when the outputs arrive.
 
+mod convolution;
 mod directions;
 mod jobs;
 mod merge;
@@ -19,6 +20,7 @@ use whaam_compile::bind::{BoundKernel, BoundSchedule, Lowering, Storage, View};
 use whaam_compile::{KernelInfo, Layout, PlanInfo, Schedule};
 use whaam_ir::{DType, Node, Op, Result, ValueId, error};
 
+pub(crate) use self::convolution::{Convolution, Pass, Problem};
 pub(crate) use self::rounding::Rounding;
 pub(crate) use self::work::{
     Access, Addend, Address, Argument, Block, Epilogue, Launch, MatMul, Matrices, Work,
@@ -104,6 +106,7 @@ impl CudaPlan {
         let lowering = CudaLowering {
             arithmetic,
             checks: Vec::new(),
+            last_depthwise: None,
             wide_loads: options.wide_loads,
             relu_keeps_nan_in,
             roundings: BTreeMap::new(),

@@ -6,6 +6,7 @@
 use whaam_compile::bind::View;
 use whaam_ir::{Collective, DType, Node};
 
+use super::Convolution;
 use super::jobs::{self, Job};
 use crate::codegen::THREADS;
 
@@ -19,6 +20,8 @@ pub(crate) enum Work {
     Launch(Launch),
     /// Calls cuBLASLt.
     MatMul(Box<MatMul>),
+    /// Calls cuDNN.
+    Convolution(Box<Convolution>),
     /// Copies the status and the outputs to the host, and lets the caller go on.
     Deliver(Vec<Access>),
     /// Runs a node that has no kernel in the reference interpreter. All views are row-major.
@@ -39,6 +42,7 @@ impl Work {
             Self::Receive => Vec::new(),
             Self::Launch(launch) => launch.accesses.clone(),
             Self::MatMul(matmul) => matmul.accesses(),
+            Self::Convolution(convolution) => convolution.accesses(),
             Self::Deliver(outputs) => outputs.clone(),
             Self::OnHost { inputs, outputs, .. } => {
                 inputs.iter().map(Access::read).chain(outputs.iter().map(Access::write)).collect()

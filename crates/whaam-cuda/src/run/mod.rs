@@ -33,7 +33,9 @@ use self::loaded::{BufferTable, RecordingKey, Section};
 use self::pool::Pool;
 pub(crate) use self::rounded::RoundedCopy;
 use crate::Buffer;
-use crate::device::{Blas, DeviceSlice, Event, Function, Memory, PinnedMemory, Stream, lock, nccl};
+use crate::device::{
+    Blas, DeviceSlice, Event, Function, Memory, PinnedMemory, Stream, cudnn, lock, nccl,
+};
 use crate::plan::{CudaPlan, Launch, STATUS_BYTES, Work};
 
 /// The streams and the memory that all plans of a back end share. The memory grows to what the
@@ -212,6 +214,11 @@ impl Workspace {
                     // SAFETY: the matrices are views of the plan's buffers, and the graph is recorded
                     // again once any buffer has moved.
                     unsafe { self.blas.enqueue_matmul(&self.capture_stream, matmul, &resolve) }
+                }
+                Work::Convolution(convolution) => {
+                    let resolve = |address| buffers.resolve(address);
+                    // SAFETY: as for a matmul.
+                    unsafe { cudnn::enqueue(&self.capture_stream, convolution, &resolve) }
                 }
                 Work::Deliver(_) => self.enqueue_deliver(plan, buffers, &key.stays),
                 Work::OnHost { .. } | Work::Collective { .. } => {

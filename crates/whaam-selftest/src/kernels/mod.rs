@@ -95,6 +95,7 @@ pub const RARE: &[Family] = families![
     rare::casts_of_extreme_values,
     rare::running_sums_and_scatters_that_reduce,
     rare::patches_and_their_transpose,
+    windows::convolutions_of_volumes,
 ];
 
 /// What a back end that computes in bf16 has other kernels for. These must be continuous functions,

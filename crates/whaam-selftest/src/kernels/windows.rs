@@ -6,10 +6,10 @@
 use std::ops::Range;
 
 use fastrand::Rng;
-use whaam_ir::{Composite, DType, Op, Pads, Unary, Val, Window, WindowAxis};
+use whaam_ir::{Activation, Composite, DType, Op, Pads, Unary, Val, Window, WindowAxis};
 
 use crate::values::square_window;
-use crate::{Cases, random};
+use crate::{Cases, random, randoms};
 
 /// A window that fits any input whose sides are at least 5.
 pub(super) fn random_window(rng: &mut Rng, spatial_rank: usize) -> Window {
@@ -119,6 +119,50 @@ pub(super) fn convolutions_and_their_gradients(cases: &mut Cases) {
             Conv { window, input_shape, out_channels, groups: 1 }.add_to(cases, &mut rng);
         }
     }
+
+    // Enough positions for a GPU to sum a depthwise weight's gradient in parts.
+    Conv {
+        window: three_by_three,
+        input_shape: vec![3, 132, 13, 14],
+        out_channels: 132,
+        groups: 132,
+    }
+    .add_to(cases, &mut rng);
+
+    activations_after_convolutions(cases);
+}
+
+pub(super) fn convolutions_of_volumes(cases: &mut Cases) {
+    let mut rng = Rng::with_seed(7);
+    for groups in [1, 2] {
+        let window = random_window(&mut rng, 3);
+        Conv { window, input_shape: vec![2, 4, 5, 6, 5], out_channels: 6, groups }
+            .add_to(cases, &mut rng);
+    }
+}
+
+fn convolve<'b>(x: Val<'b>, weight: Val<'b>, window: &Window, groups: usize) -> Val<'b> {
+    x.builder.op(Op::Conv { window: window.clone(), groups }, &[x, weight])
+}
+
+/// A convolution's kernel may take these over.
+fn activations_after_convolutions(cases: &mut Cases) {
+    let window = square_window(3, 1);
+    let inputs = randoms(&[&[2, 8, 5, 7], &[8, 8, 3, 3], &[8, 1, 3, 3], &[8, 1, 1]]);
+    cases.add(&inputs, |_, [x, dense, depthwise, bias]| {
+        // Its negative elements become NaN, which Relu must pass on.
+        let partly_nan = bias.sqrt();
+        let first = (convolve(x, dense, &window, 1) + bias).apply(Activation::Relu);
+        let with_residual = convolve(first, dense, &window, 1) + bias + first;
+        let clamp = Activation::Clamp((-0.5).into(), 1.0.into());
+        vec![
+            with_residual.apply(Activation::Relu),
+            (convolve(-x, dense, &window, 1) + partly_nan).apply(Activation::Relu),
+            convolve(x.abs(), dense, &window, 1).apply(Activation::Relu),
+            (convolve(x, depthwise, &window, 8) + bias).apply(clamp),
+            (convolve(-x, depthwise, &window, 8) + partly_nan).apply(Activation::Relu),
+        ]
+    });
 }
 
 pub(super) fn convolutions_in_bf16(cases: &mut Cases) {
@@ -129,6 +173,41 @@ pub(super) fn convolutions_in_bf16(cases: &mut Cases) {
         let input_shape = random_input_shape(&mut rng, &window, in_channels, 9..13);
         Conv { window, input_shape, out_channels, groups }.add_to(cases, &mut rng);
     }
+    stacked_layers(cases);
+}
+
+/// Layers whose results are large enough to be stored in bf16, in both directions.
+fn stacked_layers(cases: &mut Cases) {
+    let wide = square_window(3, 1);
+    let pointwise = square_window(1, 0);
+    let shapes: [&[usize]; 5] =
+        [&[2, 16, 12, 13], &[16, 16, 3, 3], &[16, 1, 3, 3], &[16, 16, 1, 1], &[16, 1, 1]];
+    let inputs = randoms(&shapes);
+    cases.add(&inputs, |_, [x, dense, depthwise, mixing, bias]| {
+        let first = (convolve(x, dense, &wide, 1) + bias).apply(Activation::Relu);
+        let second = (convolve(first, dense, &wide, 1) + bias + first).apply(Activation::Relu);
+        let clamp = Activation::Clamp(0.0.into(), 1000.0.into());
+        let filtered = (convolve(second, depthwise, &wide, 16) + bias).apply(clamp);
+        let mixed = convolve(filtered, mixing, &pointwise, 1) + bias;
+        vec![convolve(mixed.apply(Composite::MaxPool(wide.clone())), dense, &wide, 1)]
+    });
+    cases.add(&inputs, |builder, [x, dense, depthwise, mixing, _]| {
+        let input_grad = |dy, weight, window: &Window, groups| {
+            let op = Op::ConvInputGrad { window: window.clone(), groups, shape: x.shape() };
+            builder.op(op, &[dy, weight])
+        };
+        // The winners come from an exact input, since rounding could change them.
+        let [_, best_taps] = builder.ops(Composite::MaxPool(wide.clone()), &[x]);
+        let pool_grad = Composite::MaxPoolGrad { window: wide.clone(), shape: x.shape() };
+        let first = builder.op(pool_grad, &[best_taps, input_grad(x, dense, &wide, 1)]);
+        let second = input_grad(first, mixing, &pointwise, 1);
+        let third = input_grad(second, depthwise, &wide, 16);
+        let last = input_grad(third, dense, &wide, 1) + first;
+        let weight_grad = |window: &Window, groups| {
+            builder.op(Op::ConvWeightGrad { window: window.clone(), groups }, &[second, last])
+        };
+        vec![weight_grad(&wide, 1), weight_grad(&wide, 16), weight_grad(&pointwise, 1)]
+    });
 }
 
 pub(super) fn max_pools_with_ties_and_nans(cases: &mut Cases) {

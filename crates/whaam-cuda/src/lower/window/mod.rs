@@ -8,18 +8,25 @@
 //! ```
 //!
 //! This file writes the code that follows those links, in either direction. Each thread owns one
-//! element of its result and gathers from the other side, so no two threads write to one place. In
-//! every view the spatial axes come last.
+//! vector of its result's channels and gathers from the other side, so no two threads write to one
+//! place. In every view the spatial axes come last, and any may hold f32 or bf16.
 
 pub(super) mod conv;
 mod depthwise;
+pub(super) mod epilogue;
+mod library;
 pub(super) mod patches;
 pub(super) mod pool;
+mod unfolding;
+
+use std::ops::RangeInclusive;
 
 use whaam_compile::bind::View;
-use whaam_ir::{Result, Window, WindowAxis};
+use whaam_ir::{DType, Result, Window, WindowAxis};
 
-use crate::codegen::{Code, Position, cuda};
+pub(super) use self::depthwise::Depthwise;
+use super::Binder;
+use crate::codegen::{Code, Position, Vectors, cuda, scalar};
 
 /// Which way a thread follows the taps.
 #[derive(Clone, Copy)]
@@ -108,26 +115,112 @@ impl<'a> Taps<'a> {
         code.append("}");
     }
 
-    /// A kernel that sets each element of `target` to its `addend`, plus a `term` for each tap that
-    /// is inside.
+    /// Like [`for_each`](Self::for_each) for only the taps that are inside, with `body` for each element
+    /// of the thread's vector.
+    fn for_each_inside(
+        &self,
+        code: &mut Code,
+        position: &[String],
+        vectors: Vectors,
+        body: &dyn Fn(&mut Code, &Tap),
+    ) {
+        self.for_each(code, position, &|code, tap| {
+            cuda!(code, "if ({}) {{", tap.is_inside);
+            code.for_each_element(vectors, |code| body(code, tap));
+            code.append("}");
+        });
+    }
+
+    /// The kernel of `sum`. For each tap that is inside, `add_term` gets the expression for the total so
+    /// far, and gives that for the new one.
     fn sum_kernel(
         &self,
-        target: &View,
-        addend: Option<&View>,
-        term: &dyn Fn(&mut Code, &Tap) -> String,
+        sum: &Sum<'_>,
+        add_term: &dyn Fn(&mut Code, &Tap, &str) -> String,
     ) -> Code {
+        let Sum { target, vectors, .. } = *sum;
         let mut code = Code::default();
-        let position = code.thread_per_position(&target.shape, &target.order());
-        let start = match addend {
-            Some(addend) => code.element(addend, &position),
-            None => "0".into(),
-        };
-        cuda!(code, "float total = {start};");
-        self.for_each(&mut code, &position, &|code, tap| {
-            cuda!(code, "if ({}) total += {};", tap.is_inside, term(code, tap));
+        let position = thread_per_vector(&mut code, &target.shape, &target.order(), vectors);
+        let total = format!("{}.at[in_vector]", code.declare_vector(vectors, DType::F32));
+        code.for_each_element(vectors, |code| {
+            let start = match sum.addend {
+                Some(addend) => float_at(code, addend, &position),
+                None => "0".into(),
+            };
+            cuda!(code, "{total} = {start};");
         });
-        let result = code.element_mut(target, &position);
-        cuda!(code, "{result} = total;");
+        self.for_each_inside(&mut code, &position, vectors, &|code, tap| {
+            cuda!(code, "{total} = {};", add_term(code, tap, &total));
+        });
+
+        let mut result = total;
+        if let Some(bounds) = &sum.bounds {
+            let low = code.pass_float(*bounds.start());
+            let high = code.pass_float(*bounds.end());
+            result = format!("smaller(larger({result}, {low}), {high})");
+        }
+        store_floats(&mut code, vectors, target, &position, &result);
         code
     }
+}
+
+/// A sum over taps for each element of `target`.
+struct Sum<'a> {
+    target: &'a View,
+    vectors: Vectors,
+    /// What it starts from.
+    addend: Option<&'a View>,
+    /// What it is clamped to at the end.
+    bounds: Option<RangeInclusive<f64>>,
+}
+
+/// Vectors for a thread that owns a position of `owned` and also touches `other`. They run along the
+/// channels, which is the contiguous one of the axes before the spatial ones.
+fn channel_vectors(binder: &Binder<'_>, window: &Window, owned: &View, other: &View) -> Vectors {
+    let leading_axes = owned.rank().min(other.rank()) - window.len();
+    let is_contiguous = |&axis: &usize| owned.strides[axis] == 1 && owned.shape[axis] > 1;
+    let Some(axis) = (1..leading_axes).find(is_contiguous) else {
+        return Vectors { axis: 1, len: 1 };
+    };
+    let views = [owned.clone(), other.clone()];
+    Vectors::along(axis, owned.shape[axis], &views, binder.options.wide_loads)
+}
+
+/// Like [`Code::thread_per_position`], with a thread for each vector.
+fn thread_per_vector(
+    code: &mut Code,
+    shape: &[usize],
+    axes: &[usize],
+    vectors: Vectors,
+) -> Position {
+    let mut vector_counts = shape.to_vec();
+    vector_counts[vectors.axis] /= vectors.len;
+    let mut position = code.thread_per_position(&vector_counts, axes);
+    let first = format!("{} * {}", position[vectors.axis], vectors.len);
+    position[vectors.axis] = code.declare("int", &first);
+    position
+}
+
+/// An expression that reads the element of `view` at `position` as a float.
+fn float_at(code: &mut Code, view: &View, position: &[String]) -> String {
+    scalar::convert(&code.element(view, position), view.dtype, DType::F32)
+}
+
+/// Writes a vector to `target`. `value` is the expression for its element `in_vector`, as a float.
+fn store_floats(
+    code: &mut Code,
+    vectors: Vectors,
+    target: &View,
+    position: &[String],
+    value: &str,
+) {
+    let stored = code.declare_vector(vectors, target.dtype);
+    code.for_each_element(vectors, |code| {
+        cuda!(
+            code,
+            "{stored}.at[in_vector] = {};",
+            scalar::convert(value, DType::F32, target.dtype)
+        );
+    });
+    code.store_vector(vectors, target, position, &stored);
 }

@@ -7,13 +7,13 @@
 use whaam_compile::bind::{View, channels_last};
 use whaam_ir::{DType, Result, Window};
 
-use super::{Direction, Taps};
-use crate::codegen::{Code, cuda, scalar};
-use crate::lower::{Binder, emit};
+use super::{Direction, Sum, Taps, channel_vectors, float_at, store_floats, thread_per_vector};
+use crate::codegen::{Code, cuda};
+use crate::lower::{Binder, emit, narrow};
 
 /// Lowers the op Unfold. Taps in the padding read `fill`.
 pub(crate) fn lower_unfold(binder: &mut Binder<'_>, window: &Window, fill: f64) -> Result<View> {
-    let output = binder.output_in(0, &channels_last(window.len() + 3));
+    let output = narrow::output_in(binder, 0, &channels_last(window.len() + 3));
     let patches = split_tap_axis(binder, &output, window);
     emit_unfold(binder, window, fill, &binder.input(0), &patches)?;
     Ok(output)
@@ -21,7 +21,7 @@ pub(crate) fn lower_unfold(binder: &mut Binder<'_>, window: &Window, fill: f64) 
 
 /// Lowers the op Fold.
 pub(crate) fn lower_fold(binder: &mut Binder<'_>, window: &Window) -> Result<View> {
-    let output = binder.output_in(0, &channels_last(window.len() + 2));
+    let output = narrow::output_in(binder, 0, &channels_last(window.len() + 2));
     let patches = split_tap_axis(binder, &binder.input(0), window);
     emit_fold(binder, window, &patches, None, &output)?;
     Ok(output)
@@ -35,7 +35,7 @@ pub(super) fn split_tap_axis(binder: &mut Binder<'_>, patches: &View, window: &W
     binder.reshaped(patches, &shape)
 }
 
-/// Adds a kernel that fills `patches` from `image`, and rounds them if they are bf16.
+/// Adds a kernel that fills `patches` from `image`.
 pub(super) fn emit_unfold(
     binder: &mut Binder<'_>,
     window: &Window,
@@ -48,22 +48,23 @@ pub(super) fn emit_unfold(
     let mut other_axes = patches.order();
     other_axes.retain(|axis| !tap_axes.contains(axis));
 
+    let vectors = channel_vectors(binder, window, patches, image);
     let mut code = Code::default();
-    let position = code.thread_per_position(&patches.shape, &other_axes);
+    let position = thread_per_vector(&mut code, &patches.shape, &other_axes, vectors);
+    let fill = code.pass_float(fill);
     let taps = Taps::new(window, Direction::ToInput, &image.shape)?;
     taps.for_each(&mut code, &position, &|code, tap| {
+        let value = format!("{}.at[in_vector]", code.declare_vector(vectors, DType::F32));
+        code.for_each_element(vectors, |code| cuda!(code, "{value} = {fill};"));
+        cuda!(code, "if ({}) {{", tap.is_inside);
+        code.for_each_element(vectors, |code| {
+            cuda!(code, "{value} = {};", float_at(code, image, &tap.in_source));
+        });
+        code.append("}");
+
         let mut in_patches = position.clone();
         in_patches[tap_axes.clone()].clone_from_slice(&tap.in_window);
-        let is_inside = &tap.is_inside;
-        let source = code.element(image, &tap.in_source);
-        let fill = code.pass_float(fill);
-        let target = code.element_mut(patches, &in_patches);
-        let converted = scalar::cast("value", DType::F32, patches.dtype);
-        cuda!(
-            code,
-            "float value = {is_inside} ? {source} : {fill};
-             {target} = {converted};"
-        );
+        store_floats(code, vectors, patches, &in_patches, &value);
     });
     emit(binder, "Unfold", code);
     Ok(())
@@ -83,9 +84,14 @@ pub(super) fn emit_fold(
     shape_without_taps.drain(leading_axes..image.rank());
 
     let taps = Taps::new(window, Direction::ToOutput, &shape_without_taps)?;
-    let code = taps.sum_kernel(image, addend, &|code, tap| {
+    let vectors = channel_vectors(binder, window, image, patches);
+    let sum = Sum { target: image, vectors, addend, bounds: None };
+    let code = taps.sum_kernel(&sum, &|code, tap, total| {
         let (leading, spatial) = tap.in_source.split_at(leading_axes);
-        code.element(patches, &[leading, &tap.in_window, spatial].concat())
+        format!(
+            "{total} + {}",
+            float_at(code, patches, &[leading, &tap.in_window, spatial].concat())
+        )
     });
     emit(binder, "Fold", code);
     Ok(())
