@@ -14,7 +14,7 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-from bench import builds, chart, ranks, report, same_bits
+from bench import builds, match, ranks, report, same_bits
 from bench.arguments import Arguments, parse_arguments
 from bench.comparison import Comparison, compare
 from bench.engines import WHAAM
@@ -41,7 +41,7 @@ def install_builds(arguments: Arguments) -> builds.Baseline | None:
     if arguments.baseline is not None:
         baseline = builds.install_baseline(arguments.baseline)
     if arguments.ranks or any(WHAAM in engines for engines in arguments.engines.values()):
-        builds.install_current(arguments.wheel, with_cuda=arguments.device == "cuda")
+        builds.install_current(arguments.wheel)
     return baseline
 
 
@@ -59,8 +59,19 @@ def as_json(comparison: Comparison) -> dict[str, Any]:
 def main() -> int:
     """Run the benchmark and return the exit status."""
     arguments = parse_arguments()
+    if arguments.estimate:
+        # Only this mode needs the tests' stand-ins.
+        from bench import estimate
+
+        install_builds(arguments)
+        return 0 if estimate.run(arguments, arguments.estimate) else 1
+
     processor = gpu_name() if arguments.device == "cuda" else processor_name()
     baseline = install_builds(arguments)
+
+    if arguments.match:
+        print(f"{processor}, {arguments.precision}\n")
+        return 0 if match.run(arguments) else 1
 
     if arguments.ranks:
         print(processor)
@@ -104,6 +115,9 @@ def main() -> int:
         }
         arguments.json.write_text(json.dumps(document, indent=2) + "\n")
     if arguments.chart:
+        # Only a chart needs Matplotlib.
+        from bench import chart
+
         chart.draw(arguments.chart, machine, comparisons)
 
     answers_agree = all(comparison.passed for comparison in comparisons)

@@ -5,9 +5,10 @@ import os
 from dataclasses import dataclass
 from pathlib import Path
 
-from bench.engines import ENGINES, VERSATILE_ENGINES, WHAAM
+from bench.cards import CARDS, Card
+from bench.engines import ENGINES, GPU_ONLY_ENGINES, VERSATILE_ENGINES, WHAAM
 from bench.job import Mode
-from bench.workloads import EXTRA_SIZES, SIZES, Size
+from bench.workloads import EXTRA_SIZES, GPU_SIZES, SIZES, Size
 
 DESCRIPTION = """\
 Compare whaam with other engines, or with another build of itself, on real models.
@@ -17,10 +18,16 @@ batch. A training step is the forward pass, mean cross-entropy, the backward pas
 time is the median after warm-up. Times differ between machines, so compare only within one run.
 
 The exit status is 1 if a build of whaam fails, if any engines' answers disagree, or if --same-bits
-finds a difference. Any other engine that fails is only reported.
+or --match finds a difference. Any other engine that fails is only reported.
+
+With --device cuda there are ten models, which have random weights. On a machine with no network,
+bring a --wheel, and set BENCH_PYTHON to a Python that has PyTorch, torchvision, Transformers, onnx,
+onnxscript and tabulate. The wheel is installed into that.
 """
 ENGINE_NAMES = list(dict.fromkeys([*ENGINES["training"], *ENGINES["inference"]]))
 DEFAULT_ROUNDS = 4
+# The usual batches are sized for a CPU, and would leave a GPU idle.
+ESTIMATE_SCALE = 16
 
 
 @dataclass(frozen=True)
@@ -32,6 +39,9 @@ class Arguments:
     """The modes to run, each with its engines."""
     device: str
     precision: str
+    random_weights: bool
+    match: bool
+    estimate: Card | None
     threads: int
     batch: int | None
     scale: int
@@ -47,12 +57,19 @@ class Arguments:
 
     def size_of(self, workload: str, mode: Mode) -> Size:
         """Return the size of the batch that the workload gets in this run."""
-        default = (SIZES | EXTRA_SIZES)[workload]
+        sizes = SIZES | EXTRA_SIZES | (GPU_SIZES if self.device == "cuda" else {})
+        default = sizes[workload]
         default_batch = default.batch if mode == "training" else 1
         return Size(
             batch=self.scale * (self.batch or default_batch),
             sequence=self.sequence or default.sequence,
         )
+
+    def shape_of(self, workload: str, mode: Mode) -> str:
+        """Return that size as the tables show it."""
+        size = self.size_of(workload, mode)
+        is_text = (SIZES | EXTRA_SIZES)[workload].sequence > 0
+        return f"{size.batch} x {size.sequence}" if is_text else str(size.batch)
 
 
 def positive(text: str) -> int:
@@ -76,15 +93,29 @@ def make_parser() -> argparse.ArgumentParser:
     add("--mode", choices=[*ENGINES, "both"], default="both")
     add("--engines", default=",".join(ENGINE_NAMES), help="default: %(default)s")
     add("--device", choices=["cpu", "cuda"], default="cpu", help="cuda is training only")
-    add("--precision", choices=["f32", "bf16", "tf32"], default="f32", help="f32, or training only")
+    add("--precision", choices=["f32", "bf16", "tf32"], help="f32 by default, or training only")
+    add("--random-weights", action="store_true", help="download no model; implied by --device cuda")
     add("--threads", type=positive, default=len(os.sched_getaffinity(0)), help="default: all cores")
     add("--batch", type=positive, help="instead of each model's own batch size")
-    add("--scale", type=positive, default=1, help="multiply the batch sizes by this")
+    add("--scale", type=positive, help="multiply the batch sizes by this")
     add("--sequence", type=positive, help="instead of each text model's own length")
     add("--seconds", type=float, default=3, help="to time each engine on each model (default: 3)")
     add("--ranks", type=positive, help="instead, train on this many MPI ranks of one thread")
     add("--json", type=Path, metavar="FILE", help="also write the results here")
     add("--chart", type=Path, metavar="FILE", help="also draw the results, as .svg or .png")
+
+    add = (
+        parser.add_argument_group("instead of timing a GPU")
+        .add_mutually_exclusive_group()
+        .add_argument
+    )
+    add("--match", action="store_true", help="compare whaam on --device cuda with whaam on the CPU")
+    add(
+        "--estimate",
+        choices=CARDS,
+        help="with no GPU, count a step's launches and bytes, and estimate this card's time;"
+        f" by default in bf16 at --scale {ESTIMATE_SCALE}",
+    )
 
     add = parser.add_argument_group("builds of whaam").add_argument
     add("--wheel", type=Path, metavar="FILE", help="measure this wheel, not the working tree")
@@ -102,13 +133,34 @@ def make_parser() -> argparse.ArgumentParser:
     return parser
 
 
+def fill_in_defaults(given: argparse.Namespace) -> None:
+    """Settle the options whose defaults depend on others."""
+    if given.estimate:
+        given.device = "cuda"
+    elif given.device == "cuda":
+        given.random_weights = True
+    given.precision = given.precision or ("bf16" if given.estimate else "f32")
+    given.scale = given.scale or (ESTIMATE_SCALE if given.estimate else 1)
+
+
 def check(given: argparse.Namespace) -> None:
     """Raise ValueError for a mistake now, since building and measuring take minutes."""
     engines = given.engines.split(",")
     check_known("model", given.names, [*SIZES, *EXTRA_SIZES])
+    if given.random_weights:
+        check_known("model with random weights", given.names, list(GPU_SIZES))
     check_known("engine", engines, ENGINE_NAMES)
     if given.device == "cuda" and given.ranks:
         raise ValueError("--ranks measures only the CPU")
+    if given.ranks and given.random_weights:
+        raise ValueError("--ranks has no --random-weights")
+    if given.match and given.device != "cuda":
+        raise ValueError("--match needs --device cuda")
+    if given.match or given.estimate:
+        if given.baseline or given.json or given.chart:
+            raise ValueError("--match and --estimate take no --baseline, --json or --chart")
+        if WHAAM not in engines:
+            raise ValueError("--match and --estimate need whaam among the --engines")
     if given.device == "cpu" and given.precision == "tf32":
         raise ValueError("tf32 needs --device cuda")
 
@@ -140,6 +192,8 @@ def engines_by_mode(given: argparse.Namespace) -> dict[Mode, list[str]]:
     """Return the chosen engines that can do each chosen mode, or raise ValueError if none can."""
     chosen_engines = given.engines.split(",")
     chosen_mode = given.mode
+    if given.device == "cpu":
+        chosen_engines = [name for name in chosen_engines if name not in GPU_ONLY_ENGINES]
     if given.device != "cpu" or given.precision != "f32":
         chosen_engines = [name for name in chosen_engines if name in VERSATILE_ENGINES]
         chosen_mode = "training"
@@ -158,17 +212,23 @@ def parse_arguments() -> Arguments:
     """Read the command line, and exit with a message if it is wrong."""
     parser = make_parser()
     given = parser.parse_intermixed_args()
+    fill_in_defaults(given)
     try:
         check(given)
         engines = engines_by_mode(given)
     except ValueError as error:
         parser.error(str(error))
-    default_workloads = ["minilm"] if given.ranks else list(SIZES)
+    default_workloads = list(GPU_SIZES if given.device == "cuda" else SIZES)
+    if given.ranks:
+        default_workloads = ["minilm"]
     return Arguments(
         workloads=given.names or default_workloads,
         engines=engines,
         device=given.device,
         precision=given.precision,
+        random_weights=given.random_weights,
+        match=given.match,
+        estimate=CARDS.get(given.estimate),
         threads=given.threads,
         batch=given.batch,
         scale=given.scale,

@@ -37,15 +37,18 @@ def pip(*arguments: str | Path, cargo_target: Path | None = None) -> None:
         sys.exit(f"pip could not install {arguments[-1]}")
 
 
-def install_current(wheel: Path | None, *, with_cuda: bool) -> None:
-    """Install the wheel, or else build the working tree. Nothing is kept from an earlier run."""
+def install_current(wheel: Path | None) -> None:
+    """Install the wheel, or else build the working tree. Nothing is kept from an earlier run.
+
+    No extra is needed for a GPU, since whaam finds the libraries that PyTorch has brought.
+    """
     source = wheel.resolve() if wheel else ROOT
     if wheel:
         # Without force, pip would keep an installed build that has the same version number.
         pip("install", "--force-reinstall", "--no-deps", source)
     else:
         print("Building whaam", file=sys.stderr)
-    pip("install", f"{source}[cuda]" if with_cuda else source)
+    pip("install", source)
 
 
 def install_baseline(wheel_or_revision: str) -> Baseline:

@@ -23,7 +23,7 @@ class Comparison:
     mode: Mode
     shape: str
     work: floor.Work | None
-    """Not counted when two builds race alone."""
+    """Counted only for the CPU, and not when two builds race alone."""
     peak: floor.Peak | None
     """Measured only for the CPU, as the floor is."""
     floor_ms: float | None
@@ -48,18 +48,20 @@ class Comparison:
 def prepared_job(workload: str, mode: Mode, arguments: Arguments) -> Iterator[Job]:
     """Yield the workload's job, with its batch in a file that lasts as long as the context."""
     size = arguments.size_of(workload, mode)
+    model_file = workloads.random_model_file if arguments.random_weights else workloads.model_file
     with tempfile.TemporaryDirectory() as scratch:
         batch_file = Path(scratch, "batch.npz")
         workloads.write_batch(batch_file, workload, size)
         yield Job(
             workload=workload,
             mode=mode,
-            model=workloads.model_file(workload),
+            model=model_file(workload),
             batch=batch_file,
             threads=arguments.threads,
             seconds=arguments.seconds,
             precision=arguments.precision,
             device=arguments.device,
+            random_weights=arguments.random_weights,
         )
 
 
@@ -73,12 +75,10 @@ def compare(
     work = None
     peak = None
     with prepared_job(workload, mode, arguments) as job:
-        batch = dict(np.load(job.batch))
         # The floor needs a release build of the kernels, and says nothing about two builds alone.
-        if baseline is None or engines != [WHAAM]:
-            work = floor.count_work(job.model, batch)
-            if job.device == "cpu":
-                peak = floor.measure_peak(job.threads)
+        if job.device == "cpu" and (baseline is None or engines != [WHAAM]):
+            work = floor.count_work(job.model, dict(np.load(job.batch)))
+            peak = floor.measure_peak(job.threads)
 
         for name in engines:
             if name == WHAAM and baseline:
@@ -96,11 +96,10 @@ def compare(
         else:
             measured[name] = outcome
 
-    size = arguments.size_of(workload, mode)
     return Comparison(
         workload=workload,
         mode=mode,
-        shape=f"{size.batch} x {size.sequence}" if "input_ids" in batch else str(size.batch),
+        shape=arguments.shape_of(workload, mode),
         work=work,
         peak=peak,
         floor_ms=floor.floor_ms(mode, work, peak) if work and peak else None,

@@ -11,7 +11,6 @@ from math import prod
 from pathlib import Path
 
 import onnx
-import onnxruntime
 from onnx import helper
 
 from bench.job import ROOT, Batch, Mode, inputs_of
@@ -92,6 +91,9 @@ def multiply_adds(node: onnx.NodeProto, shapes: dict[str, list[int]]) -> int:
 
 def observe_shapes(model: onnx.ModelProto, names: list[str], feed: Batch) -> dict[str, list[int]]:
     """Add Shape outputs and run the model, since static inference stops at computed shapes."""
+    # A machine that measures only its GPU need not have this.
+    import onnxruntime
+
     probes = [f"{name}/shape" for name in names]
     for name, probe in zip(names, probes, strict=True):
         model.graph.node.append(helper.make_node("Shape", [name], [probe]))

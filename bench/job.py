@@ -36,6 +36,7 @@ class Job:
     min_timed_steps: int = 3
     distributed: str | bool = False
     device: str = "cpu"
+    random_weights: bool = False
 
 
 @dataclass(frozen=True)
@@ -58,6 +59,25 @@ class Fingerprint:
     losses: list[float]
     weights: dict[str, str]
     """A hash of each trained weight, by name."""
+
+
+@dataclass(frozen=True)
+class Match:
+    """How close whaam's first training steps on the job's device are to those on the CPU."""
+
+    gradient_error: float
+    loss_error: float
+    repeats: bool
+    """Whether a second run ends with the same bits in every weight."""
+
+
+@dataclass(frozen=True)
+class PlannedKernel:
+    """One launch of a training step."""
+
+    name: str
+    bytes: int
+    flops: int
 
 
 @dataclass(frozen=True)

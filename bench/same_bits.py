@@ -31,7 +31,7 @@ def check(workload: str, baseline: Baseline, arguments: Arguments) -> Verdict:
     problems = []
     with prepared_job(workload, "training", arguments) as job:
         for build, engine in engines.items():
-            outcome = engine.fingerprint(job)
+            outcome = engine.ask(job)
             if isinstance(outcome, Failure):
                 problems.append(f"{build} failed: {outcome.reason}")
             else:

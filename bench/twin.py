@@ -6,12 +6,12 @@ from itertools import pairwise
 from torch import Tensor, nn
 from torch.nn.utils.fusion import fuse_conv_bn_eval
 
-from bench.zoo import MODELS
+from bench import random_models, zoo
 
 
-def build(workload: str) -> nn.Module:
+def build(workload: str, *, random_weights: bool = False) -> nn.Module:
     """Return the module as the exporters see it: dropout off, and BatchNorm folded."""
-    module = MODELS[workload].build()
+    module = (random_models.MODELS if random_weights else zoo.MODELS)[workload].build()
     for parent in list(module.modules()):
         # In these models each BatchNorm is declared right after the convolution that feeds it.
         for (conv_name, conv), (norm_name, norm) in pairwise(list(parent.named_children())):

@@ -1,6 +1,6 @@
 """The process in which one engine does one job.
 
-    python -m bench.worker measure|fingerprint MODULE:FUNCTION JOB_FILE RESULT_FILE
+    python -m bench.worker measure|ask MODULE:FUNCTION JOB_FILE RESULT_FILE
 
 Memory is that of the whole process, so this imports nothing large but NumPy and the engine.
 """
@@ -14,7 +14,7 @@ from pathlib import Path
 
 import numpy as np
 
-from bench.job import Failure, Fingerprint, Job, Measurement
+from bench.job import Failure, Job, Measurement
 
 # The first step compiles, and some engines lay out their memory in the second.
 WARM_UP_STEPS = 2
@@ -64,16 +64,14 @@ def measure(entry: str, job: Job) -> Measurement:
     )
 
 
-def fingerprint(entry: str, job: Job) -> Fingerprint:
-    """Have a build of whaam train briefly and say what it computed."""
-    train_briefly = pkgutil.resolve_name(entry)
-    result: Fingerprint = train_briefly(job, dict(np.load(job.batch)))
-    return result
+def ask(entry: str, job: Job) -> object:
+    """Call a function that times nothing on the job and its batch."""
+    return pkgutil.resolve_name(entry)(job, dict(np.load(job.batch)))
 
 
 def main(task: str, entry: str, job_file: str, result_file: str) -> None:
     """Do the pickled job, and pickle its result or its failure."""
-    do_task = {"measure": measure, "fingerprint": fingerprint}[task]
+    do_task = {"measure": measure, "ask": ask}[task]
     try:
         outcome = do_task(entry, pickle.loads(Path(job_file).read_bytes()))
     except Exception as error:

@@ -40,6 +40,8 @@ EXTRA_SIZES = {
     "smollm2_long": Size(1, 2048),
     "gru": Size(32, 64),
 }
+# The GPU's ten, which are also those that can have random weights.
+GPU_SIZES = SIZES | {"smollm2": Size(1, 512)}
 # A workload that is another one at a different size shares its file.
 FILE_NAMES = {"smollm2_long": "smollm2"}
 
@@ -51,6 +53,15 @@ def model_file(workload: str, exporter: str = "default") -> Path:
     if not path.exists():
         flags = ["--legacy"] if exporter == "legacy" else []
         command = [sys.executable, "-m", "bench.zoo", str(path.parent), name, *flags]
+        subprocess.run(command, cwd=ROOT, stdout=sys.stderr, check=True)
+    return path
+
+
+def random_model_file(workload: str) -> Path:
+    """Like ``model_file``, for the same model with random weights. Nothing is downloaded."""
+    path = ROOT / "target" / "workloads" / "random" / f"{workload}.onnx"
+    if not path.exists():
+        command = [sys.executable, "-m", "bench.random_models", str(path.parent), workload]
         subprocess.run(command, cwd=ROOT, stdout=sys.stderr, check=True)
     return path
 

@@ -9,11 +9,11 @@ import pickle
 import subprocess
 import sys
 import tempfile
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from bench.job import ROOT, Failure, Fingerprint, Job, Mode, Outcome
+from bench.job import ROOT, Failure, Job, Mode, Outcome
 
 TIMEOUT_S = 1800
 
@@ -28,9 +28,12 @@ class Engine:
     """Where an engine's function is, and the environment that can import it."""
 
     function: str
-    venv: str = "peers"
+    venv: str | None = None
+    """The name of its environment, unless that is the benchmark's."""
     packages: Path | None = None
     """A folder of packages that take the place of the environment's."""
+    variables: dict[str, str] = field(default_factory=dict)
+    """Further environment variables."""
 
     def measure(self, job: Job, label: str) -> Outcome:
         """Time the job, and show the progress under ``label``."""
@@ -40,14 +43,15 @@ class Engine:
         print(progress, file=sys.stderr)
         return outcome
 
-    def fingerprint(self, job: Job) -> Fingerprint | Failure:
-        """Return what the engine's function computes on the job, without timing it."""
-        outcome: Fingerprint | Failure = self._run_worker("fingerprint", job)
-        return outcome
+    def ask(self, job: Job) -> Any:
+        """Return what the engine's function computes on the job, or a Failure. Nothing is timed."""
+        return self._run_worker("ask", job)
 
     def _run_worker(self, task: str, job: Job) -> Any:
         """Do the task in a new process, whose output is shown only if it fails."""
-        python = ROOT / "target" / "venvs" / self.venv / "bin" / "python"
+        python = Path(sys.executable)
+        if self.venv:
+            python = ROOT / "target" / "venvs" / self.venv / "bin" / "python"
         entry = f"{__name__}.{self.function}"
         with tempfile.TemporaryDirectory() as scratch:
             job_file = Path(scratch, "job")
@@ -73,6 +77,7 @@ class Engine:
         """Return the worker's environment variables."""
         # Kernels that another build or round compiled would hide the time to the first step.
         variables = os.environ | {"OMP_NUM_THREADS": str(job.threads), "WHAAM_CACHE": str(cache)}
+        variables |= self.variables
         if self.packages:
             inherited = variables.get("PYTHONPATH", str(ROOT))
             variables["PYTHONPATH"] = f"{self.packages}{os.pathsep}{inherited}"
@@ -84,6 +89,7 @@ ENGINES: dict[Mode, dict[str, Engine]] = {
     "training": {
         WHAAM: Engine("whaam:train"),
         "pytorch": Engine("pytorch:train_eager"),
+        "torch-graph": Engine("pytorch:train_recorded"),
         "torch-compile": Engine("pytorch:train_compiled"),
         "ort-training": Engine("ort_training:train", venv="ort-training"),
     },
@@ -93,5 +99,6 @@ ENGINES: dict[Mode, dict[str, Engine]] = {
         "openvino": Engine("openvino:infer"),
     },
 }
-VERSATILE_ENGINES = (WHAAM, "pytorch", "torch-compile")
+VERSATILE_ENGINES = (WHAAM, "pytorch", "torch-graph", "torch-compile")
 """Those that train in every precision and on a GPU."""
+GPU_ONLY_ENGINES = ("torch-graph",)

@@ -8,6 +8,7 @@ import numpy as np
 import torch
 
 from bench import twin
+from bench.engines.pytorch_gpu import Recorded, one_step_ahead
 from bench.job import LEARNING_RATE, Batch, Job, Step, inputs_of
 
 
@@ -16,9 +17,14 @@ def train_eager(job: Job, batch: Batch) -> Step:
     return train(job, batch, twin.loss)
 
 
+def train_recorded(job: Job, batch: Batch) -> Step:
+    """Record the whole step, op by op, as one CUDA graph."""
+    return train(job, batch, twin.loss, is_recorded=True)
+
+
 def train_compiled(job: Job, batch: Batch) -> Step:
-    """Compile the model together with its loss."""
-    return train(job, batch, torch.compile(twin.loss))
+    """Compile the model together with its loss. On a GPU, also record the whole step."""
+    return train(job, batch, torch.compile(twin.loss), is_recorded=job.device == "cuda")
 
 
 def train_distributed(job: Job, batch: Batch) -> Step:
@@ -37,29 +43,42 @@ def train(
     batch: Batch,
     loss_of: Callable[..., torch.Tensor],
     wrap: Callable[[torch.nn.Module], torch.nn.Module] = lambda module: module,
+    *,
+    is_recorded: bool = False,
 ) -> Step:
     """Build the twin and its optimiser around a loss function."""
     torch.set_num_threads(job.threads)
     torch.backends.cuda.matmul.allow_tf32 = job.precision == "tf32"
     torch.backends.cudnn.allow_tf32 = job.precision == "tf32"
     torch.backends.cudnn.benchmark = True
-    module = wrap(twin.build(job.workload).to(job.device, memory_format=torch.channels_last))
-    optimizer = torch.optim.AdamW(module.parameters(), lr=LEARNING_RATE, fused=True)
+    module = twin.build(job.workload, random_weights=job.random_weights)
+    module = wrap(module.to(job.device, memory_format=torch.channels_last))
+    optimizer = torch.optim.AdamW(
+        module.parameters(), lr=LEARNING_RATE, fused=True, capturable=is_recorded
+    )
     arrays = [*inputs_of(batch).values(), batch["labels"]]
     on_host = [channels_last(torch.from_numpy(array)) for array in arrays]
     if job.device == "cuda":
         on_host = [tensor.pin_memory() for tensor in on_host]
+        # cuDNN differentiates a recurrent layer only in training mode. These have no dropout.
+        for layer in module.modules():
+            if isinstance(layer, torch.nn.RNNBase):
+                layer.train()
 
-    def step() -> float:
+    def step() -> torch.Tensor:
         *inputs, labels = [tensor.to(job.device, non_blocking=True) for tensor in on_host]
         optimizer.zero_grad()
-        with torch.autocast(job.device, torch.bfloat16, enabled=job.precision == "bf16"):
+        # A recording must hold the casts of the weights, so they cannot come from the cache.
+        rounding = {"enabled": job.precision == "bf16", "cache_enabled": not is_recorded}
+        with torch.autocast(job.device, torch.bfloat16, **rounding):
             loss = loss_of(module, inputs, labels)
         loss.backward()
         optimizer.step()
-        return float(loss.detach())
+        return loss.detach()
 
-    return step
+    if job.device == "cuda":
+        return one_step_ahead(Recorded(step) if is_recorded else step)
+    return lambda: float(step())
 
 
 def channels_last(tensor: torch.Tensor) -> torch.Tensor:
