@@ -312,3 +312,33 @@ def test_ctrl_c_keeps_what_the_command_has_printed(tmp_path):
         assert process.stdout.read(3) == b"aaa"
         process.send_signal(signal.SIGINT)
         assert process.wait() == -signal.SIGINT
+
+
+def test_an_empty_state_with_one_open_axis_has_the_batchs_size():
+    graph = """(int64[b, n] input_ids, float[b, 2, 3] past_conv) => (float[b, 2, 3] y) {
+        y = Exp(past_conv)
+    }"""
+    rows = whaam.predict(make_model(graph), {"input_ids": np.ones((3, 5), np.int64)})
+    np.testing.assert_array_equal([row["y"] for row in rows], np.ones((3, 2, 3)))
+
+
+@pytest.mark.parametrize("options", [{"device": "reference"}, {"passes": False}])
+def test_the_tokens_do_not_depend_on_the_kernels(options):
+    expected = GENAI["mistral"]
+    generator = whaam.Generator(DECODERS / "genai" / "mistral", **options)
+    assert generator.generate(expected["prompt"], max_tokens=12).tokens == expected["tokens"]
+
+
+@pytest.mark.parametrize("file", sorted(path.name for path in DECODERS.glob("*.onnx")))
+def test_pytorchs_exports_with_a_cache_give_onnx_runtimes_tokens(file):
+    model = onnx.load(DECODERS / file)
+    names = [port.name for port in model.graph.input]
+    tokens = [3, 1, 4]
+    for _ in range(6):
+        ids = np.array([tokens])
+        feed = dict.fromkeys(names, np.zeros((1, 2, 0, 4), np.float32))
+        feed |= {"input_ids": ids, "attention_mask": np.ones_like(ids)}
+        if "position_ids" in names:
+            feed["position_ids"] = np.arange(len(tokens))[None]
+        tokens.append(int(run_in_onnxruntime(model, feed)["logits"][0, -1].argmax()))
+    assert whaam.Generator(model).generate(tokens[:3], max_tokens=6).tokens == tokens[3:]
