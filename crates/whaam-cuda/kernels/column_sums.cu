@@ -15,8 +15,11 @@ INLINE void store_column_sums(const float (&sums)[TURNS][LEN], float* totals, un
         shared[threadIdx.x] = vector;
         __syncthreads();
 
+        // This runs once for each block, so unrolling it would only make the kernel slow to compile.
+#pragma unroll 1
         for (unsigned in_turn = threadIdx.x; in_turn < columns_per_turn; in_turn += THREADS) {
             float total = 0;
+#pragma unroll 4
             for (unsigned group = 0; group < THREADS / lanes; group++) {
                 total += shared[group * lanes + in_turn / LEN].at[in_turn % LEN];
             }
