@@ -1,5 +1,6 @@
 //! The pass `merge-groups`, for a device that generates its kernels. It joins a fused group with the
-//! norms, sums and other groups that read its results, so that these cost no pass over memory:
+//! norms, sums and other groups that read its results or its operands, so that these cost no pass over
+//! memory:
 //!
 //! ```text
 //! sum = Add(x, residual)                  dx, dscale, dbias = LayerNormGrad(..., dy)
@@ -137,51 +138,97 @@ fn unwidened(graph: &Graph, value: ValueId) -> ValueId {
     }
 }
 
-/// The clusters of more than one node.
-fn find_clusters(graph: &Graph, kernels: &dyn KernelSet) -> Vec<Cluster> {
-    let mut clusters: Vec<Cluster> = Vec::new();
-    let mut ranks: ValueTable<Option<usize>> = ValueTable::new(graph, None);
-    // Whether the cluster of a value's rank computes it, at each position that it visits.
-    let mut is_at_hand = ValueTable::new(graph, false);
+/// The walk that puts nodes into clusters.
+struct Finder<'g> {
+    graph: &'g Graph,
+    kernels: &'g dyn KernelSet,
+    clusters: Vec<Cluster>,
+    ranks: ValueTable<Option<usize>>,
+    /// Whether the cluster of a value's rank computes it, at each position that it visits.
+    is_at_hand: ValueTable<bool>,
+    /// For each stored value, the latest cluster that reads it.
+    last_reader: ValueTable<Option<usize>>,
+}
 
-    for (index, node) in graph.nodes().iter().enumerate() {
-        let latest = node.inputs.iter().map(|&input| ranks[input]).max().flatten();
-        let Some(form) = Form::of(graph, kernels, node) else {
-            ranks.set_all(&node.outputs, latest);
-            continue;
+impl<'g> Finder<'g> {
+    /// The clusters of more than one node.
+    fn run(graph: &'g Graph, kernels: &'g dyn KernelSet) -> Vec<Cluster> {
+        let mut finder = Self {
+            graph,
+            kernels,
+            clusters: Vec::new(),
+            ranks: ValueTable::new(graph, None),
+            is_at_hand: ValueTable::new(graph, false),
+            last_reader: ValueTable::new(graph, None),
         };
+        for (index, node) in graph.nodes().iter().enumerate() {
+            let rank = node.inputs.iter().map(|&input| finder.ranks[input]).max().flatten();
+            let number = finder.place(index, rank);
+            finder.ranks.set_all(&node.outputs, number.or(rank));
+            let Some(number) = number else { continue };
 
-        let phase = node.origin.phase;
-        // An update is best left alone, to overwrite its state as soon as it may.
-        let may_join = phase != Phase::Update || is_reduction(&node.op);
-        let is_ready =
-            |&input: &ValueId| ranks[input] < latest || is_at_hand[unwidened(graph, input)];
-        let mut number = clusters.len();
-        if let Some(latest) = latest
-            && may_join
-            && clusters[latest].phase == phase
-            && node.inputs.iter().all(is_ready)
-            && let Some(joined) = clusters[latest].form.with(&form, kernels)
-        {
-            number = latest;
-            clusters[number].form = joined;
-            clusters[number].members.push(index);
-        } else if node.op == Op::Cast(DType::BF16) {
-            // Alone, it may become a part of the kernel before it.
-            ranks.set_all(&node.outputs, latest);
-            continue;
-        } else {
-            clusters.push(Cluster { members: vec![index], form, phase });
+            for &output in &node.outputs {
+                finder.is_at_hand[output] = !is_reduction(&node.op)
+                    && graph.ty(output).shape == finder.clusters[number].form.shape;
+            }
+            for &input in &node.inputs {
+                finder.last_reader[unwidened(graph, input)] = Some(number);
+            }
         }
-
-        ranks.set_all(&node.outputs, Some(number));
-        for &output in &node.outputs {
-            is_at_hand[output] =
-                !is_reduction(&node.op) && graph.ty(output).shape == clusters[number].form.shape;
-        }
+        finder.clusters.retain(|cluster| cluster.members.len() > 1);
+        finder.clusters
     }
-    clusters.retain(|cluster| cluster.members.len() > 1);
-    clusters
+
+    /// Puts the node at `index`, whose inputs have at most this `rank`, into a cluster if it can be in
+    /// one, and returns that cluster's number.
+    fn place(&mut self, index: usize, rank: Option<usize>) -> Option<usize> {
+        let node = &self.graph.nodes()[index];
+        let form = Form::of(self.graph, self.kernels, node)?;
+        let phase = node.origin.phase;
+
+        // An update is best left alone, to overwrite its state as soon as it may.
+        if phase != Phase::Update || is_reduction(&node.op) {
+            let candidates = [self.producer_of(node, rank), self.sibling_of(node, rank)];
+            for number in candidates.into_iter().flatten() {
+                let cluster = &mut self.clusters[number];
+                if cluster.phase == phase
+                    && let Some(joined) = cluster.form.with(&form, self.kernels)
+                {
+                    cluster.form = joined;
+                    cluster.members.push(index);
+                    return Some(number);
+                }
+            }
+        }
+        // Alone, this Cast may become a part of the kernel before it.
+        if node.op == Op::Cast(DType::BF16) {
+            return None;
+        }
+        self.clusters.push(Cluster { members: vec![index], form, phase });
+        Some(self.clusters.len() - 1)
+    }
+
+    /// The cluster of `rank`, if `node` needs nothing of it but what it has at hand.
+    fn producer_of(&self, node: &Node, rank: Option<usize>) -> Option<usize> {
+        let is_ready = |&input: &ValueId| {
+            self.ranks[input] < rank || self.is_at_hand[unwidened(self.graph, input)]
+        };
+        rank.filter(|_| node.inputs.iter().all(is_ready))
+    }
+
+    /// A cluster that loads a tensor which `node` loads too, and that would not have to wait for it.
+    fn sibling_of(&self, node: &Node, rank: Option<usize>) -> Option<usize> {
+        let graph = self.graph;
+        let stored: Vec<_> = node.inputs.iter().map(|&input| unwidened(graph, input)).collect();
+        let is_computed =
+            |value: ValueId| graph.producer(value).is_some_and(|node| !node.op.is_view());
+        let computed = stored.iter().filter(|&&value| is_computed(value));
+        let number = computed.filter_map(|&value| self.last_reader[value]).max()?;
+
+        let start = Some(self.clusters[number].members[0]);
+        let exist_already = stored.iter().all(|&value| graph.producer_index(value) < start);
+        (rank < Some(number) && exist_already && node.op != Op::Cast(DType::BF16)).then_some(number)
+    }
 }
 
 /// Replaces each cluster by one `Fused` node.
@@ -190,7 +237,7 @@ pub(crate) fn merge_groups(graph: Graph, kernels: &dyn KernelSet) -> Result<Grap
     if graph.measures() {
         return Ok(graph);
     }
-    let clusters = find_clusters(&graph, kernels);
+    let clusters = Finder::run(&graph, kernels);
     let units = Units::new(&graph, &clusters);
 
     let builder = Builder::default();

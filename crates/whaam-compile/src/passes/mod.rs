@@ -15,6 +15,7 @@ mod kv_cache;
 mod loss;
 mod narrow;
 mod patterns;
+mod pooled_sums;
 mod precision;
 mod prefix;
 mod recompute;
@@ -47,6 +48,7 @@ pub const SPLIT_BATCHES: &str = "split-batches";
 const RECOMPUTE_NORMS: &str = "recompute-norms";
 const SPLIT_MATMULS: &str = "split-matmuls";
 const FUSE_LOSS: &str = "fuse-loss";
+const POOLED_SUMS: &str = "pooled-sums";
 const NARROW_WEIGHTS: &str = "narrow-weights";
 /// The switch of the only pass that is off by default, since it rounds values.
 pub const BF16_STORAGE: &str = "bf16-storage";
@@ -120,6 +122,7 @@ impl Passes {
             RECOMPUTE_NORMS,
             SPLIT_MATMULS,
             FUSE_LOSS,
+            POOLED_SUMS,
             NARROW_WEIGHTS,
             SPARSE_UPDATES,
             BF16_STORAGE,
@@ -224,6 +227,10 @@ impl Passes {
         let is_whole = strategy.micro_batches == 1 && strategy.loss_chunks == 1;
         if self.enabled(FUSE_LOSS) && is_whole {
             graph = finish_pass(FUSE_LOSS, loss::fuse_loss(graph, kernels)?)?;
+        }
+        // The CPU's kernel for a pool's gradient sums what it writes, at no cost.
+        if self.enabled(POOLED_SUMS) && kernels.generates_kernels() {
+            graph = finish_pass(POOLED_SUMS, pooled_sums::sum_before_pools(&graph)?)?;
         }
         if self.enabled(NARROW_WEIGHTS) {
             graph = finish_pass(NARROW_WEIGHTS, narrow::narrow_weights(graph, kernels)?)?;
