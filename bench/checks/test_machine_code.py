@@ -31,8 +31,30 @@ from test_attention import attention_layer, padded
 width = int(sys.argv[1])
 model = attention_layer(sys.argv[2], width, sys.argv[3])
 batch = padded(200, width)
-trainer = whaam.Trainer(model, loss=whaam.MSE("y"), device="cuda", precision="bf16")
+passes = {"structure-masks": sys.argv[4] == "zoned"}
+trainer = whaam.Trainer(model, loss=whaam.MSE("y"), device="cuda", precision="bf16", passes=passes)
 trainer.step(batch | {"labels": batch["x"]})
+"""
+
+RECURRENT_STEP = """
+import sys, whaam
+from helpers import make_model, normal
+op, gates = sys.argv[1], int(sys.argv[2])
+graph = f"(float[3, 64, 32] x) => (float[3, 1, 64, 256] y) {{ y = {op}(x, w, r) }}"
+model = make_model(graph, w=normal(1, gates * 256, 32), r=normal(1, gates * 256, 256))
+trainer = whaam.Trainer(model, loss=whaam.MSE("y"), device="cuda", precision="bf16")
+trainer.step({"x": normal(3, 64, 32), "labels": normal(3, 1, 64, 256)})
+"""
+
+QUANTISED_STEP = """
+import sys, numpy, whaam
+from helpers import build, normal
+bits, rows = map(int, sys.argv[1:])
+feed = {"x": normal(rows, 1024)}
+product = f"com.microsoft.MatMulNBits<K = 1024, N = 64, bits = {bits}, block_size = 32>"
+codes = numpy.ones((64, 32, 4 * bits), numpy.uint8)
+model = build(f"y = {product}(x, codes, scales)", feed, codes=codes, scales=normal(64 * 32))
+whaam.Session(model, device="cuda", precision="bf16").run(feed)
 """
 
 
@@ -111,16 +133,38 @@ def body_of(source):
 
 @pytest.mark.parametrize("width", [32, 64, 128])
 @pytest.mark.parametrize(
-    ("mask", "dropout"),
+    ("mask", "dropout", "form"),
     [
-        ("", ""),
-        ("padding", "constant"),
-        ("compared", ""),
-        ("both-sides", "constant"),
-        ("segments", ""),
+        ("", "", "zoned"),
+        ("padding", "constant", "zoned"),
+        ("compared", "", "zoned"),
+        ("both-sides", "constant", "zoned"),
+        ("both-sides", "constant", "dense"),
+        ("segments", "", "zoned"),
     ],
 )
-def test_attention(width, mask, dropout, compiled):
+def test_attention(width, mask, dropout, form, compiled):
     functions = ["flash_attention", "flash_query_grad", "flash_key_grad"]
-    for kernel in compiled(ATTENTION_STEP, [width, mask, dropout], functions):
+    for kernel in compiled(ATTENTION_STEP, [width, mask, dropout, form], functions):
         kernel.check(TENSOR_INSTRUCTION, r"LDSM\.16\.M88\.4", WIDE_LOAD, WIDE_STORE)
+
+
+@pytest.mark.parametrize(("op", "gates"), [("LSTM", 4), ("GRU<linear_before_reset = 1>", 3)])
+def test_recurrent_steps(op, gates, compiled):
+    for kernel in compiled(RECURRENT_STEP, [op, gates], [f"StepTile<{gates},", "StepTile<1,"]):
+        kernel.check(TENSOR_INSTRUCTION, WIDE_LOAD)
+
+
+@pytest.mark.parametrize("rows", [1, 8])
+@pytest.mark.parametrize("bits", [4, 8])
+def test_quantised_matmuls_of_few_rows(bits, rows, compiled):
+    for kernel in compiled(QUANTISED_STEP, [bits, rows], ["multiply_rows"]):
+        kernel.check(WIDE_LOAD)
+        # Converting the codes would take a slow instruction each.
+        assert not kernel.has(r"\bI2F")
+
+
+@pytest.mark.parametrize("bits", [4, 8])
+def test_quantised_weights_are_decoded(bits, compiled):
+    for kernel in compiled(QUANTISED_STEP, [bits, 64], ["weight.decode"]):
+        kernel.check(WIDE_STORE)

@@ -2,6 +2,7 @@
 //! forward pass, and two for the backward pass.
 
 use whaam_compile::bind::{View, row_major};
+use whaam_ir::mask::{Mask, QUERY_AXIS};
 use whaam_ir::{Attention, DType};
 
 use super::{
@@ -32,7 +33,8 @@ const MAX_HEAD_WIDTH: usize = 128;
 /// registers for the gradients of both keys and values.
 const NARROW_HEAD: usize = 64;
 
-/// How a kernel divides its work. Each choice is the largest with which NVRTC spills no register.
+/// How a kernel divides its work. The choices leave NVRTC no need to spill registers, which
+/// `bench/checks/test_machine_code.py` checks.
 struct Tuning {
     /// How many rows of the other sequence a block takes at a time.
     step: usize,
@@ -41,9 +43,11 @@ struct Tuning {
 }
 
 impl Tuning {
-    fn forward(width: usize, attention: Attention) -> Self {
-        // Finding the zones takes registers for each score of a step.
-        let step = if width <= NARROW_HEAD && !attention.zoned { TILE } else { SHORT_STEP };
+    fn forward(width: usize, mask: &Mask<View>) -> Self {
+        // A mask that differs between queries takes registers for each score of a step.
+        let is_per_key =
+            mask.boundaries.is_none() && mask.keep.is_none() && mask.bias.repeats_along(QUERY_AXIS);
+        let step = if width <= NARROW_HEAD && is_per_key { TILE } else { SHORT_STEP };
         Self { step, resident: if width <= NARROW_HEAD { 3 } else { 2 } }
     }
 
@@ -70,7 +74,7 @@ pub(super) fn forward(binder: &mut Binder<'_>, attention: Attention) -> Vec<View
     let y = narrow::output_in(binder, 0, &TOKEN_MAJOR);
     let statistics = binder.output(1);
 
-    let tuning = Tuning::forward(head_width(binder), attention);
+    let tuning = Tuning::forward(head_width(binder), &attention.mask(&binder.inputs()));
     let Call { mut code, mut arguments } = Call::new(binder, attention, tuning);
     code.set_grid(count_blocks(&y), 1);
     arguments.push(code.heads_mut(&y, Moves::Chunks));

@@ -15,7 +15,7 @@ use crate::codegen::{Code, THREADS, cuda};
 use crate::lower::fusion::{Formula, Fusion, emit_formula};
 use crate::lower::matmul::{MatMulViews, emit_matmul, transposed, zeros};
 use crate::lower::{Binder, count_flops, narrow};
-use crate::plan::{Launch, Work};
+use crate::plan::{Block, Launch, Work};
 
 const LIBRARY: &str = concat!(
     include_str!("../../../kernels/matrix.cu"),
@@ -170,6 +170,8 @@ impl TimeLoop {
         let block_units = if gates == 1 { 32 } else { 16 };
         let turns = BLOCK_EXAMPLES * block_units / THREADS;
         let mut code = Code::with_library(LIBRARY);
+        // Left to itself, the compiler saves registers, and so has fewer loads under way at once.
+        code.set_block(Block { threads: THREADS, resident: Some(2) });
         let example_blocks = self.state_shape[1].div_ceil(BLOCK_EXAMPLES);
         code.set_grid(example_blocks, self.hidden_units().div_ceil(block_units));
 
