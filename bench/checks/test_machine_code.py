@@ -57,6 +57,21 @@ model = build(f"y = {product}(x, codes, scales)", feed, codes=codes, scales=norm
 whaam.Session(model, device="cuda", precision="bf16").run(feed)
 """
 
+DENSE_STEP = """
+import numpy as np, whaam
+from helpers import make_model, normal
+graph = '''(int64[n] x) => (float[n, 4099] y) {
+    e = Gather(table, x)  a = Gemm(e, w, b)  g = Gelu(a)  p = Gemm(g, w, c)
+    s = Add(p, a)  h = LayerNormalization(s, scale, b)
+    tied = Transpose(table)  y = MatMul(h, tied)
+}'''
+vectors = {name: normal(768) for name in ["b", "c", "scale"]}
+model = make_model(graph, table=normal(4099, 768), w=normal(768, 768), **vectors)
+options = {"optimizer": whaam.AdamW(), "device": "cuda", "precision": "bf16"}
+trainer = whaam.Trainer(model, loss=whaam.CrossEntropy("y"), **options)
+trainer.step({"x": np.arange(2048), "labels": np.arange(2048)})
+"""
+
 
 @dataclass
 class Kernel:
@@ -128,7 +143,8 @@ def compiled(stand_ins, tmp_path, show):
 
 def body_of(source):
     """The kernel's own text, without the libraries before it."""
-    return source.read_text().rpartition("__global__")[2]
+    text = source.read_text()
+    return text.rpartition("void run_job" if "void run_job" in text else "__global__")[2]
 
 
 @pytest.mark.parametrize("width", [32, 64, 128])
@@ -168,3 +184,10 @@ def test_quantised_matmuls_of_few_rows(bits, rows, compiled):
 def test_quantised_weights_are_decoded(bits, compiled):
     for kernel in compiled(QUANTISED_STEP, [bits, 64], ["weight.decode"]):
         kernel.check(WIDE_STORE)
+
+
+def test_norms_sums_the_loss_and_updates(compiled):
+    functions = ["store_column_sums", "cross_entropy_and_grad", "load_vector<8>"]
+    for kernel in compiled(DENSE_STEP, [], functions):
+        # A launch with several jobs reads its addresses from a table, so its loads are generic.
+        kernel.check(r"\bLDG?\.E\S*\.128")

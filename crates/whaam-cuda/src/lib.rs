@@ -5,7 +5,7 @@
 //!
 //! 1. `lower` turns each node into generated kernels and calls of cuBLASLt. `codegen` helps it to
 //!    write their CUDA source, which may call the device functions in `../kernels`.
-//! 2. `plan` holds the result, for one set of input shapes. Nothing so far needs a GPU.
+//! 2. `plan` holds the result, for one set of input shapes. Nothing so far runs on the GPU.
 //! 3. `run` compiles the kernels on a plan's first run and records them as a CUDA graph, which each
 //!    later run launches. It reaches the GPU through the wrappers in `device`.
 //!

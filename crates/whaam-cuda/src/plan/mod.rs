@@ -1,4 +1,4 @@
-//! The steps and the memory of a program, for one set of input shapes. Making a plan needs no GPU.
+//! The steps and the memory of a program, for one set of input shapes. Making a plan runs nothing.
 //!
 //! A check that fails on the device, such as that of an index, cannot stop the run. It writes the
 //! *status* instead: two words, which hold the check's number counted from 1, and the value that it
