@@ -334,6 +334,24 @@ def a_large_vocabulary_is_fused_with_its_loss():
         assert_tracks(trainer.gradients(batch), expected, tolerance)
 
 
+def a_sum_over_a_batch_of_one_overwrites_no_operand():
+    graph = """(float[n, 3, 4] x) => (float[n, 3, 4] y, float[1, 3, 4] total) {
+        a = MatMul(x, v)  b = MatMul(x, w)  c = Mul(a, b)  s = ReduceSum(c, axes)
+        y = MatMul(c, w)  total = MatMul(s, w)
+    }"""
+    model = make_model(graph, v=normal(4, 4), w=normal(4, 4).T, axes=[0])
+    session = whaam.Session(model, device="cuda")
+    for count in [1, 2]:
+        feed = {"x": normal(count, 3, 4)}
+        assert_close(session.run(feed), run_in_onnxruntime(model, feed))
+
+
+def sum_millions_of_columns():
+    model = make_model("(float[2, n] x) => (float[1, n] y) { y = ReduceSum(x, axes) }", axes=[0])
+    x = np.zeros((2, 2_100_001), np.float32)
+    assert whaam.Session(model, device="cuda").run({"x": x})["y"].shape == (1, 2_100_001)
+
+
 def the_onnx_backend_has_the_gpu():
     assert whaam.backend.supports_device("CUDA")
     model = linear()

@@ -199,6 +199,7 @@ def test_the_self_test_passes_on_the_cpu():
         "a_step_casts_only_its_input_and_updates_in_few_launches",
         "activations_join_their_matmul_unless_that_hides_nan",
         "a_large_vocabulary_is_fused_with_its_loss",
+        "a_sum_over_a_batch_of_one_overwrites_no_operand",
         "a_fork_is_refused",
         "the_onnx_backend_has_the_gpu",
     ],
@@ -227,6 +228,10 @@ def test_checkpoints_move_between_devices(run, tmp_path):
 
 def test_a_relu_that_drops_nan_is_not_used(run):
     run(*PROGRAM, "activations_join_their_matmul_unless_that_hides_nan", STAND_IN_RELU_DROPS_NAN=1)
+
+
+def test_a_very_wide_sum_keeps_to_the_limits_of_a_grid(run):
+    run(*PROGRAM, "sum_millions_of_columns", STAND_IN_IDLE=1)
 
 
 def test_a_card_without_tensor_cores_warns(run):

@@ -16,6 +16,7 @@ use std::collections::{BinaryHeap, HashMap};
 
 use whaam_ir::{
     Builder, Composite, DType, Dim, Graph, Node, Op, Phase, Reduction, Result, Shape, Val, ValueId,
+    element_count,
 };
 
 use super::{MAX_FUSED_INPUTS, MAX_FUSED_NODES};
@@ -34,8 +35,8 @@ struct Form {
     shape: Shape,
     /// Whether it reduces along the last axis, and goes on with the result.
     reduces_rows: bool,
-    /// If it ends in sums, the axes that these keep.
-    kept_axes: Option<Vec<usize>>,
+    /// If it ends in sums, their shape.
+    sum_shape: Option<Shape>,
     op_count: usize,
     input_count: usize,
 }
@@ -48,7 +49,7 @@ impl Form {
         let mut form = Self {
             shape: first_input.shape.clone(),
             reduces_rows: false,
-            kept_axes: None,
+            sum_shape: None,
             op_count: 1,
             input_count: node.inputs.len(),
         };
@@ -64,10 +65,13 @@ impl Form {
             Op::Composite(Composite::LayerNorm { .. }) => form.reduces_rows = true,
             Op::Composite(Composite::LayerNormGrad { .. }) => {
                 form.reduces_rows = true;
-                form.kept_axes = Some(vec![form.shape.len() - 1]);
+                form.sum_shape = Some(graph.ty(node.outputs[1]).shape.clone());
             }
-            Op::SumTo(_) | Op::Reduce(Reduction::Sum, _) if output.dtype == DType::F32 => {
-                form.kept_axes = Some(kept_axes(&form.shape, &output.shape)?);
+            // A sum of each row is left to the first pass.
+            Op::SumTo(_) | Op::Reduce(Reduction::Sum, _)
+                if output.dtype == DType::F32 && !keeps_rows(&form.shape, &output.shape) =>
+            {
+                form.sum_shape = Some(output.shape.clone());
             }
             op if op.is_elementwise() => {}
             _ => return None,
@@ -86,22 +90,26 @@ impl Form {
         let Some(width) = self.shape[last_axis].size().filter(|&width| width >= 2) else {
             return false;
         };
-        match &self.kept_axes {
-            Some(axes) => axes[..] == [last_axis] && width <= MAX_WIDTH_BESIDE_SUMS,
+        match &self.sum_shape {
+            Some(shape) => {
+                let is_one_row =
+                    shape.last() == self.shape.last() && element_count(shape) == width.into();
+                is_one_row && width <= MAX_WIDTH_BESIDE_SUMS
+            }
             None => width <= kernels.widest_fused_row(),
         }
     }
 
     /// The form of one kernel that does the work of both, if there is one.
     fn with(&self, other: &Self, kernels: &dyn KernelSet) -> Option<Self> {
-        let both_sum = self.kept_axes.is_some() && other.kept_axes.is_some();
-        if self.shape != other.shape || (both_sum && self.kept_axes != other.kept_axes) {
+        let both_sum = self.sum_shape.is_some() && other.sum_shape.is_some();
+        if self.shape != other.shape || (both_sum && self.sum_shape != other.sum_shape) {
             return None;
         }
         let joined = Self {
             shape: self.shape.clone(),
             reduces_rows: self.reduces_rows || other.reduces_rows,
-            kept_axes: self.kept_axes.clone().or(other.kept_axes.clone()),
+            sum_shape: self.sum_shape.clone().or(other.sum_shape.clone()),
             op_count: self.op_count + other.op_count,
             input_count: self.input_count + other.input_count,
         };
@@ -113,14 +121,10 @@ fn is_reduction(op: &Op) -> bool {
     matches!(op, Op::Reduce(..) | Op::SumTo(_))
 }
 
-/// The axes that a sum from `shape` to `target` keeps. A sum of each row is left to the first pass.
-fn kept_axes(shape: &[Dim], target: &[Dim]) -> Option<Vec<usize>> {
-    let last_axis = shape.len().checked_sub(1)?;
-    if target.len() == shape.len() && target[..last_axis] == shape[..last_axis] {
-        return None;
-    }
-    let dropped = shape.len() - target.len();
-    Some((dropped..shape.len()).filter(|&axis| target[axis - dropped] != Dim::ONE).collect())
+/// Whether a sum from `shape` to `target` keeps all axes before the last.
+fn keeps_rows(shape: &[Dim], target: &[Dim]) -> bool {
+    let leading = shape.len().saturating_sub(1);
+    target.len() == shape.len() && target[..leading] == shape[..leading]
 }
 
 struct Cluster {
@@ -213,7 +217,7 @@ impl<'g> Finder<'g> {
         let is_ready = |&input: &ValueId| {
             self.ranks[input] < rank || self.is_at_hand[unwidened(self.graph, input)]
         };
-        rank.filter(|_| node.inputs.iter().all(is_ready))
+        if node.inputs.iter().all(is_ready) { rank } else { None }
     }
 
     /// A cluster that loads a tensor which `node` loads too, and that would not have to wait for it.

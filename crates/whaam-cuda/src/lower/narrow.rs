@@ -100,6 +100,8 @@ pub(super) fn converted(binder: &mut Binder<'_>, view: &View, dtype: DType) -> V
         return copy;
     }
     let copy = binder.allocate(dtype, &view.shape, &view.order());
-    emit(binder, "Cast", elementwise::copy(binder.device.wide_loads, view, &copy));
+    if copy.count() > 0 {
+        emit(binder, "Cast", elementwise::copy(binder.device.wide_loads, view, &copy));
+    }
     copy
 }

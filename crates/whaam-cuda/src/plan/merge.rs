@@ -138,8 +138,8 @@ impl Merger {
         for other in others {
             self.is_waiting[other.position] = false;
             merged.info.absorb(other.step.info);
-            if let (Work::Launch(launch), Work::Launch(job)) =
-                (&mut merged.kernel, other.step.kernel)
+            if let Work::Launch(launch) = &mut merged.kernel
+                && let Work::Launch(job) = other.step.kernel
             {
                 launch.add_job(job);
             }

@@ -144,10 +144,10 @@ impl CudaPlan {
         };
         let BoundSchedule { kernels: steps, buffers, arena_bytes, .. } =
             binder.finish_rearranged(rearrange, touched);
-        refuse_overflows(&steps)?;
 
         let kept_roundings: Vec<_> =
             roundings.into_values().filter(|rounding| rounding.is_kept).collect();
+        refuse_overflows(&steps, &kept_roundings)?;
         let mut outdated = written_state(&steps, &buffers);
         for rounding in &kept_roundings {
             outdated.remove(&rounding.source);
@@ -228,15 +228,21 @@ fn deliver(binder: &mut Binder<'_>, output_count: usize) -> Vec<View> {
     outputs
 }
 
-fn refuse_overflows(steps: &[Step]) -> Result<()> {
+fn refuse_overflows(steps: &[Step], kept_roundings: &[Rounding]) -> Result<()> {
+    let too_large = || {
+        error!(
+            Unsupported,
+            "on a GPU a tensor must have fewer than 2^31 elements; use a smaller batch, or the \
+             device cpu"
+        )
+    };
     for step in steps {
         if matches!(&step.kernel, Work::Launch(launch) if launch.overflows) {
-            return Err(step.origin.blame(error!(
-                Unsupported,
-                "on a GPU a tensor must have fewer than 2^31 elements; use a smaller batch, or the \
-                 device cpu"
-            )));
+            return Err(step.origin.blame(too_large()));
         }
+    }
+    if kept_roundings.iter().any(|rounding| rounding.launch.overflows) {
+        return Err(too_large());
     }
     Ok(())
 }

@@ -156,7 +156,9 @@ impl Workspace {
         buffers: &BufferTable,
     ) -> Result<()> {
         for (step, table) in plan.steps.iter().zip(&loaded.job_tables) {
-            if let (Work::Launch(launch), Some(table)) = (&step.kernel, table) {
+            if let Work::Launch(launch) = &step.kernel
+                && let Some(table) = table
+            {
                 let words = launch.job_table().words.into_iter().map(|word| buffers.word(word));
                 self.stream.write(*table, &words.flat_map(u64::to_ne_bytes).collect::<Vec<_>>())?;
             }

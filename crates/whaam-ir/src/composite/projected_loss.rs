@@ -118,8 +118,9 @@ impl ProjectedLoss {
         let x = inputs[at.x];
         let labels = inputs[at.labels];
         let mut w = inputs[at.weight];
-        if let (Some(format), Some(scales), Some(zero_points)) =
-            (self.format, at.scales, at.zero_points)
+        if let Some(format) = self.format
+            && let Some(scales) = at.scales
+            && let Some(zero_points) = at.zero_points
         {
             w = format.weight_for(x, [w, inputs[scales], inputs[zero_points]]);
         }

@@ -58,12 +58,17 @@ fn emit_fusion(binder: &mut Binder<'_>, name: &str, fusion: &Fusion, targets: &[
     let mut stored = Vec::new();
     let mut sums = Vec::new();
     for (&value, target) in fusion.graph.outputs.iter().zip(targets) {
-        if let Some(term) = fusion.term_of_closing_sum(value) {
+        let term = fusion.term_of_closing_sum(value);
+        if let Some(term) = term
+            && target.shape != fusion.shape
+        {
             let mut padded_shape = vec![1; fusion.shape.len() - target.rank()];
             padded_shape.extend(&target.shape);
             sums.push(Output { value: term, target: target.broadcast(&padded_shape) });
             continue;
         }
+        // A sum over a batch of one is its term. Like any such result, it may overwrite an operand.
+        let value = term.unwrap_or(value);
         stored.push(Output { value, target: target.clone() });
         if let Some(copy) = rounded::kept_copy(binder, target) {
             stored.push(Output { value, target: copy });
@@ -117,7 +122,7 @@ impl Fusion {
         let innermost = self.leading_order().into_iter().rfind(|&axis| self.shape[axis] > 1)?;
         let keeps_only_innermost =
             target.shape[innermost] > 1 && target.count() == target.shape[innermost];
-        keeps_only_innermost.then_some(innermost)
+        (keeps_only_innermost && target.count() <= rows::MOST_COLUMNS).then_some(innermost)
     }
 
     /// Writes the code for the values of `outputs` at `position`, each in its target's type.

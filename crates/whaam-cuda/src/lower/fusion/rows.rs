@@ -23,6 +23,8 @@ const MOST_KEPT_PER_LANE: usize = MAX_WIDTH_BESIDE_SUMS / THREADS;
 /// About how many blocks sum columns. Each writes partial sums, so those with whole rows are fewer.
 const BLOCKS_WITH_WHOLE_ROWS: usize = 256;
 const BLOCKS_WITH_TILES: usize = 1024;
+/// Tiles of columns lie along the grid's second axis, which has at most 65,535 blocks.
+pub(super) const MOST_COLUMNS: usize = 65_535 * WARP_SIZE;
 /// A lane that sums columns should get at least this many rows.
 const FEWEST_ROWS_PER_LANE: usize = 4;
 
