@@ -269,6 +269,10 @@ def test_a_folder_is_taught_and_answers(tmp_path):
     assert [reply["text"] for reply in printed["replies"]] == list(answers.values())
     assert printed["tokens_per_second"] > 0 < printed["prompt_tokens_per_second"]
     assert whaam.predict(tuned, [{"prompt": "1+1"}]) == [{"text": "two"}]
+    (tuned / "genai_config.json").write_text(
+        json.dumps({"model": {"eos_token_id": TOKEN_OF_BYTE[ord("l")]}})
+    )
+    assert whaam.Generator(tuned / "model.onnx").generate("Hi").text == "O"
     with pytest.raises(whaam.Error, match="another model"):
         whaam.Generator(DECODERS / "optimum" / "llama", adapter=adapter)
 
@@ -296,6 +300,45 @@ def test_all_parts_of_a_folder_are_trained_without_harm_to_other_files(tmp_path)
         whaam.load(CHAT).save(out)
     with pytest.raises(whaam.Error, match="no ONNX file"):
         whaam.load(tmp_path)
+
+
+def test_writing_never_replaces_the_users_other_files(tmp_path):
+    model = whaam.load(PARTS)
+    for name, words in [("config.json", "different 'config.json'"), ("genai_config.json", "genai")]:
+        out = tmp_path / name.partition(".")[0]
+        out.mkdir()
+        (out / name).write_text("{}")
+        with pytest.raises(whaam.Error, match=words):
+            model.save(out)
+        assert [file.read_text() for file in out.iterdir()] == ["{}"]
+
+    source = shutil.copytree(CHAT, tmp_path / "source")
+    command = [sys.executable, "-m", "whaam", "profile", source, "--trace", source / "model.onnx"]
+    assert "overwrite an input" in subprocess.run(command, capture_output=True, text=True).stderr
+    model = whaam.load(source)
+    shutil.rmtree(source)
+    with pytest.raises(whaam.Error, match="is gone"):
+        model.save(tmp_path / "new")
+
+
+def test_a_continuation_keeps_its_first_space(tmp_path):
+    spaces = {"type": "Metaspace", "replacement": "▁", "prepend_scheme": "always"}
+    words = {"type": "WordLevel", "vocab": {"?": 0, "▁Hello": 1, "▁world": 2}, "unk_token": "?"}
+    tokenizer = {"model": words, "pre_tokenizer": spaces, "decoder": spaces, "added_tokens": []}
+    (tmp_path / "tokenizer.json").write_text(json.dumps(tokenizer))
+    generator = whaam.Generator(by_position(np.eye(3)[[2, 1, 2, 2]]), tokenizer=tmp_path)
+    assert generator.generate("Hello", max_tokens=2).text == " world Hello"
+
+
+def test_an_instruction_without_a_template_is_laid_out_as_in_training(tmp_path):
+    # The reply is the digit that counts the prompt's tokens.
+    table = np.eye(len(VOCABULARY))[tokens_of("123456789")]
+    onnx.save(by_position(table), tmp_path / "model.onnx")
+    shutil.copy(CHAT / "tokenizer.json", tmp_path)
+    data = tmp_path / "rows.jsonl"
+    data.write_text(json.dumps({"system": "s", "instruction": "hi"}))
+    printed = result("generate", tmp_path, "--data", data, "--max-tokens", 1)
+    assert printed["replies"][0]["text"] == str(len("s\n\nhi\n\n"))
 
 
 def test_ctrl_c_keeps_what_the_command_has_printed(tmp_path):

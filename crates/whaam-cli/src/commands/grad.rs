@@ -2,15 +2,14 @@
 
 use serde_json::json;
 use whaam::{Device, Model, Options, Result, Session};
-use whaam_data::destination::check_destination;
 
 use crate::arguments::Grad;
-use crate::commands::Format;
+use crate::commands::{Format, check_output};
 use crate::output;
 
 pub(super) fn grad(arguments: &Grad, format: Format) -> Result<()> {
     let out = &arguments.out;
-    check_destination(out, &[&arguments.model])?;
+    check_output(out, &arguments.model, None)?;
     let model = Model::load(&arguments.model)?;
     let mut gradients = whaam::Grad::new(arguments.of.as_str(), &arguments.wrt);
     if let Some(name) = &arguments.cotangent {

@@ -8,9 +8,12 @@ mod run;
 mod selftest;
 mod train;
 
+use std::path::{Path, PathBuf};
+
 use clap::CommandFactory;
 use serde_json::json;
 use whaam::{Model, Result};
+use whaam_data::destination::check_destination;
 
 use crate::arguments::{Cli, Command, Eval};
 use crate::output;
@@ -20,6 +23,19 @@ use crate::output;
 enum Format {
     Text,
     Json,
+}
+
+/// Fails if `out` cannot be written, or if it is the model, a file of the model's folder, or the data.
+fn check_output(out: &Path, model: &Path, data: Option<&Path>) -> Result<()> {
+    let mut inputs = vec![model.to_path_buf()];
+    inputs.extend(data.map(PathBuf::from));
+    // This covers the files of weights too, such as `model.onnx.data`.
+    if let Some(name) = out.file_name()
+        && name.to_string_lossy().contains(".onnx")
+    {
+        inputs.extend([model.join(name), model.join("onnx").join(name)]);
+    }
+    check_destination(out, &inputs.iter().map(PathBuf::as_path).collect::<Vec<_>>())
 }
 
 pub(crate) fn run(cli: &Cli) -> Result<()> {

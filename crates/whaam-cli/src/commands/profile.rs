@@ -6,11 +6,10 @@ use std::io::{self, Write};
 use indicatif::HumanBytes;
 use serde_json::{Value, json};
 use whaam::{Kernel, Model, Plan, Result};
-use whaam_data::destination::check_destination;
 use whaam_onnx::write_atomically;
 
 use crate::arguments::Profile;
-use crate::commands::Format;
+use crate::commands::{Format, check_output};
 use crate::output;
 
 /// How many of a kernel's nodes the table names.
@@ -18,7 +17,7 @@ const SHOWN_NODES: usize = 3;
 
 pub(super) fn profile(arguments: &Profile, format: Format) -> Result<()> {
     if let Some(path) = &arguments.trace {
-        check_destination(path, &[&arguments.model])?;
+        check_output(path, &arguments.model, None)?;
     }
     let options = arguments.job_options().on_event(output::show_event);
     let plan = whaam::profile(Model::load(&arguments.model)?, &options)?;

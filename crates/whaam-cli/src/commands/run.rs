@@ -2,17 +2,16 @@
 
 use serde_json::json;
 use whaam::{Model, Predictions, Result};
-use whaam_data::destination::check_destination;
 
 use crate::arguments::Run;
-use crate::commands::Format;
+use crate::commands::{Format, check_output};
 use crate::output;
 
 pub(super) fn run(arguments: &Run, format: Format) -> Result<()> {
     let common = &arguments.common;
     let mut options = common.job_options().on_event(output::show_event);
     if let Some(out) = &arguments.out {
-        check_destination(out, &[&common.model, &common.data])?;
+        check_output(out, &common.model, Some(&common.data))?;
         options = options.out(out);
     }
     let predictions = Predictions::new(Model::load(&common.model)?, &common.data(), &options)?;

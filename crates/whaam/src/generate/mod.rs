@@ -229,7 +229,8 @@ impl Generator {
                 [_] => error,
                 _ => error.within(format_args!("prompt {number}")),
             })?;
-            sequences.push(Sequence::new(tokens, rules, rng.fork()));
+            let continues_text = prompt.is_text() && (rules.decoding.raw || !has_template);
+            sequences.push(Sequence::new(tokens, continues_text, rules, rng.fork()));
         }
         Ok(sequences)
     }
@@ -331,9 +332,15 @@ impl Stream {
         Reply::new(self.batch.swap_remove(0), self.usage)
     }
 
+    /// Waits for any batch, which would otherwise have to compile the model again after each token.
+    fn step_in_turn(&mut self) -> Result<bool> {
+        let _turn = self.generator.0.turn.lock().unwrap_or_else(PoisonError::into_inner);
+        self.generator.step(self.run, &mut self.batch, &self.rules, &mut self.usage)
+    }
+
     fn next_piece(&mut self) -> Result<Option<String>> {
         let mut interrupts = InterruptPoller::start();
-        while self.generator.step(self.run, &mut self.batch, &self.rules, &mut self.usage)? {
+        while self.step_in_turn()? {
             let piece = self.batch[0].take_piece(&self.rules);
             if !piece.is_empty() {
                 return Ok(Some(piece));

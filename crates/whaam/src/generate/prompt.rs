@@ -24,6 +24,8 @@ pub struct Prompt {
 #[derive(Clone, Debug)]
 enum Body {
     Text(String),
+    /// A text that is laid out as training does it, if there is no chat template.
+    Instruction(String),
     /// A JSON list.
     Messages(String),
     Tokens(Vec<u32>),
@@ -58,7 +60,7 @@ impl Prompt {
     }
 
     pub(super) fn is_text(&self) -> bool {
-        matches!(self.body, Body::Text(_))
+        matches!(self.body, Body::Text(_) | Body::Instruction(_))
     }
 
     pub(super) fn encode(
@@ -74,7 +76,15 @@ impl Prompt {
             !decoding.raw && tokenizer.is_some_and(PromptTokenizer::has_chat_template);
         let tokenizer = tokenizer.ok_or_else(needs_tokenizer);
         match &self.body {
-            Body::Text(text) if uses_template => tokenizer?.encode_question(text, &context),
+            Body::Text(text) | Body::Instruction(text) if uses_template => {
+                tokenizer?.encode_question(text, &context)
+            }
+            Body::Instruction(text) if context.system.trim().is_empty() => {
+                tokenizer?.encode_text(&format!("{text}\n\n"))
+            }
+            Body::Instruction(text) => {
+                tokenizer?.encode_text(&format!("{}\n\n{text}\n\n", context.system))
+            }
             Body::Messages(_) if decoding.raw => {
                 bail!(Options, "messages need the chat template, which raw switches off")
             }
@@ -151,10 +161,12 @@ impl TablePrompts {
             let body = if holds_messages(cell) {
                 let messages = without_last_answer(cell);
                 Body::Messages(messages.map_err(|why| table.bad_cell(place, column, why))?)
-            } else if optional(subject).trim().is_empty() {
+            } else if !is_instruction {
                 Body::Text(cell.into())
+            } else if optional(subject).trim().is_empty() {
+                Body::Instruction(cell.into())
             } else {
-                Body::Text(format!("{cell}\n\n{}", optional(subject)))
+                Body::Instruction(format!("{cell}\n\n{}", optional(subject)))
             };
             let context = ChatContext {
                 system: optional(system).into(),

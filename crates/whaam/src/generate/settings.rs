@@ -23,7 +23,7 @@ pub(super) struct Settings {
 
 impl Settings {
     /// The tokenizer is the `named` one, or the one that `model` was trained with, or the one beside it.
-    /// The other settings are in the folder that the model was loaded as, or else beside the tokenizer.
+    /// The other settings are in the folder that the model was loaded as, or else beside a tokenizer file.
     pub fn read(model: &Model, named: Option<&Path>) -> Result<Self> {
         let root = model.folder.as_ref().map(|folder| folder.root.as_path());
         let beside =
@@ -33,6 +33,7 @@ impl Settings {
             folder = folder.or(Some(if path.is_dir() { path } else { folder_of(path) }));
             Some(Recipe::open(path)?)
         } else if let Some(recorded) = model.recorded(Key::Tokenizer)? {
+            folder = folder.or(beside);
             Some(recorded)
         } else {
             folder = folder.or(beside);

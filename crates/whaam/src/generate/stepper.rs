@@ -227,6 +227,11 @@ impl Stepper {
                 Compiled { engine: self.options.compile(program)?, cache: Some(cache) }
             }
             Err(reason) if matches!(reason.kind(), ErrorKind::Unsupported | ErrorKind::Model) => {
+                if self.fixed_length == Some(1) && !self.inputs.past.is_empty() {
+                    return Err(reason.within(
+                        "the model takes one token at a time, and its cache cannot be kept",
+                    ));
+                }
                 let program = self.inputs.without_cache(self.program.clone())?;
                 let engine = self.options.prepare_and_compile(program)?;
                 *self.uncached_reason.lock().unwrap_or_else(PoisonError::into_inner) = Some(reason);

@@ -41,18 +41,23 @@ pub(super) struct Rules {
 pub(super) struct Sequence {
     tokens: Vec<u32>,
     prompt_len: usize,
+    /// The first token that `text` decodes. Some tokenizers drop the space at the start of a text, so a
+    /// reply that continues one is decoded after the prompt's last token.
+    first_spelt: usize,
     sampler: Sampler,
     text: ReplyText,
     pub ending: Option<Ending>,
 }
 
 impl Sequence {
-    pub fn new(prompt: Vec<u32>, rules: &Rules, rng: Rng) -> Self {
+    pub fn new(prompt: Vec<u32>, continues_text: bool, rules: &Rules, rng: Rng) -> Self {
+        let lead_in = usize::from(continues_text);
         Self {
             prompt_len: prompt.len(),
+            first_spelt: prompt.len() - lead_in,
             tokens: prompt,
             sampler: Sampler::new(&rules.decoding, rng),
-            text: ReplyText::default(),
+            text: ReplyText::after(lead_in),
             ending: None,
         }
     }
@@ -80,11 +85,12 @@ impl Sequence {
             token.ok_or_else(|| error!(Diverged, "the model's logits are NaN or infinite"))?;
         self.tokens.push(token);
 
-        let mut spelt = &self.tokens[self.prompt_len..];
+        let reply_len = self.reply_tokens().len();
+        let mut spelt = &self.tokens[self.first_spelt..];
         if rules.end_tokens.contains(&token) {
             self.ending = Some(Ending::EndToken);
             spelt = &spelt[..spelt.len() - 1];
-        } else if spelt.len() >= rules.decoding.max_tokens.unwrap_or(DEFAULT_MAX_TOKENS) {
+        } else if reply_len >= rules.decoding.max_tokens.unwrap_or(DEFAULT_MAX_TOKENS) {
             self.ending = Some(Ending::MaxTokens);
         } else if self.tokens.len() >= rules.context {
             self.ending = Some(Ending::Context);

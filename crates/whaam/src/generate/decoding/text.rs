@@ -19,6 +19,11 @@ pub(super) struct ReplyText {
 }
 
 impl ReplyText {
+    /// For tokens of which the first `lead_in` come before the reply, and only decide its spelling.
+    pub fn after(lead_in: usize) -> Self {
+        Self { decoded: lead_in, ..Self::default() }
+    }
+
     /// Takes in those of the reply's `tokens` that are new. Returns whether a stop text has come, which
     /// is then cut off. After the last token, even a broken character is added.
     pub fn extend(

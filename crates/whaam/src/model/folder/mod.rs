@@ -28,6 +28,8 @@ const DATA_SUFFIXES: [&str; 2] = [".data", "_data"];
 /// The files that are copied: settings, vocabularies, templates and documents, but no weights.
 const COPIED_EXTENSIONS: [&str; 7] = ["json", "jinja", "txt", "model", "tiktoken", "md", "py"];
 const COPIED_NAMES: [&str; 2] = ["LICENSE", "NOTICE"];
+/// The files that tools prefer to others, so that one left by another model would change this one's replies.
+const DECIDING_FILES: [&str; 3] = [GENAI_CONFIG, "generation_config.json", "chat_template.jinja"];
 const TEMPLATE_SUBFOLDER: &str = "additional_chat_templates";
 
 /// The folder that a model was loaded from.
@@ -54,9 +56,35 @@ impl Folder {
         has_tokenizer(&self.root).then_some(&self.root)
     }
 
-    /// Fails if [`save`](Self::save) could not write to `out`.
+    /// Fails if [`save`](Self::save) could not write to `out`, or would replace a file there that is not
+    /// the model.
     pub fn check_destination(&self, out: &Path) -> Result<()> {
         let shown = out.display();
+        ensure!(
+            self.root.is_dir(),
+            Io,
+            "cannot write the folder '{shown}': '{}' is gone, and its files with it. Write a .onnx file instead",
+            self.root.display()
+        );
+        let files = self.copied_files()?;
+        for file in &files {
+            let contents = self.read(file)?;
+            let target = out.join(file);
+            ensure!(
+                !target.exists() || fs::read(&target).is_ok_and(|existing| existing == contents),
+                Options,
+                "cannot write the folder '{shown}': it holds another model or other work, with a different '{}'",
+                file.display()
+            );
+        }
+        for name in DECIDING_FILES {
+            ensure!(
+                !out.join(name).exists() || files.iter().any(|file| file == Path::new(name)),
+                Options,
+                "cannot write the folder '{shown}': it holds another model's '{name}'"
+            );
+        }
+
         if !out.exists() {
             // This drops a slash at the end.
             return check_destination(&out.components().collect::<PathBuf>(), &[]);
@@ -88,8 +116,7 @@ impl Folder {
         let mut files = self.copied_files()?;
         for file in &files {
             // A copy would keep the permissions of a read-only download.
-            let contents = fs::read(self.root.join(file));
-            let contents = contents.map_err(|why| unreadable(why).within(file.display()))?;
+            let contents = self.read(file)?;
             let target = staged.join(file);
             make_parent(&target).and_then(|()| fs::write(&target, contents)).map_err(failed)?;
         }
@@ -104,9 +131,17 @@ impl Folder {
         } else {
             for file in files {
                 let target = out.join(&file);
-                make_parent(&target)
-                    .and_then(|()| fs::rename(staged.join(&file), &target))
-                    .map_err(failed)?;
+                let moved =
+                    make_parent(&target).and_then(|()| fs::rename(staged.join(&file), &target));
+                if let Err(why) = moved {
+                    let kept = scratch.keep();
+                    bail!(
+                        Io,
+                        "{}. The files that were not moved are in '{}'",
+                        failed(why),
+                        kept.display()
+                    );
+                }
             }
         }
         Ok((!left_out.is_empty()).then(|| {
@@ -150,6 +185,11 @@ impl Folder {
             }
         }
         Ok(files)
+    }
+
+    fn read(&self, file: &Path) -> Result<Vec<u8>> {
+        let path = self.root.join(file);
+        fs::read(&path).map_err(|why| unreadable(why).within(path.display()))
     }
 
     fn data_name(&self, file: &Path) -> DataName {
