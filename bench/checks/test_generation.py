@@ -1,8 +1,6 @@
 """Published decoders generate Transformers' tokens, and GenAI gives what whaam has taught one."""
 
 import json
-import subprocess
-import sys
 from pathlib import Path
 
 import onnxruntime_genai as genai
@@ -12,26 +10,17 @@ import whaam
 from huggingface_hub import snapshot_download
 from transformers import AutoModelForCausalLM, AutoTokenizer, DynamicCache
 
+from bench.generate import FOLDERS, built_by_genai
 from bench.job import ROOT
 
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
 REPOSITORIES = {"smollm2": SMOLLM, "distilgpt2": "distilbert/distilgpt2"}
 PROMPTS = ["The capital of Peru is", "Once upon a time, in a town by the sea, there lived"]
 NEW_TOKENS = 24
-FILES = ROOT / "target" / "workloads" / "cached"
 
 
 def snapshot(repository):
     return Path(snapshot_download(repository, allow_patterns=["*.json", "model.safetensors"]))
-
-
-def built_by_genai(precision):
-    folder = FILES / f"smollm2-{precision}"
-    if not (folder / "tokenizer.json").exists():
-        builder = [sys.executable, "-m", "onnxruntime_genai.models.builder", "-e", "cpu"]
-        paths = ["-i", snapshot(SMOLLM), "-o", folder, "-c", FILES / "scratch"]
-        subprocess.run([*builder, "-p", precision, *paths], check=True)
-    return folder
 
 
 class WithCache(torch.nn.Module):
@@ -48,7 +37,7 @@ class WithCache(torch.nn.Module):
 
 
 def gpt2_with_cache(model):
-    path = FILES / "distilgpt2.onnx"
+    path = FOLDERS / "distilgpt2.onnx"
     if path.exists():
         return path
     config = model.config
@@ -59,7 +48,7 @@ def gpt2_with_cache(model):
         shape = (2, config.n_head, 5, config.n_embd // config.n_head)
         examples[f"past_key_values.{name}"] = torch.zeros(shape)
         axes[f"past_key_values.{name}"] = {0: "batch", 2: "past"}
-    FILES.mkdir(parents=True, exist_ok=True)
+    FOLDERS.mkdir(parents=True, exist_ok=True)
     torch.onnx.export(
         WithCache(model).eval(),
         tuple(examples.values()),
@@ -82,7 +71,7 @@ def test_greedy_tokens_are_those_of_transformers(name, has_cache, model_file, re
     if not has_cache:
         path = model_file(name)
     else:
-        path = built_by_genai("fp32") if name == "smollm2" else gpt2_with_cache(model)
+        path = built_by_genai(SMOLLM, "fp32") if name == "smollm2" else gpt2_with_cache(model)
 
     generator = whaam.Generator(path, tokenizer=source)
     for prompt in PROMPTS:
@@ -112,7 +101,7 @@ def genai_answer(folder, question):
 def test_genai_gives_the_taught_answers(tmp_path):
     data = ROOT / "examples" / "language" / "chats.jsonl"
     tuned = tmp_path / "tuned"
-    whaam.train(built_by_genai("int4"), data, out=tuned, lora=8, lr=5e-3, epochs=15)
+    whaam.train(built_by_genai(SMOLLM, "int4"), data, out=tuned, lora=8, lr=5e-3, epochs=15)
 
     chats = [json.loads(line)["messages"] for line in data.read_text().splitlines()]
     taught = [answer["content"] for _, answer in chats]

@@ -128,3 +128,29 @@ fn the_gradient_through_blocks_of_codes_equals_the_reference() {
         }
     }
 }
+
+/// These have whole blocks, and codes that are not row-major, as a frozen weight's are in inference.
+#[test]
+fn a_few_rows_by_four_bits() {
+    let mut rng = Rng::with_seed(5);
+    for [rows, block, blocks, columns] in
+        [[1, 32, 3, 64], [3, 16, 2, 333], [8, 128, 1, 7], [1, 32, 2, 8300]]
+    {
+        let depth = block * blocks;
+        let inputs = [
+            random(&mut rng, &[rows, depth]),
+            random_integers(&mut rng, DType::U8, &[depth / 2, columns], 0..=255),
+            random(&mut rng, &[blocks, columns]),
+            random_integers(&mut rng, DType::F32, &[blocks, columns], 0..=15),
+        ];
+        let format = Quantized { bits: 4, block: Some(block), is_integral: false };
+        support::check(TOLERANCE, &inputs, |builder, inputs| {
+            let [x, codes, scales, zeros] = inputs.try_into().unwrap();
+            let [codes, scales, zeros] = [codes, scales, zeros].map(|table| table.transpose());
+            let shared_zero = builder.scalar(DType::F32, 8.0).broadcast(&zeros.shape());
+            let multiply =
+                |zeros| builder.op(Composite::QuantizedMatMul(format), &[x, codes, scales, zeros]);
+            vec![multiply(zeros).apply(Activation::Relu), multiply(shared_zero)]
+        });
+    }
+}

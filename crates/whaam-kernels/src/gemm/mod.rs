@@ -27,6 +27,7 @@ pub mod epilogue;
 mod integer;
 mod matmul;
 pub(crate) mod matrix;
+mod matrix_vector;
 pub(crate) mod microkernel;
 pub(crate) mod operands;
 pub(crate) mod pack;

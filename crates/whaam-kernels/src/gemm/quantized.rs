@@ -2,7 +2,7 @@
 //!
 //! The weight is never stored as floats. Where a task would pack a block, it decodes that block into
 //! its cache instead, so memory holds and delivers only the codes. If the left operand is quantised
-//! too, the `integer` module multiplies without decoding.
+//! too, the `integer` module multiplies without decoding. A few rows go to `matrix_vector`.
 //!
 //! The *depth* is the length of each sum, and a *step* is one of its terms. A *task* is one thread's
 //! rectangle of the result. `gemm/mod.rs` defines the other terms.
@@ -14,8 +14,8 @@ use super::integer::IntegerMatMul;
 use super::matrix::Matrix;
 use super::operands::Operands;
 use super::pack::{Packed, Strip};
-use super::{Output, Sizes};
-use crate::simd::{Target, prefetch};
+use super::{Output, Sizes, matrix_vector};
+use crate::simd::{MAX_LANES, Target, prefetch};
 use crate::{Isa, Workers};
 
 /// How many rows of codes ahead a task prefetches. It reads only a piece of each row, a pattern that
@@ -70,6 +70,10 @@ enum Algorithm {
     /// Decodes blocks to floats.
     Decoding(Blocking),
     Integer(IntegerMatMul),
+    /// Decodes in registers, for very few rows.
+    MatrixVector {
+        threads: usize,
+    },
 }
 
 impl QuantizedMatMul {
@@ -79,6 +83,8 @@ impl QuantizedMatMul {
             && let Some(plan) = IntegerMatMul::new(sizes, isa, threads)
         {
             Algorithm::Integer(plan)
+        } else if matrix_vector::is_faster_for(sizes, coding) {
+            Algorithm::MatrixVector { threads }
         } else {
             let constraints =
                 Constraints { copies_left: false, copies_right: true, may_split_sums: true };
@@ -92,6 +98,7 @@ impl QuantizedMatMul {
         match &self.algorithm {
             Algorithm::Decoding(blocking) => blocking.temporary_len(),
             Algorithm::Integer(plan) => plan.temporary_len(),
+            Algorithm::MatrixVector { .. } => 0,
         }
     }
 
@@ -110,18 +117,21 @@ impl QuantizedMatMul {
         match &self.algorithm {
             Algorithm::Decoding(blocking) => blocking.run(workers, &operands, output),
             Algorithm::Integer(plan) => plan.run(workers, &operands, output),
+            &Algorithm::MatrixVector { threads } => {
+                matrix_vector::run(workers, threads, &operands, output)
+            }
         }
     }
 }
 
 /// A plan's sizes, with the data of one run.
 pub(super) struct QuantizedOperands<'a> {
-    sizes: Sizes,
+    pub sizes: Sizes,
     pub coding: Coding,
     pub left: &'a [f32],
     pub codes: &'a [u8],
-    scales: &'a [f32],
-    zeros: &'a [f32],
+    pub scales: &'a [f32],
+    pub zeros: &'a [f32],
 }
 
 /// Takes the codes of one step out of their bytes, as numbers without a sign.
@@ -134,14 +144,26 @@ struct Unpacker {
 }
 
 impl Unpacker {
-    /// Writes `(code - zero) * scale` for the first `len` elements of each slice.
+    /// Writes `(code - zero) * scale` for each of `bytes`.
     #[inline(always)]
-    fn decode(self, len: usize, bytes: &[u8], zeros: &[f32], scales: &[f32], out: &mut [f32]) {
-        let inputs = bytes[..len].iter().zip(&zeros[..len]).zip(&scales[..len]);
-        for (value, ((&byte, zero), scale)) in out[..len].iter_mut().zip(inputs) {
-            let code = (i32::from(byte ^ self.sign_flip) >> self.shift) & i32::from(self.mask);
-            *value = (code as f32 - zero) * scale;
-        }
+    fn decode<T: Target>(
+        self,
+        simd: T,
+        bytes: &[u8],
+        zeros: &[f32],
+        scales: &[f32],
+        out: &mut [f32],
+    ) {
+        for_vectors!(T, bytes.len(), |at, lanes| {
+            // As a local array, this cannot overlap `out`, so the compiler fills it with vectors.
+            let mut codes = [0.0; MAX_LANES];
+            for (code, &byte) in codes.iter_mut().zip(&bytes[at..at + lanes]) {
+                let unsigned = i32::from(byte ^ self.sign_flip);
+                *code = ((unsigned >> self.shift) & i32::from(self.mask)) as f32;
+            }
+            let steps = simd.load_whole(&codes, 0) - simd.load(zeros, at, lanes);
+            simd.store(steps * simd.load(scales, at, lanes), out, at, lanes);
+        });
     }
 }
 
@@ -194,9 +216,9 @@ impl QuantizedOperands<'_> {
                     &mut packed[first * steps.len() + (step - steps.start) * width..][..width];
                 // For a whole tile the length is a constant, and the loop becomes a few vectors.
                 if bytes.len() >= width {
-                    unpacker.decode(width, bytes, &zeros[first..], &scales[first..], out);
+                    unpacker.decode(simd, &bytes[..width], &zeros[first..], &scales[first..], out);
                 } else {
-                    unpacker.decode(bytes.len(), bytes, &zeros[first..], &scales[first..], out);
+                    unpacker.decode(simd, bytes, &zeros[first..], &scales[first..], out);
                     out[bytes.len()..].fill(0.0);
                 }
             }
