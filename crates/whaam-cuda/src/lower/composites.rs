@@ -3,12 +3,10 @@
 
 use whaam_compile::MAX_WIDTH_BESIDE_SUMS;
 use whaam_compile::bind::{View, row_major};
-use whaam_ir::{Composite, Reduction, Result, bail};
+use whaam_ir::{Composite, Result, bail};
 
-use super::fusion::{self, Fusion};
-use super::reduce::{Terms, emit_reduction};
 use super::window::pool;
-use super::{Binder, attention, cross_entropy, narrow, quantized, recurrent, rotary};
+use super::{Binder, attention, cross_entropy, fusion, narrow, quantized, recurrent, rotary};
 
 /// Adds the kernels of the current node, which is `composite`, and returns where its outputs are.
 pub(super) fn lower(binder: &mut Binder<'_>, composite: &Composite) -> Result<Vec<View>> {
@@ -93,33 +91,21 @@ fn layer_norm_grad(binder: &mut Binder<'_>, composite: &Composite) -> Result<Vec
         return fuse_decomposition(binder, composite, outputs);
     }
     // These come first, because they read dy, which dx may overwrite.
-    let scale_and_bias = scale_and_bias_grads(binder)?;
+    let scale_and_bias = scale_and_bias_grads(binder, composite)?;
     let mut outputs = fuse_decomposition(binder, composite, vec![dx])?;
     outputs.extend(scale_and_bias);
     Ok(outputs)
 }
 
-/// Sums `dy * normalised x` and `dy` over all rows.
-fn scale_and_bias_grads(binder: &mut Binder<'_>) -> Result<Vec<View>> {
-    let inputs = binder.inputs();
+/// Adds the sums over all rows that are the last two outputs of `gradient`.
+fn scale_and_bias_grads(binder: &mut Binder<'_>, gradient: &Composite) -> Result<Vec<View>> {
     let outputs = vec![binder.output(1), binder.output(2)];
-    let fusion = Fusion::of_formula(binder, &inputs, &|_, inputs| {
-        let &[x, _scale, mean, inverse_deviation, dy] = inputs else {
-            unreachable!("LayerNormGrad has five inputs")
-        };
-        Ok(vec![dy * ((x - mean) * inverse_deviation), dy])
-    })?;
-
-    let shape = &inputs[0].shape;
-    let mut one_row = vec![1; shape.len() - 1];
-    one_row.extend(&outputs[0].shape);
-    let targets: Vec<_> = outputs.iter().map(|output| output.broadcast(&one_row)).collect();
-    let terms = Terms {
-        shape,
-        order: &row_major(shape.len()),
-        mergeable: &fusion.operands(),
-        values: &|code, position| fusion.outputs_at(code, position),
-    };
-    emit_reduction(binder, "LayerNormGrad", Reduction::Sum, &terms, &targets);
+    fusion::emit_formula(
+        binder,
+        "LayerNormGrad",
+        &binder.inputs(),
+        &outputs,
+        &|builder, inputs| Ok(gradient.decompose(builder, inputs)?.split_off(1)),
+    )?;
     Ok(outputs)
 }

@@ -5,18 +5,55 @@
 
 use whaam_compile::KernelInfo;
 use whaam_compile::bind::View;
-use whaam_ir::{Activation, Composite, DType, Graph, Op};
+use whaam_ir::{Activation, Binary, Composite, DType, Node, Op};
 
 use super::Binder;
 use super::matmul::ROW_ALIGNMENT;
 use crate::plan::{Addend, Address, Epilogue, MatMul, Matrices, Work};
 
-/// If the last kernel can compute `group`, makes it do so, and returns where the result is.
-pub(super) fn take_over(binder: &mut Binder<'_>, group: &Graph) -> Option<View> {
-    let activation = sole_activation(group)?;
+/// A node that does nothing but `activation(x)` or `activation(x + y)`, and perhaps rounds the result.
+pub(super) struct ActivatedSum {
+    pub activation: Activation,
+    /// The positions of the one or two terms among the node's inputs.
+    pub terms: Vec<usize>,
+}
+
+impl ActivatedSum {
+    pub fn of(node: &Node) -> Option<Self> {
+        if let Op::Composite(Composite::Activation(activation)) = node.op {
+            return Some(Self { activation, terms: vec![0] });
+        }
+        let Op::Fused = node.op else { return None };
+        let group = node.regions.first()?;
+        let &[output] = &group.outputs[..] else { return None };
+
+        let mut last = group.producer(output)?;
+        if last.op == Op::Cast(DType::BF16) {
+            last = group.producer(last.inputs[0])?;
+        }
+        let Op::Composite(Composite::Activation(activation)) = last.op else { return None };
+        let terms = match group.producer(last.inputs[0]) {
+            None => &last.inputs,
+            Some(sum) if sum.op == Op::Binary(Binary::Add) => &sum.inputs,
+            Some(_) => return None,
+        };
+        let position_of = |term| group.inputs.iter().position(|input| input == term);
+        let terms: Vec<usize> = terms.iter().map(position_of).collect::<Option<_>>()?;
+        // In `x + x` the convolution's result would be its own residual.
+        let are_distinct = terms.len() == 1 || terms[0] != terms[1];
+        are_distinct.then_some(Self { activation, terms })
+    }
+}
+
+/// If the last kernel can do the current node's work, makes it do so, and returns where the result is.
+pub(super) fn take_over(binder: &mut Binder<'_>) -> Option<View> {
+    let ActivatedSum { activation, terms } = ActivatedSum::of(binder.node)?;
+    if terms != [0] {
+        return None;
+    }
     let input = binder.input(0);
     let order = input.order();
-    let dtype = group.ty(group.outputs[0]).dtype;
+    let dtype = binder.graph.ty(binder.node.outputs[0]).dtype;
     if !binder.options.fuse_epilogues || input.dtype != dtype || !input.is_dense_in(&order) {
         return None;
     }
@@ -49,14 +86,6 @@ pub(super) fn take_over(binder: &mut Binder<'_>, group: &Graph) -> Option<View> 
     step.info.name += &format!("+{activation:?}");
     step.info.absorb(KernelInfo::new("", node));
     Some(output)
-}
-
-/// The activation that `group` applies to its one input, if it does nothing else but round the result.
-fn sole_activation(group: &Graph) -> Option<Activation> {
-    let (first, rest) = group.nodes().split_first()?;
-    let Op::Composite(Composite::Activation(activation)) = first.op else { return None };
-    let only_rounds = rest.iter().all(|node| node.op == Op::Cast(DType::BF16));
-    (only_rounds && group.outputs.len() == 1).then_some(activation)
 }
 
 /// The last kernel, if it is a matmul whose result is just the elements of `view`, and if it has the

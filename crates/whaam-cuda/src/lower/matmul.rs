@@ -94,12 +94,16 @@ pub(super) fn zeros(binder: &mut Binder<'_>, shape: &[usize]) -> Result<View> {
 
 /// The type in which a matmul with these rows, depth and columns takes its operands.
 pub(super) fn operand_type(binder: &Binder<'_>, sizes: [usize; 3]) -> DType {
-    let is_large = sizes.iter().all(|&size| size >= SMALLEST_ROUNDED_SIZE);
     let has_rounded_factor = binder.inputs().iter().take(2).any(|view| view.dtype == DType::BF16);
     let has_rounded_result = narrow::output_type(binder, 0) == DType::BF16;
     let rounds = binder.device.arithmetic == Arithmetic::Bf16
-        && (is_large || has_rounded_factor || has_rounded_result);
+        && (is_large(sizes) || has_rounded_factor || has_rounded_result);
     if rounds { DType::BF16 } else { DType::F32 }
+}
+
+/// Whether a matmul of these sizes is worth a copy of an operand.
+fn is_large(sizes: [usize; 3]) -> bool {
+    sizes.iter().all(|&size| size >= SMALLEST_ROUNDED_SIZE)
 }
 
 /// A batch of matrices, each transposed.
@@ -135,8 +139,7 @@ pub(super) fn emit_matmul(binder: &mut Binder<'_>, dtype: DType, views: MatMulVi
     let depth = views.left.shape[COLUMNS];
     let columns = views.right.shape[COLUMNS];
     // The library's kernels for misaligned bf16 are several times slower, which is worth a copy.
-    let is_large = [rows, depth, columns].iter().all(|&size| size >= SMALLEST_ROUNDED_SIZE);
-    let wants_alignment = dtype == DType::BF16 && is_large;
+    let wants_alignment = dtype == DType::BF16 && is_large([rows, depth, columns]);
     let left = factor(binder, views.left, dtype, wants_alignment);
     let right = factor(binder, views.right, dtype, wants_alignment);
     let result = as_matrices(views.result).expect("a result's rows are contiguous");

@@ -134,12 +134,7 @@ impl Fusion {
     }
 
     /// Writes the code for all outputs at `position`, and returns their variables. The graph must have
-    /// no reduction.
-    pub fn outputs_at(&self, code: &mut Code, position: &[String]) -> Vec<String> {
-        self.outputs_given(code, position, &[])
-    }
-
-    /// Like [`outputs_at`](Self::outputs_at), but the first operands are not loaded. They have these
+    /// no reduction. Its first operands are not loaded. They have these
     /// `expressions`.
     pub fn outputs_given(
         &self,

@@ -26,7 +26,7 @@ struct Output {
 
 /// Lowers a fused group, or a single op as a group of one.
 pub(super) fn lower(binder: &mut Binder<'_>, graph: &Graph) -> Result<Vec<View>> {
-    if let Some(output) = epilogue::take_over(binder, graph) {
+    if let Some(output) = epilogue::take_over(binder) {
         return Ok(vec![output]);
     }
     let fusion = Fusion::new(binder, graph, &binder.inputs())?;

@@ -3,51 +3,18 @@
 
 use whaam_compile::KernelInfo;
 use whaam_compile::bind::{View, group_name};
-use whaam_ir::{Activation, Binary, Composite, DType, Node, Op, Result};
+use whaam_ir::{Activation, DType, Result};
 
 use super::library;
 use crate::lower::Binder;
+use crate::lower::epilogue::ActivatedSum;
 use crate::plan::Work;
-
-/// A node that does nothing but `activation(x)` or `activation(x + y)`, and perhaps rounds the result.
-struct Epilogue {
-    activation: Activation,
-    /// The positions of the one or two terms among the node's inputs.
-    terms: Vec<usize>,
-}
-
-impl Epilogue {
-    fn of(node: &Node) -> Option<Self> {
-        if let Op::Composite(Composite::Activation(activation)) = node.op {
-            return Some(Self { activation, terms: vec![0] });
-        }
-        let Op::Fused = node.op else { return None };
-        let group = node.regions.first()?;
-        let &[output] = &group.outputs[..] else { return None };
-
-        let mut last = group.producer(output)?;
-        if last.op == Op::Cast(DType::BF16) {
-            last = group.producer(last.inputs[0])?;
-        }
-        let Op::Composite(Composite::Activation(activation)) = last.op else { return None };
-        let terms = match group.producer(last.inputs[0]) {
-            None => &last.inputs,
-            Some(sum) if sum.op == Op::Binary(Binary::Add) => &sum.inputs,
-            Some(_) => return None,
-        };
-        let position_of = |term| group.inputs.iter().position(|input| input == term);
-        let terms: Vec<usize> = terms.iter().map(position_of).collect::<Option<_>>()?;
-        // In `x + x` the convolution's result would be its own residual.
-        let are_distinct = terms.len() == 1 || terms[0] != terms[1];
-        are_distinct.then_some(Self { activation, terms })
-    }
-}
 
 /// If the latest kernel is a convolution that can do the current node's work as well, makes it do so
 /// and returns the node's result.
 pub(crate) fn absorb(binder: &mut Binder<'_>) -> Result<Option<View>> {
     let node = binder.node;
-    let Some(epilogue) = Epilogue::of(node) else { return Ok(None) };
+    let Some(epilogue) = ActivatedSum::of(node) else { return Ok(None) };
     if !binder.options.fuse_epilogues {
         return Ok(None);
     }
@@ -84,7 +51,7 @@ fn output_type(binder: &Binder<'_>) -> DType {
     binder.graph.ty(binder.node.outputs[0]).dtype
 }
 
-fn in_library(binder: &mut Binder<'_>, epilogue: &Epilogue) -> Result<Option<Replacement>> {
+fn in_library(binder: &mut Binder<'_>, epilogue: &ActivatedSum) -> Result<Option<Replacement>> {
     let Work::Convolution(call) = &binder.extend_last_kernel(None).kernel else { return Ok(None) };
     let call = call.clone();
     let result = call.result().clone();
@@ -103,7 +70,7 @@ fn in_library(binder: &mut Binder<'_>, epilogue: &Epilogue) -> Result<Option<Rep
 
 fn in_depthwise_kernel(
     binder: &mut Binder<'_>,
-    epilogue: &Epilogue,
+    epilogue: &ActivatedSum,
 ) -> Result<Option<Replacement>> {
     let Some(mut layer) = binder.device.last_depthwise.take() else { return Ok(None) };
     let bounds = match epilogue.activation {
