@@ -7,7 +7,7 @@ import argparse
 import csv
 import math
 import random
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -15,10 +15,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from bench.tasks.training import batches, warm_up_then_decay
+
 MINILM = "sentence-transformers/all-MiniLM-L6-v2"
 BATCH_SIZE = 32
-# Texts are sorted by length within this many batches, so that a batch needs little padding.
-BATCHES_PER_WINDOW = 50
 BACKBONE_LEARNING_RATE = 5e-5
 HEAD_LEARNING_RATE = 1e-3
 
@@ -92,32 +92,8 @@ def image_backbone() -> Backbone:
 BACKBONES = {"text": text_backbone, "images": image_backbone}
 
 
-def batches(examples: list[Example]) -> Iterator[list[Example]]:
-    """Shuffle, and group texts by length as whaam does."""
-    shuffled = random.sample(examples, len(examples))
-    window_size = BATCH_SIZE * BATCHES_PER_WINDOW
-    for window_start in range(0, len(shuffled), window_size):
-        window = shuffled[window_start : window_start + window_size]
-        window.sort(key=lambda example: example.token_count)
-        batch_starts = range(0, len(window), BATCH_SIZE)
-        for start in random.sample(batch_starts, len(batch_starts)):
-            yield window[start : start + BATCH_SIZE]
-
-
 def labels_of(batch: list[Example]) -> Tensor:
     return torch.tensor([example.label for example in batch])
-
-
-def warm_up_then_decay(total_steps: int) -> Callable[[int], float]:
-    """Return the learning rate's factor, which rises for a twentieth of the steps, then falls."""
-    warmup_steps = math.ceil(total_steps / 20)
-
-    def factor(step: int) -> float:
-        rising = (step + 1) / warmup_steps
-        falling = (total_steps - step) / (total_steps - warmup_steps)
-        return min(rising, falling)
-
-    return factor
 
 
 def fine_tune(
@@ -143,7 +119,7 @@ def fine_tune(
         return head(backbone.features([example.source for example in batch]))
 
     for _ in range(epochs):
-        for batch in batches(train):
+        for batch in batches(train, BATCH_SIZE, lambda example: example.token_count):
             nn.functional.cross_entropy(logits_of(batch), labels_of(batch)).backward()
             optimizer.step()
             optimizer.zero_grad()
@@ -151,7 +127,7 @@ def fine_tune(
 
     correct = 0
     with torch.no_grad():
-        for batch in batches(test):
+        for batch in batches(test, BATCH_SIZE, lambda example: example.token_count):
             correct += int((logits_of(batch).argmax(1) == labels_of(batch)).sum())
     return correct / len(test)
 
