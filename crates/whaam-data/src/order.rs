@@ -3,6 +3,7 @@
 //! It is computed from a seed, position by position. So no list of all rows is kept, and a run that
 //! resumes from a checkpoint can go on from any batch.
 
+use std::collections::HashSet;
 use std::sync::mpsc;
 
 use whaam_ir::{Result, error};
@@ -75,8 +76,20 @@ impl Order {
         first: usize,
         length: impl Fn(usize) -> usize,
     ) -> impl Iterator<Item = Vec<usize>> {
+        self.batches_without_duplicates(first, length, |_| Vec::new())
+    }
+
+    /// Like [`batches`](Self::batches), and two examples that have one of their `keys` in common share
+    /// a batch only if their window has no other room.
+    pub fn batches_without_duplicates(
+        self,
+        first: usize,
+        length: impl Fn(usize) -> usize,
+        keys: impl Fn(usize) -> Vec<i128>,
+    ) -> impl Iterator<Item = Vec<usize>> {
         let windows = first / BATCHES_PER_WINDOW..self.count.div_ceil(self.window_len());
-        let batches = windows.flat_map(move |window| self.batches_in_window(window, &length));
+        let batches =
+            windows.flat_map(move |window| self.batches_in_window(window, &length, &keys));
         batches.skip(first % BATCHES_PER_WINDOW)
     }
 
@@ -85,12 +98,17 @@ impl Order {
         self.batch_size.saturating_mul(BATCHES_PER_WINDOW)
     }
 
-    fn batches_in_window(self, window: usize, length: &dyn Fn(usize) -> usize) -> Vec<Vec<usize>> {
+    fn batches_in_window(
+        self,
+        window: usize,
+        length: &dyn Fn(usize) -> usize,
+        keys: &dyn Fn(usize) -> Vec<i128>,
+    ) -> Vec<Vec<usize>> {
         let positions = (window * self.window_len()..self.count).take(self.window_len());
         let mut examples: Vec<_> =
             positions.map(|position| maybe_shuffled(position, self.count, self.seed)).collect();
         examples.sort_by_cached_key(|&example| length(example));
-        let sorted_batches: Vec<_> = examples.chunks(self.batch_size).collect();
+        let sorted_batches = dealt_out(&examples, self.batch_size, keys);
 
         // The batches are shuffled too, or each window would run from short examples to long ones.
         // Inverting the key keeps it apart from the small keys that this seed is also mixed with.
@@ -98,10 +116,51 @@ impl Order {
         let mut batches = Vec::new();
         for position in 0..sorted_batches.len() {
             let chosen = maybe_shuffled(position, sorted_batches.len(), window_seed);
-            batches.push(sorted_batches[chosen].to_vec());
+            batches.push(sorted_batches[chosen].clone());
         }
         batches
     }
+}
+
+/// A batch that is being filled.
+struct OpenBatch {
+    examples: Vec<usize>,
+    size: usize,
+    keys: HashSet<i128>,
+}
+
+/// Puts each of `examples` into the first batch that has room and none of its `keys`. Those that fit
+/// nowhere then fill the gaps. So without any keys, this just cuts `examples` into pieces.
+fn dealt_out(
+    examples: &[usize],
+    batch_size: usize,
+    keys: &dyn Fn(usize) -> Vec<i128>,
+) -> Vec<Vec<usize>> {
+    let mut batches = Vec::new();
+    for piece in examples.chunks(batch_size) {
+        batches.push(OpenBatch { examples: Vec::new(), size: piece.len(), keys: HashSet::new() });
+    }
+
+    let mut left_over = Vec::new();
+    for &example in examples {
+        let keys = keys(example);
+        let takes_it = |batch: &&mut OpenBatch| {
+            batch.examples.len() < batch.size && !keys.iter().any(|key| batch.keys.contains(key))
+        };
+        if let Some(batch) = batches.iter_mut().find(takes_it) {
+            batch.examples.push(example);
+            batch.keys.extend(keys);
+        } else {
+            left_over.push(example);
+        }
+    }
+
+    let mut left_over = left_over.into_iter();
+    for batch in &mut batches {
+        let room = batch.size - batch.examples.len();
+        batch.examples.extend(left_over.by_ref().take(room));
+    }
+    batches.into_iter().map(|batch| batch.examples).collect()
 }
 
 /// The same items, which another thread makes a little ahead of their use.
@@ -144,6 +203,26 @@ mod tests {
             let mut examples = all.concat();
             examples.sort_unstable();
             assert_eq!(examples, Vec::from_iter(0..count));
+        }
+    }
+
+    #[test]
+    fn duplicates_share_a_batch_only_where_they_must() {
+        let order = Order { count: 160, batch_size: 8, seed: Some(1) };
+        // With 16 keys every batch can have 8 different ones. With 5, each can have all.
+        for (key_count, fewest_keys) in [(16, 8), (5, 5)] {
+            let key = |example: usize| (example % key_count) as i128;
+            let length = |example: usize| example % key_count;
+            let batches: Vec<_> =
+                order.batches_without_duplicates(0, length, |example| vec![key(example)]).collect();
+            for batch in &batches {
+                let keys: HashSet<_> = batch.iter().map(|&example| key(example)).collect();
+                assert_eq!((batch.len(), keys.len()), (8, fewest_keys));
+            }
+
+            let mut examples = batches.concat();
+            examples.sort_unstable();
+            assert_eq!(examples, Vec::from_iter(0..160));
         }
     }
 

@@ -10,8 +10,8 @@ use encoding_rs::Encoding;
 use encoding_rs_io::DecodeReaderBytesBuilder;
 use whaam_ir::{Result, bail, ensure, error};
 
-use super::Table;
 use super::rows::{Mode, SAMPLED_ROWS, TableBuilder};
+use super::{Table, conll};
 use crate::unreadable;
 
 /// Later ones win a tie, because commas also turn up inside numbers.
@@ -27,7 +27,7 @@ const SENTINEL_RECORD: &[u8] = b"\0";
 
 /// Reads delimited text. Without an `encoding` or a byte-order mark, it must be UTF-8.
 pub(super) fn read(source: &mut dyn Read, encoding: Option<&str>) -> Result<Table> {
-    let mut text = LineFeeds { source: &mut to_utf8(source, encoding)?, previous: 0 };
+    let mut text = to_lines(source, encoding)?;
     let mut sample = Vec::new();
     text.by_ref().take(SAMPLED_BYTES).read_to_end(&mut sample).map_err(unreadable)?;
     ensure!(
@@ -35,6 +35,9 @@ pub(super) fn read(source: &mut dyn Read, encoding: Option<&str>) -> Result<Tabl
         Data,
         "it looks like JSON, which needs a name that ends in .json or .jsonl"
     );
+    if conll::has_entity_tags(&sample) {
+        return conll::read(&mut sample.as_slice().chain(text));
+    }
     let mut whole = sample.as_slice().chain(text).chain(SENTINEL);
     let mut reader = csv_reader(&mut whole, guess_delimiter(&sample));
 
@@ -105,6 +108,14 @@ pub(super) fn to_utf8<'s>(
     Ok(builder.build(source))
 }
 
+/// Like [`to_utf8`], and every line then ends in a line feed.
+pub(super) fn to_lines<'s>(
+    source: &'s mut dyn Read,
+    encoding: Option<&str>,
+) -> Result<impl Read + use<'s>> {
+    Ok(LineFeeds { source: to_utf8(source, encoding)?, previous: 0 })
+}
+
 fn cells_as_text<'r>(
     record: &'r ByteRecord,
     line: u64,
@@ -169,13 +180,13 @@ fn row_widths(mut sample: &[u8], delimiter: u8) -> Vec<usize> {
 }
 
 /// Turns `\r\n` and `\r` into `\n`, which is all that the CSV reader counts lines by.
-struct LineFeeds<'s> {
-    source: &'s mut dyn Read,
+struct LineFeeds<R> {
+    source: R,
     /// The last byte from the source, since a `\r\n` may straddle two reads.
     previous: u8,
 }
 
-impl Read for LineFeeds<'_> {
+impl<R: Read> Read for LineFeeds<R> {
     fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
         loop {
             let len = self.source.read(buffer)?;

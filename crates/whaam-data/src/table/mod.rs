@@ -1,10 +1,11 @@
-//! Tables, as people save them: CSV, JSON Lines, Excel or Parquet.
+//! Tables, as people save them: CSV, JSON Lines, Excel, Parquet or CoNLL.
 //!
 //! Each format has a reader, which turns its rows into cells of text and hands them to a
 //! [`TableBuilder`]. So all that follows is written once: finding a column by its name, reading
 //! numbers, and naming a bad cell, as in `line 3, column 'size': the cell is empty`.
 
 mod columns;
+mod conll;
 mod delimited;
 mod embedded;
 #[cfg(feature = "excel")]
@@ -93,6 +94,9 @@ impl Table {
             "parquet" | "pq" => bail!(Unsupported, "it needs the crate's feature 'parquet'"),
             "json" | "jsonl" | "ndjson" => {
                 json::read(&mut delimited::to_utf8(&mut file, encoding)?)
+            }
+            "conll" | "conllu" | "iob" | "iob2" | "bio" => {
+                conll::read(&mut delimited::to_lines(&mut file, encoding)?)
             }
             "npy" => bail!(Data, ".npy files are not supported; write an .npz with numpy.savez"),
             "arrow" | "feather" | "pkl" | "pickle" | "rds" | "rdata" | "h5" | "hdf5" => {

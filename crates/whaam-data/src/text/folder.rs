@@ -308,7 +308,7 @@ fn added_token(id: Value, text: &str) -> Value {
 }
 
 /// The normalizer or pre-tokenizer of type `kind`, which may be one of a sequence.
-fn find_step<'v>(step: &'v mut Value, kind: &str) -> Option<&'v mut Value> {
+pub(super) fn find_step<'v>(step: &'v mut Value, kind: &str) -> Option<&'v mut Value> {
     if step["type"] == kind {
         return Some(step);
     }

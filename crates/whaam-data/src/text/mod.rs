@@ -9,9 +9,11 @@ mod collect;
 mod encode;
 mod family;
 mod folder;
+mod identity;
 mod preference;
 mod prompt;
 mod recipe;
+mod words;
 
 use whaam_ir::Result;
 use xxhash_rust::xxh3::xxh3_64_with_seed;
@@ -21,10 +23,12 @@ use self::chat::conversation::{self, Conversation, ExtraCells, Message};
 use self::collect::{Batching, TokensBuilder};
 use self::encode::Example;
 pub use self::encode::Tokenizer;
+pub use self::identity::text_hashes;
 use self::preference::PairCells;
 pub use self::prompt::{ChatContext, PromptTokenizer, without_last_answer};
 pub use self::recipe::Recipe;
 use self::recipe::Side;
+pub use self::words::{WindowPlace, Windows, WordEncoder};
 use crate::{Array, Table};
 
 /// What the columns of a table hold. The numbers are the columns' positions.

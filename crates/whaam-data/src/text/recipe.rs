@@ -3,9 +3,10 @@
 //! `folder.rs` gathers them from Hugging Face's files.
 
 use serde::{Deserialize, Serialize};
-use serde_json::{Map, Value};
+use serde_json::{Map, Value, json};
 
 use super::chat::DEFAULT_TEMPLATE;
+use super::folder::find_step;
 
 /// All that decides how text becomes tokens. Exported models hold it as JSON, so the names of its
 /// fields are part of a stored format. A field that an export lacks has the meaning it had then.
@@ -52,6 +53,24 @@ impl Recipe {
     /// Pads on the right, whatever the tokenizer's files say.
     pub fn pad_on_right(&mut self) {
         self.padding_side = Side::Right;
+    }
+
+    /// Puts a space before each word of a text that is already cut into words. A byte-level tokenizer
+    /// would otherwise take them all for the middles of words.
+    pub fn separate_words(&mut self) {
+        if let Some(step) = find_step(&mut self.tokenizer["pre_tokenizer"], "ByteLevel") {
+            step["add_prefix_space"] = true.into();
+        }
+    }
+
+    /// Makes all text lower case, before the tokenizer's own normaliser sees it.
+    pub fn lower_case(&mut self) {
+        let mut steps = vec![json!({"type": "Lowercase"})];
+        let normalizer = self.tokenizer["normalizer"].take();
+        if !normalizer.is_null() {
+            steps.push(normalizer);
+        }
+        self.tokenizer["normalizer"] = json!({"type": "Sequence", "normalizers": steps});
     }
 
     /// The source of the template called `name`. The setting is one template, or a list of named ones.
