@@ -35,7 +35,7 @@ impl Model {
         // An editor learns the taken names when it is made, so it must find the weights there.
         let mut editor = Editor::new(with_initializers(graph, weights)?);
         if let Some(training) = &request.training {
-            editor.track_statistics(BatchNorm::File, &training.loss)?;
+            editor.track_statistics(BatchNorm::File, &[&training.loss])?;
         }
         let document = editor.document;
 

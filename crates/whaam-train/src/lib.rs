@@ -15,7 +15,8 @@ mod step;
 
 pub use autodiff::{backpropagate, varying_values};
 pub use loss::{
-    LabelKind, Loss, LossArgument, LossInput, LossKind, REFERENCE_INPUT, divisor, mean,
+    AppliedFormula, Formula, LabelKind, Loss, LossArgument, LossInput, LossKind, LossTerms,
+    REFERENCE_INPUT, divisor, mean,
 };
 pub use optim::{Decay, Optimizer, Rule, Schedule, UpdateSpan, flushed};
 pub use step::{

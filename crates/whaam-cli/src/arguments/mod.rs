@@ -169,9 +169,7 @@ pub(crate) struct Eval {
     /// The tensor that the loss is taken on [default: the only output, or logits]
     #[arg(long, value_name = "NAME")]
     pub output: Option<String>,
-    /// What the model is taught: classification, multi-label, regression, language-model or preference
-    /// [default: as the model and the data show]
-    #[arg(long, value_name = "NAME")]
+    #[arg(long, value_name = "NAME", help = values::task_help())]
     pub task: Option<String>,
     #[arg(long, value_name = "NAME", value_parser = values::loss_name, help = values::loss_help())]
     pub loss: Option<String>,
@@ -286,7 +284,9 @@ pub(crate) struct Checkpoints {
 pub(crate) struct Run {
     #[command(flatten)]
     pub common: Common,
-    /// An .npz or CSV file for the outputs [default: CSV on standard output]
+    #[arg(long, value_name = "NAME", help = values::task_help())]
+    pub task: Option<String>,
+    /// An .npz or CSV file for the outputs, or a folder for masks and pictures [default: CSV on standard output]
     #[arg(long, value_name = "FILE")]
     pub out: Option<PathBuf>,
 }
@@ -343,6 +343,13 @@ impl Profile {
         job = job.training(self.training).length(self.length.get());
         job = set_if_given(job, self.output.as_ref(), JobOptions::output);
         set_if_given(job, self.batch_size.map(usize::from), JobOptions::batch_size)
+    }
+}
+
+impl Run {
+    pub fn job_options(&self) -> JobOptions {
+        let job = set_if_given(self.common.job_options(), self.task.as_ref(), JobOptions::task);
+        set_if_given(job, self.out.as_ref(), JobOptions::out)
     }
 }
 

@@ -3,7 +3,7 @@
 use std::path::{Path, PathBuf};
 use std::str::FromStr;
 
-use whaam::{Loss, Optimizer, Tensor};
+use whaam::{JobOptions, Loss, Optimizer, Tensor};
 
 /// The value of `--validation`.
 #[derive(Clone)]
@@ -70,12 +70,20 @@ pub(super) fn non_negative(text: &str) -> Result<f64, &'static str> {
 
 /// `name`, if it is that of a loss.
 pub(super) fn loss_name(name: &str) -> whaam::Result<String> {
-    Loss::from_name(name, "")?;
+    if !JobOptions::task_loss_names().contains(&name) {
+        Loss::from_name(name, "")?;
+    }
     Ok(name.into())
 }
 
 pub(super) fn loss_help() -> String {
-    format!("{} [default: as trained, or what the labels call for]", one_of(&Loss::names()))
+    let names = [Loss::names(), JobOptions::task_loss_names()].concat();
+    format!("{} [default: as trained, or what the labels call for]", one_of(&names))
+}
+
+pub(super) fn task_help() -> String {
+    let names = one_of(&JobOptions::task_names());
+    format!("What the model is taught: {names} [default: as the model and the data show]")
 }
 
 pub(super) fn optimizer_help() -> String {

@@ -9,10 +9,12 @@ use crate::output;
 
 pub(super) fn run(arguments: &Run, format: Format) -> Result<()> {
     let common = &arguments.common;
-    let mut options = common.job_options().on_event(output::show_event);
-    if let Some(out) = &arguments.out {
+    let options = arguments.job_options().on_event(output::show_event);
+    // Whether a folder will do depends on the task, which the library finds.
+    if let Some(out) = &arguments.out
+        && out.is_file()
+    {
         check_output(out, &common.model, Some(&common.data))?;
-        options = options.out(out);
     }
     let predictions = Predictions::new(Model::load(&common.model)?, &common.data(), &options)?;
 

@@ -96,8 +96,8 @@ pub(crate) fn merge_metrics(
 ) -> Result<Vec<Tensor>> {
     let mut total_sum = 0.0;
     let mut total_count = 0.0;
-    // A classifier's predicted classes and its right ones, which follow the loss and the count.
-    let mut class_lists = vec![Vec::new(); metrics[0].len() - 2];
+    // What follows the loss and the count, such as a classifier's predicted classes.
+    let mut judged = vec![Vec::new(); metrics[0].len() - 2];
 
     for (metrics, share) in metrics.iter().zip(shares) {
         if share.rows.is_empty() {
@@ -107,14 +107,31 @@ pub(crate) fn merge_metrics(
         let count = metrics[1].floats()[0];
         total_sum += mean_loss * count * scaling.sum_factor(share);
         total_count += count * scaling.count_factor(share);
-        for (list, classes) in class_lists.iter_mut().zip(&metrics[2..]) {
-            list.extend(classes.integers().into_iter().map(|class| class as i64));
+        for (parts, part) in judged.iter_mut().zip(&metrics[2..]) {
+            parts.push(part);
         }
     }
 
     let mut merged = loss_metrics(total_sum, total_count)?;
-    for list in class_lists {
-        merged.push(Tensor::new(&list, &[list.len()])?);
+    for parts in judged {
+        merged.push(concatenated(&parts)?);
     }
     Ok(merged)
+}
+
+/// `parts` one after the other along their first axis, or as one list if their rows differ in shape.
+fn concatenated(parts: &[&Tensor]) -> Result<Tensor> {
+    let first = parts[0];
+    let mut bytes = Vec::new();
+    for part in parts {
+        bytes.extend_from_slice(part.bytes());
+    }
+    let mut shape = vec![parts.iter().map(|part| part.count()).sum()];
+    if let Some(row_shape) = first.shape().get(1..)
+        && parts.iter().all(|part| part.shape().get(1..) == Some(row_shape))
+    {
+        let row_count = parts.iter().map(|part| part.shape()[0]).sum();
+        shape = [&[row_count], row_shape].concat();
+    }
+    Tensor::from_bytes(first.dtype(), &shape, &bytes)
 }

@@ -76,7 +76,7 @@ impl Editor {
     pub fn track_statistics(
         &mut self,
         mode: BatchNorm,
-        loss_input: &str,
+        loss_inputs: &[&str],
     ) -> Result<HashSet<String>> {
         if mode == BatchNorm::Freeze {
             self.document.graph_mut().visit_nodes(freeze);
@@ -98,7 +98,7 @@ impl Editor {
             scales: HashMap::new(),
         };
         let mut new_outputs = HashMap::new();
-        for node in needed_nodes(&graph.node, &[loss_input])? {
+        for node in needed_nodes(&graph.node, loss_inputs)? {
             let trains = mode == BatchNorm::Update || is_in_training_mode(node, opset);
             if is_batch_norm(node) && trains {
                 new_outputs.insert(node.result(), tracker.track(self, node)?);

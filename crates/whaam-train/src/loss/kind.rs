@@ -8,12 +8,12 @@ use std::str::FromStr;
 
 use serde::{Deserialize, Serialize};
 use whaam_ir::{
-    Composite, DType, Dim, Error, IGNORED_LABEL, Result, TensorType, Val, ensure, error,
+    Composite, DType, Dim, Error, IGNORED_LABEL, Result, TensorType, Val, bail, ensure, error,
 };
 
 use super::cross_entropy::{binary_cross_entropy, cross_entropy, without_softmax};
 use super::preference::{REFERENCE_INPUT, dpo};
-use super::{LossInput, LossValues, class_axis, ctc};
+use super::{AppliedFormula, LossInput, LossValues, class_axis, ctc};
 
 /// A loss's formula, with its arguments.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -59,6 +59,9 @@ pub enum LossKind {
         /// The name of a second input, with each example's number of frames.
         lengths: Option<String>,
     },
+    /// A task's loss, which only a job can make.
+    #[serde(skip)]
+    Formula(AppliedFormula),
 }
 
 /// What a loss's labels are. That decides how data is read for it, and which metrics it has.
@@ -80,6 +83,8 @@ pub enum LabelKind {
     /// A padded row of class numbers for each example, such as a transcript for CTC. Its length is
     /// independent of the output's number of frames.
     Sequences,
+    /// The inputs that a [`Formula`](super::Formula) names.
+    Targets,
 }
 
 /// One argument of a loss, to be read or changed by code that knows it only by its name.
@@ -134,6 +139,7 @@ impl LossKind {
             Self::Huber { .. } => "huber",
             Self::KlDivergence { .. } => "kl-divergence",
             Self::Ctc { .. } => "ctc",
+            Self::Formula(applied) => applied.formula.name(),
         }
     }
 
@@ -148,6 +154,7 @@ impl LossKind {
                 LabelKind::Values
             }
             Self::Ctc { .. } => LabelKind::Sequences,
+            Self::Formula(_) => LabelKind::Targets,
         }
     }
 
@@ -164,9 +171,12 @@ impl LossKind {
             | Self::Dpo
             | Self::KlDivergence { .. }
             | Self::Ctc { .. } => true,
-            Self::Sum | Self::BinaryCrossEntropy | Self::Mse | Self::L1 | Self::Huber { .. } => {
-                false
-            }
+            Self::Sum
+            | Self::BinaryCrossEntropy
+            | Self::Mse
+            | Self::L1
+            | Self::Huber { .. }
+            | Self::Formula(_) => false,
         }
     }
 
@@ -180,7 +190,8 @@ impl LossKind {
             | Self::Dpo
             | Self::BinaryCrossEntropy
             | Self::Mse
-            | Self::L1 => Vec::new(),
+            | Self::L1
+            | Self::Formula(_) => Vec::new(),
             Self::CrossEntropy { axis, weight, label_smoothing } => vec![
                 ("axis", Axis(axis)),
                 ("label_smoothing", Number(label_smoothing)),
@@ -196,7 +207,7 @@ impl LossKind {
 
     /// The names and types of the inputs that this loss adds to a model whose output has the type
     /// `output`. The labels come first, under the name given in `labels`.
-    pub(super) fn inputs<'a>(
+    pub fn inputs<'a>(
         &'a self,
         output: &TensorType,
         labels: &'a str,
@@ -204,6 +215,7 @@ impl LossKind {
         ensure!(output.dtype.is_float(), Options, "expected floats, found {output}");
         let ty = match self.labels() {
             LabelKind::None => return Ok(Vec::new()),
+            LabelKind::Targets => bail!(Internal, "a formula names its inputs itself"),
             LabelKind::Classes { axis } => class_numbers(output, axis)?,
             LabelKind::Probabilities | LabelKind::Values => output.clone(),
             LabelKind::Tokens => {
@@ -252,6 +264,7 @@ impl LossKind {
                 let logits = without_softmax(output);
                 Ok(LossValues::mean_of(ctc::losses(logits, inputs[0], lengths, *blank)?))
             }
+            Self::Formula(_) => bail!(Internal, "a formula builds its nodes itself"),
         }
     }
 }

@@ -3,15 +3,18 @@
 //! A loss adds inputs for its labels to the graph, and yields a sum and a count rather than a mean.
 //! That way the results of several batches, or of several ranks, can be combined exactly.
 //!
-//! [`LossKind`] lists the built-in losses, and holds all that the project knows about each.
+//! [`LossKind`] lists the built-in losses, and holds all that the project knows about each. A task
+//! that needs another implements [`Formula`].
 
 mod cross_entropy;
 mod ctc;
+mod formula;
 mod kind;
 mod preference;
 
 use whaam_ir::{Error, Result, TensorType, Val, element_count, ensure, error};
 
+pub use formula::{AppliedFormula, Formula, LossTerms};
 pub use kind::{LabelKind, LossArgument, LossKind};
 pub use preference::REFERENCE_INPUT;
 
@@ -39,6 +42,15 @@ impl Loss {
     /// The inputs that this loss needs on an output of type `output`. The labels come first.
     pub fn inputs(&self, output: &TensorType) -> Result<Vec<LossInput<'_>>> {
         self.kind.inputs(output, &self.labels).map_err(|error| self.locate(error))
+    }
+
+    /// The names of the model's tensors that it reads, starting with its output.
+    pub fn tensors(&self) -> Vec<&str> {
+        let mut names = vec![self.output.as_str()];
+        if let LossKind::Formula(applied) = &self.kind {
+            names.extend(applied.other_tensors.iter().map(String::as_str));
+        }
+        names
     }
 
     /// Adds to `error` which loss it is about.
@@ -78,6 +90,15 @@ impl<'b> LossValues<'b> {
     pub fn mean(&self) -> Val<'b> {
         self.sum / divisor(self.count)
     }
+
+    pub fn terms(&self) -> LossTerms<'b> {
+        let mut judged = Vec::new();
+        if let Some(classes) = &self.classes {
+            judged.extend([classes.predicted, classes.expected]);
+        }
+        judged.extend(self.log_probabilities);
+        LossTerms { sum: self.sum, count: self.count, judged }
+    }
 }
 
 /// `count`, or 1 if it is 0: a batch in which every label is ignored has a loss of 0, not NaN.
@@ -91,6 +112,12 @@ pub fn mean(sum: f64, count: f64) -> f64 {
 }
 
 impl LossKind {
+    /// This loss as a part of a [`Formula`]. `inputs` have the types that [`Self::inputs`] gives. For a
+    /// loss on classes, the predicted and the right ones are judged.
+    pub fn terms<'b>(&self, output: Val<'b>, inputs: &[Val<'b>]) -> Result<LossTerms<'b>> {
+        Ok(self.build(output, inputs)?.terms())
+    }
+
     /// This loss as a term of a custom loss. `operands` are the output and then the loss's inputs,
     /// which may be any values of the graph, and so are converted to the types that it needs.
     pub fn mean_of<'b>(&self, operands: &[Val<'b>]) -> Result<Val<'b>> {

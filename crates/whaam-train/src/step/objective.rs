@@ -9,7 +9,7 @@ use whaam_ir::{
 
 use super::builder::port;
 use super::{StepSettings, value_ids};
-use crate::{Loss, LossInput};
+use crate::{Loss, LossInput, LossKind, LossTerms, divisor};
 
 /// A model with the nodes of its loss.
 pub struct ModelWithLoss {
@@ -46,7 +46,7 @@ impl Objective {
 
 /// Adds the loss of `settings` to `model`.
 ///
-/// `model` has one entry, which gives the model's outputs and then the tensor that the loss is
+/// `model` has one entry, which gives the model's outputs and then the tensors that the loss is
 /// computed from. Its updates are those that are to happen in each training step.
 pub fn attach_loss(model: Program, settings: &StepSettings) -> Result<ModelWithLoss> {
     for optimizer in &settings.groups {
@@ -63,36 +63,34 @@ pub fn attach_loss(model: Program, settings: &StepSettings) -> Result<ModelWithL
     // The model's entry becomes Run, which knows nothing of training.
     let run = &mut entries[0];
     let model_updates = std::mem::take(&mut run.updates);
-    let output = run.outputs.pop().ok_or_else(|| error!(Internal, "there is nothing to judge"))?;
+    let output_count = run.outputs.len().checked_sub(settings.loss.tensors().len());
+    let output_count = output_count.ok_or_else(|| error!(Internal, "there is nothing to judge"))?;
+    let tensors = run.outputs.split_off(output_count);
     run.feeds.truncate(settings.model_inputs);
     run.evaluates = true;
 
     let mut results: Vec<_> = model_updates.iter().map(|update| update.value).collect();
-    results.push(output);
+    results.extend(&tensors);
     let first_feed = first_needed_feed(&b, &feeds, settings.model_inputs, &results);
 
     b.set_origin(Origin::named("the loss", Phase::Forward));
     let loss = &settings.loss;
-    let output = b.val(output);
-    let inputs = add_loss_inputs(loss, output, &mut feeds)?;
-    let values = loss.kind.build(output, &inputs).map_err(|error| loss.locate(error))?;
-    let mean = values.mean();
+    let tensors: Vec<_> = tensors.into_iter().map(|tensor| b.val(tensor)).collect();
+    let BuiltLoss { terms, class_count } = build_loss(loss, &tensors, &mut feeds)?;
+    let mean = terms.sum / divisor(terms.count);
     b.check()?;
 
     let objective = Objective {
-        sum: values.sum.id,
-        count: values.count.id,
+        sum: terms.sum.id,
+        count: terms.count.id,
         mean: mean.id,
-        is_on_scalar: output.shape().iter().all(|dim| dim.size() == Some(1)),
-        class_count: values.classes.as_ref().and_then(|classes| classes.count),
+        is_on_scalar: tensors[0].shape().iter().all(|dim| dim.size() == Some(1)),
+        class_count,
         model_updates,
         feeds: (first_feed..feeds.len()).collect(),
     };
-    let mut metrics = vec![mean, values.count];
-    if let Some(classes) = values.classes {
-        metrics.extend([classes.predicted, classes.expected]);
-    }
-    metrics.extend(values.log_probabilities);
+    let mut metrics = vec![mean, terms.count];
+    metrics.extend(terms.judged);
     entries.push(Entry { evaluates: true, ..objective.entry(&metrics) });
 
     let program = Program { graph: b.finish(&[])?, feeds, state, entries };
@@ -117,21 +115,47 @@ fn first_needed_feed(
     if reads_model_input { 0 } else { model_inputs }
 }
 
-/// Adds the inputs that `loss` needs to the graph and to `feeds`, and returns them.
-fn add_loss_inputs<'b>(
+struct BuiltLoss<'b> {
+    terms: LossTerms<'b>,
+    class_count: Option<usize>,
+}
+
+/// Adds the nodes of `loss` on `tensors`, and its inputs to `feeds`.
+fn build_loss<'b>(
     loss: &Loss,
-    output: Val<'b>,
+    tensors: &[Val<'b>],
+    feeds: &mut Vec<Port>,
+) -> Result<BuiltLoss<'b>> {
+    let output = tensors[0];
+    let locate = |error| loss.locate(error);
+    if let LossKind::Formula(applied) = &loss.kind {
+        let types: Vec<_> = tensors.iter().map(|tensor| tensor.ty()).collect();
+        let wanted = applied.formula.targets(&types).map_err(locate)?;
+        let targets = add_inputs(output.builder, wanted, feeds)?;
+        let terms = applied.formula.build(tensors, &targets).map_err(locate)?;
+        return Ok(BuiltLoss { terms, class_count: None });
+    }
+    let inputs = add_inputs(output.builder, loss.inputs(&output.ty())?, feeds)?;
+    let values = loss.kind.build(output, &inputs).map_err(locate)?;
+    let class_count = values.classes.as_ref().and_then(|classes| classes.count);
+    Ok(BuiltLoss { terms: values.terms(), class_count })
+}
+
+/// Adds the `wanted` inputs to the graph and to `feeds`, and returns them.
+fn add_inputs<'b>(
+    b: &'b Builder,
+    wanted: Vec<LossInput<'_>>,
     feeds: &mut Vec<Port>,
 ) -> Result<Vec<Val<'b>>> {
     let mut inputs = Vec::new();
-    for LossInput { name, ty } in loss.inputs(&output.ty())? {
+    for LossInput { name, ty } in wanted {
         let is_taken = name == super::HYPERPARAMETERS || feeds.iter().any(|feed| feed.name == name);
         ensure!(
             !is_taken,
             Options,
             "the model has an input '{name}'; give the labels another name"
         );
-        let input = output.builder.input(ty);
+        let input = b.input(ty);
         feeds.push(port(name.into(), input));
         inputs.push(input);
     }

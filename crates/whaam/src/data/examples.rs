@@ -24,6 +24,8 @@ pub(crate) struct Examples {
     pub name: String,
     pub inputs: Vec<Input>,
     pub labels: Option<Array>,
+    /// What a task reads in place of labels, or beside them.
+    pub targets: Vec<Target>,
     /// For each row of pairs, the log-probabilities that the reference model gives its two answers.
     pub reference: Option<Arc<[[f32; 2]]>>,
     /// The names of the model's outputs, if it or the labels have any.
@@ -55,6 +57,13 @@ pub(crate) struct Input {
     pub array: Array,
     /// The shape that each row is given. Sequences have none, as each batch is padded to its longest.
     row_shape: Option<Vec<usize>>,
+}
+
+/// An array that feeds the loss's input of this name, or that only a judge reads if there is none.
+#[derive(Clone)]
+pub(crate) struct Target {
+    pub name: String,
+    pub array: Array,
 }
 
 #[derive(Clone)]
@@ -135,6 +144,20 @@ impl Examples {
         Ok(())
     }
 
+    /// Adds a [`Target`]. Unlike labels, it is not checked, so its reader must have done that.
+    #[allow(dead_code)]
+    pub fn add_target(&mut self, name: &str, array: Array) {
+        self.targets.push(Target { name: name.into(), array });
+    }
+
+    #[allow(dead_code)]
+    pub fn target(&self, name: &str) -> Result<&Array> {
+        match self.targets.iter().find(|target| target.name == name) {
+            Some(target) => Ok(&target.array),
+            None => bail!(Internal, "the examples have no target '{name}'"),
+        }
+    }
+
     /// Notes `json` for the metadata of a model that is trained on these examples.
     pub fn add_metadata(&mut self, key: Key, json: String) {
         self.metadata.push(MetadataEntry { key, json: json.into() });
@@ -159,7 +182,12 @@ impl Examples {
             .inputs
             .iter()
             .map(|input| NamedArray { name: &input.port.name, array: &input.array });
-        inputs.chain(self.labels.iter().map(|array| NamedArray { name: LABELS, array }))
+        let labels = self.labels.iter().map(|array| NamedArray { name: LABELS, array });
+        let targets = self
+            .targets
+            .iter()
+            .map(|target| NamedArray { name: &target.name, array: &target.array });
+        inputs.chain(labels).chain(targets)
     }
 
     /// The number of rows in the arrays, of which a subset uses only some.

@@ -36,12 +36,12 @@ const IN_MEMORY: &str = "the data";
 #[must_use]
 pub struct Data {
     location: Location,
-    labels: Vec<String>,
-    columns: Option<Vec<String>>,
-    encoding: Option<String>,
-    tokenizer: Option<PathBuf>,
-    max_length: Option<usize>,
-    preprocess: Option<PathBuf>,
+    pub(crate) labels: Vec<String>,
+    pub(crate) columns: Option<Vec<String>>,
+    pub(crate) encoding: Option<String>,
+    pub(crate) tokenizer: Option<PathBuf>,
+    pub(crate) max_length: Option<usize>,
+    pub(crate) preprocess: Option<PathBuf>,
     pub(crate) flip: bool,
     pub(crate) crop: bool,
     /// Whether the model's recorded tokenizer or preprocessing stands in for one that the user named.

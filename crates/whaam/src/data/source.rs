@@ -74,6 +74,45 @@ impl<'a> Source<'a> {
         Ok(Self { data, contents })
     }
 
+    #[allow(dead_code)]
+    pub fn data(&self) -> &'a Data {
+        self.data
+    }
+
+    #[allow(dead_code)]
+    pub fn table(&self) -> Option<&Arc<Table>> {
+        if let Contents::Table(source) = &self.contents { Some(&source.table) } else { None }
+    }
+
+    /// Where the paths in a table's cells start from.
+    #[allow(dead_code)]
+    pub fn folder(&self) -> &'a Path {
+        if let Contents::Table(source) = &self.contents { source.folder } else { Path::new("") }
+    }
+
+    /// Whether there is an array or a column called `name`.
+    #[allow(dead_code)]
+    pub fn has(&self, name: &str) -> bool {
+        self.contents.has(name)
+    }
+
+    /// The examples that a task's reader makes, with the data's name in their errors and warnings.
+    #[allow(dead_code)]
+    pub fn read_with(&self, read: impl FnOnce() -> Result<Examples>) -> Result<Examples> {
+        let name = self.data.name();
+        let notes = self.contents.notes();
+        let mut examples = read().map_err(|error| with_notes(error, &notes).within(&name))?;
+        examples.warnings.extend(notes);
+        if let Some(table) = self.table() {
+            examples.warnings.extend(table.skipped_rows_warning()?);
+        }
+        for warning in &mut examples.warnings {
+            *warning = format!("{name}: {warning}");
+        }
+        examples.name = name;
+        Ok(examples)
+    }
+
     /// Whether the data could be plain text or tokens, with no labels for `model`.
     pub fn lacks_labels(&self, model: &Model) -> Result<bool> {
         let lacks_labels = match &self.contents {

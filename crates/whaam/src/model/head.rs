@@ -117,7 +117,7 @@ impl Backbone {
             );
         }
 
-        for key in [Key::Classes, Key::Labels, Key::Loss, Key::Untrained] {
+        for key in [Key::Classes, Key::Labels, Key::Loss, Key::Task, Key::Untrained] {
             model.forget(key);
         }
         if model.ultralytics_names().is_some() {

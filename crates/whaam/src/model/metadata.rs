@@ -25,13 +25,15 @@ pub(crate) enum Key {
     Preprocess,
     /// The loss that `train` used, and the tensor that it was applied to.
     Loss,
+    /// The name of the task that `train` taught it.
+    Task,
     /// The weights of a new head, until they have been trained.
     Untrained,
 }
 
 impl Key {
     /// The entries that training writes.
-    pub const WRITTEN_BY_TRAINING: [Self; 7] = [
+    pub const WRITTEN_BY_TRAINING: &[Self] = &[
         Self::Classes,
         Self::Columns,
         Self::Labels,
@@ -39,6 +41,7 @@ impl Key {
         Self::Tokenizer,
         Self::Preprocess,
         Self::Loss,
+        Self::Task,
     ];
 
     pub fn name(self) -> &'static str {
@@ -50,6 +53,7 @@ impl Key {
             Self::Tokenizer => "whaam.tokenizer",
             Self::Preprocess => "whaam.preprocess",
             Self::Loss => "whaam.loss",
+            Self::Task => "whaam.task",
             Self::Untrained => "whaam.untrained",
         }
     }

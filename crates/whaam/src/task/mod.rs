@@ -4,29 +4,40 @@
 //! which head and loss they need, how the result is scored, the defaults of a run, and what a
 //! prediction means. The jobs in [`job`] and the trainer ask it, and know no task by name.
 //!
-//! To add a task, implement the trait in a new file and put it in [`TASKS`].
+//! To add a task, implement the trait in a new file and put it in [`TASKS`]. One that learns
+//! from plain labels with a built-in loss is known by that loss, and needs only a few methods. Any
+//! other lists its [`loss_names`](Task::loss_names) and sets itself up in [`prepare`](Task::prepare).
+//!
+//! A task has no state. What a run decides goes into the model's metadata, where it is found again when
+//! validation data is read, and by later jobs on the export.
 
+pub(crate) mod answer;
+pub(crate) mod choice;
 pub(crate) mod classes;
 mod classification;
 pub(crate) mod job;
+pub(crate) mod judge;
 pub(crate) mod language_model;
 mod multi_label;
 mod preference;
 mod regression;
 pub(crate) mod scores;
 
+use whaam_data::Order;
 use whaam_ir::{Program, bail};
-use whaam_train::LossKind;
+use whaam_train::{LabelKind, LossKind};
 
 use crate::data::examples::Examples;
 use crate::data::labels::LabelSummary;
 use crate::data::source::{ModelInputs, Source, Targets};
 use crate::model::classes::ProblemType;
 pub(crate) use crate::model::output::Output;
+use crate::task::answer::Answerer;
 use crate::task::classes::{ClassDecoder, Exclusivity};
+use crate::task::judge::{Judge, Trial};
 use crate::task::scores::{Outcome, Tally};
 use crate::tensor::NamedTensor;
-use crate::{Head, Model, Result, Scores};
+use crate::{Head, JobOptions, Loss, Model, Options, Result, Scores};
 
 /// Every task. Where several would suit a data set, the first is taken.
 const TASKS: &[&dyn Task] = &[
@@ -45,11 +56,30 @@ pub(crate) trait Task: Sync {
     /// What `--task` calls it.
     fn name(&self) -> &'static str;
 
-    /// The loss to train with, unless the user names another.
-    fn default_loss(&self) -> LossKind;
+    /// The built-in loss to train with, unless the user names another or the task prepares one.
+    fn default_loss(&self) -> LossKind {
+        LossKind::Sum
+    }
 
-    /// Whether a run with `loss` is a run of this task.
-    fn has_loss(&self, loss: &LossKind) -> bool;
+    /// Whether a run with `loss` is a run of this task, unless another is named, claimed or recorded.
+    fn has_loss(&self, _loss: &LossKind) -> bool {
+        false
+    }
+
+    /// What `--loss` may say, for a task that [prepares](Self::prepare) its loss. It has at least one.
+    fn loss_names(&self) -> &'static [&'static str] {
+        &[]
+    }
+
+    /// Whether `--head` may be given.
+    fn takes_head(&self) -> bool {
+        !matches!(self.default_loss().labels(), LabelKind::None | LabelKind::Tokens)
+    }
+
+    /// The model and the loss for a job that trains or evaluates, before anything is imported.
+    fn prepare(&self, _request: &Request<'_>) -> Result<Option<Prepared>> {
+        Ok(None)
+    }
 
     /// What an export records for a run with `loss`. Later jobs on it start from that.
     fn recorded_loss(&self, loss: &LossKind) -> LossKind {
@@ -107,6 +137,27 @@ pub(crate) trait Task: Sync {
         Defaults::for_size(run)
     }
 
+    /// The number of examples in a batch, unless the user says.
+    fn batch_size(&self, examples: &Examples) -> usize {
+        examples.default_batch_size()
+    }
+
+    /// The batches of one pass from number `first` on, unless they are those of `order`. A whole pass
+    /// must have as many as `order` would give, and none may be empty.
+    fn batch_order(
+        &self,
+        _examples: &Examples,
+        _order: Order,
+        _first: usize,
+    ) -> Result<Option<BatchOrder>> {
+        Ok(None)
+    }
+
+    /// What computes the metrics, unless they are the [`scores`](Self::scores) of a confusion matrix.
+    fn judge<'a>(&self, _trial: &Trial<'a>) -> Result<Option<Box<dyn Judge + 'a>>> {
+        Ok(None)
+    }
+
     /// The cell of the confusion matrix that counts `outcome`.
     fn counted_as(&self, outcome: Outcome) -> Outcome {
         outcome
@@ -115,6 +166,31 @@ pub(crate) trait Task: Sync {
     /// The metrics of an evaluation, starting with the loss.
     fn scores(&self, tally: &Tally) -> Scores {
         Scores::of_loss(tally.loss.mean())
+    }
+
+    /// Why the data is for this task, in a prediction by a model that records none.
+    fn claims_to_answer(&self, _source: &Source<'_>, _model: &Model) -> Result<Option<Reason>> {
+        Ok(None)
+    }
+
+    /// Reads the examples for `inputs` without any targets, to compute the model's outputs.
+    fn encode_inputs(&self, source: Source<'_>, inputs: &ModelInputs<'_>) -> Result<Examples> {
+        source.encode(inputs, Targets::None)
+    }
+
+    /// What makes the predictions, unless they are rows of the outputs and of a [`Decoder`]'s columns.
+    fn answerer(
+        &self,
+        _model: &Model,
+        _source: Source<'_>,
+        _job: &JobOptions,
+    ) -> Result<Option<Box<dyn Answerer>>> {
+        Ok(None)
+    }
+
+    /// Whether each answer is a file, so that `--out` is a folder.
+    fn answers_in_files(&self) -> bool {
+        false
     }
 
     /// What turns the outputs of `program` into an answer, if they are none by themselves.
@@ -139,6 +215,39 @@ pub(crate) trait Task: Sync {
     }
 }
 
+impl dyn Task {
+    /// Whether it sets itself up, in place of being known by a built-in loss on plain labels.
+    pub fn prepares(&self) -> bool {
+        !self.loss_names().is_empty()
+    }
+}
+
+/// What a task is asked to prepare for.
+#[allow(dead_code)]
+pub(crate) struct Request<'a> {
+    pub model: &'a Model,
+    pub source: &'a Source<'a>,
+    pub job: &'a JobOptions,
+    /// The trainer's options.
+    pub options: &'a Options,
+    /// Whether the job trains. One that evaluates must judge the model as it is.
+    pub trains: bool,
+}
+
+/// What a task has prepared.
+pub(crate) struct Prepared {
+    /// The model that will be exported, with any new head.
+    pub model: Model,
+    /// The tensor that is judged. A trainer gives it, unless `options` ask for other outputs.
+    pub output: String,
+    /// Its nodes go into a working copy of the model, and are never exported.
+    pub loss: Loss,
+    pub options: Options,
+}
+
+/// The positions of the examples in each batch.
+pub(crate) type BatchOrder = Box<dyn Iterator<Item = Vec<usize>> + Send>;
+
 /// Turns a batch of a model's outputs into what users want to know, such as each example's class.
 pub(crate) trait Decoder: Send + Sync {
     /// The columns to add to `outputs`, each with a row for each example.
@@ -147,12 +256,6 @@ pub(crate) trait Decoder: Send + Sync {
 
 /// Why a task was chosen, as a clause that can follow "since".
 pub(crate) type Reason = &'static str;
-
-/// A task that was chosen for the user.
-pub(crate) struct Choice {
-    pub task: &'static dyn Task,
-    pub reason: Reason,
-}
 
 /// What the defaults of a run depend on.
 pub(crate) struct RunSize {
@@ -198,53 +301,9 @@ pub(crate) fn named(name: &str) -> Result<&'static dyn Task> {
     if let Some(&task) = TASKS.iter().find(|task| task.name() == name) {
         return Ok(task);
     }
-    let names: Vec<_> = TASKS.iter().map(|task| task.name()).collect();
-    bail!(Options, "there is no task '{name}'; expected one of {}", names.join(", "))
+    bail!(Options, "there is no task '{name}'; expected one of {}", names().join(", "))
 }
 
-/// The task that the data is for even if the model was trained on another, if there is one.
-pub(crate) fn claiming_outright(source: &Source<'_>, model: &Model) -> Result<Option<Choice>> {
-    for &task in TASKS {
-        if let Some(reason) = task.claims_outright(source, model)? {
-            return Ok(Some(Choice { task, reason }));
-        }
-    }
-    Ok(None)
-}
-
-/// The task that recognises the data by its columns, if one does.
-pub(crate) fn claiming(
-    source: &Source<'_>,
-    model: &Model,
-    output: &Output,
-) -> Result<Option<Choice>> {
-    for &task in TASKS {
-        if let Some(reason) = task.claims(source, model, output)? {
-            return Ok(Some(Choice { task, reason }));
-        }
-    }
-    Ok(None)
-}
-
-/// The task that the `labels` of `examples` call for, on `output` or else on a new head.
-pub(crate) fn fitting(
-    examples: &Examples,
-    labels: &LabelSummary,
-    output: Option<&Output>,
-) -> Result<Choice> {
-    for &task in TASKS {
-        if let Some(reason) = task.fits(labels, output)? {
-            return Ok(Choice { task, reason });
-        }
-    }
-    let output = match output {
-        Some(output) => format!("an output of {}", output.ty),
-        None => "a new head".into(),
-    };
-    bail!(
-        Data,
-        "{}: labels of shape {:?} suit no loss on {output}; expected whole class numbers, class names, lists of either, or labels as wide as the output",
-        examples.name,
-        labels.shape
-    )
+pub(crate) fn names() -> Vec<&'static str> {
+    TASKS.iter().map(|task| task.name()).collect()
 }

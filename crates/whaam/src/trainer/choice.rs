@@ -96,6 +96,8 @@ impl Trainer {
         let import = TrainingImport::reaching(*reach, model, loss, options)?;
         let mut split = import.compile(self.ranks.clone(), optimizer, options)?;
         split.weights.model.document.added_metadata = self.model().document.added_metadata.clone();
+        split.about.task = self.about.task;
+        split.about.data_task = self.about.data_task;
         split.updates.clock = self.updates.clock.clone();
 
         let mut values = Vec::new();
@@ -130,6 +132,8 @@ impl Trainer {
         other.about.other_choice = Some(OtherChoice { reach, ..choice.clone() });
         // A job has recorded there how the model is fed.
         other.weights.model.document.added_metadata = self.model().document.added_metadata.clone();
+        other.about.task = self.about.task;
+        other.about.data_task = self.about.data_task;
         other.updates.clock.lr = self.updates.clock.lr;
         Ok(other)
     }

@@ -37,9 +37,10 @@ use whaam_train::{EntryPoint, LossKind, UpdateSpan};
 
 use crate::adapter::{AdapterFile, Merging};
 use crate::data::examples::Examples;
+use crate::data::labels::LABELS;
 use crate::data::source::{ModelInputs, Source, Targets};
+use crate::task::Task;
 use crate::task::scores::{LossSum, Tally};
-use crate::task::{self, Task};
 use crate::tensor::{EngineFeed, as_feed, by_name};
 use crate::trainer::checkpoint::{FileKind, Store};
 use crate::trainer::choice::OtherChoice;
@@ -81,6 +82,8 @@ struct Reading {
 /// What a trainer was made from. None of it changes.
 struct About {
     loss: LossKind,
+    /// The task whose scores an evaluation gives.
+    task: &'static dyn Task,
     /// The task whose examples are read for `fit`. A custom loss has that of its labelled part.
     data_task: &'static dyn Task,
     /// The tensors that [`Trainer::run`] returns.
@@ -145,7 +148,7 @@ impl Trainer {
     pub fn evaluate_data(&self, data: &Data, batch_size: Option<usize>) -> Result<Scores> {
         let mut examples = self.read_examples(data)?;
         self.keep_messages(&mut examples);
-        let batch_size = batch_size.unwrap_or_else(|| examples.default_batch_size());
+        let batch_size = batch_size.unwrap_or_else(|| self.task().batch_size(&examples));
         Ok(Batches::new(self, examples, batch_size)?.evaluate(self)?.scores)
     }
 
@@ -375,8 +378,7 @@ impl Trainer {
     }
 
     /// Whether its predictions are classes, which a confusion matrix can show.
-    #[cfg(feature = "report")]
-    pub(crate) fn classifies(&self) -> bool {
+    fn classifies(&self) -> bool {
         self.about.loss.classifies()
     }
 
@@ -413,7 +415,8 @@ impl Trainer {
         let source = Source::open(data)?;
         match labels {
             Some(labels) => self.about.data_task.encode(source, &inputs, &labels.port.name),
-            None => source.encode(&inputs, Targets::None),
+            None if !self.task().prepares() => source.encode(&inputs, Targets::None),
+            None => self.task().encode(source, &inputs, LABELS),
         }
     }
 
@@ -434,8 +437,14 @@ impl Trainer {
     }
 
     /// The task whose scores an evaluation gives.
-    fn task(&self) -> &'static dyn Task {
-        task::with_loss(&self.about.loss)
+    pub(crate) fn task(&self) -> &'static dyn Task {
+        self.about.task
+    }
+
+    /// Makes it read data and score it as `task` does, in place of the task that its loss implies.
+    pub(crate) fn set_task(&mut self, task: &'static dyn Task) {
+        self.about.task = task;
+        self.about.data_task = task;
     }
 
     fn add_to_tally(&self, batch: &Feed<'_>, tally: &mut Tally) -> Result<()> {

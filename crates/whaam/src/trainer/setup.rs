@@ -74,7 +74,7 @@ pub(crate) struct TrainingImport {
     /// What an export starts from.
     pub repaired: Repaired,
     training_model: TrainingModel,
-    /// It gives the outputs that the options ask for, and then the tensor that the loss is taken on.
+    /// It gives the outputs that the options ask for, and then the tensors that the loss reads.
     program: Program,
     loss: Loss,
     reach: Reach,
@@ -140,7 +140,7 @@ impl TrainingImport {
         let training_model =
             TrainingModel::new(&self.original, &self.repaired.model, loss, options, self.reach)?;
         self.loss = loss.clone();
-        if training_model.loss.output == self.training_model.loss.output {
+        if training_model.loss.tensors() == self.training_model.loss.tensors() {
             self.training_model.loss = training_model.loss;
         } else {
             self.program = import(&self.original, &training_model, options)?;
@@ -212,6 +212,7 @@ impl TrainingImport {
             accumulates: steps_per_update > 1 || splits_batches,
             clip_norm: options.clip_norm,
         };
+        let model_feeds: HashSet<_> = program.feeds.iter().map(|port| port.name.clone()).collect();
         let step = ranks.compile_step(program, &settings, options)?;
         let why_nothing_trains = step
             .trained
@@ -232,11 +233,15 @@ impl TrainingImport {
         };
 
         let loss = settings.loss;
+        let has_no_label_input = matches!(loss.kind.labels(), LabelKind::None | LabelKind::Targets);
         let labelled = match training_model.labelled {
-            Some(part) if loss.kind.labels() == LabelKind::None => part,
+            Some(part) if has_no_label_input => part,
             _ => LabelledLoss { loss: loss.clone(), class_count: step.class_count },
         };
         let mut feeds = feeds(step.engine.program(), &labelled, baked, &original, options)?;
+        if loss.kind.labels() == LabelKind::Targets {
+            feeds.inputs.retain(|port| model_feeds.contains(&port.name));
+        }
         feeds.frozen_prefix = step.frozen_prefix;
         feeds.splits_batches = splits_batches;
 
@@ -253,6 +258,7 @@ impl TrainingImport {
             weights,
             ranks,
             about: About {
+                task: task::with_loss(&loss.kind),
                 loss: loss.kind,
                 data_task: task::with_loss(&labelled.loss.kind),
                 outputs: options.output_names(&original),
@@ -272,7 +278,7 @@ impl TrainingImport {
 
 fn import(original: &Model, training_model: &TrainingModel, options: &Options) -> Result<Program> {
     let mut outputs = options.output_names(original);
-    outputs.push(training_model.loss.output.clone());
+    outputs.extend(training_model.loss.tensors().into_iter().map(String::from));
     options.import_to_train(&training_model.model, &outputs, distributed::replica_count(options)?)
 }
 
@@ -342,7 +348,8 @@ fn feeds(
     let users_count = step.feeds.iter().take_while(|port| port.name != HYPERPARAMETERS).count();
     let ports = &step.feeds[..users_count];
     let label_kind = labelled.loss.kind.labels();
-    let is_label = |port: &Port| label_kind != LabelKind::None && port.name == labelled.loss.labels;
+    let has_label_input = !matches!(label_kind, LabelKind::None | LabelKind::Targets);
+    let is_label = |port: &Port| has_label_input && port.name == labelled.loss.labels;
     let is_reference =
         |port: &Port| labelled.loss.kind == LossKind::Dpo && port.name == REFERENCE_INPUT;
     let label_port = ports.iter().find(|port| is_label(port));

@@ -54,7 +54,7 @@ impl TrainingModel {
 
         // These come after the loss, whose calls of the model copy its BatchNorms and its branches.
         let mut editor = Editor::new(model.document);
-        let statistics = editor.track_statistics(options.batch_norm, &loss.output)?;
+        let statistics = editor.track_statistics(options.batch_norm, &loss.tensors())?;
         let baked = bake_switches(&mut editor, &options.fixed)?;
         model.document = editor.document;
         mark_as_variables(&mut model, &statistics);

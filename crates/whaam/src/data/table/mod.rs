@@ -38,8 +38,7 @@ pub(super) struct TableSource<'a> {
     data: &'a Data,
     pub table: Arc<Table>,
     /// Where the paths in its cells start from.
-    #[cfg_attr(not(feature = "images"), expect(dead_code))]
-    folder: &'a Path,
+    pub folder: &'a Path,
     is_image_folder: bool,
 }
 

@@ -3,7 +3,7 @@
 use whaam_ir::ensure;
 
 use crate::model::classes::{ClassSource, Classes};
-use crate::task::job::setup::Setup;
+use crate::task::job::setup::{Purpose, Setup};
 use crate::trainer::distributed::Ranks;
 use crate::trainer::fit::batches::Batches;
 use crate::{BatchNorm, Data, JobOptions, Model, Repair, Result, SGD, Scores};
@@ -21,7 +21,7 @@ pub fn evaluate(model: Model, data: &Data, options: &JobOptions) -> Result<Score
     trainer_options.train.clear();
     trainer_options.freeze.clear();
 
-    let mut setup = Setup::new(&model, data, options, trainer_options)?;
+    let mut setup = Setup::new(&model, data, options, trainer_options, Purpose::Evaluation)?;
     drop(model);
     setup.examples.check_no_renaming()?;
     check_guessed_classes(&setup)?;
@@ -31,15 +31,17 @@ pub fn evaluate(model: Model, data: &Data, options: &JobOptions) -> Result<Score
         .listener
         .note(format_args!("Evaluating {count} examples with {}", setup.describe_loss()));
 
+    let batch_size = setup.batch_size(options);
+    let examples = setup.examples.clone();
+    let trainer_options = setup.options.clone();
     // A trainer needs an optimiser. SGD keeps no state, and no step is taken.
-    let trainer = setup.import.compile(Ranks::One, &SGD::new().into(), &setup.options)?;
+    let trainer = setup.compile(Ranks::One, &SGD::new().into(), &trainer_options)?;
     if trainer.needs_reference() {
         options.listener.note(
             "There is no reference model, so a pair counts as right if its chosen answer is the likelier",
         );
     }
-    let batch_size = options.batch_size.unwrap_or_else(|| setup.examples.default_batch_size());
-    Ok(Batches::new(&trainer, setup.examples, batch_size)?.evaluate(&trainer)?.scores)
+    Ok(Batches::new(&trainer, examples, batch_size)?.evaluate(&trainer)?.scores)
 }
 
 /// For a model without class names, the data's own are taken in sorted order. That can be right only

@@ -11,11 +11,11 @@ use std::sync::Arc;
 
 use serde::{Deserialize, Deserializer};
 use whaam_ir::{bail, ensure};
-use whaam_train::{LabelKind, LossKind};
+use whaam_train::LossKind;
 
 use crate::options::json;
 use crate::task::job::event::Listener;
-use crate::task::{self, Task};
+use crate::task::{self, Task, choice};
 use crate::{Data, Error, Event, Head, LoRA, Options, Pool, Result};
 
 /// The options of [`train`](crate::train), [`evaluate`](crate::evaluate),
@@ -27,43 +27,43 @@ use crate::{Data, Error, Event, Head, LoRA, Options, Pool, Result};
 #[serde(default)]
 #[must_use]
 pub struct JobOptions {
-    pub(super) batch_size: Option<usize>,
-    pub(super) output: Option<String>,
+    pub(crate) batch_size: Option<usize>,
+    pub(crate) output: Option<String>,
     task: Option<String>,
     loss: Option<String>,
-    pub(super) out: Option<PathBuf>,
+    pub(crate) out: Option<PathBuf>,
     #[serde(deserialize_with = "validation_share")]
-    pub(super) validation: Option<Validation>,
-    pub(super) epochs: Option<usize>,
-    pub(super) optimizer: Option<String>,
-    pub(super) schedule: Option<String>,
-    pub(super) warmup: Option<u64>,
-    pub(super) lr: Option<f64>,
+    pub(crate) validation: Option<Validation>,
+    pub(crate) epochs: Option<usize>,
+    pub(crate) optimizer: Option<String>,
+    pub(crate) schedule: Option<String>,
+    pub(crate) warmup: Option<u64>,
+    pub(crate) lr: Option<f64>,
     #[serde(deserialize_with = "augmentations")]
-    pub(super) augment: Vec<Augment>,
-    pub(super) patience: Option<usize>,
-    pub(super) report: Option<PathBuf>,
+    pub(crate) augment: Vec<Augment>,
+    pub(crate) patience: Option<usize>,
+    pub(crate) report: Option<PathBuf>,
     lora: Option<usize>,
     lora_alpha: Option<f64>,
-    pub(super) adapter_out: Option<PathBuf>,
+    pub(crate) adapter_out: Option<PathBuf>,
     #[serde(deserialize_with = "json::one_or_many")]
     lora_targets: Vec<String>,
-    pub(super) head: Option<String>,
+    pub(crate) head: Option<String>,
     #[serde(deserialize_with = "json::some_by_name")]
-    pub(super) pool: Option<Pool>,
-    pub(super) checkpoint: Option<PathBuf>,
-    pub(super) checkpoint_every: Option<usize>,
-    pub(super) resume: bool,
-    pub(super) training: bool,
-    pub(super) length: Option<usize>,
+    pub(crate) pool: Option<Pool>,
+    pub(crate) checkpoint: Option<PathBuf>,
+    pub(crate) checkpoint_every: Option<usize>,
+    pub(crate) resume: bool,
+    pub(crate) training: bool,
+    pub(crate) length: Option<usize>,
     #[serde(flatten, deserialize_with = "json::from_other_keys")]
-    pub(super) options: Options,
+    pub(crate) options: Options,
     #[serde(skip)]
-    pub(super) listener: Listener,
+    pub(crate) listener: Listener,
 }
 
 #[derive(Clone, Debug)]
-pub(super) enum Validation {
+pub(crate) enum Validation {
     Data(Box<Data>),
     /// This share of the training data is held out.
     Share(f64),
@@ -246,9 +246,28 @@ impl JobOptions {
     }
 }
 
+#[doc(hidden)]
+impl JobOptions {
+    /// The names of the tasks, for the command's help.
+    pub fn task_names() -> Vec<&'static str> {
+        let mut names = task::names();
+        names.sort_unstable();
+        names
+    }
+
+    /// The names of the losses that only some tasks have.
+    pub fn task_loss_names() -> Vec<&'static str> {
+        let mut names: Vec<_> = choice::prepared_loss_names().collect();
+        names.retain(|name| name.parse::<LossKind>().is_err());
+        names.sort_unstable();
+        names.dedup();
+        names
+    }
+}
+
 impl JobOptions {
     /// Refuses values and combinations that make no sense, and passes on the options' warnings.
-    pub(super) fn check(&self) -> Result<()> {
+    pub(crate) fn check(&self) -> Result<()> {
         let counts = [
             ("batch_size", self.batch_size),
             ("epochs", self.epochs),
@@ -286,18 +305,16 @@ impl JobOptions {
             bail!(Options, "a new head gives the output, so head and output cannot both be set");
         }
         if let Some(task) = self.named_task()? {
-            if let Some(loss) = self.loss_kind()? {
-                ensure!(
-                    task.has_loss(&loss),
-                    Options,
-                    "{} is no loss of the task {}",
-                    loss.name(),
-                    task.name()
-                );
+            if let Some(name) = self.loss_name()
+                && !choice::takes_loss(task, name)
+            {
+                if !choice::prepared_loss_names().any(|known| known == name) {
+                    self.loss_kind()?;
+                }
+                bail!(Options, "{name} is no loss of the task {}", task.name());
             }
-            let takes_tokens = task.default_loss().labels() == LabelKind::Tokens;
             ensure!(
-                self.head.is_none() || !takes_tokens,
+                self.head.is_none() || task.takes_head(),
                 Options,
                 "the task {} takes no new head",
                 task.name()
@@ -310,25 +327,31 @@ impl JobOptions {
         Ok(())
     }
 
-    pub(super) fn named_task(&self) -> Result<Option<&'static dyn Task>> {
+    pub(crate) fn named_task(&self) -> Result<Option<&'static dyn Task>> {
         self.task.as_deref().map(task::named).transpose()
     }
 
-    pub(super) fn loss_kind(&self) -> Result<Option<LossKind>> {
+    /// The loss that the user names. A built-in one has its usual spelling.
+    pub(crate) fn loss_name(&self) -> Option<&str> {
+        let name = self.loss.as_deref()?;
+        Some(name.parse::<LossKind>().map_or(name, |kind| kind.name()))
+    }
+
+    pub(crate) fn loss_kind(&self) -> Result<Option<LossKind>> {
         let Some(name) = &self.loss else { return Ok(None) };
         name.parse().map(Some).map_err(|error: Error| error.within(format_args!("loss '{name}'")))
     }
 
-    pub(super) fn pooling(&self) -> Pool {
+    pub(crate) fn pooling(&self) -> Pool {
         self.pool.unwrap_or(Pool::Mean)
     }
 
-    pub(super) fn new_head(&self) -> Option<Head> {
+    pub(crate) fn new_head(&self) -> Option<Head> {
         self.head.as_ref().map(|tensor| Head::new(tensor).pool(self.pooling()))
     }
 
     /// The trainer's options, with the adapters that these ask for.
-    pub(super) fn options_with_lora(&self) -> Options {
+    pub(crate) fn options_with_lora(&self) -> Options {
         let Some(rank) = self.lora else { return self.options.clone() };
         let mut lora = LoRA::new(rank);
         lora.alpha = self.lora_alpha;

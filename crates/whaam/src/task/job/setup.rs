@@ -1,6 +1,7 @@
 //! What `train` and `evaluate` start from: a model, its examples, and the task and loss for both.
 //!
-//! The loss is the one that the user names, or else the one that the model was trained with. Failing
+//! A task that is named, claims the data or was recorded may prepare all of that itself. Otherwise the
+//! loss is the one that the user names, or else the one that the model was trained with. Failing
 //! both, the tasks are asked which of them the data is for.
 
 use whaam_edit::{Ending, Tail};
@@ -14,10 +15,12 @@ use crate::model::head::Backbone;
 use crate::model::metadata::Key;
 use crate::model::output::{DefaultOutput, RecordedLoss};
 use crate::session::default_inputs::DefaultInputs;
+use crate::task::choice::{self, Choice};
 use crate::task::job::event::Listener;
-use crate::task::{self, Choice, Output};
+use crate::task::{self, Output, Prepared, Request, Task};
+use crate::trainer::distributed::Ranks;
 use crate::trainer::setup::TrainingImport;
-use crate::{Data, Head, JobOptions, Loss, Model, Options, Result};
+use crate::{Data, Head, JobOptions, Loss, Model, Optimizer, Options, Result, Trainer};
 
 /// The output of a new head.
 const HEAD_OUTPUT: &str = "logits";
@@ -28,15 +31,79 @@ pub(super) struct Setup {
     pub options: Options,
     pub examples: Examples,
     pub output: Output,
-    pub loss_kind: LossKind,
+    pub task: &'static dyn Task,
+    pub loss: Loss,
+}
+
+/// Whether a job changes the model.
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Purpose {
+    Training,
+    Evaluation,
 }
 
 impl Setup {
-    /// For the model's own output.
-    pub fn new(model: &Model, data: &Data, job: &JobOptions, options: Options) -> Result<Self> {
-        let name = choose_output(model, job)?;
+    pub fn new(
+        model: &Model,
+        data: &Data,
+        job: &JobOptions,
+        options: Options,
+        purpose: Purpose,
+    ) -> Result<Self> {
         let source = Source::open(data)?;
-        let known_loss = known_loss(model, &name, &source, job)?;
+        let named = job.named_task()?;
+        let claim =
+            if named.is_none() { choice::before_import(&source, model, job)? } else { None };
+        let trains = purpose == Purpose::Training;
+        if let Some(task) = named.or(claim.as_ref().map(|claim| claim.task)) {
+            if let Some(claim) = &claim
+                && task.prepares()
+            {
+                announce_task(claim, &job.listener);
+            }
+            let request = Request { model, source: &source, job, options: &options, trains };
+            if let Some(prepared) = task.prepare(&request)? {
+                return Self::prepared_by(task, prepared, source, job);
+            }
+        }
+        match job.new_head() {
+            Some(head) if trains => Self::with_head(model, head, source, job, options),
+            _ => Self::on_output(model, claim, source, job, options),
+        }
+    }
+
+    fn prepared_by(
+        task: &'static dyn Task,
+        prepared: Prepared,
+        source: Source<'_>,
+        job: &JobOptions,
+    ) -> Result<Self> {
+        let Prepared { model, output, loss, mut options } = prepared;
+        let outputs = options.outputs.get_or_insert_default();
+        if outputs.first() != Some(&output) {
+            outputs.retain(|name| *name != output);
+            outputs.insert(0, output.clone());
+        }
+        let import = TrainingImport::new(&model, &loss, &options)?;
+        let output = import.first_output(&output);
+
+        let defaults = import.default_inputs(&options)?;
+        let inputs = ModelInputs { model: &model, ports: import.inputs(), defaults: &defaults };
+        let mut examples = task.encode(source, &inputs, LABELS)?;
+        report_reading(&mut examples, &job.listener);
+        Ok(Self { import, options, examples, output, task, loss })
+    }
+
+    /// For a built-in loss on the model's own output.
+    fn on_output(
+        model: &Model,
+        claim: Option<Choice>,
+        source: Source<'_>,
+        job: &JobOptions,
+        options: Options,
+    ) -> Result<Self> {
+        let name = choose_output(model, job)?;
+        let known_loss = known_loss(model, &name, claim, job)?;
 
         // Until the data has settled the loss, the output's sum stands in for it.
         let options = options.outputs([&name]);
@@ -46,25 +113,27 @@ impl Setup {
 
         let defaults = import.default_inputs(&options)?;
         let inputs = ModelInputs { model, ports: import.inputs(), defaults: &defaults };
-        let mut choice = None;
+        let mut claim = None;
         if known_loss.is_none() {
-            choice = task::claiming(&source, model, &output)?;
+            claim = choice::claiming(&source, model, &output)?;
         }
         let known_task = known_loss.as_ref().map(task::with_loss);
-        let mut examples = match known_task.or(choice.as_ref().map(|choice| choice.task)) {
+        let mut examples = match known_task.or(claim.as_ref().map(|claim| claim.task)) {
             Some(task) => task.encode(source, &inputs, LABELS)?,
             None => source.encode(&inputs, Targets::Labels { input: LABELS })?,
         };
         report_reading(&mut examples, &job.listener);
 
-        let mut loss_kind = match (known_loss, choice) {
+        let mut loss_kind = match (known_loss, claim) {
             (Some(loss), _) => loss,
-            (None, Some(choice)) => announce(choice, &job.listener),
+            (None, Some(claim)) => announce(claim, &job.listener),
             (None, None) => announce(task_for_labels(&examples, &output)?, &job.listener),
         };
-        task::with_loss(&loss_kind).adapt(&mut loss_kind, &mut examples, &output)?;
+        let task = task::with_loss(&loss_kind);
+        task.adapt(&mut loss_kind, &mut examples, &output)?;
+        let loss = Loss::new(&name, loss_kind.clone());
         if loss_kind != first_loss.0.kind {
-            import.set_loss(&Loss::new(&output.name, loss_kind.clone()), &options)?;
+            import.set_loss(&loss, &options)?;
         }
         let takes_logits = loss_kind.classifies() || loss_kind.applies_softmax();
         if takes_logits && output.ending != Ending::Logits {
@@ -79,14 +148,14 @@ impl Setup {
             ));
         }
         report_reading(&mut examples, &job.listener);
-        Ok(Self { import, options, examples, output, loss_kind })
+        Ok(Self { import, options, examples, output, task, loss })
     }
 
     /// For a new `head`, which gets the classes or the width that the data's labels have.
-    pub fn with_head(
+    fn with_head(
         model: &Model,
         head: Head,
-        data: &Data,
+        source: Source<'_>,
         job: &JobOptions,
         options: Options,
     ) -> Result<Self> {
@@ -100,24 +169,40 @@ impl Setup {
         let without_classes = backbone.with_head(&head)?;
         let inputs =
             ModelInputs { model: &without_classes, ports: &backbone.inputs, defaults: &defaults };
-        let mut examples =
-            Source::open(data)?.encode(&inputs, Targets::Labels { input: LABELS })?;
+        let mut examples = source.encode(&inputs, Targets::Labels { input: LABELS })?;
         report_reading(&mut examples, &job.listener);
 
         let labels = LabelSummary::of(&examples)?;
         let loss_kind = match (job.loss_kind()?, job.named_task()?) {
             (Some(loss), _) => loss,
             (None, Some(task)) => task.default_loss(),
-            (None, None) => announce(task::fitting(&examples, &labels, None)?, &job.listener),
+            (None, None) => announce(choice::fitting(&examples, &labels, None)?, &job.listener),
         };
-        let head = task::with_loss(&loss_kind).head(head, &mut examples, &labels)?;
+        let task = task::with_loss(&loss_kind);
+        let head = task.head(head, &mut examples, &labels)?;
         report_reading(&mut examples, &job.listener);
 
         let options = options.outputs([HEAD_OUTPUT]);
-        let loss = Loss::new(HEAD_OUTPUT, loss_kind.clone());
+        let loss = Loss::new(HEAD_OUTPUT, loss_kind);
         let import = TrainingImport::new(&backbone.with_head(&head)?, &loss, &options)?;
         let output = import.first_output(HEAD_OUTPUT);
-        Ok(Self { import, options, examples, output, loss_kind })
+        Ok(Self { import, options, examples, output, task, loss })
+    }
+
+    pub fn compile(
+        self,
+        ranks: Ranks,
+        optimizer: &Optimizer,
+        options: &Options,
+    ) -> Result<Trainer> {
+        let mut trainer = self.import.compile(ranks, optimizer, options)?;
+        trainer.set_task(self.task);
+        Ok(trainer)
+    }
+
+    /// The size that the user names, or else the task's.
+    pub fn batch_size(&self, job: &JobOptions) -> usize {
+        job.batch_size.unwrap_or_else(|| self.task.batch_size(&self.examples))
     }
 
     /// The model that will be exported.
@@ -125,12 +210,14 @@ impl Setup {
         &self.import.repaired.model
     }
 
-    /// Records in that model how it is fed, and which loss it has.
+    /// Records in that model how it is fed, and which task and loss it has.
     pub fn describe_in_model(&mut self) -> Result<()> {
         let model = &mut self.import.repaired.model;
         model.forget(Key::Pairs);
         self.examples.describe_in(model)?;
-        let loss = task::with_loss(&self.loss_kind).recorded_loss(&self.loss_kind);
+        let loss = self.task.recorded_loss(&self.loss.0.kind);
+        let task = if loss == self.loss.0.kind { self.task } else { task::with_loss(&loss) };
+        model.record(Key::Task, &task.name());
         model.record(Key::Loss, &[loss.name(), &self.output.name]);
         Ok(())
     }
@@ -138,7 +225,7 @@ impl Setup {
     /// The number of scores that the loss picks among, if the model fixes it.
     pub fn class_count(&self) -> Option<usize> {
         let shape = &self.output.ty.shape;
-        match self.loss_kind.labels() {
+        match self.loss.0.kind.labels() {
             LabelKind::Classes { axis: axis @ 0.. } => shape.get(axis as usize)?.size(),
             // Each of several names answers its own question, with one of two words.
             LabelKind::Probabilities if self.has_several_labels() => Some(2),
@@ -151,12 +238,8 @@ impl Setup {
         labels.is_some_and(|labels| labels.shape().iter().skip(1).any(|&len| len > 1))
     }
 
-    pub fn loss(&self) -> Loss {
-        Loss::new(&self.output.name, self.loss_kind.clone())
-    }
-
     pub fn describe_loss(&self) -> String {
-        format!("{} on '{}'", self.loss_kind.name(), self.output.name)
+        format!("{} on '{}'", self.loss.0.kind.name(), self.output.name)
     }
 }
 
@@ -178,7 +261,7 @@ fn choose_output(model: &Model, job: &JobOptions) -> Result<String> {
 fn known_loss(
     model: &Model,
     output: &str,
-    source: &Source<'_>,
+    claim: Option<Choice>,
     job: &JobOptions,
 ) -> Result<Option<LossKind>> {
     if let Some(named) = job.loss_kind()? {
@@ -189,13 +272,17 @@ fn known_loss(
         let recorded = recorded.map(|recorded| recorded.kind).filter(|kind| task.has_loss(kind));
         return Ok(Some(recorded.unwrap_or_else(|| task.default_loss())));
     }
-    if let Some(choice) = task::claiming_outright(source, model)? {
-        return Ok(Some(announce(choice, &job.listener)));
+    if let Some(claim) = claim {
+        return Ok(Some(announce(claim, &job.listener)));
     }
     let Some(RecordedLoss { kind, .. }) = recorded else { return Ok(None) };
     job.listener
         .note(format_args!("The loss is {}, since the model was trained with it", kind.name()));
     Ok(Some(kind))
+}
+
+pub(super) fn announce_task(choice: &Choice, listener: &Listener) {
+    listener.note(format_args!("The task is {}, since {}", choice.task.name(), choice.reason));
 }
 
 /// The loss of a task that was chosen for the user, who is told why.
@@ -215,7 +302,7 @@ fn task_for_labels(examples: &Examples, output: &Output) -> Result<Choice> {
         Options,
         "'{name}' is {ty}, but the data has one label for each example; add --head auto"
     );
-    task::fitting(examples, &labels, Some(output))
+    choice::fitting(examples, &labels, Some(output))
 }
 
 /// Passes on what the reader has decided, and its warnings.

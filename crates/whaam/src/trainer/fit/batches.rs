@@ -8,12 +8,14 @@ use whaam_ir::{DType, Tensor, bail, ensure, error};
 use whaam_runtime::{MemoryNeed, with_working_limit};
 use whaam_train::{EntryPoint, REFERENCE_INPUT};
 
-use crate::data::examples::Examples;
+use crate::data::examples::{Examples, Target};
 use crate::data::labels::CheckedLabels;
-use crate::task::scores::{Confusion, Tally};
+use crate::task::Task;
+use crate::task::judge::{Evaluation, JudgedBatch, Trial};
+use crate::task::scores::{LossSum, Tally};
 use crate::tensor::{NamedTensor, as_feed};
 use crate::trainer::fit::features::FeatureCache;
-use crate::{Result, Scores, Trainer};
+use crate::{Result, Trainer};
 
 /// Where values decide a model's sizes, this many real batches are tried to find its need of memory.
 const MEASURED_BATCHES: usize = 64;
@@ -23,10 +25,20 @@ const MEASURED_BATCHES: usize = 64;
 pub(crate) struct Batches {
     pub examples: Examples,
     labels: Option<Arc<CheckedLabels>>,
+    /// The targets that the loss has an input for.
+    targets: Vec<FedTarget>,
+    task: &'static dyn Task,
     size: usize,
     features: Option<Arc<FeatureCache>>,
     /// The type in which the loss takes the reference model's log-probabilities, if it does.
     reference_type: Option<DType>,
+}
+
+#[derive(Clone)]
+struct FedTarget {
+    target: Target,
+    /// The type of the loss's input.
+    dtype: DType,
 }
 
 /// How one pass over the examples takes them.
@@ -43,6 +55,7 @@ pub(crate) struct BatchStream(IntoIter<Result<ReadBatch>>);
 
 /// What the reading thread makes of one batch.
 struct ReadBatch {
+    rows: Vec<usize>,
     /// The labels, and the inputs or their features unless those are `missing`.
     ready: Vec<NamedTensor>,
     missing: Option<MissingFeatures>,
@@ -51,15 +64,7 @@ struct ReadBatch {
 /// Features that the trainer has yet to compute.
 struct MissingFeatures {
     cache: Arc<FeatureCache>,
-    rows: Vec<usize>,
     inputs: Vec<NamedTensor>,
-}
-
-/// How a model did on a whole data set.
-pub(crate) struct Evaluation {
-    pub scores: Scores,
-    #[cfg_attr(not(feature = "report"), expect(dead_code))]
-    pub confusion: Confusion,
 }
 
 impl Batches {
@@ -89,13 +94,20 @@ impl Batches {
             let classes = examples.known_classes(trainer.model())?;
             labels = Some(Arc::new(CheckedLabels::new(input, array.clone(), &examples, &classes)?));
         }
-        let mut reference_type = None;
-        if trainer.needs_reference() {
-            let port =
-                trainer.engine.program().feeds.iter().find(|port| port.name == REFERENCE_INPUT);
-            reference_type = port.map(|port| port.ty.dtype);
+        let type_of = |input: &str| {
+            let ports = &trainer.engine.program().feeds;
+            ports.iter().find(|port| port.name == input).map(|port| port.ty.dtype)
+        };
+        let mut targets = Vec::new();
+        for target in &examples.targets {
+            if let Some(dtype) = type_of(&target.name) {
+                targets.push(FedTarget { target: target.clone(), dtype });
+            }
         }
-        Ok(Self { examples, labels, size, features: None, reference_type })
+        let reference_type =
+            if trainer.needs_reference() { type_of(REFERENCE_INPUT) } else { None };
+        let task = trainer.task();
+        Ok(Self { examples, labels, targets, task, size, features: None, reference_type })
     }
 
     /// Makes the trainer's current weights the reference for the pairs of `examples`.
@@ -143,30 +155,41 @@ impl Batches {
         let measured = self.examples.clone();
         let length_of =
             move |example| if may_reorder { measured.sequence_length(example) } else { 0 };
+        let order = match self.task.batch_order(&self.examples, order, first)? {
+            Some(chosen) => chosen,
+            None => Box::new(order.batches(first, length_of)),
+        };
 
         let batches = self.clone();
         let read_batch = move |positions| batches.read(positions, augment_seed);
-        prefetched(order.batches(first, length_of).map(read_batch)).map(BatchStream)
+        prefetched(order.map(read_batch)).map(BatchStream)
     }
 
     /// The batch of the examples at these positions.
     fn read(&self, positions: Vec<usize>, augment_seed: Option<u64>) -> Result<ReadBatch> {
         let options = BatchOptions { seed: augment_seed, ..self.examples.least_padding() };
         let rows = self.examples.rows(positions);
-        let mut batch = ReadBatch { ready: Vec::new(), missing: None };
+        let mut batch = ReadBatch { rows: rows.clone(), ready: Vec::new(), missing: None };
         if let Some(cache) = &self.features {
             if let Some(features) = cache.get(&rows)? {
                 batch.ready = features;
             } else {
                 let inputs = self.examples.batch(&cache.padded(&rows), options)?;
-                batch.missing =
-                    Some(MissingFeatures { cache: cache.clone(), rows: rows.clone(), inputs });
+                batch.missing = Some(MissingFeatures { cache: cache.clone(), inputs });
             }
         } else {
             batch.ready = self.examples.batch(&rows, options)?;
         }
         if let Some(labels) = &self.labels {
             batch.ready.push(labels.batch(&rows, options)?);
+        }
+        for FedTarget { target, dtype } in &self.targets {
+            let values = target.array.take(&rows, options);
+            let mut values = values.map_err(|error| error.within(&self.examples.name))?;
+            if values.dtype() != *dtype {
+                values = values.view().cast(*dtype)?;
+            }
+            batch.ready.push(NamedTensor::new(&target.name, values));
         }
         if let Some(dtype) = self.reference_type {
             // Without a reference, the loss compares the answers' own log-probabilities.
@@ -219,37 +242,71 @@ impl Batches {
     }
 
     pub fn evaluate(&self, trainer: &Trainer) -> Result<Evaluation> {
-        self.evaluate_each(trainer).map_err(|error| {
+        self.judge(&Trial { trainer, examples: &self.examples, is_for_report: false })
+    }
+
+    /// Like [`evaluate`](Self::evaluate), with the task's sections of the report.
+    #[cfg(feature = "report")]
+    pub fn evaluate_for_report(&self, trainer: &Trainer) -> Result<Evaluation> {
+        self.judge(&Trial { trainer, examples: &self.examples, is_for_report: true })
+    }
+
+    fn judge(&self, trial: &Trial<'_>) -> Result<Evaluation> {
+        let trainer = trial.trainer;
+        self.judge_each(trial).map_err(|error| {
             with_working_limit(error, trainer.engine.memory_limit(), &mut |need| {
                 self.raise_need_to_evaluate(trainer, need)
             })
         })
     }
 
-    fn evaluate_each(&self, trainer: &Trainer) -> Result<Evaluation> {
+    fn judge_each(&self, trial: &Trial<'_>) -> Result<Evaluation> {
+        let trainer = trial.trainer;
+        let Some(mut judge) = self.task.judge(trial)? else { return self.tally_each(trainer) };
+        let mut loss = LossSum::default();
+        let mut stream = self.stream(0, Pass::Evaluation)?;
+        for _ in 0..self.count() {
+            let batch = stream.next_read()?;
+            let rows = batch.rows.clone();
+            let tensors = batch.completed(trainer)?;
+            let results = trainer.call(EntryPoint::Evaluate, &as_feed(&tensors))?;
+            loss.add(LossSum::of_batch(&results));
+            judge.add(&JudgedBatch { rows: &rows, tensors: &tensors, judged: &results[2..] })?;
+        }
+        judge.finish(loss.mean())
+    }
+
+    /// For a task whose metrics follow from a confusion matrix.
+    fn tally_each(&self, trainer: &Trainer) -> Result<Evaluation> {
         let mut tally = Tally::default();
         let mut stream = self.stream(0, Pass::Evaluation)?;
         for _ in 0..self.count() {
             trainer.add_to_tally(&as_feed(&stream.next_batch(trainer)?), &mut tally)?;
         }
-        Ok(Evaluation { scores: trainer.task().scores(&tally), confusion: tally.confusion })
+        let mut evaluation = Evaluation::new(self.task.scores(&tally));
+        if trainer.classifies() {
+            evaluation.confusion = Some(tally.confusion);
+        }
+        Ok(evaluation)
     }
 }
 
 impl ReadBatch {
     fn completed(mut self, trainer: &Trainer) -> Result<Vec<NamedTensor>> {
-        if let Some(MissingFeatures { cache, rows, inputs }) = self.missing {
-            self.ready.extend(cache.compute(trainer, &rows, &inputs)?);
+        if let Some(MissingFeatures { cache, inputs }) = self.missing {
+            self.ready.extend(cache.compute(trainer, &self.rows, &inputs)?);
         }
         Ok(self.ready)
     }
 }
 
 impl BatchStream {
-    /// Callers count the batches, so an early end means that the reading thread has died.
     pub fn next_batch(&mut self, trainer: &Trainer) -> Result<Vec<NamedTensor>> {
-        let batch =
-            self.0.next().ok_or_else(|| error!(Internal, "the reader of the data stopped"))?;
-        batch?.completed(trainer)
+        self.next_read()?.completed(trainer)
+    }
+
+    /// Callers count the batches, so an early end means that the reading thread has died.
+    fn next_read(&mut self) -> Result<ReadBatch> {
+        self.0.next().ok_or_else(|| error!(Internal, "the reader of the data stopped"))?
     }
 }

@@ -28,8 +28,9 @@ pub(crate) fn add_frozen_prefix(
     if !options.passes()?.enabled(FROZEN_PREFIX) || options.memory_limit.is_some() {
         return Ok(None);
     }
-    // The cache has one row for each example, and a pair takes two.
-    if settings.loss.kind == LossKind::Dpo {
+    // The cache has one row for each example, and a pair takes two. A formula's targets would be
+    // taken for the model's inputs.
+    if matches!(settings.loss.kind, LossKind::Dpo | LossKind::Formula(_)) {
         return Ok(None);
     }
     let mut entries = vec![EntryPoint::Step as usize, EntryPoint::Evaluate as usize];
@@ -76,7 +77,7 @@ impl FeatureCache {
         let has_fixed_shapes = examples.fixed_length > 0 || !examples.holds_sequences();
         // Labels that the data lacks are made from the inputs, which later epochs do not read.
         let has_labels = examples.labels.is_some() || trainer.feeds.labels.is_none();
-        if !has_fixed_shapes || !has_labels {
+        if !has_fixed_shapes || !has_labels || !examples.targets.is_empty() {
             return None;
         }
 

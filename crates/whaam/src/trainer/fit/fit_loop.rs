@@ -18,7 +18,7 @@ use crate::trainer::StepInRun;
 #[cfg(feature = "report")]
 use crate::trainer::clock::CurvePoint;
 use crate::trainer::clock::{EpochRecord, Position};
-use crate::trainer::fit::batches::{BatchStream, Batches, Evaluation, Pass};
+use crate::trainer::fit::batches::{BatchStream, Batches, Pass};
 use crate::{Data, EpochScores, Error, ErrorKind, Feed, Fit, Progress, Result, Scores, Trainer};
 
 /// The settings whose values are hashes. Checkpoints store these names.
@@ -287,12 +287,10 @@ impl FitLoop {
         self.position.curve(self.total_steps())
     }
 
-    /// Evaluates on the validation data, or without any on the training data.
-    pub(crate) fn evaluate(&self, trainer: &Trainer) -> Result<Evaluation> {
-        match self.validation.as_ref().or(self.training.as_ref()) {
-            Some(batches) => batches.evaluate(trainer),
-            None => bail!(Internal, "there is no data to evaluate on"),
-        }
+    /// The validation data, or without any the training data.
+    pub(crate) fn judged_batches(&self) -> Result<&Batches> {
+        let batches = self.validation.as_ref().or(self.training.as_ref());
+        batches.ok_or_else(|| error!(Internal, "there is no data to evaluate on"))
     }
 
     /// Raises `need` to a memory limit for the rest of the run, and for an evaluation after it.

@@ -51,7 +51,7 @@ pub(super) enum Operand {
 
 impl Operand {
     /// Constructors such as `MSE::new` take a name, which may be that of a [`Value`].
-    fn from_name(name: &str) -> Self {
+    pub fn from_name(name: &str) -> Self {
         match ValueId::from_name(name) {
             Some(value) => Self::Value(value),
             None => Self::Tensor(name.into()),

@@ -10,7 +10,7 @@ pub(crate) mod replay;
 use std::sync::Arc;
 
 pub use whaam_train::LossArgument;
-use whaam_train::LossKind;
+use whaam_train::{AppliedFormula, Formula, LossKind};
 
 use crate::data::labels::LABELS;
 use crate::{Builder, Result};
@@ -32,6 +32,20 @@ fn built_in(output: impl Into<String>, kind: LossKind) -> whaam_train::Loss {
 impl Loss {
     pub(crate) fn new(output: impl Into<String>, kind: LossKind) -> Self {
         Self(built_in(output, kind), None)
+    }
+
+    /// A task's `formula` on one or more `tensors` of the model: outputs, inner ones or inputs.
+    #[allow(dead_code)]
+    pub(crate) fn formula(tensors: &[&str], formula: impl Formula + 'static) -> Self {
+        let other_tensors = tensors[1..].iter().map(ToString::to_string).collect();
+        let applied = AppliedFormula { formula: Arc::new(formula), other_tensors };
+        Self::new(tensors[0], LossKind::Formula(applied))
+    }
+
+    /// This loss after the steps of `builder`, whose values it may name as its tensors.
+    #[allow(dead_code)]
+    pub(crate) fn after(self, builder: Builder) -> Self {
+        Self(self.0, Some(Arc::new(builder)))
     }
 
     /// The names of the built-in losses, such as `cross-entropy`.

@@ -70,7 +70,8 @@ impl Loss {
 /// its accuracy, and batches are still weighted by their numbers of labels.
 fn only_term<'s>(steps: &'s [Step], objective: &Term) -> Option<&'s Term> {
     let [earlier @ .., Step::Loss(last)] = steps else { return None };
-    let is_result = objective.output == Operand::Value(ValueId { step: earlier.len(), output: 0 });
+    let is_result = objective.kind == LossKind::Sum
+        && objective.output == Operand::Value(ValueId { step: earlier.len(), output: 0 });
     let has_input_labels = matches!(last.labels, Operand::Tensor(_));
     let has_other_labels =
         earlier.iter().any(|step| matches!(step, Step::Loss(_) | Step::Input { .. }));
@@ -207,7 +208,13 @@ impl Replay<'_> {
     fn resolve(&mut self, term: &Term) -> Result<whaam_train::Loss> {
         let output = self.operand_name(&term.output)?;
         let mut labels = self.operand_name(&term.labels)?;
-        let kind = term.kind.clone();
+        let mut kind = term.kind.clone();
+        if let LossKind::Formula(applied) = &mut kind {
+            for name in &mut applied.other_tensors {
+                *name = self.operand_name(&Operand::from_name(name))?;
+            }
+            return Ok(whaam_train::Loss { output, labels, kind });
+        }
         let output = if kind.applies_softmax() {
             self.logits(&output, Link::Softmax)?
         } else if kind.labels() == LabelKind::Probabilities {

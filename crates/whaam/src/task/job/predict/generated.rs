@@ -8,8 +8,8 @@ use whaam_ir::{self as ir, ErrorKind, ensure};
 use whaam_onnx::write_atomically;
 
 use crate::task::job::predict::format::FileFormat;
+use crate::task::job::predict::run::split_rows;
 use crate::task::job::predict::sheet::Sheet;
-use crate::task::job::predict::split_rows;
 use crate::task::language_model::is_language_model;
 use crate::tensor::NamedTensor;
 use crate::{Data, Decoding, Generator, GeneratorOptions, JobOptions, Model, Result, Tensors};
@@ -28,7 +28,6 @@ pub(super) fn predict_texts(
     {
         return Ok(None);
     }
-    job.check()?;
     let mut options = GeneratorOptions::new().options(|_| job.options.clone());
     if let Some(path) = data.tokenizer_path() {
         options = options.tokenizer(path);

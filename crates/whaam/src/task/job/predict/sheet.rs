@@ -2,9 +2,12 @@
 
 use std::collections::HashSet;
 use std::io::{self, Write};
+use std::path::Path;
 
 use whaam_data::Table;
+use whaam_onnx::write_atomically;
 
+use crate::Result;
 use crate::task::job::predict::values::{cells, escape_formula};
 use crate::tensor::NamedTensor;
 
@@ -59,6 +62,23 @@ impl<'a> Sheet<'a> {
             other => io::Error::other(format!("{other:?}")),
         })
     }
+}
+
+/// Atomically saves what `write` writes. Its outer error is a failure to compute, and the inner one a
+/// failure to write.
+pub(super) fn save_sheet(
+    path: &Path,
+    write: &mut dyn FnMut(&mut dyn Write) -> Result<io::Result<()>>,
+) -> Result<()> {
+    // A failure to compute must abandon the file too, but keeps its own message.
+    let mut failure = None;
+    let written = write_atomically(path, |file| {
+        write(file).unwrap_or_else(|error| {
+            failure = Some(error);
+            Err(io::ErrorKind::Other.into())
+        })
+    });
+    failure.map_or(written, Err)
 }
 
 /// The length of the first axis, if all `results` agree on it. Otherwise they make one long row.

@@ -23,7 +23,7 @@ use crate::data::examples::Examples;
 use crate::data::labels::SHOWN_CLASSES;
 use crate::task::job::event::Listener;
 use crate::task::job::options::Validation;
-use crate::task::job::setup::Setup;
+use crate::task::job::setup::{Purpose, Setup};
 use crate::task::job::train::checkpoints::Checkpoints;
 use crate::task::job::train::settings::RunSettings;
 use crate::trainer::distributed::Ranks;
@@ -251,7 +251,7 @@ impl Run {
         let is_validated = validation.is_some();
         let scores = match validation {
             Some(scores) => scores,
-            None => self.fit_loop.evaluate(&self.trainer)?.scores,
+            None => self.fit_loop.judged_batches()?.evaluate(&self.trainer)?.scores,
         };
         // A step reports the loss from before its update, so the last update is still unchecked.
         if !scores.loss().is_finite() {
@@ -306,10 +306,7 @@ fn read_data(model: Model, data: &Data, job: &JobOptions) -> Result<Setup> {
     if options.distributed.is_none() && launch::may_be_one_of_several() {
         options = options.distributed(Distributed::Data);
     }
-    let mut setup = match job.new_head() {
-        Some(head) => Setup::with_head(&model, head, data, job, options)?,
-        None => Setup::new(&model, data, job, options)?,
-    };
+    let mut setup = Setup::new(&model, data, job, options, Purpose::Training)?;
     setup.describe_in_model()?;
     if let Some(classes) = setup.model().classes() {
         report_classes(&classes, &job.listener);
@@ -353,9 +350,9 @@ fn split(setup: &Setup, options: &JobOptions) -> Result<TrainingSplit> {
 
 fn compile(setup: Setup, settings: &RunSettings) -> Result<Trainer> {
     let RunSettings { optimizer, options, .. } = settings;
-    let loss = setup.loss();
+    let loss = setup.loss.clone();
     let ranks = Ranks::join(&setup.import.original, options, &loss, optimizer)?;
-    let trainer = setup.import.compile(ranks, optimizer, options)?;
+    let trainer = setup.compile(ranks, optimizer, options)?;
     check_something_trains(&trainer, &loss)?;
     Ok(trainer)
 }

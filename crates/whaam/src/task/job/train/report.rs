@@ -8,6 +8,7 @@ use std::collections::BTreeMap;
 use std::io::Write;
 use std::path::Path;
 
+use base64::prelude::{BASE64_STANDARD, Engine};
 use minijinja::Environment;
 use minijinja::value::Serde;
 use serde_json::{Value, json};
@@ -16,6 +17,7 @@ use whaam_onnx::write_atomically;
 
 use crate::task::job::train::settings::Setting;
 use crate::task::job::train::{Run, Training, with_commas};
+use crate::task::judge::{Cell, Section};
 use crate::task::scores::{Confusion, Outcome};
 use crate::{Data, EpochScores, Result, Scores};
 
@@ -30,12 +32,9 @@ pub(super) fn write(
     run: &Run,
     training: &Training,
 ) -> Result<()> {
-    let mut matrix = None;
-    if run.trainer.classifies() {
-        let confusion = run.fit_loop.evaluate(&run.trainer)?.confusion;
-        matrix =
-            Some(confusion_matrix(&confusion, &run.trainer.model().classes().unwrap_or_default()));
-    }
+    let evaluation = run.fit_loop.judged_batches()?.evaluate_for_report(&run.trainer)?;
+    let class_names = run.trainer.model().classes().unwrap_or_default();
+    let matrix = evaluation.confusion.map(|confusion| confusion_matrix(&confusion, &class_names));
     if run.trainer.rank() != 0 {
         return Ok(());
     }
@@ -48,6 +47,7 @@ pub(super) fn write(
         "epochs": training.history.iter().map(epoch_row).collect::<Vec<_>>(),
         "kept": training.best_epoch.unwrap_or(training.history.len()),
         "matrix": matrix,
+        "sections": evaluation.sections.iter().map(section_table).collect::<Vec<_>>(),
         "settings": settings(data, run),
         "repairs": run.trainer.repairs(),
     });
@@ -56,6 +56,15 @@ pub(super) fn write(
         .render_named_str("report.html", include_str!("report.html"), Serde(context))
         .map_err(|why| error!(Internal, "cannot make the report: {why}"))?;
     write_atomically(path, |file| file.write_all(page.as_bytes()))
+}
+
+fn section_table(section: &Section) -> Value {
+    let shown = |cell: &Cell| match cell {
+        Cell::Text(text) => json!({"text": text}),
+        Cell::Png(bytes) => json!({"png": BASE64_STANDARD.encode(bytes)}),
+    };
+    let rows: Vec<Value> = section.rows.iter().map(|row| row.iter().map(shown).collect()).collect();
+    json!({"title": section.title, "note": section.note, "columns": section.columns, "rows": rows})
 }
 
 /// The title and the text of each score.

@@ -7,7 +7,7 @@ use whaam_train::Rule;
 
 use crate::task::job::setup::Setup;
 use crate::task::job::train::with_commas;
-use crate::task::{self, Defaults, RunSize};
+use crate::task::{Defaults, RunSize};
 use crate::trainer::optim::schedule::RunSchedule;
 use crate::{Augment, Error, JobOptions, Optimizer, Options, Result};
 
@@ -63,9 +63,9 @@ impl RunSettings {
         augment: &[Augment],
         job: &JobOptions,
     ) -> Result<Self> {
-        let batch_size = job.batch_size.unwrap_or_else(|| setup.examples.default_batch_size());
+        let batch_size = setup.batch_size(job);
         let batches_per_epoch = example_count.div_ceil(batch_size);
-        let defaults = task::with_loss(&setup.loss_kind).defaults(&RunSize {
+        let defaults = setup.task.defaults(&RunSize {
             parameter_count: setup.import.weight_count(),
             batches_per_epoch,
             uses_lora: setup.options.lora.is_some(),
