@@ -71,6 +71,10 @@ impl RankContext {
         *lock(&self.call) = Call { share: share.clone(), purpose };
     }
 
+    pub(crate) fn share(&self) -> Share {
+        lock(&self.call).share.clone()
+    }
+
     pub(crate) fn is_planning(&self) -> bool {
         lock(&self.call).purpose == Purpose::Plan
     }

@@ -6,7 +6,7 @@
 
 use std::ops::Range;
 
-use whaam_train::{LabelKind, Loss, Objective};
+use whaam_train::{LabelKind, Loss, LossKind, Objective};
 
 /// The elements of a flattened tensor of `len` that `rank` of `ranks` updates. All shards are equally
 /// long, except that the last ones may be short or empty.
@@ -23,7 +23,7 @@ pub(crate) struct Share {
     /// Their positions in the batch. A rank must join in every collective even if this is empty, so
     /// the call then gets the batch's first example and gives it no weight.
     pub rows: Range<usize>,
-    batch_size: usize,
+    pub batch_size: usize,
 }
 
 impl Share {
@@ -57,11 +57,20 @@ pub(crate) enum LossScaling {
     CustomSum,
     /// A custom loss that is one number, which is taken to be a mean over the examples.
     CustomMean,
+    /// A loss that compares examples, and so is computed on the whole batch by every rank.
+    WholeBatch,
+}
+
+/// See [`Formula::compares_examples`](whaam_train::Formula::compares_examples).
+pub(crate) fn compares_examples(loss: &Loss) -> bool {
+    matches!(&loss.kind, LossKind::Formula(applied) if applied.formula.compares_examples())
 }
 
 impl LossScaling {
     pub fn of(loss: &Loss, objective: &Objective) -> Self {
-        if loss.kind.labels() != LabelKind::None {
+        if compares_examples(loss) {
+            Self::WholeBatch
+        } else if loss.kind.labels() != LabelKind::None {
             Self::Counted
         } else if objective.is_on_scalar {
             Self::CustomMean
@@ -73,14 +82,14 @@ impl LossScaling {
     pub fn sum_factor(self, share: &Share) -> f64 {
         match self {
             Self::Counted | Self::CustomSum => share.presence(),
-            Self::CustomMean => share.fraction(),
+            Self::CustomMean | Self::WholeBatch => share.fraction(),
         }
     }
 
     pub fn count_factor(self, share: &Share) -> f64 {
         match self {
             Self::Counted => share.presence(),
-            Self::CustomSum | Self::CustomMean => share.fraction(),
+            Self::CustomSum | Self::CustomMean | Self::WholeBatch => share.fraction(),
         }
     }
 }

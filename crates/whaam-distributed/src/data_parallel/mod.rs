@@ -6,6 +6,7 @@
 
 mod run;
 mod step;
+mod whole_batch;
 
 pub(crate) use run::{plan, raise_need, run};
 pub(crate) use step::build;

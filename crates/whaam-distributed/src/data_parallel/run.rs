@@ -10,7 +10,7 @@ use whaam_train::EntryPoint;
 
 use crate::context::Purpose;
 use crate::engine::{Batch, Rank, decode, encode, merge_metrics};
-use crate::share::Share;
+use crate::share::{LossScaling, Share};
 
 /// The results of `entry` for the whole `batch`. They are the same on all ranks.
 pub(crate) fn run(
@@ -30,6 +30,7 @@ pub(crate) fn run(
             average_running_statistics(rank, share)?;
             Ok(outputs)
         }
+        EntryPoint::Evaluate if rank.scaling == LossScaling::WholeBatch => Ok(outputs),
         EntryPoint::Evaluate => {
             let mut metrics = Vec::new();
             for message in job.gather(&encode(&outputs)?) {

@@ -14,8 +14,9 @@ use whaam_train::{
 
 use crate::RankContext;
 use crate::collectives::{Chain, Reduction, TableGradient, buckets};
+use crate::data_parallel::whole_batch::with_gathered_outputs;
 use crate::engine::RankProgram;
-use crate::share::LossScaling;
+use crate::share::{LossScaling, compares_examples};
 
 /// How many buckets of gradients travel while the backward pass goes on. More would only take memory.
 const BUCKETS_IN_FLIGHT: usize = 3;
@@ -23,11 +24,14 @@ const BUCKETS_IN_FLIGHT: usize = 3;
 /// Like [`whaam_train::training_step`], for one rank. With [`Reduction::ReduceScatter`], the
 /// optimiser's state is sharded.
 pub(crate) fn build(
-    model: Program,
+    mut model: Program,
     settings: &StepSettings,
     context: &Arc<RankContext>,
     reduction: Reduction,
 ) -> Result<RankProgram> {
+    if compares_examples(&settings.loss) {
+        model = with_gathered_outputs(model, settings.loss.tensors().len(), context)?;
+    }
     let ModelWithLoss { program, objective } = attach_loss(model, settings)?;
     let Program { graph, feeds, state, mut entries } = program;
     let scaling = LossScaling::of(&settings.loss, &objective);

@@ -24,7 +24,7 @@ pub(crate) use messages::{broadcast, decode, encode, receive, send};
 use crate::collectives::Reduction;
 use crate::context::lock;
 use crate::pipeline::{self, StageLayout, StageRunner};
-use crate::share::{LossScaling, shard};
+use crate::share::{LossScaling, compares_examples, shard};
 use crate::{Fact, Job, RankContext, data_parallel};
 
 /// How the ranks share the work.
@@ -75,6 +75,8 @@ enum Location {
 pub struct DistributedEngine {
     /// The step as one process would run it, without its graph or its weights.
     whole: Program,
+    /// Those of its inputs that may be cut into shares.
+    divisible_inputs: Vec<Port>,
     /// The location of each of that program's slots.
     locations: Vec<Location>,
     rank: Rank,
@@ -133,6 +135,9 @@ impl DistributedEngine {
             slot.initial = None;
         }
 
+        // A loss that sees the whole batch needs all of its targets.
+        let divisible_inputs =
+            if compares_examples(&settings.loss) { &model.feeds } else { &whole.feeds }.clone();
         let model_slot_count = model.state.len();
         let model_updated_slots =
             model.entries[0].updates.iter().map(|update| update.slot).collect();
@@ -155,6 +160,7 @@ impl DistributedEngine {
         let lowest_limit = limits.into_iter().filter(|&limit| limit < usize::MAX).min();
         Ok(Self {
             whole,
+            divisible_inputs,
             locations,
             rank,
             stage: local.stage,
@@ -175,7 +181,7 @@ impl DistributedEngine {
                 let mut excess = 0;
                 if let Some(limit) = self.rank.engine.memory_limit() {
                     let mut need = MemoryNeed { bytes: limit, depends_on_data: false };
-                    let batch = Batch::new(&self.whole.feeds, feed)?;
+                    let batch = Batch::new(&self.divisible_inputs, feed)?;
                     data_parallel::raise_need(&self.rank, entry, &batch, &mut need)?;
                     excess = need.bytes - limit;
                 }
@@ -288,7 +294,7 @@ impl Engine for DistributedEngine {
         let entry = ENTRIES[entry];
         self.check_fits(entry, feed)?;
         self.collectively(activity(entry), batch_fact(feed), || {
-            let batch = Batch::new(&self.whole.feeds, feed)?;
+            let batch = Batch::new(&self.divisible_inputs, feed)?;
             match self.stage_runner(&batch) {
                 Some(stage) => stage.run(entry),
                 None => data_parallel::run(&self.rank, entry, &batch, profile),
@@ -298,7 +304,7 @@ impl Engine for DistributedEngine {
 
     fn plan(&self, entry: usize, feed: &[(&str, TensorView<'_>)]) -> Result<PlanInfo> {
         self.collectively("planning", batch_fact(feed), || {
-            let batch = Batch::new(&self.whole.feeds, feed)?;
+            let batch = Batch::new(&self.divisible_inputs, feed)?;
             match self.stage_runner(&batch) {
                 Some(stage) => stage.plan(),
                 None => data_parallel::plan(&self.rank, entry, &batch),
@@ -319,7 +325,7 @@ impl Engine for DistributedEngine {
     ) -> Result<()> {
         ensure!(self.stage.is_none(), Internal, "a pipeline cannot tell its need of memory");
         self.collectively("measuring memory", batch_fact(feed), || {
-            let batch = Batch::new(&self.whole.feeds, feed)?;
+            let batch = Batch::new(&self.divisible_inputs, feed)?;
             data_parallel::raise_need(&self.rank, ENTRIES[entry], &batch, need)?;
             need.bytes = self.job().gather_numbers(need.bytes).into_iter().fold(0, usize::max);
             need.depends_on_data =

@@ -13,6 +13,12 @@ pub trait Formula: Debug + Send + Sync + RefUnwindSafe {
     /// What messages and an export's metadata call it.
     fn name(&self) -> &'static str;
 
+    /// Whether an example's loss depends on the others in its batch. Ranks then gather the tensors that
+    /// it reads, so that it sees the whole batch.
+    fn compares_examples(&self) -> bool {
+        false
+    }
+
     /// The inputs that it adds to a model, given the types of the tensors that it reads.
     fn targets(&self, tensors: &[TensorType]) -> Result<Vec<LossInput<'_>>>;
 

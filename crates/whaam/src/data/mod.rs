@@ -11,6 +11,8 @@ pub(crate) mod literal;
 mod missing;
 pub(crate) mod source;
 mod table;
+#[cfg(feature = "text")]
+pub(crate) mod text_inputs;
 
 use std::collections::HashMap;
 use std::fmt;

@@ -119,7 +119,7 @@ impl Model {
     }
 
     /// The file's folder. Optimum and Transformers.js keep models one below their `config.json`.
-    fn folders(&self) -> Vec<&Path> {
+    pub(crate) fn folders(&self) -> Vec<&Path> {
         let Some(folder) = self.path.as_deref().and_then(Path::parent) else { return Vec::new() };
         let mut folders = vec![folder];
         if folder.ends_with("onnx") {

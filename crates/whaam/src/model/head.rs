@@ -95,8 +95,7 @@ impl Backbone {
         } else {
             Features { name: head.tensor.clone(), reason: None, is_last_resort: false }
         };
-        let usual_mask = MASKS.into_iter().find(|name| model.document.has_input(name));
-        let mut mask = head.mask.clone().or(usual_mask.map(String::from));
+        let mut mask = head.mask.clone().or(model.mask_input().map(String::from));
 
         let mut wanted = vec![features.name.clone()];
         wanted.extend(mask.clone());
@@ -128,13 +127,18 @@ impl Backbone {
         Ok(Self { model, inputs, features, features_type, channel_axis, axis_reason, mask })
     }
 
-    /// What the head reads, and how it is pooled, with the reasons. `pool` is the user's choice.
-    pub fn notes(&self, pool: Option<Pool>) -> Vec<String> {
-        let Self { features, features_type, channel_axis, axis_reason, mask, .. } = self;
+    /// What the head reads, and why.
+    pub fn describe_features(&self) -> String {
+        let Self { features, features_type, .. } = self;
         let reason =
             features.reason.as_ref().map(|reason| format!(", {reason}")).unwrap_or_default();
-        let mut notes =
-            vec![format!("The head reads '{}', {features_type}{reason}", features.name)];
+        format!("The head reads '{}', {features_type}{reason}", features.name)
+    }
+
+    /// What the head reads, and how it is pooled, with the reasons. `pool` is the user's choice.
+    pub fn notes(&self, pool: Option<Pool>) -> Vec<String> {
+        let Self { features_type, channel_axis, axis_reason, mask, .. } = self;
+        let mut notes = vec![self.describe_features()];
         if features_type.rank() <= 2 {
             if pool.is_some() {
                 notes.push(
@@ -292,5 +296,10 @@ impl Model {
     /// This model with `head` in place of its outputs, in its own opset. All of it still trains.
     pub fn with_head(&self, head: &Head) -> Result<Self> {
         Backbone::new(self, head)?.with_head(head)
+    }
+
+    /// The name of the input that is 0 for padding.
+    pub(crate) fn mask_input(&self) -> Option<&'static str> {
+        MASKS.into_iter().find(|name| self.document.has_input(name))
     }
 }

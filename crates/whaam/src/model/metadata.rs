@@ -19,6 +19,12 @@ pub(crate) enum Key {
     Labels,
     /// The columns of prompts and pairs of answers, if the last training was on preferences.
     Pairs,
+    /// The columns of texts and scores that embeddings were trained on.
+    ComparedColumns,
+    /// The columns of words and of their tags.
+    TaggedColumns,
+    /// How a text's embedding is made from an output.
+    Pooling,
     /// The tokenizer with its settings.
     Tokenizer,
     /// How images become numbers.
@@ -38,6 +44,9 @@ impl Key {
         Self::Columns,
         Self::Labels,
         Self::Pairs,
+        Self::ComparedColumns,
+        Self::TaggedColumns,
+        Self::Pooling,
         Self::Tokenizer,
         Self::Preprocess,
         Self::Loss,
@@ -50,6 +59,9 @@ impl Key {
             Self::Columns => "whaam.columns",
             Self::Labels => "whaam.labels",
             Self::Pairs => "whaam.pairs",
+            Self::ComparedColumns => "whaam.compared_columns",
+            Self::TaggedColumns => "whaam.tagged_columns",
+            Self::Pooling => "whaam.pooling",
             Self::Tokenizer => "whaam.tokenizer",
             Self::Preprocess => "whaam.preprocess",
             Self::Loss => "whaam.loss",

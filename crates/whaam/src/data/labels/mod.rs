@@ -31,12 +31,12 @@ const MOST_CLASSES: usize = 1 << 20;
 pub(crate) const SHOWN_CLASSES: usize = 20;
 
 /// The first few of `names`, for a message.
-fn shown(names: &[String]) -> &[String] {
+pub(crate) fn shown(names: &[String]) -> &[String] {
     &names[..names.len().min(SHOWN_CLASSES)]
 }
 
 /// The numbers that `classes` are called by, if each is a number in its plainest spelling.
-pub(super) fn as_numbers(classes: &[String]) -> Option<Vec<i128>> {
+pub(crate) fn as_numbers(classes: &[String]) -> Option<Vec<i128>> {
     let number =
         |name: &String| name.parse().ok().filter(|parsed: &i128| parsed.to_string() == *name);
     classes.iter().map(number).collect()

@@ -1,31 +1,14 @@
 //! Feeds a model from columns of text, through a Hugging Face tokenizer.
 
 use whaam_data::text::{InstructionColumns, Layout, Purpose, Recipe, Tokenizer, holds_messages};
-use whaam_ir::{Port, bail, ensure, error};
+use whaam_ir::bail;
 
 use crate::Result;
 use crate::data::source::Targets;
 use crate::data::table::Encoder;
+use crate::data::text_inputs::TextInputs;
 use crate::model::metadata::{Key, to_json};
 use crate::task::language_model::is_language_model;
-
-/// Which of a tokenizer's results an input takes.
-#[derive(Clone, Copy, PartialEq)]
-enum Role {
-    Tokens,
-    Mask,
-    TypeIds,
-}
-
-/// The names that exporters give to such inputs.
-const INPUT_NAMES: [(&str, Role); 6] = [
-    ("input_ids", Role::Tokens),
-    ("tokens", Role::Tokens),
-    ("attention_mask", Role::Mask),
-    ("input_mask", Role::Mask),
-    ("token_type_ids", Role::TypeIds),
-    ("segment_ids", Role::TypeIds),
-];
 
 /// The columns that are read without being named, in order of preference.
 pub(super) const LANGUAGE_MODEL_COLUMNS: [&[&str]; 5] =
@@ -40,34 +23,6 @@ const SYSTEM: &str = "system";
 /// Alpaca's columns, of which the instruction and the output are needed.
 const INSTRUCTION_COLUMNS: [&str; 5] = [SYSTEM, "history", "instruction", "input", "output"];
 
-/// An input that a tokenizer feeds.
-struct TextInput<'a> {
-    port: &'a Port,
-    role: Role,
-    /// What comes before the usual name. Each call of a model in a custom loss has its own prefix.
-    prefix: &'a str,
-}
-
-impl<'a> TextInput<'a> {
-    /// A model's only input takes the tokens, whatever its name.
-    fn new(port: &'a Port, is_only_input: bool) -> Result<Self> {
-        let by_name = INPUT_NAMES.into_iter().find_map(|(name, role)| {
-            Some(Self { port, role, prefix: port.name.strip_suffix(name)? })
-        });
-        let fallback = is_only_input.then_some(Self { port, role: Role::Tokens, prefix: "" });
-        match by_name.or(fallback) {
-            // An encoder-decoder's second input takes the answer, not this text again.
-            Some(input) if input.prefix != "decoder_" && port.ty.rank() == 2 => Ok(input),
-            _ => bail!(
-                Data,
-                "a tokenizer cannot feed the input '{}' of {}; give it a fixed value, or use an .npz archive",
-                port.name,
-                port.ty
-            ),
-        }
-    }
-}
-
 impl Encoder<'_> {
     /// Adds every input to the examples, with a language model's labels, and returns the columns
     /// that it read.
@@ -77,15 +32,11 @@ impl Encoder<'_> {
             Targets::None if is_language_model(self.model)? => Purpose::Continue,
             Targets::None | Targets::Labels { .. } => Purpose::Read,
         };
-        let mut recipe = self.tokenizer_recipe()?;
-        let mut inputs = Vec::new();
-        for &port in &self.ports {
-            inputs.push(TextInput::new(port, self.ports.len() == 1)?);
-        }
-        recipe.max_length = self.max_length(&recipe)?;
+        let mut recipe = self.source.data.tokenizer_recipe(self.model)?;
+        let inputs = TextInputs::new(&self.ports)?;
+        recipe.max_length = inputs.max_length(self.source.data, recipe.max_length)?;
 
-        let token_inputs = inputs.iter().filter(|input| input.role == Role::Tokens);
-        let prefixes: Vec<_> = token_inputs.map(|input| input.prefix).collect();
+        let prefixes = inputs.prefixes();
         let are_pairs = matches!(targets, Targets::Pairs { .. });
         let columns = if are_pairs {
             self.pair_columns()?
@@ -95,7 +46,7 @@ impl Encoder<'_> {
         if matches!(targets, Targets::Tokens { .. }) {
             self.mention_pairs(&columns);
         }
-        let is_masked = inputs.iter().any(|input| input.role == Role::Mask);
+        let is_masked = inputs.is_masked();
         if !self.may_need_left_padding(is_masked) {
             recipe.pad_on_right();
         }
@@ -124,23 +75,7 @@ impl Encoder<'_> {
             tokenized.push(tokenizer.tokens(&self.source.table, layout, purpose, is_masked)?);
         }
 
-        for input in inputs {
-            let tokens = match prefixes.iter().position(|prefix| *prefix == input.prefix) {
-                _ if !is_column_per_call => &tokenized[0],
-                Some(call) => &tokenized[call],
-                None => bail!(
-                    Data,
-                    "each input of tokens takes its own column, and the name of '{}' does not say which it goes with; use an .npz archive",
-                    input.port.name
-                ),
-            };
-            let array = match input.role {
-                Role::Tokens => &tokens.ids,
-                Role::Mask => &tokens.mask,
-                Role::TypeIds => &tokens.type_ids,
-            };
-            self.examples.add_input(input.port, array.clone(), None)?;
-        }
+        inputs.feed(&tokenized, &mut self.examples)?;
         if purpose == Purpose::Learn {
             self.examples.labels = Some(tokenized[0].labels.clone());
         }
@@ -151,18 +86,6 @@ impl Encoder<'_> {
         Ok(columns)
     }
 
-    /// The tokenizer that the user names, or the one that the model was trained with, or its folder's.
-    fn tokenizer_recipe(&self) -> Result<Recipe> {
-        if let Some(path) = &self.source.data.tokenizer {
-            return Recipe::open(path);
-        }
-        if let Some(recorded) = self.model.recorded(Key::Tokenizer)? {
-            return Ok(recorded);
-        }
-        let folder = self.model.tokenizer_folder();
-        Recipe::open(folder.ok_or_else(|| error!(Options, "text needs a tokenizer"))?)
-    }
-
     /// Only a model that picks a position itself can need its tokenizer's side. On the right, each text
     /// gives what it would alone, and each token keeps the place of its label.
     fn may_need_left_padding(&self, is_masked: bool) -> bool {
@@ -171,17 +94,6 @@ impl Encoder<'_> {
         }
         let outputs = self.model.outputs();
         outputs.iter().any(|output| output.shape.as_ref().is_none_or(|shape| shape.len() < 3))
-    }
-
-    /// The most tokens in an example. A model that fixes the length can take no more than that.
-    fn max_length(&self, recipe: &Recipe) -> Result<usize> {
-        let given = self.source.data.max_length;
-        let max_length = match self.ports.iter().find_map(|port| port.ty.shape[1].size()) {
-            Some(fixed) => given.unwrap_or(fixed).min(fixed),
-            None => given.unwrap_or(recipe.max_length),
-        };
-        ensure!(max_length > 0, Options, "the largest length must be at least 1");
-        Ok(max_length)
     }
 
     fn text_columns(&self, call_count: usize, purpose: Purpose) -> Result<Vec<usize>> {
