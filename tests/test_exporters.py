@@ -277,8 +277,8 @@ def test_a_stored_adapter_keeps_its_choice_of_weights():
         (
             "w = DequantizeLinear(q, s) y = MatMul(x, w)",
             {"q": np.ones((4, 4), np.int8), "s": np.float32(1)},
-            {},
-            "Quantised weights cannot train, but LoRA",
+            {"repair": "none"},
+            "Quantised weights such as 'q' train if --train names them",
         ),
         (
             "w = Constant <value_floats = [1.0, 2.0, 3.0, 4.0]> () y = Mul(x, w)",

@@ -24,7 +24,7 @@ from whaam._losses import (
     KLDivergence,
     NextToken,
 )
-from whaam._model import Model, Parameter, TensorInfo, grad, load
+from whaam._model import Model, Parameter, TensorInfo, grad, jacobian, load
 from whaam._native import __version__
 from whaam._optimizers import SGD, Adadelta, Adagrad, Adam, Adamax, AdamW, Lamb, RMSprop
 from whaam._options import LoRA
@@ -63,6 +63,7 @@ __all__ = [
     "__version__",
     "evaluate",
     "grad",
+    "jacobian",
     "load",
     "predict",
     "schedule",

@@ -4,6 +4,7 @@ import dataclasses
 import difflib
 import json
 import numbers
+import os
 from dataclasses import dataclass
 from typing import Any
 
@@ -26,6 +27,7 @@ class Job:
     data: PreparedData
     validation: PreparedData | None
     fixed: list[Packed]
+    teacher: _native.Model | None
 
 
 def train(
@@ -89,9 +91,18 @@ def _job(command: str, data: Data | Examples, keywords: dict[str, Any]) -> Job:
             validation = prepare(dataclasses.replace(main_data, path=given, flip=False, crop=False))
 
     fixed = pack(options.pop("set", {}))
+    teacher = None
+    if not isinstance(options.get("teacher"), str | os.PathLike | None):
+        teacher = load(options.pop("teacher"))._native
     if "distributed" in options:
         options["distributed"] = distributed_mode(options["distributed"])
-    return Job(json=to_json(**options), data=prepare(main_data), validation=validation, fixed=fixed)
+    return Job(
+        json=to_json(**options),
+        data=prepare(main_data),
+        validation=validation,
+        fixed=fixed,
+        teacher=teacher,
+    )
 
 
 def _check_keywords(command: str, keywords: dict[str, Any]) -> None:

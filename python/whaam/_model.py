@@ -36,7 +36,7 @@ class TensorInfo:
 
 @dataclass(frozen=True)
 class Parameter:
-    """A float tensor that a model stores, and why it does or does not train.
+    """A float tensor or a quantised weight that a model stores, and why it does or does not train.
 
     ``origin`` is its dotted name in the source model, where the file shows it.
     """
@@ -97,7 +97,7 @@ class Model:
 
     @property
     def parameters(self) -> list[Parameter]:
-        """Every stored float tensor, after the repairs that the file attests."""
+        """Every stored float tensor and quantised weight, after the attested repairs."""
         return [_parameter(fields) for fields in self._native.parameters()]
 
     @property
@@ -168,3 +168,16 @@ def grad(
         raise OptionError(f"expected a loss or the name of a tensor, found {of!r}")
     with checking_options():
         return Model(load(model)._native.grad(of, wrt, cotangent))
+
+
+def jacobian(model: ModelLike, *, of: Loss | str, wrt: Sequence[str]) -> Model:
+    """Return ``model`` with an output ``jacobian/x`` for each float tensor ``x`` in ``wrt``.
+
+    For ``of`` of ``[n, 3]`` and an input of ``[n, 2]`` it is ``[n, 3, 2]``: how each example's
+    output changes with its own input. For a parameter of ``[4, 5]`` it is ``[n, 3, 4, 5]``. A loss
+    is taken on each example alone, so it gives ``[n, 4, 5]``. The result is saved in standard ops.
+    """
+    if not isinstance(of, Loss | str):
+        raise OptionError(f"expected a loss or the name of a tensor, found {of!r}")
+    with checking_options():
+        return Model(load(model)._native.jacobian(of, wrt))

@@ -124,7 +124,6 @@ class Trainer:
             raise OptionError("expected a schedule from whaam.schedule, and a whaam.LoRA as lora")
         loaded = load(model)
         self._containers = container_types(loaded._native)
-        traced = trace(loss, model, loaded) if callable(loss) else loss
         with checking_options():
             plain_options = to_json(
                 train=pattern_list(train),
@@ -147,6 +146,8 @@ class Trainer:
             options = Options(
                 json=plain_options, ops=ops, lora=lora, schedule=schedule, fixed=fixed_inputs
             )
+        traced = trace(loss, model, loaded, options) if callable(loss) else loss
+        with checking_options():
             self._native = _native.Trainer(loaded._native, traced, optimizer, options)
         for line in self._native.repairs():
             logging.getLogger("whaam").info("Repair: %s", line)
@@ -212,12 +213,12 @@ class Trainer:
         """Describe a step without taking it, as ``Session.plan`` does a run."""
         return public_plan(self._native.plan(pack(batch, self._containers)))
 
-    def weights(self) -> dict[str, Array]:
-        """Return a copy of each trainable parameter."""
-        return unpack(self._native.weights())
+    def weights(self, *, buffers: bool = False) -> dict[str, Array]:
+        """Return a copy of each trainable parameter, and with ``buffers`` of running statistics."""
+        return unpack(self._native.weights_with_buffers() if buffers else self._native.weights())
 
     def set_weights(self, arrays: Feed) -> None:
-        """Overwrite the named parameters, and leave the optimiser's state as it is."""
+        """Overwrite the named parameters and statistics, and keep the optimiser's state."""
         self._native.set_weights(pack(arrays))
 
     def export(self, path: StrPath) -> None:

@@ -22,6 +22,7 @@ pub use file::document::Document;
 pub use file::order::needed_nodes;
 pub use file::parameters::{Parameter, ParameterTable, Place, Site};
 pub use file::proto;
+pub use file::quantization::Quantization;
 pub use file::save::write_atomically;
 pub use file::tensor::{code as dtype_code, dtype as dtype_of_code};
 pub use import::annotations::pattern_for_popart_name;

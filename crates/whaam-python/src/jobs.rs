@@ -84,6 +84,9 @@ fn job_options(job: &Bound<'_, PyAny>) -> PyResult<JobOptions> {
     if let Some(data) = field::<Option<Bound<'_, PyAny>>>(job, "validation")? {
         options = options.validation(config::data(&data)?);
     }
+    if let Some(teacher) = field::<Option<PyRef<'_, crate::model::Model>>>(job, "teacher")? {
+        options = options.loaded_teacher(teacher.0.clone());
+    }
     let fixed: Vec<Input> = field(job, "fixed")?;
     for (name, value) in compute(py, || copies(&fixed))? {
         options = options.options(|options| options.fixed(name, value));

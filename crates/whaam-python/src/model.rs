@@ -50,7 +50,7 @@ enum Classes {
 }
 
 #[derive(IntoPyObject)]
-struct TensorInfo {
+pub(crate) struct TensorInfo {
     name: String,
     dtype: Option<&'static str>,
     shape: Option<Vec<Option<Axis>>>,
@@ -118,6 +118,11 @@ impl Model {
             gradients = gradients.cotangent(name);
         }
         compute(py, || whaam::grad(&self.0, &gradients).map(Self))
+    }
+
+    fn jacobian(&self, py: Python<'_>, of: &Bound<'_, PyAny>, wrt: Vec<String>) -> PyResult<Self> {
+        let gradients = Grad::new(config::loss(of)?, wrt);
+        compute(py, || whaam::jacobian(&self.0, &gradients).map(Self))
     }
 
     fn with_head(

@@ -100,6 +100,8 @@ impl Run {
         let settings = StepSettings {
             loss: Loss { output: "logits".into(), labels: LABELS.into(), kind },
             model_inputs: 1,
+            replaced_inputs: Vec::new(),
+            has_teacher: false,
             groups: vec![optimizer],
             trainable: (0..weights.len()).map(|slot| TrainableWeight { slot, group: 0 }).collect(),
             accumulates: false,

@@ -14,6 +14,7 @@ mod optim;
 mod step;
 
 pub use autodiff::{backpropagate, varying_values};
+pub use loss::distillation::Matching;
 pub use loss::{
     AppliedFormula, Formula, LabelKind, Loss, LossArgument, LossInput, LossKind, LossTerms,
     REFERENCE_INPUT, divisor, mean,

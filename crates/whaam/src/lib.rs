@@ -47,6 +47,7 @@ pub use model::custom_op::{Attribute, Attributes, CustomOp, Failure, TensorType}
 pub use model::grad::{Grad, grad};
 pub use model::head::Head;
 pub use model::inspect::Inspection;
+pub use model::jacobian::jacobian;
 pub use model::{Dimension, Export, Model, Parameter, TensorInfo};
 pub use options::Options;
 #[cfg(feature = "selftest")]
@@ -65,7 +66,7 @@ pub use trainer::Trainer;
 pub use trainer::distributed::Distributed;
 pub use trainer::fit::fit_loop::FitLoop;
 pub use trainer::fit::{Epoch, EpochScores, Fit, Progress};
-pub use trainer::loss::custom::{Builder, Value};
+pub use trainer::loss::custom::{Builder, Call, Value};
 // These two are globs so that a new loss or optimiser needs no line here.
 pub use trainer::loss::*;
 pub use trainer::optim::*;

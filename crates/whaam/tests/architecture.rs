@@ -79,6 +79,8 @@ fn training_program(model: Program) -> Result<Program> {
     let settings = StepSettings {
         loss: Loss { output: "y".into(), labels: "labels".into(), kind: LossKind::Mse },
         model_inputs: model.feeds.len(),
+        replaced_inputs: Vec::new(),
+        has_teacher: false,
         groups: vec![Optimizer::new(Rule::Sgd)],
         trainable: (0..model.state.len()).map(|slot| TrainableWeight { slot, group: 0 }).collect(),
         accumulates: false,

@@ -225,6 +225,9 @@ pub(crate) struct Train {
     /// Write an HTML page with the curves, the confusion matrix and the settings
     #[arg(long, value_name = "FILE")]
     pub report: Option<PathBuf>,
+    /// Also learn this model's outputs, such as a quantised file's float original; needs no labels
+    #[arg(long, value_name = "MODEL")]
+    pub teacher: Option<PathBuf>,
     #[command(flatten)]
     pub selection: Selection,
     #[command(flatten)]
@@ -383,6 +386,7 @@ impl Train {
             options = set_if_given(options, self.clip_norm, Options::clip_norm);
             set_if_given(options, self.distributed, Options::distributed)
         });
+        job = set_if_given(job, self.teacher.as_ref(), JobOptions::teacher);
         self.checkpoints.apply(self.selection.apply(job))
     }
 }

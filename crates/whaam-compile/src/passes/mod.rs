@@ -32,7 +32,7 @@ pub use self::frozen::fold_frozen;
 pub use self::kv_cache::{CachingDecoder, DecoderInputs, KvCache, TableSizes};
 use self::patterns::{Before, PATTERNS};
 pub use self::precision::SMALLEST_ROUNDED_SIZE;
-pub use self::prefix::{FrozenPrefix, split_frozen_prefix};
+pub use self::prefix::{FrozenPrefix, per_example_values, split_frozen_prefix};
 use crate::{KernelSet, MemoryStrategy, Recompute, fusion};
 
 const MERGE_DUPLICATES: &str = "merge-duplicates";

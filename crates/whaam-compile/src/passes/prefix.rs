@@ -58,6 +58,16 @@ pub fn split_frozen_prefix(
     cut.add_entries(program, inputs, entries).map(Some)
 }
 
+/// The values whose first axis runs over `batch` examples, each part following from one example alone.
+pub fn per_example_values(program: &Program, batch: Dim) -> Vec<ValueId> {
+    let feeds = program.feeds.iter().filter(|feed| feed.ty.shape.first() == Some(&batch));
+    let mut values: Vec<_> = feeds.map(|feed| feed.value).collect();
+    let Some(dependences) = find_dependences(program, &values, batch) else { return Vec::new() };
+    values.extend(program.graph.nodes().iter().flat_map(|node| &node.outputs));
+    values.retain(|&value| dependences[value] == Dependence::PerExample(0));
+    values
+}
+
 /// Where the prefix ends.
 struct Cut {
     is_in_prefix: ValueTable<bool>,

@@ -5,7 +5,7 @@
 
 pub(crate) mod last_layer;
 pub(crate) mod layout;
-mod nodes;
+pub(crate) mod nodes;
 pub(crate) mod pool;
 pub(crate) mod scikit_learn;
 pub(crate) mod tail;

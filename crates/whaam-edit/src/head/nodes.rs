@@ -11,7 +11,7 @@ use whaam_onnx::{Document, dtype_code};
 /// later, so they need a limit. An ensemble of a thousand classifiers stays far below it.
 const MOST_STEPS: usize = 1 << 18;
 
-pub(super) struct Nodes<'g> {
+pub(crate) struct Nodes<'g> {
     pub document: &'g Document,
     producers: HashMap<&'g str, &'g NodeProto>,
     initializers: HashSet<&'g str>,
@@ -21,7 +21,7 @@ pub(super) struct Nodes<'g> {
 
 /// What a node that keeps the meaning of a tensor does to it.
 #[derive(Clone, Copy, PartialEq)]
-pub(super) enum Wrapping {
+pub(crate) enum Wrapping {
     /// Nothing.
     Copy,
     /// It gives the elements another shape or order.
@@ -34,7 +34,7 @@ pub(super) enum Wrapping {
 
 /// A node that keeps the meaning of its `input`.
 #[derive(Clone, Copy)]
-pub(super) struct Wrapper<'g> {
+pub(crate) struct Wrapper<'g> {
     pub node: &'g NodeProto,
     pub input: &'g str,
     pub wrapping: Wrapping,

@@ -63,7 +63,7 @@ impl Ending {
 }
 
 /// How a loss turns logits into probabilities.
-#[derive(Clone, Copy, PartialEq)]
+#[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Link {
     /// Over all classes, as cross-entropy does.
     Softmax,

@@ -1,9 +1,10 @@
 //! Lets a custom loss call models: the trained one again, or another that is frozen.
 //!
 //! A siamese loss calls the trained model twice, on the inputs `left_x` and `right_x`, with the same
-//! weights. Distillation calls a teacher, which brings its own weights, opset and functions.
+//! weights. Distillation calls a teacher, which brings its own weights, opset and functions. An input may
+//! also be fed from any tensor, such as another model's output.
 
-use std::collections::HashSet;
+use std::collections::{HashMap, HashSet};
 
 use whaam_ir::{Result, Tensor, bail};
 use whaam_onnx::proto::{FunctionProto, GraphProto, NodeProto, ValueInfoProto, text};
@@ -13,30 +14,46 @@ use crate::Editor;
 use crate::editor::borrowed;
 use crate::parameters::batch_norm;
 
+/// What a call of a model reads.
+pub struct Arguments<'a> {
+    /// For some of the model's inputs, the tensor that feeds it.
+    pub given: HashMap<String, String>,
+    /// Each other input is an input of the whole graph, with this before its name.
+    pub prefix: &'a str,
+}
+
 impl Editor {
-    /// Calls `model`, which this document started as, on inputs whose names start with `prefix`.
-    /// The call shares the model's weights. Returns the names of its outputs.
-    pub fn call_again(&mut self, model: &Document, prefix: &str) -> Result<Vec<String>> {
-        let graph = model.graph();
-        let mut outputs: Vec<_> = graph.output_names().into_iter().map(String::from).collect();
-        if prefix.is_empty() {
+    /// Calls `model`, which this document started as, and shares its weights. Returns the names that
+    /// the tensors called `wanted` have in this call.
+    pub fn call_again(
+        &mut self,
+        model: &Document,
+        arguments: &Arguments<'_>,
+        wanted: &[String],
+    ) -> Result<Vec<String>> {
+        let mut outputs = wanted.to_vec();
+        let input_names = model.inputs().into_iter().map(|input| input.name);
+        let fed: HashMap<_, _> = input_names.zip(self.inputs_for(model, arguments)?).collect();
+        if arguments.prefix.is_empty() && fed.iter().all(|(input, source)| input == source) {
             return Ok(outputs);
         }
 
         // The nodes are copied. Initializers keep their names, and all other tensors get new ones.
-        let inputs: HashSet<_> = self.inputs_for(model, prefix)?.into_iter().collect();
+        let graph = model.graph();
         let shared: HashSet<_> = graph.stored_names().collect();
-        let namespace = self.unique(&format!("call {prefix}"));
+        let namespace = match arguments.prefix {
+            "" => format!("{}/", self.unique("call")),
+            prefix => self.unique(&format!("call {prefix}")),
+        };
         let rename = |name: &mut String| {
-            let as_input = format!("{prefix}{name}");
-            if inputs.contains(&as_input) {
-                *name = as_input;
+            if let Some(source) = fed.get(name.as_str()) {
+                name.clone_from(source);
             } else if !shared.contains(name.as_str()) {
                 name.insert_str(0, &namespace);
             }
         };
 
-        let nodes = needed_nodes(&graph.node, &graph.output_names())?;
+        let nodes = needed_nodes(&graph.node, &borrowed(wanted))?;
         let mut copy =
             GraphProto { node: nodes.into_iter().cloned().collect(), ..Default::default() };
         copy.rename(rename);
@@ -47,13 +64,16 @@ impl Editor {
         Ok(outputs)
     }
 
-    /// Calls another `model`, in evaluation mode, on inputs whose names start with `prefix`. Returns
-    /// the names of its outputs.
+    /// Calls another `model` in evaluation mode, and returns the names of its outputs.
     ///
     /// Its graph becomes a function, so that it keeps its own opset. A function cannot hold
     /// initializers, so its weights are stored in this graph and passed in.
-    pub fn call_frozen(&mut self, model: &Document, prefix: &str) -> Result<Vec<String>> {
-        let mut arguments = self.inputs_for(model, prefix)?;
+    pub fn call_frozen(
+        &mut self,
+        model: &Document,
+        arguments: &Arguments<'_>,
+    ) -> Result<Vec<String>> {
+        let mut arguments = self.inputs_for(model, arguments)?;
         let namespace = self.unique("frozen");
         let graph = model.graph();
         let mut body = FunctionProto {
@@ -93,11 +113,15 @@ impl Editor {
         nodes
     }
 
-    /// The names of the inputs of `model` under `prefix`. Those that this graph lacks are added.
-    fn inputs_for(&mut self, model: &Document, prefix: &str) -> Result<Vec<String>> {
+    /// The tensor that feeds each input of `model`. Inputs that this graph lacks for that are added.
+    fn inputs_for(&mut self, model: &Document, arguments: &Arguments<'_>) -> Result<Vec<String>> {
         let mut names = Vec::new();
         for input in model.input_protos() {
-            let input = with_prefix(input, prefix);
+            if let Some(given) = arguments.given.get(text(&input.name)) {
+                names.push(given.clone());
+                continue;
+            }
+            let input = with_prefix(input, arguments.prefix);
             names.push(text(&input.name).to_string());
             if self.document.graph().input.iter().all(|existing| existing.name != input.name) {
                 self.declare_input(input)?;

@@ -9,13 +9,20 @@ mod gradient;
 use whaam_onnx::proto::{FunctionProto, NodeProto, OperatorSetIdProto};
 use whaam_onnx::{Attribute, INTERNAL_DOMAIN, LowerLoss, OPSETS};
 
+pub use self::calls::Arguments;
 use crate::Editor;
 use crate::editor::borrowed;
 
 impl Editor {
-    /// Adds a node that `lower` computes from `operands`, and returns its output's name.
+    /// Adds a built-in loss, which `lower` computes from `operands`, and returns its output's name.
     pub fn loss(&mut self, operands: &[&str], lower: LowerLoss) -> String {
-        let output = self.unique("added/Loss");
+        self.core_ops("added/Loss", operands, lower)
+    }
+
+    /// Adds a node that `lower` builds from core ops, and returns its output's name, which is like
+    /// `name`. Unlike a standard op, it can depend on the types of its `operands`.
+    pub fn core_ops(&mut self, name: &str, operands: &[&str], lower: LowerLoss) -> String {
+        let output = self.unique(name);
         self.push(NodeProto::loss(self.document.losses.len(), operands, &output));
         self.document.losses.push(lower);
         output

@@ -47,6 +47,17 @@ fn is_batch_norm(node: &NodeProto) -> bool {
     node.is("BatchNormalization")
 }
 
+/// The names of the running means and variances that the model's nodes read.
+pub fn running_statistics(document: &Document) -> HashSet<&str> {
+    let mut names = HashSet::new();
+    for node in all_nodes(&document.graph().node) {
+        if is_batch_norm(node) {
+            names.extend([node.operand(3), node.operand(4)]);
+        }
+    }
+    names
+}
+
 /// Puts `node` in evaluation mode, if it is a BatchNormalization.
 pub(crate) fn freeze(node: &mut NodeProto) {
     if is_batch_norm(node) {

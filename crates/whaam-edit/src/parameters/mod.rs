@@ -6,6 +6,7 @@
 //! `whaam inspect` shows.
 
 pub(crate) mod batch_norm;
+pub(crate) mod quantized;
 pub(crate) mod sources;
 
 use std::collections::{HashMap, HashSet};

@@ -18,6 +18,7 @@ use whaam_onnx::{Document, ParameterTable};
 
 use self::constants::{float_constants, weights_and_statistics};
 use crate::Editor;
+use crate::parameters::quantized::quantized_parameters;
 use crate::parameters::{attribute_parameters, find_parameters};
 
 /// How much of an exporter's damage is undone before training.
@@ -105,6 +106,8 @@ pub fn repair_with_constants(
     if level != Repair::None {
         retie::retie(&document, &mut table, level, &mut repairs)?;
     }
+    let has_others = table.parameters.iter().any(|parameter| parameter.trainable);
+    table.parameters.extend(quantized_parameters(&document, !has_others && level != Repair::None));
     Ok(Repaired { document, table, repairs })
 }
 

@@ -10,5 +10,6 @@ mod load;
 pub(crate) mod order;
 pub(crate) mod parameters;
 pub mod proto;
+pub(crate) mod quantization;
 pub(crate) mod save;
 pub(crate) mod tensor;

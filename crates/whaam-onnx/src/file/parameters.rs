@@ -5,9 +5,12 @@
 //! through the table and an export writes them through it, so the file keeps its own structure.
 //! The crate `whaam-edit` makes the table.
 
+use std::sync::Arc;
+
 use whaam_ir::{Result, Tensor, TensorType, bail};
 
 use crate::Document;
+use crate::file::quantization::{Quantization, smallest_scale};
 use crate::proto::text;
 
 /// A model's parameters.
@@ -17,7 +20,7 @@ pub struct ParameterTable {
     pub parameters: Vec<Parameter>,
 }
 
-/// A float tensor that the model stores, or a variable of any type.
+/// A float tensor that the model stores, the float copy of a quantised one, or a variable of any type.
 #[derive(Clone, Debug)]
 pub struct Parameter {
     /// Its name in the file.
@@ -40,6 +43,14 @@ impl Parameter {
     /// Whether training gives it new values.
     pub fn changes(&self) -> bool {
         self.trainable || self.is_variable
+    }
+
+    /// How the file stores it, if that is as integers.
+    pub fn quantization(&self) -> Option<&Quantization> {
+        match &self.sites.first()?.place {
+            Place::Quantized { quantization, .. } => Some(quantization),
+            _ => None,
+        }
     }
 }
 
@@ -64,6 +75,16 @@ impl Site {
 pub enum Place {
     /// The position among the initializers.
     Initializer(usize),
+    /// An initializer of integers, to which the parameter is rounded.
+    Quantized {
+        /// The position among the initializers.
+        position: usize,
+        /// What the integers stand for.
+        quantization: Arc<Quantization>,
+    },
+    /// The position of a quantisation scale that trains. It must stay above zero, so the model and
+    /// the file get the parameter's magnitude.
+    Scale(usize),
     /// A list of floats in a node, which is where scikit-learn's linear models have their weights.
     Attribute {
         /// The node's label.
@@ -73,12 +94,30 @@ pub enum Place {
     },
 }
 
+impl Place {
+    /// The position among the initializers, if it is one of those.
+    pub fn position(&self) -> Option<usize> {
+        match *self {
+            Self::Initializer(position)
+            | Self::Quantized { position, .. }
+            | Self::Scale(position) => Some(position),
+            Self::Attribute { .. } => None,
+        }
+    }
+}
+
 impl Document {
     /// The value of `parameter`.
     pub fn read(&self, parameter: &Parameter) -> Result<Tensor> {
         let site = &parameter.sites[0];
         let stored = match &site.place {
-            Place::Initializer(position) => self.weights[*position].clone(),
+            Place::Initializer(position) | Place::Scale(position) => {
+                self.weights[*position].clone()
+            }
+            Place::Quantized { position, quantization } => {
+                let codes = self.weights[*position].as_ref();
+                codes.map(|codes| quantization.dequantize(codes)).transpose()?
+            }
             Place::Attribute { node, name } => self.read_attribute(node, name)?,
         };
         match stored {
@@ -105,6 +144,15 @@ impl Document {
                 Place::Initializer(position) => {
                     self.weights[*position] = Some(site.convert(&value)?);
                 }
+                Place::Quantized { position, quantization } => {
+                    self.weights[*position] = Some(quantization.quantize(&value)?);
+                }
+                Place::Scale(position) => {
+                    let scales = value.floats().into_iter();
+                    let positive = scales.map(|scale| scale.abs().max(smallest_scale(dtype)));
+                    self.weights[*position] =
+                        Some(Tensor::from_floats(dtype, value.shape(), positive)?);
+                }
                 Place::Attribute { node, name } => {
                     self.write_attribute(node, name, value.as_slice()?);
                 }
@@ -127,7 +175,7 @@ impl Document {
     /// again before the model is saved.
     pub fn release(&mut self, parameter: &Parameter) {
         for site in &parameter.sites {
-            if let Place::Initializer(position) = site.place {
+            if let Some(position) = site.place.position() {
                 self.weights[position] = None;
             }
         }

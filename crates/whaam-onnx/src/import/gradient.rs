@@ -18,10 +18,12 @@ pub const DOMAIN: &str = "ai.onnx.preview.training";
 pub type Differentiate =
     for<'b> fn(&'b Builder, &[(Val<'b>, Val<'b>)], &[Val<'b>]) -> Result<Vec<Option<Val<'b>>>>;
 
-/// The names of tensors in an attribute of `node`. There are none unless it is a Gradient.
+/// The names of tensors in an attribute of `node`. There are none unless it is a Gradient, or one of
+/// whaam's own nodes, which may differentiate too.
 pub(crate) fn names<'n>(node: &'n NodeProto, attribute_name: &str) -> Vec<&'n str> {
     let mut names = Vec::new();
-    if text(&node.domain) != DOMAIN || !node.is("Gradient") {
+    let is_gradient = text(&node.domain) == DOMAIN && node.is("Gradient");
+    if !is_gradient && node.loss_index().is_none() {
         return names;
     }
     for attribute in &node.attribute {

@@ -5,6 +5,7 @@
 
 use whaam_ir::{Port, Result, StateSlot, StateUpdate, Tensor, Val};
 
+use crate::file::quantization::smallest_scale;
 use crate::import::scope::Scope;
 use crate::import::variables::Variable;
 use crate::proto::text;
@@ -30,7 +31,10 @@ impl State {
         let graph = document.graph();
         let mut state = Self { slots: Vec::new(), random: None };
         for parameter in &table.parameters {
-            state.add_parameter(scope, document, parameter)?;
+            // A quantised weight needs its float copy only to train.
+            if parameter.changes() || parameter.quantization().is_none() {
+                state.add_parameter(scope, document, parameter)?;
+            }
         }
 
         // The initializers that are left are no parameters, such as integer indices.
@@ -64,11 +68,19 @@ impl State {
         let initial = document.read(parameter)?;
         let mut value = self.add_tensor(scope, &parameter.name, initial, Some(parameter))?;
         for site in &parameter.sites {
-            let name = match site.place {
-                Place::Initializer(position) => text(&document.graph().initializer[position].name),
-                Place::Attribute { .. } => &parameter.name,
+            let name = match site.place.position() {
+                Some(position) => text(&document.graph().initializer[position].name),
+                None => &parameter.name,
             };
-            if site.transposed {
+            if let Place::Quantized { quantization, .. } = &site.place {
+                // Nodes read the floats behind these integers, as they do for QuantizeLinear's.
+                let shadow = quantization.codes(value)?;
+                let codes = shadow.cast(quantization.dtype);
+                scope.facts.borrow_mut().shadows.insert(codes.id, Some(shadow.id));
+                scope.define(name, codes);
+            } else if let Place::Scale(_) = site.place {
+                scope.define(name, value.abs().max(smallest_scale(parameter.ty.dtype)));
+            } else if site.transposed {
                 scope.define(name, value.transpose());
             } else {
                 scope.define(name, value);

@@ -6,12 +6,12 @@
 use std::collections::BTreeMap;
 
 use pyo3::prelude::*;
-use whaam::{Attribute, DType};
+use whaam::{Attribute, Call, DType};
 use whaam_ir::error;
 
 use crate::convert::error::{compute, raise};
 use crate::convert::{config, tensor};
-use crate::model::{Axis, Model};
+use crate::model::{Axis, Model, TensorInfo};
 
 #[pyclass(module = "whaam._native")]
 pub(crate) struct Builder(whaam::Builder);
@@ -58,9 +58,57 @@ impl Builder {
         Self(whaam::Builder::new())
     }
 
-    fn call(&mut self, model: &Model, prefix: &str) -> BTreeMap<String, BuilderValue> {
-        let outputs = self.0.call(&model.0, prefix);
-        outputs.into_iter().map(|(name, value)| (name, BuilderValue(value))).collect()
+    fn call(
+        &mut self,
+        model: &Model,
+        prefix: &str,
+        inputs: BTreeMap<String, PyRef<'_, BuilderValue>>,
+        outputs: Option<Vec<String>>,
+    ) -> BTreeMap<String, BuilderValue> {
+        let mut call = Call::new().prefix(prefix);
+        for (name, value) in inputs {
+            call = call.input(name, &value.0);
+        }
+        if let Some(names) = outputs {
+            call = call.outputs(names);
+        }
+        let results = self.0.call_with(&model.0, call);
+        results.into_iter().map(|(name, value)| (name, BuilderValue(value))).collect()
+    }
+
+    fn parameter(&mut self, name: &str) -> BuilderValue {
+        BuilderValue(self.0.parameter(name))
+    }
+
+    fn grad(&mut self, of: &BuilderValue, wrt: &BuilderValue) -> BuilderValue {
+        BuilderValue(self.0.grad(&of.0, &wrt.0))
+    }
+
+    fn as_number(&mut self, value: &BuilderValue) -> BuilderValue {
+        BuilderValue(self.0.as_number(&value.0))
+    }
+
+    fn as_float(&mut self, value: &BuilderValue) -> BuilderValue {
+        BuilderValue(self.0.as_float(&value.0))
+    }
+
+    fn promoted(&mut self, value: &BuilderValue, other: &BuilderValue) -> BuilderValue {
+        BuilderValue(self.0.promoted(&value.0, &other.0))
+    }
+
+    fn floor_divide(&mut self, dividend: &BuilderValue, divisor: &BuilderValue) -> BuilderValue {
+        BuilderValue(self.0.floor_divide(&dividend.0, &divisor.0))
+    }
+
+    fn type_of(
+        &self,
+        py: Python<'_>,
+        value: &BuilderValue,
+        model: &Model,
+        options: &Bound<'_, PyAny>,
+    ) -> PyResult<TensorInfo> {
+        let options = config::options(options)?;
+        compute(py, || self.0.type_of(&value.0, &model.0, &options).map(TensorInfo::from))
     }
 
     fn input(

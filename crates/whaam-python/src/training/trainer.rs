@@ -111,6 +111,10 @@ impl Trainer {
         compute(py, || self.read().weights().map(outputs))
     }
 
+    fn weights_with_buffers(&self, py: Python<'_>) -> PyResult<Outputs> {
+        compute(py, || self.read().weights_with_buffers().map(outputs))
+    }
+
     fn set_weights(&self, py: Python<'_>, weights: Vec<Input>) -> PyResult<()> {
         compute(py, || self.write().set_weights(&feed(&weights)?))
     }

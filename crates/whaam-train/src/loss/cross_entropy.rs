@@ -116,7 +116,7 @@ pub(super) fn without_softmax(scores: Val<'_>) -> Val<'_> {
 
 /// The input of `op`, if `value` is its result. If `value` was reshaped or transposed after `op`,
 /// then so is the input.
-fn input_of<'b>(op: &Op, value: Val<'b>) -> Option<Val<'b>> {
+pub(super) fn input_of<'b>(op: &Op, value: Val<'b>) -> Option<Val<'b>> {
     match value.definition()? {
         (producer, operands) if producer == *op => Some(operands[0]),
         (view @ (Op::Reshape(_) | Op::Permute(_)), operands) => {

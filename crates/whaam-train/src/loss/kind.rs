@@ -258,7 +258,9 @@ impl LossKind {
             }
             Self::L1 => Ok(LossValues::mean_of((output - inputs[0]).abs())),
             Self::Huber { delta } => huber(output, inputs[0], *delta),
-            Self::KlDivergence { temperature } => kl_divergence(output, inputs[0], *temperature),
+            Self::KlDivergence { temperature } => {
+                Ok(LossValues::mean_of(kl_divergences(output, inputs[0], *temperature)?))
+            }
             Self::Ctc { blank, .. } => {
                 let lengths = inputs.get(1).copied();
                 let logits = without_softmax(output);
@@ -318,7 +320,12 @@ fn huber<'b>(output: Val<'b>, labels: Val<'b>, delta: f64) -> Result<LossValues<
     Ok(LossValues::mean_of(is_small.select(quadratic, linear)))
 }
 
-fn kl_divergence<'b>(output: Val<'b>, labels: Val<'b>, temperature: f64) -> Result<LossValues<'b>> {
+/// The divergence of each row.
+pub(super) fn kl_divergences<'b>(
+    output: Val<'b>,
+    labels: Val<'b>,
+    temperature: f64,
+) -> Result<Val<'b>> {
     require_positive("temperature", temperature)?;
     let last_axis = class_axis(&output.ty(), -1)?;
     let log_predicted = (without_softmax(output) / temperature).apply(Composite::LogSoftmax);
@@ -330,5 +337,5 @@ fn kl_divergence<'b>(output: Val<'b>, labels: Val<'b>, temperature: f64) -> Resu
     let divergence = (log_target.exp() * log_ratio).sum(&[last_axis]);
 
     // The factor keeps the gradients' size independent of the temperature (Hinton et al., 2015).
-    Ok(LossValues::mean_of(divergence * temperature.powi(2)))
+    Ok(divergence * temperature.powi(2))
 }

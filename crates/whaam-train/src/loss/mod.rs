@@ -8,6 +8,7 @@
 
 mod cross_entropy;
 mod ctc;
+pub(crate) mod distillation;
 mod formula;
 mod kind;
 mod preference;

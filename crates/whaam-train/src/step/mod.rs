@@ -48,6 +48,11 @@ pub struct StepSettings {
     pub loss: Loss,
     /// How many of the program's first inputs are the model's. Any others are a custom loss's.
     pub model_inputs: usize,
+    /// Those of the model's inputs that the loss feeds from other values, so that no batch needs them.
+    pub replaced_inputs: Vec<String>,
+    /// Whether the model's last output holds its [divergences](crate::Matching::divergences) from a
+    /// teacher. Training mixes those into the loss, and an evaluation does not.
+    pub has_teacher: bool,
     /// The optimiser of each group of weights.
     pub groups: Vec<Optimizer>,
     /// The weights that may change.

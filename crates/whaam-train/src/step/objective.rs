@@ -9,6 +9,7 @@ use whaam_ir::{
 
 use super::builder::port;
 use super::{StepSettings, value_ids};
+use crate::loss::distillation::mixed;
 use crate::{Loss, LossInput, LossKind, LossTerms, divisor};
 
 /// A model with the nodes of its loss.
@@ -63,6 +64,7 @@ pub fn attach_loss(model: Program, settings: &StepSettings) -> Result<ModelWithL
     // The model's entry becomes Run, which knows nothing of training.
     let run = &mut entries[0];
     let model_updates = std::mem::take(&mut run.updates);
+    let divergences = if settings.has_teacher { run.outputs.pop() } else { None };
     let output_count = run.outputs.len().checked_sub(settings.loss.tensors().len());
     let output_count = output_count.ok_or_else(|| error!(Internal, "there is nothing to judge"))?;
     let tensors = run.outputs.split_off(output_count);
@@ -78,16 +80,25 @@ pub fn attach_loss(model: Program, settings: &StepSettings) -> Result<ModelWithL
     let tensors: Vec<_> = tensors.into_iter().map(|tensor| b.val(tensor)).collect();
     let BuiltLoss { terms, class_count } = build_loss(loss, &tensors, &mut feeds)?;
     let mean = terms.sum / divisor(terms.count);
+    let mut trained_sum = terms.sum;
+    let mut trained_mean = mean;
+    if let Some(divergences) = divergences {
+        trained_sum = mixed(&terms, b.val(divergences));
+        trained_mean = trained_sum / divisor(terms.count);
+    }
     b.check()?;
 
+    let mut needed_feeds: Vec<_> = (first_feed..feeds.len()).collect();
+    needed_feeds.retain(|&feed| !settings.replaced_inputs.contains(&feeds[feed].name));
+
     let objective = Objective {
-        sum: terms.sum.id,
+        sum: trained_sum.id,
         count: terms.count.id,
-        mean: mean.id,
+        mean: trained_mean.id,
         is_on_scalar: tensors[0].shape().iter().all(|dim| dim.size() == Some(1)),
         class_count,
         model_updates,
-        feeds: (first_feed..feeds.len()).collect(),
+        feeds: needed_feeds,
     };
     let mut metrics = vec![mean, terms.count];
     metrics.extend(terms.judged);

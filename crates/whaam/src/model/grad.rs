@@ -8,18 +8,19 @@ use std::sync::Arc;
 
 use whaam_edit::Editor;
 use whaam_ir::{TensorType, ensure};
+use whaam_onnx::Document;
 use whaam_train::LossKind;
 
 use crate::trainer::loss::replay::lowering;
 use crate::{ErrorKind, Loss, Model, Options, Repair, Result};
 
-/// Which gradients [`grad`] adds.
+/// Which gradients [`grad`] or [`jacobian`](crate::jacobian) adds.
 #[derive(Clone, Debug)]
 #[must_use]
 pub struct Grad {
     of: Loss,
-    wrt: Vec<String>,
-    cotangent: Option<String>,
+    pub(super) wrt: Vec<String>,
+    pub(super) cotangent: Option<String>,
 }
 
 impl Grad {
@@ -42,19 +43,14 @@ impl Grad {
 /// op or a custom op, the file has the Gradient op of `ai.onnx.preview.training` instead, which
 /// needs `of` to be a tensor.
 pub fn grad(model: &Model, gradients: &Grad) -> Result<Model> {
-    let Grad { of, wrt, cotangent } = gradients;
-    let mut model = repaired_for(model, wrt)?;
-    let loss = of.add_to(&mut model, &Options::new())?.loss;
-    let distinct: HashSet<_> = wrt.iter().collect();
-    let is_valid = !wrt.is_empty() && distinct.len() == wrt.len();
-    ensure!(is_valid, Options, "wrt must name at least one tensor, and each once");
-
+    let Grad { wrt, cotangent, .. } = gradients;
+    let Differentiable { model, loss } = Differentiable::new(model, gradients)?;
     let names = [std::slice::from_ref(&loss.output), wrt].concat();
     let mut wrt_types = float_types(&model, &names)?;
     let mut y_type = wrt_types.remove(0);
 
     // The Gradient op differentiates the sum of one tensor, `y`.
-    let mut editor = Editor::new(model.document);
+    let mut editor = Editor::new(model.document.clone());
     let mut y = loss.output.clone();
     if loss.kind != LossKind::Sum {
         y = add_loss(&mut editor, &loss, &y_type)?;
@@ -65,14 +61,33 @@ pub fn grad(model: &Model, gradients: &Grad) -> Result<Model> {
         y = editor.op("Mul", &[&y, cotangent], Vec::new());
     }
     editor.gradients(y, wrt, &wrt_types);
+    Ok(model.with_gradients(editor.document))
+}
 
-    Ok(Model {
-        document: editor.document,
-        has_new_gradients: true,
+/// A model that has the nodes of the loss which is to be differentiated.
+pub(super) struct Differentiable {
+    pub model: Model,
+    pub loss: whaam_train::Loss,
+}
+
+impl Differentiable {
+    pub fn new(model: &Model, gradients: &Grad) -> Result<Self> {
+        let Grad { of, wrt, .. } = gradients;
+        let mut model = repaired_for(model, wrt)?;
+        let loss = of.add_to(&mut model, &Options::new())?.loss;
+        let distinct: HashSet<_> = wrt.iter().collect();
+        let is_valid = !wrt.is_empty() && distinct.len() == wrt.len();
+        ensure!(is_valid, Options, "wrt must name at least one tensor, and each once");
+        Ok(Self { model, loss })
+    }
+}
+
+impl Model {
+    /// This model as `document`, which also computes gradients.
+    pub(super) fn with_gradients(self, document: Document) -> Self {
         // To a custom loss, it is no longer the model that it was made from.
-        identity: Arc::default(),
-        ..model
-    })
+        Self { document, has_new_gradients: true, identity: Arc::default(), ..self }
+    }
 }
 
 /// `model` after the repairs that [`Model::parameters`] assumes, if `wrt` names a stored tensor. The
@@ -83,8 +98,10 @@ fn repaired_for(model: &Model, wrt: &[String]) -> Result<Model> {
     if !wrt.iter().any(|name| stored.contains(name.as_str())) {
         return Ok(model.clone());
     }
-    // Weights in attributes stay constants, since a file has no tensor for them.
-    repaired.table.parameters.retain(|parameter| stored.contains(parameter.name.as_str()));
+    // Weights in attributes and quantised ones stay constants, since a file has no floats for them.
+    repaired.table.parameters.retain(|parameter| {
+        stored.contains(parameter.name.as_str()) && parameter.quantization().is_none()
+    });
     repaired.identity = model.identity.clone();
     Ok(repaired)
 }
@@ -111,7 +128,7 @@ fn float_types(model: &Model, names: &[String]) -> Result<Vec<TensorType>> {
 }
 
 /// Adds the node of `loss` with new inputs for its labels, and returns the name of its value.
-fn add_loss(
+pub(super) fn add_loss(
     editor: &mut Editor,
     loss: &whaam_train::Loss,
     output_type: &TensorType,

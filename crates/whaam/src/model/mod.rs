@@ -7,6 +7,7 @@ pub(crate) mod folder;
 pub(crate) mod grad;
 pub(crate) mod head;
 pub(crate) mod inspect;
+pub(crate) mod jacobian;
 pub(crate) mod metadata;
 pub(crate) mod output;
 
@@ -67,7 +68,7 @@ pub enum Dimension {
     Unnamed,
 }
 
-/// A float tensor that a model stores.
+/// A float tensor that a model stores, or a quantised weight that can train.
 #[derive(Clone, Debug, PartialEq)]
 #[non_exhaustive]
 pub struct Parameter {
@@ -161,7 +162,7 @@ impl Model {
         self.document.outputs().into_iter().map(TensorInfo::new).collect()
     }
 
-    /// Every stored float tensor and whether it trains, after the repairs that the file attests.
+    /// Every stored float tensor and quantised weight, and whether it trains, after the repairs that the file attests.
     pub fn parameters(&self) -> Vec<Parameter> {
         match self.repaired(Repair::Proven) {
             Ok(repaired) => repaired.model.stored_parameters(),
@@ -304,7 +305,7 @@ impl Parameter {
             name: stored.name.clone(),
             origin: stored.origin.clone(),
             shape: stored.ty.sizes().unwrap_or_default(),
-            dtype: stored.ty.dtype,
+            dtype: stored.quantization().map_or(stored.ty.dtype, |codes| codes.dtype),
             trainable: stored.trainable,
             reason: stored.reason.into(),
         }

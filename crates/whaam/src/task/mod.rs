@@ -81,6 +81,11 @@ pub(crate) trait Task: Sync {
         Ok(None)
     }
 
+    /// Whether an export records the task and its loss.
+    fn is_recorded(&self) -> bool {
+        true
+    }
+
     /// What an export records for a run with `loss`. Later jobs on it start from that.
     fn recorded_loss(&self, loss: &LossKind) -> LossKind {
         loss.clone()

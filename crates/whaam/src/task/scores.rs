@@ -99,7 +99,7 @@ impl Score {
     pub fn text(&self) -> String {
         let value = self.value;
         match self.name.as_str() {
-            "accuracy" => format!("{:.2}%", 100.0 * value),
+            "accuracy" | "agreement" => format!("{:.2}%", 100.0 * value),
             "perplexity" if value < 1e6 => format!("{value:.2}"),
             "perplexity" => format!("{value:.2e}"),
             _ => format!("{value:.4}"),

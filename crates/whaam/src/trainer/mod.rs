@@ -15,6 +15,7 @@ pub(crate) mod loss;
 pub(crate) mod optim;
 mod parts;
 mod peft;
+mod quantized;
 pub(crate) mod selection;
 pub(crate) mod setup;
 pub(crate) mod training_model;
@@ -246,9 +247,18 @@ impl Trainer {
         std::mem::take(&mut self.reading().notes)
     }
 
-    /// The current value of each trainable parameter. Those of half precision are f32.
+    /// The current value of each trainable parameter. Those of half precision are f32, and so are the
+    /// float copies of quantised ones.
     pub fn weights(&self) -> Result<Tensors> {
         self.weights.read_trainable(self.engine.as_ref())
+    }
+
+    /// Like [`weights`](Self::weights), with BatchNorm's running statistics and any other variables of
+    /// the model. [`set_weights`](Self::set_weights) takes those too.
+    pub fn weights_with_buffers(&self) -> Result<Tensors> {
+        let mut values = self.weights.read_buffers(self.engine.as_ref())?;
+        values.extend(self.weights()?);
+        Ok(values)
     }
 
     /// Overwrites the named parameters, and leaves the optimiser's state as it is.

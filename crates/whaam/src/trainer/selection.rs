@@ -6,15 +6,17 @@
 //!
 //! Weights in Constant nodes are no parameters until they have been made initializers. That happens
 //! to all of them in a model without other weights, and else only to those that a pattern asks for.
+//! Quantised weights are chosen by the same rule, and come first.
 
 use std::collections::HashSet;
 
-use whaam_edit::{Adapter, ConstantKind, FloatConstant, Layer, Reach};
-use whaam_ir::{ensure, error};
+use whaam_edit::{Adapter, ByteWeight, ConstantKind, FloatConstant, Layer, Reach};
+use whaam_ir::{bail, ensure, error};
 use whaam_onnx::Parameter;
 
 use crate::model::metadata::Key;
 use crate::model::{Repaired, trainable_count};
+use crate::trainer::quantized::{fixed_weights, why_fixed};
 use crate::{BatchNorm, Error, Model, Options, Repair, Result};
 
 /// How many names an error shows as examples of what a pattern could match.
@@ -155,33 +157,85 @@ impl Model {
     }
 
     /// Adds the parameters of `adapters`, and marks those that `options` select as trainable.
-    pub(crate) fn select(&mut self, options: &Options, adapters: Vec<Parameter>) -> Result<()> {
+    pub(crate) fn select(
+        &mut self,
+        options: &Options,
+        reach: Reach,
+        adapters: Vec<Parameter>,
+    ) -> Result<()> {
         let head_weights = self.untrained()?;
         let trains_all = options.train.is_empty() && options.lora.is_none();
-        let parameters = &mut self.table.parameters;
         let mut trains = Vec::new();
-        for parameter in parameters.iter() {
+        for parameter in &self.table.parameters {
             let is_selected = trains_all || head_weights.contains(&parameter.name);
             trains.push(parameter.trainable && is_selected);
         }
-        parameters.extend(adapters);
+        self.table.parameters.extend(adapters);
+        let parameters = &self.table.parameters;
         trains.resize(parameters.len(), true);
 
         for pattern in &options.train {
-            for position in trained_by(pattern, parameters)? {
+            for position in self.trained_by(pattern, reach)? {
                 trains[position] = true;
             }
         }
+        let mut frozen = HashSet::new();
         for pattern in &options.freeze {
-            for position in parameters_matching(pattern, parameters)? {
-                trains[position] = false;
+            frozen.extend(parameters_matching(pattern, parameters)?);
+        }
+        for &position in &frozen {
+            trains[position] = false;
+        }
+        if trains_all && options.repair != Repair::None && !trains.contains(&true) {
+            for (position, parameter) in parameters.iter().enumerate() {
+                trains[position] =
+                    parameter.quantization().is_some() && !frozen.contains(&position);
             }
         }
 
-        for (parameter, trains) in parameters.iter_mut().zip(trains) {
+        for (parameter, trains) in self.table.parameters.iter_mut().zip(trains) {
             parameter.trainable = trains;
         }
-        Ok(())
+        self.keep_scales_positive()
+    }
+
+    /// The positions of the parameters that one pattern of the option `train` selects.
+    ///
+    /// A broad pattern such as `encoder.*` also matches constants, which must stay as they are. But one
+    /// that matches only such tensors can mean nothing else, so it makes them train.
+    fn trained_by(&self, pattern: &str, reach: Reach) -> Result<Vec<usize>> {
+        let parameters = &self.table.parameters;
+        let names: Vec<_> = parameters.iter().map(WeightNames::of_parameter).collect();
+        let mut found = matches_of(pattern, &names);
+        let is_weight = |position: &usize| {
+            parameters[*position].trainable || parameters[*position].quantization().is_some()
+        };
+        if found.iter().any(is_weight) {
+            found.retain(is_weight);
+            return Ok(found);
+        }
+
+        // A pattern that matches the weights of QLinearConv means those, and not the scales beside them.
+        let mut fixed = fixed_weights(self);
+        if !found.is_empty() {
+            fixed.retain(|weight| weight.op_type.starts_with('Q') && reach == Reach::All);
+        }
+        let fixed_names: Vec<_> = fixed.iter().map(WeightNames::of_bytes).collect();
+        if let Some(&position) = matches_of(pattern, &fixed_names).first() {
+            let why = why_fixed(self, &fixed[position]);
+            bail!(Options, "the pattern '{pattern}' matches no weight that can train. {why}");
+        }
+        if found.is_empty() {
+            return Err(no_match(pattern, "parameter", &names));
+        }
+
+        for &position in &found {
+            let Parameter { name, ty, is_variable, reason, .. } = &parameters[position];
+            // The graph itself updates a variable, and floats of one byte are too coarse for updates.
+            let can_train = !is_variable && ty.dtype.size() >= 2;
+            ensure!(can_train, Options, "'{name}' cannot train: {reason}");
+        }
+        Ok(found)
     }
 }
 
@@ -202,6 +256,7 @@ impl ChosenConstants {
         };
         let mut repaired = repair(&HashSet::new())?;
         if reach == Reach::FirstRelease {
+            repaired.model.table.parameters.retain(|parameter| parameter.quantization().is_none());
             return Ok(Self { repaired, names: HashSet::new(), warning: None });
         }
 
@@ -296,29 +351,31 @@ fn idle_constants_warning(
     ))
 }
 
-/// The positions of the parameters that one pattern of the option `train` selects.
-///
-/// A broad pattern such as `encoder.*` also matches constants, which must stay as they are. But one
-/// that matches only such tensors can mean nothing else, so it makes them train.
-fn trained_by(pattern: &str, parameters: &[Parameter]) -> Result<Vec<usize>> {
-    let mut found = parameters_matching(pattern, parameters)?;
-    if found.iter().any(|&position| parameters[position].trainable) {
-        found.retain(|&position| parameters[position].trainable);
-        return Ok(found);
-    }
-    for &position in &found {
-        let Parameter { name, ty, is_variable, reason, .. } = &parameters[position];
-        // The graph itself updates a variable, and floats of one byte are too coarse for updates.
-        let can_train = !is_variable && ty.dtype.size() >= 2;
-        ensure!(can_train, Options, "'{name}' cannot train: {reason}");
-    }
-    Ok(found)
-}
-
 /// The positions of the parameters that the glob `pattern` matches. There must be one.
 pub(crate) fn parameters_matching(pattern: &str, parameters: &[Parameter]) -> Result<Vec<usize>> {
     let names: Vec<_> = parameters.iter().map(WeightNames::of_parameter).collect();
     matching(pattern, "parameter", &names)
+}
+
+/// The parameter with exactly this `name`, or else the only one with that origin.
+pub(crate) fn parameter_named<'p>(
+    name: &str,
+    parameters: &'p [Parameter],
+) -> Result<&'p Parameter> {
+    if let Some(named) = parameters.iter().find(|parameter| parameter.name == name) {
+        return Ok(named);
+    }
+    let found: Vec<_> =
+        parameters.iter().filter(|parameter| parameter.origin.as_deref() == Some(name)).collect();
+    if let [only] = found[..] {
+        return Ok(only);
+    }
+    if found.is_empty() {
+        let names: Vec<_> = parameters.iter().map(WeightNames::of_parameter).collect();
+        bail!(Options, "there is no parameter '{name}'; the first are {:?}", examples(&names));
+    }
+    let names: Vec<_> = found.iter().map(|parameter| &parameter.name).collect();
+    bail!(Options, "several parameters come from '{name}'; name one of {names:?}")
 }
 
 /// The names by which a pattern may match a weight.
@@ -336,6 +393,10 @@ impl<'n> WeightNames<'n> {
 
     fn of_constant(constant: &'n FloatConstant) -> Self {
         Self { name: &constant.name, origin: None }
+    }
+
+    fn of_bytes(weight: &'n ByteWeight<'_>) -> Self {
+        Self { name: weight.name, origin: weight.origin.as_deref() }
     }
 
     fn of_layer(layer: &'n Layer) -> Self {
@@ -366,10 +427,13 @@ fn matching(pattern: &str, what: &str, weights: &[WeightNames<'_>]) -> Result<Ve
 }
 
 fn no_match(pattern: &str, what: &str, weights: &[WeightNames<'_>]) -> Error {
-    let examples = weights.iter().take(EXAMPLE_COUNT);
-    let examples: Vec<_> = examples.map(|weight| weight.origin.unwrap_or(weight.name)).collect();
     error!(
         Options,
-        "the pattern '{pattern}' matches no {what}. It must match a whole name, and the first are {examples:?}"
+        "the pattern '{pattern}' matches no {what}. It must match a whole name, and the first are {:?}",
+        examples(weights)
     )
+}
+
+fn examples<'n>(weights: &[WeightNames<'n>]) -> Vec<&'n str> {
+    weights.iter().take(EXAMPLE_COUNT).map(|weight| weight.origin.unwrap_or(weight.name)).collect()
 }

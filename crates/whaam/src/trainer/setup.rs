@@ -7,7 +7,7 @@
 use std::collections::{HashMap, HashSet};
 
 use whaam_edit::Reach;
-use whaam_ir::{Port, Program, bail, ensure};
+use whaam_ir::{Port, Program, TensorType, bail, ensure, error};
 use whaam_onnx::Parameter;
 use whaam_train::{
     EntryPoint, HYPERPARAMETERS, LabelKind, LossKind, REFERENCE_INPUT, StepSettings,
@@ -29,6 +29,7 @@ use crate::trainer::divergence::Exempt;
 use crate::trainer::feeds::Feeds;
 use crate::trainer::loss::replay::LabelledLoss;
 use crate::trainer::parts::splits_batches;
+use crate::trainer::quantized::{self, trains_rounded, value_count};
 use crate::trainer::selection::{ChosenConstants, parameters_matching};
 use crate::trainer::training_model::TrainingModel;
 use crate::trainer::untrainable;
@@ -59,7 +60,7 @@ pub(super) fn trainer(
 
 pub(crate) fn check_something_trains(trainer: &Trainer, loss: &Loss) -> Result<()> {
     let Some(reason) = &trainer.about.why_nothing_trains else { return Ok(()) };
-    let is_custom = loss.1.is_some();
+    let is_custom = loss.1.as_ref().is_some_and(|builder| !builder.has_teacher());
     let objective = if is_custom { "the loss".into() } else { format!("'{}'", loss.0.output) };
     bail!(
         Options,
@@ -113,12 +114,28 @@ impl TrainingImport {
         if trainable_count(&weights) == 0 && !self.constants.is_empty() {
             weights = self.repaired.model.stored_parameters();
         }
-        trainable_count(&weights)
+        let mut count = trainable_count(&weights);
+        if self.constants.is_empty() {
+            count += self.rounded_weights().map(value_count).sum::<usize>();
+        }
+        count
+    }
+
+    /// The quantised weights that train.
+    fn rounded_weights(&self) -> impl Iterator<Item = &Parameter> {
+        self.training_model.model.table.parameters.iter().filter(|weight| trains_rounded(weight))
+    }
+
+    /// The type of the last tensor that the loss reads.
+    pub fn loss_operand_type(&self) -> Result<&TensorType> {
+        let operand = self.program.entries[0].outputs.last();
+        Ok(self.program.graph.ty(*operand.ok_or_else(|| error!(Internal, "a loss reads nothing"))?))
     }
 
     /// Whether the same options chose other weights in the first release.
     fn has_other_choice(&self, options: &Options) -> bool {
-        if self.original.with_earlier_head.is_some() {
+        let names_quantized = !options.train.is_empty() && self.rounded_weights().next().is_some();
+        if self.original.with_earlier_head.is_some() || names_quantized {
             true
         } else if self.constants.is_empty() {
             choice::had_other_layers(&self.repaired.model, &self.training_model.adapters, options)
@@ -180,7 +197,10 @@ impl TrainingImport {
             options.lora = options.lora.map(LoRA::splitting_merged_layers);
             self.choice(self.reach, optimizer, options)
         });
+        let calls_only_others =
+            self.loss.1.as_ref().is_some_and(|builder| builder.calls_only_others(&self.original));
         let Self { original, repaired, training_model, program, warning, .. } = self;
+        let quantized_warning = quantized::warning(&training_model.model, options)?;
         // Ranks would part the two rows of a pair.
         let is_paired = training_model.loss.kind == LossKind::Dpo;
         ensure!(
@@ -207,6 +227,8 @@ impl TrainingImport {
         let settings = StepSettings {
             loss: training_model.loss,
             model_inputs: original.inputs().iter().filter(|input| is_fed(&input.name)).count(),
+            replaced_inputs: training_model.replaced_inputs,
+            has_teacher: training_model.divergences.is_some(),
             groups: groups.clone(),
             trainable: assign_groups(optimizer, parameters, &changing)?,
             accumulates: steps_per_update > 1 || splits_batches,
@@ -214,10 +236,15 @@ impl TrainingImport {
         };
         let model_feeds: HashSet<_> = program.feeds.iter().map(|port| port.name.clone()).collect();
         let step = ranks.compile_step(program, &settings, options)?;
-        let why_nothing_trains = step
+        let mut why_nothing_trains = step
             .trained
             .is_empty()
             .then(|| untrainable::explain(&training_model.model, &settings.loss.output, options));
+        if calls_only_others && let Some(reason) = &mut why_nothing_trains {
+            reason.push_str(
+                ". The loss calls only frozen models; it must call the very model that the trainer was given",
+            );
+        }
 
         // The engine now has the weights that change, so the graph lets go of its copies.
         let mut model = repaired.model;
@@ -247,6 +274,7 @@ impl TrainingImport {
 
         let mut warnings = Vec::from_iter(weights.unreached_warning());
         warnings.extend(warning);
+        warnings.extend(quantized_warning);
         if ranks.are_many() && training_model.tracks_statistics {
             let warning = "BatchNorm sees only a part of each batch, so results depend on the number of ranks";
             warnings.push(warning.into());
@@ -279,6 +307,7 @@ impl TrainingImport {
 fn import(original: &Model, training_model: &TrainingModel, options: &Options) -> Result<Program> {
     let mut outputs = options.output_names(original);
     outputs.extend(training_model.loss.tensors().into_iter().map(String::from));
+    outputs.extend(training_model.divergences.clone());
     options.import_to_train(&training_model.model, &outputs, distributed::replica_count(options)?)
 }
 

@@ -21,6 +21,10 @@ pub(crate) struct TrainingModel {
     pub loss: whaam_train::Loss,
     /// The term of a custom loss that takes the labels.
     pub labelled: Option<LabelledLoss>,
+    /// See [`AddedLoss::replaced_inputs`].
+    pub replaced_inputs: Vec<String>,
+    /// See [`AddedLoss::divergences`].
+    pub divergences: Option<String>,
     pub adapters: Vec<Adapter>,
     /// The inputs that have become constants.
     pub baked: Vec<NamedTensor>,
@@ -48,9 +52,10 @@ impl TrainingModel {
         let mut editor = Editor::new(model.document);
         let adapter_parameters = editor.adapt(&adapters)?;
         model.document = editor.document;
-        model.select(options, adapter_parameters)?;
+        model.select(options, reach, adapter_parameters)?;
 
-        let AddedLoss { loss, labelled } = loss.add_to(&mut model, options)?;
+        let AddedLoss { loss, labelled, replaced_inputs, divergences } =
+            loss.add_to(&mut model, options)?;
 
         // These come after the loss, whose calls of the model copy its BatchNorms and its branches.
         let mut editor = Editor::new(model.document);
@@ -60,7 +65,16 @@ impl TrainingModel {
         mark_as_variables(&mut model, &statistics);
 
         let tracks_statistics = !statistics.is_empty();
-        Ok(Self { model, loss, labelled, adapters, baked, tracks_statistics })
+        Ok(Self {
+            model,
+            loss,
+            labelled,
+            replaced_inputs,
+            divergences,
+            adapters,
+            baked,
+            tracks_statistics,
+        })
     }
 }
 

@@ -2,19 +2,16 @@
 
 use std::collections::BTreeMap;
 
-use whaam_edit::{ConstantKind, Reach};
+use whaam_edit::ConstantKind;
 use whaam_onnx::Parameter;
 use whaam_onnx::proto::{ValueInfoProto, all_nodes, text};
 
 use crate::model::TYPICAL;
+use crate::trainer::quantized::{fixed_weights, why_fixed};
 use crate::{Model, Options, Repair};
 
 /// How many names a reason lists.
 const SHOWN_NAMES: usize = 3;
-
-/// What the names of ops with quantised weights contain.
-const QUANTISED_OPS: [&str; 8] =
-    ["Quantize", "Dequantize", "QLinear", "QGemm", "QAttention", "Integer", "NBits", "Bnb4"];
 
 /// Why no gradient gets from the tensor `output` to a weight that trains, in whole sentences.
 /// `model` is the one that was imported for training, whose table says what the `options` chose.
@@ -66,10 +63,16 @@ fn weights_out_of_reach(model: &Model, options: &Options) -> Vec<String> {
     if has_op("SVM") {
         reasons.push("A support vector machine has no weights that gradients can change".into());
     }
-    if QUANTISED_OPS.into_iter().any(has_op) && options.lora.is_none() {
-        let has_layers = !whaam_edit::linear_layers(document, Reach::All).is_empty();
-        let remedy = if has_layers { "LoRA (--lora) or a new head" } else { "a new head" };
-        reasons.push(format!("Quantised weights cannot train, but {remedy} (--head) can"));
+    if options.lora.is_none() {
+        reasons.extend(fixed_weights(model).first().map(|weight| why_fixed(model, weight)));
+    }
+    let mut parameters = model.table.parameters.iter();
+    if options.freeze.is_empty()
+        && let Some(idle) =
+            parameters.find(|found| !found.trainable && found.quantization().is_some())
+    {
+        reasons
+            .push(format!("Quantised weights such as '{}' train if --train names them", idle.name));
     }
 
     let mut constants = whaam_edit::float_constants(document);

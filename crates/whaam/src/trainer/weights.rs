@@ -74,10 +74,40 @@ impl Weights {
         Ok(values)
     }
 
+    /// The current value of each buffer: what the model overwrites itself, and BatchNorm's running
+    /// statistics even where they are frozen.
+    pub fn read_buffers(&self, engine: &dyn Engine) -> Result<Tensors> {
+        let mut values = Tensors::new();
+        for (name, value) in self.frozen_statistics() {
+            values.insert(name.into(), Tensor(value.clone()));
+        }
+        for weight in self.changing.iter().filter(|weight| weight.parameter.is_variable) {
+            values.insert(weight.parameter.name.clone(), Tensor(engine.read_state(weight.slot)?));
+        }
+        Ok(values)
+    }
+
+    /// The running statistics that no step changes, by name. Those that change have been released.
+    fn frozen_statistics(&self) -> HashMap<&str, &ir::Tensor> {
+        let document = &self.model.document;
+        let statistics = whaam_edit::running_statistics(document);
+        document.stored().filter(|(name, _)| statistics.contains(name)).collect()
+    }
+
     /// Overwrites the named parameters, or none of them if one does not fit.
     pub fn write(&mut self, engine: &mut dyn Engine, values: &Feed<'_>) -> Result<()> {
+        let frozen_statistics = self.frozen_statistics();
         let mut slots = Vec::new();
         for (name, value) in values {
+            if let Some(&stored) = frozen_statistics.get(name) {
+                ensure!(
+                    value.0.cast(stored.dtype())? == *stored,
+                    Input,
+                    "the running statistic '{name}' is a constant in this trainer, and cannot take \
+                     another value; make the trainer with batch_norm set to update"
+                );
+                continue;
+            }
             let weight = self.changing.iter().find(|weight| weight.parameter.name == *name);
             let weight =
                 weight.ok_or_else(|| error!(Input, "there is no trainable parameter '{name}'"))?;

@@ -8,6 +8,7 @@
 mod images;
 mod label_cells;
 mod labels;
+mod loss_inputs;
 mod numbers;
 #[cfg(feature = "text")]
 mod pairs;
@@ -139,8 +140,10 @@ impl<'a> TableSource<'a> {
         encoder.examples.warnings.extend(self.table.skipped_rows_warning()?);
 
         let wants_labels = targets != Targets::None && !label_columns.is_empty();
+        let loss_inputs = encoder.set_loss_inputs_apart()?;
         let cells = if are_pairs { Cells::Text } else { encoder.cells()? };
         let input_columns = match cells {
+            _ if encoder.ports.is_empty() && !loss_inputs.is_empty() => Vec::new(),
             Cells::Numbers => {
                 encoder.encode_numbers(if wants_labels { &label_columns } else { &[] })?
             }
@@ -153,6 +156,7 @@ impl<'a> TableSource<'a> {
                 bail!(Unsupported, "images and text need the crate's features 'images' and 'text'")
             }
         };
+        encoder.encode_loss_inputs(&loss_inputs, inputs.ports)?;
         let feeding = encoder.describe(&input_columns, cells);
         let Encoder { mut examples, marks, .. } = encoder;
         examples
@@ -160,7 +164,7 @@ impl<'a> TableSource<'a> {
             .extend(input_columns.iter().filter_map(|&column| self.table.caution(column)));
 
         // A folder's columns are whaam's invention, so no later table should be held to them.
-        if !self.is_image_folder {
+        if !self.is_image_folder && !input_columns.is_empty() {
             examples.notes.insert(0, feeding);
             let key = if are_pairs { Key::Pairs } else { Key::Columns };
             examples.add_metadata(key, to_json(&self.names(&input_columns)));

@@ -25,19 +25,29 @@ impl Encoder<'_> {
         let marks = self.marks.or(table.mark_evidence(label_columns));
 
         for wiring in &wirings {
-            let array = if wiring.port.ty.dtype == DType::String {
-                self.read_strings(wiring)?
-            } else {
-                self.check_nesting(wiring, &shapes)?;
-                self.read_numbers(wiring, marks)?
-            };
-            // Rows of the wrong size keep their own shape, which the error then shows.
-            let found_elements = element_count(&array.shape()[1..]);
-            let row_shape =
-                row_shape(wiring.port).filter(|shape| element_count(shape) == found_elements);
-            self.examples.add_input(wiring.port, array, row_shape)?;
+            self.encode_wiring(wiring, &shapes, marks)?;
         }
         Ok(wirings.into_iter().flat_map(|wiring| wiring.columns).collect())
+    }
+
+    /// Adds one input to the examples. `shapes` are those of the first row's cells.
+    pub(super) fn encode_wiring(
+        &mut self,
+        wiring: &Wiring<'_>,
+        shapes: &[Vec<usize>],
+        marks: MarkEvidence,
+    ) -> Result<()> {
+        let array = if wiring.port.ty.dtype == DType::String {
+            self.read_strings(wiring)?
+        } else {
+            self.check_nesting(wiring, shapes)?;
+            self.read_numbers(wiring, marks)?
+        };
+        // Rows of the wrong size keep their own shape, which the error then shows.
+        let found_elements = element_count(&array.shape()[1..]);
+        let row_shape =
+            row_shape(wiring.port).filter(|shape| element_count(shape) == found_elements);
+        self.examples.add_input(wiring.port, array, row_shape)
     }
 
     fn read_numbers(&mut self, wiring: &Wiring<'_>, marks: MarkEvidence) -> Result<Array> {

@@ -180,7 +180,7 @@ fn as_identifier(name: &str) -> String {
 }
 
 /// Whether `count` numbers make one example of `port`.
-fn fills(port: &Port, count: usize) -> bool {
+pub(super) fn fills(port: &Port, count: usize) -> bool {
     row_shape(port).is_none_or(|shape| element_count(&shape) == count)
 }
 

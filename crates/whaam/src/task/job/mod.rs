@@ -10,4 +10,5 @@ pub(crate) mod options;
 pub(crate) mod predict;
 pub(crate) mod profile;
 pub(crate) mod setup;
+mod teacher;
 pub(crate) mod train;

@@ -15,8 +15,9 @@ use whaam_train::LossKind;
 
 use crate::options::json;
 use crate::task::job::event::Listener;
+use crate::task::job::teacher::Teacher;
 use crate::task::{self, Task, choice};
-use crate::{Data, Error, Event, Head, LoRA, Options, Pool, Result};
+use crate::{Data, Error, Event, Head, LoRA, Model, Options, Pool, Result};
 
 /// The options of [`train`](crate::train), [`evaluate`](crate::evaluate),
 /// [`predict`](crate::predict) and [`profile`](crate::profile). They are those of the command.
@@ -43,6 +44,7 @@ pub struct JobOptions {
     pub(crate) augment: Vec<Augment>,
     pub(crate) patience: Option<usize>,
     pub(crate) report: Option<PathBuf>,
+    pub(crate) teacher: Option<Teacher>,
     lora: Option<usize>,
     lora_alpha: Option<f64>,
     pub(crate) adapter_out: Option<PathBuf>,
@@ -230,6 +232,12 @@ impl JobOptions {
         Self { checkpoint_every: Some(steps), ..self }
     }
 
+    /// Distils the model at `path`, a file or a folder, into the one that trains. Half of each step's
+    /// loss is then the difference from its outputs, and on data without labels all of it is.
+    pub fn teacher(self, path: impl AsRef<Path>) -> Self {
+        Self { teacher: Some(Teacher::Path(path.as_ref().into())), ..self }
+    }
+
     /// Whether to go on from the checkpoint, if there is one.
     pub fn resume(self, resume: bool) -> Self {
         Self { resume, ..self }
@@ -248,6 +256,11 @@ impl JobOptions {
 
 #[doc(hidden)]
 impl JobOptions {
+    /// Like [`teacher`](Self::teacher), for the Python package, whose models may be in memory.
+    pub fn loaded_teacher(self, model: Model) -> Self {
+        Self { teacher: Some(Teacher::Loaded(Box::new(model))), ..self }
+    }
+
     /// The names of the tasks, for the command's help.
     pub fn task_names() -> Vec<&'static str> {
         let mut names = task::names();

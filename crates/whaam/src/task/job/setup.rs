@@ -33,6 +33,8 @@ pub(super) struct Setup {
     pub output: Output,
     pub task: &'static dyn Task,
     pub loss: Loss,
+    /// A hash of the weights of the teacher, if the run has one.
+    pub teacher: Option<String>,
 }
 
 /// Whether a job changes the model.
@@ -91,7 +93,7 @@ impl Setup {
         let inputs = ModelInputs { model: &model, ports: import.inputs(), defaults: &defaults };
         let mut examples = task.encode(source, &inputs, LABELS)?;
         report_reading(&mut examples, &job.listener);
-        Ok(Self { import, options, examples, output, task, loss })
+        Ok(Self { import, options, examples, output, task, loss, teacher: None })
     }
 
     /// For a built-in loss on the model's own output.
@@ -148,7 +150,7 @@ impl Setup {
             ));
         }
         report_reading(&mut examples, &job.listener);
-        Ok(Self { import, options, examples, output, task, loss })
+        Ok(Self { import, options, examples, output, task, loss, teacher: None })
     }
 
     /// For a new `head`, which gets the classes or the width that the data's labels have.
@@ -186,7 +188,7 @@ impl Setup {
         let loss = Loss::new(HEAD_OUTPUT, loss_kind);
         let import = TrainingImport::new(&backbone.with_head(&head)?, &loss, &options)?;
         let output = import.first_output(HEAD_OUTPUT);
-        Ok(Self { import, options, examples, output, task, loss })
+        Ok(Self { import, options, examples, output, task, loss, teacher: None })
     }
 
     pub fn compile(
@@ -215,6 +217,9 @@ impl Setup {
         let model = &mut self.import.repaired.model;
         model.forget(Key::Pairs);
         self.examples.describe_in(model)?;
+        if !self.task.is_recorded() {
+            return Ok(());
+        }
         let loss = self.task.recorded_loss(&self.loss.0.kind);
         let task = if loss == self.loss.0.kind { self.task } else { task::with_loss(&loss) };
         model.record(Key::Task, &task.name());
@@ -244,7 +249,7 @@ impl Setup {
 }
 
 /// The tensor that the user names, or else the model's default.
-fn choose_output(model: &Model, job: &JobOptions) -> Result<String> {
+pub(super) fn choose_output(model: &Model, job: &JobOptions) -> Result<String> {
     if let Some(name) = &job.output {
         return Ok(Tail::read(&model.document, name).scores);
     }

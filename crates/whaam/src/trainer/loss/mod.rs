@@ -4,6 +4,7 @@
 //! arguments, and converts into a [`Loss`]. These are only constructors: formulas, names and defaults
 //! are in `whaam_train::LossKind`. The crate's root exports all that is public here.
 
+mod arithmetic;
 pub(crate) mod custom;
 pub(crate) mod replay;
 

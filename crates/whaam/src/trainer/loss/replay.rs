@@ -4,15 +4,18 @@
 //! are replayed as ONNX nodes on a working copy of the model, and what is left to minimise is the
 //! sum of their result. A built-in loss has no steps, and only needs its tensor found.
 
+use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
 
-use whaam_edit::{Editor, Ending, Link, Tail};
-use whaam_ir::{TensorType, ensure, error};
+use whaam_edit::{Arguments, Editor, Ending, Link, Tail};
+use whaam_ir::{DType, TensorType, bail, ensure, error};
 use whaam_onnx::LowerLoss;
 use whaam_onnx::proto::ValueInfoProto;
 use whaam_train::{LabelKind, LossInput, LossKind};
 
-use super::custom::{OpStep, Operand, Step, Term, ValueId};
+use super::arithmetic::feeding;
+use super::custom::{Call, OpStep, Operand, Step, Term, ValueId};
+use crate::trainer::selection::parameter_named;
 use crate::{Loss, Model, Options, Result};
 
 /// A loss whose nodes are in the model.
@@ -21,6 +24,10 @@ pub(crate) struct AddedLoss {
     pub loss: whaam_train::Loss,
     /// The first term of a custom loss that has added an input for its labels.
     pub labelled: Option<LabelledLoss>,
+    /// The model's inputs that the loss feeds from other values, and does not read itself.
+    pub replaced_inputs: Vec<String>,
+    /// The tensor that holds the model's divergences from a teacher.
+    pub divergences: Option<String>,
 }
 
 /// A built-in loss whose labels are an input. It decides how the labels of a data set are read.
@@ -52,15 +59,24 @@ impl Loss {
             names: Vec::new(),
             labelled: None,
             frozen_logits: Vec::new(),
+            fed_inputs: Vec::new(),
         };
         for step in steps {
             let outputs = replay.add_step(step)?;
             replay.names.push(outputs);
         }
         let loss = replay.resolve(objective)?;
-        let Replay { editor, labelled, .. } = replay;
+        let divergences = builder.as_ref().and_then(|builder| builder.divergences);
+        let divergences = divergences.map(|value| replay.value_name(value)).transpose()?;
+        let Replay { editor, labelled, fed_inputs: mut replaced_inputs, .. } = replay;
+        for tensor in loss.tensors().into_iter().chain(divergences.as_deref()) {
+            if !replaced_inputs.is_empty() {
+                let sources = editor.sources_of(tensor)?;
+                replaced_inputs.retain(|input| !sources.contains(input.as_str()));
+            }
+        }
         model.document = editor.document;
-        Ok(AddedLoss { loss, labelled })
+        Ok(AddedLoss { loss, labelled, replaced_inputs, divergences })
     }
 }
 
@@ -94,6 +110,8 @@ struct Replay<'r> {
     names: Vec<Vec<String>>,
     labelled: Option<LabelledLoss>,
     frozen_logits: Vec<FrozenLogits>,
+    /// The trained model's inputs that some call feeds from a value.
+    fed_inputs: Vec<String>,
 }
 
 /// The tensor that a loss with this `link` reads in place of a frozen model's `output`.
@@ -107,13 +125,7 @@ impl Replay<'_> {
     /// Adds the nodes of `step`, and returns the names of its outputs.
     fn add_step(&mut self, step: &Step) -> Result<Vec<String>> {
         match step {
-            Step::Call { model, prefix } => {
-                if Arc::ptr_eq(&model.identity, &self.model.identity) {
-                    self.editor.call_again(&self.model.document, prefix)
-                } else {
-                    self.call_frozen(model, prefix)
-                }
-            }
+            Step::Call { model, call } => self.add_call(model, call),
             Step::Input { name, ty } => {
                 if !self.editor.document.has_input(name) {
                     self.editor.input(name, ty)?;
@@ -123,18 +135,86 @@ impl Replay<'_> {
             Step::Constant(value) => {
                 Ok(vec![self.editor.store_new("loss/constant", value.0.clone())])
             }
+            Step::Parameter(name) => Ok(vec![self.parameter(name)?]),
             Step::Op(op) => self.add_op(op),
+            Step::Arithmetic { kind, operands } => {
+                let operands = self.value_names(operands)?;
+                let operands: Vec<_> = operands.iter().map(String::as_str).collect();
+                Ok(vec![self.editor.core_ops("loss/arithmetic", &operands, kind.lowering())])
+            }
+            Step::Gradient { of, wrt } => Ok(vec![self.add_gradient(*of, *wrt)?]),
+            Step::Logits { value, link } => {
+                Ok(vec![self.logits(&self.value_name(*value)?, *link)?])
+            }
             Step::Loss(term) => Ok(vec![self.add_term(term)?]),
         }
     }
 
-    /// Calls another `model`, and returns the names of its outputs. Its nodes end up in a function,
-    /// where they cannot be read, so it is first made to give the logits of its outputs too.
-    fn call_frozen(&mut self, model: &Model, prefix: &str) -> Result<Vec<String>> {
-        let outputs = model.output_names();
+    /// Adds a call of `model`, and returns the names of the tensors that it gives.
+    fn add_call(&mut self, model: &Model, call: &Call) -> Result<Vec<String>> {
+        let wanted = call.results(model);
+        let is_trained = Arc::ptr_eq(&model.identity, &self.model.identity);
+        // No Gradient op can be inside the function that a frozen model becomes.
+        let callee = if is_trained { self.model.clone() } else { model.to_export()?.model };
+        if call.outputs.is_some() {
+            check_has_tensors(&callee, &wanted)?;
+        }
+
+        let mut arguments = Arguments { given: HashMap::new(), prefix: &call.prefix };
+        for (input, &value) in &call.inputs {
+            let source = self.feed(&callee, is_trained, input, value)?;
+            arguments.given.insert(input.clone(), source);
+        }
+        if is_trained {
+            self.fed_inputs.extend(call.inputs.keys().cloned());
+            self.editor.call_again(&callee.document, &arguments, &wanted)
+        } else {
+            self.call_frozen(&callee, &arguments, &wanted)
+        }
+    }
+
+    /// The name of `value` in the type of `input`, which must be one of those of `model`.
+    fn feed(
+        &mut self,
+        model: &Model,
+        is_trained: bool,
+        input: &str,
+        value: ValueId,
+    ) -> Result<String> {
+        let inputs = model.document.inputs();
+        let Some(declared) = inputs.iter().find(|declared| declared.name == input) else {
+            let names: Vec<_> = inputs.iter().map(|declared| &declared.name).collect();
+            bail!(Options, "the model that the loss calls has no input '{input}', only {names:?}");
+        };
+        let source = self.value_name(value)?;
+        let Some(mut ty) = declared.ty() else { return Ok(source) };
+        if is_trained && source == input {
+            return Ok(source);
+        }
+        // A model of half precision trains in f32, so nothing should be rounded on its way in.
+        let mut parameters = self.model.table.parameters.iter();
+        if ty.dtype.is_half() && parameters.any(|parameter| parameter.ty.dtype.is_half()) {
+            ty.dtype = DType::F32;
+        }
+        Ok(self.editor.core_ops("loss/call", &[&source], feeding(input.into(), ty)))
+    }
+
+    /// Calls another `model`, and returns the names of its `outputs`. Its nodes end up in a function,
+    /// where they cannot be read, so it is first made to give the logits of those too.
+    fn call_frozen(
+        &mut self,
+        model: &Model,
+        arguments: &Arguments<'_>,
+        outputs: &[String],
+    ) -> Result<Vec<String>> {
         let mut callee = Editor::new(model.document.clone());
+        let named =
+            |name: &String| ValueInfoProto { name: Some(name.clone()), ..Default::default() };
+        if model.output_names() != outputs {
+            callee.document.graph_mut().output = outputs.iter().map(named).collect();
+        }
         let mut added = Vec::new();
-        for (position, tail) in Tail::of_outputs(&model.document).iter().enumerate() {
+        for (position, tail) in Tail::of_outputs(&callee.document).iter().enumerate() {
             let output = &outputs[position];
             if tail.ending == Ending::Logits && tail.scores == *output {
                 continue;
@@ -142,15 +222,14 @@ impl Replay<'_> {
             for link in [Link::Softmax, Link::Sigmoid] {
                 let logits = callee.logits(output, link)?;
                 if logits != *output {
-                    let name = Some(callee.op("Identity", &[&logits], Vec::new()));
-                    let info = ValueInfoProto { name, ..ValueInfoProto::default() };
-                    callee.document.graph_mut().output.push(info);
+                    let copy = callee.op("Identity", &[&logits], Vec::new());
+                    callee.document.graph_mut().output.push(named(&copy));
                     added.push((position, link));
                 }
             }
         }
 
-        let mut names = self.editor.call_frozen(&callee.document, prefix)?;
+        let mut names = self.editor.call_frozen(&callee.document, arguments)?;
         let logits = names.split_off(outputs.len());
         for ((position, link), logits) in added.into_iter().zip(logits) {
             self.frozen_logits.push(FrozenLogits { output: names[position].clone(), link, logits });
@@ -166,12 +245,32 @@ impl Replay<'_> {
         }
     }
 
+    /// The tensor that holds the trained model's parameter with this `name` or origin.
+    fn parameter(&self, name: &str) -> Result<String> {
+        let parameter = parameter_named(name, &self.model.table.parameters)?;
+        let mut tensor = parameter.name.as_str();
+        if parameter.quantization().is_some() {
+            tensor = whaam_edit::dequantized(&self.model.document, tensor).unwrap_or(tensor);
+        }
+        Ok(tensor.into())
+    }
+
+    fn add_gradient(&mut self, of: ValueId, wrt: ValueId) -> Result<String> {
+        let y = self.value_name(of)?;
+        let x = self.value_name(wrt)?;
+        // The gradient would be zero, and the loss would train as if the term were not there.
+        ensure!(
+            self.editor.sources_of(&y)?.contains(x.as_str()),
+            Options,
+            "the first value of grad is not computed from the second. Take the gradient for the very \
+             value that feeds the model, and slice afterwards, as in grad(u, x)[:, 0]"
+        );
+        Ok(self.editor.gradient(&y, &x))
+    }
+
     fn add_op(&mut self, op: &OpStep) -> Result<Vec<String>> {
         ensure!(op.output_count > 0, Options, "{} needs an output", op.op_type);
-        let mut inputs = Vec::new();
-        for &input in &op.inputs {
-            inputs.push(self.value_name(input)?);
-        }
+        let inputs = self.value_names(&op.inputs)?;
         let inputs: Vec<_> = inputs.iter().map(String::as_str).collect();
         let attributes = op.attributes.iter().map(|(name, value)| (name.as_str(), value.inner()));
         Ok(self.editor.newest_op(&op.op_type, &inputs, op.output_count, attributes.collect()))
@@ -237,10 +336,31 @@ impl Replay<'_> {
         }
     }
 
+    fn value_names(&self, values: &[ValueId]) -> Result<Vec<String>> {
+        values.iter().map(|&value| self.value_name(value)).collect()
+    }
+
     fn value_name(&self, value: ValueId) -> Result<String> {
         let name = self.names.get(value.step).and_then(|outputs| outputs.get(value.output));
         name.cloned().ok_or_else(|| error!(Options, "a value of the loss is from another builder"))
     }
+}
+
+/// Fails unless `model` has a tensor of each of these `names`.
+fn check_has_tensors(model: &Model, names: &[String]) -> Result<()> {
+    let graph = model.document.graph();
+    let computed = graph.node.iter().flat_map(|node| &node.output);
+    let mut known: HashSet<_> = computed.map(String::as_str).collect();
+    known.extend(graph.stored_names());
+    for name in names {
+        ensure!(
+            !name.is_empty() && (known.contains(name.as_str()) || model.document.has_input(name)),
+            Options,
+            "the model that the loss calls has no tensor '{name}'; its outputs are {:?}",
+            model.output_names()
+        );
+    }
+    Ok(())
 }
 
 /// The number of classes, for a loss that has them along a fixed axis of its `output`.

@@ -270,6 +270,7 @@ fn check_destinations(model: &Model, data: &Data, out: &Path, options: &JobOptio
     if let Some(Validation::Data(validation)) = &options.validation {
         inputs.extend(validation.path());
     }
+    inputs.extend(options.teacher.as_ref().and_then(|teacher| teacher.path()));
     if let Some(folder) = model.folder_to_write(out) {
         folder.check_destination(out)?;
     } else {
@@ -306,7 +307,10 @@ fn read_data(model: Model, data: &Data, job: &JobOptions) -> Result<Setup> {
     if options.distributed.is_none() && launch::may_be_one_of_several() {
         options = options.distributed(Distributed::Data);
     }
-    let mut setup = Setup::new(&model, data, job, options, Purpose::Training)?;
+    let mut setup = match &job.teacher {
+        Some(teacher) => teacher.teach(model, data, job, options)?,
+        None => Setup::new(&model, data, job, options, Purpose::Training)?,
+    };
     setup.describe_in_model()?;
     if let Some(classes) = setup.model().classes() {
         report_classes(&classes, &job.listener);

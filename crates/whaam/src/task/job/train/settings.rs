@@ -82,7 +82,7 @@ impl RunSettings {
         let Rates { optimizer, peak } = Rates::new(setup, &defaults, job)?;
 
         let options = setup.options.clone().schedule(schedule);
-        let loss = setup.describe_loss();
+        let mut loss = setup.describe_loss();
         let summary = format!(
             "{} examples with {loss}\n\
              {epochs} epochs of batches of {batch_size} ({steps} steps), seed {}\n\
@@ -92,6 +92,9 @@ impl RunSettings {
             optimizer.name(),
         );
 
+        if let Some(hash) = &setup.teacher {
+            loss += &format!(", with the teacher whose weights hash to {hash}");
+        }
         let mut listed = vec![
             Setting::new("loss", loss),
             Setting::new("optimiser", optimizer.name()),
