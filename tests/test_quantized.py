@@ -85,6 +85,44 @@ def test_blocks_of_narrow_codes(bits, has_zeros):
     np.testing.assert_allclose(slope(model, feed)[1, 2], want, atol=1e-4)
 
 
+def four_bit_layer(feed, accuracy_level, has_zeros=False):
+    body = "y = com.microsoft.MatMulNBits <K = 256, N = 304, bits = 4, block_size = 32, "
+    body += f"accuracy_level = {accuracy_level}>"
+    body += "(x, w, scales, zeros)" if has_zeros else "(x, w, scales)"
+    return build(body, feed, w=codes(304, 8, 16), scales=normal(304, 8) / 16, zeros=codes(304, 4))
+
+
+@pytest.mark.parametrize("has_zeros", [False, True])
+def test_activations_are_rounded_as_onnx_runtime_rounds_them(has_zeros):
+    feed = {"x": normal(2, 3, 256)}
+    model = four_bit_layer(feed, accuracy_level=4, has_zeros=has_zeros)
+    session = whaam.Session(model, passes={"round-activations": True})
+    got = session.run(feed)["y"]
+    np.testing.assert_allclose(got, run_in_onnxruntime(model, feed)["y"], atol=1e-4)
+    assert np.abs(got - whaam.Session(model).run(feed)["y"]).max() > 1e-2
+    # The codes are kept once, beside their scales and zero points.
+    assert session.plan(feed)["state_bytes"] < 2 * stored_weights(model)["w"].nbytes
+
+
+def test_activations_are_rounded_only_where_the_file_allows_it():
+    feed = {"x": normal(2, 256)}
+    model = four_bit_layer(feed, accuracy_level=0)
+    got = whaam.Session(model, passes={"round-activations": True}).run(feed)["y"]
+    np.testing.assert_allclose(got, run_in_onnxruntime(model, feed)["y"], atol=1e-4)
+
+
+def test_rounding_hides_no_nan_and_makes_none():
+    feed = {"x": normal(4, 256)}
+    feed["x"][0, 40] = np.nan
+    feed["x"][1, 40] = np.inf
+    feed["x"][2] = 0
+    feed["x"][3] = 1e-42
+    session = whaam.Session(four_bit_layer(feed, 4), passes={"round-activations": True})
+    got = session.run(feed)["y"]
+    assert not np.isfinite(got[:2]).any()
+    assert not got[2:].any()
+
+
 class Calibration(quantization.CalibrationDataReader):
     def __init__(self):
         self.batches = iter([{"pixels": digits("train")["pixels"][:200]}])

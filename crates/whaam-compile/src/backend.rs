@@ -60,6 +60,11 @@ pub trait KernelSet {
         MAX_FUSED_WIDTH
     }
 
+    /// The columns in a tile of the weight of a `RoundedMatMul`, if the device has that kernel.
+    fn rounded_tile_width(&self) -> Option<usize> {
+        None
+    }
+
     /// The layout in which the kernel of `node` would like its input at `position`.
     fn preferred_order(
         &self,

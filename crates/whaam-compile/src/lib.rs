@@ -31,8 +31,8 @@ pub use bind::layout::{
 pub use fusion::{MAX_FUSED_INPUTS, MAX_FUSED_NODES, MAX_FUSED_WIDTH, MAX_WIDTH_BESIDE_SUMS};
 pub use passes::{
     BF16_STORAGE, BindOptions, CachingDecoder, DecoderInputs, FOLD_FROZEN, FROZEN_PREFIX,
-    FrozenPrefix, KvCache, Passes, SMALLEST_ROUNDED_SIZE, SPLIT_BATCHES, TableSizes, fold_frozen,
-    per_example_values, split_frozen_prefix,
+    FrozenPrefix, KvCache, Passes, ROUND_ACTIVATIONS, SMALLEST_ROUNDED_SIZE, SPLIT_BATCHES,
+    TableSizes, fold_frozen, per_example_values, round_activations, split_frozen_prefix,
 };
 pub use schedule::budget::{Fitting, MemoryBudget, MemoryStrategy, Recompute};
 pub use schedule::{Schedule, Sinks, is_cut};

@@ -9,6 +9,7 @@ use whaam_ir::{
     DType, Graph, Node, Result, Tensor, TensorView, ensure, error, inverse_permutation,
 };
 use whaam_kernels::Isa;
+use whaam_kernels::gemm::RoundedMatMul;
 
 use crate::lower::{self, narrow, prepacked};
 use crate::machine::{Machine, Threading};
@@ -111,6 +112,10 @@ impl KernelSet for CpuBackend {
 
     fn writes_narrow(&self, graph: &Graph, node: &Node) -> bool {
         narrow::writes_narrow(graph, node)
+    }
+
+    fn rounded_tile_width(&self) -> Option<usize> {
+        Some(RoundedMatMul::tile_width(self.machine.isa))
     }
 
     fn preferred_order(

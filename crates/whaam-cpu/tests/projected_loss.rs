@@ -95,7 +95,7 @@ enum Wanted {
 #[test]
 fn a_frozen_head_is_fused_with_a_bias_with_codes_and_in_an_evaluation() {
     let [rows, width, classes] = [5, 16, 4099];
-    let format = Quantized { bits: 4, block: Some(16), is_integral: false };
+    let format = Quantized::in_blocks(4, 16);
     let per_block = [classes, 1];
     let mut inputs =
         randoms(&[&[1, rows, width], &[width, classes], &[classes], &per_block, &per_block]);

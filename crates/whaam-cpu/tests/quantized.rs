@@ -6,15 +6,18 @@ use std::ops::RangeInclusive;
 
 use fastrand::Rng;
 use support::TOLERANCE;
-use whaam_ir::{Activation, Composite, DType, Quantized, Tensor};
-use whaam_selftest::random;
+use whaam_compile::Passes;
+use whaam_cpu::Isa;
+use whaam_ir::{Activation, Composite, DType, Quantized, Rounded, Tensor};
+use whaam_kernels::gemm::RoundedMatMul;
+use whaam_selftest::{graph_of, program, random};
 
 /// Rows, depth and columns.
 const SIZES: [[usize; 3]; 6] =
     [[1, 1, 1], [1, 70, 300], [2, 33, 129], [7, 300, 67], [200, 5, 17], [3, 8300, 9]];
 
 /// Both operands are bytes less a zero point, so integer instructions may multiply them.
-const BYTES: Quantized = Quantized { bits: 8, block: None, is_integral: true };
+const BYTES: Quantized = Quantized { bits: 8, block: None, is_integral: true, may_round: false };
 
 fn random_integers(
     rng: &mut Rng,
@@ -92,7 +95,7 @@ fn codes_of_every_width_in_blocks() {
                 random(&mut rng, &[columns, blocks]),
                 random_integers(&mut rng, DType::F32, &[columns, blocks], 0..=highest_code),
             ];
-            let format = Quantized { bits: bits as u32, block: Some(block), is_integral: false };
+            let format = Quantized::in_blocks(bits as u32, block);
             check(format, &inputs, TOLERANCE);
 
             // Codes that are not row-major take another kernel.
@@ -110,7 +113,7 @@ fn the_gradient_through_blocks_of_codes_equals_the_reference() {
     let mut rng = Rng::with_seed(3);
     for (bits, block) in [(2, 16), (4, 16), (4, 32), (8, 64)] {
         for [rows, blocks, outputs] in [[1, 1, 1], [7, 5, 67], [13, 3, 300]] {
-            let format = Quantized { bits, block: Some(block), is_integral: false };
+            let format = Quantized::in_blocks(bits, block);
             let row_len = blocks * block * bits as usize / 8;
             let per_block = [outputs, blocks];
             let mut inputs = whaam_selftest::randoms(&[&[rows, outputs], &per_block, &per_block]);
@@ -143,7 +146,7 @@ fn a_few_rows_by_four_bits() {
             random(&mut rng, &[blocks, columns]),
             random_integers(&mut rng, DType::F32, &[blocks, columns], 0..=15),
         ];
-        let format = Quantized { bits: 4, block: Some(block), is_integral: false };
+        let format = Quantized::in_blocks(4, block);
         support::check(TOLERANCE, &inputs, |builder, inputs| {
             let [x, codes, scales, zeros] = inputs.try_into().unwrap();
             let [codes, scales, zeros] = [codes, scales, zeros].map(|table| table.transpose());
@@ -152,5 +155,46 @@ fn a_few_rows_by_four_bits() {
                 |zeros| builder.op(Composite::QuantizedMatMul(format), &[x, codes, scales, zeros]);
             vec![multiply(zeros).apply(Activation::Relu), multiply(shared_zero)]
         });
+    }
+}
+
+#[test]
+fn rounded_rows_by_tiles_of_four_bits() {
+    let mut rng = Rng::with_seed(6);
+    for isa in Isa::available() {
+        let width = RoundedMatMul::tile_width(isa);
+        for [rows, block, blocks, tiles] in
+            [[1, 32, 3, 9], [2, 128, 2, 1], [7, 64, 1, 5], [261, 32, 1, 2]]
+        {
+            let depth = block * blocks;
+            let mut inputs = [
+                random(&mut rng, &[rows, depth]),
+                random_integers(&mut rng, DType::U8, &[tiles, width, depth / 8, 4], 0..=255),
+                random(&mut rng, &[tiles, width, blocks]),
+                random_integers(&mut rng, DType::F32, &[tiles, width, blocks], 0..=15),
+            ];
+            if rows == 2 {
+                // These are the largest products, whose sums must still fit.
+                inputs[0] = random_integers(&mut rng, DType::F32, &[rows, depth], -1..=-1);
+                inputs[1] = random_integers(&mut rng, DType::U8, inputs[1].shape(), 255..=255);
+            }
+            let graph = graph_of(&inputs, |builder, inputs| {
+                let [x, codes, scales, zeros] = inputs.try_into().unwrap();
+                let shared_zero = builder.scalar(DType::F32, 8.0).broadcast(&zeros.shape());
+                let op = Composite::RoundedMatMul(Rounded { block });
+                let multiply = |zeros| builder.op(op.clone(), &[x, codes, scales, zeros]);
+                vec![multiply(zeros).apply(Activation::Relu), multiply(shared_zero)]
+            });
+
+            let [got, on_three_threads] = [1, 3].map(|threads| {
+                let runtime = support::runtime(program(&graph), isa, threads, &Passes::default());
+                let names = support::kernel_names(&runtime, &inputs);
+                assert!(names.iter().any(|name| name.starts_with("RoundedMatMul")), "{names:?}");
+                support::run(&runtime, &inputs)
+            });
+            let want = whaam_reference::run(&graph, &inputs).unwrap();
+            support::assert_close(&got, &want, TOLERANCE, isa.name());
+            assert!(got == on_three_threads, "threads change bits on {}", isa.name());
+        }
     }
 }

@@ -28,7 +28,7 @@ pub use builder::{Builder, FlatIndex, Val};
 pub use collective::{Collective, Transfer};
 pub use composite::{
     Activation, Attention, Composite, HeadGradients, HeadOperands, IGNORED_LABEL, ProjectedLoss,
-    Quantized, Rotary, cell, mask,
+    Quantized, Rotary, Rounded, cell, mask,
 };
 pub use dim::{Bindings, Dim, DimFunction, Expression};
 pub use error::{Error, ErrorKind, Result};

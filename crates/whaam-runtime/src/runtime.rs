@@ -13,7 +13,7 @@ use std::sync::{Arc, OnceLock, PoisonError, RwLock, RwLockReadGuard, RwLockWrite
 
 use whaam_compile::{
     Backend, FOLD_FROZEN, Fitting, Layout, MemoryBudget, MemoryStrategy, Passes, PlanInfo,
-    Schedule, State, fold_frozen, state_layouts,
+    ROUND_ACTIVATIONS, Schedule, State, fold_frozen, round_activations, state_layouts,
 };
 use whaam_ir::{Bindings, Graph, Port, Program, Result, Tensor, TensorView, ensure};
 
@@ -115,6 +115,10 @@ impl<B: Backend> Runtime<B> {
             let evaluate = |graph, inputs: &[Tensor]| run_once(&backend, &passes, graph, inputs);
             program = fold_frozen(program, &evaluate)?;
         }
+        let rounds_activations = passes.enabled(ROUND_ACTIVATIONS);
+        if rounds_activations {
+            program = round_activations(program, &backend)?;
+        }
         let layouts = state_layouts(&program, &backend, &passes);
 
         let use_counts = program.graph.use_counts();
@@ -126,7 +130,8 @@ impl<B: Backend> Runtime<B> {
             let mut initial = slot.initial.take();
 
             // A weight that was folded into others keeps its slot, but gives up its memory.
-            if folds_frozen && slot.is_frozen && use_counts[slot.port.value.index()] == 0 {
+            let is_unused = slot.is_frozen && use_counts[slot.port.value.index()] == 0;
+            if is_unused && (folds_frozen || rounds_activations) {
                 shape.fill(0);
                 initial = None;
             }

@@ -98,7 +98,7 @@ fn is_worth_storing(memory: &MemoryEstimate, node: &Node) -> bool {
 }
 
 /// Adds a slot of frozen state for each of `tensors`, which stands in for its entry of `values`.
-fn replace_by_state(
+pub(super) fn replace_by_state(
     mut program: Program,
     values: &[ValueId],
     tensors: Vec<Tensor>,

@@ -19,6 +19,7 @@ mod pooled_sums;
 mod precision;
 mod prefix;
 mod recompute;
+mod rounding;
 mod sparse;
 mod split;
 mod tile;
@@ -33,6 +34,7 @@ pub use self::kv_cache::{CachingDecoder, DecoderInputs, KvCache, TableSizes};
 use self::patterns::{Before, PATTERNS};
 pub use self::precision::SMALLEST_ROUNDED_SIZE;
 pub use self::prefix::{FrozenPrefix, per_example_values, split_frozen_prefix};
+pub use self::rounding::round_activations;
 use crate::{KernelSet, MemoryStrategy, Recompute, fusion};
 
 const MERGE_DUPLICATES: &str = "merge-duplicates";
@@ -50,7 +52,9 @@ const SPLIT_MATMULS: &str = "split-matmuls";
 const FUSE_LOSS: &str = "fuse-loss";
 const POOLED_SUMS: &str = "pooled-sums";
 const NARROW_WEIGHTS: &str = "narrow-weights";
-/// The switch of the only pass that is off by default, since it rounds values.
+/// The switch of [`round_activations`], which the runtime calls. It is off by default.
+pub const ROUND_ACTIVATIONS: &str = "round-activations";
+/// The switch of a pass that is off by default.
 pub const BF16_STORAGE: &str = "bf16-storage";
 const SPARSE_UPDATES: &str = "sparse-updates";
 const FUSE_ELEMENTWISE: &str = "fuse-elementwise";
@@ -95,7 +99,7 @@ pub struct BindOptions {
     pub merge_launches: bool,
 }
 
-/// Which optional passes run. By default all do but [`BF16_STORAGE`].
+/// Which optional passes run. By default all do but the two that round values.
 #[derive(Clone, Debug)]
 pub struct Passes {
     disabled: BTreeSet<&'static str>,
@@ -103,7 +107,7 @@ pub struct Passes {
 
 impl Default for Passes {
     fn default() -> Self {
-        Self { disabled: BTreeSet::from([BF16_STORAGE]) }
+        Self { disabled: BTreeSet::from([BF16_STORAGE, ROUND_ACTIVATIONS]) }
     }
 }
 
@@ -116,6 +120,7 @@ impl Passes {
             DEAD_TOKENS,
             DEAD_ROWS,
             FOLD_FROZEN,
+            ROUND_ACTIVATIONS,
             FROZEN_PREFIX,
             PREPACK_WEIGHTS,
             SPLIT_BATCHES,

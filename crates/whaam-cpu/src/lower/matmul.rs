@@ -45,11 +45,15 @@ impl OutputSlots {
     /// Finds the current node's addend, memory for its output in the layout `order`, and a temporary
     /// of `temporary_len`. Returns the output's view too.
     pub fn new(binder: &mut Binder<'_>, order: &[usize], temporary_len: usize) -> (Self, View) {
-        // The third input of these two composites is no addend.
+        // The third input of these composites is no addend.
         let has_addend = binder.node.inputs.len() >= 3
             && !matches!(
                 binder.node.op,
-                Op::Composite(Composite::LiveMatMul | Composite::QuantizedMatMul(_))
+                Op::Composite(
+                    Composite::LiveMatMul
+                        | Composite::QuantizedMatMul(_)
+                        | Composite::RoundedMatMul(_)
+                )
             );
         // Adding in place is how a gradient accumulates in one buffer.
         let in_place = if has_addend { binder.overwritable(2, 0, order) } else { None };

@@ -24,6 +24,7 @@ pub(crate) mod prepacked;
 mod projected_loss;
 mod recurrent;
 mod reduce;
+mod rounded;
 mod sequential;
 
 use std::collections::HashMap;
@@ -162,6 +163,9 @@ pub(crate) fn preferred_order(
         (Op::Composite(Composite::QuantizedMatMul(_)), 1..) => {
             LayoutProposal { order: matmul::COLUMNS_LAST.into(), priority: NEEDS_LAYOUT }
         }
+        (Op::Composite(Composite::RoundedMatMul(_)), 1..) => {
+            LayoutProposal { order: rounded::tile_order(rank), priority: NEEDS_LAYOUT }
+        }
         (Op::MatMul(_) | Op::Composite(Composite::LiveMatMul), 0 | 1) => {
             LayoutProposal { order: Vec::new(), priority: KEEPS_LAYOUT }
         }
@@ -216,6 +220,7 @@ fn lower_node(binder: &mut Binder<'_>) -> Result<Vec<View>> {
 
         Op::MatMul(_) | Op::Composite(Composite::LiveMatMul) => matmul::matmul(binder),
         Op::Composite(Composite::QuantizedMatMul(format)) => matmul::quantized(binder, *format),
+        Op::Composite(Composite::RoundedMatMul(form)) => rounded::matmul(binder, *form),
         Op::Composite(Composite::QuantizedMatMulGrad(format)) => {
             blockwise::input_gradient(binder, *format)
         }

@@ -106,7 +106,9 @@ pub(crate) fn has_kernel(graph: &Graph, node: &Node) -> bool {
         &Op::Composite(
             Composite::QuantizedMatMul(format) | Composite::QuantizedMatMulGrad(format),
         ) => is_f32 && quantized::takes(format),
-        Op::Composite(Composite::LiveMatMul | Composite::SparseAdam) => false,
+        Op::Composite(
+            Composite::LiveMatMul | Composite::RoundedMatMul(_) | Composite::SparseAdam,
+        ) => false,
         Op::Composite(_) => is_f32,
         _ => false,
     }

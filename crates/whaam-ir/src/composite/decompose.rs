@@ -58,6 +58,9 @@ impl Composite {
             (Self::QuantizedMatMulGrad(format), &[dy, codes, scales, zero_points]) => {
                 vec![dy.matmul(format.decoded([codes, scales, zero_points]))]
             }
+            (Self::RoundedMatMul(form), &[x, codes, scales, zero_points]) => {
+                vec![form.value(x, [codes, scales, zero_points])]
+            }
             (Self::LiveMatMul, &[x, w, _]) => vec![x.matmul(w)],
             (Self::Adam, &[w, m, v, gradient, coefficients]) => {
                 adam([w, m, v], gradient, coefficients)

@@ -15,6 +15,7 @@ mod projected_loss;
 mod quantized;
 mod recurrent;
 mod rotary;
+mod rounded;
 mod signature;
 
 use serde::{Deserialize, Serialize};
@@ -24,6 +25,7 @@ pub use attention::Attention;
 pub use projected_loss::{HeadGradients, HeadOperands, ProjectedLoss};
 pub use quantized::Quantized;
 pub use rotary::Rotary;
+pub use rounded::Rounded;
 
 use crate::{Real, Shape, Window};
 
@@ -68,6 +70,8 @@ pub enum Composite {
     /// `(dy, codes, scales, zeros) -> dx`, for a weight [in blocks](Quantized::is_blockwise). The last
     /// block of `dx` is whole, even if `x` ends inside it.
     QuantizedMatMulGrad(Quantized),
+    /// See [`Rounded`].
+    RoundedMatMul(Rounded),
     /// `(logits, labels) -> loss`, with one label per row. A label that names no class gives zero.
     CrossEntropy,
     /// `(logits, labels, dloss) -> dlogits`.

@@ -17,6 +17,8 @@ pub struct Quantized {
     /// Whether each row of `x` holds bytes minus one integer zero point, as each row of
     /// `codes - zeros` does. A kernel may then multiply them as integers.
     pub is_integral: bool,
+    /// Whether the file allows `x` to be rounded to 8 bits first, as [`Rounded`](crate::Rounded) does.
+    pub may_round: bool,
 }
 
 impl Val<'_> {
@@ -37,6 +39,11 @@ impl Val<'_> {
 }
 
 impl Quantized {
+    /// Codes in blocks, which are multiplied by floats as those are.
+    pub const fn in_blocks(bits: u32, block: usize) -> Self {
+        Self { bits, block: Some(block), is_integral: false, may_round: false }
+    }
+
     /// Whether codes of the type `codes` are as ONNX's MatMulNBits has them: without a sign, and in
     /// blocks of a multiple of 16.
     pub fn is_blockwise(self, codes: DType) -> bool {

@@ -112,6 +112,7 @@ impl Composite {
             Self::Rotary(_) => Rotary::signature(x)?,
             Self::QuantizedMatMul(format) => format.signature(x, input(inputs, 1)?)?,
             Self::QuantizedMatMulGrad(format) => format.gradient_signature(x, input(inputs, 1)?)?,
+            Self::RoundedMatMul(form) => form.signature(x, input(inputs, 1)?)?,
             Self::ProjectedLoss(form) => form.signature(x, input(inputs, 1)?)?,
             Self::LiveMatMul => {
                 let w = match inputs.get(1) {

@@ -179,7 +179,11 @@ impl Op {
                 | Self::Conv { .. }
                 | Self::ConvInputGrad { .. }
                 | Self::ConvWeightGrad { .. }
-                | Self::Composite(Composite::LiveMatMul | Composite::QuantizedMatMul(_))
+                | Self::Composite(
+                    Composite::LiveMatMul
+                        | Composite::QuantizedMatMul(_)
+                        | Composite::RoundedMatMul(_)
+                )
         )
     }
 

@@ -34,6 +34,7 @@ pub(crate) mod pack;
 pub(crate) mod prefetch;
 mod prepack;
 mod quantized;
+mod rounded;
 mod sparse;
 mod task;
 
@@ -42,6 +43,7 @@ use epilogue::Epilogue;
 pub use matmul::{Choices, Layout, MatMul};
 pub use prepack::Prepacked;
 pub use quantized::{BlockStrides, Coding, QuantizedMatMul};
+pub use rounded::{RoundedMatMul, TiledWeight};
 pub use sparse::Skip;
 
 use crate::shape::multiply_add_flops;

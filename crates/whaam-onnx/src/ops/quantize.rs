@@ -189,7 +189,7 @@ pub(super) fn quantized_matmul<'b>(
 
     let weight_zero_points = n.as_floats(right.zero_point_or_zero());
     let is_integral = multiplies_as_integers(left, right);
-    let format = Quantized { bits: 8, block: None, is_integral };
+    let format = Quantized { bits: 8, block: None, is_integral, may_round: false };
     let per_column = [weight.dim(1), Dim::ONE];
     let codes = weight.transpose();
     let scales = n.b.filled(DType::F32, &per_column, 1.0);

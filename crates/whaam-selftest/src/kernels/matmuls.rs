@@ -115,7 +115,7 @@ pub(super) fn quantised_matmuls_and_their_gradients(cases: &mut Cases) {
     add_quantized(cases, &mut rng, DType::U8, blocks_of(2, 128), [7, 256, 5]);
     add_quantized(cases, &mut rng, DType::U8, blocks_of(2, 16), [2, 35, 19]);
     add_quantized(cases, &mut rng, DType::U8, blocks_of(8, 16), [11, 40, 3]);
-    let whole_rows = Quantized { bits: 8, block: None, is_integral: false };
+    let whole_rows = Quantized { bits: 8, block: None, is_integral: false, may_round: false };
     add_quantized(cases, &mut rng, DType::I8, whole_rows, [3, 48, 33]);
     add_quantized(cases, &mut rng, DType::I8, whole_rows, [9, 13, 7]);
 }
@@ -125,7 +125,7 @@ pub(super) fn quantised_matmuls_in_bf16(cases: &mut Cases) {
 }
 
 fn blocks_of(bits: u32, block: usize) -> Quantized {
-    Quantized { bits, block: Some(block), is_integral: false }
+    Quantized::in_blocks(bits, block)
 }
 
 fn add_quantized(

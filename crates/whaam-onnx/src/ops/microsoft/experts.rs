@@ -69,8 +69,7 @@ fn quantized_experts<'b>(n: &Node<'_, 'b>) -> Result<Val<'b>> {
         "its half-precision experts may be packed for CUDA; build the model for the CPU"
     );
     let block_size = n.count("block_size", None)?;
-    let format =
-        Quantized { bits: bits as u32, block: Some(block_size as usize), is_integral: false };
+    let format = Quantized::in_blocks(bits as u32, block_size as usize);
 
     let projection = |position: usize| -> Result<Projection<'b>> {
         let weights = n.input_with_rank(position, 3)?;

@@ -105,9 +105,10 @@ fn matmul_n_bits<'b>(n: &Node<'_, 'b>) -> Result<Val<'b>> {
     const ZERO_POINTS: usize = 3;
     const GROUP_INDICES: usize = 4;
     const BIAS: usize = 5;
+    const INT8_ACCURACY: i64 = 4;
 
     // It allows less precise arithmetic, and does not ask for it.
-    n.ignore(&["accuracy_level"]);
+    let may_round = n.int("accuracy_level", 0)? == INT8_ACCURACY;
     n.expect_default("weight_prepacked", 0)?;
     n.refuse_inputs([GROUP_INDICES])?;
     let x = n.input_with_min_rank(0, 1)?;
@@ -137,7 +138,7 @@ fn matmul_n_bits<'b>(n: &Node<'_, 'b>) -> Result<Val<'b>> {
         left = left.unsqueeze(0);
     }
     let codes = as_rows(n.input(CODES)?);
-    let format = Quantized { bits, block: Some(block_size as usize), is_integral: false };
+    let format = Quantized { may_round, ..Quantized::in_blocks(bits, block_size as usize) };
     let y = n.b.op(Composite::QuantizedMatMul(format), &[left, codes, scales, zero_points]);
     Ok(add_optional(y.reshape(&x.shape_with(x.last_axis(), out_features)), n.optional(BIAS)))
 }
