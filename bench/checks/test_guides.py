@@ -11,7 +11,7 @@ import pytest
 from bench.job import ROOT
 
 
-@pytest.mark.parametrize("guide", ["text", "images", "lora"])
+@pytest.mark.parametrize("guide", ["text", "images", "lora", "embedding", "token-classification"])
 def test_the_guide_runs(guide, tmp_path):
     (tmp_path / "examples").symlink_to(ROOT / "examples")
     page = (ROOT / "docs" / "guides" / f"{guide}.md").read_text()

@@ -31,7 +31,7 @@ pub use head::layout::{Channels, channels};
 pub use head::pool::{Pool, fingerprinted_ops};
 pub use head::scikit_learn::class_labels;
 pub use head::tail::{Ending, Link, Tail};
-pub use head::{Head, WithHead, has_new_head, with_head};
+pub use head::{Head, WithHead, has_new_head, new_head_weights, with_head};
 pub use lora::linear::{Layer, Part, Reach, features_in_first_release, linear_layers};
 pub use lora::{Adapter, rows_of};
 pub use loss::Arguments;

@@ -116,6 +116,9 @@ pub(crate) struct Common {
     /// The value of an input that the data lacks: a number, true, false, or a list such as 0.5,1
     #[arg(long = "set", value_name = "INPUT=VALUE", value_parser = values::fixed_input)]
     fixed: Vec<FixedInput>,
+    /// How a sequence becomes one vector: mean, first or last [default: mean for a new head, and for embeddings what the model's folder states]
+    #[arg(long, value_name = "NAME")]
+    pool: Option<Pool>,
     /// The number of examples in a batch [default: 32, or the model's fixed size]
     #[arg(long, value_name = "N")]
     pub batch_size: Option<NonZeroUsize>,
@@ -258,9 +261,6 @@ pub(crate) struct Selection {
     /// Put a new head on this tensor. auto replaces the final linear layer, or uses the first output
     #[arg(long, value_name = "TENSOR", conflicts_with = "output")]
     pub head: Option<String>,
-    /// How the head pools a sequence: mean, first or last
-    #[arg(long, value_name = "NAME", default_value = "mean", requires = "head")]
-    pub pool: Pool,
     /// How much of an exporter's damage to undo: proven, all or none
     #[arg(long, value_name = "LEVEL", default_value = "proven")]
     pub repair: Repair,
@@ -336,6 +336,7 @@ impl Common {
         for input in &self.fixed {
             job = job.options(|options| options.fixed(&input.name, input.value.clone()));
         }
+        job = set_if_given(job, self.pool, JobOptions::pool);
         set_if_given(job, self.batch_size.map(usize::from), JobOptions::batch_size)
     }
 }
@@ -405,7 +406,7 @@ impl Selection {
             job = set_if_given(job, self.adapter_out.as_ref(), JobOptions::adapter_out);
         }
         if let Some(tensor) = &self.head {
-            job = job.head(tensor).pool(self.pool);
+            job = job.head(tensor);
         }
         job.options(|options| options.repair(self.repair).batch_norm(self.batch_norm))
     }

@@ -2,6 +2,7 @@
 //!
 //! The graph is cut off after a tensor of features, which are pooled into one vector for each
 //! example. That vector is the output `embedding`, or goes into a new linear layer that gives `logits`.
+//! A head for each token is such a layer without the pooling.
 
 pub(crate) mod last_layer;
 pub(crate) mod layout;
@@ -32,8 +33,8 @@ pub struct Head<'a> {
     pub channel_axis: usize,
     /// The number of outputs of the new layer, if there is one.
     pub classes: Option<usize>,
-    /// How the features are pooled.
-    pub pool: Pool,
+    /// How the features are pooled. Without that, each token of a sequence gets its own classes.
+    pub pool: Option<Pool>,
     /// The tensor of `[batch, sequence]` that is 0 for padding.
     pub mask: Option<&'a str>,
 }
@@ -64,7 +65,17 @@ pub fn with_head(document: &Document, head: &Head<'_>) -> Result<WithHead> {
     let mut wanted = vec![features];
     wanted.extend(head.mask);
     let mut editor = Editor::new(cut_off_after(document, &wanted)?);
-    let mut pooled = editor.pool(head)?;
+    let mut pooled = match head.pool {
+        Some(pool) => editor.pool(head, pool)?,
+        None => {
+            ensure!(
+                ty.rank() == 3 && head.channel_axis == 2,
+                Options,
+                "'{features}' is {ty}, and a head for each token needs [batch, sequence, width]"
+            );
+            features.into()
+        }
+    };
 
     // A tensor that is left may have the name of the new output, and must give it up.
     let output = if head.classes.is_some() { "logits" } else { "embedding" };
@@ -82,28 +93,53 @@ pub fn with_head(document: &Document, head: &Head<'_>) -> Result<WithHead> {
     let mut width = head.width();
     if let Some(classes) = head.classes {
         let [weight, bias] = editor.store_new_layer(head, classes)?;
-        let layer = NodeProto::new("Gemm", &[&pooled, &weight, &bias], &[output]);
-        editor.push(layer.with("transB", Attribute::Int(1)));
+        if head.pool.is_some() {
+            let layer = NodeProto::new("Gemm", &[&pooled, &weight, &bias], &[output]);
+            editor.push(layer.with("transB", Attribute::Int(1)));
+        } else {
+            // Gemm takes only matrices.
+            let transposed = editor.op("Transpose", &[&weight], Vec::new());
+            let product = editor.op("MatMul", &[&pooled, &transposed], Vec::new());
+            editor.push(NodeProto::new("Add", &[&product, &bias], &[output]));
+        }
         new_weights = vec![weight, bias];
         width = classes.into();
     } else {
         editor.push(NodeProto::new("Identity", &[&pooled], &[output]));
     }
-    editor.output(output, &ty.with_shape([ty.shape[0], width]));
+    let leading_axes = if head.pool.is_some() { &ty.shape[..1] } else { &ty.shape[..2] };
+    editor.output(output, &ty.with_shape([leading_axes, &[width]].concat()));
     Ok(WithHead { document: editor.document, new_weights })
 }
 
 /// Whether the output of `document` is one that [`with_head`] made. What other files say of the
 /// model's classes is then about the head that it replaced.
 pub fn has_new_head(document: &Document) -> bool {
-    let graph = document.graph();
-    let [output] = graph.output_names()[..] else { return false };
-    let Some(node) = graph.node.iter().find(|node| node.result() == output) else { return false };
-    // Exporters name their nodes. timm's own last layer has a weight of the same name.
-    let is_unnamed = text(&node.name).is_empty();
-    let is_new_layer = node.is("Gemm") && node.operand(1).starts_with(NEW_WEIGHT);
-    is_unnamed
-        && ((output == "logits" && is_new_layer) || (output == "embedding" && node.is("Identity")))
+    let is_embedding = |node: &NodeProto| node.result() == "embedding" && node.is("Identity");
+    new_head_weights(document).is_some() || last_added_node(document).is_some_and(is_embedding)
+}
+
+/// The weight and the bias of the layer that [`with_head`] added to `document`, if it did.
+pub fn new_head_weights(document: &Document) -> Option<[&str; 2]> {
+    let last = last_added_node(document).filter(|node| node.result() == "logits")?;
+    let weights = if last.is("Gemm") {
+        [last.operand(1), last.operand(2)]
+    } else {
+        let product = producer(document, last.operand(0)).filter(|node| node.is("MatMul"))?;
+        [producer(document, product.operand(1))?.operand(0), last.operand(1)]
+    };
+    weights[0].starts_with(NEW_WEIGHT).then_some(weights)
+}
+
+/// The node that gives the only output, if it may be a new head's.
+fn last_added_node(document: &Document) -> Option<&NodeProto> {
+    let [output] = document.graph().output_names()[..] else { return None };
+    // Exporters name their nodes. timm's own last layer has a weight of the same name as ours.
+    producer(document, output).filter(|node| text(&node.name).is_empty())
+}
+
+fn producer<'d>(document: &'d Document, name: &str) -> Option<&'d NodeProto> {
+    document.graph().node.iter().find(|node| node.result() == name)
 }
 
 impl Editor {

@@ -59,8 +59,8 @@ pub fn fingerprinted_ops(document: &Document) -> BTreeMap<&str, usize> {
 
 impl Editor {
     /// Pools the features of `head`, and returns the name of the result, of `[batch, width]`.
-    pub(super) fn pool(&mut self, head: &Head<'_>) -> Result<String> {
-        let Head { features, ty, pool, mask, channel_axis, .. } = *head;
+    pub(super) fn pool(&mut self, head: &Head<'_>, pool: Pool) -> Result<String> {
+        let Head { features, ty, mask, channel_axis, .. } = *head;
         let position_axes = (1..ty.rank()).filter(|&axis| axis != channel_axis);
         let position_axes: Vec<_> = position_axes.map(|axis| axis as i64).collect();
         match (&position_axes[..], pool, mask) {

@@ -163,6 +163,17 @@ impl Examples {
         self.metadata.push(MetadataEntry { key, json: json.into() });
     }
 
+    /// What was [noted](Self::add_metadata) under `key`.
+    #[cfg(feature = "text")]
+    pub fn recorded<T: serde::de::DeserializeOwned>(&self, key: Key) -> Result<Option<T>> {
+        let Some(entry) = self.metadata.iter().find(|entry| entry.key == key) else {
+            return Ok(None);
+        };
+        serde_json::from_str(&entry.json)
+            .map(Some)
+            .map_err(|why| whaam_ir::error!(Internal, "{why}"))
+    }
+
     /// Records in `model` how it is fed, and the class names unless it has some.
     pub fn describe_in(&self, model: &mut Model) -> Result<()> {
         for entry in &self.metadata {

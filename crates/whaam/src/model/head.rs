@@ -22,7 +22,8 @@ pub struct Head {
     tensor: String,
     class_count: Option<usize>,
     class_names: Option<Vec<String>>,
-    pool: Pool,
+    /// A head for each token has none.
+    pool: Option<Pool>,
     mask: Option<String>,
 }
 
@@ -34,7 +35,7 @@ impl Head {
             tensor: tensor.into(),
             class_count: None,
             class_names: None,
-            pool: Pool::Mean,
+            pool: Some(Pool::Mean),
             mask: None,
         }
     }
@@ -52,7 +53,13 @@ impl Head {
 
     /// How a sequence becomes one vector.
     pub fn pool(self, pool: Pool) -> Self {
-        Self { pool, ..self }
+        Self { pool: Some(pool), ..self }
+    }
+
+    /// Gives each token of a sequence its own classes, and pools nothing.
+    #[cfg(feature = "text")]
+    pub(crate) fn for_each_token(self) -> Self {
+        Self { pool: None, ..self }
     }
 
     /// The tensor that is 0 for padding, by default the input `attention_mask` or `input_mask`.

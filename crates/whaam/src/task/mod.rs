@@ -15,6 +15,8 @@ pub(crate) mod answer;
 pub(crate) mod choice;
 pub(crate) mod classes;
 mod classification;
+#[cfg(feature = "text")]
+mod embedding;
 pub(crate) mod job;
 pub(crate) mod judge;
 pub(crate) mod language_model;
@@ -22,6 +24,8 @@ mod multi_label;
 mod preference;
 mod regression;
 pub(crate) mod scores;
+#[cfg(feature = "text")]
+mod token_classification;
 
 use whaam_data::Order;
 use whaam_ir::{Program, bail};
@@ -46,6 +50,10 @@ const TASKS: &[&dyn Task] = &[
     &multi_label::MultiLabel,
     &classification::Classification,
     &regression::Regression,
+    #[cfg(feature = "text")]
+    &embedding::Embedding,
+    #[cfg(feature = "text")]
+    &token_classification::TokenClassification,
 ];
 
 /// Models with more trainable values than this are nearly always pretrained.
@@ -74,6 +82,11 @@ pub(crate) trait Task: Sync {
     /// Whether `--head` may be given.
     fn takes_head(&self) -> bool {
         !matches!(self.default_loss().labels(), LabelKind::None | LabelKind::Tokens)
+    }
+
+    /// Whether `--pool` may be given without `--head`.
+    fn takes_pool(&self) -> bool {
+        false
     }
 
     /// The model and the loss for a job that trains or evaluates, before anything is imported.

@@ -273,12 +273,8 @@ impl ChosenConstants {
 
 /// The weights of a head that whaam has added, whether or not it has been trained since.
 fn head_weights(model: &Model) -> Result<Vec<String>> {
-    let graph = model.document.graph();
-    if whaam_edit::has_new_head(&model.document)
-        && let Some(layer) = graph.node.iter().find(|node| node.result() == "logits")
-        && layer.is("Gemm")
-    {
-        return Ok(layer.input[1..].to_vec());
+    if let Some(weights) = whaam_edit::new_head_weights(&model.document) {
+        return Ok(weights.map(String::from).into());
     }
     model.untrained()
 }

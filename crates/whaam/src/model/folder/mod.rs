@@ -31,6 +31,8 @@ const COPIED_NAMES: [&str; 2] = ["LICENSE", "NOTICE"];
 /// The files that tools prefer to others, so that one left by another model would change this one's replies.
 const DECIDING_FILES: [&str; 3] = [GENAI_CONFIG, "generation_config.json", "chat_template.jinja"];
 const TEMPLATE_SUBFOLDER: &str = "additional_chat_templates";
+/// sentence-transformers keeps the settings of each step in a folder such as `1_Pooling`.
+const STEP_SUBFOLDER_ENDINGS: [&str; 2] = ["_Pooling", "_Normalize"];
 
 /// The folder that a model was loaded from.
 #[derive(Clone, Debug)]
@@ -203,6 +205,13 @@ impl Folder {
     fn copied_files(&self) -> Result<Vec<PathBuf>> {
         let mut files = files_in(&self.root, "")?;
         files.extend(files_in(&self.root, TEMPLATE_SUBFOLDER)?);
+        for entry in fs::read_dir(&self.root).map_err(unreadable)? {
+            if let Some(name) = entry.map_err(unreadable)?.file_name().to_str()
+                && STEP_SUBFOLDER_ENDINGS.iter().any(|ending| name.ends_with(ending))
+            {
+                files.extend(files_in(&self.root, name)?);
+            }
+        }
         files.retain(|file| {
             COPIED_EXTENSIONS.iter().any(|extension| has_extension(file, extension))
                 || COPIED_NAMES.iter().any(|name| file.ends_with(name))

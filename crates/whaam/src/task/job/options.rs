@@ -216,7 +216,8 @@ impl JobOptions {
         Self { head: Some(tensor.into()), ..self }
     }
 
-    /// How the new head pools a sequence. The default is the mean.
+    /// How a sequence becomes one vector. For a new head the default is the mean, and for the task
+    /// `embedding` what the model's folder states.
     pub fn pool(self, pool: Pool) -> Self {
         Self { pool: Some(pool), ..self }
     }
@@ -311,9 +312,6 @@ impl JobOptions {
         if self.adapter_out.is_some() && self.lora.is_none() && self.options.lora.is_none() {
             bail!(Options, "adapter_out needs lora");
         }
-        if self.pool.is_some() && self.head.is_none() {
-            bail!(Options, "pool needs head");
-        }
         if self.head.is_some() && self.output.is_some() {
             bail!(Options, "a new head gives the output, so head and output cannot both be set");
         }
@@ -353,6 +351,13 @@ impl JobOptions {
     pub(crate) fn loss_kind(&self) -> Result<Option<LossKind>> {
         let Some(name) = &self.loss else { return Ok(None) };
         name.parse().map(Some).map_err(|error: Error| error.within(format_args!("loss '{name}'")))
+    }
+
+    /// Fails if a pooling was chosen, and neither a new head nor `task` would use it.
+    pub(crate) fn check_pool(&self, task: Option<&dyn Task>) -> Result<()> {
+        let is_used = self.head.is_some() || task.is_some_and(Task::takes_pool);
+        ensure!(self.pool.is_none() || is_used, Options, "pool needs head, or the task embedding");
+        Ok(())
     }
 
     pub(crate) fn pooling(&self) -> Pool {

@@ -57,7 +57,9 @@ impl Setup {
         let claim =
             if named.is_none() { choice::before_import(&source, model, job)? } else { None };
         let trains = purpose == Purpose::Training;
-        if let Some(task) = named.or(claim.as_ref().map(|claim| claim.task)) {
+        let task = named.or(claim.as_ref().map(|claim| claim.task));
+        job.check_pool(task)?;
+        if let Some(task) = task {
             if let Some(claim) = &claim
                 && task.prepares()
             {

@@ -125,6 +125,7 @@ impl<'a> Question<'a> {
         }
         let source = Source::open(data)?;
         let task = choose_task(model, &source, job)?;
+        job.check_pool(Some(task))?;
         match &job.out {
             Some(out) if is_folder_for(task, out) => check_folder(out, data)?,
             Some(out) => {

@@ -84,6 +84,15 @@ impl ModelRun {
         Ok(Self { session, output_names, sideways_outputs, defaults, examples, batching, decoder })
     }
 
+    /// Pads each batch only to its own longest sequence, for outputs that are never joined.
+    #[cfg(feature = "text")]
+    pub fn with_least_padding(mut self) -> Self {
+        if let Some(batching) = &mut self.batching {
+            batching.padding = self.examples.least_padding();
+        }
+        self
+    }
+
     /// Writes CSV: for each example its cells if the data is a table, what the task makes of the
     /// outputs, and a column for each element of those.
     pub fn write_csv(&self, out: &mut dyn Write) -> Result<()> {
