@@ -259,7 +259,7 @@ def test_a_classifier_of_ultralytics_needs_no_settings(tmp_path):
     expected = np.array(bilinear(27, 18))[:, 4:22]
     np.testing.assert_allclose(fed(tmp_path, noise(), model) * 255, expected, atol=1.01)
 
-    with pytest.raises(whaam.Error, match="images need preprocess"):
+    with pytest.raises(whaam.Error, match="detection needs a head like"):
         whaam.predict(identity(task="detect", imgsz="[18, 18]"), [{"image": noise()}])
 
 

@@ -5,6 +5,7 @@
 //! | `parameters` | Finds the weights, their names in the source model, and which of them train |
 //! | `repair` | Undoes what exporters do to weights, such as merging those that are equal |
 //! | `head` | Puts a new last layer on a model, and reads a classifier's existing one |
+//! | `batch` | Lets a model that was exported for one size of batch take any |
 //! | `decoder` | Reads which of a language model's inputs are its tokens, mask, positions and cache |
 //! | `lora` | Finds the linear layers, and adds low-rank adapters to them |
 //! | `loss` | Adds the nodes of a custom loss, and the Gradient op |
@@ -16,6 +17,7 @@
 
 #![forbid(unsafe_code)]
 
+mod batch;
 mod decoder;
 mod editor;
 mod head;
@@ -24,8 +26,11 @@ mod loss;
 mod parameters;
 mod repair;
 
+pub use batch::FixedBatch;
 pub use decoder::{Decoder, DecoderRole, no_decoder};
 pub use editor::Editor;
+pub use head::channels::with_pixel_classes;
+pub use head::detector::{Detector, DetectorLevel};
 pub use head::last_layer::LastLayer;
 pub use head::layout::{Channels, channels};
 pub use head::pool::{Pool, fingerprinted_ops};
@@ -35,6 +40,7 @@ pub use head::{Head, WithHead, has_new_head, new_head_weights, with_head};
 pub use lora::linear::{Layer, Part, Reach, features_in_first_release, linear_layers};
 pub use lora::{Adapter, rows_of};
 pub use loss::Arguments;
+pub use parameters::DETECTOR_DECODING;
 pub use parameters::batch_norm::{BatchNorm, running_statistics};
 pub use parameters::quantized::{ByteWeight, byte_weights, dequantized, is_scale};
 pub use parameters::sources::wrapper_prefix;

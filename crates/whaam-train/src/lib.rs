@@ -16,8 +16,8 @@ mod step;
 pub use autodiff::{backpropagate, varying_values};
 pub use loss::distillation::Matching;
 pub use loss::{
-    AppliedFormula, Formula, LabelKind, Loss, LossArgument, LossInput, LossKind, LossTerms,
-    REFERENCE_INPUT, divisor, mean,
+    AppliedFormula, BOXES_INPUT, DetectionLoss, Formula, LabelKind, Loss, LossArgument, LossInput,
+    LossKind, LossTerms, MASKS_INPUT, REFERENCE_INPUT, SegmentationLoss, divisor, mean,
 };
 pub use optim::{Decay, Optimizer, Rule, Schedule, UpdateSpan, flushed};
 pub use step::{

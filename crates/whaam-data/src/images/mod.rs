@@ -1,53 +1,54 @@
-//! Pictures as a column of a data set.
+//! Pictures as a column of a data set, and what they are labelled with: masks, other pictures or boxes.
 //!
 //! Decoded pictures would not fit in memory, and random crops need the originals. So only their
 //! paths or their files are kept, and each is decoded and preprocessed whenever a batch needs it.
 
+pub mod boxes;
 mod caveats;
 mod config;
 mod decode;
+pub mod draw;
+mod files;
 mod folder;
 mod geometry;
+mod masks;
+mod pixels;
+mod placement;
 mod preprocess;
 mod resample;
-
-use std::path::{Path, PathBuf};
-use std::sync::Arc;
+mod targets;
 
 use image::DynamicImage;
-use whaam_ir::{DType, Result, Tensor, bail, error};
+pub use image::RgbImage;
+use whaam_ir::{DType, Result, Tensor, bail};
 use xxhash_rust::xxh3::xxh3_64_with_seed;
 
 use self::caveats::Caveats;
-pub use self::folder::list;
+pub use self::config::ultralytics_size;
+pub use self::files::Files;
+pub use self::folder::{
+    IMAGE_COLUMN, IMAGES_FOLDER, is_named_like_an_image, list, list_images_folder, list_pairs,
+    table_of,
+};
+pub use self::masks::{IGNORED_VALUE, MaskClasses, MaskCoding, Masks};
+pub use self::pixels::Pixels;
+pub use self::placement::{Augment, Placement};
 use self::preprocess::MAX_SIDE;
 pub use self::preprocess::Preprocess;
-pub use self::resample::Augment;
-use crate::{BatchOptions, Column, Table, mix};
+pub use self::targets::TargetPictures;
+use crate::{BatchOptions, Column, mix};
 
 /// The bytes of one pixel, as [`Preprocess`] gives them.
 const RGBA: usize = 4;
 
-/// How a model takes pixels.
-#[derive(Clone, Copy)]
-pub struct Pixels {
-    /// 1 or 3.
-    pub channels: usize,
-    /// Whether the channels are the last axis, and not the one after the batch.
-    pub channels_last: bool,
-}
-
 /// The pictures that one column of a table holds or names.
 pub struct Images {
-    table: Arc<Table>,
-    column: usize,
-    /// Where the paths start from.
-    folder: PathBuf,
+    files: Files,
     preprocess: Preprocess,
     augment: Augment,
     pixels: Pixels,
-    /// The height and the width after preprocessing.
-    size: [usize; 2],
+    /// The height and the width of each, as it is stored.
+    sizes: Vec<[u32; 2]>,
     /// A hash of all the files.
     digest: u64,
     caveats: Caveats,
@@ -60,9 +61,8 @@ struct Picture {
 }
 
 impl Picture {
-    fn decode(file: Vec<u8>) -> Result<Self> {
-        let image = decode::decode(&file)?;
-        Ok(Self { file, image })
+    fn open(files: &Files, row: usize) -> Result<Self> {
+        files.read(row, "an image", |file| Ok(Self { image: decode::decode(&file)?, file }))
     }
 }
 
@@ -71,108 +71,125 @@ fn size_of_image(image: &DynamicImage) -> [usize; 2] {
     [image.height() as usize, image.width() as usize]
 }
 
+/// A size as people write it, with the width first.
+pub fn size_in_words([height, width]: [usize; 2]) -> String {
+    format!("{width} x {height}")
+}
+
 impl Images {
-    /// Decodes each picture once, so that a bad one is found before training starts. The paths in
-    /// `column` start from `folder`.
+    /// Decodes each picture once, so that a bad one is found before training starts. All must come
+    /// out with one size.
     pub fn new(
-        table: Arc<Table>,
-        column: usize,
-        folder: &Path,
+        files: Files,
+        preprocess: Preprocess,
+        augment: Augment,
+        pixels: Pixels,
+    ) -> Result<Self> {
+        let images = Self::of_any_size(files, preprocess, augment, pixels)?;
+        for row in 1..images.sizes.len() {
+            if images.canvas(row) != images.canvas(0) {
+                bail!(
+                    Data,
+                    "{} comes out as {:?} pixels, but the first as {:?}; the preprocessing must \
+                     give one size",
+                    images.files.table.locate(row)?,
+                    images.canvas(row),
+                    images.canvas(0)
+                );
+            }
+        }
+        Ok(images)
+    }
+
+    /// Like [`new`](Self::new), for a caller that puts only pictures with equal canvases in a batch.
+    pub fn of_any_size(
+        files: Files,
         preprocess: Preprocess,
         augment: Augment,
         pixels: Pixels,
     ) -> Result<Self> {
         preprocess.check(pixels.channels)?;
-        let folder = folder.to_path_buf();
-        let mut images = Self {
-            table,
-            column,
-            folder,
-            preprocess,
-            augment,
-            pixels,
-            size: [0; 2],
-            digest: 0,
-            caveats: Caveats::default(),
-        };
-        for row in 0..images.table.count() {
-            let picture = images.open(row)?;
+        let mut sizes = Vec::new();
+        let mut digest = 0;
+        let mut caveats = Caveats::default();
+        for row in 0..files.count() {
+            let picture = Picture::open(&files, row)?;
             let original = size_of_image(&picture.image);
-            if row == 0 {
-                images.size = images.preprocess.output_size(original);
+            let size = preprocess.output_size(original);
+            // A narrow strip that is enlarged in proportion could take any amount of memory.
+            if (0..2).any(|axis| size[axis] > MAX_SIDE.max(original[axis])) {
+                let place = files.table.locate(row)?;
+                bail!(
+                    Data,
+                    "{place} would be enlarged to {size:?} pixels; the limit is {MAX_SIDE}"
+                );
             }
-            images.check_size(row, original)?;
-            images.caveats.look_at(row, &picture);
-            images.digest = xxh3_64_with_seed(&picture.file, images.digest);
+            sizes.push(original.map(|side| side as u32));
+            caveats.look_at(row, &picture);
+            digest = xxh3_64_with_seed(&picture.file, digest);
         }
-        Ok(images)
-    }
-
-    fn open(&self, row: usize) -> Result<Picture> {
-        if let Some(file) = self.table.file(row, self.column)? {
-            return Picture::decode(file).or_else(|why| {
-                let place = self.table.locate(row)?;
-                let column = self.table.name(self.column);
-                bail!(Data, "{place}, column '{column}': cannot read it as an image: {why}")
-            });
-        }
-        let path = self.table.with_row(row, |place, cells| {
-            Ok(self.folder.join(self.table.cell(place, cells, self.column)?.trim()))
-        })?;
-        let file = std::fs::read(&path).map_err(|why| error!(Data, "{why}"));
-        file.and_then(Picture::decode).or_else(|why| {
-            let place = self.table.locate(row)?;
-            bail!(Data, "{place}: cannot read '{}' as an image: {why}", path.display())
-        })
-    }
-
-    /// Fails unless the picture of `row` comes out with a size that it may have.
-    fn check_size(&self, row: usize, original: [usize; 2]) -> Result<()> {
-        let size = self.preprocess.output_size(original);
-        if size != self.size {
-            bail!(
-                Data,
-                "{} comes out as {size:?} pixels, but the first as {:?}; the preprocessing must \
-                 give one size",
-                self.table.locate(row)?,
-                self.size
-            );
-        }
-        // A narrow strip that is enlarged in proportion could take any amount of memory.
-        if (0..2).any(|axis| size[axis] > MAX_SIDE.max(original[axis])) {
-            let place = self.table.locate(row)?;
-            bail!(Data, "{place} would be enlarged to {size:?} pixels; the limit is {MAX_SIDE}");
-        }
-        Ok(())
+        Ok(Self { files, preprocess, augment, pixels, sizes, digest, caveats })
     }
 
     /// What the user should know about how the pictures were read.
     pub fn warnings(&self) -> Result<Vec<String>> {
-        self.caveats.warnings(&self.table)
+        self.caveats.warnings(&self.files.table)
     }
 
-    /// The resized picture of `row` as RGBA bytes. Only with a `seed` is it augmented.
-    fn resized(&self, row: usize, seed: Option<u64>) -> Result<Vec<u8>> {
-        let mut image = self.open(row)?.image;
-        if self.pixels.channels == 1 {
-            image = self.preprocess.grey(image);
-        }
+    /// Where they come from.
+    pub fn files(&self) -> &Files {
+        &self.files
+    }
+
+    /// How they become numbers.
+    pub fn preprocess(&self) -> &Preprocess {
+        &self.preprocess
+    }
+
+    /// The size of the picture of `row` after preprocessing.
+    pub fn canvas(&self, row: usize) -> [usize; 2] {
+        self.preprocess.output_size(self.original(row))
+    }
+
+    fn original(&self, row: usize) -> [usize; 2] {
+        self.sizes[row].map(|side| side as usize)
+    }
+
+    /// Where the picture of `row` lands. Only with a `seed` is it augmented.
+    pub fn placement(&self, row: usize, seed: Option<u64>) -> Placement {
         // Each row has a generator of its own, so its crop does not depend on its batch.
         let (augment, row_seed) = match seed {
             Some(seed) => (self.augment, mix(seed, row as u64)),
             None => (Augment::default(), 0),
         };
-        self.preprocess.resize(image, self.size, augment, &mut fastrand::Rng::with_seed(row_seed))
+        self.preprocess.place(self.original(row), augment, &mut fastrand::Rng::with_seed(row_seed))
     }
+}
 
-    fn batch_shape(&self, count: usize) -> Vec<usize> {
-        let [height, width] = self.size;
-        if self.pixels.channels_last {
-            vec![count, height, width, self.pixels.channels]
-        } else {
-            vec![count, self.pixels.channels, height, width]
+impl Preprocess {
+    /// A batch of pictures from `files`, each of which is put on a canvas of one size.
+    fn batch(&self, files: &Files, placed: &[PlacedRow], pixels: Pixels) -> Result<Tensor> {
+        let canvas = placed.first().map_or([1, 1], |first| first.placement.canvas());
+        let mut batch = Tensor::zeros(DType::F32, &pixels.shape(placed.len(), canvas))?;
+        let values: &mut [f32] = bytemuck::cast_slice_mut(batch.bytes_mut()?);
+        let examples = values.chunks_exact_mut(canvas[0] * canvas[1] * pixels.channels);
+        for (example, PlacedRow { row, placement }) in examples.zip(placed) {
+            let mut image = Picture::open(files, *row)?.image;
+            if size_of_image(&image) != placement.original() || placement.canvas() != canvas {
+                bail!(Data, "{} has changed since it was first read", files.describe(*row)?);
+            }
+            if pixels.channels == 1 {
+                image = self.grey(image);
+            }
+            self.normalize(&self.render(image, placement)?, pixels, example);
         }
+        Ok(batch)
     }
+}
+
+struct PlacedRow {
+    row: usize,
+    placement: Placement,
 }
 
 impl Column for Images {
@@ -181,7 +198,8 @@ impl Column for Images {
     }
 
     fn shape(&self) -> Vec<usize> {
-        self.batch_shape(self.table.count())
+        let canvas = if self.sizes.is_empty() { [0, 0] } else { self.canvas(0) };
+        self.pixels.shape(self.sizes.len(), canvas)
     }
 
     fn is_augmented(&self) -> bool {
@@ -193,28 +211,7 @@ impl Column for Images {
     }
 
     fn take(&self, rows: &[usize], options: BatchOptions) -> Result<Tensor> {
-        let Pixels { channels, channels_last } = self.pixels;
-        let [height, width] = self.size;
-        let area = height * width;
-        let normalized = self.preprocess.normalization_table();
-        let colours =
-            if self.preprocess.blue_first && channels == 3 { [2, 1, 0] } else { [0, 1, 2] };
-
-        let mut batch = Tensor::zeros(DType::F32, &self.batch_shape(rows.len()))?;
-        let values: &mut [f32] = bytemuck::cast_slice_mut(batch.bytes_mut()?);
-        for (example, &row) in values.chunks_exact_mut(area * channels).zip(rows) {
-            let rgba = self.resized(row, options.seed)?;
-            for (position, pixel) in rgba.chunks_exact(RGBA).enumerate() {
-                for (channel, &colour) in colours[..channels].iter().enumerate() {
-                    let offset = if channels_last {
-                        position * channels + channel
-                    } else {
-                        channel * area + position
-                    };
-                    example[offset] = normalized[colour][usize::from(pixel[colour])];
-                }
-            }
-        }
-        Ok(batch)
+        let place = |&row: &usize| PlacedRow { row, placement: self.placement(row, options.seed) };
+        self.preprocess.batch(&self.files, &Vec::from_iter(rows.iter().map(place)), self.pixels)
     }
 }

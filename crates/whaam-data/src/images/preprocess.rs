@@ -7,6 +7,7 @@
 use serde::{Deserialize, Serialize};
 use whaam_ir::{Result, ensure};
 
+use super::config::UNIT_RESCALE;
 use super::geometry::Resize;
 
 /// The longest side that a picture may be given.
@@ -66,6 +67,12 @@ pub struct Preprocess {
     /// first release trained its exports with: Rec. 709's greys, and the resizer's own pixels.
     #[serde(default)]
     pub(super) follows_pillow: bool,
+    /// Whether a bilinear filter mixes only the four nearest pixels even when it shrinks, as OpenCV's does.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub(super) skips_antialiasing: bool,
+    /// Whether masks number their classes from 1. A model records that with its classes, and not here.
+    #[serde(skip)]
+    pub(super) reduces_labels: bool,
 }
 
 impl Preprocess {
@@ -83,7 +90,16 @@ impl Preprocess {
             std: vec![1.0],
             blue_first: false,
             follows_pillow: true,
+            skips_antialiasing: false,
+            reduces_labels: false,
         }
+    }
+
+    /// For a model whose files say nothing: pictures are stretched to `size`, if it has one, and
+    /// their bytes are divided by 255 if it `takes_floats`.
+    pub fn plain(size: Option<[usize; 2]>, takes_floats: bool) -> Self {
+        let rescale = if takes_floats { UNIT_RESCALE } else { 1.0 };
+        Self { resize: size.map(Resize::Exactly), rescale, ..Self::unchanged() }
     }
 
     /// Whether each pixel keeps its value from 0 to 255.

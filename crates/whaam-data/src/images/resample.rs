@@ -1,4 +1,4 @@
-//! Applies the resize and the crops of a [`Preprocess`] to a picture.
+//! Applies the resize and the crops of a [`Preprocess`] to a picture, as a [`Placement`] says.
 //!
 //! The resize and the crop after it happen as one step: the crop is traced back to the original, and
 //! only that part is resized.
@@ -6,31 +6,12 @@
 use fast_image_resize::images::TypedImage;
 use fast_image_resize::pixels::U8x4;
 use fast_image_resize::{FilterType, ResizeAlg, ResizeOptions, Resizer};
-use fastrand::Rng;
 use image::{DynamicImage, RgbaImage};
 use whaam_ir::{Error, Result, error};
 
+use super::placement::{Placement, Stretch};
 use super::preprocess::{Preprocess, pillow};
 use super::{RGBA, size_of_image};
-
-/// The least share of each side that a random crop keeps.
-const MIN_CROP_SHARE: f64 = 0.7;
-
-/// Random changes to the pictures that a model trains on.
-#[derive(Clone, Copy, Default)]
-pub struct Augment {
-    /// Mirrors half of them.
-    pub flip: bool,
-    /// Takes a random part of each.
-    pub crop: bool,
-}
-
-/// A stretch of one axis of the original picture, in pixels and fractions of them.
-#[derive(Clone, Copy)]
-struct Stretch {
-    start: f64,
-    len: f64,
-}
 
 impl Preprocess {
     /// `image` in grey, for a model with one channel.
@@ -47,80 +28,38 @@ impl Preprocess {
         rgba.into()
     }
 
-    /// Resizes and crops `image` to RGBA bytes of this `size`.
-    pub(super) fn resize(
-        &self,
-        mut image: DynamicImage,
-        size: [usize; 2],
-        augment: Augment,
-        rng: &mut Rng,
-    ) -> Result<Vec<u8>> {
-        if augment.flip && rng.bool() {
+    /// The RGBA bytes of the canvas on which `placement` puts `image`.
+    pub(super) fn render(&self, mut image: DynamicImage, placement: &Placement) -> Result<Vec<u8>> {
+        if placement.is_mirrored {
             image = image.fliph();
         }
+        let [rows, columns] = placement.axes;
         if self.first_crop.is_some() {
-            let [height, width] =
-                self.after_first_crop(size_of_image(&image)).map(|side| side as u32);
-            let top = (image.height() - height) / 2;
-            let left = (image.width() - width) / 2;
+            let [top, left] = [rows.first_margin, columns.first_margin].map(|margin| margin as u32);
+            let [height, width] = [rows.first_kept, columns.first_kept].map(|side| side as u32);
             image = image.crop_imm(left, top, width, height);
         }
 
-        let original = size_of_image(&image);
-        let resized = self.resized(original);
-        let kept = [0, 1].map(|axis| size[axis].min(resized[axis]));
-        let filled = if self.fill.is_some() { kept } else { size };
+        let size = placement.canvas();
+        let filled = [rows.filled, columns.filled];
+        let resized = self.resized(size_of_image(&image));
         let rgba = image.into_rgba8();
         let picks_as_pillow = self.resample == pillow::NEAREST
             && self.follows_pillow
-            && !augment.crop
-            && filled == kept;
-        let bytes = if picks_as_pillow {
-            self.nearest_pixels(&rgba, resized, kept)
+            && placement.is_centred
+            && (0..2).all(|axis| filled[axis] <= resized[axis]);
+        let is_untouched = placement.axes.iter().all(|axis| axis.keeps_pixels());
+        let bytes = if is_untouched {
+            rgba.into_raw()
+        } else if picks_as_pillow {
+            self.nearest_pixels(&rgba, resized, filled)
         } else {
-            let part = self.cropped_part(original, kept, augment, rng);
-            self.filtered(rgba, part, filled)?.into_raw()
+            self.filtered(rgba, [rows.part, columns.part], filled)?.into_raw()
         };
         Ok(match self.fill {
             Some(fill) if filled != size => surrounded(&bytes, filled, size, fill),
             _ => bytes,
         })
-    }
-
-    /// The rows and the columns of an `original` that make up the `kept` pixels of the result.
-    fn cropped_part(
-        &self,
-        original: [usize; 2],
-        kept: [usize; 2],
-        augment: Augment,
-        rng: &mut Rng,
-    ) -> [Stretch; 2] {
-        let resized = self.resized(original);
-        // One share for both axes keeps the proportions.
-        let share =
-            if augment.crop { MIN_CROP_SHARE + (1.0 - MIN_CROP_SHARE) * rng.f64() } else { 1.0 };
-
-        [0, 1].map(|axis| {
-            let whole = original[axis] as f64;
-            let scale = whole / resized[axis] as f64;
-            let len = whole.min(kept[axis] as f64 * scale * share);
-            let start = if augment.crop {
-                (whole - len) * rng.f64()
-            } else {
-                self.leading_margin(resized[axis] - kept[axis]) as f64 * scale
-            };
-            // The resizer refuses a part that rounding has pushed past the edge.
-            Stretch { start, len: len.min((whole - start).next_down()) }
-        })
-    }
-
-    /// How many of the pixels that a centred crop drops from an axis come before it.
-    fn leading_margin(&self, dropped: usize) -> usize {
-        if self.rounds_margin {
-            (dropped as f64 / 2.0).round_ties_even() as usize
-        } else {
-            dropped / 2
-        }
     }
 
     /// Resizes a `part` of `rgba` to this `size`.
@@ -180,6 +119,7 @@ impl Preprocess {
             pillow::BICUBIC => ResizeAlg::Convolution(FilterType::CatmullRom),
             pillow::BOX => ResizeAlg::Convolution(FilterType::Box),
             pillow::HAMMING => ResizeAlg::Convolution(FilterType::Hamming),
+            _ if self.skips_antialiasing => ResizeAlg::Interpolation(FilterType::Bilinear),
             // The first release recorded any other number as it found it, and took it for this.
             _ => ResizeAlg::Convolution(FilterType::Bilinear),
         }

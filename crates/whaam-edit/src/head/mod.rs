@@ -4,6 +4,8 @@
 //! example. That vector is the output `embedding`, or goes into a new linear layer that gives `logits`.
 //! A head for each token is such a layer without the pooling.
 
+pub(crate) mod channels;
+pub(crate) mod detector;
 pub(crate) mod last_layer;
 pub(crate) mod layout;
 pub(crate) mod nodes;

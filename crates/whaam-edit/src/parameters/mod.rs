@@ -16,7 +16,10 @@ use whaam_onnx::proto::{GraphProto, NodeProto, domain, text};
 use whaam_onnx::{Document, Parameter, ParameterTable, Place, Site, is_variable_update};
 
 use self::sources::{Read, Sources};
+use crate::Detector;
 
+/// The reason of the constants with which a detector makes boxes.
+pub const DETECTOR_DECODING: &str = "a fixed part of a detector's decoding";
 const QUANTISATION_SCALE: &str = "a quantisation scale";
 
 /// What the input at `position` of `node` is, if it is known to be no weight.
@@ -85,6 +88,7 @@ pub fn find_parameters(document: &Document) -> ParameterTable {
     let roles = roles(graph);
     let sources = Sources::of(graph);
     let variables = variables(graph);
+    let decoding = Detector::of(document).map(|head| head.decoding_constants).unwrap_or_default();
 
     let mut parameters = Vec::new();
     for (position, weight) in document.weights.iter().enumerate() {
@@ -104,6 +108,10 @@ pub fn find_parameters(document: &Document) -> ParameterTable {
             sites: vec![Site { place: Place::Initializer(position), transposed: false }],
         };
         match decide(&parameter, &roles, &sources) {
+            Decision::Trains(_) if decoding.contains(&parameter.name) => {
+                parameter.trainable = false;
+                parameter.reason = DETECTOR_DECODING;
+            }
             Decision::Trains(reason) => parameter.reason = reason,
             Decision::Frozen(reason) => {
                 parameter.trainable = false;

@@ -8,16 +8,20 @@
 
 mod cross_entropy;
 mod ctc;
+mod detection;
 pub(crate) mod distillation;
 mod formula;
 mod kind;
 mod preference;
+mod segmentation;
 
 use whaam_ir::{Error, Result, TensorType, Val, element_count, ensure, error};
 
+pub use detection::{BOXES_INPUT, DetectionLoss};
 pub use formula::{AppliedFormula, Formula, LossTerms};
 pub use kind::{LabelKind, LossArgument, LossKind};
 pub use preference::REFERENCE_INPUT;
+pub use segmentation::{MASKS_INPUT, SegmentationLoss};
 
 /// What to minimise.
 #[derive(Clone, Debug)]

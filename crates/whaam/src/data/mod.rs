@@ -10,7 +10,7 @@ pub(crate) mod labels;
 pub(crate) mod literal;
 mod missing;
 pub(crate) mod source;
-mod table;
+pub(crate) mod table;
 #[cfg(feature = "text")]
 pub(crate) mod text_inputs;
 
@@ -46,6 +46,8 @@ pub struct Data {
     pub(crate) preprocess: Option<PathBuf>,
     pub(crate) flip: bool,
     pub(crate) crop: bool,
+    /// Whether the examples to train on are meant, in a file that lists others too.
+    pub(crate) is_for_training: bool,
     /// Whether the model's recorded tokenizer or preprocessing stands in for one that the user named.
     needs_recorded_steps: bool,
     /// Whether the model's recorded columns are a checkpoint's, and may have been renamed since.
@@ -63,6 +65,9 @@ impl Data {
     /// An `.npz` archive of arrays named after the inputs and `labels`; a folder with a folder of
     /// images for each class; or a table with a column `label`, as CSV, TSV, JSON Lines, Excel or
     /// Parquet. Images, Excel and Parquet need the crate's features of those names.
+    ///
+    /// Jobs also take a single picture, folders of pictures with their masks or targets, YOLO's
+    /// `data.yaml` and COCO's JSON.
     pub fn from_path(path: impl AsRef<Path>) -> Self {
         Self::new(Location::Path(path.as_ref().into()))
     }
@@ -122,6 +127,7 @@ impl Data {
             preprocess: None,
             flip: false,
             crop: false,
+            is_for_training: false,
             needs_recorded_steps: false,
             may_be_renamed: false,
         }

@@ -84,6 +84,22 @@ impl<'a> Source<'a> {
         if let Contents::Table(source) = &self.contents { Some(&source.table) } else { None }
     }
 
+    /// Whether the table is whaam's own list of pictures, which are in its first column.
+    #[cfg(feature = "images")]
+    pub fn lists_pictures(&self) -> bool {
+        matches!(&self.contents, Contents::Table(source) if source.is_image_folder)
+    }
+
+    /// The boxes, if it is a data set for detection.
+    #[cfg(feature = "images")]
+    pub fn annotations(&self) -> Option<&Arc<whaam_data::images::boxes::Annotations>> {
+        if let Contents::Table(source) = &self.contents {
+            source.annotations.as_ref()
+        } else {
+            None
+        }
+    }
+
     /// Where the paths in a table's cells start from.
     #[allow(dead_code)]
     pub fn folder(&self) -> &'a Path {
@@ -210,6 +226,12 @@ impl<'a> Contents<'a> {
     }
 
     fn open(data: &'a Data) -> Result<Self> {
+        #[cfg(feature = "images")]
+        if let Some(path) = data.path()
+            && let Some(source) = TableSource::of_picture_file(data, path)?
+        {
+            return Ok(Self::Table(source));
+        }
         Ok(match &data.location {
             Location::Tensors(tensors) => Self::Arrays(Arrays::InMemory(tensors)),
             Location::Table(table) => {

@@ -21,7 +21,7 @@ use crate::model::metadata::Key;
 use crate::{Dimension, Model, Result};
 
 /// The metadata in which Ultralytics names the classes.
-pub(super) const ULTRALYTICS_NAMES: &str = "names";
+pub(crate) const ULTRALYTICS_NAMES: &str = "names";
 
 /// The names of a classifier's outputs, in order.
 #[derive(Clone)]

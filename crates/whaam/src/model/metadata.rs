@@ -29,6 +29,10 @@ pub(crate) enum Key {
     Tokenizer,
     /// How images become numbers.
     Preprocess,
+    /// Which values in masks stand for which classes.
+    Masks,
+    /// The layout and the scale of the pictures that the model gives.
+    OutputPictures,
     /// The loss that `train` used, and the tensor that it was applied to.
     Loss,
     /// The name of the task that `train` taught it.
@@ -49,6 +53,8 @@ impl Key {
         Self::Pooling,
         Self::Tokenizer,
         Self::Preprocess,
+        Self::Masks,
+        Self::OutputPictures,
         Self::Loss,
         Self::Task,
     ];
@@ -64,6 +70,8 @@ impl Key {
             Self::Pooling => "whaam.pooling",
             Self::Tokenizer => "whaam.tokenizer",
             Self::Preprocess => "whaam.preprocess",
+            Self::Masks => "whaam.masks",
+            Self::OutputPictures => "whaam.output_pictures",
             Self::Loss => "whaam.loss",
             Self::Task => "whaam.task",
             Self::Untrained => "whaam.untrained",

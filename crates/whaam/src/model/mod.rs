@@ -1,5 +1,6 @@
 //! An ONNX model as users see it: its inputs, outputs and parameters, and how it is read and written.
 
+pub(crate) mod batch;
 pub(crate) mod classes;
 pub(crate) mod custom_op;
 mod earlier_head;

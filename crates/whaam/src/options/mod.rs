@@ -62,7 +62,10 @@ pub struct Options {
     #[serde(skip)]
     pub(crate) fixed: Vec<NamedTensor>,
     #[serde(skip)]
-    ops: Vec<CustomOp>,
+    pub(crate) ops: Vec<CustomOp>,
+    /// Whether training gives a model with a fixed size of batch an open one. Only jobs set it.
+    #[serde(skip)]
+    pub(crate) lifts_batch: bool,
 }
 
 /// Which of the compiler's optional passes run.

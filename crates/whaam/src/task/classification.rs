@@ -6,6 +6,8 @@ use whaam_train::{LabelKind, LossKind};
 use crate::data::examples::Examples;
 use crate::data::labels::{ClassAxis, LabelSummary};
 use crate::task::classes::{ClassDecoder, Exclusivity};
+#[cfg(feature = "images")]
+use crate::task::judge::{Judge, Trial};
 use crate::task::scores::Tally;
 use crate::task::{Decoder, Output, Reason, Task};
 use crate::{Head, Model, Result, Scores};
@@ -87,6 +89,11 @@ impl Task for Classification {
         let f1_by_class = tally.confusion.f1_by_class();
         let f1 = f1_by_class.values().sum::<f64>() / f1_by_class.len() as f64;
         scores.with("accuracy", accuracy).with("f1", f1)
+    }
+
+    #[cfg(feature = "images")]
+    fn judge<'a>(&self, trial: &Trial<'a>) -> Result<Option<Box<dyn Judge + 'a>>> {
+        super::pictures::mistakes::judge(trial)
     }
 
     fn decoder(

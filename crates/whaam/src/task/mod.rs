@@ -21,6 +21,8 @@ pub(crate) mod job;
 pub(crate) mod judge;
 pub(crate) mod language_model;
 mod multi_label;
+#[cfg(feature = "images")]
+mod pictures;
 mod preference;
 mod regression;
 pub(crate) mod scores;
@@ -54,6 +56,12 @@ const TASKS: &[&dyn Task] = &[
     &embedding::Embedding,
     #[cfg(feature = "text")]
     &token_classification::TokenClassification,
+    #[cfg(feature = "images")]
+    &pictures::Segmentation,
+    #[cfg(feature = "images")]
+    &pictures::ImageToImage,
+    #[cfg(feature = "images")]
+    &pictures::Detection,
 ];
 
 /// Models with more trainable values than this are nearly always pretrained.

@@ -257,6 +257,9 @@ impl ChosenConstants {
         let mut repaired = repair(&HashSet::new())?;
         if reach == Reach::FirstRelease {
             repaired.model.table.parameters.retain(|parameter| parameter.quantization().is_none());
+            for parameter in &mut repaired.model.table.parameters {
+                parameter.trainable |= parameter.reason == whaam_edit::DETECTOR_DECODING;
+            }
             return Ok(Self { repaired, names: HashSet::new(), warning: None });
         }
 

@@ -135,7 +135,10 @@ impl TrainingImport {
     /// Whether the same options chose other weights in the first release.
     fn has_other_choice(&self, options: &Options) -> bool {
         let names_quantized = !options.train.is_empty() && self.rounded_weights().next().is_some();
-        if self.original.with_earlier_head.is_some() || names_quantized {
+        let mut parameters = self.original.table.parameters.iter();
+        let decodes_boxes =
+            parameters.any(|parameter| parameter.reason == whaam_edit::DETECTOR_DECODING);
+        if self.original.with_earlier_head.is_some() || names_quantized || decodes_boxes {
             true
         } else if self.constants.is_empty() {
             choice::had_other_layers(&self.repaired.model, &self.training_model.adapters, options)

@@ -41,7 +41,8 @@ impl TrainingModel {
         options: &Options,
         reach: Reach,
     ) -> Result<Self> {
-        let mut model = repaired.clone();
+        let mut model =
+            if options.lifts_batch { repaired.with_open_batch(options)? } else { repaired.clone() };
         // A custom loss that calls the original means this model.
         model.identity = original.identity.clone();
 

@@ -14,11 +14,12 @@ use serde_json::Value;
 use whaam_ir::Result;
 
 use self::keys::Keys;
+pub use self::ultralytics::ultralytics_size;
 use super::preprocess::Preprocess;
 use crate::read_json;
 
 /// Takes bytes to the range from 0 to 1.
-const UNIT_RESCALE: f64 = 1.0 / 255.0;
+pub(super) const UNIT_RESCALE: f64 = 1.0 / 255.0;
 const IMAGENET_MEAN: [f64; 3] = [0.485, 0.456, 0.406];
 const IMAGENET_STD: [f64; 3] = [0.229, 0.224, 0.225];
 
@@ -55,11 +56,14 @@ fn read(file: &Value, warnings: &mut Vec<String>) -> Result<Preprocess> {
     if let Some(settings) = timm::settings(file) {
         return timm::read(Keys::of(settings)?, &file["model_args"]);
     }
-    let mut keys = Keys::of(file.get("image_processor").unwrap_or(file))?;
+    let settings = file.get("image_processor").unwrap_or(file);
+    let mut keys = Keys::of(settings)?;
     let newer_type = keys.text("image_processor_type")?;
     let older_type = keys.text("feature_extractor_type")?;
-    match newer_type.or(older_type) {
-        Some(type_name) => transformers::read(type_name, keys),
-        None => untyped::read(keys, warnings),
-    }
+    let preprocess = match newer_type.or(older_type) {
+        Some(type_name) => transformers::read(type_name, keys)?,
+        None => untyped::read(keys, warnings)?,
+    };
+    let reduces_labels = settings["do_reduce_labels"] == true || settings["reduce_labels"] == true;
+    Ok(Preprocess { reduces_labels, ..preprocess })
 }

@@ -17,14 +17,18 @@ pub(super) fn decode(file: &[u8]) -> Result<DynamicImage> {
     } else {
         // Unlike the library's readers, this function is not generic, so the decoders are compiled
         // only once, in their own crate. It does not give the orientation.
-        let mut image = image::load_from_memory(file).map_err(undecodable)?;
-        if let Some(orientation) = container::orientation(file) {
-            image.apply_orientation(orientation);
-        }
-        image
+        upright(image::load_from_memory(file).map_err(undecodable)?, file)
     };
     ensure!(image.width() > 0 && image.height() > 0, Data, "it has no pixels");
     Ok(image)
+}
+
+/// `image` turned as its `file` says.
+pub(super) fn upright(mut image: DynamicImage, file: &[u8]) -> DynamicImage {
+    if let Some(orientation) = container::orientation(file) {
+        image.apply_orientation(orientation);
+    }
+    image
 }
 
 /// The caller adds which picture it is.

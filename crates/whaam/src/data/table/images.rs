@@ -1,13 +1,14 @@
 //! Feeds a model from a column of images or of their paths, which are decoded as each batch is taken.
 
+use std::path::Path;
 use std::sync::Arc;
 
-use whaam_data::images::{Augment, Images, Pixels, Preprocess};
+use whaam_data::images::{Augment, Files, Images, Pixels, Preprocess};
 use whaam_ir::{Op, Port, bail, ensure};
 
 use crate::data::table::Encoder;
 use crate::model::metadata::{Key, to_json};
-use crate::{DType, Model, Result};
+use crate::{DType, Data, Model, Result};
 
 impl Encoder<'_> {
     /// Adds every input to the examples, and returns the columns that it read.
@@ -25,23 +26,11 @@ impl Encoder<'_> {
 
         // A single column feeds every input, as when a student and its teacher see the same image.
         for (port, &column) in self.ports.iter().zip(columns.iter().cycle()) {
-            let dtype = port.ty.dtype;
-            ensure!(
-                dtype.is_float() || (dtype == DType::U8 && preprocess.keeps_bytes()),
-                Data,
-                "input '{}' is {}, which cannot hold rescaled or normalised pixels",
-                port.name,
-                port.ty
-            );
+            check_holds_pixels(port, &preprocess)?;
             let pixels = pixel_layout(port, self.model, &mut self.examples.notes)?;
-            let images = Images::new(
-                Arc::clone(&source.table),
-                column,
-                source.folder,
-                preprocess.clone(),
-                augment,
-                pixels,
-            )?;
+            let files =
+                Files { table: Arc::clone(&source.table), column, folder: source.folder.into() };
+            let images = Images::new(files, preprocess.clone(), augment, pixels)?;
             for warning in images.warnings()? {
                 if !self.examples.warnings.contains(&warning) {
                     self.examples.warnings.push(warning);
@@ -68,8 +57,9 @@ impl Encoder<'_> {
             }
             None => self.candidate_columns.clone(),
         };
-        let takes_pictures =
-            self.model.has_recorded(Key::Preprocess) || self.ultralytics_size().is_some();
+        let takes_pictures = self.model.has_recorded(Key::Preprocess)
+            || self.ultralytics_size().is_some()
+            || folder_with_preprocess(self.model).is_some();
         for column in columns {
             if table.holds_files(column) || (takes_pictures && !table.is_numeric(column)?) {
                 return Ok(true);
@@ -88,13 +78,11 @@ impl Encoder<'_> {
         Ok(self.in_order_of_inputs(columns))
     }
 
-    /// The preprocessing that the user names, or else the one that the model was trained with.
+    /// The preprocessing that is stated, or else that of Ultralytics for one of its classifiers.
     fn preprocess(&mut self) -> Result<Preprocess> {
-        if let Some(path) = &self.source.data.preprocess {
-            return Preprocess::open(path, &mut self.examples.warnings);
-        }
-        if let Some(recorded) = self.model.recorded(Key::Preprocess)? {
-            return Ok(recorded);
+        let warnings = &mut self.examples.warnings;
+        if let Some(stated) = stated_preprocess(self.source.data, self.model, warnings)? {
+            return Ok(stated);
         }
         match self.ultralytics_size() {
             Some(size) => Preprocess::of_ultralytics_classifier(size),
@@ -116,8 +104,39 @@ impl Encoder<'_> {
     }
 }
 
+/// The preprocessing that the user names, or that the model was trained with, or that its folder has.
+pub(crate) fn stated_preprocess(
+    data: &Data,
+    model: &Model,
+    warnings: &mut Vec<String>,
+) -> Result<Option<Preprocess>> {
+    if let Some(path) = &data.preprocess {
+        return Preprocess::open(path, warnings).map(Some);
+    }
+    if let Some(recorded) = model.recorded(Key::Preprocess)? {
+        return Ok(Some(recorded));
+    }
+    folder_with_preprocess(model).map(|folder| Preprocess::open(folder, warnings)).transpose()
+}
+
+/// The folder that `model` was loaded as, if that says how its inputs are preprocessed.
+fn folder_with_preprocess(model: &Model) -> Option<&Path> {
+    let root = &model.folder.as_ref()?.root;
+    root.join("preprocessor_config.json").is_file().then_some(root)
+}
+
+pub(crate) fn check_holds_pixels(port: &Port, preprocess: &Preprocess) -> Result<()> {
+    let Port { name, ty, .. } = port;
+    ensure!(
+        ty.dtype.is_float() || (ty.dtype == DType::U8 && preprocess.keeps_bytes()),
+        Data,
+        "input '{name}' is {ty}, which cannot hold rescaled or normalised pixels"
+    );
+    Ok(())
+}
+
 /// How many channels an input has, and whether they come before or after the pixels.
-fn pixel_layout(port: &Port, model: &Model, notes: &mut Vec<String>) -> Result<Pixels> {
+pub(crate) fn pixel_layout(port: &Port, model: &Model, notes: &mut Vec<String>) -> Result<Pixels> {
     let Port { name, ty, .. } = port;
     let lengths: Vec<_> = ty.shape.iter().map(|dim| dim.size()).collect();
     match lengths[..] {

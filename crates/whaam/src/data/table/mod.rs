@@ -5,13 +5,15 @@
 //! each image's path and class.
 
 #[cfg(feature = "images")]
-mod images;
+pub(crate) mod images;
 mod label_cells;
 mod labels;
 mod loss_inputs;
 mod numbers;
 #[cfg(feature = "text")]
 mod pairs;
+#[cfg(feature = "images")]
+mod picture_files;
 mod stated_classes;
 #[cfg(feature = "text")]
 mod text;
@@ -32,7 +34,7 @@ use crate::model::metadata::{Key, to_json};
 use crate::{Data, Model, Result};
 
 /// The column that holds the labels, unless another is named.
-const LABEL_COLUMN: &str = "label";
+pub(crate) const LABEL_COLUMN: &str = "label";
 
 /// An opened table.
 pub(super) struct TableSource<'a> {
@@ -40,7 +42,10 @@ pub(super) struct TableSource<'a> {
     pub table: Arc<Table>,
     /// Where the paths in its cells start from.
     pub folder: &'a Path,
-    is_image_folder: bool,
+    /// Whether it is whaam's own list of pictures, and no table of the user's.
+    pub is_image_folder: bool,
+    #[cfg(feature = "images")]
+    pub annotations: Option<Arc<whaam_data::images::boxes::Annotations>>,
 }
 
 /// What the columns that feed the model hold.
@@ -71,13 +76,20 @@ struct Encoder<'a> {
 
 impl<'a> TableSource<'a> {
     pub fn new(data: &'a Data, table: Arc<Table>, folder: &'a Path) -> Self {
-        Self { data, table, folder, is_image_folder: false }
+        Self {
+            data,
+            table,
+            folder,
+            is_image_folder: false,
+            #[cfg(feature = "images")]
+            annotations: None,
+        }
     }
 
     #[cfg(feature = "images")]
     pub fn of_image_folder(data: &'a Data, folder: &'a Path) -> Result<Self> {
         let table = whaam_data::images::list(folder)?.into();
-        Ok(Self { data, table, folder, is_image_folder: true })
+        Ok(Self { is_image_folder: true, ..Self::new(data, table, folder) })
     }
 
     #[cfg(not(feature = "images"))]

@@ -11,6 +11,7 @@ use whaam_train::{LabelKind, LossKind};
 use crate::data::examples::Examples;
 use crate::data::labels::{LABELS, LabelSummary};
 use crate::data::source::{ModelInputs, Source, Targets};
+use crate::model::batch::lifts_batch;
 use crate::model::head::Backbone;
 use crate::model::metadata::Key;
 use crate::model::output::{DefaultOutput, RecordedLoss};
@@ -49,7 +50,7 @@ impl Setup {
         model: &Model,
         data: &Data,
         job: &JobOptions,
-        options: Options,
+        mut options: Options,
         purpose: Purpose,
     ) -> Result<Self> {
         let source = Source::open(data)?;
@@ -70,6 +71,7 @@ impl Setup {
                 return Self::prepared_by(task, prepared, source, job);
             }
         }
+        options.lifts_batch = lifts_batch(model, job, false)?;
         match job.new_head() {
             Some(head) if trains => Self::with_head(model, head, source, job, options),
             _ => Self::on_output(model, claim, source, job, options),
@@ -83,6 +85,7 @@ impl Setup {
         job: &JobOptions,
     ) -> Result<Self> {
         let Prepared { model, output, loss, mut options } = prepared;
+        options.lifts_batch = lifts_batch(&model, job, true)?;
         let outputs = options.outputs.get_or_insert_default();
         if outputs.first() != Some(&output) {
             outputs.retain(|name| *name != output);
@@ -251,7 +254,7 @@ impl Setup {
 }
 
 /// The tensor that the user names, or else the model's default.
-pub(super) fn choose_output(model: &Model, job: &JobOptions) -> Result<String> {
+pub(crate) fn choose_output(model: &Model, job: &JobOptions) -> Result<String> {
     if let Some(name) = &job.output {
         return Ok(Tail::read(&model.document, name).scores);
     }
@@ -313,7 +316,7 @@ fn task_for_labels(examples: &Examples, output: &Output) -> Result<Choice> {
 }
 
 /// Passes on what the reader has decided, and its warnings.
-pub(super) fn report_reading(examples: &mut Examples, listener: &Listener) {
+pub(crate) fn report_reading(examples: &mut Examples, listener: &Listener) {
     for note in std::mem::take(&mut examples.notes) {
         listener.note(note);
     }

@@ -16,6 +16,7 @@ use whaam_runtime::MemoryNeed;
 
 use crate::data::examples::Examples;
 use crate::data::source::{ModelInputs, Source};
+use crate::model::batch::lifts_batch;
 use crate::session::default_inputs::DefaultInputs;
 use crate::task::job::predict::format::FileFormat;
 use crate::task::job::predict::sheet::{RENAMING_PREFIX, Sheet, save_sheet};
@@ -59,11 +60,14 @@ type BatchResults<'a> = dyn Iterator<Item = Result<Batch>> + 'a;
 impl ModelRun {
     /// Reads and checks the data as `task` does, and compiles the model.
     pub fn new(
-        model: Model,
-        task: &dyn Task,
+        mut model: Model,
+        task: &(dyn Task + 'static),
         source: Source<'_>,
         options: &JobOptions,
     ) -> Result<Self> {
+        if lifts_batch(&model, options, task.prepares())? {
+            model = model.with_open_batch(&options.options)?;
+        }
         let output_names = model.output_names();
         let program = model.import(&output_names)?;
         let defaults = DefaultInputs::new(&program.feeds, &options.options.fixed)?;

@@ -73,6 +73,8 @@ pub struct Training {
 /// ```
 pub fn train(model: Model, data: &Data, options: &JobOptions) -> Result<Training> {
     let started = Instant::now();
+    #[cfg(feature = "images")]
+    let options = &with_listed_validation(options, data);
     options.check()?;
     let out = options.out.as_deref();
     let out =
@@ -105,6 +107,16 @@ pub fn train(model: Model, data: &Data, options: &JobOptions) -> Result<Training
     Ok(training)
 }
 
+/// `options` with the validation data that the data's own file lists, unless they name some.
+#[cfg(feature = "images")]
+fn with_listed_validation(options: &JobOptions, data: &Data) -> JobOptions {
+    let mut options = options.clone();
+    if options.validation.is_none() {
+        options.validation = data.listed_validation().map(Box::new).map(Validation::Data);
+    }
+    options
+}
+
 /// Tells a user whose run has diverged that its weights did not reach `out`.
 fn with_untouched_out(error: Error, out: &Path) -> Error {
     if error.kind() != ErrorKind::Diverged {
@@ -127,6 +139,7 @@ impl Run {
         let checkpoints = Checkpoints::new(&model, out, options)?;
         let augment = augmentations(data, options);
         let mut data = augmented(data, &augment);
+        data.is_for_training = true;
         checkpoints.keep_first_reading(&mut model, &mut data, options);
         let setup = read_data(model, &data, options)?;
         let stored = setup.import.original.document.stored();
