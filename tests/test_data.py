@@ -120,7 +120,10 @@ def test_a_new_head_follows_the_labels(labels, classes, width, tmp_path):
 
 def test_both_forms_of_an_accent_are_one_class(evaluate):
     labels = ["x", "y", "z\u00e9", "x", "y", "ze\u0301"] * 2
-    assert evaluate("csv", COLUMNS | {"label": labels}).stdout == evaluate("csv", COLUMNS).stdout
+    found = json.loads(evaluate("csv", COLUMNS | {"label": labels}).stdout)
+    expected = json.loads(evaluate("csv", COLUMNS).stdout)
+    expected["classes"]["z\u00e9"] = expected["classes"].pop("z")
+    assert found == expected
 
 
 def test_an_archive_too_large_for_memory_is_read_by_rows(tmp_path):

@@ -105,7 +105,8 @@ def test_a_run_keeps_its_loss():
     store(one_hot)
     messages = call(*training(one_hot), "--resume").stderr
     assert "binary-cross-entropy on 'y'" in messages
-    assert "warning" not in messages
+    # So short a run may leave a class unlearnt, but nothing about its reading is in doubt.
+    assert "warning" not in messages.replace("warning: the model never predicts", "")
 
 
 def test_other_data_is_refused_with_both_possible_causes():

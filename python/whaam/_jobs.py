@@ -5,6 +5,7 @@ import difflib
 import json
 import numbers
 import os
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -17,6 +18,8 @@ from whaam._options import distributed_mode, to_json
 
 # The keywords that say how to read the data.
 _READING_OPTIONS = [field.name for field in dataclasses.fields(Data) if field.kw_only]
+# The keywords that take a dict with a value for each of several outputs.
+_OPTIONS_BY_OUTPUT = ["output", "label", "loss", "loss_weight"]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -37,11 +40,13 @@ def train(
 
     The keywords are that command's options with underscores, such as ``epochs=3``, ``head="auto"``
     or ``lora=8``. An option that may be repeated takes a list, and ``set`` a dict. ``data`` is a
-    ``Data`` or whatever one takes, and ``validation`` is the same or a share of ``data``.
+    ``Data`` or whatever one takes, and ``validation`` is the same or a share of ``data``. For a
+    model with several outputs, ``label``, ``loss`` and ``loss_weight`` take a dict by output.
 
-    The result has the metrics of the exported weights, ``epochs``, ``steps``, ``best_epoch`` with
-    ``patience``, and the ``history`` of each epoch. What the command prints meanwhile goes to the
-    logger ``whaam``. Ctrl-C saves a checkpoint, from which ``resume=True`` goes on.
+    The result has the metrics of the exported weights, those from ``before`` training, ``epochs``,
+    ``steps``, ``best_epoch`` with ``patience`` or ``best``, and the ``history`` of each epoch. What
+    the command prints meanwhile goes to the logger ``whaam``. Ctrl-C saves a checkpoint, from which
+    ``resume=True`` goes on.
     """
     with checking_options():
         job = _job("train", data, {"out": out, **options})
@@ -49,14 +54,19 @@ def train(
     return result
 
 
-def evaluate(model: ModelLike, data: Data | Examples, **options: Any) -> dict[str, float]:
+def evaluate(model: ModelLike, data: Data | Examples, **options: Any) -> dict[str, Any]:
     """Return the ``loss`` on ``data`` and the task's other metrics, as ``whaam eval`` does.
 
-    The keywords are that command's options. A model that whaam trained needs none.
+    The keywords are that command's options. A model that whaam trained needs none. A classifier's
+    ``classes`` holds the ``precision``, ``recall`` and ``count`` of each class by its name.
     """
     with checking_options():
         job = _job("eval", data, options)
-        return dict(_native.evaluate([load(model)._native], job))
+        evaluation = _native.evaluate([load(model)._native], job)
+    result = dict(evaluation["metrics"])
+    if classes := json.loads(evaluation["classes_json"]):
+        result["classes"] = classes
+    return result
 
 
 def predict(model: ModelLike, data: Data | Examples, **options: Any) -> list[dict[str, Any]]:
@@ -79,6 +89,9 @@ def predict(model: ModelLike, data: Data | Examples, **options: Any) -> list[dic
 def _job(command: str, data: Data | Examples, keywords: dict[str, Any]) -> Job:
     _check_keywords(command, keywords)
     options = {name: value for name, value in keywords.items() if value is not None}
+    for name in _OPTIONS_BY_OUTPUT:
+        if isinstance(options.get(name), Mapping):
+            options[name] = _assignments(options[name])
     reading = {name: options.pop(name) for name in _READING_OPTIONS if name in options}
     main_data = dataclasses.replace(as_data(data), **reading)
 
@@ -103,6 +116,15 @@ def _job(command: str, data: Data | Examples, keywords: dict[str, Any]) -> Job:
         fixed=fixed,
         teacher=teacher,
     )
+
+
+def _assignments(by_output: Mapping[str, Any]) -> list[str]:
+    """The values as the command takes them: ``OUTPUT=VALUE``, for each item of a list."""
+    return [
+        f"{output}={value}"
+        for output, values in by_output.items()
+        for value in (values if isinstance(values, list | tuple) else [values])
+    ]
 
 
 def _check_keywords(command: str, keywords: dict[str, Any]) -> None:

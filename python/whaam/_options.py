@@ -74,6 +74,7 @@ class FitOptions:
     batch_size: int
     shuffle: bool
     validation: PreparedData | None
+    validation_share: float | None
     patience: int | None
 
 

@@ -2,6 +2,7 @@
 
 import dataclasses
 import logging
+import numbers
 import os
 import warnings
 from collections.abc import Callable, Iterable, Mapping, Sequence, Sized
@@ -179,7 +180,7 @@ class Trainer:
         return _metrics([("loss", self._native.step(pack(batch, self._containers)))])
 
     def evaluate(self, batch: DataSet) -> dict[str, float]:
-        """Return the ``loss``, and where they apply ``accuracy``, ``f1`` and ``perplexity``.
+        """Return the ``loss``, and the metrics that apply, such as ``accuracy`` or ``mae``.
 
         A dict of arrays is one batch. A path, a ``Data`` or a frame is read a batch at a time.
         """
@@ -273,7 +274,7 @@ class Trainer:
         *,
         epochs: int = 3,
         batch_size: int = 32,
-        validation: DataSet | None = None,
+        validation: DataSet | float | None = None,
         shuffle: bool = True,
         patience: int | None = None,
         callback: Callback | None = None,
@@ -284,12 +285,15 @@ class Trainer:
         returning ``False``. The result has each epoch's ``epoch`` and mean ``loss``, and with
         ``validation`` what ``evaluate`` gives, as ``validation_loss`` and so on. With ``patience``
         it stops after that many epochs without a lower one, and ends with the best weights.
+        A number as ``validation`` holds that share of ``data`` out.
         """
+        share = float(validation) if isinstance(validation, numbers.Real) else None
         options = FitOptions(
             epochs=epochs,
             batch_size=batch_size,
             shuffle=shuffle,
-            validation=None if validation is None else _prepare(validation),
+            validation=None if validation is None or share is not None else _prepare(validation),
+            validation_share=share,
             patience=patience,
         )
         if isinstance(data, Mapping) or _is_read_as_data(data):

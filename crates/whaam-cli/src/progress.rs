@@ -1,5 +1,6 @@
 //! Shows how training goes: a bar on a terminal, and a line now and then in a log.
 
+use std::collections::VecDeque;
 use std::time::{Duration, Instant};
 
 use indicatif::{HumanDuration, ProgressBar, ProgressDrawTarget, ProgressStyle};
@@ -10,12 +11,33 @@ use crate::output;
 /// How long a log may stay silent during an epoch.
 const LOG_INTERVAL: Duration = Duration::from_secs(30);
 
+/// The loss that is shown is the mean of up to this many steps, since that of a single one flickers.
+const RECENT_STEPS: usize = 10;
+
+/// The losses of the last few steps of one epoch.
+#[derive(Default)]
+struct RecentLosses {
+    epoch: usize,
+    losses: VecDeque<f64>,
+}
+
+impl RecentLosses {
+    /// Adds the `loss` of a step in `epoch`, and returns the mean.
+    fn add(&mut self, epoch: usize, loss: f64) -> f64 {
+        if epoch != self.epoch {
+            *self = Self { epoch, losses: VecDeque::new() };
+        }
+        self.losses.push_front(loss);
+        self.losses.truncate(RECENT_STEPS);
+        self.losses.iter().sum::<f64>() / self.losses.len() as f64
+    }
+}
+
 pub(crate) struct ProgressDisplay {
     bar: ProgressBar,
     epochs: usize,
     examples_per_step: f64,
-    /// A running mean, since the losses of single steps flicker.
-    smoothed_loss: Option<f64>,
+    recent_losses: RecentLosses,
     last_line: Instant,
 }
 
@@ -26,17 +48,19 @@ impl ProgressDisplay {
             bar: ProgressBar::hidden(),
             epochs: 0,
             examples_per_step: 0.0,
-            smoothed_loss: None,
+            recent_losses: RecentLosses::default(),
             last_line: Instant::now(),
         }
     }
 
     pub fn show(&mut self, event: Event<'_>) {
         match event {
-            Event::Start { steps_taken, total_steps, epochs, examples, .. } => {
+            Event::Start {
+                steps_taken, total_steps, epochs, examples, steps_per_epoch, ..
+            } => {
                 self.bar = new_bar(total_steps - steps_taken);
                 self.epochs = epochs;
-                self.examples_per_step = examples as f64 * epochs as f64 / total_steps as f64;
+                self.examples_per_step = examples as f64 / steps_per_epoch as f64;
                 self.last_line = Instant::now();
             }
             Event::Step(progress) => self.show_step(progress),
@@ -50,9 +74,7 @@ impl ProgressDisplay {
     }
 
     fn show_step(&mut self, progress: &Progress) {
-        let loss =
-            self.smoothed_loss.map_or(progress.loss, |mean| 0.9 * mean + 0.1 * progress.loss);
-        self.smoothed_loss = Some(loss);
+        let loss = self.recent_losses.add(progress.epoch, progress.loss);
         self.bar.inc(1);
 
         let epoch = format!("epoch {}/{}", progress.epoch, self.epochs);
@@ -103,4 +125,19 @@ fn new_bar(steps: usize) -> ProgressBar {
         bar.set_draw_target(ProgressDrawTarget::hidden());
     }
     bar
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_loss_forgets_earlier_epochs_and_old_steps() {
+        let mut recent = RecentLosses::default();
+        assert_eq!(recent.add(1, 9.0), 9.0);
+        assert_eq!(recent.add(2, 3.0), 3.0);
+        assert_eq!(recent.add(2, 1.0), 2.0);
+        let means: Vec<_> = (0..RECENT_STEPS).map(|_| recent.add(2, 0.5)).collect();
+        assert_eq!(means.last(), Some(&0.5));
+    }
 }

@@ -28,9 +28,19 @@ pub(crate) fn train(model: &Bound<'_, PyList>, job: &Bound<'_, PyAny>) -> PyResu
     Ok(serde_json::json!(training).to_string())
 }
 
+/// The metrics do not travel as JSON, which has no NaN.
+#[derive(IntoPyObject)]
+pub(crate) struct Evaluation {
+    metrics: NamedScores,
+    /// The figures of each class, or null.
+    classes_json: String,
+}
+
 #[pyfunction]
-pub(crate) fn evaluate(model: &Bound<'_, PyList>, job: &Bound<'_, PyAny>) -> PyResult<NamedScores> {
-    Ok(named_scores(&run_job(model, job, whaam::evaluate)?))
+pub(crate) fn evaluate(model: &Bound<'_, PyList>, job: &Bound<'_, PyAny>) -> PyResult<Evaluation> {
+    let scores = run_job(model, job, whaam::evaluate)?;
+    let classes_json = serde_json::json!(scores)["classes"].to_string();
+    Ok(Evaluation { metrics: named_scores(&scores), classes_json })
 }
 
 #[pyfunction]

@@ -17,7 +17,8 @@ pub use autodiff::{backpropagate, varying_values};
 pub use loss::distillation::Matching;
 pub use loss::{
     AppliedFormula, BOXES_INPUT, DetectionLoss, Formula, LabelKind, Loss, LossArgument, LossInput,
-    LossKind, LossTerms, MASKS_INPUT, REFERENCE_INPUT, SegmentationLoss, divisor, mean,
+    LossKind, LossTerms, MASKS_INPUT, REFERENCE_INPUT, SegmentationLoss, WEIGHTS_INPUT, divisor,
+    mean,
 };
 pub use optim::{Decay, Optimizer, Rule, Schedule, UpdateSpan, flushed};
 pub use step::{

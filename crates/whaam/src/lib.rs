@@ -46,6 +46,8 @@ pub use generate::{
 pub use model::custom_op::{Attribute, Attributes, CustomOp, Failure, TensorType};
 pub use model::grad::{Grad, grad};
 pub use model::head::Head;
+#[doc(hidden)]
+pub use model::inspect::InnerTensor;
 pub use model::inspect::Inspection;
 pub use model::jacobian::jacobian;
 pub use model::{Dimension, Export, Model, Parameter, TensorInfo};
@@ -54,6 +56,7 @@ pub use options::Options;
 pub use selftest::SelfTest;
 pub use session::Session;
 pub use session::plan::{Kernel, Plan};
+pub use task::figures::ClassScores;
 pub use task::job::evaluate::evaluate;
 pub use task::job::event::Event;
 pub use task::job::options::{Augment, JobOptions};

@@ -15,7 +15,7 @@ use whaam::{
     Repair, Schedule,
 };
 
-use self::values::{FixedInput, Validation};
+use self::values::{FixedInput, LossWeight, Validation};
 
 /// Trains and runs ONNX models.
 #[derive(Parser)]
@@ -67,6 +67,9 @@ pub(crate) struct Inspect {
     /// Show the parameters after this much repair: proven, all or none
     #[arg(long, value_name = "LEVEL", default_value = "proven")]
     pub repair: Repair,
+    /// Also list the inner tensors, which --head, --output and a custom loss can name
+    #[arg(long)]
+    pub tensors: bool,
 }
 
 #[derive(Args)]
@@ -95,7 +98,7 @@ pub(crate) struct Common {
     /// A table (CSV, TSV, Excel, JSON Lines, Parquet), an .npz, or a folder of images by class
     #[arg(long, value_name = "PATH")]
     pub data: PathBuf,
-    /// The column or array with the labels; repeat it for several columns [default: label, labels]
+    /// The column or array with the labels; repeat it for several columns, or as OUTPUT=NAME for several outputs [default: label, labels]
     #[arg(long, value_name = "NAME")]
     label: Vec<String>,
     /// The columns that feed the model, in order [default: as trained, or all but the label]
@@ -169,13 +172,16 @@ pub(crate) struct Profile {
 pub(crate) struct Eval {
     #[command(flatten)]
     pub common: Common,
-    /// The tensor that the loss is taken on [default: the only output, or logits]
+    /// The tensor that the loss is taken on; repeat it for several outputs [default: the only output, or logits]
     #[arg(long, value_name = "NAME")]
-    pub output: Option<String>,
+    pub output: Vec<String>,
     #[arg(long, value_name = "NAME", help = values::task_help())]
     pub task: Option<String>,
     #[arg(long, value_name = "NAME", value_parser = values::loss_name, help = values::loss_help())]
-    pub loss: Option<String>,
+    pub loss: Vec<String>,
+    /// What the loss of one of several outputs is multiplied by; may be repeated [default: 1]
+    #[arg(long, value_name = "OUTPUT=X", value_parser = values::loss_weight)]
+    loss_weight: Vec<LossWeight>,
 }
 
 #[derive(Args)]
@@ -188,9 +194,12 @@ pub(crate) struct Train {
     /// Data to evaluate on after each epoch, or the share of --data to hold out for that
     #[arg(long, value_name = "PATH|FRACTION", value_parser = values::validation)]
     pub validation: Option<Validation>,
-    /// The number of passes over the data [default: 3, or 1,000 steps for a small model]
+    /// The number of passes over the data [default: 3, or more if that makes too few steps]
     #[arg(long, value_name = "N")]
     pub epochs: Option<NonZeroUsize>,
+    /// End the run after this many steps; without --epochs it takes as many of those as that needs
+    #[arg(long, value_name = "N")]
+    pub max_steps: Option<NonZeroUsize>,
     #[arg(long, value_name = "NAME", default_value = "adamw")]
     #[arg(value_parser = Optimizer::from_name, help = values::optimizer_help())]
     pub optimizer: Optimizer,
@@ -205,6 +214,15 @@ pub(crate) struct Train {
     /// parameters, else 5e-5]
     #[arg(long, value_name = "X", value_parser = values::non_negative, allow_negative_numbers = true)]
     pub lr: Option<f64>,
+    /// How strongly weights are drawn towards 0 [default: 0.01 for adamw and lamb, else 0]
+    #[arg(long, value_name = "X", value_parser = values::non_negative, allow_negative_numbers = true)]
+    pub weight_decay: Option<f64>,
+    /// Make each class count the same in training, however few examples it has
+    #[arg(long, value_name = "NAME", value_parser = ["balanced"])]
+    pub class_weight: Option<String>,
+    /// The column or array that says how much each example counts in training
+    #[arg(long, value_name = "COLUMN")]
+    pub sample_weight: Option<String>,
     /// How the processes of mpiexec or srun share the work: data, sharded or pipeline [default: data
     /// under a launcher]
     #[arg(long, value_name = "MODE")]
@@ -222,10 +240,16 @@ pub(crate) struct Train {
     #[arg(long, value_name = "NAMES", value_delimiter = ',')]
     #[arg(value_parser = PossibleValuesParser::new(["flip", "crop"]).try_map(|name| name.parse::<Augment>()))]
     pub augment: Vec<Augment>,
-    /// Stop after this many epochs without a lower validation loss, and export the best
+    /// Stop after this many epochs without a better validation, and export the best
     #[arg(long, value_name = "EPOCHS", requires = "validation")]
     pub patience: Option<NonZeroUsize>,
-    /// Write an HTML page with the curves, the confusion matrix and the settings
+    /// Export the epoch with the best validation by this metric, which --patience then follows too
+    #[arg(long, value_name = "METRIC", requires = "validation")]
+    pub best: Option<String>,
+    /// Log each step to a .csv or .jsonl file, or else to a folder that TensorBoard reads
+    #[arg(long, value_name = "PATH")]
+    pub log: Option<PathBuf>,
+    /// Write an HTML page with the curves, the classes, the worst mistakes and the settings
     #[arg(long, value_name = "FILE")]
     pub report: Option<PathBuf>,
     /// Also learn this model's outputs, such as a quantised file's float original; needs no labels
@@ -359,9 +383,14 @@ impl Run {
 
 impl Eval {
     pub fn job_options(&self) -> JobOptions {
-        let job = set_if_given(self.common.job_options(), self.output.as_ref(), JobOptions::output);
-        let job = set_if_given(job, self.task.as_ref(), JobOptions::task);
-        set_if_given(job, self.loss.as_ref(), JobOptions::loss)
+        let mut job = self.common.job_options().outputs(&self.output);
+        for name in &self.loss {
+            job = job.loss(name);
+        }
+        for LossWeight { output, weight } in &self.loss_weight {
+            job = job.loss_weight(output, *weight);
+        }
+        set_if_given(job, self.task.as_ref(), JobOptions::task)
     }
 }
 
@@ -375,6 +404,12 @@ impl Train {
             None => job,
         };
         job = set_if_given(job, self.epochs.map(usize::from), JobOptions::epochs);
+        job = set_if_given(job, self.max_steps.map(usize::from), JobOptions::max_steps);
+        job = set_if_given(job, self.weight_decay, JobOptions::weight_decay);
+        job = set_if_given(job, self.class_weight.as_ref(), JobOptions::class_weight);
+        job = set_if_given(job, self.sample_weight.as_ref(), JobOptions::sample_weight);
+        job = set_if_given(job, self.best.as_ref(), JobOptions::best);
+        job = set_if_given(job, self.log.as_ref(), JobOptions::log);
         job = set_if_given(job, self.warmup, JobOptions::warmup);
         job = set_if_given(job, self.lr, JobOptions::lr);
         job = set_if_given(job, self.patience.map(usize::from), JobOptions::patience);

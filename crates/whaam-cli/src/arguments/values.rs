@@ -19,6 +19,18 @@ pub(super) struct FixedInput {
     pub value: Tensor,
 }
 
+/// The value of `--loss-weight`.
+#[derive(Clone)]
+pub(super) struct LossWeight {
+    pub output: String,
+    pub weight: f64,
+}
+
+pub(super) fn loss_weight(text: &str) -> Result<LossWeight, &'static str> {
+    let (output, weight) = text.rsplit_once('=').ok_or("expected OUTPUT=X")?;
+    Ok(LossWeight { output: output.into(), weight: non_negative(weight)? })
+}
+
 pub(super) fn validation(text: &str) -> Result<Validation, &'static str> {
     match text.parse::<f64>() {
         Ok(share) if share > 0.0 && share < 1.0 => Ok(Validation::Share(share)),
@@ -68,17 +80,21 @@ pub(super) fn non_negative(text: &str) -> Result<f64, &'static str> {
     }
 }
 
-/// `name`, if it is that of a loss.
-pub(super) fn loss_name(name: &str) -> whaam::Result<String> {
+/// `text`, if it is the name of a loss, alone or after `OUTPUT=`.
+pub(super) fn loss_name(text: &str) -> whaam::Result<String> {
+    let name = text.rsplit_once('=').map_or(text, |(_, name)| name);
     if !JobOptions::task_loss_names().contains(&name) {
         Loss::from_name(name, "")?;
     }
-    Ok(name.into())
+    Ok(text.into())
 }
 
 pub(super) fn loss_help() -> String {
     let names = [Loss::names(), JobOptions::task_loss_names()].concat();
-    format!("{} [default: as trained, or what the labels call for]", one_of(&names))
+    format!(
+        "{}; or OUTPUT=NAME for each of several outputs [default: as trained, or what the labels call for]",
+        one_of(&names)
+    )
 }
 
 pub(super) fn task_help() -> String {

@@ -4,7 +4,10 @@ use std::io::{self, Write};
 
 use indicatif::HumanCount;
 use serde_json::{Value, json};
-use whaam::{DType, Dimension, Error, ErrorKind, Inspection, Model, Parameter, Result, TensorInfo};
+use whaam::{
+    DType, Dimension, Error, ErrorKind, InnerTensor, Inspection, Model, Parameter, Result,
+    TensorInfo,
+};
 
 use crate::arguments::Inspect;
 use crate::commands::Format;
@@ -16,13 +19,24 @@ const WIDEST_NAME_COLUMN: usize = 80;
 pub(super) fn inspect(arguments: &Inspect, format: Format) -> Result<()> {
     let model = Model::load(&arguments.model)?;
     let inspection = model.inspect(arguments.repair)?;
+    let inner = arguments.tensors.then(|| model.inner_tensors());
     match format {
         Format::Text => {
             let mut text = Vec::new();
             write_text(&mut text, &model, &inspection).map_err(output::cannot_write)?;
+            if let Some(inner) = &inner {
+                let lines: Vec<_> = inner.iter().map(inner_line).collect();
+                write_section(&mut text, "Inner tensors", &lines).map_err(output::cannot_write)?;
+            }
             output::print(String::from_utf8_lossy(&text).trim_end())?;
         }
-        Format::Json => output::print(to_json(&model, &inspection))?,
+        Format::Json => {
+            let mut object = to_json(&model, &inspection);
+            if let Some(inner) = &inner {
+                object["tensors"] = inner.iter().map(inner_json).collect();
+            }
+            output::print(object)?;
+        }
     }
 
     // A valid model is worth describing even if it cannot run, but the status must say so.
@@ -54,6 +68,12 @@ fn tensor_json(tensor: &TensorInfo) -> Value {
     let shape =
         tensor.shape.as_ref().map(|shape| shape.iter().map(dimension_json).collect::<Value>());
     json!({"name": tensor.name, "dtype": tensor.dtype.map(DType::name), "shape": shape})
+}
+
+fn inner_json(tensor: &InnerTensor) -> Value {
+    let mut object = tensor_json(&tensor.info);
+    object["op"] = json!(tensor.op);
+    object
 }
 
 fn dimension_json(dimension: &Dimension) -> Value {
@@ -97,14 +117,24 @@ fn write_text(out: &mut dyn Write, model: &Model, inspection: &Inspection) -> io
 fn write_tensors(out: &mut dyn Write, heading: &str, tensors: &[TensorInfo]) -> io::Result<()> {
     writeln!(out, "{heading}")?;
     for tensor in tensors {
-        let dtype = tensor.dtype.map_or("unsupported", DType::name);
-        let axes = match &tensor.shape {
-            Some(shape) => shape.iter().map(ToString::to_string).collect::<Vec<_>>().join(", "),
-            None => "...".into(),
-        };
-        writeln!(out, "  {}  {dtype}[{axes}]", tensor.name)?;
+        writeln!(out, "  {}  {}", tensor.name, type_text(tensor))?;
     }
     Ok(())
+}
+
+fn inner_line(tensor: &InnerTensor) -> String {
+    let InnerTensor { info, op, .. } = tensor;
+    let ty = if info.dtype.is_some() { type_text(info) } else { "?".into() };
+    format!("{}  {ty}  from {op}", info.name)
+}
+
+fn type_text(tensor: &TensorInfo) -> String {
+    let dtype = tensor.dtype.map_or("unsupported", DType::name);
+    let axes = match &tensor.shape {
+        Some(shape) => shape.iter().map(ToString::to_string).collect::<Vec<_>>().join(", "),
+        None => "...".into(),
+    };
+    format!("{dtype}[{axes}]")
 }
 
 fn write_parameters(out: &mut dyn Write, inspection: &Inspection) -> io::Result<()> {

@@ -52,6 +52,9 @@ fn fit_options(object: &Bound<'_, PyAny>) -> PyResult<Fit> {
     if let Some(data) = field::<Option<Bound<'_, PyAny>>>(object, "validation")? {
         fit = fit.validation(config::data(&data)?);
     }
+    if let Some(share) = field(object, "validation_share")? {
+        fit = fit.validation_share(share);
+    }
     Ok(fit)
 }
 

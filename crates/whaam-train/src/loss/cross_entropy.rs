@@ -9,7 +9,7 @@ use whaam_ir::{
     ensure,
 };
 
-use super::{Classes, LossValues, class_axis};
+use super::{Classes, EachTerm, LossValues, class_axis};
 
 /// PyTorch's `cross_entropy`: `weight` has a factor for each class, and `smoothing` is the share of
 /// each label that is spread over all classes.
@@ -57,7 +57,8 @@ pub(super) fn cross_entropy<'b>(
     let count = row_weights.sum_to(&[]);
     let predicted = logits.apply(Op::ArgMax(last_axis));
     let classes = Classes { predicted, expected: labels, count: classes.size() };
-    Ok(LossValues { sum, count, classes: Some(classes), log_probabilities: None })
+    let each = Some(EachTerm { losses, counts: Some(row_weights) });
+    Ok(LossValues { sum, count, each, classes: Some(classes), log_probabilities: None })
 }
 
 /// The logits behind `output`, with the classes moved from `axis` to the last axis.

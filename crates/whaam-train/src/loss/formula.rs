@@ -6,7 +6,7 @@ use std::sync::Arc;
 
 use whaam_ir::{Result, TensorType, Val};
 
-use super::LossInput;
+use super::{LossInput, LossKind};
 
 /// A loss as a builder of graph nodes. Ranks compare its `Debug` text, to see that they have the same.
 pub trait Formula: Debug + Send + Sync + RefUnwindSafe {
@@ -21,6 +21,12 @@ pub trait Formula: Debug + Send + Sync + RefUnwindSafe {
 
     /// The inputs that it adds to a model, given the types of the tensors that it reads.
     fn targets(&self, tensors: &[TensorType]) -> Result<Vec<LossInput<'_>>>;
+
+    /// The built-in loss that it applies to its tensor at `position`, if any. It is then given the logits
+    /// in place of probabilities, as that loss would be.
+    fn built_in(&self, _position: usize) -> Option<&LossKind> {
+        None
+    }
 
     /// Adds its nodes. `targets` are the inputs that [`targets`](Self::targets) asked for.
     fn build<'b>(&self, tensors: &[Val<'b>], targets: &[Val<'b>]) -> Result<LossTerms<'b>>;

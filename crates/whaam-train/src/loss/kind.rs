@@ -13,7 +13,7 @@ use whaam_ir::{
 
 use super::cross_entropy::{binary_cross_entropy, cross_entropy, without_softmax};
 use super::preference::{REFERENCE_INPUT, dpo};
-use super::{AppliedFormula, LossInput, LossValues, class_axis, ctc};
+use super::{AppliedFormula, LossInput, LossValues, class_axis, ctc, weighted};
 
 /// A loss's formula, with its arguments.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -62,6 +62,10 @@ pub enum LossKind {
     /// A task's loss, which only a job can make.
     #[serde(skip)]
     Formula(AppliedFormula),
+    /// A built-in loss with one more input, [`WEIGHTS_INPUT`](super::WEIGHTS_INPUT), which only a job
+    /// can fill. It is the weighted mean of that loss's terms.
+    #[serde(skip)]
+    Weighted(Box<Self>),
 }
 
 /// What a loss's labels are. That decides how data is read for it, and which metrics it has.
@@ -140,6 +144,7 @@ impl LossKind {
             Self::KlDivergence { .. } => "kl-divergence",
             Self::Ctc { .. } => "ctc",
             Self::Formula(applied) => applied.formula.name(),
+            Self::Weighted(plain) => plain.name(),
         }
     }
 
@@ -155,6 +160,7 @@ impl LossKind {
             }
             Self::Ctc { .. } => LabelKind::Sequences,
             Self::Formula(_) => LabelKind::Targets,
+            Self::Weighted(ref plain) => plain.labels(),
         }
     }
 
@@ -163,9 +169,15 @@ impl LossKind {
         matches!(self.labels(), LabelKind::Classes { .. } | LabelKind::Probabilities)
     }
 
+    /// Whether it measures how far the output is from labels that are any numbers.
+    pub fn regresses(&self) -> bool {
+        self.labels() == LabelKind::Values && !self.applies_softmax()
+    }
+
     /// Whether it applies a softmax to the output.
     pub fn applies_softmax(&self) -> bool {
         match self {
+            Self::Weighted(plain) => plain.applies_softmax(),
             Self::CrossEntropy { .. }
             | Self::NextToken
             | Self::Dpo
@@ -192,6 +204,7 @@ impl LossKind {
             | Self::Mse
             | Self::L1
             | Self::Formula(_) => Vec::new(),
+            Self::Weighted(plain) => plain.arguments_mut(),
             Self::CrossEntropy { axis, weight, label_smoothing } => vec![
                 ("axis", Axis(axis)),
                 ("label_smoothing", Number(label_smoothing)),
@@ -213,6 +226,11 @@ impl LossKind {
         labels: &'a str,
     ) -> Result<Vec<LossInput<'a>>> {
         ensure!(output.dtype.is_float(), Options, "expected floats, found {output}");
+        if let Self::Weighted(plain) = self {
+            let mut inputs = plain.inputs(output, labels)?;
+            inputs.push(weighted::input(plain.labels(), &inputs[0].ty, output)?);
+            return Ok(inputs);
+        }
         let ty = match self.labels() {
             LabelKind::None => return Ok(Vec::new()),
             LabelKind::Targets => bail!(Internal, "a formula names its inputs itself"),
@@ -267,6 +285,10 @@ impl LossKind {
                 Ok(LossValues::mean_of(ctc::losses(logits, inputs[0], lengths, *blank)?))
             }
             Self::Formula(_) => bail!(Internal, "a formula builds its nodes itself"),
+            Self::Weighted(plain) => {
+                let last = inputs.len() - 1;
+                weighted::weighted(plain.build(output, &inputs[..last])?, inputs[last])
+            }
         }
     }
 }

@@ -14,6 +14,7 @@ mod formula;
 mod kind;
 mod preference;
 mod segmentation;
+mod weighted;
 
 use whaam_ir::{Error, Result, TensorType, Val, element_count, ensure, error};
 
@@ -22,6 +23,7 @@ pub use formula::{AppliedFormula, Formula, LossTerms};
 pub use kind::{LabelKind, LossArgument, LossKind};
 pub use preference::REFERENCE_INPUT;
 pub use segmentation::{MASKS_INPUT, SegmentationLoss};
+pub use weighted::WEIGHTS_INPUT;
 
 /// What to minimise.
 #[derive(Clone, Debug)]
@@ -69,10 +71,19 @@ pub(crate) struct LossValues<'b> {
     pub sum: Val<'b>,
     /// What the sum is divided by to give the mean.
     pub count: Val<'b>,
+    /// What those two are the sums of, if the loss can be weighted.
+    pub each: Option<EachTerm<'b>>,
     /// What accuracy is computed from, if the loss is one for classes.
     pub classes: Option<Classes<'b>>,
     /// That of each row's answer, if the loss compares those with a reference model's.
     pub log_probabilities: Option<Val<'b>>,
+}
+
+/// The terms of a loss, before they are summed.
+pub(crate) struct EachTerm<'b> {
+    pub losses: Val<'b>,
+    /// How much each counts, unless all count once.
+    pub counts: Option<Val<'b>>,
 }
 
 /// A classifier's answers beside the right ones, as class numbers.
@@ -89,7 +100,8 @@ impl<'b> LossValues<'b> {
     fn mean_of(terms: Val<'b>) -> Self {
         let sum = terms.sum_to(&[]);
         let count = terms.builder.dim_value(element_count(&terms.shape())).cast(terms.dtype());
-        Self { sum, count, classes: None, log_probabilities: None }
+        let each = Some(EachTerm { losses: terms, counts: None });
+        Self { sum, count, each, classes: None, log_probabilities: None }
     }
 
     pub fn mean(&self) -> Val<'b> {

@@ -36,6 +36,7 @@ pub(super) fn dpo<'b>(logits: Val<'b>, next_tokens: Val<'b>, reference: Val<'b>)
     LossValues {
         sum: ((-margins).softplus() * counted).sum_to(&[]),
         count: counted.sum_to(&[]),
+        each: None,
         classes: Some(Classes {
             predicted: margins.greater(0.0).cast(DType::I64),
             expected: is_counted.select(counted.cast(DType::I64), IGNORED_LABEL as f64),

@@ -25,7 +25,7 @@ pub enum EntryPoint {
     Run,
     /// Like [`Self::Run`], but also takes the labels. Gives the mean loss and its count, and for a
     /// classifier then the predicted classes and the right ones. DPO adds each row's log-probability.
-    /// A formula gives what it has judged in their place.
+    /// A regression gives its output and its labels in their place, and a formula what it has judged.
     Evaluate,
     /// Takes the inputs and the labels. Gives the gradient of each trained weight.
     Gradients,

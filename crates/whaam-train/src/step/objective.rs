@@ -149,7 +149,11 @@ fn build_loss<'b>(
     let inputs = add_inputs(output.builder, loss.inputs(&output.ty())?, feeds)?;
     let values = loss.kind.build(output, &inputs).map_err(locate)?;
     let class_count = values.classes.as_ref().and_then(|classes| classes.count);
-    Ok(BuiltLoss { terms: values.terms(), class_count })
+    let mut terms = values.terms();
+    if loss.kind.regresses() {
+        terms.judged.extend([output, inputs[0]]);
+    }
+    Ok(BuiltLoss { terms, class_count })
 }
 
 /// Adds the `wanted` inputs to the graph and to `feeds`, and returns them.

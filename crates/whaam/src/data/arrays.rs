@@ -74,6 +74,12 @@ impl Arrays<'_> {
             && self.are_unlabelled_tokens(data);
         if !needs_no_labels {
             let usual = if self.has(label_input) { label_input } else { LABELS };
+            ensure!(
+                !data.labels.is_empty() || self.has(usual),
+                Data,
+                "there is no array '{usual}'; found {:?}. Name the array with the labels with --label",
+                self.names()
+            );
             examples.labels = Some(self.read(data.labels.first().map_or(usual, String::as_str))?);
         }
         Ok(examples)

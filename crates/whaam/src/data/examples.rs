@@ -231,6 +231,23 @@ impl Examples {
         Ok(self.len())
     }
 
+    /// Sets this `share` of the examples apart, at random.
+    pub fn hold_out_share(&self, share: f64, seed: u64) -> Result<Split> {
+        ensure!(
+            share > 0.0 && share < 1.0,
+            Options,
+            "a validation share must be above 0 and below 1"
+        );
+        let count = self.count()?;
+        let held_count = ((share * count as f64).round() as usize).max(1);
+        ensure!(
+            held_count < count,
+            Data,
+            "holding out {share} of {count} examples leaves none to train on"
+        );
+        Ok(self.hold_out(held_count, seed))
+    }
+
     /// Sets `count` random examples apart.
     pub fn hold_out(&self, count: usize, seed: u64) -> Split {
         let part = |positions| Self { subset: Some(Subset { seed, positions }), ..self.clone() };

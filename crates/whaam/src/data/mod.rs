@@ -9,6 +9,7 @@ pub(crate) mod examples;
 pub(crate) mod labels;
 pub(crate) mod literal;
 mod missing;
+pub(crate) mod sample_weights;
 pub(crate) mod source;
 pub(crate) mod table;
 #[cfg(feature = "text")]
@@ -40,6 +41,8 @@ pub struct Data {
     location: Location,
     pub(crate) labels: Vec<String>,
     pub(crate) columns: Option<Vec<String>>,
+    /// The columns that a job reads for another purpose, and that so must not feed the model.
+    pub(crate) set_aside: Vec<String>,
     pub(crate) encoding: Option<String>,
     pub(crate) tokenizer: Option<PathBuf>,
     pub(crate) max_length: Option<usize>,
@@ -121,6 +124,7 @@ impl Data {
             location,
             labels: Vec::new(),
             columns: None,
+            set_aside: Vec::new(),
             encoding: None,
             tokenizer: None,
             max_length: None,

@@ -6,7 +6,7 @@
 use std::path::Path;
 use std::sync::Arc;
 
-use whaam_data::{Array, Table, npz};
+use whaam_data::{Array, MarkEvidence, Table, npz};
 use whaam_ir::{Port, error};
 
 use crate::data::arrays::Arrays;
@@ -110,6 +110,37 @@ impl<'a> Source<'a> {
     #[allow(dead_code)]
     pub fn has(&self, name: &str) -> bool {
         self.contents.has(name)
+    }
+
+    /// The numbers in the array or the column called `name`.
+    pub fn numbers(&mut self, name: &str) -> Result<Array> {
+        self.contents.read(name)
+    }
+
+    /// Examples that hold only the labels in the columns or the array of these `names`.
+    pub fn labels(&mut self, names: &[String], model: &Model) -> Result<Examples> {
+        let name = self.data.name();
+        let mut examples = Examples { table: self.table().cloned(), ..Examples::default() };
+        let labels = match (&mut self.contents, names) {
+            (Contents::Table(table), _) => table.positions(names).and_then(|columns| {
+                table.read_labels(&columns, model, MarkEvidence::default(), &mut examples)
+            }),
+            (contents, [only]) => contents.read(only),
+            _ => Err(error!(Options, "only a table has columns to choose")),
+        };
+        Ok(Examples {
+            labels: Some(labels.map_err(|error| error.within(&name))?),
+            name,
+            ..examples
+        })
+    }
+
+    /// The same contents, which are read with the options of `data`.
+    pub fn read_as(mut self, data: &'a Data) -> Self {
+        if let Contents::Table(table) = &mut self.contents {
+            table.data = data;
+        }
+        Self { data, ..self }
     }
 
     /// The examples that a task's reader makes, with the data's name in their errors and warnings.

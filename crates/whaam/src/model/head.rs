@@ -123,7 +123,7 @@ impl Backbone {
             );
         }
 
-        for key in [Key::Classes, Key::Labels, Key::Loss, Key::Task, Key::Untrained] {
+        for key in [Key::Classes, Key::Labels, Key::Loss, Key::Outputs, Key::Task, Key::Untrained] {
             model.forget(key);
         }
         if model.ultralytics_names().is_some() {

@@ -3,11 +3,12 @@
 use std::collections::BTreeMap;
 
 use whaam_edit::{Ending, Tail};
+use whaam_ir::Dim;
 use whaam_onnx::proto::{ValueInfoProto, text};
 use whaam_onnx::{Diagnosis, Document};
 
 use crate::model::{TYPICAL, trainable_count};
-use crate::{Model, Parameter, Repair, Result};
+use crate::{Dimension, Model, Parameter, Repair, Result, TensorInfo};
 
 /// What [`Model::inspect`] finds. The lines of text are for people, and their wording may change.
 #[derive(Clone, Debug)]
@@ -31,6 +32,48 @@ pub struct Inspection {
     pub unreached: Vec<String>,
     /// A line for each reason why whaam cannot run the model.
     pub unsupported: Vec<String>,
+}
+
+/// A tensor that a node of the main graph computes, and that is no output of the model.
+#[doc(hidden)]
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct InnerTensor {
+    /// It has no type if whaam cannot run the model.
+    pub info: TensorInfo,
+    /// The op of that node.
+    pub op: String,
+}
+
+#[doc(hidden)]
+impl Model {
+    /// The inner tensors in the order of their nodes, without constants, for `whaam inspect`.
+    pub fn inner_tensors(&self) -> Vec<InnerTensor> {
+        let outputs = self.output_names();
+        let mut tensors = Vec::new();
+        for node in self.document.graph().node.iter().filter(|node| !node.is("Constant")) {
+            for name in
+                node.output.iter().filter(|name| !name.is_empty() && !outputs.contains(name))
+            {
+                let info =
+                    TensorInfo { name: name.clone(), dtype: None, shape: None, holds: Vec::new() };
+                tensors.push(InnerTensor { info, op: text(&node.op_type).into() });
+            }
+        }
+
+        // Files seldom declare these types, so only an import can tell them.
+        let names: Vec<_> = tensors.iter().map(|tensor| tensor.info.name.clone()).collect();
+        let Ok(program) = self.import(&names) else { return tensors };
+        for (tensor, &value) in tensors.iter_mut().zip(&program.entries[0].outputs) {
+            let ty = program.graph.ty(value);
+            let dimension = |dim: &Dim| {
+                dim.size().map_or_else(|| Dimension::Named(dim.to_string()), Dimension::Fixed)
+            };
+            tensor.info.dtype = Some(ty.dtype);
+            tensor.info.shape = Some(ty.shape.iter().map(dimension).collect());
+        }
+        tensors
+    }
 }
 
 impl Model {

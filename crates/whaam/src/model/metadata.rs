@@ -35,6 +35,8 @@ pub(crate) enum Key {
     OutputPictures,
     /// The loss that `train` used, and the tensor that it was applied to.
     Loss,
+    /// The labels, the classes and the loss of each output, if several were trained.
+    Outputs,
     /// The name of the task that `train` taught it.
     Task,
     /// The weights of a new head, until they have been trained.
@@ -56,6 +58,7 @@ impl Key {
         Self::Masks,
         Self::OutputPictures,
         Self::Loss,
+        Self::Outputs,
         Self::Task,
     ];
 
@@ -73,6 +76,7 @@ impl Key {
             Self::Masks => "whaam.masks",
             Self::OutputPictures => "whaam.output_pictures",
             Self::Loss => "whaam.loss",
+            Self::Outputs => "whaam.outputs",
             Self::Task => "whaam.task",
             Self::Untrained => "whaam.untrained",
         }

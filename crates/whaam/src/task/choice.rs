@@ -6,7 +6,7 @@ use crate::data::examples::Examples;
 use crate::data::labels::LabelSummary;
 use crate::data::source::Source;
 use crate::model::metadata::Key;
-use crate::task::{self, Output, Reason, TASKS, Task};
+use crate::task::{self, Output, Reason, TASKS, Task, multi_output};
 use crate::{JobOptions, Model, Result};
 
 const WAS_TRAINED: Reason = "the model was trained for it";
@@ -43,6 +43,10 @@ pub(crate) fn before_import(
     model: &Model,
     job: &JobOptions,
 ) -> Result<Option<Choice>> {
+    if multi_output::is_asked_for(source, model, job) {
+        let reason = "the options are given for each output";
+        return Ok(Some(Choice { task: &multi_output::MultiOutput, reason }));
+    }
     let suits_options = |task: &dyn Task| {
         job.loss_name().is_none_or(|name| takes_loss(task, name))
             && (job.head.is_none() || task.takes_head())
@@ -60,6 +64,7 @@ pub(crate) fn before_import(
         && claims.is_empty()
         && task.prepares()
         && job.head.is_none()
+        && !(job.output.is_some() && multi_output::is(task))
         && suits_options(task)
     {
         return Ok(Some(Choice { task, reason: WAS_TRAINED }));

@@ -13,7 +13,7 @@ use crate::{Model, Result};
 
 /// How many classes an example can belong to.
 #[derive(Clone, Copy, PartialEq)]
-pub(super) enum Exclusivity {
+pub(crate) enum Exclusivity {
     OneClass,
     AnyNumber,
 }
@@ -35,7 +35,7 @@ impl ClassDecoder {
         model: &Model,
         program: &Program,
         examples: &Examples,
-        mut exclusivity: Exclusivity,
+        exclusivity: Exclusivity,
     ) -> Result<Option<Box<dyn Decoder>>> {
         // A model with several outputs and no usual one just gives them all.
         let Ok(default) = model.default_output() else { return Ok(None) };
@@ -44,48 +44,27 @@ impl ClassDecoder {
             return Ok(None);
         };
         let output = Output::read(model, &default.name, program, position);
-        let Some(width @ 1..) = output.row_length() else { return Ok(None) };
-        if !output.ty.dtype.is_float() {
-            return Ok(None);
+        let names = output_names(model, examples, output.row_length().unwrap_or(0), exclusivity)?;
+        Ok(Self::new(output, names, exclusivity).map(|decoder| Box::new(decoder) as _))
+    }
+
+    /// A decoder for `output`, if it has a score for each class. Classes beyond `names` have numbers.
+    pub fn new(
+        output: Output,
+        mut names: Vec<String>,
+        mut exclusivity: Exclusivity,
+    ) -> Option<Self> {
+        let width = output.row_length().filter(|&width| width > 0)?;
+        let class_count = width.max(2);
+        if !output.ty.dtype.is_float() || names.len() > class_count {
+            return None;
         }
         if width == 1 {
             exclusivity = Exclusivity::OneClass;
         }
-
-        // Where each output had a column of labels, it is named after that.
-        let columns: Option<Vec<String>> = model.recorded(Key::Labels)?;
-        let columns = columns.filter(|columns| columns.len() == width && width > 1);
-        let classes = examples.classes.as_ref().map(|classes| classes.names.clone());
-        let names = match exclusivity {
-            Exclusivity::OneClass => classes.or(columns),
-            Exclusivity::AnyNumber => columns.or(classes),
-        };
-        let mut class_names = names.unwrap_or_default();
-        let class_count = width.max(2);
-        if class_names.len() > class_count {
-            return Ok(None);
-        }
-        class_names.extend((class_names.len()..class_count).map(|class| class.to_string()));
-
+        names.extend((names.len()..class_count).map(|class| class.to_string()));
         let Output { name, ending, .. } = output;
-        Ok(Some(Box::new(Self { output: name, width, class_names, exclusivity, ending })))
-    }
-
-    /// The probability of each class, from one example's `scores`.
-    fn probabilities(&self, scores: &[f64]) -> Vec<f64> {
-        let independently = |score: f64| match self.ending {
-            Ending::Logits => sigmoid(score),
-            Ending::LogSoftmax => score.exp(),
-            _ => score,
-        };
-        if let &[score] = scores {
-            let yes = independently(score);
-            vec![1.0 - yes, yes]
-        } else if self.exclusivity == Exclusivity::AnyNumber || self.ending.gives_probabilities() {
-            scores.iter().copied().map(independently).collect()
-        } else {
-            softmax(scores)
-        }
+        Some(Self { output: name, width, class_names: names, exclusivity, ending })
     }
 
     /// The name of the likeliest class, of which the first wins a tie. It is empty after a NaN.
@@ -108,8 +87,12 @@ impl Decoder for ClassDecoder {
         let Some(scores) = outputs.iter().find(|output| output.name == self.output) else {
             return Ok(Vec::new());
         };
-        let rows: Vec<Vec<f64>> =
-            scores.tensor.floats().chunks(self.width).map(|row| self.probabilities(row)).collect();
+        let rows: Vec<Vec<f64>> = scores
+            .tensor
+            .floats()
+            .chunks(self.width)
+            .map(|row| probabilities(row, self.ending, self.exclusivity))
+            .collect();
         let shape = [rows.len()];
 
         let mut columns = Vec::new();
@@ -127,6 +110,41 @@ impl Decoder for ClassDecoder {
         }
         Ok(columns)
     }
+}
+
+/// The probability of each class, from one example's `scores`.
+pub(crate) fn probabilities(scores: &[f64], ending: Ending, exclusivity: Exclusivity) -> Vec<f64> {
+    let independently = |score: f64| match ending {
+        Ending::Logits => sigmoid(score),
+        Ending::LogSoftmax => score.exp(),
+        _ => score,
+    };
+    if let &[score] = scores {
+        let yes = independently(score);
+        vec![1.0 - yes, yes]
+    } else if exclusivity == Exclusivity::AnyNumber || ending.gives_probabilities() {
+        scores.iter().copied().map(independently).collect()
+    } else {
+        softmax(scores)
+    }
+}
+
+/// The names of the classes of an output that has `width` scores for each example.
+pub(crate) fn output_names(
+    model: &Model,
+    examples: &Examples,
+    width: usize,
+    exclusivity: Exclusivity,
+) -> Result<Vec<String>> {
+    // Where each output had a column of labels, it is named after that.
+    let columns: Option<Vec<String>> = model.recorded(Key::Labels)?;
+    let columns = columns.filter(|columns| columns.len() == width && width > 1);
+    let classes = examples.classes.as_ref().map(|classes| classes.names.clone());
+    let names = match exclusivity {
+        Exclusivity::OneClass => classes.or(columns),
+        Exclusivity::AnyNumber => columns.or(classes),
+    };
+    Ok(names.unwrap_or_default())
 }
 
 fn sigmoid(score: f64) -> f64 {

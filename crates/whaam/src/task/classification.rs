@@ -6,6 +6,7 @@ use whaam_train::{LabelKind, LossKind};
 use crate::data::examples::Examples;
 use crate::data::labels::{ClassAxis, LabelSummary};
 use crate::task::classes::{ClassDecoder, Exclusivity};
+use crate::task::figures::CountsByClass;
 #[cfg(feature = "images")]
 use crate::task::judge::{Judge, Trial};
 use crate::task::scores::Tally;
@@ -79,6 +80,9 @@ impl Task for Classification {
     }
 
     fn head(&self, head: Head, examples: &mut Examples, labels: &LabelSummary) -> Result<Head> {
+        if labels.are_one_hot()? {
+            return Ok(head.classes(labels.per_example()));
+        }
         head_for_classes(head, examples, labels)
     }
 
@@ -94,6 +98,10 @@ impl Task for Classification {
     #[cfg(feature = "images")]
     fn judge<'a>(&self, trial: &Trial<'a>) -> Result<Option<Box<dyn Judge + 'a>>> {
         super::pictures::mistakes::judge(trial)
+    }
+
+    fn classes(&self, tally: &Tally) -> CountsByClass {
+        tally.confusion.by_class()
     }
 
     fn decoder(

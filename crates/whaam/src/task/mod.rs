@@ -17,10 +17,12 @@ pub(crate) mod classes;
 mod classification;
 #[cfg(feature = "text")]
 mod embedding;
+pub(crate) mod figures;
 pub(crate) mod job;
 pub(crate) mod judge;
 pub(crate) mod language_model;
 mod multi_label;
+pub(crate) mod multi_output;
 #[cfg(feature = "images")]
 mod pictures;
 mod preference;
@@ -40,6 +42,7 @@ use crate::model::classes::ProblemType;
 pub(crate) use crate::model::output::Output;
 use crate::task::answer::Answerer;
 use crate::task::classes::{ClassDecoder, Exclusivity};
+use crate::task::figures::CountsByClass;
 use crate::task::judge::{Judge, Trial};
 use crate::task::scores::{Outcome, Tally};
 use crate::tensor::NamedTensor;
@@ -62,10 +65,13 @@ const TASKS: &[&dyn Task] = &[
     &pictures::ImageToImage,
     #[cfg(feature = "images")]
     &pictures::Detection,
+    &multi_output::MultiOutput,
 ];
 
 /// Models with more trainable values than this are nearly always pretrained.
 const SMALL_MODEL: usize = 2_000_000;
+/// No run has fewer by default.
+const FEWEST_EPOCHS: usize = 3;
 
 /// One kind of job. The provided methods suit a task whose examples have plain labels.
 pub(crate) trait Task: Sync {
@@ -194,6 +200,11 @@ pub(crate) trait Task: Sync {
         Scores::of_loss(tally.loss.mean())
     }
 
+    /// What the figures for each class are computed from, if the task has any.
+    fn classes(&self, _tally: &Tally) -> CountsByClass {
+        CountsByClass::new()
+    }
+
     /// Why the data is for this task, in a prediction by a model that records none.
     fn claims_to_answer(&self, _source: &Source<'_>, _model: &Model) -> Result<Option<Reason>> {
         Ok(None)
@@ -301,18 +312,26 @@ pub(crate) struct Defaults {
 impl Defaults {
     /// Weights that start from nothing need many fast steps. Pretrained ones need a few gentle ones.
     fn for_size(run: &RunSize) -> Self {
-        const FEWEST_EPOCHS: usize = 3;
         const SMALL_MODEL_STEPS: usize = 1000;
+        const PRETRAINED_STEPS: usize = 150;
+        /// Beyond this, a pretrained model only learns a few examples by heart.
+        const MOST_PRETRAINED_EPOCHS: usize = 25;
         const FRESH_RATE: f64 = 1e-3;
         const GENTLE_RATE: f64 = 5e-5;
 
+        let epochs_for = |steps: usize| steps.div_ceil(run.batches_per_epoch).max(FEWEST_EPOCHS);
         if run.parameter_count < SMALL_MODEL {
-            let epochs = SMALL_MODEL_STEPS.div_ceil(run.batches_per_epoch).max(FEWEST_EPOCHS);
+            return Self {
+                epochs: epochs_for(SMALL_MODEL_STEPS),
+                lr: FRESH_RATE,
+                new_head_lr: None,
+            };
+        }
+        let epochs = epochs_for(PRETRAINED_STEPS).min(MOST_PRETRAINED_EPOCHS);
+        if run.uses_lora {
             Self { epochs, lr: FRESH_RATE, new_head_lr: None }
-        } else if run.uses_lora {
-            Self { epochs: FEWEST_EPOCHS, lr: FRESH_RATE, new_head_lr: None }
         } else {
-            Self { epochs: FEWEST_EPOCHS, lr: GENTLE_RATE, new_head_lr: Some(FRESH_RATE) }
+            Self { epochs, lr: GENTLE_RATE, new_head_lr: Some(FRESH_RATE) }
         }
     }
 }

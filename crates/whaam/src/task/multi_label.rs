@@ -10,6 +10,7 @@ use crate::data::labels::LabelSummary;
 use crate::model::classes::ProblemType;
 use crate::task::classes::{ClassDecoder, Exclusivity};
 use crate::task::classification::head_for_classes;
+use crate::task::figures::CountsByClass;
 use crate::task::scores::Tally;
 use crate::task::{Decoder, Output, Reason, Task};
 use crate::{Head, Model, Result, Scores};
@@ -90,6 +91,11 @@ impl Task for MultiLabel {
         let Some(accuracy) = tally.confusion.accuracy() else { return scores };
         let f1 = tally.confusion.f1_by_class().get(&POSITIVE).copied().unwrap_or(0.0);
         scores.with("accuracy", accuracy).with("f1", f1)
+    }
+
+    /// A single output tells two classes apart. Each of several is a class of its own.
+    fn classes(&self, tally: &Tally) -> CountsByClass {
+        if tally.flags.is_empty() { tally.confusion.by_class() } else { tally.flags.clone() }
     }
 
     fn decoder(

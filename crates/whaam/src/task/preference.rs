@@ -6,7 +6,7 @@ use crate::data::examples::Examples;
 use crate::data::source::{ModelInputs, Source, Targets};
 use crate::task::language_model::LanguageModel;
 use crate::task::scores::Tally;
-use crate::task::{Defaults, Reason, RunSize, SMALL_MODEL, Task};
+use crate::task::{Defaults, FEWEST_EPOCHS, Reason, RunSize, SMALL_MODEL, Task};
 use crate::{Model, Result, Scores};
 
 pub(super) struct Preference;
@@ -42,13 +42,13 @@ impl Task for Preference {
         source.encode(inputs, Targets::Pairs { input: label_input })
     }
 
-    /// At the usual rates, a pretrained model soon unlearns both answers.
+    /// At the usual rates, or over many epochs, a pretrained model soon unlearns both answers.
     fn defaults(&self, run: &RunSize) -> Defaults {
         let usual = Defaults::for_size(run);
         if run.parameter_count < SMALL_MODEL {
             return usual;
         }
-        Defaults { lr: if run.uses_lora { 1e-4 } else { 1e-6 }, ..usual }
+        Defaults { epochs: FEWEST_EPOCHS, lr: if run.uses_lora { 1e-4 } else { 1e-6 }, ..usual }
     }
 
     fn scores(&self, tally: &Tally) -> Scores {

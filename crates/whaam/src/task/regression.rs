@@ -2,11 +2,12 @@
 
 use whaam_train::{LabelKind, LossKind};
 
-use crate::Result;
 use crate::data::examples::Examples;
 use crate::data::labels::LabelSummary;
 use crate::model::classes::ProblemType;
+use crate::task::scores::Tally;
 use crate::task::{Output, Reason, Task};
+use crate::{Result, Scores};
 
 pub(super) struct Regression;
 
@@ -44,5 +45,13 @@ impl Task for Regression {
             ));
         }
         Ok(())
+    }
+
+    fn scores(&self, tally: &Tally) -> Scores {
+        let scores = Scores::of_loss(tally.loss.mean());
+        match tally.residuals.mae() {
+            Some(mae) => scores.with("mae", mae).with("r2", tally.residuals.r2()),
+            None => scores,
+        }
     }
 }

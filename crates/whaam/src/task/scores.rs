@@ -3,18 +3,23 @@
 use std::collections::BTreeMap;
 use std::fmt;
 
+use serde::ser::SerializeMap;
 use serde::{Deserialize, Deserializer, Serialize, Serializer};
 use serde_json::{Map, Value};
 use whaam_ir::{IGNORED_LABEL, Tensor};
 
 use crate::task::Task;
+use crate::task::figures::{ClassScores, CountsByClass, Residuals, count_flags};
 
 /// How well a model did on some examples, as a list of metrics that starts with `loss`.
 ///
 /// Which others there are depends on the task. It displays as `loss 0.1021, accuracy 97.22%`, and
 /// serialises as an object.
 #[derive(Clone, Debug, PartialEq)]
-pub struct Scores(Vec<Score>);
+pub struct Scores {
+    metrics: Vec<Score>,
+    classes: Vec<ClassScores>,
+}
 
 #[derive(Clone, Debug, PartialEq)]
 pub(crate) struct Score {
@@ -35,6 +40,10 @@ pub struct Metrics {
     pub f1: Option<f64>,
     /// A language model's perplexity.
     pub perplexity: Option<f64>,
+    /// A regression's mean absolute error.
+    pub mae: Option<f64>,
+    /// A regression's R², as the mean over the output's columns.
+    pub r2: Option<f64>,
 }
 
 impl Scores {
@@ -45,25 +54,63 @@ impl Scores {
 
     /// The metric called `name`, such as `accuracy`, if the task has it.
     pub fn get(&self, name: &str) -> Option<f64> {
-        self.0.iter().find(|score| score.name == name).map(|score| score.value)
+        self.metrics.iter().find(|score| score.name == name).map(|score| score.value)
     }
 
     /// The name and the value of each metric.
     pub fn iter(&self) -> impl Iterator<Item = (&str, f64)> {
-        self.0.iter().map(|score| (score.name.as_str(), score.value))
+        self.metrics.iter().map(|score| (score.name.as_str(), score.value))
+    }
+
+    /// A classifier's figures for each class that occurs. The scores in a run's history have none.
+    pub fn classes(&self) -> &[ClassScores] {
+        &self.classes
+    }
+
+    fn empty() -> Self {
+        Self { metrics: Vec::new(), classes: Vec::new() }
     }
 
     pub(crate) fn of_loss(loss: f64) -> Self {
-        Self(Vec::new()).with("loss", loss)
+        Self::empty().with("loss", loss)
+    }
+
+    pub(crate) fn with_classes(self, classes: Vec<ClassScores>) -> Self {
+        Self { classes, ..self }
+    }
+
+    pub(crate) fn without_classes(&self) -> Self {
+        Self { metrics: self.metrics.clone(), classes: Vec::new() }
+    }
+
+    /// Whether the metric called `name` is better here than in `other`. A NaN is the worst.
+    pub(crate) fn is_better_than(&self, other: &Self, name: &str) -> bool {
+        let Some(value) = self.get(name) else { return false };
+        let Some(other) = other.get(name).filter(|value| !value.is_nan()) else {
+            return !value.is_nan();
+        };
+        let is_an_error = matches!(kind_of(name), "loss" | "perplexity" | "mae" | "wer" | "cer");
+        if is_an_error { value < other } else { value > other }
+    }
+
+    /// Adds each metric to a JSON `object`, and then the classes by their names.
+    pub(crate) fn serialize_into<M: SerializeMap>(&self, object: &mut M) -> Result<(), M::Error> {
+        for (name, value) in self.iter() {
+            object.serialize_entry(name, &value)?;
+        }
+        if self.classes.is_empty() {
+            return Ok(());
+        }
+        object.serialize_entry("classes", &ByName(&self.classes))
     }
 
     pub(crate) fn with(mut self, name: &str, value: f64) -> Self {
-        self.0.push(Score { name: name.into(), value });
+        self.metrics.push(Score { name: name.into(), value });
         self
     }
 
     pub(crate) fn list(&self) -> &[Score] {
-        &self.0
+        &self.metrics
     }
 
     pub(crate) fn to_metrics(&self) -> Metrics {
@@ -72,15 +119,36 @@ impl Scores {
             accuracy: self.get("accuracy"),
             f1: self.get("f1"),
             perplexity: self.get("perplexity"),
+            mae: self.get("mae"),
+            r2: self.get("r2"),
         }
+    }
+}
+
+/// The metric in `name`, which for a model with several outputs is `OUTPUT/METRIC`.
+fn kind_of(name: &str) -> &str {
+    name.rsplit_once('/').map_or(name, |(_, metric)| metric)
+}
+
+struct ByName<'a>(&'a [ClassScores]);
+
+impl Serialize for ByName<'_> {
+    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        serializer.collect_map(self.0.iter().map(|class| (&class.name, class)))
     }
 }
 
 impl From<Metrics> for Scores {
     fn from(metrics: Metrics) -> Self {
         let mut scores = Self::of_loss(metrics.loss);
-        let Metrics { accuracy, f1, perplexity, .. } = metrics;
-        for (name, value) in [("accuracy", accuracy), ("f1", f1), ("perplexity", perplexity)] {
+        let Metrics { accuracy, f1, perplexity, mae, r2, .. } = metrics;
+        for (name, value) in [
+            ("accuracy", accuracy),
+            ("f1", f1),
+            ("perplexity", perplexity),
+            ("mae", mae),
+            ("r2", r2),
+        ] {
             if let Some(value) = value {
                 scores = scores.with(name, value);
             }
@@ -98,8 +166,12 @@ impl Score {
     /// Its value, as people read it.
     pub fn text(&self) -> String {
         let value = self.value;
-        match self.name.as_str() {
-            "accuracy" | "agreement" => format!("{:.2}%", 100.0 * value),
+        match kind_of(&self.name) {
+            "accuracy" | "agreement" | "exact_match" | "recall_at_1" | "wer" | "cer" => {
+                format!("{:.2}%", 100.0 * value)
+            }
+            "psnr" => format!("{value:.2} dB"),
+            "chrf" => format!("{value:.2}"),
             "perplexity" if value < 1e6 => format!("{value:.2}"),
             "perplexity" => format!("{value:.2e}"),
             _ => format!("{value:.4}"),
@@ -116,14 +188,16 @@ impl fmt::Display for Scores {
 
 impl Serialize for Scores {
     fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
-        serializer.collect_map(self.iter())
+        let mut object = serializer.serialize_map(None)?;
+        self.serialize_into(&mut object)?;
+        object.end()
     }
 }
 
 impl<'de> Deserialize<'de> for Scores {
     /// A checkpoint may hold a null for a metric that its task does not have.
     fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
-        let mut scores = Self(Vec::new());
+        let mut scores = Self::empty();
         for (name, value) in Map::<String, Value>::deserialize(deserializer)? {
             if let Some(value) = value.as_f64() {
                 scores = scores.with(&name, value);
@@ -138,14 +212,29 @@ impl<'de> Deserialize<'de> for Scores {
 pub(crate) struct Tally {
     pub loss: LossSum,
     pub confusion: Confusion,
+    /// For rows of outputs that each say yes or no, the counts of the answer yes by column.
+    pub flags: CountsByClass,
+    pub residuals: Residuals,
 }
 
 impl Tally {
     /// Adds the results of an evaluation: those of [`LossSum::of_batch`], and for a loss on classes
-    /// then the predictions and the labels.
+    /// or a regression then the predictions and the labels.
     pub fn add(&mut self, results: &[Tensor], task: &dyn Task) {
         self.loss.add(LossSum::of_batch(results));
-        let [_, _, predictions, labels, ..] = results else { return };
+        if let [_, _, predictions, labels, ..] = results {
+            self.count(predictions, labels, task);
+        }
+    }
+
+    /// Adds `predictions` and `labels`, which are class numbers or a regression's floats.
+    pub fn count(&mut self, predictions: &Tensor, labels: &Tensor, task: &dyn Task) {
+        if labels.dtype().is_float() {
+            return self.residuals.add(predictions, labels);
+        }
+        if let &[_, width @ (2..)] = labels.shape() {
+            count_flags(&mut self.flags, width, &predictions.integers(), &labels.integers());
+        }
         for (label, predicted) in labels.integers().into_iter().zip(predictions.integers()) {
             let outcome = Outcome { label: label as i64, predicted: predicted as i64 };
             if outcome.label != IGNORED_LABEL {
@@ -225,20 +314,15 @@ impl Confusion {
     /// The F1 of each class that occurs as a label or as a prediction: twice its right predictions,
     /// over all its labels and predictions together.
     pub fn f1_by_class(&self) -> BTreeMap<i64, f64> {
-        let mut occurrences = BTreeMap::<i64, u64>::new();
-        for (outcome, count) in &self.counts {
-            *occurrences.entry(outcome.label).or_default() += count;
-            *occurrences.entry(outcome.predicted).or_default() += count;
-        }
-
         let mut f1_by_class = BTreeMap::new();
-        for (class, occurrences) in occurrences {
-            let right = self.count(Outcome { label: class, predicted: class });
-            f1_by_class.insert(class, 2.0 * right as f64 / occurrences as f64);
+        for (class, counts) in self.by_class() {
+            let occurrences = counts.labelled + counts.predicted;
+            f1_by_class.insert(class, 2.0 * counts.right as f64 / occurrences as f64);
         }
         f1_by_class
     }
 
+    #[cfg(any(feature = "images", feature = "report"))]
     pub fn count(&self, outcome: Outcome) -> u64 {
         self.counts.get(&outcome).copied().unwrap_or(0)
     }

@@ -41,9 +41,11 @@ pub(crate) struct Position {
     #[serde(rename = "open")]
     pub epoch_loss: LossSum,
     pub history: Vec<EpochRecord>,
-    /// The epoch with the lowest validation loss, from 1, if the run has patience.
+    /// The epoch with the best validation, from 1, if the run keeps that.
     #[serde(rename = "best")]
     pub best_epoch: Option<usize>,
+    /// How the model did before a job's run. The file that it began with may since have been overwritten.
+    pub before: Option<Scores>,
     /// The sums of the losses of equally many steps.
     curve: Vec<f64>,
 }

@@ -392,6 +392,11 @@ impl Trainer {
         self.about.loss.classifies()
     }
 
+    #[cfg(feature = "report")]
+    pub(crate) fn label_kind(&self) -> whaam_train::LabelKind {
+        self.about.loss.labels()
+    }
+
     /// Whether its loss compares the model with a reference.
     pub(crate) fn needs_reference(&self) -> bool {
         self.about.loss == LossKind::Dpo

@@ -169,6 +169,13 @@ impl TrainingImport {
         Ok(())
     }
 
+    /// Gives the loss, which must be a built-in one with labels, an input for weights.
+    pub fn add_weights(&mut self) {
+        for kind in [&mut self.loss.0.kind, &mut self.training_model.loss.kind] {
+            *kind = LossKind::Weighted(Box::new(kind.clone()));
+        }
+    }
+
     /// The inputs that have not become constants.
     pub fn inputs(&self) -> &[Port] {
         &self.program.feeds
@@ -269,7 +276,7 @@ impl TrainingImport {
             _ => LabelledLoss { loss: loss.clone(), class_count: step.class_count },
         };
         let mut feeds = feeds(step.engine.program(), &labelled, baked, &original, options)?;
-        if loss.kind.labels() == LabelKind::Targets {
+        if matches!(loss.kind, LossKind::Formula(_) | LossKind::Weighted(_)) {
             feeds.inputs.retain(|port| model_feeds.contains(&port.name));
         }
         feeds.frozen_prefix = step.frozen_prefix;

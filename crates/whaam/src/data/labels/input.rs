@@ -78,7 +78,7 @@ impl LabelInput {
     }
 
     /// The number of classes, if the loss asks of each whether an example has it.
-    pub(super) fn multi_label_width(&self) -> Option<usize> {
+    pub fn multi_label_width(&self) -> Option<usize> {
         if self.kind != LabelKind::Probabilities {
             return None;
         }

@@ -193,6 +193,21 @@ impl LabelSummary {
         Ok(add_up)
     }
 
+    /// Whether each example has several labels, of which one is 1 and the others are 0.
+    pub fn are_one_hot(&self) -> Result<bool> {
+        if self.are_names || !self.are_binary || self.shape.len() != 2 || self.shape[1] < 2 {
+            return Ok(false);
+        }
+        let mut has_single_ones = true;
+        for_each_chunk(&self.array, &mut |chunk| {
+            let values = chunk.values.floats();
+            has_single_ones &=
+                values.chunks(self.shape[1]).all(|row| row.iter().sum::<f64>() == 1.0);
+            Ok(())
+        })?;
+        Ok(has_single_ones)
+    }
+
     /// Whether the labels mark exactly one of the classes of `output` with a 1, and the rest with 0.
     pub fn are_one_hot_for(&self, output: &Output) -> Result<bool> {
         Ok(self.are_binary && self.are_distributions_for(output)?)

@@ -14,7 +14,7 @@ use crate::{Model, Result};
 
 impl TableSource<'_> {
     /// `marks` is what the inputs show of the decimal mark. Any doubts go to the `examples`.
-    pub(super) fn read_labels(
+    pub(in crate::data) fn read_labels(
         &self,
         columns: &[usize],
         model: &Model,

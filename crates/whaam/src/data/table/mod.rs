@@ -38,7 +38,7 @@ pub(crate) const LABEL_COLUMN: &str = "label";
 
 /// An opened table.
 pub(super) struct TableSource<'a> {
-    data: &'a Data,
+    pub data: &'a Data,
     pub table: Arc<Table>,
     /// Where the paths in its cells start from.
     pub folder: &'a Path,
@@ -120,6 +120,7 @@ impl<'a> TableSource<'a> {
         let label_columns = self.label_columns(model, targets)?;
         let mut candidate_columns = self.table.named_columns();
         let mut excluded: HashSet<_> = label_columns.iter().copied().collect();
+        excluded.extend(self.data.set_aside.iter().filter_map(|name| self.table.column(name).ok()));
         for constant in &inputs.defaults.constants {
             excluded.extend(self.table.column(&constant.name).ok());
         }
@@ -196,7 +197,7 @@ impl<'a> TableSource<'a> {
         columns.iter().map(|&column| self.table.name(column).to_string()).collect()
     }
 
-    fn positions(&self, names: &[impl AsRef<str>]) -> Result<Vec<usize>> {
+    pub fn positions(&self, names: &[impl AsRef<str>]) -> Result<Vec<usize>> {
         names.iter().map(|name| self.table.column(name.as_ref())).collect()
     }
 
@@ -216,7 +217,11 @@ impl<'a> TableSource<'a> {
         match usual_names.into_iter().find(|name| self.table.has(name)) {
             Some(name) => self.positions(&[name]),
             // This fails, with a message that lists the table's columns.
-            None if matches!(targets, Targets::Labels { .. }) => self.positions(&[LABEL_COLUMN]),
+            None if matches!(targets, Targets::Labels { .. }) => {
+                self.positions(&[LABEL_COLUMN]).map_err(|error| {
+                    error!(Data, "{error}. Name the column with the labels with --label")
+                })
+            }
             None => Ok(Vec::new()),
         }
     }

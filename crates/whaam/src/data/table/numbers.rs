@@ -1,11 +1,11 @@
 //! Feeds a model from columns of numbers, and of strings where its inputs take those.
 
 use whaam_data::{Array, MarkEvidence, Marker, NumberOptions, is_missing};
-use whaam_ir::{DType, ensure};
+use whaam_ir::{DType, ensure, error};
 
-use crate::Result;
 use crate::data::table::Encoder;
 use crate::data::table::wiring::{Wiring, element_count, row_shape};
+use crate::{Error, Result};
 
 impl Encoder<'_> {
     /// Adds every input to the examples, and returns the columns that it read. The `label_columns`
@@ -59,7 +59,8 @@ impl Encoder<'_> {
             markers: self.missing.markers(&port.name),
             beside: marks,
         };
-        let array = self.source.table.numbers_with(columns, options)?;
+        let array = self.source.table.numbers_with(columns, options);
+        let array = array.map_err(|error| self.with_cure(error, columns))?;
         if array.length(0)?.is_some() {
             let name = &port.name;
             let note =
@@ -67,6 +68,26 @@ impl Encoder<'_> {
             self.examples.notes.push(note);
         }
         Ok(array)
+    }
+
+    /// Adds to an `error` in reading `columns` as numbers what to do about one that holds something else.
+    fn with_cure(&self, error: Error, columns: &[usize]) -> Error {
+        let table = &self.source.table;
+        let Ok(&[column, ..]) = table.columns_of_words(columns).as_deref() else { return error };
+        let first_cell = table.with_row(0, |_, cells| Ok(cells[column].trim().to_lowercase()));
+        let extension = first_cell.as_deref().ok().and_then(|cell| cell.rsplit_once('.'));
+        let cure = match extension.map(|(_, extension)| extension) {
+            Some("wav" | "flac" | "mp3") => "sound files need the model's --preprocess",
+            Some("png" | "jpg" | "jpeg" | "bmp" | "tif" | "tiff" | "webp") => {
+                "pictures need the model's --preprocess"
+            }
+            _ => "text needs the model's --tokenizer",
+        };
+        let name = table.name(column);
+        error!(
+            Data,
+            "{error}. If '{name}' is to feed the model, {cure}; if not, name those that do with --columns"
+        )
     }
 
     fn read_strings(&self, wiring: &Wiring<'_>) -> Result<Array> {

@@ -4,6 +4,7 @@ use whaam_ir::ensure;
 
 use crate::model::classes::{ClassSource, Classes};
 use crate::task::job::setup::{Purpose, Setup};
+use crate::task::job::verdict;
 use crate::trainer::distributed::Ranks;
 use crate::trainer::fit::batches::Batches;
 use crate::{BatchNorm, Data, JobOptions, Model, Repair, Result, SGD, Scores};
@@ -41,7 +42,9 @@ pub fn evaluate(model: Model, data: &Data, options: &JobOptions) -> Result<Score
             "There is no reference model, so a pair counts as right if its chosen answer is the likelier",
         );
     }
-    Ok(Batches::new(&trainer, examples, batch_size)?.evaluate(&trainer)?.scores)
+    let scores = Batches::new(&trainer, examples, batch_size)?.evaluate(&trainer)?.scores;
+    verdict::list_classes(&scores, &options.listener);
+    Ok(scores)
 }
 
 /// For a model without class names, the data's own are taken in sorted order. That can be right only

@@ -25,6 +25,8 @@ pub enum Event<'a> {
         epochs: usize,
         /// The number of examples in each pass.
         examples: usize,
+        /// The number of steps in each whole pass.
+        steps_per_epoch: usize,
     },
     /// Training has taken a step.
     Step(&'a Progress),

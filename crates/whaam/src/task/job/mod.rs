@@ -4,6 +4,7 @@
 //! [`JobOptions`](crate::JobOptions), call these, and print what comes back. So all give the same
 //! results, to the byte.
 
+pub(crate) mod by_output;
 pub(crate) mod evaluate;
 pub(crate) mod event;
 pub(crate) mod options;
@@ -12,3 +13,4 @@ pub(crate) mod profile;
 pub(crate) mod setup;
 mod teacher;
 pub(crate) mod train;
+mod verdict;

@@ -14,9 +14,11 @@ use whaam_ir::{bail, ensure};
 use whaam_train::LossKind;
 
 use crate::options::json;
+use crate::task::job::by_output::{self, ByOutput};
 use crate::task::job::event::Listener;
 use crate::task::job::teacher::Teacher;
 use crate::task::{self, Task, choice};
+use crate::trainer::fit::Validation;
 use crate::{Data, Error, Event, Head, LoRA, Model, Options, Pool, Result};
 
 /// The options of [`train`](crate::train), [`evaluate`](crate::evaluate),
@@ -32,10 +34,18 @@ pub struct JobOptions {
     pub(crate) output: Option<String>,
     task: Option<String>,
     loss: Option<String>,
+    #[serde(skip)]
+    pub(crate) by_output: ByOutput,
     pub(crate) out: Option<PathBuf>,
     #[serde(deserialize_with = "validation_share")]
     pub(crate) validation: Option<Validation>,
     pub(crate) epochs: Option<usize>,
+    pub(crate) max_steps: Option<usize>,
+    pub(crate) weight_decay: Option<f64>,
+    class_weight: Option<String>,
+    pub(crate) sample_weight: Option<String>,
+    pub(crate) best: Option<String>,
+    pub(crate) log: Option<PathBuf>,
     pub(crate) optimizer: Option<String>,
     pub(crate) schedule: Option<String>,
     pub(crate) warmup: Option<u64>,
@@ -64,13 +74,6 @@ pub struct JobOptions {
     pub(crate) listener: Listener,
 }
 
-#[derive(Clone, Debug)]
-pub(crate) enum Validation {
-    Data(Box<Data>),
-    /// This share of the training data is held out.
-    Share(f64),
-}
-
 /// A random change to the images that train.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
@@ -88,9 +91,12 @@ impl JobOptions {
     }
 
     /// Reads a JSON object such as `{"epochs": 3, "validation": 0.1, "threads": 2}`. Its keys are the
-    /// names of these builders and those of [`Options::from_json`]. `validation` is a share.
+    /// names of these builders and those of [`Options::from_json`]. `validation` is a share, and
+    /// `output`, `loss` and `loss_weight` may be lists of what the command takes, such as `"price=l1"`.
     pub fn from_json(text: &str) -> Result<Self> {
-        json::read(json::object(text)?)
+        let mut object = json::object(text)?;
+        let lists = by_output::Lists::take_from(&mut object)?;
+        lists.apply(json::read(object)?)
     }
 
     /// Changes the options that a [`Trainer`](crate::Trainer) or a [`Session`](crate::Session) takes
@@ -119,6 +125,15 @@ impl JobOptions {
         Self { output: Some(name.into()), ..self }
     }
 
+    /// Trains several outputs, each with a loss of its own. One may be given as `OUTPUT=TENSOR`, to take
+    /// its loss on that tensor. [`Data::label`] names an output's labels as `OUTPUT=COLUMN`.
+    pub fn outputs(mut self, names: impl IntoIterator<Item = impl Into<String>>) -> Self {
+        let mut names: Vec<String> = names.into_iter().map(Into::into).collect();
+        self.output = if names.len() == 1 { names.pop() } else { None };
+        self.by_output.outputs = names;
+        self
+    }
+
     /// What the model is taught: `classification`, `multi-label`, `regression`, `language-model` or
     /// `preference`. By default that follows from the model and the data.
     pub fn task(self, name: impl Into<String>) -> Self {
@@ -126,9 +141,30 @@ impl JobOptions {
     }
 
     /// One of [`Loss::names`](crate::Loss::names). The default is the loss that the model was trained
-    /// with, or the one that the labels call for.
-    pub fn loss(self, name: impl Into<String>) -> Self {
-        Self { loss: Some(name.into()), ..self }
+    /// with, or the one that the labels call for. `OUTPUT=NAME` sets that of one of several outputs.
+    pub fn loss(mut self, name: impl Into<String>) -> Self {
+        let name = name.into();
+        match name.rsplit_once('=') {
+            Some((output, loss)) => _ = self.by_output.losses.insert(output.into(), loss.into()),
+            None => self.loss = Some(name),
+        }
+        self
+    }
+
+    /// What the loss of one of several outputs is multiplied by in their sum. The default is 1.
+    pub fn loss_weight(mut self, output: impl Into<String>, weight: f64) -> Self {
+        self.by_output.weights.insert(output.into(), weight);
+        self
+    }
+
+    /// With `balanced`, each class counts the same in training, however few examples it has.
+    pub fn class_weight(self, name: impl Into<String>) -> Self {
+        Self { class_weight: Some(name.into()), ..self }
+    }
+
+    /// The column or array that says how much each example counts in training.
+    pub fn sample_weight(self, name: impl Into<String>) -> Self {
+        Self { sample_weight: Some(name.into()), ..self }
     }
 
     /// Where `train` writes the model, which it needs, or `predict` an `.npz` or CSV file.
@@ -146,9 +182,19 @@ impl JobOptions {
         Self { validation: Some(Validation::Share(share)), ..self }
     }
 
-    /// The number of passes over the data. The default is 3, or 1,000 steps for a small model.
+    /// The number of passes over the data. The default is 3, or more if that makes too few steps.
     pub fn epochs(self, epochs: usize) -> Self {
         Self { epochs: Some(epochs), ..self }
+    }
+
+    /// Ends the run after this many steps. Unless the epochs are set too, it takes as many as that needs.
+    pub fn max_steps(self, steps: usize) -> Self {
+        Self { max_steps: Some(steps), ..self }
+    }
+
+    /// How strongly weights are drawn towards 0. The default is the optimiser's.
+    pub fn weight_decay(self, strength: f64) -> Self {
+        Self { weight_decay: Some(strength), ..self }
     }
 
     /// One of [`Optimizer::names`](crate::Optimizer::names). The default is AdamW.
@@ -179,12 +225,23 @@ impl JobOptions {
         self
     }
 
-    /// Stops after this many epochs without a lower validation loss, and exports the best.
+    /// Stops after this many epochs without a better validation, and exports the best.
     pub fn patience(self, epochs: usize) -> Self {
         Self { patience: Some(epochs), ..self }
     }
 
-    /// Writes an HTML page with the curves, the confusion matrix and the settings. It needs the
+    /// Exports the epoch with the best validation by this metric, such as `f1`. Patience then follows
+    /// it too, in place of the loss.
+    pub fn best(self, metric: impl Into<String>) -> Self {
+        Self { best: Some(metric.into()), ..self }
+    }
+
+    /// Logs each step to a `.csv` or `.jsonl` file, or else to a folder of TensorBoard's events.
+    pub fn log(self, path: impl AsRef<Path>) -> Self {
+        Self { log: Some(path.as_ref().into()), ..self }
+    }
+
+    /// Writes an HTML page with the curves, the classes, the worst mistakes and the settings. It needs the
     /// feature `report`.
     pub fn report(self, path: impl AsRef<Path>) -> Self {
         Self { report: Some(path.as_ref().into()), ..self }
@@ -285,6 +342,7 @@ impl JobOptions {
         let counts = [
             ("batch_size", self.batch_size),
             ("epochs", self.epochs),
+            ("max_steps", self.max_steps),
             ("patience", self.patience),
             ("checkpoint_every", self.checkpoint_every),
             ("length", self.length),
@@ -303,6 +361,17 @@ impl JobOptions {
         if self.patience.is_some() && self.validation.is_none() {
             bail!(Options, "patience needs validation");
         }
+        if self.best.is_some() && self.validation.is_none() {
+            bail!(Options, "best needs validation");
+        }
+        if let Some(name) = &self.class_weight {
+            ensure!(
+                name == "balanced",
+                Options,
+                "class_weight cannot be '{name}'; expected balanced"
+            );
+        }
+        self.by_output.check()?;
         if !self.lora_targets.is_empty() && self.lora.is_none() {
             bail!(Options, "lora_targets needs lora");
         }
@@ -312,7 +381,7 @@ impl JobOptions {
         if self.adapter_out.is_some() && self.lora.is_none() && self.options.lora.is_none() {
             bail!(Options, "adapter_out needs lora");
         }
-        if self.head.is_some() && self.output.is_some() {
+        if self.head.is_some() && (self.output.is_some() || !self.by_output.is_empty()) {
             bail!(Options, "a new head gives the output, so head and output cannot both be set");
         }
         if let Some(task) = self.named_task()? {
@@ -358,6 +427,10 @@ impl JobOptions {
         let is_used = self.head.is_some() || task.is_some_and(Task::takes_pool);
         ensure!(self.pool.is_none() || is_used, Options, "pool needs head, or the task embedding");
         Ok(())
+    }
+
+    pub(crate) fn balances_classes(&self) -> bool {
+        self.class_weight.is_some()
     }
 
     pub(crate) fn pooling(&self) -> Pool {

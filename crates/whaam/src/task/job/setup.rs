@@ -18,7 +18,7 @@ use crate::model::output::{DefaultOutput, RecordedLoss};
 use crate::session::default_inputs::DefaultInputs;
 use crate::task::choice::{self, Choice};
 use crate::task::job::event::Listener;
-use crate::task::{self, Output, Prepared, Request, Task};
+use crate::task::{self, Output, Prepared, Request, Task, multi_output};
 use crate::trainer::distributed::Ranks;
 use crate::trainer::setup::TrainingImport;
 use crate::{Data, Head, JobOptions, Loss, Model, Optimizer, Options, Result, Trainer};
@@ -55,6 +55,7 @@ impl Setup {
     ) -> Result<Self> {
         let source = Source::open(data)?;
         let named = job.named_task()?;
+        multi_output::check_task(named, &source, model, job)?;
         let claim =
             if named.is_none() { choice::before_import(&source, model, job)? } else { None };
         let trains = purpose == Purpose::Training;
@@ -297,8 +298,13 @@ pub(super) fn announce_task(choice: &Choice, listener: &Listener) {
 
 /// The loss of a task that was chosen for the user, who is told why.
 fn announce(choice: Choice, listener: &Listener) -> LossKind {
-    let loss = choice.task.default_loss();
-    listener.note(format_args!("The loss is {}, since {}", loss.name(), choice.reason));
+    let Choice { task, reason } = choice;
+    let loss = task.default_loss();
+    listener.note(format_args!(
+        "The task is {}. The loss is {}, since {reason}",
+        task.name(),
+        loss.name()
+    ));
     loss
 }
 

@@ -6,15 +6,18 @@ use std::sync::mpsc::IntoIter;
 use whaam_data::{BatchOptions, Order, prefetched};
 use whaam_ir::{DType, Tensor, bail, ensure, error};
 use whaam_runtime::{MemoryNeed, with_working_limit};
-use whaam_train::{EntryPoint, REFERENCE_INPUT};
+use whaam_train::{EntryPoint, LabelKind, REFERENCE_INPUT};
 
 use crate::data::examples::{Examples, Target};
 use crate::data::labels::CheckedLabels;
 use crate::task::Task;
+use crate::task::classes::{Exclusivity, output_names};
+use crate::task::figures::class_scores;
 use crate::task::judge::{Evaluation, JudgedBatch, Trial};
 use crate::task::scores::{LossSum, Tally};
 use crate::tensor::{NamedTensor, as_feed};
 use crate::trainer::fit::features::FeatureCache;
+use crate::trainer::fit::weighting::{AnswerCounts, Weighting};
 use crate::{Result, Trainer};
 
 /// Where values decide a model's sizes, this many real batches are tried to find its need of memory.
@@ -27,6 +30,7 @@ pub(crate) struct Batches {
     labels: Option<Arc<CheckedLabels>>,
     /// The targets that the loss has an input for.
     targets: Vec<FedTarget>,
+    weighting: Option<Weighting>,
     task: &'static dyn Task,
     size: usize,
     features: Option<Arc<FeatureCache>>,
@@ -106,8 +110,18 @@ impl Batches {
         }
         let reference_type =
             if trainer.needs_reference() { type_of(REFERENCE_INPUT) } else { None };
+        let weighting = Weighting::new(trainer, &examples);
         let task = trainer.task();
-        Ok(Self { examples, labels, targets, task, size, features: None, reference_type })
+        Ok(Self {
+            examples,
+            labels,
+            targets,
+            weighting,
+            task,
+            size,
+            features: None,
+            reference_type,
+        })
     }
 
     /// Makes the trainer's current weights the reference for the pairs of `examples`.
@@ -126,6 +140,21 @@ impl Batches {
             }
         }
         examples.reference = Some(reference.into());
+        Ok(())
+    }
+
+    /// Weights the labels so that each class counts the same in training. The loss must take weights.
+    pub fn balance_classes(&mut self) -> Result<()> {
+        let Some(mut weighting) = self.weighting.clone() else { return Ok(()) };
+        let mut counts = AnswerCounts::default();
+        let order = Order { count: self.examples.len(), batch_size: self.size, seed: None };
+        for positions in order.batches(0, |_| 0) {
+            let rows = self.examples.rows(positions);
+            weighting
+                .count(&self.read_targets(&rows, self.examples.least_padding())?, &mut counts)?;
+        }
+        weighting.balance(&counts);
+        self.weighting = Some(weighting);
         Ok(())
     }
 
@@ -180,17 +209,12 @@ impl Batches {
         } else {
             batch.ready = self.examples.batch(&rows, options)?;
         }
-        if let Some(labels) = &self.labels {
-            batch.ready.push(labels.batch(&rows, options)?);
-        }
-        for FedTarget { target, dtype } in &self.targets {
-            let values = target.array.take(&rows, options);
-            let mut values = values.map_err(|error| error.within(&self.examples.name))?;
-            if values.dtype() != *dtype {
-                values = values.view().cast(*dtype)?;
-            }
-            batch.ready.push(NamedTensor::new(&target.name, values));
-        }
+        let targets = self.read_targets(&rows, options)?;
+        let trains = augment_seed.is_some();
+        let weighting = self.weighting.as_ref();
+        let weights =
+            weighting.map(|weighting| weighting.batch(&rows, &targets, trains)).transpose()?;
+        batch.ready.extend(targets.into_iter().chain(weights));
         if let Some(dtype) = self.reference_type {
             // Without a reference, the loss compares the answers' own log-probabilities.
             let reference = self.examples.reference.as_deref();
@@ -200,6 +224,23 @@ impl Batches {
             batch.ready.push(NamedTensor::new(REFERENCE_INPUT, tensor));
         }
         Ok(batch)
+    }
+
+    /// The labels in these `rows`, and the other targets that the loss takes.
+    fn read_targets(&self, rows: &[usize], options: BatchOptions) -> Result<Vec<NamedTensor>> {
+        let mut targets = Vec::new();
+        if let Some(labels) = &self.labels {
+            targets.push(labels.batch(rows, options)?);
+        }
+        for FedTarget { target, dtype } in &self.targets {
+            let values = target.array.take(rows, options);
+            let mut values = values.map_err(|error| error.within(&self.examples.name))?;
+            if values.dtype() != *dtype {
+                values = values.view().cast(*dtype)?;
+            }
+            targets.push(NamedTensor::new(&target.name, values));
+        }
+        Ok(targets)
     }
 
     /// Raises `need` to a memory limit under which each of `entries` takes the batches of `passes`.
@@ -263,6 +304,22 @@ impl Batches {
     fn judge_each(&self, trial: &Trial<'_>) -> Result<Evaluation> {
         let trainer = trial.trainer;
         let Some(mut judge) = self.task.judge(trial)? else { return self.tally_each(trainer) };
+        let loss = self.for_each_judged(trainer, &mut |batch| judge.add(batch))?;
+        judge.finish(loss)
+    }
+
+    /// The same batches, which always hold the model's inputs, and never kept features in their place.
+    #[cfg(feature = "report")]
+    pub fn with_inputs(&self) -> Self {
+        Self { features: None, ..self.clone() }
+    }
+
+    /// Evaluates each batch and gives it to `take`. Returns the mean loss.
+    pub fn for_each_judged(
+        &self,
+        trainer: &Trainer,
+        take: &mut dyn FnMut(&JudgedBatch<'_>) -> Result<()>,
+    ) -> Result<f64> {
         let mut loss = LossSum::default();
         let mut stream = self.stream(0, Pass::Evaluation)?;
         for _ in 0..self.count() {
@@ -271,9 +328,9 @@ impl Batches {
             let tensors = batch.completed(trainer)?;
             let results = trainer.call(EntryPoint::Evaluate, &as_feed(&tensors))?;
             loss.add(LossSum::of_batch(&results));
-            judge.add(&JudgedBatch { rows: &rows, tensors: &tensors, judged: &results[2..] })?;
+            take(&JudgedBatch { rows: &rows, tensors: &tensors, judged: &results[2..] })?;
         }
-        judge.finish(loss.mean())
+        Ok(loss.mean())
     }
 
     /// For a task whose metrics follow from a confusion matrix.
@@ -283,11 +340,29 @@ impl Batches {
         for _ in 0..self.count() {
             trainer.add_to_tally(&as_feed(&stream.next_batch(trainer)?), &mut tally)?;
         }
-        let mut evaluation = Evaluation::new(self.task.scores(&tally));
+        let classes = class_scores(&self.task.classes(&tally), &self.class_names(trainer)?);
+        let mut evaluation = Evaluation::new(self.task.scores(&tally).with_classes(classes));
         if trainer.classifies() {
             evaluation.confusion = Some(tally.confusion);
         }
         Ok(evaluation)
+    }
+
+    /// What the classes that the loss tells apart are called, as far as they have names.
+    pub fn class_names(&self, trainer: &Trainer) -> Result<Vec<String>> {
+        let Some(labels) = &trainer.feeds.labels else { return Ok(Vec::new()) };
+        let model = trainer.model();
+        match labels.kind {
+            LabelKind::Classes { .. } => {
+                let width = labels.class_count.unwrap_or(0);
+                output_names(model, &self.examples, width, Exclusivity::OneClass)
+            }
+            LabelKind::Probabilities => {
+                let width = labels.multi_label_width().unwrap_or(0);
+                output_names(model, &self.examples, width, Exclusivity::AnyNumber)
+            }
+            _ => Ok(Vec::new()),
+        }
     }
 }
 

@@ -28,9 +28,9 @@ pub(crate) fn add_frozen_prefix(
     if !options.passes()?.enabled(FROZEN_PREFIX) || options.memory_limit.is_some() {
         return Ok(None);
     }
-    // The cache has one row for each example, and a pair takes two. A formula's targets would be
+    // The cache has one row for each example, and a pair takes two. Targets and weights would be
     // taken for the model's inputs.
-    if matches!(settings.loss.kind, LossKind::Dpo | LossKind::Formula(_)) {
+    if matches!(settings.loss.kind, LossKind::Dpo | LossKind::Formula(_) | LossKind::Weighted(_)) {
         return Ok(None);
     }
     let mut entries = vec![EntryPoint::Step as usize, EntryPoint::Evaluate as usize];

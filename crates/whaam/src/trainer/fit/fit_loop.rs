@@ -12,18 +12,21 @@ use whaam_ir::{bail, ensure, error};
 use whaam_runtime::{MemoryNeed, with_working_limit};
 
 use crate::data::examples::Examples;
+use crate::task::judge::Evaluation;
 use crate::task::scores::LossSum;
 use crate::tensor::as_feed;
 use crate::trainer::StepInRun;
 #[cfg(feature = "report")]
 use crate::trainer::clock::CurvePoint;
 use crate::trainer::clock::{EpochRecord, Position};
+use crate::trainer::fit::Validation;
 use crate::trainer::fit::batches::{BatchStream, Batches, Pass};
 use crate::{Data, EpochScores, Error, ErrorKind, Feed, Fit, Progress, Result, Scores, Trainer};
 
 /// The settings whose values are hashes. Checkpoints store these names.
 const DATA_SETTING: &str = "data";
 const VALIDATION_SETTING: &str = "validation data";
+pub(crate) const EPOCHS_SETTING: &str = "epochs";
 /// Every job records this setting, unless the first release began it.
 pub(crate) const FIRST_WEIGHTS_SETTING: &str = "the model's weights";
 
@@ -40,6 +43,8 @@ pub struct FitLoop {
     position: Position,
     /// The step after which the run's checkpoint was last saved.
     saved_step: Option<usize>,
+    /// The validation of the epoch whose weights the run would end with, if this loop has seen it.
+    kept_evaluation: Option<Evaluation>,
     /// The rest of the current epoch. The mutex is never locked: it only makes the loop `Sync`.
     stream: Mutex<Option<BatchStream>>,
 }
@@ -70,6 +75,11 @@ impl FitLoop {
         trainer.keep_messages(&mut training);
         // The validation data is then read with the same columns, tokenizer and classes.
         trainer.record_data(&training)?;
+        if let Some(Validation::Share(share)) = options.validation {
+            let split = training.hold_out_share(share, trainer.updates.clock.seed)?;
+            let validation = Some(split.held_out);
+            return Self::start(trainer, split.rest, validation, options, Resumption::IfSameRun);
+        }
         let validation = read_validation(trainer, options)?;
         Self::start(trainer, training, validation, options, Resumption::IfSameRun)
     }
@@ -99,6 +109,7 @@ impl FitLoop {
             steps_per_epoch: batches_per_epoch,
             position: Position::start(BTreeMap::new(), trainer.updates.span_of(total_steps)),
             saved_step: None,
+            kept_evaluation: None,
             stream: Mutex::default(),
         })
     }
@@ -115,6 +126,9 @@ impl FitLoop {
         let in_batches = |examples| Batches::new(trainer, examples, options.batch_size);
         let mut training = in_batches(training)?;
         let mut validation = validation.map(in_batches).transpose()?;
+        if options.balances_classes {
+            training.balance_classes()?;
+        }
         if options.epochs > 1 {
             if !training.examples.is_augmented() {
                 training.keep_features(trainer);
@@ -134,7 +148,7 @@ impl FitLoop {
         };
         // These come last, since checkpoints store their spelling of a setting that both have.
         settings.extend(run_settings(&training, validation.as_ref(), options));
-        let span = trainer.updates.span_of(training.count().saturating_mul(options.epochs));
+        let span = trainer.updates.span_of(total_steps(training.count(), options));
         let mut fit_loop = Self {
             options: options.clone(),
             steps_per_epoch: Some(training.count()),
@@ -142,6 +156,7 @@ impl FitLoop {
             validation,
             position: Position::start(settings, span),
             saved_step: None,
+            kept_evaluation: None,
             stream: Mutex::default(),
         };
         fit_loop.resume(trainer, &resumption)?;
@@ -268,7 +283,7 @@ impl FitLoop {
     }
 
     pub(crate) fn total_steps(&self) -> usize {
-        self.steps_per_epoch.unwrap_or(0).saturating_mul(self.options.epochs)
+        total_steps(self.steps_per_epoch.unwrap_or(0), &self.options)
     }
 
     /// The epoch of this number, from 1, if it has ended.
@@ -277,9 +292,28 @@ impl FitLoop {
         Some(EpochScores { epoch, loss: record.loss, validation: record.validation.clone() })
     }
 
-    /// The epoch whose weights the run ends with, if it has patience.
+    /// The epoch whose weights the run ends with, if it keeps the best.
     pub(crate) fn best_epoch(&self) -> Option<usize> {
         self.position.best_epoch
+    }
+
+    /// Keeps `scores` as those from before training, unless a checkpoint has brought its own, and
+    /// returns the kept ones.
+    pub(crate) fn keep_first_scores(&mut self, scores: &Scores) -> Scores {
+        self.position.before.get_or_insert_with(|| scores.without_classes()).clone()
+    }
+
+    /// The learning rate of the next step.
+    pub(crate) fn next_lr(&self, trainer: &Trainer) -> Result<f64> {
+        Ok(trainer.lr() * trainer.updates.lr_factor(Some(self.position.span()))?)
+    }
+
+    /// How the weights of a run that has finished do on the [`judged_batches`](Self::judged_batches).
+    pub(crate) fn final_evaluation(&mut self, trainer: &Trainer) -> Result<Evaluation> {
+        match self.kept_evaluation.take() {
+            Some(evaluation) => Ok(evaluation),
+            None => self.judged_batches()?.evaluate(trainer),
+        }
     }
 
     #[cfg(feature = "report")]
@@ -340,7 +374,8 @@ impl FitLoop {
             let saved = trainer.updates.clock.position.clone().unwrap_or_default();
             let mut changed = Vec::new();
             for (name, value) in &self.position.settings {
-                if saved.settings.get(name) != Some(value) {
+                // A setting that is newer than the checkpoint was not used in its run.
+                if saved.settings.get(name).map_or("", String::as_str) != value {
                     changed.push(name.as_str());
                 }
             }
@@ -434,36 +469,48 @@ impl FitLoop {
 
     fn validate(&self, trainer: &Trainer) -> Result<Option<Scores>> {
         let Some(validation) = &self.validation else { return Ok(None) };
-        Ok(Some(validation.evaluate(trainer)?.scores))
+        Ok(Some(validation.evaluate(trainer)?.scores.without_classes()))
     }
 
     /// Validates and ends the current epoch over the data set, if it has taken all its steps.
     fn end_epoch_if_complete(&mut self, trainer: &mut Trainer) -> Result<()> {
         let Some(training) = &self.training else { return Ok(()) };
         let epoch = self.current_epoch();
-        if self.position.steps / training.count() < epoch {
+        let last_step = training.count().saturating_mul(epoch).min(self.total_steps());
+        if self.position.steps < last_step || epoch > self.options.epochs {
             return Ok(());
         }
 
-        let validation = self.validate(trainer)?;
-        if let Some(loss) = validation.as_ref().map(Scores::loss) {
-            if !loss.is_finite() {
+        let mut validation = None;
+        if let Some(batches) = &self.validation {
+            let evaluation = batches.evaluate(trainer)?;
+            if !evaluation.scores.loss().is_finite() {
                 return Err(trainer.blame_weights(error!(
                     Diverged,
                     "the validation loss of epoch {epoch} is NaN or infinite. Try a lower learning rate"
                 )));
             }
-            let best_so_far =
-                self.position.best_epoch.and_then(|best| self.epoch(best)?.validation);
-            if self.options.patience.is_some() && best_so_far.is_none_or(|best| loss < best.loss())
-            {
-                trainer.weights.keep_as_best(trainer.engine.as_ref())?;
-                self.position.best_epoch = Some(epoch);
-            }
+            validation = Some(evaluation.scores.without_classes());
+            self.keep_if_best(trainer, evaluation)?;
         }
         self.add_to_history(validation);
         self.stream = Mutex::default();
         trainer.updates.clock.position = Some(self.position.clone());
+        Ok(())
+    }
+
+    /// Keeps the `evaluation` of the epoch that ends, and its weights too if the run wants the best.
+    fn keep_if_best(&mut self, trainer: &mut Trainer, evaluation: Evaluation) -> Result<()> {
+        if self.options.patience.is_some() || self.options.best.is_some() {
+            let metric = self.options.best.as_deref().unwrap_or("loss");
+            let best = self.position.best_epoch.and_then(|best| self.epoch(best)?.validation);
+            if best.is_some_and(|best| !evaluation.scores.is_better_than(&best, metric)) {
+                return Ok(());
+            }
+            trainer.weights.keep_as_best(trainer.engine.as_ref())?;
+            self.position.best_epoch = Some(self.current_epoch());
+        }
+        self.kept_evaluation = Some(evaluation);
         Ok(())
     }
 
@@ -484,6 +531,10 @@ impl FitLoop {
     }
 }
 
+fn total_steps(steps_per_epoch: usize, options: &Fit) -> usize {
+    steps_per_epoch.saturating_mul(options.epochs).min(options.max_steps.unwrap_or(usize::MAX))
+}
+
 fn check_patience(options: &Fit, has_validation: bool) -> Result<()> {
     ensure!(
         options.patience.is_none_or(|epochs| epochs > 0 && has_validation),
@@ -494,7 +545,13 @@ fn check_patience(options: &Fit, has_validation: bool) -> Result<()> {
 }
 
 fn read_validation(trainer: &Trainer, options: &Fit) -> Result<Option<Examples>> {
-    let Some(data) = &options.validation else { return Ok(None) };
+    let data = match &options.validation {
+        Some(Validation::Data(data)) => data,
+        Some(Validation::Share(_)) => {
+            bail!(Options, "a share of ready batches cannot be held out; give validation data")
+        }
+        None => return Ok(None),
+    };
     let mut examples = trainer.read_examples(data)?;
     trainer.keep_messages(&mut examples);
     Ok(Some(examples))
@@ -509,7 +566,7 @@ fn run_settings(
     let settings = [
         (DATA_SETTING, training.examples.digest()),
         (VALIDATION_SETTING, validation.map_or(0, |batches| batches.examples.digest())),
-        ("epochs", options.epochs as u64),
+        (EPOCHS_SETTING, options.epochs as u64),
         ("batch size", options.batch_size as u64),
         ("shuffling", options.shuffle.into()),
         ("patience", options.patience.unwrap_or(0) as u64),

@@ -5,6 +5,7 @@
 pub(crate) mod batches;
 pub(super) mod features;
 pub(crate) mod fit_loop;
+mod weighting;
 
 use std::path::{Path, PathBuf};
 
@@ -20,9 +21,23 @@ pub struct Fit {
     epochs: usize,
     batch_size: usize,
     shuffle: bool,
-    validation: Option<Data>,
+    validation: Option<Validation>,
     patience: Option<usize>,
     checkpoints: Option<RegularCheckpoints>,
+    /// The run ends after this many steps, which must lie in its last epoch.
+    pub(crate) max_steps: Option<usize>,
+    /// The metric by which the best epoch is chosen, in place of the loss.
+    pub(crate) best: Option<String>,
+    /// Whether each class counts the same in training. The loss must take weights.
+    pub(crate) balances_classes: bool,
+}
+
+/// What a run is judged on after each epoch.
+#[derive(Clone, Debug)]
+pub(crate) enum Validation {
+    Data(Box<Data>),
+    /// This share of the training data is held out.
+    Share(f64),
 }
 
 #[derive(Clone, Debug)]
@@ -101,6 +116,9 @@ impl Default for Fit {
             validation: None,
             patience: None,
             checkpoints: None,
+            max_steps: None,
+            best: None,
+            balances_classes: false,
         }
     }
 }
@@ -128,7 +146,12 @@ impl Fit {
 
     /// Data to evaluate on after each epoch.
     pub fn validation(self, data: Data) -> Self {
-        Self { validation: Some(data), ..self }
+        Self { validation: Some(Validation::Data(data.into())), ..self }
+    }
+
+    /// Holds this share of the data out, to evaluate on after each epoch. The trainer's seed picks it.
+    pub fn validation_share(self, share: f64) -> Self {
+        Self { validation: Some(Validation::Share(share)), ..self }
     }
 
     /// Stops after this many epochs without a lower validation loss, and ends with the best weights.

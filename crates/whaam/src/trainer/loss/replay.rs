@@ -309,24 +309,37 @@ impl Replay<'_> {
         let mut labels = self.operand_name(&term.labels)?;
         let mut kind = term.kind.clone();
         if let LossKind::Formula(applied) = &mut kind {
-            for name in &mut applied.other_tensors {
-                *name = self.operand_name(&Operand::from_name(name))?;
+            let mut tensors = vec![output];
+            for name in &applied.other_tensors {
+                tensors.push(self.operand_name(&Operand::from_name(name))?);
             }
+            for (position, name) in tensors.iter_mut().enumerate() {
+                if let Some(built_in) = applied.formula.built_in(position) {
+                    *name = self.tensor_read_by(built_in, name)?;
+                }
+            }
+            let output = tensors.remove(0);
+            applied.other_tensors = tensors;
             return Ok(whaam_train::Loss { output, labels, kind });
         }
-        let output = if kind.applies_softmax() {
-            self.logits(&output, Link::Softmax)?
-        } else if kind.labels() == LabelKind::Probabilities {
-            self.logits(&output, Link::Sigmoid)?
-        } else {
-            Tail::read(&self.editor.document, &output).scores
-        };
+        let output = self.tensor_read_by(&kind, &output)?;
         // In distillation the labels are logits too: those of a teacher.
         let are_computed = matches!(term.labels, Operand::Value(_));
         if are_computed && kind.applies_softmax() && kind.labels() == LabelKind::Values {
             labels = self.logits(&labels, Link::Softmax)?;
         }
         Ok(whaam_train::Loss { output, labels, kind })
+    }
+
+    /// The tensor that a loss of this `kind` reads in place of `output`.
+    fn tensor_read_by(&mut self, kind: &LossKind, output: &str) -> Result<String> {
+        if kind.applies_softmax() {
+            self.logits(output, Link::Softmax)
+        } else if kind.labels() == LabelKind::Probabilities {
+            self.logits(output, Link::Sigmoid)
+        } else {
+            Ok(Tail::read(&self.editor.document, output).scores)
+        }
     }
 
     fn operand_name(&self, operand: &Operand) -> Result<String> {

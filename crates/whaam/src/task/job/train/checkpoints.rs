@@ -8,7 +8,7 @@ use whaam_ir::{ensure, error};
 
 use crate::model::metadata::Key;
 use crate::trainer::checkpoint::{StoredRun, digest_of, hash_of_stored};
-use crate::trainer::fit::fit_loop::{FIRST_WEIGHTS_SETTING, Resumption};
+use crate::trainer::fit::fit_loop::{EPOCHS_SETTING, FIRST_WEIGHTS_SETTING, Resumption};
 use crate::{Data, JobOptions, Model, Result, Trainer};
 
 const FILE_NAME: &str = "checkpoint.safetensors";
@@ -93,6 +93,14 @@ impl Checkpoints {
             "Release 0.1 began this run, so it keeps the loss, columns, tokenizer and \
              preprocessing that its checkpoint records",
         );
+    }
+
+    /// The number of epochs of the run that goes on, which later defaults must not change.
+    pub fn stored_epochs(&self) -> Option<usize> {
+        if !self.resumes {
+            return None;
+        }
+        StoredRun::read(&self.path)?.settings.get(EPOCHS_SETTING)?.parse().ok()
     }
 
     /// What the run records in its checkpoints, and demands of one that `trainer` has loaded.

@@ -4,17 +4,19 @@
 //! every example. A run that is stopped leaves a checkpoint.
 
 mod adapter_out;
+mod baseline;
 mod checkpoints;
+mod log;
 #[cfg(feature = "report")]
 mod report;
+mod result;
 mod settings;
+mod weighting;
 
 use std::collections::HashMap;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::time::Instant;
 
-use serde::ser::SerializeMap;
-use serde::{Serialize, Serializer};
 use whaam_data::destination::{check_destination, check_room, is_same_destination};
 use whaam_distributed::launch;
 use whaam_ir::{bail, ensure, error};
@@ -22,33 +24,22 @@ use whaam_ir::{bail, ensure, error};
 use crate::data::examples::Examples;
 use crate::data::labels::SHOWN_CLASSES;
 use crate::task::job::event::Listener;
-use crate::task::job::options::Validation;
 use crate::task::job::setup::{Purpose, Setup};
+use crate::task::job::train::baseline::Baseline;
 use crate::task::job::train::checkpoints::Checkpoints;
+use crate::task::job::train::log::{Log, Record};
+pub use crate::task::job::train::result::Training;
 use crate::task::job::train::settings::RunSettings;
+use crate::task::job::verdict;
+use crate::task::judge::Evaluation;
 use crate::trainer::distributed::Ranks;
+use crate::trainer::fit::Validation;
 use crate::trainer::fit::batches::Batches;
 use crate::trainer::setup::check_something_trains;
 use crate::{
-    Augment, Data, Distributed, EpochScores, Error, ErrorKind, Event, Fit, FitLoop, JobOptions,
-    Model, Result, Scores, Trainer,
+    Augment, Data, Distributed, Error, ErrorKind, Event, Fit, FitLoop, JobOptions, Model, Progress,
+    Result, Trainer,
 };
-
-/// What [`train`] returns. It serialises as the object that `whaam train --json` prints.
-#[derive(Clone, Debug, PartialEq)]
-#[non_exhaustive]
-pub struct Training {
-    /// How the exported weights do on the validation data, or without any on the training data.
-    pub scores: Scores,
-    /// Whether there was validation data.
-    pub is_validated: bool,
-    /// Each epoch that was run.
-    pub history: Vec<EpochScores>,
-    /// The number of steps that were taken.
-    pub steps: usize,
-    /// The epoch whose weights were exported, if the run had patience.
-    pub best_epoch: Option<usize>,
-}
 
 /// Trains `model` on `data`, and writes it to [`JobOptions::out`], as `whaam train` does.
 ///
@@ -83,11 +74,26 @@ pub fn train(model: Model, data: &Data, options: &JobOptions) -> Result<Training
     adapter_out::check_path(&model, data, out, options)?;
 
     let mut run = Run::prepare(model, data, out, options)?;
-    let training = run.take_all_steps(&options.listener).and_then(|()| run.finish());
-    let training = training.map_err(|error| with_untouched_out(error, out))?;
+    let finished = run.take_all_steps(&options.listener).and_then(|()| run.finish());
+    let Finished { training, evaluation } =
+        finished.map_err(|error| with_untouched_out(error, out))?;
     run.trainer.export(out)?;
     options.listener.warn(run.trainer.take_warnings());
     adapter_out::write(&run.trainer, options)?;
+
+    // The model is safe by now, whatever goes wrong in judging it further.
+    let on_sample = match &run.baseline {
+        Some(baseline) => baseline.judge_sample(&run.trainer)?,
+        None => None,
+    };
+    let comparable = on_sample.as_ref().unwrap_or(&evaluation);
+    let listener = &options.listener;
+    verdict::list_classes(&training.scores, listener);
+    let could_balance = !options.balances_classes() && !run.trainer.task().prepares();
+    listener.warn(verdict::unpredicted_classes(&training.scores, could_balance));
+    if let Some(before) = &training.before {
+        listener.warn(verdict::no_progress(before, &comparable.scores, options.best.as_deref()));
+    }
 
     let epochs = training.history.len();
     let which_weights = match training.best_epoch {
@@ -101,7 +107,7 @@ pub fn train(model: Model, data: &Data, options: &JobOptions) -> Result<Training
 
     #[cfg(feature = "report")]
     if let Some(path) = &options.report {
-        report::write(path, out, data, &run, &training)?;
+        report::write(path, out, data, &run, &training, comparable)?;
         options.listener.note(format_args!("Wrote {}", path.display()));
     }
     Ok(training)
@@ -131,6 +137,18 @@ struct Run {
     fit_loop: FitLoop,
     checkpoints: Checkpoints,
     settings: RunSettings,
+    baseline: Option<Baseline>,
+    /// Only the first rank has one.
+    log: Option<Log>,
+    /// What the judged output holds.
+    #[cfg(feature = "report")]
+    ending: whaam_edit::Ending,
+}
+
+struct Finished {
+    training: Training,
+    /// That of the exported weights.
+    evaluation: Evaluation,
 }
 
 impl Run {
@@ -141,12 +159,22 @@ impl Run {
         let mut data = augmented(data, &augment);
         data.is_for_training = true;
         checkpoints.keep_first_reading(&mut model, &mut data, options);
-        let setup = read_data(model, &data, options)?;
+        let sample_weights = weighting::take_sample_weights(&mut data, options)?;
+        let mut setup = read_data(model, &data, options)?;
+        weighting::apply(&mut setup, sample_weights, options)?;
         let stored = setup.import.original.document.stored();
         check_room(out, stored.map(|(_, weight)| weight.bytes().len() as u64).sum())?;
 
         let mut split = split(&setup, options)?;
-        let settings = RunSettings::new(&setup, split.training.len(), &augment, options)?;
+        let settings = RunSettings::new(
+            &setup,
+            split.training.len(),
+            &augment,
+            checkpoints.stored_epochs(),
+            options,
+        )?;
+        #[cfg(feature = "report")]
+        let ending = setup.output.ending;
         let mut trainer = compile(setup, &settings)?;
         adapter_out::check_format(&trainer, options)?;
         for repair in trainer.repairs() {
@@ -154,6 +182,9 @@ impl Run {
         }
 
         let mut fit = Fit::new().epochs(settings.epochs).batch_size(settings.batch_size);
+        fit.max_steps = options.max_steps;
+        fit.best.clone_from(&options.best);
+        fit.balances_classes = options.balances_classes();
         if let Some(patience) = options.patience {
             fit = fit.patience(patience);
         }
@@ -171,22 +202,50 @@ impl Run {
                 Batches::add_reference(&trainer, examples, settings.batch_size)?;
             }
         }
+        let is_validated = validation.is_some();
+        let mut baseline =
+            Baseline::new(&trainer, &split.training, validation.as_ref(), settings.batch_size)?;
+        if let (Some(baseline), Some(metric)) = (&baseline, &options.best) {
+            baseline.check_metric(metric)?;
+        }
         if checkpoints.resumes {
             trainer.load_checkpoint(&checkpoints.path)?;
             // The checkpoint brings its own metadata, but the columns may have been renamed since.
             trainer.record_data(&split.training)?;
         }
         let resumption = checkpoints.resumption(&trainer, settings.to_map());
-        let fit_loop = FitLoop::start(&mut trainer, split.training, validation, &fit, resumption)?;
+        let mut fit_loop =
+            FitLoop::start(&mut trainer, split.training, validation, &fit, resumption)?;
+        if let Some(Baseline { evaluation, .. }) = &mut baseline {
+            evaluation.scores = fit_loop.keep_first_scores(&evaluation.scores);
+        }
         listener.warn(trainer.take_warnings());
 
-        let run = Self { trainer, fit_loop, checkpoints, settings };
+        let mut log = None;
+        if let Some(path) = &options.log
+            && trainer.rank() == 0
+        {
+            let before = baseline.as_ref().map(|baseline| &baseline.evaluation.scores);
+            log =
+                Some(Log::open(path, fit_loop.steps(), if is_validated { before } else { None })?);
+        }
+
+        let run = Self {
+            trainer,
+            fit_loop,
+            checkpoints,
+            settings,
+            baseline,
+            log,
+            #[cfg(feature = "report")]
+            ending,
+        };
         run.announce(listener);
         Ok(run)
     }
 
     fn announce(&self, listener: &Listener) {
-        let Self { trainer, fit_loop, checkpoints, settings } = self;
+        let Self { trainer, fit_loop, checkpoints, settings, baseline, .. } = self;
         let trained = with_commas(trainer.trained_count());
         listener.note(format_args!("Training {trained} parameters on {}", settings.summary));
         if let Some(mode) = settings.options.distributed
@@ -202,6 +261,12 @@ impl Run {
             Some(binding) => listener.note(binding),
             None => {}
         }
+        if let Some(Baseline { evaluation, sample }) = baseline {
+            let sample = sample.as_ref().map(|batches| with_commas(batches.examples.len()));
+            let on =
+                sample.map(|count| format!(", on {count} of the examples")).unwrap_or_default();
+            listener.note(format_args!("Before training{on}: {}", evaluation.scores));
+        }
         if checkpoints.resumes {
             listener.note(format_args!("Resuming after step {}", fit_loop.steps()));
         }
@@ -213,11 +278,13 @@ impl Run {
             total_steps: self.fit_loop.total_steps(),
             epochs: self.settings.epochs,
             examples: self.settings.example_count,
+            steps_per_epoch: self.settings.steps_per_epoch(),
         });
         if self.trainer.ranks().any(wants_to_stop) {
             bail!(Interrupted, "stopped before taking a step");
         }
         loop {
+            let lr = self.fit_loop.next_lr(&self.trainer)?;
             let progress = match self.fit_loop.advance(&mut self.trainer) {
                 Ok(Some(progress)) => progress,
                 Ok(None) => return Ok(()),
@@ -227,14 +294,29 @@ impl Run {
                 }
                 Err(error) => return Err(error),
             };
+            let ended_epoch = self.fit_loop.epoch(progress.epoch);
+            let validation = ended_epoch.as_ref().and_then(|epoch| epoch.validation.as_ref());
+            let Progress { step, epoch, loss, .. } = progress;
+            self.add_to_log(
+                &Record { step, epoch, loss: Some(loss), lr: Some(lr), validation },
+                listener,
+            );
             let mut wants_to_stop = listener.send(Event::Step(&progress));
-            if let Some(epoch) = self.fit_loop.epoch(progress.epoch) {
-                wants_to_stop |= listener.send(Event::Epoch(&epoch));
+            if let Some(epoch) = &ended_epoch {
+                wants_to_stop |= listener.send(Event::Epoch(epoch));
             }
             // A signal may reach only one rank, and all must stop after the same step.
             if self.trainer.ranks().any(wants_to_stop) {
                 return self.stop();
             }
+        }
+    }
+
+    /// A log that cannot be written is no reason to lose the run.
+    fn add_to_log(&mut self, record: &Record<'_>, listener: &Listener) {
+        if let Some(Err(error)) = self.log.as_mut().map(|log| log.add(record)) {
+            listener.warn([format!("{error}; the log ends here, and training goes on")]);
+            self.log = None;
         }
     }
 
@@ -256,16 +338,12 @@ impl Run {
     }
 
     /// Puts the best weights back, and scores them.
-    fn finish(&mut self) -> Result<Training> {
+    fn finish(&mut self) -> Result<Finished> {
         let history = self.fit_loop.finish(&mut self.trainer)?;
         let best_epoch = self.fit_loop.best_epoch();
-        let kept = self.fit_loop.epoch(best_epoch.unwrap_or(history.len()));
-        let validation = kept.and_then(|epoch| epoch.validation);
-        let is_validated = validation.is_some();
-        let scores = match validation {
-            Some(scores) => scores,
-            None => self.fit_loop.judged_batches()?.evaluate(&self.trainer)?.scores,
-        };
+        let is_validated = history.iter().any(|epoch| epoch.validation.is_some());
+        let evaluation = self.fit_loop.final_evaluation(&self.trainer)?;
+        let scores = evaluation.scores.clone();
         // A step reports the loss from before its update, so the last update is still unchecked.
         if !scores.loss().is_finite() {
             return Err(self.fit_loop.with_kept_checkpoint(error!(
@@ -273,7 +351,10 @@ impl Run {
                 "the last step made the loss NaN or infinite. Try a lower learning rate"
             )));
         }
-        Ok(Training { scores, is_validated, history, steps: self.fit_loop.steps(), best_epoch })
+        let before = self.baseline.as_ref().map(|baseline| baseline.evaluation.scores.clone());
+        let steps = self.fit_loop.steps();
+        let training = Training { scores, before, is_validated, history, steps, best_epoch };
+        Ok(Finished { training, evaluation })
     }
 }
 
@@ -289,10 +370,15 @@ fn check_destinations(model: &Model, data: &Data, out: &Path, options: &JobOptio
     } else {
         check_destination(out, &inputs)?;
     }
+    inputs.extend(model.path.as_deref());
+    if let Some(path) = &options.log {
+        let mut outputs = vec![out];
+        outputs.extend(options.report.iter().chain(&options.adapter_out).map(PathBuf::as_path));
+        log::check_path(path, &inputs, &outputs)?;
+    }
 
     let Some(report) = &options.report else { return Ok(()) };
     ensure!(cfg!(feature = "report"), Unsupported, "a report needs the crate's feature 'report'");
-    inputs.extend(model.path.as_deref());
     check_destination(report, &inputs)?;
     ensure!(!is_same_destination(report, out), Options, "--report and --out name the same file");
     Ok(())
@@ -351,17 +437,11 @@ struct TrainingSplit {
 }
 
 fn split(setup: &Setup, options: &JobOptions) -> Result<TrainingSplit> {
-    let count = setup.examples.count()?;
+    setup.examples.count()?;
     let Some(Validation::Share(share)) = options.validation else {
         return Ok(TrainingSplit { training: setup.examples.clone(), held_out: None });
     };
-    let held_count = ((share * count as f64).round() as usize).max(1);
-    ensure!(
-        held_count < count,
-        Data,
-        "holding out {share} of {count} examples leaves none to train on"
-    );
-    let split = setup.examples.hold_out(held_count, setup.options.seed);
+    let split = setup.examples.hold_out_share(share, setup.options.seed)?;
     Ok(TrainingSplit { training: split.rest, held_out: Some(split.held_out) })
 }
 
@@ -380,20 +460,4 @@ fn with_commas(count: usize) -> String {
         return count.to_string();
     }
     format!("{},{:03}", with_commas(count / 1000), count % 1000)
-}
-
-impl Serialize for Training {
-    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
-        let mut object = serializer.serialize_map(None)?;
-        for (name, value) in self.scores.iter() {
-            object.serialize_entry(name, &value)?;
-        }
-        object.serialize_entry("epochs", &self.history.len())?;
-        object.serialize_entry("steps", &self.steps)?;
-        if let Some(best_epoch) = self.best_epoch {
-            object.serialize_entry("best_epoch", &best_epoch)?;
-        }
-        object.serialize_entry("history", &self.history)?;
-        object.end()
-    }
 }

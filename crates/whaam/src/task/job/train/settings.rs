@@ -7,7 +7,7 @@ use whaam_train::Rule;
 
 use crate::task::job::setup::Setup;
 use crate::task::job::train::with_commas;
-use crate::task::{Defaults, RunSize};
+use crate::task::{Defaults, RunSize, multi_output};
 use crate::trainer::optim::schedule::RunSchedule;
 use crate::{Augment, Error, JobOptions, Optimizer, Options, Result};
 
@@ -56,11 +56,12 @@ struct Rates {
 }
 
 impl RunSettings {
-    /// For training on `example_count` of the examples of `setup`.
+    /// For training on `example_count` of the examples of `setup`. A run that resumes has `stored_epochs`.
     pub fn new(
         setup: &Setup,
         example_count: usize,
         augment: &[Augment],
+        stored_epochs: Option<usize>,
         job: &JobOptions,
     ) -> Result<Self> {
         let batch_size = setup.batch_size(job);
@@ -71,15 +72,22 @@ impl RunSettings {
             uses_lora: setup.options.lora.is_some(),
         });
 
-        let epochs = job.epochs.unwrap_or(defaults.epochs);
-        let steps = batches_per_epoch.saturating_mul(epochs);
+        let mut epochs = job.epochs.or(stored_epochs).unwrap_or(defaults.epochs);
+        if let Some(steps) = job.max_steps {
+            epochs = steps.div_ceil(batches_per_epoch).min(job.epochs.unwrap_or(usize::MAX));
+        }
+        let steps =
+            batches_per_epoch.saturating_mul(epochs).min(job.max_steps.unwrap_or(usize::MAX));
         let steps_per_update = setup.options.accumulate.unwrap_or(1);
         let updates = steps.div_ceil(steps_per_update) as u64;
         let warmup = job.warmup.unwrap_or(updates.div_ceil(WARMUP_PARTS));
         let schedule_name = job.schedule.as_deref().unwrap_or(DEFAULT_SCHEDULE);
         let RunSchedule { schedule, decay } = RunSchedule::new(schedule_name, warmup, updates)
             .map_err(|error| error.within(format_args!("schedule '{schedule_name}'")))?;
-        let Rates { optimizer, peak } = Rates::new(setup, &defaults, job)?;
+        let Rates { mut optimizer, peak } = Rates::new(setup, &defaults, job)?;
+        if let Some(strength) = job.weight_decay {
+            optimizer = optimizer.argument("weight_decay", strength);
+        }
 
         let options = setup.options.clone().schedule(schedule);
         let mut loss = setup.describe_loss();
@@ -102,6 +110,8 @@ impl RunSettings {
             Setting::new("schedule", format!("warms up over {warmup} updates and {decay}")),
             Setting::new("batches to an update", steps_per_update),
         ];
+        let losses = multi_output::describe_losses(setup.task, setup.model())?;
+        listed.push(Setting::optional("losses", losses));
         listed.extend(settings_as_given(job, &options, augment));
         Ok(Self { example_count, epochs, batch_size, optimizer, options, listed, summary })
     }
@@ -171,6 +181,11 @@ fn settings_as_given(job: &JobOptions, options: &Options, augment: &[Augment]) -
         Setting::new("BatchNorm", lower_case(&options.batch_norm)),
         Setting::new("augmentation", augment.join(", ")),
         Setting::new("fixed inputs", fixed.join(" ")),
+        Setting::optional("most steps", job.max_steps),
+        Setting::optional("weight decay", job.weight_decay),
+        Setting::optional("class weights", job.balances_classes().then_some("balanced")),
+        Setting::optional("sample weights", job.sample_weight.as_ref()),
+        Setting::optional("best by", job.best.as_ref()),
     ]
 }
 

@@ -1,7 +1,10 @@
-//! The HTML page about a finished run: its curves, its confusion matrix and its settings.
+//! The HTML page about a finished run: its curves, its classes, its mistakes and its settings.
 //!
-//! This file works out the numbers, with every place in a chart as a share of its side. The template
-//! `report.html` draws them. The page has no script, and needs no other file.
+//! These files work out the numbers, and the template `report.html` draws them. The page has no script,
+//! and needs no other file.
+
+mod charts;
+mod mistakes;
 
 use std::cmp::Reverse;
 use std::collections::BTreeMap;
@@ -17,24 +20,35 @@ use whaam_onnx::write_atomically;
 
 use crate::task::job::train::settings::Setting;
 use crate::task::job::train::{Run, Training, with_commas};
-use crate::task::judge::{Cell, Section};
-use crate::task::scores::{Confusion, Outcome};
-use crate::{Data, EpochScores, Result, Scores};
+use crate::task::judge::{Cell, Evaluation, Sample, Section};
+use crate::task::scores::{Confusion, Outcome, Score};
+use crate::{ClassScores, Data, EpochScores, Result, Scores};
 
+/// The table of classes has no more rows than this.
+const MOST_CLASS_ROWS: usize = 1000;
 /// With more classes than this, the matrix shows the commonest.
 const MOST_CLASSES: usize = 30;
 
-/// Writes the page about `run`, which exported its model to `out`. All ranks must call it.
+/// Writes the page about `run`, which exported its model to `out`. `after` is its evaluation on
+/// the examples that were judged before training. All ranks must call it.
 pub(super) fn write(
     path: &Path,
     out: &Path,
     data: &Data,
     run: &Run,
     training: &Training,
+    after: &Evaluation,
 ) -> Result<()> {
-    let evaluation = run.fit_loop.judged_batches()?.evaluate_for_report(&run.trainer)?;
+    let batches = run.fit_loop.judged_batches()?;
+    let evaluation = batches.evaluate_for_report(&run.trainer)?;
     let class_names = run.trainer.model().classes().unwrap_or_default();
     let matrix = evaluation.confusion.map(|confusion| confusion_matrix(&confusion, &class_names));
+
+    let before = run.baseline.as_ref().map(|baseline| &baseline.evaluation.samples[..]);
+    let mut sections = Vec::from_iter(class_section(training.scores.classes()));
+    sections.extend(sample_section(before.unwrap_or_default(), &after.samples));
+    sections.extend(mistakes::section(&run.trainer, batches, run.ending)?);
+    sections.extend(evaluation.sections);
     if run.trainer.rank() != 0 {
         return Ok(());
     }
@@ -42,12 +56,12 @@ pub(super) fn write(
     let context = json!({
         "title": out.display().to_string(),
         "judged_on": if training.is_validated { "validation" } else { "training" },
-        "metrics": titled(&training.scores),
-        "charts": charts(run, &training.history),
+        "metrics": headline(training),
+        "charts": charts::charts(run, &training.history),
         "epochs": training.history.iter().map(epoch_row).collect::<Vec<_>>(),
         "kept": training.best_epoch.unwrap_or(training.history.len()),
         "matrix": matrix,
-        "sections": evaluation.sections.iter().map(section_table).collect::<Vec<_>>(),
+        "sections": sections.iter().map(section_table).collect::<Vec<_>>(),
         "settings": settings(data, run),
         "repairs": run.trainer.repairs(),
     });
@@ -56,6 +70,61 @@ pub(super) fn write(
         .render_named_str("report.html", include_str!("report.html"), Serde(context))
         .map_err(|why| error!(Internal, "cannot make the report: {why}"))?;
     write_atomically(path, |file| file.write_all(page.as_bytes()))
+}
+
+/// The title and the text of each score, and what it was before training.
+fn headline(training: &Training) -> Vec<Value> {
+    let before = training.before.as_ref().map(Scores::list).unwrap_or_default();
+    let mut metrics = Vec::new();
+    for score in training.scores.list() {
+        let earlier = before.iter().find(|earlier| earlier.title() == score.title());
+        metrics.push(json!([score.title(), score.text(), earlier.map(Score::text)]));
+    }
+    metrics
+}
+
+fn class_section(classes: &[ClassScores]) -> Option<Section> {
+    let mut shown: Vec<_> = classes.iter().collect();
+    let mut note = String::new();
+    if classes.len() > MOST_CLASS_ROWS {
+        shown.sort_by_key(|class| Reverse(class.count));
+        shown.truncate(MOST_CLASS_ROWS);
+        note = format!("These are the commonest of {} classes.", classes.len());
+    }
+    let percent = |share: f64| format!("{:.1}%", 100.0 * share);
+    let mut rows = Vec::new();
+    for ClassScores { name, precision, recall, count, .. } in shown {
+        rows.push(vec![name.clone(), percent(*precision), percent(*recall), count.to_string()]);
+    }
+    text_section("Classes", &note, &["class", "precision", "recall", "count"], rows)
+}
+
+fn sample_section(before: &[Sample], after: &[Sample]) -> Option<Section> {
+    let mut rows = Vec::new();
+    for Sample { row, input, expected, found } in after {
+        let earlier = before.iter().find(|earlier| earlier.row == *row);
+        let earlier = earlier.map(|earlier| earlier.found.clone()).unwrap_or_default();
+        rows.push(vec![input.clone(), expected.clone(), earlier, found.clone()]);
+    }
+    text_section("Examples", "", &["input", "expected", "before training", "after training"], rows)
+}
+
+/// There is none without any `rows`.
+fn text_section(
+    title: &str,
+    note: &str,
+    columns: &[&str],
+    rows: Vec<Vec<String>>,
+) -> Option<Section> {
+    if rows.is_empty() {
+        return None;
+    }
+    Some(Section {
+        title: title.into(),
+        note: note.into(),
+        columns: columns.iter().map(ToString::to_string).collect(),
+        rows: rows.into_iter().map(|row| row.into_iter().map(Cell::Text).collect()).collect(),
+    })
 }
 
 fn section_table(section: &Section) -> Value {
@@ -94,98 +163,6 @@ fn settings(data: &Data, run: &Run) -> Vec<Value> {
     settings.extend(run.settings.listed.clone());
     settings.retain(|setting| !setting.value.is_empty());
     settings.into_iter().map(|setting| json!([setting.name, setting.value])).collect()
-}
-
-struct Line {
-    name: &'static str,
-    points: Vec<Point>,
-}
-
-struct Point {
-    /// A fraction, in the middle of an epoch.
-    epoch: f64,
-    value: f64,
-}
-
-fn charts(run: &Run, history: &[EpochScores]) -> Vec<Value> {
-    let mut training = Line { name: "training", points: Vec::new() };
-    for point in run.fit_loop.loss_curve() {
-        let epoch = point.last_step as f64 / run.settings.steps_per_epoch() as f64;
-        training.points.push(Point { epoch, value: point.loss });
-    }
-    let losses = chart("Loss", vec![training, validation_line("validation", "loss", history)]);
-
-    let accuracy = validation_line("accuracy", "accuracy", history);
-    let shares = chart("Validation", vec![accuracy, validation_line("F1", "f1", history)]);
-    losses.into_iter().chain(shares).collect()
-}
-
-fn validation_line(name: &'static str, metric: &str, history: &[EpochScores]) -> Line {
-    let mut points = Vec::new();
-    for epoch in history {
-        if let Some(value) = epoch.validation.as_ref().and_then(|scores| scores.get(metric)) {
-            points.push(Point { epoch: epoch.epoch as f64, value });
-        }
-    }
-    Line { name, points }
-}
-
-/// A chart of `lines` over the epochs, unless none has a point.
-fn chart(title: &str, mut lines: Vec<Line>) -> Option<Value> {
-    lines.retain(|line| !line.points.is_empty());
-    let points = || lines.iter().flat_map(|line| &line.points);
-    let x_axis = Axis::up_to(points().map(|point| point.epoch).reduce(f64::max)?);
-    let y_axis = Axis::up_to(points().map(|point| point.value).reduce(f64::max)?);
-
-    let mut drawn = Vec::new();
-    for line in &lines {
-        let place = |point: &Point| [x_axis.share(point.epoch), y_axis.share(point.value.max(0.0))];
-        let places: Vec<_> = line.points.iter().map(place).collect();
-        drawn.push(json!({"name": line.name, "points": places}));
-    }
-    Some(json!({"title": title, "xs": x_axis.ticks(), "ys": y_axis.ticks(), "lines": drawn}))
-}
-
-/// An axis from 0, with about five ticks at round numbers.
-struct Axis {
-    tick_distance: f64,
-    last_tick: u32,
-    uses_exponents: bool,
-}
-
-impl Axis {
-    fn up_to(largest: f64) -> Self {
-        let rough_distance = if largest > 0.0 { largest / 5.0 } else { 0.2 };
-        let exponent = rough_distance.log10().floor();
-        let round_distances = [1.0, 2.0, 5.0, 10.0].map(|factor| factor * 10_f64.powf(exponent));
-        let tick_distance = round_distances
-            .into_iter()
-            .find(|&distance| distance >= rough_distance)
-            .unwrap_or(rough_distance);
-        let last_tick = (largest / tick_distance).ceil().max(1.0) as u32;
-        Self { tick_distance, last_tick, uses_exponents: exponent.abs() > 4.0 }
-    }
-
-    /// How far along the axis `value` is, from 0 to 1.
-    fn share(&self, value: f64) -> f64 {
-        value / (f64::from(self.last_tick) * self.tick_distance)
-    }
-
-    /// The place and the text of each tick.
-    fn ticks(&self) -> Vec<Value> {
-        let decimals = (-self.tick_distance.log10().floor()).max(0.0) as usize;
-        let mut ticks = Vec::new();
-        for tick in 0..=self.last_tick {
-            let value = f64::from(tick) * self.tick_distance;
-            let text = if self.uses_exponents {
-                format!("{value:.1e}")
-            } else {
-                format!("{value:.decimals$}")
-            };
-            ticks.push(json!([self.share(value), text]));
-        }
-        ticks
-    }
 }
 
 /// A row for each label, whose cells hold a count and its share of the row.
