@@ -1,10 +1,22 @@
 """Custom losses that read as arithmetic: slices, gradients, parameters, and models in a chain."""
 
+import re
+import warnings
+
 import numpy as np
 import onnx
 import pytest
 import whaam
-from helpers import linear, make_model, normal, run_in_onnxruntime, stored_weights, write_table
+from helpers import (
+    DIGITS,
+    digits,
+    linear,
+    make_model,
+    normal,
+    run_in_onnxruntime,
+    stored_weights,
+    write_table,
+)
 
 X = normal(6, 4)
 POINTS = normal(8, 2)
@@ -215,7 +227,11 @@ def test_a_column_may_feed_both_the_model_and_the_loss(tmp_path):
     model = network()
     table = write_table(tmp_path / "table.csv", ["measured", "trust"], *POINTS.T)
     error = (hidden_layer(WEIGHTS, POINTS) @ WEIGHTS["2.weight"])[:, 0] - POINTS[:, 0]
-    got = whaam.Trainer(model, loss=weighted_error(model)).evaluate(table)["loss"]
+    trainer = whaam.Trainer(model, loss=weighted_error(model))
+    with pytest.warns(UserWarning, match="feeds the model as well as the loss"):
+        got = trainer.evaluate(table)["loss"]
+    with warnings.catch_warnings(action="error"):
+        assert trainer.evaluate(whaam.Data(table, columns=["measured", "trust"]))["loss"] == got
     assert got == pytest.approx((POINTS[:, 1] * error**2).mean(), rel=1e-5)
 
 
@@ -283,3 +299,15 @@ def test_buffers_carry_running_statistics_to_another_trainer():
     with pytest.raises(whaam.Error, match=r"'mean' is a constant.*batch_norm"):
         frozen.set_weights(weights)
     np.testing.assert_array_equal(frozen.weights()["w"], normal(4, 3))
+
+
+def test_the_guide_to_federated_averaging_runs(tmp_path, monkeypatch):
+    root = DIGITS.parent.parent
+    (tmp_path / "examples").symlink_to(root / "examples")
+    monkeypatch.chdir(tmp_path)
+    page = (root / "docs/guides/federated.md").read_text()
+    for block in re.findall(r"```python\n(.*?)```", page, re.DOTALL):
+        exec(block, {})
+    test = digits("test")
+    logits = run_in_onnxruntime("averaged.onnx", {"pixels": test["pixels"]})["logits"]
+    assert np.mean(logits.argmax(1) == test["labels"]) > 0.85

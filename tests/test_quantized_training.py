@@ -1,13 +1,19 @@
 """The weights of a QDQ file train in place, and stay what integer kernels need."""
 
+import json
+import re
+import shlex
+
 import numpy as np
 import onnx
 import onnxruntime
 import pytest
 import whaam
-from helpers import DIGITS, digits, make_model, normal, run_in_onnxruntime, stored_weights
+from helpers import DIGITS, call, digits, make_model, normal, run_in_onnxruntime, stored_weights
 from onnxruntime import quantization
 from onnxruntime.quantization import QuantFormat, QuantType
+from safetensors import safe_open
+from safetensors.numpy import load_file, save_file
 
 LOSS = whaam.CrossEntropy("logits")
 BATCH = {name: values[:64] for name, values in digits("test").items()}
@@ -59,7 +65,7 @@ def test_only_the_codes_change(form, tmp_path):
     np.testing.assert_equal(stored_weights(onnx.load(out)), before)
 
     losses = [trainer.step(BATCH)["loss"] for _ in range(30)]
-    assert losses[-1] < 0.8 * losses[0]
+    assert losses[-1] < 0.5 * losses[0]
     trainer.export(out)
     after = stored_weights(onnx.load(out))
     assert sorted(name for name in after if not np.array_equal(after[name], before[name])) == CODES
@@ -94,7 +100,8 @@ def layer(dtype=np.int8, **changes):
 
 def test_a_float_copy_is_rounded_and_gets_the_gradient_unless_it_saturates(tmp_path):
     trainer = whaam.Trainer(layer(), loss="y")
-    np.testing.assert_array_equal(trainer.weights()["q"], [[0, -0.5, 214], [4.5, 23.25, -34]])
+    steps = (trainer.weights()["q"] - [[0, -0.5, 214], [4.5, 23.25, -34]]) / [0.5, 0.25, 2]
+    assert -0.5 < steps.min() < -0.25 < 0.25 < steps.max() < 0.5
     np.testing.assert_array_equal(trainer.weights()["c"], [125, -8750, 0.375])
 
     copy = np.array([[0.74, -0.4, 214.9], [-500, 31, -35]], np.float32)
@@ -112,7 +119,7 @@ def test_a_float_copy_is_rounded_and_gets_the_gradient_unless_it_saturates(tmp_p
 
 def test_a_custom_loss_reads_a_quantised_parameter_as_floats():
     trainer = whaam.Trainer(layer(), loss=lambda b: b.parameter("q") ** 2, train="q")
-    weight = trainer.weights()["q"]
+    weight = np.array([[0, -0.5, 214], [4.5, 23.25, -34]])
     np.testing.assert_allclose(trainer.gradients({"x": normal(1, 2)})["q"], 2 * weight)
 
 
@@ -126,6 +133,26 @@ def test_a_checkpoint_resumes_to_the_same_bits(tmp_path):
     second.step(BATCH)
     second.step(BATCH)
     np.testing.assert_equal(second.weights(), whole.weights())
+
+
+@pytest.mark.filterwarnings("ignore:the scale")
+def test_a_run_of_the_first_release_goes_on_with_the_scales_that_it_chose(tmp_path):
+    # There, '*' matched only the scales. Its files are those of today without their digests.
+    earlier = whaam.Trainer(layer(), loss="y", train=["s", "t"])
+    feed = {"x": normal(4, 2)}
+    earlier.step(feed)
+    path = tmp_path / "checkpoint"
+    earlier.save_checkpoint(path)
+    with safe_open(path, "np") as file:
+        header = json.loads(file.metadata()["whaam"])
+    del header["digests"], header["header_digest"]
+    save_file(load_file(path), path, {"whaam": json.dumps(header)})
+
+    trainer = whaam.Trainer(layer(), loss="y", train="*")
+    with pytest.warns(UserWarning, match="another choice of weights"):
+        trainer.load_checkpoint(path)
+    assert trainer.step(feed) == earlier.step(feed)
+    np.testing.assert_equal(trainer.weights(), earlier.weights())
 
 
 def test_they_train_where_nothing_else_would_or_where_they_are_named(tmp_path):
@@ -180,3 +207,28 @@ def test_a_dynamic_file_trains_its_floats_and_says_so(tmp_path):
     assert list(trainer.weights()) == ["conv1.bias", "conv2.bias", "head.bias"]
     with pytest.raises(whaam.Error, match="only in the QDQ form"):
         whaam.Trainer(path, loss=LOSS, train="conv1.weight")
+
+
+def test_the_guide_wins_back_three_quarters_of_what_was_lost(tmp_path, monkeypatch):
+    root = DIGITS.parent.parent
+    (tmp_path / "examples").symlink_to(root / "examples")
+    monkeypatch.chdir(tmp_path)
+    page = (root / "docs/guides/int8.md").read_text()
+    for language, code in re.findall(r"```(\w+)\n(.*?)```", page, re.DOTALL):
+        if language == "python":
+            exec(code, {})
+        else:
+            for line in code.splitlines():
+                call(*shlex.split(line)[1:])
+
+    test = digits("test")
+    accuracy = {}
+    for name in ["float", "int8", "repaired"]:
+        logits = run_in_onnxruntime(f"{name}.onnx", {"pixels": test["pixels"]})["logits"]
+        accuracy[name] = np.mean(logits.argmax(1) == test["labels"])
+    lost = accuracy["float"] - accuracy["int8"]
+    assert lost >= 0.05
+    assert accuracy["repaired"] - accuracy["int8"] >= 0.75 * lost
+    before, after = tmp_path / "int8.onnx", tmp_path / "repaired.onnx"
+    assert 0.99 * before.stat().st_size < after.stat().st_size <= before.stat().st_size
+    assert kernels(after) == kernels(before)

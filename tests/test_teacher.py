@@ -117,6 +117,17 @@ def test_the_teacher_may_have_an_input_that_the_model_lacks(tmp_path):
     np.testing.assert_allclose(gradient, X.T @ SQUARED / 2, atol=1e-5)
 
 
+def test_a_model_may_be_its_own_teacher_as_it_was_at_first(tmp_path):
+    data = write(tmp_path, x=X, labels=normal(12, 3))
+    student = whaam.load(model())
+    options = ONE_STEP | {"epochs": 200, "lr": 0.5}
+    whaam.train(student, data, out=tmp_path / "out.onnx", teacher=student, **options)
+    halfway = (W + np.linalg.lstsq(X, normal(12, 3))[0]) / 2
+    np.testing.assert_allclose(
+        stored_weights(onnx.load(tmp_path / "out.onnx"))["w"], halfway, atol=1e-3
+    )
+
+
 def test_a_folder_of_pictures_needs_no_classes(tmp_path):
     graph = "(float[n, 3, 2, 2] x) => (float[n, 3] logits) { f = Flatten(x) logits = MatMul(f, w) }"
     student, teacher = (make_model(graph, w=normal(12, 3, seed=seed)) for seed in (0, 1))

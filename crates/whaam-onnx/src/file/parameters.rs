@@ -116,7 +116,7 @@ impl Document {
             }
             Place::Quantized { position, quantization } => {
                 let codes = self.weights[*position].as_ref();
-                codes.map(|codes| quantization.dequantize(codes)).transpose()?
+                codes.map(|codes| quantization.float_copy(codes)).transpose()?
             }
             Place::Attribute { node, name } => self.read_attribute(node, name)?,
         };

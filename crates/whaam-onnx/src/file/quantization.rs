@@ -6,6 +6,11 @@
 
 use whaam_ir::{Activation, DType, Result, Tensor, Unary, Val};
 
+/// The share of a step over which float copies start out. Less than all, so that none is near a tie.
+const SPREAD: f64 = 0.98;
+/// The fractions of its multiples cover an interval evenly, whatever a tensor's shape.
+const GOLDEN_RATIO: f64 = 1.618_033_988_749_895;
+
 /// How a stored tensor's codes stand for `(code - zero_point) * scale`.
 #[derive(Clone, Debug)]
 pub struct Quantization {
@@ -24,16 +29,22 @@ pub struct Quantization {
 }
 
 impl Quantization {
-    /// The floats that `codes` stand for.
-    pub(crate) fn dequantize(&self, codes: &Tensor) -> Result<Tensor> {
-        self.convert(codes, DType::F32, |code, scale, zero_point| {
-            f64::from((code - zero_point) * scale)
+    /// The float copy of `codes` that training starts from, which rounds to those again.
+    ///
+    /// The weights that were quantised lay anywhere between two codes. If all started in the middle, a
+    /// short run would change none, and a longer one very many in the same step. So they are spread out.
+    pub(crate) fn float_copy(&self, codes: &Tensor) -> Result<Tensor> {
+        // Wider codes have fine steps, and f32 has too few digits to lie between them.
+        let spread = if self.dtype.size() == 1 { SPREAD } else { 0.0 };
+        self.convert(codes, DType::F32, |position, code, scale, zero_point| {
+            let offset = ((position as f64 * GOLDEN_RATIO + 0.5).fract() - 0.5) * spread;
+            (f64::from(code - zero_point) + offset) * f64::from(scale)
         })
     }
 
     /// The nearest code to each of `floats`.
     pub(crate) fn quantize(&self, floats: &Tensor) -> Result<Tensor> {
-        self.convert(floats, self.dtype, |value, scale, zero_point| {
+        self.convert(floats, self.dtype, |_, value, scale, zero_point| {
             let code = (value / scale).round_ties_even() + zero_point;
             f64::from(code).clamp(self.lowest, self.highest)
         })
@@ -58,18 +69,18 @@ impl Quantization {
         Ok(codes.apply(clamp).apply(Unary::RoundThrough))
     }
 
-    /// A tensor of `dtype` with `formula` of each element, its scale and its zero point.
+    /// A tensor of `dtype` with `formula` of each element's position, value, scale and zero point.
     fn convert(
         &self,
         tensor: &Tensor,
         dtype: DType,
-        formula: impl Fn(f32, f32, f32) -> f64,
+        formula: impl Fn(usize, f32, f32, f32) -> f64,
     ) -> Result<Tensor> {
         let run_length: usize = tensor.shape().iter().skip(self.axis + 1).product();
         let floats = tensor.view().cast(DType::F32)?;
         let converted = floats.as_slice::<f32>()?.iter().enumerate().map(|(position, &value)| {
             let channel = position / run_length % self.scales.len();
-            formula(value, self.scales[channel], self.zero_points[channel])
+            formula(position, value, self.scales[channel], self.zero_points[channel])
         });
         Tensor::from_floats(dtype, tensor.shape(), converted)
     }

@@ -67,6 +67,15 @@ impl<'a> Encoder<'a> {
         let mut candidates = self.candidate_columns.clone();
         candidates.retain(|&column| !table.is_index(column));
         let kept = for_others(&candidates);
+        if chosen_columns.is_none()
+            && let Some(shared) = apart.iter().find(|wiring| kept.contains(&wiring.columns[0]))
+        {
+            self.examples.warnings.push(format!(
+                "the column '{}' feeds the model as well as the loss, since the model would lack one \
+                 without it. Name the model's columns if that is meant",
+                shared.port.name
+            ));
+        }
         self.candidate_columns.retain(|&column| table.is_index(column) || kept.contains(&column));
         self.chosen_columns = chosen_columns;
         self.ports = others;

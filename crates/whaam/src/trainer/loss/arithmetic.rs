@@ -26,6 +26,11 @@ pub(super) enum Arithmetic {
 }
 
 impl Arithmetic {
+    /// What errors and plans call its node.
+    pub fn node_name(self) -> &'static str {
+        if matches!(self, Self::Divergences(_)) { "teacher" } else { "loss/arithmetic" }
+    }
+
     pub fn lowering(self) -> LowerLoss {
         Arc::new(move |operands| self.build(operands))
     }
@@ -78,7 +83,7 @@ pub(super) fn feeding(name: String, expected: TensorType) -> LowerLoss {
         ensure!(
             has_shape && (converts || found.dtype == expected.dtype),
             Options,
-            "the model's input '{name}' takes {expected}, but the loss feeds it {found}"
+            "the called model's input '{name}' takes {expected}, but is fed {found}"
         );
         Ok(value.cast(expected.dtype))
     })

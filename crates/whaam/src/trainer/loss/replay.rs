@@ -140,7 +140,7 @@ impl Replay<'_> {
             Step::Arithmetic { kind, operands } => {
                 let operands = self.value_names(operands)?;
                 let operands: Vec<_> = operands.iter().map(String::as_str).collect();
-                Ok(vec![self.editor.core_ops("loss/arithmetic", &operands, kind.lowering())])
+                Ok(vec![self.editor.core_ops(kind.node_name(), &operands, kind.lowering())])
             }
             Step::Gradient { of, wrt } => Ok(vec![self.add_gradient(*of, *wrt)?]),
             Step::Logits { value, link } => {

@@ -53,7 +53,10 @@ impl Teacher {
     ) -> Result<Setup> {
         let teacher = match self {
             Self::Path(path) => Model::load(path).map_err(|error| error.within("the teacher"))?,
-            Self::Loaded(teacher) => Model::clone(teacher),
+            // A clone of the model that trains would share its weights, and not be frozen.
+            Self::Loaded(teacher) => {
+                teacher.derived(teacher.document.clone(), teacher.table.clone())
+            }
         };
         // The labels must be numbered as the teacher's outputs are.
         if let Some(classes) = teacher.classes()
