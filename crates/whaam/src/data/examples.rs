@@ -145,12 +145,10 @@ impl Examples {
     }
 
     /// Adds a [`Target`]. Unlike labels, it is not checked, so its reader must have done that.
-    #[allow(dead_code)]
     pub fn add_target(&mut self, name: &str, array: Array) {
         self.targets.push(Target { name: name.into(), array });
     }
 
-    #[allow(dead_code)]
     pub fn target(&self, name: &str) -> Result<&Array> {
         match self.targets.iter().find(|target| target.name == name) {
             Some(target) => Ok(&target.array),

@@ -74,12 +74,10 @@ impl<'a> Source<'a> {
         Ok(Self { data, contents })
     }
 
-    #[allow(dead_code)]
     pub fn data(&self) -> &'a Data {
         self.data
     }
 
-    #[allow(dead_code)]
     pub fn table(&self) -> Option<&Arc<Table>> {
         if let Contents::Table(source) = &self.contents { Some(&source.table) } else { None }
     }
@@ -101,13 +99,11 @@ impl<'a> Source<'a> {
     }
 
     /// Where the paths in a table's cells start from.
-    #[allow(dead_code)]
     pub fn folder(&self) -> &'a Path {
         if let Contents::Table(source) = &self.contents { source.folder } else { Path::new("") }
     }
 
     /// Whether there is an array or a column called `name`.
-    #[allow(dead_code)]
     pub fn has(&self, name: &str) -> bool {
         self.contents.has(name)
     }
@@ -144,7 +140,6 @@ impl<'a> Source<'a> {
     }
 
     /// The examples that a task's reader makes, with the data's name in their errors and warnings.
-    #[allow(dead_code)]
     pub fn read_with(&self, read: impl FnOnce() -> Result<Examples>) -> Result<Examples> {
         let name = self.data.name();
         let notes = self.contents.notes();

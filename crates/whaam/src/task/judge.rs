@@ -2,7 +2,6 @@
 //!
 //! Every rank sees every batch whole, with what all ranks computed for it. So a judge gives the same
 //! result on each, and needs no knowledge of them.
-#![allow(dead_code)]
 
 use whaam_ir::{Tensor, error};
 

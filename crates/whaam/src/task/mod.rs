@@ -260,7 +260,6 @@ impl dyn Task {
 }
 
 /// What a task is asked to prepare for.
-#[allow(dead_code)]
 pub(crate) struct Request<'a> {
     pub model: &'a Model,
     pub source: &'a Source<'a>,

@@ -2,7 +2,8 @@
 //!
 //! A [`Trainer`] is an engine that runs the compiled step, and three parts around it: [`Feeds`]
 //! completes each batch, [`Updates`] decides the rates, and [`Weights`] knows where each parameter
-//! lives. [`setup`] makes them, [`checkpoint`] stores them, and [`fit`] drives them over a data set.
+//! lives. [`setup`] makes them, [`steps`] runs them, [`files`] stores them, and [`fit`] drives them over a
+//! data set.
 
 pub(crate) mod checkpoint;
 mod choice;
@@ -10,6 +11,7 @@ pub(crate) mod clock;
 pub(crate) mod distributed;
 pub(crate) mod divergence;
 mod feeds;
+mod files;
 pub(crate) mod fit;
 pub(crate) mod loss;
 pub(crate) mod optim;
@@ -18,41 +20,36 @@ mod peft;
 mod quantized;
 pub(crate) mod selection;
 pub(crate) mod setup;
+mod steps;
 pub(crate) mod training_model;
 mod untrainable;
 mod updates;
 mod weights;
 
 use std::fmt;
-use std::io;
 use std::ops::ControlFlow;
-use std::path::Path;
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
 use whaam_compile::PlanInfo;
-use whaam_data::safetensors;
-use whaam_ir::{self as ir, ensure, error};
-use whaam_onnx::write_atomically;
-use whaam_runtime::{Engine, MemoryNeed, with_working_limit};
-use whaam_train::{EntryPoint, LossKind, UpdateSpan};
+use whaam_runtime::Engine;
+use whaam_train::{EntryPoint, LossKind};
 
-use crate::adapter::{AdapterFile, Merging};
 use crate::data::examples::Examples;
 use crate::data::labels::LABELS;
 use crate::data::source::{ModelInputs, Source, Targets};
 use crate::task::Task;
-use crate::task::scores::{LossSum, Tally};
-use crate::tensor::{EngineFeed, as_feed, by_name};
-use crate::trainer::checkpoint::{FileKind, Store};
+use crate::task::scores::Tally;
+use crate::tensor::by_name;
 use crate::trainer::choice::OtherChoice;
 use crate::trainer::distributed::Ranks;
 use crate::trainer::feeds::Feeds;
 use crate::trainer::fit::batches::Batches;
+use crate::trainer::steps::StepInRun;
 use crate::trainer::updates::Updates;
 use crate::trainer::weights::Weights;
 use crate::{
-    DType, Data, Epoch, Error, ErrorKind, Feed, Fit, FitLoop, Loss, Metrics, Model, Optimizer,
-    Options, Plan, Progress, Result, Scores, TensorView, Tensors,
+    DType, Data, Epoch, Feed, Fit, FitLoop, Loss, Metrics, Model, Optimizer, Options, Plan,
+    Progress, Result, Scores, Tensors,
 };
 
 /// A model compiled for training, with its current weights and its optimiser's state.
@@ -99,15 +96,6 @@ struct About {
     inference_options: Options,
     /// It is set if an adapter is on a layer that merges queries, keys and values.
     split_choice: Option<OtherChoice>,
-}
-
-/// The place of a step in a run of known length.
-#[derive(Clone, Copy, Default)]
-struct StepInRun {
-    /// The updates that the run makes, over which a schedule falls.
-    span: Option<UpdateSpan>,
-    /// The last step updates with whatever has accumulated.
-    is_last: bool,
 }
 
 impl Trainer {
@@ -265,106 +253,6 @@ impl Trainer {
     pub fn set_weights(&mut self, weights: &Feed<'_>) -> Result<()> {
         self.weights.write(self.engine.as_mut(), weights)
     }
-
-    /// The user's own graph, repaired, with the current weights. Fails if one has turned NaN or
-    /// infinite, as does every method that saves them.
-    pub fn to_model(&self) -> Result<Model> {
-        self.weights.to_model(self.engine.as_ref(), Merging::Now)
-    }
-
-    /// Saves [`to_model`](Self::to_model) atomically.
-    pub fn export(&self, path: impl AsRef<Path>) -> Result<()> {
-        let path = path.as_ref();
-        // All ranks must fail together, since an error while rank 0 writes ends the job.
-        if self.ranks.are_many() {
-            self.weights.check(self.engine.as_ref()).map_err(|error| not_written(error, path))?;
-        }
-        self.ranks.write_once(
-            || {
-                let model = self.weights.to_model(self.engine.as_ref(), Merging::OnSave);
-                let saved =
-                    model.map_err(|error| not_written(error, path))?.save_with_warning(path);
-                let warning = saved.map_err(|error| {
-                    if error.kind() == ErrorKind::Diverged {
-                        not_written(error, path)
-                    } else {
-                        error
-                    }
-                })?;
-                self.reading().warnings.extend(warning);
-                Ok(())
-            },
-            || self.weights.read_and_discard(self.engine.as_ref()),
-        )
-    }
-
-    /// Atomically writes the weights, the optimiser's state, the rate and its schedule, the random
-    /// state and the position in the data.
-    pub fn save_checkpoint(&self, path: impl AsRef<Path>) -> Result<()> {
-        self.save(FileKind::Checkpoint, path.as_ref())
-    }
-
-    /// Restores a checkpoint of a trainer with the same model and options, or else changes nothing.
-    /// If it is from the middle of a [`fit`](Self::fit), the same call goes on from there.
-    pub fn load_checkpoint(&mut self, path: impl AsRef<Path>) -> Result<()> {
-        checkpoint::with_file(path.as_ref(), |file| self.restore(FileKind::Checkpoint, file))
-    }
-
-    /// What [`save_checkpoint`](Self::save_checkpoint) writes.
-    pub fn checkpoint_bytes(&self) -> Result<Vec<u8>> {
-        self.to_bytes(FileKind::Checkpoint)
-    }
-
-    /// Like [`load_checkpoint`](Self::load_checkpoint).
-    pub fn load_checkpoint_bytes(&mut self, bytes: &[u8]) -> Result<()> {
-        self.restore(FileKind::Checkpoint, checkpoint::read_bytes(bytes)?)
-    }
-
-    /// Atomically writes all that a run with LoRA has trained, a new head included.
-    pub fn save_adapter(&self, path: impl AsRef<Path>) -> Result<()> {
-        self.check_has_adapters()?;
-        self.save(FileKind::Adapter, path.as_ref())
-    }
-
-    /// Restores an adapter for the same model, head and LoRA, or else changes nothing. `path` may also
-    /// be a folder of PEFT's, whose layers must be among this LoRA's, with no higher rank.
-    pub fn load_adapter(&mut self, path: impl AsRef<Path>) -> Result<()> {
-        self.check_has_adapters()?;
-        let path = path.as_ref();
-        let loaded = AdapterFile::open(path).and_then(|file| match file {
-            AdapterFile::Whaam(file) => self.restore(FileKind::Adapter, file),
-            AdapterFile::Peft(peft) => self.load_peft(&peft),
-        });
-        loaded.map_err(|error| error.within(path.display()))
-    }
-
-    /// What [`save_adapter`](Self::save_adapter) writes.
-    pub fn adapter_bytes(&self) -> Result<Vec<u8>> {
-        self.check_has_adapters()?;
-        self.to_bytes(FileKind::Adapter)
-    }
-
-    /// Like [`load_adapter`](Self::load_adapter).
-    pub fn load_adapter_bytes(&mut self, bytes: &[u8]) -> Result<()> {
-        self.check_has_adapters()?;
-        self.restore(FileKind::Adapter, checkpoint::read_bytes(bytes)?)
-    }
-
-    /// Atomically writes the weights and running statistics that change, under their own names.
-    pub fn save_weights(&self, path: impl AsRef<Path>) -> Result<()> {
-        self.save(FileKind::Weights, path.as_ref())
-    }
-
-    /// Does [`set_weights`](Self::set_weights) with the tensors of a safetensors file.
-    pub fn load_weights(&mut self, path: impl AsRef<Path>) -> Result<()> {
-        checkpoint::with_file(path.as_ref(), |file| {
-            let mut weights = Vec::new();
-            for (name, tensor) in &file.tensors {
-                weights.push((name.as_str(), TensorView(tensor.view())));
-            }
-            self.set_weights(&weights)
-        })
-    }
 }
 
 /// What the methods above, the fit loop and the jobs are built from.
@@ -400,16 +288,6 @@ impl Trainer {
     /// Whether its loss compares the model with a reference.
     pub(crate) fn needs_reference(&self) -> bool {
         self.about.loss == LossKind::Dpo
-    }
-
-    pub(crate) fn store(&self) -> Store<'_> {
-        Store {
-            engine: self.engine.as_ref(),
-            weights: &self.weights,
-            updates: &self.updates,
-            op_counts: &self.about.op_counts,
-            keeps_first_choice: self.keeps_first_choice(),
-        }
     }
 
     /// Whether the run that a checkpoint has just restored recorded the setting of this name.
@@ -461,135 +339,6 @@ impl Trainer {
         self.about.task = task;
         self.about.data_task = task;
     }
-
-    fn add_to_tally(&self, batch: &Feed<'_>, tally: &mut Tally) -> Result<()> {
-        let parts = self.parts_of(batch)?;
-        if parts.is_empty() {
-            tally.add(&self.call(EntryPoint::Evaluate, batch)?, self.task());
-        }
-        for part in &parts {
-            tally.add(&self.call(EntryPoint::Evaluate, &as_feed(part))?, self.task());
-        }
-        Ok(())
-    }
-
-    /// One step, which updates the weights or only accumulates gradients.
-    fn take_step(&mut self, batch: &Feed<'_>, place: StepInRun) -> Result<LossSum> {
-        let updates_weights = place.is_last || self.updates.is_due();
-        let entry = if updates_weights { EntryPoint::Step } else { EntryPoint::Accumulate };
-        let lr_factor = self.updates.lr_factor(place.span)?;
-        let loss = self.run_step(entry, batch, lr_factor, None);
-        let loss = loss.map_err(|error| self.blame_weights(error))?;
-
-        self.updates.count_step(updates_weights);
-        // A fit loop over a data set stores its new position after this.
-        self.updates.clock.position = None;
-        self.is_resuming = false;
-        Ok(loss)
-    }
-
-    /// If a step has diverged because an earlier one ruined the weights, says that instead.
-    fn blame_weights(&self, error: Error) -> Error {
-        if error.kind() != ErrorKind::Diverged {
-            return error;
-        }
-        self.weights.check(self.engine.as_ref()).err().unwrap_or(error)
-    }
-
-    /// The entry points that steps go through.
-    fn step_entries(&self) -> &'static [EntryPoint] {
-        if self.updates.accumulates() {
-            &[EntryPoint::Step, EntryPoint::Accumulate]
-        } else {
-            &[EntryPoint::Step]
-        }
-    }
-
-    /// Raises `need` to a memory limit under which each of `entries` takes `batch`.
-    fn raise_need(
-        &self,
-        entries: &[EntryPoint],
-        batch: &Feed<'_>,
-        need: &mut MemoryNeed,
-    ) -> Result<()> {
-        for &entry in entries {
-            self.with_feed(entry, batch, 1.0, |entry, feed| {
-                self.engine.raise_need(entry, feed, need)
-            })?;
-        }
-        Ok(())
-    }
-
-    /// Makes a refusal of the memory limit name one under which each of `entries` takes `batch`.
-    fn with_limit_for(&self, error: Error, entries: &[EntryPoint], batch: &Feed<'_>) -> Error {
-        with_working_limit(error, self.engine.memory_limit(), &mut |need| {
-            self.raise_need(entries, batch, need)
-        })
-    }
-
-    /// Runs an entry point that changes nothing.
-    fn call(&self, entry: EntryPoint, batch: &Feed<'_>) -> Result<Vec<ir::Tensor>> {
-        self.with_feed(entry, batch, 1.0, |entry, feed| self.engine.run(entry, feed, None))
-            .map_err(|error| self.with_limit_for(error, &[entry], batch))
-    }
-
-    fn with_feed<R>(
-        &self,
-        entry: EntryPoint,
-        batch: &Feed<'_>,
-        lr_factor: f64,
-        run: impl FnOnce(usize, &EngineFeed<'_>) -> Result<R>,
-    ) -> Result<R> {
-        let hyperparameters = match entry {
-            EntryPoint::Step => Some(self.updates.hyperparameters(lr_factor)?),
-            _ => None,
-        };
-        let position = self.feeds.entry_for(entry, batch);
-        self.feeds.complete(self.engine.program(), position, batch, hyperparameters, |feed| {
-            run(position, feed)
-        })
-    }
-
-    fn check_has_adapters(&self) -> Result<()> {
-        let adapters = &self.weights.adapters;
-        ensure!(!adapters.is_empty(), Options, "only a trainer with LoRA has an adapter");
-        Ok(())
-    }
-
-    fn save(&self, kind: FileKind, path: &Path) -> Result<()> {
-        let file = self.store().checked_file(kind).map_err(|error| not_written(error, path))?;
-        self.ranks.write_once(
-            || write_atomically(path, |out| file.write(out)),
-            || file.write(&mut io::sink()).map_err(|why| error!(Io, "{why}")),
-        )
-    }
-
-    fn to_bytes(&self, kind: FileKind) -> Result<Vec<u8>> {
-        let mut bytes = Vec::new();
-        self.store().checked_file(kind)?.write(&mut bytes).map_err(|why| error!(Io, "{why}"))?;
-        Ok(bytes)
-    }
-
-    /// Takes the state in `file`, if that is from a trainer with this one's choice of weights.
-    fn restore_as_it_is(&mut self, kind: FileKind, file: safetensors::Contents) -> Result<()> {
-        let restored = self.store().check(kind, file)?;
-        self.weights.write_given(self.engine.as_mut(), restored.state)?;
-        for (key, value) in restored.metadata {
-            self.weights.model.document.set_metadata(&key, Some(value));
-        }
-        if let Some(clock) = restored.clock {
-            self.updates.clock = clock;
-            self.weights.best = restored.best_weights;
-            self.is_resuming = true;
-        }
-        Ok(())
-    }
-}
-
-/// Adds to an `error` from before any writing what that means for the file at `path`.
-fn not_written(error: Error, path: &Path) -> Error {
-    let outcome = if path.exists() { "is left as it was" } else { "was not written" };
-    Error::new(error.kind(), format_args!("{error}. '{}' {outcome}", path.display()))
 }
 
 impl fmt::Debug for Trainer {

@@ -9,7 +9,7 @@ use whaam_train::LabelKind;
 
 use crate::adapter::read::PeftAdapter;
 use crate::adapter::write::PeftFolder;
-use crate::trainer::not_written;
+use crate::trainer::files::not_written;
 use crate::{Result, Trainer};
 
 impl Trainer {

@@ -4,7 +4,6 @@
 //! [`JobOptions`](crate::JobOptions), call these, and print what comes back. So all give the same
 //! results, to the byte.
 
-pub(crate) mod by_output;
 pub(crate) mod evaluate;
 pub(crate) mod event;
 pub(crate) mod options;

@@ -67,7 +67,9 @@ pub(crate) fn is_asked_for(source: &Source<'_>, model: &Model, job: &JobOptions)
 impl Part {
     pub fn loss_kind(&self) -> Result<LossKind> {
         let mut kind: LossKind = self.loss.parse()?;
-        if let (LossKind::CrossEntropy { axis, .. }, Some(recorded)) = (&mut kind, self.axis) {
+        if let LossKind::CrossEntropy { axis, .. } = &mut kind
+            && let Some(recorded) = self.axis
+        {
             *axis = recorded;
         }
         Ok(kind)

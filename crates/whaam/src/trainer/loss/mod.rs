@@ -36,7 +36,6 @@ impl Loss {
     }
 
     /// A task's `formula` on one or more `tensors` of the model: outputs, inner ones or inputs.
-    #[allow(dead_code)]
     pub(crate) fn formula(tensors: &[&str], formula: impl Formula + 'static) -> Self {
         let other_tensors = tensors[1..].iter().map(ToString::to_string).collect();
         let applied = AppliedFormula { formula: Arc::new(formula), other_tensors };
@@ -44,7 +43,6 @@ impl Loss {
     }
 
     /// This loss after the steps of `builder`, whose values it may name as its tensors.
-    #[allow(dead_code)]
     pub(crate) fn after(self, builder: Builder) -> Self {
         Self(self.0, Some(Arc::new(builder)))
     }

@@ -139,7 +139,6 @@ impl ModelRun {
     }
 
     /// Gives `take` the rows and the outputs of each batch, in order.
-    #[allow(dead_code)]
     pub fn for_each_batch(&self, take: &mut BatchTaker<'_>) -> Result<()> {
         let mut first = 0;
         for batch in self.batches()? {

@@ -3,32 +3,29 @@
 //! Rust's `fit`, Python's `fit` and the command all drive it a step at a time. Each can then show
 //! progress and stop in its own way, and no user code runs while the trainer is borrowed.
 
+mod epochs;
+mod resume;
+
 use std::collections::BTreeMap;
 use std::sync::{Mutex, PoisonError};
 
 use whaam_data::mix;
-use whaam_distributed::Fact;
 use whaam_ir::{bail, ensure, error};
 use whaam_runtime::{MemoryNeed, with_working_limit};
 
+use self::resume::run_settings;
+pub(crate) use self::resume::{EPOCHS_SETTING, FIRST_WEIGHTS_SETTING, Resumption};
 use crate::data::examples::Examples;
 use crate::task::judge::Evaluation;
 use crate::task::scores::LossSum;
 use crate::tensor::as_feed;
-use crate::trainer::StepInRun;
 #[cfg(feature = "report")]
 use crate::trainer::clock::CurvePoint;
-use crate::trainer::clock::{EpochRecord, Position};
+use crate::trainer::clock::Position;
 use crate::trainer::fit::Validation;
 use crate::trainer::fit::batches::{BatchStream, Batches, Pass};
+use crate::trainer::steps::StepInRun;
 use crate::{Data, EpochScores, Error, ErrorKind, Feed, Fit, Progress, Result, Scores, Trainer};
-
-/// The settings whose values are hashes. Checkpoints store these names.
-const DATA_SETTING: &str = "data";
-const VALIDATION_SETTING: &str = "validation data";
-pub(crate) const EPOCHS_SETTING: &str = "epochs";
-/// Every job records this setting, unless the first release began it.
-pub(crate) const FIRST_WEIGHTS_SETTING: &str = "the model's weights";
 
 /// A run of [`Trainer::fit`] that its owner advances a step at a time.
 ///
@@ -47,15 +44,6 @@ pub struct FitLoop {
     kept_evaluation: Option<Evaluation>,
     /// The rest of the current epoch. The mutex is never locked: it only makes the loop `Sync`.
     stream: Mutex<Option<BatchStream>>,
-}
-
-/// What to do with a checkpoint that has just been loaded.
-pub(crate) enum Resumption {
-    /// Go on from it if it is from the middle of this very run. Otherwise start at the first epoch,
-    /// with its weights.
-    IfSameRun,
-    /// Go on from it, and fail unless its run had the same data and also these settings.
-    Required(BTreeMap<String, String>),
 }
 
 impl FitLoop {
@@ -352,83 +340,6 @@ impl FitLoop {
         error
     }
 
-    /// Replaces weights that have turned NaN or infinite by the best ones, if the run has kept any.
-    fn fall_back_to_best(&self, trainer: &mut Trainer, error: Error) -> Error {
-        if error.kind() == ErrorKind::Diverged
-            && let Some(epoch) = self.position.best_epoch
-            && !trainer.weights.best.is_empty()
-            && trainer.weights.check(trainer.engine.as_ref()).is_err()
-            && trainer.weights.restore_best(trainer.engine.as_mut()).is_ok()
-        {
-            return error!(
-                Diverged,
-                "{error}. The trainer has the weights of epoch {epoch} again, which was the best"
-            );
-        }
-        error
-    }
-
-    /// Moves to the position of a checkpoint that was just loaded, as far as `resumption` allows.
-    fn resume(&mut self, trainer: &mut Trainer, resumption: &Resumption) -> Result<()> {
-        if trainer.is_resuming {
-            let saved = trainer.updates.clock.position.clone().unwrap_or_default();
-            let mut changed = Vec::new();
-            for (name, value) in &self.position.settings {
-                // A setting that is newer than the checkpoint was not used in its run.
-                if saved.settings.get(name).map_or("", String::as_str) != value {
-                    changed.push(name.as_str());
-                }
-            }
-            let is_required = matches!(resumption, Resumption::Required(_));
-            let may_be_corrected = !saved.settings.contains_key(FIRST_WEIGHTS_SETTING)
-                && matches!(changed[..], [DATA_SETTING] | [DATA_SETTING, VALIDATION_SETTING]);
-            ensure!(
-                !may_be_corrected || !is_required,
-                Options,
-                "the checkpoint is from a run that differs in: {}. If the files are the same, release 0.1 read \
-                 them wrongly, as it did some chats. Start afresh with another checkpoint, or take its \
-                 weights with the library's load_checkpoint",
-                changed.join(", ")
-            );
-            ensure!(
-                changed.is_empty() || !is_required,
-                Options,
-                "the checkpoint is from a run that differs in: {}. Repeat that run's options, or start afresh with another checkpoint",
-                changed.join(", ")
-            );
-            // After a finished run, calling `fit` again means to train some more.
-            if changed.is_empty() && (is_required || !self.is_over(&saved)) {
-                // Only a job is sure to save to the file that it has loaded.
-                self.saved_step = is_required.then_some(saved.steps);
-                self.position = saved;
-                return Ok(());
-            }
-
-            let span = saved.span();
-            let was_cut_short =
-                trainer.updates.clock.updates < span.first.saturating_add(span.count);
-            if was_cut_short && !self.is_over(&saved) {
-                trainer.warnings.push(format!(
-                    "the checkpoint is from the middle of a run that differs in: {}, so a new run \
-                     starts from its weights",
-                    changed.join(", ")
-                ));
-            }
-        }
-        trainer.weights.best.clear();
-        Ok(())
-    }
-
-    fn check_ranks_agree(&self, trainer: &Trainer) -> Result<()> {
-        let mut facts = Vec::new();
-        for (name, value) in &self.position.settings {
-            let is_hash = name == DATA_SETTING || name == VALIDATION_SETTING;
-            facts.push(if is_hash { Fact::hidden(name, value) } else { Fact::shown(name, value) });
-        }
-        facts.push(Fact::shown("the step to start from", self.position.steps.to_string()));
-        trainer.ranks.agree("starting a run", &facts)
-    }
-
     fn check_takes_ready_batches(&self) -> Result<()> {
         ensure!(self.training.is_none(), Options, "a loop over a data set is advanced by step");
         Ok(())
@@ -467,58 +378,6 @@ impl FitLoop {
         }
     }
 
-    fn validate(&self, trainer: &Trainer) -> Result<Option<Scores>> {
-        let Some(validation) = &self.validation else { return Ok(None) };
-        Ok(Some(validation.evaluate(trainer)?.scores.without_classes()))
-    }
-
-    /// Validates and ends the current epoch over the data set, if it has taken all its steps.
-    fn end_epoch_if_complete(&mut self, trainer: &mut Trainer) -> Result<()> {
-        let Some(training) = &self.training else { return Ok(()) };
-        let epoch = self.current_epoch();
-        let last_step = training.count().saturating_mul(epoch).min(self.total_steps());
-        if self.position.steps < last_step || epoch > self.options.epochs {
-            return Ok(());
-        }
-
-        let mut validation = None;
-        if let Some(batches) = &self.validation {
-            let evaluation = batches.evaluate(trainer)?;
-            if !evaluation.scores.loss().is_finite() {
-                return Err(trainer.blame_weights(error!(
-                    Diverged,
-                    "the validation loss of epoch {epoch} is NaN or infinite. Try a lower learning rate"
-                )));
-            }
-            validation = Some(evaluation.scores.without_classes());
-            self.keep_if_best(trainer, evaluation)?;
-        }
-        self.add_to_history(validation);
-        self.stream = Mutex::default();
-        trainer.updates.clock.position = Some(self.position.clone());
-        Ok(())
-    }
-
-    /// Keeps the `evaluation` of the epoch that ends, and its weights too if the run wants the best.
-    fn keep_if_best(&mut self, trainer: &mut Trainer, evaluation: Evaluation) -> Result<()> {
-        if self.options.patience.is_some() || self.options.best.is_some() {
-            let metric = self.options.best.as_deref().unwrap_or("loss");
-            let best = self.position.best_epoch.and_then(|best| self.epoch(best)?.validation);
-            if best.is_some_and(|best| !evaluation.scores.is_better_than(&best, metric)) {
-                return Ok(());
-            }
-            trainer.weights.keep_as_best(trainer.engine.as_ref())?;
-            self.position.best_epoch = Some(self.current_epoch());
-        }
-        self.kept_evaluation = Some(evaluation);
-        Ok(())
-    }
-
-    fn add_to_history(&mut self, validation: Option<Scores>) {
-        let loss = std::mem::take(&mut self.position.epoch_loss).mean();
-        self.position.history.push(EpochRecord { loss, validation });
-    }
-
     fn save_checkpoint_if_due(&mut self, trainer: &Trainer) -> Result<()> {
         let Some(checkpoints) = &self.options.checkpoints else { return Ok(()) };
         let steps = self.position.steps;
@@ -555,23 +414,6 @@ fn read_validation(trainer: &Trainer, options: &Fit) -> Result<Option<Examples>>
     let mut examples = trainer.read_examples(data)?;
     trainer.keep_messages(&mut examples);
     Ok(Some(examples))
-}
-
-/// What tells this run from another. Checkpoints store it, so names and values must not change.
-fn run_settings(
-    training: &Batches,
-    validation: Option<&Batches>,
-    options: &Fit,
-) -> BTreeMap<String, String> {
-    let settings = [
-        (DATA_SETTING, training.examples.digest()),
-        (VALIDATION_SETTING, validation.map_or(0, |batches| batches.examples.digest())),
-        (EPOCHS_SETTING, options.epochs as u64),
-        ("batch size", options.batch_size as u64),
-        ("shuffling", options.shuffle.into()),
-        ("patience", options.patience.unwrap_or(0) as u64),
-    ];
-    settings.into_iter().map(|(name, value)| (name.to_string(), value.to_string())).collect()
 }
 
 impl std::fmt::Debug for FitLoop {

@@ -3,23 +3,25 @@
 //! A new option is a field and a builder here, its use, and a flag of the command. Python's keywords
 //! follow from the command's flags, and arrive as JSON under the field's name.
 
-use std::fmt;
+mod augment;
+mod by_output;
+mod meaning;
+
 use std::ops::ControlFlow;
 use std::path::{Path, PathBuf};
-use std::str::FromStr;
 use std::sync::Arc;
 
 use serde::{Deserialize, Deserializer};
-use whaam_ir::{bail, ensure};
 use whaam_train::LossKind;
 
+pub use self::augment::Augment;
+use self::by_output::ByOutput;
 use crate::options::json;
-use crate::task::job::by_output::{self, ByOutput};
 use crate::task::job::event::Listener;
 use crate::task::job::teacher::Teacher;
-use crate::task::{self, Task, choice};
+use crate::task::{self, choice};
 use crate::trainer::fit::Validation;
-use crate::{Data, Error, Event, Head, LoRA, Model, Options, Pool, Result};
+use crate::{Data, Event, Model, Options, Pool, Result};
 
 /// The options of [`train`](crate::train), [`evaluate`](crate::evaluate),
 /// [`predict`](crate::predict) and [`profile`](crate::profile). They are those of the command.
@@ -50,7 +52,7 @@ pub struct JobOptions {
     pub(crate) schedule: Option<String>,
     pub(crate) warmup: Option<u64>,
     pub(crate) lr: Option<f64>,
-    #[serde(deserialize_with = "augmentations")]
+    #[serde(deserialize_with = "augment::from_names")]
     pub(crate) augment: Vec<Augment>,
     pub(crate) patience: Option<usize>,
     pub(crate) report: Option<PathBuf>,
@@ -72,16 +74,6 @@ pub struct JobOptions {
     pub(crate) options: Options,
     #[serde(skip)]
     pub(crate) listener: Listener,
-}
-
-/// A random change to the images that train.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-#[non_exhaustive]
-pub enum Augment {
-    /// See [`Data::flip`].
-    Flip,
-    /// See [`Data::crop`].
-    Crop,
 }
 
 impl JobOptions {
@@ -268,7 +260,7 @@ impl JobOptions {
         Self { lora_targets: patterns.into_iter().map(Into::into).collect(), ..self }
     }
 
-    /// Puts a new head on this tensor, with the data's classes. See [`Head::new`].
+    /// Puts a new head on this tensor, with the data's classes. See [`Head::new`](crate::Head::new).
     pub fn head(self, tensor: impl Into<String>) -> Self {
         Self { head: Some(tensor.into()), ..self }
     }
@@ -336,151 +328,8 @@ impl JobOptions {
     }
 }
 
-impl JobOptions {
-    /// Refuses values and combinations that make no sense, and passes on the options' warnings.
-    pub(crate) fn check(&self) -> Result<()> {
-        let counts = [
-            ("batch_size", self.batch_size),
-            ("epochs", self.epochs),
-            ("max_steps", self.max_steps),
-            ("patience", self.patience),
-            ("checkpoint_every", self.checkpoint_every),
-            ("length", self.length),
-            ("accumulate", self.options.accumulate),
-        ];
-        for (name, count) in counts {
-            ensure!(count != Some(0), Options, "{name} must be at least 1");
-        }
-        if let Some(Validation::Share(share)) = self.validation {
-            ensure!(
-                share > 0.0 && share < 1.0,
-                Options,
-                "a validation share must be above 0 and below 1"
-            );
-        }
-        if self.patience.is_some() && self.validation.is_none() {
-            bail!(Options, "patience needs validation");
-        }
-        if self.best.is_some() && self.validation.is_none() {
-            bail!(Options, "best needs validation");
-        }
-        if let Some(name) = &self.class_weight {
-            ensure!(
-                name == "balanced",
-                Options,
-                "class_weight cannot be '{name}'; expected balanced"
-            );
-        }
-        self.by_output.check()?;
-        if !self.lora_targets.is_empty() && self.lora.is_none() {
-            bail!(Options, "lora_targets needs lora");
-        }
-        if self.lora_alpha.is_some() && self.lora.is_none() {
-            bail!(Options, "lora_alpha needs lora");
-        }
-        if self.adapter_out.is_some() && self.lora.is_none() && self.options.lora.is_none() {
-            bail!(Options, "adapter_out needs lora");
-        }
-        if self.head.is_some() && (self.output.is_some() || !self.by_output.is_empty()) {
-            bail!(Options, "a new head gives the output, so head and output cannot both be set");
-        }
-        if let Some(task) = self.named_task()? {
-            if let Some(name) = self.loss_name()
-                && !choice::takes_loss(task, name)
-            {
-                if !choice::prepared_loss_names().any(|known| known == name) {
-                    self.loss_kind()?;
-                }
-                bail!(Options, "{name} is no loss of the task {}", task.name());
-            }
-            ensure!(
-                self.head.is_none() || task.takes_head(),
-                Options,
-                "the task {} takes no new head",
-                task.name()
-            );
-        }
-        if self.options.outputs.is_some() || self.options.schedule.is_some() {
-            bail!(Options, "a job sets the outputs and the schedule; choose them with JobOptions");
-        }
-        self.listener.warn(self.options.warnings());
-        Ok(())
-    }
-
-    pub(crate) fn named_task(&self) -> Result<Option<&'static dyn Task>> {
-        self.task.as_deref().map(task::named).transpose()
-    }
-
-    /// The loss that the user names. A built-in one has its usual spelling.
-    pub(crate) fn loss_name(&self) -> Option<&str> {
-        let name = self.loss.as_deref()?;
-        Some(name.parse::<LossKind>().map_or(name, |kind| kind.name()))
-    }
-
-    pub(crate) fn loss_kind(&self) -> Result<Option<LossKind>> {
-        let Some(name) = &self.loss else { return Ok(None) };
-        name.parse().map(Some).map_err(|error: Error| error.within(format_args!("loss '{name}'")))
-    }
-
-    /// Fails if a pooling was chosen, and neither a new head nor `task` would use it.
-    pub(crate) fn check_pool(&self, task: Option<&dyn Task>) -> Result<()> {
-        let is_used = self.head.is_some() || task.is_some_and(Task::takes_pool);
-        ensure!(self.pool.is_none() || is_used, Options, "pool needs head, or the task embedding");
-        Ok(())
-    }
-
-    pub(crate) fn balances_classes(&self) -> bool {
-        self.class_weight.is_some()
-    }
-
-    pub(crate) fn pooling(&self) -> Pool {
-        self.pool.unwrap_or(Pool::Mean)
-    }
-
-    pub(crate) fn new_head(&self) -> Option<Head> {
-        self.head.as_ref().map(|tensor| Head::new(tensor).pool(self.pooling()))
-    }
-
-    /// The trainer's options, with the adapters that these ask for.
-    pub(crate) fn options_with_lora(&self) -> Options {
-        let Some(rank) = self.lora else { return self.options.clone() };
-        let mut lora = LoRA::new(rank);
-        lora.alpha = self.lora_alpha;
-        for pattern in &self.lora_targets {
-            lora = lora.target(pattern);
-        }
-        self.options.clone().lora(lora)
-    }
-}
-
 fn validation_share<'de, D: Deserializer<'de>>(
     deserializer: D,
 ) -> Result<Option<Validation>, D::Error> {
     Ok(Some(Validation::Share(f64::deserialize(deserializer)?)))
-}
-
-fn augmentations<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Vec<Augment>, D::Error> {
-    let names = json::one_or_many(deserializer)?;
-    names.iter().map(|name| name.parse().map_err(serde::de::Error::custom)).collect()
-}
-
-impl FromStr for Augment {
-    type Err = Error;
-
-    fn from_str(name: &str) -> Result<Self> {
-        match name {
-            "flip" => Ok(Self::Flip),
-            "crop" => Ok(Self::Crop),
-            _ => bail!(Options, "there is no augmentation '{name}'; expected flip or crop"),
-        }
-    }
-}
-
-impl fmt::Display for Augment {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.pad(match self {
-            Self::Flip => "flip",
-            Self::Crop => "crop",
-        })
-    }
 }
