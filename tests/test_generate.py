@@ -214,7 +214,15 @@ def test_end_tokens_are_the_folders_own(tmp_path):
     end = case["tokens"][3]
     (folder / "generation_config.json").write_text(json.dumps({"eos_token_id": [1, end]}))
     expected = case["tokens"][: case["tokens"].index(end) + 1]
-    assert whaam.Generator(folder).generate(case["prompt"]).tokens == expected
+    generator = whaam.Generator(folder)
+    assert generator.generate(case["prompt"]).tokens == expected
+    assert generator.generate([]) == []
+
+    # An export as one file keeps them.
+    ids = np.array([case["prompt"]])
+    data = {"input_ids": ids, "attention_mask": np.ones_like(ids)}
+    whaam.train(folder, data, out=tmp_path / "alone.onnx", epochs=1, lr=1e-9)
+    assert whaam.Generator(tmp_path / "alone.onnx").generate(case["prompt"]).tokens == expected
 
 
 def test_what_cannot_work_says_why(chat):
@@ -236,7 +244,7 @@ def test_what_cannot_work_says_why(chat):
         bare.generate("Hi")
 
     for prompt, options, words in [
-        ([], {}, "empty"),
+        ([[]], {}, "empty"),
         ([300], {}, "vocabulary has only 258"),
         ([1.5], {}, "token ids"),
         (["Hi", "x" * 1200], {}, "prompt 2.*context"),

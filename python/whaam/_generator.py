@@ -112,7 +112,7 @@ def generate_with(
 ) -> Reply | list[Reply]:
     """What ``generate`` does, on a generator or a trainer."""
     given = _plain(prompt)
-    is_batch = _is_batch(given)
+    is_batch = given == [] or _is_batch(given)
     with checking_options():
         prompts = [_native_prompt(_plain(one)) for one in (given if is_batch else [given])]
         replies = [Reply(**reply) for reply in generator.generate(prompts, to_json(**options))]

@@ -4,6 +4,7 @@
 //! |---|---|
 //! | `table` | Reads CSV, JSON Lines, Excel and Parquet files into a [`Table`] of text cells |
 //! | `text`, `images` | Turn a table's texts into tokens, and the pictures that it names into pixels |
+//! | `audio` | Turns the clips that a table names into samples or spectrograms |
 //! | `archive` | Reads and writes files of named arrays: [`npz`] and [`safetensors`] |
 //! | `column` | [`Column`], which all of those give: an array whose rows can be taken in any order |
 //! | `python_json` | Makes standard JSON of what Python writes |
@@ -14,6 +15,8 @@
 #![forbid(unsafe_code)]
 
 mod archive;
+#[cfg(feature = "audio")]
+pub mod audio;
 mod column;
 pub mod destination;
 #[cfg(feature = "images")]
@@ -46,7 +49,7 @@ fn unreadable(why: io::Error) -> Error {
 }
 
 /// The JSON in the file at `path`.
-#[cfg(any(feature = "images", feature = "text"))]
+#[cfg(any(feature = "audio", feature = "images", feature = "text"))]
 fn read_json(path: &std::path::Path) -> whaam_ir::Result<serde_json::Value> {
     let text =
         std::fs::read_to_string(path).map_err(|why| unreadable(why).within(path.display()))?;

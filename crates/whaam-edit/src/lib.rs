@@ -7,6 +7,7 @@
 //! | `head` | Puts a new last layer on a model, and reads a classifier's existing one |
 //! | `batch` | Lets a model that was exported for one size of batch take any |
 //! | `decoder` | Reads which of a language model's inputs are its tokens, mask, positions and cache |
+//! | `encoder_decoder` | Joins the files of an encoder and a decoder, and carries trained weights back to them |
 //! | `lora` | Finds the linear layers, and adds low-rank adapters to them |
 //! | `loss` | Adds the nodes of a custom loss, and the Gradient op |
 //!
@@ -20,6 +21,7 @@
 mod batch;
 mod decoder;
 mod editor;
+mod encoder_decoder;
 mod head;
 mod lora;
 mod loss;
@@ -29,6 +31,8 @@ mod repair;
 pub use batch::FixedBatch;
 pub use decoder::{Decoder, DecoderRole, no_decoder};
 pub use editor::Editor;
+pub use encoder_decoder::changes::{Changes, Fingerprint};
+pub use encoder_decoder::{DECODER_TOKENS, is_encoder_decoder, join};
 pub use head::channels::with_pixel_classes;
 pub use head::detector::{Detector, DetectorLevel};
 pub use head::last_layer::LastLayer;

@@ -117,6 +117,16 @@ impl<'r> Tokenizer<'r> {
         Ok(Self { recipe, inner, templates: OnceCell::new(), end, padding })
     }
 
+    /// The token that ends a text.
+    pub fn end_token(&self) -> Option<u32> {
+        self.end.map(|token| token.id)
+    }
+
+    /// The token for characters that the vocabulary lacks.
+    pub fn unknown_token(&self) -> Option<u32> {
+        self.inner.token_to_id(self.recipe.settings.get("unk_token")?.as_str()?)
+    }
+
     /// What messages call a token.
     pub(super) fn spell(&self, id: u32) -> String {
         format!("{:?} (id {id})", self.inner.id_to_token(id).unwrap_or_default())
@@ -280,11 +290,7 @@ impl<'r> Tokenizer<'r> {
     }
 
     /// The first tokens of `text`: all, or more than the largest length.
-    pub(super) fn encode_start(
-        &self,
-        text: &str,
-        adds_special_tokens: bool,
-    ) -> Result<Vec<u32>, String> {
+    pub fn encode_start(&self, text: &str, adds_special_tokens: bool) -> Result<Vec<u32>, String> {
         let start = &text[..text.floor_char_boundary(self.window(text)?.len())];
         let encoding = self.inner.encode_fast(start, adds_special_tokens).map_err(describe)?;
         Ok(encoding.get_ids().into())

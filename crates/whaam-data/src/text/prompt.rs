@@ -77,6 +77,12 @@ impl PromptTokenizer {
         Ok(ids)
     }
 
+    /// A text for an encoder, with all the special tokens that go around it.
+    pub fn encode_whole(&self, text: &str) -> Result<Vec<u32>> {
+        let adds_special_tokens = true;
+        Ok(self.encode(text, adds_special_tokens)?.get_ids().to_vec())
+    }
+
     /// One message of the user's, through the chat template.
     pub fn encode_question(&self, text: &str, context: &ChatContext) -> Result<Vec<u32>> {
         self.encode_chat(vec![conversation::message("user", text)], context)

@@ -7,7 +7,7 @@
 mod biases;
 pub(crate) mod constants;
 mod hoist;
-mod retie;
+pub(crate) mod retie;
 mod untie;
 
 use std::collections::HashSet;
@@ -118,7 +118,7 @@ fn may_be_weight(tensor: &Tensor) -> bool {
 
 /// Whether all elements are the same, as in a fresh bias or scale. Two such tensors may well be
 /// equal by chance.
-fn is_uniform(tensor: &Tensor) -> bool {
+pub(crate) fn is_uniform(tensor: &Tensor) -> bool {
     // They are if the bytes equal themselves shifted by one element.
     let bytes = tensor.bytes();
     bytes.get(tensor.dtype().size()..).is_none_or(|shifted| bytes.starts_with(shifted))

@@ -74,7 +74,7 @@ pub(super) fn retie(
 }
 
 /// Whether `other` is the transpose of `matrix`, bit for bit.
-fn is_transpose(matrix: &Tensor, other: &Tensor) -> bool {
+pub(crate) fn is_transpose(matrix: &Tensor, other: &Tensor) -> bool {
     let &[rows, columns] = matrix.shape() else { return false };
     if other.shape() != [columns, rows] || other.dtype() != matrix.dtype() {
         return false;

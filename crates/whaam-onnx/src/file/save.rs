@@ -68,6 +68,17 @@ impl Document {
         self.rewrites.insert(position, Arc::new(rewrite));
     }
 
+    /// The model with the values that saving would give its weights.
+    pub fn rewritten(&self) -> Result<Self> {
+        let mut document = self.clone();
+        for (position, rewrite) in std::mem::take(&mut document.rewrites) {
+            if let Some(weight) = &mut document.weights[position] {
+                *weight = rewrite(weight)?;
+            }
+        }
+        Ok(document)
+    }
+
     /// Writes the model: as one file if that can hold it, and else its data first and itself last.
     pub fn save(&self, path: &Path) -> Result<()> {
         self.save_with_limit(path, LARGEST_EMBEDDED, None)

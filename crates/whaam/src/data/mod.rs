@@ -5,6 +5,8 @@
 
 mod arrays;
 pub(crate) mod checks;
+#[cfg(feature = "audio")]
+pub(crate) mod clips;
 pub(crate) mod examples;
 pub(crate) mod labels;
 pub(crate) mod literal;
@@ -199,14 +201,13 @@ impl Data {
     /// The prompt in each row, for `model` to answer.
     #[cfg(feature = "text")]
     pub(crate) fn prompts(&self, model: &Model) -> Result<TablePrompts> {
-        let trained_on: Vec<String> = model.recorded(Key::Columns)?.unwrap_or_default();
         let read = || {
             let table = match &self.location {
                 Location::Path(path) => Table::open(path, self.encoding.as_deref())?.into(),
                 Location::Table(table) => Arc::clone(table),
                 Location::Tensors(_) => whaam_ir::bail!(Data, "expected a table of prompts"),
             };
-            TablePrompts::read(table, self.columns.as_deref(), &trained_on)
+            TablePrompts::read(table, self.columns.as_deref(), model)
         };
         read().map_err(|error| error.within(self.name()))
     }

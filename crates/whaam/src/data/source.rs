@@ -267,7 +267,14 @@ impl<'a> Contents<'a> {
                 Self::Arrays(Arrays::Archive(Box::new(npz::Archive::open(path)?)))
             }
             Location::Path(path) if path.is_dir() => {
-                Self::Table(TableSource::of_image_folder(data, path)?)
+                let pictures = TableSource::of_image_folder(data, path);
+                #[cfg(feature = "audio")]
+                if pictures.is_err()
+                    && let Some(clips) = whaam_data::audio::list(path)?
+                {
+                    return Ok(Self::Table(TableSource::new(data, clips.into(), path)));
+                }
+                Self::Table(pictures?)
             }
             Location::Path(path) => {
                 let table = Table::open(path, data.encoding.as_deref())?;

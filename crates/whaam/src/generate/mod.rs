@@ -2,18 +2,24 @@
 //!
 //! | File | Its part |
 //! |---|---|
-//! | `settings` | The tokenizer, the end tokens and the context, from the model's files |
+//! | `settings` | Where the tokenizer and the `config` come from |
+//! | `config`, `languages` | How a reply starts and ends, and how long it may be |
 //! | `prompt` | From a text or messages to tokens |
+//! | `encoder` | From an encoder-decoder's input to what its decoder attends to |
 //! | `stepper` | From tokens to the next logits, with a KV cache |
 //! | `decoding` | From logits to tokens and text, whatever model gives them |
 //!
-//! [`Generator`] joins the last two in a loop.
+//! [`Generator`] joins the last two in a loop, which `encoded` opens to the tasks.
 
+pub(crate) mod config;
 mod decoding;
+mod encoded;
+pub(crate) mod encoder;
+mod languages;
 pub(crate) mod options;
 pub(crate) mod prompt;
 pub(crate) mod reply;
-mod settings;
+pub(crate) mod settings;
 mod stepper;
 
 use std::fmt;
@@ -24,21 +30,25 @@ use std::time::Instant;
 use fastrand::Rng;
 use whaam_compile::PlanInfo;
 use whaam_data::text::PromptTokenizer;
-use whaam_ir::{bail, ensure};
+use whaam_edit::is_encoder_decoder;
+use whaam_ir::{Tensor, bail, ensure};
 use whaam_runtime::{InterruptPoint, InterruptPoller};
 
+use self::config::Opening;
 use self::decoding::{Ending, Rules, Sequence};
+use self::encoder::{Encoder, Parted};
 use self::prompt::{TablePrompts, needs_tokenizer};
 use self::reply::Usage;
 use self::settings::Settings;
-use self::stepper::{RunId, Stepper};
+use self::stepper::{ImportedDecoder, RunId, Stepper};
 use crate::model::metadata::Key;
+use crate::tensor::NamedTensor;
 use crate::{DType, Data, Decoding, GeneratorOptions, Model, Plan, Prompt, Reply, Result, Trainer};
 
 /// The room beyond a prompt that a cache is made with, so that a usual reply needs no larger one.
 const REPLY_ROOM: usize = 1024;
 
-/// A language model compiled to generate text. It needs the feature `text`.
+/// A language model or an encoder-decoder, compiled to generate text. It needs the feature `text`.
 ///
 /// Any number of threads may use it, and take turns. Its clones share the model.
 ///
@@ -58,6 +68,9 @@ pub struct Generator(Arc<Shared>);
 
 struct Shared {
     stepper: Stepper,
+    /// An encoder-decoder has both of these.
+    encoder: Option<Encoder>,
+    opening: Option<Arc<Opening>>,
     tokenizer: Option<Arc<PromptTokenizer>>,
     end_tokens: Vec<u32>,
     /// Whether whaam taught it texts that did not go through the chat template.
@@ -95,19 +108,16 @@ impl Generator {
         // Prompts of about the same length waste the fewest steps on each other.
         let mut numbered: Vec<_> =
             self.sequences(prompts, &rules)?.into_iter().enumerate().collect();
-        numbered.sort_by_key(|(_, sequence)| std::cmp::Reverse(sequence.prompt_len()));
+        numbered.sort_by_key(|(_, sequence)| std::cmp::Reverse(sequence.input_len()));
         let (positions, mut sequences): (Vec<_>, Vec<_>) = numbered.into_iter().unzip();
 
-        let batch_size = self.0.stepper.batch_size(prompts.len());
+        let together = if self.takes_batches() { prompts.len() } else { 1 };
+        let batch_size = self.0.stepper.batch_size(together);
         let mut usage = Usage::default();
-        let mut interrupts = InterruptPoller::start();
         for batch in sequences.chunks_mut(batch_size) {
             let _turn = self.0.turn.lock().unwrap_or_else(PoisonError::into_inner);
             let run = self.start_run(batch, batch_size, &rules, &mut usage)?;
-            while self.step(run, batch, &rules, &mut usage)? {
-                // A handler of the user's must wait, since it may call this generator.
-                interrupts.check(InterruptPoint::Commit)?;
-            }
+            self.run_to_end(&run, batch, &rules, &mut usage)?;
         }
 
         let mut numbered: Vec<_> = positions.into_iter().zip(sequences).collect();
@@ -144,14 +154,28 @@ impl Generator {
             Some(path) => model.with_adapter(path)?,
             None => model.clone(),
         };
-        let Settings { tokenizer, end_tokens, context } =
-            Settings::read(&model, tokenizer.as_deref())?;
+        options.check()?;
+        let Settings { recipe, config } = Settings::read(&model, tokenizer.as_deref())?;
+        let tokenizer = recipe.map(PromptTokenizer::new).transpose()?;
+        let mut encoder = None;
+        let mut opening = None;
+        let decoder = if is_encoder_decoder(&model.document) {
+            opening = Some(Arc::new(config.required_opening()?.clone()));
+            let parted = Parted::new(&model, options)?;
+            encoder = Some(parted.encoder);
+            parted.decoder
+        } else {
+            ImportedDecoder::new(&model, options)?
+        };
         let usual_context = tokenizer.as_ref().and_then(PromptTokenizer::stated_max_length);
         let columns: Vec<String> = model.recorded(Key::Columns)?.unwrap_or_default();
+        let stepper = Stepper::new(decoder, options, config.context, usual_context);
         Ok(Self(Arc::new(Shared {
-            stepper: Stepper::new(model, options, context, usual_context)?,
+            stepper: stepper.map_err(|error| model.naming_file(error))?,
+            encoder,
+            opening,
+            end_tokens: config.all_end_tokens(tokenizer.as_ref()),
             tokenizer: tokenizer.map(Arc::new),
-            end_tokens,
             was_taught_raw: columns == ["text"] || columns == ["prompt", "completion"],
             rng: Mutex::new(Rng::with_seed(options.seed)),
             run_count: AtomicU64::new(0),
@@ -170,20 +194,22 @@ impl Generator {
     pub fn profile(&self) -> Result<Plan> {
         let stepper = &self.0.stepper;
         let run = self.new_run_id();
+        let encodings = self.encodings(&vec![&[0][..]; stepper.batch_size(1)])?;
         let mut profile = PlanInfo::default();
         for len in 1..=2 {
             let rows = vec![vec![0; len]; stepper.batch_size(1)];
-            stepper.next_logits(run, &rows, Some(&mut profile))?;
+            stepper.next_logits(run, &rows, &encodings, Some(&mut profile))?;
         }
         Ok(Plan::new(profile))
     }
 }
 
 /// One batch's place in the model.
-#[derive(Clone, Copy)]
 struct Run {
     id: RunId,
     batch_size: usize,
+    /// What an encoder has made of the batch.
+    encodings: Vec<NamedTensor>,
 }
 
 impl Generator {
@@ -209,6 +235,7 @@ impl Generator {
             decoding: decoding.clone(),
             tokenizer: self.0.tokenizer.clone(),
             end_tokens,
+            opening: self.0.opening.clone(),
             context,
         })
     }
@@ -229,6 +256,12 @@ impl Generator {
                 [_] => error,
                 _ => error.within(format_args!("prompt {number}")),
             })?;
+            if let Some(opening) = &rules.opening {
+                let mut sequence = Sequence::new(opening.tokens(None), false, rules, rng.fork());
+                sequence.source = tokens;
+                sequences.push(sequence);
+                continue;
+            }
             let continues_text = prompt.is_text() && (rules.decoding.raw || !has_template);
             sequences.push(Sequence::new(tokens, continues_text, rules, rng.fork()));
         }
@@ -236,14 +269,27 @@ impl Generator {
     }
 
     fn encode(&self, prompt: &Prompt, rules: &Rules) -> Result<Vec<u32>> {
-        let tokens = prompt.encode(rules.tokenizer.as_deref(), &rules.decoding)?;
+        let tokenizer = rules.tokenizer.as_deref();
+        let has_encoder = self.0.encoder.is_some();
+        let tokens = if has_encoder {
+            prompt.encode_source(tokenizer, &rules.decoding)?
+        } else {
+            prompt.encode(tokenizer, &rules.decoding)?
+        };
         ensure!(
             !tokens.is_empty(),
             Input,
             "the prompt is empty, so there is nothing to go on from"
         );
         ensure!(
-            tokens.len() < rules.context,
+            !has_encoder || tokens.len() <= rules.context,
+            Input,
+            "the prompt is too long: it has {} tokens, and the encoder takes {}",
+            tokens.len(),
+            rules.context
+        );
+        ensure!(
+            has_encoder || tokens.len() < rules.context,
             Input,
             "the prompt is too long: it has {} tokens, and the model's context holds {} with the reply",
             tokens.len(),
@@ -266,11 +312,45 @@ impl Generator {
         rules: &Rules,
         usage: &mut Usage,
     ) -> Result<Run> {
-        usage.prompt_tokens += batch.iter().map(Sequence::prompt_len).sum::<usize>();
+        usage.prompt_tokens += batch.iter().map(Sequence::input_len).sum::<usize>();
         let longest = batch.iter().map(Sequence::prompt_len).max().unwrap_or(1);
-        let room = rules.decoding.max_tokens.unwrap_or(options::DEFAULT_MAX_TOKENS).min(REPLY_ROOM);
+        let usual_room = if self.0.encoder.is_some() { 0 } else { REPLY_ROOM };
+        let room = rules.decoding.max_tokens.unwrap_or(options::DEFAULT_MAX_TOKENS).min(usual_room);
         self.0.stepper.prepare(batch_size, (longest + room).min(rules.context))?;
-        Ok(Run { id: self.new_run_id(), batch_size })
+
+        let started = Instant::now();
+        let sources = batch.iter().map(|sequence| &sequence.source[..]).cycle();
+        let encodings = self.encodings(&Vec::from_iter(sources.take(batch_size)))?;
+        usage.prompt_time += started.elapsed();
+        Ok(Run { id: self.new_run_id(), batch_size, encodings })
+    }
+
+    /// What the encoder makes of `sources`, if there is one.
+    fn encodings(&self, sources: &[&[u32]]) -> Result<Vec<NamedTensor>> {
+        match &self.0.encoder {
+            Some(encoder) => encoder.run(&encoder.inputs_for(sources)?),
+            None => Ok(Vec::new()),
+        }
+    }
+
+    fn run_to_end(
+        &self,
+        run: &Run,
+        batch: &mut [Sequence],
+        rules: &Rules,
+        usage: &mut Usage,
+    ) -> Result<()> {
+        let mut interrupts = InterruptPoller::start();
+        while self.step(run, batch, rules, usage)? {
+            // A handler of the user's must wait, since it may call this generator.
+            interrupts.check(InterruptPoint::Commit)?;
+        }
+        Ok(())
+    }
+
+    fn next_logits(&self, run: &Run, rows: &[Vec<u32>]) -> Result<Tensor> {
+        let logits = self.0.stepper.next_logits(run.id, rows, &run.encodings, None)?;
+        if logits.dtype() == DType::F32 { Ok(logits) } else { logits.view().cast(DType::F32) }
     }
 
     fn new_run_id(&self) -> RunId {
@@ -280,7 +360,7 @@ impl Generator {
     /// Runs the model once more for `batch`. Returns false instead if all its replies have ended.
     fn step(
         &self,
-        run: Run,
+        run: &Run,
         batch: &mut [Sequence],
         rules: &Rules,
         usage: &mut Usage,
@@ -288,11 +368,7 @@ impl Generator {
         let Some(len) = decoding::next_length(batch) else { return Ok(false) };
         let stepper = &self.0.stepper;
         let started = Instant::now();
-        let mut logits =
-            stepper.next_logits(run.id, &decoding::rows(batch, len, run.batch_size), None)?;
-        if logits.dtype() != DType::F32 {
-            logits = logits.view().cast(DType::F32)?;
-        }
+        let logits = self.next_logits(run, &decoding::rows(batch, len, run.batch_size))?;
         let rows = logits.as_slice()?.chunks(stepper.vocabulary);
         let chosen =
             decoding::advance(batch, len, rows, rules).inspect_err(|_| stepper.discard_cache())?;
@@ -335,7 +411,7 @@ impl Stream {
     /// Waits for any batch, which would otherwise have to compile the model again after each token.
     fn step_in_turn(&mut self) -> Result<bool> {
         let _turn = self.generator.0.turn.lock().unwrap_or_else(PoisonError::into_inner);
-        self.generator.step(self.run, &mut self.batch, &self.rules, &mut self.usage)
+        self.generator.step(&self.run, &mut self.batch, &self.rules, &mut self.usage)
     }
 
     fn next_piece(&mut self) -> Result<Option<String>> {

@@ -5,13 +5,17 @@ use std::sync::Arc;
 use serde_json::{Value, json};
 use whaam_data::Table;
 use whaam_data::text::{ChatContext, PromptTokenizer, holds_messages, without_last_answer};
+use whaam_edit::is_encoder_decoder;
 use whaam_ir::{bail, ensure, error};
 
-use crate::{Decoding, Result};
+use crate::model::metadata::Key;
+use crate::{Decoding, Model, Result};
 
 /// The columns that are read without being named, in order of preference.
 const PROMPT_COLUMNS: [&str; 6] =
     ["prompt", "messages", "conversations", INSTRUCTION, "question", "text"];
+/// The column that an encoder-decoder reads.
+pub(crate) const SOURCE_COLUMN: &str = "source";
 const INSTRUCTION: &str = "instruction";
 
 /// What a model goes on from. A `&str` or a `String` converts to one.
@@ -63,6 +67,23 @@ impl Prompt {
         matches!(self.body, Body::Text(_) | Body::Instruction(_))
     }
 
+    /// The tokens for an encoder, which has no chat template.
+    pub(super) fn encode_source(
+        &self,
+        tokenizer: Option<&PromptTokenizer>,
+        decoding: &Decoding,
+    ) -> Result<Vec<u32>> {
+        let has_system = decoding.system.is_some() || !self.context.system.trim().is_empty();
+        ensure!(!has_system, Options, "an encoder-decoder takes no system message");
+        match &self.body {
+            Body::Text(text) | Body::Instruction(text) => {
+                tokenizer.ok_or_else(needs_tokenizer)?.encode_whole(text)
+            }
+            Body::Messages(_) => bail!(Options, "an encoder-decoder takes a text, not messages"),
+            Body::Tokens(ids) => Ok(ids.clone()),
+        }
+    }
+
     pub(super) fn encode(
         &self,
         tokenizer: Option<&PromptTokenizer>,
@@ -99,7 +120,7 @@ impl Prompt {
     }
 }
 
-pub(super) fn needs_tokenizer() -> crate::Error {
+pub(crate) fn needs_tokenizer() -> crate::Error {
     error!(Options, "text needs a tokenizer, and the model has none; name one with --tokenizer")
 }
 
@@ -125,17 +146,17 @@ pub(crate) struct TablePrompts {
 
 impl TablePrompts {
     /// A prompt for each row. It is in the first of the `chosen` columns, or in a usual one, or in the
-    /// first that the model was `trained_on`. The answers in a table of training data are left out.
-    pub fn read(
-        table: Arc<Table>,
-        chosen: Option<&[String]>,
-        trained_on: &[String],
-    ) -> Result<Self> {
+    /// first that the `model` was trained on. The answers in a table of training data are left out.
+    pub fn read(table: Arc<Table>, chosen: Option<&[String]>, model: &Model) -> Result<Self> {
         ensure!(table.count() > 0, Data, "the table is empty");
-        let usual = PROMPT_COLUMNS
-            .into_iter()
-            .chain(trained_on.first().map(String::as_str))
-            .find(|name| table.has(name));
+        let recorded: Vec<String> = model.recorded(Key::Columns)?.unwrap_or_default();
+        let trained_on = recorded.first().map(String::as_str);
+        let mut names = Vec::new();
+        if is_encoder_decoder(&model.document) {
+            names.extend(trained_on.into_iter().chain([SOURCE_COLUMN]));
+        }
+        names.extend(PROMPT_COLUMNS.into_iter().chain(trained_on));
+        let usual = names.into_iter().find(|name| table.has(name));
         let column = match (chosen.and_then(<[_]>::first), usual, &table.named_columns()[..]) {
             (Some(name), ..) => table.column(name)?,
             (None, Some(name), _) => table.column(name)?,

@@ -21,8 +21,8 @@ pub struct Reply {
 pub(super) struct Usage {
     pub prompt_tokens: usize,
     first_tokens: usize,
-    /// Of the steps that gave a reply's first token.
-    prompt_time: Duration,
+    /// Of an encoder, and of the steps that gave a reply's first token.
+    pub prompt_time: Duration,
     later_tokens: usize,
     later_time: Duration,
 }

@@ -6,16 +6,19 @@
 use std::sync::{Mutex, PoisonError};
 
 use whaam_compile::{CachingDecoder, DecoderInputs, KvCache, PlanInfo};
-use whaam_edit::{Decoder, DecoderRole, no_decoder};
+use whaam_edit::{DECODER_TOKENS, Decoder, DecoderRole, no_decoder};
 use whaam_ir::{DType, Program, Tensor, ensure};
 use whaam_runtime::{Engine, InterruptPoint, InterruptPoller};
 
 use crate::task::language_model::is_hidden_state;
+use crate::tensor::{NamedTensor, as_engine_feed};
 use crate::{Error, ErrorKind, Model, Options, Result};
 
 const RUN: usize = 0;
 /// The room of a new cache. Its memory is touched only as it fills, but each token reads its mask.
 const LEAST_CAPACITY: usize = 1024;
+/// The same for an encoder-decoder, whose replies are short and have no prompt before them.
+const LEAST_CAPACITY_AFTER_ENCODER: usize = 128;
 /// A long prompt runs in parts of this many tokens, which bounds its workspace.
 const PROMPT_CHUNK: usize = 256;
 /// The most sequences that run at once.
@@ -59,15 +62,16 @@ struct Cache {
     length: usize,
 }
 
-impl Stepper {
-    /// `stated_context` is from the model's settings, and `usual_context` counts if nothing else says.
-    pub fn new(
-        model: Model,
-        options: &Options,
-        stated_context: Option<usize>,
-        usual_context: Option<usize>,
-    ) -> Result<Self> {
-        options.check()?;
+/// A decoder's program, with what its inputs and its output are.
+pub(super) struct ImportedDecoder {
+    pub program: Program,
+    pub inputs: DecoderInputs,
+    pub logits: String,
+}
+
+impl ImportedDecoder {
+    /// For a model that is nothing but a decoder.
+    pub fn new(model: &Model, options: &Options) -> Result<Self> {
         let decoder = Decoder::read(&model.document).map_err(|error| model.naming_file(error))?;
         let names = |role| decoder.names(role);
         let inputs = DecoderInputs {
@@ -83,19 +87,30 @@ impl Stepper {
         outputs.insert(0, decoder.logits.clone());
         let model =
             model.derived(decoder.for_generation(model.document.clone())?, model.table.clone());
-        let program = options.import_to_generate(model.clone(), &outputs)?;
+        let program = options.import_to_generate(model, &outputs)?;
+        Ok(Self { program, inputs, logits: decoder.logits })
+    }
+}
 
+impl Stepper {
+    /// `stated_context` is from the model's settings, and `usual_context` counts if nothing else says.
+    pub fn new(
+        decoder: ImportedDecoder,
+        options: &Options,
+        stated_context: Option<usize>,
+        usual_context: Option<usize>,
+    ) -> Result<Self> {
+        let ImportedDecoder { program, inputs, logits: output } = decoder;
         let tables = inputs.table_sizes(&program);
         let logits = program.graph.ty(program.entries[0].outputs[0]);
-        let is_scores = logits.dtype.is_float() && !is_hidden_state(&decoder.logits);
+        let is_scores = logits.dtype.is_float() && !is_hidden_state(&output);
         let width = if is_scores && logits.rank() == 3 { logits.shape[2].size() } else { None };
         // A few of the tokens that a model reads may be ones that it never writes.
         let covers_tokens = |width: &usize| tables.tokens.is_none_or(|rows| *width > rows / 2);
         let Some(vocabulary) = width.filter(covers_tokens) else {
-            return Err(model.naming_file(no_decoder(format_args!(
-                "its output '{}' is {logits}, which is not logits over its vocabulary for each position",
-                decoder.logits
-            ))));
+            return Err(no_decoder(format_args!(
+                "its output '{output}' is {logits}, which is not logits over its vocabulary for each position"
+            )));
         };
 
         let [batch, length] = inputs.token_axes(&program)?;
@@ -138,11 +153,12 @@ impl Stepper {
     }
 
     /// The logits after each of `rows`, which have the same length, as `[rows, 1, vocabulary]`. In one
-    /// `run`, each call's rows go on from those of the call before.
+    /// `run`, each call's rows go on from those of the call before. `encodings` are an encoder's.
     pub fn next_logits(
         &self,
         run: RunId,
         rows: &[Vec<u32>],
+        encodings: &[NamedTensor],
         mut profile: Option<&mut PlanInfo>,
     ) -> Result<Tensor> {
         let len = rows[0].len();
@@ -150,10 +166,9 @@ impl Stepper {
             let Some(cache) = cache else {
                 let tokens = self.tokens(rows, 0, self.fixed_length.unwrap_or(len))?;
                 let real_tokens = Tensor::new(&[len as i64], &[])?;
-                let feed = [
-                    (self.inputs.tokens.as_str(), tokens.view()),
-                    (DecoderInputs::REAL_TOKENS, real_tokens.view()),
-                ];
+                let mut feed = as_engine_feed(encodings);
+                feed.push((&self.inputs.tokens, tokens.view()));
+                feed.push((DecoderInputs::REAL_TOKENS, real_tokens.view()));
                 return Ok(engine.run(RUN, &feed, profile)?.swap_remove(0));
             };
 
@@ -169,7 +184,8 @@ impl Stepper {
                 let chunk = PROMPT_CHUNK.max(least_length.saturating_sub(cache.length));
                 let count = self.fixed_length.unwrap_or(chunk).min(len - cache.length);
                 let tokens = self.tokens(rows, cache.length, count)?;
-                let feed = [(self.inputs.tokens.as_str(), tokens.view())];
+                let mut feed = as_engine_feed(encodings);
+                feed.push((&self.inputs.tokens, tokens.view()));
                 let mut outputs = engine.run(RUN, &feed, profile.as_deref_mut())?;
                 cache.length += count;
                 if cache.length == len {
@@ -213,8 +229,9 @@ impl Stepper {
     }
 
     fn compile(&self, batch_size: usize, len: usize) -> Result<Compiled> {
-        let capacity =
-            len.max(LEAST_CAPACITY).next_power_of_two().min(self.context.unwrap_or(usize::MAX));
+        let has_encoder = self.inputs.tokens == DECODER_TOKENS;
+        let least = if has_encoder { LEAST_CAPACITY_AFTER_ENCODER } else { LEAST_CAPACITY };
+        let capacity = len.max(least).next_power_of_two().min(self.context.unwrap_or(usize::MAX));
         ensure!(len <= capacity, Internal, "{len} tokens are beyond the context");
         let passes = self.options.passes()?;
         let wanted =

@@ -33,6 +33,12 @@ pub(crate) enum Key {
     Masks,
     /// The layout and the scale of the pictures that the model gives.
     OutputPictures,
+    /// How clips become numbers.
+    Audio,
+    /// The characters of a CTC model, and how many frames it makes of a clip.
+    Alphabet,
+    /// How a generated text starts and ends.
+    Generation,
     /// The loss that `train` used, and the tensor that it was applied to.
     Loss,
     /// The labels, the classes and the loss of each output, if several were trained.
@@ -57,6 +63,9 @@ impl Key {
         Self::Preprocess,
         Self::Masks,
         Self::OutputPictures,
+        Self::Audio,
+        Self::Alphabet,
+        Self::Generation,
         Self::Loss,
         Self::Outputs,
         Self::Task,
@@ -75,6 +84,9 @@ impl Key {
             Self::Preprocess => "whaam.preprocess",
             Self::Masks => "whaam.masks",
             Self::OutputPictures => "whaam.output_pictures",
+            Self::Audio => "whaam.audio",
+            Self::Alphabet => "whaam.alphabet",
+            Self::Generation => "whaam.generation",
             Self::Loss => "whaam.loss",
             Self::Outputs => "whaam.outputs",
             Self::Task => "whaam.task",

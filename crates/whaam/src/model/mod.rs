@@ -124,13 +124,13 @@ impl Model {
     /// Reads a model, with any external data in its folder.
     ///
     /// `path` may also be a folder as Optimum, Transformers.js or ONNX Runtime GenAI writes it, whose
-    /// tokenizer is then used for text.
+    /// tokenizer is then used for text. An encoder and a decoder in separate files become one model.
     pub fn load(path: impl AsRef<Path>) -> Result<Self> {
         let path = path.as_ref();
         if path.is_dir() {
             let folder = Folder::open(path)?;
             let file = path.join(&folder.model_file);
-            let model = Self::new(Document::open(&file)?, Some(file));
+            let model = Self::new(folder.read_model(path)?, Some(file));
             return Ok(Self { folder: Some(folder), ..model });
         }
         Ok(Self::new(Document::open(path)?, Some(path.into())))

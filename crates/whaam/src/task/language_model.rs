@@ -5,6 +5,10 @@ use whaam_train::LossKind;
 
 use crate::data::examples::Examples;
 use crate::data::source::{ModelInputs, Source, Targets};
+#[cfg(feature = "text")]
+use crate::generate::config::GenerationConfig;
+#[cfg(feature = "text")]
+use crate::model::metadata::{Key, to_json};
 use crate::task::scores::{Outcome, Tally};
 use crate::task::{Output, Reason, Task};
 use crate::{Model, Result, Scores};
@@ -14,8 +18,6 @@ pub(super) struct LanguageModel;
 /// Whether `model` continues texts. A job without a loss, such as `run`, has only the model to go by.
 #[cfg(feature = "text")]
 pub(crate) fn is_language_model(model: &Model) -> Result<bool> {
-    use crate::model::metadata::Key;
-
     let recorded: Option<[String; 2]> = model.recorded(Key::Loss)?;
     if let Some([loss, _]) = recorded {
         return Ok(loss.parse().is_ok_and(|loss| LanguageModel.has_loss(&loss)));
@@ -64,7 +66,17 @@ impl Task for LanguageModel {
         inputs: &ModelInputs<'_>,
         label_input: &str,
     ) -> Result<Examples> {
-        source.encode(inputs, Targets::Tokens { input: label_input })
+        #[cfg(feature = "text")]
+        let config = GenerationConfig::of(inputs.model, source.data().tokenizer.as_deref());
+        #[cfg_attr(not(feature = "text"), expect(unused_mut))]
+        let mut examples = source.encode(inputs, Targets::Tokens { input: label_input })?;
+        // An export as one file has no folder to name its end tokens. A fault in those is generation's
+        // to report.
+        #[cfg(feature = "text")]
+        if let Ok(config @ GenerationConfig { end_tokens: Some(_), .. }) = config {
+            examples.add_metadata(Key::Generation, to_json(&config));
+        }
+        Ok(examples)
     }
 
     /// A matrix over the whole vocabulary would be huge, so only right and wrong are counted.

@@ -29,7 +29,13 @@ mod preference;
 mod regression;
 pub(crate) mod scores;
 #[cfg(feature = "text")]
+mod seq2seq;
+#[cfg(feature = "audio")]
+mod speech;
+#[cfg(feature = "text")]
 mod token_classification;
+#[cfg(feature = "text")]
+mod writing;
 
 use whaam_data::Order;
 use whaam_ir::{Program, bail};
@@ -59,6 +65,10 @@ const TASKS: &[&dyn Task] = &[
     &embedding::Embedding,
     #[cfg(feature = "text")]
     &token_classification::TokenClassification,
+    #[cfg(feature = "text")]
+    &seq2seq::Seq2Seq,
+    #[cfg(feature = "audio")]
+    &speech::Speech,
     #[cfg(feature = "images")]
     &pictures::Segmentation,
     #[cfg(feature = "images")]

@@ -12,8 +12,8 @@ use std::collections::{HashMap, HashSet};
 
 use whaam_ir::mask::QUERY_AXIS;
 use whaam_ir::{
-    Bindings, Builder, Composite, DType, Dim, Entry, Graph, Node, Op, Program, Result, Tensor, Val,
-    ValueId, bail, ensure, error,
+    Bindings, Builder, Composite, DType, Dim, Entry, Graph, Node, Op, Port, Program, Result,
+    Tensor, Val, ValueId, bail, ensure, error,
 };
 
 use super::ProgramBuilder;
@@ -25,6 +25,8 @@ use crate::passes::dead::input_axes;
 /// The lengths at which what depends on positions is compared with its start at a longer one.
 const SHORT_LENGTHS: [usize; 2] = [1, 5];
 const LONG_LENGTH: usize = 16;
+/// The length of an encoder's input in that comparison.
+const ENCODER_LENGTH: i64 = 3;
 /// The operands of an attention that are its keys and its values.
 const CACHED_OPERANDS: [usize; 2] = [1, 2];
 
@@ -35,7 +37,8 @@ pub(super) struct WithCache {
     pub past: Vec<String>,
 }
 
-/// Takes a prepared program whose only input is `tokens`, with the past and the new ones in one row.
+/// Takes a prepared program whose input `tokens` has the past and the new ones in one row. Its other
+/// inputs must not grow with those.
 pub(super) fn add_cache(old: &Program, tokens: &str, lengths: Lengths) -> Result<WithCache> {
     let keeps_state = !old.entries[0].updates.is_empty();
     ensure!(!keeps_state, Unsupported, "it has variables or draws random numbers");
@@ -53,7 +56,11 @@ pub(super) fn add_cache(old: &Program, tokens: &str, lengths: Lengths) -> Result
     for slot in &old.state {
         inputs.insert(slot.port.value, program.add_state(slot.clone()));
     }
-    ensure!(inputs.len() == graph.inputs.len(), Unsupported, "it has inputs beside its tokens");
+    for Port { name, ty, value } in old.feeds.iter().filter(|port| port.name != tokens.name) {
+        let grows = ty.shape.iter().any(|&dim| lengths.grows(dim));
+        ensure!(!grows, Unsupported, "its input '{name}' grows with the tokens");
+        inputs.insert(*value, program.add_feed(name, ty.clone()));
+    }
     let inputs: Vec<_> = graph.inputs.iter().map(|input| inputs[input]).collect();
 
     // The axis of the positions, in each value that depends on the tokens.
@@ -78,7 +85,7 @@ pub(super) fn add_cache(old: &Program, tokens: &str, lengths: Lengths) -> Result
                 operands[position] = operands[position].narrow(axis, past, new);
             }
         }
-        if is_attention(node) {
+        if is_self_attention(node, &reads_tokens) {
             for position in CACHED_OPERANDS {
                 let added = operands[position];
                 let name = format!("KV cache {}", names.len());
@@ -104,8 +111,10 @@ pub(super) fn add_cache(old: &Program, tokens: &str, lengths: Lengths) -> Result
     Ok(WithCache { program: program.finish(entry)?, past: names })
 }
 
-fn is_attention(node: &Node) -> bool {
+/// An attention to an encoder's keys and values is none, and works position by position.
+fn is_self_attention(node: &Node, reads_tokens: &ValueTable<bool>) -> bool {
     matches!(node.op, Op::Composite(Composite::Attention(_)))
+        && CACHED_OPERANDS.iter().all(|&position| reads_tokens[node.inputs[position]])
 }
 
 /// Where a node has the positions.
@@ -137,9 +146,8 @@ impl TokenAxes {
             Op::Assert { .. } if !reads_tokens[node.inputs[1]] => vec![Some(output), None],
             _ => input_axes(graph, node, output)?,
         };
-        if is_attention(node) {
-            let is_self_attention = CACHED_OPERANDS.iter().all(|&at| reads_tokens[node.inputs[at]]);
-            if !is_self_attention || reads_tokens.any(&node.inputs[3..]) {
+        if is_self_attention(node, reads_tokens) {
+            if reads_tokens.any(&node.inputs[3..]) {
                 return None;
             }
             for position in CACHED_OPERANDS {
@@ -171,9 +179,14 @@ fn check_only_grows(
             weights.push(tensor.clone());
         }
     }
+    let is_needed = probe.needed(&probe.outputs);
+    for port in program.feeds.iter().filter(|port| is_needed[port.value.index()]) {
+        probe.inputs.push(port.value);
+        weights.push(ones_for(port)?);
+    }
     let probe = probe.sliced(&probe.outputs);
     let run = |len: usize, compared: usize| -> Result<Vec<f64>> {
-        let mut bindings = Bindings::default();
+        let mut bindings = Bindings::assuming(ENCODER_LENGTH);
         bindings.bind(lengths.past, 0);
         bindings.bind(lengths.new, len as i64);
         bindings.bind(corner, compared as i64);
@@ -191,6 +204,16 @@ fn check_only_grows(
         }
     }
     Ok(())
+}
+
+/// Stands for what an encoder gives, such as its mask.
+fn ones_for(port: &Port) -> Result<Tensor> {
+    let mut bindings = Bindings::assuming(ENCODER_LENGTH);
+    let mut shape = Vec::new();
+    for &dim in &port.ty.shape {
+        shape.push(bindings.eval(dim)?.size().unwrap_or(0));
+    }
+    Tensor::from_floats(port.ty.dtype, &shape, std::iter::repeat_n(1.0, shape.iter().product()))
 }
 
 /// A graph for the first `corner` positions of all that changes with the length and meets the tokens.
@@ -211,7 +234,9 @@ fn position_values(
             if reads_length.any(&node.inputs) || node.dims().iter().any(|&dim| lengths.grows(dim)) {
                 reads_length.set_all(&node.outputs, true);
             }
-        } else if let Op::Composite(Composite::Attention(form)) = node.op {
+        } else if let Op::Composite(Composite::Attention(form)) = node.op
+            && is_self_attention(node, reads_tokens)
+        {
             if seen_masks.insert(&node.inputs[3..]) {
                 let mask = form.mask(&node.inputs).map(|operand| builder.val(operand));
                 let shape = mask.bias.shape_with(QUERY_AXIS, lengths.past + lengths.new);

@@ -14,9 +14,11 @@
 //! does the same for all else whose shape grew with the cache, so one plan serves every length.
 //!
 //! All sequences of a batch have the same length, so `inputs.rs` can make the mask and the positions.
-//! A decoder that was exported without a cache first gets one from `causal.rs`.
+//! A decoder that was exported without a cache first gets one from `causal.rs`, and so does that of an
+//! encoder-decoder, once `encoder.rs` has parted the two.
 
 mod causal;
+mod encoder;
 mod inputs;
 mod lengths;
 mod padding;

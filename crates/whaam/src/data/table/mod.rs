@@ -4,6 +4,8 @@
 //! texts or paths to images. Each of those has its own file. A folder of images is a table too, of
 //! each image's path and class.
 
+#[cfg(feature = "audio")]
+mod audio;
 #[cfg(feature = "images")]
 pub(crate) mod images;
 mod label_cells;
@@ -26,6 +28,8 @@ use std::sync::Arc;
 use whaam_data::{MarkEvidence, Table};
 use whaam_ir::{Port, bail, ensure, error};
 
+#[cfg(feature = "audio")]
+use crate::data::clips::find_clips;
 use crate::data::examples::Examples;
 use crate::data::labels::LABELS;
 use crate::data::missing::MissingValues;
@@ -54,6 +58,9 @@ enum Cells {
     Numbers,
     Text,
     ImagePaths,
+    /// Clips or their paths, in this column.
+    #[cfg(feature = "audio")]
+    Clips(usize),
 }
 
 /// Makes a model's inputs from a table's columns. Columns are known by their position.
@@ -164,6 +171,8 @@ impl<'a> TableSource<'a> {
             Cells::Text => encoder.encode_text(targets)?,
             #[cfg(feature = "images")]
             Cells::ImagePaths => encoder.encode_images()?,
+            #[cfg(feature = "audio")]
+            Cells::Clips(column) => encoder.encode_clips(column).map(|()| vec![column])?,
             #[cfg(not(all(feature = "images", feature = "text")))]
             _ => {
                 bail!(Unsupported, "images and text need the crate's features 'images' and 'text'")
@@ -248,6 +257,11 @@ impl Encoder<'_> {
     /// What the cells hold, as the user's options or the model's metadata say.
     fn cells(&self) -> Result<Cells> {
         let TableSource { data, table, is_image_folder, .. } = self.source;
+        #[cfg(feature = "audio")]
+        if !is_image_folder && let Some(column) = find_clips(table, data, self.model)? {
+            ensure!(!data.flip && !data.crop, Options, "only images can be flipped and cropped");
+            return Ok(Cells::Clips(column));
+        }
         // A table with a column for each input holds finished tokens or pixels.
         let is_encoded =
             !data.needs_recorded_steps && self.ports.iter().all(|port| table.has(&port.name));

@@ -7,6 +7,7 @@
 mod sampler;
 mod text;
 
+use std::borrow::Cow;
 use std::sync::Arc;
 
 use fastrand::Rng;
@@ -15,6 +16,7 @@ use whaam_ir::error;
 
 use self::sampler::Sampler;
 use self::text::ReplyText;
+use crate::generate::config::Opening;
 use crate::generate::options::DEFAULT_MAX_TOKENS;
 use crate::{Decoding, Result};
 
@@ -33,12 +35,16 @@ pub(super) struct Rules {
     pub decoding: Decoding,
     pub tokenizer: Option<Arc<PromptTokenizer>>,
     pub end_tokens: Vec<u32>,
+    /// An encoder-decoder's, which says what tokens are ruled out.
+    pub opening: Option<Arc<Opening>>,
     /// The most tokens of a prompt and its reply together.
     pub context: usize,
 }
 
 /// A prompt, and the reply so far.
 pub(super) struct Sequence {
+    /// What the encoder reads, if there is one. The decoder's prompt is then only the opening.
+    pub source: Vec<u32>,
     tokens: Vec<u32>,
     prompt_len: usize,
     /// The first token that `text` decodes. Some tokenizers drop the space at the start of a text, so a
@@ -53,6 +59,7 @@ impl Sequence {
     pub fn new(prompt: Vec<u32>, continues_text: bool, rules: &Rules, rng: Rng) -> Self {
         let lead_in = usize::from(continues_text);
         Self {
+            source: Vec::new(),
             prompt_len: prompt.len(),
             first_spelt: prompt.len() - lead_in,
             tokens: prompt,
@@ -64,6 +71,11 @@ impl Sequence {
 
     pub fn prompt_len(&self) -> usize {
         self.prompt_len
+    }
+
+    /// The number of tokens that the user gave.
+    pub fn input_len(&self) -> usize {
+        if self.source.is_empty() { self.prompt_len } else { self.source.len() }
     }
 
     pub fn reply_tokens(&self) -> &[u32] {
@@ -79,8 +91,22 @@ impl Sequence {
         self.text.into_string()
     }
 
+    /// `logits` with minus infinity for the tokens that may not come next.
+    fn allowed<'a>(&self, logits: &'a [f32], rules: &Rules) -> Cow<'a, [f32]> {
+        let mut logits = Cow::Borrowed(logits);
+        let Some(opening) = &rules.opening else { return logits };
+        let only_now =
+            if self.reply_tokens().is_empty() { &opening.suppressed_first[..] } else { &[] };
+        for &token in opening.suppressed.iter().chain(only_now) {
+            if let Some(logit) = logits.to_mut().get_mut(token as usize) {
+                *logit = f32::NEG_INFINITY;
+            }
+        }
+        logits
+    }
+
     fn add_token(&mut self, logits: &[f32], rules: &Rules) -> Result<()> {
-        let token = self.sampler.choose(logits);
+        let token = self.sampler.choose(&self.allowed(logits, rules));
         let token =
             token.ok_or_else(|| error!(Diverged, "the model's logits are NaN or infinite"))?;
         self.tokens.push(token);

@@ -3,6 +3,7 @@
 //! Beside the ONNX file it has the tokenizer and the settings. A model that came from a folder is
 //! saved as one, with the same names, so that the tool that wrote the first can open the second.
 
+mod halves;
 mod parts;
 
 use std::path::{Component, Path, PathBuf};
@@ -13,6 +14,7 @@ use whaam_data::destination::{check_destination, folder_of};
 use whaam_ir::{bail, ensure, error};
 use whaam_onnx::Document;
 
+use self::halves::Halves;
 use self::parts::{Changes, is_part};
 use crate::Result;
 use crate::data::source::has_extension;
@@ -21,8 +23,9 @@ pub(crate) const GENAI_CONFIG: &str = "genai_config.json";
 const TOKENIZER_FILE: &str = "tokenizer.json";
 /// Where Transformers.js keeps its ONNX files.
 const ONNX_SUBFOLDER: &str = "onnx";
+const WHOLE_MODEL: &str = "model.onnx";
 /// The files that hold a whole model, best first. The others beside them are variants or parts.
-const USUAL_FILES: [&str; 3] = ["model.onnx", "decoder_model_merged.onnx", "decoder_model.onnx"];
+const USUAL_FILES: [&str; 3] = [WHOLE_MODEL, "decoder_model_merged.onnx", "decoder_model.onnx"];
 /// What GenAI and Optimum add to a model's file name for the file with its weights.
 const DATA_SUFFIXES: [&str; 2] = [".data", "_data"];
 /// The files that are copied: settings, vocabularies, templates and documents, but no weights.
@@ -39,8 +42,9 @@ const STEP_SUBFOLDER_ENDINGS: [&str; 2] = ["_Pooling", "_Normalize"];
 pub(crate) struct Folder {
     /// It is absolute, since the current folder may change before the model is saved.
     pub root: PathBuf,
-    /// The ONNX file's path inside it.
+    /// The ONNX file's path inside it. For an encoder-decoder in two files, that of the decoder.
     pub model_file: PathBuf,
+    halves: Option<Box<Halves>>,
 }
 
 impl Folder {
@@ -50,7 +54,17 @@ impl Folder {
             bail!(Io, "{}: the folder has no ONNX file; export the model first", root.display());
         };
         let root = std::path::absolute(root).map_err(|why| within(unreadable(why)))?;
-        Ok(Self { root, model_file })
+        let halves = Halves::among(&onnx_files(&root)?);
+        let halves = halves.filter(|halves| halves.decoder == model_file).map(Box::new);
+        Ok(Self { root, model_file, halves })
+    }
+
+    /// Reads the model. `root` is the folder as the user has named it.
+    pub fn read_model(&self, root: &Path) -> Result<Document> {
+        match &self.halves {
+            Some(halves) => halves.join(root),
+            None => Document::open(&root.join(&self.model_file)),
+        }
     }
 
     /// The folder, if it has a tokenizer.
@@ -123,10 +137,11 @@ impl Folder {
             make_parent(&target).and_then(|()| fs::write(&target, contents)).map_err(failed)?;
         }
         make_parent(&staged.join(&self.model_file)).map_err(failed)?;
-        files.extend(self.write_model(document, &self.model_file, &staged)?);
-        files.extend(self.write_other_parts(&staged)?);
-        let mut left_out = onnx_files(&self.root)?;
-        left_out.retain(|file| !files.contains(file));
+        let Written { files: onnx, warning } = match &self.halves {
+            Some(halves) => self.write_halves(halves, document, &staged)?,
+            None => self.write_whole(document, &staged)?,
+        };
+        files.extend(onnx);
 
         if is_new {
             fs::rename(&staged, out).map_err(failed)?;
@@ -146,6 +161,20 @@ impl Folder {
                 }
             }
         }
+        Ok(warning)
+    }
+
+    /// Writes a model that came from one file into the folder `staged`.
+    fn write_whole(&self, document: &Document, staged: &Path) -> Result<Written> {
+        let mut files = self.write_model(document, &self.model_file, staged)?;
+        files.extend(self.write_other_parts(staged)?);
+        Ok(Written { warning: self.left_out_warning(&files)?, files })
+    }
+
+    /// Names the folder's ONNX files that are not among the `written` ones.
+    fn left_out_warning(&self, written: &[PathBuf]) -> Result<Option<String>> {
+        let mut left_out = onnx_files(&self.root)?;
+        left_out.retain(|file| !written.contains(file));
         Ok((!left_out.is_empty()).then(|| {
             format!(
                 "{left_out:?} cannot take the weights of {:?}, and were not written",
@@ -220,6 +249,12 @@ impl Folder {
     }
 }
 
+/// The ONNX files of a new folder, with those of their weights.
+struct Written {
+    files: Vec<PathBuf>,
+    warning: Option<String>,
+}
+
 /// The name of the file for a model's weights.
 struct DataName {
     name: String,
@@ -257,12 +292,15 @@ fn find_model_file(root: &Path) -> Result<Option<PathBuf>> {
         return Ok(files.pop());
     }
 
+    let named = |name: &str| files.iter().find(|file| file.ends_with(name)).cloned();
     // A decoder that stands beside an encoder is only half of a model.
-    let has_encoder = files.iter().any(|file| file.ends_with("encoder_model.onnx"));
-    for name in USUAL_FILES {
-        if !has_encoder && let Some(file) = files.iter().find(|file| file.ends_with(name)) {
-            return Ok(Some(file.clone()));
-        }
+    let found = if files.iter().any(|file| halves::is_encoder(file)) {
+        named(WHOLE_MODEL).or_else(|| Some(Halves::among(&files)?.decoder))
+    } else {
+        USUAL_FILES.into_iter().find_map(named)
+    };
+    if found.is_some() {
+        return Ok(found);
     }
     bail!(Options, "the folder has several ONNX files, {files:?}; name one of them")
 }

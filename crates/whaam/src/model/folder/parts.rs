@@ -6,9 +6,9 @@
 use std::collections::{HashMap, HashSet};
 use std::path::Path;
 
+use whaam_edit::Fingerprint;
 use whaam_ir::Tensor;
 use whaam_onnx::Document;
-use xxhash_rust::xxh3::xxh3_128;
 
 use crate::model::metadata::Key;
 
@@ -17,19 +17,6 @@ const PARTS: [&str; 3] =
 
 pub(super) fn is_part(file: &Path) -> bool {
     PARTS.iter().any(|name| file.ends_with(name))
-}
-
-/// What tells a weight from the others.
-#[derive(PartialEq, Eq, Hash)]
-struct Fingerprint {
-    shape: Vec<usize>,
-    hash: u128,
-}
-
-impl Fingerprint {
-    fn of(weight: &Tensor) -> Self {
-        Self { shape: weight.shape().into(), hash: xxh3_128(weight.bytes()) }
-    }
 }
 
 /// What training has made of each weight of one file.

@@ -84,7 +84,7 @@ impl Term {
 /// One call of a method of a [`Builder`].
 #[derive(Clone, Debug)]
 pub(super) enum Step {
-    Call { model: Model, call: Call },
+    Call { model: Box<Model>, call: Call },
     Input { name: String, ty: TensorType },
     Constant(Tensor),
     Parameter(String),
@@ -196,7 +196,7 @@ impl Builder {
     /// ```
     pub fn call_with(&mut self, model: &Model, call: Call) -> BTreeMap<String, Value> {
         let names = call.results(model);
-        let outputs = self.record(Step::Call { model: model.clone(), call }, names.len());
+        let outputs = self.record(Step::Call { model: model.clone().into(), call }, names.len());
         names.into_iter().zip(outputs).collect()
     }
 
