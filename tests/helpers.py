@@ -2,6 +2,8 @@
 
 import csv
 import json
+import re
+import shlex
 import subprocess
 import sys
 from pathlib import Path
@@ -114,3 +116,14 @@ def write_table(path, header, *columns):
 def rows(*arguments):
     """The CSV table that the command prints, with a dict for each row."""
     return list(csv.DictReader(call(*arguments).stdout.splitlines(keepends=True)))
+
+
+def run_guide(name):
+    """Runs the Python and the whaam commands of a page of docs/guides, in the current folder."""
+    page = (DIGITS.parent.parent / "docs" / "guides" / f"{name}.md").read_text()
+    for language, code in re.findall(r"```(\w+)\n(.*?)```", page, re.DOTALL):
+        if language == "python":
+            exec(code, {})
+        else:
+            for line in code.replace("\\\n", "").splitlines():
+                call(*shlex.split(line)[1:])

@@ -14,6 +14,7 @@ from helpers import (
     normal,
     result,
     rows,
+    run_guide,
     run_in_onnxruntime,
     stored_weights,
     write_table,
@@ -116,6 +117,14 @@ def test_two_ranks_train_as_one_does(arguments, weighting, tmp_path):
     for name in ("loss", "price/r2", "kind/loss"):
         assert shared[name] == pytest.approx(alone[name], rel=1e-5)
     assert len((tmp_path / "log.csv").read_text().splitlines()) == 1 + alone["steps"]
+
+
+def test_the_guide_learns_both_outputs(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    run_guide("tables")
+    scores = whaam.evaluate("tuned.onnx", "homes.csv")
+    assert scores["price/r2"] > 0.95
+    assert scores["kind/accuracy"] > 0.9
 
 
 def test_a_column_with_the_whole_name_wins():
