@@ -85,8 +85,9 @@ def transformer_arguments(folder, sentence_count):
 def assert_same_result(expected, found):
     """Compares what two runs printed with ``--json``, with each epoch of their histories."""
     assert found.keys() == expected.keys()
-    for name in expected.keys() - {"history"}:
+    for name in expected.keys() - {"history", "classes"}:
         assert found[name] == pytest.approx(expected[name], rel=1e-3), name
+    assert found.get("classes") == expected.get("classes")
     assert found["history"] == [pytest.approx(epoch, rel=1e-3) for epoch in expected["history"]]
 
 

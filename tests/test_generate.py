@@ -221,7 +221,8 @@ def test_end_tokens_are_the_folders_own(tmp_path):
     # An export as one file keeps them.
     ids = np.array([case["prompt"]])
     data = {"input_ids": ids, "attention_mask": np.ones_like(ids)}
-    whaam.train(folder, data, out=tmp_path / "alone.onnx", epochs=1, lr=1e-9)
+    with pytest.warns(match="no better than before"):
+        whaam.train(folder, data, out=tmp_path / "alone.onnx", epochs=1, lr=0)
     assert whaam.Generator(tmp_path / "alone.onnx").generate(case["prompt"]).tokens == expected
 
 

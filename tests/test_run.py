@@ -114,10 +114,13 @@ def test_data_cannot_contradict_a_switch_that_is_compiled_in():
     write_table(Path("data.csv"), [*"abcd", "flag", "label"], *normal(2, 4).T, [1, 1], [0, 1])
     np.savez("plain.npz", x=normal(2, 4), labels=[0, 1])
     expected = result("eval", "model.onnx", "--data", "plain.npz", "--set", "flag=true")
+    classes = expected.pop("classes")
     for data in ("data.npz", "data.csv"):
         command = ["eval", "model.onnx", "--data", data, "--set"]
         assert "the data has another value" in call(*command, "flag=false", status=1).stderr
-        assert result(*command, "flag=true") == pytest.approx(expected)
+        found = result(*command, "flag=true")
+        assert found.pop("classes") == classes
+        assert found == pytest.approx(expected)
 
 
 def test_a_fixed_value_is_exact_and_yields_to_the_data_with_a_warning():
