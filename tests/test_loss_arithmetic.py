@@ -179,6 +179,25 @@ def test_frozen_models_before_and_after_the_trained_one():
     assert_matches(whaam.Trainer(model, loss=loss), {"raw": X}, formula)
 
 
+def test_models_that_were_exported_for_one_example_take_any_number_of_values(tmp_path):
+    graph = "(float[1, 2] x) => (float[1, 2] y) { z = Mul(x, w) y = Reshape(z, shape) }"
+    model, frozen = (make_model(graph, w=w, shape=np.array([1, 2])) for w in normal(2, 2))
+
+    def loss(b):
+        x = b.input("x", np.float32, ["n", 2])
+        count = x.shape[0]
+        y = b.call(model, inputs={"x": x})["y"]
+        return b.call(frozen, inputs={"x": y})["y"].sum() / count
+
+    def formula(weights):
+        return (POINTS * weights["w"] * normal(2, 2)[1]).sum() / len(POINTS)
+
+    trainer = whaam.Trainer(model, loss=loss)
+    assert_matches(trainer, {"x": POINTS}, formula, {"w": normal(2, 2)[0]})
+    trainer.export(tmp_path / "out.onnx")
+    assert onnx.load(tmp_path / "out.onnx").graph.input == model.graph.input
+
+
 def test_a_batch_needs_no_input_that_a_value_replaces():
     graph = (
         "(float[n, 4] x, float[n, 4] gate) => (float[n, 4] y) { z = Mul(x, w) y = Mul(z, gate) }"

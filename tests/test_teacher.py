@@ -128,6 +128,46 @@ def test_a_model_may_be_its_own_teacher_as_it_was_at_first(tmp_path):
     )
 
 
+@pytest.mark.parametrize("labels", [{}, {"labels": X @ W}])
+def test_a_fixed_batch_is_lifted_on_both_sides(labels, tmp_path):
+    graph = "(float[1, 4] x) => (float[1, 3] y) { z = MatMul(x, w) y = Reshape(z, shape) }"
+    student, teacher = (make_model(graph, w=w, shape=np.array([1, 3])) for w in (W, TEACHERS_W))
+    data = write(tmp_path, x=X, **labels)
+    out = tmp_path / "out.onnx"
+    gradient, _ = gradient_of_a_run(student, data, out, teacher=teacher, batch_size=12)
+    np.testing.assert_allclose(gradient, X.T @ SQUARED / (2 if labels else 1), atol=1e-5)
+
+
+def test_sample_weights_apply_to_the_labels(tmp_path):
+    weights = np.arange(12, dtype=np.float32)
+    data = write(tmp_path, x=X, labels=CLASSES, trust=weights)
+    options = {"teacher": model(TEACHERS_W), "sample_weight": "trust"}
+    gradient, _ = gradient_of_a_run(model(), data, tmp_path / "out.onnx", **options)
+    of_labels = (softmax(X @ W) - np.eye(3)[CLASSES]) * weights[:, None] / weights.sum()
+    np.testing.assert_allclose(gradient, X.T @ (of_labels + SOFT) / 2, atol=1e-5)
+
+
+@pytest.mark.parametrize("channels", [1, 3])
+def test_a_segmenter_learns_each_pixel_from_its_teacher(channels, tmp_path):
+    graph = f"(float[n, 3, 4, 4] x) => (float[n, {channels}, 4, 4] y) {{ y = Conv(x, w) }}"
+    filters = [normal(channels, 3, 1, 1, seed=seed) for seed in (0, 1)]
+    student, teacher = (make_model(graph, w=w) for w in filters)
+    picture = np.random.default_rng(0).integers(0, 256, (4, 4, 3), np.uint8)
+    for folder, pixels in {"images": picture, "masks": picture[..., 0] % 2}.items():
+        (tmp_path / "data" / folder).mkdir(parents=True)
+        Image.fromarray(pixels).save(tmp_path / "data" / folder / "0.png")
+    out = tmp_path / "out.onnx"
+    alone, _ = gradient_of_a_run(student, tmp_path / "data", out)
+    taught, _ = gradient_of_a_run(student, tmp_path / "data", out, teacher=teacher)
+
+    rows = picture.reshape(16, 3) / 255
+    logits, target = (rows @ w[:, :, 0, 0].T for w in filters)
+    soft = 2 * (softmax(logits / 2) - softmax(target / 2))
+    if channels == 1:
+        soft = sigmoid(logits) - sigmoid(target)
+    np.testing.assert_allclose((2 * taught - alone)[:, :, 0, 0], soft.T @ rows / 16, atol=1e-5)
+
+
 def test_a_folder_of_pictures_needs_no_classes(tmp_path):
     graph = "(float[n, 3, 2, 2] x) => (float[n, 3] logits) { f = Flatten(x) logits = MatMul(f, w) }"
     student, teacher = (make_model(graph, w=normal(12, 3, seed=seed)) for seed in (0, 1))

@@ -3,11 +3,13 @@
 //! It is computed in two parts. [`Matching::divergences`] says how far the model is from the teacher
 //! at each place, and a step [mixes](mixed) that into the task's own loss.
 
-use whaam_ir::{Activation, DType, Dim, IGNORED_LABEL, Op, Result, Val, element_count, ensure};
+use whaam_ir::{
+    Activation, DType, Dim, IGNORED_LABEL, Op, Result, TensorType, Val, element_count, ensure,
+};
 
 use super::cross_entropy::{input_of, logits_with_classes_last};
 use super::kind::kl_divergences;
-use super::{LossTerms, divisor};
+use super::{LossKind, LossTerms, class_axis, divisor};
 
 /// What both sides' logits are divided by, so that the less likely classes count too.
 const TEMPERATURE: f64 = 2.0;
@@ -31,6 +33,34 @@ pub enum Matching {
 }
 
 impl Matching {
+    /// The one for a model that trains with a loss of this `kind` on `output`, if there is one.
+    pub fn of(kind: &LossKind, output: &TensorType) -> Option<Self> {
+        let matching = match kind {
+            &LossKind::CrossEntropy { axis, .. } => {
+                Self::Softmax { axis: class_axis(output, axis).ok()? }
+            }
+            LossKind::NextToken | LossKind::KlDivergence { .. } | LossKind::Ctc { .. } => {
+                Self::Softmax { axis: class_axis(output, -1).ok()? }
+            }
+            LossKind::BinaryCrossEntropy => Self::Sigmoid,
+            LossKind::Mse | LossKind::Huber { .. } => Self::Squared,
+            LossKind::L1 => Self::Absolute,
+            LossKind::Formula(applied) => applied.formula.matching()?,
+            LossKind::Weighted(plain) => return Self::of(plain, output),
+            LossKind::Sum | LossKind::Dpo => return None,
+        };
+        Some(matching.for_classes_of(output))
+    }
+
+    /// A single score stands for two classes, and its softmax would always be 1.
+    #[must_use]
+    pub fn for_classes_of(self, output: &TensorType) -> Self {
+        match self {
+            Self::Softmax { axis } if output.shape.get(axis) == Some(&Dim::ONE) => Self::Sigmoid,
+            other => other,
+        }
+    }
+
     /// How far `student` is from `teacher`, for each element or, under a softmax, each row.
     pub fn divergences<'b>(self, student: Val<'b>, teacher: Val<'b>) -> Result<Val<'b>> {
         let teacher = like(student, teacher)?;

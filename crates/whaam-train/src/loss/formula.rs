@@ -6,6 +6,7 @@ use std::sync::Arc;
 
 use whaam_ir::{Result, TensorType, Val};
 
+use super::distillation::Matching;
 use super::{LossInput, LossKind};
 
 /// A loss as a builder of graph nodes. Ranks compare its `Debug` text, to see that they have the same.
@@ -25,6 +26,11 @@ pub trait Formula: Debug + Send + Sync + RefUnwindSafe {
     /// The built-in loss that it applies to its tensor at `position`, if any. It is then given the logits
     /// in place of probabilities, as that loss would be.
     fn built_in(&self, _position: usize) -> Option<&LossKind> {
+        None
+    }
+
+    /// How the model's output is compared with a teacher's, if it can learn from one.
+    fn matching(&self) -> Option<Matching> {
         None
     }
 

@@ -3,6 +3,7 @@
 use whaam_ir::{Activation, Composite, DType, Dim, IGNORED_LABEL, Op, Result, TensorType, Val};
 
 use super::cross_entropy::{input_of, logits_with_classes_last};
+use super::distillation::Matching;
 use super::{Formula, LossInput, LossKind, LossTerms};
 
 /// The name of the input that takes the masks, as `[batch, height, width]`.
@@ -27,6 +28,10 @@ pub struct SegmentationLoss {
 impl Formula for SegmentationLoss {
     fn name(&self) -> &'static str {
         if self.is_dice { "dice" } else { LossKind::CROSS_ENTROPY.name() }
+    }
+
+    fn matching(&self) -> Option<Matching> {
+        Some(self.class_axis.map_or(Matching::Sigmoid, |axis| Matching::Softmax { axis }))
     }
 
     fn targets(&self, tensors: &[TensorType]) -> Result<Vec<LossInput<'_>>> {

@@ -43,6 +43,11 @@ impl TrainingModel {
     ) -> Result<Self> {
         let mut model =
             if options.lifts_batch { repaired.with_open_batch(options)? } else { repaired.clone() };
+        // Values that feed the model may hold any number of examples. If it cannot take them, an
+        // error comes with the first such batch.
+        if loss.1.as_ref().is_some_and(|builder| builder.feeds(original)) {
+            model = model.with_open_batch(options).unwrap_or(model);
+        }
         // A custom loss that calls the original means this model.
         model.identity = original.identity.clone();
 

@@ -7,7 +7,7 @@ use whaam_data::Column;
 use whaam_data::images::draw::{Preview, picture_png};
 use whaam_data::images::{Pixels, RgbImage, TargetPictures};
 use whaam_ir::{Tensor, TensorType, Val, bail, ensure, error};
-use whaam_train::{Formula, LossInput, LossKind, LossTerms};
+use whaam_train::{Formula, LossInput, LossKind, LossTerms, Matching};
 
 use super::answers::{self, PictureAnswers, PictureOutput, Reading, as_f32};
 use super::columns::Partner;
@@ -141,6 +141,10 @@ struct PixelLoss(LossKind);
 impl Formula for PixelLoss {
     fn name(&self) -> &'static str {
         self.0.name()
+    }
+
+    fn matching(&self) -> Option<Matching> {
+        Some(if self.0 == LossKind::L1 { Matching::Absolute } else { Matching::Squared })
     }
 
     fn targets(&self, tensors: &[TensorType]) -> Result<Vec<LossInput<'_>>> {

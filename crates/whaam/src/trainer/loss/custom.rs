@@ -330,6 +330,16 @@ impl Builder {
             && called.iter().all(|model| !Arc::ptr_eq(&model.identity, &trained.identity))
     }
 
+    /// Whether it feeds any input of `trained` from a value.
+    pub(crate) fn feeds(&self, trained: &Model) -> bool {
+        self.steps.iter().any(|step| match step {
+            Step::Call { model, call } => {
+                Arc::ptr_eq(&model.identity, &trained.identity) && !call.inputs.is_empty()
+            }
+            _ => false,
+        })
+    }
+
     /// What a loss with this `link` reads in place of a model's output `value`.
     pub(crate) fn logits(&mut self, value: &Value, link: Link) -> Value {
         self.record(Step::Logits { value: value.0, link }, 1).remove(0)
@@ -391,7 +401,12 @@ impl Builder {
 
     /// The type that `value` has in a trainer of `model` with these `options`.
     pub fn type_of(&self, value: &Value, model: &Model, options: &Options) -> Result<TensorInfo> {
-        let import = TrainingImport::new(model, &self.clone().finish(value), options)?;
+        // A later call may lift the model's fixed batch, so an axis that is declared open stays open.
+        let is_open = |step: &Step| matches!(step, Step::Input { ty, .. } if ty.shape.first().is_some_and(|len| len.size().is_none()));
+        let mut options = options.clone();
+        options.lifts_batch =
+            self.steps.iter().any(is_open) && model.with_open_batch(&options).is_ok();
+        let import = TrainingImport::new(model, &self.clone().finish(value), &options)?;
         let ty = import.loss_operand_type()?;
         let lengths =
             ty.shape.iter().map(|len| len.size().map_or(Dimension::Unnamed, Dimension::Fixed));

@@ -155,7 +155,10 @@ impl Replay<'_> {
         let wanted = call.results(model);
         let is_trained = Arc::ptr_eq(&model.identity, &self.model.identity);
         // No Gradient op can be inside the function that a frozen model becomes.
-        let callee = if is_trained { self.model.clone() } else { model.to_export()?.model };
+        let mut callee = if is_trained { self.model.clone() } else { model.to_export()?.model };
+        if !is_trained && !call.inputs.is_empty() {
+            callee = callee.with_open_batch(self.options).unwrap_or(callee);
+        }
         if call.outputs.is_some() {
             check_has_tensors(&callee, &wanted)?;
         }

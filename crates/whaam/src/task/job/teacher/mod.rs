@@ -10,13 +10,12 @@ use std::path::{Path, PathBuf};
 
 use serde::{Deserialize, Deserializer};
 use whaam_ir::{bail, ensure};
-use whaam_train::{LabelKind, LossKind, Matching};
+use whaam_train::Matching;
 
 use self::call::compare_outputs;
 use crate::data::labels::LABELS;
 use crate::data::source::{ModelInputs, Source};
 use crate::model::metadata::Key;
-use crate::model::output::Output;
 use crate::task::job::setup::{Purpose, Setup};
 use crate::trainer::checkpoint::hash_of_stored;
 use crate::trainer::setup::TrainingImport;
@@ -81,11 +80,7 @@ impl Teacher {
 
 /// `setup`, which has labels, with the term of `teacher` added to its loss.
 fn with_teacher(mut setup: Setup, teacher: &Model, data: &Data, job: &JobOptions) -> Result<Setup> {
-    let mut kind = setup.loss.0.kind.clone();
-    if kind.labels() == LabelKind::Targets {
-        kind = setup.task.default_loss();
-    }
-    let Some(matching) = matching_for(&kind, &setup.output) else {
+    let Some(matching) = Matching::of(&setup.loss.0.kind, &setup.output.ty) else {
         bail!(Unsupported, "the task {} cannot learn from a teacher", setup.task.name());
     };
 
@@ -116,22 +111,6 @@ fn read_teachers_inputs(setup: &mut Setup, data: &Data) -> Result<()> {
     let examples = setup.task.encode(Source::open(data)?, &inputs, LABELS);
     setup.examples.inputs = examples.map_err(|error| error.within("the teacher's inputs"))?.inputs;
     Ok(())
-}
-
-/// How the outputs of a model that trains with a loss of this `kind` are compared with a teacher's.
-fn matching_for(kind: &LossKind, output: &Output) -> Option<Matching> {
-    Some(match *kind {
-        LossKind::CrossEntropy { axis, .. } => {
-            Matching::Softmax { axis: whaam_onnx::resolve_axis(axis, output.ty.rank()).ok()? }
-        }
-        LossKind::NextToken | LossKind::KlDivergence { .. } | LossKind::Ctc { .. } => {
-            Matching::Softmax { axis: output.last_axis() }
-        }
-        LossKind::BinaryCrossEntropy => Matching::Sigmoid,
-        LossKind::Mse | LossKind::Huber { .. } => Matching::Squared,
-        LossKind::L1 => Matching::Absolute,
-        _ => return None,
-    })
 }
 
 /// What is measured, in words that the teacher's output can follow.

@@ -5,10 +5,11 @@ use whaam_ir::{Dim, TensorType, Val, bail, element_count};
 use whaam_train::{Formula, LabelKind, LossInput, LossKind, LossTerms, Matching};
 
 use super::call::compare_outputs;
-use super::{describe, matching_for};
+use super::describe;
 use crate::data::examples::Examples;
 use crate::data::labels::LABELS;
 use crate::data::source::{ModelInputs, Source};
+use crate::model::batch::lifts_batch;
 use crate::model::output::Output;
 use crate::task::job::setup::{Setup, choose_output, report_reading};
 use crate::task::scores::{Outcome, Tally};
@@ -37,7 +38,7 @@ pub(super) fn setup(
     }
 
     let name = choose_output(model, job)?;
-    let options = options.clone().outputs([&name]);
+    let mut options = options.clone().outputs([&name]);
     let output = TrainingImport::new(model, &name.as_str().into(), &options)?.first_output(&name);
     let mut stated = job.loss_kind()?.or_else(|| task.map(Task::default_loss));
     if stated.is_none() {
@@ -54,6 +55,7 @@ pub(super) fn setup(
         return Ok(None);
     }
 
+    options.lifts_batch = lifts_batch(model, job, true)?;
     let (matching, reason) = choose_matching(stated, teacher, &output)?;
     let mut builder = Builder::new();
     let comparison = compare_outputs(&mut builder, model, teacher, &output, matching)?;
@@ -98,10 +100,10 @@ fn choose_matching(
     teacher: &Model,
     output: &Output,
 ) -> Result<(Matching, Reason)> {
-    let softmax = Matching::Softmax { axis: output.class_axis() };
+    let softmax = Matching::Softmax { axis: output.class_axis() }.for_classes_of(&output.ty);
     let for_loss = |kind: LossKind| match kind {
         LossKind::CrossEntropy { .. } => Some(softmax),
-        other => matching_for(&other, output),
+        other => Matching::of(&other, &output.ty),
     };
     if let Some(matching) = stated.and_then(for_loss) {
         return Ok((matching, "that suits the model's task"));
