@@ -3,6 +3,7 @@
 import json
 import logging
 import random
+import re
 
 import datasets
 import numpy as np
@@ -21,7 +22,9 @@ from encoder_helpers import (
 )
 from helpers import result, rows, run_in_onnxruntime
 
-pytestmark = pytest.mark.filterwarnings("ignore:.* (in windows|are field|quoted cell)")
+pytestmark = pytest.mark.filterwarnings(
+    "ignore:.* (in windows|are field|quoted cell|never predicts)"
+)
 
 EXPECTED = RESULTS["tagging"]
 ROWS = [
@@ -36,7 +39,9 @@ def assert_scores_as_seqeval_does(data, **options):
     found = whaam.evaluate(TAGGER, data, **options)
     for name in ["loss", "accuracy", "f1"]:
         assert found[name] == pytest.approx(EXPECTED[name], abs=1e-5), name
-    return found
+    for kind, figures in EXPECTED["classes"].items():
+        expected = {name: figures[name] for name in ["precision", "recall"]}
+        assert found["classes"][kind] == pytest.approx(expected | {"count": figures["support"]})
 
 
 def predicted_tags(model, data, **options):
@@ -78,6 +83,7 @@ def conll(line, before="", ending="\n"):
     [
         ("eng.train", "-DOCSTART- -X- -X- O\n\n" + conll("{word} NN B-NP {tag}")),
         ("windows.txt", "\ufeff" + conll("{word}\t{tag}\t", ending="\r\n").strip()),
+        ("header.conll", "Word\tTag\n" + conll("{word}\t{tag}")),
         ("comments.conll", conll("{word} _ _ {tag}", before="# id 7f3\tdomain=en")),
         ("numbered.iob2", conll("{number}\t{word}\t{tag}\t-\t-", before="# text = a b")),
         (
@@ -173,6 +179,15 @@ def test_other_tags_replace_the_head_in_training_and_are_an_error_in_evaluation(
         whaam.train(TAGGER, texts, out=tmp_path / "out", epochs=1)
     assert whaam.load(tmp_path / "out").classes == ["O", "B-PET", "I-PET"]
 
+    # Other tools find the tags in the folder, which a second run may replace.
+    report = tmp_path / "report.html"
+    with pytest.warns(UserWarning):
+        whaam.train(TAGGER, texts, out=tmp_path / "out", epochs=1, lr=1e-9, report=report)
+    config = json.loads((tmp_path / "out" / "config.json").read_text())
+    assert config["id2label"] == {"0": "O", "1": "B-PET", "2": "I-PET"}
+    assert config["label2id"] == {"O": 0, "B-PET": 1, "I-PET": 2}
+    assert re.search(r"(cat|dog) \[(O|B-PET), not I-PET\]", report.read_text())
+
 
 @pytest.mark.parametrize(
     ("row", "message"),
@@ -203,6 +218,16 @@ def test_lora_trains_the_new_head_and_resumes(tmp_path, caplog):
     options = {"lora": 4, "lr": 0.03, "batch_size": 4, "validation": 0.2, "epochs": 16}
     assert_resumes_to_the_same_file(EMBEDDER, texts, tmp_path, caplog, **options)
     assert whaam.evaluate(tmp_path / "resumed.onnx", texts)["f1"] > 0.9
+
+
+def test_rare_tags_can_count_more(tmp_path):
+    texts = [{"tokens": ["cat"] * 4, "tags": ["O"] * 4}] * 3 + [
+        {"tokens": ["cat"] * 4, "tags": ["PET"] * 4}
+    ]
+    out = tmp_path / "out.onnx"
+    trained = whaam.train(EMBEDDER, texts, out=out, class_weight="balanced", epochs=40, lr=0.01)
+    # The same words have both tags, so the best that a balanced model can do is to call it even.
+    assert trained["loss"] == pytest.approx(np.log(2), abs=0.03)
 
 
 def test_two_ranks_train_as_one_process(tmp_path):

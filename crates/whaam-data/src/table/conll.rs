@@ -65,7 +65,10 @@ pub(super) fn read(text: &mut dyn Read) -> Result<Table> {
             Data,
             "line {number} holds a NUL character, so it is not UTF-8 text; if it is UTF-16, name that encoding"
         );
-        if text.trim_ascii().is_empty() || text.starts_with(DOCUMENT_START) {
+        let has_no_word = text.trim_ascii().is_empty()
+            || text.starts_with(DOCUMENT_START)
+            || (number == 1 && is_header(&text));
+        if has_no_word {
             sentences.push(&std::mem::take(&mut lines))?;
         } else {
             lines.push(Line { number, text });
@@ -83,6 +86,14 @@ fn fields(line: &str) -> Vec<&str> {
     } else {
         line.split_ascii_whitespace().collect()
     }
+}
+
+/// Whether `line` names the fields, as in `word tag`. No set of tags has one called so.
+fn is_header(line: &str) -> bool {
+    let line = line.to_lowercase();
+    let [first, .., last] = fields(&line)[..] else { return false };
+    matches!(first.trim_end_matches('s'), "word" | "token")
+        && matches!(last.trim_end_matches('s'), "tag" | "ner_tag" | "ner" | "label")
 }
 
 /// Whether `line`, which comes before a sentence's words, is a comment. `#` may also be a word.

@@ -3,6 +3,7 @@
 //! Beside the ONNX file it has the tokenizer and the settings. A model that came from a folder is
 //! saved as one, with the same names, so that the tool that wrote the first can open the second.
 
+mod class_names;
 mod halves;
 mod parts;
 
@@ -87,7 +88,9 @@ impl Folder {
             let contents = self.read(file)?;
             let target = out.join(file);
             ensure!(
-                !target.exists() || fs::read(&target).is_ok_and(|existing| existing == contents),
+                !target.exists()
+                    || fs::read(&target)
+                        .is_ok_and(|found| class_names::is_copy(file, &contents, &found)),
                 Options,
                 "cannot write the folder '{shown}': it holds another model or other work, with a different '{}'",
                 file.display()
@@ -132,7 +135,7 @@ impl Folder {
         let mut files = self.copied_files()?;
         for file in &files {
             // A copy would keep the permissions of a read-only download.
-            let contents = self.read(file)?;
+            let contents = class_names::updated(file, self.read(file)?, document);
             let target = staged.join(file);
             make_parent(&target).and_then(|()| fs::write(&target, contents)).map_err(failed)?;
         }

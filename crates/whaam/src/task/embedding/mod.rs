@@ -29,7 +29,7 @@ use crate::data::text_inputs::TextInputs;
 use crate::model::metadata::{Key, to_json};
 use crate::task::answer::Answerer;
 use crate::task::judge::{Judge, Trial};
-use crate::task::{BatchOrder, Prepared, Reason, Request, Task};
+use crate::task::{BatchOrder, Defaults, Prepared, Reason, Request, RunSize, SMALL_MODEL, Task};
 use crate::{Data, Distributed, JobOptions, Model, Result};
 
 pub(super) struct Embedding;
@@ -98,6 +98,17 @@ impl Task for Embedding {
         })
     }
 
+    /// A pretrained model learns a few pairs quickly, and with more epochs forgets what else it knew.
+    fn defaults(&self, run: &RunSize) -> Defaults {
+        const MOST_PRETRAINED_EPOCHS: usize = 10;
+
+        let usual = Defaults::for_size(run);
+        if run.parameter_count < SMALL_MODEL {
+            return usual;
+        }
+        Defaults { epochs: usual.epochs.min(MOST_PRETRAINED_EPOCHS), ..usual }
+    }
+
     /// A text that is twice in a batch would be its own negative.
     fn batch_order(
         &self,
@@ -129,10 +140,11 @@ impl Task for Embedding {
 
     fn encode_inputs(&self, source: Source<'_>, inputs: &ModelInputs<'_>) -> Result<Examples> {
         let is_tokenized = inputs.fed_by(|_| false).iter().all(|port| source.has(&port.name));
-        let Some(table) = source.table().filter(|_| !is_tokenized) else {
+        if is_tokenized {
             return source.encode(inputs, Targets::None);
-        };
+        }
         source.read_with(|| {
+            let table = columns::table_of(&source)?;
             let column = text_to_embed(table, source.data())?;
             let mut examples = Examples { table: Some(table.clone()), ..Examples::default() };
             tokenize(table, &[column], source.data(), inputs, &mut examples)?;

@@ -60,7 +60,7 @@ impl<'a> WordColumn<'a> {
             bail!(
                 Data,
                 "expected a column tokens with each text's words, found {}. --columns names another, \
-                 and a file with a line for each word needs a name that ends in .conll, and no header",
+                 and a file with a line for each word needs a name that ends in .conll",
                 table.list_names(&table.named_columns())
             );
         };

@@ -69,8 +69,10 @@ impl ExistingHead {
         };
         let program = model.import(std::slice::from_ref(&output))?;
         let ty = program.graph.ty(program.entries[0].outputs[0]);
-        let ([_, _, width], true) = (&ty.shape[..], ty.dtype.is_float()) else { return Ok(None) };
-        let Some(width) = width.size() else { return Ok(None) };
+        if ty.rank() != 3 || !ty.dtype.is_float() {
+            return Ok(None);
+        }
+        let Some(width) = ty.shape[2].size() else { return Ok(None) };
 
         let mut classes = model.fixed_classes()?;
         if classes.is_none() {

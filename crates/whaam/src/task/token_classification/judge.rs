@@ -9,6 +9,7 @@ use whaam_data::text::WindowPlace;
 use whaam_ir::IGNORED_LABEL;
 
 use crate::model::metadata::Key;
+use crate::task::figures::{CountsByClass, class_scores};
 use crate::task::judge::{Evaluation, Judge, JudgedBatch, Trial};
 use crate::task::scores::{Confusion, Outcome};
 use crate::task::token_classification::WINDOW_PLACES;
@@ -20,19 +21,12 @@ pub(super) struct EntityJudge<'a> {
     places: &'a Array,
     scheme: Scheme,
     confusion: Confusion,
-    /// For each of the scheme's kinds.
-    counts: Vec<EntityCounts>,
+    /// The entities of each of the scheme's kinds.
+    counts: CountsByClass,
     /// For each text that lacks some windows, the words of those that have come, by row.
     open_texts: BTreeMap<usize, BTreeMap<usize, Vec<Outcome>>>,
     /// It is set if the report will show them.
     mistakes: Option<Mistakes<'a>>,
-}
-
-#[derive(Clone, Copy, Default)]
-struct EntityCounts {
-    expected: usize,
-    found: usize,
-    right: usize,
 }
 
 impl<'a> EntityJudge<'a> {
@@ -42,7 +36,7 @@ impl<'a> EntityJudge<'a> {
         Ok(Self {
             places: trial.examples.target(WINDOW_PLACES)?,
             confusion: Confusion::default(),
-            counts: vec![EntityCounts::default(); scheme.kinds.len()],
+            counts: CountsByClass::new(),
             open_texts: BTreeMap::new(),
             scheme,
             mistakes: if trial.is_for_report { Mistakes::new(trial.examples, tags)? } else { None },
@@ -57,12 +51,13 @@ impl<'a> EntityJudge<'a> {
             let expected = self.scheme.entities(words().map(|word| word.label as usize));
             let found = self.scheme.entities(words().map(|word| word.predicted as usize));
             for entity in &expected {
-                self.counts[entity.kind].expected += 1;
+                self.counts.entry(entity.kind as i64).or_default().labelled += 1;
             }
             let expected: HashSet<_> = expected.into_iter().collect();
             for entity in &found {
-                self.counts[entity.kind].found += 1;
-                self.counts[entity.kind].right += usize::from(expected.contains(entity));
+                let counts = self.counts.entry(entity.kind as i64).or_default();
+                counts.predicted += 1;
+                counts.right += u64::from(expected.contains(entity));
             }
         }
     }
@@ -103,11 +98,12 @@ impl Judge for EntityJudge<'_> {
         for windows in std::mem::take(&mut self.open_texts).into_values() {
             self.count_text(&windows);
         }
-        let right: usize = self.counts.iter().map(|counts| counts.right).sum();
-        let all: usize = self.counts.iter().map(|counts| counts.expected + counts.found).sum();
+        let right: u64 = self.counts.values().map(|counts| counts.right).sum();
+        let all: u64 = self.counts.values().map(|counts| counts.labelled + counts.predicted).sum();
         let scores = Scores::of_loss(loss)
             .with("accuracy", self.confusion.accuracy().unwrap_or(0.0))
-            .with("f1", 2.0 * right as f64 / all.max(1) as f64);
+            .with("f1", 2.0 * right as f64 / all.max(1) as f64)
+            .with_classes(class_scores(&self.counts, &self.scheme.kinds));
         let mut evaluation = Evaluation::new(scores);
         evaluation.confusion = Some(self.confusion);
         if let Some(mistakes) = &self.mistakes {
