@@ -116,12 +116,15 @@ def test_the_command_teaches_texts_that_one_file_then_writes(tmp_path):
     table = write_table(tmp_path / "pairs.csv", ["from", "to"], SOURCES, TARGETS)
 
     tuned = tmp_path / "tuned"
-    options = ["--epochs", 80, "--lr", 0.02, "--json"]
+    options = ["--epochs", 80, "--lr", 0.02, "--report", tmp_path / "report.html", "--json"]
     done = call("train", folder, "--data", table, "--label", "to", "--out", tuned, *options)
     assert "The task is seq2seq" in done.stderr
     assert "encoder_model_q4.onnx" in done.stderr
     scores = json.loads(done.stdout)
     assert (scores["exact_match"], scores["chrf"]) == (1, pytest.approx(100))
+    page = (tmp_path / "report.html").read_text()
+    assert "7 eight 90" in page
+    assert RESULTS["bart"]["texts"][0] in page
 
     whole = tmp_path / "alone" / "whole.onnx"
     whole.parent.mkdir()

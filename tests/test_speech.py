@@ -121,6 +121,23 @@ def test_the_export_of_a_ctc_model_needs_no_other_file(tmp_path):
     assert again == pytest.approx({name: scores[name] for name in ["loss", "wer", "cer"]})
 
 
+def test_resuming_notices_other_features(tmp_path):
+    config = tmp_path / "config.json"
+    options = {"out": tmp_path / "tuned", "epochs": 1, "resume": True, "preprocess": config}
+    config.write_text(json.dumps(PLAIN_SAMPLES | {"sampling_rate": RATE}))
+    whaam.train(MODELS / "wav2vec2", write_clips(tmp_path), **options)
+    config.write_text(json.dumps(PLAIN_SAMPLES | {"sampling_rate": RATE, "do_normalize": True}))
+    with pytest.raises(whaam.Error, match="differs in: data"):
+        whaam.train(MODELS / "wav2vec2", tmp_path / "clips.csv", **options)
+
+
+def test_a_new_head_gives_a_speech_model_classes(tmp_path):
+    table = write_clips(tmp_path, label=["low", "low", "high", "high"])
+    options = {"out": tmp_path / "tuned.onnx", "head": "auto", "epochs": 20, "lr": 0.01}
+    assert whaam.train(MODELS / "wav2vec2", table, **options)["accuracy"] == 1
+    assert whaam.predict(tmp_path / "tuned.onnx", table)[3]["class"] == "high"
+
+
 def test_ctc_learns_a_text_in_the_characters_that_the_model_has(tmp_path):
     table = write_clips(tmp_path, text=["Go on!", "“All-off”", " a. ", "turn  it\nup"])
     done = call("eval", MODELS / "wav2vec2", "--data", table, "--json")

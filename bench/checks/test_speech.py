@@ -5,12 +5,14 @@ The clips are espeak-ng's, of sentences from templates.
 
 from typing import NamedTuple
 
+import numpy as np
 import pytest
 import soundfile
 import torch
 import whaam
 from transformers import AutoModelForSpeechSeq2Seq, AutoProcessor
 
+from bench.job import ROOT
 from bench.tasks import wav2vec2, whisper
 from bench.tasks.in_optimum import exported, texts_of
 from bench.tasks.phrases import spoken_orders, write_rows
@@ -75,3 +77,22 @@ def test_a_model_learns_the_names_of_medicines(name, tmp_path, show):
     assert after["wer"] <= before["wer"] * 2 / 3
     assert after["wer"] <= peer.printed["wer"] + noise
     assert ours.peak_mb < peer.peak_mb
+
+
+@pytest.mark.parametrize("name", ["t5", "whisper", "wav2vec2"])
+def test_ten_times_the_data_takes_no_more_memory(name, tmp_path, show):
+    """The model is one of the tests' tiny ones, so that the data is all that could take room."""
+    soundfile.write(tmp_path / "clip.wav", np.sin(np.arange(RATE // 2)), RATE)
+    row = {"audio": "clip.wav", "text": "go on", "language": "en"}
+    if name == "t5":
+        row = {"source": "one two three " * 10, "target": "1 2 3 " * 5}
+    test = write_rows(tmp_path / "test.csv", [row])
+
+    peaks = []
+    for count in [scaled(10_000), scaled(100_000)]:
+        data = ["--data", write_rows(tmp_path / "train.csv", [row] * count), "--validation", test]
+        options = ["--max-steps", 10, "--out", tmp_path / "tuned.onnx"]
+        peaks.append(run_whaam("train", ROOT / "tests/sequences" / name, *data, *options).peak_mb)
+    show(f"{peaks[0]:.0f} MB, and {peaks[1]:.0f} MB with ten times the rows")
+    # Each temporary file of rows starts in memory, and leaves it at 4 MB.
+    assert peaks[1] < peaks[0] + 30

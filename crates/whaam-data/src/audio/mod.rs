@@ -34,7 +34,7 @@ pub struct Clips {
     /// The number of samples in each, at the model's rate.
     lengths: Vec<u32>,
     longest: usize,
-    /// A hash of all the files.
+    /// A hash of the settings and of all the files.
     digest: u64,
 }
 
@@ -48,7 +48,7 @@ impl Clips {
         features: &Features,
     ) -> Result<Self> {
         let mut clips = Self::unread(table, column, folder, features)?;
-        let mut digest = 0;
+        let mut digest = xxh3_64_with_seed(&serde_json::to_vec(features).unwrap_or_default(), 0);
         for row in 0..clips.table.count() {
             let length = clips.with_file(row, |file| {
                 digest = xxh3_64_with_seed(&file, digest);

@@ -57,6 +57,7 @@ impl Languages {
     }
 
     /// The code of the language that has `token`.
+    #[cfg(feature = "audio")]
     pub fn code(&self, token: u32) -> &str {
         self.0.iter().find(|(_, id)| **id == token).map_or("", |(code, _)| code)
     }

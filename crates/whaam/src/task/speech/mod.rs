@@ -24,7 +24,7 @@ use crate::task::writing::answers::{AnswerFormat, Expected, is_for_decoder};
 use crate::task::writing::generating::Generating;
 use crate::task::writing::judge::TextJudge;
 use crate::task::writing::{EXPECTED, TextAnswerer, expected_column, raw_table};
-use crate::task::{Defaults, Prepared, Reason, Request, RunSize, SMALL_MODEL, Task};
+use crate::task::{Defaults, FEWEST_EPOCHS, Prepared, Reason, Request, RunSize, SMALL_MODEL, Task};
 use crate::{JobOptions, Loss, Model, Result, Session};
 
 /// What data sets call a transcript.
@@ -32,7 +32,7 @@ const TRANSCRIPT_COLUMNS: [&str; 4] = ["text", "sentence", "transcription", "tra
 /// A clip is far more work than a text, and a spectrogram of 30 s more still.
 const WAVEFORMS_PER_BATCH: usize = 8;
 const SPECTROGRAMS_PER_BATCH: usize = 4;
-const FEWEST_EPOCHS: usize = 3;
+/// A step is slow, and teaches a pretrained model much, since each clip has many labels.
 const FEWEST_STEPS: usize = 30;
 
 pub(super) struct Speech;
