@@ -5,7 +5,7 @@
 
 use whaam_data::audio::Clips;
 use whaam_data::{Sequences, Table};
-use whaam_ir::{bail, ensure};
+use whaam_ir::bail;
 
 use super::{clip_column, holds_tensors};
 use crate::data::examples::Examples;
@@ -17,8 +17,8 @@ use crate::tensor::NamedTensor;
 use crate::{Model, Result};
 
 const LANGUAGE_COLUMN: &str = "language";
-/// How many clips the model listens to. If it hears this many, one may differ from the others.
-const SAMPLE_SIZE: usize = 5;
+/// How many clips the model listens to.
+const SAMPLE_SIZE: usize = 7;
 
 /// The model of `request`, with a record of the language of all clips unless the data has a column.
 pub(super) fn with_settled_language(request: &Request<'_>) -> Result<Model> {
@@ -33,25 +33,37 @@ pub(super) fn with_settled_language(request: &Request<'_>) -> Result<Model> {
         opening.language = None;
     } else if opening.lacks_language() {
         let heard = hear_languages(request).map_err(|error| error.within(source.data().name()))?;
-        let votes = |token: &u32| heard.iter().filter(|other| *other == token).count();
-        let Some(language) = heard.iter().copied().max_by_key(votes) else {
-            bail!(Internal, "no language was heard")
-        };
         let codes: Vec<_> = heard.iter().map(|&token| opening.languages.code(token)).collect();
+        let name = source.data().name();
         let finding =
             format!("in {} of the clips, the model hears {}", heard.len(), codes.join(", "));
-        ensure!(
-            votes(&language) >= heard.len().min(SAMPLE_SIZE - 1),
-            Data,
-            "{}: the language is unclear: {finding}. Add a column '{LANGUAGE_COLUMN}' with each clip's code, such as en",
-            source.data().name()
-        );
-        job.listener.note(format_args!("Listening for the language: {finding}"));
+        let Some(language) = clear_winner(&heard) else {
+            bail!(
+                Data,
+                "{name}: the language is unclear: {finding}. Add a column '{LANGUAGE_COLUMN}' with each clip's code, such as en"
+            );
+        };
+        if heard.iter().all(|&token| token == language) {
+            job.listener.note(format_args!("Listening for the language: {finding}"));
+        } else {
+            job.listener.warn([format!(
+                "{name}: {finding}; if the languages really differ, add a column '{LANGUAGE_COLUMN}'"
+            )]);
+        }
         opening.language = Some(language);
     }
     config.opening = Some(opening);
     model.record(Key::Generation, &config);
     Ok(model)
+}
+
+/// The language of at least half of the clips, if no other has half as many. A small model's mistakes
+/// are spread over many languages, while a real second language comes again and again.
+fn clear_winner(heard: &[u32]) -> Option<u32> {
+    let votes = |token: &u32| heard.iter().filter(|other| *other == token).count();
+    let winner = heard.iter().copied().max_by_key(votes)?;
+    let runner_up = heard.iter().filter(|&&token| token != winner).map(votes).max().unwrap_or(0);
+    (2 * votes(&winner) >= heard.len() && votes(&winner) > 2 * runner_up).then_some(winner)
 }
 
 /// The likeliest language of each of a few clips, which are spread over the data.
@@ -61,7 +73,8 @@ fn hear_languages(request: &Request<'_>) -> Result<Vec<u32>> {
     let count = audio.table.count();
     let size = SAMPLE_SIZE.min(count);
     // With even steps, all rows could fall on one language where languages take turns.
-    let rows: Vec<_> = (0..size).map(|part| (part * count / size + part) % count).collect();
+    let step = count / size;
+    let rows: Vec<_> = (0..size).map(|part| part * step + part % step).collect();
     let features = Clips::features_of(
         audio.table.clone(),
         audio.column,
@@ -109,4 +122,17 @@ pub(super) fn add_languages(
     })?;
     examples.add_target(LANGUAGE, tokens.finish(0)?);
     Ok(Some(column))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::clear_winner;
+
+    #[test]
+    fn scattered_mistakes_are_outvoted_but_a_second_language_is_not() {
+        assert_eq!(clear_winner(&[1, 1, 2, 1, 3, 1, 4]), Some(1));
+        assert_eq!(clear_winner(&[1, 2, 1, 2, 1, 2, 1]), None);
+        assert_eq!(clear_winner(&[1, 1, 1, 2, 3, 4, 5]), None);
+        assert_eq!(clear_winner(&[1, 2]), None);
+    }
 }
