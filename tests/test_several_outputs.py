@@ -21,7 +21,7 @@ from helpers import (
 )
 from sklearn import metrics
 
-pytestmark = pytest.mark.filterwarnings("ignore:the model never predicts")
+pytestmark = pytest.mark.filterwarnings("ignore:the (model never predicts|output .* no loss)")
 
 X = normal(30, 4)
 KINDS = np.array(["barn", "flat", "house"])
@@ -131,6 +131,12 @@ def test_a_column_with_the_whole_name_wins():
     table = FEATURES | {"price=cost": PRICES.tolist()}
     found = whaam.evaluate(two_heads(), table, output="price", label="price=cost")
     assert found.keys() == {"loss", "mae", "r2"}
+
+
+def test_an_output_without_labels_is_left_out_with_a_warning():
+    with pytest.warns(match="'kind' gets no loss.* --label kind=COLUMN"):
+        found = whaam.evaluate(two_heads(), FEATURES | {"cost": TABLE["cost"]}, label="price=cost")
+    assert "kind/loss" not in found
 
 
 def test_only_the_named_outputs_are_judged():

@@ -19,6 +19,8 @@
 //! ```
 
 #![forbid(unsafe_code)]
+// Much of what a task can do is used only by the tasks on texts and pictures, and by the report.
+#![cfg_attr(not(all(feature = "images", feature = "report", feature = "text")), allow(dead_code))]
 
 mod adapter;
 mod data;

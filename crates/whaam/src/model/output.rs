@@ -101,7 +101,7 @@ impl Model {
             Some(output) => Ok(chosen(output, "a classifier's scores usually have that name")),
             None => bail!(
                 Options,
-                "the model has the outputs {names:?}; choose one with --output, or add one with --head"
+                "the model has the outputs {names:?}; choose one with --output, or add one with --head. To train several, repeat --output"
             ),
         }
     }

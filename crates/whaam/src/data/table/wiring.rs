@@ -164,7 +164,7 @@ impl<'a> Encoder<'a> {
         }
         error!(
             Data,
-            "expected {needed} columns beside the label, for {}; found {} ({}). Name the columns to use",
+            "expected {needed} columns beside the label, for {}; found {} ({}). Name the columns to use with --columns",
             inputs.join(" and "),
             columns.len(),
             self.source.table.list_names(columns)

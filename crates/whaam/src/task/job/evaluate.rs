@@ -30,7 +30,7 @@ pub fn evaluate(model: Model, data: &Data, options: &JobOptions) -> Result<Score
     let count = setup.examples.count()?;
     options
         .listener
-        .note(format_args!("Evaluating {count} examples with {}", setup.describe_loss()));
+        .note(format_args!("Evaluating {count} examples with {}", setup.describe_loss()?));
 
     let batch_size = setup.batch_size(options);
     let examples = setup.examples.clone();

@@ -249,8 +249,12 @@ impl Setup {
         labels.is_some_and(|labels| labels.shape().iter().skip(1).any(|&len| len > 1))
     }
 
-    pub fn describe_loss(&self) -> String {
-        format!("{} on '{}'", self.loss.0.kind.name(), self.output.name)
+    /// A checkpoint stores this text.
+    pub fn describe_loss(&self) -> Result<String> {
+        if multi_output::is(self.task) {
+            return multi_output::describe_losses(self.model());
+        }
+        Ok(format!("{} on '{}'", self.loss.0.kind.name(), self.output.name))
     }
 }
 

@@ -107,16 +107,13 @@ pub(crate) fn check_task(
     }
 }
 
-/// The loss of each output with its weight, if `task` is this one. A checkpoint stores this text.
-pub(crate) fn describe_losses(task: &dyn Task, model: &Model) -> Result<Option<String>> {
-    if !is(task) {
-        return Ok(None);
-    }
+/// The loss of each output of `model`, with its weight.
+pub(crate) fn describe_losses(model: &Model) -> Result<String> {
     let mut parts = Vec::new();
     for part in Plan::recorded(model)?.0 {
         parts.push(format!("{} x {} on '{}'", part.weight, part.loss, part.tensor));
     }
-    Ok(Some(parts.join(" + ")))
+    Ok(parts.join(" + "))
 }
 
 /// Whether an output can have a loss of this `kind`.

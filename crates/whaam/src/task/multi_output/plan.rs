@@ -201,6 +201,11 @@ impl Plan {
                         output,
                         value: earlier.map_or(output, |part| &part.tensor),
                     });
+                } else if recorded.0.is_empty() {
+                    job.listener.warn([format!(
+                        "the output '{output}' gets no loss, since the data has no labels of that name; \
+                         name them with --label {output}=COLUMN, or the outputs to use with --output"
+                    )]);
                 }
             }
         }

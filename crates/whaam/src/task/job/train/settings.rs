@@ -7,7 +7,7 @@ use whaam_train::Rule;
 
 use crate::task::job::setup::Setup;
 use crate::task::job::train::with_commas;
-use crate::task::{Defaults, RunSize, multi_output};
+use crate::task::{Defaults, RunSize};
 use crate::trainer::optim::schedule::RunSchedule;
 use crate::{Augment, Error, JobOptions, Optimizer, Options, Result};
 
@@ -90,7 +90,7 @@ impl RunSettings {
         }
 
         let options = setup.options.clone().schedule(schedule);
-        let mut loss = setup.describe_loss();
+        let mut loss = setup.describe_loss()?;
         let summary = format!(
             "{} examples with {loss}\n\
              {epochs} epochs of batches of {batch_size} ({steps} steps), seed {}\n\
@@ -110,8 +110,6 @@ impl RunSettings {
             Setting::new("schedule", format!("warms up over {warmup} updates and {decay}")),
             Setting::new("batches to an update", steps_per_update),
         ];
-        let losses = multi_output::describe_losses(setup.task, setup.model())?;
-        listed.push(Setting::optional("losses", losses));
         listed.extend(settings_as_given(job, &options, augment));
         Ok(Self { example_count, epochs, batch_size, optimizer, options, listed, summary })
     }
