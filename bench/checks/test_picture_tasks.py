@@ -4,9 +4,9 @@ import json
 import shutil
 
 import numpy as np
-import onnx
 import onnxruntime
 import pytest
+import safetensors.numpy
 import torch
 import whaam
 
@@ -130,15 +130,8 @@ def test_the_detection_loss_and_its_gradients_are_those_of_ultralytics(dynamic, 
     draw.write_boxes(tmp_path, {"train": 16}, 64, NEW_CLASSES, seed=2)
     (tmp_path / "data.yaml").write_text(f"train: images/train\nnames: {json.dumps(OLD_CLASSES)}")
     model = detection.export(tmp_path, dynamic=dynamic)
-    step = {
-        "optimizer": "sgd",
-        "lr": 1e-3,
-        "schedule": "constant",
-        "warmup": 0,
-        "clip_norm": 1e9,
-        "epochs": 1,
-    }
-    result = whaam.train(model, tmp_path / "data.yaml", out=tmp_path / "tuned.onnx", **step)
+    options = {"epochs": 1, "lr": 1e-9, "clip_norm": 1e9, "checkpoint": tmp_path / "run"}
+    result = whaam.train(model, tmp_path / "data.yaml", out=tmp_path / "tuned.onnx", **options)
 
     network = detection.network()
     batch = detection.batch_of(sorted((tmp_path / "images" / "train").iterdir()))
@@ -146,23 +139,15 @@ def test_the_detection_loss_and_its_gradients_are_those_of_ultralytics(dynamic, 
     loss.backward()
     assert result["history"][0]["loss"] == pytest.approx(loss.item(), rel=1e-4)
 
-    before, after = (
-        {
-            tensor.name: onnx.numpy_helper.to_array(tensor)
-            for tensor in onnx.load(path).graph.initializer
-        }
-        for path in [model, tmp_path / "tuned.onnx"]
-    )
+    state = safetensors.numpy.load_file(tmp_path / "run" / "checkpoint.safetensors")
+    gradients = {name: weight.grad for name, weight in network.named_parameters()}
+    gradients = {name: gradient for name, gradient in gradients.items() if gradient is not None}
+    assert sum(name.startswith("state/first_moment/") for name in state) == len(gradients)
     errors = []
-    for name, parameter in network.named_parameters():
-        found = (before[name] - after[name]) / step["lr"]
-        if parameter.grad is None:
-            assert not found.any()
-        else:
-            # A step shows a gradient only as finely as the weights are stored.
-            resolution = np.linalg.norm(np.spacing(before[name])) / step["lr"]
-            error = max(np.linalg.norm(found - parameter.grad.numpy()) - resolution, 0)
-            errors.append(error / max(parameter.grad.norm().item(), 1e-30))
+    for name, expected in gradients.items():
+        # After one step, Adam's first moment is a tenth of the gradient.
+        found = 10 * state[f"state/first_moment/{name}"]
+        errors.append(np.linalg.norm(found - expected.numpy()) / max(expected.norm().item(), 1e-30))
     show(
         f"loss {loss.item():.5f}; the worst of {len(errors)} gradients is off by {max(errors):.1e}"
     )
@@ -211,6 +196,8 @@ def test_ten_times_the_pictures_take_no_more_memory(name, tmp_path, show):
 @pytest.mark.parametrize("guide", ["segmentation", "image-to-image", "detection"])
 def test_the_guide_runs(guide, tmp_path):
     if guide == "detection":
+        # This also sets the environment under which the guide's Ultralytics contacts nothing.
+        detection.import_ultralytics()
         shutil.copy(detection.pretrained(), tmp_path)
     test_guides.test_the_guide_runs(guide, tmp_path)
     assert (tmp_path / "report.html").exists()
