@@ -241,3 +241,12 @@ def test_a_run_resumes_to_the_same_bits(tmp_path):
     assert_resumes_to_the_same_bits(
         detector(), data, tmp_path, batch_size=4, augment=["flip", "crop"]
     )
+
+
+def test_a_detector_that_a_trainer_fed_with_pictures_keeps_its_raw_outputs(data):
+    steps = {"resize": {"exactly": [64, 64]}, "resample": 2, "crop": None, "rounds_margin": False}
+    steps |= {"rescale": 1 / 255, "mean": [0], "std": [1]}
+    model = detector()
+    model.metadata_props.add(key="whaam.preprocess", value=json.dumps(steps))
+    [row] = whaam.predict(model, data / "images" / "000.png")
+    assert row["output0"].shape == (7, ANCHORS)

@@ -110,3 +110,11 @@ def test_a_model_that_mixes_its_examples_is_refused(name, data):
         whaam.Error, match=r"takes only batches of 1, not 4, and that cannot be lifted: node"
     ):
         whaam.evaluate(model_with(MIXING[name]), data, batch_size=4)
+
+
+def test_run_ignores_a_size_that_it_cannot_lift_to_if_the_data_is_one_batch(tmp_path):
+    model = model_with(MIXING["softmax"], batch=3)
+    x = normal(3, 3, 4)
+    np.savez(tmp_path / "data.npz", x=x)
+    found = [row["y"] for row in whaam.predict(model, tmp_path / "data.npz", batch_size=8)]
+    np.testing.assert_allclose(found, run_in_onnxruntime(model, {"x": x})["y"], atol=1e-5)

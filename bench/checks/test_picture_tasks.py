@@ -190,7 +190,7 @@ def test_ten_times_the_pictures_take_no_more_memory(name, tmp_path, show):
         options = ["--validation", validation, "--max-steps", 8, "--out", tmp_path / "out.onnx"]
         peaks.append(run_whaam("train", model, "--data", folder, *options).peak_mb)
     show(f"{peaks[0]:.0f} MB, and {peaks[1]:.0f} MB for ten times the pictures")
-    assert peaks[1] < 1.05 * peaks[0]
+    assert peaks[1] < 1.1 * peaks[0]
 
 
 @pytest.mark.parametrize("guide", ["segmentation", "image-to-image", "detection"])

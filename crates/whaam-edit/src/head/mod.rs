@@ -2,6 +2,7 @@
 //!
 //! The graph is cut off after a tensor of features, which are pooled into one vector for each
 //! example. That vector is the output `embedding`, or goes into a new linear layer that gives `logits`.
+//! A model that scores pixels or boxes keeps its graph, and its last convolutions get other channels.
 //! A head for each token is such a layer without the pooling.
 
 pub(crate) mod channels;

@@ -52,6 +52,7 @@ pub struct Data {
     pub(crate) flip: bool,
     pub(crate) crop: bool,
     /// Whether the examples to train on are meant, in a file that lists others too.
+    #[cfg_attr(not(feature = "images"), allow(dead_code))]
     pub(crate) is_for_training: bool,
     /// Whether the model's recorded tokenizer or preprocessing stands in for one that the user named.
     needs_recorded_steps: bool,

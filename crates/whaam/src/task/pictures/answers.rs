@@ -1,6 +1,6 @@
 //! Runs a model on pictures of any sizes, and hands each one's output to a task.
 
-use std::path::{Path, PathBuf};
+use std::path::{Component, Path, PathBuf};
 
 use whaam_data::images::{Augment, Files, Images, Placement, Preprocess};
 use whaam_data::{BatchOptions, Column, Table};
@@ -9,7 +9,7 @@ use whaam_ir::{DType, Port, Tensor, ensure};
 use super::input::PictureInput;
 use super::{DENSE_PIXELS, columns, pictures_with};
 use crate::data::examples::Examples;
-use crate::data::source::{ModelInputs, Source};
+use crate::data::source::{ModelInputs, Source, Targets};
 use crate::data::table::images::check_holds_pixels;
 use crate::session::default_inputs::DefaultInputs;
 use crate::task::answer::{Answer, AnswerFile, Answerer};
@@ -132,8 +132,7 @@ impl PictureAnswers {
         };
         let below = path.strip_prefix(&self.common_folder).unwrap_or(&path);
         // The answer must stay inside the folder, wherever the picture is.
-        let plain_parts =
-            below.components().filter(|part| matches!(part, std::path::Component::Normal(_)));
+        let plain_parts = below.components().filter(|part| matches!(part, Component::Normal(_)));
         Ok(plain_parts.collect::<PathBuf>().with_extension("png"))
     }
 }
@@ -176,7 +175,7 @@ pub(super) fn encode_inputs(
     choose_preprocess: ChoosePreprocess,
 ) -> Result<Examples> {
     if source.table().is_none() {
-        return source.encode(inputs, crate::data::source::Targets::None);
+        return source.encode(inputs, Targets::None);
     }
     source.read_with(|| {
         let mut examples = Examples::default();

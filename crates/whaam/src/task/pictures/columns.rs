@@ -3,11 +3,12 @@
 use std::path::Path;
 use std::sync::Arc;
 
-use whaam_data::images::{self, Files, IMAGE_COLUMN, IMAGES_FOLDER};
+use whaam_data::images::{self, Files, IMAGE_COLUMN, IMAGES_FOLDER, Images};
 use whaam_ir::{bail, ensure};
 
+use super::input::PictureInput;
 use crate::data::examples::Examples;
-use crate::data::source::Source;
+use crate::data::source::{ModelInputs, Source};
 use crate::data::table::LABEL_COLUMN;
 use crate::model::metadata::{Key, to_json};
 use crate::{Dimension, Model, Result};
@@ -22,6 +23,12 @@ pub(super) struct Partner {
 /// Pictures with their partners.
 pub(super) struct Pairs {
     pub pictures: Files,
+    pub partners: Files,
+}
+
+/// Pictures that feed a model, with their partners.
+pub(super) struct FedPairs {
+    pub images: Arc<Images>,
     pub partners: Files,
 }
 
@@ -55,6 +62,26 @@ impl Partner {
         column(source, &name)
     }
 
+    /// Makes the pictures of `source` the input of `examples`, and finds their partners.
+    pub fn feed(
+        self,
+        source: &Source<'_>,
+        inputs: &ModelInputs<'_>,
+        examples: &mut Examples,
+    ) -> Result<FedPairs> {
+        let data = source.data();
+        let Pairs { pictures, partners } = self.pairs(source, inputs.model)?;
+        // Later jobs on the export look for the same columns. A folder's are whaam's invention.
+        if !data.path().is_some_and(Path::is_dir) {
+            for (key, files) in [(Key::Columns, &pictures), (Key::Labels, &partners)] {
+                examples.add_metadata(key, to_json(&[files.table.name(files.column)]));
+            }
+        }
+        let input = PictureInput::of(inputs)?;
+        let preprocess = input.preprocess(data, inputs.model, examples)?;
+        Ok(FedPairs { images: input.feed(examples, pictures, preprocess, data)?, partners })
+    }
+
     pub fn pairs(self, source: &Source<'_>, model: &Model) -> Result<Pairs> {
         if let Some(root) = source.data().path().filter(|path| path.is_dir()) {
             ensure!(
@@ -70,18 +97,6 @@ impl Partner {
         let partners = self.in_table(source, model)?;
         let pictures = pictures_beside(source, model, Some(partners.column))?;
         Ok(Pairs { pictures, partners })
-    }
-}
-
-impl Pairs {
-    /// Notes the names of a table's columns, so that later jobs on the export find them.
-    pub fn record_columns(&self, source: &Source<'_>, examples: &mut Examples) {
-        if source.data().path().is_some_and(Path::is_dir) {
-            return;
-        }
-        for (key, files) in [(Key::Columns, &self.pictures), (Key::Labels, &self.partners)] {
-            examples.add_metadata(key, to_json(&[files.table.name(files.column)]));
-        }
     }
 }
 

@@ -10,7 +10,7 @@ use whaam_ir::{Tensor, TensorType, Val, bail, ensure, error};
 use whaam_train::{Formula, LossInput, LossKind, LossTerms, Matching};
 
 use super::answers::{self, PictureAnswers, PictureOutput, Reading, as_f32};
-use super::columns::Partner;
+use super::columns::{FedPairs, Partner};
 use super::gallery::{Gallery, png_cell};
 use super::input::{PictureInput, layout_of, size_in};
 use crate::data::examples::Examples;
@@ -86,16 +86,11 @@ impl Task for ImageToImage {
         };
         source.read_with(|| {
             let mut examples = Examples::default();
-            let pairs = TARGETS.pairs(&source, model)?;
-            pairs.record_columns(&source, &mut examples);
-            let input = PictureInput::of(inputs)?;
-            let preprocess = input.preprocess(source.data(), model, &mut examples)?;
-            let images = input.feed(&mut examples, pairs.pictures, preprocess, source.data())?;
-
+            let FedPairs { images, partners } = TARGETS.feed(&source, inputs, &mut examples)?;
             let size = size_in(&images.shape());
             let canvas =
                 [0, 1].map(|axis| ((size[axis] as f64 * scale[axis]).round() as usize).max(1));
-            let targets = TargetPictures::new(pairs.partners, images, pixels, canvas)?;
+            let targets = TargetPictures::new(partners, images, pixels, canvas)?;
             examples.warnings.extend(targets.warnings()?);
             examples.add_target(TARGETS_INPUT, Arc::new(targets));
             Ok(examples)

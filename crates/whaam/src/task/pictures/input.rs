@@ -90,7 +90,7 @@ impl PictureInput {
         };
         let range = if takes_floats { "0 to 1" } else { "0 to 255" };
         said.notes.push(format!(
-            "Pictures {resize}, with values from {range}, since nothing says otherwise; --preprocess can"
+            "Pictures {resize}, with values from {range}, unless --preprocess says otherwise"
         ));
         Ok(Preprocess::plain(self.fixed_size(), takes_floats))
     }

@@ -65,8 +65,11 @@ impl ModelRun {
         source: Source<'_>,
         options: &JobOptions,
     ) -> Result<Self> {
-        if lifts_batch(&model, options, task.prepares())? {
-            model = model.with_open_batch(&options.options)?;
+        match lifts_batch(&model, options, task.prepares()) {
+            Ok(true) => model = model.with_open_batch(&options.options)?,
+            Ok(false) => {}
+            // The data may still fit as one batch. If it does not, the session says so.
+            Err(why) => options.listener.note(format_args!("The model keeps its batch: {why}")),
         }
         let output_names = model.output_names();
         let program = model.import(&output_names)?;

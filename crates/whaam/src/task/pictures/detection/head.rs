@@ -14,7 +14,7 @@ use crate::model::metadata::{Key, to_json};
 use crate::task::job::event::Listener;
 use crate::task::pictures::input::PictureInput;
 use crate::task::pictures::with_new_layers;
-use crate::{Error, Loss, Model, Options, Result};
+use crate::{Dimension, Error, Loss, Model, Options, Result};
 
 /// A head of the kind that YOLOv8 and YOLO11 have.
 pub(super) struct DetectorHead {
@@ -179,7 +179,7 @@ pub(super) fn class_numbers(
     if names.iter().enumerate().all(|(class, name)| *name == class.to_string()) {
         let rows = model.outputs().remove(0).shape.and_then(|shape| shape.get(1).cloned());
         ensure!(
-            rows == Some(crate::Dimension::Fixed(4 + in_order.len())),
+            rows == Some(Dimension::Fixed(4 + in_order.len())),
             Data,
             "the model's classes have no names, and are not as many as the data's {}",
             in_order.len()

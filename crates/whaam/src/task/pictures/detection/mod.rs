@@ -22,6 +22,7 @@ use super::input::PictureInput;
 use crate::data::examples::Examples;
 use crate::data::source::{ModelInputs, Source};
 use crate::data::table::images::stated_preprocess;
+use crate::model::metadata::Key;
 use crate::task::answer::Answerer;
 use crate::task::judge::{Judge, Trial};
 use crate::task::{Defaults, Prepared, Reason, Request, RunSize, Task};
@@ -99,8 +100,13 @@ impl Task for Detection {
 
     fn defaults(&self, run: &RunSize) -> Defaults {
         const STEPS: usize = 1000;
-        let epochs = STEPS.div_ceil(run.batches_per_epoch).clamp(10, 100);
-        Defaults { epochs, lr: 2e-4, new_head_lr: Some(2e-3) }
+        const FEWEST_EPOCHS: usize = 10;
+        const MOST_EPOCHS: usize = 100;
+        const RATE: f64 = 2e-4;
+        const NEW_HEAD_RATE: f64 = 2e-3;
+
+        let epochs = STEPS.div_ceil(run.batches_per_epoch).clamp(FEWEST_EPOCHS, MOST_EPOCHS);
+        Defaults { epochs, lr: RATE, new_head_lr: Some(NEW_HEAD_RATE) }
     }
 
     fn batch_size(&self, examples: &Examples) -> usize {
@@ -111,11 +117,12 @@ impl Task for Detection {
         Ok(Some(Box::new(BoxJudge::new(trial)?)))
     }
 
-    /// With `--preprocess`, a detector has always given its raw outputs.
+    /// With a preprocessing that is named or recorded, a detector has always given its raw outputs.
     fn claims_to_answer(&self, source: &Source<'_>, model: &Model) -> Result<Option<Reason>> {
         let has_pictures = source.lists_pictures() || !columns::picture_columns(source).is_empty();
         let is_claimed = has_pictures
             && source.data().preprocess.is_none()
+            && !model.has_recorded(Key::Preprocess)
             && (model.document.metadata("task") == Some("detect")
                 || Detector::of(&model.document).is_some());
         Ok(is_claimed.then_some("the model is a detector"))

@@ -12,7 +12,7 @@ use whaam_train::{MASKS_INPUT, SegmentationLoss};
 use self::judge::MaskJudge;
 use self::scores::PixelScores;
 use super::answers::{self, PictureAnswers};
-use super::columns::Partner;
+use super::columns::{FedPairs, Partner};
 use super::input::PictureInput;
 use crate::data::examples::Examples;
 use crate::data::source::{ModelInputs, Source};
@@ -104,16 +104,11 @@ impl Task for Segmentation {
         };
         source.read_with(|| {
             let mut examples = Examples::default();
-            let pairs = MASKS.pairs(&source, model)?;
-            pairs.record_columns(&source, &mut examples);
-            let input = PictureInput::of(inputs)?;
-            let preprocess = input.preprocess(source.data(), model, &mut examples)?;
-            let images = input.feed(&mut examples, pairs.pictures, preprocess, source.data())?;
-
+            let FedPairs { images, partners } = MASKS.feed(&source, inputs, &mut examples)?;
             let has_new_head = !model.untrained()?.is_empty();
             let advice =
                 if has_new_head { "" } else { ". To train other classes, add --head auto" };
-            let masks = Masks::new(pairs.partners, images, classes, advice)?;
+            let masks = Masks::new(partners, images, classes, advice)?;
             examples.add_target(MASKS_INPUT, Arc::new(masks));
             Ok(examples)
         })
