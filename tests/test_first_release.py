@@ -8,6 +8,7 @@ import numpy as np
 import onnx
 import pytest
 import whaam
+from encoder_helpers import EMBEDDER
 from fed_tokens import save_tokenizer
 from helpers import call, linear, make_model, normal, result, rows, write_table
 from PIL import Image
@@ -107,6 +108,26 @@ def test_a_run_keeps_its_loss():
     assert "binary-cross-entropy on 'y'" in messages
     # So short a run may leave a class unlearnt, but nothing about its reading is in doubt.
     assert "warning" not in messages.replace("warning: the model never predicts", "")
+
+
+def test_an_export_keeps_its_labels_beside_a_column_of_tags():
+    words = [["good", "day"], ["bad", "day"]] * 2
+    plain = {"tokens": words, "sentiment": ["glad", "sad"] * 2}
+    tagged = plain | {"ner_tags": [["O", "B-DATE"]] * 4}
+    options = {"columns": ["tokens"], "label": "sentiment", "head": "auto", "epochs": 1}
+    whaam.train(EMBEDDER, plain, out="out.onnx", task="classification", **options)
+    assert whaam.evaluate("out.onnx", tagged) == whaam.evaluate("out.onnx", plain)
+
+
+def test_a_named_output_is_regressed_on_the_scores_of_pairs():
+    body = """axes = Constant<value_ints=[1]>()  last_hidden_state = Gather(words, input_ids)
+        pooled = ReduceMean<keepdims=0>(last_hidden_state, axes)  similarity = MatMul(pooled, w)"""
+    outputs = "float[n, t, 2] last_hidden_state, float[n, 1] similarity"
+    graph = f"({TOKENS}) => ({outputs}) {{ {body} }}"
+    model = make_model(graph, words=normal(5000, 2), w=normal(2, 1))
+    pairs = {"sentence1": TEXTS, "sentence2": TEXTS[::-1], "score": X[:, 0].tolist()}
+    scores = whaam.evaluate(model, pairs, tokenizer=EMBEDDER, label="score", output="similarity")
+    assert scores.keys() == {"loss", "mae", "r2"}
 
 
 def test_other_data_is_refused_with_both_possible_causes():

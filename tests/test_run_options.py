@@ -150,6 +150,14 @@ def test_a_stored_run_keeps_its_number_of_epochs(pretrained, train, tmp_path):
     assert resumed["history"] == stored["history"]
 
 
+def test_a_pretrained_language_model_gets_three_epochs(train):
+    graph = """(int64[n, t] input_ids) => (float[n, t, 6] logits) {
+        embedded = Gather(words, input_ids)  logits = MatMul(embedded, w)
+    }"""
+    model = make_model(graph, words=np.ones((500_000, 4), np.float32), w=normal(4, 6))
+    assert train(model, {"input_ids": np.eye(4, dtype=np.int64)})["epochs"] == 3
+
+
 def test_a_stored_run_does_not_resume_with_other_weights(train, tmp_path):
     train(epochs=1, class_weight="balanced", checkpoint=tmp_path / "saved")
     with pytest.raises(whaam.Error, match="differs in: class weights"):

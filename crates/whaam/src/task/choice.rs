@@ -3,7 +3,7 @@
 use whaam_ir::bail;
 
 use crate::data::examples::Examples;
-use crate::data::labels::LabelSummary;
+use crate::data::labels::{LABELS, LabelSummary};
 use crate::data::source::Source;
 use crate::model::metadata::Key;
 use crate::task::{self, Output, Reason, TASKS, Task, multi_output};
@@ -51,15 +51,21 @@ pub(crate) fn before_import(
         job.loss_name().is_none_or(|name| takes_loss(task, name))
             && (job.head.is_none() || task.takes_head())
     };
+    let recorded = recorded(model)?;
+    // A model that has learnt from plain labels goes on with them, whatever other columns there are.
+    let keeps_labels = recorded.is_some_and(|task| !task.prepares())
+        && job.head.is_none()
+        && has_plain_labels(source, model)?;
     let mut claims = Vec::new();
     for &task in TASKS {
         if suits_options(task)
+            && !(keeps_labels && task.prepares())
+            && job.output.as_ref().is_none_or(|output| task.claims_output(output))
             && let Some(reason) = task.claims_outright(source, model)?
         {
             claims.push(Choice { task, reason });
         }
     }
-    let recorded = recorded(model)?;
     if let Some(task) = recorded
         && claims.is_empty()
         && task.prepares()
@@ -70,6 +76,15 @@ pub(crate) fn before_import(
         return Ok(Some(Choice { task, reason: WAS_TRAINED }));
     }
     only_one(claims, recorded)
+}
+
+/// Whether the user names labels, or the data has those that `model` was trained on, or the usual ones.
+fn has_plain_labels(source: &Source<'_>, model: &Model) -> Result<bool> {
+    let recorded: Option<Vec<String>> = model.recorded(Key::Labels)?;
+    Ok(!source.data().labels.is_empty()
+        || recorded.is_some_and(|names| names.iter().all(|name| source.has(name)))
+        || source.has("label")
+        || source.has(LABELS))
 }
 
 /// The task that claims the data of a prediction by a model that records none.

@@ -10,7 +10,7 @@ use crate::generate::config::GenerationConfig;
 #[cfg(feature = "text")]
 use crate::model::metadata::{Key, to_json};
 use crate::task::scores::{Outcome, Tally};
-use crate::task::{Output, Reason, Task};
+use crate::task::{Defaults, FEWEST_EPOCHS, Output, Reason, RunSize, SMALL_MODEL, Task};
 use crate::{Model, Result, Scores};
 
 pub(super) struct LanguageModel;
@@ -77,6 +77,15 @@ impl Task for LanguageModel {
             examples.add_metadata(Key::Generation, to_json(&config));
         }
         Ok(examples)
+    }
+
+    /// Over more epochs, a pretrained model learns a few texts by heart.
+    fn defaults(&self, run: &RunSize) -> Defaults {
+        let usual = Defaults::for_size(run);
+        if run.parameter_count < SMALL_MODEL {
+            return usual;
+        }
+        Defaults { epochs: FEWEST_EPOCHS, ..usual }
     }
 
     /// A matrix over the whole vocabulary would be huge, so only right and wrong are counted.

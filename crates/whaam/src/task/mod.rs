@@ -133,6 +133,11 @@ pub(crate) trait Task: Sync {
         Ok(None)
     }
 
+    /// Whether it may claim data outright where `--output` names this tensor.
+    fn claims_output(&self, _name: &str) -> bool {
+        true
+    }
+
     /// Why the data is for this task, if its columns or arrays alone show that it is.
     fn claims(
         &self,

@@ -107,15 +107,16 @@ impl TrainingImport {
         })
     }
 
-    /// The number of values in the model's own weights, by which a job chooses its defaults.
-    pub fn weight_count(&self) -> usize {
+    /// The number of values in the model's own weights, by which a job chooses its defaults. The first
+    /// release did not count quantised ones, so a run that it began must not either.
+    pub fn weight_count(&self, counts_quantized: bool) -> usize {
         let mut weights = self.original.stored_parameters();
         // Constant nodes count only where they are all there is, so a stored run keeps its rate.
         if trainable_count(&weights) == 0 && !self.constants.is_empty() {
             weights = self.repaired.model.stored_parameters();
         }
         let mut count = trainable_count(&weights);
-        if self.constants.is_empty() {
+        if counts_quantized && self.constants.is_empty() {
             count += self.rounded_weights().map(value_count).sum::<usize>();
         }
         count

@@ -51,6 +51,11 @@ impl Task for Embedding {
         columns::reason_to_claim(source, model)
     }
 
+    /// Any other tensor, such as a similarity, is there to be compared with labels.
+    fn claims_output(&self, name: &str) -> bool {
+        super::language_model::is_hidden_state(name)
+    }
+
     fn prepare(&self, request: &Request<'_>) -> Result<Option<Prepared>> {
         let Request { source, job, options, .. } = *request;
         ensure!(

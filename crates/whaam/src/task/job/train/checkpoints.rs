@@ -32,6 +32,13 @@ pub(super) struct Checkpoints {
     overwrites_model: bool,
 }
 
+/// What a stored run began with, which later defaults must not change.
+#[derive(Default)]
+pub(super) struct EarlierStart {
+    pub epochs: Option<usize>,
+    pub is_first_release: bool,
+}
+
 impl Checkpoints {
     /// For a run that trains `model`, and writes the result to `out`.
     pub fn new(model: &Model, out: &Path, options: &JobOptions) -> Result<Self> {
@@ -95,12 +102,14 @@ impl Checkpoints {
         );
     }
 
-    /// The number of epochs of the run that goes on, which later defaults must not change.
-    pub fn stored_epochs(&self) -> Option<usize> {
-        if !self.resumes {
-            return None;
+    /// What the run that goes on began with, if there is one.
+    pub fn earlier_start(&self) -> EarlierStart {
+        let stored = if self.resumes { StoredRun::read(&self.path) } else { None };
+        let Some(StoredRun { settings, .. }) = stored else { return EarlierStart::default() };
+        EarlierStart {
+            epochs: settings.get(EPOCHS_SETTING).and_then(|epochs| epochs.parse().ok()),
+            is_first_release: !settings.contains_key(FIRST_WEIGHTS_SETTING),
         }
-        StoredRun::read(&self.path)?.settings.get(EPOCHS_SETTING)?.parse().ok()
     }
 
     /// What the run records in its checkpoints, and demands of one that `trainer` has loaded.

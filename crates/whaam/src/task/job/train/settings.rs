@@ -6,6 +6,7 @@ use std::fmt::Debug;
 use whaam_train::Rule;
 
 use crate::task::job::setup::Setup;
+use crate::task::job::train::checkpoints::EarlierStart;
 use crate::task::job::train::with_commas;
 use crate::task::{Defaults, RunSize};
 use crate::trainer::optim::schedule::RunSchedule;
@@ -56,23 +57,23 @@ struct Rates {
 }
 
 impl RunSettings {
-    /// For training on `example_count` of the examples of `setup`. A run that resumes has `stored_epochs`.
+    /// For training on `example_count` of the examples of `setup`.
     pub fn new(
         setup: &Setup,
         example_count: usize,
         augment: &[Augment],
-        stored_epochs: Option<usize>,
+        earlier: &EarlierStart,
         job: &JobOptions,
     ) -> Result<Self> {
         let batch_size = setup.batch_size(job);
         let batches_per_epoch = example_count.div_ceil(batch_size);
         let defaults = setup.task.defaults(&RunSize {
-            parameter_count: setup.import.weight_count(),
+            parameter_count: setup.import.weight_count(!earlier.is_first_release),
             batches_per_epoch,
             uses_lora: setup.options.lora.is_some(),
         });
 
-        let mut epochs = job.epochs.or(stored_epochs).unwrap_or(defaults.epochs);
+        let mut epochs = job.epochs.or(earlier.epochs).unwrap_or(defaults.epochs);
         if let Some(steps) = job.max_steps {
             epochs = steps.div_ceil(batches_per_epoch).min(job.epochs.unwrap_or(usize::MAX));
         }

@@ -46,7 +46,7 @@ impl Run {
             &setup,
             split.training.len(),
             &augment,
-            checkpoints.stored_epochs(),
+            &checkpoints.earlier_start(),
             options,
         )?;
         #[cfg(feature = "report")]
