@@ -15,6 +15,7 @@ import rust_interface
 import whaam
 import whaam.backend
 import whaam.popart
+from c_programs import HEADER
 from helpers import call
 
 LISTINGS = Path(__file__).parent / "interface"
@@ -116,7 +117,22 @@ def list_command():
     return lines
 
 
+def list_header():
+    """Each declaration, with a line for each constant of an enum."""
+    text = re.sub(r"/\*.*?\*/", "", HEADER.read_text(), flags=re.S)
+    text = text.partition('extern "C" {\n#endif')[2].partition("#ifdef")[0]
+    lines = []
+    for declaration in re.findall(r"[^;{]*(?:\{.*?\})?[^;{]*;", text, re.S):
+        declaration = " ".join(declaration.split())
+        if declaration.startswith("enum"):
+            lines += re.findall(r"\w+ = \d+", declaration)
+        else:
+            lines.append(declaration)
+    return lines
+
+
 LISTERS = {
+    "c": list_header,
     "rust": rust_interface.list_crate,
     "python": lambda: list_modules(*MODULES),
     "popart": lambda: list_modules(whaam.popart),

@@ -39,7 +39,10 @@ pub fn check_room(path: &Path, bytes: u64) -> Result<()> {
     const MIB: f64 = (1 << 20) as f64;
 
     // A file system that does not say is given the benefit of the doubt.
+    #[cfg(not(target_family = "wasm"))]
     let free = fs4::available_space(folder_of(path)).unwrap_or(u64::MAX);
+    #[cfg(target_family = "wasm")]
+    let free = u64::MAX;
     ensure!(
         free >= bytes,
         Io,

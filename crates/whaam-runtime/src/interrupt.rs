@@ -31,21 +31,22 @@ pub fn set_interrupt_check(is_interrupted: fn(InterruptPoint) -> bool) {
 
 /// Checks for an interrupt on behalf of one run, but not too often.
 pub struct InterruptPoller {
-    last_check: Instant,
+    /// The clock is read only if there is a function to ask. WebAssembly has neither.
+    last_check: Option<Instant>,
 }
 
 impl InterruptPoller {
     /// For a run that starts now.
     pub fn start() -> Self {
-        Self { last_check: Instant::now() }
+        Self { last_check: IS_INTERRUPTED.get().map(|_| Instant::now()) }
     }
 
     /// Fails if the user wants the run to stop. A short run does not ask.
     pub fn check(&mut self, point: InterruptPoint) -> Result<()> {
         let Some(is_interrupted) = IS_INTERRUPTED.get() else { return Ok(()) };
-        if self.last_check.elapsed() >= INTERVAL {
+        if self.last_check.is_none_or(|last_check| last_check.elapsed() >= INTERVAL) {
             ensure!(!is_interrupted(point), Interrupted, "the run was interrupted");
-            self.last_check = Instant::now();
+            self.last_check = Some(Instant::now());
         }
         Ok(())
     }

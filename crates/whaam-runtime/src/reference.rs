@@ -56,11 +56,12 @@ impl Backend for ReferenceBackend {
         let mut inputs = feeds.iter().map(TensorView::to_tensor).collect::<Result<Vec<_>>>()?;
         inputs.extend_from_slice(state.buffers());
 
-        let mut node_start = Instant::now();
+        let mut node_start = timings.is_some().then(Instant::now);
         let mut after_each_node = || {
-            if let Some(timings) = &mut timings {
-                timings.push(node_start.elapsed().into());
-                node_start = Instant::now();
+            if let Some(timings) = &mut timings
+                && let Some(start) = node_start.replace(Instant::now())
+            {
+                timings.push(start.elapsed().into());
             }
         };
         let mut outputs =

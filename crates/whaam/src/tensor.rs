@@ -123,6 +123,14 @@ impl<'a> TensorView<'a> {
     }
 }
 
+/// For the fronts.
+#[doc(hidden)]
+impl TensorView<'_> {
+    pub fn to_tensor(&self) -> Result<Tensor> {
+        self.0.to_tensor().map(Tensor)
+    }
+}
+
 fn check_holds_numbers(dtype: DType) -> Result<()> {
     ensure!(!dtype.is_object(), Input, "a {dtype} tensor cannot be made from bytes");
     Ok(())

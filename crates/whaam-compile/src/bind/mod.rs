@@ -35,7 +35,7 @@ use crate::analysis::ValueTable;
 use crate::{BindOptions, KernelInfo, Layout, Schedule, Sinks};
 
 /// No tensor may be larger, which also keeps all arithmetic on offsets from overflowing.
-const LARGEST_TENSOR_BYTES: f64 = (1_u64 << 46) as f64;
+const LARGEST_TENSOR_BYTES: f64 = ((1_u64 << 46) as f64).min(isize::MAX as f64);
 
 /// The part of binding that differs between devices.
 pub trait Lowering: Sized {

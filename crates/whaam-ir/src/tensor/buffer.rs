@@ -7,7 +7,7 @@ use std::ops::{Deref, DerefMut};
 
 use memmap2::MmapMut;
 
-use crate::{Result, error};
+use crate::{Error, Result, error};
 
 #[derive(Clone, Copy, bytemuck::Pod, bytemuck::Zeroable)]
 #[repr(C, align(64))]
@@ -16,6 +16,7 @@ struct CacheLine([u8; 64]);
 /// From this size on, memory comes straight from the system: it is zeroed only when first
 /// touched, can sit in huge pages, and goes back as soon as it is dropped.
 const MMAP_THRESHOLD: usize = 1 << 20;
+const HAS_MMAP: bool = cfg!(not(target_family = "wasm"));
 
 enum Memory {
     /// Whole cache lines, so up to 63 bytes more than were asked for.
@@ -32,19 +33,24 @@ pub struct Buffer {
 impl Buffer {
     /// Allocates `len` zero bytes.
     pub fn zeroed(len: usize) -> Result<Self> {
-        if len < MMAP_THRESHOLD {
-            let lines = vec![CacheLine([0; 64]); len.div_ceil(size_of::<CacheLine>())];
+        if len < MMAP_THRESHOLD || !HAS_MMAP {
+            let line_count = len.div_ceil(size_of::<CacheLine>());
+            let mut lines = Vec::new();
+            lines.try_reserve_exact(line_count).map_err(|_| out_of_memory(len))?;
+            lines.resize(line_count, CacheLine([0; 64]));
             return Ok(Self { memory: Memory::Heap(lines), len });
         }
-        let map = MmapMut::map_anon(len).map_err(|_| {
-            let gibibytes = len as f64 / f64::from(1 << 30);
-            error!(Memory, "cannot allocate {gibibytes:.1} GiB of memory")
-        })?;
+        let map = MmapMut::map_anon(len).map_err(|_| out_of_memory(len))?;
         // Only a hint: a system without huge pages refuses it and works all the same.
         #[cfg(target_os = "linux")]
         let _ = map.advise(memmap2::Advice::HugePage);
         Ok(Self { memory: Memory::Mapped(map), len })
     }
+}
+
+fn out_of_memory(len: usize) -> Error {
+    let gibibytes = len as f64 / f64::from(1 << 30);
+    error!(Memory, "cannot allocate {gibibytes:.1} GiB of memory")
 }
 
 impl Deref for Buffer {

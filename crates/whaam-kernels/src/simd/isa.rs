@@ -1,6 +1,6 @@
 //! Finds the instruction sets of this processor, and runs a kernel with one of them.
 
-use fearless_simd::{Fallback, Level};
+use fearless_simd::Level;
 
 use super::Target;
 
@@ -24,7 +24,11 @@ pub(crate) enum Token {
     Avx2(fearless_simd::Avx2),
     #[cfg(target_arch = "aarch64")]
     Neon(fearless_simd::Neon),
-    Portable(Fallback),
+    #[cfg(target_feature = "simd128")]
+    Wasm(fearless_simd::WasmSimd128),
+    /// A WebAssembly module cannot load without its SIMD, and would only grow by this.
+    #[cfg(not(target_feature = "simd128"))]
+    Portable(fearless_simd::Fallback),
     #[cfg(feature = "emulate-wide")]
     Wide(super::Wide),
 }
@@ -41,6 +45,9 @@ macro_rules! with_target {
             Token::Avx2($simd) => $body,
             #[cfg(target_arch = "aarch64")]
             Token::Neon($simd) => $body,
+            #[cfg(target_feature = "simd128")]
+            Token::Wasm($simd) => $body,
+            #[cfg(not(target_feature = "simd128"))]
             Token::Portable($simd) => $body,
             #[cfg(feature = "emulate-wide")]
             Token::Wide($simd) => $body,
@@ -72,7 +79,14 @@ macro_rules! vectorized {
             // Every function is compiled with NEON on this architecture, so none need be called.
             #[cfg(target_arch = "aarch64")]
             Token::Neon($simd) => $body,
+            #[cfg(target_feature = "simd128")]
+            Token::Wasm($simd) => Target::outlined(
+                $simd,
+                #[inline(always)]
+                || $body,
+            ),
             // Outlined, this copy does not weigh on the callers of the others.
+            #[cfg(not(target_feature = "simd128"))]
             Token::Portable($simd) => Target::outlined(
                 $simd,
                 #[inline(always)]
@@ -112,7 +126,12 @@ impl Isa {
         if let Some(token) = Level::new().as_neon() {
             available.push(Self::new(Token::Neon(token)));
         }
-        available.push(Self::new(Token::Portable(Fallback::new())));
+        #[cfg(target_feature = "simd128")]
+        if let Some(token) = Level::new().as_wasm_simd128() {
+            available.push(Self::new(Token::Wasm(token)));
+        }
+        #[cfg(not(target_feature = "simd128"))]
+        available.push(Self::new(Token::Portable(fearless_simd::Fallback::new())));
         #[cfg(feature = "emulate-wide")]
         available.push(Self::new(Token::Wide(super::Wide)));
         available
@@ -148,6 +167,9 @@ impl Isa {
             Token::Avx2(_) => false,
             #[cfg(target_arch = "aarch64")]
             Token::Neon(_) => false,
+            #[cfg(target_feature = "simd128")]
+            Token::Wasm(_) => false,
+            #[cfg(not(target_feature = "simd128"))]
             Token::Portable(_) => false,
             #[cfg(feature = "emulate-wide")]
             Token::Wide(_) => true,

@@ -240,6 +240,22 @@ impl Target for fearless_simd::Neon {
     }
 }
 
+#[cfg(target_feature = "simd128")]
+impl Target for fearless_simd::WasmSimd128 {
+    type Token = Self;
+    type Vector = f32x4<Self>;
+    const TILE_VECTORS: usize = 2;
+
+    fn name(self) -> &'static str {
+        "simd128"
+    }
+
+    #[inline(always)]
+    fn token(self) -> Self {
+        self
+    }
+}
+
 impl Target for Fallback {
     type Token = Self;
     type Vector = f32x4<Self>;

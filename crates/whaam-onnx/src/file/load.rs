@@ -41,7 +41,11 @@ impl Document {
 
     /// Reads a model that has no external data.
     pub fn from_bytes(bytes: &[u8]) -> Result<Self> {
-        parse(Bytes::copy_from_slice(bytes), None)
+        let mut copy = Vec::new();
+        copy.try_reserve_exact(bytes.len())
+            .map_err(|_| error!(Memory, "cannot allocate {} bytes for the model", bytes.len()))?;
+        copy.extend_from_slice(bytes);
+        parse(copy.into(), None)
     }
 }
 

@@ -53,7 +53,11 @@ impl Document {
     pub fn to_bytes(&self) -> Result<Vec<u8>> {
         let mut bytes = Vec::new();
         for piece in self.pieces(&self.to_proto())? {
-            bytes.extend_from_slice(&self.contents(&piece)?);
+            let contents = self.contents(&piece)?;
+            bytes
+                .try_reserve(contents.len())
+                .map_err(|_| error!(Memory, "cannot allocate memory for the model's file"))?;
+            bytes.extend_from_slice(&contents);
         }
         Ok(bytes)
     }

@@ -50,12 +50,14 @@ impl<'a, B: Backend> Run<'a, B> {
                 self.run_loop(graph, stage, &as_loop(carried, None), inputs)
             }
             _ => {
-                let start = Instant::now();
+                let start = self.is_reported().then(Instant::now);
                 let outputs = self
                     .evaluate_on_host(stage, node, &inputs)
                     .map_err(|error| node.origin.blame(error.blaming_inputs()))?;
                 let describe = || vec![KernelInfo::new(format!("host:{}", node.op.name()), node)];
-                self.record(stage, &describe, &[start.elapsed().into()]);
+                if let Some(start) = start {
+                    self.record(stage, &describe, &[start.elapsed().into()]);
+                }
                 Ok(outputs.into_iter().map(Value::Tensor).collect())
             }
         }

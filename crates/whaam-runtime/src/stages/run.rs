@@ -160,6 +160,11 @@ impl<'a, B: Backend> Run<'a, B> {
         bindings
     }
 
+    /// Whether the run has a report. Without one it reads no clock.
+    pub fn is_reported(&self) -> bool {
+        self.report.is_some()
+    }
+
     /// Adds the stage's `timings` to the report, if there is one. The first time, that also adds
     /// the kernels, which `describe` gives.
     pub fn record(

@@ -139,9 +139,12 @@ impl Trainer {
     }
 
     fn to_bytes(&self, kind: FileKind) -> Result<Vec<u8>> {
-        let mut bytes = Vec::new();
-        self.store().checked_file(kind)?.write(&mut bytes).map_err(|why| error!(Io, "{why}"))?;
-        Ok(bytes)
+        let mut file = InMemory(Vec::new());
+        self.store().checked_file(kind)?.write(&mut file).map_err(|why| match why.kind() {
+            io::ErrorKind::OutOfMemory => error!(Memory, "cannot allocate memory for the file"),
+            _ => error!(Io, "{why}"),
+        })?;
+        Ok(file.0)
     }
 
     /// Takes the state in `file`, if that is from a trainer with this one's choice of weights.
@@ -168,4 +171,18 @@ impl Trainer {
 pub(super) fn not_written(error: Error, path: &Path) -> Error {
     let outcome = if path.exists() { "is left as it was" } else { "was not written" };
     Error::new(error.kind(), format_args!("{error}. '{}' {outcome}", path.display()))
+}
+
+/// A file in memory. If that runs out it fails, where a plain `Vec` would end the process.
+struct InMemory(Vec<u8>);
+
+impl io::Write for InMemory {
+    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
+        self.0.try_reserve(bytes.len())?;
+        self.0.write(bytes)
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        Ok(())
+    }
 }

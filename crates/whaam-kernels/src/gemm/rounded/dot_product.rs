@@ -31,6 +31,8 @@ pub(super) trait DotProduct: Target {
 pub(super) trait Portable: Target {}
 
 impl Portable for Fallback {}
+#[cfg(target_feature = "simd128")]
+impl Portable for fearless_simd::WasmSimd128 {}
 #[cfg(feature = "emulate-wide")]
 impl Portable for crate::simd::Wide {}
 

@@ -16,7 +16,8 @@ use crate::tensor::{NamedTensor, as_feed};
 use crate::{Options, Result, Trainer};
 
 /// Beyond this size the features of a data set are not kept. The temporary folder may be in memory.
-const MAX_BYTES: usize = 4 << 30;
+/// WebAssembly has no such folder.
+const MAX_BYTES: u64 = if cfg!(target_family = "wasm") { 0 } else { 4 << 30 };
 
 /// Gives the training `program` the entries that a [`FeatureCache`] needs, if that could save much.
 pub(crate) fn add_frozen_prefix(
@@ -89,7 +90,7 @@ impl FeatureCache {
             features.push(Feature { name: port.name.clone(), dtype: example.dtype, example_shape });
         }
         let record_size = features.iter().map(Feature::example_size).sum::<usize>();
-        if record_size.saturating_mul(examples.len()) > MAX_BYTES {
+        if record_size.saturating_mul(examples.len()) as u64 > MAX_BYTES {
             return None;
         }
         Some(Self {
