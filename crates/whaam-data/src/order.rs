@@ -166,7 +166,11 @@ fn dealt_out(
 /// The same items, which another thread makes a little ahead of their use.
 pub fn prefetched<T: Send + 'static>(
     items: impl Iterator<Item = T> + Send + 'static,
-) -> Result<mpsc::IntoIter<T>> {
+) -> Result<Box<dyn Iterator<Item = T> + Send>> {
+    if cfg!(target_family = "wasm") {
+        // There are no threads.
+        return Ok(Box::new(items));
+    }
     let (sender, receiver) = mpsc::sync_channel(PREFETCHED_ITEMS);
     spawn(Box::new(move || {
         for item in items {
@@ -176,7 +180,7 @@ pub fn prefetched<T: Send + 'static>(
             }
         }
     }))?;
-    Ok(receiver.into_iter())
+    Ok(Box::new(receiver.into_iter()))
 }
 
 fn spawn(work: Box<dyn FnOnce() + Send>) -> Result<()> {

@@ -124,7 +124,7 @@ impl Stepper {
             token_dtype: token_port.map_or(DType::I64, |port| port.ty.dtype),
             program,
             inputs,
-            options: options.clone(),
+            options: options.for_generation(),
             fixed_batch_size: batch.size(),
             fixed_length,
             vocabulary,

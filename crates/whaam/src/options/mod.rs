@@ -9,7 +9,7 @@ use std::collections::BTreeMap;
 use std::fmt::Debug;
 
 use serde::Deserialize;
-use whaam_compile::{BF16_STORAGE, MemoryBudget, Passes};
+use whaam_compile::{BF16_STORAGE, MemoryBudget, Passes, ROUND_ACTIVATIONS};
 use whaam_distributed::Fact;
 use whaam_ir::Program;
 use whaam_ir::ensure;
@@ -346,6 +346,15 @@ impl Options {
             ops: self.ops.clone(),
             ..Self::default()
         }
+    }
+
+    /// These options with the pass that only generation runs unasked, unless the user has set it.
+    pub(crate) fn for_generation(&self) -> Self {
+        let mut options = self.clone();
+        if !self.passes.starts_with_none {
+            options.passes.by_name.entry(ROUND_ACTIVATIONS.into()).or_insert(true);
+        }
+        options
     }
 
     /// Compiles a program that has just been imported.

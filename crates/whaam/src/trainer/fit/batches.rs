@@ -1,7 +1,6 @@
 //! Cuts a data set into batches, which another thread reads while the trainer computes.
 
 use std::sync::Arc;
-use std::sync::mpsc::IntoIter;
 
 use whaam_data::{BatchOptions, Order, prefetched};
 use whaam_ir::{DType, Tensor, bail, ensure, error};
@@ -55,7 +54,7 @@ pub(crate) enum Pass {
 }
 
 /// The batches that remain of one pass.
-pub(crate) struct BatchStream(IntoIter<Result<ReadBatch>>);
+pub(crate) struct BatchStream(Box<dyn Iterator<Item = Result<ReadBatch>> + Send>);
 
 /// What the reading thread makes of one batch.
 struct ReadBatch {
