@@ -9,6 +9,8 @@ from c_programs import ROOT, assert_personalised, compiled, run, write_files_for
 from helpers import DIGITS
 
 VALGRIND = ["valgrind", "--quiet", "--error-exitcode=1", "--leak-check=full", "--fair-sched=yes"]
+# A static hash table points into the middle of its memory, which Valgrind calls possibly lost.
+VALGRIND += ["--errors-for-leak-kinds=definite,indirect", "--show-leak-kinds=definite,indirect"]
 VALGRIND += [f"--suppressions={ROOT}/scripts/valgrind.supp"]
 
 

@@ -13,8 +13,8 @@ from helpers import DIGITS, stored_weights
 
 @pytest.fixture(scope="module")
 def library():
-    # With an example among the targets, the features are those that the Rust tests have built.
-    targets = ["--workspace", "--exclude", "whaam-python", "--lib", "--example", "personalise"]
+    # With the tests among the targets, Cargo reuses all that the Rust tests have built.
+    targets = ["--workspace", "--exclude", "whaam-python", "--lib", "--tests"]
     messages = run("cargo", "build", "--locked", "--message-format=json", *targets, cwd=ROOT)
     for message in map(json.loads, messages.splitlines()):
         if message.get("target", {}).get("crate_types") == ["cdylib"]:

@@ -250,3 +250,9 @@ def test_a_detector_that_a_trainer_fed_with_pictures_keeps_its_raw_outputs(data)
     model.metadata_props.add(key="whaam.preprocess", value=json.dumps(steps))
     [row] = whaam.predict(model, data / "images" / "000.png")
     assert row["output0"].shape == (7, ANCHORS)
+
+
+def test_keypoints_are_not_taken_for_outlines(data):
+    (data / "pose.yaml").write_text((data / "data.yaml").read_text() + "\nkpt_shape: [12, 2]\n")
+    with pytest.raises(whaam.Error, match="keypoints"):
+        whaam.evaluate(detector(), data / "pose.yaml")

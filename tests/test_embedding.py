@@ -209,3 +209,11 @@ def test_two_ranks_compare_across_the_whole_batch(form, batch_size, mode, tmp_pa
     data = records(TABLES[form])
     options = {"ranks": 2, "batch_size": batch_size, "mode": mode}
     assert_ranks_train_as_one_process(EMBEDDER, data, tmp_path, **options)
+
+
+def test_negatives_count_for_a_model_that_learnt_from_pairs(tmp_path):
+    triplets = TABLES["triplets"]
+    pairs = {name: triplets[name] for name in ["anchor", "positive"]}
+    whaam.train(EMBEDDER, pairs, out=tmp_path / "out.onnx", epochs=1, lr=1e-12)
+    expected = whaam.evaluate(EMBEDDER, triplets)["loss"]
+    assert whaam.evaluate(tmp_path / "out.onnx", triplets)["loss"] == pytest.approx(expected)

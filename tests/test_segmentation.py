@@ -328,3 +328,25 @@ def test_a_run_resumes_and_its_report_and_export_work(partners, pairs, tmp_path)
     np.testing.assert_allclose(
         raw, outputs(onnx.load(out), [picture for picture, _ in pairs]), atol=1e-5
     )
+
+
+@pytest.mark.filterwarnings("ignore:.*(no better|never predicts)")
+def test_white_is_not_ignored_in_silence(tmp_path):
+    def masks_of(*values):
+        pairs = [blocks(seed, len(values)) for seed in range(COUNT)]
+        recoded = [(picture, np.uint8(values)[mask]) for picture, mask in pairs]
+        return write_pairs(tmp_path / f"data{values[1]}", "masks", recoded)
+
+    options = {"out": tmp_path / "out.onnx", "head": "auto", "epochs": 1}
+    whaam.train(segmenter(), masks_of(0, 1), **options)
+    with pytest.raises(whaam.Error, match="hold only 0 and 255"):
+        whaam.evaluate(options["out"], masks_of(0, 255))
+    with pytest.warns(UserWarning, match="shades of grey"):
+        whaam.train(segmenter(), masks_of(0, 128, 255), **options)
+
+
+def test_two_pictures_of_one_name_stop_a_run_before_it_writes(data, tmp_path):
+    Image.open(data / "images/5.png").save(data / "images/5.bmp")
+    with pytest.raises(whaam.Error, match="both be written"):
+        whaam.predict(segmenter(), data / "images", task="segmentation", out=tmp_path / "found")
+    assert not list(tmp_path.glob("found/*"))

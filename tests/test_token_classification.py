@@ -67,12 +67,12 @@ def test_loss_metrics_tags_and_gradients_are_those_of_transformers_and_seqeval(t
     assert trained["loss"] == pytest.approx(EXPECTED["next_loss"], abs=1e-4)
 
 
-def conll(line, before="", ending="\n"):
+def conll(line, before="", ending="\n", start=1):
     """The rows with a ``line`` for each word, and a text ``before`` each sentence."""
     lines = []
     for row in ROWS:
         lines += before.splitlines()
-        words = enumerate(zip(row["tokens"], row["ner_tags"], strict=True), 1)
+        words = enumerate(zip(row["tokens"], row["ner_tags"], strict=True), start)
         lines += [line.format(number=number, word=word, tag=tag) for number, (word, tag) in words]
         lines.append("")
     return ending.join(lines)
@@ -85,6 +85,7 @@ def conll(line, before="", ending="\n"):
         ("windows.txt", "\ufeff" + conll("{word}\t{tag}\t", ending="\r\n").strip()),
         ("header.conll", "Word\tTag\n" + conll("{word}\t{tag}")),
         ("comments.conll", conll("{word} _ _ {tag}", before="# id 7f3\tdomain=en")),
+        ("from-zero.conll", conll("{number}\t{word}\t{tag}", start=0)),
         ("numbered.iob2", conll("{number}\t{word}\t{tag}\t-\t-", before="# text = a b")),
         (
             "tree.conllu",

@@ -4,7 +4,7 @@
 //! weight has, so the weight's bytes get a new slot of state with those axes.
 
 use whaam_ir::{
-    Builder, Composite, DType, Dim, Graph, Node, Op, Program, Result, Rounded, Tensor, ValueId,
+    Builder, Composite, DType, Dim, Node, Op, Program, Result, Rounded, Tensor, ValueId,
 };
 
 use super::duplicates::merge_duplicates;
@@ -18,13 +18,12 @@ pub fn round_activations(program: Program, kernels: &dyn KernelSet) -> Result<Pr
     let graph = &program.graph;
     let builder = Builder::default();
     let outputs = builder.replay(graph, &builder.inputs_like(graph), |node, operands| {
-        let form = rounded_form(graph, node, tile_width);
-        let (Some(form), &[x, codes, scales, zero_points]) = (form, operands) else {
+        let Some(form) = rounded_form(&program, node, tile_width) else {
             return Ok(builder.copy(node, operands));
         };
-        if frozen_source(&program, node.inputs[1]).is_none() {
+        let &[x, codes, scales, zero_points] = operands else {
             return Ok(builder.copy(node, operands));
-        }
+        };
         let width = Dim::from(tile_width);
         let tiles = codes.dim(0).floor_div(width);
         let word = Dim::from(Rounded::WORD_BYTES);
@@ -39,7 +38,8 @@ pub fn round_activations(program: Program, kernels: &dyn KernelSet) -> Result<Pr
 }
 
 /// What `node` can become, if it is a matmul of whole blocks and tiles that may round.
-fn rounded_form(graph: &Graph, node: &Node, tile_width: usize) -> Option<Rounded> {
+fn rounded_form(program: &Program, node: &Node, tile_width: usize) -> Option<Rounded> {
+    let graph = &program.graph;
     let Op::Composite(Composite::QuantizedMatMul(format)) = node.op else { return None };
     let block = format.block?;
     let x = graph.ty(node.inputs[0]);
@@ -50,7 +50,8 @@ fn rounded_form(graph: &Graph, node: &Node, tile_width: usize) -> Option<Rounded
         && codes.dtype == DType::U8
         && block.is_multiple_of(Rounded::GROUP)
         && x.shape.last()?.size()?.is_multiple_of(block)
-        && codes.shape[0].size()?.is_multiple_of(tile_width);
+        && codes.shape[0].size()?.is_multiple_of(tile_width)
+        && frozen_source(program, node.inputs[1]).is_some();
     fits.then_some(Rounded { block })
 }
 

@@ -118,8 +118,12 @@ impl Masks {
     ) -> Result<Self> {
         let mut masks = Self { files, images, classes, digest: 0 };
         let mut digest = 0;
+        let mut has_white = false;
+        let mut has_one = false;
         for row in 0..masks.files.count() {
             let mask = masks.open(row, &mut |file| digest = xxh3_64_with_seed(file, digest))?;
+            has_white |= mask.contains(&IGNORED_VALUE);
+            has_one |= mask.contains(&1);
             if let Some(position) = mask.iter().position(|&value| !classes.knows(value)) {
                 let width = mask.width() as usize;
                 bail!(
@@ -133,6 +137,13 @@ impl Masks {
                 );
             }
         }
+        // All of their foreground would be ignored.
+        let is_black_and_white = has_white && !has_one;
+        ensure!(
+            !(is_black_and_white && classes.count == 2 && classes.coding == MaskCoding::FromZero),
+            Data,
+            "the masks hold only 0 and 255, but the values of the model's classes are {classes}{advice}"
+        );
         masks.digest = digest;
         Ok(masks)
     }

@@ -133,7 +133,9 @@ impl Sentences {
             if is_between_words(&fields) {
                 continue;
             }
-            self.are_numbered &= fields[0].parse() == Ok(columns[0].len() + 1);
+            // Files count their words from 0 or from 1.
+            let start = usize::from(*columns[0].first().unwrap_or(&fields[0]) != "0");
+            self.are_numbered &= fields[0].parse() == Ok(start + columns[0].len());
             for (column, field) in columns.iter_mut().zip(fields) {
                 column.push(field);
             }

@@ -36,6 +36,12 @@ pub(super) fn has_validation(path: &Path) -> bool {
 
 pub(super) fn read(path: &Path, split: Split) -> Result<Annotations> {
     let settings = parse(path)?;
+    // They would be read as the corners of an outline.
+    ensure!(
+        settings["kpt_shape"].is_badvalue(),
+        Data,
+        "its labels have keypoints; keep only the first five numbers of each line, and remove 'kpt_shape'"
+    );
     let names = class_names(&settings)?;
     let key = if split == Split::Training { "train" } else { "val" };
     let entries = entries(&settings, split);

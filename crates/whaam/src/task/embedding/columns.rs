@@ -35,7 +35,13 @@ impl Columns {
         let table = table_of(source)?;
         let data = source.data();
         let recorded = model.recorded::<Self>(Key::ComparedColumns)?;
-        let known = recorded.filter(|columns| columns.are_in(table)).or_else(|| Self::usual(table));
+        let usual = Self::usual(table);
+        // A table that adds a score or negatives to the recorded pairs must not lose them.
+        let is_outgrown = |old: &Self| {
+            old.score.is_none()
+                && usual.as_ref().is_some_and(|new| new.texts.starts_with(&old.texts))
+        };
+        let known = recorded.filter(|old| old.are_in(table) && !is_outgrown(old)).or(usual);
 
         let mut columns = match (&data.columns, known) {
             (Some(texts), _) => {

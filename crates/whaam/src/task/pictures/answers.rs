@@ -1,5 +1,6 @@
 //! Runs a model on pictures of any sizes, and hands each one's output to a task.
 
+use std::collections::HashSet;
 use std::path::{Component, Path, PathBuf};
 
 use whaam_data::images::{Augment, Files, Images, Placement, Preprocess};
@@ -135,6 +136,22 @@ impl PictureAnswers {
         let plain_parts = below.components().filter(|part| matches!(part, Component::Normal(_)));
         Ok(plain_parts.collect::<PathBuf>().with_extension("png"))
     }
+
+    /// Fails before any file is written if two would have one name.
+    fn check_file_names(&self) -> Result<()> {
+        let mut names = HashSet::new();
+        for row in 0..self.images.files().count() {
+            let name = self.file_name(row)?;
+            ensure!(
+                !names.contains(&name),
+                Data,
+                "two examples would both be written to '{}'",
+                name.display()
+            );
+            names.insert(name);
+        }
+        Ok(())
+    }
 }
 
 impl Answerer for PictureAnswers {
@@ -145,6 +162,9 @@ impl Answerer for PictureAnswers {
     fn answer(&self, wants_file: bool, emit: &mut dyn FnMut(Answer) -> Result<()>) -> Result<()> {
         let images = &self.images;
         let count = images.files().count();
+        if wants_file {
+            self.check_file_names()?;
+        }
         let mut first = 0;
         while first < count {
             let is_alike = |&row: &usize| images.canvas(row) == images.canvas(first);

@@ -27,6 +27,8 @@ const MASKS: Partner = Partner { column: "mask", folder: "masks" };
 const DICE: &str = "dice";
 /// A mask with a higher value is more likely a picture of depths or of instances.
 const MOST_CLASSES: usize = 4096;
+/// Higher values in a mask are more often shades of grey than classes.
+const MOST_LIKELY_CLASSES: usize = 100;
 
 pub(in crate::task) struct Segmentation;
 
@@ -63,6 +65,13 @@ impl Task for Segmentation {
                 "segmentation takes only --head auto, and not a tensor"
             );
             classes = found_classes(request, &scores)?;
+            if classes.coding == MaskCoding::FromZero && classes.count > MOST_LIKELY_CLASSES {
+                job.listener.warn([format!(
+                    "the masks have values up to {}, and white (255) is ignored; if those are shades of \
+                     grey or smoothed edges, save the masks with the values 0, 1, 2 and so on",
+                    classes.count - 1
+                )]);
+            }
             model = with_classes(&model, &scores, classes.count)?;
             scores = PixelScores::of(&model, &output, options)?;
             ensure!(
