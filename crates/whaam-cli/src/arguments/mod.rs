@@ -117,7 +117,7 @@ pub(crate) struct Common {
     /// The value of an input that the data lacks: a number, true, false, or a list such as 0.5,1
     #[arg(long = "set", value_name = "INPUT=VALUE", value_parser = values::fixed_input)]
     fixed: Vec<FixedInput>,
-    /// How a sequence becomes one vector: mean, first or last [default: mean for a new head, and for embeddings what the model's folder states]
+    /// How a sequence becomes one vector: mean, first or last [default: mean]. Embeddings take what the model's folder states
     #[arg(long, value_name = "NAME")]
     pool: Option<Pool>,
     /// The number of examples in a batch [default: 32, or the model's fixed size]

@@ -20,7 +20,7 @@ pub(crate) struct Train {
     /// Data to evaluate on after each epoch, or the share of --data to hold out for that
     #[arg(long, value_name = "PATH|FRACTION", value_parser = values::validation)]
     pub validation: Option<Validation>,
-    /// The number of passes over the data [default: 3, or more if that makes too few steps]
+    /// The number of passes over the data [default: 3, or 1,000 steps for a small model]. A pretrained model gets more if 3 make too few steps
     #[arg(long, value_name = "N")]
     pub epochs: Option<NonZeroUsize>,
     /// End the run after this many steps; without --epochs it takes as many of those as that needs
