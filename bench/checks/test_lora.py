@@ -44,7 +44,7 @@ def export_and_source(request, model_file):
     if request.param in SMALL_EXPORTS:
         return SMALL / request.param, SMALL / request.param.split("/")[0]
     if request.param == "smollm2-genai":
-        return built_by_genai("fp32"), SMOLLM
+        return built_by_genai(SMOLLM, "fp32"), SMOLLM
     return model_file(request.param), REPOSITORIES[request.param]
 
 
@@ -156,7 +156,7 @@ def test_the_int4_folder_trains_in_400_mib(tmp_path, show):
         {"text": f"Chat {row}. " + "The baker walks past the library. " * 12} for row in range(6)
     ]
     options = {"batch_size": 2, "max_length": 64, "out": tmp_path / "tuned"}
-    peak = peak_of_training(built_by_genai("int4"), rows, **options)
+    peak = peak_of_training(built_by_genai(SMOLLM, "int4"), rows, **options)
     show(f"{peak / MIB:.0f} MiB")
     assert peak < 400 * MIB
 
