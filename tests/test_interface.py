@@ -26,6 +26,7 @@ HANDED_OUT = (
     whaam.Builder,
     whaam.Model,
     whaam.Parameter,
+    whaam.Reply,
     whaam.TensorInfo,
     whaam.schedule.Schedule,
 )

@@ -48,28 +48,21 @@ pub use generate::{
 pub use model::custom_op::{Attribute, Attributes, CustomOp, Failure, TensorType};
 pub use model::grad::{Grad, grad};
 pub use model::head::Head;
-#[doc(hidden)]
-pub use model::inspect::InnerTensor;
-pub use model::inspect::Inspection;
 pub use model::jacobian::jacobian;
-pub use model::{Dimension, Export, Model, Parameter, TensorInfo};
+pub use model::{Dimension, Model, Parameter, TensorInfo};
 pub use options::Options;
-#[cfg(feature = "selftest")]
-pub use selftest::SelfTest;
 pub use session::Session;
 pub use session::plan::{Kernel, Plan};
 pub use task::figures::ClassScores;
 pub use task::job::evaluate::evaluate;
 pub use task::job::event::Event;
 pub use task::job::options::{Augment, JobOptions};
-pub use task::job::predict::{Predictions, predict};
-pub use task::job::profile::profile;
+pub use task::job::predict::predict;
 pub use task::job::train::{Training, train};
 pub use task::scores::{Metrics, Scores};
 pub use tensor::{Feed, Tensor, TensorView, Tensors};
 pub use trainer::Trainer;
 pub use trainer::distributed::Distributed;
-pub use trainer::fit::fit_loop::FitLoop;
 pub use trainer::fit::{Epoch, EpochScores, Fit, Progress};
 pub use trainer::loss::custom::{Builder, Call, Value};
 // These two are globs so that a new loss or optimiser needs no line here.
@@ -78,6 +71,19 @@ pub use trainer::optim::*;
 pub use trainer::selection::LoRA;
 pub use whaam_edit::{BatchNorm, Pool, Repair};
 pub use whaam_ir::{DType, Element, Error, ErrorKind, Result};
+
+// Hidden items serve the command and the bindings. They are no promise, and may change in any release.
+#[cfg(feature = "selftest")]
+#[doc(hidden)]
+pub use selftest::SelfTest;
+#[doc(hidden)]
+pub use {
+    model::Export,
+    model::inspect::{InnerTensor, Inspection},
+    task::job::{predict::Predictions, profile::profile},
+    trainer::fit::fit_loop::FitLoop,
+    whaam_train::LossArgument,
+};
 
 #[cfg(doctest)]
 #[doc = include_str!("../../../docs/guides/rust.md")]

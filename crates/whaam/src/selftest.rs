@@ -8,6 +8,7 @@ use whaam_selftest::Case;
 use crate::{Device, Options, Precision, Result};
 
 /// What [`Device::self_test`] finds.
+#[doc(hidden)]
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct SelfTest {
@@ -25,6 +26,7 @@ pub struct SelfTest {
 impl Device {
     /// Compares every kernel and some small training runs with the reference, as `whaam selftest`
     /// does. After each group of cases, `on_group` gets its name and whether all passed.
+    #[doc(hidden)]
     pub fn self_test(self, mut on_group: impl FnMut(&str, bool)) -> Result<SelfTest> {
         let options = Options::new().device(self);
         let hardware = options.target().hardware()?.into();

@@ -85,6 +85,7 @@ impl Tensor {
     }
 
     /// The bytes of a tensor of numbers, to write to. They are copied first if a clone shares them.
+    #[doc(hidden)]
     pub fn as_bytes_mut(&mut self) -> Result<&mut [u8]> {
         if self.dtype().is_object() { Ok(&mut []) } else { self.0.bytes_mut() }
     }

@@ -11,6 +11,7 @@ use crate::model::{TYPICAL, trainable_count};
 use crate::{Dimension, Model, Parameter, Repair, Result, TensorInfo};
 
 /// What [`Model::inspect`] finds. The lines of text are for people, and their wording may change.
+#[doc(hidden)]
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct Inspection {
@@ -79,6 +80,7 @@ impl Model {
 impl Model {
     /// Describes the model as it would train after this much `repair`. A valid model that whaam
     /// cannot run is no error here: see [`Inspection::unsupported`].
+    #[doc(hidden)]
     pub fn inspect(&self, repair: Repair) -> Result<Inspection> {
         let repaired = self.repaired(repair)?;
         let model = repaired.model;

@@ -54,6 +54,7 @@ pub struct TensorInfo {
     pub shape: Option<Vec<Dimension>>,
     /// For a sequence, an optional or a map, the types inside it from the outside in. A map's keys
     /// are left out.
+    #[doc(hidden)]
     pub holds: Vec<DType>,
 }
 
@@ -88,6 +89,7 @@ pub struct Parameter {
 }
 
 /// What [`Model::to_export`] gives.
+#[doc(hidden)]
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct Export {
@@ -185,6 +187,7 @@ impl Model {
 
     /// What [`save`](Self::save) writes. It differs from this model only after
     /// [`grad`](crate::grad), whose gradients it spells out in standard ops, or else warns.
+    #[doc(hidden)]
     pub fn to_export(&self) -> Result<Export> {
         let mut model = Self { has_new_gradients: false, ..self.clone() };
         if !self.has_new_gradients {

@@ -60,6 +60,7 @@ impl Session {
 
     /// Like [`with_options`](Self::with_options), in less memory: each weight is freed as soon as it
     /// has been packed for the kernels, unless a clone of `model` shares it.
+    #[doc(hidden)]
     pub fn from_model(model: Model, options: &Options) -> Result<Self> {
         let outputs = options.output_names(&model);
         let optionals = OptionalInputs::of(&model);
@@ -96,6 +97,7 @@ impl Session {
     }
 
     /// Runs once, and describes the run with each kernel's time.
+    #[doc(hidden)]
     pub fn profile(&self, inputs: &Feed<'_>) -> Result<Plan> {
         let mut profile = PlanInfo::default();
         self.with_engine(inputs, |engine, feed| engine.run(RUN, feed, Some(&mut profile)))?;

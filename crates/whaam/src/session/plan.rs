@@ -27,19 +27,24 @@ pub struct Kernel {
     /// The names of the ONNX nodes that it computes a part of.
     pub nodes: Vec<String>,
     /// Like `nodes`, with the loss and the optimiser too.
+    #[doc(hidden)]
     pub sources: Vec<String>,
     /// Its part of a training step: `forward`, `recompute`, `backward` or `update`.
+    #[doc(hidden)]
     pub phase: &'static str,
     /// The floating-point operations of its matmuls and convolutions.
     pub flops: u64,
     /// The size of its operands and results.
     pub bytes: usize,
     /// How much of the workspace is in use while it runs.
+    #[doc(hidden)]
     pub live_bytes: usize,
     /// How long it took, in a profile.
+    #[doc(hidden)]
     pub time: Option<Duration>,
     /// In a profile on the CPU, the share of all threads' time in which they worked on it, up to 1. A
     /// kernel that keeps one of four threads busy has 0.25.
+    #[doc(hidden)]
     pub balance: Option<f64>,
 }
 

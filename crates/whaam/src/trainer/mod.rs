@@ -192,6 +192,7 @@ impl Trainer {
     }
 
     /// Updates the weights once at the unscheduled rate, and describes that with each kernel's time.
+    #[doc(hidden)]
     pub fn profile(&mut self, batch: &Feed<'_>) -> Result<Plan> {
         let entry = EntryPoint::Step;
         let mut profile = PlanInfo::default();

@@ -26,6 +26,7 @@ pub enum Event<'a> {
         /// The number of examples in each pass.
         examples: usize,
         /// The number of steps in each whole pass.
+        #[doc(hidden)]
         steps_per_epoch: usize,
     },
     /// Training has taken a step.

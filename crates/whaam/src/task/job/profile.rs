@@ -15,6 +15,7 @@ const DEFAULT_TRAINING_BATCH: usize = 32;
 
 /// Describes inference, or with [`JobOptions::training`] a training step, with each kernel's time, as
 /// `whaam profile` does. The batch size is 1 by default, or 32 for training.
+#[doc(hidden)]
 pub fn profile(model: Model, options: &JobOptions) -> Result<Plan> {
     options.check()?;
     let outputs = match &options.output {

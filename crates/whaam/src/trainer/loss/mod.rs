@@ -10,8 +10,7 @@ pub(crate) mod replay;
 
 use std::sync::Arc;
 
-pub use whaam_train::LossArgument;
-use whaam_train::{AppliedFormula, Formula, LossKind};
+use whaam_train::{AppliedFormula, Formula, LossArgument, LossKind};
 
 use crate::data::labels::LABELS;
 use crate::{Builder, Result};
@@ -46,7 +45,11 @@ impl Loss {
     pub(crate) fn after(self, builder: Builder) -> Self {
         Self(self.0, Some(Arc::new(builder)))
     }
+}
 
+// For the command and the bindings, which know a loss only by its name.
+#[doc(hidden)]
+impl Loss {
     /// The names of the built-in losses, such as `cross-entropy`.
     pub fn names() -> Vec<&'static str> {
         LossKind::NAMED.iter().map(LossKind::name).collect()

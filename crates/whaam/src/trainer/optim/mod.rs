@@ -39,22 +39,26 @@ impl Optimizer {
     }
 
     /// The names of the optimisers, which are those of their types, such as `AdamW`.
+    #[doc(hidden)]
     pub fn names() -> Vec<&'static str> {
         Rule::ALL.iter().map(|rule| rule.name()).collect()
     }
 
     /// The optimiser with one of the [`names`](Self::names), in any letter case, with its defaults.
+    #[doc(hidden)]
     pub fn from_name(name: &str) -> Result<Self> {
         Ok(Self::new(name.parse()?))
     }
 
     /// Which of the [`names`](Self::names) it has.
+    #[doc(hidden)]
     pub fn name(&self) -> &'static str {
         self.rule.name()
     }
 
     /// Sets the argument called `name`, such as `lr`. A switch is 0 or 1, and the betas are `beta1`
     /// and `beta2`. The name and the range are checked when a trainer is made.
+    #[doc(hidden)]
     #[must_use]
     pub fn argument(mut self, name: impl Into<String>, value: f64) -> Self {
         self.arguments.push(Argument { name: name.into(), value });
@@ -63,6 +67,7 @@ impl Optimizer {
 
     /// Gives the parameters that match `pattern` the arguments that are set on `settings`.
     /// The first group that matches a parameter wins.
+    #[doc(hidden)]
     #[must_use]
     pub fn group(mut self, pattern: impl Into<String>, settings: Self) -> Self {
         self.groups.push(Group { pattern: pattern.into(), arguments: settings.arguments });

@@ -55,12 +55,14 @@ impl Schedule {
     }
 
     /// The names that [`from_name`](Self::from_name) takes.
+    #[doc(hidden)]
     pub fn names() -> Vec<&'static str> {
         NAMED.iter().map(|named| named.name).collect()
     }
 
     /// The schedule with one of the [`names`](Self::names), in any letter case. Only
     /// [`step`](Self::step) uses `every` and `gamma`.
+    #[doc(hidden)]
     pub fn from_name(name: &str, every: u64, gamma: f64) -> Result<Self> {
         Ok((find(name)?.make)(every, gamma))
     }

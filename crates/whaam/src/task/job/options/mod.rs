@@ -23,8 +23,8 @@ use crate::task::{self, choice};
 use crate::trainer::fit::Validation;
 use crate::{Data, Event, Model, Options, Pool, Result};
 
-/// The options of [`train`](crate::train), [`evaluate`](crate::evaluate),
-/// [`predict`](crate::predict) and [`profile`](crate::profile). They are those of the command.
+/// The options of [`train`](crate::train), [`evaluate`](crate::evaluate) and
+/// [`predict`](crate::predict). They are those of the command.
 ///
 /// Each job ignores the options that it has no use for, so one value can serve them all. What is not
 /// set follows from the model and the data. How to read the data is set on the [`Data`].
@@ -126,14 +126,15 @@ impl JobOptions {
         self
     }
 
-    /// What the model is taught: `classification`, `multi-label`, `regression`, `language-model` or
-    /// `preference`. By default that follows from the model and the data.
+    /// What the model is taught, such as `classification`, `regression` or `language-model`. The
+    /// names are those of `--task`. By default it follows from the model and the data.
     pub fn task(self, name: impl Into<String>) -> Self {
         Self { task: Some(name.into()), ..self }
     }
 
-    /// One of [`Loss::names`](crate::Loss::names). The default is the loss that the model was trained
-    /// with, or the one that the labels call for. `OUTPUT=NAME` sets that of one of several outputs.
+    /// A name that `--loss` takes, such as `cross-entropy` or `mse`. The default is the loss that the
+    /// model was trained with, or else the one that the labels call for. `OUTPUT=NAME` sets the loss of
+    /// one of several outputs.
     pub fn loss(mut self, name: impl Into<String>) -> Self {
         let name = name.into();
         match name.rsplit_once('=') {
@@ -159,7 +160,7 @@ impl JobOptions {
         Self { sample_weight: Some(name.into()), ..self }
     }
 
-    /// Where `train` writes the model, which it needs, or `predict` an `.npz` or CSV file.
+    /// Where `train` writes the model, which it needs, or where `predict` writes what `whaam run` would.
     pub fn out(self, path: impl AsRef<Path>) -> Self {
         Self { out: Some(path.as_ref().into()), ..self }
     }
@@ -189,12 +190,12 @@ impl JobOptions {
         Self { weight_decay: Some(strength), ..self }
     }
 
-    /// One of [`Optimizer::names`](crate::Optimizer::names). The default is AdamW.
+    /// The name of an optimiser's type in any letter case, such as `sgd`. The default is AdamW.
     pub fn optimizer(self, name: impl Into<String>) -> Self {
         Self { optimizer: Some(name.into()), ..self }
     }
 
-    /// How the rate falls after its warm-up: one of [`Schedule::names`](crate::Schedule::names). The
+    /// How the rate falls after its warm-up: `linear`, `cosine`, `step` or `constant`. The
     /// default is `linear`, and `step` falls to a tenth after each third of the run.
     pub fn schedule(self, name: impl Into<String>) -> Self {
         Self { schedule: Some(name.into()), ..self }
@@ -292,6 +293,14 @@ impl JobOptions {
     pub fn resume(self, resume: bool) -> Self {
         Self { resume, ..self }
     }
+}
+
+#[doc(hidden)]
+impl JobOptions {
+    /// Like [`teacher`](Self::teacher), for the Python package, whose models may be in memory.
+    pub fn loaded_teacher(self, model: Model) -> Self {
+        Self { teacher: Some(Teacher::Loaded(Box::new(model))), ..self }
+    }
 
     /// Whether `profile` times a training step with AdamW instead of inference.
     pub fn training(self, training: bool) -> Self {
@@ -301,14 +310,6 @@ impl JobOptions {
     /// The length that `profile` gives every open axis but the batch's. The default is 128.
     pub fn length(self, length: usize) -> Self {
         Self { length: Some(length), ..self }
-    }
-}
-
-#[doc(hidden)]
-impl JobOptions {
-    /// Like [`teacher`](Self::teacher), for the Python package, whose models may be in memory.
-    pub fn loaded_teacher(self, model: Model) -> Self {
-        Self { teacher: Some(Teacher::Loaded(Box::new(model))), ..self }
     }
 
     /// The names of the tasks, for the command's help.

@@ -70,6 +70,7 @@ fn by_name(answer: &Answer) -> Tensors {
 /// A model's results on a data set, which are computed as they are written. This is `whaam run`.
 ///
 /// Unlike [`predict`], it takes any model, whether or not its outputs have a row for each example.
+#[doc(hidden)]
 pub struct Predictions(Results);
 
 enum Results {

@@ -30,6 +30,7 @@ use crate::{Data, EpochScores, Error, ErrorKind, Feed, Fit, Progress, Result, Sc
 /// A run of [`Trainer::fit`] that its owner advances a step at a time.
 ///
 /// Every call must be given the trainer that the loop was made for.
+#[doc(hidden)]
 pub struct FitLoop {
     options: Fit,
     /// None if the owner brings ready batches.
