@@ -152,6 +152,15 @@ def test_a_wrong_destination_is_found_before_training(tmp_path):
     for out in (tmp_path / "missing" / "out.onnx", tmp_path, TRAIN):
         message = call("train", MODEL, "--data", TRAIN, "--out", out, status=1).stderr
         assert message.startswith("error: cannot write")
+        assert ("there is no folder" in message) == (not out.parent.exists())
+
+
+def test_the_settings_count_one_epoch_in_the_singular(small):
+    assert "1 epoch in batches of 32 (3 steps)" in small(CLASSES, "--epochs", 1).stderr
+
+
+def test_a_share_in_percent_is_answered_with_a_fraction(small):
+    assert "such as 0.2" in small(CLASSES, "--validation", "20%", status=2).stderr
 
 
 def test_a_model_with_a_fixed_batch_gets_that_size(tmp_path):

@@ -70,3 +70,10 @@ def test_a_loss_gives_the_trainers_gradient(head, loss, labels):
     onnx.checker.check_model(onnx.load_from_string(gradients.to_bytes()))
     want = whaam.Trainer(model, loss=loss).gradients(batch)["w"]
     np.testing.assert_allclose(whaam.Session(gradients).run(batch)["grad/w"], want, atol=1e-6)
+
+
+@pytest.mark.parametrize("function", [whaam.grad, whaam.jacobian])
+def test_one_name_in_place_of_a_list_is_answered_with_the_list(function):
+    model = make_model("(float[n] x) => (float[n] y) { y = Sin(x) }")
+    with pytest.raises(whaam.Error, match=r"wrt takes a list of names, such as \['x'\]"):
+        function(model, of="y", wrt="x")

@@ -165,6 +165,9 @@ def test_a_wrong_option_is_named_and_nothing_is_written(options, message, train,
         (COLUMNS | {"a": [1.0]}, "different lengths"),
         (pd.DataFrame(COLUMNS).assign(b=[0.5, None] * 20), "record 2.*'b'"),
         ([[1, 2, 3, 4, "owl"]], "record 1 is a list"),
+        (FEATURES, "arrays need names"),
+        ((FEATURES, np.zeros(40)), "arrays need names"),
+        (whaam.Data(COLUMNS, columns="a"), r"columns takes a list of names, such as \['a'\]"),
         ({"a": 1.0, "label": "owl"}, "put its dict in a list"),
         (datasets.DatasetDict(train=datasets.Dataset.from_dict(COLUMNS)), "splits"),
     ],
@@ -172,6 +175,21 @@ def test_a_wrong_option_is_named_and_nothing_is_written(options, message, train,
 def test_a_wrong_table_is_named(data, message, train):
     with pytest.raises(whaam.Error, match=message):
         train(data)
+
+
+@pytest.mark.parametrize(
+    ("keyword", "value"),
+    [
+        ("loss", whaam.MSE("y")),
+        ("loss", lambda builder: None),
+        ("optimizer", whaam.SGD()),
+        ("schedule", whaam.schedule.cosine()),
+        ("lora", whaam.LoRA()),
+    ],
+)
+def test_an_object_for_a_trainer_is_answered_with_an_example(keyword, value, train):
+    with pytest.raises(whaam.Error, match=f"such as {keyword}=.*only a Trainer"):
+        train(COLUMNS, **{keyword: value})
 
 
 class CtrlCAfterAnEpoch(logging.Handler):

@@ -6,6 +6,7 @@ from dataclasses import KW_ONLY, dataclass
 from typing import Any, TypeAlias
 
 from whaam._arrays import Packed, pack
+from whaam._errors import check_is_list
 from whaam._model import StrPath
 from whaam._tables import Frame, class_names, json_rows
 
@@ -67,6 +68,7 @@ def as_data(data: Data | Examples) -> Data:
 
 def prepare(data: Data) -> PreparedData:
     """Convert whatever ``data`` holds."""
+    check_is_list("columns", data.columns)
     examples = data.path
     if isinstance(examples, str | os.PathLike):
         return PreparedData(examples, data)

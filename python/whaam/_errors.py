@@ -68,6 +68,12 @@ def of_kind(kind: str, message: str) -> Error:
     return _BY_KIND.get(kind, InternalError)(message)
 
 
+def check_is_list(keyword: str, names: object) -> None:
+    """Refuse a single name where a list of names is expected."""
+    if isinstance(names, str):
+        raise OptionError(f"{keyword} takes a list of names, such as {[names]}")
+
+
 @contextmanager
 def checking_options() -> Iterator[None]:
     """Report an argument that the native module cannot convert as whaam's own error."""

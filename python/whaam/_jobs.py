@@ -13,13 +13,18 @@ from whaam import _native
 from whaam._arrays import Packed, pack, unpack
 from whaam._data import Data, Examples, PreparedData, as_data, prepare
 from whaam._errors import OptionError, checking_options
+from whaam._losses import Loss
 from whaam._model import ModelLike, StrPath, load
-from whaam._options import distributed_mode, to_json
+from whaam._optimizers import Optimizer
+from whaam._options import LoRA, distributed_mode, to_json
+from whaam.schedule import Schedule
 
 # The keywords that say how to read the data.
 _READING_OPTIONS = [field.name for field in dataclasses.fields(Data) if field.kw_only]
 # The keywords that take a dict with a value for each of several outputs.
 _OPTIONS_BY_OUTPUT = ["output", "label", "loss", "loss_weight"]
+# For the keywords to which a Trainer takes an object, an example of what a job takes.
+_PLAIN_EXAMPLES = {"loss": "mse", "optimizer": "sgd", "schedule": "cosine", "lora": 8}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -88,6 +93,7 @@ def predict(model: ModelLike, data: Data | Examples, **options: Any) -> list[dic
 
 def _job(command: str, data: Data | Examples, keywords: dict[str, Any]) -> Job:
     _check_keywords(command, keywords)
+    _check_values_are_plain(keywords)
     options = {name: value for name, value in keywords.items() if value is not None}
     for name in _OPTIONS_BY_OUTPUT:
         if isinstance(options.get(name), Mapping):
@@ -125,6 +131,16 @@ def _assignments(by_output: Mapping[str, Any]) -> list[str]:
         for output, values in by_output.items()
         for value in (values if isinstance(values, list | tuple) else [values])
     ]
+
+
+def _check_values_are_plain(keywords: dict[str, Any]) -> None:
+    for name, example in _PLAIN_EXAMPLES.items():
+        value = keywords.get(name)
+        if isinstance(value, Loss | Optimizer | Schedule | LoRA) or callable(value):
+            raise OptionError(
+                f"{name} takes what the command does, such as {name}={example!r}; "
+                "only a Trainer takes an object or a function"
+            )
 
 
 def _check_keywords(command: str, keywords: dict[str, Any]) -> None:

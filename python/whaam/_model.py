@@ -9,7 +9,7 @@ import numpy as np
 
 from whaam import _native
 from whaam._arrays import Containers, numpy_dtype
-from whaam._errors import OptionError, checking_options
+from whaam._errors import OptionError, check_is_list, checking_options
 from whaam._losses import Loss
 
 StrPath: TypeAlias = str | os.PathLike[str]
@@ -119,6 +119,11 @@ class Model:
         count or names; without it the output is the pooled ``embedding``. ``pool`` is "mean",
         "first" or "last", over ``mask``, which is by default ``attention_mask`` if there is one.
         """
+        if not isinstance(tensor, str):
+            raise OptionError(
+                f"expected 'auto' or a tensor's name, found {tensor!r}; the classes go in classes="
+            )
+        check_is_list("classes", classes)
         with checking_options():
             return Model(self._native.with_head(tensor, classes, pool, mask))
 
@@ -166,6 +171,7 @@ def grad(
     """
     if not isinstance(of, Loss | str):
         raise OptionError(f"expected a loss or the name of a tensor, found {of!r}")
+    check_is_list("wrt", wrt)
     with checking_options():
         return Model(load(model)._native.grad(of, wrt, cotangent))
 
@@ -179,5 +185,6 @@ def jacobian(model: ModelLike, *, of: Loss | str, wrt: Sequence[str]) -> Model:
     """
     if not isinstance(of, Loss | str):
         raise OptionError(f"expected a loss or the name of a tensor, found {of!r}")
+    check_is_list("wrt", wrt)
     with checking_options():
         return Model(load(model)._native.jacobian(of, wrt))

@@ -15,6 +15,8 @@ from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Set, Sized
 from typing import Any, Protocol, TypeGuard
 
+import numpy as np
+
 from whaam._errors import DataError
 
 
@@ -34,6 +36,11 @@ def json_rows(table: Any) -> list[str]:
     """Each row of ``table`` as a JSON object."""
     encoded = []
     for number, row in enumerate(_rows(table), start=1):
+        if isinstance(row, np.ndarray):
+            raise DataError(
+                "the data: arrays need names; put them in a dict under the names of the model's "
+                "inputs, with any labels under 'labels'"
+            )
         if not isinstance(row, Mapping):
             raise DataError(
                 f"the data: record {number} is a {type(row).__name__}; "

@@ -121,8 +121,10 @@ class Trainer:
             raise OptionError(f"expected a loss such as CrossEntropy('logits'), found {loss!r}")
         if not isinstance(optimizer, Optimizer):
             raise OptionError(f"expected an optimizer such as AdamW(), found {optimizer!r}")
-        if not isinstance(schedule, Schedule | None) or not isinstance(lora, LoRA | None):
-            raise OptionError("expected a schedule from whaam.schedule, and a whaam.LoRA as lora")
+        if not isinstance(schedule, Schedule | None):
+            raise OptionError(f"expected a schedule such as schedule.cosine(), found {schedule!r}")
+        if not isinstance(lora, LoRA | None):
+            raise OptionError(f"expected adapters such as LoRA(rank=8), found {lora!r}")
         loaded = load(model)
         self._containers = container_types(loaded._native)
         with checking_options():

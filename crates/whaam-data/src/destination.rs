@@ -1,5 +1,6 @@
 //! Checks that a file can be written, before the work that makes its contents has begun.
 
+use std::io::ErrorKind;
 use std::path::{Path, is_separator};
 
 use whaam_ir::{Result, ensure, error};
@@ -22,8 +23,12 @@ pub fn check_destination(path: &Path, inputs: &[&Path]) -> Result<()> {
     }
 
     // Only trying tells, since permissions are not all that can forbid it.
-    match tempfile::tempfile_in(folder_of(path)) {
+    let folder = folder_of(path);
+    match tempfile::tempfile_in(folder) {
         Ok(_) => Ok(()),
+        Err(why) if why.kind() == ErrorKind::NotFound => {
+            Err(error!(Io, "cannot write '{shown}': there is no folder '{}'", folder.display()))
+        }
         Err(why) => Err(error!(Io, "cannot write '{shown}': {}", why.kind())),
     }
 }

@@ -32,9 +32,9 @@ pub(crate) enum Command {
     Inspect(Inspect),
     /// Train a model, and write it with its new weights
     Train(Box<Train>),
-    /// Measure a model's loss and accuracy
+    /// Evaluate a model: its loss on a data set, and metrics such as accuracy
     Eval(Eval),
-    /// Compute a model's outputs
+    /// Predict: compute a model's outputs for each example
     Run(Run),
     /// Have a language model answer or continue a prompt
     Generate(generate::Generate),
@@ -60,7 +60,7 @@ pub(crate) struct Selftest {
 
 #[derive(Args)]
 pub(crate) struct Inspect {
-    /// The ONNX file
+    /// The ONNX file, or a folder with it
     pub model: PathBuf,
     /// Show the parameters after this much repair: proven, all or none
     #[arg(long, value_name = "LEVEL", default_value = "proven")]
@@ -93,7 +93,7 @@ pub(crate) struct Grad {
 pub(crate) struct Common {
     /// The ONNX file, or a folder with it and its tokenizer
     pub model: PathBuf,
-    /// A table (CSV, TSV, Excel, JSON Lines, Parquet), an .npz, or a folder of images by class
+    /// A table (CSV, TSV, Excel, JSON Lines, Parquet, CoNLL), an .npz, a folder of pictures or clips, YOLO's data.yaml or COCO's JSON
     #[arg(long, value_name = "PATH")]
     pub data: PathBuf,
     /// The column or array with the labels; repeat it for several columns, or as OUTPUT=NAME for several outputs [default: label, labels]
@@ -111,13 +111,13 @@ pub(crate) struct Common {
     /// The most tokens in an example [default: as trained, or 512, or the tokenizer's lower limit]
     #[arg(long, value_name = "N")]
     max_length: Option<NonZeroUsize>,
-    /// preprocessor_config.json, timm's config.json or their folder, for images [default: as trained]
+    /// preprocessor_config.json, timm's config.json or their folder, for pictures or sound [default: as trained]
     #[arg(long, value_name = "PATH")]
     preprocess: Option<PathBuf>,
     /// The value of an input that the data lacks: a number, true, false, or a list such as 0.5,1
     #[arg(long = "set", value_name = "INPUT=VALUE", value_parser = values::fixed_input)]
     fixed: Vec<FixedInput>,
-    /// How a sequence becomes one vector: mean, first or last [default: mean]. Embeddings take what the model's folder states
+    /// How a sequence becomes one vector: mean, first (the CLS token) or last [default: mean]. Embeddings take what the model's folder states
     #[arg(long, value_name = "NAME")]
     pool: Option<Pool>,
     /// The number of examples in a batch [default: 32, or the model's fixed size]

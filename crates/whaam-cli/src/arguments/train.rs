@@ -14,7 +14,7 @@ use super::{Eval, set_if_given};
 pub(crate) struct Train {
     #[command(flatten)]
     pub eval: Eval,
-    /// Where to write the trained model. From a folder it is a folder, unless this ends in .onnx
+    /// Where to write the trained model. If MODEL is a folder, so is this, unless it ends in .onnx
     #[arg(long, value_name = "FILE")]
     pub out: PathBuf,
     /// Data to evaluate on after each epoch, or the share of --data to hold out for that
@@ -23,13 +23,13 @@ pub(crate) struct Train {
     /// The number of passes over the data [default: 3, or 1,000 steps for a small model]. A pretrained model gets more if 3 make too few steps
     #[arg(long, value_name = "N")]
     pub epochs: Option<NonZeroUsize>,
-    /// End the run after this many steps; without --epochs it takes as many of those as that needs
+    /// End the run after this many steps; without --epochs, it lasts exactly that long
     #[arg(long, value_name = "N")]
     pub max_steps: Option<NonZeroUsize>,
     #[arg(long, value_name = "NAME", default_value = "adamw")]
     #[arg(value_parser = Optimizer::from_name, help = values::optimizer_help())]
     pub optimizer: Optimizer,
-    /// How the rate falls after its warm-up; step is to a tenth after each third of the run
+    /// How the rate falls after its warm-up; step divides it by ten after each third of the run
     #[arg(long, value_name = "NAME", ignore_case = true, default_value = "linear")]
     #[arg(value_parser = PossibleValuesParser::new(Schedule::names()))]
     pub schedule: String,
@@ -111,10 +111,10 @@ pub(crate) struct Selection {
     /// Put a new head on this tensor. auto replaces the final linear layer, or uses the first output
     #[arg(long, value_name = "TENSOR", conflicts_with = "output")]
     pub head: Option<String>,
-    /// How much of an exporter's damage to undo: proven, all or none
+    /// Which weights to restore that an exporter merged, split or deleted: proven, all or none
     #[arg(long, value_name = "LEVEL", default_value = "proven")]
     pub repair: Repair,
-    /// What BatchNorm's running statistics do: file, update or freeze
+    /// Whether BatchNorm's running statistics change: update, freeze, or file for what each node says
     #[arg(long, value_name = "MODE", default_value = "file")]
     pub batch_norm: BatchNorm,
 }

@@ -36,6 +36,9 @@ pub(super) fn validation(text: &str) -> Result<Validation, &'static str> {
         Ok(share) if share > 0.0 && share < 1.0 => Ok(Validation::Share(share)),
         // A folder of images may well be called 2024.
         Ok(_) if !Path::new(text).exists() => Err("a fraction must be above 0 and below 1"),
+        Err(_) if text.ends_with('%') && !Path::new(text).exists() => {
+            Err("write a share as a fraction, such as 0.2")
+        }
         _ => Ok(Validation::Path(text.into())),
     }
 }

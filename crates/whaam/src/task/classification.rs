@@ -44,7 +44,7 @@ impl Task for Classification {
         }
         Ok(Some(match output {
             _ if labels.are_names => "the labels are names",
-            Some(_) => "the labels are whole numbers, and the output is wider",
+            Some(_) => "the labels are whole numbers, and the output has several scores for each",
             None => "the labels are whole numbers; --loss mse takes them as amounts",
         }))
     }

@@ -88,7 +88,8 @@ impl Encoder<'_> {
             Some(size) => Preprocess::of_ultralytics_classifier(size),
             None => bail!(
                 Options,
-                "images need preprocess: the model's preprocessor_config.json, or timm's config.json"
+                "images need preprocessing; name the model's preprocessor_config.json, or timm's \
+                 config.json, with --preprocess"
             ),
         }
     }

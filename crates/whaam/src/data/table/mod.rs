@@ -245,10 +245,7 @@ impl<'a> TableSource<'a> {
         }
         let Some(names) = recorded else { return Ok(None) };
         self.positions(names).map(Some).map_err(|error| {
-            error!(
-                Data,
-                "{error}. The model was trained on that column; name the columns to use others"
-            )
+            error!(Data, "{error}. The model was trained on that column; --columns chooses others")
         })
     }
 }
@@ -280,7 +277,7 @@ impl Encoder<'_> {
         ensure!(
             has_text || data.max_length.is_none(),
             Options,
-            "a largest length needs a tokenizer"
+            "--max-length counts tokens, so it needs a tokenizer"
         );
         Ok(if has_images {
             Cells::ImagePaths
@@ -322,7 +319,7 @@ impl Encoder<'_> {
         } else if let [first, .., last] = self.ports[..] {
             format!(", to the inputs '{}' to '{}'", first.name, last.name)
         } else if self.chosen_columns.is_none() {
-            ", as the table has them, since the model records no names. --columns gives another"
+            ", as in the table, since the model records no names. --columns sets another order"
                 .into()
         } else {
             String::new()

@@ -126,7 +126,10 @@ impl<'a> Encoder<'a> {
     fn number_columns(&self, shapes: &[Vec<usize>]) -> Result<Vec<usize>> {
         let source = self.source;
         if self.ports.iter().any(|port| port.name == "input_ids" && !source.table.has(&port.name)) {
-            bail!(Data, "the model takes tokens, so its text needs a tokenizer");
+            bail!(
+                Data,
+                "the model takes tokens, so its text needs a tokenizer; name one with --tokenizer"
+            );
         }
         if let Some(chosen) = &self.chosen_columns {
             return Ok(chosen.clone());

@@ -93,12 +93,15 @@ impl RunSettings {
         let options = setup.options.clone().schedule(schedule);
         let mut loss = setup.describe_loss()?;
         let summary = format!(
-            "{} examples with {loss}\n\
-             {epochs} epochs of batches of {batch_size} ({steps} steps), seed {}\n\
-             {} at a rate that warms up to {peak} over {warmup} updates and {decay}",
-            with_commas(example_count),
+            "{} with {loss}\n\
+             {} in batches of {batch_size} ({}), seed {}\n\
+             {} at a rate that warms up to {peak} over {} and {decay}",
+            counted(example_count, "example"),
+            counted(epochs, "epoch"),
+            counted(steps, "step"),
             options.seed,
             optimizer.name(),
+            counted(warmup as usize, "update"),
         );
 
         if let Some(hash) = &setup.teacher {
@@ -191,4 +194,10 @@ fn settings_as_given(job: &JobOptions, options: &Options, augment: &[Augment]) -
 /// The name of an enum's variant, as the user types it.
 pub(super) fn lower_case(variant: &dyn Debug) -> String {
     format!("{variant:?}").to_lowercase()
+}
+
+/// As in "1 epoch" or "1,035 steps".
+fn counted(count: usize, noun: &str) -> String {
+    let ending = if count == 1 { "" } else { "s" };
+    format!("{} {noun}{ending}", with_commas(count))
 }
