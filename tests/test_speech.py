@@ -66,6 +66,14 @@ def test_compressed_files_keep_their_length_and_their_timing(name, atol, tmp_pat
     assert_is_the_chord(features_of(MODELS / name, tmp_path), 0.2, atol)
 
 
+def test_an_mp3_file_that_states_no_length_is_read_whole(tmp_path):
+    # The first frame, of 417 bytes, says that nine follow. Their bit rates vary.
+    frames = (MODELS / "chord.mp3").read_bytes()[417:]
+    (tmp_path / "bare.mp3").write_bytes(frames * 5)
+    samples = features_of(tmp_path / "bare.mp3", tmp_path)
+    assert len(samples) == pytest.approx(5 * 9 * 1152 * RATE / 44100, abs=1)
+
+
 def test_a_wav_file_that_was_written_to_a_pipe_is_read_whole(tmp_path):
     file = write_wav(tmp_path / "piped.wav", clip(0))
     contents = file.read_bytes()
@@ -173,9 +181,10 @@ def test_whole_clips_are_classified_from_paths_from_inside_a_table_or_by_folder(
         (b"<html>Not found</html>", "expected WAV, FLAC or MP3"),
         (slice(5000), "cut short"),
         ((MODELS / "chord.flac").read_bytes()[:5000], "cut short"),
+        ((MODELS / "chord.mp3").read_bytes()[:1800], "cut short"),
         (np.zeros(10), "lasts only 0.001 s"),
     ],
-    ids=["missing", "empty", "text", "cut-wav", "cut-flac", "short"],
+    ids=["missing", "empty", "text", "cut-wav", "cut-flac", "cut-mp3", "short"],
 )
 def test_an_unreadable_clip_is_named_by_its_row(contents, message, tmp_path):
     table = write_clips(tmp_path)

@@ -13,7 +13,7 @@ use symphonia::core::codecs::audio::well_known::CODEC_ID_MP3;
 use symphonia::core::errors::Error as CodecError;
 use symphonia::core::formats::probe::Hint;
 use symphonia::core::formats::{FormatOptions, TrackType};
-use symphonia::core::io::{MediaSourceStream, MediaSourceStreamOptions};
+use symphonia::core::io::{MediaSourceStream, MediaSourceStreamOptions, ReadOnlySource};
 use symphonia::core::meta::MetadataOptions;
 use whaam_ir::{Error, Result, bail, ensure, error};
 
@@ -26,6 +26,8 @@ const FILTER_WIDTH: usize = 96;
 const CHUNK_SIZE: usize = 1024;
 /// A program that writes a WAV file to a pipe cannot know its length, and states 0 or at least this.
 const UNKNOWN_LENGTH: u32 = 0x7fff_0000;
+/// An MP3 file states its length in a frame without sound, which its count of frames may include.
+const MP3_FRAME_SAMPLES: u64 = 1152;
 
 /// One channel of sound.
 pub(super) struct Sound {
@@ -37,7 +39,9 @@ pub(super) struct Sound {
 pub(super) fn decode(mut file: Vec<u8>) -> Result<Sound> {
     ensure!(!file.is_empty(), Data, "the file is empty");
     state_piped_length(&mut file);
-    let source = Box::new(Cursor::new(file));
+    // If it could seek, the library would guess the length of an MP3 file that states none, and drop
+    // the sound beyond its guess.
+    let source = Box::new(ReadOnlySource::new(Cursor::new(file)));
     let stream = MediaSourceStream::new(source, MediaSourceStreamOptions::default());
     let mut reader = symphonia::default::get_probe()
         .probe(&Hint::new(), stream, FormatOptions::default(), MetadataOptions::default())
@@ -51,8 +55,8 @@ pub(super) fn decode(mut file: Vec<u8>) -> Result<Sound> {
     };
     let rate = codec.sample_rate.unwrap_or(0) as usize;
     ensure!(RATES.contains(&rate), Data, "its rate is {rate} Hz; expected one in {RATES:?}");
-    // The length of an MP3 file may be only an estimate.
-    let stated_length = if codec.codec == CODEC_ID_MP3 { None } else { track.num_frames };
+    let stated_length = track.num_frames;
+    let slack = if codec.codec == CODEC_ID_MP3 { MP3_FRAME_SAMPLES } else { 0 };
     let mut decoder = symphonia::default::get_codecs()
         .make_audio_decoder(codec, &AudioDecoderOptions::default())
         .map_err(damaged)?;
@@ -70,7 +74,7 @@ pub(super) fn decode(mut file: Vec<u8>) -> Result<Sound> {
         ensure!(is_within_limit, Data, "it lasts over an hour; cut it into clips");
     }
 
-    let is_whole = stated_length.is_none_or(|stated| samples.len() as u64 >= stated);
+    let is_whole = stated_length.is_none_or(|stated| samples.len() as u64 + slack >= stated);
     ensure!(is_whole, Data, "it is cut short or damaged");
     ensure!(samples.iter().all(|sample| sample.is_finite()), Data, "a sample is NaN or infinite");
     Ok(Sound { samples, rate })
