@@ -55,6 +55,19 @@ def test_the_precision_is_that_of_pycocotools(tmp_path):
         assert scores[name] == pytest.approx(expected, abs=1e-6)
 
 
+def test_a_coco_file_that_went_through_pandas_gives_the_same_scores(tmp_path):
+    data = write_data(tmp_path, 30, seed=1, has_crowds=True) / "coco.json"
+    expected = whaam.evaluate(detector(), data)
+    coco = json.loads(data.read_text())
+    for annotation in coco["annotations"]:
+        for key in ["id", "image_id", "category_id", "iscrowd"]:
+            annotation[key] = float(annotation[key])
+        annotation |= {"note": 'a "NaN" in C:\\', "area": np.nan}
+    coco["images"][1] |= {"width": np.nan, "height": np.nan}
+    data.write_text(json.dumps(coco))
+    assert whaam.evaluate(detector(), data) == expected
+
+
 def test_the_decoding_does_not_train_with_any_loss():
     fixed = {
         parameter.name for parameter in whaam.load(detector()).parameters if not parameter.trainable
@@ -184,6 +197,11 @@ def test_a_bad_box_is_named_before_training(line, message, data, tmp_path):
     ("part", "change", "message"),
     [
         ("annotations", {"bbox": [60, 0, 20, 10]}, "with the id 1 reaches outside its picture"),
+        ("annotations", {"bbox": [np.nan, 0, 9, 9]}, "with the id 1 has a number that is NaN"),
+        ("annotations", {"bbox": [0, 0, np.inf, 9]}, r"inf, 9.0\] .* NaN or infinite"),
+        ("annotations", {"bbox": [0, 0, "wide", 9]}, 'a number in a box, but found "wide"'),
+        ("annotations", {"image_id": np.nan}, "an id is null or NaN"),
+        ("annotations", {"image_id": 1.5}, "as an id, but found 1.5"),
         ("annotations", {"image_id": 99}, "the image 99, which is not listed"),
         ("annotations", {"category_id": 2}, "the category 2, which is not listed"),
         ("images", {"width": 128}, r"000\.png' are for 128 x 64 pixels, but it is 64 x 64"),

@@ -1,5 +1,7 @@
 //! Turns what Python's `json` writes into standard JSON, which has no `NaN` or `Infinity`.
 
+use std::io::{self, BufRead, BufReader, Cursor, Read};
+
 /// What becomes of a key's integer that needs more than 64 bits.
 #[derive(Clone, Copy, PartialEq)]
 pub(crate) enum WideIntegers {
@@ -15,11 +17,48 @@ pub fn parse_settings(text: &str) -> serde_json::Result<serde_json::Value> {
     serde_json::from_slice(&respelled(without_byte_order_mark.as_bytes(), WideIntegers::Rounded))
 }
 
-/// `line` with null for `NaN`, and with quotes around infinities.
-pub(crate) fn respelled(line: &[u8], wide_integers: WideIntegers) -> Vec<u8> {
+/// The text of `source` as it is read, [`respelled`] with quotes around wide integers.
+pub(crate) fn standard(source: impl Read) -> impl Read {
+    BufReader::new(Respelling { source: BufReader::new(source), piece: Cursor::default() })
+}
+
+/// Works in small pieces, since a file of any size may be a single line.
+struct Respelling<R> {
+    source: R,
+    piece: Cursor<Vec<u8>>,
+}
+
+impl<R: BufRead> Respelling<R> {
+    /// The text up to the end of the next string.
+    fn next_piece(&mut self) -> io::Result<Vec<u8>> {
+        let mut before_string = Vec::new();
+        self.source.read_until(b'"', &mut before_string)?;
+        let mut piece = respelled(&before_string, WideIntegers::Quoted);
+        while self.source.read_until(b'"', &mut piece)? > 0 {
+            let before_quote = piece.iter().rev().skip(1);
+            let backslashes = before_quote.take_while(|&&byte| byte == b'\\').count();
+            if backslashes.is_multiple_of(2) {
+                break;
+            }
+        }
+        Ok(piece)
+    }
+}
+
+impl<R: BufRead> Read for Respelling<R> {
+    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
+        if self.piece.fill_buf()?.is_empty() {
+            self.piece = Cursor::new(self.next_piece()?);
+        }
+        self.piece.read(buffer)
+    }
+}
+
+/// `text` with null for `NaN`, and with quotes around infinities.
+pub(crate) fn respelled(text: &[u8], wide_integers: WideIntegers) -> Vec<u8> {
     let is_in_word = |byte: &u8| byte.is_ascii_alphanumeric() || b"+-.".contains(byte);
-    let mut result = Vec::with_capacity(line.len());
-    let mut rest = line;
+    let mut result = Vec::with_capacity(text.len());
+    let mut rest = text;
     while let Some(&first) = rest.first() {
         let len = match first {
             b'"' => string_len(rest),

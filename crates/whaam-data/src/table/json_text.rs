@@ -4,13 +4,13 @@
 //! `NaN` that Python's `json` writes for a missing value.
 
 use std::fmt;
-use std::io::{self, BufRead, BufReader, Cursor, Read};
+use std::io::Read;
 
 use serde::de::{self, Deserialize, Deserializer, MapAccess, SeqAccess, Visitor};
 use serde_json::{Map, Value};
 use whaam_ir::{Result, error};
 
-use crate::python_json::{WideIntegers, respelled};
+use crate::python_json;
 
 /// A value at the top of the text.
 pub(super) enum Records {
@@ -22,8 +22,7 @@ pub(super) enum Records {
 
 /// The values in `source`, which follow one another as in JSON Lines.
 pub(super) fn records(source: &mut dyn Read) -> impl Iterator<Item = Result<Records>> {
-    let lines = StandardJson { source: BufReader::new(source), line: Cursor::default() };
-    let values = serde_json::Deserializer::from_reader(BufReader::new(lines)).into_iter();
+    let values = serde_json::Deserializer::from_reader(python_json::standard(source)).into_iter();
     values.map(|value| {
         value.map_err(|why| {
             if why.is_data() {
@@ -38,7 +37,10 @@ pub(super) fn records(source: &mut dyn Read) -> impl Iterator<Item = Result<Reco
 /// The one value in `text`.
 #[cfg(feature = "parquet")]
 pub(super) fn value(text: &str) -> serde_json::Result<Value> {
-    serde_json::from_slice(&respelled(text.as_bytes(), WideIntegers::Quoted))
+    serde_json::from_slice(&python_json::respelled(
+        text.as_bytes(),
+        python_json::WideIntegers::Quoted,
+    ))
 }
 
 impl<'de> Deserialize<'de> for Records {
@@ -97,22 +99,5 @@ impl<'de> Visitor<'de> for RecordsVisitor {
 
     fn visit_unit<E>(self) -> Result<Records, E> {
         Ok(Records::Scalar)
-    }
-}
-
-/// Respells the text a line at a time, which works since no JSON string holds a line break.
-struct StandardJson<R> {
-    source: R,
-    line: Cursor<Vec<u8>>,
-}
-
-impl<R: BufRead> Read for StandardJson<R> {
-    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
-        if self.line.fill_buf()?.is_empty() {
-            let mut line = Vec::new();
-            self.source.read_until(b'\n', &mut line)?;
-            self.line = Cursor::new(respelled(&line, WideIntegers::Quoted));
-        }
-        self.line.read(buffer)
     }
 }

@@ -3,7 +3,7 @@
 use std::collections::HashMap;
 use std::fmt;
 use std::fs::File;
-use std::io::{BufReader, Read};
+use std::io::Read;
 use std::path::{Path, PathBuf};
 
 use encoding_rs_io::DecodeReaderBytesBuilder;
@@ -14,7 +14,7 @@ use whaam_ir::{Result, bail, ensure, error};
 use super::{Annotations, LabelledPicture, Object, flat_boxes_warning};
 use crate::destination::folder_of;
 use crate::images::{IMAGES_FOLDER, decode, size_of_image};
-use crate::unreadable;
+use crate::{python_json, unreadable};
 
 /// The keys that tell such a file from a table.
 #[derive(Deserialize)]
@@ -49,7 +49,7 @@ struct Annotation {
     image_id: Id,
     category_id: Id,
     /// The left, the top, the width and the height.
-    bbox: [f64; 4],
+    bbox: [Coordinate; 4],
     /// 0 or 1, or a truth value.
     #[serde(default)]
     iscrowd: Value,
@@ -62,10 +62,31 @@ struct Category {
 }
 
 #[derive(Deserialize, PartialEq, Eq, PartialOrd, Ord, Hash)]
-#[serde(untagged, expecting = "expected an id, which is a whole number or a text")]
+#[serde(try_from = "Value")]
 enum Id {
-    Number(i64),
+    Number(i128),
     Text(String),
+}
+
+impl TryFrom<Value> for Id {
+    type Error = String;
+
+    fn try_from(value: Value) -> Result<Self, String> {
+        let whole_number = match &value {
+            Value::String(text) => return Ok(Self::Text(text.clone())),
+            Value::Number(number) => number.as_i128().or_else(|| as_whole(number.as_f64()?)),
+            Value::Null => return Err("an id is null or NaN".into()),
+            _ => None,
+        };
+        let refusal = || format!("expected a whole number or a text as an id, but found {value}");
+        whole_number.map(Self::Number).ok_or_else(refusal)
+    }
+}
+
+/// The integer that a float stands for. pandas writes 1 as 1.0 if its column has ever had a gap.
+fn as_whole(number: f64) -> Option<i128> {
+    let is_exact = number.abs() < 2_f64.powi(f64::MANTISSA_DIGITS as i32);
+    (is_exact && number.fract() == 0.0).then_some(number as i128)
 }
 
 impl fmt::Display for Id {
@@ -77,9 +98,28 @@ impl fmt::Display for Id {
     }
 }
 
+/// One number of a box. It need not be finite here, so that the error can name the annotation.
+#[derive(Clone, Copy, Deserialize)]
+#[serde(try_from = "Value")]
+struct Coordinate(f64);
+
+impl TryFrom<Value> for Coordinate {
+    type Error = String;
+
+    fn try_from(value: Value) -> Result<Self, String> {
+        // NaN arrives as null, and an infinity as a text.
+        let number = match &value {
+            Value::Null => Some(f64::NAN),
+            Value::String(text) => text.parse().ok(),
+            other => other.as_f64(),
+        };
+        number.map(Self).ok_or_else(|| format!("expected a number in a box, but found {value}"))
+    }
+}
+
 fn open(path: &Path) -> Result<impl Read> {
     let file = File::open(path).map_err(unreadable)?;
-    Ok(BufReader::new(DecodeReaderBytesBuilder::new().strip_bom(true).build(file)))
+    Ok(python_json::standard(DecodeReaderBytesBuilder::new().strip_bom(true).build(file)))
 }
 
 pub(super) fn is_coco(path: &Path) -> bool {
@@ -125,18 +165,19 @@ pub(super) fn read(path: &Path) -> Result<Annotations> {
 
         let picture = &mut pictures[row];
         let [height, width] = picture.stated_size.unwrap_or_default().map(|side| side as f64);
-        let [left, top, box_width, box_height] = *bbox;
+        let bbox = bbox.map(|coordinate| coordinate.0);
+        let [left, top, box_width, box_height] = bbox;
         let corners =
             [left / width, top / height, (left + box_width) / width, (top + box_height) / height];
         match Object::new(class, corners) {
             Ok(Some(object)) => {
-                let is_crowd = *iscrowd == 1 || *iscrowd == true;
+                let is_crowd = *iscrowd == 1.0 || *iscrowd == true;
                 picture.objects.push(Object { is_crowd, ..object });
             }
             Ok(None) => flat_boxes.push(called()),
             Err(why) => bail!(
                 Data,
-                "the box {bbox:?} of {} {why}, '{}', which is {width} x {height} pixels",
+                "the box {bbox:?} of {} {why}; '{}' is {width} x {height} pixels",
                 called(),
                 paths[row].display()
             ),

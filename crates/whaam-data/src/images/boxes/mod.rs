@@ -65,8 +65,11 @@ impl Object {
     /// The box with these `corners`, unless it has no area. The error says what is wrong with it.
     fn new(class: usize, corners: [f64; 4]) -> Result<Option<Self>, &'static str> {
         let [left, top, right, bottom] = corners;
-        if corners.iter().any(|corner| !corner.is_finite()) || right < left || bottom < top {
-            return Err("has a width or a height that is negative or no number");
+        if corners.iter().any(|corner| !corner.is_finite()) {
+            return Err("has a number that is NaN or infinite");
+        }
+        if right < left || bottom < top {
+            return Err("has a negative width or height");
         }
         if corners.iter().any(|corner| !(-TOLERANCE..=1.0 + TOLERANCE).contains(corner)) {
             return Err("reaches outside its picture");
