@@ -30,6 +30,7 @@ pub mod text;
 use std::io;
 
 pub use archive::{npz, safetensors};
+pub use column::records::{RecordWriter, Records};
 pub use column::{Array, BatchOptions, Column, RowCache, Sequences};
 pub use order::{Order, mix, prefetched, shuffled};
 pub use python_json::parse_settings;

@@ -28,7 +28,7 @@ fn storage_error(why: io::Error) -> Error {
 }
 
 /// Records that are being written.
-pub(crate) struct RecordWriter {
+pub struct RecordWriter {
     data: BufWriter<SpooledTempFile>,
     index: BufWriter<SpooledTempFile>,
     bytes_written: u64,
@@ -49,6 +49,7 @@ impl Default for RecordWriter {
 }
 
 impl RecordWriter {
+    /// Adds a record at the end.
     pub fn push(&mut self, record: &[u8]) -> Result<()> {
         let extent = Extent { start: self.bytes_written, len: record.len() as u64 };
         self.bytes_written += extent.len;
@@ -62,6 +63,7 @@ impl RecordWriter {
         self.data.write_all(record).map_err(storage_error)
     }
 
+    /// Ends the writing.
     pub fn finish(self) -> Result<Records> {
         Ok(Records {
             data: SharedFile::new(self.data)?,
@@ -73,9 +75,10 @@ impl RecordWriter {
 }
 
 /// Records that can be read, from any thread.
-pub(crate) struct Records {
+pub struct Records {
     data: SharedFile,
     index: SharedFile,
+    /// How many there are.
     pub count: usize,
     /// A hash of all records.
     pub digest: u64,
@@ -87,6 +90,7 @@ impl Records {
         Ok(self.extent(position)?.len as usize)
     }
 
+    /// The record at `position`.
     pub fn get(&self, position: usize) -> Result<Vec<u8>> {
         let extent = self.extent(position)?;
         let mut record = vec![0; extent.len as usize];

@@ -108,7 +108,7 @@ impl Judge for BoxJudge<'_> {
                 }
                 found
             };
-            self.precision.add(&detect(Thresholds::TO_MEASURE), &objects);
+            self.precision.add(&detect(Thresholds::TO_MEASURE), &objects)?;
 
             if self.is_for_report {
                 let shown = detect(Thresholds::TO_SHOW);
@@ -128,7 +128,7 @@ impl Judge for BoxJudge<'_> {
         let columns = ["labels", "", "predictions", "", "mistakes"];
         let sections =
             Vec::from_iter(self.gallery.section(note, &columns, &|kept| self.cells(kept))?);
-        let MeanPrecision { map50, map } = self.precision.mean();
+        let MeanPrecision { map50, map } = self.precision.mean()?;
         let scores = Scores::of_loss(loss).with("map50", map50).with("map", map);
         Ok(Evaluation { sections, ..Evaluation::new(scores) })
     }

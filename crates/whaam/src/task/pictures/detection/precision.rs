@@ -4,10 +4,16 @@
 //! overlaps most. The average precision is the mean, over 101 levels of recall, of the best precision at
 //! that recall or above. `map50` is its mean over the classes at an IoU of 0.5, and `map` also over the
 //! IoUs from 0.5 to 0.95.
+//!
+//! Nearly all of a picture's detections are wrong at every IoU. Those wait in a temporary file until the
+//! others are ranked, and are then only counted, so memory grows with the objects alone.
 
 use std::collections::{BTreeMap, BTreeSet};
 
+use whaam_data::RecordWriter;
+
 use super::suppression::{Corners, Detection, area, clipped, iou};
+use crate::Result;
 
 const IOU_LEVELS: usize = 10;
 const RECALL_LEVELS: usize = 101;
@@ -30,22 +36,55 @@ enum Verdict {
     Ignored,
 }
 
-struct Judged {
+/// A detection that is right or ignored at some IoU.
+struct Hit {
     score: f32,
+    /// How many of its class were found before it. Of two equal scores, the earlier ranks higher.
+    earlier_hits: u32,
     /// One for each least IoU.
     verdicts: [Verdict; IOU_LEVELS],
+    /// The false alarms that rank between it and the hit above it.
+    false_alarms_above: usize,
+}
+
+/// A detection that is wrong at every IoU.
+struct FalseAlarm {
+    class: u32,
+    score: f32,
+    /// As in [`Hit`].
+    earlier_hits: u32,
+}
+
+impl FalseAlarm {
+    fn to_bytes(&self) -> [[u8; 4]; 3] {
+        [self.class.to_le_bytes(), self.score.to_le_bytes(), self.earlier_hits.to_le_bytes()]
+    }
+
+    fn from_bytes([class, score, earlier_hits]: [[u8; 4]; 3]) -> Self {
+        Self {
+            class: u32::from_le_bytes(class),
+            score: f32::from_le_bytes(score),
+            earlier_hits: u32::from_le_bytes(earlier_hits),
+        }
+    }
+
+    fn ranks_below(&self, hit: &Hit) -> bool {
+        hit.score > self.score || (hit.score == self.score && hit.earlier_hits < self.earlier_hits)
+    }
 }
 
 #[derive(Default)]
 struct ClassRecord {
     object_count: usize,
-    detections: Vec<Judged>,
+    hits: Vec<Hit>,
 }
 
 /// The verdicts on all detections so far.
 #[derive(Default)]
 pub(super) struct Precision {
     by_class: BTreeMap<usize, ClassRecord>,
+    /// One record for each picture.
+    false_alarms: RecordWriter,
 }
 
 pub(super) struct MeanPrecision {
@@ -55,7 +94,8 @@ pub(super) struct MeanPrecision {
 
 impl Precision {
     /// Adds one picture, whose `detections` have the best first.
-    pub fn add(&mut self, detections: &[Detection], objects: &[Object]) {
+    pub fn add(&mut self, detections: &[Detection], objects: &[Object]) -> Result<()> {
+        let mut false_alarms = Vec::new();
         let detected = detections.iter().map(|detection| detection.class);
         let classes: BTreeSet<_> =
             detected.chain(objects.iter().map(|object| object.class)).collect();
@@ -71,35 +111,67 @@ impl Precision {
             let of_class = detections.iter().filter(|detection| detection.class == class);
             for detection in of_class.take(MOST_DETECTIONS) {
                 let verdicts = matchers.each_mut().map(|matcher| matcher.judge(detection));
-                record.detections.push(Judged { score: detection.score, verdicts });
+                let score = detection.score;
+                let earlier_hits = record.hits.len() as u32;
+                if verdicts == [Verdict::Wrong; IOU_LEVELS] {
+                    let false_alarm = FalseAlarm { class: class as u32, score, earlier_hits };
+                    false_alarms.extend(false_alarm.to_bytes());
+                } else {
+                    record.hits.push(Hit { score, earlier_hits, verdicts, false_alarms_above: 0 });
+                }
             }
         }
+        self.false_alarms.push(false_alarms.as_flattened())
     }
 
     /// The means over the classes that have objects, or 0 if none has.
-    pub fn mean(mut self) -> MeanPrecision {
-        self.by_class.retain(|_, record| record.object_count > 0);
+    pub fn mean(self) -> Result<MeanPrecision> {
+        let Self { mut by_class, false_alarms } = self;
+        by_class.retain(|_, record| record.object_count > 0);
+        for record in by_class.values_mut() {
+            record.hits.sort_by(|first, second| second.score.total_cmp(&first.score));
+        }
+        let false_alarms = false_alarms.finish()?;
+        for picture in 0..false_alarms.count {
+            let bytes = false_alarms.get(picture)?;
+            let (words, _) = bytes.as_chunks();
+            for &fields in words.as_chunks().0 {
+                let false_alarm = FalseAlarm::from_bytes(fields);
+                if let Some(record) = by_class.get_mut(&(false_alarm.class as usize)) {
+                    record.count(&false_alarm);
+                }
+            }
+        }
+
         let mut sums = [0.0; IOU_LEVELS];
-        for record in self.by_class.values_mut() {
-            record.detections.sort_by(|first, second| second.score.total_cmp(&first.score));
+        for record in by_class.values() {
             for (level, sum) in sums.iter_mut().enumerate() {
                 *sum += record.average_precision(level);
             }
         }
-        let class_count = self.by_class.len().max(1) as f64;
+        let class_count = by_class.len().max(1) as f64;
         let map = sums.iter().sum::<f64>() / IOU_LEVELS as f64 / class_count;
-        MeanPrecision { map50: sums[0] / class_count, map }
+        Ok(MeanPrecision { map50: sums[0] / class_count, map })
     }
 }
 
+/// Both methods need the hits sorted, with the best first.
 impl ClassRecord {
-    /// The detections must have the best first.
+    fn count(&mut self, false_alarm: &FalseAlarm) {
+        let rank = self.hits.partition_point(|hit| false_alarm.ranks_below(hit));
+        // Below the last hit, it lowers no precision that counts.
+        if let Some(hit) = self.hits.get_mut(rank) {
+            hit.false_alarms_above += 1;
+        }
+    }
+
     fn average_precision(&self, level: usize) -> f64 {
         // The precision just after each right detection. It only falls in between.
         let mut precisions = Vec::new();
         let mut wrong = 0;
-        for detection in &self.detections {
-            match detection.verdicts[level] {
+        for hit in &self.hits {
+            wrong += hit.false_alarms_above;
+            match hit.verdicts[level] {
                 Verdict::Right => {
                     let right = precisions.len() + 1;
                     precisions.push(right as f64 / (right + wrong) as f64);
@@ -187,5 +259,26 @@ impl Mistakes {
             }
         }
         Self { missed, invented }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn false_alarms_stay_out_of_memory_and_keep_their_rank() -> Result<()> {
+        let object = Object { corners: [0.0, 0.0, 8.0, 8.0], class: 0, is_crowd: false };
+        let hit = Detection { corners: object.corners, class: 0, score: 0.5 };
+        let false_alarm = |score| Detection { corners: [9.0, 9.0, 12.0, 12.0], class: 0, score };
+
+        let mut precision = Precision::default();
+        precision.add(&[false_alarm(0.5); 2], &[])?;
+        precision.add(&[hit, false_alarm(0.5), false_alarm(0.1)], &[object])?;
+        precision.add(&[false_alarm(0.9), false_alarm(0.5)], &[])?;
+        assert_eq!(precision.by_class[&0].hits.len(), 1);
+        // The hit is fourth: behind the better score, and the two equal ones that came earlier.
+        assert_eq!(precision.mean()?.map50, 0.25);
+        Ok(())
     }
 }
