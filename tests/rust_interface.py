@@ -101,7 +101,8 @@ def lines_of_reexport(origin, inner_crates):
 
 
 def list_crate():
-    packages = [f"--package={name}" for name in ["whaam", *INNER_CRATES]]
+    # With whaam-python, the dependencies have the features that Clippy has checked them with.
+    packages = [f"--package={name}" for name in ["whaam", "whaam-python", *INNER_CRATES]]
     cargo(
         *["doc", "--locked", "--no-deps", "--all-features", *packages],
         RUSTDOC=str(LISTER / "rustdoc"),

@@ -1,6 +1,7 @@
 """The C library, as a debug build. tests/embedding has the checks of the installed one."""
 
 import json
+import os
 import re
 
 import numpy as np
@@ -13,11 +14,14 @@ from helpers import DIGITS, stored_weights
 
 @pytest.fixture(scope="module")
 def library():
-    # With the tests among the targets, Cargo reuses all that the Rust tests have built.
-    targets = ["--workspace", "--exclude", "whaam-python", "--lib", "--tests"]
-    messages = run("cargo", "build", "--locked", "--message-format=json", *targets, cwd=ROOT)
+    # With the whole workspace and its tests as targets, Cargo reuses the Rust tests' builds.
+    build = ["cargo", "build", "--locked", "--workspace", "--lib", "--tests"]
+    # So the Python module is built too. As an extension, it needs no libpython to link.
+    environment = os.environ | {"PYO3_BUILD_EXTENSION_MODULE": "1"}
+    messages = run(*build, "--message-format=json", cwd=ROOT, env=environment)
     for message in map(json.loads, messages.splitlines()):
-        if message.get("target", {}).get("crate_types") == ["cdylib"]:
+        target = message.get("target", {})
+        if target.get("name") == "whaam" and target["crate_types"] == ["cdylib"]:
             return ROOT / message["filenames"][0]
     pytest.fail("Cargo has built no C library")
 

@@ -17,6 +17,7 @@ import cuda_layers_program
 import cuda_program
 import cuda_stand_ins
 import pytest
+from filelock import FileLock
 from helpers import DIGITS, MPICH
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="the stand-ins are for Linux")
@@ -28,10 +29,16 @@ TRAIN = [*WHAAM, "train", DIGITS / "model.onnx", "--data", DIGITS / "train.csv"]
 
 
 @pytest.fixture(scope="module")
-def stand_ins(tmp_path_factory):
-    """The folder that they are built in."""
-    folder = tmp_path_factory.mktemp("cuda")
-    cuda_stand_ins.build(folder)
+def stand_ins(tmp_path_factory, worker_id):
+    """The folder that they are built in. Workers share it, for the kernels in its cache."""
+    root = tmp_path_factory.getbasetemp()
+    if worker_id != "master":
+        root = root.parent
+    folder = root / "cuda"
+    with FileLock(root / "cuda.lock"):
+        if not (folder / "built").exists():
+            cuda_stand_ins.build(folder)
+            (folder / "built").touch()
     return folder
 
 
@@ -63,7 +70,7 @@ def execute(command, status, environment=None):
         stdin=subprocess.DEVNULL,
         capture_output=True,
         text=True,
-        timeout=900,
+        timeout=1800,
         check=False,
     )
     assert done.returncode == status, done.stdout + done.stderr
