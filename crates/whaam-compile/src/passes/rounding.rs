@@ -3,22 +3,25 @@
 //! The kernel for that reads a weight in tiles. A tiled layout is an order of more axes than the
 //! weight has, so the weight's bytes get a new slot of state with those axes.
 
-use whaam_ir::{
-    Builder, Composite, DType, Dim, Node, Op, Program, Result, Rounded, Tensor, ValueId,
-};
+use whaam_ir::{Builder, Composite, DType, Dim, Graph, Node, Op, Program, Result, Rounded, Tensor};
 
 use super::duplicates::merge_duplicates;
 use super::frozen::replace_by_state;
 use crate::KernelSet;
+use crate::analysis::ValueTable;
 
 /// Replaces each quantised matmul that may round its input, and whose weight never changes.
 pub fn round_activations(program: Program, kernels: &dyn KernelSet) -> Result<Program> {
     let Some(tile_width) = kernels.rounded_tile_width() else { return Ok(program) };
+    if !program.graph.nodes().iter().any(may_round) {
+        return Ok(program);
+    }
     let program = program.rewritten(Ok)?;
     let graph = &program.graph;
+    let frozen = frozen_sources(&program);
     let builder = Builder::default();
     let outputs = builder.replay(graph, &builder.inputs_like(graph), |node, operands| {
-        let Some(form) = rounded_form(&program, node, tile_width) else {
+        let Some(form) = rounded_form(graph, &frozen, node, tile_width) else {
             return Ok(builder.copy(node, operands));
         };
         let &[x, codes, scales, zero_points] = operands else {
@@ -37,9 +40,17 @@ pub fn round_activations(program: Program, kernels: &dyn KernelSet) -> Result<Pr
     with_slots_for_tiles(program.with_graph(rewritten))
 }
 
+fn may_round(node: &Node) -> bool {
+    matches!(node.op, Op::Composite(Composite::QuantizedMatMul(format)) if format.may_round)
+}
+
 /// What `node` can become, if it is a matmul of whole blocks and tiles that may round.
-fn rounded_form(program: &Program, node: &Node, tile_width: usize) -> Option<Rounded> {
-    let graph = &program.graph;
+fn rounded_form(
+    graph: &Graph,
+    frozen: &FrozenSources<'_>,
+    node: &Node,
+    tile_width: usize,
+) -> Option<Rounded> {
     let Op::Composite(Composite::QuantizedMatMul(format)) = node.op else { return None };
     let block = format.block?;
     let x = graph.ty(node.inputs[0]);
@@ -51,13 +62,14 @@ fn rounded_form(program: &Program, node: &Node, tile_width: usize) -> Option<Rou
         && block.is_multiple_of(Rounded::GROUP)
         && x.shape.last()?.size()?.is_multiple_of(block)
         && codes.shape[0].size()?.is_multiple_of(tile_width)
-        && frozen_source(program, node.inputs[1]).is_some();
+        && frozen[node.inputs[1]].is_some();
     fits.then_some(Rounded { block })
 }
 
 /// Gives each tiled operand that is frozen state in another shape a slot, which shares its bytes.
 fn with_slots_for_tiles(program: Program) -> Result<Program> {
     let graph = &program.graph;
+    let mut frozen = frozen_sources(&program);
     let mut values = Vec::new();
     let mut tensors = Vec::new();
     for node in graph.nodes() {
@@ -65,9 +77,8 @@ fn with_slots_for_tiles(program: Program) -> Result<Program> {
             continue;
         }
         for &value in &node.inputs[1..] {
-            if let Some(tensor) = frozen_source(&program, value)
-                && !values.contains(&value)
-            {
+            // Taken, so that a value with several readers is listed once.
+            if let Some(tensor) = frozen[value].take() {
                 values.push(value);
                 tensors.push(tensor.clone().reshaped(&graph.ty(value).sizes()?)?);
             }
@@ -76,14 +87,18 @@ fn with_slots_for_tiles(program: Program) -> Result<Program> {
     replace_by_state(program, &values, tensors)
 }
 
-/// The frozen state that `value` is, but for its shape.
-fn frozen_source(program: &Program, mut value: ValueId) -> Option<&Tensor> {
-    while let Some(node) = program.graph.producer(value) {
-        if !matches!(node.op, Op::Reshape(_)) {
-            return None;
-        }
-        value = node.inputs[0];
+/// For each value, the frozen state that it is but for its shape.
+type FrozenSources<'p> = ValueTable<Option<&'p Tensor>>;
+
+fn frozen_sources(program: &Program) -> FrozenSources<'_> {
+    let mut sources = ValueTable::new(&program.graph, None);
+    for slot in program.state.iter().filter(|slot| slot.is_frozen) {
+        sources[slot.port.value] = slot.initial.as_ref();
     }
-    let slot = program.state.iter().find(|slot| slot.is_frozen && slot.port.value == value)?;
-    slot.initial.as_ref()
+    for node in program.graph.nodes() {
+        if matches!(node.op, Op::Reshape(_)) {
+            sources[node.outputs[0]] = sources[node.inputs[0]];
+        }
+    }
+    sources
 }
