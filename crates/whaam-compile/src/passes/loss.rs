@@ -12,13 +12,12 @@
 //! The gradient `dloss` of a mean follows from the labels alone, so it is known before the loss. Where
 //! it is not, as in DPO, each row of `dx` is computed for a `dloss` of 1 and scaled afterwards.
 
-use std::collections::HashMap;
-
 use whaam_ir::{
     Binary, Builder, Composite, Graph, HeadGradients, HeadOperands, Node, Op, Origin, Phase,
     ProjectedLoss, Quantized, Result, Val, ValueId, element_count,
 };
 
+use super::new_values::NewValues;
 use crate::KernelSet;
 use crate::analysis::ValueTable;
 
@@ -83,25 +82,24 @@ pub(super) fn fuse_loss(graph: Graph, kernels: &dyn KernelSet) -> Result<Graph> 
         .partition(|node| node.outputs.iter().any(|output| is_early[output.index()]));
 
     let builder = Builder::default();
-    let mut new_values: HashMap<_, _> =
-        graph.inputs.iter().copied().zip(builder.inputs_like(&graph)).collect();
-    copy_nodes(&builder, &early, &mut new_values)?;
+    let mut new_values = NewValues::with_inputs(&builder, &graph);
+    new_values.copy_nodes(&builder, &early)?;
 
     builder.set_origin(matmul.origin.clone());
-    let x = as_matrix(new_values[&matmul.inputs[0]]);
-    let labels = as_matrix(new_values[&head.loss.inputs[1]]);
+    let x = as_matrix(new_values[matmul.inputs[0]]);
+    let labels = as_matrix(new_values[head.loss.inputs[1]]);
     let dloss = match late_dloss {
         Some(_) => Some(builder.filled(x.dtype(), &labels.shape(), 1.0)),
-        None => head.dloss.map(|dloss| as_matrix(new_values[&dloss])),
+        None => head.dloss.map(|dloss| as_matrix(new_values[dloss])),
     };
     let inputs = HeadOperands {
         x,
-        weight: new_values[&weight[0]],
+        weight: new_values[weight[0]],
         labels,
         dloss,
-        scales: weight.get(1).map(|scales| new_values[scales]),
-        zero_points: weight.get(2).map(|zero_points| new_values[zero_points]),
-        bias: bias.map(|bias| new_values[&bias].ravel()),
+        scales: weight.get(1).map(|&scales| new_values[scales]),
+        zero_points: weight.get(2).map(|&zero_points| new_values[zero_points]),
+        bias: bias.map(|bias| new_values[bias].ravel()),
     };
     let form = ProjectedLoss {
         gradients: head.gradients,
@@ -123,42 +121,24 @@ pub(super) fn fuse_loss(graph: Graph, kernels: &dyn KernelSet) -> Result<Graph> 
         return Ok(graph);
     }
     for (node, result) in std::iter::once(&head.loss).chain(&head.others).zip(&results) {
-        new_values.insert(node.outputs[0], result.reshape(&graph.ty(node.outputs[0]).shape));
+        new_values.set(node.outputs[0], result.reshape(&graph.ty(node.outputs[0]).shape));
     }
 
     if let Some(dloss) = late_dloss {
         let input_grad = head.others[0];
         let dx = input_grad.outputs[0];
         let before = late.iter().take_while(|node| node.outputs[0] != dx).count();
-        copy_nodes(&builder, &late[..before], &mut new_values)?;
+        new_values.copy_nodes(&builder, &late[..before])?;
         builder.set_origin(input_grad.origin.clone());
-        let scaled = results[1] * as_matrix(new_values[&dloss]);
-        new_values.insert(dx, scaled.reshape(&graph.ty(dx).shape));
+        let scaled = results[1] * as_matrix(new_values[dloss]);
+        new_values.set(dx, scaled.reshape(&graph.ty(dx).shape));
     }
-    copy_nodes(&builder, &late, &mut new_values)?;
-    let outputs: Vec<_> = graph.outputs.iter().map(|output| new_values[output]).collect();
-    builder.finish(&outputs)
+    new_values.copy_nodes(&builder, &late)?;
+    builder.finish(&new_values.all(&graph.outputs))
 }
 
 fn as_matrix(value: Val<'_>) -> Val<'_> {
     value.flatten(value.last_axis())
-}
-
-/// Copies those of `nodes` whose results have no new values yet.
-fn copy_nodes<'b>(
-    builder: &'b Builder,
-    nodes: &[&Node],
-    new_values: &mut HashMap<ValueId, Val<'b>>,
-) -> Result<()> {
-    for node in nodes {
-        if !new_values.contains_key(&node.outputs[0]) {
-            builder.set_origin(node.origin.clone());
-            let inputs: Vec<_> = node.inputs.iter().map(|input| new_values[input]).collect();
-            new_values.extend(node.outputs.iter().copied().zip(builder.copy(node, &inputs)));
-            builder.check()?;
-        }
-    }
-    Ok(())
 }
 
 /// A value as a matrix with its last axis for columns, which may be transposed.

@@ -14,6 +14,7 @@ mod frozen;
 mod kv_cache;
 mod loss;
 mod narrow;
+mod new_values;
 mod patterns;
 mod pooled_sums;
 mod precision;

@@ -10,9 +10,7 @@ use whaam_ir::{Builder, Combine, Graph, Node, Result, Span, Val, ValueId};
 
 use super::rules::{self, Partition, Rule};
 use crate::analysis::ValueTable;
-
-/// For each value of the old graph, its counterpart in the new one, if it has one yet.
-type NewValues<'b> = ValueTable<Option<Val<'b>>>;
+use crate::passes::new_values::NewValues;
 
 /// Which nodes of a graph run in parts, and how.
 pub(super) struct Tiling<'g> {
@@ -116,21 +114,15 @@ impl<'g> Tiling<'g> {
         }
 
         let builder = Builder::default();
-        let mut whole = NewValues::new(graph, None);
-        for (&old, new) in graph.inputs.iter().zip(builder.inputs_like(graph)) {
-            whole[old] = Some(new);
-        }
-
-        copy_nodes(&builder, &before_parts, &mut whole)?;
+        let mut whole = NewValues::with_inputs(&builder, graph);
+        whole.copy_nodes(&builder, &before_parts)?;
         let part_count = part_count.min(self.units);
         for part in 0..part_count {
             let units = self.units * part / part_count..self.units * (part + 1) / part_count;
             self.emit_part(&builder, &units, &is_needed_whole, &mut whole)?;
         }
-        copy_nodes(&builder, &after_parts, &mut whole)?;
-
-        let outputs: Vec<_> = graph.outputs.iter().map(|&output| lookup(&whole, output)).collect();
-        builder.finish(&outputs)
+        whole.copy_nodes(&builder, &after_parts)?;
+        builder.finish(&whole.all(&graph.outputs))
     }
 
     /// For each node, whether it runs whole before the parts: because it came before the first tiled
@@ -161,17 +153,17 @@ impl<'g> Tiling<'g> {
         is_needed_whole: &ValueTable<bool>,
         whole: &mut NewValues<'b>,
     ) -> Result<()> {
-        let mut parts = NewValues::new(self.graph, None);
+        let mut parts = NewValues::empty(self.graph);
         for (node, rule) in self.graph.nodes().iter().zip(&self.rules) {
             let Some(rule) = rule else { continue };
             builder.set_origin(node.origin.clone());
 
             let mut operands = Vec::new();
             for (&input, &axis) in node.inputs.iter().zip(&rule.inputs) {
-                operands.push(match (parts[input], axis) {
+                operands.push(match (parts.get(input), axis) {
                     (Some(part), _) => part,
-                    (None, Some(axis)) => lookup(whole, input).slice(self.span(input, axis, units)),
-                    (None, None) => lookup(whole, input),
+                    (None, Some(axis)) => whole[input].slice(self.span(input, axis, units)),
+                    (None, None) => whole[input],
                 });
             }
 
@@ -185,9 +177,9 @@ impl<'g> Tiling<'g> {
 
             for ((&output, part), &partition) in node.outputs.iter().zip(results).zip(&rule.outputs)
             {
-                parts[output] = Some(part);
+                parts.set(output, part);
                 if is_needed_whole[output] {
-                    whole[output] = Some(self.join(output, whole[output], part, partition, units));
+                    whole.set(output, self.join(output, whole.get(output), part, partition, units));
                 }
             }
         }
@@ -217,21 +209,4 @@ impl<'g> Tiling<'g> {
         let unit_len = self.graph.ty(value).shape[axis].floor_div(self.units.into());
         Span::new(axis, unit_len * units.start, unit_len * units.len())
     }
-}
-
-fn lookup<'b>(values: &NewValues<'b>, value: ValueId) -> Val<'b> {
-    values[value].expect("what a node reads comes before it")
-}
-
-/// Adds `nodes` unchanged.
-fn copy_nodes<'b>(builder: &'b Builder, nodes: &[&Node], whole: &mut NewValues<'b>) -> Result<()> {
-    for node in nodes {
-        builder.set_origin(node.origin.clone());
-        let inputs: Vec<_> = node.inputs.iter().map(|&input| lookup(whole, input)).collect();
-        for (&old, new) in node.outputs.iter().zip(builder.copy(node, &inputs)) {
-            whole[old] = Some(new);
-        }
-        builder.check()?;
-    }
-    Ok(())
 }
