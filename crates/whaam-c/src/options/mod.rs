@@ -21,13 +21,6 @@ const SESSION_KEYS: [&str; 7] =
 #[serde(transparent)]
 pub(crate) struct Keywords(Map<String, Value>);
 
-#[derive(Deserialize)]
-#[serde(untagged, expecting = "expected a string or a list of strings")]
-enum Texts {
-    One(String),
-    Many(Vec<String>),
-}
-
 impl Keywords {
     pub fn read(options: Text<'_>) -> Result<Self> {
         let Some(json) = options.optional("options")? else { return Ok(Self::default()) };
@@ -47,11 +40,10 @@ impl Keywords {
 
     /// The list of texts at `key`, where one text counts as a list.
     pub fn take_texts(&mut self, key: &str) -> Result<Vec<String>> {
-        Ok(match self.take(key)? {
-            Some(Texts::One(text)) => vec![text],
-            Some(Texts::Many(texts)) => texts,
-            None => Vec::new(),
-        })
+        match self.take_if_text(key) {
+            Some(text) => Ok(vec![text]),
+            None => Ok(self.take(key)?.unwrap_or_default()),
+        }
     }
 
     /// The text at `key`. Any other value stays.

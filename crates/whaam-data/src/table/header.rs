@@ -60,6 +60,16 @@ impl Table {
         self.header.by_folded_name.contains_key(&folded(name))
     }
 
+    /// Whether it [has](Self::has) each of `names`.
+    pub fn has_all(&self, names: &[impl AsRef<str>]) -> bool {
+        names.iter().all(|name| self.has(name.as_ref()))
+    }
+
+    /// The position of the first of `names` that it [has](Self::has).
+    pub fn first_of<'a>(&self, names: impl IntoIterator<Item = &'a str>) -> Result<Option<usize>> {
+        names.into_iter().find(|name| self.has(name)).map(|name| self.column(name)).transpose()
+    }
+
     /// The position of the column called `name`. If none is spelled just so, letter case and spacing
     /// do not count.
     pub fn column(&self, name: &str) -> Result<usize> {

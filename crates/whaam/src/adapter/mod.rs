@@ -33,6 +33,7 @@ const TENSOR_FILE: &str = "adapter_model.safetensors";
 const MODULE_PREFIX: &str = "base_model.model.";
 /// What follows that name, for the factors A and B.
 const FACTOR_SUFFIXES: [&str; 2] = [".lora_A.weight", ".lora_B.weight"];
+const OTHER_MODEL: &str = "it is an adapter of another model";
 
 /// An adapter's file or folder, opened.
 pub(crate) enum AdapterFile {
@@ -93,8 +94,6 @@ fn take_stored(
     original: &Document,
     model: &mut Model,
 ) -> Result<Vec<Adapter>> {
-    const OTHER_MODEL: &str = "it is an adapter of another model";
-
     let mut tensors: BTreeMap<String, Tensor> = stored.tensors.clone();
     let mut adapters = Vec::new();
     for whole in whaam_edit::linear_layers(&model.document, Reach::All) {

@@ -7,12 +7,10 @@ use whaam_edit::{Adapter, Layer, Reach};
 use whaam_ir::{DType, Tensor, bail, ensure};
 
 use super::config::{Config, ends_with_path};
-use super::{CONFIG_FILE, FACTOR_SUFFIXES, MODULE_PREFIX, TENSOR_FILE};
+use super::{CONFIG_FILE, FACTOR_SUFFIXES, MODULE_PREFIX, OTHER_MODEL, TENSOR_FILE};
 use crate::model::folder::read_settings;
 use crate::trainer::checkpoint::read_file;
 use crate::{Model, Result};
-
-const OTHER_MODEL: &str = "it is an adapter of another model";
 
 /// The contents of PEFT's folder.
 pub(crate) struct PeftAdapter {

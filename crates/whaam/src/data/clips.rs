@@ -35,12 +35,11 @@ pub(crate) fn find_clips(table: &Table, data: &Data, model: &Model) -> Result<Op
     }
 
     let mut recorded: Option<Vec<String>> = model.recorded(Key::Columns)?;
-    recorded.take_if(|names| !names.iter().all(|name| table.has(name)));
-    let mut usual = [input.name.as_str(), AUDIO_COLUMN].into_iter();
+    recorded.take_if(|names| !table.has_all(names));
     let columns = match data.columns.as_ref().or(recorded.as_ref()) {
         Some(names) => Vec::from_iter(names.first().and_then(|name| table.column(name).ok())),
-        None => match usual.find(|name| table.has(name)) {
-            Some(name) => vec![table.column(name)?],
+        None => match table.first_of([input.name.as_str(), AUDIO_COLUMN])? {
+            Some(column) => vec![column],
             None => table.named_columns(),
         },
     };

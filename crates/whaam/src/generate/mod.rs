@@ -5,11 +5,13 @@
 //! | `settings` | Where the tokenizer and the `config` come from |
 //! | `config`, `languages` | How a reply starts and ends, and how long it may be |
 //! | `prompt` | From a text or messages to tokens |
+//! | `request` | From a call's prompts and options to the sequences that start, and their rules |
 //! | `encoder` | From an encoder-decoder's input to what its decoder attends to |
 //! | `stepper` | From tokens to the next logits, with a KV cache |
 //! | `decoding` | From logits to tokens and text, whatever model gives them |
 //!
-//! [`Generator`] joins the last two in a loop, which `encoded` opens to the tasks.
+//! [`Generator`] joins the last two in a loop, which `stream` runs a piece at a time, and `encoded`
+//! opens to the tasks.
 
 pub(crate) mod config;
 mod decoding;
@@ -19,8 +21,10 @@ mod languages;
 pub(crate) mod options;
 pub(crate) mod prompt;
 pub(crate) mod reply;
+mod request;
 pub(crate) mod settings;
 mod stepper;
+mod stream;
 
 use std::fmt;
 use std::sync::atomic::{AtomicU64, Ordering};
@@ -31,16 +35,17 @@ use fastrand::Rng;
 use whaam_compile::PlanInfo;
 use whaam_data::text::PromptTokenizer;
 use whaam_edit::is_encoder_decoder;
-use whaam_ir::{Tensor, bail, ensure};
+use whaam_ir::Tensor;
 use whaam_runtime::{InterruptPoint, InterruptPoller};
 
 use self::config::Opening;
 use self::decoding::{Ending, Rules, Sequence};
 use self::encoder::{Encoder, Parted};
-use self::prompt::{TablePrompts, needs_tokenizer};
+use self::prompt::TablePrompts;
 use self::reply::Usage;
 use self::settings::Settings;
 use self::stepper::{ImportedDecoder, RunId, Stepper};
+pub use self::stream::Stream;
 use crate::model::metadata::Key;
 use crate::tensor::NamedTensor;
 use crate::{DType, Data, Decoding, GeneratorOptions, Model, Plan, Prompt, Reply, Result, Trainer};
@@ -128,12 +133,7 @@ impl Generator {
     /// The reply's text in pieces, each computed when it is asked for. No piece has a part of a
     /// character or of a stop text.
     pub fn stream(&self, prompt: impl Into<Prompt>, decoding: &Decoding) -> Result<Stream> {
-        self.0.tokenizer.as_ref().ok_or_else(needs_tokenizer)?;
-        let rules = self.rules(decoding)?;
-        let batch = self.sequences(&[prompt.into()], &rules)?;
-        let mut usage = Usage::default();
-        let run = self.start_run(&batch, self.0.stepper.batch_size(1), &rules, &mut usage)?;
-        Ok(Stream { generator: self.clone(), rules, run, batch, usage, has_failed: false })
+        Stream::start(self, prompt.into(), decoding)
     }
 
     /// Takes what the user should know since the last call, such as that no KV cache can be kept.
@@ -213,98 +213,6 @@ struct Run {
 }
 
 impl Generator {
-    /// Whether texts should be continued as they are to get what training taught.
-    pub(crate) fn was_taught_raw(&self, prompts: &[Prompt]) -> bool {
-        self.0.was_taught_raw && prompts.iter().all(Prompt::is_text)
-    }
-
-    fn rules(&self, decoding: &Decoding) -> Result<Rules> {
-        decoding.check()?;
-        if decoding.temperature == 0.0 && (decoding.top_k.is_some() || decoding.top_p.is_some()) {
-            self.warn(
-                "decoding is greedy without a temperature, so top_k and top_p do nothing".into(),
-            );
-        }
-        let mut end_tokens = self.0.end_tokens.clone();
-        for stop in &decoding.stop {
-            let tokenizer = self.0.tokenizer.as_ref().ok_or_else(needs_tokenizer)?;
-            end_tokens.extend(tokenizer.special_token(stop));
-        }
-        let context = self.0.stepper.context.unwrap_or(usize::MAX);
-        Ok(Rules {
-            decoding: decoding.clone(),
-            tokenizer: self.0.tokenizer.clone(),
-            end_tokens,
-            opening: self.0.opening.clone(),
-            context,
-        })
-    }
-
-    fn sequences(&self, prompts: &[Prompt], rules: &Rules) -> Result<Vec<Sequence>> {
-        let has_template =
-            rules.tokenizer.as_ref().is_some_and(|tokenizer| tokenizer.has_chat_template());
-        if has_template && !rules.decoding.raw && self.was_taught_raw(prompts) {
-            self.warn("the prompt goes through the chat template, but training's plain texts did not; --raw leaves it out".into());
-        }
-        let mut rng = match rules.decoding.seed {
-            Some(seed) => Rng::with_seed(seed),
-            None => self.0.rng.lock().unwrap_or_else(PoisonError::into_inner).fork(),
-        };
-        let mut sequences = Vec::new();
-        for (number, prompt) in (1..).zip(prompts) {
-            let tokens = self.encode(prompt, rules).map_err(|error| match prompts {
-                [_] => error,
-                _ => error.within(format_args!("prompt {number}")),
-            })?;
-            if let Some(opening) = &rules.opening {
-                let mut sequence = Sequence::new(opening.tokens(None), false, rules, rng.fork());
-                sequence.source = tokens;
-                sequences.push(sequence);
-                continue;
-            }
-            let continues_text = prompt.is_text() && (rules.decoding.raw || !has_template);
-            sequences.push(Sequence::new(tokens, continues_text, rules, rng.fork()));
-        }
-        Ok(sequences)
-    }
-
-    fn encode(&self, prompt: &Prompt, rules: &Rules) -> Result<Vec<u32>> {
-        let tokenizer = rules.tokenizer.as_deref();
-        let has_encoder = self.0.encoder.is_some();
-        let tokens = if has_encoder {
-            prompt.encode_source(tokenizer, &rules.decoding)?
-        } else {
-            prompt.encode(tokenizer, &rules.decoding)?
-        };
-        ensure!(
-            !tokens.is_empty(),
-            Input,
-            "the prompt is empty, so there is nothing to go on from"
-        );
-        ensure!(
-            !has_encoder || tokens.len() <= rules.context,
-            Input,
-            "the prompt is too long: it has {} tokens, and the encoder takes {}",
-            tokens.len(),
-            rules.context
-        );
-        ensure!(
-            has_encoder || tokens.len() < rules.context,
-            Input,
-            "the prompt is too long: it has {} tokens, and the model's context holds {} with the reply",
-            tokens.len(),
-            rules.context
-        );
-        let vocabulary = self.0.stepper.vocabulary;
-        if let Some(token) = tokens.iter().find(|&&token| token as usize >= vocabulary) {
-            bail!(
-                Input,
-                "the prompt has the token {token}, but the model's vocabulary has only {vocabulary}"
-            );
-        }
-        Ok(tokens)
-    }
-
     fn start_run(
         &self,
         batch: &[Sequence],
@@ -391,53 +299,6 @@ impl Generator {
     }
 }
 
-/// The pieces of a reply's text. See [`Generator::stream`].
-pub struct Stream {
-    generator: Generator,
-    rules: Rules,
-    run: Run,
-    /// It has one sequence.
-    batch: Vec<Sequence>,
-    usage: Usage,
-    has_failed: bool,
-}
-
-impl Stream {
-    /// The reply as far as it has been computed.
-    pub fn into_reply(mut self) -> Reply {
-        Reply::new(self.batch.swap_remove(0), self.usage)
-    }
-
-    /// Waits for any batch, which would otherwise have to compile the model again after each token.
-    fn step_in_turn(&mut self) -> Result<bool> {
-        let _turn = self.generator.0.turn.lock().unwrap_or_else(PoisonError::into_inner);
-        self.generator.step(&self.run, &mut self.batch, &self.rules, &mut self.usage)
-    }
-
-    fn next_piece(&mut self) -> Result<Option<String>> {
-        let mut interrupts = InterruptPoller::start();
-        while self.step_in_turn()? {
-            let piece = self.batch[0].take_piece(&self.rules);
-            if !piece.is_empty() {
-                return Ok(Some(piece));
-            }
-            interrupts.check(InterruptPoint::Loop)?;
-        }
-        Ok(None)
-    }
-}
-
-impl Iterator for Stream {
-    type Item = Result<String>;
-
-    fn next(&mut self) -> Option<Result<String>> {
-        if self.has_failed {
-            return None;
-        }
-        self.next_piece().inspect_err(|_| self.has_failed = true).transpose()
-    }
-}
-
 impl Trainer {
     /// The reply to `prompt` with the current weights. It needs the feature `text`.
     ///
@@ -458,14 +319,6 @@ impl fmt::Debug for Generator {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("Generator")
             .field("context", &self.0.stepper.context)
-            .finish_non_exhaustive()
-    }
-}
-
-impl fmt::Debug for Stream {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Stream")
-            .field("tokens", &self.batch[0].reply_tokens())
             .finish_non_exhaustive()
     }
 }

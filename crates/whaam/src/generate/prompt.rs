@@ -156,18 +156,19 @@ impl TablePrompts {
             names.extend(trained_on.into_iter().chain([SOURCE_COLUMN]));
         }
         names.extend(PROMPT_COLUMNS.into_iter().chain(trained_on));
-        let usual = names.into_iter().find(|name| table.has(name));
-        let column = match (chosen.and_then(<[_]>::first), usual, &table.named_columns()[..]) {
-            (Some(name), ..) => table.column(name)?,
-            (None, Some(name), _) => table.column(name)?,
-            (None, None, &[only]) => only,
-            (None, None, all) => bail!(
+        let found = match chosen.and_then(<[_]>::first) {
+            Some(name) => Some(table.column(name)?),
+            None => table.first_of(names)?,
+        };
+        let column = match (found, &table.named_columns()[..]) {
+            (Some(column), _) | (None, &[column]) => column,
+            (None, all) => bail!(
                 Data,
                 "expected prompts in one of the columns {PROMPT_COLUMNS:?}, found {}",
                 table.list_names(all)
             ),
         };
-        let find = |name| table.has(name).then(|| table.column(name)).transpose();
+        let find = |name| table.first_of([name]);
         let is_instruction = table.name(column).eq_ignore_ascii_case(INSTRUCTION);
         let subject = if is_instruction { find("input")? } else { None };
         let system = find("system")?;

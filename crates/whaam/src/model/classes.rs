@@ -172,10 +172,9 @@ impl Model {
             Some([_, axes @ ..]) if axes.contains(&Dimension::Fixed(len)) => true,
             Some([_, Dimension::Fixed(_)]) => false,
             // The file leaves it open. A model that cannot be imported fails later, with the reason.
-            _ => self.import(std::slice::from_ref(&output.name)).is_ok_and(|program| {
-                let ty = program.graph.ty(program.entries[0].outputs[0]);
-                ty.shape.iter().skip(1).any(|axis| axis.size() == Some(len))
-            }),
+            _ => self
+                .type_of(&output.name)
+                .is_ok_and(|ty| ty.shape.iter().skip(1).any(|axis| axis.size() == Some(len))),
         })
     }
 }

@@ -33,8 +33,7 @@ impl HeadPlace {
         }
         let mut ty = self.ty.clone();
         if features != self.features {
-            let program = model.import(std::slice::from_ref(&features)).ok()?;
-            ty = program.graph.ty(program.entries[0].outputs[0]).clone();
+            ty = model.type_of(&features).ok()?;
         }
 
         let earlier = if ty.rank() == 3 {

@@ -294,9 +294,7 @@ fn main_output(model: &Model) -> Result<String> {
 /// A convolution that gives a single pixel is a linear layer. One that gives more may be a backbone's.
 fn gives_scores(model: &Model, layer: &LastLayer) -> Result<bool> {
     let Some(result) = &layer.doubtful_result else { return Ok(true) };
-    let program = model.import(std::slice::from_ref(result))?;
-    let shape = &program.graph.ty(program.entries[0].outputs[0]).shape;
-    Ok(shape.iter().skip(2).all(|&len| len == Dim::ONE))
+    Ok(model.type_of(result)?.shape.iter().skip(2).all(|&len| len == Dim::ONE))
 }
 
 impl Model {

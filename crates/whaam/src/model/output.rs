@@ -77,6 +77,12 @@ pub(crate) struct DefaultOutput {
 }
 
 impl Model {
+    /// The type of the tensor called `name`. Only an import finds it, since the file need not say.
+    pub(crate) fn type_of(&self, name: &str) -> Result<TensorType> {
+        let program = self.import(&[name.into()])?;
+        Ok(program.graph.ty(program.entries[0].outputs[0]).clone())
+    }
+
     /// A loss that only a later release knows counts as none.
     pub(crate) fn recorded_loss(&self) -> Result<Option<RecordedLoss>> {
         let Some([name, output]): Option<[String; 2]> = self.recorded(Key::Loss)? else {

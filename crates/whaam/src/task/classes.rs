@@ -69,16 +69,10 @@ impl ClassDecoder {
 
     /// The name of the likeliest class, of which the first wins a tie. It is empty after a NaN.
     fn likeliest(&self, probabilities: &[f64]) -> &str {
-        let mut best = 0;
-        for (class, &probability) in probabilities.iter().enumerate() {
-            if probability.is_nan() {
-                return "";
-            }
-            if probability > probabilities[best] {
-                best = class;
-            }
+        if probabilities.iter().any(|probability| probability.is_nan()) {
+            return "";
         }
-        &self.class_names[best]
+        &self.class_names[argmax(probabilities)]
     }
 }
 
@@ -157,4 +151,15 @@ fn softmax(scores: &[f64]) -> Vec<f64> {
     let weights: Vec<f64> = scores.iter().map(|score| (score - largest).exp()).collect();
     let total: f64 = weights.iter().sum();
     weights.iter().map(|weight| weight / total).collect()
+}
+
+/// The position of the highest of `scores`. The first wins a tie.
+pub(crate) fn argmax(scores: &[f64]) -> usize {
+    let mut best = 0;
+    for (position, &score) in scores.iter().enumerate() {
+        if score > scores[best] {
+            best = position;
+        }
+    }
+    best
 }

@@ -13,14 +13,10 @@ use crate::{Model, Result};
 const PAIR_COLUMNS: [&str; 3] = ["prompt", "chosen", "rejected"];
 
 impl TableSource<'_> {
-    fn has_all(&self, names: &[impl AsRef<str>]) -> bool {
-        names.iter().all(|name| self.table.has(name.as_ref()))
-    }
-
     /// The columns of pairs that `model` was trained on, if this table has them.
     fn recorded_pairs(&self, model: &Model) -> Result<Option<Vec<String>>> {
         let recorded: Option<Vec<String>> = model.recorded(Key::Pairs)?;
-        Ok(recorded.filter(|names| self.has_all(names)))
+        Ok(recorded.filter(|names| self.table.has_all(names)))
     }
 
     /// Whether the table is one of pairs, and nothing says that `model` should read it otherwise.
@@ -35,9 +31,11 @@ impl TableSource<'_> {
             return Ok(true);
         }
         let recorded: Option<Vec<String>> = model.recorded(Key::Columns)?;
-        let has_other_texts = LANGUAGE_MODEL_COLUMNS.iter().any(|names| self.has_all(names))
-            || recorded.is_some_and(|names| self.has_all(&names));
-        Ok(self.has_all(&PAIR_COLUMNS[1..]) && !has_other_texts && self.lacks_labels(model)?)
+        let has_other_texts = LANGUAGE_MODEL_COLUMNS.iter().any(|names| self.table.has_all(names))
+            || recorded.is_some_and(|names| self.table.has_all(&names));
+        Ok(self.table.has_all(&PAIR_COLUMNS[1..])
+            && !has_other_texts
+            && self.lacks_labels(model)?)
     }
 }
 
@@ -83,7 +81,7 @@ impl Encoder<'_> {
 
     /// Tells a user who trains on other `columns` that the table has pairs too.
     pub(super) fn mention_pairs(&mut self, columns: &[usize]) {
-        if self.source.data.columns.is_none() && self.source.has_all(&PAIR_COLUMNS[1..]) {
+        if self.source.data.columns.is_none() && self.source.table.has_all(&PAIR_COLUMNS[1..]) {
             self.examples.notes.push(format!(
                 "{} is learnt as text; --task preference learns from 'chosen' and 'rejected' instead",
                 self.source.table.list_names(columns)

@@ -49,7 +49,7 @@ impl Columns {
                 Self { texts: texts.clone(), score: is_scored.then(|| SCORE_NAME.into()) }
             }
             (None, Some(known)) => known,
-            (None, None) if !data.labels.is_empty() && has_all(table, &SCORED_TEXT_NAMES) => {
+            (None, None) if !data.labels.is_empty() && table.has_all(&SCORED_TEXT_NAMES) => {
                 Self { texts: SCORED_TEXT_NAMES.map(String::from).into(), score: None }
             }
             (None, None) => bail!(
@@ -69,7 +69,7 @@ impl Columns {
     }
 
     fn usual(table: &Table) -> Option<Self> {
-        if has_all(table, &SCORED_TEXT_NAMES) && table.has(SCORE_NAME) {
+        if table.has_all(&SCORED_TEXT_NAMES) && table.has(SCORE_NAME) {
             let texts = SCORED_TEXT_NAMES.map(String::from).into();
             return Some(Self { texts, score: Some(SCORE_NAME.into()) });
         }
@@ -157,10 +157,6 @@ pub(super) fn reason_to_claim(source: &Source<'_>, model: &Model) -> Result<Opti
 
 pub(super) fn table_of<'s>(source: &'s Source<'_>) -> Result<&'s Arc<Table>> {
     source.table().ok_or_else(|| error!(Data, "the task embedding needs a table of texts"))
-}
-
-fn has_all(table: &Table, names: &[&str]) -> bool {
-    names.iter().all(|name| table.has(name))
 }
 
 pub(super) fn positions(table: &Table, names: &[String]) -> Result<Vec<usize>> {

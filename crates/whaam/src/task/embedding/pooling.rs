@@ -95,8 +95,7 @@ fn choose_output(model: &Model, job: &JobOptions) -> Result<String> {
 
 /// The number of axes of `output`, which is 2 or 3.
 fn rank_of(model: &Model, output: &str) -> Result<usize> {
-    let program = model.import(&[output.into()])?;
-    let ty = program.graph.ty(program.entries[0].outputs[0]);
+    let ty = model.type_of(output)?;
     ensure!(
         ty.dtype.is_float() && matches!(ty.rank(), 2 | 3),
         Options,

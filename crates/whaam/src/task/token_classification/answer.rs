@@ -7,6 +7,7 @@ use whaam_ir::{IGNORED_LABEL, Tensor, bail, error};
 use crate::data::labels::LABELS;
 use crate::data::source::Source;
 use crate::task::answer::{Answer, Answerer};
+use crate::task::classes::argmax;
 use crate::task::job::predict::run::ModelRun;
 use crate::task::token_classification::head::ExistingHead;
 use crate::task::token_classification::{TokenClassification, WINDOW_PLACES};
@@ -28,17 +29,6 @@ impl Tagger {
         let run =
             ModelRun::new(model.clone(), &TokenClassification, source, job)?.with_least_padding();
         Ok(Self { run, tags: head.names_or_numbers(), output: head.output })
-    }
-
-    /// The tag with the highest of one token's `scores`. The first wins a tie.
-    fn likeliest(&self, scores: &[f64]) -> &str {
-        let mut best = 0;
-        for (tag, &score) in scores.iter().enumerate() {
-            if score > scores[best] {
-                best = tag;
-            }
-        }
-        &self.tags[best]
     }
 }
 
@@ -63,7 +53,7 @@ impl Answerer for Tagger {
                 let marks = word_starts.take(&[row], BatchOptions::default())?.integers();
                 for (mark, scores) in marks.into_iter().zip(scores.chunks(self.tags.len())) {
                     if mark != IGNORED_LABEL.into() {
-                        tags.push(self.likeliest(scores));
+                        tags.push(self.tags[argmax(scores)].as_str());
                     }
                 }
 

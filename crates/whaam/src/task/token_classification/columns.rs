@@ -39,12 +39,6 @@ fn table_of<'s>(source: &'s Source<'_>) -> Result<&'s Arc<Table>> {
         .ok_or_else(|| error!(Data, "the task token-classification needs a table of words"))
 }
 
-/// The first column that `table` has of the `recorded` one and the `usual` ones.
-fn first_column(table: &Table, recorded: Option<&str>, usual: &[&str]) -> Result<Option<usize>> {
-    let mut names = recorded.into_iter().chain(usual.iter().copied());
-    names.find(|name| table.has(name)).map(|name| table.column(name)).transpose()
-}
-
 impl<'a> WordColumn<'a> {
     pub fn find(source: &'a Source<'_>, model: &Model) -> Result<Self> {
         let table = table_of(source)?;
@@ -54,7 +48,7 @@ impl<'a> WordColumn<'a> {
             Some(names) => {
                 bail!(Options, "--columns names the one column of words, found {names:?}")
             }
-            None => first_column(table, recorded.as_deref(), &WORD_NAMES)?,
+            None => table.first_of(recorded.as_deref().into_iter().chain(WORD_NAMES))?,
         };
         let Some(column) = column else {
             bail!(
@@ -83,7 +77,7 @@ impl<'a> TagColumn<'a> {
         let table = table_of(source)?;
         let [_, recorded] = recorded_names(model)?;
         let column = match &source.data().labels[..] {
-            [] => first_column(table, recorded.as_deref(), &TAG_NAMES)?,
+            [] => table.first_of(recorded.as_deref().into_iter().chain(TAG_NAMES))?,
             [name] => Some(table.column(name)?),
             names => bail!(Options, "--label names the one column of tags, found {names:?}"),
         };

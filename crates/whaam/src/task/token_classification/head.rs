@@ -67,8 +67,7 @@ impl ExistingHead {
             (None, Ok(default)) if !is_hidden_state(&default.name) => default.name,
             _ => return Ok(None),
         };
-        let program = model.import(std::slice::from_ref(&output))?;
-        let ty = program.graph.ty(program.entries[0].outputs[0]);
+        let ty = model.type_of(&output)?;
         if ty.rank() != 3 || !ty.dtype.is_float() {
             return Ok(None);
         }

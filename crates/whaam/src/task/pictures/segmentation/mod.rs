@@ -84,7 +84,7 @@ impl Task for Segmentation {
                 classes.count
             ));
         } else {
-            classes = own_classes(request, &scores)?;
+            classes = existing_classes(request, &scores)?;
         }
         job.listener.note(format_args!("In masks, the values of the classes are {classes}"));
         scores.announce(&job.listener);
@@ -176,7 +176,7 @@ fn found_classes(request: &Request<'_>, scores: &PixelScores) -> Result<MaskClas
 }
 
 /// The classes that the model has, with the values that it was trained on, or else those of the masks.
-fn own_classes(request: &Request<'_>, scores: &PixelScores) -> Result<MaskClasses> {
+fn existing_classes(request: &Request<'_>, scores: &PixelScores) -> Result<MaskClasses> {
     let count = scores.class_count;
     let recorded: Option<MaskClasses> = request.model.recorded(Key::Masks)?;
     if let Some(recorded) = recorded.filter(|recorded| recorded.count == count) {
