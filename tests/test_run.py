@@ -31,8 +31,9 @@ def in_a_new_folder(tmp_path, monkeypatch):
 def test_an_ending_that_cannot_be_written_is_refused_before_the_data_is_read(name):
     message = call("run", "model.onnx", "--data", "absent.csv", "--out", name, status=1).stderr
     assert ".csv, .tsv or .npz" in message
-    with pytest.raises(whaam.Error, match="predictions are written as"):
+    with pytest.raises(whaam.Error, match="predictions are written as") as refusal:
         whaam.predict("model.onnx", "data.csv", out=name)
+    assert ("name a folder" in str(refusal.value)) == (name == "x.png")
     assert not Path(name).exists()
 
 

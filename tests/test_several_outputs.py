@@ -122,6 +122,7 @@ def test_two_ranks_train_as_one_does(arguments, weighting, tmp_path):
 def test_the_guide_learns_both_outputs(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     run_guide("tables")
+    assert whaam.evaluate("price.onnx", "homes.csv")["r2"] > 0.95
     scores = whaam.evaluate("tuned.onnx", "homes.csv")
     assert scores["price/r2"] > 0.95
     assert scores["kind/accuracy"] > 0.9

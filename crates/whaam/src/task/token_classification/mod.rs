@@ -149,9 +149,10 @@ fn encode_words(
     examples.add_metadata(Key::Tokenizer, to_json(&recipe));
     if let Some(tags) = tags {
         let names = [table.name(words.column), table.name(tags.column)];
-        examples
-            .notes
-            .push(format!("The words are the column {}, and their tags {}", names[0], names[1]));
+        examples.notes.push(format!(
+            "Reading words from the column '{}', and tags from '{}'",
+            names[0], names[1]
+        ));
         examples.add_metadata(Key::TaggedColumns, to_json(&names));
     }
     Ok(examples)

@@ -6,6 +6,9 @@ use whaam_ir::ensure;
 
 use crate::Result;
 
+const PICTURE_FORMATS: &str =
+    "avif bmp dcm exr gif heic ico jp2 jpeg jpg jxl nii pbm pgm png pnm ppm svg tga tif tiff webp";
+
 /// The endings of formats that are not written. Any other may be a date, a version or a mark such as
 /// `part`, and so misleads no program that finds CSV behind it.
 const OTHER_FORMATS: [&str; 6] = [
@@ -14,8 +17,7 @@ const OTHER_FORMATS: [&str; 6] = [
      sav sqlite tab tfrecord toml xls xlsb xlsm xlsx xml yaml yml",
     // Arrays and models.
     "bin ckpt gguf h5 hdf5 joblib mat nc npy onnx pb pickle pkl pt pth raw safetensors zarr",
-    // Pictures.
-    "avif bmp dcm exr gif heic ico jp2 jpeg jpg jxl nii pbm pgm png pnm ppm svg tga tif tiff webp",
+    PICTURE_FORMATS,
     // Sound and film.
     "aac avi flac m4a mkv mov mp3 mp4 ogg opus wav webm",
     // Documents.
@@ -35,10 +37,16 @@ pub(super) enum FileFormat {
 impl FileFormat {
     pub fn of(path: &Path) -> Result<Self> {
         let extension = path.extension().unwrap_or_default().to_string_lossy().to_lowercase();
+        let has_extension = |list: &str| list.split(' ').any(|other| other == extension);
+        let advice = if has_extension(PICTURE_FORMATS) {
+            ". For masks and pictures, name a folder"
+        } else {
+            ""
+        };
         ensure!(
-            !OTHER_FORMATS.iter().flat_map(|list| list.split(' ')).any(|other| other == extension),
+            !OTHER_FORMATS.into_iter().any(has_extension),
             Options,
-            "cannot write '{}': predictions are written as .csv, .tsv or .npz, not as .{extension}",
+            "cannot write '{}': predictions are written as .csv, .tsv or .npz, not as .{extension}{advice}",
             path.display()
         );
         Ok(match extension.as_str() {
