@@ -275,7 +275,7 @@ fn default_features(model: &mut Model) -> Result<Features> {
     let Tail { scores, ending, .. } = Tail::read(&model.document, &output);
     Ok(Features {
         name: scores,
-        reason: Some("an output that no classifier's last layer gives".into()),
+        reason: Some("since the model has no classifier to replace".into()),
         is_last_resort: ending != Ending::Logits,
     })
 }
