@@ -4,10 +4,12 @@ Most functions compare a trainer that works ``together`` with the other ranks wi
 ``alone``. A failed assertion ends the job. The models and batches come first.
 """
 
+import json
 import os
 import re
 import sys
 import warnings
+from contextlib import nullcontext
 from itertools import pairwise
 from pathlib import Path
 
@@ -15,7 +17,9 @@ import numpy as np
 import onnx
 import pytest
 import whaam
-from helpers import linear, make_model, normal, stored_weights
+from helpers import linear, make_model, normal, stored_weights, write_table
+from PIL import Image
+from sequence_data import RATE, write_wav
 
 WORDS = 61
 WIDTH = 8
@@ -246,24 +250,49 @@ def name_a_working_limit(mode):
         fit(model, int(re.search(r"would work is (\d+)", str(refusal.value))[1]))
 
 
-def share_statistics(mode, folder):
-    """The running mean is linear in the batch, so it does not depend on the ranks."""
-    weights = {}
-    for seed, name in enumerate(["scale", "bias", "mean", "variance"]):
-        weights[name] = 1 + normal(4, seed=seed) / 8
-    body = "h = BatchNormalization(x, scale, bias, mean, variance)  y = MatMul(h, w)"
-    model = classifier(body, w=normal(4, 3), **weights)
-    options = {"loss": whaam.CrossEntropy("y"), "batch_norm": "update"}
-    alone = whaam.Trainer(model, distributed=False, **options)
-    with pytest.warns(UserWarning, match="BatchNorm sees only a part"):
-        together = whaam.Trainer(model, distributed=mode, **options)
+def normalizing():
+    """Three BatchNorms: two side by side on pictures of 2 x 2, and a later one on vectors."""
+    body = """
+        picture = Reshape(x, square)
+        c = Conv(picture, filters)
+        left = BatchNormalization(c, scale0, bias0, mean0, variance0)
+        squares = Mul(c, c)
+        right = BatchNormalization(squares, scale1, bias1, mean1, variance1)
+        both = Mul(left, right)
+        flat = Flatten(both)
+        h = MatMul(flat, a)
+        normed = BatchNormalization(h, scale2, bias2, mean2, variance2)
+        active = Tanh(normed)
+        y = MatMul(active, b)
+    """
+    weights = {"filters": normal(4, 1, 1, 1), "a": normal(16, 4) / 4, "b": normal(4, 3)}
+    for layer in range(3):
+        values = 1 + normal(4, 4, seed=layer) / 8
+        for name, value in zip(["scale", "bias", "mean", "variance"], values, strict=True):
+            weights[f"{name}{layer}"] = value
+    return classifier(body, **weights, square=[-1, 1, 2, 2])
 
-    alone.step(points(50))
-    together.step(points(50))
-    mean_alone = exported_weights(alone, folder / f"alone.{together.rank}.onnx")["mean"]
-    mean_together = exported_weights(together, folder / "together.onnx")["mean"]
-    np.testing.assert_allclose(mean_alone, mean_together, rtol=1e-5)
-    assert not np.allclose(mean_alone, weights["mean"])
+
+def share_statistics(mode, folder):
+    """BatchNorm in training mode, on shares that are even, uneven and empty."""
+    options = {"loss": whaam.CrossEntropy("y"), "optimizer": whaam.SGD(lr=0.05), "threads": 1}
+    options["batch_norm"] = "update"
+    alone = whaam.Trainer(normalizing(), distributed=False, **options)
+    expects = pytest.warns(UserWarning, match="take turns") if mode == "pipeline" else nullcontext()
+    with expects:
+        # The ranks must meet in the same sums, whatever each of them recomputes.
+        recompute = os.environ["PMI_RANK"] == "1"
+        together = whaam.Trainer(normalizing(), distributed=mode, recompute=recompute, **options)
+
+    assert together.plan(points(2))["state_bytes"] > 0
+    assert_close(together.gradients(points(7)), alone.gradients(points(7)))
+    for count in (48, 7, 2, 1, 5):
+        assert_close(together.step(points(count)), alone.step(points(count)))
+    assert_close(together.evaluate(points(7)), alone.evaluate(points(7)))
+
+    expected = exported_weights(alone, folder / f"alone.{together.rank}.onnx")
+    assert_close(exported_weights(together, folder / "together.onnx"), expected)
+    assert not np.allclose(expected["variance2"], stored_weights(normalizing())["variance2"])
 
 
 def everything(mode, folder):
@@ -295,6 +324,135 @@ def hold_shares():
     trainer = make_trainer("pipeline", stages=[0, 2, 2, 2, 2, 2, 5, 9])
     layers_by_rank = [1, 5, 1, 1]
     assert units_held(trainer) == layers_by_rank[trainer.rank] * 4
+
+
+def keep_activations():
+    """The first of two stages computes its forward pass once, unless it is to save memory."""
+    batch = {"x0": normal(4096, 64) / 8**4}
+    options = {"loss": "x8", "optimizer": whaam.SGD(lr=1e-3), "threads": 1}
+    model = perceptron(stages=[0, 0, 0, 0, 1])
+
+    def train(**memory):
+        alone = whaam.Trainer(model, **options)
+        together = whaam.Trainer(model, distributed="pipeline", **options, **memory)
+        plan = together.plan(batch)
+        assert_close(together.step(batch), alone.step(batch))
+        assert_close(together.gradients(batch), alone.gradients(batch))
+        return plan, any("Receive" in kernel["name"] for kernel in plan["kernels"])
+
+    plan, pauses = train()
+    is_first_stage = os.environ["PMI_RANK"] == "0"
+    assert pauses == is_first_stage
+
+    # The last stage has no limit. The first has room for all its micro-batches, and then for half.
+    for share, keeps in [(1, True), (0.5, False)]:
+        limit = plan["state_bytes"] + int(plan["workspace_bytes"] * share)
+        limited, pauses = train(memory_limit=limit if is_first_stage else None)
+        assert pauses == (keeps and is_first_stage)
+        assert limited["state_bytes"] + limited["workspace_bytes"] <= limit or not is_first_stage
+    assert not train(recompute=True)[1]
+
+
+def balance_stages():
+    """A large table costs no arithmetic, and so moves the cut only where memory is to be saved."""
+    body = "x0 = Gather(words, ids) "
+    body += " ".join(f"h{i} = MatMul(x{i}, w{i})  x{i + 1} = Relu(h{i})" for i in range(8))
+    weights = {f"w{i}": normal(64, 64, seed=i) for i in range(8)}
+    graph = f"(int64[n] ids) => (float[n, 64] x8) {{ {body} }}"
+    model = make_model(graph, words=normal(16 * 64, 64), **weights)
+
+    def matmuls_held(**memory):
+        trainer = whaam.Trainer(model, loss="x8", distributed="pipeline", **memory)
+        units = trainer.plan({"ids": np.arange(8)})["state_bytes"] // (4 * 64 * 64 * 4)
+        return trainer.rank, units - (16 if trainer.rank == 0 else 0)
+
+    assert matmuls_held() in [(0, 4), (1, 4)]
+    assert matmuls_held(memory_limit="1GB") in [(0, 2), (1, 6)]
+
+
+def write_pictures(folder, count):
+    """Returns the files, a model for them, and the options that read them."""
+    files = [folder / f"{number}.png" for number in range(count)]
+    for number, file in enumerate(files):
+        Image.fromarray(np.random.default_rng(number).integers(0, 256, (12, 12, 3), np.uint8)).save(
+            file
+        )
+    settings = folder / "preprocessor_config.json"
+    settings.write_text(json.dumps({"image_processor_type": "ViTImageProcessor", "size": 8}))
+    reading = {"preprocess": settings, "flip": True, "crop": True}
+    body = "flat = Flatten(x)  h = MatMul(flat, a)  t = Tanh(h)  y = MatMul(t, b)"
+    graph = f"(float[n, 3, 8, 8] x) => (float[n, 2] y) {{ {body} }}"
+    return (
+        files,
+        make_model(graph, a=normal(192, 4) / 9, b=normal(4, 2)),
+        reading,
+    )
+
+
+def write_sounds(folder, count):
+    """Like ``write_pictures``. The model hears the padding, which the longest clip decides."""
+    files = [folder / f"{number}.wav" for number in range(count)]
+    for number, file in enumerate(files):
+        write_wav(file, normal(500 + 50 * number, seed=number) / 8)
+    settings = folder / "preprocessor_config.json"
+    settings.write_text(
+        json.dumps({"feature_extractor_type": "Wav2Vec2FeatureExtractor", "sampling_rate": RATE})
+    )
+    body = "s = Mul(x, a)  t = Tanh(s)  u = Mul(t, t)  m = ReduceMean(u, last)  y = MatMul(m, b)"
+    graph = f"(float[n, samples] x) => (float[n, 2] y) {{ {body} }}"
+    return files, make_model(graph, a=normal(1), b=normal(1, 2), last=[1]), {"preprocess": settings}
+
+
+def train_without_others_files(mode, write, folder):
+    """Each rank has a copy of the data, and after one step deletes what it should not need."""
+    files, model, reading = write(folder, 5)
+    labels = [number % 2 for number in range(len(files))]
+    header = ["image" if files[0].suffix == ".png" else "audio", "label"]
+    table = write_table(folder / "table.csv", header, [file.name for file in files], labels)
+    data = whaam.Data(table, **reading)
+    options = {"loss": whaam.CrossEntropy("y"), "optimizer": whaam.SGD(lr=0.1), "threads": 1}
+    run = {"epochs": 3, "batch_size": 4, "shuffle": False}
+    alone = whaam.Trainer(model, **options)
+    expected = alone.fit(data, **run)
+
+    together = whaam.Trainer(model, distributed=mode, **options)
+    # The last batch has one example, which stands in for the empty shares too.
+    needed = [[0, 4], [1, 4], [2, 3, 4]] if mode == "data" else [range(5), [], []]
+
+    def delete_others(progress):
+        for number, file in enumerate(files):
+            if number not in needed[together.rank]:
+                file.unlink(missing_ok=True)
+
+    for found, epoch in zip(
+        together.fit(data, callback=delete_others, **run), expected, strict=True
+    ):
+        assert_close(found, epoch)
+    assert_close(together.weights(), alone.weights())
+
+    # A file that one rank misses stops all, with its name.
+    def delete_first(progress):
+        if together.rank == 0:
+            files[0].unlink(missing_ok=True)
+
+    write(folder, 5)
+    with pytest.raises(whaam.Error, match=files[0].name):
+        together.fit(data, callback=delete_first, **run)
+
+
+def decode_shares(folder):
+    for mode in ("data", "pipeline"):
+        for write in (write_pictures, write_sounds):
+            copy = Path(folder, f"{mode}.{write.__name__}.{os.environ['PMI_RANK']}")
+            copy.mkdir()
+            train_without_others_files(mode, write, copy)
+
+    # The last stage reads no token, but its labels are made from them.
+    tokens = {"input_ids": sentences(9)["input_ids"]}
+    options = {"loss": whaam.NextToken("logits"), "optimizer": whaam.SGD(lr=0.1)}
+    [expected] = whaam.Trainer(transformer(), **options).fit(tokens, epochs=1)
+    [found] = whaam.Trainer(transformer(), distributed="pipeline", **options).fit(tokens, epochs=1)
+    assert_close(found, expected)
 
 
 def reduce_in_the_model():

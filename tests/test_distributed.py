@@ -131,6 +131,18 @@ def test_each_rank_holds_only_its_share():
     run_on_ranks(MPICH, 4, "hold_shares")
 
 
+def test_a_stage_keeps_its_activations_where_memory_allows():
+    run_on_ranks(MPICH, 2, "keep_activations")
+
+
+def test_stages_have_equal_arithmetic_unless_memory_is_to_be_saved():
+    run_on_ranks(MPICH, 2, "balance_stages")
+
+
+def test_each_rank_decodes_only_the_pictures_and_clips_that_it_computes_on(tmp_path):
+    run_on_ranks(MPICH, 3, "decode_shares", tmp_path)
+
+
 def test_poparts_collectives_reach_the_ranks():
     run_on_ranks(MPICH, 2, "reduce_in_the_model")
 

@@ -235,7 +235,9 @@ def test_lora_gives_one_result_alone_resumed_and_on_two_ranks(name, tmp_path):
 
     command = [*MPICH, "-n", 2, sys.executable, "-m", "whaam", *train, "--out", tmp_path / "ranks"]
     on_ranks = json.loads(subprocess.check_output(list(map(str, command)), timeout=240))
-    assert on_ranks["loss"] == pytest.approx(alone["loss"], rel=1e-4)
+    # Each rank has written a share of the texts that these scores are of.
+    for score in ["loss", "chrf" if name == "t5" else "cer"]:
+        assert on_ranks[score] == pytest.approx(alone[score], rel=1e-4)
     for file in (MODELS / name).glob("*.onnx"):
         before, after, shared = (
             stored_weights(onnx.load(folder / file.name))

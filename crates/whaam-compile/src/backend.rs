@@ -8,7 +8,9 @@ use std::time::Duration;
 
 use whaam_ir::{DType, Graph, Node, Op, Phase, Result, Source, Tensor, TensorView};
 
-use crate::{Layout, LayoutProposal, MAX_FUSED_WIDTH, PackedUse, Schedule, SeparateMemory};
+use crate::{
+    Layout, LayoutProposal, MAX_FUSED_WIDTH, PackedUse, Pausing, Schedule, SeparateMemory,
+};
 
 /// What the passes need to know about a device's kernels. Answers may not depend on sizes.
 pub trait KernelSet {
@@ -132,6 +134,11 @@ pub trait Backend: KernelSet + Send + Sync + 'static {
 
     /// The methods that keep values on the device, unless the host's tensors are there already.
     fn separate_memory(&self) -> Option<&dyn SeparateMemory<Self::Buffer, Self::Plan>> {
+        None
+    }
+
+    /// The methods that stop a run halfway and go on with it, if the device can do that.
+    fn pausing(&self) -> Option<&dyn Pausing<Self::Buffer, Self::Plan>> {
         None
     }
 }

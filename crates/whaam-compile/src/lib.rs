@@ -20,6 +20,7 @@ mod backend;
 pub mod bind;
 mod fusion;
 mod passes;
+mod pause;
 mod schedule;
 mod separate_memory;
 
@@ -34,6 +35,7 @@ pub use passes::{
     FrozenPrefix, KvCache, Passes, ROUND_ACTIVATIONS, SMALLEST_ROUNDED_SIZE, SPLIT_BATCHES,
     TableSizes, fold_frozen, per_example_values, round_activations, split_frozen_prefix,
 };
+pub use pause::{PausedRun, Pausing};
 pub use schedule::budget::{Fitting, MemoryBudget, MemoryStrategy, Recompute};
 pub use schedule::{Schedule, Sinks, is_cut};
 pub use separate_memory::{DeviceTensor, SeparateMemory, StageFeed, StageOutput};

@@ -1,12 +1,15 @@
 //! What the runtime sees of the CPU: it stores weights in the layouts that the kernels want, makes
 //! plans and runs them.
 
+use std::sync::Arc;
+
 use whaam_compile::bind::View;
 use whaam_compile::{
-    Backend, KernelSet, KernelTime, Layout, LayoutProposal, PackedUse, PlanInfo, Schedule, State,
+    Backend, KernelSet, KernelTime, Layout, LayoutProposal, PackedUse, PausedRun, Pausing,
+    PlanInfo, Schedule, State,
 };
 use whaam_ir::{
-    DType, Graph, Node, Result, Tensor, TensorView, ensure, error, inverse_permutation,
+    DType, Graph, Node, Result, Source, Tensor, TensorView, ensure, error, inverse_permutation,
 };
 use whaam_kernels::Isa;
 use whaam_kernels::gemm::RoundedMatMul;
@@ -172,5 +175,31 @@ impl Backend for CpuBackend {
         timings: Option<&mut Vec<KernelTime>>,
     ) -> Result<Vec<Tensor>> {
         plan.run(&self.machine, feeds, state, timings)
+    }
+
+    fn pausing(&self) -> Option<&dyn Pausing<Tensor, CpuPlan>> {
+        Some(self)
+    }
+}
+
+impl Pausing<Tensor, CpuPlan> for CpuBackend {
+    fn run_until(
+        &self,
+        plan: &CpuPlan,
+        feeds: &[TensorView<'_>],
+        state: &[Tensor],
+        stop: &Arc<Source>,
+    ) -> Result<Option<PausedRun>> {
+        plan.run_until(&self.machine, feeds, state, stop)
+    }
+
+    fn resume(
+        &self,
+        plan: &CpuPlan,
+        feeds: &[TensorView<'_>],
+        state: State<'_, Tensor>,
+        run: PausedRun,
+    ) -> Result<Vec<Tensor>> {
+        plan.finish(&self.machine, feeds, state, run, None)
     }
 }

@@ -39,8 +39,8 @@ pub(crate) struct Machine {
     pub threads: usize,
     /// It is started by the first job that needs it.
     pool: Mutex<Option<StartedPool>>,
-    /// Each holds the threads' scratch memory, and then an arena. There are as many as runs have ever
-    /// been under way at once.
+    /// Each holds the threads' scratch memory, and then an arena. There are at most as many as runs
+    /// have been under way at once.
     idle_workspaces: Mutex<Vec<Buffer>>,
 }
 
@@ -73,31 +73,51 @@ impl Machine {
         threading: Threading,
         job: impl FnOnce(&mut [u8], &mut Workers<'_>) -> Result<()>,
     ) -> Result<()> {
-        let worker_count = match threading {
-            Threading::CallerOnly => 1,
-            Threading::WithPool => self.threads,
-        };
-        let scratch_bytes = worker_count * SCRATCH_LEN * size_of::<f32>();
-        let mut workspace = self.take_workspace(arena_bytes.saturating_add(scratch_bytes))?;
-        let (scratch, arena) = workspace.split_at_mut(scratch_bytes);
-        let pool = if worker_count > 1 { Some(self.thread_pool()?) } else { None };
-
-        let scratch = bytemuck::cast_slice_mut(scratch);
-        let result = job(arena, &mut Workers::new(self.isa, scratch, pool.as_deref()));
-        lock(&self.idle_workspaces).push(workspace);
+        let mut workspace = self.take_workspace(arena_bytes, threading)?;
+        let result = self.run_in(&mut workspace, threading, job);
+        self.return_workspace(workspace);
         result
     }
 
-    fn take_workspace(&self, bytes: usize) -> Result<Buffer> {
-        let idle = lock(&self.idle_workspaces).pop();
-        match idle {
-            Some(workspace) if workspace.len() >= bytes => Ok(workspace),
-            too_small => {
-                // It goes back to the system first, because both at once might not fit.
-                drop(too_small);
-                Buffer::zeroed(bytes)
-            }
+    /// Like [`run`](Self::run), in a workspace that was taken for the same `threading`.
+    pub fn run_in(
+        &self,
+        workspace: &mut Buffer,
+        threading: Threading,
+        job: impl FnOnce(&mut [u8], &mut Workers<'_>) -> Result<()>,
+    ) -> Result<()> {
+        let (scratch, arena) = workspace.split_at_mut(self.scratch_bytes(threading));
+        let pool = if self.worker_count(threading) > 1 { Some(self.thread_pool()?) } else { None };
+        let scratch = bytemuck::cast_slice_mut(scratch);
+        job(arena, &mut Workers::new(self.isa, scratch, pool.as_deref()))
+    }
+
+    /// Memory for the workers' scratch and an arena of at least `arena_bytes`.
+    pub fn take_workspace(&self, arena_bytes: usize, threading: Threading) -> Result<Buffer> {
+        let bytes = arena_bytes.saturating_add(self.scratch_bytes(threading));
+        let mut idle = lock(&self.idle_workspaces);
+        if let Some(position) = idle.iter().rposition(|workspace| workspace.len() >= bytes) {
+            return Ok(idle.remove(position));
         }
+        // The small ones go back to the system first, because all at once might not fit.
+        idle.clear();
+        drop(idle);
+        Buffer::zeroed(bytes)
+    }
+
+    pub fn return_workspace(&self, workspace: Buffer) {
+        lock(&self.idle_workspaces).push(workspace);
+    }
+
+    fn worker_count(&self, threading: Threading) -> usize {
+        match threading {
+            Threading::CallerOnly => 1,
+            Threading::WithPool => self.threads,
+        }
+    }
+
+    fn scratch_bytes(&self, threading: Threading) -> usize {
+        self.worker_count(threading) * SCRATCH_LEN * size_of::<f32>()
     }
 
     fn thread_pool(&self) -> Result<Arc<ThreadPool>> {

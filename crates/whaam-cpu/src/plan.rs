@@ -3,9 +3,12 @@
 //! A plan is a list of closures. Each has all its sizes and strides built in, so a run only finds the
 //! buffers and calls one closure after another. It allocates nothing but the outputs and a few lists.
 
+use std::ops::Range;
+use std::sync::Arc;
+
 use whaam_compile::bind::{BoundKernel, BoundSchedule, Storage, View};
-use whaam_compile::{KernelTime, Layout, PlanInfo, Schedule, State};
-use whaam_ir::{Result, Tensor, TensorView};
+use whaam_compile::{KernelTime, Layout, PausedRun, PlanInfo, Schedule, State};
+use whaam_ir::{Result, Source, Tensor, TensorView};
 use whaam_kernels::Workers;
 use whaam_runtime::{InterruptPoint, InterruptPoller};
 
@@ -74,16 +77,67 @@ impl CpuPlan {
         state: State<'_, Tensor>,
         timings: Option<&mut Vec<KernelTime>>,
     ) -> Result<Vec<Tensor>> {
-        // All memory is allocated first, so that a shortage leaves the state as it was.
+        self.finish(machine, feeds, state, self.begin(machine)?, timings)
+    }
+
+    /// Runs the kernels before the first that comes from `stop`, if there is such a kernel.
+    pub(crate) fn run_until(
+        &self,
+        machine: &Machine,
+        feeds: &[TensorView<'_>],
+        state: &[Tensor],
+        stop: &Arc<Source>,
+    ) -> Result<Option<PausedRun>> {
+        let is_stop = |bound: &BoundKernel<Kernel>| {
+            bound.origin.source.as_ref().is_some_and(|source| Arc::ptr_eq(source, stop))
+        };
+        let Some(end) = self.kernels.iter().position(is_stop) else { return Ok(None) };
+        let mut run = self.begin(machine)?;
+        self.advance(machine, feeds, State::Shared(state), &mut run, end, None)?;
+        Ok(Some(run))
+    }
+
+    /// Takes `run` to its end, and returns its outputs.
+    pub(crate) fn finish(
+        &self,
+        machine: &Machine,
+        feeds: &[TensorView<'_>],
+        state: State<'_, Tensor>,
+        mut run: PausedRun,
+        timings: Option<&mut Vec<KernelTime>>,
+    ) -> Result<Vec<Tensor>> {
+        let outcome = self.advance(machine, feeds, state, &mut run, self.kernels.len(), timings);
+        machine.return_workspace(run.workspace);
+        outcome?;
+        Ok(run.outputs)
+    }
+
+    /// A run before its first kernel. It has all its memory, so a shortage leaves the state as it was.
+    fn begin(&self, machine: &Machine) -> Result<PausedRun> {
         let mut outputs = Vec::with_capacity(self.outputs.len());
         for output in &self.outputs {
             outputs.push(Tensor::zeros(output.dtype, &output.shape)?);
         }
-        machine.run(self.arena_bytes, self.threading, |arena, workers| {
-            let mut frame = self.frame(arena, feeds, state, &mut outputs)?;
-            self.run_kernels(machine, &mut frame, workers, timings)
-        })?;
-        Ok(outputs)
+        let workspace = machine.take_workspace(self.arena_bytes, self.threading)?;
+        Ok(PausedRun { next_kernel: 0, workspace, outputs })
+    }
+
+    /// Goes on with `run`, up to the kernel at the position `end`.
+    fn advance(
+        &self,
+        machine: &Machine,
+        feeds: &[TensorView<'_>],
+        state: State<'_, Tensor>,
+        run: &mut PausedRun,
+        end: usize,
+        timings: Option<&mut Vec<KernelTime>>,
+    ) -> Result<()> {
+        let positions = run.next_kernel..end;
+        run.next_kernel = end;
+        machine.run_in(&mut run.workspace, self.threading, |arena, workers| {
+            let mut frame = self.frame(arena, feeds, state, &mut run.outputs)?;
+            self.run_kernels(machine, &mut frame, workers, positions, timings)
+        })
     }
 
     fn run_kernels(
@@ -91,10 +145,12 @@ impl CpuPlan {
         machine: &Machine,
         frame: &mut Frame<'_>,
         workers: &mut Workers<'_>,
+        positions: Range<usize>,
         mut timings: Option<&mut Vec<KernelTime>>,
     ) -> Result<()> {
         let mut interrupts = InterruptPoller::start();
-        for (position, bound) in self.kernels.iter().enumerate() {
+        for position in positions {
+            let bound = &self.kernels[position];
             // This is the last moment at which stopping changes nothing.
             if self.commit == Some(position) {
                 interrupts.check(InterruptPoint::Commit)?;

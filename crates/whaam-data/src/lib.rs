@@ -31,7 +31,7 @@ use std::io;
 
 pub use archive::{npz, safetensors};
 pub use column::records::{RecordWriter, Records};
-pub use column::{Array, BatchOptions, Column, RowCache, Sequences};
+pub use column::{Array, BatchOptions, Column, NeededRows, RowCache, Sequences};
 pub use order::{Order, mix, prefetched, shuffled};
 pub use python_json::parse_settings;
 pub use table::{MarkEvidence, Marker, Number, NumberOptions, Table, is_missing, is_wide_integer};

@@ -72,6 +72,19 @@ impl dyn Transport {
         let other = serde_json::from_slice(&messages[rank]).map_err(unreadable)?;
         Err(disagreement(&first, &other, rank))
     }
+
+    /// The `outcome` of what each rank has been `doing` on its own share. If that has failed on any, it
+    /// fails on all, so that none is left waiting.
+    pub fn all_or_none<T>(&'static self, doing: &str, outcome: Result<T>) -> Result<T> {
+        self.agree(doing, &[])?;
+        let have_failed = self.gather_numbers(outcome.is_err().into());
+        let Some(rank) = have_failed.iter().position(|&has_failed| has_failed == 1) else {
+            return outcome;
+        };
+        let message = outcome.as_ref().err().map(Error::to_string).unwrap_or_default();
+        let messages = self.gather(message.as_bytes());
+        outcome.and(Err(error!(Data, "rank {rank}: {}", String::from_utf8_lossy(&messages[rank]))))
+    }
 }
 
 /// Says how the intention of rank 0 differs from that of `rank`.

@@ -1,8 +1,9 @@
 //! Rewrites a model so that it behaves, on a share of each batch, as it would on the whole.
 //!
-//! Two things change. Dropout must give each example the random numbers that it would get in one
-//! process, so the random generator's counters are offset by the share's first row. And collective
-//! ops that the model itself contains are connected to the ranks.
+//! Three things change. Dropout must give each example the random numbers that it would get in one
+//! process, so the random generator's counters are offset by the share's first row. The stand-in of an
+//! empty share must not count in BatchNorm's statistics. And collective ops that the model itself
+//! contains are connected to the ranks.
 
 use std::sync::Arc;
 
@@ -11,7 +12,8 @@ use whaam_ir::{
     ensure,
 };
 
-use crate::RankContext;
+use crate::share::Share;
+use crate::{RankContext, statistics};
 
 /// `model`, for a rank that sees only a share of each batch.
 pub fn adapt_to_shares(model: Program, context: &Arc<RankContext>) -> Result<Program> {
@@ -22,6 +24,7 @@ pub fn adapt_to_shares(model: Program, context: &Arc<RankContext>) -> Result<Pro
         let b = Builder::default();
         let inputs = b.inputs_like(&graph);
         let first_row = context.share_scalar(&b, DType::I64, |share| share.rows.start as f64);
+        let presence = context.share_scalar(&b, DType::F64, Share::presence);
         let outputs = b.replay(&graph, &inputs, |node, inputs| {
             Ok(match (&node.op, inputs) {
                 (&Op::AllGather(group), &[x]) => vec![all_gather(context, group, x)],
@@ -29,6 +32,7 @@ pub fn adapt_to_shares(model: Program, context: &Arc<RankContext>) -> Result<Pro
                 (Op::Binary(Binary::Philox), &[key, counters]) => {
                     b.copy(node, &[key, offset_counters(counters, first_row, &batch_dims)])
                 }
+                (_, &[terms]) if statistics::is_sum(node) => b.copy(node, &[terms * presence]),
                 _ => b.copy(node, inputs),
             })
         })?;

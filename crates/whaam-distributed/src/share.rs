@@ -37,13 +37,18 @@ impl Share {
         Self { rows: 0..batch_size, batch_size }
     }
 
+    /// The positions of the examples that its call gets.
+    pub fn fed_rows(&self) -> Range<usize> {
+        if self.rows.is_empty() { 0..1 } else { self.rows.clone() }
+    }
+
     /// How much of the batch it is.
     pub fn fraction(&self) -> f64 {
         self.rows.len() as f64 / self.batch_size as f64
     }
 
     /// 1, or 0 if its one example is only a stand-in.
-    fn presence(&self) -> f64 {
+    pub fn presence(&self) -> f64 {
         f64::from(!self.rows.is_empty())
     }
 }

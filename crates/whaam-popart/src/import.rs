@@ -176,6 +176,8 @@ fn import_settings<'a>(
         assume: Assume::Nothing,
         trains: dialect.trains,
         ranks: replicas,
+        // Each replica normalises by its own statistics.
+        sum_over_shares: None,
         dialect: Some(dialect),
         watched,
         outputs_effects: true,

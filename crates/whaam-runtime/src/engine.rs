@@ -4,8 +4,10 @@
 //! [`Runtime`](crate::Runtime) implements it for one device. In distributed training, all ranks
 //! together are an engine too.
 
-use whaam_compile::PlanInfo;
-use whaam_ir::{Program, Result, Tensor, TensorView};
+use std::sync::Arc;
+
+use whaam_compile::{PausedRun, PlanInfo};
+use whaam_ir::{Program, Result, Source, Tensor, TensorView, bail};
 
 use crate::MemoryNeed;
 
@@ -24,6 +26,41 @@ pub trait Engine: Send + Sync {
         feeds: &[(&str, TensorView<'_>)],
         profile: Option<&mut PlanInfo>,
     ) -> Result<Vec<Tensor>>;
+
+    /// Whether this process can run the model while any others do something else.
+    fn can_run_alone(&self) -> bool {
+        true
+    }
+
+    /// Like [`run`](Self::run) for the model's own entry, if this process [can](Self::can_run_alone).
+    fn run_alone(&self, entry: usize, feeds: &[(&str, TensorView<'_>)]) -> Result<Vec<Tensor>> {
+        self.run(entry, feeds, None)
+    }
+
+    /// Begins a [`run`](Self::run), and pauses it before the node that comes from `stop`.
+    ///
+    /// It runs nothing and gives `None` if the device or the entry cannot pause, if the user wants
+    /// activations recomputed, or if `overlapping_runs` at once would be over the memory limit.
+    fn run_until(
+        &self,
+        _entry: usize,
+        _feeds: &[(&str, TensorView<'_>)],
+        _stop: &Arc<Source>,
+        _overlapping_runs: usize,
+    ) -> Result<Option<PausedRun>> {
+        Ok(None)
+    }
+
+    /// Ends a `run` that was begun with the same entry and inputs, and returns its outputs. What it
+    /// reads of the state from now on is current.
+    fn resume(
+        &self,
+        _entry: usize,
+        _feeds: &[(&str, TensorView<'_>)],
+        _run: PausedRun,
+    ) -> Result<Vec<Tensor>> {
+        bail!(Internal, "this engine pauses no run")
+    }
 
     /// Describes what [`run`](Self::run) would do, and changes no state. Where the kernels depend on
     /// data, it has to run all but the updates to find out.

@@ -9,13 +9,14 @@
 //! | The first call with new shapes | Binds a plan, and fits it to the memory limit |
 //! | Each call | Checks the inputs, finds the plan, and runs it |
 
+use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::{Arc, OnceLock, PoisonError, RwLock, RwLockReadGuard, RwLockWriteGuard};
 
 use whaam_compile::{
-    Backend, FOLD_FROZEN, Fitting, Layout, MemoryBudget, MemoryStrategy, Passes, PlanInfo,
-    ROUND_ACTIVATIONS, Schedule, State, fold_frozen, round_activations, state_layouts,
+    Backend, FOLD_FROZEN, Fitting, Layout, MemoryBudget, MemoryStrategy, Passes, PausedRun,
+    PlanInfo, ROUND_ACTIVATIONS, Schedule, State, fold_frozen, round_activations, state_layouts,
 };
-use whaam_ir::{Bindings, Graph, Port, Program, Result, Tensor, TensorView, ensure};
+use whaam_ir::{Bindings, Graph, Port, Program, Result, Source, Tensor, TensorView, bail, ensure};
 
 use crate::cache::PlanCache;
 use crate::stages::{Device, Report, StagedEntry, needs_stages};
@@ -38,6 +39,8 @@ pub struct Runtime<B: Backend> {
     entries: Vec<OnceLock<Result<CompiledEntry<B::Plan>>>>,
     /// The plans of the entries that run whole.
     plans: PlanCache<CachedPlan<B::Plan>>,
+    /// Under a memory limit, the most bytes of workspace that any of those has taken.
+    largest_workspace: AtomicUsize,
 }
 
 /// An entry after its passes.
@@ -154,6 +157,7 @@ impl<B: Backend> Runtime<B> {
             layouts,
             entries,
             plans: PlanCache::default(),
+            largest_workspace: AtomicUsize::new(0),
         })
     }
 
@@ -309,7 +313,20 @@ impl<B: Backend> Runtime<B> {
             };
             self.budget.cheapest_fit(&self.backend, self.state_bytes, &source, &build)?
         };
+        if self.budget.limit.is_some()
+            && let Fitting::Plan(plan) = &fitting
+        {
+            let bytes = self.backend.describe(plan).workspace_bytes;
+            self.largest_workspace.fetch_max(bytes, Ordering::Relaxed);
+        }
         Ok(CachedPlan { key: PlanKey::new(entry, &ports, feeds, &bindings), fitting })
+    }
+
+    /// Whether the memory limit has room for so many runs at once. Plans hand their workspaces on to
+    /// each other, so any run may be holding the largest.
+    fn has_room_for(&self, runs: usize) -> bool {
+        let workspaces = self.largest_workspace.load(Ordering::Relaxed).saturating_mul(runs);
+        self.budget.limit.is_none_or(|limit| self.state_bytes.saturating_add(workspaces) <= limit)
     }
 
     fn feed_ports(&self, entry: usize) -> Vec<&Port> {
@@ -368,6 +385,44 @@ impl<B: Backend> Engine for Runtime<B> {
         let Some(info) = profile else { return self.call(entry, feeds, None) };
         *info = PlanInfo { state_bytes: self.state_bytes, ..PlanInfo::default() };
         self.call(entry, feeds, Some(Report { info, is_dry_run: false }))
+    }
+
+    fn run_until(
+        &self,
+        entry: usize,
+        feeds: &[(&str, TensorView<'_>)],
+        stop: &Arc<Source>,
+        overlapping_runs: usize,
+    ) -> Result<Option<PausedRun>> {
+        let Some(backend) = self.backend.pausing() else { return Ok(None) };
+        if self.budget.recompute || !self.has_room_for(overlapping_runs) {
+            return Ok(None);
+        }
+        let CompiledEntry::Whole(schedule) = self.compiled(entry)? else { return Ok(None) };
+        let feeds = feeds::arrange(&self.feed_ports(entry), feeds)?;
+        match &self.cached_plan(entry, schedule, &feeds)?.fitting {
+            // The plan may be new, and larger than all before it.
+            Fitting::Plan(plan) if self.has_room_for(overlapping_runs) => {
+                backend.run_until(plan, &feeds, &self.read_lock(), stop)
+            }
+            _ => Ok(None),
+        }
+    }
+
+    fn resume(
+        &self,
+        entry: usize,
+        feeds: &[(&str, TensorView<'_>)],
+        run: PausedRun,
+    ) -> Result<Vec<Tensor>> {
+        let feeds = feeds::arrange(&self.feed_ports(entry), feeds)?;
+        if let Some(backend) = self.backend.pausing()
+            && let CompiledEntry::Whole(schedule) = self.compiled(entry)?
+            && let Fitting::Plan(plan) = &self.cached_plan(entry, schedule, &feeds)?.fitting
+        {
+            return backend.resume(plan, &feeds, self.lock_for(entry).state(), run);
+        }
+        bail!(Internal, "this run cannot have been paused")
     }
 
     fn plan(&self, entry: usize, feeds: &[(&str, TensorView<'_>)]) -> Result<PlanInfo> {

@@ -107,8 +107,10 @@ impl<'g> ForwardPass<'g> {
             }
 
             // A repeated check would move the commit point into the backward pass, and a symbol
-            // can be measured only once.
-            let can_repeat = !node.op.is_check() && node.op.measures().is_empty();
+            // can be measured only once. A host op may wait for other ranks, which need not repeat it.
+            let can_repeat = !node.op.is_check()
+                && node.op.measures().is_empty()
+                && !matches!(node.op, Op::Host(_));
             let result = node.outputs[0];
             if can_repeat && depends_on_feeds[result] && depends_on_state[result] {
                 is_activation.set_all(&node.outputs, true);

@@ -6,9 +6,10 @@
 use std::cmp::Reverse;
 use std::collections::{BTreeMap, HashMap};
 use std::io::{self, Read, Write};
+use std::ops::Range;
 
 use safetensors::tensor::{Dtype, Metadata, TensorInfo};
-use whaam_ir::{DType, Result, Tensor, TensorType, bail, ensure, error};
+use whaam_ir::{DType, Result, Tensor, TensorType, TensorView, bail, ensure, error};
 
 use crate::unreadable;
 
@@ -59,6 +60,20 @@ pub fn write(
     Ok(())
 }
 
+/// The bytes of a file that holds these named tensors, and no metadata.
+pub fn to_bytes(tensors: &[(String, TensorView<'_>)]) -> io::Result<Vec<u8>> {
+    let types: Vec<_> = tensors.iter().map(|(name, tensor)| (name.clone(), tensor.ty())).collect();
+    let order = storage_order(&types);
+    let mut file = Vec::new();
+    write_header(&mut file, HashMap::new(), &types, &order)?;
+    file.reserve_exact(tensors.iter().map(|(_, tensor)| tensor.bytes().len()).sum());
+    for position in order {
+        let (_, tensor) = &tensors[position];
+        file.extend_from_slice(tensor.bytes());
+    }
+    Ok(file)
+}
+
 /// The format allows no gaps, so the widest types come first. Then every tensor is aligned.
 fn storage_order(tensors: &[(String, TensorType)]) -> Vec<usize> {
     let mut order = Vec::from_iter(0..tensors.len());
@@ -104,6 +119,18 @@ pub fn read(mut source: impl Read, size: u64) -> Result<Contents> {
 /// Like [`read`], for the metadata alone.
 pub fn read_metadata(mut source: impl Read, size: u64) -> Result<HashMap<String, String>> {
     Ok(read_header(&mut source, size)?.metadata().clone().unwrap_or_default())
+}
+
+/// Where the bytes of each tensor lie in `file`, by its name.
+pub fn byte_ranges(file: &[u8]) -> Result<BTreeMap<String, Range<usize>>> {
+    let header = read_header(&mut &*file, file.len() as u64)?;
+    let data_start = file.len() - header.data_len();
+    let mut ranges = BTreeMap::new();
+    for (name, info) in header.tensors() {
+        let (start, end) = info.data_offsets;
+        ranges.insert(name, data_start + start..data_start + end);
+    }
+    Ok(ranges)
 }
 
 /// Checks the header against the `size` of the file, so that a damaged one cannot ask for more

@@ -71,7 +71,7 @@ impl Clips {
         features: &Features,
         rows: &[usize],
     ) -> Result<Tensor> {
-        Self::unread(table, column, folder, features)?.batch(rows, 0)
+        Self::unread(table, column, folder, features)?.batch(rows, BatchOptions::default())
     }
 
     fn unread(
@@ -91,13 +91,17 @@ impl Clips {
         })
     }
 
-    /// The features of `rows`. Waveforms are padded to `width`.
-    fn batch(&self, rows: &[usize], width: usize) -> Result<Tensor> {
-        let row_shape = self.row_shape(width);
+    /// The features of `rows`. Waveforms are padded to the width in `options`.
+    fn batch(&self, rows: &[usize], options: BatchOptions) -> Result<Tensor> {
+        let row_shape = self.row_shape(options.width);
         let row_len = row_shape.iter().product::<usize>().max(1);
         let mut batch = Tensor::zeros(DType::F32, &[vec![rows.len()], row_shape].concat())?;
         let values: &mut [f32] = bytemuck::cast_slice_mut(batch.bytes_mut()?);
-        for (example, &row) in values.chunks_exact_mut(row_len).zip(rows) {
+        for (position, example) in values.chunks_exact_mut(row_len).enumerate() {
+            if !options.needs(position) {
+                continue;
+            }
+            let row = rows[position];
             let samples = self.with_file(row, |file| {
                 let samples = decode::decode(file)?.resampled(self.extractor.sampling_rate())?;
                 let is_same =
@@ -156,7 +160,7 @@ impl Column for Clips {
 
     fn take(&self, rows: &[usize], options: BatchOptions) -> Result<Tensor> {
         let longest = rows.iter().map(|&row| self.sample_count(row)).max().unwrap_or(0);
-        self.batch(rows, longest.max(options.width))
+        self.batch(rows, BatchOptions { width: longest.max(options.width), ..options })
     }
 
     fn length(&self, row: usize) -> Result<Option<usize>> {

@@ -7,6 +7,7 @@ mod cache;
 pub(crate) mod records;
 mod stored;
 
+use std::ops::Range;
 use std::sync::Arc;
 
 use whaam_ir::{DType, Result, Tensor};
@@ -23,6 +24,29 @@ pub struct BatchOptions {
     pub width: usize,
     /// Decides random flips and crops. Without it there are none.
     pub seed: Option<u64>,
+    /// Set by [`needing`](Self::needing).
+    pub needed: Option<NeededRows>,
+}
+
+/// The positions in a batch that will be read. Unlike a `Range`, it can be copied.
+#[derive(Clone, Copy)]
+pub struct NeededRows {
+    start: usize,
+    end: usize,
+}
+
+impl BatchOptions {
+    /// For a reader of only these `positions` in the batch, such as one rank of several. The batch has
+    /// its whole shape all the same, but a column may leave its other rows blank.
+    #[must_use]
+    pub fn needing(self, positions: Range<usize>) -> Self {
+        Self { needed: Some(NeededRows { start: positions.start, end: positions.end }), ..self }
+    }
+
+    /// Whether the row at this `position` in the batch must be filled.
+    pub(crate) fn needs(self, position: usize) -> bool {
+        self.needed.is_none_or(|needed| (needed.start..needed.end).contains(&position))
+    }
 }
 
 /// An array with one example in each row.

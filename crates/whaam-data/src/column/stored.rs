@@ -26,15 +26,17 @@ impl StoredColumn {
         Tensor::from_texts(&[&[rows.len()], &self.row_shape[..]].concat(), texts)
     }
 
-    /// A tensor with room for `records`, which holds only padding so far.
-    fn empty_batch(&self, records: &[Vec<u8>], options: BatchOptions) -> Result<Tensor> {
-        let count = records.len();
+    /// A tensor with room for `rows`, which holds only padding so far.
+    fn empty_batch(&self, rows: &[usize], options: BatchOptions) -> Result<Tensor> {
+        let count = rows.len();
         let Some(padding) = self.padding else {
             return Tensor::zeros(self.dtype, &[&[count], &self.row_shape[..]].concat());
         };
         // A batch is only as wide as its own longest row, so that less padding is computed on.
-        let longest = records.iter().map(Vec::len).max().unwrap_or(0) / self.dtype.size();
-        let width = longest.max(options.width);
+        let mut width = options.width;
+        for &row in rows {
+            width = width.max(self.records.size(row)? / self.dtype.size());
+        }
         let values = std::iter::repeat_n(padding, count * width);
         Tensor::from_floats(self.dtype, &[count, width], values)
     }
@@ -57,16 +59,14 @@ impl Column for StoredColumn {
         if self.dtype == DType::String {
             return self.take_texts(rows);
         }
-        let mut records = Vec::with_capacity(rows.len());
-        for &row in rows {
-            records.push(self.records.get(row)?);
-        }
-
-        let mut batch = self.empty_batch(&records, options)?;
+        let mut batch = self.empty_batch(rows, options)?;
         let bytes = batch.bytes_mut()?;
         let row_size = bytes.len() / rows.len().max(1);
-        for (position, record) in records.iter().enumerate() {
-            bytes[position * row_size..][..record.len()].copy_from_slice(record);
+        for (position, &row) in rows.iter().enumerate() {
+            if options.needs(position) {
+                let record = self.records.get(row)?;
+                bytes[position * row_size..][..record.len()].copy_from_slice(&record);
+            }
         }
         Ok(batch)
     }

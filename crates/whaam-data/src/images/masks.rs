@@ -186,8 +186,14 @@ impl Column for Masks {
 
     fn take(&self, rows: &[usize], options: BatchOptions) -> Result<Tensor> {
         let [height, width] = self.images.canvas(0);
-        let mut labels = vec![IGNORED_LABEL; rows.len() * height * width];
-        for (example, &row) in labels.chunks_exact_mut(height * width).zip(rows) {
+        let mut batch = Tensor::zeros(DType::I64, &[rows.len(), height, width])?;
+        let labels: &mut [i64] = bytemuck::cast_slice_mut(batch.bytes_mut()?);
+        for (position, example) in labels.chunks_exact_mut(height * width).enumerate() {
+            if !options.needs(position) {
+                continue;
+            }
+            example.fill(IGNORED_LABEL);
+            let row = rows[position];
             let mask = self.open(row, &mut |_| {})?;
             let placement = self.images.placement(row, options.seed);
             // For each pixel of the canvas, the picture's pixel under its centre.
@@ -205,7 +211,7 @@ impl Column for Masks {
                 }
             }
         }
-        Tensor::new(&labels, &[rows.len(), height, width])
+        Ok(batch)
     }
 }
 

@@ -168,12 +168,22 @@ impl Images {
 
 impl Preprocess {
     /// A batch of pictures from `files`, each of which is put on a canvas of one size.
-    fn batch(&self, files: &Files, placed: &[PlacedRow], pixels: Pixels) -> Result<Tensor> {
+    fn batch(
+        &self,
+        files: &Files,
+        placed: &[PlacedRow],
+        pixels: Pixels,
+        options: BatchOptions,
+    ) -> Result<Tensor> {
         let canvas = placed.first().map_or([1, 1], |first| first.placement.canvas());
         let mut batch = Tensor::zeros(DType::F32, &pixels.shape(placed.len(), canvas))?;
         let values: &mut [f32] = bytemuck::cast_slice_mut(batch.bytes_mut()?);
         let examples = values.chunks_exact_mut(canvas[0] * canvas[1] * pixels.channels);
-        for (example, PlacedRow { row, placement }) in examples.zip(placed) {
+        for (position, example) in examples.enumerate() {
+            if !options.needs(position) {
+                continue;
+            }
+            let PlacedRow { row, placement } = &placed[position];
             let mut image = Picture::open(files, *row)?.image;
             if size_of_image(&image) != placement.original() || placement.canvas() != canvas {
                 bail!(Data, "{} has changed since it was first read", files.describe(*row)?);
@@ -212,6 +222,7 @@ impl Column for Images {
 
     fn take(&self, rows: &[usize], options: BatchOptions) -> Result<Tensor> {
         let place = |&row: &usize| PlacedRow { row, placement: self.placement(row, options.seed) };
-        self.preprocess.batch(&self.files, &Vec::from_iter(rows.iter().map(place)), self.pixels)
+        let placed = Vec::from_iter(rows.iter().map(place));
+        self.preprocess.batch(&self.files, &placed, self.pixels, options)
     }
 }

@@ -88,6 +88,6 @@ impl Column for TargetPictures {
             let placement = self.inputs.placement(row, options.seed).rescaled(size, self.canvas);
             placed.push(PlacedRow { row, placement });
         }
-        self.preprocess.batch(&self.files, &placed, self.pixels)
+        self.preprocess.batch(&self.files, &placed, self.pixels, options)
     }
 }

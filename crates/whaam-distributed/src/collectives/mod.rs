@@ -99,9 +99,9 @@ impl<'b> Chain<'b> {
         self.context.site == CollectiveSite::Device
     }
 
-    /// Makes later ops wait for a value behind a check, so that all ranks fail at the same point.
-    pub fn wait_for(&self, checked: Val<'b>) {
-        self.tokens.borrow_mut().push(checked);
+    /// Makes later ops wait for `value`. If that is behind a check, all ranks fail at the same point.
+    pub fn wait_for(&self, value: Val<'b>) {
+        self.tokens.borrow_mut().push(value);
     }
 
     /// The elements of the flattened `tensor` that are this rank's shard.

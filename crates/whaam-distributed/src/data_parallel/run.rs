@@ -1,7 +1,7 @@
 //! Runs one rank's program for data parallelism.
 //!
 //! The sums of gradients are inside that program. What is left for here is to cut this rank's share
-//! out of the batch, and to combine the ranks' metrics and running statistics afterwards.
+//! out of the batch, and to combine the ranks' metrics and variables afterwards.
 
 use whaam_compile::PlanInfo;
 use whaam_ir::{DType, ErrorKind, Result, Tensor, Transfer};
@@ -27,7 +27,7 @@ pub(crate) fn run(
     match entry {
         EntryPoint::Run | EntryPoint::Gradients => Ok(outputs),
         EntryPoint::Step | EntryPoint::Accumulate => {
-            average_running_statistics(rank, share)?;
+            average_variables(rank, share)?;
             Ok(outputs)
         }
         EntryPoint::Evaluate if rank.scaling == LossScaling::WholeBatch => Ok(outputs),
@@ -77,11 +77,11 @@ pub(crate) fn plan(rank: &Rank, entry: usize, batch: &Batch<'_>) -> Result<PlanI
     rank.engine.plan(entry, &batch.feed(share)?)
 }
 
-/// Each rank has moved BatchNorm's running statistics towards those of its own share. This makes
-/// them equal again: each becomes the mean over the ranks, weighted by the size of their shares.
-fn average_running_statistics(rank: &Rank, share: &Share) -> Result<()> {
+/// A model may update a variable from what it sees of the batch, such as a running mean. This makes
+/// those equal again: each becomes the mean over the ranks, weighted by the size of their shares.
+fn average_variables(rank: &Rank, share: &Share) -> Result<()> {
     let state = &rank.engine.program().state;
-    let mut statistics = Vec::new();
+    let mut variables = Vec::new();
     let mut terms = Vec::new();
     for &slot in &rank.model_updated_slots {
         // Integers are counters, which are equal already.
@@ -92,14 +92,14 @@ fn average_running_statistics(rank: &Rank, share: &Share) -> Result<()> {
         for value in tensor.floats() {
             terms.extend((value * share.fraction()).to_ne_bytes());
         }
-        statistics.push((slot, tensor));
+        variables.push((slot, tensor));
     }
 
     let sums = rank.context.job.transfer(Transfer::Sum(DType::F64), terms);
     let mut means = sums.as_chunks().0.iter().map(|&bytes| f64::from_ne_bytes(bytes));
-    for (_, tensor) in &mut statistics {
+    for (_, tensor) in &mut variables {
         let values = means.by_ref().take(tensor.count());
         *tensor = Tensor::from_floats(tensor.dtype(), tensor.shape(), values)?;
     }
-    rank.engine.write_state(statistics)
+    rank.engine.write_state(variables)
 }

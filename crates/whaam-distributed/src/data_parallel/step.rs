@@ -2,7 +2,8 @@
 //!
 //! It has the entries of a single process's program, and only those that update involve the other
 //! ranks. Each rank differentiates the *sum* of its losses, and divides by the count of the whole
-//! batch afterwards. So no rank waits for another between the forward and the backward pass.
+//! batch afterwards. So no rank waits for another between the forward and the backward pass, unless
+//! a BatchNorm needs their statistics.
 
 use std::collections::VecDeque;
 use std::sync::Arc;
@@ -12,11 +13,11 @@ use whaam_train::{
     ModelWithLoss, NoPeers, Peers, StepBuilder, StepSettings, attach_loss, divisor, finite,
 };
 
-use crate::RankContext;
 use crate::collectives::{Chain, Reduction, TableGradient, buckets};
 use crate::data_parallel::whole_batch::with_gathered_outputs;
 use crate::engine::RankProgram;
 use crate::share::{LossScaling, compares_examples};
+use crate::{RankContext, statistics};
 
 /// How many buckets of gradients travel while the backward pass goes on. More would only take memory.
 const BUCKETS_IN_FLIGHT: usize = 3;
@@ -48,7 +49,7 @@ pub(crate) fn build(
         "ranks can share only a loss and gradients of float32 or float64"
     );
 
-    // The entry that returns gradients runs on the whole batch, and so needs no other rank.
+    // The entry that returns gradients runs on the whole batch, and so needs no sum of them.
     let mut means = Vec::new();
     for &gradient in &gradients.values {
         means.push(gradient / divisor(count).cast(gradient.dtype()));
@@ -57,6 +58,11 @@ pub(crate) fn build(
 
     b.set_origin(Origin::named("the other ranks", Phase::Update));
     let chain = Chain::new(&b, context);
+    // BatchNorm's sums are collectives too, and must not be overtaken on only some ranks.
+    let last_statistics = statistics::last_sum(&b.graph());
+    if let Some(sum) = last_statistics {
+        chain.wait_for(b.val(sum));
+    }
     let total = sum_over_ranks(&chain, [sum, count], &gradients.values, reduction, settings);
     gradients.values = total.gradients;
 
@@ -67,7 +73,8 @@ pub(crate) fn build(
         Reduction::ReduceScatter => &ShardPeers { chain: &chain },
     };
     entries.extend(step.updating_entries(gradients, total.count, common, peers));
-    Ok(RankProgram { program: step.finish(entries)?, scaling, stage: None })
+    let program = statistics::connect(step.finish(entries)?, context)?;
+    Ok(RankProgram { program, scaling, stage: None })
 }
 
 /// The results for the whole batch.

@@ -7,6 +7,7 @@
 use whaam_ir::{Port, Result, Tensor, TensorView, ensure};
 use whaam_train::mean;
 
+use super::needs::{FINGERPRINTS, has_open_rows};
 use crate::share::{LossScaling, Share};
 
 /// The inputs of one call, for all ranks together.
@@ -25,7 +26,7 @@ struct Input<'a> {
 
 /// The length of the first axis that `feed` gives to `port`, if the model leaves that open.
 fn open_rows(port: &Port, feed: &[(&str, TensorView<'_>)]) -> Option<usize> {
-    if port.ty.shape.first()?.size().is_some() {
+    if !has_open_rows(port) {
         return None;
     }
     let (_, value) = feed.iter().find(|(name, _)| *name == port.name)?;
@@ -39,6 +40,14 @@ impl<'a> Batch<'a> {
 
         let mut inputs = Vec::new();
         for (name, value) in feed {
+            if *name == FINGERPRINTS {
+                ensure!(
+                    value.shape() == [size],
+                    Internal,
+                    "a partial batch would be cut elsewhere"
+                );
+                continue;
+            }
             let has_examples =
                 |port: &Port| port.name == *name && open_rows(port, feed) == Some(size);
             let is_split = size > 1 && ports.iter().any(has_examples);
@@ -64,9 +73,7 @@ impl<'a> Batch<'a> {
 
     /// The inputs of a call on `share`.
     pub fn feed(&self, share: &Share) -> Result<Vec<(&'a str, TensorView<'a>)>> {
-        // An empty share gets a stand-in, which the loss gives no weight.
-        let rows = if share.rows.is_empty() { 0..1 } else { share.rows.clone() };
-
+        let rows = share.fed_rows();
         let mut feed = Vec::new();
         for Input { name, value, is_split } in &self.inputs {
             if !is_split {

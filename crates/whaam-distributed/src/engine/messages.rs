@@ -2,23 +2,30 @@
 //!
 //! The receiver does not know their types or shapes, so a message is a small safetensors file.
 
-use std::collections::HashMap;
+use std::ops::Range;
 
 use whaam_data::safetensors;
-use whaam_ir::{Result, Tensor, Transfer, error};
+use whaam_ir::{Result, Tensor, TensorView, Transfer, error};
 
 use crate::{Job, Pending};
 
 pub(crate) fn encode(tensors: &[Tensor]) -> Result<Vec<u8>> {
+    encode_views(&Vec::from_iter(tensors.iter().map(Tensor::view)))
+}
+
+pub(crate) fn encode_views(tensors: &[TensorView<'_>]) -> Result<Vec<u8>> {
     // The reader sorts tensors by name, and the leading zeros make that their order here.
-    let mut types = Vec::new();
+    let mut named = Vec::new();
     for (index, tensor) in tensors.iter().enumerate() {
-        types.push((format!("{index:08}"), tensor.ty()));
+        named.push((format!("{index:08}"), tensor.clone()));
     }
-    let mut message = Vec::new();
-    safetensors::write(&mut message, HashMap::new(), &types, |index| Ok(tensors[index].clone()))
-        .map_err(|why| error!(Unsupported, "cannot send it to another rank: {why}"))?;
-    Ok(message)
+    safetensors::to_bytes(&named)
+        .map_err(|why| error!(Unsupported, "cannot send it to another rank: {why}"))
+}
+
+/// Where each tensor's bytes lie in `message`.
+pub(crate) fn byte_ranges(message: &[u8]) -> Result<Vec<Range<usize>>> {
+    Ok(safetensors::byte_ranges(message)?.into_values().collect())
 }
 
 pub(crate) fn decode(message: &[u8]) -> Result<Vec<Tensor>> {

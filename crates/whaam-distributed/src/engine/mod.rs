@@ -6,26 +6,28 @@
 
 mod batch;
 mod messages;
+mod needs;
 
 use std::collections::{BTreeMap, HashMap};
 use std::sync::{Arc, Mutex};
 
 use whaam_compile::{MemoryBudget, PlanInfo};
 use whaam_ir::{
-    ErrorKind, Graph, Port, Program, Result, StateSlot, Tensor, TensorView, ensure, error,
+    ErrorKind, Graph, Op, Port, Program, Result, StateSlot, Tensor, TensorView, ensure, error,
 };
 use whaam_runtime::{Engine, LruCache, MemoryNeed};
-use whaam_train::{EntryPoint, StepSettings, TrainingStep};
+use whaam_train::{EntryPoint, HYPERPARAMETERS, StepSettings, TrainingStep};
 use xxhash_rust::xxh3::xxh3_64;
 
 pub(crate) use batch::{Batch, loss_metrics, merge_metrics};
-pub(crate) use messages::{broadcast, decode, encode, receive, send};
+pub(crate) use messages::{broadcast, byte_ranges, decode, encode, encode_views, receive, send};
+pub use needs::{BatchNeeds, FINGERPRINTS, has_open_rows};
 
 use crate::collectives::Reduction;
-use crate::context::lock;
-use crate::pipeline::{self, StageLayout, StageRunner};
-use crate::share::{LossScaling, compares_examples, shard};
-use crate::{Fact, Job, RankContext, data_parallel};
+use crate::context::{Purpose, lock};
+use crate::pipeline::{self, Balance, StageLayout, StageRunner};
+use crate::share::{LossScaling, Share, compares_examples, shard};
+use crate::{Fact, Job, RankContext, data_parallel, statistics};
 
 /// How the ranks share the work.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -36,6 +38,23 @@ pub enum Mode {
     Sharded,
     /// Each rank has some layers, and batches pass through them in parts.
     Pipeline,
+}
+
+impl Mode {
+    /// What the user should know before training `model` in this mode.
+    pub fn warning(self, model: &Program) -> Option<&'static str> {
+        match self {
+            Self::Pipeline if statistics::has_sums(&model.graph) => Some(
+                "BatchNorm in training mode needs the whole batch at once, so the pipeline's stages \
+                 take turns, and gain no speed. Freeze it, or use another distributed mode",
+            ),
+            Self::Data | Self::Sharded if statistics::has_nested_sums(&model.graph) => Some(
+                "a BatchNorm inside a branch or a loop sees only a part of each batch, so results \
+                 depend on the number of ranks",
+            ),
+            _ => None,
+        }
+    }
 }
 
 /// One rank's part of a training step, before it is compiled.
@@ -77,6 +96,10 @@ pub struct DistributedEngine {
     whole: Program,
     /// Those of its inputs that may be cut into shares.
     divisible_inputs: Vec<Port>,
+    /// What this rank reads of a batch.
+    pub needs: BatchNeeds,
+    /// Whether a rank can run the model without the others.
+    can_run_alone: bool,
     /// The location of each of that program's slots.
     locations: Vec<Location>,
     rank: Rank,
@@ -119,13 +142,15 @@ fn activity(entry: EntryPoint) -> &'static str {
 
 impl DistributedEngine {
     /// Builds this rank's part of `step`, which is [`whaam_train::training_step`] of `model` and
-    /// `settings`, and has `compile` compile it.
+    /// `settings`, and has `compile` compile it. `saves_memory` says whether the user of this rank has
+    /// asked for that.
     pub fn new(
         context: &Arc<RankContext>,
         mode: Mode,
         model: Program,
         settings: &StepSettings,
         step: TrainingStep,
+        saves_memory: bool,
         compile: &dyn Fn(Program) -> Result<Box<dyn Engine>>,
     ) -> Result<Self> {
         // A stage must not keep the weights of the others alive.
@@ -138,6 +163,9 @@ impl DistributedEngine {
         // A loss that sees the whole batch needs all of its targets.
         let divisible_inputs =
             if compares_examples(&settings.loss) { &model.feeds } else { &whole.feeds }.clone();
+        // A host op may be a collective, unless it has nothing to send.
+        let mut nodes = model.graph.nodes().iter();
+        let may_send = nodes.any(|node| matches!(node.op, Op::Host(_)) && !node.inputs.is_empty());
         let model_slot_count = model.state.len();
         let model_updated_slots =
             model.entries[0].updates.iter().map(|update| update.slot).collect();
@@ -146,9 +174,18 @@ impl DistributedEngine {
             Mode::Sharded => {
                 data_parallel::build(model, settings, context, Reduction::ReduceScatter)?
             }
-            Mode::Pipeline => pipeline::build(model, settings, context, trained)?,
+            Mode::Pipeline => {
+                // All ranks must cut the model at the same places.
+                let any_saves = context.job.gather_numbers(saves_memory.into()).contains(&1);
+                let balance = if any_saves { Balance::TimeAndMemory } else { Balance::Time };
+                pipeline::build(model, settings, context, trained, balance)?
+            }
         };
         let locations = locate_slots(&whole.state, model_slot_count, &local, mode, context.job);
+        let needs = match mode {
+            Mode::Data | Mode::Sharded => BatchNeeds::of_share(&divisible_inputs, context.job),
+            Mode::Pipeline => BatchNeeds::of_stage(&local.program),
+        };
 
         let rank = Rank {
             engine: compile(local.program)?,
@@ -161,6 +198,8 @@ impl DistributedEngine {
         Ok(Self {
             whole,
             divisible_inputs,
+            needs,
+            can_run_alone: mode != Mode::Pipeline && !may_send,
             locations,
             rank,
             stage: local.stage,
@@ -267,7 +306,13 @@ fn locate_slots(
 
 /// That all ranks have been given the same `feed`, in any order.
 fn batch_fact(feed: &[(&str, TensorView<'_>)]) -> Fact {
-    let mut hashes: Vec<_> = feed.iter().map(|(_, value)| xxh3_64(value.bytes())).collect();
+    let is_partial = feed.iter().any(|(name, _)| *name == FINGERPRINTS);
+    let mut hashes = Vec::new();
+    for (name, value) in feed {
+        if !is_partial || [FINGERPRINTS, HYPERPARAMETERS].contains(name) {
+            hashes.push(xxh3_64(value.bytes()));
+        }
+    }
     hashes.sort_unstable();
     Fact::of_hashes("the batch, which each must be given whole, or the learning rate", &hashes)
 }
@@ -300,6 +345,18 @@ impl Engine for DistributedEngine {
                 None => data_parallel::run(&self.rank, entry, &batch, profile),
             }
         })
+    }
+
+    fn can_run_alone(&self) -> bool {
+        self.can_run_alone
+    }
+
+    fn run_alone(&self, entry: usize, feed: &[(&str, TensorView<'_>)]) -> Result<Vec<Tensor>> {
+        let is_local = self.can_run_alone && ENTRIES[entry] == EntryPoint::Run;
+        ensure!(is_local, Internal, "this call needs the other ranks");
+        let _guard = lock(&self.call_lock);
+        self.rank.context.begin_call(&Share::whole(1), Purpose::Run);
+        self.rank.engine.run(entry, feed, None)
     }
 
     fn plan(&self, entry: usize, feed: &[(&str, TensorView<'_>)]) -> Result<PlanInfo> {

@@ -5,12 +5,16 @@
 //! that of one process on the whole batch.
 //!
 //! `partition` decides which nodes go to which stage, `stage` builds one stage's program, and `run`
-//! calls that program and sends its results on.
+//! calls that program and sends its results on. `handover` lets a call pause while it waits for
+//! gradients, so that it keeps its activations.
 
+mod handover;
 mod partition;
 mod run;
 mod stage;
 
+use handover::Handover;
+pub(crate) use partition::Balance;
 pub(crate) use run::StageRunner;
 pub(crate) use stage::build;
 
@@ -27,11 +31,16 @@ enum StageEntry {
     Evaluate,
     /// Like [`Self::Run`], in training mode. The last stage does not need it.
     Forward,
-    /// Takes what [`Self::Forward`] took, the gradients from the next stage, and whether to add to
-    /// the weights' stored gradients or to start them afresh. Gives the gradients for the stage
-    /// before. The last stage then also gives the loss's sum and count, and the next values of the
-    /// slots that the model itself updates.
+    /// Takes what [`Self::Forward`] took, and the gradients from the next stage. Computes the forward
+    /// pass, adds to the weights' stored gradients, and gives the gradients for the stage before. The
+    /// last stage then also gives the loss's sum and count, and the next values of the slots that the
+    /// model itself updates.
     Backward,
+    /// Does the work of [`Self::Forward`] and [`Self::Backward`] with a single forward pass. It pauses
+    /// between the two, for the [`Handover`]. The last stage does not need it.
+    Pausing,
+    /// Takes nothing, and sets the weights' stored gradients to zero.
+    Clear,
     /// Takes the loss's count for the whole batch. Gives the gradients of this stage's weights.
     Gradients,
     /// Takes that count and the hyperparameters, and updates this stage's weights.
@@ -50,4 +59,7 @@ pub(crate) struct StageLayout {
     wires: Vec<usize>,
     /// For each result of [`StageEntry::Forward`], whether the next stage sends back its gradient.
     gets_gradient: Vec<bool>,
+    handover: Handover,
+    /// Whether a batch runs in micro-batches. BatchNorm in training mode must see all of it at once.
+    cuts_batch: bool,
 }

@@ -16,6 +16,17 @@ const TYPICAL_LEN: usize = 32;
 const WORK_PER_ELEMENT: f64 = 8.0;
 /// The size that is given to strings and containers. They cannot be sent, so no cut should cross them.
 const UNSENDABLE: f64 = 1e12;
+/// To be off by this much of a stage's fair share is as bad as to send twice as many elements.
+const TOLERATED_IMBALANCE: f64 = 1.0 / 30.0;
+
+/// What the stages should have equally much of.
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) enum Balance {
+    /// Arithmetic, since the slowest stage sets the pace.
+    Time,
+    /// Arithmetic and weights, which count for half each.
+    TimeAndMemory,
+}
 
 /// The stage of each node that has one.
 pub(super) struct Partition {
@@ -27,7 +38,7 @@ pub(super) struct Partition {
 struct StagedNode {
     /// Its position in the graph.
     index: usize,
-    /// About how many multiply-adds it takes.
+    /// About how many multiply-adds it takes, with its gradients.
     work: f64,
     /// The size of the largest weight that it reads.
     weight_bytes: f64,
@@ -41,12 +52,13 @@ impl Partition {
         trained: &[usize],
         first_loss_node: usize,
         stage_count: usize,
+        balance: Balance,
     ) -> Self {
         let graph = &program.graph;
         let nodes = graph.nodes();
         let staged = staged_nodes(program, trained);
         let wishes = annotated_stages(graph, &staged, stage_count)
-            .unwrap_or_else(|| balanced_stages(graph, &staged, stage_count));
+            .unwrap_or_else(|| balanced_stages(graph, &staged, stage_count, balance));
 
         // A size that one stage measures in its activations would be unknown to the next, so the
         // last stage also takes everything from the first such measurement on.
@@ -121,18 +133,27 @@ fn staged_nodes(program: &Program, trained: &[usize]) -> Vec<StagedNode> {
         }
     }
 
+    let mut has_gradient = vec![false; graph.value_count()];
+    for &slot in trained {
+        has_gradient[program.state[slot].port.value.index()] = true;
+    }
+
     let mut staged = Vec::new();
     for (index, node) in graph.nodes().iter().enumerate() {
+        let gradient_count = node.inputs.iter().filter(|input| has_gradient[input.index()]).count();
         let reads_batch = node.inputs.iter().any(|input| depends_on_batch[input.index()]);
         let mut bytes =
             node.inputs.iter().filter_map(|input| weight_bytes[input.index()]).reduce(f64::max);
         if reads_batch && let Some(weight_bytes) = bytes {
-            staged.push(StagedNode { index, work: estimated_work(graph, node), weight_bytes });
+            // The gradient of each of a matmul's two factors takes as long as the matmul does.
+            let work = estimated_work(graph, node) * (1 + gradient_count.min(2)) as f64;
+            staged.push(StagedNode { index, work, weight_bytes });
             bytes = Some(0.0);
         }
         for output in &node.outputs {
             depends_on_batch[output.index()] = reads_batch;
             weight_bytes[output.index()] = bytes;
+            has_gradient[output.index()] = gradient_count > 0;
         }
     }
     staged
@@ -157,6 +178,16 @@ fn estimated_work(graph: &Graph, node: &Node) -> f64 {
         Op::Conv { .. } => {
             let filters = graph.ty(node.inputs[1]);
             results * estimated_elements(filters) / estimated_len(filters, 0)
+        }
+        // The keys are `[batch, heads, tokens, width]`. Each is read for a score and for a value.
+        Op::Composite(Composite::Attention(_)) => {
+            results * 2.0 * estimated_len(graph.ty(node.inputs[1]), 2)
+        }
+        // Each element of the hidden state takes a row of the recurrent weight for each gate.
+        Op::Composite(Composite::Lstm | Composite::Gru) => {
+            let gates = if node.op == Op::Composite(Composite::Lstm) { 4.0 } else { 3.0 };
+            let hidden = graph.ty(node.outputs[0]);
+            results * gates * estimated_len(hidden, hidden.rank() - 1)
         }
         op if op.is_view() => 0.0,
         _ => results * WORK_PER_ELEMENT,
@@ -194,17 +225,24 @@ struct Cut {
 }
 
 impl Cut {
-    /// How bad it is as the start of `stage`. To be off by a tenth of a stage is as bad as twice the
-    /// traffic, and to be off by three tenths as bad as 500 times the traffic.
+    /// How bad it is as the start of `stage`.
     fn badness(self, stage: usize) -> f64 {
-        let imbalance = (self.cost_before - stage as f64) * 10.0;
+        if self.traffic >= UNSENDABLE {
+            return f64::INFINITY;
+        }
+        let imbalance = (self.cost_before - stage as f64) / TOLERATED_IMBALANCE;
         imbalance.powi(2) + self.traffic.max(1.0).log2()
     }
 }
 
 /// A stage for each of `staged`, such that all cost about the same and little passes between them.
-fn balanced_stages(graph: &Graph, staged: &[StagedNode], stage_count: usize) -> Vec<usize> {
-    let cuts = possible_cuts(graph, staged, stage_count);
+fn balanced_stages(
+    graph: &Graph,
+    staged: &[StagedNode],
+    stage_count: usize,
+    balance: Balance,
+) -> Vec<usize> {
+    let cuts = possible_cuts(graph, staged, stage_count, balance);
     let mut stages = vec![0; staged.len()];
     for stage in 1..stage_count {
         let badness = |position: usize| cuts[position].badness(stage);
@@ -217,8 +255,13 @@ fn balanced_stages(graph: &Graph, staged: &[StagedNode], stage_count: usize) -> 
     stages
 }
 
-/// The cut before each of `staged`. Work and the weights' memory count for half of the cost each.
-fn possible_cuts(graph: &Graph, staged: &[StagedNode], stage_count: usize) -> Vec<Cut> {
+/// The cut before each of `staged`.
+fn possible_cuts(
+    graph: &Graph,
+    staged: &[StagedNode],
+    stage_count: usize,
+    balance: Balance,
+) -> Vec<Cut> {
     let total_work = staged.iter().map(|node| node.work).sum::<f64>().max(1.0);
     let total_bytes = staged.iter().map(|node| node.weight_bytes).sum::<f64>().max(1.0);
 
@@ -247,7 +290,11 @@ fn possible_cuts(graph: &Graph, staged: &[StagedNode], stage_count: usize) -> Ve
         }
         cut.traffic -= elements_last_read_at[position];
 
-        let share_of_cost = (node.work / total_work + node.weight_bytes / total_bytes) / 2.0;
+        let share_of_work = node.work / total_work;
+        let share_of_cost = match balance {
+            Balance::Time => share_of_work,
+            Balance::TimeAndMemory => share_of_work.midpoint(node.weight_bytes / total_bytes),
+        };
         cut.cost_before += share_of_cost * stage_count as f64;
     }
     cuts

@@ -1,33 +1,34 @@
 //! Runs one stage of a pipeline on a batch, and exchanges its results with the neighbouring stages.
 //!
-//! Training follows the one-forward-one-backward schedule (Narayanan et al., 2021). A stage runs one
-//! forward pass for each stage after it, and from then on alternates. With three stages:
+//! Training follows the one-forward-one-backward schedule (Narayanan et al., 2021). A stage starts with
+//! a few forward passes, and from then on alternates. With three stages:
 //!
 //! ```text
-//! stage 0:  F0 F1 F2 B0 F3 B1 B2 B3
-//! stage 1:  F0 F1 B0 F2 B1 F3 B2 B3
-//! stage 2:  B0 B1 B2 B3
+//! stage 0:  F0 F1 F2 F3 B0 F4 B1 B2 B3 B4
+//! stage 1:  F0 F1 F2 B0 F3 B1 F4 B2 B3 B4
+//! stage 2:  F0 B0 F1 B1 F2 B2 F3 B3 F4 B4
 //! ```
 //!
-//! So it never holds the inputs of more micro-batches than there are stages. The last stage needs no
-//! forward entry, since the backward entry computes the forward pass anyway.
+//! So the micro-batches that it holds are at most one more than there are stages, whatever the batch.
 
 use std::collections::VecDeque;
 
-use whaam_compile::PlanInfo;
-use whaam_ir::{Port, Result, Tensor, TensorView, error};
+use whaam_compile::{PausedRun, PlanInfo};
+use whaam_ir::{Port, Result, Tensor, TensorView, Transfer, error};
 use whaam_train::{EntryPoint, diverged};
 
 use super::stage::selected;
 use super::{StageEntry, StageLayout};
 use crate::Job;
 use crate::context::Purpose;
-use crate::engine::{Batch, Rank, broadcast, loss_metrics, merge_metrics, receive, send};
+use crate::engine::{
+    Batch, Rank, broadcast, decode, encode, loss_metrics, merge_metrics, receive, send,
+};
 use crate::share::Share;
 use crate::transport::wait_for_all;
 
-/// With this many micro-batches for each stage, the stages wait for under a fifth of a step.
-const MICRO_BATCHES_PER_STAGE: usize = 4;
+/// With this many micro-batches for each stage, the stages wait for under a ninth of a step.
+const MICRO_BATCHES_PER_STAGE: usize = 8;
 
 /// One stage at work on one batch.
 pub(crate) struct StageRunner<'a> {
@@ -36,6 +37,21 @@ pub(crate) struct StageRunner<'a> {
     /// The inputs of the whole training step.
     pub step_inputs: &'a [Port],
     pub batch: &'a Batch<'a>,
+}
+
+/// A micro-batch between its forward and its backward pass.
+struct InFlight {
+    /// What the stage before has sent.
+    inputs: Vec<Tensor>,
+    /// The run that holds its activations. Without one, the backward pass computes them again.
+    paused: Option<PausedRun>,
+}
+
+/// What a stage's forward pass gives.
+struct ForwardPass {
+    /// The activations for the next stage, if there is one.
+    message: Vec<u8>,
+    in_flight: InFlight,
 }
 
 /// What the last stage finds out about a batch, beside gradients.
@@ -58,7 +74,7 @@ impl BatchTotals {
                 totals.push(result.clone());
                 continue;
             }
-            // The loss is already scaled to add up. Running statistics become a weighted mean.
+            // The loss is already scaled to add up. The model's variables become a weighted mean.
             let factor = if position < Self::OF_LOSS { 1.0 } else { micro_batch.fraction() };
             let mut sums = match self.tensors.get(position) {
                 Some(total) => total.floats(),
@@ -81,7 +97,7 @@ impl StageRunner<'_> {
             // Not every output has a row for each example, so this batch is not split.
             EntryPoint::Run => Ok(self.infer(StageEntry::Run, &[self.batch.whole()])?.remove(0)),
             EntryPoint::Evaluate => {
-                let micro_batches = self.micro_batches();
+                let micro_batches = self.batch.shares(self.most_micro_batches());
                 let metrics = self.infer(StageEntry::Evaluate, &micro_batches)?;
                 merge_metrics(&metrics, &micro_batches, self.rank.scaling)
             }
@@ -91,20 +107,29 @@ impl StageRunner<'_> {
         }
     }
 
-    /// Describes the backward entry, which needs the most memory, on the largest micro-batch.
+    /// Describes the largest micro-batch's way through this stage. The workspace is that of all
+    /// micro-batches that are in flight at once.
     pub fn plan(&self) -> Result<PlanInfo> {
         let largest = self.micro_batches().pop().expect("a batch has a size of at least 1");
 
-        // Only a real forward pass tells the shapes of the wires. Its results stand in for their
-        // gradients, which have the same shapes.
-        let mut wires = self.receive_from(self.previous())?;
+        // Only a real forward pass tells the shapes of the wires.
+        let ForwardPass { message, in_flight } =
+            self.forward(&largest, self.receive_from(self.previous())?)?;
         if let Some(next) = self.next() {
-            let outputs = self.call(StageEntry::Forward, &largest, &wires)?;
-            wait_for_all([send(self.job(), next, &outputs)?]);
-            wires.extend(selected(outputs, &self.layout.gets_gradient));
+            wait_for_all([self.job().send_with_length(Transfer::Send(next), message.clone())]);
         }
-        wires.push(Tensor::new(&[false], &[])?);
 
+        let mut wires = in_flight.inputs;
+        if in_flight.paused.is_some() {
+            let feed = self.begin_call(StageEntry::Pausing, &largest, &wires)?;
+            let mut plan = self.rank.engine.plan(StageEntry::Pausing as usize, &feed)?;
+            plan.workspace_bytes *= self.most_in_flight();
+            return Ok(plan);
+        }
+        if self.next().is_some() {
+            // The results stand in for their gradients, which have the same shapes.
+            wires.extend(selected(decode(&message)?, &self.layout.gets_gradient));
+        }
         let feed = self.begin_call(StageEntry::Backward, &largest, &wires)?;
         self.rank.engine.plan(StageEntry::Backward as usize, &feed)
     }
@@ -134,8 +159,23 @@ impl StageRunner<'_> {
         }
     }
 
+    fn most_micro_batches(&self) -> usize {
+        self.batch.size.min(MICRO_BATCHES_PER_STAGE * self.job().size())
+    }
+
+    /// The micro-batches of training.
     fn micro_batches(&self) -> Vec<Share> {
-        self.batch.shares(self.batch.size.min(MICRO_BATCHES_PER_STAGE * self.job().size()))
+        self.batch.shares(if self.layout.cuts_batch { self.most_micro_batches() } else { 1 })
+    }
+
+    /// How many micro-batches the forward passes are ahead of the backward passes. One for each later
+    /// stage would keep all busy only if sending took no time, and all micro-batches equally long.
+    fn lead(&self) -> usize {
+        if self.next().is_some() { self.last() - self.job().rank() + 1 } else { 0 }
+    }
+
+    fn most_in_flight(&self) -> usize {
+        (self.lead() + 1).min(self.micro_batches().len())
     }
 
     /// Announces a call of `entry`, and returns its inputs: what it needs of `share`, and `wires`.
@@ -186,32 +226,65 @@ impl StageRunner<'_> {
         results.into_iter().map(|result| broadcast(self.job(), self.last(), result)).collect()
     }
 
+    /// The forward pass of training. The last stage leaves it to the backward pass, which follows at once.
+    fn forward(&self, micro_batch: &Share, inputs: Vec<Tensor>) -> Result<ForwardPass> {
+        let mut message = Vec::new();
+        let mut paused = None;
+        if self.next().is_some() {
+            let handover = &self.layout.handover;
+            let entry = StageEntry::Pausing;
+            let feed = self.begin_call(entry, micro_batch, &inputs)?;
+            let engine = &self.rank.engine;
+            paused =
+                engine.run_until(entry as usize, &feed, &handover.pause, self.most_in_flight())?;
+            message = match paused {
+                Some(_) => handover.take_activations()?,
+                None => encode(&self.call(StageEntry::Forward, micro_batch, &inputs)?)?,
+            };
+        }
+        Ok(ForwardPass { message, in_flight: InFlight { inputs, paused } })
+    }
+
+    /// Waits for the next stage's gradients, and returns the results of [`StageEntry::Backward`].
+    fn backward(&self, micro_batch: &Share, in_flight: InFlight) -> Result<Vec<Tensor>> {
+        let InFlight { inputs, paused } = in_flight;
+        let Some((run, next)) = paused.zip(self.next()) else {
+            let wires = [inputs, self.receive_from(self.next())?].concat();
+            return self.call(StageEntry::Backward, micro_batch, &wires);
+        };
+        let gradients = self.job().receive_with_length(Transfer::Receive(next));
+        self.layout.handover.put_gradients(gradients)?;
+        let feed = self.begin_call(StageEntry::Pausing, micro_batch, &inputs)?;
+        self.rank.engine.resume(StageEntry::Pausing as usize, &feed, run)
+    }
+
     /// Runs all micro-batches forward and backward, which leaves the gradients of the loss's sum in
     /// each stage's state.
     fn forward_and_backward(&self) -> Result<BatchTotals> {
         let job = self.job();
         let micro_batches = self.micro_batches();
-        let later_stages = self.last() - job.rank();
-        let mut saved_inputs = VecDeque::new();
+        let lead = self.lead();
+        let mut waiting = VecDeque::new();
         let mut sends = VecDeque::new();
         let mut totals = BatchTotals::default();
+        // All wait for the first stage's first micro-batch, and have time to clear their gradients.
+        let time_to_clear = if self.previous().is_some() { 0 } else { 1 };
 
-        for time in 0..micro_batches.len() + later_stages {
+        for time in 0..micro_batches.len() + lead {
+            if time == time_to_clear {
+                self.rank.engine.run(StageEntry::Clear as usize, &[], None)?;
+            }
             if let Some(micro_batch) = micro_batches.get(time) {
-                let inputs = self.receive_from(self.previous())?;
+                let pass = self.forward(micro_batch, self.receive_from(self.previous())?)?;
                 if let Some(next) = self.next() {
-                    let outputs = self.call(StageEntry::Forward, micro_batch, &inputs)?;
-                    sends.push_back(send(job, next, &outputs)?);
+                    sends.push_back(job.send_with_length(Transfer::Send(next), pass.message));
                 }
-                saved_inputs.push_back(inputs);
+                waiting.push_back(pass.in_flight);
             }
 
-            // A micro-batch comes back once it has passed through all later stages.
-            let Some(index) = time.checked_sub(later_stages) else { continue };
-            let mut wires = saved_inputs.pop_front().expect("its forward pass has run");
-            wires.extend(self.receive_from(self.next())?);
-            wires.push(Tensor::new(&[index > 0], &[])?);
-            let mut outputs = self.call(StageEntry::Backward, &micro_batches[index], &wires)?;
+            let Some(index) = time.checked_sub(lead) else { continue };
+            let in_flight = waiting.pop_front().expect("its forward pass has run");
+            let mut outputs = self.backward(&micro_batches[index], in_flight)?;
 
             if self.next().is_none() {
                 let result_count = BatchTotals::OF_LOSS + self.rank.model_updated_slots.len();
@@ -224,7 +297,7 @@ impl StageRunner<'_> {
 
             // Waiting frees a send's buffer, but would deadlock if its receiver were waiting for this
             // stage. These are so old that the neighbours have already asked for them.
-            let old_sends = sends.len().saturating_sub(2 * (later_stages + 2));
+            let old_sends = sends.len().saturating_sub(2 * (lead + 2));
             wait_for_all(sends.drain(..old_sends));
         }
 

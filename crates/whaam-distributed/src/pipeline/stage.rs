@@ -4,9 +4,9 @@
 //! copy of that graph in which wires stand for the values from the stage before. Slicing then drops
 //! the other stages' nodes.
 //!
-//! The backward entry computes the stage's forward pass again. That costs a third more arithmetic,
-//! but a micro-batch under way holds only what came into the stage, and each entry stays an ordinary
-//! program.
+//! The backward pass is built twice. The pausing entry keeps the activations of each micro-batch that
+//! is under way. The backward entry computes them again, which costs a third more arithmetic, and
+//! serves where a run cannot pause or memory is short.
 
 use std::collections::HashMap;
 use std::sync::Arc;
@@ -20,12 +20,12 @@ use whaam_train::{
     attach_loss, backpropagate, divisor, value_ids, varying_values,
 };
 
-use super::StageLayout;
 use super::partition::Partition;
-use crate::RankContext;
+use super::{Balance, Handover, StageLayout};
 use crate::collectives::Chain;
 use crate::engine::RankProgram;
 use crate::share::LossScaling;
+use crate::{RankContext, statistics};
 
 /// This rank's stage of the step that [`whaam_train::training_step`] builds, in which gradients
 /// reach the slots `trained`.
@@ -34,14 +34,16 @@ pub(crate) fn build(
     settings: &StepSettings,
     context: &Arc<RankContext>,
     trained: Vec<usize>,
+    balance: Balance,
 ) -> Result<RankProgram> {
     let rank = context.job.rank();
     let ranks = context.job.size();
+    let cuts_batch = !statistics::has_sums(&model.graph);
     let first_loss_node = model.graph.nodes().len();
     let ModelWithLoss { program, objective } = attach_loss(model, settings)?;
     let scaling = LossScaling::of(&settings.loss, &objective);
 
-    let partition = Partition::new(&program, &trained, first_loss_node, ranks);
+    let partition = Partition::new(&program, &trained, first_loss_node, ranks, balance);
     let passes = forward_targets(&program, &objective)
         .map(|targets| partition.boundaries(&program.graph, &targets));
     let holders = slot_holders(&program, &objective, &passes, ranks);
@@ -66,24 +68,33 @@ pub(crate) fn build(
     let mut forward = objective.entry(&[]);
     let activations = stage.add_forward_pass(&mut forward, training_pass)?;
 
+    let activations = selected(activations, &sends_gradient);
+    let local_weights = trained.iter().copied().filter(|&slot| holders[slot].contains(&rank));
+    let accumulators = stage.add_accumulators(local_weights);
+
     b.set_origin(Origin::named("the other stages", Phase::Backward));
     let mut backward = forward.clone();
     let seeds = stage.add_seeds(&mut backward, &gets_gradient, scaling)?;
-    let local_weights = trained.iter().copied().filter(|&slot| holders[slot].contains(&rank));
-    let activations = selected(activations, &sends_gradient);
-    let gradients =
-        stage.differentiate(&mut backward, &seeds, local_weights.collect(), activations)?;
+    stage.add_backward_pass(&mut backward, &seeds, &activations, &accumulators)?;
+
+    let handover = Handover::new();
+    let mut pausing = Entry::default();
+    if rank + 1 < ranks {
+        pausing.feeds.clone_from(&forward.feeds);
+        let seeds = stage.seeds_after_pause(&forward, &gets_gradient, &handover);
+        stage.add_backward_pass(&mut pausing, &seeds, &activations, &accumulators)?;
+    }
 
     b.set_origin(Origin::named("the other stages", Phase::Update));
+    entries.extend([forward, backward, pausing, stage.clearing_entry(&accumulators)]);
     let chain = Chain::new(&b, context);
-    let sums = stage.store_gradients(&mut backward, gradients, &chain)?;
-    entries.extend([forward, backward]);
+    let sums = stage.stored_gradients(&accumulators, &chain);
     let count_dtype = stage.whole.ty(objective.count).dtype;
     entries.extend(stage.final_entries(sums, count_dtype, &chain)?);
 
     let wires = stage.wires.clone();
     let program = stage.finish(entries)?;
-    let layout = StageLayout { holders, trained, wires, gets_gradient };
+    let layout = StageLayout { holders, trained, wires, gets_gradient, handover, cuts_batch };
     Ok(RankProgram { program, scaling, stage: Some(layout) })
 }
 
@@ -140,6 +151,12 @@ fn slot_holders(
         holders[update.slot] = (0..ranks).collect();
     }
     holders
+}
+
+/// The state in which the micro-batches add up one weight's gradient.
+struct Accumulator {
+    weight: usize,
+    slot: usize,
 }
 
 /// A stage's program while it is being built.
@@ -245,46 +262,81 @@ impl<'b> StageBuilder<'_, 'b> {
         Ok(seeds)
     }
 
-    /// Backpropagates from `seeds`. The gradients of `activations` become the first outputs of
-    /// `backward`, and those of the weights in `slots` are returned.
-    fn differentiate(
+    /// Like [`add_seeds`](Self::add_seeds), where the results of `forward` and their gradients go
+    /// through the `handover`.
+    fn seeds_after_pause(
         &self,
-        backward: &mut Entry,
-        seeds: &[(Val<'b>, Val<'b>)],
-        slots: Vec<usize>,
-        activations: Vec<Val<'b>>,
-    ) -> Result<Gradients<'b>> {
-        let targets = [self.read_all(&slots), activations].concat();
-        let mut values = Vec::new();
-        for (gradient, target) in backpropagate(self.step.b, seeds, &targets)?.iter().zip(&targets)
-        {
-            // The other ranks count on a gradient, even where none arises in this stage.
-            values.push(gradient.unwrap_or_else(|| target.zeros_like()));
-        }
-
-        let for_previous_stage = values.split_off(slots.len());
-        backward.outputs.splice(..0, value_ids(&for_previous_stage));
-        Ok(Gradients { slots, values })
+        forward: &Entry,
+        gets_gradient: &[bool],
+        handover: &Handover,
+    ) -> Vec<(Val<'b>, Val<'b>)> {
+        let b = self.step.b;
+        let results: Vec<_> = forward.outputs.iter().map(|&output| b.val(output)).collect();
+        let differentiated = selected(results.clone(), gets_gradient);
+        let types = differentiated.iter().map(|result| result.ty()).collect();
+        differentiated.into_iter().zip(handover.exchange(b, &results, types)).collect()
     }
 
-    /// Makes `backward` add each micro-batch's `gradients` to new state. Returns what that state holds
-    /// afterwards, summed over the stages that share a weight.
-    fn store_gradients(
-        &mut self,
-        backward: &mut Entry,
-        gradients: Gradients<'b>,
-        chain: &Chain<'b>,
-    ) -> Result<Gradients<'b>> {
-        let is_later_micro_batch = self.add_wire(backward, &TensorType::new(DType::Bool, []))?;
-        let mut sums = Vec::new();
-        for (&weight, gradient) in gradients.slots.iter().zip(gradients.values) {
+    fn add_accumulators(&mut self, weights: impl Iterator<Item = usize>) -> Vec<Accumulator> {
+        let mut accumulators = Vec::new();
+        for weight in weights {
             let slot = self.step.add_state_for(weight, "gradient", &NoPeers);
-            let stored = self.step.read(slot);
-            let next = is_later_micro_batch.select(stored, 0.0) + gradient;
-            backward.updates.push(StateUpdate { slot, value: next.id });
-            sums.push(chain.sum_among(&self.holders[weight], stored));
+            accumulators.push(Accumulator { weight, slot });
         }
-        Ok(Gradients { slots: gradients.slots, values: sums })
+        accumulators
+    }
+
+    /// Makes `entry` backpropagate from `seeds`. The gradients of `activations` become its first
+    /// outputs, and those of the weights are added to their `accumulators`.
+    fn add_backward_pass(
+        &self,
+        entry: &mut Entry,
+        seeds: &[(Val<'b>, Val<'b>)],
+        activations: &[Val<'b>],
+        accumulators: &[Accumulator],
+    ) -> Result<()> {
+        let b = self.step.b;
+        let mut targets = activations.to_vec();
+        targets.extend(accumulators.iter().map(|accumulator| self.step.read(accumulator.weight)));
+        let mut of_activations = backpropagate(b, seeds, &targets)?;
+        let of_weights = of_activations.split_off(activations.len());
+
+        // The stage before counts on a gradient, even where none arises in this one.
+        let mut for_previous_stage = Vec::new();
+        for (gradient, activation) in of_activations.iter().zip(activations) {
+            for_previous_stage.push(gradient.unwrap_or_else(|| activation.zeros_like()).id);
+        }
+        entry.outputs.splice(..0, for_previous_stage);
+
+        // An update is scheduled as soon as it can run, which frees its gradient.
+        let outer_origin = b.origin();
+        b.set_origin(Origin { phase: Phase::Update, ..outer_origin.clone() });
+        for (gradient, &Accumulator { slot, .. }) in of_weights.into_iter().zip(accumulators) {
+            if let Some(gradient) = gradient {
+                let sum = self.step.read(slot) + gradient;
+                entry.updates.push(StateUpdate { slot, value: sum.id });
+            }
+        }
+        b.set_origin(outer_origin);
+        Ok(())
+    }
+
+    fn clearing_entry(&self, accumulators: &[Accumulator]) -> Entry {
+        let mut entry = Entry::default();
+        for &Accumulator { slot, .. } in accumulators {
+            entry.updates.push(StateUpdate { slot, value: self.step.read(slot).zeros_like().id });
+        }
+        entry
+    }
+
+    /// What the `accumulators` hold, summed over the stages that share a weight.
+    fn stored_gradients(&self, accumulators: &[Accumulator], chain: &Chain<'b>) -> Gradients<'b> {
+        let mut gradients = Gradients::default();
+        for &Accumulator { weight, slot } in accumulators {
+            gradients.slots.push(weight);
+            gradients.values.push(chain.sum_among(&self.holders[weight], self.step.read(slot)));
+        }
+        gradients
     }
 
     /// The entries that follow a batch's backward passes: Gradients, Step and perhaps Accumulate.

@@ -1,6 +1,6 @@
 //! What the caller of an import decides.
 
-use whaam_ir::{DType, TensorView};
+use whaam_ir::{DType, TensorView, Val};
 
 use crate::{CustomOp, Dialect, Differentiate};
 
@@ -20,6 +20,9 @@ pub struct ImportSettings<'a> {
     pub trains: bool,
     /// How many copies of the model run side by side. Its collective ops work across them.
     pub ranks: usize,
+    /// Adds up a float64 vector over all shares of a batch, if a run may see only one of them. BatchNorm
+    /// in training mode then takes the whole batch's statistics.
+    pub sum_over_shares: Option<for<'b> fn(Val<'b>) -> Val<'b>>,
     /// Rewrites the nodes that the model's author reads differently from the standard.
     pub dialect: Option<&'a dyn Dialect>,
     /// Tensors of the main graph whose gradients will be asked for. Each keeps a value of its own.
@@ -58,6 +61,7 @@ impl ImportSettings<'_> {
             assume: Assume::TypicalLengths,
             trains: false,
             ranks: 1,
+            sum_over_shares: None,
             dialect: None,
             watched: &[],
             outputs_effects: false,

@@ -60,6 +60,38 @@ struct Statistics<'b> {
     variance: Val<'b>,
 }
 
+/// The statistics of a whole batch, and the number of values that each is taken over.
+struct Pooled<'b> {
+    statistics: Statistics<'b>,
+    count: Val<'b>,
+}
+
+impl<'b> Statistics<'b> {
+    /// Joins these statistics of `count` values with those of the batch's other shares.
+    fn pooled(self, count: Dim, sum_over_shares: fn(Val<'b>) -> Val<'b>) -> Pooled<'b> {
+        let b = self.mean.builder;
+        // One sum carries all three. In float64, the variance survives beside the square of the mean.
+        let mean = self.mean.cast(DType::F64).ravel();
+        let mean_square = self.variance.cast(DType::F64).ravel() + mean * mean;
+        let one = b.filled(DType::F64, &[Dim::ONE], 1.0);
+        let sums = sum_over_shares(b.concat(&[one, mean, mean_square], 0) * count);
+
+        // While a run is only planned, a rank without examples has nothing to count.
+        let count = sums.narrow(0, 0, 1).reshape(&[]).max(1.0);
+        let len = mean.dim(0);
+        let mean = sums.narrow(0, 1, len) / count;
+        let variance = (sums.narrow(0, len + 1, len) / count - mean * mean).max(0.0);
+
+        let dtype = self.mean.dtype();
+        let shape = self.mean.shape();
+        let statistics = Self {
+            mean: mean.cast(dtype).reshape(&shape),
+            variance: variance.cast(dtype).reshape(&shape),
+        };
+        Pooled { statistics, count: count.cast(dtype) }
+    }
+}
+
 /// Gives the result. In training mode, the next running mean and variance follow, and then the
 /// batch's mean and variance.
 pub(super) fn batch_norm<'b>(n: &Node<'_, 'b>, kind: RunningVariance) -> Result<Vec<Val<'b>>> {
@@ -95,13 +127,26 @@ pub(super) fn batch_norm<'b>(n: &Node<'_, 'b>, kind: RunningVariance) -> Result<
             mean: mean.reshape(&statistic_shape),
             variance: variance.reshape(&statistic_shape),
         };
+        let lens: Vec<_> = reduced_axes.iter().map(|&axis| x.dim(axis)).collect();
+        let count = element_count(&lens);
+        let mut pooled_count = None;
+        // A batch of a fixed shape is never cut into shares.
+        if let Some(sum_over_shares) = n.scope.context.settings.sum_over_shares
+            && count.size().is_none()
+        {
+            let pooled = batch.pooled(count, sum_over_shares);
+            batch = pooled.statistics;
+            pooled_count = Some(pooled.count);
+        }
+
         // When a trainer evaluates, the running statistics apply after all.
         used.mean = n.b.op(Op::IsTraining, &[]).select(batch.mean, running.mean);
         used.variance = n.b.op(Op::IsTraining, &[]).select(batch.variance, running.variance);
         if kind == RunningVariance::Unbiased {
-            let lens: Vec<_> = reduced_axes.iter().map(|&axis| x.dim(axis)).collect();
-            let count = element_count(&lens);
-            batch.variance = batch.variance * count / (count - 1);
+            batch.variance = match pooled_count {
+                Some(count) => batch.variance * count / (count - 1.0),
+                None => batch.variance * count / (count - 1),
+            };
         }
         let next = Statistics {
             mean: running.mean * momentum + batch.mean * (1.0 - momentum),

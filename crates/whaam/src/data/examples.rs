@@ -7,6 +7,7 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use whaam_data::{Array, BatchOptions, Table, mix, shuffled};
+use whaam_distributed::BatchNeeds;
 use whaam_ir::{DType, Dim, Port, Tensor, TensorType, bail, ensure};
 
 use crate::data::labels::LABELS;
@@ -278,14 +279,14 @@ impl Examples {
 
     /// Pads each batch no more than it needs.
     pub fn least_padding(&self) -> BatchOptions {
-        BatchOptions { width: self.fixed_length, seed: None }
+        BatchOptions { width: self.fixed_length, ..BatchOptions::default() }
     }
 
     /// Pads all batches to the longest sequence of the whole data set.
     pub fn equal_padding(&self) -> BatchOptions {
         let sequences = self.inputs.iter().filter(|input| input.row_shape.is_none());
         let longest = sequences.map(|input| input.array.shape()[1]).max().unwrap_or(0);
-        BatchOptions { width: longest.max(self.fixed_length), seed: None }
+        BatchOptions { width: longest.max(self.fixed_length), ..BatchOptions::default() }
     }
 
     /// A hash of the contents. Checkpoints store it, to tell whether a run resumes on the same data.
@@ -315,18 +316,30 @@ impl Examples {
 
     /// The inputs in these `rows`, in the model's types and shapes.
     pub fn batch(&self, rows: &[usize], options: BatchOptions) -> Result<Vec<NamedTensor>> {
-        self.read_inputs(&|array| array.take(rows, options))
+        self.partial_batch(rows, options, &BatchNeeds::default())
+    }
+
+    /// Like [`batch`](Self::batch), where the examples that one rank has no need of may be left blank.
+    pub fn partial_batch(
+        &self,
+        rows: &[usize],
+        options: BatchOptions,
+        needs: &BatchNeeds,
+    ) -> Result<Vec<NamedTensor>> {
+        self.read_inputs(&|input| {
+            input.array.take(rows, options.needing(needs.rows(&input.port.name, rows.len())))
+        })
     }
 
     /// All of each input, which need not have a row for each example.
     pub fn whole(&self) -> Result<Vec<NamedTensor>> {
-        self.read_inputs(&|array| array.whole())
+        self.read_inputs(&|input| input.array.whole())
     }
 
-    fn read_inputs(&self, read: &dyn Fn(&Array) -> Result<Tensor>) -> Result<Vec<NamedTensor>> {
+    fn read_inputs(&self, read: &dyn Fn(&Input) -> Result<Tensor>) -> Result<Vec<NamedTensor>> {
         let mut inputs = Vec::new();
-        for Input { port, array, row_shape } in &self.inputs {
-            let mut tensor = read(array).map_err(|error| error.within(&self.name))?;
+        for input @ Input { port, row_shape, .. } in &self.inputs {
+            let mut tensor = read(input).map_err(|error| error.within(&self.name))?;
             if tensor.dtype() != port.ty.dtype {
                 tensor = tensor.view().cast(port.ty.dtype)?;
             }

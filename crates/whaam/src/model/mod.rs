@@ -116,6 +116,7 @@ pub(crate) const TYPICAL: ImportSettings<'static> = ImportSettings {
     assume: Assume::TypicalLengths,
     trains: false,
     ranks: 1,
+    sum_over_shares: None,
     dialect: None,
     watched: &[],
     outputs_effects: false,

@@ -10,7 +10,7 @@ use std::fmt::Debug;
 
 use serde::Deserialize;
 use whaam_compile::{BF16_STORAGE, MemoryBudget, Passes, ROUND_ACTIVATIONS};
-use whaam_distributed::Fact;
+use whaam_distributed::{Fact, sum_over_shares};
 use whaam_ir::Program;
 use whaam_ir::ensure;
 use whaam_onnx::{Assume, ImportSettings, Imported};
@@ -19,6 +19,7 @@ use whaam_runtime::Engine;
 use crate::device::Target;
 use crate::model::TYPICAL;
 use crate::tensor::NamedTensor;
+use crate::trainer::distributed::cuts_batches;
 use crate::{
     BatchNorm, CustomOp, Device, Distributed, LoRA, Model, Precision, Repair, Result, Schedule,
     Tensor,
@@ -306,8 +307,11 @@ impl Options {
         // Small updates would vanish in half precision, so such a model trains in f32.
         let mut parameters = model.table.parameters.iter();
         let widens = parameters.any(|parameter| parameter.ty.dtype.is_half());
-        let settings =
+        let mut settings =
             ImportSettings { ops: &ops, seed: self.seed, widens, trains: true, ranks, ..TYPICAL };
+        if cuts_batches(self)? {
+            settings.sum_over_shares = Some(sum_over_shares);
+        }
         Ok(model.import_with(outputs, &settings)?.program)
     }
 

@@ -99,6 +99,17 @@ impl DefaultInputs {
         self.defaults.iter().any(|default| default.port.name == name)
     }
 
+    /// The names of the inputs from whose values it makes others.
+    pub fn sources(&self) -> Vec<String> {
+        let mut sources = Vec::new();
+        for DefaultInput { value, prefix, .. } in &self.defaults {
+            if matches!(value, DefaultValue::Positions | DefaultValue::TokenLabels) {
+                sources.extend([format!("{prefix}input_ids"), format!("{prefix}attention_mask")]);
+            }
+        }
+        sources
+    }
+
     /// Whether the user has fixed the value of the input called `name`.
     pub fn is_fixed(&self, name: &str) -> bool {
         let default = self.defaults.iter().find(|default| default.port.name == name);

@@ -1,7 +1,7 @@
 //! How a task measures a model in its own way, and what it shows of that in the report.
 //!
-//! Every rank sees every batch whole, with what all ranks computed for it. So a judge gives the same
-//! result on each, and needs no knowledge of them.
+//! Every rank sees all targets of every batch, with what all ranks computed for it. So a judge gives the
+//! same result on each, and needs no knowledge of them.
 
 use whaam_ir::{Tensor, error};
 
@@ -30,7 +30,7 @@ pub(crate) trait Judge {
 pub(crate) struct JudgedBatch<'a> {
     /// The rows of the examples' arrays that it holds.
     pub rows: &'a [usize],
-    /// Its inputs, and the targets that the loss takes.
+    /// Its inputs, and the targets that the loss takes. Other ranks' rows of the inputs may be blank.
     pub tensors: &'a [NamedTensor],
     /// See [`whaam_train::LossTerms::judged`].
     pub judged: &'a [Tensor],

@@ -12,7 +12,7 @@ use whaam_distributed::launch::Binding;
 #[cfg(feature = "mpi")]
 use whaam_distributed::mpi::join as join_job;
 use whaam_distributed::{
-    CollectiveSite, DistributedEngine, Fact, Job, Mode, RankContext, adapt_to_shares,
+    BatchNeeds, CollectiveSite, DistributedEngine, Fact, Job, Mode, RankContext, adapt_to_shares,
 };
 use whaam_ir::{Program, bail};
 use whaam_runtime::Engine;
@@ -78,6 +78,10 @@ pub(crate) struct CompiledStep {
     /// How many values a label can take, if the loss is one for a fixed number of classes.
     pub class_count: Option<usize>,
     pub frozen_prefix: Option<FrozenPrefix>,
+    /// What this rank reads of a batch, if there are several.
+    pub needs: Option<BatchNeeds>,
+    /// How many threads it computes with, or `None` for one on each core.
+    pub threads: Option<usize>,
 }
 
 impl Ranks {
@@ -162,6 +166,14 @@ impl Ranks {
         }
     }
 
+    /// What the user should know before these ranks train `model`.
+    pub fn warning(&self, model: &Program) -> Option<String> {
+        match self {
+            Self::One => None,
+            Self::Many { mode, .. } => mode.warning(model).map(String::from),
+        }
+    }
+
     /// Builds and compiles the step that trains `model`. Its engine looks like that of one process.
     pub fn compile_step(
         &self,
@@ -174,19 +186,64 @@ impl Ranks {
                 training_step(model, settings)?;
             let frozen_prefix = add_frozen_prefix(&mut program, settings, options)?;
             let engine = options.compile(program)?;
-            return Ok(CompiledStep { engine, trained, class_count, frozen_prefix });
+            return Ok(CompiledStep {
+                engine,
+                trained,
+                class_count,
+                frozen_prefix,
+                needs: None,
+                threads: options.threads,
+            });
         };
 
         let step = training_step(model.clone(), settings)?;
         let trained = step.trained.clone();
         let class_count = step.class_count;
-        let compile = |program| {
-            // This is a collective, so a rank that has been told its threads must call it too.
-            let fair_threads = context.job.threads_per_rank();
-            options.clone().threads(options.threads.unwrap_or(fair_threads)).compile(program)
-        };
-        let engine = DistributedEngine::new(context, *mode, model, settings, step, &compile)?;
-        Ok(CompiledStep { engine: Box::new(engine), trained, class_count, frozen_prefix: None })
+        // This is a collective, so a rank that has been told its threads must call it too.
+        let fair_threads = context.job.threads_per_rank();
+        let threads = options.threads.unwrap_or(fair_threads);
+        let compile = |program| options.clone().threads(threads).compile(program);
+        let saves_memory = options.recompute || options.memory_limit.is_some();
+        let engine =
+            DistributedEngine::new(context, *mode, model, settings, step, saves_memory, &compile)?;
+        Ok(CompiledStep {
+            needs: Some(engine.needs.clone()),
+            engine: Box::new(engine),
+            trained,
+            class_count,
+            frozen_prefix: None,
+            threads: Some(threads),
+        })
+    }
+
+    /// The `outcome` of what each rank has been `doing` on its own share, unless that has failed on any.
+    pub fn all_or_none<T>(&self, doing: &str, outcome: Result<T>) -> Result<T> {
+        match self.job() {
+            Some(job) => job.all_or_none(doing, outcome),
+            None => outcome,
+        }
+    }
+
+    /// The texts for all `rows`, of which each rank has to `write` only its share.
+    #[cfg(feature = "text")]
+    pub fn write_in_shares(
+        &self,
+        rows: &[usize],
+        write: &dyn Fn(&[usize]) -> Result<Vec<String>>,
+    ) -> Result<Vec<String>> {
+        let Some(job) = self.job() else { return write(rows) };
+        let start_of = |rank: usize| rows.len() * rank / job.size();
+        let share = &rows[start_of(job.rank())..start_of(job.rank() + 1)];
+        let written = if share.is_empty() { Ok(Vec::new()) } else { write(share) };
+        let written = job.all_or_none("writing texts", written)?;
+
+        let mut texts = Vec::new();
+        for message in job.gather(crate::model::metadata::to_json(&written).as_bytes()) {
+            let of_rank: Vec<String> = serde_json::from_slice(&message)
+                .map_err(|why| whaam_ir::error!(Internal, "a rank has sent no texts: {why}"))?;
+            texts.extend(of_rank);
+        }
+        Ok(texts)
     }
 
     /// Fails on all ranks unless all are `doing` the same, with the same `facts`.
@@ -220,6 +277,11 @@ pub(super) fn replica_count(options: &Options) -> Result<usize> {
         None | Some(Distributed::Pipeline) => Ok(1),
         Some(Distributed::Data | Distributed::Sharded) => Ok(join_job()?.size()),
     }
+}
+
+/// Whether a trainer with these `options` will have several ranks, and so cut its batches.
+pub(crate) fn cuts_batches(options: &Options) -> Result<bool> {
+    Ok(options.distributed.is_some() && join_job()?.size() > 1)
 }
 
 /// Hashes that tell one model from another: of each stored tensor, and of how often each op occurs.

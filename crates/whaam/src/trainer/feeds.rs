@@ -1,6 +1,7 @@
 //! Turns the batch that a user gives into the inputs that the compiled step takes.
 
 use whaam_compile::FrozenPrefix;
+use whaam_distributed::BatchNeeds;
 use whaam_ir::{Port, Program, Tensor, TensorView, ensure};
 use whaam_train::{EntryPoint, HYPERPARAMETERS};
 
@@ -21,6 +22,8 @@ pub(crate) struct Feeds {
     pub frozen_prefix: Option<FrozenPrefix>,
     /// Whether a batch of texts runs in parts.
     pub splits_batches: bool,
+    /// What this rank reads of a batch, if there are several.
+    pub needs: Option<BatchNeeds>,
 }
 
 impl Feeds {

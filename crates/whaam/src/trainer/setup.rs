@@ -246,6 +246,7 @@ impl TrainingImport {
             clip_norm: options.clip_norm,
         };
         let model_feeds: HashSet<_> = program.feeds.iter().map(|port| port.name.clone()).collect();
+        let ranks_warning = ranks.warning(&program);
         let step = ranks.compile_step(program, &settings, options)?;
         let mut why_nothing_trains = step
             .trained
@@ -282,14 +283,14 @@ impl TrainingImport {
         }
         feeds.frozen_prefix = step.frozen_prefix;
         feeds.splits_batches = splits_batches;
+        feeds.needs = step.needs;
+        let mut inference_options = options.for_inference();
+        inference_options.threads = step.threads;
 
         let mut warnings = Vec::from_iter(weights.unreached_warning());
         warnings.extend(warning);
         warnings.extend(quantized_warning);
-        if ranks.are_many() && training_model.tracks_statistics {
-            let warning = "BatchNorm sees only a part of each batch, so results depend on the number of ranks";
-            warnings.push(warning.into());
-        }
+        warnings.extend(ranks_warning);
         Ok(Trainer {
             engine: step.engine,
             feeds,
@@ -305,7 +306,7 @@ impl TrainingImport {
                 repairs: repaired.repairs,
                 why_nothing_trains,
                 other_choice,
-                inference_options: options.for_inference(),
+                inference_options,
                 split_choice,
             },
             is_resuming: false,
@@ -414,6 +415,7 @@ fn feeds(
         baked,
         frozen_prefix: None,
         splits_batches: false,
+        needs: None,
     })
 }
 

@@ -94,6 +94,21 @@ impl Trainer {
             .map_err(|error| self.with_limit_for(error, &[entry], batch))
     }
 
+    /// Like [`run`](Self::run) while the other ranks do something else, if the engine allows that.
+    #[cfg(feature = "audio")]
+    pub(crate) fn run_alone(&self, inputs: &Feed<'_>) -> Result<crate::Tensors> {
+        let outputs = self.with_feed(EntryPoint::Run, inputs, 1.0, |entry, feed| {
+            self.engine.run_alone(entry, feed)
+        })?;
+        Ok(crate::tensor::by_name(&self.about.outputs, outputs))
+    }
+
+    /// Whether there are several ranks, each of which can [`run_alone`](Self::run_alone).
+    #[cfg(feature = "audio")]
+    pub(crate) fn ranks_can_run_alone(&self) -> bool {
+        self.ranks.are_many() && self.engine.can_run_alone()
+    }
+
     pub(super) fn with_feed<R>(
         &self,
         entry: EntryPoint,

@@ -98,6 +98,8 @@ impl CheckedLabels {
 
     /// The labels in these `rows`, as the loss's input.
     pub fn batch(&self, rows: &[usize], options: BatchOptions) -> Result<NamedTensor> {
+        // A row that was left blank might be no valid label.
+        let options = BatchOptions { needed: None, ..options };
         let encoded = self.encode(&self.array.take(rows, options)?)?;
         let tensor = encoded.map_err(|bad| error!(Data, "{}", bad.why))?;
         Ok(NamedTensor::new(&self.input.port.name, tensor))

@@ -25,6 +25,7 @@ use crate::task::writing::generating::Generating;
 use crate::task::writing::judge::TextJudge;
 use crate::task::writing::{EXPECTED, TextAnswerer, expected_column, raw_table};
 use crate::task::{Defaults, FEWEST_EPOCHS, Prepared, Reason, Request, RunSize, SMALL_MODEL, Task};
+use crate::trainer::distributed::Ranks;
 use crate::{JobOptions, Loss, Model, Result, Session};
 
 /// What data sets call a transcript.
@@ -122,8 +123,13 @@ impl Task for Speech {
         if is_encoder_decoder(&model.document) {
             return TextJudge::boxed(trial, Generating::for_trial(trial)?, metrics).map(Some);
         }
+        if trainer.ranks_can_run_alone() {
+            let writer = CtcWriter::new(model, None, move |inputs| trainer.run_alone(inputs))?;
+            return TextJudge::boxed(trial, writer, metrics).map(Some);
+        }
+        // In a pipeline, each clip passes through all ranks.
         let writer = CtcWriter::new(model, None, move |inputs| trainer.run(inputs))?;
-        TextJudge::boxed(trial, writer, metrics).map(Some)
+        TextJudge::on_ranks(trial, Ranks::One, writer, metrics).map(Some)
     }
 
     fn answerer(

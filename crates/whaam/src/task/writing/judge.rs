@@ -7,6 +7,7 @@ use super::{EXPECTED, Writer};
 use crate::data::examples::Examples;
 use crate::model::metadata::Key;
 use crate::task::judge::{Cell, Evaluation, Judge, JudgedBatch, Sample, Section, Trial};
+use crate::trainer::distributed::Ranks;
 use crate::{Result, Scores};
 
 /// How many examples the report shows before and after training, and how many of the worst.
@@ -16,6 +17,8 @@ const MISTAKE_COUNT: usize = 10;
 pub(crate) struct TextJudge<'a> {
     examples: &'a Examples,
     writer: Box<dyn Writer + 'a>,
+    /// Those among which the writing is divided.
+    ranks: Ranks,
     metrics: Box<dyn TextMetrics>,
     /// The table's column with each example's source text, or the path of its clip.
     input_column: Option<usize>,
@@ -31,8 +34,19 @@ struct Mistake {
 }
 
 impl<'a> TextJudge<'a> {
+    /// Each of the trainer's ranks has its `writer` write only a share of the texts.
     pub(in crate::task) fn boxed(
         trial: &Trial<'a>,
+        writer: impl Writer + 'a,
+        metrics: impl TextMetrics + 'static,
+    ) -> Result<Box<dyn Judge + 'a>> {
+        Self::on_ranks(trial, trial.trainer.ranks().clone(), writer, metrics)
+    }
+
+    /// With [`Ranks::One`], every rank's `writer` is asked for every text.
+    pub(in crate::task) fn on_ranks(
+        trial: &Trial<'a>,
+        ranks: Ranks,
         writer: impl Writer + 'a,
         metrics: impl TextMetrics + 'static,
     ) -> Result<Box<dyn Judge + 'a>> {
@@ -42,6 +56,7 @@ impl<'a> TextJudge<'a> {
         Ok(Box::new(Self {
             examples: trial.examples,
             writer: Box::new(writer),
+            ranks,
             metrics: Box::new(metrics),
             input_column: columns.first().and_then(|name| table?.column(name).ok()),
             samples: Vec::new(),
@@ -61,7 +76,8 @@ impl<'a> TextJudge<'a> {
 
 impl Judge for TextJudge<'_> {
     fn add(&mut self, batch: &JudgedBatch<'_>) -> Result<()> {
-        let written = self.writer.write(self.examples, batch.rows)?;
+        let write = |rows: &[usize]| self.writer.write(self.examples, rows);
+        let written = self.ranks.write_in_shares(batch.rows, &write)?;
         let expected = self.examples.target(EXPECTED)?.take(batch.rows, BatchOptions::default())?;
         for ((&row, found), expected) in batch.rows.iter().zip(written).zip(expected.texts()) {
             let expected = expected.trim();

@@ -3,6 +3,7 @@
 use std::sync::Arc;
 
 use whaam_data::{BatchOptions, Order, prefetched};
+use whaam_distributed::BatchNeeds;
 use whaam_ir::{DType, Tensor, bail, ensure, error};
 use whaam_runtime::{MemoryNeed, with_working_limit};
 use whaam_train::{EntryPoint, LabelKind, REFERENCE_INPUT};
@@ -16,6 +17,7 @@ use crate::task::judge::{Evaluation, JudgedBatch, Trial};
 use crate::task::scores::{LossSum, Tally};
 use crate::tensor::{NamedTensor, as_feed};
 use crate::trainer::fit::features::FeatureCache;
+use crate::trainer::fit::partial::PartialReading;
 use crate::trainer::fit::weighting::{AnswerCounts, Weighting};
 use crate::{Result, Trainer};
 
@@ -35,6 +37,8 @@ pub(crate) struct Batches {
     features: Option<Arc<FeatureCache>>,
     /// The type in which the loss takes the reference model's log-probabilities, if it does.
     reference_type: Option<DType>,
+    /// Whether every rank decodes all inputs, and not only those that it computes on.
+    decodes_all: bool,
 }
 
 #[derive(Clone)]
@@ -120,6 +124,7 @@ impl Batches {
             size,
             features: None,
             reference_type,
+            decodes_all: false,
         })
     }
 
@@ -129,7 +134,7 @@ impl Batches {
         let mut reference = vec![[0.0; 2]; examples.row_count()];
         let order = Order { count: examples.len(), batch_size: size, seed: None };
         for positions in order.batches(0, |example| examples.sequence_length(example)) {
-            let batch = batches.read(positions.clone(), None)?.completed(trainer)?;
+            let batch = batches.read(positions.clone(), None, None)?.completed(trainer)?;
             let results = trainer.call(EntryPoint::Evaluate, &as_feed(&batch))?;
             let Some(scores) = results.last() else {
                 bail!(Internal, "an evaluation gave nothing")
@@ -149,8 +154,9 @@ impl Batches {
         let order = Order { count: self.examples.len(), batch_size: self.size, seed: None };
         for positions in order.batches(0, |_| 0) {
             let rows = self.examples.rows(positions);
-            weighting
-                .count(&self.read_targets(&rows, self.examples.least_padding())?, &mut counts)?;
+            let targets =
+                self.read_targets(&rows, self.examples.least_padding(), &BatchNeeds::default())?;
+            weighting.count(&targets, &mut counts)?;
         }
         weighting.balance(&counts);
         self.weighting = Some(weighting);
@@ -168,7 +174,7 @@ impl Batches {
     }
 
     /// Starts reading one pass, from the batch `first` on.
-    pub fn stream(&self, first: usize, pass: Pass) -> Result<BatchStream> {
+    pub fn stream(&self, trainer: &Trainer, first: usize, pass: Pass) -> Result<BatchStream> {
         let augment_seed = match pass {
             Pass::Training { seed, .. } => Some(seed),
             Pass::Evaluation => None,
@@ -189,12 +195,21 @@ impl Batches {
         };
 
         let batches = self.clone();
-        let read_batch = move |positions| batches.read(positions, augment_seed);
+        let partial =
+            if self.decodes_all { None } else { PartialReading::new(trainer, &self.examples) };
+        let read_batch = move |positions| batches.read(positions, augment_seed, partial.as_ref());
         prefetched(order.map(read_batch)).map(BatchStream)
     }
 
     /// The batch of the examples at these positions.
-    fn read(&self, positions: Vec<usize>, augment_seed: Option<u64>) -> Result<ReadBatch> {
+    fn read(
+        &self,
+        positions: Vec<usize>,
+        augment_seed: Option<u64>,
+        partial: Option<&PartialReading>,
+    ) -> Result<ReadBatch> {
+        let everything = BatchNeeds::default();
+        let needs = partial.map_or(&everything, |partial| &partial.needs);
         let options = BatchOptions { seed: augment_seed, ..self.examples.least_padding() };
         let rows = self.examples.rows(positions);
         let mut batch = ReadBatch { rows: rows.clone(), ready: Vec::new(), missing: None };
@@ -206,10 +221,15 @@ impl Batches {
                 batch.missing = Some(MissingFeatures { cache: cache.clone(), inputs });
             }
         } else {
-            batch.ready = self.examples.batch(&rows, options)?;
+            batch.ready = self.examples.partial_batch(&rows, options, needs)?;
         }
-        let targets = self.read_targets(&rows, options)?;
+        if let Some(partial) = partial {
+            batch.ready.push(partial.fingerprints(&rows, augment_seed)?);
+        }
         let trains = augment_seed.is_some();
+        // In an evaluation, every rank's judge reads all targets.
+        let targets =
+            self.read_targets(&rows, options, if trains { needs } else { &everything })?;
         let weighting = self.weighting.as_ref();
         let weights =
             weighting.map(|weighting| weighting.batch(&rows, &targets, trains)).transpose()?;
@@ -226,12 +246,18 @@ impl Batches {
     }
 
     /// The labels in these `rows`, and the other targets that the loss takes.
-    fn read_targets(&self, rows: &[usize], options: BatchOptions) -> Result<Vec<NamedTensor>> {
+    fn read_targets(
+        &self,
+        rows: &[usize],
+        options: BatchOptions,
+        needs: &BatchNeeds,
+    ) -> Result<Vec<NamedTensor>> {
         let mut targets = Vec::new();
         if let Some(labels) = &self.labels {
             targets.push(labels.batch(rows, options)?);
         }
         for FedTarget { target, dtype } in &self.targets {
+            let options = options.needing(needs.rows(&target.name, rows.len()));
             let values = target.array.take(rows, options);
             let mut values = values.map_err(|error| error.within(&self.examples.name))?;
             if values.dtype() != *dtype {
@@ -258,7 +284,7 @@ impl Batches {
             if let Some(longest) = longest
                 && size > 0
             {
-                let batch = self.read(vec![longest; size], None)?.completed(trainer)?;
+                let batch = self.read(vec![longest; size], None, None)?.completed(trainer)?;
                 trainer.raise_need(entries, &as_feed(&batch), need)?;
             }
         }
@@ -267,7 +293,7 @@ impl Batches {
         }
 
         for pass in passes.take(MEASURED_BATCHES.div_ceil(self.count())) {
-            let mut stream = self.stream(0, pass)?;
+            let mut stream = self.stream(trainer, 0, pass)?;
             for _ in 0..self.count().min(MEASURED_BATCHES) {
                 trainer.raise_need(entries, &as_feed(&stream.next_batch(trainer)?), need)?;
             }
@@ -307,10 +333,10 @@ impl Batches {
         judge.finish(loss)
     }
 
-    /// The same batches, which always hold the model's inputs, and never kept features in their place.
+    /// The same batches, which hold all of the model's inputs, and never kept features in their place.
     #[cfg(feature = "report")]
     pub fn with_inputs(&self) -> Self {
-        Self { features: None, ..self.clone() }
+        Self { features: None, decodes_all: true, ..self.clone() }
     }
 
     /// Evaluates each batch and gives it to `take`. Returns the mean loss.
@@ -320,9 +346,9 @@ impl Batches {
         take: &mut dyn FnMut(&JudgedBatch<'_>) -> Result<()>,
     ) -> Result<f64> {
         let mut loss = LossSum::default();
-        let mut stream = self.stream(0, Pass::Evaluation)?;
+        let mut stream = self.stream(trainer, 0, Pass::Evaluation)?;
         for _ in 0..self.count() {
-            let batch = stream.next_read()?;
+            let batch = stream.next_read(trainer)?;
             let rows = batch.rows.clone();
             let tensors = batch.completed(trainer)?;
             let results = trainer.call(EntryPoint::Evaluate, &as_feed(&tensors))?;
@@ -335,7 +361,7 @@ impl Batches {
     /// For a task whose metrics follow from a confusion matrix.
     fn tally_each(&self, trainer: &Trainer) -> Result<Evaluation> {
         let mut tally = Tally::default();
-        let mut stream = self.stream(0, Pass::Evaluation)?;
+        let mut stream = self.stream(trainer, 0, Pass::Evaluation)?;
         for _ in 0..self.count() {
             trainer.add_to_tally(&as_feed(&stream.next_batch(trainer)?), &mut tally)?;
         }
@@ -376,11 +402,16 @@ impl ReadBatch {
 
 impl BatchStream {
     pub fn next_batch(&mut self, trainer: &Trainer) -> Result<Vec<NamedTensor>> {
-        self.next_read()?.completed(trainer)
+        self.next_read(trainer)?.completed(trainer)
     }
 
     /// Callers count the batches, so an early end means that the reading thread has died.
-    fn next_read(&mut self) -> Result<ReadBatch> {
-        self.0.next().ok_or_else(|| error!(Internal, "the reader of the data stopped"))?
+    fn next_read(&mut self, trainer: &Trainer) -> Result<ReadBatch> {
+        let batch = self
+            .0
+            .next()
+            .unwrap_or_else(|| Err(error!(Internal, "the reader of the data stopped")));
+        // A file that has gone is missed by only the rank that decodes it.
+        trainer.ranks.all_or_none("reading a batch", batch)
     }
 }

@@ -5,6 +5,7 @@
 pub(crate) mod batches;
 pub(super) mod features;
 pub(crate) mod fit_loop;
+mod partial;
 mod weighting;
 
 use std::path::{Path, PathBuf};

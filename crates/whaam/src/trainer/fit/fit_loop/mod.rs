@@ -187,7 +187,7 @@ impl FitLoop {
             Some(stream) => stream,
             None => {
                 let pass = self.pass(trainer, self.current_epoch());
-                training.stream(self.position.steps % training.count(), pass)?
+                training.stream(trainer, self.position.steps % training.count(), pass)?
             }
         };
         let step = self.position.steps + 1;
