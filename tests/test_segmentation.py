@@ -6,11 +6,12 @@ import numpy as np
 import onnx
 import pytest
 import whaam
-from helpers import call, make_model, normal, result, run_in_onnxruntime, write_table
+from helpers import MPICH, call, make_model, normal, result, run_in_onnxruntime, write_table
 from PIL import Image
 from resuming import assert_resumes_to_the_same_bits
 from scipy.special import log_softmax, softmax
 from sklearn.metrics import accuracy_score, jaccard_score
+from test_distributed import assert_same_result, finish, start_command
 
 HEIGHT = 16
 WIDTH = 24
@@ -331,6 +332,24 @@ def test_a_run_resumes_and_its_report_and_export_work(partners, pairs, tmp_path)
 
 
 @pytest.mark.filterwarnings("ignore:.*(no better|never predicts)")
+def test_ranks_that_decode_their_own_masks_give_the_result_of_one_process(data, tmp_path):
+    onnx.save(segmenter(), tmp_path / "model.onnx")
+    train = ["train", tmp_path / "model.onnx", "--data", data, "--out", tmp_path / "out.onnx"]
+    train += [
+        "--epochs",
+        2,
+        "--batch-size",
+        5,
+        "--augment",
+        "crop",
+        "--report",
+        tmp_path / "r.html",
+    ]
+    alone = result(*train)
+    on_ranks = json.loads(finish(start_command(MPICH, 3, *train, "--json")).stdout)
+    assert_same_result(alone, on_ranks)
+
+
 def test_white_is_not_ignored_in_silence(tmp_path):
     def masks_of(*values):
         pairs = [blocks(seed, len(values)) for seed in range(COUNT)]
