@@ -2,7 +2,7 @@
 
 use serde::Deserialize;
 use serde_json::{Value, json};
-use whaam::{DType, Dimension, Grad, Head, Model, Parameter, Result, TensorInfo};
+use whaam::{Grad, Head, Model, Parameter, Result, TensorInfo};
 
 use crate::ffi::{Out, OwnedBytes, Status, Text, giving, guarded, required, slice, warn};
 use crate::options::{self, Keywords};
@@ -35,35 +35,11 @@ extern "C" fn whaam_model_describe(model: Option<&Model>, json: Out<'_, OwnedByt
     giving(json, || {
         let model = required(model, "model")?;
         OwnedBytes::json(json!({
-            "inputs": Value::from_iter(model.inputs().iter().map(describe_tensor)),
-            "outputs": Value::from_iter(model.outputs().iter().map(describe_tensor)),
-            "parameters": Value::from_iter(model.parameters().iter().map(describe_parameter)),
+            "inputs": Value::from_iter(model.inputs().iter().map(TensorInfo::to_json)),
+            "outputs": Value::from_iter(model.outputs().iter().map(TensorInfo::to_json)),
+            "parameters": Value::from_iter(model.parameters().iter().map(Parameter::to_json)),
             "classes": model.classes(),
         }))
-    })
-}
-
-fn describe_tensor(tensor: &TensorInfo) -> Value {
-    let describe_axis = |dimension: &Dimension| match dimension {
-        Dimension::Fixed(len) => json!(len),
-        Dimension::Named(name) => json!(name),
-        _ => Value::Null,
-    };
-    json!({
-        "name": tensor.name,
-        "dtype": tensor.dtype.map(DType::name),
-        "shape": tensor.shape.as_ref().map(|shape| Value::from_iter(shape.iter().map(describe_axis))),
-    })
-}
-
-fn describe_parameter(parameter: &Parameter) -> Value {
-    json!({
-        "name": parameter.name,
-        "origin": parameter.origin,
-        "dtype": parameter.dtype.name(),
-        "shape": parameter.shape,
-        "trainable": parameter.trainable,
-        "reason": parameter.reason,
     })
 }
 

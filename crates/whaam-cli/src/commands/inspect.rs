@@ -5,8 +5,7 @@ use std::io::{self, Write};
 use indicatif::HumanCount;
 use serde_json::{Value, json};
 use whaam::{
-    DType, Dimension, Error, ErrorKind, InnerTensor, Inspection, Model, Parameter, Result,
-    TensorInfo,
+    DType, Error, ErrorKind, InnerTensor, Inspection, Model, Parameter, Result, TensorInfo,
 };
 
 use crate::arguments::Inspect;
@@ -50,13 +49,13 @@ pub(super) fn inspect(arguments: &Inspect, format: Format) -> Result<()> {
 fn to_json(model: &Model, inspection: &Inspection) -> Value {
     json!({
         "opset": inspection.opset,
-        "inputs": model.inputs().iter().map(tensor_json).collect::<Value>(),
-        "outputs": model.outputs().iter().map(tensor_json).collect::<Value>(),
+        "inputs": model.inputs().iter().map(TensorInfo::to_json).collect::<Value>(),
+        "outputs": model.outputs().iter().map(TensorInfo::to_json).collect::<Value>(),
         "ops": inspection.ops,
         "classes": model.classes(),
         "probabilities": inspection.probabilities,
         "repairs": inspection.repairs,
-        "parameters": inspection.parameters.iter().map(parameter_json).collect::<Value>(),
+        "parameters": inspection.parameters.iter().map(Parameter::to_json).collect::<Value>(),
         "trainable_count": inspection.trainable_count,
         "gradient_stops": inspection.gradient_stops,
         "unreached": inspection.unreached,
@@ -64,35 +63,10 @@ fn to_json(model: &Model, inspection: &Inspection) -> Value {
     })
 }
 
-fn tensor_json(tensor: &TensorInfo) -> Value {
-    let shape =
-        tensor.shape.as_ref().map(|shape| shape.iter().map(dimension_json).collect::<Value>());
-    json!({"name": tensor.name, "dtype": tensor.dtype.map(DType::name), "shape": shape})
-}
-
 fn inner_json(tensor: &InnerTensor) -> Value {
-    let mut object = tensor_json(&tensor.info);
+    let mut object = tensor.info.to_json();
     object["op"] = json!(tensor.op);
     object
-}
-
-fn dimension_json(dimension: &Dimension) -> Value {
-    match dimension {
-        Dimension::Fixed(len) => json!(len),
-        Dimension::Named(name) => json!(name),
-        _ => Value::Null,
-    }
-}
-
-fn parameter_json(parameter: &Parameter) -> Value {
-    json!({
-        "name": parameter.name,
-        "origin": parameter.origin,
-        "dtype": parameter.dtype.name(),
-        "shape": parameter.shape,
-        "trainable": parameter.trainable,
-        "reason": parameter.reason,
-    })
 }
 
 fn write_text(out: &mut dyn Write, model: &Model, inspection: &Inspection) -> io::Result<()> {

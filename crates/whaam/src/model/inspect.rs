@@ -2,13 +2,14 @@
 
 use std::collections::BTreeMap;
 
+use serde_json::{Value, json};
 use whaam_edit::{Ending, Tail};
 use whaam_ir::Dim;
 use whaam_onnx::proto::{ValueInfoProto, text};
 use whaam_onnx::{Diagnosis, Document};
 
 use crate::model::{TYPICAL, trainable_count};
-use crate::{Dimension, Model, Parameter, Repair, Result, TensorInfo};
+use crate::{DType, Dimension, Model, Parameter, Repair, Result, TensorInfo};
 
 /// What [`Model::inspect`] finds. The lines of text are for people, and their wording may change.
 #[doc(hidden)]
@@ -135,4 +136,33 @@ fn with_only_scores(document: &Document, tails: &[Tail]) -> Option<Document> {
         outputs.push(ValueInfoProto { name: Some(scores), ..ValueInfoProto::default() });
     }
     Some(document)
+}
+
+impl TensorInfo {
+    /// As the command and the C library describe it.
+    #[doc(hidden)]
+    pub fn to_json(&self) -> Value {
+        let axis = |dimension: &Dimension| match dimension {
+            Dimension::Fixed(len) => json!(len),
+            Dimension::Named(name) => json!(name),
+            _ => Value::Null,
+        };
+        let shape = self.shape.as_ref().map(|shape| Value::from_iter(shape.iter().map(axis)));
+        json!({ "name": self.name, "dtype": self.dtype.map(DType::name), "shape": shape })
+    }
+}
+
+impl Parameter {
+    /// As the command and the C library describe it.
+    #[doc(hidden)]
+    pub fn to_json(&self) -> Value {
+        json!({
+            "name": self.name,
+            "origin": self.origin,
+            "dtype": self.dtype.name(),
+            "shape": self.shape,
+            "trainable": self.trainable,
+            "reason": self.reason,
+        })
+    }
 }
