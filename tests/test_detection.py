@@ -55,13 +55,15 @@ def test_the_precision_is_that_of_pycocotools(tmp_path):
         assert scores[name] == pytest.approx(expected, abs=1e-6)
 
 
-def test_a_coco_file_that_went_through_pandas_gives_the_same_scores(tmp_path):
+@pytest.mark.parametrize("flag_type", [float, str, bool])
+def test_a_coco_file_that_went_through_pandas_gives_the_same_scores(flag_type, tmp_path):
     data = write_data(tmp_path, 30, seed=1, has_crowds=True) / "coco.json"
     expected = whaam.evaluate(detector(), data)
     coco = json.loads(data.read_text())
     for annotation in coco["annotations"]:
-        for key in ["id", "image_id", "category_id", "iscrowd"]:
+        for key in ["id", "image_id", "category_id"]:
             annotation[key] = float(annotation[key])
+        annotation["iscrowd"] = flag_type(annotation["iscrowd"])
         annotation |= {"note": 'a "NaN" in C:\\', "area": np.nan}
     coco["images"][1] |= {"width": np.nan, "height": np.nan}
     data.write_text(json.dumps(coco))

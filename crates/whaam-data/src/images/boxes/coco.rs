@@ -50,7 +50,7 @@ struct Annotation {
     category_id: Id,
     /// The left, the top, the width and the height.
     bbox: [Coordinate; 4],
-    /// 0 or 1, or a truth value.
+    /// 0 or 1, as a number or a text, or a truth value.
     #[serde(default)]
     iscrowd: Value,
 }
@@ -171,7 +171,7 @@ pub(super) fn read(path: &Path) -> Result<Annotations> {
             [left / width, top / height, (left + box_width) / width, (top + box_height) / height];
         match Object::new(class, corners) {
             Ok(Some(object)) => {
-                let is_crowd = *iscrowd == 1.0 || *iscrowd == true;
+                let is_crowd = *iscrowd == 1.0 || *iscrowd == "1" || *iscrowd == true;
                 picture.objects.push(Object { is_crowd, ..object });
             }
             Ok(None) => flat_boxes.push(called()),
