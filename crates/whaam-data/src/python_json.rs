@@ -17,6 +17,20 @@ pub fn parse_settings(text: &str) -> serde_json::Result<serde_json::Value> {
     serde_json::from_slice(&respelled(without_byte_order_mark.as_bytes(), WideIntegers::Rounded))
 }
 
+/// The settings in the file called `name` beside `file`, or null if there is none. A link that leads
+/// nowhere, as in a hub cache that was copied in part, is an error.
+#[cfg(any(feature = "audio", feature = "text"))]
+pub(crate) fn read_beside(
+    file: &std::path::Path,
+    name: &str,
+) -> whaam_ir::Result<serde_json::Value> {
+    let path = file.with_file_name(name);
+    if path.symlink_metadata().is_err() {
+        return Ok(serde_json::Value::Null);
+    }
+    crate::read_json(&path)
+}
+
 /// The text of `source` as it is read, [`respelled`] with quotes around wide integers.
 pub(crate) fn standard(source: impl Read) -> impl Read {
     BufReader::new(Respelling { source: BufReader::new(source), piece: Cursor::default() })

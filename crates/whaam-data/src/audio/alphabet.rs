@@ -7,6 +7,7 @@ use serde::{Deserialize, Serialize};
 use serde_json::Value;
 use whaam_ir::{Result, bail, ensure, error};
 
+use crate::python_json::read_beside;
 use crate::{composed, read_json};
 
 const VOCABULARY_FILE: &str = "vocab.json";
@@ -44,12 +45,9 @@ impl Alphabet {
     /// Reads `vocab.json` and the settings beside it. `path` is that file or its folder.
     pub fn open(path: &Path) -> Result<Self> {
         let file = if path.is_dir() { path.join(VOCABULARY_FILE) } else { path.into() };
-        let beside = |name: &str| {
-            let path = file.with_file_name(name);
-            if path.exists() { read_json(&path) } else { Ok(Value::Null) }
-        };
         let vocabulary = read_json(&file)?;
-        Self::read(&vocabulary, &beside(ADDED_TOKENS_FILE)?, &beside(TOKENIZER_CONFIG)?)
+        let added = read_beside(&file, ADDED_TOKENS_FILE)?;
+        Self::read(&vocabulary, &added, &read_beside(&file, TOKENIZER_CONFIG)?)
             .map_err(|error| error.within(file.display()))
     }
 

@@ -11,6 +11,7 @@ use whaam_ir::{Result, bail, ensure, error};
 use super::chat::DEFAULT_TEMPLATE;
 use super::family::Family;
 use super::recipe::{Recipe, Side};
+use crate::python_json::read_beside;
 use crate::{read_json, unreadable};
 
 const TOKENIZER_FILE: &str = "tokenizer.json";
@@ -279,11 +280,6 @@ fn find_tokenizer_file(path: &Path) -> PathBuf {
 /// A link that leads nowhere, as in a hub cache that was copied in part, counts and is an error.
 fn is_present(path: &Path) -> bool {
     path.symlink_metadata().is_ok()
-}
-
-fn read_beside(tokenizer_file: &Path, name: &str) -> Result<Value> {
-    let path = tokenizer_file.with_file_name(name);
-    if is_present(&path) { read_json(&path) } else { Ok(Value::Null) }
 }
 
 fn entries(object: &Value) -> impl Iterator<Item = (&String, &Value)> {

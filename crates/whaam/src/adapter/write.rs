@@ -12,7 +12,7 @@ use whaam_ir::{DType, Tensor, bail, ensure, error};
 use whaam_onnx::write_atomically;
 
 use super::{CONFIG_FILE, FACTOR_SUFFIXES, MODULE_PREFIX, TENSOR_FILE};
-use crate::model::folder::{GENAI_CONFIG, read_settings};
+use crate::model::folder::{GENAI_CONFIG, TRANSFORMERS_CONFIG, read_settings};
 use crate::{Model, Result};
 
 /// The types of model whose modules Transformers names as it does Llama's.
@@ -31,7 +31,6 @@ const NAMED_LIKE_LLAMA: [&str; 11] = [
 ];
 /// Its queries, keys and values are one module, and so are the gate and the layer beside it.
 const PHI_3: &str = "phi3";
-const TRANSFORMERS_CONFIG: &str = "config.json";
 
 /// An adapter that is ready to be written.
 pub(crate) struct PeftFolder {

@@ -9,7 +9,7 @@ use whaam_ir::{ensure, error};
 
 use super::languages::Languages;
 use crate::Result;
-use crate::model::folder::{GENAI_CONFIG, read_settings};
+use crate::model::folder::{GENAI_CONFIG, TRANSFORMERS_CONFIG, read_settings};
 
 const GENERATION_CONFIG: &str = "generation_config.json";
 /// What Transformers' configurations call the length of the context.
@@ -49,7 +49,7 @@ impl GenerationConfig {
     pub fn read(folder: &Path, is_encoder_decoder: bool) -> Result<Self> {
         let genai = read_settings(folder, GENAI_CONFIG)?;
         let generation = read_settings(folder, GENERATION_CONFIG)?;
-        let config = read_settings(folder, "config.json")?;
+        let config = read_settings(folder, TRANSFORMERS_CONFIG)?;
 
         // Such a model's inputs and outputs are those of a decoder.
         if let Some(kind) = config["architectures"][0].as_str()

@@ -17,6 +17,7 @@ use serde_json::Value;
 use whaam_ir::error;
 
 use crate::data::literal;
+use crate::model::folder::TRANSFORMERS_CONFIG;
 use crate::model::metadata::Key;
 use crate::{Dimension, Model, Result};
 
@@ -110,7 +111,7 @@ impl Model {
             return Ok(Declared { classes: Some(classes), problem_type: None });
         }
         for folder in self.folders().into_iter().chain(other_folders.iter().copied()) {
-            let path = folder.join("config.json");
+            let path = folder.join(TRANSFORMERS_CONFIG);
             if let Some(config) = Config::read(&path)? {
                 return self.declared_in(config, path);
             }

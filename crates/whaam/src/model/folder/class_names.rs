@@ -5,13 +5,12 @@ use std::path::Path;
 use serde_json::{Map, Value};
 use whaam_onnx::Document;
 
+use super::TRANSFORMERS_CONFIG;
 use crate::model::metadata::Key;
-
-const CONFIG_FILE: &str = "config.json";
 
 /// What the folder's `file`, which has these `contents`, should hold beside the model `document`.
 pub(super) fn updated(file: &Path, contents: Vec<u8>, document: &Document) -> Vec<u8> {
-    if file != Path::new(CONFIG_FILE) || !whaam_edit::has_new_head(document) {
+    if file != Path::new(TRANSFORMERS_CONFIG) || !whaam_edit::has_new_head(document) {
         return contents;
     }
     let recorded = document.metadata(Key::Classes.name());
@@ -27,7 +26,7 @@ pub(super) fn is_copy(file: &Path, contents: &[u8], found: &[u8]) -> bool {
         with_names(contents, &names)
     };
     found == contents
-        || (file == Path::new(CONFIG_FILE)
+        || (file == Path::new(TRANSFORMERS_CONFIG)
             && with_names_of_found().is_some_and(|ours| ours == found))
 }
 

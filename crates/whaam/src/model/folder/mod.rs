@@ -21,6 +21,7 @@ use crate::Result;
 use crate::data::source::has_extension;
 
 pub(crate) const GENAI_CONFIG: &str = "genai_config.json";
+pub(crate) const TRANSFORMERS_CONFIG: &str = "config.json";
 const TOKENIZER_FILE: &str = "tokenizer.json";
 /// Where Transformers.js keeps its ONNX files.
 const ONNX_SUBFOLDER: &str = "onnx";
