@@ -12,7 +12,7 @@ use fearless_simd::prelude::*;
 
 use super::GATES;
 use crate::simd::Target;
-use crate::simd::math::{sigmoid, tanh};
+use crate::simd::math::{precise_sigmoid, sigmoid, tanh};
 
 /// The two terms of each gate, before its activation.
 #[derive(Clone, Copy)]
@@ -40,9 +40,9 @@ pub(super) fn lstm<T: Target>(
     c: &mut [f32],
 ) {
     for_vectors!(T, h.len(), |at, lanes| {
-        let i = sigmoid(simd, terms.sum(simd, 0, at, lanes));
-        let o = sigmoid(simd, terms.sum(simd, 1, at, lanes));
-        let f = sigmoid(simd, terms.sum(simd, 2, at, lanes));
+        let i = precise_sigmoid(simd, terms.sum(simd, 0, at, lanes));
+        let o = precise_sigmoid(simd, terms.sum(simd, 1, at, lanes));
+        let f = precise_sigmoid(simd, terms.sum(simd, 2, at, lanes));
         let g = tanh(simd, terms.sum(simd, 3, at, lanes));
         simd.store(i, input, at, lanes);
         simd.store(o, output, at, lanes);

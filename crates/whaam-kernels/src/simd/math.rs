@@ -76,6 +76,17 @@ pub(crate) fn sigmoid<T: Target>(simd: T, x: T::Vector) -> T::Vector {
     x.simd_ge(0.0).select(one, small) / (small + one)
 }
 
+/// Like [`sigmoid`], but it rounds correctly near 1, where the gradient magnifies any error.
+///
+/// An LSTM agrees best with PyTorch's in this form, and a GRU in the plain one.
+#[inline(always)]
+pub(crate) fn precise_sigmoid<T: Target>(simd: T, x: T::Vector) -> T::Vector {
+    let one = simd.splat(1.0);
+    let small = exp_above(simd, -x.abs(), EXP_UNDERFLOW);
+    let of_negative = small / (small + one);
+    x.simd_ge(0.0).select(one - of_negative, of_negative)
+}
+
 #[inline(always)]
 pub(crate) fn tanh<T: Target>(simd: T, x: T::Vector) -> T::Vector {
     const TAYLOR: [f32; 6] =
