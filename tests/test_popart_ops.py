@@ -415,6 +415,30 @@ def test_every_op_has_a_case():
     assert op_types - tested == TESTED_APART
 
 
+def test_definitions_describe_the_nodes_of_all_cases():
+    definitions = popart.getSupportedOperationsDefinition(False)
+    for case in CASES:
+        builder, _, _ = build_model(case.add_op, case.inputs)
+        node = onnx.load_from_string(builder.getModelProto()).graph.node[-1]
+        definition = definitions[popart.OperatorIdentifier(node.domain, node.op_type, 1)]
+        assert {attribute.name for attribute in node.attribute} <= definition.attributes.keys()
+        for names, operands in [(node.input, definition.inputs), (node.output, definition.outputs)]:
+            for position, name in enumerate(filter(None, names)):
+                operand = operands[min(position, len(operands) - 1)]
+                info = popart.TensorInfo(np.dtype(builder.getTensorDtypeString(name)), [])
+                assert info.dataType() in operand.supportedTensors, (case.name, operand.name)
+
+
+def test_definitions_follow_the_versions_of_a_standard_op():
+    definitions = popart.getSupportedOperationsDefinition(False)
+    old = definitions[popart.OperatorIdentifier("ai.onnx", "Clip", 6)]
+    new = definitions[popart.OperatorIdentifier("ai.onnx", "Clip", 12)]
+    assert list(old.attributes) == ["max", "min"]
+    assert [operand.name for operand in new.inputs] == ["input", "min", "max"]
+    assert popart.DataType.INT32 not in old.inputs[0].supportedTensors
+    assert popart.DataType.INT32 in new.inputs[0].supportedTensors
+
+
 @each_of(CASES)
 def test_values(case):
     builder, feed, outputs = build_model(case.add_op, case.inputs)
@@ -553,6 +577,32 @@ def test_tensors_and_gradients_are_printed(capfd):
     assert "unread: [0,1,...,7,8]" in printed
 
 
+def add_resize_with_scales_and_sizes(sizes):
+    def add_op(builder, inputs):
+        settings = [np.float32([]), np.float32([1, 2]), np.int64(sizes)]
+        return builder.aiOnnx.resize([*inputs, *map(builder.aiOnnx.constant, settings)])
+
+    return add_op
+
+
+def test_a_resize_may_have_scales_and_sizes_that_agree():
+    builder, feed, [y] = build_model(add_resize_with_scales_and_sizes([3, 8]), [X])
+    np.testing.assert_array_equal(run(session_of(builder, [y]), **feed)[y], X.repeat(2, 1))
+
+
+def test_the_gradient_of_a_saturated_lstm_gate_is_precise():
+    # The gates are i, o, f and c. Only o reads x, and the biases make the cell 1.
+    x = np.linspace(4, 12, 1000, dtype=np.float32).reshape(1, -1, 1)
+    weights = np.float32([0, 1, 0, 0]).reshape(1, 4, 1)
+    biases = np.float32([[30, 0, 0, 30, 0, 0, 0, 0]])
+    inputs = [x, weights, weights * 0, biases]
+    builder, feed, [y] = build_model(lambda builder, names: builder.aiOnnx.lstm(names, 1), inputs)
+    [found] = run(session_of(builder, [GRADIENT + "x0"], sum_loss(builder, y)), **feed).values()
+    gate = sigmoid(x.astype(float))
+    # Half the gap between the floats below 1 is 3e-8.
+    np.testing.assert_allclose(found, np.tanh(1) * gate * (1 - gate), rtol=0, atol=3e-8)
+
+
 def sequence_slice_inputs(source_offsets, target_offsets):
     source, target, lengths, _, _ = SEQUENCE_SLICE_INPUTS
     return [source, target, lengths, np.uint32(source_offsets), np.uint32(target_offsets)]
@@ -566,6 +616,7 @@ def sequence_slice_inputs(source_offsets, target_offsets):
         (op("sequenceslice"), sequence_slice_inputs([4, 0, 0], [0, 5, 4]), "outside the rows"),
         (op("sequenceslice"), sequence_slice_inputs([3, 0, 0], [0, 5, 1]), "overlap"),
         (add_packed_block, [normal(7, 2), np.uint32([0, 3]), np.uint32([2, 4])], "longer than"),
+        (add_resize_with_scales_and_sizes([3, 4]), [X], "scales and the sizes disagree"),
         (op("subsample", [0, 1]), [X], "stride above 0"),
         (op("lstm"), [LSTM_INPUTS[0], normal(4, 4, 2)], "needs the shape"),
     ],

@@ -450,7 +450,6 @@ def test_a_transformer_converts_types_and_freezes_weights():
         ({"anchors": [GRADIENT + "w"]}, {}, "no tensor 'Gradient___w'"),
         ({"anchors": {"w": Anchor("EveryN", 2)}}, {}, "does not divide"),
         ({"accumulation": 2}, {}, "only a TrainingSession"),
-        ({"syntheticDataMode": popart.SyntheticDataMode.Zeros}, {}, "not supported"),
         ({"enableDistributedReplicatedGraphs": True}, {}, "not supported"),
     ],
 )
@@ -459,6 +458,80 @@ def test_bad_sessions_are_named(settings, inputs, message):
     settings = {"anchors": [loss]} | settings
     with pytest.raises(popart.popart_exception, match=message):
         run(session_of(builder, **settings), **inputs)
+
+
+def synthetic_input(mode, dtype, replicas=1):
+    """The input that a session makes up, read from a weight whose gradient it is."""
+    builder = popart.Builder()
+    x = builder.addInputTensor(np.dtype(dtype), [4000])
+    builder.addInitializedInputTensor(np.zeros(4000), "w")
+    loss = sum_loss(builder, builder.aiOnnx.mul(["w", builder.aiOnnx.cast([x], "DOUBLE")]))
+    mode = popart.SyntheticDataMode[mode]
+    optimizer = popart.ConstSGD(1)
+    session = session_of(builder, [loss], loss, optimizer, 2, replicas, syntheticDataMode=mode)
+    # Neither the input nor the anchor needs an array.
+    session.run(popart.PyStepIO({}, {}))
+    # Both steps of each replica have subtracted the same input.
+    return -read_weight(session, "w") / (2 * replicas)
+
+
+@pytest.mark.parametrize(
+    ("mode", "dtype", "mean", "deviation"),
+    [
+        ("Zeros", "int32", 0, 0),
+        ("RandomNormal", "float32", 0, 1),
+        # Rounding adds 1/12 to the variance.
+        ("RandomNormal", "int64", 0, (13 / 12) ** 0.5),
+        ("RandomUniform", "bool", 0.5, 0.5),
+        ("RandomUniform", "uint8", 127.5, 256 / 12**0.5),
+        ("RandomUniform", "int64", 0, 2**32 / 12**0.5),
+        ("RandomUniform", "float16", 0, 2 * 65504 / 12**0.5),
+    ],
+)
+def test_synthetic_data_has_its_distribution(mode, dtype, mean, deviation):
+    x = synthetic_input(mode, dtype)
+    assert [x.mean(), x.std()] == pytest.approx([mean, deviation], abs=0.05 * deviation)
+
+
+def test_all_sessions_and_replicas_get_the_same_synthetic_data():
+    alone = synthetic_input("RandomNormal", "uint32")
+    assert set(alone) >= {0, 1, 2}
+    assert alone.max() < 6
+    np.testing.assert_array_equal(synthetic_input("RandomNormal", "uint32", replicas=2), alone)
+
+
+@pytest.mark.parametrize(
+    ("method", "arguments", "message"),
+    [
+        ("conv", {"args": ["x", "w"], "kernel_shape": [2, 2]}, r"kernels of \[3, 3\]"),
+        ("conv", {"args": ["x", "w"], "dilations": [1, 3]}, "spans 7 positions of axis 3"),
+        ("conv", {"args": ["x", "w"], "strides": [1]}, "needs 2 values in strides"),
+        ("averagepool", {"args": ["x"], "kernel_shape": [2, 2], "pads": [1, 1]}, "needs 4 values"),
+        ("maxpool", {"args": ["row"], "num_outputs": 1, "kernel_shape": [2]}, "at least 3 axes"),
+        ("pad", {"args": ["row"], "pads": [1, 1, 1, 1]}, "needs 2 values in pads"),
+        ("dropout", {"args": ["x"], "num_outputs": 3}, "at most 2 outputs"),
+    ],
+)
+def test_the_builder_refuses_a_node_at_once_where_popart_does(method, arguments, message):
+    builder = popart.Builder()
+    builder.addInputTensor("FLOAT", [1, 1, 4, 4], "x")
+    builder.addInputTensor("FLOAT", [1, 1, 3, 3], "w")
+    builder.addInputTensor("FLOAT", [4], "row")
+    with pytest.raises(popart.popart_exception, match=message):
+        getattr(builder.aiOnnx, method)(**arguments)
+    assert builder.getValueTensorIds() == []
+
+    # A window that is wider than the image may still fit with the pads.
+    for padding in ({"pads": [0, 1, 0, 2]}, {"auto_pad": "SAME_UPPER"}):
+        y = builder.aiOnnx.conv(["x", "w"], dilations=[1, 3], **padding)
+        assert builder.getTensorShape(y)[3] > 0
+
+
+def test_an_attribute_of_the_wrong_type_is_named():
+    builder = popart.Builder()
+    x = builder.addInputTensor("FLOAT", [2, 2])
+    with pytest.raises(TypeError, match="axis of Softmax must be of the type INT, found 'name'"):
+        builder.aiOnnx.softmax([x], "name")
 
 
 def test_an_anchor_that_does_not_fit_32_bits_is_not_cut():

@@ -423,3 +423,53 @@ def test_bad_settings_are_named(make_optimizer, message):
     builder, loss = model_with_given_gradients(w=W)
     with pytest.raises(popart.popart_exception, match=message):
         session_of(builder, [], loss, make_optimizer())
+
+
+@pytest.mark.parametrize("dtype", [np.int32, np.int64])
+def test_an_integer_loss_has_integer_gradients(dtype):
+    builder = popart.Builder()
+    ops = builder.aiOnnx
+    x = builder.addInputTensor(np.dtype(dtype), [5], "x")
+    factors = builder.addInitializedInputTensor(np.array([2, -3], dtype), "factors")
+    # The indices are made from x too, and must pass no gradient to it.
+    indices = ops.gather([x, ops.constant(np.int32([1, 1]))])
+    picked = ops.gather([x, indices])
+    halves = ops.div([picked, ops.constant(np.array(2, dtype))])
+    [median, _] = builder.aiGraphcore.reducemedian([x], keepdims=0)
+    products = ops.mul([ops.mul([halves, picked]), factors])
+    loss = ops.add([sum_loss(builder, products), ops.mul([median, median])])
+
+    anchors = [loss, *(GRADIENT + name for name in (x, factors, halves))]
+    session = session_of(builder, anchors, loss, enableFloatingPointChecks=True)
+    found = run(session, x=np.array([9, 4, -1, 5, 7], dtype))
+    # The median is 5, and both picked elements are the 7, whose half is rounded to 3. So the
+    # gradient of the 7 is (2 - 3) * (3 + 7 / 2), which is rounded towards zero.
+    for name, expected in zip(anchors, [4, [0, 0, 0, 10, -6], [21, 21], [14, -21]], strict=True):
+        np.testing.assert_array_equal(found[name], np.int32(expected), strict=True)
+
+
+def test_an_integer_loss_trains_floats_through_a_cast():
+    builder = popart.Builder()
+    builder.addInitializedInputTensor(np.float32([2.5, -1.5]), "w")
+    rounded = builder.aiOnnx.cast(["w"], "INT32")
+    loss = sum_loss(builder, builder.aiOnnx.mul([rounded, rounded]))
+    session = session_of(builder, [loss], loss, popart.ConstSGD(0.25, loss_scaling=8))
+    assert run(session)[loss] == 5
+    assert read_weight(session, "w").tolist() == [1.5, -1]
+
+
+def test_losses_without_a_gradient_are_named():
+    builder = popart.Builder()
+    x = builder.addInputTensor("INT32", [], "x")
+    condition = builder.addInputTensor("BOOL", [])
+    branch = builder.createSubgraphBuilder()
+    branch.addOutputTensor(branch.aiOnnx.neg([x]))
+    [branched] = builder.aiOnnx.logical_if([condition], 1, branch, branch)
+    messages = {
+        condition: "must be one number",
+        builder.aiOnnx.cast([x], "FLOAT"): "only for floats, and 'x' is int32",
+        branched: "through a loop or a branch",
+    }
+    for loss, message in messages.items():
+        with pytest.raises(popart.popart_exception, match=message):
+            session_of(builder, [GRADIENT + x], loss)

@@ -53,7 +53,11 @@ from whaam.popart._enums import (
     WeightDecayMode,
 )
 from whaam.popart._errors import OutOfMemoryException, getLogger, popart_exception, poplar_exception
-from whaam.popart._operations import OperatorIdentifier, getSupportedOperations
+from whaam.popart._operations import (
+    OperatorIdentifier,
+    getSupportedOperations,
+    getSupportedOperationsDefinition,
+)
 from whaam.popart._optimizers import (
     SGD,
     Adam,
@@ -174,6 +178,7 @@ __all__ = [
     "defaultAiOnnxOpset",
     "getLogger",
     "getSupportedOperations",
+    "getSupportedOperationsDefinition",
     "popart_exception",
     "poplar_exception",
     "reservedAccl1Prefix",

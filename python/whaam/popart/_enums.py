@@ -158,7 +158,7 @@ class ScatterReduction(IntEnum):
 
 
 class SyntheticDataMode(IntEnum):
-    """Whether the device makes up its inputs. Only Off is supported."""
+    """Whether a session makes up its inputs, and from which distribution."""
 
     Off = 0
     Zeros = 1

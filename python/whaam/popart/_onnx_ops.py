@@ -14,6 +14,7 @@ import numpy as np
 from onnx import AttributeProto, defs
 
 from whaam._arrays import Array
+from whaam.popart._checks import check_node
 from whaam.popart._errors import popart_exception
 from whaam.popart._graph import ONNX_DOMAIN, Graph, make_attribute
 from whaam.popart._tensors import onnx_type_code, to_proto
@@ -75,8 +76,13 @@ class _Op:
         inputs: Sequence[str] = arguments.pop("args", [])
         self._check_input_count(len(inputs))
         output_count = arguments.pop("num_outputs", schema.min_output)
+        if output_count > schema.max_output:
+            raise popart_exception(
+                f"{schema.name} has at most {schema.max_output} outputs, found {output_count}"
+            )
         name = arguments.pop("debugContext", None) or arguments.pop("name", None) or ""
         attributes = self._attributes(arguments)
+        check_node(graph, schema.name, inputs, attributes)
         outputs = graph.add_node(
             ONNX_DOMAIN, schema.name, inputs, attributes, output_count=output_count, name=name
         )
@@ -113,7 +119,13 @@ class _Op:
         elif name == "to":
             # Cast takes the name of a type.
             value = onnx_type_code(value)
-        return make_attribute(name, value, attribute_type)
+        try:
+            return make_attribute(name, value, attribute_type)
+        except (TypeError, ValueError) as error:
+            expected = AttributeProto.AttributeType.Name(attribute_type)
+            raise TypeError(
+                f"{name} of {self.schema.name} must be of the type {expected}, found {value!r}"
+            ) from error
 
 
 @cache

@@ -5,6 +5,8 @@ from dataclasses import dataclass
 from onnx import defs
 
 from whaam import _native
+from whaam.popart._definitions import OpDefinition, definition_of, graphcore_definitions
+from whaam.popart._graph import GRAPHCORE_DOMAIN, ONNX_DOMAIN
 
 
 @dataclass(frozen=True)
@@ -17,7 +19,7 @@ class OperatorIdentifier:
 
 
 def getSupportedOperations(includeInternal: bool = False) -> list[OperatorIdentifier]:
-    """Each version of each op."""
+    """Each version of each op. None is internal, since gradients are made of the same ops."""
     # whaam lists an op once, with its first version. The later ones come from ONNX's schemas.
     versions = set(_native.supported())
     supported = {(domain, name) for domain, name, _ in versions}
@@ -28,3 +30,19 @@ def getSupportedOperations(includeInternal: bool = False) -> list[OperatorIdenti
         OperatorIdentifier(domain or "ai.onnx", name, version)
         for domain, name, version in sorted(versions)
     ]
+
+
+def getSupportedOperationsDefinition(
+    includeInternal: bool = False,
+) -> dict[OperatorIdentifier, OpDefinition]:
+    """The inputs, outputs and attributes of each version of ONNX's and Graphcore's ops."""
+    graphcore = graphcore_definitions()
+    definitions = {}
+    for op in getSupportedOperations(includeInternal):
+        domain = ONNX_DOMAIN if op.domain == "ai.onnx" else op.domain
+        if domain == GRAPHCORE_DOMAIN:
+            definitions[op] = graphcore[op.type]
+        # The package onnx has no schema for ONNX Runtime's ops, nor for ops newer than itself.
+        elif defs.has(op.type, op.version, domain):
+            definitions[op] = definition_of(defs.get_schema(op.type, op.version, domain))
+    return definitions

@@ -93,8 +93,6 @@ class SessionOptions(Placement):
         """Raise unless a session can have these options."""
         if self.enableDistributedReplicatedGraphs:
             raise popart_exception("enableDistributedReplicatedGraphs is not supported")
-        if self.syntheticDataMode != enums.SyntheticDataMode.Off:
-            raise popart_exception("syntheticDataMode is not supported")
         if self.enableGradientAccumulation and not trains:
             raise popart_exception("only a TrainingSession can accumulate gradients")
         if self.accumulationFactor > 1 and not self.enableGradientAccumulation:

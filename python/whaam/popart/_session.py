@@ -16,6 +16,7 @@ from whaam._arrays import Array, pack, pack_array, unpack_value
 from whaam.popart import _files as files
 from whaam.popart._dataflow import DataFlow, RunShape, stream_mode_key
 from whaam.popart._devices import DeviceInfo
+from whaam.popart._enums import SyntheticDataMode
 from whaam.popart._errors import LOG, as_popart_errors, popart_exception
 from whaam.popart._optimizers import Optimizer
 from whaam.popart._options import SessionOptions
@@ -28,6 +29,7 @@ from whaam.popart._prefixes import (
 )
 from whaam.popart._request import Json, session_request
 from whaam.popart._streams import IStepIO, PyWeightsIO, Sink, Source
+from whaam.popart._synthetic import SyntheticStepIO
 from whaam.popart._tensors import InputShapeInfo, TensorInfo, fixed_shape
 from whaam.popart._weights import HostWeights
 
@@ -104,6 +106,9 @@ class InferenceSession:
         self._run_shape = RunShape(
             flow.batchesPerStep(), self.accumulationFactor, self.replicationFactor
         )
+        self._synthetic_stepio = None
+        if options.syntheticDataMode != SyntheticDataMode.Off:
+            self._synthetic_stepio = SyntheticStepIO(SyntheticDataMode(options.syntheticDataMode))
         self._host = HostWeights(model, self.replicationFactor)
         # Both are kept, since new weights may call for another compilation.
         self._model_bytes = _model_without_weights(self._host, shapes or InputShapeInfo())
@@ -187,6 +192,8 @@ class InferenceSession:
             raise popart_exception(
                 "expected a PyStepIO or a PyStepIOCallback; custom programs are not supported"
             )
+        if self._synthetic_stepio is not None:
+            stepio = self._synthetic_stepio
         self._check_input_names(stepio._input_names())
         sources = {name: self._source(stepio, name) for name in self._native.inputs()}
         sinks = {name: self._sink(stepio, name) for name in self.dataFlow.anchors()}

@@ -143,7 +143,7 @@ impl<'g, 'b> Scope<'g, 'b> {
     pub fn define(&mut self, name: &'g str, value: Val<'b>) {
         let mut value = value.cast(self.context.settings.computes(value.dtype()));
         let is_watched = self.is_main() && self.context.watched.binary_search(&name).is_ok();
-        if is_watched && value.dtype().is_float() {
+        if is_watched && (value.dtype().is_float() || value.dtype().is_integer()) {
             // A gradient for this name must count only the reads of this name. So it gets a node of
             // its own, which no other name shares and which is not folded into a constant.
             value = value.apply(Op::Reshape(value.shape()));

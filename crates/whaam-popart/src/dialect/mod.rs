@@ -31,6 +31,7 @@ impl Dialect for PopartDialect {
             ("", "ConvTranspose") => swap_odd_pad(&mut node)?,
             ("", "Dropout") => self.switch_dropout(&mut node)?,
             ("", "Resize") if node.opset() < 11 => round_down(&mut node)?,
+            ("", "Resize") => check_scales_against_sizes(&mut node),
             ("", "Upsample") => round_down(&mut node)?,
             ("", "Scatter" | "ScatterElements" | "ScatterND") => crop_updates(&mut node),
             ("", op_type) if op_type.starts_with("Reduce") => keep_empty_axes(&mut node)?,
@@ -82,6 +83,26 @@ fn round_down(node: &mut DialectNode<'_, '_>) -> Result<()> {
         node.set_attribute("nearest_mode", Attribute::Text("pytorch".into()));
     }
     Ok(())
+}
+
+/// PopART refuses a Resize that has both scales and sizes, where the standard op follows the sizes. Here
+/// it fails only if the two disagree.
+fn check_scales_against_sizes(node: &mut DialectNode<'_, '_>) {
+    const SCALES: usize = 2;
+    const SIZES: usize = 3;
+
+    let Some(x) = node.input(0) else { return };
+    let for_each_axis =
+        |position| node.input(position).filter(|input| input.shape()[..] == [x.rank().into()]);
+    if let Some(scales) = for_each_axis(SCALES)
+        && let Some(sizes) = for_each_axis(SIZES)
+    {
+        let b = node.builder();
+        let lens: Vec<_> = x.shape().iter().map(|&len| b.dim_value(len).unsqueeze(0)).collect();
+        let scaled = b.concat(&lens, 0).cast(DType::F64) * scales.cast(DType::F64);
+        let agree = (scaled - sizes.cast(DType::F64)).abs().less(1.0);
+        node.set_input(0, x.provided(agree, "the scales and the sizes disagree; give only one"));
+    }
 }
 
 /// Like PyTorch, PopART lets a scatter have more updates than indices, and uses the leading ones.

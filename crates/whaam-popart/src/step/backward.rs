@@ -10,6 +10,7 @@ use whaam_ir::{
 };
 use whaam_train::{backpropagate, finite};
 
+use super::integer_loss::Twins;
 use super::loss_scaling;
 use crate::import::Model;
 use crate::request::{Request, Training, names};
@@ -69,7 +70,7 @@ impl ReplicaGraph {
         let mut histogram = None;
         if let Some(training) = &request.training {
             let loss = find_loss(&results, &training.loss)?;
-            if request.checks_floats {
+            if request.checks_floats && loss.dtype().is_float() {
                 // The comparison only turns the check into a truth value.
                 effects = effects & finite(loss, "the loss").equal(loss).reshape(&[]);
             }
@@ -115,8 +116,9 @@ impl ReplicaGraph {
 fn find_loss<'b>(results: &[Named<'b>], name: &str) -> Result<Val<'b>> {
     let found = results.iter().find(|result| result.name == name);
     let loss = found.ok_or_else(|| error!(Internal, "the loss was not imported"))?.value;
-    let is_one_float = loss.dtype().is_float() && element_count(&loss.shape()) == Dim::ONE;
-    ensure!(is_one_float, Options, "the loss must be one float, but '{name}' is {}", loss.ty());
+    let is_number = loss.dtype().is_float() || loss.dtype().is_integer();
+    let is_one_number = is_number && element_count(&loss.shape()) == Dim::ONE;
+    ensure!(is_one_number, Options, "the loss must be one number, but '{name}' is {}", loss.ty());
     Ok(loss)
 }
 
@@ -125,12 +127,27 @@ fn differentiate<'b>(
     model: &Model,
     request: &Request,
     training: &Training,
-    loss: Val<'b>,
+    mut loss: Val<'b>,
     loss_scale: Val<'b>,
 ) -> Result<Gradients<'b>> {
     let b = loss.builder;
     let targets = targets(model, request, training);
-    let values: Vec<_> = targets.iter().map(|target| b.val(target.value)).collect();
+    let mut values: Vec<_> = targets.iter().map(|target| b.val(target.value)).collect();
+    if loss.dtype().is_integer() {
+        let mut twins = Twins::for_loss(loss)?;
+        loss = twins.of(loss);
+        for value in &mut values {
+            *value = twins.of(*value);
+        }
+    }
+    for (Target { name, .. }, value) in targets.iter().zip(&values) {
+        ensure!(
+            value.dtype().is_float(),
+            Options,
+            "this loss has gradients only for floats, and '{name}' is {}",
+            value.ty()
+        );
+    }
     let seed = if training.scales_loss() {
         loss_scale.cast(loss.dtype())
     } else {
@@ -142,12 +159,8 @@ fn differentiate<'b>(
     let mut gradients = Gradients::default();
     for (Target { name, value }, gradient) in targets.into_iter().zip(found) {
         let value = b.val(value);
-        ensure!(
-            value.dtype().is_float(),
-            Options,
-            "only floats have gradients, and '{name}' is {}",
-            value.ty()
-        );
+        // That of an integer comes from its twin, and is rounded towards zero.
+        let gradient = gradient.map(|gradient| gradient.cast(value.dtype()));
         if let Some(gradient) = gradient {
             if model.trainable.contains(name) {
                 gradients.trained.push(name.clone());

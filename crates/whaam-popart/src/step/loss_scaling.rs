@@ -99,7 +99,7 @@ impl<'r> LossScaler<'r> {
         let scalar = TensorType::new(DType::F32, []);
         let one = Tensor::new(&[1_f32], &[])?;
         let factor_slot = state.add(names::LOSS_SCALE_FACTOR, scalar.clone(), Some(one));
-        let histogram_slot = state.add("census", TensorType::known(DType::F32, &[2]), None);
+        let histogram_slot = state.add("histogram", TensorType::known(DType::F32, &[2]), None);
         let updates_slot = state.add("updates", scalar, None);
         state.by_name.insert(names::LOSS_SCALE_FACTOR.into(), vec![factor_slot; replicas]);
         Ok(Self { settings, factor_slot, histogram_slot, updates_slot })

@@ -8,6 +8,7 @@
 mod anchors;
 mod backward;
 pub(crate) mod controls;
+mod integer_loss;
 mod loss_scaling;
 mod replicas;
 mod rounding;
