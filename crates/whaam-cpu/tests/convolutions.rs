@@ -233,6 +233,18 @@ fn first_layers_in_several_strips() {
     Case { batch: 70, height: 6, width: 5, in_channels: 1, ..case }.check("direct", 2, TOLERANCE);
 }
 
+/// Vectors of 16 floats take only the directions that write 16 channels.
+#[test]
+fn narrow_layers_and_their_gradients() {
+    let case = Case { batch: 2, height: 37, width: 29, ..THREE_BY_THREE };
+    for (size, pad) in [(3, 1), (3, 0), (2, 3), (5, 1)] {
+        Case { size, pad, in_channels: 16, out_channels: 8, ..case }.check("direct", 1, TOLERANCE);
+    }
+    Case { in_channels: 8, out_channels: 16, ..case }.check("direct", 2, TOLERANCE);
+    Case { in_channels: 24, out_channels: 3, ..case }.check("dense", 2, TOLERANCE);
+    Case { in_channels: 32, out_channels: 3, ..case }.check("direct", 1, TOLERANCE);
+}
+
 #[test]
 fn depthwise_rows_in_several_segments() {
     let case = Case {

@@ -1,25 +1,29 @@
-//! Convolutions with a small weight, such as a network's first layer, and their weight's gradient.
+//! Convolutions with a small weight, such as a network's first layer, and their gradients.
 //!
 //! These have so few channels that copying each patch would take as long as multiplying it. So a task
 //! copies only a *strip* of the image, with its padding, and the matmul reads the patches where they
 //! lie in that. The copy also puts the channels last, so an image may arrive in planes.
+//!
+//! With a stride of 1, the input's gradient is itself a convolution, of dy by the flipped weight.
 
 use std::ops::Range;
 
-use super::cached::{CachedMatMul, Left, Right, Runs, register_tiles};
+use super::cached::{CachedMatMul, Left, Right, Runs, column_unit, register_tiles};
 use super::lookahead::{Block, Lookahead};
-use super::{Choices, Direction, Geometry, in_f32};
+use super::{Axis, Choices, Direction, Geometry, in_f32};
 use crate::gemm::matrix::Matrix;
 use crate::gemm::pack::{Packed, StoredMatrix};
 use crate::gemm::{Addend, Output, Prepacked, epilogue};
 use crate::parallel::MAX_PARTS;
 use crate::reduce::sum_parts;
 use crate::shape::{chunk_range, chunks_of, element_count, part_range};
-use crate::simd::MAX_LANES;
 use crate::{Disjoint, Floats, Isa, SCRATCH_LEN, Workers};
 
-/// The most input channels. With more, the copy of the patches is a small part of the work.
-const MAX_CHANNELS: usize = 4;
+/// The most channels of a picture. A patch of one is slow to copy, because its runs are short.
+const PICTURE_CHANNELS: usize = 4;
+/// With up to so many channels on each side, a copied patch would serve few multiplications.
+const MAX_IN_CHANNELS: usize = 32;
+const MAX_OUT_CHANNELS: usize = 16;
 /// The most pixels in a line of the output. A task takes whole lines, so longer ones share out badly.
 const MAX_WIDTH: usize = 2048;
 /// The most floats in the packed weight, and in a strip. Both are in a task's scratch memory.
@@ -34,6 +38,7 @@ const MIN_BF16_DEPTH: usize = 64;
 
 #[derive(Clone, Debug)]
 pub(super) struct Direct {
+    /// For the input's gradient, that of the convolution which computes it.
     geometry: Geometry,
     direction: Direction,
     choices: Choices,
@@ -59,14 +64,18 @@ impl Direct {
         choices: Choices,
         isa: Isa,
     ) -> Option<Self> {
+        let geometry =
+            if direction == Direction::InputGrad { reversed(geometry)? } else { geometry };
         let Geometry { axes: [down, across], in_channels, out_channels, groups, .. } = geometry;
         let depth = element_count(&[geometry.taps(), in_channels]);
-        let applies = direction != Direction::InputGrad
-            && groups == 1
-            && in_channels <= MAX_CHANNELS
+        let is_narrow = geometry.taps() > 1
+            && in_channels <= MAX_IN_CHANNELS
+            && out_channels <= MAX_OUT_CHANNELS;
+        let applies = groups == 1
+            && (in_channels <= PICTURE_CHANNELS || is_narrow)
             && across.dilation == 1
             && across.output <= MAX_WIDTH
-            && out_channels.is_multiple_of(MAX_LANES)
+            && out_channels.is_multiple_of(column_unit(isa))
             && element_count(&[depth, out_channels.next_multiple_of(isa.tile_columns())])
                 <= MAX_WEIGHT_LEN
             && !(isa.uses_bf16 && depth >= MIN_BF16_DEPTH);
@@ -87,7 +96,7 @@ impl Direct {
     }
 
     pub fn reads_planes(&self) -> bool {
-        self.choices.has_planar_images
+        self.choices.has_planar_images && self.geometry.in_channels <= PICTURE_CHANNELS
     }
 
     /// The lines of dy that one matmul takes are widened at once, beside the strip.
@@ -128,7 +137,8 @@ impl Direct {
     pub fn temporary_len(&self) -> usize {
         match self.direction {
             Direction::WeightGrad => self.parts() * self.depth() * self.geometry.out_channels,
-            _ => 0,
+            Direction::InputGrad => self.depth() * self.geometry.out_channels,
+            Direction::Forward => 0,
         }
     }
 
@@ -162,7 +172,7 @@ impl Direct {
             line[(before + len) * channels..].fill(0.0);
             let inside = &mut line[before * channels..][..len * channels];
             let first_pixel = y * across.input + skipped;
-            if self.choices.has_planar_images && channels > 1 {
+            if self.reads_planes() && channels > 1 {
                 let stored = StoredMatrix::new(
                     images,
                     image_start + first_pixel,
@@ -173,7 +183,7 @@ impl Direct {
                 vectorized!(isa, |_simd| match channels {
                     2 => interleave::<2>(planes, inside),
                     3 => interleave::<3>(planes, inside),
-                    _ => interleave::<MAX_CHANNELS>(planes, inside),
+                    _ => interleave::<PICTURE_CHANNELS>(planes, inside),
                 });
             } else {
                 images.copy_to(isa, image_start + first_pixel * channels, inside);
@@ -207,7 +217,7 @@ impl Direct {
         let Geometry { axes: [down, across], in_channels, .. } = self.geometry;
         let Strip { image, lines } = self.strip(index);
         let first_line = (lines.start * down.stride).saturating_add_signed(-down.pad);
-        let planes = if self.choices.has_planar_images { in_channels } else { 1 };
+        let planes = if self.reads_planes() { in_channels } else { 1 };
         let line_len = across.input * in_channels / planes;
         for plane in 0..planes {
             let start = ((image * planes + plane) * down.input + first_line) * line_len;
@@ -223,6 +233,20 @@ impl Direct {
         }
     }
 
+    /// Writes the weight with its taps in reverse, and its two axes of channels swapped.
+    fn flip<'a>(&self, weight: &[f32], flipped: &'a mut [f32]) -> &'a [f32] {
+        let Geometry { in_channels, out_channels, .. } = self.geometry;
+        let tap_len = in_channels * out_channels;
+        for (tap, target) in weight.rchunks_exact(tap_len).zip(flipped.chunks_exact_mut(tap_len)) {
+            for (in_channel, row) in target.chunks_exact_mut(out_channels).enumerate() {
+                for (out_channel, value) in row.iter_mut().enumerate() {
+                    *value = tap[out_channel * in_channels + in_channel];
+                }
+            }
+        }
+        flipped
+    }
+
     fn forward(
         &self,
         workers: &mut Workers<'_>,
@@ -231,7 +255,12 @@ impl Direct {
         output: Output<'_>,
     ) {
         let isa = workers.isa;
-        let Output { addend, epilogue, out, .. } = output;
+        let Output { addend, epilogue, temporary, out } = output;
+        let weight = if self.direction == Direction::InputGrad {
+            self.flip(weight, temporary)
+        } else {
+            weight
+        };
         let depth = self.depth();
         let columns = self.geometry.out_channels;
         let out = Disjoint::new(out);
@@ -317,6 +346,22 @@ impl Direct {
         sum_parts(workers, temporary, self.parts(), out);
         epilogue.apply_to_all(workers, out);
     }
+}
+
+/// The convolution that gives dx from dy, if the strides are 1.
+fn reversed(geometry: Geometry) -> Option<Geometry> {
+    if geometry.axes.iter().any(|axis| axis.stride != 1) {
+        return None;
+    }
+    // The flipped window reaches back as far as the forward one reached ahead.
+    let axes = geometry.axes.map(|axis| Axis {
+        input: axis.output,
+        output: axis.input,
+        pad: axis.tap_offset(axis.size - 1),
+        ..axis
+    });
+    let Geometry { in_channels, out_channels, .. } = geometry;
+    Some(Geometry { axes, in_channels: out_channels, out_channels: in_channels, ..geometry })
 }
 
 /// Writes the transpose of `planes`, which has `N` rows. The compiler turns this into shuffles.

@@ -8,7 +8,7 @@
 //!
 //! - `winograd`, for 3 x 3 windows with many channels, saves most of the multiplications.
 //! - `depthwise`, where each channel has its own filter, loops over the taps directly.
-//! - `direct`, for images of very few channels, is a matmul that reads the patches where they lie.
+//! - `direct`, for images of few channels, is a matmul that reads the patches where they lie.
 //! - `dense`, for all others, is a matmul of the image's patches by the weight.
 
 mod cached;

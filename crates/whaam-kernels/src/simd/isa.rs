@@ -2,7 +2,7 @@
 
 use fearless_simd::Level;
 
-use super::Target;
+use super::{MAX_LANES, Target};
 
 /// An instruction set that this processor is known to have.
 #[derive(Clone, Copy, Debug)]
@@ -180,6 +180,20 @@ impl Isa {
     #[inline(always)]
     pub(crate) fn tile_columns(self) -> usize {
         with_target!(self, |simd| simd.tile_columns())
+    }
+
+    /// The floats in a vector.
+    #[inline]
+    pub(crate) fn lanes(self) -> usize {
+        fn lanes_of<T: Target>(_simd: T) -> usize {
+            T::LANES
+        }
+        with_target!(self, |simd| lanes_of(simd))
+    }
+
+    /// The floats in one of the micro-kernel's registers.
+    pub(crate) fn kernel_lanes(self) -> usize {
+        if self.widens_matmuls { MAX_LANES } else { self.lanes() }
     }
 
     /// The columns that the micro-kernel computes at once: one packed tile, or four if it is widened.

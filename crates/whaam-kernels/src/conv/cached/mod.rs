@@ -15,7 +15,9 @@ use crate::gemm::Addend;
 use crate::gemm::matrix::Matrix;
 use crate::gemm::microkernel::PANEL_ROWS;
 use crate::gemm::pack::Packed;
-use crate::simd::MAX_LANES;
+
+/// The fewest columns of a matmul, on any instruction set.
+const MIN_COLUMNS: usize = 8;
 
 /// An axis that is made of `runs` of evenly spaced elements.
 #[derive(Clone, Copy, Debug)]
@@ -94,11 +96,16 @@ impl<'a> From<Packed<'a>> for Right<'a> {
     }
 }
 
-/// One matmul. Its columns must be a multiple of [`MAX_LANES`].
+/// One matmul. Its columns must be a multiple of [`column_unit`].
 pub(super) struct CachedMatMul<'a> {
     pub left: Left<'a>,
     pub right: Right<'a>,
     pub addend: Addend<'a>,
+}
+
+/// The columns of the narrowest tile of registers.
+pub(super) fn column_unit(isa: Isa) -> usize {
+    isa.kernel_lanes().max(MIN_COLUMNS)
 }
 
 /// The tiles of registers that a result of this size takes. Each takes one share of a [`Lookahead`].
@@ -117,7 +124,7 @@ impl CachedMatMul<'_> {
             return;
         }
 
-        assert!(columns.is_multiple_of(MAX_LANES));
+        assert!(columns.is_multiple_of(column_unit(isa)));
         if depth > 0 {
             let last_left = left.rows.last_offset().saturating_add(left.steps.last_offset());
             assert!(last_left < left.data.len());

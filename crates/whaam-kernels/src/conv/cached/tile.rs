@@ -5,11 +5,11 @@
 
 use std::ops::Range;
 
-use super::{Left, Lookahead, Right, Runs};
+use super::{Left, Lookahead, MIN_COLUMNS, Right, Runs};
 use crate::conv::rarely;
 use crate::gemm::microkernel::PANEL_ROWS;
+use crate::simd::LINE_FLOATS;
 use crate::simd::registers::Registers;
-use crate::simd::{LINE_FLOATS, MAX_LANES};
 
 const UNROLLED_STEPS: usize = 4;
 /// In place of a left operand's stride between steps, this says that no stride is a constant.
@@ -72,7 +72,7 @@ impl Operands<'_> {
     /// # Safety
     ///
     /// All operands must be large enough, with the right one in tiles of `R::PACKED_COLUMNS`. There must
-    /// be a row, and the columns must be a multiple of [`MAX_LANES`].
+    /// be a row, and the columns must be a multiple of `R::WIDTH` and of [`MIN_COLUMNS`].
     #[inline(always)]
     pub unsafe fn multiply<R: Registers>(&self, registers: R, lookahead: &mut Lookahead) {
         let rows = self.left.rows.len();
@@ -95,17 +95,16 @@ impl Operands<'_> {
             let count = group_rows.div_ceil(PANEL_ROWS);
             let panels = move |columns| Panels { first_row, height, count, columns };
             first_row += group_rows;
+            let mut wide_end = 0;
+            let narrow_end = columns - columns % (2 * R::WIDTH);
             // SAFETY: the panels add up to the rows, and each range of columns is whole tiles.
             unsafe {
-                if const { R::ACROSS == 2 } {
-                    self.of_any_height::<R, 2>(registers, panels(0..columns), lookahead);
-                    continue;
+                if const { R::ACROSS == 4 } {
+                    wide_end = columns - columns % (4 * R::WIDTH);
+                    self.of_any_height::<R, 4>(registers, panels(0..wide_end), lookahead);
                 }
-                let wide_end = columns - columns % (4 * R::WIDTH);
-                self.of_any_height::<R, 4>(registers, panels(0..wide_end), lookahead);
-                if const { 4 * R::WIDTH > MAX_LANES } {
-                    let narrow_end = columns - columns % (2 * R::WIDTH);
-                    self.of_any_height::<R, 2>(registers, panels(wide_end..narrow_end), lookahead);
+                self.of_any_height::<R, 2>(registers, panels(wide_end..narrow_end), lookahead);
+                if const { 2 * R::WIDTH > MIN_COLUMNS } {
                     self.of_any_height::<R, 1>(registers, panels(narrow_end..columns), lookahead);
                 }
             }

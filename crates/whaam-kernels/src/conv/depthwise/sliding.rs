@@ -15,7 +15,6 @@ use crate::gemm::{Addend, Output, epilogue};
 use crate::parallel::{MAX_PARTS, TASK_ELEMENTS};
 use crate::reduce::sum_parts;
 use crate::shape::{chunk_range, element_count, part_range};
-use crate::simd::Target;
 use crate::{Disjoint, Floats, Isa, SCRATCH_LEN, Workers};
 
 /// The epilogue runs after about this many floats of a row, while they are in the first-level cache.
@@ -165,10 +164,7 @@ impl Sliding {
 
     /// How often the kernels prefetch in one row.
     fn shares(&self, isa: Isa) -> usize {
-        fn lanes<T: Target>(_: T) -> usize {
-            T::LANES
-        }
-        self.spans.len() * self.stencil.channels.div_ceil(with_target!(isa, |simd| lanes(simd)))
+        self.spans.len() * self.stencil.channels.div_ceil(isa.lanes())
     }
 
     pub fn filter(

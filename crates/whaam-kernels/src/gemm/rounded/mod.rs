@@ -22,7 +22,7 @@ use self::dot_product::DotProduct;
 use self::group::{GROUP_LEN, GROUP_WORDS, Group};
 use super::{Output, Sizes};
 use crate::shape::{chunk_range, chunks_of};
-use crate::simd::{Target, prefetch};
+use crate::simd::prefetch;
 use crate::{Disjoint, Isa, Workers};
 
 const PANEL_ROWS: usize = 4;
@@ -60,7 +60,7 @@ pub struct RoundedMatMul {
 impl RoundedMatMul {
     /// The columns in a tile.
     pub fn tile_width(isa: Isa) -> usize {
-        with_target!(isa, |simd| lanes(simd))
+        isa.lanes()
     }
 
     /// Plans one matmul for `threads`. The depth must be whole blocks of `block` steps, a block
@@ -125,10 +125,6 @@ impl RoundedMatMul {
             }
         });
     }
-}
-
-fn lanes<T: Target>(_simd: T) -> usize {
-    T::LANES
 }
 
 /// A plan, with the data of one run.
