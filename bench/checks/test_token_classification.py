@@ -60,24 +60,23 @@ def test_minilm_learns_names(minilm, tmp_path, show):
     data = ["--data", write_lines(tmp_path / "train.jsonl", training)]
     data += ["--validation", write_lines(tmp_path / "test.jsonl", held_out)]
 
-    ours = run_whaam("train", minilm, *data, "--out", tmp_path / "tuned")
-    peer = run_recipe(
-        "token_classification",
-        *data,
-        "--epochs",
-        ours.printed["epochs"],
-        "--out",
-        tmp_path / "tuned.pt",
-    )
-    after = results_in_onnxruntime(tmp_path / "tuned", held_out)
-    baseline = max(dictionary_f1(training, held_out), peer.printed["before"]["f1"])
-    show(f"from {baseline:.4f} to {compare(ours, peer, 'f1')}")
+    differences = []
+    # The held-out names are few, so one more that is learnt wrongly costs points of F1.
+    for seed in range(3):
+        tuned = tmp_path / f"tuned{seed}"
+        ours = run_whaam("train", minilm, *data, "--seed", seed, "--out", tuned)
+        settings = ["--seed", seed, "--epochs", ours.printed["epochs"]]
+        peer = run_recipe("token_classification", *data, *settings, "--out", tmp_path / "tuned.pt")
+        after = results_in_onnxruntime(tuned, held_out)
+        baseline = max(dictionary_f1(training, held_out), peer.printed["before"]["f1"])
+        show(f"from {baseline:.4f} to {compare(ours, peer, 'f1')}")
 
-    assert {name: ours.printed[name] for name in after} == pytest.approx(after, abs=1e-4)
-    assert 1 - after["f1"] <= (1 - baseline) * 2 / 3
+        assert {name: ours.printed[name] for name in after} == pytest.approx(after, abs=1e-4)
+        assert 1 - after["f1"] <= (1 - baseline) * 2 / 3
+        assert ours.peak_mb < peer.peak_mb
+        differences.append(after["f1"] - peer.printed["f1"])
     # Two standard errors of a share of as many sentences are at most this.
-    assert after["f1"] >= peer.printed["f1"] - len(held_out) ** -0.5
-    assert ours.peak_mb < peer.peak_mb
+    assert np.mean(differences) >= -(len(held_out) ** -0.5)
 
 
 @pytest.mark.parametrize(

@@ -9,6 +9,8 @@ import { AdamW, CrossEntropy, Trainer } from "whaam";
 
 const ROUNDS = 3;
 const SECONDS = 1;
+/** A step this slow is timed only once, since compiling is next to none of it. */
+const SLOW_MILLISECONDS = 10_000;
 const CLASSES = 10;
 
 /** @param {number} filters */
@@ -47,8 +49,9 @@ async function theirStep({ theirShape, layers }, pixels, labels) {
     const loss = () => tf.losses.softmaxCrossEntropy(y, model.apply(x));
     const step = () => tf.tidy(() => optimizer.minimize(loss, true).dataSync()[0]);
     try {
+      const start = performance.now();
       step();
-      return { backend, step };
+      return { backend, step, firstTime: performance.now() - start };
     } catch (error) {
       console.log(`TensorFlow.js cannot train it on ${backend}: ${error.message}`);
     }
@@ -86,7 +89,7 @@ for (const workload of WORKLOADS) {
 
   const rounds = Array.from({ length: ROUNDS }, () => ({
     ours: milliseconds(() => trainer.step(batch)),
-    theirs: milliseconds(theirs.step),
+    theirs: theirs.firstTime > SLOW_MILLISECONDS ? theirs.firstTime : milliseconds(theirs.step),
   }));
   const ourTime = median(rounds.map((round) => round.ours));
   const theirTime = median(rounds.map((round) => round.theirs));
