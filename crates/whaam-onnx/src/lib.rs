@@ -15,6 +15,7 @@ mod export;
 mod file;
 mod import;
 mod ops;
+mod pattern;
 
 pub use export::expand_gradients;
 pub use file::declared::{Declared, DeclaredDim, unnamed_axis};
@@ -38,3 +39,4 @@ pub use import::settings::{Assume, ImportSettings};
 pub use import::variables::is_update as is_variable_update;
 pub use import::{Imported, OPSETS, import};
 pub use ops::supported;
+pub use pattern::Pattern;

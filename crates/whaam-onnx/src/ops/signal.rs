@@ -7,8 +7,9 @@
 use std::f64::consts::{LN_10, TAU};
 use std::sync::Arc;
 
+use rustfft::algorithm::{BluesteinsAlgorithm, Radix4};
 use rustfft::num_complex::Complex;
-use rustfft::{FftDirection, FftPlanner};
+use rustfft::{Fft, FftDirection};
 use whaam_ir::{DType, Dim, HostOp, Result, Tensor, Unary, Val, ensure};
 
 use crate::import::node::{Node, axis};
@@ -40,6 +41,15 @@ fn fft(signal: Val<'_>, direction: FftDirection) -> Val<'_> {
     op.apply(signal.builder, &[signal])
 }
 
+/// These two algorithms serve every length. RustFFT's planner would link a dozen more.
+fn plan_fft(len: usize, direction: FftDirection) -> Box<dyn Fft<f64>> {
+    if len.is_power_of_two() {
+        return Box::new(Radix4::new(len, direction));
+    }
+    let inner = Radix4::new((2 * len - 1).next_power_of_two(), direction);
+    Box::new(BluesteinsAlgorithm::new(len, Arc::new(inner)))
+}
+
 /// It computes in double precision, whatever the signal's type.
 fn run_fft(signal: &Tensor, direction: FftDirection) -> Result<Tensor> {
     let floats = signal.floats();
@@ -47,7 +57,7 @@ fn run_fft(signal: &Tensor, direction: FftDirection) -> Result<Tensor> {
     let mut values: Vec<_> = pairs.iter().map(|&[re, im]| Complex::new(re, im)).collect();
     if !values.is_empty() {
         let len = signal.shape()[signal.shape().len() - 2];
-        FftPlanner::new().plan_fft(len, direction).process(&mut values);
+        plan_fft(len, direction).process(&mut values);
     }
     let parts = values.into_iter().flat_map(|value| [value.re, value.im]);
     Tensor::from_floats(signal.dtype(), signal.shape(), parts)

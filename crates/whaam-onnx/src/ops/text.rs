@@ -6,12 +6,12 @@
 use std::collections::HashMap;
 use std::sync::Arc;
 
-use regex::Regex;
 use whaam_ir::{
-    DType, Dim, HostOp, Object, Result, Tensor, TensorType, Val, broadcast_shapes, ensure, error,
+    DType, Dim, HostOp, Object, Result, Tensor, TensorType, Val, broadcast_shapes, ensure,
 };
 
 use super::select::true_positions;
+use crate::Pattern;
 use crate::import::node::Node;
 use crate::import::partial_type::PartialType;
 
@@ -98,12 +98,9 @@ fn string_concat<'b>(n: &Node<'_, 'b>) -> Result<Val<'b>> {
 fn regex_full_match<'b>(n: &Node<'_, 'b>) -> Result<Val<'b>> {
     let x = string_input(n, 0)?;
     let pattern = n.required_string("pattern")?;
-    let compile = |pattern: &str| {
-        Regex::new(pattern).map_err(|why| error!(Model, "cannot read the pattern: {why}"))
-    };
     // The pattern must be valid alone: `a)|(b` would be valid only inside the parentheses.
-    compile(&pattern)?;
-    let regex = compile(&format!("^(?:{pattern})$"))?;
+    Pattern::new(&pattern)?;
+    let regex = Pattern::new(&format!("^(?:{pattern})$"))?;
 
     let op =
         HostOp::new("RegexFullMatch", TensorType::new(DType::Bool, x.shape()), move |inputs| {

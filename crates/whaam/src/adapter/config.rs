@@ -3,9 +3,9 @@
 //! An option that could change the result is either followed or refused by name. That includes those
 //! that PEFT adds later, unless they are switched off.
 
-use regex::Regex;
 use serde_json::Value;
 use whaam_ir::{bail, ensure, error};
+use whaam_onnx::Pattern;
 
 use crate::Result;
 
@@ -60,7 +60,7 @@ pub(super) struct Config {
 struct PerModule {
     default: f64,
     /// The first that matches counts.
-    exceptions: Vec<(Regex, f64)>,
+    exceptions: Vec<(Pattern, f64)>,
 }
 
 impl PerModule {
@@ -77,7 +77,7 @@ impl PerModule {
                 bail!(Data, "{exceptions_name} is no object");
             };
             for (pattern, value) in patterns {
-                let regex = Regex::new(&format!(r"^(.*\.)?({pattern})$")).map_err(|_| {
+                let regex = Pattern::new(&format!(r"^(.*\.)?({pattern})$")).map_err(|_| {
                     error!(
                         Unsupported,
                         "{exceptions_name} has '{pattern}', which whaam cannot read"

@@ -12,7 +12,7 @@ use std::collections::HashSet;
 
 use whaam_edit::{Adapter, ByteWeight, ConstantKind, FloatConstant, Layer, Reach};
 use whaam_ir::{bail, ensure, error};
-use whaam_onnx::Parameter;
+use whaam_onnx::{Parameter, Pattern};
 
 use crate::model::metadata::Key;
 use crate::model::{Repaired, trainable_count};
@@ -406,9 +406,10 @@ impl<'n> WeightNames<'n> {
 /// The positions of the `weights` that the glob `pattern` matches.
 fn matches_of(pattern: &str, weights: &[WeightNames<'_>]) -> Vec<usize> {
     // A name with brackets in it is no glob for itself, so equal names match too.
-    let glob = globset::Glob::new(pattern).map(|glob| glob.compile_matcher());
+    let glob = globset::Glob::new(pattern).ok();
+    let regex = glob.and_then(|glob| Pattern::new(&format!("(?s){}", glob.regex())).ok());
     let matches =
-        |name: &str| name == pattern || glob.as_ref().is_ok_and(|glob| glob.is_match(name));
+        |name: &str| name == pattern || regex.as_ref().is_some_and(|regex| regex.is_match(name));
 
     let mut found = Vec::new();
     for (position, weight) in weights.iter().enumerate() {
