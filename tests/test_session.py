@@ -239,3 +239,21 @@ def test_masked_elements_are_refused():
     )
     with pytest.raises(whaam.Error, match="masked"):
         session.run({"x": np.ma.masked_less(x, 0)})
+
+
+@pytest.mark.parametrize("dtype", [np.uint8, np.float16, np.float32, np.int64])
+@pytest.mark.parametrize("order", [[0, 2, 1], [2, 1, 0], [1, 2, 0]])
+def test_a_large_transpose_with_ragged_edges(dtype, order):
+    x = np.random.default_rng(0).integers(256, size=(17, 45, 83)).astype(dtype)
+    session = whaam.Session(build(f"y = Transpose <perm = {order}> (x)", {"x": x}))
+    np.testing.assert_array_equal(session.run({"x": x})["y"], x.transpose(order))
+
+
+@pytest.mark.parametrize("length", [600, 1021, 1024, 2048])
+@pytest.mark.parametrize("inverse", [0, 1])
+def test_a_long_fourier_transform_is_numpys(length, inverse):
+    x = normal(2, length, 2)
+    session = whaam.Session(build(f"y = DFT <inverse = {inverse}> (x)", {"x": x}))
+    transform = np.fft.ifft if inverse else np.fft.fft
+    expected = transform(x @ [1, 1j])
+    np.testing.assert_allclose(session.run({"x": x})["y"] @ [1, 1j], expected, atol=1e-4)

@@ -9,6 +9,9 @@ use crate::parallel::TASK_ELEMENTS;
 use crate::shape::chunk_range;
 use crate::{Disjoint, Workers};
 
+/// A transpose moves squares of this side, so that it uses whole cache lines of both tensors.
+const SQUARE: usize = 16;
+
 #[derive(Clone, Copy, Debug, PartialEq)]
 struct Axis {
     len: usize,
@@ -232,6 +235,9 @@ impl Walk {
         let count = self.count();
         if let Some(start) = to.contiguous() {
             let target = &mut target[start..start + count];
+            if self.is_large_transpose() {
+                return self.transpose(workers, source, target);
+            }
             return workers.for_chunks(target, TASK_ELEMENTS, |first, chunk| {
                 self.read_unchanged(source, first, chunk);
             });
@@ -246,6 +252,52 @@ impl Walk {
             self.read_unchanged(source, elements.start, staged);
             // SAFETY: tasks have different elements, which `to` keeps at different offsets.
             unsafe { to.exchange(&target, elements.start, staged, |slot, value| *slot = *value) };
+        });
+    }
+
+    /// Whether the columns are contiguous, and a plane has room for a square.
+    fn is_large_transpose(&self) -> bool {
+        let columns = self.axes[0];
+        let rows = self.axes[1];
+        rows.stride == 1 && columns.stride >= SQUARE as isize && rows.len.min(columns.len) >= SQUARE
+    }
+
+    /// Reads all of a [large transpose](Self::is_large_transpose).
+    fn transpose<T: Pod + Send + Sync>(
+        &self,
+        workers: &mut Workers<'_>,
+        source: &[T],
+        target: &mut [T],
+    ) {
+        const TASK_SQUARES: usize = TASK_ELEMENTS / (SQUARE * SQUARE);
+        let width = self.axes[0].len;
+        let height = self.axes[1].len;
+        let stride = self.axes[0].stride.unsigned_abs();
+        let across = width.div_ceil(SQUARE);
+        let down = height.div_ceil(SQUARE);
+        let squares = target.len() / (width * height) * down * across;
+        let target = Disjoint::new(target);
+
+        workers.for_each(squares.div_ceil(TASK_SQUARES), &|task, _| {
+            let mut square = [[T::zeroed(); SQUARE]; SQUARE];
+            for index in chunk_range(task, TASK_SQUARES, squares) {
+                let columns = chunk_range(index % across, SQUARE, width);
+                let rows = chunk_range(index / across % down, SQUARE, height);
+                let plane = index / across / down;
+                let first = (plane * height + rows.start) * width + columns.start;
+                let offset = self.offset(first);
+                for column in 0..columns.len() {
+                    let values = &source[offset + column * stride..][..rows.len()];
+                    for (row, &value) in square.iter_mut().zip(values) {
+                        row[column] = value;
+                    }
+                }
+                for (row, values) in square[..rows.len()].iter().enumerate() {
+                    // SAFETY: the squares do not overlap, and each has one task.
+                    let part = unsafe { target.part(first + row * width, columns.len()) };
+                    part.copy_from_slice(&values[..columns.len()]);
+                }
+            }
         });
     }
 
