@@ -134,6 +134,8 @@ def test_a_new_head_learns_long_texts_and_its_export_needs_no_options(tmp_path):
     out = tmp_path / "out.onnx"
     trained = result("train", EMBEDDER, "--data", data, "--out", out, "--epochs", 20, "--lr", 0.02)
     assert trained["f1"] == 1
+    # The head starts with no preference among the three tags.
+    assert trained["before"]["loss"] == pytest.approx(np.log(3))
     assert result("eval", out, "--data", data)["loss"] == pytest.approx(trained["loss"], abs=1e-5)
     printed = [json.loads(row["predicted_tags"]) for row in rows("run", out, "--data", data)]
     assert printed == [row["tags"] for row in texts]

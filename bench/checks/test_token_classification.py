@@ -61,7 +61,7 @@ def test_minilm_learns_names(minilm, tmp_path, show):
     data += ["--validation", write_lines(tmp_path / "test.jsonl", held_out)]
 
     differences = []
-    # The held-out names are few, so one more that is learnt wrongly costs points of F1.
+    # The held-out names are few, so PyTorch's F1 moves by four points with the seed.
     for seed in range(3):
         tuned = tmp_path / f"tuned{seed}"
         ours = run_whaam("train", minilm, *data, "--seed", seed, "--out", tuned)

@@ -154,8 +154,13 @@ impl Editor {
         };
         ensure!(classes > 0, Options, "a head needs at least one class");
 
-        // With a fixed seed, the same model and head always give the same file.
-        let weight = random_weight(classes, width, &mut fastrand::Rng::with_seed(0))?;
+        let weight = if head.pool.is_some() {
+            // With a fixed seed, the same model and head always give the same file.
+            random_weight(classes, width, &mut fastrand::Rng::with_seed(0))?
+        } else {
+            // A short run cannot outgrow a random start on rare tags, and so finds fewer names.
+            Tensor::zeros(ty.dtype, &[classes, width])?
+        };
         let weight = self.store_new(NEW_WEIGHT, weight.view().cast(ty.dtype)?);
         let bias = self.store_new("head.bias", Tensor::zeros(ty.dtype, &[classes])?);
         Ok([weight, bias])
