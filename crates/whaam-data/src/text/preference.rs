@@ -150,7 +150,8 @@ impl Column for Pairs {
 
     fn take(&self, rows: &[usize], options: BatchOptions) -> Result<Tensor> {
         let both: Vec<_> = rows.iter().flat_map(|row| [2 * row, 2 * row + 1]).collect();
-        self.0.take(&both, options)
+        // What is needed is counted in examples, and so would leave half of these rows blank.
+        self.0.take(&both, BatchOptions { needed: None, ..options })
     }
 
     fn length(&self, row: usize) -> Result<Option<usize>> {
