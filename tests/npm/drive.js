@@ -31,6 +31,8 @@ async function byTouch() {
   for (const [at, point] of (await onPad(page, ZERO)).entries()) {
     await input.send("Input.dispatchTouchEvent", { type: at === 0 ? "touchStart" : "touchMove", touchPoints: [point] });
   }
+  // A finger that leaves at speed starts a fling, and Chromium then takes the next tap only to stop that.
+  await page.waitForTimeout(500);
   await input.send("Input.dispatchTouchEvent", { type: "touchEnd", touchPoints: [] });
   await page.getByText("reads this as 0").waitFor();
   await page.getByRole("button", { name: "0" }).tap();
