@@ -280,7 +280,7 @@ def test_a_frames_index_does_not_feed_the_model():
 
 def test_taking_columns_by_position_is_printed_with_its_reason():
     printed = call("run", identity(), "--data", write("data.csv", "b,a\n1,2")).stderr
-    assert "in the order b, a, as the table has them, since the model records no names" in printed
+    assert "in the order b, a, as in the table, since the model records no names" in printed
 
 
 def test_a_list_that_is_named_after_the_only_input_feeds_it_alone():
